@@ -1,0 +1,175 @@
+"""Mapping strings and 64-bit integers to rows, on the host.
+
+Trained tables depend on these results, so the algorithm must never change.
+"""
+
+from numbers import Integral
+from typing import Any
+
+import jax
+import numpy as np
+
+_GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
+_WORD_BYTES = 8
+_MASK_OF_FIRST_BYTES = np.array([256**count - 1 for count in range(_WORD_BYTES + 1)], np.uint64)
+
+
+def hash_ids(values: Any, num_rows: int, salt: int = 0) -> np.ndarray:
+    """Maps strings and 64-bit integers to rows of a table, on the host.
+
+    A value's row depends only on the value, `num_rows` and `salt`: not on the container, the
+    integer width, the rest of the batch, the process or the release. Different values may share
+    a row. The hash is not cryptographic.
+
+    All arithmetic is modulo 2**64, so -1 and 2**64 - 1 are the same id. With `mix` the finaliser
+    of SplitMix64 and `G = 0x9E3779B97F4A7C15`:
+
+        key(k) = mix(mix(salt + G) + k * G)
+        digest(integer) = mix(integer ^ key(0))
+        digest(text) = key(0) + sum(mix(word[k] ^ key(k)) for k = 1, 2, ... if word[k] != 0)
+        row = mix(digest) % num_rows
+
+    The words of a text are its bytes (UTF-8 for `str`), eight at a time, little-endian and padded
+    with zeros. So `"a"` and `b"a"` are the same id, `"7"` and `7` are not, and trailing NULs,
+    which NumPy's string arrays drop, make no difference.
+
+    Args:
+        values: A `str`, `bytes` or integer, or a list, array or pandas Series of them.
+        num_rows: The number of rows in the table, from 1 to 2**31 - 1.
+        salt: An integer from 0 to 2**64 - 1. Each salt gives an unrelated mapping.
+
+    Returns:
+        An int32 NumPy array with the shape of `values` and entries in `[0, num_rows)`.
+
+    Raises:
+        TypeError: If `values` is traced or holds floats, booleans or missing values, or if
+            `num_rows` or `salt` is not an integer.
+        ValueError: If an id needs more than 64 bits, or `num_rows` or `salt` is out of range.
+
+    Examples:
+        >>> hash_ids(["apple", "pear", "apple"], 1000).tolist()
+        [457, 754, 457]
+        >>> int(hash_ids(2**40, 1000))
+        765
+    """
+    _check_option("num_rows", num_rows, low=1, bits=31)
+    _check_option("salt", salt, low=0, bits=64)
+    array = _as_host_array(values)
+    seed = _mix(np.array([salt], np.uint64) + _GOLDEN_RATIO)
+    rows = _mix(_digest(array.ravel(), seed)) % np.uint64(num_rows)
+    return rows.astype(np.int32).reshape(array.shape)
+
+
+def _check_option(name: str, value: Any, low: int, bits: int) -> None:
+    expected = f"hash_ids needs {name} to be an integer from {low} to 2**{bits} - 1, got {value!r}."
+    if not _is_integer_type(type(value)):
+        raise TypeError(f"{expected} Pass a Python or NumPy integer.")
+    if not low <= int(value) < 2**bits:
+        raise ValueError(expected)
+
+
+def _is_integer_type(kind: type) -> bool:
+    return issubclass(kind, Integral) and not issubclass(kind, bool | np.timedelta64)
+
+
+def _as_host_array(values: Any) -> np.ndarray:
+    if np.ma.isMaskedArray(values) and np.ma.is_masked(values):
+        raise _unhashable("masked entries")
+    try:
+        # NumPy's inference would turn [1, "a"] into strings and [-1, 2**63] into floats.
+        return np.asarray(values, dtype=None if hasattr(values, "__array__") else object)
+    except jax.errors.TracerArrayConversionError:
+        raise TypeError(
+            "hash_ids runs on the host, but got a traced value. Call it before jit, where 64-bit "
+            "ids are still whole, and pass in the rows it returns."
+        ) from None
+
+
+def _unhashable(what: str) -> TypeError:
+    return TypeError(
+        f"hash_ids takes str, bytes and integers in a rectangular array, but got {what}. Replace "
+        "missing values (None, NaN) with an id of their own, and read integer ids as integers: "
+        "a float has already lost the low digits of a large id."
+    )
+
+
+def _mix(x: np.ndarray) -> np.ndarray:
+    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return x ^ (x >> np.uint64(31))
+
+
+def _keys(seed: np.ndarray, count: int) -> np.ndarray:
+    return _mix(seed + np.arange(count, dtype=np.uint64) * _GOLDEN_RATIO)
+
+
+def _digest(values: np.ndarray, seed: np.ndarray) -> np.ndarray:
+    """Returns the 64-bit digest of each entry of a flat array."""
+    if values.size == 0:
+        return np.zeros(0, np.uint64)
+    if values.dtype.kind in "iu":
+        return _mix(values.astype(np.uint64) ^ _keys(seed, 1))
+    if values.dtype.kind not in "OSUT":
+        raise _unhashable(f"{values.dtype} values")
+
+    items = values.tolist()
+    kinds = set(map(type, items))
+    if len(kinds) == 1:
+        return _digest_items(items, kinds.pop(), seed)
+    digests = np.empty(len(items), np.uint64)
+    kind_ids = np.fromiter(map(id, map(type, items)), np.uintp, len(items))
+    for kind in kinds:
+        chosen = kind_ids == id(kind)
+        digests[chosen] = _digest_items(values[chosen].tolist(), kind, seed)
+    return digests
+
+
+def _digest_items(items: list[Any], kind: type, seed: np.ndarray) -> np.ndarray:
+    """Returns the digests of Python objects that are all of type `kind`."""
+    if _is_integer_type(kind):
+        return _digest(_as_uint64(items), seed)
+    if not issubclass(kind, str | bytes):
+        raise _unhashable(f"{items[0]!r} of type {kind.__name__}")
+
+    bounds = np.zeros(len(items) + 1, np.int64)
+    np.cumsum(np.fromiter(map(len, items), np.int64, len(items)), out=bounds[1:])
+    if issubclass(kind, bytes):
+        return _digest_texts(b"".join(items), bounds, seed)
+    data = "".join(items).encode("utf-8", "surrogatepass")
+    if len(data) != bounds[-1]:
+        starts_character = np.frombuffer(data + b"\0", np.uint8) & 0xC0 != 0x80
+        bounds = np.flatnonzero(starts_character)[bounds]
+    return _digest_texts(data, bounds, seed)
+
+
+def _as_uint64(integers: list[Any]) -> np.ndarray:
+    exact = np.fromiter(map(int, integers), object, len(integers))
+    for extreme in (exact.min(), exact.max()):
+        if not -(2**63) <= extreme < 2**64:
+            raise ValueError(
+                f"hash_ids takes integers of at most 64 bits, but got {extreme}. "
+                "Convert wider ids to strings."
+            )
+    return (exact & (2**64 - 1)).astype(np.uint64)
+
+
+def _digest_texts(data: bytes, bounds: np.ndarray, seed: np.ndarray) -> np.ndarray:
+    """Returns the digest of each text `data[bounds[i]:bounds[i + 1]]`.
+
+    The words of all texts lie end to end, so one long text does not pad the others.
+    """
+    word_counts = -(-np.diff(bounds) // _WORD_BYTES)
+    word_bounds = np.concatenate([[0], np.cumsum(word_counts)])
+    text_of_word = np.repeat(np.arange(len(word_counts)), word_counts)
+    positions = np.arange(word_bounds[-1]) - word_bounds[text_of_word]
+    offsets = bounds[text_of_word] + _WORD_BYTES * positions
+
+    padded = data + bytes(_WORD_BYTES)
+    word_at_offset = np.ndarray(len(data) + 1, "<u8", buffer=padded, strides=(1,))
+    bytes_in_word = np.minimum(bounds[1:][text_of_word] - offsets, _WORD_BYTES)
+    words = word_at_offset[offsets] & _MASK_OF_FIRST_BYTES[bytes_in_word]
+
+    keys = _keys(seed, int(word_counts.max()) + 1)
+    running_sum = np.zeros(len(words) + 1, np.uint64)
+    np.cumsum(_mix(words ^ keys[positions + 1]) * (words != 0), out=running_sum[1:])
+    return keys[:1] + np.diff(running_sum[word_bounds])

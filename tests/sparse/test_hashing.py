@@ -1,0 +1,198 @@
+"""`hash_ids` against a plain Python twin and values that must never change."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+
+from jaxkv.sparse._hashing import hash_ids
+
+ROWS = 2**31 - 1
+TEXTS = [
+    "",
+    "a",
+    "12345678",
+    "123456789",
+    "naïve",
+    "東京",
+    "🙂" * 5,
+    "a" + "\0" * 20 + "b",
+    "x" * 999,
+]
+
+
+def mix(x):
+    x %= 2**64
+    x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+    x = (x ^ x >> 27) * 0x94D049BB133111EB % 2**64
+    return x ^ x >> 31
+
+
+def twin(value, num_rows=ROWS, salt=0):
+    def key(k):
+        return mix(mix(salt + 0x9E3779B97F4A7C15) + k * 0x9E3779B97F4A7C15)
+
+    if isinstance(value, int):
+        return mix(mix(value ^ key(0))) % num_rows
+    data = value.encode("utf-8", "surrogatepass") if isinstance(value, str) else value
+    words = [int.from_bytes(data[i : i + 8], "little") for i in range(0, len(data), 8)]
+    return mix(key(0) + sum(mix(w ^ key(k)) for k, w in enumerate(words, 1) if w)) % num_rows
+
+
+def test_the_mapping_is_frozen():
+    values = [0, 1, -1, 2**63, "", "a", "user:123456789", "東京", b"\xff\x00\x01"]
+    assert hash_ids(values, ROWS).tolist() == [
+        13672505,
+        1548593844,
+        458347598,
+        348504006,
+        1640140813,
+        1719197628,
+        1522506173,
+        585475824,
+        1808684002,
+    ]
+    assert hash_ids(values, 1000, salt=7).tolist() == [671, 890, 921, 641, 176, 287, 309, 606, 484]
+
+
+@pytest.mark.parametrize(("num_rows", "salt"), [(ROWS, 0), (1024, 1), (1, 5), (77, 2**64 - 1)])
+def test_matches_the_twin_on_a_mixed_batch(num_rows, salt):
+    rng = np.random.default_rng(0)
+    values = [*TEXTS, "\ud800", 0, -(2**63), 2**64 - 1, *rng.integers(-(2**63), 2**63, 50).tolist()]
+    values += [rng.bytes(size) for size in range(40)]
+    values += ["".join(map(chr, rng.integers(0, 0x11000, size))) for size in range(20)]
+    expected = [twin(value, num_rows, salt) for value in values]
+    assert hash_ids(values, num_rows, salt).tolist() == expected
+    assert [int(hash_ids(value, num_rows, salt)) for value in values] == expected
+
+
+@pytest.mark.parametrize(
+    "container",
+    [
+        tuple,
+        np.array,
+        lambda texts: np.array(texts, ">U1200"),
+        lambda texts: np.array(texts, object),
+        lambda texts: np.array(texts, np.dtypes.StringDType()),
+        lambda texts: np.array([text.encode() for text in texts]),
+        lambda texts: list(np.array(texts)),
+        pd.Series,
+        pd.Index,
+        lambda texts: pd.Series(texts, dtype="string"),
+        lambda texts: pd.Series(texts, dtype="category"),
+    ],
+)
+def test_a_text_has_one_row_in_every_container(container):
+    assert hash_ids(container(TEXTS), ROWS).tolist() == [twin(text) for text in TEXTS]
+
+
+@pytest.mark.parametrize("dtype", ["i1", "i2", "i4", "i8", ">i8", "u1", "u2", "u4", "u8"])
+def test_an_integer_has_one_row_at_every_width(dtype):
+    values = [np.iinfo(dtype).min, 5, np.iinfo(dtype).max]
+    expected = [twin(value) for value in values]
+    assert hash_ids(np.array(values, dtype), ROWS).tolist() == expected
+    assert hash_ids(list(np.array(values, dtype)), ROWS).tolist() == expected
+
+
+@pytest.mark.parametrize("dtype", ["int64", "Int64", "UInt64", "category", object])
+def test_pandas_integers_keep_every_bit(dtype):
+    values = [2**62 + 1, 2**62 + 2, 3]
+    assert hash_ids(pd.Series(values, dtype=dtype), ROWS).tolist() == [twin(v) for v in values]
+
+
+def test_jax_arrays_and_ranges():
+    expected = [twin(value) for value in range(-2, 3)]
+    assert hash_ids(jnp.arange(-2, 3), ROWS).tolist() == expected
+    assert hash_ids(range(-2, 3), ROWS).tolist() == expected
+
+
+def test_trailing_nuls_are_ignored_because_numpy_drops_them():
+    assert hash_ids(["a\0", b"a" + bytes(30)], ROWS).tolist() == [twin("a")] * 2
+
+
+@pytest.mark.parametrize(
+    "values", ["a", 3, [], [[], []], [["a", "b"], ["c", 4]], np.array([]), np.ones((2, 3), int)]
+)
+def test_result_is_int32_of_the_same_shape(values):
+    rows = hash_ids(values, 10)
+    assert (type(rows), rows.dtype, rows.shape) == (np.ndarray, np.int32, np.shape(values))
+
+
+def test_a_transposed_array_keeps_its_order():
+    values = np.arange(6).reshape(2, 3)
+    np.testing.assert_array_equal(hash_ids(values.T, ROWS), hash_ids(values, ROWS).T)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda i: i,
+        lambda i: i << 10,
+        lambda i: i << 47,
+        lambda i: np.strings.add("user_", i.astype(str)),
+        lambda i: [f"{n % 256:08}{n // 256:08}" for n in i],
+    ],
+)
+def test_regular_ids_spread_evenly_and_salts_are_unrelated(make):
+    values = make(np.arange(2**16))
+    one_salt = hash_ids(values, 1024)
+    two_salts = 32 * hash_ids(values, 32, salt=1) + hash_ids(values, 32, salt=2)
+    for rows in (one_salt, two_salts):
+        chi_square = np.sum((np.bincount(rows, minlength=1024) - 64) ** 2 / 64)
+        assert abs(chi_square - 1023) < 5 * np.sqrt(2 * 1023)
+    # One pair is expected to collide by chance.
+    assert len(np.unique(hash_ids(values, ROWS))) > 2**16 - 8
+
+
+@pytest.mark.parametrize(
+    ("values", "named"),
+    [
+        (1.0, "float"),
+        (np.ones(2), "float64"),
+        ([1, 2.0], "2.0"),
+        (["a", None], "None of type"),
+        (["a", np.nan], "nan"),
+        ([True, 2], "True"),
+        (np.ones(2, bool), "bool"),
+        ([[1, 2], [3]], "list"),
+        ({1, 2}, "set"),
+        (np.array(["2020-01-01"], "datetime64[ns]"), "datetime64"),
+        (np.ma.array([1, 2], mask=[0, 1]), "masked"),
+        (pd.Series([1, None], dtype="Int64"), "missing"),
+        (pd.Series(["a", None], dtype="string"), "<NA>"),
+        (pd.Series(["a", None], dtype="category"), "nan"),
+    ],
+)
+def test_refuses_what_is_not_an_id(values, named):
+    with pytest.raises(TypeError, match=named):
+        hash_ids(values, 10)
+
+
+@pytest.mark.parametrize("value", [2**64, -(2**63) - 1])
+def test_refuses_more_than_64_bits(value):
+    with pytest.raises(ValueError, match=f"64 bits.*{value}"):
+        hash_ids([1, value], 10)
+
+
+@pytest.mark.parametrize("wrap", [lambda x: x, lambda x: [x, x]])
+def test_refuses_traced_values(wrap):
+    with pytest.raises(TypeError, match="before jit"):
+        jax.jit(lambda x: hash_ids(wrap(x), 10))(1)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "error"),
+    [
+        ("num_rows", 0, ValueError),
+        ("num_rows", 2**31, ValueError),
+        ("num_rows", 1e6, TypeError),
+        ("num_rows", True, TypeError),
+        ("salt", -1, ValueError),
+        ("salt", 2**64, ValueError),
+        ("salt", "user", TypeError),
+    ],
+)
+def test_refuses_bad_options(name, value, error):
+    with pytest.raises(error, match=f"{name}.*{value}"):
+        hash_ids([1], **{"num_rows": 10, name: value})
