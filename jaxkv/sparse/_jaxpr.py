@@ -1,0 +1,71 @@
+"""All that depends on how a JAX version lays out its traced programs."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.extend import core, source_info_util
+
+Jaxpr = core.Jaxpr
+Equation = core.JaxprEqn
+Var = core.Var
+
+
+def open_program(program: Any) -> tuple[Jaxpr, Sequence[Any]]:
+    """Splits a program, closed or not, into a jaxpr and the values of its constants."""
+    return getattr(program, "jaxpr", program), getattr(program, "consts", ())
+
+
+def bodies(equation: Equation) -> Sequence[Any]:
+    """The programs inside a `jit`, `remat`, `scan` or `cond`; none for any other equation."""
+    if equation.primitive.name == "cond":
+        return equation.params["branches"]
+    if equation.primitive.name in ("jit", "closed_call", "remat2", "scan"):
+        return [equation.params.get("jaxpr") or equation.params["call_jaxpr"]]
+    return []
+
+
+def body_operands(equation: Equation) -> Sequence[Any]:
+    """The operands that become the inputs of an equation's `bodies`."""
+    return equation.invars[1:] if equation.primitive.name == "cond" else equation.invars
+
+
+def scan_layout(equation: Equation) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many after them are carried."""
+    if "num_consts" in equation.params:
+        return equation.params["num_consts"], equation.params["num_carry"]
+    constants, carry, _ = equation.params["ft_in"].unpack()
+    return len(constants), len(carry)
+
+
+def bind(equation: Equation, operands: Sequence[Any]) -> list[Any]:
+    """Applies an equation to new operands, under its own name and source line."""
+    primitive, source = equation.primitive, equation.source_info
+    names = source_info_util.current_name_stack() + source.name_stack
+    with source_info_util.user_context(source.traceback, name_stack=names), equation.ctx.manager:
+        results = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
+    return list(results) if primitive.multiple_results else [results]
+
+
+def source_line(equation: Equation) -> str:
+    """Where the user's code made an equation."""
+    return source_info_util.summarize(equation.source_info) or "an unknown line"
+
+
+def is_plain_array(atom: Any) -> bool:
+    """Whether a variable is an ordinary array, unlike a mutable reference."""
+    return isinstance(atom.aval, jax.core.ShapedArray)
+
+
+def as_varying(value: Any) -> Any:
+    """Marks a value as each device's own inside `shard_map`.
+
+    JAX sums the gradient of an unmarked value over the devices, which for rows of different ids
+    is silently wrong.
+    """
+    axes = jax.sharding.get_abstract_mesh().manual_axes
+    if not axes:
+        return value
+    varying = jax.typeof(value).manual_axis_type.varying
+    missing = tuple(axis for axis in axes if axis not in varying)
+    return jax.lax.pcast(value, missing, to="varying") if missing else value

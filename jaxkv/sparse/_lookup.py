@@ -1,0 +1,126 @@
+"""Lookups that know about padding."""
+
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import checkify
+
+from jaxkv.sparse._ids import as_ids, is_traced, pad_out_of_range
+from jaxkv.sparse._rows import per_row, widen
+
+_COMBINERS = ("sum", "mean", "sqrtn")
+_PAST_THE_END = "Id {} is past the end of a table of {} rows."
+
+
+def lookup(table: jax.Array, ids: Any, padding_id: int | None = None) -> jax.Array:
+    """Reads rows, without the silent wrapping and clamping of `table[ids]`.
+
+    A negative id, or `padding_id`, reads zeros and trains nothing. An id past the end raises
+    `IndexError` where the ids are concrete. Traced, it reads NaN and trains nothing, and
+    `jax.experimental.checkify` names it.
+
+    Args:
+        table: A float array of rank 1 or more.
+        ids: Integer ids of any shape.
+        padding_id: A further id that stands for no row.
+
+    Returns:
+        An array of shape `ids.shape + table.shape[1:]`.
+
+    Examples:
+        >>> lookup(jnp.array([10.0, 11.0, 12.0]), [2, -1, 0], padding_id=0).tolist()
+        [12.0, 0.0, 0.0]
+    """
+    table, ids = _checked_table(table), as_ids(ids)
+    num_rows = table.shape[0]
+    if not is_traced([ids, padding_id]):
+        ids = np.asarray(ids)  # Stays concrete inside a trace.
+    listed = ids >= 0
+    if padding_id is not None:
+        listed &= _differs(ids, padding_id)
+    past_the_end = listed & (ids >= num_rows)
+    row_ids = jnp.where(listed, pad_out_of_range(ids, num_rows), num_rows)
+    if isinstance(past_the_end, np.ndarray | np.bool_) and past_the_end.any():
+        raise IndexError(
+            _PAST_THE_END.format(ids[past_the_end].max(), num_rows)
+            + " Make the table larger, or map ids into it with `jaxkv.hash_ids`."
+        )
+    rows = table.at[row_ids].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+    if not is_traced(past_the_end):
+        return rows
+    worst = jnp.max(jnp.where(past_the_end, ids, 0), initial=0)
+    checkify.debug_check(~jnp.any(past_the_end), _PAST_THE_END.format("{}", num_rows), worst)
+    return jnp.where(per_row(jnp.asarray(past_the_end), rows), jnp.nan, rows)
+
+
+def embedding_bag(
+    table: jax.Array,
+    ids: Any,
+    weights: Any = None,
+    combiner: Literal["sum", "mean", "sqrtn"] = "sum",
+) -> jax.Array:
+    """Looks up bags of ids and pools each, in float32 or wider.
+
+    Args:
+        table: A float array of rank 1 or more.
+        ids: Integer ids whose last axis is the bag. Pad bags with negative ids.
+        weights: One factor for each id; 1 by default.
+        combiner: `"sum"` gives the weighted sum. `"mean"` divides it by the sum of the weights,
+            and `"sqrtn"` by the root of the sum of their squares. Padding does not count, and
+            where the divisor is zero, as in an empty bag, the result is zeros.
+
+    Returns:
+        An array of shape `ids.shape[:-1] + table.shape[1:]`, of the table's type.
+
+    Examples:
+        >>> table = jnp.array([1.0, 2.0, 4.0])
+        >>> embedding_bag(table, [[0, 2], [1, -1], [-1, -1]], combiner="mean").tolist()
+        [2.5, 2.0, 0.0]
+    """
+    if combiner not in _COMBINERS:
+        raise ValueError(f"Unknown combiner {combiner!r}. Choose one of {_COMBINERS}.")
+    ids = as_ids(ids)
+    if ids.ndim == 0:
+        raise ValueError(
+            "embedding_bag pools the last axis of ids, but got a scalar. Use `lookup`."
+        )
+    narrow_rows = lookup(table, ids)
+    rows = widen(narrow_rows)
+    listed = jnp.asarray(ids >= 0)
+    if weights is None:
+        weights = listed.astype(rows.dtype)
+    else:
+        weights = jnp.asarray(weights).astype(rows.dtype)
+        if weights.shape != ids.shape:
+            raise ValueError(
+                f"weights have shape {weights.shape}, but ids have {ids.shape}. "
+                "Give one weight for each id."
+            )
+        weights = jnp.where(listed, weights, 0)
+        rows = rows * per_row(weights, rows)
+    pooled = jnp.sum(rows, axis=ids.ndim - 1)
+    if combiner != "sum":
+        total = per_row(jnp.sum(weights if combiner == "mean" else weights**2, axis=-1), pooled)
+        safe_total = jnp.where(total == 0, 1, total)  # Keeps an empty bag's gradient finite.
+        divisor = safe_total if combiner == "mean" else jnp.sqrt(safe_total)
+        pooled = pooled / divisor * (total != 0).astype(pooled.dtype)
+    return pooled.astype(narrow_rows.dtype)
+
+
+def _differs(ids: Any, padding_id: Any) -> Any:
+    padding = as_ids(padding_id, "padding_id")
+    if padding.ndim:
+        raise ValueError(f"padding_id must be one integer, but has shape {padding.shape}.")
+    return ids != padding
+
+
+def _checked_table(table: Any) -> jax.Array:
+    table = jnp.asarray(table)
+    if table.ndim == 0 or not jnp.issubdtype(table.dtype, jnp.floating):
+        raise TypeError(
+            f"A table must be a float array of rank 1 or more, but got {table.dtype} of shape "
+            f"{table.shape}. The table comes first and the ids second."
+        )
+    return table

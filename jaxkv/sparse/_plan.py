@@ -1,0 +1,189 @@
+"""Following tables through a program, to find their lookups and their other uses."""
+
+import collections
+import dataclasses
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+
+from jaxkv.sparse import _jaxpr
+from jaxkv.sparse._jaxpr import Equation, Jaxpr, Var
+from jaxkv.sparse._liveness import live_body_outputs, live_variables, passes_gradient
+from jaxkv.sparse._row_reads import RowRead, match_row_read
+
+_IDENTITIES = ("copy", "name", "sharding_constraint", "stop_gradient")
+_INLINED = ("jit", "closed_call")
+
+
+class Origin(NamedTuple):
+    """The leaf that a variable is a view of, and whether its gradient was stopped on the way."""
+
+    leaf: int
+    stopped: bool = False
+
+
+class Site(NamedTuple):
+    """A lookup that a gradient flows through.
+
+    Attributes:
+        key: Tells sites apart. One equation is several sites if its function is called twice.
+        leaf: The leaf that is looked up.
+        read: The operation.
+        stack: The lengths of the scans between it and the plan that lists it.
+    """
+
+    key: int
+    leaf: int
+    read: RowRead
+    stack: tuple[int, ...] = ()
+
+
+class Identity(NamedTuple):
+    """A step that hands a table on with the same values."""
+
+
+class Cast(NamedTuple):
+    """A step that changes a table's float type."""
+
+
+class Lookup(NamedTuple):
+    """A step that reads rows. `site` is None if no gradient flows through it."""
+
+    read: RowRead
+    site: Site | None
+
+
+class Nested(NamedTuple):
+    """A step that takes a table into other programs."""
+
+    bodies: list["Plan"]
+
+
+@dataclasses.dataclass
+class Plan:
+    """A program, with what each of its equations that use a table does with it."""
+
+    program: Any
+    steps: dict[int, Identity | Cast | Lookup | Nested] = dataclasses.field(default_factory=dict)
+    sites: list[Site] = dataclasses.field(default_factory=list)
+    outputs: list[Origin | None] = dataclasses.field(default_factory=list)
+
+
+@dataclasses.dataclass
+class Usage:
+    """How one leaf is used, as descriptions of operations and their source lines."""
+
+    lookups: list[str] = dataclasses.field(default_factory=list)
+    dense_uses: list[str] = dataclasses.field(default_factory=list)
+    looked_up_without_gradient: bool = False
+    read_without_gradient: bool = False
+
+
+def make_plan(
+    program: Any, tables: Sequence[bool], live_outputs: Sequence[bool]
+) -> tuple[Plan, dict[int, Usage]]:
+    """Follows the inputs marked in `tables`; gradients start at the outputs in `live_outputs`."""
+    planner = _Planner()
+    origins = [Origin(leaf) if is_table else None for leaf, is_table in enumerate(tables)]
+    plan = planner.plan(program, origins, live_outputs)
+    for origin, is_live in zip(plan.outputs, live_outputs, strict=True):
+        planner.note_whole_use(origin, is_live, "the function's result")
+    return plan, planner.usage
+
+
+class _Planner:
+    def __init__(self) -> None:
+        self.usage: dict[int, Usage] = collections.defaultdict(Usage)
+        self._keys = itertools.count()
+
+    def plan(
+        self, program: Any, inputs: Sequence[Origin | None], live_outputs: Sequence[bool]
+    ) -> Plan:
+        jaxpr: Jaxpr = _jaxpr.open_program(program)[0]
+        plan = Plan(program)
+        live = live_variables(jaxpr, live_outputs)
+        origins: dict[Var, Origin | None] = dict(zip(jaxpr.invars, inputs, strict=True))
+
+        def origins_of(atoms: Sequence[Any]) -> list[Origin | None]:
+            return [origins.get(atom) if isinstance(atom, Var) else None for atom in atoms]
+
+        for index, equation in enumerate(jaxpr.eqns):
+            operands = origins_of(equation.invars)
+            if not any(operands):
+                continue
+            first, name = operands[0], equation.primitive.name
+            if first and (name in _IDENTITIES or _is_float_cast(equation)):
+                plan.steps[index] = Identity() if name in _IDENTITIES else Cast()
+                stopped = first.stopped or name == "stop_gradient"
+                origins[equation.outvars[0]] = Origin(first.leaf, stopped)
+            elif first and (read := match_row_read(equation)):
+                site = self._site(equation, read, first, live)
+                plan.steps[index] = Lookup(read, site)
+                plan.sites += [site] if site else []
+            elif _jaxpr.bodies(equation):
+                bodies = self._plan_bodies(
+                    equation, origins_of(_jaxpr.body_operands(equation)), live
+                )
+                plan.steps[index] = Nested(bodies)
+                stack = (equation.params["length"],) if name == "scan" else ()
+                for body in bodies:
+                    plan.sites += [site._replace(stack=stack + site.stack) for site in body.sites]
+                if name in _INLINED:
+                    origins.update(zip(equation.outvars, bodies[0].outputs, strict=True))
+            else:
+                for origin in filter(None, operands):
+                    self.note_whole_use(
+                        origin, passes_gradient(equation, live), _describe(equation)
+                    )
+        plan.outputs = origins_of(jaxpr.outvars)
+        return plan
+
+    def note_whole_use(self, origin: Origin | None, is_live: bool, description: str) -> None:
+        if origin and is_live and not origin.stopped:
+            self.usage[origin.leaf].dense_uses.append(description)
+        elif origin:
+            self.usage[origin.leaf].read_without_gradient = True
+
+    def _site(
+        self, equation: Equation, read: RowRead, origin: Origin, live: set[Var]
+    ) -> Site | None:
+        usage = self.usage[origin.leaf]
+        if origin.stopped or not passes_gradient(equation, live):
+            usage.looked_up_without_gradient = True
+            return None
+        usage.lookups.append(_describe(equation))
+        return Site(next(self._keys), origin.leaf, read)
+
+    def _plan_bodies(
+        self, equation: Equation, inputs: list[Origin | None], live: set[Var]
+    ) -> list[Plan]:
+        name = equation.primitive.name
+        if name == "scan":  # Only a scan's constants stay the table that they were.
+            num_constants, _ = _jaxpr.scan_layout(equation)
+            for position in range(num_constants, len(inputs)):
+                if inputs[position]:
+                    is_live = equation.invars[position] in live
+                    self.note_whole_use(inputs[position], is_live, _describe(equation))
+                    inputs[position] = None
+        live_outputs = live_body_outputs(equation, live)
+        bodies = [self.plan(body, inputs, live_outputs) for body in _jaxpr.bodies(equation)]
+        if name not in _INLINED:
+            for body in bodies:
+                for origin, is_live in zip(body.outputs, live_outputs, strict=True):
+                    if origin:
+                        self.note_whole_use(origin, is_live, _describe(equation))
+        return bodies
+
+
+def _is_float_cast(equation: Equation) -> bool:
+    return (
+        equation.primitive.name == "convert_element_type"
+        and jnp.issubdtype(equation.params["new_dtype"], jnp.floating)
+        and equation.params.get("sharding") is None
+    )
+
+
+def _describe(equation: Equation) -> str:
+    return f"`{equation.primitive.name}` at {_jaxpr.source_line(equation)}"

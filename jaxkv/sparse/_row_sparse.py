@@ -1,0 +1,281 @@
+"""The row-sparse array."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxkv.sparse._ids import as_ids, is_traced, pad_out_of_range
+from jaxkv.sparse._merge import Merge, merge
+from jaxkv.sparse._rows import add_rows, per_row, put_rows, sum_dtype, take_rows, widen
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class RowSparse:
+    """An array that is zero outside the listed rows, as a pytree of static size.
+
+    Ids may repeat, in which case their values add up, and may come in any order. An id outside
+    `[0, rows)` is padding. A row is *touched* when it is listed, even with zeros.
+
+    The ids are stored as PRNG key data, so generic code that would do arithmetic on them, such as
+    `jax.tree.map(jnp.add, a, b)`, `lax.psum` or most optax transformations, raises an error about
+    the dtype `key<fry>` instead of moving rows. Use the operators here and jaxkv's optimizers.
+
+    Args:
+        indices: Integer row ids, of any shape.
+        values: One row for each id, of shape `indices.shape + shape[1:]`.
+        shape: The shape of the array that this stands for, of rank 1 or more.
+
+    Examples:
+        >>> RowSparse([2, 0, 2], [1.0, 5.0, 3.0], shape=(4,)).todense().tolist()
+        [5.0, 0.0, 4.0, 0.0]
+    """
+
+    __slots__ = ("_sealed_ids", "_shape", "_values")
+    __array_ufunc__ = None  # Makes `numpy_array + self` call `__radd__`.
+
+    def __init__(self, indices: Any, values: Any, shape: Sequence[int]) -> None:
+        shape = _checked_shape(shape)
+        ids = as_ids(indices, "RowSparse indices")
+        values = jnp.asarray(values)
+        expected = ids.shape + shape[1:]
+        if values.shape != expected and not (ids.size == 0 and values.shape == (0,)):
+            raise ValueError(
+                f"RowSparse values have shape {values.shape}, but indices of shape {ids.shape} "
+                f"into an array of shape {shape} need {expected}. Give one whole row for each id."
+            )
+        self._sealed_ids = _seal(pad_out_of_range(ids, shape[0]).reshape(-1), shape[0])
+        self._values = values.reshape(ids.size, *shape[1:])
+        self._shape = shape
+
+    @classmethod
+    def fromdense(cls, x: ArrayLike, size: int | None = None) -> RowSparse:
+        """Lists the rows of `x` that are not all zero.
+
+        Args:
+            x: An array of rank 1 or more.
+            size: The number of entries, padded as needed. By default just enough where `x` is
+                concrete, and one for every row where it is traced. Too few is an error where `x`
+                is concrete; traced, all values become NaN.
+        """
+        x = jnp.asarray(x)
+        num_rows = _checked_shape(x.shape)[0]
+        nonzero = jnp.any(x != 0, axis=tuple(range(1, x.ndim)))
+        needed = jnp.sum(nonzero)
+        if size is None:
+            size = num_rows if is_traced(needed) else int(needed)
+        if size < 0 or (not is_traced(needed) and size < needed):
+            raise ValueError(
+                f"size={size} cannot hold the non-zero rows of x. Raise it or leave it out."
+            )
+        (ids,) = jnp.nonzero(nonzero, size=size, fill_value=num_rows)
+        values = take_rows(x, ids)
+        values = jnp.where(per_row(ids < num_rows, values), values, jnp.zeros((), x.dtype))
+        if is_traced(needed) and size < num_rows:
+            if size == 0 or not jnp.issubdtype(x.dtype, jnp.inexact):
+                raise ValueError(
+                    f"A traced {x.dtype} array might not fit in size={size} entries, and no NaN "
+                    "could mark the loss. Leave `size` out."
+                )
+            values = jnp.where(needed > size, jnp.nan, values)
+        return cls(ids, values, x.shape)
+
+    @property
+    def indices(self) -> jax.Array:
+        """The int32 id of each entry. Padding reads as `shape[0]`."""
+        return _unseal(self._sealed_ids, self._shape[0])
+
+    @property
+    def values(self) -> jax.Array:
+        """The row of each entry. Those of padding mean nothing."""
+        return self._values
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of the array that this stands for."""
+        return self._shape
+
+    @property
+    def dtype(self) -> jnp.dtype:
+        """The type of the values."""
+        return self._values.dtype
+
+    def todense(self) -> jax.Array:
+        """Returns the whole array."""
+        return jnp.zeros(self.shape, self.dtype) + self
+
+    def coalesce(self) -> RowSparse:
+        """Sums repeats: the result lists each touched row once, in order, and then padding."""
+        plan, sums = merge_entries(self)
+        order = jnp.argsort(plan.ids)
+        return RowSparse(plan.ids[order], sums[order].astype(self.dtype), self.shape)
+
+    def astype(self, dtype: DTypeLike) -> RowSparse:
+        """Casts the values."""
+        return self._with_values(entries(self)[1].astype(dtype))
+
+    def retain(self, ids: Any) -> RowSparse:
+        """Keeps the entries of the rows in `ids`, and turns the others into padding."""
+        own, values = entries(self)
+        kept = jnp.isin(own, pad_out_of_range(as_ids(ids), self.shape[0]))
+        values = jnp.where(per_row(kept, values), values, jnp.zeros((), self.dtype))
+        return from_merged(jnp.where(kept, own, self.shape[0]), values, listings(self), self.shape)
+
+    def __add__(self, other: Any) -> Any:
+        """Joins the entries of two RowSparse, or adds rows to an array and keeps its float type."""
+        if type(other) is int and other == 0:  # The start of Python's `sum`.
+            return self
+        if not isinstance(other, RowSparse | jax.Array | np.ndarray):
+            return NotImplemented
+        if other.shape != self.shape:
+            raise ValueError(
+                f"Cannot add a RowSparse of shape {self.shape} and a value of shape "
+                f"{other.shape}. The shapes must be equal; use `.todense()` to broadcast."
+            )
+        if isinstance(other, RowSparse):
+            return concatenate([self, other])
+        return _add_to_array(jnp.asarray(other), self)
+
+    __radd__ = __add__
+
+    def __neg__(self) -> RowSparse:
+        return self._with_values(-entries(self)[1])
+
+    def __sub__(self, other: Any) -> Any:
+        return self + -other
+
+    def __rsub__(self, other: Any) -> Any:
+        return -self + other
+
+    def __mul__(self, scalar: ArrayLike) -> RowSparse:
+        return self._with_values(entries(self)[1] * _checked_scalar(scalar))
+
+    __rmul__ = __mul__
+
+    def __truediv__(self, scalar: ArrayLike) -> RowSparse:
+        return self._with_values(entries(self)[1] / _checked_scalar(scalar))
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        raise TypeError("A RowSparse is not converted to an array implicitly. Call `.todense()`.")
+
+    def __repr__(self) -> str:
+        sizes = getattr(self._sealed_ids, "shape", None)
+        if sizes is None or not hasattr(self._values, "dtype"):  # `tree.map` put other things here.
+            return f"RowSparse(shape={self.shape}, values={self._values!r})"
+        count = "x".join(map(str, sizes))
+        return f"RowSparse(shape={self.shape}, dtype={self.dtype}, entries={count})"
+
+    def tree_flatten_with_keys(self) -> tuple[Iterable[tuple[Any, Any]], tuple[int, ...]]:
+        key = jax.tree_util.GetAttrKey
+        return ((key("indices"), self._sealed_ids), (key("values"), self._values)), self._shape
+
+    @classmethod
+    def tree_unflatten(cls, shape: tuple[int, ...], children: Iterable[Any]) -> RowSparse:
+        self = object.__new__(cls)
+        self._sealed_ids, self._values = children
+        self._shape = shape
+        return self
+
+    def _with_values(self, values: jax.Array) -> RowSparse:
+        return RowSparse.tree_unflatten(self._shape, (self._sealed_ids, values))
+
+
+def is_row_sparse(value: Any) -> bool:
+    """An `is_leaf` that keeps tree functions out of a RowSparse."""
+    return isinstance(value, RowSparse)
+
+
+def entries(rows: RowSparse) -> tuple[jax.Array, jax.Array]:
+    """Returns the ids and values, refusing a value that is not one plain list of entries."""
+    ids, values = rows.indices, rows.values
+    if ids.ndim != 1 or values.shape != ids.shape + rows.shape[1:]:
+        raise ValueError(
+            f"This RowSparse of shape {rows.shape} has ids of shape {ids.shape} and values of "
+            f"shape {values.shape}: vmap, pmap or scan has probably stacked several. Use it inside "
+            "that transformation, pick one with `jax.tree.map(lambda x: x[i], value)`, or sum them "
+            "with `RowSparse(value.indices, value.values, value.shape)`."
+        )
+    return ids, values
+
+
+def merge_entries(rows: RowSparse) -> tuple[Merge, jax.Array]:
+    """Returns the merge of `rows`' entries, and each merged entry's sum in float32 or wider."""
+    ids, values = entries(rows)
+    plan = merge(ids, rows.shape[0])
+    return plan, plan.sum(values)
+
+
+def concatenate(parts: Sequence[RowSparse]) -> RowSparse:
+    """The sum of values of one shape, with every entry kept."""
+    values = jnp.concatenate([entries(part)[1] for part in parts])
+    sealed = jnp.concatenate([part._sealed_ids for part in parts])
+    return RowSparse.tree_unflatten(parts[0].shape, (sealed, values))
+
+
+def listings(rows: RowSparse) -> jax.Array:
+    """How many times each entry counts as listed: once, unless `from_merged` made it."""
+    return jax.random.key_data(rows._sealed_ids)[..., 1].astype(jnp.int32) + 1
+
+
+def from_merged(
+    ids: jax.Array, sums: jax.Array, counts: jax.Array, shape: tuple[int, ...]
+) -> RowSparse:
+    """Builds merged entries that remember their `listings`, which `decay_per="entry"` needs."""
+    return RowSparse.tree_unflatten(shape, (_seal(ids, shape[0], counts - 1), sums))
+
+
+def no_entries(shape: Sequence[int], dtype: DTypeLike) -> RowSparse:
+    """The RowSparse that touches no row."""
+    return RowSparse(np.zeros(0, np.int32), jnp.zeros((0, *shape[1:]), dtype), shape)
+
+
+def _add_to_array(array: jax.Array, rows: RowSparse) -> jax.Array:
+    if not jnp.issubdtype(array.dtype, jnp.inexact) or jnp.iscomplexobj(rows.values):
+        array = array.astype(jnp.result_type(array, rows.values))
+    if sum_dtype(array.dtype) == array.dtype:
+        return add_rows(array, *entries(rows))
+    # A scatter-add would round to the narrow type after every entry.
+    plan, sums = merge_entries(rows)
+    old = widen(take_rows(array, plan.ids))
+    return put_rows(array, plan.ids, old + sums.astype(old.dtype))
+
+
+def _seal(ids: jax.Array, num_rows: int, repeats: ArrayLike = 0) -> jax.Array:
+    # Zero stands for padding, so that `zeros_like` gives a value that touches nothing.
+    word = jnp.where(ids < num_rows, ids + 1, 0).astype(jnp.uint32)
+    words = jnp.stack([word, jnp.where(ids < num_rows, repeats, 0).astype(jnp.uint32)], axis=-1)
+    return jax.random.wrap_key_data(words, impl="threefry2x32")
+
+
+def _unseal(sealed: jax.Array, num_rows: int) -> jax.Array:
+    word = jax.random.key_data(sealed)[..., 0].astype(jnp.int32)
+    return jnp.where(word > 0, word - 1, num_rows)
+
+
+def _checked_shape(shape: Sequence[int]) -> tuple[int, ...]:
+    try:
+        sizes = tuple(map(operator.index, shape))
+    except TypeError:
+        sizes = ()
+    if not sizes or min(sizes) < 0:
+        raise ValueError(
+            f"A RowSparse needs a shape of one or more sizes, rows first, but got {shape!r}. "
+            "Pass the whole table's `.shape`."
+        )
+    return sizes
+
+
+def _checked_scalar(scalar: Any) -> Any:
+    if not isinstance(scalar, ArrayLike) or jnp.ndim(scalar) != 0:
+        raise TypeError(
+            f"A RowSparse can be multiplied or divided only by a scalar, but got "
+            f"{type(scalar).__name__} of shape {getattr(scalar, 'shape', None)}. "
+            "Work on `.values`, or call `.todense()`."
+        )
+    return scalar

@@ -1,0 +1,41 @@
+"""Reading and writing whole rows by id. Ids are in the internal form of `_ids`."""
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+
+def sum_dtype(dtype: DTypeLike) -> jnp.dtype:
+    """The type that values of `dtype` are summed in: float32 for any narrower float."""
+    dtype = jnp.dtype(dtype)
+    is_narrow_float = jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
+    return jnp.dtype(jnp.float32) if is_narrow_float else dtype
+
+
+def widen(values: jax.Array) -> jax.Array:
+    """Casts `values` to their `sum_dtype`."""
+    return values.astype(sum_dtype(values.dtype))
+
+
+def per_row(column: jax.Array, like: jax.Array) -> jax.Array:
+    """Appends axes to `column`, which has one value a row, so that it broadcasts to `like`."""
+    return column.reshape(column.shape + (1,) * (like.ndim - column.ndim))
+
+
+def take_rows(table: jax.Array, ids: jax.Array) -> jax.Array:
+    """Reads rows. Padding reads the last row, which costs less than filling in zeros."""
+    if table.shape[0] == 0:
+        return jnp.zeros(ids.shape + table.shape[1:], table.dtype)
+    return jnp.asarray(table).at[ids].get(mode="clip", wrap_negative_indices=False)
+
+
+def put_rows(table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
+    """Overwrites rows, each listed at most once. Padding writes nothing."""
+    at = jnp.asarray(table).at[ids]
+    return at.set(rows.astype(table.dtype), mode="drop", wrap_negative_indices=False)
+
+
+def add_rows(table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
+    """Adds to rows in the table's own type. Padding adds nothing."""
+    at = jnp.asarray(table).at[ids]
+    return at.add(rows.astype(table.dtype), mode="drop", wrap_negative_indices=False)

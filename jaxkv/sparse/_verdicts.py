@@ -1,0 +1,118 @@
+"""Deciding which leaves get a row-sparse gradient, and saying why."""
+
+import math
+import warnings
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxkv.sparse._plan import Plan, Usage, make_plan
+from jaxkv.sparse._trace import Trace
+
+_LARGE_TABLE = 100_000  # Elements. Below this a dense step costs about as much as a sparse one.
+
+
+class Verdict(NamedTuple):
+    """What kind of gradient one leaf gets.
+
+    Attributes:
+        name: The leaf's place among the arguments.
+        shape: The leaf's shape.
+        sparse: Whether its gradient is a RowSparse.
+        reason: Why, with source lines.
+        wanted: The leaf's entry in the `sparse` argument.
+        looked_up: Whether a gradient flows through any lookup of it.
+    """
+
+    name: str
+    shape: tuple[int, ...]
+    sparse: bool
+    reason: str
+    wanted: bool | str
+    looked_up: bool
+
+
+def judge(trace: Trace, sparse: Any) -> list[Verdict]:
+    """Returns a verdict for each input of `trace`."""
+    wanted = _wanted_by_leaf(trace, sparse)
+    types = [jax.typeof(leaf) for leaf in trace.inputs]
+    is_table = [aval.ndim > 0 and jnp.issubdtype(aval.dtype, jnp.floating) for aval in types]
+    _, usage = make_plan(trace.program, is_table, _live_outputs(trace))
+    return [
+        Verdict(
+            trace.names[leaf],
+            types[leaf].shape,
+            *_decide(usage[leaf], is_table[leaf], wanted[leaf]),
+            wanted=wanted[leaf],
+            looked_up=bool(usage[leaf].lookups),
+        )
+        for leaf in range(len(types))
+    ]
+
+
+def plan_for(trace: Trace, verdicts: Sequence[Verdict]) -> Plan:
+    """The plan that taps the lookups of the sparse leaves alone."""
+    tables = [verdict.sparse for verdict in verdicts]
+    return make_plan(trace.program, tables, _live_outputs(trace))[0]
+
+
+def report_fallbacks(verdicts: Sequence[Verdict]) -> None:
+    """Raises for leaves that had to be sparse, and warns once about large tables that are not."""
+    dense = [verdict for verdict in verdicts if not verdict.sparse]
+    if refused := [verdict for verdict in dense if verdict.wanted is True]:
+        raise ValueError(
+            f"sparse=True cannot be met. {_reasons(refused)} Read only whole rows of a table, "
+            "as in `table[ids]`, or pass 'auto' or False for this leaf."
+        )
+    slow = [
+        verdict
+        for verdict in dense
+        if verdict.wanted and verdict.looked_up and math.prod(verdict.shape) >= _LARGE_TABLE
+    ]
+    if slow:
+        warnings.warn(
+            f"Each step will cost the whole table. {_reasons(slow)} Apply that operation to the "
+            "rows looked up instead, or pass sparse=False for this leaf to accept the cost.",
+            stacklevel=3,
+        )
+
+
+def _reasons(verdicts: Sequence[Verdict]) -> str:
+    return " ".join(f"{v.name} gets a dense gradient: {v.reason}." for v in verdicts)
+
+
+def _decide(usage: Usage, is_table: bool, wanted: bool | str) -> tuple[bool, str]:
+    if not wanted:
+        return False, "sparse=False"
+    if not is_table:
+        return False, "it is not a float array with rows"
+    if usage.dense_uses:
+        return False, f"it is used by {usage.dense_uses[0]}, which is not a row lookup"
+    if usage.lookups:
+        return True, "it is looked up by " + ", ".join(dict.fromkeys(usage.lookups))
+    if usage.read_without_gradient and not usage.looked_up_without_gradient and wanted == "auto":
+        return False, "it is never looked up, and no gradient flows to it"
+    return True, "no gradient flows to it, so it lists no rows"
+
+
+def _wanted_by_leaf(trace: Trace, sparse: Any) -> list[bool | str]:
+    for choice in [None] if sparse is None else jax.tree.leaves(sparse):
+        if not isinstance(choice, bool | str) or choice not in (True, False, "auto"):
+            raise ValueError(
+                f"sparse must be 'auto', True, False or a pytree prefix of them, not {choice!r}."
+            )
+    structure = trace.arguments.structure
+    try:
+        by_leaf = jax.tree.broadcast(sparse, structure.unflatten([0] * structure.num_leaves))
+    except ValueError as error:
+        raise ValueError(
+            f"sparse={sparse!r} is not a prefix of the differentiated arguments, {structure}. "
+            "Give it the same keys and nesting."
+        ) from error
+    return trace.arguments.take(jax.tree.leaves(by_leaf))
+
+
+def _live_outputs(trace: Trace) -> list[bool]:
+    return [i < trace.num_loss_outputs for i in range(len(trace.program.out_avals))]
