@@ -1,0 +1,1 @@
+"""Benchmarks of jaxkv beside its peers. Run them with `make benchmark`."""

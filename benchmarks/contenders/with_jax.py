@@ -1,0 +1,93 @@
+"""jaxkv and dense optax: the same step, with a different `grad` and optimizer."""
+
+import functools
+import platform
+import time
+from collections.abc import Callable
+from importlib.metadata import version
+from types import ModuleType
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+import jaxkv
+from benchmarks.contenders.base import ADAGRAD_EPSILON, LEARNING_RATE, Contender, Step
+from benchmarks.workloads import Problem
+
+
+def _loss(
+    tables: list[jax.Array], ids: jax.Array, targets: list[jax.Array]
+) -> jax.typing.ArrayLike:
+    return 0.5 * sum(
+        jnp.sum((table[table_ids] - target) ** 2)
+        for table, table_ids, target in zip(tables, ids, targets, strict=True)
+    )
+
+
+def _optimizer(library: ModuleType, rule: str) -> optax.GradientTransformation:
+    is_adagrad = rule.endswith("adagrad")
+    options = {"initial_accumulator_value": 0.0, "eps": ADAGRAD_EPSILON} if is_adagrad else {}
+    return getattr(library, rule)(LEARNING_RATE, **options)
+
+
+class _JaxStep(Step):
+    def __init__(
+        self, problem: Problem, grad: Callable, optimizer: optax.GradientTransformation, dtype: str
+    ) -> None:
+        @functools.partial(jax.jit, donate_argnums=(0, 1))
+        def step(params: Any, state: Any, ids: jax.Array, targets: list[jax.Array]) -> Any:
+            grads = grad(_loss)(params, ids, targets)
+            updates, state = optimizer.update(grads, state, params)
+            return optax.apply_updates(params, updates), state
+
+        self._step = step
+        self._ids = jax.device_put(list(problem.ids))
+        self._targets = jax.device_put(list(problem.targets))
+        # One compiled call, where eager code would compile each operation for each table.
+        cast = jax.jit(lambda tables: [table.astype(dtype) for table in tables])
+        self._params = cast(problem.initial_tables())
+        self._state = jax.jit(optimizer.init)(self._params)
+
+    def __call__(self, batch: int) -> None:
+        self._params, self._state = self._step(
+            self._params, self._state, self._ids[batch], self._targets
+        )
+
+    def tables(self) -> list[np.ndarray]:
+        return [np.asarray(table) for table in self._params]
+
+    def wait(self) -> None:
+        jax.block_until_ready((self._params, self._state))
+
+    def facts(self) -> dict[str, float]:
+        start = time.perf_counter()
+        lowered = self._step.lower(self._params, self._state, self._ids[0], self._targets)
+        compiled = lowered.compile()
+        seconds = time.perf_counter() - start
+        memory: Any = compiled.memory_analysis()
+        return {"compile_seconds": seconds, "scratch_bytes": memory.temp_size_in_bytes}
+
+
+class Jaxkv(Contender):
+    """Sparse gradients and lazy updates, through the public API."""
+
+    def versions(self) -> str:
+        return (
+            f"jax {jax.__version__} on {jax.default_backend()}, Python {platform.python_version()}"
+        )
+
+    def build(self, problem: Problem, rule: str, dtype: str = "float32") -> Step:
+        return _JaxStep(problem, jaxkv.grad, _optimizer(jaxkv, rule), dtype)
+
+
+class Optax(Contender):
+    """Dense gradients and updates."""
+
+    def versions(self) -> str:
+        return f"optax {version('optax')}, jax {jax.__version__}"
+
+    def build(self, problem: Problem, rule: str) -> Step:
+        return _JaxStep(problem, jax.grad, _optimizer(optax, rule), "float32")

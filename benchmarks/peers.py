@@ -1,0 +1,142 @@
+"""A training step in jaxkv beside the same step in other libraries."""
+
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from benchmarks import report
+from benchmarks.agreement import check_agreement
+from benchmarks.lineup import LIBRARIES, RULES, Lineup
+from benchmarks.rounds import Rounds, Samples
+from benchmarks.workloads import Problem, Workload
+
+# How many times faster jaxkv should be: by library and rule, the factor and its workloads.
+TARGETS = {
+    ("torch", "adam"): (1.5, "abc"),
+    ("torch", "adagrad"): (1.5, "abc"),
+    ("torch", "sgd"): (1.0, "abc"),
+    ("fbgemm", "adagrad"): (1.25, "abc"),
+    ("fbgemm", "rowwise_adagrad"): (0.8, "abc"),
+    ("fbgemm", "sgd"): (0.8, "abc"),
+    ("optax", "adam"): (30, "ab"),
+}
+
+
+@dataclass(frozen=True)
+class Result:
+    """How a library did with its fastest setting."""
+
+    seconds: Samples
+    setting: str
+    facts: Mapping[str, float]
+
+
+Results = Mapping[tuple[str, str], Mapping[str, Result]]
+"""By workload and rule, then by library."""
+
+
+def run(
+    lineup: Lineup,
+    rounds: Rounds,
+    workloads: Mapping[str, Workload],
+    rules: Sequence[str],
+    names: Sequence[str],
+) -> None:
+    """Checks and times the named libraries on each workload and rule, and prints the tables."""
+    results = {}
+    for key, workload in workloads.items():
+        problem = workload.draw()
+        for rule in rules:
+            report.progress(f"workload {key}, {rule}")
+            able = [name for name in names if rule in LIBRARIES[name].rules]
+            results[key, rule] = _race(lineup, rounds, problem, rule, able)
+    report.print_table(
+        "Workloads",
+        "float32 tables. A step is lookup, gradient and update. Before any timing, every library "
+        "moved the same sampled rows to the same weights.",
+        ["Workload", "Tables and ids"],
+        [[key, str(workload)] for key, workload in workloads.items()],
+    )
+    _print_times(results, names)
+    _print_speedups(results, names)
+    _print_compilation(results, names)
+    _print_settings(results, names)
+
+
+def _race(
+    lineup: Lineup, rounds: Rounds, problem: Problem, rule: str, names: Sequence[str]
+) -> dict[str, Result]:
+    with contextlib.ExitStack() as stack:
+        entries = {
+            (name, setting.label): stack.enter_context(lineup.loaded(name, setting, problem, rule))
+            for name in names
+            for setting in LIBRARIES[name].settings_for(problem)
+        }
+        check_agreement(
+            {f"{name} ({label})": entry for (name, label), entry in entries.items()},
+            problem,
+            first_step_only=["optax (default)"] if rule == "adam" else [],
+        )
+        seconds = rounds.run({key: entry.run for key, entry in entries.items()})
+    best: dict[str, Result] = {}
+    for name, label in sorted(seconds, key=lambda key: seconds[key].median):
+        best.setdefault(name, Result(seconds[name, label], label, entries[name, label].facts))
+    return best
+
+
+def _print_by_library(
+    title: str,
+    caption: str,
+    results: Results,
+    names: Sequence[str],
+    describe: Callable[[str, str, str], str],
+) -> None:
+    """Prints a table whose cells are `describe(workload, rule, library)`."""
+    if not names:
+        return
+    rows = [
+        [key, RULES[rule], *(describe(key, rule, n) if n in race else report.ABSENT for n in names)]
+        for (key, rule), race in results.items()
+    ]
+    header = ["Workload", "Rule", *(LIBRARIES[name].title for name in names)]
+    report.print_table(title, caption, header, rows)
+
+
+def _print_times(results: Results, names: Sequence[str]) -> None:
+    def describe(key: str, rule: str, name: str) -> str:
+        return report.milliseconds(results[key, rule][name].seconds)
+
+    caption = "Milliseconds. A dash means that the library lacks the rule on CPU."
+    _print_by_library("Time of a step", caption, results, names, describe)
+
+
+def _print_speedups(results: Results, names: Sequence[str]) -> None:
+    def describe(key: str, rule: str, name: str) -> str:
+        race = results[key, rule]
+        factor, applies_to = TARGETS.get((name, rule), (None, ""))
+        target = factor if key in applies_to else None
+        return report.ratio(race[name].seconds / race["jaxkv"].seconds, at_least=target)
+
+    if "jaxkv" in names:
+        caption = "The library's time over jaxkv's in the same round."
+        others = [name for name in names if name != "jaxkv"]
+        _print_by_library("Times faster than each library", caption, results, others, describe)
+
+
+def _print_compilation(results: Results, names: Sequence[str]) -> None:
+    def describe(key: str, rule: str, name: str) -> str:
+        facts = results[key, rule][name].facts
+        return f"{facts['compile_seconds']:.2f} s, {report.megabytes(facts['scratch_bytes'])}"
+
+    caption = "Time to trace and compile the step, measured once, and XLA's temporary memory."
+    compiled = [name for name in names if name in ("jaxkv", "optax")]
+    _print_by_library("Compile time and scratch memory", caption, results, compiled, describe)
+
+
+def _print_settings(results: Results, names: Sequence[str]) -> None:
+    def describe(key: str, rule: str, name: str) -> str:
+        return results[key, rule][name].setting
+
+    caption = "Every setting ran in every round; the tables above show each library's fastest."
+    tuned = [name for name in names if len(LIBRARIES[name].settings) > 1]
+    _print_by_library("Settings", caption, results, tuned, describe)

@@ -1,0 +1,62 @@
+"""jaxkv against itself: with ten times the rows, and with half-precision tables."""
+
+import contextlib
+from collections.abc import Sequence
+from dataclasses import replace
+
+from benchmarks import report
+from benchmarks.agreement import check_agreement
+from benchmarks.lineup import RULES, Lineup, Setting
+from benchmarks.rounds import Rounds
+from benchmarks.workloads import Workload
+
+SCALING_WORKLOAD = Workload((10**6,), 16, 4096, zipf=False)
+SCALING_TARGET = 1.5
+DTYPES = ("float32", "float16", "bfloat16")
+
+
+def run_scaling(lineup: Lineup, rounds: Rounds, workload: Workload, rules: Sequence[str]) -> None:
+    """Prints what each rule's step costs on the workload, and on one with ten times its rows."""
+    larger = replace(workload, rows=tuple(10 * rows for rows in workload.rows))
+    problems = {"small": workload.draw(), "large": larger.draw()}
+    rows = []
+    for rule in rules:
+        report.progress(f"ten times the rows, {rule}")
+        with contextlib.ExitStack() as stack:
+            timers = {}
+            for size, problem in problems.items():
+                entry = stack.enter_context(lineup.loaded("jaxkv", Setting(size), problem, rule))
+                check_agreement({f"jaxkv ({size})": entry}, problem)
+                timers[size] = entry.run
+            small, large = rounds.run(timers).values()
+        growth = report.ratio(large / small, at_most=SCALING_TARGET)
+        rows.append([RULES[rule], report.milliseconds(small), report.milliseconds(large), growth])
+    report.print_table(
+        "Ten times the rows",
+        f"Milliseconds for jaxkv's step on {workload}, and on a larger table.",
+        ["Rule", f"{workload.rows[0]:,} rows", f"{larger.rows[0]:,} rows", "Ratio"],
+        rows,
+    )
+
+
+def run_precision(lineup: Lineup, rounds: Rounds, workload: Workload, rule: str) -> None:
+    """Prints what a step costs with tables of each floating-point type."""
+    report.progress(f"half precision, {rule}")
+    problem = workload.draw()
+    with contextlib.ExitStack() as stack:
+        entries = {
+            dtype: stack.enter_context(
+                lineup.loaded("jaxkv", Setting(dtype, {"dtype": dtype}), problem, rule)
+            )
+            for dtype in DTYPES
+        }
+        seconds = rounds.run({dtype: entry.run for dtype, entry in entries.items()})
+    report.print_table(
+        "Half precision",
+        f"jaxkv's {RULES[rule]} step on {workload}. Half-precision tables keep a float32 master.",
+        ["Table", "Milliseconds", "Scratch memory"],
+        [
+            [dtype, report.milliseconds(seconds[dtype]), report.megabytes(e.facts["scratch_bytes"])]
+            for dtype, e in entries.items()
+        ],
+    )

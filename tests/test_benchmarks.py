@@ -1,0 +1,167 @@
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from benchmarks import report
+from benchmarks.agreement import DisagreementError, check_agreement
+from benchmarks.rounds import Rounds, Samples
+from benchmarks.workers import ALLOCATOR, ROOT, Worker, WorkerError
+from benchmarks.workloads import BATCHES, WORKLOADS
+
+PROBLEM = WORKLOADS["c"].tiny().draw()
+
+
+class NumpySgd:
+    """A contender, with switches for the faults that the agreement check must catch."""
+
+    def __init__(self, rate=1e-3, sums_repeats=True, decay=0.0):
+        self.rate, self.sums_repeats, self.decay = rate, sums_repeats, decay
+        self.problem = PROBLEM.concatenated()
+        (self.table,) = self.problem.initial_tables()
+        self.batches = iter(self.problem.ids[:, 0])
+
+    def run(self, steps):
+        for _ in range(steps):
+            ids = next(self.batches)
+            change = -self.rate * (self.table[ids] - self.problem.targets[0])
+            if self.sums_repeats:
+                np.add.at(self.table, ids, change)
+            else:
+                self.table[ids] += change
+            self.table *= 1 - self.decay
+
+    def read(self, rows):
+        return self.table[rows].tolist()
+
+
+def test_equal_contenders_agree():
+    entries = {"first": NumpySgd(), "second": NumpySgd()}
+    check_agreement(entries, PROBLEM)
+    np.testing.assert_array_equal(entries["first"].table, entries["second"].table)
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ({"rate": 1.01e-3}, "faulty's weights differ from sound's"),
+        ({"sums_repeats": False}, "faulty's weights differ from sound's"),
+        ({"decay": 1e-6}, "faulty changed rows that no batch looked up"),
+        ({"rate": np.nan}, "faulty has weights that are not finite"),
+    ],
+)
+def test_a_faulty_contender_is_caught(fault, message):
+    with pytest.raises(DisagreementError, match=message):
+        check_agreement({"sound": NumpySgd(), "faulty": NumpySgd(**fault)}, PROBLEM)
+
+
+def test_contenders_cannot_agree_by_doing_nothing():
+    with pytest.raises(DisagreementError, match="did not move"):
+        check_agreement({"first": NumpySgd(rate=0), "second": NumpySgd(rate=0)}, PROBLEM)
+
+
+def test_concatenated_tables_serve_the_same_rows():
+    whole = PROBLEM.concatenated()
+    separate = [t[ids] for t, ids in zip(PROBLEM.initial_tables(), PROBLEM.ids[5], strict=True)]
+    together = whole.initial_tables()[0][whole.ids[5, 0]]
+    np.testing.assert_array_equal(together, np.concatenate(separate))
+
+
+def test_batches_differ():
+    assert len(np.unique(PROBLEM.ids, axis=0)) == BATCHES
+
+
+def test_rounds_alternate_and_report_seconds_per_step():
+    turns = []
+
+    def timer(name, seconds_per_step):
+        return lambda steps: turns.append((name, steps)) or steps * seconds_per_step
+
+    seconds = Rounds(3, 8.0).run({"quick": timer("quick", 0.5), "slow": timer("slow", 32.0)})
+
+    quick, slow = ("quick", 16), ("slow", 1)
+    assert turns[-6:] == [quick, slow, slow, quick, quick, slow]
+    assert seconds == {"quick": Samples((0.5,) * 3), "slow": Samples((32.0,) * 3)}
+
+
+def test_ratios_pair_rounds_and_are_judged_by_their_median():
+    speedup = Samples((1.0, 20.0, 9.0)) / Samples((1.0, 10.0, 3.0))
+    assert report.ratio(speedup) == "2.00 (1.50 to 2.50)"
+    assert report.ratio(speedup, at_least=2).endswith("≥ 2: met")
+    assert report.ratio(speedup, at_least=2.1).endswith("missed**")
+    assert report.ratio(speedup, at_most=1.9).endswith("missed**")
+
+
+SERVED = """
+import os
+
+class Served:
+    def variable(self, name):
+        os.write(1, b"noise from a library\\n")
+        return os.environ[name]
+
+    def die(self):
+        os._exit(3)
+"""
+
+
+@pytest.fixture
+def worker(tmp_path):
+    (tmp_path / "served.py").write_text(SERVED)
+    with Worker("served:Served", env={"PYTHONPATH": str(tmp_path)}) as started:
+        yield started
+
+
+def test_worker_gets_the_allocator_and_may_print(worker):
+    assert worker.call("variable", name="GLIBC_TUNABLES") == ALLOCATOR
+
+
+def test_worker_reports_an_exception_and_carries_on(worker, tmp_path):
+    with pytest.raises(WorkerError, match="KeyError: 'not a variable'"):
+        worker.call("variable", name="not a variable")
+    assert worker.call("variable", name="PYTHONPATH") == str(tmp_path)
+
+
+def test_worker_that_died_is_reported_on_every_call(worker):
+    for _ in range(2):
+        with pytest.raises(WorkerError, match="exited with status 3"):
+            worker.call("die")
+
+
+def run_benchmarks(arguments):
+    return subprocess.run(
+        [sys.executable, "-m", "benchmarks", *arguments.split()],
+        cwd=ROOT,
+        env={**os.environ, "PYTHONUTF8": "1"},
+        capture_output=True,
+        encoding="utf-8",
+        timeout=600,
+    )
+
+
+def test_tiny_run_reports_every_section():
+    result = run_benchmarks(
+        "--tiny --contenders jaxkv optax --workloads b --rules adam --dense-rules lamb"
+    )
+
+    assert result.returncode == 0, result.stderr
+    sections = dict(part.split("\n", 1) for part in result.stdout.split("## ")[1:])
+    assert "| b | Adam | " in sections["Time of a step"]
+    assert "target ≥ 30" in sections["Times faster than each library"]
+    assert sections["Compile time and scratch memory"].count(" MB") == 2
+    assert "target ≤ 1.5" in sections["Ten times the rows"]
+    assert "| bfloat16 | " in sections["Half precision"]
+    assert "| lamb | " in sections["Dense gradients"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [("--rounds 1", "at least 2"), ("--torch-python no/such/python", "neither a program")],
+)
+def test_bad_options_are_refused(arguments, message):
+    result = run_benchmarks(arguments)
+
+    assert result.returncode == 2
+    assert message in result.stderr
