@@ -1,0 +1,162 @@
+"""Averaging several gradients into one step."""
+
+import collections
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxkv.optim import _trees
+from jaxkv.optim._factory import factory
+from jaxkv.optim._finite import update_if
+from jaxkv.optim._settings import check_count
+from jaxkv.sparse._row_sparse import RowSparse, from_merged, is_row_sparse, listings, merge_entries
+from jaxkv.sparse._rows import add_rows, put_rows, sum_dtype, take_rows
+
+_LEAST_ROOM = 4096  # Rows. This many cost little, and cover small batches of any sizes.
+
+
+class Pending(NamedTuple):
+    """One leaf's gradients so far.
+
+    The number of entries in a batch is not known when the state is made, so all is sized by the
+    table; a step reads and writes only the rows touched.
+
+    Attributes:
+        sums: Their sum.
+        listings: How many times each row was listed.
+        touched: The ids of the rows listed, in its first `num_touched` places.
+        num_touched: How many distinct rows were listed.
+    """
+
+    sums: jax.Array
+    listings: jax.Array
+    touched: jax.Array
+    num_touched: jax.Array
+
+
+class AccumulateState(NamedTuple):
+    """The state of `accumulate`.
+
+    Attributes:
+        mini_step: How many gradients are pending.
+        pending: A tree like the parameters, of what has been gathered.
+        inner_state: The optimizer's state.
+    """
+
+    mini_step: jax.Array
+    pending: Any
+    inner_state: Any
+
+
+@factory
+def accumulate(
+    optimizer: optax.GradientTransformation, every: int, *, max_entries: int = 0
+) -> optax.GradientTransformation:
+    """Steps `optimizer` once in `every` calls, on the mean of their gradients.
+
+    The other calls change nothing. A row counts as touched if any of the gradients listed it. A
+    call costs only the rows touched; the state holds one float32 copy of each parameter.
+
+    Args:
+        optimizer: The optimizer.
+        every: How many gradients make one step.
+        max_entries: The most entries that one RowSparse gradient will have. Updates have a static
+            size, by default set by the largest gradient that this transformation has been traced
+            with. So this is needed only if a call is compiled for a small batch before any larger
+            one is seen, and later ends a step that holds larger ones. If the rows do not fit, the
+            step's gradient is NaN, so that none is lost silently.
+    """
+    check_count("every", every, least=1)
+    check_count("max_entries", max_entries, least=0)
+    inner = optax.with_extra_args_support(optimizer)
+    most_entries: dict[Any, int] = collections.defaultdict(lambda: max_entries)
+
+    def init(params: Any) -> AccumulateState:
+        pending = jax.tree.map(lambda p: _empty(p) if _trees.is_trainable(p) else None, params)
+        return AccumulateState(jnp.int32(0), pending, inner.init(params))
+
+    def room_for(path: Any, grad: Any) -> int:
+        size = grad.values.shape[0] if is_row_sparse(grad) else (*jnp.shape(grad), 1)[0]
+        most_entries[path] = max(most_entries[path], size)
+        return max(every * most_entries[path], _LEAST_ROOM)
+
+    def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
+        named_grads, structure = jax.tree.flatten_with_path(grads, _trees.is_gradient_leaf)
+        pending = _trees.aligned_leaves(structure, state.pending, "the optimizer's state is for")
+        rooms = {}
+        for i, (path, grad) in enumerate(named_grads):
+            if _trees.has_gradient(grad):
+                sums = getattr(pending[i], "sums", None)
+                _trees.check_gradient(jax.tree_util.keystr(path), grad, sums)
+                pending[i] = (
+                    _add_rows(pending[i], grad) if is_row_sparse(grad) else _add(pending[i], grad)
+                )
+                rooms[i] = room_for(path, grad)
+
+        def step(carried: tuple[list[Any], Any]) -> tuple[Any, tuple[list[Any], Any]]:
+            pending, means = list(carried[0]), [grad for _, grad in named_grads]
+            for i, room in rooms.items():
+                if is_row_sparse(means[i]):
+                    total, pending[i] = _drain_rows(pending[i], room)
+                else:
+                    total, pending[i] = pending[i].sums, jax.tree.map(jnp.zeros_like, pending[i])
+                means[i] = total / every
+            updates, inner_state = inner.update(
+                structure.unflatten(means), carried[1], params, **extra
+            )
+            return updates, (pending, inner_state)
+
+        is_due = state.mini_step + 1 >= every
+        updates, (pending, inner_state) = update_if(is_due, step, (pending, state.inner_state))
+        mini_step = jnp.where(is_due, 0, state.mini_step + 1)
+        return updates, AccumulateState(mini_step, structure.unflatten(pending), inner_state)
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _empty(weight: Any) -> Pending:
+    sums = jnp.zeros_like(weight, sum_dtype(jnp.result_type(weight)))
+    rows = sums.shape[:1]
+    return Pending(sums, jnp.zeros(rows, jnp.int32), jnp.zeros(rows, jnp.int32), jnp.int32(0))
+
+
+def _add(pending: Pending, grad: Any) -> Pending:
+    """A dense gradient touches every row."""
+    ids = jnp.arange(pending.touched.size, dtype=jnp.int32).reshape(pending.touched.shape)
+    sums = pending.sums + jnp.asarray(grad, pending.sums.dtype)
+    return Pending(sums, jnp.maximum(pending.listings, 1), ids, jnp.int32(ids.size))
+
+
+def _add_rows(pending: Pending, grad: RowSparse) -> Pending:
+    plan, sums = merge_entries(grad)
+    num_rows = grad.shape[0]
+    before = take_rows(pending.listings, plan.ids)
+    is_new = (plan.ids < num_rows) & (before == 0)
+    places = pending.num_touched + jnp.cumsum(is_new, dtype=jnp.int32) - 1
+    return Pending(
+        sums=add_rows(pending.sums, plan.ids, sums),
+        listings=put_rows(pending.listings, plan.ids, before + plan.sum(listings(grad))),
+        touched=put_rows(pending.touched, jnp.where(is_new, places, num_rows), plan.ids),
+        num_touched=pending.num_touched + jnp.sum(is_new, dtype=jnp.int32),
+    )
+
+
+def _drain_rows(pending: Pending, room: int) -> tuple[RowSparse, Pending]:
+    """Takes out the touched rows, and leaves zeros."""
+    shape = pending.sums.shape
+    room = min(room, shape[0])
+    left = jnp.maximum(pending.num_touched - room, 0)  # Rows that do not fit stay pending.
+    ids = jax.lax.dynamic_slice_in_dim(pending.touched, left, room)
+    ids = jnp.where(jnp.arange(room) < pending.num_touched, ids, shape[0])
+    sums, counts = take_rows(pending.sums, ids), take_rows(pending.listings, ids)
+    # XLA copies a table unless the write that clears it depends on the read before it.
+    emptied = Pending(
+        sums=put_rows(pending.sums, ids, jnp.where(jnp.isfinite(sums), sums - sums, 0)),
+        listings=put_rows(pending.listings, ids, jnp.minimum(counts, 0)),
+        touched=pending.touched,
+        num_touched=left,
+    )
+    sums = jnp.where(left > 0, jnp.nan, sums)
+    return from_merged(ids, sums, counts, shape), emptied

@@ -1,0 +1,212 @@
+"""Turning a rule into an optax transformation over a tree of dense and sparse gradients."""
+
+import zlib
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxkv.optim import _trees
+from jaxkv.optim._modes import step_leaf
+from jaxkv.optim._precision import is_narrow
+from jaxkv.optim._rule import Clock, Rule, Slots
+from jaxkv.optim._settings import NumberOrSchedule, Options, is_static_zero
+from jaxkv.optim._shared_step import Block
+from jaxkv.sparse._row_sparse import is_row_sparse
+from jaxkv.sparse._rows import sum_dtype, widen
+
+
+class OptimizerState(NamedTuple):
+    """The state of every jaxkv optimizer.
+
+    Attributes:
+        count: The number of steps taken, as int32.
+        slots: For each name, such as Adam's `"mu"`, a tree like the parameters.
+        master: A tree like the parameters: float32 copies of narrow weights, and otherwise None.
+        scalars: State that is not per weight, by name. Most rules have none.
+    """
+
+    count: jax.Array
+    slots: dict[str, Any]
+    master: Any
+    scalars: Slots
+
+
+def build(
+    rule: Rule,
+    learning_rate: NumberOrSchedule,
+    options: Options,
+    per_leaf: Mapping[str, Any] | None = None,
+    first_count: int = 0,
+) -> optax.GradientTransformation:
+    """Makes the optimizer of a rule.
+
+    Args:
+        rule: The update rule.
+        learning_rate: A number, or a function of the number of steps taken.
+        options: The shared options.
+        per_leaf: Settings that differ between leaves, each a pytree prefix, a function from the
+            parameters to one, or None for unset. `rate_scale` and `decay_scale` multiply the rate
+            and the weight decay; the rule finds any others in `Clock.settings`.
+        first_count: The number of steps that count as taken at the start.
+    """
+    prefixes = {name: prefix for name, prefix in (per_leaf or {}).items() if prefix is not None}
+
+    def init(params: Any) -> OptimizerState:
+        def for_each_weight(make: Any) -> Any:
+            return jax.tree.map(
+                lambda leaf: make(_as_weight(leaf)) if _trees.is_trainable(leaf) else None,
+                params,
+                is_leaf=_refuse_sparse_weight,
+            )
+
+        return OptimizerState(
+            count=jnp.asarray(first_count, jnp.int32),
+            slots={
+                name: for_each_weight(lambda weight, make=make: make(widen(weight)))
+                for name, make in rule.slots.items()
+            },
+            master=for_each_weight(
+                lambda weight: widen(weight) if _keeps_master(weight.dtype, options) else None
+            ),
+            scalars={name: jnp.float32(value) for name, value in rule.scalars.items()},
+        )
+
+    def update(grads: Any, state: OptimizerState, params: Any = None) -> tuple[Any, OptimizerState]:
+        named_grads, structure = jax.tree.flatten_with_path(grads, _trees.is_gradient_leaf)
+        leaves = _leaves_with_state(structure, rule, state, params)
+        settings = _settings_by_leaf(prefixes, grads, params)
+        count = optax.safe_increment(state.count)
+        rate, decay = (_at(value, state.count) for value in (learning_rate, options.weight_decay))
+        scalars = rule.advance(state.scalars, count, rate)
+        updates = []
+        for i, (path, grad) in enumerate(named_grads):
+            if not _trees.has_gradient(grad):
+                # Stock `apply_updates` can add zeros to an integer array, but not a `float0`.
+                weight = leaves[i].weight
+                updates.append(None if grad is None or weight is None else jnp.zeros_like(weight))
+                continue
+            name = jax.tree_util.keystr(path)
+            grad = grad if is_row_sparse(grad) else jnp.asarray(grad)
+            clock = Clock(
+                count=count,
+                rate=_scaled(rate, settings[i].get("rate_scale")),
+                decay=_scaled(decay, settings[i].get("decay_scale")),
+                scalars=scalars,
+                settings=settings[i],
+                salt=zlib.crc32(name.encode()),
+            )
+            leaf = _checked_leaf(name, grad, leaves[i], rule, options, clock)
+            change, leaves[i] = step_leaf(rule, options, clock, grad, leaf)
+            updates.append(change)
+        return structure.unflatten(updates), OptimizerState(
+            count=count,
+            slots={
+                name: structure.unflatten(leaf.slots[name] for leaf in leaves)
+                for name in rule.slots
+            },
+            master=structure.unflatten(leaf.master for leaf in leaves),
+            scalars={name: jnp.asarray(value, jnp.float32) for name, value in scalars.items()},
+        )
+
+    return optax.GradientTransformation(init, update)
+
+
+def _at(setting: Any, count: jax.Array) -> Any:
+    return setting(count) if callable(setting) else 0.0 if setting is None else setting
+
+
+def _scaled(value: Any, scale: Any) -> Any:
+    return value if scale is None else value * scale
+
+
+def _keeps_master(dtype: Any, options: Options) -> bool:
+    return is_narrow(dtype) and options.multi_precision not in (False, "stochastic")
+
+
+def _as_weight(leaf: Any) -> jax.Array:
+    if jnp.iscomplexobj(leaf):
+        raise TypeError("Complex weights are not supported. Store real and imaginary parts apart.")
+    return jnp.asarray(leaf, jnp.result_type(leaf))  # Not weakly typed, or step 2 would recompile.
+
+
+def _refuse_sparse_weight(leaf: Any) -> bool:
+    if is_row_sparse(leaf):
+        raise TypeError("A weight cannot be a RowSparse; only gradients are. Call `.todense()`.")
+    return False
+
+
+def _leaves_with_state(structure: Any, rule: Rule, state: Any, params: Any) -> list[Block]:
+    if not isinstance(state, OptimizerState) or set(state.slots) != set(rule.slots):
+        found = list(state.slots) if isinstance(state, OptimizerState) else type(state).__name__
+        raise TypeError(
+            f"Expected an OptimizerState with the slots {list(rule.slots)}, but got {found}. "
+            "Call `update(grads, state, params)` with the state from this optimizer's `init`."
+        )
+    weights = [None] * structure.num_leaves
+    if params is not None:
+        weights = _trees.aligned_leaves(structure, params, "the parameters have")
+    masters, *slots = (
+        _trees.aligned_leaves(structure, tree, "the optimizer's state is for")
+        for tree in (state.master, *state.slots.values())
+    )
+    return [
+        Block(weight, master, dict(zip(state.slots, own, strict=True)))
+        for weight, master, *own in zip(weights, masters, *slots, strict=True)
+    ]
+
+
+def _settings_by_leaf(prefixes: Mapping[str, Any], grads: Any, params: Any) -> list[dict[str, Any]]:
+    structure = jax.tree.structure(grads, _trees.is_gradient_leaf)
+    settings: list[dict[str, Any]] = [{} for _ in range(structure.num_leaves)]
+    numbered = structure.unflatten(range(structure.num_leaves))
+    for name, prefix in prefixes.items():
+        if _trees.is_function(prefix):
+            prefix = prefix(_trees.like_params(grads) if params is None else params)
+        values, prefix_structure = jax.tree.flatten(prefix, lambda value: value is None)
+        try:
+            subtrees = prefix_structure.flatten_up_to(numbered)
+        except ValueError as error:
+            raise ValueError(
+                f"A mask or multiplier has the structure {prefix_structure}, which is not a "
+                f"prefix of the parameters', {structure}. Give it the same keys and nesting."
+            ) from error
+        for value, subtree in zip(values, subtrees, strict=True):
+            for i in jax.tree.leaves(subtree):
+                settings[i][name] = value
+    return settings
+
+
+def _checked_leaf(
+    name: str, grad: Any, leaf: Block, rule: Rule, options: Options, clock: Clock
+) -> Block:
+    """Checks that a gradient, a weight and their state belong together."""
+    if leaf.weight is not None:
+        _trees.check_gradient(name, grad, leaf.weight)
+        leaf = leaf._replace(weight=_as_weight(leaf.weight))
+    elif (
+        rule.uses_weight
+        or options.clip_weights is not None
+        or not is_static_zero(clock.decay)
+        or leaf.master is not None
+        or options.multi_precision == "stochastic"
+    ):
+        raise ValueError(
+            "This optimizer reads the weights, for its rule, weight decay, clip_weights or mixed "
+            "precision. Pass them: `update(grads, state, params)`."
+        )
+    like = jax.ShapeDtypeStruct(grad.shape, sum_dtype(jnp.result_type(grad.dtype, float)))
+    expected = {slot: jax.eval_shape(make, like).shape for slot, make in rule.slots.items()}
+    found = {slot: getattr(value, "shape", None) for slot, value in leaf.slots.items()}
+    if leaf.weight is not None:
+        expected["master"] = grad.shape if _keeps_master(leaf.weight.dtype, options) else None
+        found["master"] = getattr(leaf.master, "shape", None)
+    if found != expected:
+        raise ValueError(
+            f"The gradient of params{name}, of shape {grad.shape}, needs state of the shapes "
+            f"{expected}, but the state has {found}. Call `init` on weights of the same shapes "
+            "and types as those being trained."
+        )
+    return leaf

@@ -1,0 +1,81 @@
+"""Skipping steps whose gradients are not finite."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+
+from jaxkv.optim._factory import factory
+from jaxkv.optim._settings import check_count
+from jaxkv.optim._trees import gradient_leaves
+from jaxkv.sparse._row_sparse import entries, is_row_sparse
+from jaxkv.sparse._rows import per_row
+
+
+def all_finite(grads: Any) -> jax.Array:
+    """Whether a tree of gradients holds no NaN and no infinity. Padding does not count."""
+    finite = jnp.asarray(True)
+    for leaf in gradient_leaves(grads):
+        if is_row_sparse(leaf):
+            ids, values = entries(leaf)
+            finite &= jnp.all(jnp.isfinite(values) | per_row(ids == leaf.shape[0], values))
+        else:
+            finite &= jnp.all(jnp.isfinite(leaf))
+    return finite
+
+
+def update_if(
+    condition: jax.Array, update: Callable[[Any], tuple[Any, Any]], state: Any
+) -> tuple[Any, Any]:
+    """`update(state)` if `condition` holds; otherwise updates that change nothing, and `state`.
+
+    This is a `cond`, since XLA would copy every table of the state to serve a `where`.
+    """
+    traced = jax.jit(update)  # Both branches call it, and share one trace.
+
+    def rest(state: Any) -> tuple[Any, Any]:
+        # Only the types of these updates are used, so XLA drops their computation.
+        return jax.tree.map(jnp.zeros_like, traced(state)[0]), state
+
+    return lax.cond(condition, traced, rest, state)
+
+
+@factory
+def apply_if_finite(
+    inner: optax.GradientTransformation, max_consecutive_errors: int
+) -> optax.GradientTransformation:
+    """Skips steps whose gradients hold a NaN or an infinity, as `optax.apply_if_finite` does.
+
+    A skipped step changes neither the weights nor `inner`'s state, and copies no table. Under
+    `vmap`, JAX turns the choice into a `where`, which is correct but costs the whole table.
+
+    Args:
+        inner: The optimizer.
+        max_consecutive_errors: After this many skipped steps in a row, the next is applied anyway.
+    """
+    if not isinstance(max_consecutive_errors, jax.Array):
+        check_count("max_consecutive_errors", max_consecutive_errors, least=0)
+    inner = optax.with_extra_args_support(inner)
+
+    def init(params: Any) -> optax.ApplyIfFiniteState:
+        return optax.ApplyIfFiniteState(
+            jnp.int32(0), jnp.asarray(True), jnp.int32(0), inner.init(params)
+        )
+
+    def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
+        finite = all_finite(grads)
+        in_a_row = jnp.where(finite, 0, optax.safe_increment(state.notfinite_count))
+        total = jnp.where(
+            finite, state.total_notfinite, optax.safe_increment(state.total_notfinite)
+        )
+        updates, inner_state = update_if(
+            finite | (in_a_row > max_consecutive_errors),
+            lambda inner_state: inner.update(grads, inner_state, params, **extra),
+            state.inner_state,
+        )
+        return updates, optax.ApplyIfFiniteState(in_a_row, finite, total, inner_state)
+
+    return optax.GradientTransformationExtraArgs(init, update)

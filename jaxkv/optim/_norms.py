@@ -1,0 +1,50 @@
+"""The norm of a tree of gradients, and clipping by it."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxkv.optim._factory import factory
+from jaxkv.optim._rule import safe_divide, safe_sqrt
+from jaxkv.optim._settings import Number
+from jaxkv.optim._trees import gradient_leaves, map_gradients
+from jaxkv.sparse._row_sparse import is_row_sparse, merge_entries
+from jaxkv.sparse._rows import sum_dtype, widen
+
+
+def global_norm(updates: Any) -> jax.Array:
+    """The Euclidean norm of all the gradients, with repeats summed first, in float32 or wider.
+
+    Examples:
+        >>> from jaxkv import RowSparse
+        >>> float(global_norm(RowSparse([1, 1], [3.0, 4.0], shape=(5,))))
+        7.0
+    """
+    total = jnp.zeros((), jnp.float32)
+    for leaf in gradient_leaves(updates):
+        values = merge_entries(leaf)[1] if is_row_sparse(leaf) else widen(leaf)
+        total = total + jnp.sum(jnp.abs(values) ** 2)
+    return safe_sqrt(total)
+
+
+@factory
+def clip_by_global_norm(max_norm: Number) -> optax.GradientTransformation:
+    """Scales all gradients alike so that their `global_norm` is at most `max_norm`.
+
+    Narrow gradients come out as float32, since scaling them down could underflow. Placed before
+    an optimizer, this sees gradients that are still multiplied by its `loss_scale`.
+    """
+
+    def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+        norm = global_norm(updates)
+        scale = jnp.where(norm <= max_norm, 1, safe_divide(max_norm, norm))
+
+        def clip(leaf: Any) -> Any:
+            dtype = sum_dtype(leaf.dtype)
+            return leaf.astype(dtype) * scale.astype(dtype)
+
+        return map_gradients(clip, updates), state
+
+    return optax.GradientTransformation(lambda params: optax.EmptyState(), update)

@@ -1,0 +1,69 @@
+"""Rounding to a weight's type, and aiming an update so that `weight + update` lands there.
+
+Rounding is done in float32 arithmetic, since XLA may drop a cast to a narrow type and back.
+"""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
+
+from jaxkv.optim._settings import Number
+from jaxkv.sparse._rows import sum_dtype, widen
+
+_EXPONENT_BITS = 0x7F800000
+
+
+def is_narrow(dtype: DTypeLike) -> bool:
+    """Whether `dtype` is a float type narrower than float32."""
+    return sum_dtype(dtype) != dtype
+
+
+def round_to_nearest(x: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """The nearest value of the narrow type `dtype`, as float32."""
+    return _round(x, dtype, jnp.round)
+
+
+def round_stochastically(x: jax.Array, dtype: DTypeLike, uniform: jax.Array) -> jax.Array:
+    """One of the two neighbouring values of `dtype`, with chances that make `x` the mean."""
+
+    def pick(units: jax.Array) -> jax.Array:
+        below = jnp.floor(units)
+        return jnp.where(uniform < units - below, below + 1, below)
+
+    return _round(x, dtype, pick)
+
+
+def follow(master: jax.Array, weight: jax.Array) -> jax.Array:
+    """The master, except where the weight was changed from outside and no longer matches it."""
+    wide = widen(weight)
+    return jnp.where(round_to_nearest(master, weight.dtype) == wide, master, wide)
+
+
+def representable_bound(bound: Number, dtype: DTypeLike) -> jax.Array:
+    """The largest value of `dtype` within `bound`, so that rounding cannot cross it."""
+    wide = jnp.asarray(bound, sum_dtype(dtype))
+    return _round(wide, dtype, jnp.floor) if is_narrow(dtype) else wide
+
+
+def aim(weight: jax.Array, target: jax.Array, bound: jax.Array | None) -> jax.Array:
+    """The update that takes `weight` to `target` and not past `bound`."""
+    update = target - weight
+    if bound is None:
+        return update
+    # The difference was rounded, so adding it back can overshoot by one place.
+    fixed, landing = lax.stop_gradient((update, weight + update))
+    nudge = jnp.nextafter(fixed, -landing * jnp.inf) - fixed
+    return update + jnp.where(jnp.abs(landing) > bound, nudge, 0)
+
+
+def _round(x: jax.Array, dtype: DTypeLike, to_whole: Callable[[jax.Array], jax.Array]) -> jax.Array:
+    """Rounds `x`, measured in units of the last place that `dtype` has at its size."""
+    narrow = jnp.finfo(dtype)
+    bits = lax.bitcast_convert_type(x, jnp.int32) & _EXPONENT_BITS
+    power_of_two = lax.bitcast_convert_type(bits, jnp.float32)
+    finest = max(float(narrow.smallest_subnormal), float(jnp.finfo(jnp.float32).tiny))
+    unit = jnp.maximum(power_of_two * float(narrow.eps), finest)
+    return jnp.where(jnp.isfinite(x), to_whole(x / unit) * unit, x)

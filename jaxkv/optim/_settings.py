@@ -1,0 +1,136 @@
+"""What each optimizer setting may be. A name means the same in every optimizer."""
+
+import difflib
+import math
+from collections.abc import Callable, Collection
+from typing import Any, Literal, NamedTuple, TypedDict
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.typing import ArrayLike
+
+from jaxkv.sparse._rows import sum_dtype
+
+Number = Any  # A Python number or a scalar array, perhaps traced.
+NumberOrSchedule = optax.ScalarOrSchedule
+Mask = Any  # A pytree prefix of booleans, or a function from the parameters to one.
+
+
+class SharedOptions(TypedDict, total=False):
+    """The keyword options of every optimizer, less `weight_decay`, which some take by position."""
+
+    rescale_grad: Number
+    loss_scale: Number
+    clip_gradient: Number
+    decay_per: Literal["row", "entry"]
+    clip_weights: Number
+    multi_precision: bool | Literal["stochastic"]
+    sparse_mode: Literal["lazy", "dense"]
+
+
+class OptionsWithDecay(SharedOptions, total=False):
+    """The keyword options of an optimizer with no `weight_decay` of its own."""
+
+    weight_decay: NumberOrSchedule
+
+
+class Options(NamedTuple):
+    """The shared options with their defaults."""
+
+    rescale_grad: Number = 1.0
+    loss_scale: Number = 1.0
+    clip_gradient: Number = None
+    weight_decay: NumberOrSchedule = 0.0
+    decay_per: str = "row"
+    clip_weights: Number = None
+    multi_precision: bool | str = True
+    sparse_mode: str = "lazy"
+
+
+class Range(NamedTuple):
+    """The numbers that a setting may be."""
+
+    description: str
+    contains: Callable[[float], bool]
+
+
+FINITE = Range("a finite number", math.isfinite)
+FRACTION = Range("a number in [0, 1)", lambda x: 0 <= x < 1)
+NON_NEGATIVE = Range("a finite number of 0 or more", lambda x: 0 <= x < math.inf)
+NON_POSITIVE = Range("a finite number of 0 or less", lambda x: -math.inf < x <= 0)
+POSITIVE = Range("a finite number above 0", lambda x: 0 < x < math.inf)
+BOUND = Range("a number above 0, or None for no bound", lambda x: x > 0)
+
+_RANGES = {
+    **dict.fromkeys(["b1", "b2", "decay", "momentum", "rho"], FRACTION),
+    **dict.fromkeys(["learning_rate", "weight_decay", "decoupled_weight_decay"], NON_NEGATIVE),
+    **dict.fromkeys(["eps", "eps_root", "initial_accumulator_value"], NON_NEGATIVE),
+    **dict.fromkeys(["initial_scale", "trust_coefficient", "compensation"], NON_NEGATIVE),
+    **dict.fromkeys(["l1", "l2", "beta"], NON_NEGATIVE),
+    **dict.fromkeys(["clip_gradient", "clip_weights"], BOUND),
+    "max_norm": Range("a number of 0 or more", lambda x: x >= 0),
+    "learning_rate_power": NON_POSITIVE,
+    "loss_scale": POSITIVE,
+    "rescale_grad": FINITE,
+}
+_CHOICES: dict[str, tuple[Any, ...]] = {
+    "decay_per": ("row", "entry"),
+    "multi_precision": (True, False, "stochastic"),
+    "sparse_mode": ("lazy", "dense"),
+    **dict.fromkeys(["nesterov", "centered", "eps_in_sqrt"], (True, False)),
+    **dict.fromkeys(["bias_correction", "keep_warm_start"], (True, False)),
+}
+_MAY_BE_SCHEDULES = ("learning_rate", "weight_decay")
+_MAY_BE_NONE = ("momentum", "weight_decay", "clip_gradient", "clip_weights")
+
+
+def check_setting(name: str, value: Any) -> None:
+    """Refuses a value that the setting `name` cannot have."""
+    if name in _CHOICES:
+        check_choice(name, value, _CHOICES[name])
+    elif name in _RANGES and not (
+        (callable(value) and name in _MAY_BE_SCHEDULES) or (value is None and name in _MAY_BE_NONE)
+    ):
+        check_number(name, value, _RANGES[name])
+
+
+def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
+    """Refuses a value that is not one of `choices`."""
+    if not isinstance(value, str | bool | np.bool_) or value not in choices:
+        raise ValueError(f"{name} must be one of {list(choices)}, but got {value!r}.")
+
+
+def check_number(name: str, value: Any, allowed: Range) -> None:
+    """Refuses anything but a scalar in a range. A traced value is checked only for its type."""
+    if not isinstance(value, ArrayLike) or jnp.ndim(value) != 0 or jnp.iscomplexobj(value):
+        raise TypeError(f"{name} must be {allowed.description}, but got {value!r}.")
+    dtype = getattr(value, "dtype", np.float32)
+    if sum_dtype(dtype) != dtype:
+        raise ValueError(
+            f"{name} came as {dtype}, which is too coarse for a setting: in bfloat16, 0.999 is 1. "
+            "Pass float32; with optax.inject_hyperparams, set hyperparam_dtype=jnp.float32."
+        )
+    if not isinstance(value, jax.core.Tracer) and not allowed.contains(float(value)):  # type: ignore[arg-type]
+        raise ValueError(f"{name} must be {allowed.description}, but got {value}.")
+
+
+def check_count(name: str, value: Any, least: int) -> None:
+    """Refuses anything but a concrete integer of at least `least`."""
+    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
+        raise ValueError(f"{name} must be a Python integer of {least} or more, but got {value!r}.")
+
+
+def check_keywords(owner: str, given: Collection[str], known: Collection[str]) -> None:
+    """Refuses a keyword that is not known, and suggests the nearest."""
+    for name in given:
+        if name not in known:
+            nearest = difflib.get_close_matches(name, known, n=1)
+            hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+            raise TypeError(f"{owner} has no option {name!r}.{hint} It takes: {', '.join(known)}.")
+
+
+def is_static_zero(value: Any) -> bool:
+    """Whether a setting is known to be off without looking at an array."""
+    return value is None or (isinstance(value, int | float) and value == 0)
