@@ -1,0 +1,58 @@
+"""How a value whose layout in memory is its own affair presents itself to a checkpoint."""
+
+from __future__ import annotations
+
+import abc
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+
+class Portable(abc.ABC):
+    """A pytree node that is saved as another pytree, one that does not depend on its layout."""
+
+    __slots__ = ()
+
+    @abc.abstractmethod
+    def to_portable(self) -> Any:
+        """Returns the pytree to save. It may hold `HostLeaf`s and other `Portable`s."""
+
+    @abc.abstractmethod
+    def from_portable(self, tree: Any) -> Self:
+        """Returns a node laid out like this one, given its `to_portable()` pytree restored."""
+
+
+class HostLeaf(abc.ABC):
+    """An opaque leaf that is saved as one array on the host.
+
+    Attributes:
+        any_shape: Accept a saved array of any shape, and never grow it.
+        optional: A checkpoint may lack this leaf, and a template may lack it once saved.
+    """
+
+    __slots__ = ()
+
+    any_shape: ClassVar[bool] = False
+    optional: ClassVar[bool] = False
+
+    @property
+    @abc.abstractmethod
+    def shape(self) -> tuple[int, ...]:
+        """The shape of `to_host()`."""
+
+    @property
+    @abc.abstractmethod
+    def dtype(self) -> Any:
+        """The dtype of `to_host()`."""
+
+    @abc.abstractmethod
+    def to_host(self) -> np.ndarray:
+        """Returns the array to save."""
+
+    @abc.abstractmethod
+    def from_host(self, saved: np.ndarray) -> Any:
+        """Returns what replaces this leaf of a template. It may keep or change `saved`."""
+
+    def missing(self) -> Any:
+        """Returns what replaces this leaf of a template if it is optional and was not saved."""
+        raise NotImplementedError(f"{type(self).__name__} is optional, so it must define missing.")
