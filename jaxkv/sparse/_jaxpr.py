@@ -48,8 +48,8 @@ def bind(equation: Equation, operands: Sequence[Any]) -> list[Any]:
 
 
 def source_line(equation: Equation) -> str:
-    """Where the user's code made an equation."""
-    return source_info_util.summarize(equation.source_info) or "an unknown line"
+    """Where the user's code made an equation; empty inside JAX's own compiled functions."""
+    return source_info_util.summarize(equation.source_info)
 
 
 def is_plain_array(atom: Any) -> bool:

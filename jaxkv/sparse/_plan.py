@@ -97,6 +97,7 @@ class _Planner:
     def __init__(self) -> None:
         self.usage: dict[int, Usage] = collections.defaultdict(Usage)
         self._keys = itertools.count()
+        self._enclosing: list[Equation] = []
 
     def plan(
         self, program: Any, inputs: Sequence[Origin | None], live_outputs: Sequence[bool]
@@ -135,7 +136,7 @@ class _Planner:
             else:
                 for origin in filter(None, operands):
                     self.note_whole_use(
-                        origin, passes_gradient(equation, live), _describe(equation)
+                        origin, passes_gradient(equation, live), self._describe(equation)
                     )
         plan.outputs = origins_of(jaxpr.outvars)
         return plan
@@ -153,7 +154,7 @@ class _Planner:
         if origin.stopped or not passes_gradient(equation, live):
             usage.looked_up_without_gradient = True
             return None
-        usage.lookups.append(_describe(equation))
+        usage.lookups.append(self._describe(equation))
         return Site(next(self._keys), origin.leaf, read)
 
     def _plan_bodies(
@@ -165,16 +166,26 @@ class _Planner:
             for position in range(num_constants, len(inputs)):
                 if inputs[position]:
                     is_live = equation.invars[position] in live
-                    self.note_whole_use(inputs[position], is_live, _describe(equation))
+                    self.note_whole_use(inputs[position], is_live, self._describe(equation))
                     inputs[position] = None
         live_outputs = live_body_outputs(equation, live)
+        self._enclosing.append(equation)
         bodies = [self.plan(body, inputs, live_outputs) for body in _jaxpr.bodies(equation)]
+        self._enclosing.pop()
         if name not in _INLINED:
             for body in bodies:
                 for origin, is_live in zip(body.outputs, live_outputs, strict=True):
                     if origin:
-                        self.note_whole_use(origin, is_live, _describe(equation))
+                        self.note_whole_use(origin, is_live, self._describe(equation))
         return bodies
+
+    def _describe(self, equation: Equation) -> str:
+        """Names the innermost operation around `equation` that the user's code called."""
+        for candidate in [equation, *reversed(self._enclosing)]:
+            if line := _jaxpr.source_line(candidate):
+                name = candidate.primitive.name
+                return f"`{candidate.params['name'] if name == 'jit' else name}` at {line}"
+        return f"`{equation.primitive.name}` at an unknown line"
 
 
 def _is_float_cast(equation: Equation) -> bool:
@@ -183,7 +194,3 @@ def _is_float_cast(equation: Equation) -> bool:
         and jnp.issubdtype(equation.params["new_dtype"], jnp.floating)
         and equation.params.get("sharding") is None
     )
-
-
-def _describe(equation: Equation) -> str:
-    return f"`{equation.primitive.name}` at {_jaxpr.source_line(equation)}"

@@ -123,7 +123,8 @@ class RowSparse:
     def retain(self, ids: Any) -> RowSparse:
         """Keeps the entries of the rows in `ids`, and turns the others into padding."""
         own, values = entries(self)
-        kept = jnp.isin(own, pad_out_of_range(as_ids(ids), self.shape[0]))
+        wanted = pad_out_of_range(as_ids(ids), self.shape[0])
+        kept = jnp.isin(own, wanted, method="binary_search")  # The default compares every pair.
         values = jnp.where(per_row(kept, values), values, jnp.zeros((), self.dtype))
         return from_merged(jnp.where(kept, own, self.shape[0]), values, listings(self), self.shape)
 
@@ -272,7 +273,8 @@ def _checked_shape(shape: Sequence[int]) -> tuple[int, ...]:
 
 
 def _checked_scalar(scalar: Any) -> Any:
-    if not isinstance(scalar, ArrayLike) or jnp.ndim(scalar) != 0:
+    is_numeric = isinstance(scalar, jax.Array | np.ndarray | np.generic | int | float | complex)
+    if not is_numeric or jnp.ndim(scalar) != 0:
         raise TypeError(
             f"A RowSparse can be multiplied or divided only by a scalar, but got "
             f"{type(scalar).__name__} of shape {getattr(scalar, 'shape', None)}. "
