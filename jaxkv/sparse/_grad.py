@@ -13,6 +13,7 @@ from jaxkv.sparse._jaxpr import as_varying
 from jaxkv.sparse._row_sparse import RowSparse, concatenate, no_entries
 from jaxkv.sparse._trace import Trace, trace_call
 from jaxkv.sparse._verdicts import Verdict, judge, plan_for, report_fallbacks
+from jaxkv.sparse._view import as_array, type_of
 
 
 def value_and_grad(
@@ -84,8 +85,8 @@ def grad(
 def _differentiate(trace: Trace, verdicts: Sequence[Verdict], allow_int: bool) -> tuple[Any, Any]:
     """Returns `(loss, aux)` and the gradient."""
     plan = plan_for(trace, verdicts)
-    dtypes = [jax.typeof(leaf).dtype for leaf in trace.inputs]
-    dense = {i: leaf for i, leaf in enumerate(trace.inputs) if not verdicts[i].sparse}
+    dtypes = [type_of(leaf).dtype for leaf in trace.inputs]
+    dense = {i: as_array(leaf) for i, leaf in enumerate(trace.inputs) if not verdicts[i].sparse}
     taps = {
         site.key: as_varying(jnp.zeros(site.stack + site.read.result_shape, dtypes[site.leaf]))
         for site in plan.sites

@@ -14,6 +14,7 @@ from jax import lax
 from jaxkv.sparse import _jaxpr
 from jaxkv.sparse._jaxpr import Equation, Var
 from jaxkv.sparse._plan import Cast, Identity, Lookup, Nested, Plan
+from jaxkv.sparse._view import TableView, as_array
 
 BySite = dict[int, jax.Array]
 Results = tuple[list[Any], BySite]
@@ -22,7 +23,7 @@ Results = tuple[list[Any], BySite]
 class _CastTable(NamedTuple):
     """A table whose casts are put off, so that a lookup casts only the rows that it reads."""
 
-    array: jax.Array
+    array: jax.Array | TableView
     casts: tuple[Equation, ...]
 
     def cast(self, values: jax.Array) -> jax.Array:
@@ -50,8 +51,7 @@ def _run(plan: Plan, inputs: Sequence[Any], taps: BySite) -> Results:
         new_ids: BySite = {}
         match plan.steps.get(index):
             case Identity():
-                array, casts = _as_table(operands[0])
-                results: list[Any] = [_CastTable(_jaxpr.bind(equation, [array])[0], casts)]
+                results: list[Any] = [_pass_on(equation, _as_table(operands[0]))]
             case Cast():
                 array, casts = _as_table(operands[0])
                 results = [_CastTable(array, (*casts, equation))]
@@ -67,13 +67,24 @@ def _run(plan: Plan, inputs: Sequence[Any], taps: BySite) -> Results:
     return read(jaxpr.outvars), ids
 
 
+def _pass_on(equation: Equation, table: _CastTable) -> _CastTable:
+    if not isinstance(table.array, TableView):
+        return table._replace(array=_jaxpr.bind(equation, [table.array])[0])
+    # A view has a placement of its own; of these operations only this one concerns its rows.
+    stops = equation.primitive.name == "stop_gradient"
+    return table._replace(casts=(*table.casts, equation)) if stops else table
+
+
 def _run_lookup(equation: Equation, step: Lookup, operands: list[Any], taps: BySite) -> Results:
     table, indices = _as_table(operands[0]), operands[1:]
-    (rows,) = _jaxpr.bind(equation, [table.array, *indices])
+    if isinstance(table.array, TableView):
+        rows = step.read.from_entries(table.array.rows(step.read.clamped_ids(indices).reshape(-1)))
+    else:
+        (rows,) = _jaxpr.bind(equation, [table.array, *indices])
     ids = _jaxpr.as_varying(step.read.ids(indices))
     if step.site:
         rows = rows + taps[step.site.key]
-    if table.casts:
+    if table.casts or isinstance(table.array, TableView):
         rows = step.read.restore_fill(table.cast(rows), ids)
     return [rows], {step.site.key: ids} if step.site else {}
 
@@ -150,4 +161,4 @@ def _as_table(value: Any) -> _CastTable:
 
 
 def _as_arrays(values: Sequence[Any]) -> list[Any]:
-    return [table.cast(table.array) for table in map(_as_table, values)]
+    return [table.cast(as_array(table.array)) for table in map(_as_table, values)]

@@ -29,9 +29,19 @@ class RowRead(abc.ABC):
     def ids(self, index_operands: Sequence[Any]) -> jax.Array:
         """The rows that JAX's own derivative would add to, as ids in the internal form."""
 
+    def clamped_ids(self, index_operands: Sequence[Any]) -> jax.Array:
+        """The rows that are read, before any are replaced by a fill value."""
+        return self.ids(index_operands)
+
     def restore_fill(self, result: jax.Array, ids: jax.Array) -> jax.Array:
-        """Mends out-of-range rows of a result that was read in another type and then cast."""
+        """Fills in the out-of-range rows of a result that the equation itself did not make."""
         return result
+
+    def from_entries(self, rows: jax.Array) -> jax.Array:
+        """Arranges one row for each id as the equation's result."""
+        within = [n for axis, n in enumerate(self.result_shape) if axis not in self.id_axes]
+        ordered = rows.reshape((*self.ids_shape, *within))
+        return jnp.moveaxis(ordered, range(len(self.id_axes)), self.id_axes)
 
     def as_entries(self, cotangent: jax.Array) -> jax.Array:
         """Rearranges the result's cotangent, perhaps stacked by scans, to one row for each id."""
@@ -48,17 +58,23 @@ class _Gather(RowRead):
         super().__init__(equation, [axis for axis in range(rank) if axis not in offsets])
 
     def ids(self, index_operands: Sequence[Any]) -> jax.Array:
-        starts = jnp.asarray(as_ids(index_operands[0]))
-        axes = list(self.params["dimension_numbers"].start_index_map)
-        rows, num_rows = starts[..., axes.index(0)], self.table_shape[0]
         if self.params["mode"] == lax.GatherScatterMode.CLIP:
-            return jnp.clip(rows, 0, num_rows - 1).astype(jnp.int32)
+            return self.clamped_ids(index_operands)
         # In the other modes the derivative drops a read that is out of range on any axis.
-        ids = pad_out_of_range(rows, num_rows)
-        for column, axis in enumerate(axes):
-            if axis != 0:
-                ids = jnp.where(starts[..., column] == 0, ids, num_rows)
+        starts, num_rows = self._starts_by_axis(index_operands), self.table_shape[0]
+        ids = pad_out_of_range(starts.pop(0), num_rows)
+        for start in starts.values():
+            ids = jnp.where(start == 0, ids, num_rows)
         return ids
+
+    def clamped_ids(self, index_operands: Sequence[Any]) -> jax.Array:
+        rows = self._starts_by_axis(index_operands)[0]
+        return jnp.clip(rows, 0, self.table_shape[0] - 1).astype(jnp.int32)
+
+    def _starts_by_axis(self, index_operands: Sequence[Any]) -> dict[int, jax.Array]:
+        starts = jnp.asarray(as_ids(index_operands[0]))
+        axes = self.params["dimension_numbers"].start_index_map
+        return {int(axis): starts[..., column] for column, axis in enumerate(axes)}
 
     def restore_fill(self, result: jax.Array, ids: jax.Array) -> jax.Array:
         if self.params["mode"] != lax.GatherScatterMode.FILL_OR_DROP:

@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxkv.sparse._ids import refuse_wide_host_arrays
 from jaxkv.sparse._jaxpr import as_varying
+from jaxkv.sparse._view import TableView
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,7 +73,7 @@ def trace_call(
     single = not isinstance(argnums, Sequence)
     positions = _positions(argnums if isinstance(argnums, Sequence) else [argnums], len(args))
     chosen = tuple(args[position] for position in positions)
-    taken = [flag for arg in chosen for flag in _differentiable(jax.tree.leaves(arg))]
+    taken = [flag for arg in chosen for flag in differentiable(jax.tree.leaves(arg))]
     arguments = Partition.of(chosen[0] if single else chosen, taken)
     names = [
         f"args[{position}]{jax.tree_util.keystr(path)}"
@@ -98,7 +99,7 @@ def trace_call(
         return partition.take(leaves)
 
     inputs = [as_varying(leaf) for leaf in arguments.take(jax.tree.leaves(chosen))]
-    program = jax.make_jaxpr(flat_fun)(*inputs)
+    program = jax.make_jaxpr(flat_fun)(*(x.type if isinstance(x, TableView) else x for x in inputs))
     return Trace(program, inputs, arguments.take(names), arguments, *results[-1])
 
 
@@ -115,9 +116,11 @@ def _positions(argnums: Sequence[int], num_args: int) -> list[int]:
     return positions
 
 
-def _differentiable(leaves: Sequence[Any]) -> list[bool]:
+def differentiable(leaves: Sequence[Any]) -> list[bool]:
     """Picks an argument's arrays, and its Python numbers unless they are a model's settings."""
-    is_array = [isinstance(leaf, jax.Array | np.ndarray | np.generic) for leaf in leaves]
+    is_array = [
+        isinstance(leaf, jax.Array | np.ndarray | np.generic | TableView) for leaf in leaves
+    ]
     others = [leaf for leaf, flag in zip(leaves, is_array, strict=True) if not flag]
     all_floats = all(isinstance(leaf, float | complex) for leaf in others)
     # Integers alone are ids passed by mistake, and JAX should get to refuse them.

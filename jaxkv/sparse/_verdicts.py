@@ -10,6 +10,7 @@ import jax.numpy as jnp
 
 from jaxkv.sparse._plan import Plan, Usage, make_plan
 from jaxkv.sparse._trace import Trace
+from jaxkv.sparse._view import type_of
 
 _LARGE_TABLE = 100_000  # Elements. Below this a dense step costs about as much as a sparse one.
 
@@ -37,7 +38,7 @@ class Verdict(NamedTuple):
 def judge(trace: Trace, sparse: Any) -> list[Verdict]:
     """Returns a verdict for each input of `trace`."""
     wanted = _wanted_by_leaf(trace, sparse)
-    types = [jax.typeof(leaf) for leaf in trace.inputs]
+    types = [type_of(leaf) for leaf in trace.inputs]
     is_table = [aval.ndim > 0 and jnp.issubdtype(aval.dtype, jnp.floating) for aval in types]
     _, usage = make_plan(trace.program, is_table, _live_outputs(trace))
     return [

@@ -1,0 +1,33 @@
+"""Tables that are not plain arrays, but can serve the lookups of an unmodified function."""
+
+import abc
+from typing import Any
+
+import jax
+
+
+class TableView(abc.ABC):
+    """Stands for a table among the differentiated arguments. The function sees an array."""
+
+    @property
+    @abc.abstractmethod
+    def type(self) -> jax.ShapeDtypeStruct:
+        """The table's shape and dtype."""
+
+    @abc.abstractmethod
+    def rows(self, ids: jax.Array) -> jax.Array:
+        """Reads the rows of a vector of ids, all in range."""
+
+    @abc.abstractmethod
+    def whole(self) -> jax.Array:
+        """Reads the table, for any use but a lookup."""
+
+
+def type_of(leaf: Any) -> Any:
+    """The shape and dtype of an array or a view."""
+    return leaf.type if isinstance(leaf, TableView) else jax.typeof(leaf)
+
+
+def as_array(leaf: Any) -> Any:
+    """The array itself, or the whole of a view."""
+    return leaf.whole() if isinstance(leaf, TableView) else leaf
