@@ -114,12 +114,13 @@ def _run_scan(equation: Equation, bodies: list[Plan], operands: list[Any], taps:
         outputs, ids = run(body, [*constants, *carry, *inputs], step_taps)
         return outputs[:num_carried], (outputs[num_carried:], ids)
 
-    carry, (stacked, ids) = lax.scan(
+    scanned: tuple[list[Any], Results] = lax.scan(
         step,
         rest[:num_carried],
         (rest[num_carried:], {site.key: taps[site.key] for site in body.sites}),
         **{name: equation.params[name] for name in ("length", "reverse", "unroll")},
     )
+    carry, (stacked, ids) = scanned
     return [*carry, *stacked], ids
 
 
