@@ -1,5 +1,6 @@
 """Sparse gradients and optimizers for large embedding tables in JAX."""
 
+from jaxkv import compat
 from jaxkv.optim import (
     DynamicLossScale,
     accumulate,
@@ -33,9 +34,13 @@ from jaxkv.optim import (
     signum,
 )
 from jaxkv.sparse import RowSparse, embedding_bag, explain, grad, hash_ids, lookup, value_and_grad
+from jaxkv.store import KVStore, KVStoreBase, KVStoreError, allreduce, create
 
 __all__ = [
     "DynamicLossScale",
+    "KVStore",
+    "KVStoreBase",
+    "KVStoreError",
     "RowSparse",
     "accumulate",
     "adabelief",
@@ -45,9 +50,12 @@ __all__ = [
     "adamax",
     "adamw",
     "all_finite",
+    "allreduce",
     "apply_if_finite",
     "apply_updates",
     "clip_by_global_norm",
+    "compat",
+    "create",
     "dcasgd",
     "embedding_bag",
     "explain",

@@ -1,0 +1,126 @@
+"""Reading and checking the keys and values given to a store."""
+
+from collections.abc import Collection
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxkv.sparse._ids import refuse_wide_integers
+from jaxkv.sparse._row_sparse import RowSparse, entries
+from jaxkv.store._base import Key, KVStoreError
+
+
+def is_list(value: Any) -> bool:
+    """Whether an argument holds several keys, values or templates."""
+    return isinstance(value, list | tuple)
+
+
+def as_keys(key: Any, known: Collection[Key]) -> list[Key]:
+    """Returns one key or several as a list, all of the same type as the `known` ones."""
+    keys = [_as_key(one) for one in (key if is_list(key) else [key])]
+    for one in keys:
+        first = next(iter(known or keys))
+        if type(one) is not type(first):
+            raise KVStoreError(
+                f"The key {one!r} cannot share a store with the key {first!r}: a store's keys "
+                "are all ints or all strings. Use one kind."
+            )
+    return keys
+
+
+def known_keys(key: Any, known: Collection[Key]) -> list[Key]:
+    """As `as_keys`, for keys that must be among the `known` ones."""
+    keys = as_keys(key, known)
+    for one in keys:
+        if one not in known:
+            raise KVStoreError(
+                f"The store has no key {one!r}; its keys are {list(known)}. Add it first, and keep "
+                f"the store that is returned: `kv = kv.init({one!r}, value)`."
+            )
+    return keys
+
+
+def one_per_key(key: Any, argument: Any, name: str) -> list[Any]:
+    """Splits an argument that follows `key`, which is one key or a list of them."""
+    if not is_list(key):
+        return [argument]
+    if not is_list(argument) or len(argument) != len(key):
+        found = f"a list of {len(argument)}" if is_list(argument) else type(argument).__name__
+        raise KVStoreError(
+            f"With a list of {len(key)} keys, `{name}` must be a list with one entry for each, "
+            f"but got {found}."
+        )
+    return list(argument)
+
+
+def as_values(key: Key, value: Any) -> list[Any]:
+    """Returns one value, or one for each device, as a list of arrays and RowSparse."""
+    values = [_as_value(key, one) for one in (value if is_list(value) else [value])]
+    if not values:
+        raise KVStoreError(f"Got an empty list for the key {key!r}. Give at least one value.")
+    return values
+
+
+def check_shape(key: Key, value: Any, stored: jax.Array, name: str) -> None:
+    """Refuses a value or template whose shape is not the key's."""
+    if value.shape != stored.shape:
+        raise KVStoreError(
+            f"The key {key!r} has shape {stored.shape}, but `{name}` has shape {value.shape}. "
+            "They must be equal. Values from several devices go in a list, not in one stacked "
+            "array, and a store that `pmap` stacked is used inside `pmap`."
+        )
+
+
+def check_dtype(key: Key, value: Any, stored: jax.Array, is_gradient: bool) -> None:
+    """Refuses a pushed value of another type than the key's. A gradient may be any float."""
+    if value.dtype == stored.dtype or (is_gradient and is_float(value) and is_float(stored)):
+        return
+    raise KVStoreError(
+        f"The key {key!r} holds {stored.dtype}, but the pushed value is {value.dtype}. Cast it "
+        f"with `.astype('{stored.dtype}')`."
+    )
+
+
+def is_float(value: Any) -> bool:
+    """Whether a value holds real floating-point numbers."""
+    return jnp.issubdtype(value.dtype, jnp.floating)
+
+
+def _as_key(key: Any) -> Key:
+    if isinstance(key, str):
+        return str.__str__(key)  # Plain, also for NumPy's strings and for enums.
+    if isinstance(key, int | np.integer) and not isinstance(key, bool):
+        return int(key)
+    raise KVStoreError(f"A key must be a Python int or str, but got {key!r}.")
+
+
+def _as_value(key: Key, value: Any) -> Any:
+    if isinstance(value, RowSparse):
+        if value.values.ndim != len(value.shape):
+            try:
+                entries(value)
+            except ValueError as error:
+                raise KVStoreError(str(error)) from None
+    elif not isinstance(value, jax.Array):
+        value = _from_host(key, value)
+    if value.dtype == bool:
+        raise KVStoreError(f"The value for the key {key!r} is boolean. Cast it to a number type.")
+    return value
+
+
+def _from_host(key: Key, value: Any) -> np.ndarray:
+    array = None if is_list(value) else np.asarray(value)
+    if array is None or not (array.dtype == bool or jnp.issubdtype(array.dtype, jnp.number)):
+        raise KVStoreError(
+            f"A value for the key {key!r} must be an array of numbers or a RowSparse, but got "
+            f"{type(value).__name__}. Give each array of a pytree its own key."
+        )
+    if array.dtype.kind in "iu":
+        try:
+            refuse_wide_integers(array, f"The value for the key {key!r}")
+        except ValueError as error:
+            raise KVStoreError(str(error)) from None
+    # A copy, since JAX may read a NumPy array's own memory after the call has returned.
+    return array.astype(jax.dtypes.canonicalize_dtype(array.dtype))

@@ -1,0 +1,46 @@
+"""What all stores have in common."""
+
+import abc
+from typing import Any, ClassVar, Self
+
+import optax
+
+Key = int | str
+
+
+class KVStoreError(ValueError):
+    """A store was misused. The call that raised this changed nothing."""
+
+
+class KVStoreBase(abc.ABC):
+    """The interface for custom stores.
+
+    Every call returns the store to use next. A store that changes in place returns `self`, and
+    need not be a pytree.
+
+    Attributes:
+        supports_sparse: Whether `pushpull` takes `RowSparse` values.
+        supports_optimizer: Whether the store can hold an optimizer, through `set_optimizer`.
+    """
+
+    supports_sparse: ClassVar[bool] = False
+    supports_optimizer: ClassVar[bool] = False
+
+    @abc.abstractmethod
+    def broadcast(self, key: Any, value: Any) -> tuple[Self, Any]:
+        """Starts a key with `value`, and returns the store and the value all workers now share."""
+
+    @abc.abstractmethod
+    def pushpull(self, key: Any, value: Any) -> tuple[Self, Any]:
+        """Sums `value`, a list with one entry per device.
+
+        Returns:
+            The store, and one value: the sum, or the updated weights if an optimizer is set.
+        """
+
+    def set_optimizer(self, optimizer: optax.GradientTransformation) -> Self:
+        """Returns the store that treats each sum as a gradient for `optimizer`."""
+        raise KVStoreError(
+            f"{type(self).__name__} cannot hold an optimizer. Update the weights outside the "
+            "store, or define `set_optimizer` and set `supports_optimizer = True`."
+        )

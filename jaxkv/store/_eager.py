@@ -1,0 +1,136 @@
+"""Pushes made outside any transformation, where values lie on devices of their own."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
+
+from jaxkv.sparse._row_sparse import RowSparse
+from jaxkv.store._base import Key
+from jaxkv.store._compression import Compression
+from jaxkv.store._reduce import sum_over_axis
+from jaxkv.store._update import Policy, Push, Record, apply_pushes, compiled_pushes, donating_pushes
+
+_AXIS = "devices"
+
+
+def push_eagerly(
+    policy: Policy,
+    records: dict[Key, Record],
+    values: dict[Key, list[Any]],
+    use_collectives: bool,
+    donate: bool,
+) -> dict[Key, Record]:
+    """Brings the values to their keys, and updates the keys of each place in one call."""
+    by_place: dict[Sharding, list[tuple[Push, Record, list[Any]]]] = {}
+    for key, parts in values.items():
+        push, record = Push(key), records[key]
+        if use_collectives and (devices := _one_device_each(parts)):
+            if policy.compression is None or record.residual is None:
+                parts = [_sum_across(devices, parts, _place_of(record.value))]
+            elif len(record.residual) == len(parts):
+                total, record = _compressed_sum_across(devices, parts, policy.compression, record)
+                push, parts = Push(key, is_decoded=True), [total]
+        place = _place_of(record.value)
+        by_place.setdefault(place, []).append((push, record, _moved(parts, place)))
+
+    calls = [tuple(zip(*group, strict=True)) for group in by_place.values()]
+    run: Callable[..., list[Record]]
+    if donate:
+        run = donating_pushes
+        for call in calls[1:]:  # Any error must come before the first buffer is given up.
+            donating_pushes.trace(policy, *call)
+    else:
+        run = compiled_pushes if policy.updater is None else apply_pushes
+    return {
+        push.key: record
+        for call in calls
+        for push, record in zip(call[0], run(policy, *call), strict=True)
+    }
+
+
+@functools.cache
+def collective_sum(devices: tuple[Any, ...], compression: Compression | None) -> Any:
+    """The program that sums one block from each device, of values joined along their first axis.
+
+    With compression it also takes and returns the residuals.
+    """
+    split, whole = PartitionSpec(_AXIS), PartitionSpec()
+    over_devices = functools.partial(jax.shard_map, mesh=_split_over(devices).mesh, in_specs=split)
+    if compression is None:
+        return jax.jit(over_devices(lambda block: sum_over_axis(block, _AXIS), out_specs=whole))
+
+    def compressed(block: jax.Array, residual: jax.Array) -> tuple[jax.Array, jax.Array]:
+        total, left_over = compression.allreduce(
+            block.reshape(residual.shape[1:]), residual[0], _AXIS
+        )
+        return total, left_over[None]
+
+    return jax.jit(over_devices(compressed, out_specs=(whole, split)))
+
+
+def _place_of(value: Any) -> Sharding:
+    """The sharding of a whole copy on each device that holds any of `value`."""
+    sharding = (value.values if isinstance(value, RowSparse) else value).sharding
+    if isinstance(sharding, NamedSharding):
+        return NamedSharding(sharding.mesh, PartitionSpec())
+    return sharding
+
+
+def _moved(values: list[Any], place: Sharding) -> list[Any]:
+    return [
+        jax.device_put(value, place)
+        if isinstance(value, jax.Array | RowSparse) and _place_of(value) != place
+        else value
+        for value in values
+    ]
+
+
+def _one_device_each(parts: Sequence[Any]) -> tuple[Any, ...] | None:
+    """The devices of two or more like dense arrays, if each has one to itself.
+
+    Rows need no collective: they are only joined, and only the store's device needs them.
+    """
+    if len(parts) < 2 or not all(
+        isinstance(part, jax.Array) and part.dtype == parts[0].dtype for part in parts
+    ):
+        return None
+    devices = tuple(device for part in parts for device in part.sharding.device_set)
+    is_one_each = len(devices) == len(set(devices)) == len(parts)
+    is_one_platform = len({device.platform for device in devices}) == 1
+    return devices if is_one_each and is_one_platform and parts[0].size else None
+
+
+@functools.cache
+def _split_over(devices: tuple[Any, ...]) -> NamedSharding:
+    return NamedSharding(Mesh(devices, (_AXIS,), (AxisType.Auto,)), PartitionSpec(_AXIS))
+
+
+def _joined(devices: tuple[Any, ...], parts: list[jax.Array]) -> jax.Array:
+    """The parts as blocks of one array, without copying them."""
+    blocks = parts if parts[0].ndim else [part[None] for part in parts]
+    rows, *rest = blocks[0].shape
+    shape = (len(blocks) * rows, *rest)
+    return jax.make_array_from_single_device_arrays(shape, _split_over(devices), blocks)
+
+
+def _sum_across(devices: tuple[Any, ...], parts: list[jax.Array], place: Sharding) -> jax.Array:
+    total = collective_sum(devices, None)(_joined(devices, parts))
+    if total.sharding != place:
+        nearest = next((i for i, device in enumerate(devices) if device in place.device_set), 0)
+        total = total.addressable_data(nearest)
+    return total if parts[0].ndim else total[0]
+
+
+def _compressed_sum_across(
+    devices: tuple[Any, ...], parts: list[jax.Array], compression: Compression, record: Record
+) -> tuple[jax.Array, Record]:
+    """Each residual stays with its device, so the rest of the record spreads to them all."""
+    residual = jax.device_put(record.residual, _split_over(devices))
+    total, residual = collective_sum(devices, compression)(_joined(devices, parts), residual)
+    record = record._replace(residual=None)
+    if _place_of(record.value) != _place_of(total):
+        record = jax.device_put(record, _place_of(total))
+    return total, record._replace(residual=residual)
