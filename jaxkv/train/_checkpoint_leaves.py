@@ -1,0 +1,184 @@
+"""How each kind of leaf travels to and from the host, and which saved arrays fit it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxkv.train._checkpoint_index import Entry, checksum
+from jaxkv.train._checkpoint_placement import gather, place, weakly_typed
+from jaxkv.train._checkpoint_protocol import HostLeaf
+
+_NUMBER_KINDS = {
+    bool: jnp.bool_,
+    int: jnp.integer,
+    float: jnp.floating,
+    complex: jnp.complexfloating,
+}
+
+
+class _NumpyLeaf(HostLeaf):
+    """A NumPy array or scalar, or a Python number."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+        self._array = np.asarray(value)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._array.shape
+
+    @property
+    def dtype(self) -> Any:
+        return self._array.dtype.newbyteorder("=")
+
+    def to_host(self) -> np.ndarray:
+        return self._array
+
+    def from_host(self, saved: np.ndarray) -> Any:
+        if type(self.value) in _NUMBER_KINDS:
+            return saved.item()
+        return saved[()] if isinstance(self.value, np.generic) else saved
+
+
+class _DeviceLeaf(HostLeaf):
+    """A JAX array or a ShapeDtypeStruct. PRNG keys travel as their key data."""
+
+    def __init__(self, value: jax.Array | jax.ShapeDtypeStruct, name: str) -> None:
+        self.value = value
+        self.is_key = jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
+        self._name = name
+        self._data = jax.ShapeDtypeStruct(value.shape, value.dtype)
+        if self.is_key:
+            self._data = jax.eval_shape(self._note_key_impl, self._data)
+
+    def _note_key_impl(self, key: jax.Array) -> jax.Array:
+        self._key_impl = jax.random.key_impl(key)  # It takes a tracer but no ShapeDtypeStruct.
+        return jax.random.key_data(key)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._data.shape
+
+    @property
+    def dtype(self) -> Any:
+        return self._data.dtype
+
+    def to_host(self) -> np.ndarray:
+        value = self.value
+        if not isinstance(value, jax.Array):
+            raise TypeError(f"{self._name} is a ShapeDtypeStruct, which has no values to save.")
+        if value.is_deleted():
+            raise ValueError(
+                f"{self._name} was deleted, probably by donating it to a step. Use the value "
+                "that the step returned."
+            )
+        if not (value.is_fully_addressable or value.is_fully_replicated):
+            raise ValueError(f"{self._name} is split over several processes. Gather it first.")
+        return gather(jax.random.key_data(value) if self.is_key else value)
+
+    def from_host(self, saved: np.ndarray) -> jax.Array:
+        array = place(saved, self.value)
+        return jax.random.wrap_key_data(array, impl=self._key_impl) if self.is_key else array
+
+
+def as_host_leaf(value: Any, name: str) -> HostLeaf | None:
+    """Returns how a leaf is saved, or None if it holds no data and comes from the template."""
+    name = name or "The tree"
+    if isinstance(value, HostLeaf):
+        return value
+    if isinstance(value, jax.core.Tracer):
+        raise TypeError(f"{name} is traced. Call save and restore outside jit, grad and vmap.")
+    if isinstance(value, jax.Array | jax.ShapeDtypeStruct):
+        return _DeviceLeaf(value, name)
+    if isinstance(value, np.ndarray | np.generic) or type(value) in _NUMBER_KINDS:
+        leaf = _NumpyLeaf(value)
+        if np.asarray(value).dtype.hasobject or leaf.dtype.names or np.ma.isMaskedArray(value):
+            raise TypeError(
+                f"{name} holds Python objects, records, a mask or an integer beyond 64 bits, which "
+                "a checkpoint cannot store. Convert it to plain arrays."
+            )
+        return leaf
+    if _hides_arrays(value):
+        raise TypeError(
+            f"{name} is a {type(value).__name__}, which holds data but is neither an array nor a "
+            "pytree, so it would not be saved. Convert it to arrays, or register it as a pytree."
+        )
+    return None
+
+
+def _hides_arrays(value: Any) -> bool:
+    if isinstance(value, type):  # Such as np.float32, which has `__array__`.
+        return False
+    attributes = jax.tree.leaves(list(getattr(value, "__dict__", {}).values()))
+    return hasattr(value, "__array__") or (
+        not callable(value) and any(isinstance(x, jax.Array | np.ndarray) for x in attributes)
+    )
+
+
+def describe(name: str, leaf: HostLeaf, array: np.ndarray, content: np.ndarray) -> Entry:
+    """Returns the entry of a leaf, given its array and that array's bytes."""
+    right_shape = leaf.any_shape or array.shape == tuple(leaf.shape)
+    if not right_shape or array.dtype.newbyteorder("=") != leaf.dtype:
+        raise ValueError(
+            f"{name} declares {np.dtype(leaf.dtype)} of shape {leaf.shape}, but its to_host "
+            f"returned {array.dtype} of shape {array.shape}, which it could not restore."
+        )
+    weak = _is_number(leaf) or (isinstance(leaf, _DeviceLeaf) and _is_weak(leaf.value))
+    return Entry(array.shape, _dtype_name(leaf), checksum(content), weak, leaf.optional)
+
+
+def difference(entry: Entry, leaf: HostLeaf, grow: bool) -> str | None:
+    """Says why a saved array does not fit a leaf of the template, if it does not."""
+    problems = []
+    shape = tuple(leaf.shape)
+    if entry.dtype != _dtype_name(leaf) and not _converts(entry, leaf):
+        problems.append(f"saved as {entry.dtype}, but the template has {_dtype_name(leaf)}")
+    elif isinstance(leaf, _DeviceLeaf) and jax.dtypes.canonicalize_dtype(leaf.dtype) != leaf.dtype:
+        problems.append(f"{leaf.dtype} needs jax_enable_x64, or a NumPy array in the template")
+    if entry.shape != shape and not leaf.any_shape:
+        shapes = f"saved with shape {entry.shape}, but the template has {shape}"
+        if len(shape) != len(entry.shape) or shape[1:] != entry.shape[1:] or shape < entry.shape:
+            problems.append(shapes)
+        elif not grow:
+            problems.append(f"{shapes} (grow=True takes the new rows from the template)")
+        elif isinstance(leaf, _DeviceLeaf) and not isinstance(leaf.value, jax.Array):
+            problems.append(f"{shapes} (a ShapeDtypeStruct has no new rows to give; pass an array)")
+    return "; ".join(problems) or None
+
+
+def restored(leaf: HostLeaf, entry: Entry, saved: np.ndarray) -> Any:
+    """Returns what replaces a leaf of the template, given a saved array that fits it."""
+    if not leaf.any_shape and saved.shape != tuple(leaf.shape):
+        saved = np.concatenate([saved, leaf.to_host()[len(saved) :]])
+    if saved.dtype != leaf.dtype and not _is_number(leaf):
+        saved = np.array(saved.item(), leaf.dtype)  # Unlike astype, this refuses to wrap around.
+    value = leaf.from_host(saved)
+    return weakly_typed(value) if entry.weak and isinstance(leaf, _DeviceLeaf) else value
+
+
+def _converts(entry: Entry, leaf: HostLeaf) -> bool:
+    """Whether a Python number meets a scalar of its kind, as when jit made a counter an array."""
+    if entry.shape or not (entry.weak or _is_number(leaf)):
+        return False
+    return any(
+        jnp.issubdtype(np.dtype(entry.dtype), kind) and jnp.issubdtype(leaf.dtype, kind)
+        for kind in _NUMBER_KINDS.values()
+    )
+
+
+def _is_number(leaf: HostLeaf) -> bool:
+    return isinstance(leaf, _NumpyLeaf) and type(leaf.value) in _NUMBER_KINDS
+
+
+def _is_weak(value: Any) -> bool:
+    return bool(getattr(value, "weak_type", False))  # Arrays of keys lack the attribute.
+
+
+def _dtype_name(leaf: HostLeaf) -> str:
+    if isinstance(leaf, _DeviceLeaf) and leaf.is_key:
+        return str(leaf.value.dtype)
+    return str(np.dtype(leaf.dtype))

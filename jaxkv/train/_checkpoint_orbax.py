@@ -1,0 +1,139 @@
+"""A checkpoint's data: arrays of bytes, numbered in the index's order and stored by Orbax."""
+
+from __future__ import annotations
+
+import errno
+import functools
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxkv.train._checkpoint_index import DamagedCheckpointError, Index, checksum
+
+_CHUNK_BYTES = 64 * 2**20
+
+
+def local_path(path: str | os.PathLike[str]) -> Path:
+    """Returns `path` as an absolute path, refusing one that Orbax would look for on a server."""
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"The first argument is the checkpoint's path, not {type(path).__name__}.")
+    text = os.fspath(path)
+    if not text:
+        raise ValueError("The checkpoint's path is empty. Name a directory.")
+    local = Path(text).expanduser().resolve()
+    # pathlib turns "gs://b" into "gs:/b", and Orbax turns "/gs/b" into "gs://b".
+    if re.match(r"[a-z][a-z0-9+]+:/", text) or os.fspath(_orbax_path(local)) != str(local):
+        raise ValueError(
+            f"Checkpoints are local files, and {text} names remote storage. Use a local "
+            "directory, and copy it to or from there."
+        )
+    return local
+
+
+def write(data: Path, contents: Sequence[np.ndarray]) -> None:
+    """Stores arrays of bytes in the empty directory `data`."""
+    if jax.process_index() != 0:  # There Orbax would write nothing and report success.
+        raise RuntimeError("In a job of several processes, call jaxkv.save on process 0 only.")
+    # Orbax refuses empty arrays, and an empty tree.
+    items = {str(number): content for number, content in enumerate(contents) if content.size}
+    if not items:
+        return
+    ocp = _orbax()
+    options = dict.fromkeys(items, ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES))
+    try:
+        _handler().save(_orbax_path(data), args=ocp.args.PyTreeSave(items, save_args=options))
+    except ValueError as error:
+        # TensorStore reports a failed system call as a ValueError that quotes its code.
+        match = re.search(r"os_error_code='(\w+)'", str(error))
+        if match is None:
+            raise
+        code = int(match[1]) if match[1].isdigit() else getattr(errno, match[1], errno.EIO)
+        raise OSError(code, os.strerror(code)) from error
+
+
+def read(path: Path, index: Index) -> dict[str, np.ndarray]:
+    """Returns the verified arrays of the checkpoint at `path`."""
+    items = {}
+    if any(0 not in entry.shape for entry in index.arrays.values()):
+        try:
+            items = _handler().restore(
+                _orbax_path(path / index.data), args=_orbax().args.PyTreeRestore()
+            )
+        except (MemoryError, PermissionError):
+            raise
+        except Exception as error:  # Orbax raises many types for bad files, even plain Exception.
+            raise DamagedCheckpointError.at(path, f"Orbax cannot read {index.data}") from error
+    arrays = {}
+    for number, (name, entry) in enumerate(index.arrays.items()):
+        content = np.zeros(0, np.uint8) if 0 in entry.shape else items.get(str(number))
+        # Orbax reads a lost file as zeros, without a word.
+        if not isinstance(content, np.ndarray) or checksum(content) != entry.crc32:
+            raise DamagedCheckpointError.at(path, f"the array {name} fails its checksum")
+        arrays[name] = entry.array(content)
+    return arrays
+
+
+def _orbax() -> ModuleType:
+    try:
+        import orbax.checkpoint
+    except ImportError as error:
+        raise ImportError(
+            "jaxkv.save and jaxkv.restore need Orbax. Install the extra `checkpoint`: "
+            "pip install 'jaxkv[checkpoint]'"
+        ) from error
+    return orbax.checkpoint
+
+
+def _orbax_path(path: Path) -> Any:
+    _orbax()  # etils comes with Orbax.
+    from etils import epath
+
+    return epath.Path(path)
+
+
+def _handler() -> Any:
+    ocp = _orbax()
+    process = jax.process_index()
+    alone = ocp.options.MultiprocessingOptions(primary_host=process, active_processes={process})
+    registry = ocp.type_handlers.create_type_handler_registry(
+        (np.ndarray, _one_at_a_time()),
+        (jax.Array, ocp.type_handlers.ArrayHandler()),  # Unused, but Orbax warns of its absence.
+    )
+    return ocp.PyTreeCheckpointHandler(
+        use_ocdbt=False,
+        use_zarr3=True,
+        use_compression=False,  # Weights hardly compress, so trying only costs time.
+        multiprocessing_options=alone,
+        type_handler_registry=registry,
+    )
+
+
+@functools.cache
+def _one_at_a_time() -> Any:
+    """Returns a handler of NumPy arrays that finishes each array before it starts the next.
+
+    Orbax's own first copies every array, and when one fails it leaves the others running: they
+    would write into a directory that was cleaned up, or call back into a closed event loop.
+    """
+    base: Any = _orbax().type_handlers.NumpyHandler
+
+    class OneAtATime(base):
+        async def serialize(self, values: Any, infos: Any, args: Any) -> list[Any]:
+            for value, info, arg in zip(values, infos, args, strict=True):
+                for write in await super().serialize([value], [info], [arg]):
+                    write.result()
+            return []
+
+        async def deserialize(self, infos: Any, args: Any) -> list[np.ndarray]:
+            arrays = []
+            for info, arg in zip(infos, args, strict=True):
+                arrays += await super().deserialize([info], [arg])
+            return arrays
+
+    return OneAtATime()

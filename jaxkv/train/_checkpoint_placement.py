@@ -1,0 +1,56 @@
+"""Moving arrays between the host and devices, one shard at a time."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Sharding, make_single_device_sharding
+
+
+def gather(array: jax.Array) -> np.ndarray:
+    """Returns an array's values on the host."""
+    if array.is_fully_replicated:
+        return np.asarray(array.addressable_data(0))
+    # np.asarray would keep its copy alive for as long as the array lives.
+    host = np.empty(array.shape, array.dtype)
+    for shard in array.addressable_shards:
+        if shard.replica_id == 0:
+            host[shard.index] = np.asarray(shard.data)
+    return host
+
+
+def place(host: np.ndarray, like: Any) -> jax.Array:
+    """Returns `host` with the sharding of `like`. It may have more axes, which stay whole."""
+    sharding = like.sharding
+    if sharding is None:
+        return _copy_to(host, None)
+    if isinstance(like, jax.Array) and not like.committed and len(sharding.device_set) == 1:
+        # Committed to one device, it could no longer meet arrays on a mesh under jit.
+        with jax.default_device(next(iter(sharding.device_set))):
+            return _copy_to(host, None)
+    shards = [
+        _copy_to(host[index], make_single_device_sharding(device, memory_kind=sharding.memory_kind))
+        for device, index in sharding.addressable_devices_indices_map(host.shape).items()
+    ]
+    return jax.make_array_from_single_device_arrays(host.shape, sharding, shards)
+
+
+def _copy_to(host: np.ndarray, sharding: Sharding | None) -> jax.Array:
+    # A CPU device may adopt NumPy's memory. Donation cannot reuse such a buffer, and replicas
+    # would share it, so the device copies it. Waiting keeps one such spare alive at a time.
+    adopted = jax.device_put(host, sharding)
+    return jax.device_put(adopted, may_alias=False).block_until_ready()
+
+
+def weakly_typed(array: jax.Array) -> jax.Array:
+    """Returns `array` typed like a Python number, if its dtype is the one such a number gets.
+
+    A weak float32 times a bfloat16 is a bfloat16, so losing this would change a resumed run.
+    """
+    number = np.zeros((), array.dtype).item()
+    if jnp.result_type(number) != array.dtype:
+        return array
+    return jnp.vectorize(lambda value: jax.lax.full_like(number, value))(array)
