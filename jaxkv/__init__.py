@@ -35,6 +35,7 @@ from jaxkv.optim import (
 )
 from jaxkv.sparse import RowSparse, embedding_bag, explain, grad, hash_ids, lookup, value_and_grad
 from jaxkv.store import KVStore, KVStoreBase, KVStoreError, allreduce, create
+from jaxkv.train import Trainer, TrainState, restore, save
 
 __all__ = [
     "DynamicLossScale",
@@ -42,6 +43,8 @@ __all__ = [
     "KVStoreBase",
     "KVStoreError",
     "RowSparse",
+    "TrainState",
+    "Trainer",
     "accumulate",
     "adabelief",
     "adadelta",
@@ -73,9 +76,11 @@ __all__ = [
     "nadam",
     "partition",
     "proximal_adagrad",
+    "restore",
     "rmsprop",
     "rowwise_adagrad",
     "rowwise_adam",
+    "save",
     "sgd",
     "sgld",
     "signum",

@@ -74,7 +74,15 @@ def build(
             scalars={name: jnp.float32(value) for name, value in rule.scalars.items()},
         )
 
-    def update(grads: Any, state: OptimizerState, params: Any = None) -> tuple[Any, OptimizerState]:
+    def update(
+        grads: Any,
+        state: OptimizerState,
+        params: Any = None,
+        *,
+        row_ids: Any = None,
+        **for_others: Any,
+    ) -> tuple[Any, OptimizerState]:
+        """`row_ids` has `Clock.row_ids` by leaf name. A chain hands all keywords to each link."""
         named_grads, structure = jax.tree.flatten_with_path(grads, _trees.is_gradient_leaf)
         leaves = _leaves_with_state(structure, rule, state, params)
         settings = _settings_by_leaf(prefixes, grads, params)
@@ -97,6 +105,7 @@ def build(
                 scalars=scalars,
                 settings=settings[i],
                 salt=zlib.crc32(name.encode()),
+                row_ids=(row_ids or {}).get(name, lambda places: places),
             )
             leaf = _checked_leaf(name, grad, leaves[i], rule, options, clock)
             change, leaves[i] = step_leaf(rule, options, clock, grad, leaf)
@@ -111,7 +120,7 @@ def build(
             scalars={name: jnp.asarray(value, jnp.float32) for name, value in scalars.items()},
         )
 
-    return optax.GradientTransformation(init, update)
+    return optax.GradientTransformationExtraArgs(init, update)
 
 
 def _at(setting: Any, count: jax.Array) -> Any:

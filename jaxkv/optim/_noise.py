@@ -19,13 +19,13 @@ def normal(clock: Clock, ids: jax.Array, like: jax.Array, seed: jax.Array | int)
     def draw_row(row: jax.Array) -> jax.Array:
         return jax.random.normal(jax.random.fold_in(key, row), like.shape[1:], like.dtype)
 
-    return jax.vmap(draw_row)(ids.reshape(-1)).reshape(like.shape)
+    return jax.vmap(draw_row)(clock.row_ids(ids).reshape(-1)).reshape(like.shape)
 
 
 def dither(clock: Clock, ids: jax.Array, like: jax.Array) -> jax.Array:
     """Uniform draws in [0, 1) for rounding, from a hash: JAX's generator would double the step."""
     stream = _mix(_mix(clock.count.astype(jnp.uint32)) ^ jnp.uint32(clock.salt))
-    rows = _mix(_mix(ids.astype(jnp.uint32)) + stream)
+    rows = _mix(_mix(clock.row_ids(ids).astype(jnp.uint32)) + stream)
     columns = jnp.arange(math.prod(like.shape[1:]), dtype=jnp.uint32)
     columns = _mix(columns).reshape((1, *like.shape[1:]) if like.ndim else ())
     return (_mix(per_row(rows, like) ^ columns) >> 8).astype(jnp.float32) * 2.0**-24

@@ -27,6 +27,7 @@ class Clock:
         scalars: The rule's scalar state, already advanced to this step.
         settings: The leaf's value of each per-leaf setting.
         salt: A number that tells this leaf from the others, for random draws.
+        row_ids: Maps places in the leaf to row ids, so that draws do not depend on its layout.
     """
 
     count: jax.Array
@@ -35,6 +36,7 @@ class Clock:
     scalars: Slots
     settings: Mapping[str, Any]
     salt: int
+    row_ids: Callable[[jax.Array], jax.Array]
 
 
 @dataclasses.dataclass(frozen=True)

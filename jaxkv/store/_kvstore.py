@@ -321,6 +321,17 @@ class KVStore(KVStoreBase):
         records = dict(zip(sorted(keys), children, strict=True))
         return _assemble(settings, {key: records[key] for key in keys})
 
+    def _is_blank(self) -> bool:
+        policy = self._settings.policy
+        return not self._records and policy.optimizer is None and policy.updater is None
+
+    def _holding(self, key: Key, params: Any, optimizer_state: Any) -> KVStore:
+        """A trainer keeps its whole tree under one key, so that the optimizer sees it whole."""
+        return _assemble(self._settings, {key: Record(params, optimizer_state, None)})
+
+    def _held(self, key: Key) -> tuple[Any, Any]:
+        return self._records[key].value, self._records[key].optimizer_state
+
     def _record(self, key: Key) -> Record:
         record = self._records[key]
         value = record.value

@@ -1,0 +1,72 @@
+"""Getting a user's batch ready for a compiled step."""
+
+import sys
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from jaxkv.sparse._ids import refuse_wide_integers
+from jaxkv.store._layout import replicated, split
+
+
+def place_batch(batch: Any, mesh: Mesh) -> Any:
+    """Turns pandas objects into arrays, checks host integers, and sends each device its part."""
+    leaves = jax.tree.leaves(batch)
+    if not all(isinstance(leaf, jax.Array) for leaf in leaves):
+        batch = jax.tree.map_with_path(_as_arrays, batch)
+    if mesh.size == 1:
+        return batch
+
+    def sharding(leaf: Any) -> Any:
+        divides = np.ndim(leaf) > 0 and len(leaf) % mesh.size == 0
+        return split(mesh) if divides else replicated(mesh)
+
+    return jax.device_put(batch, jax.tree.map(sharding, batch))
+
+
+def spread(batch: Any, mesh: Mesh) -> Any:
+    """Inside `jit`, splits the work on a batch over the devices even if it does not divide."""
+    if mesh.size == 1:
+        return batch
+    constrain = jax.lax.with_sharding_constraint
+    return jax.tree.map(lambda x: constrain(x, split(mesh)) if x.ndim else x, batch)
+
+
+def cut_into_parts(batch: Any, mesh: Mesh) -> tuple[Any, Any]:
+    """Gives each array a first axis over the devices. Returns the batch and its `vmap` axes."""
+    sizes = {len(leaf) for leaf in jax.tree.leaves(batch) if leaf.ndim}
+    if mesh.size > 1 and (len(sizes) > 1 or any(size % mesh.size for size in sizes)):
+        raise ValueError(
+            f"With compression or a custom store each of the {mesh.size} devices takes an equal "
+            f"part of the batch, but its arrays have the lengths {sorted(sizes)}. Give them one "
+            f"length that is a multiple of {mesh.size}."
+        )
+
+    def cut(leaf: jax.Array) -> jax.Array:
+        return (
+            leaf.reshape(mesh.size, len(leaf) // mesh.size, *leaf.shape[1:]) if leaf.ndim else leaf
+        )
+
+    return spread(jax.tree.map(cut, batch), mesh), jax.tree.map(
+        lambda x: 0 if x.ndim else None, batch
+    )
+
+
+def _as_arrays(path: Any, leaf: Any) -> Any:
+    if isinstance(leaf, jax.Array):
+        return leaf
+    pandas = sys.modules.get("pandas")
+    if pandas and isinstance(leaf, pandas.DataFrame):
+        key = jax.tree_util.DictKey
+        return {name: _as_arrays((*path, key(name)), leaf[name]) for name in leaf.columns}
+    array = np.asarray(leaf)
+    if array.dtype.kind in "iu":
+        refuse_wide_integers(array, f"batch{jax.tree_util.keystr(path)}")
+    elif array.dtype.kind in "OSUTMm":
+        raise TypeError(
+            f"batch{jax.tree_util.keystr(path)} has dtype {array.dtype}, which JAX cannot hold. "
+            "Map strings to rows with `jaxkv.hash_ids`, fill in missing values, or leave it out."
+        )
+    return array

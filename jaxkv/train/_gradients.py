@@ -1,0 +1,110 @@
+"""Differentiating a trainer's loss, over the whole batch or over each device's part."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+
+from jaxkv.optim._finite import all_finite
+from jaxkv.optim._trees import has_gradient, is_gradient_leaf
+from jaxkv.sparse._grad import value_and_grad
+from jaxkv.sparse._rows import widen
+from jaxkv.train._batches import cut_into_parts, spread
+from jaxkv.train._shards import as_views
+from jaxkv.train._state import TrainState, shapes_by_name
+
+_RESERVED_METRICS = ("loss", "skipped", "loss_scale", "evaluation")
+
+
+class Outcome(NamedTuple):
+    """What the loss function gave, besides its gradient."""
+
+    metrics: dict[str, Any]
+    model_state: Any
+    finite: jax.Array
+
+
+@dataclasses.dataclass(frozen=True)
+class Objective:
+    """A loss function with the way to call it. The methods are for use inside `jit`."""
+
+    loss_fn: Callable[..., Any]
+    has_aux: bool
+    sparse: Any
+    mesh: Mesh
+
+    def of_whole_batch(self, state: TrainState, batch: Any) -> tuple[Any, Outcome]:
+        """One gradient for all devices, which XLA computes with the batch split among them."""
+        return self._differentiate(state, spread(batch, self.mesh), part=None)
+
+    def of_each_part(self, state: TrainState, batch: Any) -> tuple[Any, Outcome]:
+        """A gradient for each device, stacked; and the mean of their outcomes."""
+        parts, axes = cut_into_parts(batch, self.mesh)
+        differentiate = jax.vmap(self._differentiate, in_axes=(None, axes, 0))
+        grads, outcomes = differentiate(state, parts, jnp.arange(self.mesh.size))
+        metrics, model_state = jax.tree.map(_mean, (outcomes.metrics, outcomes.model_state))
+        return spread(grads, self.mesh), Outcome(metrics, model_state, jnp.all(outcomes.finite))
+
+    def _differentiate(self, state: TrainState, batch: Any, part: Any) -> tuple[Any, Outcome]:
+        inputs = {}
+        if state.key is not None:
+            key = jax.random.fold_in(state.key, state.step)
+            is_alone = part is None or self.mesh.size == 1
+            inputs["key"] = key if is_alone else jax.random.fold_in(key, part)
+        if state.model_state is not None:
+            inputs["model_state"] = state.model_state
+
+        def scaled_loss(params: Any) -> tuple[Any, dict[str, Any]]:
+            loss, aux = self._checked(self.loss_fn(state.skeleton.fill(params), batch, **inputs))
+            scaled = loss if state.loss_scale is None else state.loss_scale.scale(loss)
+            return scaled, {**aux, "loss": loss}
+
+        differentiate = value_and_grad(
+            scaled_loss, has_aux=True, allow_int=True, sparse=self.sparse
+        )
+        (_, metrics), grads = differentiate(as_views(state.stored_params, self.mesh))
+        grads = without_trivial(grads)
+        if state.loss_scale is not None:
+            grads = state.loss_scale.unscale(grads)
+            metrics["loss_scale"] = state.loss_scale.loss_scale
+        model_state = _next_model_state(state.model_state, metrics)
+        return grads, Outcome(metrics, model_state, all_finite([metrics["loss"], grads]))
+
+    def _checked(self, result: Any) -> tuple[Any, Mapping[str, Any]]:
+        is_pair = isinstance(result, tuple) and len(result) == 2
+        if is_pair != self.has_aux or (is_pair and not isinstance(result[1], Mapping)):
+            raise TypeError(
+                "loss_fn must return the loss, or with has_aux=True a pair of it and a dict. "
+                f"has_aux is {self.has_aux}, and it returned {jax.tree.structure(result)}."
+            )
+        loss, aux = result if is_pair else (result, {})
+        if taken := [name for name in _RESERVED_METRICS if name in aux]:
+            raise ValueError(f"loss_fn's dict holds {taken}, which the trainer sets. Rename them.")
+        return loss, aux
+
+
+def without_trivial(grads: Any) -> Any:
+    """Replaces the `float0` gradients of integer leaves with None."""
+    return jax.tree.map(lambda g: g if has_gradient(g) else None, grads, is_leaf=is_gradient_leaf)
+
+
+def _next_model_state(old: Any, metrics: dict[str, Any]) -> Any:
+    new = metrics.pop("model_state", None)
+    old_shapes, new_shapes = shapes_by_name(old), shapes_by_name(new)
+    if old_shapes != new_shapes:
+        raise ValueError(
+            f"The model state has the shapes {old_shapes}, but loss_fn returned {new_shapes}. Pass "
+            "the first one to `init(params, model_state=...)`, set has_aux=True, and return the "
+            "next one in the dict, under 'model_state'."
+        )
+    return jax.tree.map(lambda old, new: jnp.asarray(new, old.dtype), old, new)
+
+
+def _mean(stacked: jax.Array) -> jax.Array:
+    """Averages floats over the devices. Anything else is taken from the first."""
+    if not jnp.issubdtype(stacked.dtype, jnp.floating):
+        return stacked[0]
+    return jnp.mean(widen(stacked), axis=0).astype(stacked.dtype)

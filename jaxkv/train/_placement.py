@@ -1,0 +1,171 @@
+"""Putting parameters and optimizer state on the devices, whole or split by rows."""
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.sharding import Mesh
+
+from jaxkv.optim._accumulate import Pending
+from jaxkv.optim._trees import is_function, is_trainable
+from jaxkv.store._layout import RowLayout, replicated, split
+from jaxkv.train._shards import Shards, as_stored, is_shards, map_shards
+from jaxkv.train._state import Skeleton, shapes_by_name
+
+
+def copy_to_all(tree: Any, mesh: Mesh) -> Any:
+    """A copy on every device, which can be donated without harm to the original."""
+    placed = jax.device_put(tree, replicated(mesh))
+    return jax.jit(_fresh, out_shardings=replicated(mesh))(placed)
+
+
+def shardings_of(tree: Any, mesh: Mesh) -> Any:
+    """The sharding that each array of a tree should have."""
+
+    def sharding(node: Any) -> Any:
+        return jax.tree.map(lambda _: split(mesh) if is_shards(node) else replicated(mesh), node)
+
+    return jax.tree.map(sharding, tree, is_leaf=is_shards)
+
+
+def place_or_make(params: Any, shard: Any, mesh: Mesh) -> tuple[Skeleton, Any]:
+    """Stores parameters, or those that a function makes, with the tables in `shard` split."""
+    skeletons = []
+
+    def arrays() -> Any:
+        skeleton, stripped = Skeleton.strip(params() if is_function(params) else params)
+        skeletons.append(skeleton)
+        return stripped
+
+    if is_function(params):
+        make = jax.jit(arrays)  # Traced once, for its shapes and for its values.
+        stored = _make_params(make, _plan_params(jax.eval_shape(make), shard, mesh), mesh)
+    else:
+        given = arrays()
+        stored = place_like(given, _plan_params(jax.tree.map(_type_of, given), shard, mesh), mesh)
+    return skeletons[0], stored
+
+
+def whole_copies(stored: Any, mesh: Mesh) -> Any:
+    """Copies of the parameters: on the host for sharded tables, and otherwise where they are."""
+    copy = lambda x: x.to_host() if is_shards(x) else copy_to_all(x, mesh)  # noqa: E731
+    return jax.tree.map(copy, stored, is_leaf=is_shards)
+
+
+def _plan_params(types: Any, shard: Any, mesh: Mesh) -> Any:
+    """Wraps the shapes of the tables that `shard` picks in `Shards`."""
+    if not all(isinstance(flag, bool) for flag in jax.tree.leaves(shard)) or shard is None:
+        raise ValueError(f"shard must be True, False or a pytree prefix of them, not {shard!r}.")
+    try:
+        picked = jax.tree.broadcast(shard, types)
+    except ValueError as error:
+        raise ValueError(
+            f"shard={shard!r} is not a prefix of the parameters, {jax.tree.structure(types)}. "
+            "Give it the same keys and nesting."
+        ) from error
+
+    def plan(path: Any, like: Any, is_picked: bool) -> Any:
+        if not (is_picked and mesh.size > 1 and like.ndim and like.size and is_trainable(like)):
+            return like
+        layout = RowLayout(like.shape[0], mesh.size)
+        stored = jax.ShapeDtypeStruct((layout.stored_rows, *like.shape[1:]), like.dtype)
+        return Shards(stored, layout, jax.tree_util.keystr(path))
+
+    return jax.tree.map_with_path(plan, types, picked)
+
+
+def place_like(params: Any, plan: Any, mesh: Mesh) -> Any:
+    """Copies parameters to the devices. Tables go through the host, and arrive shard by shard."""
+
+    expected = shapes_by_name(plan)
+    if (found := shapes_by_name(params)) != expected:
+        raise ValueError(f"Expected parameters of the shapes {expected}, but got {found}.")
+
+    def place(like: Any, leaf: Any) -> Any:
+        dtype = as_stored(like).dtype
+        if is_shards(like):
+            return like.from_host(np.asarray(leaf, dtype), mesh)
+        return copy_to_all(
+            leaf.astype(dtype) if hasattr(leaf, "astype") and leaf.dtype != dtype else leaf, mesh
+        )
+
+    return jax.tree.map(place, plan, params, is_leaf=is_shards)
+
+
+def _make_params(make: Callable[[], Any], plan: Any, mesh: Mesh) -> Any:
+    """Runs `make` with each table split into blocks, and then deals the blocks' rows out."""
+
+    def make_padded() -> Any:
+        def pad(like: Any, leaf: Any) -> Any:
+            return like.layout.pad(leaf) if is_shards(like) else leaf
+
+        return _fresh(jax.tree.map(pad, plan, make(), is_leaf=is_shards))
+
+    def deal(like: Any, blocks: jax.Array) -> Any:
+        if not is_shards(like):
+            return blocks
+        table = np.empty(blocks.shape, blocks.dtype)
+        for block in blocks.addressable_shards:
+            table[block.index] = block.data
+        blocks.delete()  # So that a device never holds its part twice.
+        return like.from_host(table, mesh)
+
+    made = jax.jit(make_padded, out_shardings=as_stored(shardings_of(plan, mesh)))()
+    return jax.tree.map(deal, plan, made, is_leaf=is_shards)
+
+
+def make_opt_state(optimizer: optax.GradientTransformation, params: Any, mesh: Mesh) -> Any:
+    """Initialises an optimizer so that the state of each table is split as the table is."""
+    plan = _plan_opt_state(optimizer, params)
+
+    def init(params: Any) -> Any:
+        leaves = jax.tree.leaves(_fresh(optimizer.init(as_stored(params))))
+        return jax.tree.structure(plan).unflatten(leaves)
+
+    return jax.jit(init, out_shardings=shardings_of(plan, mesh))(params)
+
+
+def unshard(tree: Any, tables: Collection[str], mesh: Mesh) -> Any:
+    """Replicates whatever in `tree` belongs to the parameters named in `tables`."""
+
+    def gather(shards: Shards) -> Any:
+        return copy_to_all(shards.to_host(), mesh) if shards.table in tables else shards
+
+    return map_shards(gather, tree)
+
+
+def _plan_opt_state(optimizer: optax.GradientTransformation, params: Any) -> Any:
+    """Finds whose rows each leaf of the state holds, by how it grows when the tables do."""
+    tables = list(filter(is_shards, jax.tree.leaves(params, is_shards)))
+    growth = {table.table: rows for rows, table in enumerate(tables, start=1)}
+
+    def grown(table: Shards) -> Any:
+        rows, *row_shape = table.stored.shape
+        return jax.ShapeDtypeStruct((rows + growth[table.table], *row_shape), table.stored.dtype)
+
+    def plan(like: Any, larger: Any) -> Any:
+        if isinstance(like, Pending):
+            pending = jax.tree.map(plan, like, larger)
+            if is_shards(touched := pending.touched):
+                touched = Shards(touched.stored, touched.layout, touched.table, lists_rows=True)
+            return pending._replace(touched=touched)
+        if like.shape[:1] == larger.shape[:1]:
+            return like
+        table = tables[larger.shape[0] - like.shape[0] - 1]
+        return Shards(like, table.layout, table.table)
+
+    state = jax.eval_shape(optimizer.init, as_stored(params))
+    larger = jax.eval_shape(optimizer.init, map_shards(grown, params)) if tables else state
+    return jax.tree.map(plan, state, larger, is_leaf=lambda node: isinstance(node, Pending))
+
+
+def _type_of(leaf: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(np.shape(leaf), jax.typeof(leaf).dtype)
+
+
+def _fresh(tree: Any) -> Any:
+    """New buffers of a definite type: a weak one would change in the first step and recompile."""
+    return jax.tree.map(lambda leaf: jnp.array(leaf, jax.typeof(leaf).dtype), tree)

@@ -1,0 +1,88 @@
+"""A trainer's compiled programs. Those that return a state consume the one they are given."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxkv.optim._finite import all_finite
+from jaxkv.sparse._evaluate import call_on_views
+from jaxkv.sparse._row_sparse import is_row_sparse
+from jaxkv.store._compression import Compression
+from jaxkv.train import _update
+from jaxkv.train._batches import spread
+from jaxkv.train._given_gradients import total
+from jaxkv.train._gradients import Objective, Outcome
+from jaxkv.train._shards import as_views
+from jaxkv.train._state import TrainState
+
+Stepped = tuple[TrainState, dict[str, Any]]
+
+
+class Programs:
+    """Holds the programs, so that each is compiled once for a trainer.
+
+    Attributes:
+        met_sparse: Whether any program has been traced with a sparse gradient.
+    """
+
+    def __init__(
+        self,
+        objective: Objective,
+        optimizer: optax.GradientTransformation,
+        compression: Compression | None,
+    ) -> None:
+        self._objective, self._optimizer, self._compression = objective, optimizer, compression
+        self._mesh = objective.mesh
+        self.met_sparse = False
+        self.step = jax.jit(self._step, donate_argnums=0)
+        self.apply_sum = jax.jit(self._apply_sum, donate_argnums=0)
+        self.apply_stacked = jax.jit(self._apply_stacked, donate_argnums=0)
+        self.conclude = jax.jit(self._conclude, donate_argnums=0)
+        self.gradients_of_parts = jax.jit(self._gradients_of_parts)
+        self.call = jax.jit(self._call, static_argnums=0)
+
+    def _step(self, state: TrainState, batch: Any) -> Stepped:
+        if self._compression is None:
+            return self._conclude(state, *self._objective.of_whole_batch(state, batch))
+        stacked, outcome = self._objective.of_each_part(state, batch)
+        state, grads = self._sum_over_devices(state, stacked, outcome.finite)
+        return self._conclude(state, _update.divided(grads, self._mesh.size), outcome)
+
+    def _apply_sum(self, state: TrainState, parts: list[Any], batch_size: jax.Array) -> TrainState:
+        grads = total(_update.divided(parts, batch_size))
+        return self._conclude(state, grads, None, all_finite(grads))[0]
+
+    def _apply_stacked(self, state: TrainState, stacked: Any, batch_size: jax.Array) -> TrainState:
+        finite = jnp.all(jax.vmap(all_finite, axis_size=self._mesh.size)(stacked))
+        state, grads = self._sum_over_devices(state, stacked, finite)
+        return self._conclude(state, _update.divided(grads, batch_size), None, finite)[0]
+
+    def _conclude(
+        self, state: TrainState, grads: Any, outcome: Outcome | None, finite: Any = None
+    ) -> Stepped:
+        """With no `grads` the weights stay; with no `outcome` there was no call of the loss."""
+        metrics: dict[str, Any] = {}
+        if outcome is not None:
+            finite = outcome.finite
+            state, metrics = _update.record(state, outcome)
+        if grads is not None:
+            self.met_sparse |= any(map(is_row_sparse, jax.tree.leaves(grads, is_row_sparse)))
+            state = _update.step_weights(state, grads, finite, self._optimizer, self._mesh)
+        return _update.finished(state, finite, self._mesh), metrics
+
+    def _gradients_of_parts(self, state: TrainState, batch: Any) -> tuple[list[Any], Outcome]:
+        """Each device's share of the mean gradient."""
+        stacked, outcome = self._objective.of_each_part(state, batch)
+        parts = [jax.tree.map(lambda x, i=i: x[i], stacked) for i in range(self._mesh.size)]
+        return _update.divided(parts, self._mesh.size), outcome
+
+    def _call(self, fun: Any, state: TrainState, batch: Any) -> Any:
+        views, batch = as_views(state.stored_params, self._mesh), spread(batch, self._mesh)
+        return call_on_views(lambda params: fun(state.skeleton.fill(params), batch), views)
+
+    def _sum_over_devices(
+        self, state: TrainState, stacked: Any, finite: jax.Array
+    ) -> tuple[TrainState, Any]:
+        return _update.sum_over_devices(state, stacked, finite, self._compression, self._mesh)

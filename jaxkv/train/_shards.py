@@ -1,0 +1,100 @@
+"""The sharded leaves of a trainer's state."""
+
+import dataclasses
+from typing import Any, Self
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from jaxkv.store._layout import RowLayout, ShardedTable
+from jaxkv.train._checkpoint_protocol import HostLeaf, Portable
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Shards(Portable):
+    """A table, or a part of its optimizer state, as `layout` stores it.
+
+    Attributes:
+        stored: The shards, one after another.
+        layout: Where each row is.
+        table: The name of the parameter that this belongs to.
+        lists_rows: Whether `stored` is a list of places in the table, and not itself by row.
+    """
+
+    stored: Any
+    layout: RowLayout = dataclasses.field(metadata={"static": True})
+    table: str = dataclasses.field(metadata={"static": True})
+    lists_rows: bool = dataclasses.field(default=False, metadata={"static": True})
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of the table itself."""
+        return (self.layout.num_rows, *self.stored.shape[1:])
+
+    def to_host(self) -> np.ndarray:
+        """The table, in the order of its ids."""
+        if self.lists_rows:
+            return self.layout.ids(np.asarray(self.stored)[: self.layout.num_rows])
+        return self.layout.to_host(self.stored)
+
+    def from_host(self, table: np.ndarray, mesh: Mesh | None = None) -> Self:
+        """These shards with other contents."""
+        if self.lists_rows:
+            places = np.zeros(self.stored.shape, self.stored.dtype)
+            places[: len(table)] = self.layout.places(table)
+            stored = jax.device_put(places, self.stored.sharding)
+        else:
+            stored = self.layout.from_host(table, mesh or self.stored.sharding.mesh)
+        return dataclasses.replace(self, stored=stored)
+
+    def to_portable(self) -> Any:
+        return _WholeTable(self)
+
+    def from_portable(self, tree: Any) -> Self:
+        return tree
+
+
+class _WholeTable(HostLeaf):
+    def __init__(self, shards: Shards) -> None:
+        self._shards = shards
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._shards.shape
+
+    @property
+    def dtype(self) -> Any:
+        return self._shards.stored.dtype
+
+    def to_host(self) -> np.ndarray:
+        return self._shards.to_host()
+
+    def from_host(self, saved: np.ndarray) -> Shards:
+        return self._shards.from_host(saved)
+
+
+def is_shards(node: Any) -> bool:
+    """An `is_leaf` that keeps tree functions out of `Shards`."""
+    return isinstance(node, Shards)
+
+
+def map_shards(function: Any, tree: Any) -> Any:
+    """Applies `function` to the `Shards` in a tree, and leaves all else."""
+    return jax.tree.map(lambda x: function(x) if is_shards(x) else x, tree, is_leaf=is_shards)
+
+
+def as_stored(tree: Any) -> Any:
+    """The tree of plain arrays that an optimizer works on."""
+    return map_shards(lambda shards: shards.stored, tree)
+
+
+def as_views(tree: Any, mesh: Mesh) -> Any:
+    """The tree that serves a function's lookups."""
+    return map_shards(lambda shards: ShardedTable(shards.stored, shards.layout, mesh), tree)
+
+
+def like_shards(stored: Any, like: Any) -> Any:
+    """The inverse of `as_stored(like)`, for new contents."""
+    return jax.tree.structure(like).unflatten(jax.tree.leaves(stored))

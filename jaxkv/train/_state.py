@@ -1,0 +1,156 @@
+"""The state of a training run."""
+
+import dataclasses
+from typing import Any, Self
+
+import jax
+import numpy as np
+
+from jaxkv.sparse._trace import differentiable
+from jaxkv.store._kvstore import KVStore
+from jaxkv.store._layout import split
+from jaxkv.train._checkpoint_protocol import HostLeaf, Portable
+from jaxkv.train._shards import is_shards
+
+PARAMS_KEY = "params"
+
+
+@dataclasses.dataclass(frozen=True)
+class Skeleton:
+    """The parameters' tree, and its leaves that are not arrays, such as a model's functions."""
+
+    structure: Any
+    others: tuple[Any, ...]
+
+    @classmethod
+    def strip(cls, params: Any) -> tuple["Skeleton", Any]:
+        """Returns the skeleton, and the parameters with None for all but their arrays."""
+        leaves, structure = jax.tree.flatten(params)
+        pairs = list(zip(leaves, differentiable(leaves), strict=True))
+        skeleton = cls(structure, tuple(None if is_array else x for x, is_array in pairs))
+        return skeleton, structure.unflatten(x if is_array else None for x, is_array in pairs)
+
+    def fill(self, arrays: Any) -> Any:
+        """The inverse of `strip`."""
+        pairs = zip(self.structure.flatten_up_to(arrays), self.others, strict=True)
+        return self.structure.unflatten(array if other is None else other for array, other in pairs)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, repr=False)
+class TrainState(Portable):
+    """All that changes while training. Read the weights with `Trainer.params`.
+
+    Attributes:
+        step: The number of steps taken, not counting skipped ones.
+        model_state: What the loss function last returned under that name, or None.
+        loss_scale: The present `DynamicLossScale`, or None.
+        kvstore: The store, if it holds the weights or is a custom one; otherwise None.
+    """
+
+    step: jax.Array
+    model_state: Any
+    loss_scale: Any
+    kvstore: Any
+    key: Any
+    stored_params: Any
+    stored_opt_state: Any
+    # What compression has yet to send, by parameter name, with a first axis over the devices.
+    residuals: dict[str, jax.Array] | None
+    skeleton: Skeleton = dataclasses.field(metadata={"static": True})
+    # With `shard=True`, every leaf is split until a first gradient shows which are tables.
+    awaits_gradient: bool = dataclasses.field(metadata={"static": True})
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with some fields changed."""
+        return dataclasses.replace(self, **changes)
+
+    def opened(self) -> Self:
+        """This state with the weights and their optimizer state taken out of a built-in store."""
+        if type(self.kvstore) is not KVStore:
+            return self
+        params, opt_state = self.kvstore._held(PARAMS_KEY)
+        return self.replace(kvstore=None, stored_params=params, stored_opt_state=opt_state)
+
+    def moved_into(self, store: KVStore) -> Self:
+        """The inverse of `opened`."""
+        store = store._holding(PARAMS_KEY, self.stored_params, self.stored_opt_state)
+        return self.replace(kvstore=store, stored_params=None, stored_opt_state=None)
+
+    def to_portable(self) -> Any:
+        state = self.opened()
+        if state.stored_opt_state is None and jax.tree.leaves(state.kvstore) == [state.kvstore]:
+            raise TypeError(
+                f"The optimizer's state is inside a {type(state.kvstore).__name__}, which is not "
+                "a pytree and cannot be saved. Register it as one, or use update_on_kvstore=False."
+            )
+        names = [] if state.residuals is None else list(shapes_by_name(state.stored_params))
+        return {
+            "step": state.step,
+            "params": state.stored_params,
+            "opt_state": state.stored_opt_state,
+            "model_state": state.model_state,
+            "key": state.key,
+            "loss_scale": state.loss_scale,
+            "kvstore": state.kvstore,
+            "residuals": {name: _Residual(state, name) for name in names},
+        }
+
+    def from_portable(self, tree: Any) -> Self:
+        residuals = {name: value for name, value in tree["residuals"].items() if value is not None}
+        state = self.replace(
+            **{
+                name: tree[name] for name in ("step", "model_state", "key", "loss_scale", "kvstore")
+            },
+            stored_params=tree["params"],
+            stored_opt_state=tree["opt_state"],
+            residuals=None if self.residuals is None else residuals,
+        )
+        return state.moved_into(self.kvstore) if type(self.kvstore) is KVStore else state
+
+    def __repr__(self) -> str:
+        consumed = getattr(self.step, "is_deleted", lambda: False)()
+        progress = "consumed" if consumed else f"step={self.step}"
+        return f"TrainState({progress}, params={shapes_by_name(self.opened().stored_params)})"
+
+
+def shapes_by_name(tree: Any) -> dict[str, tuple[int, ...]]:
+    """The shape of each array or sharded table in a tree."""
+    named = jax.tree.leaves_with_path(tree, is_shards)
+    return {jax.tree_util.keystr(path): getattr(leaf, "shape", ()) for path, leaf in named}
+
+
+class _Residual(HostLeaf):
+    """Saved as an empty array until compression has met a dense gradient of the parameter."""
+
+    any_shape = True
+    optional = True
+
+    def __init__(self, state: TrainState, name: str) -> None:
+        self._value = (state.residuals or {}).get(name, np.zeros(0, np.float32))
+        self._mesh = state.step.sharding.mesh  # type: ignore[attr-defined]
+        self._weight_shape = shapes_by_name(state.stored_params)[name]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._value.shape
+
+    @property
+    def dtype(self) -> Any:
+        return self._value.dtype
+
+    def to_host(self) -> np.ndarray:
+        return np.asarray(self._value)
+
+    def from_host(self, saved: np.ndarray) -> Any:
+        if saved.size == 0:
+            return None
+        if len(saved) != self._mesh.size:  # Gradients are averaged, so the mean is what is owed.
+            saved = np.repeat(saved.mean(axis=0, keepdims=True), self._mesh.size, axis=0)
+        new_rows = [
+            (0, want - have) for want, have in zip(self._weight_shape, saved.shape[1:], strict=True)
+        ]
+        return jax.device_put(np.pad(saved, [(0, 0), *new_rows]), split(self._mesh))
+
+    def missing(self) -> Any:
+        return None

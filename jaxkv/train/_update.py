@@ -1,0 +1,126 @@
+"""From gradients to the next state. All of this runs inside `jit`."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+from jax.sharding import Mesh
+
+from jaxkv.optim._apply import apply_updates
+from jaxkv.optim._finite import update_if
+from jaxkv.optim._trees import check_gradient, is_gradient_leaf, map_gradients
+from jaxkv.sparse._row_sparse import is_row_sparse
+from jaxkv.sparse._rows import sum_dtype
+from jaxkv.store._compression import Compression
+from jaxkv.store._layout import replicated, split
+from jaxkv.store._reduce import allreduce
+from jaxkv.train._gradients import Outcome
+from jaxkv.train._placement import shardings_of
+from jaxkv.train._shards import as_stored, is_shards, like_shards
+from jaxkv.train._state import TrainState
+
+
+def divided(grads: Any, divisor: Any) -> Any:
+    """Divides gradients in float32 or wider, where small ones cannot underflow."""
+    return map_gradients(lambda grad: grad.astype(sum_dtype(grad.dtype)) / divisor, grads)
+
+
+def sum_over_devices(
+    state: TrainState, stacked: Any, finite: jax.Array, compression: Compression | None, mesh: Mesh
+) -> tuple[TrainState, Any]:
+    """Sums one gradient from each device. The residuals change only if `finite`."""
+    (axis,) = mesh.axis_names
+    residuals = dict(state.residuals or {})
+
+    def on_each_device(function: Any, out_specs: Any) -> Any:
+        specs = split(mesh).spec
+        return jax.shard_map(
+            function, mesh=mesh, in_specs=specs, out_specs=out_specs, check_vma=False
+        )
+
+    def exact_sum(grad: Any) -> Any:
+        return allreduce(jax.tree.map(lambda x: x[0], grad), axis)
+
+    def exchange(grad: jax.Array, residual: jax.Array) -> tuple[jax.Array, jax.Array]:
+        assert compression is not None
+        total, residual = compression.allreduce(grad[0], residual[0], axis)
+        return total, residual[None]
+
+    def total(path: Any, grad: Any) -> Any:
+        if compression is None or is_row_sparse(grad):
+            return on_each_device(exact_sum, replicated(mesh).spec)(grad)
+        name = jax.tree_util.keystr(path)
+        old = residuals.get(name, jnp.zeros(grad.shape, jnp.float32))
+        grad, new = on_each_device(exchange, (replicated(mesh).spec, split(mesh).spec))(grad, old)
+        residuals[name] = jnp.where(finite, new, old)
+        return grad
+
+    grads = jax.tree.map_with_path(total, stacked, is_leaf=is_row_sparse)
+    return state.replace(residuals=None if compression is None else residuals), grads
+
+
+def step_weights(
+    state: TrainState,
+    grads: Any,
+    finite: jax.Array,
+    optimizer: optax.GradientTransformation,
+    mesh: Mesh,
+) -> TrainState:
+    """Applies the optimizer if `finite`."""
+    row_ids = {}
+
+    def as_stored_gradient(path: Any, grad: Any, weight: Any) -> Any:
+        if grad is None:
+            return None
+        name = jax.tree_util.keystr(path)
+        like = jax.ShapeDtypeStruct(weight.shape, as_stored(weight).dtype)
+        check_gradient(name, grad, like)
+        if is_shards(weight):
+            row_ids[name] = weight.layout.ids
+            grad = weight.layout.stored_gradient(grad)
+        if mesh.size == 1:
+            return grad
+        # Left split, rows would be added to a table of zeros on each device and the tables summed.
+        by_row = is_shards(weight) and not is_row_sparse(grad)
+        return lax.with_sharding_constraint(grad, split(mesh) if by_row else replicated(mesh))
+
+    grads = jax.tree.map_with_path(
+        as_stored_gradient, grads, state.stored_params, is_leaf=is_gradient_leaf
+    )
+    params, update = as_stored(state.stored_params), optax.with_extra_args_support(optimizer).update
+    updates, opt_state = update_if(
+        finite,
+        lambda opt_state: update(
+            grads, opt_state, params, **({"row_ids": row_ids} if row_ids else {})
+        ),
+        as_stored(state.stored_opt_state),
+    )
+    return state.replace(
+        stored_params=like_shards(apply_updates(params, updates), state.stored_params),
+        stored_opt_state=like_shards(opt_state, state.stored_opt_state),
+    )
+
+
+def record(state: TrainState, outcome: Outcome) -> tuple[TrainState, dict[str, Any]]:
+    """Moves on all that a step changes besides the weights and the count, and gives its metrics."""
+    finite = outcome.finite
+    state = state.replace(
+        model_state=jax.tree.map(
+            lambda new, old: lax.select(finite, new, old), outcome.model_state, state.model_state
+        ),
+        loss_scale=None if state.loss_scale is None else state.loss_scale.adjust(finite),
+    )
+    return state, {**outcome.metrics, "skipped": ~finite}
+
+
+def finished(state: TrainState, finite: jax.Array, mesh: Mesh) -> TrainState:
+    """Counts the step, and keeps each array where it was, so that it is updated in place."""
+    state = state.replace(step=jnp.where(finite, optax.safe_increment(state.step), state.step))
+    if mesh.size == 1:
+        return state
+    residuals = jax.tree.map(lambda _: split(mesh), state.residuals)
+    return lax.with_sharding_constraint(
+        state, shardings_of(state, mesh).replace(residuals=residuals)
+    )
