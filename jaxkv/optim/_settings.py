@@ -104,7 +104,9 @@ def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
 
 def check_number(name: str, value: Any, allowed: Range) -> None:
     """Refuses anything but a scalar in a range. A traced value is checked only for its type."""
-    if not isinstance(value, ArrayLike) or jnp.ndim(value) != 0 or jnp.iscomplexobj(value):
+    # Python 3.11 does not find a tracer to be an instance of the union `ArrayLike`.
+    is_numeric = isinstance(value, jax.core.Tracer | ArrayLike)
+    if not is_numeric or jnp.ndim(value) != 0 or jnp.iscomplexobj(value):
         raise TypeError(f"{name} must be {allowed.description}, but got {value!r}.")
     dtype = getattr(value, "dtype", np.float32)
     if sum_dtype(dtype) != dtype:
