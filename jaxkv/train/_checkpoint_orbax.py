@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import errno
 import functools
+import importlib
 import os
 import re
+import sys
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
@@ -49,12 +52,9 @@ def write(data: Path, contents: Sequence[np.ndarray]) -> None:
     try:
         _handler().save(_orbax_path(data), args=ocp.args.PyTreeSave(items, save_args=options))
     except ValueError as error:
-        # TensorStore reports a failed system call as a ValueError that quotes its code.
-        match = re.search(r"os_error_code='(\w+)'", str(error))
-        if match is None:
-            raise
-        code = int(match[1]) if match[1].isdigit() else getattr(errno, match[1], errno.EIO)
-        raise OSError(code, os.strerror(code)) from error
+        if code := _error_code(error):
+            raise OSError(code, os.strerror(code)) from error
+        raise
 
 
 def read(path: Path, index: Index) -> dict[str, np.ndarray]:
@@ -65,9 +65,11 @@ def read(path: Path, index: Index) -> dict[str, np.ndarray]:
             items = _handler().restore(
                 _orbax_path(path / index.data), args=_orbax().args.PyTreeRestore()
             )
-        except (MemoryError, PermissionError):
+        except MemoryError:
             raise
         except Exception as error:  # Orbax raises many types for bad files, even plain Exception.
+            if (code := _error_code(error)) and code != errno.ENOENT:
+                raise OSError(code, f"Could not read {path}: {os.strerror(code)}") from error
             raise DamagedCheckpointError.at(path, f"Orbax cannot read {index.data}") from error
     arrays = {}
     for number, (name, entry) in enumerate(index.arrays.items()):
@@ -79,15 +81,30 @@ def read(path: Path, index: Index) -> dict[str, np.ndarray]:
     return arrays
 
 
+def _error_code(error: BaseException | None) -> int | None:
+    """Returns the errno behind an error. TensorStore only quotes it, in a ValueError."""
+    if error is None:
+        return None
+    if isinstance(error, OSError):
+        return error.errno
+    if match := re.search(r"os_error_code='(\w+)'", str(error)):
+        return int(match[1]) if match[1].isdigit() else getattr(errno, match[1], errno.EIO)
+    return _error_code(error.__cause__)
+
+
 def _orbax() -> ModuleType:
     try:
-        import orbax.checkpoint
+        if "orbax.checkpoint" not in sys.modules:
+            with warnings.catch_warnings():
+                # Orbax's import uses names that JAX has deprecated, which no caller can mend.
+                warnings.filterwarnings("ignore", category=DeprecationWarning, module=r"orbax\.")
+                importlib.import_module("orbax.checkpoint")
+        return importlib.import_module("orbax.checkpoint")
     except ImportError as error:
         raise ImportError(
             "jaxkv.save and jaxkv.restore need Orbax. Install the extra `checkpoint`: "
             "pip install 'jaxkv[checkpoint]'"
         ) from error
-    return orbax.checkpoint
 
 
 def _orbax_path(path: Path) -> Any:
