@@ -1,6 +1,6 @@
 """Averaging several gradients into one step."""
 
-import collections
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -15,6 +15,10 @@ from jaxkv.sparse._row_sparse import RowSparse, from_merged, is_row_sparse, list
 from jaxkv.sparse._rows import add_rows, put_rows, sum_dtype, take_rows
 
 _LEAST_ROOM = 4096  # Rows. This many cost little, and cover small batches of any sizes.
+# The most entries that a RowSparse gradient has been traced with, by path and shape. A step needs
+# room for batches that other compiled functions added, and these may have been traced with another
+# copy of the transformation, such as `optax.inject_hyperparams` makes. It affects only padding.
+_MOST_ENTRIES: dict[tuple[str, tuple[int, ...]], int] = {}
 
 
 class Pending(NamedTuple):
@@ -52,7 +56,7 @@ class AccumulateState(NamedTuple):
 
 @factory
 def accumulate(
-    optimizer: optax.GradientTransformation, every: int, *, max_entries: int = 0
+    optimizer: optax.GradientTransformation, every: int, *, max_entries: int | None = None
 ) -> optax.GradientTransformation:
     """Steps `optimizer` once in `every` calls, on the mean of their gradients.
 
@@ -63,24 +67,32 @@ def accumulate(
         optimizer: The optimizer.
         every: How many gradients make one step.
         max_entries: The most entries that one RowSparse gradient will have. Updates have a static
-            size, by default set by the largest gradient that this transformation has been traced
-            with. So this is needed only if a call is compiled for a small batch before any larger
-            one is seen, and later ends a step that holds larger ones. If the rows do not fit, the
-            step's gradient is NaN, so that none is lost silently.
+            size, by default set by the largest gradient traced so far for that parameter. So this
+            is needed only if a call is compiled for a small batch before any larger one is seen,
+            and later ends a step that holds larger ones. If the rows do not fit, the step's
+            gradient is NaN, so that none is lost silently.
     """
-    check_count("every", every, least=1)
-    check_count("max_entries", max_entries, least=0)
+    _check_size("every", every)
+    if max_entries is not None:
+        _check_size("max_entries", max_entries)
     inner = optax.with_extra_args_support(optimizer)
-    most_entries: dict[Any, int] = collections.defaultdict(lambda: max_entries)
+    seen_dense: set[tuple[str, tuple[int, ...]]] = set()
 
     def init(params: Any) -> AccumulateState:
         pending = jax.tree.map(lambda p: _empty(p) if _trees.is_trainable(p) else None, params)
         return AccumulateState(jnp.int32(0), pending, inner.init(params))
 
     def room_for(path: Any, grad: Any) -> int:
-        size = grad.values.shape[0] if is_row_sparse(grad) else (*jnp.shape(grad), 1)[0]
-        most_entries[path] = max(most_entries[path], size)
-        return max(every * most_entries[path], _LEAST_ROOM)
+        """How many rows a step that ends with `grad` may have touched."""
+        shape = grad.shape if is_row_sparse(grad) else jnp.shape(grad)
+        key = jax.tree_util.keystr(path), shape
+        if is_row_sparse(grad):
+            _MOST_ENTRIES[key] = max(_MOST_ENTRIES.get(key, 0), grad.values.shape[0])
+        else:
+            seen_dense.add(key)
+        if key in seen_dense:
+            return math.prod(shape[:1])
+        return max(every * (max_entries or 0), every * _MOST_ENTRIES[key], _LEAST_ROOM)
 
     def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
         named_grads, structure = jax.tree.flatten_with_path(grads, _trees.is_gradient_leaf)
@@ -106,7 +118,7 @@ def accumulate(
             updates, inner_state = inner.update(
                 structure.unflatten(means), carried[1], params, **extra
             )
-            return updates, (pending, inner_state)
+            return updates, (pending, jax.tree.map(_typed_like, inner_state, carried[1]))
 
         is_due = state.mini_step + 1 >= every
         updates, (pending, inner_state) = update_if(is_due, step, (pending, state.inner_state))
@@ -114,6 +126,20 @@ def accumulate(
         return updates, AccumulateState(mini_step, structure.unflatten(pending), inner_state)
 
     return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _check_size(name: str, value: Any) -> None:
+    if isinstance(value, jax.Array):
+        raise TypeError(
+            f"{name} sets the size of the updates, so it must be a Python integer and not an "
+            f"array. With optax.inject_hyperparams, list {name!r} in static_args."
+        )
+    check_count(name, value, least=1)
+
+
+def _typed_like(new: Any, old: Any) -> Any:
+    """Undoes the widening of a stock optimizer's narrow state by the float32 mean."""
+    return new.astype(jnp.result_type(old)) if _trees.is_trainable(old) else new
 
 
 def _empty(weight: Any) -> Pending:

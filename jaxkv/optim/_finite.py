@@ -11,6 +11,7 @@ from jax import lax
 from jaxkv.optim._factory import factory
 from jaxkv.optim._settings import check_count
 from jaxkv.optim._trees import gradient_leaves
+from jaxkv.sparse._ids import is_traced
 from jaxkv.sparse._row_sparse import entries, is_row_sparse
 from jaxkv.sparse._rows import per_row
 
@@ -34,6 +35,9 @@ def update_if(
 
     This is a `cond`, since XLA would copy every table of the state to serve a `where`.
     """
+    if not is_traced(condition):  # Outside `jit`, a `cond` would be compiled anew at every call.
+        updates, new_state = update(state)
+        return (updates, new_state) if condition else (jax.tree.map(jnp.zeros_like, updates), state)
     traced = jax.jit(update)  # Both branches call it, and share one trace.
 
     def rest(state: Any) -> tuple[Any, Any]:

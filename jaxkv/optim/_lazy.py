@@ -11,7 +11,7 @@ from jaxkv.optim import _trees
 from jaxkv.optim._factory import factory
 from jaxkv.optim._row_mixing import find_row_mixing
 from jaxkv.sparse._row_sparse import RowSparse, is_row_sparse, merge_entries
-from jaxkv.sparse._rows import put_rows, sum_dtype, take_rows, widen
+from jaxkv.sparse._rows import per_row, put_rows, sum_dtype, take_rows, widen
 
 _DELAYING_STATES = (optax.MultiStepsState, optax.ApplyEvery)
 _FIRST_MARKER = 1_000_003
@@ -25,61 +25,108 @@ def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformation:
     transformation runs in float32 or wider, and narrow weights are rounded to nearest.
 
     `init` refuses a transformation that mixes rows, such as `optax.lamb`, `optax.adafactor` or
-    clipping by a norm, and one that holds gradients back, such as `optax.MultiSteps`.
+    clipping by a norm, and one that holds gradients back, such as `optax.MultiSteps`. The
+    transformation sees arrays of the touched rows, so it must not go by the number of rows.
     """
     owners_of_state = functools.cache(functools.partial(_owners_of_state, tx))
 
-    def owners(tree: Any) -> tuple[int | None, ...]:
-        leaves, structure = jax.tree.flatten(_trees.like_params(tree))
-        types = (jax.ShapeDtypeStruct(jnp.shape(x), sum_dtype(jnp.result_type(x))) for x in leaves)
+    def owners(weights: Any) -> tuple[int | None, ...]:
+        leaves, structure = jax.tree.flatten(weights)
+        types = (jax.ShapeDtypeStruct(x.shape, sum_dtype(x.dtype)) for x in leaves)
         return owners_of_state(structure, tuple(types))
 
     def init(params: Any) -> Any:
-        owners(params)
-        return tx.init(jax.tree.map(lambda weight: widen(jnp.asarray(weight)), params))
+        weights = jax.tree.map(lambda p: _wide(p) if _trees.is_trainable(p) else None, params)
+        owners(weights)
+        return tx.init(weights)
 
     def update(grads: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
-        named_grads, structure = jax.tree.flatten_with_path(grads, is_row_sparse)
-        leaves = [grad for _, grad in named_grads]
-        merged = {i: merge_entries(grad) for i, grad in enumerate(leaves) if is_row_sparse(grad)}
-
-        def rows_of(leaf: int | None, table: Any) -> Any:
-            if leaf not in merged:
-                return table
-            if table.shape[0] != leaves[leaf].shape[0]:
-                raise ValueError(
-                    f"A gradient has {leaves[leaf].shape[0]} rows, but its state has "
-                    f"{table.shape[0]}. Call `init` on the weights that are being trained."
-                )
-            return take_rows(table, merged[leaf][0].ids)
-
+        named_grads, outer = jax.tree.flatten_with_path(grads, _trees.is_gradient_leaf)
+        weights = [None] * outer.num_leaves
         if params is not None:
-            weights = _trees.aligned_leaves(structure, params, "the parameters have")
+            weights = _trees.aligned_leaves(outer, params, "the parameters have")
             for (path, grad), weight in zip(named_grads, weights, strict=True):
-                _trees.check_gradient(jax.tree_util.keystr(path), grad, weight)
-            params = structure.unflatten(
-                widen(jnp.asarray(rows_of(i, w))) for i, w in enumerate(weights)
-            )
-        tables, state_structure = jax.tree.flatten(state)
-        owned = list(zip(owners(grads), tables, strict=True))
-        changes, new_state = tx.update(
-            structure.unflatten(
-                merged[i][1] if i in merged else widen(jnp.asarray(grad))
-                for i, grad in enumerate(leaves)
-            ),
-            state_structure.unflatten(rows_of(leaf, table) for leaf, table in owned),
-            params,
+                if _trees.has_gradient(grad):
+                    _trees.check_gradient(jax.tree_util.keystr(path), grad, weight)
+        trained = [i for i, (_, grad) in enumerate(named_grads) if _trees.has_gradient(grad)]
+        leaves = _trees.gradient_leaves(grads)
+        structure = jax.tree.structure(
+            outer.unflatten(0 if _trees.has_gradient(grad) else None for _, grad in named_grads)
         )
-        updates = structure.unflatten(
-            RowSparse(merged[i][0].ids, change, leaves[i].shape) if i in merged else change
-            for i, change in enumerate(structure.flatten_up_to(changes))
+        changes, state = _step(
+            tx,
+            structure,
+            leaves,
+            None if params is None else [weights[i] for i in trained],
+            state,
+            owners(_trees.like_params(structure.unflatten(leaves))),
         )
-        return updates, state_structure.unflatten(
-            put_rows(table, merged[leaf][0].ids, new) if leaf in merged else new
-            for (leaf, table), new in zip(owned, jax.tree.leaves(new_state), strict=True)
-        )
+        change_of = dict(zip(trained, changes, strict=True))
+        return outer.unflatten(
+            change_of[i] if i in change_of else _no_change(grad, weights[i])
+            for i, (_, grad) in enumerate(named_grads)
+        ), state
 
     return optax.GradientTransformation(init, update)
+
+
+def _step(
+    tx: optax.GradientTransformation,
+    structure: Any,
+    grads: list[Any],
+    weights: list[Any] | None,
+    state: Any,
+    owners: tuple[int | None, ...],
+) -> tuple[list[Any], Any]:
+    """Reads the touched rows, steps them as dense arrays, and writes their state back."""
+    merged = {i: merge_entries(grad) for i, grad in enumerate(grads) if is_row_sparse(grad)}
+    tables, state_structure = jax.tree.flatten(state)
+    if len(tables) != len(owners):
+        raise ValueError(
+            f"These gradients need a state of {len(owners)} arrays, but it has {len(tables)}. "
+            "Call `init` on the weights that are being trained, and give each a gradient."
+        )
+
+    def read(leaf: int | None, table: Any) -> Any:
+        if leaf not in merged:
+            return table
+        if table.shape[:1] != grads[leaf].shape[:1]:
+            raise ValueError(
+                f"A gradient has shape {grads[leaf].shape}, but its state has {table.shape}. "
+                "Call `init` on the weights that are being trained."
+            )
+        return take_rows(table, merged[leaf][0].ids)
+
+    def write(leaf: int | None, table: Any, old: Any, new: Any) -> Any:
+        if leaf not in merged:
+            return new
+        ids = merged[leaf][0].ids
+        # XLA copies the table unless what is written to it depends on what was read from it.
+        return put_rows(table, ids, jnp.where(per_row(ids < table.shape[0], new), new, old))
+
+    old_rows = list(map(read, owners, tables))
+    changes, new_state = tx.update(
+        structure.unflatten(merged[i][1] if i in merged else _wide(g) for i, g in enumerate(grads)),
+        state_structure.unflatten(old_rows),
+        None
+        if weights is None
+        else structure.unflatten(_wide(read(i, weight)) for i, weight in enumerate(weights)),
+    )
+    updates = [
+        RowSparse(merged[i][0].ids, change, grads[i].shape) if i in merged else change
+        for i, change in enumerate(structure.flatten_up_to(changes))
+    ]
+    new_rows = jax.tree.leaves(new_state)
+    return updates, state_structure.unflatten(map(write, owners, tables, old_rows, new_rows))
+
+
+def _wide(array: Any) -> jax.Array:
+    return widen(jnp.asarray(array))
+
+
+def _no_change(grad: Any, weight: Any) -> Any:
+    # Stock `apply_updates` can add zeros to an integer array, but not a `float0`.
+    return None if grad is None or weight is None else jnp.zeros_like(weight)
 
 
 def _owners_of_state(
@@ -109,4 +156,10 @@ def _owners_of_state(
             f"in `{operation}`. Use jaxkv's own lamb, lars or clip_by_global_norm, or keep it to "
             "the dense parameters with jaxkv.partition."
         )
-    return tuple(leaf_by_marker.get((*leaf.shape, 0)[0]) for leaf in jax.tree.leaves(state))
+    shapes = [leaf.shape for leaf in jax.tree.leaves(state)]
+    if any(size in leaf_by_marker for shape in shapes for size in shape[1:]):
+        raise ValueError(
+            "jaxkv.lazy needs state whose first axis is the rows, but this transformation has them "
+            "on another axis. Keep it to the dense parameters with jaxkv.partition."
+        )
+    return tuple(leaf_by_marker.get((*shape, 0)[0]) for shape in shapes)

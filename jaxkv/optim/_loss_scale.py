@@ -11,6 +11,11 @@ from jaxkv.optim._trees import map_gradients
 from jaxkv.sparse._ids import is_traced
 from jaxkv.sparse._rows import sum_dtype, widen
 
+_FLOAT32 = jnp.finfo(jnp.float32)
+_SCALE = Range(
+    "a number above 0 that float32 can hold",
+    lambda x: float(_FLOAT32.tiny) <= x <= float(_FLOAT32.max),
+)
 _ABOVE_ONE = Range("a finite number above 1", lambda x: x > 1 and POSITIVE.contains(x))
 
 
@@ -47,7 +52,7 @@ class DynamicLossScale:
         for name, value in zip(
             ("min_loss_scale", "loss_scale", "max_loss_scale"), ordered, strict=True
         ):
-            check_number(name, value, POSITIVE)
+            check_number(name, value, _SCALE)
         check_number("factor", self.factor, _ABOVE_ONE)
         if not is_traced(ordered) and not ordered[0] <= ordered[1] <= ordered[2]:
             raise ValueError(

@@ -25,7 +25,7 @@ def global_norm(updates: Any) -> jax.Array:
     total = jnp.zeros((), jnp.float32)
     for leaf in gradient_leaves(updates):
         values = merge_entries(leaf)[1] if is_row_sparse(leaf) else widen(leaf)
-        total = total + jnp.sum(jnp.abs(values) ** 2)
+        total = total + jnp.sum((jnp.abs(values) * 1.0) ** 2)  # Integers would wrap.
     return safe_sqrt(total)
 
 
@@ -42,7 +42,7 @@ def clip_by_global_norm(max_norm: Number) -> optax.GradientTransformation:
         scale = jnp.where(norm <= max_norm, 1, safe_divide(max_norm, norm))
 
         def clip(leaf: Any) -> Any:
-            dtype = sum_dtype(leaf.dtype)
+            dtype = sum_dtype(jnp.result_type(leaf.dtype, float))
             return leaf.astype(dtype) * scale.astype(dtype)
 
         return map_gradients(clip, updates), state

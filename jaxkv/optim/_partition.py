@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Mapping
 from typing import Any
 
+import jax
 import optax
 
 from jaxkv.optim._factory import factory
@@ -25,14 +26,36 @@ def partition(
         mask_compatible_extra_args: As in optax.
     """
 
-    def using(tree: Any) -> optax.GradientTransformationExtraArgs:
-        labels = param_labels(tree) if is_function(param_labels) else param_labels
-        return optax.partition(
-            transforms, lambda _: labels, mask_compatible_extra_args=mask_compatible_extra_args
-        )
+    def labels_of(tree: Any) -> Any:
+        return param_labels(tree) if is_function(param_labels) else param_labels
+
+    def init(params: Any) -> Any:
+        labels = labels_of(params)
+        return optax.partition(transforms, lambda _: labels).init(params)
 
     def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
-        labelled = like_params(grads) if params is None else params
-        return using(labelled).update(grads, state, params, **extra)
+        like = like_params(grads)
+        labels = labels_of(like if params is None else params)
+        parts = transforms
+        if mask_compatible_extra_args:  # optax would compare them with the inside of a RowSparse.
+            structure = jax.tree.structure(like)
+            names = [name for name in extra if jax.tree.structure(extra[name]) == structure]
+            parts = {label: _masking(tx, names, labels, label) for label, tx in parts.items()}
+        return optax.partition(parts, lambda _: labels).update(grads, state, params, **extra)
 
-    return optax.GradientTransformationExtraArgs(lambda params: using(params).init(params), update)
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _masking(
+    tx: optax.GradientTransformation, names: list[str], labels: Any, own_label: Hashable
+) -> optax.GradientTransformation:
+    """`tx`, seeing only its own leaves of the extra arguments in `names`."""
+
+    def mask(label: Hashable, subtree: Any) -> Any:
+        return subtree if label == own_label else optax.MaskedNode()
+
+    def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
+        extra |= {name: jax.tree.map(mask, labels, extra[name]) for name in names}
+        return optax.with_extra_args_support(tx).update(grads, state, params, **extra)
+
+    return optax.GradientTransformationExtraArgs(tx.init, update)

@@ -45,7 +45,10 @@ def follow(master: jax.Array, weight: jax.Array) -> jax.Array:
 def representable_bound(bound: Number, dtype: DTypeLike) -> jax.Array:
     """The largest value of `dtype` within `bound`, so that rounding cannot cross it."""
     wide = jnp.asarray(bound, sum_dtype(dtype))
-    return _round(wide, dtype, jnp.floor) if is_narrow(dtype) else wide
+    if not is_narrow(dtype):
+        return wide
+    largest = jnp.where(jnp.isinf(wide), wide, float(jnp.finfo(dtype).max))
+    return _round(jnp.minimum(wide, largest), dtype, jnp.floor)
 
 
 def aim(weight: jax.Array, target: jax.Array, bound: jax.Array | None) -> jax.Array:
@@ -55,7 +58,7 @@ def aim(weight: jax.Array, target: jax.Array, bound: jax.Array | None) -> jax.Ar
         return update
     # The difference was rounded, so adding it back can overshoot by one place.
     fixed, landing = lax.stop_gradient((update, weight + update))
-    nudge = jnp.nextafter(fixed, -landing * jnp.inf) - fixed
+    nudge = jnp.nextafter(fixed, jnp.copysign(jnp.inf, -landing)) - fixed
     return update + jnp.where(jnp.abs(landing) > bound, nudge, 0)
 
 
@@ -64,6 +67,9 @@ def _round(x: jax.Array, dtype: DTypeLike, to_whole: Callable[[jax.Array], jax.A
     narrow = jnp.finfo(dtype)
     bits = lax.bitcast_convert_type(x, jnp.int32) & _EXPONENT_BITS
     power_of_two = lax.bitcast_convert_type(bits, jnp.float32)
-    finest = max(float(narrow.smallest_subnormal), float(jnp.finfo(jnp.float32).tiny))
-    unit = jnp.maximum(power_of_two * float(narrow.eps), finest)
-    return jnp.where(jnp.isfinite(x), to_whole(x / unit) * unit, x)
+    power_of_two = jnp.maximum(power_of_two, float(narrow.smallest_normal))
+    # The unit itself is never formed: for small bfloat16 values it is subnormal, and read as zero.
+    whole = to_whole(x / power_of_two * 2.0**narrow.nmant)
+    rounded = whole * float(narrow.eps) * power_of_two
+    rounded = jnp.where(jnp.abs(rounded) > float(narrow.max), jnp.copysign(jnp.inf, x), rounded)
+    return jnp.where(jnp.isfinite(x), rounded, x)

@@ -36,6 +36,8 @@ def find_row_mixing(jaxpr: core.Jaxpr, row_counts: Collection[int]) -> str | Non
             for atoms in (equation.invars, equation.outvars)
         )
         rows = {size for shape in inputs for size in shape if size in row_counts}
+        if name == "iota" and outputs[0][equation.params["dimension"]] in row_counts:
+            return name  # Row numbers would become positions in the batch.
         if rows and not (
             name in _KEEP_ROWS_APART and all(set(shape[:1]) == rows for shape in outputs)
         ):
