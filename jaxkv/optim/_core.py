@@ -183,6 +183,11 @@ def _settings_by_leaf(prefixes: Mapping[str, Any], grads: Any, params: Any) -> l
                 f"prefix of the parameters', {structure}. Give it the same keys and nesting."
             ) from error
         for value, subtree in zip(values, subtrees, strict=True):
+            if getattr(value, "ndim", 0):  # It would broadcast against the touched rows.
+                raise ValueError(
+                    f"A mask or multiplier holds an array of shape {value.shape}. Give one "
+                    "boolean or number for each whole leaf."
+                )
             for i in jax.tree.leaves(subtree):
                 settings[i][name] = value
     return settings

@@ -110,7 +110,11 @@ def ftrl(
     The weight is computed from `z`, which starts at zero, so a warm start is mostly forgotten
     when a row is first updated: a zero gradient sets it to zero. With `sparse_mode="dense"` or a
     dense gradient, that is every row at once. `keep_warm_start=True` starts `z` at the value that
-    gives the present weight. A step at a rate of zero changes nothing.
+    gives the present weight.
+
+    The rate scales the whole weight and not just its change, so a schedule that decays to zero
+    takes the weights to zero with it. Prefer a constant rate: `h` already slows the steps. A step
+    at a rate of exactly zero changes nothing.
 
     McMahan et al., "Ad click prediction: a view from the trenches", 2013.
     """

@@ -90,10 +90,29 @@ def check_setting(name: str, value: Any) -> None:
     """Refuses a value that the setting `name` cannot have."""
     if name in _CHOICES:
         check_choice(name, value, _CHOICES[name])
+    elif name in ("mu_dtype", "accumulator_dtype"):
+        _check_slot_type(name, value)
+    elif name == "seed":
+        _check_seed(value)
     elif name in _RANGES and not (
         (callable(value) and name in _MAY_BE_SCHEDULES) or (value is None and name in _MAY_BE_NONE)
     ):
         check_number(name, value, _RANGES[name])
+
+
+def _check_slot_type(name: str, value: Any) -> None:
+    try:
+        is_float = value is None or jnp.issubdtype(jnp.dtype(value), jnp.floating)
+    except TypeError:
+        is_float = False
+    if not is_float:
+        raise TypeError(f"{name} must be a float type such as jnp.bfloat16, but got {value!r}.")
+
+
+def _check_seed(value: Any) -> None:
+    is_scalar = isinstance(value, ArrayLike) and jnp.ndim(value) == 0
+    if not is_scalar or not jnp.issubdtype(getattr(value, "dtype", type(value)), jnp.integer):
+        raise TypeError(f"seed must be an integer, not a key or a float, but got {value!r}.")
 
 
 def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
