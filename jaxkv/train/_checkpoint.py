@@ -101,7 +101,7 @@ def _named_leaves(tree: Any) -> tuple[dict[str, HostLeaf], Callable[[Mapping[str
         )
         if len(children) != 1 or children[0][0]:
             parts = [visit(child, name + jax.tree_util.keystr(keys)) for keys, child in children]
-            return lambda values: structure.unflatten([part(values) for part in parts])
+            return lambda values: jax.tree.unflatten(structure, [part(values) for part in parts])
         leaf = as_host_leaf(node, name)
         if leaf is None:
             return lambda values: node

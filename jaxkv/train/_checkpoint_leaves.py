@@ -12,7 +12,7 @@ from jaxkv.train._checkpoint_index import Entry, checksum
 from jaxkv.train._checkpoint_placement import gather, place, weakly_typed
 from jaxkv.train._checkpoint_protocol import HostLeaf
 
-_NUMBER_KINDS = {
+_NUMBER_KINDS: dict[type, Any] = {
     bool: jnp.bool_,
     int: jnp.integer,
     float: jnp.floating,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import functools
 import importlib
+import itertools
 import os
 import re
 import sys
@@ -19,7 +20,8 @@ import numpy as np
 
 from jaxkv.train._checkpoint_index import DamagedCheckpointError, Index, checksum
 
-_CHUNK_BYTES = 64 * 2**20
+# Orbax's own chunks must divide an array evenly, so a prime number of rows would get a file each.
+_PIECE_BYTES = 64 * 2**20
 
 
 def local_path(path: str | os.PathLike[str]) -> Path:
@@ -43,14 +45,15 @@ def write(data: Path, contents: Sequence[np.ndarray]) -> None:
     """Stores arrays of bytes in the empty directory `data`."""
     if jax.process_index() != 0:  # There Orbax would write nothing and report success.
         raise RuntimeError("In a job of several processes, call jaxkv.save on process 0 only.")
-    # Orbax refuses empty arrays, and an empty tree.
-    items = {str(number): content for number, content in enumerate(contents) if content.size}
-    if not items:
+    items = {
+        _item_name(number, piece): content[start : start + _PIECE_BYTES]
+        for number, content in enumerate(contents)
+        for piece, start in enumerate(range(0, content.size, _PIECE_BYTES))
+    }
+    if not items:  # Orbax refuses an empty tree.
         return
-    ocp = _orbax()
-    options = dict.fromkeys(items, ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES))
     try:
-        _handler().save(_orbax_path(data), args=ocp.args.PyTreeSave(items, save_args=options))
+        _handler().save(_orbax_path(data), args=_orbax().args.PyTreeSave(items))
     except ValueError as error:
         if code := _error_code(error):
             raise OSError(code, os.strerror(code)) from error
@@ -73,12 +76,21 @@ def read(path: Path, index: Index) -> dict[str, np.ndarray]:
             raise DamagedCheckpointError.at(path, f"Orbax cannot read {index.data}") from error
     arrays = {}
     for number, (name, entry) in enumerate(index.arrays.items()):
-        content = np.zeros(0, np.uint8) if 0 in entry.shape else items.get(str(number))
+        pieces = [np.zeros(0, np.uint8)]
+        for piece in itertools.count():
+            if _item_name(number, piece) not in items:
+                break
+            pieces.append(items.pop(_item_name(number, piece)))
+        content = np.concatenate(pieces)
         # Orbax reads a lost file as zeros, without a word.
-        if not isinstance(content, np.ndarray) or checksum(content) != entry.crc32:
+        if checksum(content) != entry.crc32:
             raise DamagedCheckpointError.at(path, f"the array {name} fails its checksum")
         arrays[name] = entry.array(content)
     return arrays
+
+
+def _item_name(number: int, piece: int) -> str:
+    return f"{number}-{piece}"
 
 
 def _error_code(error: BaseException | None) -> int | None:
@@ -109,7 +121,7 @@ def _orbax() -> ModuleType:
 
 def _orbax_path(path: Path) -> Any:
     _orbax()  # etils comes with Orbax.
-    from etils import epath
+    from etils import epath  # type: ignore[import-untyped]
 
     return epath.Path(path)
 

@@ -76,6 +76,13 @@ def test_bare_leaves_and_trees_without_data(path, tree):
     assert_identical(restore(path, like=jax.tree.map(lambda x: x * 0, tree)), tree)
 
 
+def test_an_array_of_prime_length_is_stored_in_few_pieces(path, monkeypatch):
+    monkeypatch.setattr("jaxkv.train._checkpoint_orbax._PIECE_BYTES", 35)
+    save(path, np.arange(101, dtype=np.int32))
+    assert len(list(path.glob("*/*/c/*"))) == 12
+    assert restore(path, like=np.zeros(101, np.int32)).tolist() == list(range(101))
+
+
 def test_big_endian_values_are_kept(path):
     save(path, np.array([1, 2], ">i4"))
     assert restore(path, like=np.zeros(2, ">i4")).tolist() == [1, 2]
