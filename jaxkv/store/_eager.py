@@ -14,6 +14,7 @@ from jaxkv.store._reduce import sum_over_axis
 from jaxkv.store._update import Policy, Push, Record, apply_pushes, compiled_pushes, donating_pushes
 
 _AXIS = "devices"
+_constant = jax.jit(lambda: 0)
 
 
 def push_eagerly(
@@ -27,7 +28,7 @@ def push_eagerly(
     by_place: dict[Sharding, list[tuple[Push, Record, list[Any]]]] = {}
     for key, parts in values.items():
         push, record = Push(key), records[key]
-        if use_collectives and (devices := _one_device_each(parts)):
+        if use_collectives and (devices := _one_device_each(parts)) and not _is_tracing():
             if policy.compression is None or record.residual is None:
                 parts = [_sum_across(devices, parts, _place_of(record.value))]
             elif len(record.residual) == len(parts):
@@ -45,7 +46,7 @@ def push_eagerly(
     else:
         run = compiled_pushes if policy.updater is None else apply_pushes
     return {
-        push.key: record
+        push.key: _split_as(records[push.key].value, record)
         for call in calls
         for push, record in zip(call[0], run(policy, *call), strict=True)
     }
@@ -86,6 +87,18 @@ def _moved(values: list[Any], place: Sharding) -> list[Any]:
         else value
         for value in values
     ]
+
+
+def _split_as(old: jax.Array, record: Record) -> Record:
+    """Keeps a sharded value sharded, also when a whole sum has replaced it."""
+    if old.sharding.is_fully_replicated:
+        return record
+    return record._replace(value=jax.device_put(record.value, old.sharding))
+
+
+def _is_tracing() -> bool:
+    """Whether this is inside `jit` after all, with nothing but constants to work on."""
+    return isinstance(_constant(), jax.core.Tracer)
 
 
 def _one_device_each(parts: Sequence[Any]) -> tuple[Any, ...] | None:

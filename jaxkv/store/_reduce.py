@@ -59,7 +59,7 @@ def sum_over_axis(value: Value, axis_name: Hashable) -> Value:
 
 def sum_list(values: Sequence[Value]) -> Value:
     """The sum of values of one shape: rows if all are sparse, else dense in float32 or wider."""
-    dense = [widen(value) for value in values if not isinstance(value, RowSparse)]
+    dense = [widen(jnp.asarray(value)) for value in values if not isinstance(value, RowSparse)]
     sparse = [value for value in values if isinstance(value, RowSparse)]
     return functools.reduce(operator.add, dense + ([concatenate(sparse)] if sparse else []))
 

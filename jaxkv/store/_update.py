@@ -34,7 +34,7 @@ class Record(NamedTuple):
 
 
 class Push(NamedTuple):
-    """A key's values on their way in: those yet to be compressed, or else `is_decoded`."""
+    """The key that values go to, and whether they have been through compression already."""
 
     key: Key
     is_decoded: bool = False
@@ -88,14 +88,13 @@ def _merge(
 ) -> tuple[Value, Any]:
     dense = {i: part for i, part in enumerate(parts) if not isinstance(part, RowSparse)}
     sparse = [part for part in parts if isinstance(part, RowSparse)]
-    sums = []
+    sums: list[Value] = []
     if compression is not None and dense:
         total, residual = _compressed_sum(compression, dense, residual, axis_name)
         sums, dense = [total], {}
     # The kinds cross the axis apart, so that rows are not densified on the way.
-    for kind in filter(None, (list(dense.values()), sparse)):
-        own = sum_list(kind)
-        sums.append(own if axis_name is None else sum_over_axis(own, axis_name))  # type: ignore[arg-type]
+    own = [sum_list(kind) for kind in (list(dense.values()), sparse) if kind]
+    sums += own if axis_name is None else [sum_over_axis(value, axis_name) for value in own]
     return sum_list(sums), residual
 
 
