@@ -40,11 +40,29 @@ def update_if(
         return (updates, new_state) if condition else (jax.tree.map(jnp.zeros_like, updates), state)
     traced = jax.jit(update)  # Both branches call it, and share one trace.
 
-    def rest(state: Any) -> tuple[Any, Any]:
-        # Only the types of these updates are used, so XLA drops their computation.
-        return jax.tree.map(jnp.zeros_like, traced(state)[0]), state
+    def step(state: Any) -> tuple[Any, Any]:
+        updates, new_state = traced(state)
+        return _vary_like(updates, updates, condition), _vary_like(new_state, state, condition)
 
-    return lax.cond(condition, traced, rest, state)
+    def rest(state: Any) -> tuple[Any, Any]:
+        updates, new_state = traced(state)  # Only their types are used, so XLA drops the work.
+        zeros = jax.tree.map(jnp.zeros_like, updates)
+        return _vary_like(zeros, updates, condition), _vary_like(state, new_state, condition)
+
+    return lax.cond(condition, step, rest, state)
+
+
+def _vary_like(tree: Any, like: Any, condition: jax.Array) -> Any:
+    """Inside `shard_map`, both branches of a `cond` must vary over the same devices."""
+
+    def axes(x: Any) -> frozenset[Any]:
+        return jax.typeof(x).manual_axis_type.varying
+
+    def vary(x: Any, other: Any) -> Any:
+        missing = (axes(other) | axes(condition)) - axes(x)
+        return lax.pcast(x, tuple(missing), to="varying") if missing else x
+
+    return jax.tree.map(vary, tree, like)
 
 
 @factory
