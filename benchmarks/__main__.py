@@ -5,14 +5,14 @@ import os
 import shutil
 from collections.abc import Iterable
 
-from benchmarks import dense_rules, environments, peers, report, variants
+from benchmarks import dense_rules, environments, peers, report, trainer, variants
 from benchmarks.agreement import DisagreementError
 from benchmarks.lineup import LIBRARIES, RULES, Lineup
 from benchmarks.rounds import Rounds
 from benchmarks.workers import ALLOCATOR, WorkerError
 from benchmarks.workloads import WORKLOADS, Workload
 
-SECTIONS = ("peers", "scaling", "precision", "dense")
+SECTIONS = ("peers", "scaling", "precision", "dense", "trainer")
 
 
 def _interpreter(text: str) -> str:
@@ -34,7 +34,7 @@ def _parse_arguments() -> argparse.Namespace:
     add_selection("--sections", SECTIONS, "parts of the report")
     add_selection("--workloads", WORKLOADS, "for peers")
     add_selection("--contenders", LIBRARIES, "for peers")
-    add_selection("--rules", RULES, "for peers, scaling and, the first only, precision")
+    add_selection("--rules", RULES, "for all but dense; some tables use only the first")
     add_selection("--dense-rules", dense_rules.NAMESAKES, "for dense")
     parser.add_argument("--rounds", type=int, default=7, help="turns for each contender (7)")
     parser.add_argument("--turn-seconds", type=float, default=0.1, help="length of a turn (0.1)")
@@ -90,6 +90,9 @@ def main() -> None:
             variants.run_precision(lineup, rounds, sized(WORKLOADS["a"]), args.rules[0])
     if "dense" in args.sections:
         dense_rules.run(rounds, args.dense_rules, 16 if args.tiny else dense_rules.WIDTH)
+    if "trainer" in args.sections:
+        trainer.run_overhead(rounds, sized(WORKLOADS["a"]), args.rules)
+        trainer.run_scaling(rounds, sized(variants.SCALING_WORKLOAD), args.rules[0])
 
 
 if __name__ == "__main__":

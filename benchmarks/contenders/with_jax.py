@@ -18,8 +18,8 @@ from benchmarks.contenders.base import ADAGRAD_EPSILON, LEARNING_RATE, Contender
 from benchmarks.workloads import Problem
 
 
-def _loss(
-    tables: list[jax.Array], ids: jax.Array, targets: list[jax.Array]
+def squared_error(
+    tables: list[jax.Array], ids: Any, targets: list[jax.Array]
 ) -> jax.typing.ArrayLike:
     return 0.5 * sum(
         jnp.sum((table[table_ids] - target) ** 2)
@@ -27,7 +27,7 @@ def _loss(
     )
 
 
-def _optimizer(library: ModuleType, rule: str) -> optax.GradientTransformation:
+def make_optimizer(library: ModuleType, rule: str) -> optax.GradientTransformation:
     is_adagrad = rule.endswith("adagrad")
     options = {"initial_accumulator_value": 0.0, "eps": ADAGRAD_EPSILON} if is_adagrad else {}
     return getattr(library, rule)(LEARNING_RATE, **options)
@@ -39,7 +39,7 @@ class _JaxStep(Step):
     ) -> None:
         @functools.partial(jax.jit, donate_argnums=(0, 1))
         def step(params: Any, state: Any, ids: jax.Array, targets: list[jax.Array]) -> Any:
-            grads = grad(_loss)(params, ids, targets)
+            grads = grad(squared_error)(params, ids, targets)
             updates, state = optimizer.update(grads, state, params)
             return optax.apply_updates(params, updates), state
 
@@ -80,7 +80,7 @@ class Jaxkv(Contender):
         )
 
     def build(self, problem: Problem, rule: str, dtype: str = "float32") -> Step:
-        return _JaxStep(problem, jaxkv.grad, _optimizer(jaxkv, rule), dtype)
+        return _JaxStep(problem, jaxkv.grad, make_optimizer(jaxkv, rule), dtype)
 
 
 class Optax(Contender):
@@ -90,4 +90,4 @@ class Optax(Contender):
         return f"optax {version('optax')}, jax {jax.__version__}"
 
     def build(self, problem: Problem, rule: str) -> Step:
-        return _JaxStep(problem, jax.grad, _optimizer(optax, rule), "float32")
+        return _JaxStep(problem, jax.grad, make_optimizer(optax, rule), "float32")

@@ -5,7 +5,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxkv.sparse._row_sparse import RowSparse, entries, from_merged, listings
@@ -52,41 +51,28 @@ class RowLayout:
         """The inverse of `places`."""
         return places % self.shard_rows * self.num_shards + places // self.shard_rows
 
-    def pad(self, table: jax.Array) -> jax.Array:
-        """Appends zeros up to `stored_rows`."""
-        return jnp.pad(table, [(0, self.stored_rows - self.num_rows)] + [(0, 0)] * (table.ndim - 1))
+    def pad(self, table: Any) -> Any:
+        """Appends zeros up to `stored_rows`, to a NumPy or a JAX array."""
+        new_rows = [(0, self.stored_rows - self.num_rows)] + [(0, 0)] * (table.ndim - 1)
+        return table.__array_namespace__().pad(table, new_rows)
+
+    def deal(self, table: Any) -> Any:
+        """The stored array of a table."""
+        rounds = self.pad(table).reshape(self.shard_rows, self.num_shards, *table.shape[1:])
+        return rounds.swapaxes(0, 1).reshape(self.stored_rows, *table.shape[1:])
+
+    def collect(self, stored: Any) -> Any:
+        """The table of a stored array."""
+        shards = stored.reshape(self.num_shards, self.shard_rows, *stored.shape[1:])
+        return shards.swapaxes(0, 1).reshape(stored.shape)[: self.num_rows]
 
     def stored_gradient(self, grad: Any) -> Any:
         """Turns a gradient of the table into one of the stored array."""
-        shape = (self.stored_rows, *grad.shape[1:])
         if not isinstance(grad, RowSparse):
-            dealt = self.pad(grad).reshape(self.shard_rows, self.num_shards, *shape[1:])
-            return dealt.swapaxes(0, 1).reshape(shape)
+            return self.deal(grad)
         ids, values = entries(grad)
         places = jnp.where(ids < self.num_rows, self.places(ids), self.stored_rows)
-        return from_merged(places, values, listings(grad), shape)
-
-    def to_host(self, stored: jax.Array) -> np.ndarray:
-        """Assembles the table in the host's memory."""
-        table = np.empty((self.stored_rows, *stored.shape[1:]), stored.dtype)
-        for shard in stored.addressable_shards:
-            table[self._shard_at(shard.index) :: self.num_shards] = shard.data
-        return table[: self.num_rows]
-
-    def from_host(self, table: np.ndarray, mesh: Mesh) -> jax.Array:
-        """Sends each device its shard, and no more."""
-
-        def shard(index: Any) -> np.ndarray:
-            rows = table[self._shard_at(index) : self.num_rows : self.num_shards]
-            padded = np.zeros((self.shard_rows, *table.shape[1:]), table.dtype)
-            padded[: len(rows)] = rows
-            return padded
-
-        shape = (self.stored_rows, *table.shape[1:])
-        return jax.make_array_from_callback(shape, split(mesh), shard)
-
-    def _shard_at(self, index: Any) -> int:
-        return (index[0].start or 0) // self.shard_rows
+        return from_merged(places, values, listings(grad), (self.stored_rows, *grad.shape[1:]))
 
 
 class ShardedTable(TableView):
@@ -107,6 +93,4 @@ class ShardedTable(TableView):
         return jax.lax.with_sharding_constraint(take_rows(self._stored, places), everywhere)
 
     def whole(self) -> jax.Array:
-        layout, row_shape = self._layout, self._stored.shape[1:]
-        shards = self._stored.reshape(layout.num_shards, layout.shard_rows, *row_shape)
-        return shards.swapaxes(0, 1).reshape(self._stored.shape)[: layout.num_rows]
+        return self._layout.collect(self._stored)

@@ -12,6 +12,7 @@ from jax.sharding import Mesh
 from jaxkv.optim._accumulate import Pending
 from jaxkv.optim._trees import is_function, is_trainable
 from jaxkv.store._layout import RowLayout, replicated, split
+from jaxkv.train._checkpoint_placement import gather
 from jaxkv.train._shards import Shards, as_stored, is_shards, map_shards
 from jaxkv.train._state import Skeleton, shapes_by_name
 
@@ -71,7 +72,8 @@ def _plan_params(types: Any, shard: Any, mesh: Mesh) -> Any:
         if not (is_picked and mesh.size > 1 and like.ndim and like.size and is_trainable(like)):
             return like
         layout = RowLayout(like.shape[0], mesh.size)
-        stored = jax.ShapeDtypeStruct((layout.stored_rows, *like.shape[1:]), like.dtype)
+        shape = (layout.stored_rows, *like.shape[1:])
+        stored = jax.ShapeDtypeStruct(shape, like.dtype, sharding=split(mesh))
         return Shards(stored, layout, jax.tree_util.keystr(path))
 
     return jax.tree.map_with_path(plan, types, picked)
@@ -87,7 +89,7 @@ def place_like(params: Any, plan: Any, mesh: Mesh) -> Any:
     def place(like: Any, leaf: Any) -> Any:
         dtype = as_stored(like).dtype
         if is_shards(like):
-            return like.from_host(np.asarray(leaf, dtype), mesh)
+            return like.from_host(np.asarray(leaf, dtype))
         return copy_to_all(
             leaf.astype(dtype) if hasattr(leaf, "astype") and leaf.dtype != dtype else leaf, mesh
         )
@@ -107,11 +109,9 @@ def _make_params(make: Callable[[], Any], plan: Any, mesh: Mesh) -> Any:
     def deal(like: Any, blocks: jax.Array) -> Any:
         if not is_shards(like):
             return blocks
-        table = np.empty(blocks.shape, blocks.dtype)
-        for block in blocks.addressable_shards:
-            table[block.index] = block.data
+        table = gather(blocks)[: like.layout.num_rows]
         blocks.delete()  # So that a device never holds its part twice.
-        return like.from_host(table, mesh)
+        return like.from_host(table)
 
     made = jax.jit(make_padded, out_shardings=as_stored(shardings_of(plan, mesh)))()
     return jax.tree.map(deal, plan, made, is_leaf=is_shards)
@@ -131,10 +131,10 @@ def make_opt_state(optimizer: optax.GradientTransformation, params: Any, mesh: M
 def unshard(tree: Any, tables: Collection[str], mesh: Mesh) -> Any:
     """Replicates whatever in `tree` belongs to the parameters named in `tables`."""
 
-    def gather(shards: Shards) -> Any:
+    def replicate(shards: Shards) -> Any:
         return copy_to_all(shards.to_host(), mesh) if shards.table in tables else shards
 
-    return map_shards(gather, tree)
+    return map_shards(replicate, tree)
 
 
 def _plan_opt_state(optimizer: optax.GradientTransformation, params: Any) -> Any:

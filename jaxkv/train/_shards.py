@@ -8,6 +8,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxkv.store._layout import RowLayout, ShardedTable
+from jaxkv.train._checkpoint_placement import gather, place
 from jaxkv.train._checkpoint_protocol import HostLeaf, Portable
 
 
@@ -35,19 +36,21 @@ class Shards(Portable):
 
     def to_host(self) -> np.ndarray:
         """The table, in the order of its ids."""
+        stored = gather(self.stored)
         if self.lists_rows:
-            return self.layout.ids(np.asarray(self.stored)[: self.layout.num_rows])
-        return self.layout.to_host(self.stored)
+            return self.layout.ids(stored[: self.layout.num_rows])
+        return self.layout.collect(stored)
 
-    def from_host(self, table: np.ndarray, mesh: Mesh | None = None) -> Self:
-        """These shards with other contents."""
-        if self.lists_rows:
-            places = np.zeros(self.stored.shape, self.stored.dtype)
-            places[: len(table)] = self.layout.places(table)
-            stored = jax.device_put(places, self.stored.sharding)
-        else:
-            stored = self.layout.from_host(table, mesh or self.stored.sharding.mesh)
-        return dataclasses.replace(self, stored=stored)
+    def from_host(self, table: np.ndarray) -> Self:
+        """These shards with other contents. Each device is sent its own part and no more."""
+        if self.stored.sharding is None:
+            raise ValueError(
+                f"The template does not say which devices hold the table {self.table}. Give its "
+                "ShapeDtypeStructs a `sharding`, or use a state from `Trainer.init`."
+            )
+        layout = self.layout
+        stored = layout.pad(layout.places(table)) if self.lists_rows else layout.deal(table)
+        return dataclasses.replace(self, stored=place(stored, self.stored))
 
     def to_portable(self) -> Any:
         return _WholeTable(self)

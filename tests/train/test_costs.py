@@ -1,0 +1,88 @@
+"""What a step sends and holds, read from its compiled program and from the devices."""
+
+import collections
+import gc
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxkv
+from jaxkv.train._batches import place_batch
+from jaxkv.train._shards import Shards
+from tests.store.helpers import bytes_sent
+
+WIDTH, IDS = 16, np.arange(64, dtype=np.int32) * 37
+
+
+def loss_fn(table, ids):
+    return jnp.sum(table[ids] ** 2)
+
+
+def step_program(rows, shard):
+    trainer = jaxkv.Trainer(loss_fn, jaxkv.adam(0.1), shard=shard)
+    state = trainer.init(lambda: jnp.ones((rows, WIDTH))).opened()
+    return trainer._programs.step, state, place_batch(IDS, trainer._mesh)
+
+
+@pytest.mark.parametrize("shard", [False, True])
+def test_bytes_exchanged_follow_the_batch_and_not_the_table(shard):
+    small, large = (bytes_sent(*step_program(rows, shard)) for rows in (10_001, 100_001))
+    batch_rows = IDS.size * WIDTH * 4
+
+    assert small == large
+    # Shards answer for the weight and both moments; replicas send only their part's gradient.
+    assert batch_rows / 4 <= large <= (4.5 if shard else 0.5) * batch_rows
+
+
+def test_a_sharded_step_needs_a_quarter_of_the_table_and_its_state():
+    rows = 100_001
+    step, state, ids = step_program(rows, shard=True)
+    memory = step.lower(state, ids).compile().memory_analysis()
+    new_outputs = memory.output_size_in_bytes - memory.alias_size_in_bytes
+    held = memory.argument_size_in_bytes + memory.temp_size_in_bytes + new_outputs
+
+    assert held <= 1.1 * (3 * rows * WIDTH * 4) / 4
+
+
+def bytes_by_device():
+    buffers = {
+        shard.data.unsafe_buffer_pointer(): (shard.device, shard.data.nbytes)
+        for array in jax.live_arrays()
+        if not jax.dtypes.issubdtype(array.dtype, jax.dtypes.extended)
+        for shard in array.addressable_shards
+    }
+    totals = collections.Counter()
+    for device, size in buffers.values():
+        totals[device] += size
+    return totals
+
+
+def test_init_save_and_restore_keep_a_device_to_its_quarter(tmp_path, monkeypatch):
+    rows, peaks = 100_001, []
+    gc.collect()
+    before = bytes_by_device()
+
+    def watched(transfer):
+        def call(*args):
+            result = transfer(*args)
+            peaks.append(max((bytes_by_device() - before).values()))
+            return result
+
+        return call
+
+    for name in ("to_host", "from_host"):
+        monkeypatch.setattr(Shards, name, watched(getattr(Shards, name)))
+    trainer = jaxkv.Trainer(loss_fn, jaxkv.adam(0.1), shard=True)
+    state = trainer.init(lambda: jax.random.normal(jax.random.key(0), (rows, WIDTH)))
+    jaxkv.save(tmp_path / "run", state)
+    expected = trainer.params(state)
+    template = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), state
+    )
+    del state
+    restored = jaxkv.restore(tmp_path / "run", like=template)
+
+    np.testing.assert_array_equal(trainer.params(restored), expected)
+    assert 1 <= max(peaks) / (3 * rows * WIDTH * 4 / 4) <= 1.1
