@@ -118,7 +118,7 @@ def accumulate(
             updates, inner_state = inner.update(
                 structure.unflatten(means), carried[1], params, **extra
             )
-            return updates, (pending, jax.tree.map(_typed_like, inner_state, carried[1]))
+            return updates, (pending, inner_state)
 
         is_due = state.mini_step + 1 >= every
         updates, (pending, inner_state) = update_if(is_due, step, (pending, state.inner_state))
@@ -135,11 +135,6 @@ def _check_size(name: str, value: Any) -> None:
             f"array. With optax.inject_hyperparams, list {name!r} in static_args."
         )
     check_count(name, value, least=1)
-
-
-def _typed_like(new: Any, old: Any) -> Any:
-    """Undoes the widening of a stock optimizer's narrow state by the float32 mean."""
-    return new.astype(jnp.result_type(old)) if _trees.is_trainable(old) else new
 
 
 def _empty(weight: Any) -> Pending:

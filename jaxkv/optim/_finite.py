@@ -10,7 +10,7 @@ from jax import lax
 
 from jaxkv.optim._factory import factory
 from jaxkv.optim._settings import check_count
-from jaxkv.optim._trees import gradient_leaves
+from jaxkv.optim._trees import gradient_leaves, is_trainable
 from jaxkv.sparse._ids import is_traced
 from jaxkv.sparse._row_sparse import entries, is_row_sparse
 from jaxkv.sparse._rows import per_row
@@ -35,10 +35,15 @@ def update_if(
 
     This is a `cond`, since XLA would copy every table of the state to serve a `where`.
     """
-    if not is_traced(condition):  # Outside `jit`, a `cond` would be compiled anew at every call.
+
+    def keeping_types(state: Any) -> tuple[Any, Any]:
         updates, new_state = update(state)
+        return updates, jax.tree.map(_typed_like, new_state, state)
+
+    if not is_traced(condition):  # Outside `jit`, a `cond` would be compiled anew at every call.
+        updates, new_state = keeping_types(state)
         return (updates, new_state) if condition else (jax.tree.map(jnp.zeros_like, updates), state)
-    traced = jax.jit(update)  # Both branches call it, and share one trace.
+    traced = jax.jit(keeping_types)  # Both branches call it, and share one trace.
 
     def step(state: Any) -> tuple[Any, Any]:
         updates, new_state = traced(state)
@@ -50,6 +55,12 @@ def update_if(
         return _vary_like(zeros, updates, condition), _vary_like(state, new_state, condition)
 
     return lax.cond(condition, step, rest, state)
+
+
+def _typed_like(new: Any, old: Any) -> Any:
+    """Undoes the widening of a stock optimizer's narrow state by a float32 gradient."""
+    is_widened = is_trainable(old) and jnp.result_type(new) != jnp.result_type(old)
+    return jnp.asarray(new, jnp.result_type(old)) if is_widened else new
 
 
 def _vary_like(tree: Any, like: Any, condition: jax.Array) -> Any:
