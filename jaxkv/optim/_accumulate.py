@@ -95,6 +95,7 @@ def accumulate(
         return max(every * (max_entries or 0), every * _MOST_ENTRIES[key], _LEAST_ROOM)
 
     def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
+        structure: Any
         named_grads, structure = jax.tree.flatten_with_path(grads, _trees.is_gradient_leaf)
         pending = _trees.aligned_leaves(structure, state.pending, "the optimizer's state is for")
         rooms = {}

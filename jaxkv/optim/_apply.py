@@ -12,6 +12,7 @@ from jaxkv.sparse._rows import widen
 
 def apply_updates(params: Any, updates: Any) -> Any:
     """Like `optax.apply_updates`, but None leaves a parameter, or a subtree of them, unchanged."""
+    structure: Any
     named_updates, structure = jax.tree.flatten_with_path(updates, _trees.is_gradient_leaf)
     weights = _trees.aligned_leaves(structure, params, "the parameters have")
 

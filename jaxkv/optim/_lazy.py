@@ -41,6 +41,7 @@ def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformation:
         return tx.init(weights)
 
     def update(grads: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+        outer: Any
         named_grads, outer = jax.tree.flatten_with_path(grads, _trees.is_gradient_leaf)
         weights = [None] * outer.num_leaves
         if params is not None:
@@ -50,7 +51,7 @@ def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformation:
                     _trees.check_gradient(jax.tree_util.keystr(path), grad, weight)
         trained = [i for i, (_, grad) in enumerate(named_grads) if _trees.has_gradient(grad)]
         leaves = _trees.gradient_leaves(grads)
-        structure = jax.tree.structure(
+        structure: Any = jax.tree.structure(
             outer.unflatten(0 if _trees.has_gradient(grad) else None for _, grad in named_grads)
         )
         changes, state = _step(
@@ -80,6 +81,7 @@ def _step(
 ) -> tuple[list[Any], Any]:
     """Reads the touched rows, steps them as dense arrays, and writes their state back."""
     merged = {i: merge_entries(grad) for i, grad in enumerate(grads) if is_row_sparse(grad)}
+    state_structure: Any
     tables, state_structure = jax.tree.flatten(state)
     if len(tables) != len(owners):
         raise ValueError(

@@ -38,7 +38,7 @@ def partition(
         labels = labels_of(like if params is None else params)
         parts = transforms
         if mask_compatible_extra_args:  # optax would compare them with the inside of a RowSparse.
-            structure = jax.tree.structure(like)
+            structure: Any = jax.tree.structure(like)
             names = [name for name in extra if jax.tree.structure(extra[name]) == structure]
             parts = {label: _masking(tx, names, labels, label) for label, tx in parts.items()}
         return optax.partition(parts, lambda _: labels).update(grads, state, params, **extra)
