@@ -119,7 +119,13 @@ def test_the_product_of_the_shared_options(name):
     # A dense gradient lists each row once, so these two options are only for sparse ones.
     layouts = [{}, *product(sparse_mode=["lazy", "dense"], decay_per=["row", "entry"])]
     precisions = [(np.float32, True), (np.float16, True), (np.float16, False)]
-    for layout, (dtype, multi_precision) in itertools.product(layouts, precisions):
+    # Rounding is the same code for every rule, so one takes each layout in every precision.
+    cases = (
+        itertools.product(layouts, precisions)
+        if name == "adam"
+        else zip(layouts, itertools.cycle(precisions))
+    )
+    for layout, (dtype, multi_precision) in cases:
         static = layout | {"multi_precision": multi_precision}
         check_batch(name, numeric, static, dtype, sparse=bool(layout), steps=2)
 
