@@ -110,7 +110,7 @@ def _check_slot_type(name: str, value: Any) -> None:
 
 
 def _check_seed(value: Any) -> None:
-    is_scalar = isinstance(value, ArrayLike) and jnp.ndim(value) == 0
+    is_scalar = isinstance(value, jax.core.Tracer | ArrayLike) and jnp.ndim(value) == 0
     if not is_scalar or not jnp.issubdtype(getattr(value, "dtype", type(value)), jnp.integer):
         raise TypeError(f"seed must be an integer, not a key or a float, but got {value!r}.")
 
