@@ -28,7 +28,7 @@ class OptimizerState(NamedTuple):
         scalars: State that is not per weight, by name. Most rules have none.
     """
 
-    count: jax.Array
+    count: jax.Array  # type: ignore[assignment]  # Optax's name; it hides `tuple.count`.
     slots: dict[str, Any]
     master: Any
     scalars: Slots
@@ -83,6 +83,7 @@ def build(
         **for_others: Any,
     ) -> tuple[Any, OptimizerState]:
         """`row_ids` has `Clock.row_ids` by leaf name. A chain hands all keywords to each link."""
+        structure: Any  # JAX's stubs do not describe a tree's structure.
         named_grads, structure = jax.tree.flatten_with_path(grads, _trees.is_gradient_leaf)
         leaves = _leaves_with_state(structure, rule, state, params)
         settings = _settings_by_leaf(prefixes, grads, params)
@@ -168,9 +169,10 @@ def _leaves_with_state(structure: Any, rule: Rule, state: Any, params: Any) -> l
 
 
 def _settings_by_leaf(prefixes: Mapping[str, Any], grads: Any, params: Any) -> list[dict[str, Any]]:
-    structure = jax.tree.structure(grads, _trees.is_gradient_leaf)
+    structure: Any = jax.tree.structure(grads, _trees.is_gradient_leaf)
     settings: list[dict[str, Any]] = [{} for _ in range(structure.num_leaves)]
     numbered = structure.unflatten(range(structure.num_leaves))
+    prefix_structure: Any
     for name, prefix in prefixes.items():
         if _trees.is_function(prefix):
             prefix = prefix(_trees.like_params(grads) if params is None else params)

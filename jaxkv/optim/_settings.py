@@ -3,7 +3,7 @@
 import difflib
 import math
 from collections.abc import Callable, Collection
-from typing import Any, Literal, NamedTuple, TypedDict
+from typing import Any, Literal, NamedTuple, TypeAlias, TypedDict
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 from jaxkv.sparse._rows import sum_dtype
 
 Number = Any  # A Python number or a scalar array, perhaps traced.
-NumberOrSchedule = optax.ScalarOrSchedule
+NumberOrSchedule: TypeAlias = optax.ScalarOrSchedule
 Mask = Any  # A pytree prefix of booleans, or a function from the parameters to one.
 
 
