@@ -13,11 +13,18 @@ from jaxkv.store._layout import replicated, split
 
 def place_batch(batch: Any, mesh: Mesh) -> Any:
     """Turns pandas objects into arrays, checks host integers, and sends each device its part."""
-    leaves = jax.tree.leaves(batch)
-    if not all(isinstance(leaf, jax.Array) for leaf in leaves):
-        batch = jax.tree.map_with_path(_as_arrays, batch)
     if mesh.size == 1:
-        return batch
+        here = {mesh.devices.item()}
+        leaves = jax.tree.leaves(batch)
+        if all(isinstance(x, jax.Array) and x.sharding.device_set == here for x in leaves):
+            return batch
+
+        def fetch(leaf: Any) -> Any:  # `jit` moves host arrays faster than `device_put` does.
+            is_elsewhere = isinstance(leaf, jax.Array) and leaf.sharding.device_set != here
+            return jax.device_put(leaf, *here) if is_elsewhere else leaf
+
+        return jax.tree.map_with_path(lambda path, leaf: fetch(_as_arrays(path, leaf)), batch)
+    batch = jax.tree.map_with_path(_as_arrays, batch)
 
     def sharding(leaf: Any) -> Any:
         divides = np.ndim(leaf) > 0 and len(leaf) % mesh.size == 0
@@ -61,7 +68,7 @@ def _as_arrays(path: Any, leaf: Any) -> Any:
     if pandas and isinstance(leaf, pandas.DataFrame):
         key = jax.tree_util.DictKey
         return {name: _as_arrays((*path, key(name)), leaf[name]) for name in leaf.columns}
-    array = np.asarray(leaf)
+    array = np.array(leaf)  # A copy, since the caller may refill it before the step has run.
     if array.dtype.kind in "iu":
         refuse_wide_integers(array, f"batch{jax.tree_util.keystr(path)}")
     elif array.dtype.kind in "OSUTMm":

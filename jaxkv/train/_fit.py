@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import inspect
 import itertools
 import os
 import signal
@@ -31,12 +32,13 @@ def fit(
     checkpoint_every: int | None,
 ) -> tuple[Any, dict[str, Any]]:
     """See `Trainer.fit`."""
-    _check_interval("evaluate", evaluate, evaluate_every)
-    _check_interval("checkpoint", checkpoint, checkpoint_every)
-    if isinstance(batches, Mapping) or hasattr(batches, "columns"):
+    _check_task("evaluate", evaluate, evaluate_every, callable(evaluate), "a function of the state")
+    is_path = isinstance(checkpoint, str | os.PathLike)
+    _check_task("checkpoint", checkpoint, checkpoint_every, is_path, "a path")
+    if isinstance(batches, Mapping) or hasattr(batches, "columns") or inspect.isroutine(batches):
         raise TypeError(
-            f"fit takes an iterable of batches, but got one {type(batches).__name__}. "
-            "Cut it into a list of batches, or call `step`."
+            f"fit takes an iterable of batches, but got one {type(batches).__name__}. Pass a list "
+            "of batches or a generator, or call `step` with a single batch."
         )
     total = len(batches) if isinstance(batches, Sized) else None
     if steps is not None:
@@ -55,45 +57,54 @@ def fit(
             history.add_evaluation(done, evaluate(state))
 
     try:
-        with _progress_bar(total, progress) as bar, _Interrupts() as interrupts:
-            for batch in itertools.islice(batches, steps):
-                # Between the old state's donation and this assignment there is no valid state.
-                with interrupts.held_back():
-                    state, metrics = step(state, batch)
-                    history.add(metrics)
-                    done += 1
-                if bar.update() and history.finished:
-                    bar.set_postfix(loss=f"{history.finished[-1]['loss']:.4g}", refresh=False)
-                run_due_tasks(at_end=False)
-            run_due_tasks(at_end=True)
-    except KeyboardInterrupt:
-        pass
+        with _Interrupts() as interrupts, _progress_bar(total, progress) as bar:
+            with contextlib.suppress(KeyboardInterrupt):
+                for batch in itertools.islice(batches, steps):
+                    # Between the old state's donation and this assignment there is no valid state.
+                    with interrupts.held_back():
+                        state, metrics = step(state, batch)
+                        history.add(metrics)
+                        done += 1
+                    if bar.update():
+                        _show_loss(bar, history)
+                    run_due_tasks(at_end=False)
+                run_due_tasks(at_end=True)
+            interrupts.ignore()  # The last steps may take a while, and are all that is left.
+            arrays = history.as_arrays()
+            _show_loss(bar, history)
+            return state, arrays
     except BaseException as error:
         vars(error)["state"] = state
         error.add_note(f"The state after {done} steps of this `fit` is this exception's `.state`.")
         raise
-    return state, history.as_arrays()
 
 
 class _History:
     """Metrics, which leave the device only once their step is long done."""
 
     def __init__(self) -> None:
-        self.finished: list[dict[str, Any]] = []
+        self._finished: list[dict[str, Any]] = []
         self._in_flight: collections.deque[dict[str, Any]] = collections.deque()
         self._evaluations: list[dict[str, Any]] = []
 
     def add(self, metrics: dict[str, Any]) -> None:
         self._in_flight.append(metrics)
         if len(self._in_flight) > _STEPS_IN_FLIGHT:
-            self.finished.append(jax.tree.map(np.array, self._in_flight.popleft()))
+            self._finished.append(jax.tree.map(np.array, self._in_flight.popleft()))
+
+    def latest_loss(self) -> float | None:
+        """The loss of the last step that is done. This does not wait."""
+        losses = (metrics["loss"] for metrics in reversed(self._in_flight))
+        if (ready := next((loss for loss in losses if loss.is_ready()), None)) is not None:
+            return float(ready)
+        return float(self._finished[-1]["loss"]) if self._finished else None
 
     def add_evaluation(self, step: int, result: Any) -> None:
         named = result if isinstance(result, Mapping) else {"value": result}
-        self._evaluations.append(jax.tree.map(np.array, {**named, "step": step}))
+        self._evaluations.append(jax.tree.map(np.array, {"step": step, **named}))
 
     def as_arrays(self) -> dict[str, Any]:
-        steps = [*self.finished, *self._in_flight]
+        steps = [*self._finished, *self._in_flight]
         empty = {"loss": np.zeros(0, np.float32), "skipped": np.zeros(0, bool)}
         history = jax.tree.map(_stack, *steps) if steps else empty
         if self._evaluations:
@@ -102,7 +113,7 @@ class _History:
 
 
 class _Interrupts:
-    """Lets Ctrl-C through at any time but inside `held_back`."""
+    """Lets Ctrl-C through at any time but inside `held_back` and after `ignore`."""
 
     def __init__(self) -> None:
         self._holding = False
@@ -130,6 +141,9 @@ class _Interrupts:
         if held:
             self._usual(*held)
 
+    def ignore(self) -> None:
+        self._holding = True
+
     def _handle(self, *arguments: Any) -> None:
         if self._holding:
             self._held = arguments
@@ -149,7 +163,14 @@ def _progress_bar(total: int | None, shown: bool) -> Any:
     return tqdm(total=total, unit="step", disable=not shown)
 
 
-def _check_interval(name: str, task: Any, every: int | None) -> None:
+def _show_loss(bar: Any, history: _History) -> None:
+    if not bar.disable and (loss := history.latest_loss()) is not None:
+        bar.set_postfix(loss=f"{loss:.4g}", refresh=False)
+
+
+def _check_task(name: str, task: Any, every: int | None, is_valid: bool, expected: str) -> None:
+    if task is not None and not is_valid:
+        raise TypeError(f"{name} must be {expected}, but got {task!r}.")
     if every is not None:
         check_count(f"{name}_every", every, least=1)
         if task is None:

@@ -31,7 +31,7 @@ class Outcome(NamedTuple):
 class Objective:
     """A loss function with the way to call it. The methods are for use inside `jit`."""
 
-    loss_fn: Callable[..., Any]
+    loss_fn: Callable[..., Any] | None
     has_aux: bool
     sparse: Any
     mesh: Mesh
@@ -45,11 +45,14 @@ class Objective:
         parts, axes = cut_into_parts(batch, self.mesh)
         differentiate = jax.vmap(self._differentiate, in_axes=(None, axes, 0))
         grads, outcomes = differentiate(state, parts, jnp.arange(self.mesh.size))
-        metrics, model_state = jax.tree.map(_mean, (outcomes.metrics, outcomes.model_state))
+        metrics = jax.tree.map(_mean, outcomes.metrics)
+        model_state = jax.tree.map(_shared, outcomes.model_state)
         return spread(grads, self.mesh), Outcome(metrics, model_state, jnp.all(outcomes.finite))
 
     def _differentiate(self, state: TrainState, batch: Any, part: Any) -> tuple[Any, Outcome]:
-        inputs = {}
+        loss_fn, inputs = self.loss_fn, {}
+        if loss_fn is None:
+            raise TypeError("This trainer has no loss_fn. Give it one, or call `apply_gradients`.")
         if state.key is not None:
             key = jax.random.fold_in(state.key, state.step)
             is_alone = part is None or self.mesh.size == 1
@@ -58,7 +61,7 @@ class Objective:
             inputs["model_state"] = state.model_state
 
         def scaled_loss(params: Any) -> tuple[Any, dict[str, Any]]:
-            loss, aux = self._checked(self.loss_fn(state.skeleton.fill(params), batch, **inputs))
+            loss, aux = self._checked(loss_fn(state.skeleton.fill(params), batch, **inputs))
             scaled = loss if state.loss_scale is None else state.loss_scale.scale(loss)
             return scaled, {**aux, "loss": loss}
 
@@ -104,7 +107,12 @@ def _next_model_state(old: Any, metrics: dict[str, Any]) -> Any:
 
 
 def _mean(stacked: jax.Array) -> jax.Array:
-    """Averages floats over the devices. Anything else is taken from the first."""
-    if not jnp.issubdtype(stacked.dtype, jnp.floating):
-        return stacked[0]
+    """Averages over the devices. Integers and booleans become floats."""
+    if not jnp.issubdtype(stacked.dtype, jnp.inexact):
+        return jnp.mean(stacked, axis=0)
     return jnp.mean(widen(stacked), axis=0).astype(stacked.dtype)
+
+
+def _shared(stacked: jax.Array) -> jax.Array:
+    """Averages floats. Counts and keys must keep their types, and come from the first device."""
+    return _mean(stacked) if jnp.issubdtype(stacked.dtype, jnp.inexact) else stacked[0]

@@ -1,9 +1,9 @@
 """A trainer's compiled programs. Those that return a state consume the one they are given."""
 
+from collections.abc import Collection
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import optax
 
 from jaxkv.optim._finite import all_finite
@@ -32,14 +32,15 @@ class Programs:
         objective: Objective,
         optimizer: optax.GradientTransformation,
         compression: Compression | None,
+        uncompressed: Collection[Any],
     ) -> None:
         self._objective, self._optimizer, self._compression = objective, optimizer, compression
-        self._mesh = objective.mesh
+        self._mesh, self._uncompressed = objective.mesh, uncompressed
         self.met_sparse = False
         self.step = jax.jit(self._step, donate_argnums=0)
         self.apply_sum = jax.jit(self._apply_sum, donate_argnums=0)
         self.apply_stacked = jax.jit(self._apply_stacked, donate_argnums=0)
-        self.conclude = jax.jit(self._conclude, donate_argnums=0)
+        self.apply_answer = jax.jit(self._apply_answer, donate_argnums=0)
         self.gradients_of_parts = jax.jit(self._gradients_of_parts)
         self.call = jax.jit(self._call, static_argnums=0)
 
@@ -47,17 +48,25 @@ class Programs:
         if self._compression is None:
             return self._conclude(state, *self._objective.of_whole_batch(state, batch))
         stacked, outcome = self._objective.of_each_part(state, batch)
-        state, grads = self._sum_over_devices(state, stacked, outcome.finite)
-        return self._conclude(state, _update.divided(grads, self._mesh.size), outcome)
+        state, grads, finite = self._sum_over_devices(state, stacked, outcome.finite)
+        mean = _update.divided(grads, self._mesh.size)
+        return self._conclude(state, mean, outcome._replace(finite=finite))
 
     def _apply_sum(self, state: TrainState, parts: list[Any], batch_size: jax.Array) -> TrainState:
         grads = total(_update.divided(parts, batch_size))
         return self._conclude(state, grads, None, all_finite(grads))[0]
 
     def _apply_stacked(self, state: TrainState, stacked: Any, batch_size: jax.Array) -> TrainState:
-        finite = jnp.all(jax.vmap(all_finite, axis_size=self._mesh.size)(stacked))
-        state, grads = self._sum_over_devices(state, stacked, finite)
+        state, grads, finite = self._sum_over_devices(state, stacked, True)
         return self._conclude(state, _update.divided(grads, batch_size), None, finite)[0]
+
+    def _apply_answer(
+        self, state: TrainState, grads: Any, outcome: Outcome | None, finite: jax.Array
+    ) -> Stepped:
+        """A custom store's sums may overflow, or hold another worker's NaN."""
+        finite &= all_finite(grads)
+        outcome = None if outcome is None else outcome._replace(finite=finite)
+        return self._conclude(state, grads, outcome, finite)
 
     def _conclude(
         self, state: TrainState, grads: Any, outcome: Outcome | None, finite: Any = None
@@ -83,6 +92,8 @@ class Programs:
         return call_on_views(lambda params: fun(state.skeleton.fill(params), batch), views)
 
     def _sum_over_devices(
-        self, state: TrainState, stacked: Any, finite: jax.Array
-    ) -> tuple[TrainState, Any]:
-        return _update.sum_over_devices(state, stacked, finite, self._compression, self._mesh)
+        self, state: TrainState, stacked: Any, finite: Any
+    ) -> tuple[TrainState, Any, jax.Array]:
+        return _update.sum_over_devices(
+            state, stacked, finite, self._compression, self._uncompressed, self._mesh
+        )

@@ -1,17 +1,34 @@
 """Which store a trainer uses, if any."""
 
+from collections.abc import Collection
 from typing import Any
 
 import optax
 
 from jaxkv.optim._settings import check_choice
 from jaxkv.store._base import KVStoreBase, KVStoreError
+from jaxkv.store._compression import Compression
 from jaxkv.store._kvstore import KVStore, create
 
 
 def is_custom(store: KVStoreBase | None) -> bool:
-    """Whether a store is known only by its interface. A subclass of `KVStore` may override it."""
+    """Whether a store is known only by its interface."""
     return store is not None and type(store) is not KVStore
+
+
+def compression_of(store: KVStoreBase | None) -> tuple[Compression | None, Collection[Any]]:
+    """A built-in store's compression, and the names of the parameters that it leaves out."""
+    if not isinstance(store, KVStore):
+        return None, ()
+    return store.compression, store._settings.uncompressed
+
+
+def check_excluded(excluded: Collection[Any], names: Collection[str]) -> None:
+    """Refuses to leave out of compression what is not a parameter."""
+    if unknown := [name for name in excluded if name not in names]:
+        raise KVStoreError(
+            f"Compression excludes {unknown}, but the parameters are named {list(names)}."
+        )
 
 
 def choose_store(
@@ -32,6 +49,11 @@ def choose_store(
             return None
     if not isinstance(kvstore, KVStoreBase):
         raise TypeError(f"kvstore must be a name, a KVStoreBase or None, but got {kvstore!r}.")
+    if isinstance(kvstore, KVStore) and is_custom(kvstore):
+        raise KVStoreError(
+            f"{type(kvstore).__name__} subclasses KVStore, whose calls return plain stores and "
+            "would drop it. Subclass KVStoreBase, and keep a KVStore inside."
+        )
     if isinstance(kvstore, KVStore) and not kvstore._is_blank():
         raise KVStoreError(
             f"A trainer needs a store with no keys, optimizer or updater, but got {kvstore!r}. "

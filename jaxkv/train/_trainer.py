@@ -22,8 +22,8 @@ from jaxkv.train._given_gradients import as_parts, stack_on_devices
 from jaxkv.train._gradients import Objective, Outcome
 from jaxkv.train._programs import Programs
 from jaxkv.train._rates import with_learning_rate
-from jaxkv.train._state import Skeleton, TrainState
-from jaxkv.train._store_choice import choose_store, is_custom
+from jaxkv.train._state import Skeleton, TrainState, shapes_by_name
+from jaxkv.train._store_choice import check_excluded, choose_store, compression_of, is_custom
 
 
 class Trainer:
@@ -35,6 +35,7 @@ class Trainer:
 
     Args:
         loss_fn: Returns the loss, or with `has_aux` a pair of it and a dict of further metrics.
+            None suits a trainer that is only given gradients.
         optimizer: Any optax transformation that suits the gradients.
         kvstore: `"local"`, `"device"`, a store with no keys, or None. On one device, a store
             given by name is not created.
@@ -57,7 +58,7 @@ class Trainer:
 
     def __init__(
         self,
-        loss_fn: Callable[..., Any],
+        loss_fn: Callable[..., Any] | None,
         optimizer: optax.GradientTransformation,
         kvstore: str | KVStoreBase | None = "device",
         update_on_kvstore: bool | None = None,
@@ -68,6 +69,8 @@ class Trainer:
         *,
         loss_scale: DynamicLossScale | None = None,
     ) -> None:
+        if not (loss_fn is None or callable(loss_fn)):
+            raise TypeError(f"loss_fn must be a function of (params, batch), but got {loss_fn!r}.")
         if not isinstance(optimizer, optax.GradientTransformation):
             raise TypeError(f"optimizer must be like `jaxkv.adam(1e-3)`, but got {optimizer!r}.")
         if not isinstance(loss_scale, DynamicLossScale | None):
@@ -79,9 +82,9 @@ class Trainer:
             kvstore, update_on_kvstore, self._mesh.size, optimizer, is_sharded
         )
         self._is_custom, self._update_on_kvstore = is_custom(self._store), update_on_kvstore
-        self._compression = None if self._is_custom else getattr(self._store, "compression", None)
+        self._compression, self._uncompressed = compression_of(self._store)
         self._objective = Objective(loss_fn, has_aux, sparse, self._mesh)
-        self._programs = Programs(self._objective, optimizer, self._compression)
+        self._programs = Programs(self._objective, optimizer, self._compression, self._uncompressed)
 
     @property
     def kvstore(self) -> KVStoreBase | None:
@@ -109,9 +112,13 @@ class Trainer:
             model_state: If given, `loss_fn` is called with `model_state=`, and returns the next
                 one under that name in its dict.
         """
+        _check_key(key)
         skeleton, stored = _placement.place_or_make(params, self._shard, self._mesh)
+        check_excluded(self._uncompressed, shapes_by_name(stored))
         store = None
         if self._store is not None and self._is_custom:
+            if self.update_on_kvstore:
+                _custom_store.refuse_coupling(self._optimizer, stored)
             store, stored = _custom_store.broadcast(self._store, stored, self._mesh)
         opt_state = None
         if not (self._is_custom and self.update_on_kvstore):
@@ -280,11 +287,9 @@ class Trainer:
                 store, parts, self._mesh, bool(self.update_on_kvstore)
             )
         if finite and self.update_on_kvstore:
-            weights = jax.tree.map(
-                lambda old, new: old if new is None else new, state.stored_params, grads
-            )
+            weights = jax.tree.map(_custom_store.as_weight, state.stored_params, grads)
             state, grads = state.replace(stored_params=weights), None
-        state, metrics = self._programs.conclude(state, grads, outcome, finite)
+        state, metrics = self._programs.apply_answer(state, grads, outcome, finite)
         return state.replace(kvstore=store), metrics
 
     def _refuse_if_store_updates(self, call: str) -> None:
@@ -292,6 +297,15 @@ class Trainer:
             raise KVStoreError(
                 f"{call} cannot reach what a custom store holds. Use update_on_kvstore=False."
             )
+
+
+def _check_key(key: Any) -> None:
+    if key is None:
+        return
+    try:
+        jax.eval_shape(jax.random.fold_in, key, 0)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"key must be like `jax.random.key(0)`, but got {key!r}.") from error
 
 
 def _mesh_of(devices: Any) -> Mesh:

@@ -1,5 +1,6 @@
 """From gradients to the next state. All of this runs inside `jit`."""
 
+from collections.abc import Collection
 from typing import Any
 
 import jax
@@ -9,13 +10,13 @@ from jax import lax
 from jax.sharding import Mesh
 
 from jaxkv.optim._apply import apply_updates
-from jaxkv.optim._finite import update_if
+from jaxkv.optim._finite import all_finite, update_if
 from jaxkv.optim._trees import check_gradient, is_gradient_leaf, map_gradients
 from jaxkv.sparse._row_sparse import is_row_sparse
 from jaxkv.sparse._rows import sum_dtype
 from jaxkv.store._compression import Compression
 from jaxkv.store._layout import replicated, split
-from jaxkv.store._reduce import allreduce
+from jaxkv.store._reduce import sum_over_axis
 from jaxkv.train._gradients import Outcome
 from jaxkv.train._placement import shardings_of
 from jaxkv.train._shards import as_stored, is_shards, like_shards
@@ -28,11 +29,21 @@ def divided(grads: Any, divisor: Any) -> Any:
 
 
 def sum_over_devices(
-    state: TrainState, stacked: Any, finite: jax.Array, compression: Compression | None, mesh: Mesh
-) -> tuple[TrainState, Any]:
-    """Sums one gradient from each device. The residuals change only if `finite`."""
+    state: TrainState,
+    stacked: Any,
+    finite: Any,
+    compression: Compression | None,
+    uncompressed: Collection[Any],
+    mesh: Mesh,
+) -> tuple[TrainState, Any, jax.Array]:
+    """Sums one gradient from each device, in float32 or wider.
+
+    Returns:
+        The state, the sums, and whether they are finite and `finite` holds. Only then do the
+        residuals change.
+    """
     (axis,) = mesh.axis_names
-    residuals = dict(state.residuals or {})
+    before, after = dict(state.residuals or {}), {}
 
     def on_each_device(function: Any, out_specs: Any) -> Any:
         specs = split(mesh).spec
@@ -41,7 +52,7 @@ def sum_over_devices(
         )
 
     def exact_sum(grad: Any) -> Any:
-        return allreduce(jax.tree.map(lambda x: x[0], grad), axis)
+        return sum_over_axis(jax.tree.map(lambda x: x[0], grad), axis)
 
     def exchange(grad: jax.Array, residual: jax.Array) -> tuple[jax.Array, jax.Array]:
         assert compression is not None
@@ -49,16 +60,18 @@ def sum_over_devices(
         return total, residual[None]
 
     def total(path: Any, grad: Any) -> Any:
-        if compression is None or is_row_sparse(grad):
-            return on_each_device(exact_sum, replicated(mesh).spec)(grad)
         name = jax.tree_util.keystr(path)
-        old = residuals.get(name, jnp.zeros(grad.shape, jnp.float32))
-        grad, new = on_each_device(exchange, (replicated(mesh).spec, split(mesh).spec))(grad, old)
-        residuals[name] = jnp.where(finite, new, old)
+        if compression is None or is_row_sparse(grad) or name in uncompressed:
+            return on_each_device(exact_sum, replicated(mesh).spec)(grad)
+        old = before.setdefault(name, jnp.zeros(grad.shape, jnp.float32))
+        out_specs = replicated(mesh).spec, split(mesh).spec
+        grad, after[name] = on_each_device(exchange, out_specs)(grad, old)
         return grad
 
     grads = jax.tree.map_with_path(total, stacked, is_leaf=is_row_sparse)
-    return state.replace(residuals=None if compression is None else residuals), grads
+    finite &= all_finite(grads)  # What is not finite on one device stays so through compression.
+    residuals = before | {name: jnp.where(finite, after[name], before[name]) for name in after}
+    return state.replace(residuals=None if compression is None else residuals), grads, finite
 
 
 def step_weights(
