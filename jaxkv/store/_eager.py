@@ -7,11 +7,11 @@ from typing import Any
 import jax
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
 
-from jaxkv.sparse._row_sparse import RowSparse
 from jaxkv.store._base import Key
 from jaxkv.store._compression import Compression
 from jaxkv.store._reduce import sum_over_axis
-from jaxkv.store._update import Policy, Push, Record, apply_pushes, compiled_pushes, donating_pushes
+from jaxkv.store._transfer import place_of, receive, send
+from jaxkv.store._update import Policy, Push, Record, apply_pushes
 
 _AXIS = "devices"
 _constant = jax.jit(lambda: 0)
@@ -30,21 +30,21 @@ def push_eagerly(
         push, record = Push(key), records[key]
         if use_collectives and (devices := _one_device_each(parts)) and not _is_tracing():
             if policy.compression is None or record.residual is None:
-                parts = [_sum_across(devices, parts, _place_of(record.value))]
+                parts = [_sum_across(devices, parts, place_of(record.value))]
             elif len(record.residual) == len(parts):
                 total, record = _compressed_sum_across(devices, parts, policy.compression, record)
                 push, parts = Push(key, is_decoded=True), [total]
-        place = _place_of(record.value)
-        by_place.setdefault(place, []).append((push, record, _moved(parts, place)))
+        place = place_of(record.value)
+        by_place.setdefault(place, []).append((push, record, [send(x, place) for x in parts]))
 
     calls = [tuple(zip(*group, strict=True)) for group in by_place.values()]
     run: Callable[..., list[Record]]
     if donate:
-        run = donating_pushes
+        run = _donating
         for call in calls[1:]:  # Any error must come before the first buffer is given up.
-            donating_pushes.trace(policy, *call)
+            _donating.trace(policy, *call)
     else:
-        run = compiled_pushes if policy.updater is None else apply_pushes
+        run = _compiled if policy.updater is None else _apply_in_python
     return {
         push.key: _split_as(records[push.key].value, record)
         for call in calls
@@ -72,21 +72,24 @@ def collective_sum(devices: tuple[Any, ...], compression: Compression | None) ->
     return jax.jit(over_devices(compressed, out_specs=(whole, split)))
 
 
-def _place_of(value: Any) -> Sharding:
-    """The sharding of a whole copy on each device that holds any of `value`."""
-    sharding = (value.values if isinstance(value, RowSparse) else value).sharding
-    if isinstance(sharding, NamedSharding):
-        return NamedSharding(sharding.mesh, PartitionSpec())
-    return sharding
+def _apply_sent(
+    policy: Policy, pushes: tuple[Push, ...], records: Sequence[Record], sent: Sequence[list[Any]]
+) -> list[Record]:
+    return apply_pushes(policy, pushes, records, [list(map(receive, parts)) for parts in sent])
 
 
-def _moved(values: list[Any], place: Sharding) -> list[Any]:
-    return [
-        jax.device_put(value, place)
-        if isinstance(value, jax.Array | RowSparse) and _place_of(value) != place
-        else value
-        for value in values
-    ]
+def _apply_in_python(
+    policy: Policy, pushes: tuple[Push, ...], records: Sequence[Record], sent: Sequence[list[Any]]
+) -> list[Record]:
+    """For an updater, which may keep count or read variables that change."""
+    place = place_of(records[0].value)
+    values = [[jax.device_put(receive(part), place) for part in parts] for parts in sent]
+    return apply_pushes(policy, pushes, records, values)
+
+
+# An old value that the sum replaces is unused, yet decides the device and may give its memory.
+_compiled = jax.jit(_apply_sent, static_argnums=(0, 1), keep_unused=True)
+_donating = jax.jit(_apply_sent, static_argnums=(0, 1), keep_unused=True, donate_argnums=2)
 
 
 def _split_as(old: jax.Array, record: Record) -> Record:
@@ -144,6 +147,6 @@ def _compressed_sum_across(
     residual = jax.device_put(record.residual, _split_over(devices))
     total, residual = collective_sum(devices, compression)(_joined(devices, parts), residual)
     record = record._replace(residual=None)
-    if _place_of(record.value) != _place_of(total):
-        record = jax.device_put(record, _place_of(total))
+    if place_of(record.value) != place_of(total):
+        record = jax.device_put(record, place_of(total))
     return total, record._replace(residual=residual)

@@ -11,6 +11,7 @@ from jaxkv.sparse._row_sparse import RowSparse
 from jaxkv.sparse._rows import per_row, take_rows
 from jaxkv.store._arguments import check_shape, is_list
 from jaxkv.store._base import Key, KVStoreError
+from jaxkv.store._transfer import moved, place_of, rows_at, sharding_of
 
 _copy = jax.jit(jnp.copy)
 
@@ -52,9 +53,9 @@ def pull_rows(key: Key, stored: jax.Array, row_ids: Any, out: Any) -> Any:
                 f"{key!r}. Give one array for all, or one for each."
             )
         pairs = zip(templates, row_ids, strict=True)
-        return [_like(template, _rows(key, stored, ids)) for template, ids in pairs]
-    rows = _rows(key, stored, row_ids)
-    return [_like(template, rows) for template in out] if is_list(out) else _like(out, rows)
+        return [_rows(stored, _distinct(key, stored, ids), template) for template, ids in pairs]
+    ids = _distinct(key, stored, row_ids)
+    return [_rows(stored, ids, one) for one in out] if is_list(out) else _rows(stored, ids, out)
 
 
 def holds_id_arrays(row_ids: Any, nested_lists_count: bool) -> bool:
@@ -66,7 +67,11 @@ def holds_id_arrays(row_ids: Any, nested_lists_count: bool) -> bool:
     )
 
 
-def _rows(key: Key, stored: jax.Array, row_ids: Any) -> RowSparse:
+def _distinct(key: Key, stored: jax.Array, row_ids: Any) -> jax.Array | np.ndarray:
+    """The distinct ids in order, padded to the number given."""
+    # Concrete ids come to the host to be checked, where sorting is also much faster than in XLA.
+    if isinstance(row_ids, jax.Array) and not isinstance(row_ids, jax.core.Tracer):
+        row_ids = np.asarray(row_ids)
     try:
         ids = as_ids(row_ids, "row_ids")
     except (TypeError, ValueError) as error:
@@ -74,8 +79,7 @@ def _rows(key: Key, stored: jax.Array, row_ids: Any) -> RowSparse:
     num_rows = len(stored)
     if isinstance(ids, jax.core.Tracer):
         ids = pad_out_of_range(ids, num_rows).reshape(-1)
-        return _read_rows(stored, jnp.unique(ids, size=ids.size, fill_value=num_rows))
-    # The ids come to the host to be checked, where sorting them is also much faster than in XLA.
+        return jnp.unique(ids, size=ids.size, fill_value=num_rows)
     ordered = np.sort(np.asarray(ids), axis=None)
     if ordered.size and ordered[-1] > num_rows:
         raise KVStoreError(
@@ -87,14 +91,28 @@ def _rows(key: Key, stored: jax.Array, row_ids: Any) -> RowSparse:
     unique = ordered[is_wanted]
     padded = np.full(ordered.size, num_rows, np.int32)
     padded[: unique.size] = unique
-    return _read_rows(stored, padded)
+    return padded
+
+
+def _rows(stored: jax.Array, ids: Any, template: RowSparse | None) -> RowSparse:
+    place = place_of(template)
+    if place is None or place == place_of(stored):
+        return _like(template, _read_rows(stored, ids))
+    values = _read_values(stored, ids)
+    if sharding_of(values) is None:
+        return _like(template, RowSparse(ids, values, stored.shape))
+    return _like(template, rows_at(ids, values, stored.shape, place))
+
+
+@jax.jit
+def _read_values(stored: jax.Array, ids: jax.Array) -> jax.Array:
+    rows = take_rows(stored, ids)
+    return jnp.where(per_row(ids < len(stored), rows), rows, jnp.zeros((), rows.dtype))
 
 
 @jax.jit
 def _read_rows(stored: jax.Array, ids: jax.Array) -> RowSparse:
-    rows = take_rows(stored, ids)
-    rows = jnp.where(per_row(ids < len(stored), rows), rows, jnp.zeros((), rows.dtype))
-    return RowSparse(ids, rows, stored.shape)
+    return RowSparse(ids, _read_values(stored, ids), stored.shape)
 
 
 def _check_template(key: Key, template: Any, stored: jax.Array) -> None:
@@ -112,14 +130,6 @@ def _like(template: Any, value: Any) -> Any:
         return value
     if value.dtype != template.dtype:
         value = value.astype(jax.dtypes.canonicalize_dtype(template.dtype))
-    source, target = _sharding(value), _sharding(template)
-    if source is None or target is None or source == target:
-        return value
-    if isinstance(value, RowSparse) and isinstance(target, jax.NamedSharding):
-        target = target.update(spec=jax.P())  # The number of entries is not the template's.
-    return jax.device_put(value, target)
-
-
-def _sharding(value: Any) -> jax.sharding.Sharding | None:
-    array = value.values if isinstance(value, RowSparse) else value
-    return None if isinstance(array, jax.core.Tracer) else getattr(array, "sharding", None)
+    # The number of entries is not the template's, so rows cannot be split as it is.
+    target = place_of(template) if isinstance(value, RowSparse) else sharding_of(template)
+    return value if target is None or sharding_of(value) is None else moved(value, target)

@@ -75,11 +75,6 @@ def apply_pushes(
     return updated
 
 
-# The unused old value is kept as an argument so that a sum which replaces it can take its memory.
-compiled_pushes = jax.jit(apply_pushes, static_argnums=(0, 1))
-donating_pushes = jax.jit(apply_pushes, static_argnums=(0, 1), donate_argnums=2, keep_unused=True)
-
-
 def _merge(
     parts: Sequence[Value],
     compression: Compression | None,

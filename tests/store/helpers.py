@@ -18,8 +18,12 @@ def draw(seed, *leading):
     return (eighths / 8).astype(np.float32)
 
 
-def rows_of(ids, value=1.0, shape=SHAPE, dtype=np.float32):
-    return RowSparse(ids, np.full((len(ids), *shape[1:]), value, dtype), shape)
+# One compilation in place of one for each operation and device.
+make_rows = jax.jit(RowSparse, static_argnums=2)
+
+
+def rows_of(ids, value=1.0, shape=SHAPE):
+    return make_rows(np.int32(ids), np.full((len(ids), *shape[1:]), value, np.float32), shape)
 
 
 def densified(rows):

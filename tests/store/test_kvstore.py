@@ -199,6 +199,7 @@ def test_a_donated_sparse_push_is_in_place(make):
     def addresses(kv):
         return {x.unsafe_buffer_pointer() for x in jax.tree.leaves(kv) if x.shape == shape}
 
+    old.pull("w", out=spread([table] * 2))  # No view of the table may be left to block donation.
     before = addresses(old)
     new = old.push("w", spread([grad, grad]))
 
@@ -216,6 +217,14 @@ def test_pulled_values_outlive_donating_pushes():
     kv, pulled = kv.pushpull("w", A, out=spread([ZEROS] * 4))
     kv.push("w", B).barrier()
     assert_array_equal(pulled, [W - A] * 4)
+
+
+def test_rows_pulled_to_other_devices_outlive_donating_pushes():
+    kv = jaxkv.create("device", optimizer=jaxkv.sgd(1.0), donate=True).init("w", W)
+    pulled = kv.row_sparse_pull("w", [3], out=spread([ROWS] * 2))
+    kv.push("w", B).barrier()
+    assert [rows.values.devices() for rows in pulled] == [{d} for d in jax.devices()[:2]]
+    assert_array_equal([rows.values for rows in pulled], [[W[3]]] * 2)
 
 
 def test_eager_calls_compile_once(caplog):

@@ -8,7 +8,7 @@ import jaxkv
 from jaxkv import KVStoreError, RowSparse
 from jaxkv.compat.mxnet import create_optimizer
 from tests.recordings import load
-from tests.store.helpers import densified
+from tests.store.helpers import densified, make_rows
 
 RECORDING = load("mxnet_kvstore")
 CASES = {case["id"]: case for case in RECORDING["cases"]}
@@ -47,7 +47,7 @@ def build(names):
     value = np.array(array["values"], array["dtype"])
     if "indices" in array:
         value = value.reshape(-1, *array["shape"][1:])
-        value = RowSparse(np.array(array["indices"], np.int32), value, array["shape"])
+        value = make_rows(np.int32(array["indices"]), value, tuple(array["shape"]))
     elif not device and name.startswith("ids"):
         return value.reshape(array["shape"])
     else:

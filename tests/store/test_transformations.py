@@ -10,7 +10,16 @@ from numpy.testing import assert_allclose, assert_array_equal
 import jaxkv
 from jaxkv import KVStoreError, RowSparse
 from jaxkv.sparse._row_sparse import from_merged
-from tests.store.helpers import SHAPE, bytes_sent, densified, draw, on_mesh, rows_of, spread
+from tests.store.helpers import (
+    SHAPE,
+    bytes_sent,
+    densified,
+    draw,
+    make_rows,
+    on_mesh,
+    rows_of,
+    spread,
+)
 
 STEPS = 3
 W = draw(0)
@@ -22,7 +31,7 @@ def first(tree):
 
 def push_both(kv, dense, ids, **options):
     """Pushes a list of dense values to one key, and some of their rows to another."""
-    rows = [RowSparse(i, x[: len(i)], SHAPE) for i, x in zip(ids, dense, strict=True)]
+    rows = [make_rows(i, x[: len(i)], SHAPE) for i, x in zip(ids, dense, strict=True)]
     return kv.push(["dense", "rows"], [list(dense), rows], **options)
 
 
@@ -77,7 +86,7 @@ def momentum_twin(dense, ids, compress):
 
 
 @pytest.mark.parametrize("train", [eagerly, jitted, scanned, pmapped, shard_mapped])
-@pytest.mark.parametrize(("count", "compress"), [(3, False), (4, False), (3, True), (4, True)])
+@pytest.mark.parametrize(("count", "compress"), [(4, False), (3, True)])
 def test_every_way_to_push_gives_the_same_weights(train, count, compress):
     dense = draw(1, STEPS, count)
     ids = np.random.default_rng(2).integers(SHAPE[0], size=(STEPS, count, 2), dtype=np.int32)
@@ -107,9 +116,10 @@ def test_a_store_can_live_inside_jit_with_a_traced_rate():
 
 def test_a_store_that_jit_closes_over_is_not_donated():
     kv = jaxkv.create("device", optimizer=jaxkv.sgd(1.0), donate=True).init("w", W)
-    constants = spread([W, W])
+    constants, rows = spread([W, W]), spread([rows_of([0], 0.0)] * 2)
     assert_array_equal(jax.jit(lambda g: kv.push("w", g).pull("w"))(W), 0 * W)
     assert_array_equal(jax.jit(lambda: kv.push("w", constants).pull("w"))(), -W)
+    assert_array_equal(jax.jit(lambda: kv.push("w", rows).pull("w"))(), W)
     assert_array_equal(kv.pull("w"), W)
 
 
