@@ -61,7 +61,7 @@ def receive(sent: Any) -> Any:
     """The value that `send` was given."""
     if not isinstance(sent, _HostRows):
         return sent
-    sealed_ids = jax.random.wrap_key_data(sent.id_words, impl="threefry2x32")
+    sealed_ids = jax.random.wrap_key_data(jnp.asarray(sent.id_words), impl="threefry2x32")
     return RowSparse.tree_unflatten(sent.shape, (sealed_ids, jnp.asarray(sent.values)))
 
 
@@ -83,7 +83,7 @@ def _is_one_cpu(sharding: Sharding | None) -> bool:
     """Whether `sharding` is that of a single CPU device."""
     if sharding is None or isinstance(sharding, NamedSharding) or sharding.num_devices > 1:
         return False
-    (device,) = sharding.device_set
+    device: Any = next(iter(sharding.device_set))
     return device.platform == "cpu"
 
 
