@@ -4,6 +4,7 @@ A zero, the *tap*, is added to the result of each lookup. The gradient with resp
 the gradient of the rows read, and the table itself is never differentiated.
 """
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -13,23 +14,50 @@ from jax import lax
 
 from jaxkv.sparse import _jaxpr
 from jaxkv.sparse._jaxpr import Equation, Var
-from jaxkv.sparse._plan import Cast, Identity, Lookup, Nested, Plan
+from jaxkv.sparse._plan import Cast, Copies, Gate, Identity, Lookup, Nested, Plan, Skip
+from jaxkv.sparse._row_reads import RowRead
+from jaxkv.sparse._rows import per_row, take_rows
+from jaxkv.sparse._sharding import mesh_of, moved_to, replicated
 from jaxkv.sparse._view import TableView, as_array
 
 BySite = dict[int, jax.Array]
 Results = tuple[list[Any], BySite]
 
 
-class _CastTable(NamedTuple):
-    """A table whose casts are put off, so that a lookup casts only the rows that it reads."""
+class _Table(NamedTuple):
+    """A table whose casts and copies are put off, so that a lookup pays only for its rows.
+
+    Attributes:
+        array: The table as it came.
+        mesh: The mesh that it came on.
+        casts: The functions to apply to whatever is read from it.
+        trained: If it stands for a stack of copies, whether a gradient flows through each.
+    """
 
     array: jax.Array | TableView
-    casts: tuple[Equation, ...]
+    mesh: jax.sharding.AbstractMesh
+    casts: tuple[Callable[[jax.Array], jax.Array], ...] = ()
+    trained: jax.Array | None = None
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether `array` has the form that the program's equations expect."""
+        return self.trained is None and not isinstance(self.array, TableView)
+
+    def then(self, cast: Callable[[jax.Array], jax.Array]) -> "_Table":
+        return self._replace(casts=(*self.casts, cast))
 
     def cast(self, values: jax.Array) -> jax.Array:
-        for equation in self.casts:
-            (values,) = _jaxpr.bind(equation, [values])
+        for cast in self.casts:
+            values = cast(values)
         return values
+
+    def whole(self) -> jax.Array:
+        values = self.cast(as_array(self.array))
+        if self.trained is None:
+            return values
+        copies = lax.broadcast(values, self.trained.shape)
+        return jnp.where(per_row(self.trained, copies), copies, lax.stop_gradient(copies))
 
 
 def run(plan: Plan, inputs: Sequence[Any], taps: BySite) -> Results:
@@ -52,41 +80,72 @@ def _run(plan: Plan, inputs: Sequence[Any], taps: BySite) -> Results:
         match plan.steps.get(index):
             case Identity():
                 results: list[Any] = [_pass_on(equation, _as_table(operands[0]))]
-            case Cast():
-                array, casts = _as_table(operands[0])
-                results = [_CastTable(array, (*casts, equation))]
+            case Cast(dtype):
+                results = [_as_table(operands[0]).then(operator.methodcaller("astype", dtype))]
+            case Copies(shape, old_axes):
+                table = _as_table(operands[0])
+                trained = True if table.trained is None else table.trained
+                results = [table._replace(trained=lax.broadcast_in_dim(trained, shape, old_axes))]
+            case Gate(spread):
+                results = [_gated(_as_table(operands[2]), spread, *read(spread.invars))]
+            case Skip():
+                results = [None]
             case Lookup() as step:
                 results, new_ids = _run_lookup(equation, step, operands, taps)
             case Nested(bodies):
                 run_nested = _CONTROL_FLOW.get(equation.primitive.name, _run_call)
                 results, new_ids = run_nested(equation, bodies, operands, taps)
             case _:
-                results = _jaxpr.bind(equation, _as_arrays(operands))
+                with equation.ctx.manager:
+                    results = _jaxpr.bind(equation, _as_arrays(operands))
         values.update(zip(equation.outvars, results, strict=True))
         ids.update(new_ids)
     return read(jaxpr.outvars), ids
 
 
-def _pass_on(equation: Equation, table: _CastTable) -> _CastTable:
-    if not isinstance(table.array, TableView):
+def _pass_on(equation: Equation, table: _Table) -> _Table:
+    if table.is_plain:
         return table._replace(array=_jaxpr.bind(equation, [table.array])[0])
-    # A view has a placement of its own; of these operations only this one concerns its rows.
-    stops = equation.primitive.name == "stop_gradient"
-    return table._replace(casts=(*table.casts, equation)) if stops else table
+    # The other operations name or place an array that is never made.
+    return table.then(lax.stop_gradient) if equation.primitive.name == "stop_gradient" else table
+
+
+def _gated(table: _Table, spread: Equation, flags: Any) -> _Table:
+    trained = jnp.asarray(True if table.trained is None else table.trained)
+    taken = lax.broadcast_in_dim(flags, trained.shape, spread.params["broadcast_dimensions"])
+    return table._replace(trained=trained & (taken != 0))
 
 
 def _run_lookup(equation: Equation, step: Lookup, operands: list[Any], taps: BySite) -> Results:
-    table, indices = _as_table(operands[0]), operands[1:]
-    if isinstance(table.array, TableView):
-        rows = step.read.from_entries(table.array.rows(step.read.clamped_ids(indices).reshape(-1)))
-    else:
-        (rows,) = _jaxpr.bind(equation, [table.array, *indices])
-    ids = _jaxpr.as_varying(step.read.ids(indices))
-    if step.site:
-        rows = rows + taps[step.site.key]
-    if table.casts or isinstance(table.array, TableView):
-        rows = step.read.restore_fill(table.cast(rows), ids)
-    return [rows], {step.site.key: ids} if step.site else {}
+    table, read = _as_table(operands[0]), step.read
+    # JAX 0.10 makes a lookup with an `out_sharding` on a twin of the mesh that has `Auto` axes.
+    with equation.ctx.manager:
+        rows, ids, trained_ids = _read_rows(equation, read, table, operands[1:])
+        if step.site:
+            rows = rows + moved_to(mesh_of(rows), taps[step.site.key])
+        if table.casts or not table.is_plain:
+            rows = read.restore_fill(table.cast(rows), ids)
+    listed = _jaxpr.as_varying(moved_to(table.mesh, trained_ids))
+    return [rows], {step.site.key: listed} if step.site else {}
+
+
+def _read_rows(
+    equation: Equation, read: RowRead, table: _Table, operands: list[Any]
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Returns the rows before any cast, their ids, and the ids that a gradient flows to."""
+    indices, padding = [replicated(index) for index in operands], read.table_shape[0]
+    trained_ids = ids = read.ids(indices)
+    if table.is_plain:
+        return _jaxpr.bind(equation, [table.array, *operands])[0], ids, trained_ids
+    if table.trained is not None:
+        trained_ids = jnp.where(read.per_id(replicated(table.trained)), ids, padding)
+    rows = read.from_entries(_rows_of(table.array, read.clamped_ids(indices).reshape(-1)))
+    # A second differentiation must not reach the rows that the first leaves out.
+    return read.where(trained_ids < padding, rows, lax.stop_gradient(rows)), ids, trained_ids
+
+
+def _rows_of(array: jax.Array | TableView, ids: jax.Array) -> jax.Array:
+    return array.rows(ids) if isinstance(array, TableView) else take_rows(array, ids)
 
 
 def _run_call(equation: Equation, bodies: list[Plan], operands: list[Any], taps: BySite) -> Results:
@@ -157,9 +216,9 @@ def _run_cond(equation: Equation, bodies: list[Plan], operands: list[Any], taps:
 _CONTROL_FLOW = {"remat2": _run_remat, "scan": _run_scan, "cond": _run_cond}
 
 
-def _as_table(value: Any) -> _CastTable:
-    return value if isinstance(value, _CastTable) else _CastTable(value, ())
+def _as_table(value: Any) -> _Table:
+    return value if isinstance(value, _Table) else _Table(value, mesh_of(value))
 
 
 def _as_arrays(values: Sequence[Any]) -> list[Any]:
-    return [table.cast(as_array(table.array)) for table in map(_as_table, values)]
+    return [_as_table(value).whole() for value in values]

@@ -25,6 +25,12 @@ def bodies(equation: Equation) -> Sequence[Any]:
     return []
 
 
+def inner_programs(equation: Equation) -> list[Any]:
+    """Every program among an equation's parameters, such as the function of a `custom_vjp`."""
+    values = jax.tree.leaves(list(equation.params.values()))
+    return [value for value in values if isinstance(open_program(value)[0], Jaxpr)]
+
+
 def body_operands(equation: Equation) -> Sequence[Any]:
     """The operands that become the inputs of an equation's `bodies`."""
     return equation.invars[1:] if equation.primitive.name == "cond" else equation.invars

@@ -9,6 +9,7 @@ from jax.experimental import checkify
 
 from jaxkv.sparse._ids import as_ids, is_traced, pad_out_of_range
 from jaxkv.sparse._rows import per_row, widen
+from jaxkv.sparse._sharding import rows_sharding
 
 _COMBINERS = ("sum", "mean", "sqrtn")
 _PAST_THE_END = "Id {} is past the end of a table of {} rows."
@@ -47,7 +48,12 @@ def lookup(table: jax.Array, ids: Any, padding_id: int | None = None) -> jax.Arr
             _PAST_THE_END.format(ids[past_the_end].max(), num_rows)
             + " Make the table larger, or map ids into it with `jaxkv.hash_ids`."
         )
-    rows = table.at[row_ids].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+    rows = table.at[row_ids].get(
+        mode="fill",
+        fill_value=0,
+        wrap_negative_indices=False,
+        out_sharding=rows_sharding(table, row_ids),
+    )
     if not is_traced(past_the_end):
         return rows
     worst = jnp.max(jnp.where(past_the_end, ids, 0), initial=0)

@@ -13,15 +13,24 @@ from jaxkv.sparse._jaxpr import Equation, Jaxpr, Var
 from jaxkv.sparse._liveness import live_body_outputs, live_variables, passes_gradient
 from jaxkv.sparse._row_reads import RowRead, match_row_read
 
-_IDENTITIES = ("copy", "name", "sharding_constraint", "stop_gradient")
+_IDENTITIES = ("copy", "name", "reshard", "sharding_constraint", "stop_gradient")
 _INLINED = ("jit", "closed_call")
 
 
 class Origin(NamedTuple):
-    """The leaf that a variable is a view of, and whether its gradient was stopped on the way."""
+    """How a variable comes from a table.
+
+    Attributes:
+        leaf: The table.
+        stopped: Whether its gradient was stopped on the way.
+        casts: The types that it was cast to on the way.
+        row_axis: The number of leading axes along which it was copied.
+    """
 
     leaf: int
     stopped: bool = False
+    casts: tuple[Any, ...] = ()
+    row_axis: int = 0
 
 
 class Site(NamedTuple):
@@ -47,6 +56,34 @@ class Identity(NamedTuple):
 class Cast(NamedTuple):
     """A step that changes a table's float type."""
 
+    dtype: Any
+
+
+class Copies(NamedTuple):
+    """A step that repeats a table along new leading axes, as `vmap` of a `cond` does.
+
+    Attributes:
+        shape: The sizes of all the leading axes.
+        old_axes: Those of them that the operand already had.
+    """
+
+    shape: tuple[int, ...]
+    old_axes: tuple[int, ...]
+
+
+class Gate(NamedTuple):
+    """A step that stops the gradient of the copies whose example does not take a branch.
+
+    Attributes:
+        spread: The equation that broadcasts the examples' flags to the shape of the copies.
+    """
+
+    spread: Equation
+
+
+class Skip(NamedTuple):
+    """A step whose result no other step needs."""
+
 
 class Lookup(NamedTuple):
     """A step that reads rows. `site` is None if no gradient flows through it."""
@@ -61,12 +98,15 @@ class Nested(NamedTuple):
     bodies: list["Plan"]
 
 
+Step = Identity | Cast | Copies | Gate | Skip | Lookup | Nested
+
+
 @dataclasses.dataclass
 class Plan:
     """A program, with what each of its equations that use a table does with it."""
 
     program: Any
-    steps: dict[int, Identity | Cast | Lookup | Nested] = dataclasses.field(default_factory=dict)
+    steps: dict[int, Step] = dataclasses.field(default_factory=dict)
     sites: list[Site] = dataclasses.field(default_factory=list)
     outputs: list[Origin | None] = dataclasses.field(default_factory=list)
 
@@ -107,6 +147,8 @@ class _Planner:
         live = live_variables(jaxpr, live_outputs)
         origins: dict[Var, Origin | None] = dict(zip(jaxpr.invars, inputs, strict=True))
 
+        makers = {var: equation for equation in jaxpr.eqns for var in equation.outvars}
+
         def origins_of(atoms: Sequence[Any]) -> list[Origin | None]:
             return [origins.get(atom) if isinstance(atom, Var) else None for atom in atoms]
 
@@ -115,11 +157,9 @@ class _Planner:
             if not any(operands):
                 continue
             first, name = operands[0], equation.primitive.name
-            if first and (name in _IDENTITIES or _is_float_cast(equation)):
-                plan.steps[index] = Identity() if name in _IDENTITIES else Cast()
-                stopped = first.stopped or name == "stop_gradient"
-                origins[equation.outvars[0]] = Origin(first.leaf, stopped)
-            elif first and (read := match_row_read(equation)):
+            if handed_on := _hand_on(equation, first) or _gate(equation, operands, makers):
+                plan.steps[index], origins[equation.outvars[0]] = handed_on
+            elif first and (read := match_row_read(equation, first.row_axis)):
                 site = self._site(equation, read, first, live)
                 plan.steps[index] = Lookup(read, site)
                 plan.sites += [site] if site else []
@@ -139,6 +179,7 @@ class _Planner:
                         origin, passes_gradient(equation, live), self._describe(equation)
                     )
         plan.outputs = origins_of(jaxpr.outvars)
+        _skip_spread_flags(jaxpr, plan.steps)
         return plan
 
     def note_whole_use(self, origin: Origin | None, is_live: bool, description: str) -> None:
@@ -186,6 +227,56 @@ class _Planner:
                 name = candidate.primitive.name
                 return f"`{candidate.params['name'] if name == 'jit' else name}` at {line}"
         return f"`{equation.primitive.name}` at an unknown line"
+
+
+def _hand_on(equation: Equation, origin: Origin | None) -> tuple[Step, Origin] | None:
+    """The step and its result, if `equation` makes a table of the table in its first operand."""
+    name, params = equation.primitive.name, equation.params
+    if origin is None:
+        return None
+    if name in _IDENTITIES:
+        return Identity(), origin._replace(stopped=origin.stopped or name == "stop_gradient")
+    if _is_float_cast(equation):
+        dtype = params["new_dtype"]
+        return Cast(dtype), origin._replace(casts=(*origin.casts, dtype))
+    if name == "broadcast_in_dim":
+        old, new = equation.invars[0].aval.shape, tuple(params["shape"])  # type: ignore[attr-defined]
+        axes, table_shape = tuple(params["broadcast_dimensions"]), old[origin.row_axis :]
+        row_axis = len(new) - len(table_shape)
+        comes_last = axes[origin.row_axis :] == tuple(range(row_axis, len(new)))
+        if comes_last and new[row_axis:] == table_shape:
+            step = Copies(new[:row_axis], axes[: origin.row_axis])
+            return step, origin._replace(row_axis=row_axis)
+    return None
+
+
+def _gate(
+    equation: Equation, operands: Sequence[Origin | None], makers: dict[Var, Equation]
+) -> tuple[Step, Origin] | None:
+    """The step and its result, if `equation` is `select_n(flags, stop_gradient(t), t)`."""
+    if equation.primitive.name != "select_n" or len(operands) != 3:
+        return None
+    flags, (_, closed, opened) = equation.invars[0], operands
+    spread = makers.get(flags) if isinstance(flags, Var) else None
+    if not opened or closed != opened._replace(stopped=True) or spread is None:
+        return None
+    by_copy = spread.primitive.name == "broadcast_in_dim" and all(
+        axis < opened.row_axis for axis in spread.params["broadcast_dimensions"]
+    )
+    return (Gate(spread), opened) if by_copy else None
+
+
+def _skip_spread_flags(jaxpr: Jaxpr, steps: dict[int, Step]) -> None:
+    """Outside `jit`, the flags of a `Gate` would take a byte for each element of each copy."""
+    unneeded = {step.spread.outvars[0] for step in steps.values() if isinstance(step, Gate)}
+    if not unneeded:
+        return
+    others = [e for index, e in enumerate(jaxpr.eqns) if not isinstance(steps.get(index), Gate)]
+    read = itertools.chain(jaxpr.outvars, *(equation.invars for equation in others))
+    unneeded -= {atom for atom in read if isinstance(atom, Var)}
+    for index, equation in enumerate(jaxpr.eqns):
+        if unneeded.intersection(equation.outvars):
+            steps[index] = Skip()
 
 
 def _is_float_cast(equation: Equation) -> bool:

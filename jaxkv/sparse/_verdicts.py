@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxkv.sparse._indexing import indexed_inputs
 from jaxkv.sparse._plan import Plan, Usage, make_plan
 from jaxkv.sparse._trace import Trace
 from jaxkv.sparse._view import type_of
@@ -24,7 +25,7 @@ class Verdict(NamedTuple):
         sparse: Whether its gradient is a RowSparse.
         reason: Why, with source lines.
         wanted: The leaf's entry in the `sparse` argument.
-        looked_up: Whether a gradient flows through any lookup of it.
+        indexed: Whether a gradient flows to it and it is looked up, or indexed in some other way.
     """
 
     name: str
@@ -32,7 +33,7 @@ class Verdict(NamedTuple):
     sparse: bool
     reason: str
     wanted: bool | str
-    looked_up: bool
+    indexed: bool
 
 
 def judge(trace: Trace, sparse: Any) -> list[Verdict]:
@@ -41,13 +42,14 @@ def judge(trace: Trace, sparse: Any) -> list[Verdict]:
     types = [type_of(leaf) for leaf in trace.inputs]
     is_table = [aval.ndim > 0 and jnp.issubdtype(aval.dtype, jnp.floating) for aval in types]
     _, usage = make_plan(trace.program, is_table, _live_outputs(trace))
+    indexed = {leaf for leaf in indexed_inputs(trace.program) if usage[leaf].dense_uses}
     return [
         Verdict(
             trace.names[leaf],
             types[leaf].shape,
             *_decide(usage[leaf], is_table[leaf], wanted[leaf]),
             wanted=wanted[leaf],
-            looked_up=bool(usage[leaf].lookups),
+            indexed=bool(usage[leaf].lookups) or leaf in indexed,
         )
         for leaf in range(len(types))
     ]
@@ -70,12 +72,12 @@ def report_fallbacks(verdicts: Sequence[Verdict]) -> None:
     slow = [
         verdict
         for verdict in dense
-        if verdict.wanted and verdict.looked_up and math.prod(verdict.shape) >= _LARGE_TABLE
+        if verdict.wanted and verdict.indexed and math.prod(verdict.shape) >= _LARGE_TABLE
     ]
     if slow:
         warnings.warn(
-            f"Each step will cost the whole table. {_reasons(slow)} Apply that operation to the "
-            "rows looked up instead, or pass sparse=False for this leaf to accept the cost.",
+            f"Each step will cost the whole table. {_reasons(slow)} Look up whole rows first and "
+            "apply that operation to them, or pass sparse=False for this leaf to accept the cost.",
             stacklevel=3,
         )
 
