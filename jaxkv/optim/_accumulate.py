@@ -10,7 +10,7 @@ import optax
 from jaxkv.optim import _trees
 from jaxkv.optim._factory import factory
 from jaxkv.optim._finite import update_if
-from jaxkv.optim._settings import check_count
+from jaxkv.optim._settings import check_count, check_transformation
 from jaxkv.sparse._row_sparse import RowSparse, from_merged, is_row_sparse, listings, merge_entries
 from jaxkv.sparse._rows import add_rows, put_rows, sum_dtype, take_rows
 
@@ -63,6 +63,10 @@ def accumulate(
     The other calls change nothing. A row counts as touched if any of the gradients listed it. A
     call costs only the rows touched; the state holds one float32 copy of each parameter.
 
+    A leaf whose gradient is None in the call that ends a step is left out of that step, and its
+    sum waits for a later one. If only some batches reach a leaf, give it zeros or a RowSparse
+    with no entries in the others.
+
     Args:
         optimizer: The optimizer.
         every: How many gradients make one step.
@@ -72,6 +76,7 @@ def accumulate(
             and later ends a step that holds larger ones. If the rows do not fit, the step's
             gradient is NaN, so that none is lost silently.
     """
+    check_transformation("optimizer", optimizer)
     _check_size("every", every)
     if max_entries is not None:
         _check_size("max_entries", max_entries)

@@ -88,7 +88,8 @@ def build(
         leaves = _leaves_with_state(structure, rule, state, params)
         settings = _settings_by_leaf(prefixes, grads, params)
         count = optax.safe_increment(state.count)
-        rate, decay = (_at(value, state.count) for value in (learning_rate, options.weight_decay))
+        rate = _at("learning rate", learning_rate, state.count)
+        decay = _at("weight decay", options.weight_decay, state.count)
         scalars = rule.advance(state.scalars, count, rate)
         updates = []
         for i, (path, grad) in enumerate(named_grads):
@@ -124,8 +125,17 @@ def build(
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def _at(setting: Any, count: jax.Array) -> Any:
-    return setting(count) if callable(setting) else 0.0 if setting is None else setting
+def _at(name: str, setting: Any, count: jax.Array) -> Any:
+    if not callable(setting):
+        return 0.0 if setting is None else setting
+    value = setting(count)
+    if value is None or jnp.ndim(value):  # An array would broadcast against the touched rows.
+        found = None if value is None else f"an array of shape {jnp.shape(value)}"
+        raise ValueError(
+            f"The schedule of the {name} returned {found}. It must return one number; to vary "
+            "it between parameters, use jaxkv.partition."
+        )
+    return value
 
 
 def _scaled(value: Any, scale: Any) -> Any:
@@ -190,8 +200,14 @@ def _settings_by_leaf(prefixes: Mapping[str, Any], grads: Any, params: Any) -> l
                     f"A mask or multiplier holds an array of shape {value.shape}. Give one "
                     "boolean or number for each whole leaf."
                 )
-            for i in jax.tree.leaves(subtree):
-                settings[i][name] = value
+            if isinstance(value, str):
+                raise TypeError(
+                    f"A mask or multiplier holds the string {value!r}. It does not go by names: "
+                    "give a tree like the parameters, of booleans or numbers."
+                )
+            if value is not None:
+                for i in jax.tree.leaves(subtree):
+                    settings[i][name] = value
     return settings
 
 

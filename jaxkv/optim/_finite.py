@@ -9,7 +9,7 @@ import optax
 from jax import lax
 
 from jaxkv.optim._factory import factory
-from jaxkv.optim._settings import check_count
+from jaxkv.optim._settings import check_count, check_transformation
 from jaxkv.optim._trees import gradient_leaves, is_trainable
 from jaxkv.sparse._ids import is_traced
 from jaxkv.sparse._row_sparse import entries, is_row_sparse
@@ -89,6 +89,7 @@ def apply_if_finite(
         inner: The optimizer.
         max_consecutive_errors: After this many skipped steps in a row, the next is applied anyway.
     """
+    check_transformation("inner", inner)
     if not isinstance(max_consecutive_errors, jax.Array):
         check_count("max_consecutive_errors", max_consecutive_errors, least=0)
     inner = optax.with_extra_args_support(inner)

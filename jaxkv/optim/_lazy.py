@@ -8,9 +8,11 @@ import jax.numpy as jnp
 import optax
 
 from jaxkv.optim import _trees
+from jaxkv.optim._core import OptimizerState
 from jaxkv.optim._factory import factory
 from jaxkv.optim._row_mixing import find_row_mixing
-from jaxkv.sparse._row_sparse import RowSparse, is_row_sparse, merge_entries
+from jaxkv.optim._settings import check_transformation
+from jaxkv.sparse._row_sparse import from_merged, is_row_sparse, listings, merge_entries
 from jaxkv.sparse._rows import per_row, put_rows, sum_dtype, take_rows, widen
 
 _DELAYING_STATES = (optax.MultiStepsState, optax.ApplyEvery)
@@ -28,6 +30,7 @@ def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformation:
     clipping by a norm, and one that holds gradients back, such as `optax.MultiSteps`. The
     transformation sees arrays of the touched rows, so it must not go by the number of rows.
     """
+    check_transformation("tx", tx)
     owners_of_state = functools.cache(functools.partial(_owners_of_state, tx))
 
     def owners(weights: Any) -> tuple[int | None, ...]:
@@ -114,10 +117,9 @@ def _step(
         if weights is None
         else structure.unflatten(_wide(read(i, weight)) for i, weight in enumerate(weights)),
     )
-    updates = [
-        RowSparse(merged[i][0].ids, change, grads[i].shape) if i in merged else change
-        for i, change in enumerate(structure.flatten_up_to(changes))
-    ]
+    updates = list(structure.flatten_up_to(changes))
+    for i, (plan, _) in merged.items():  # A later link may decay a row once for each listing.
+        updates[i] = from_merged(plan.ids, updates[i], plan.sum(listings(grads[i])), grads[i].shape)
     new_rows = jax.tree.leaves(new_state)
     return updates, state_structure.unflatten(map(write, owners, tables, old_rows, new_rows))
 
@@ -129,6 +131,11 @@ def _wide(array: Any) -> jax.Array:
 def _no_change(grad: Any, weight: Any) -> Any:
     # Stock `apply_updates` can add zeros to an integer array, but not a `float0`.
     return None if grad is None or weight is None else jnp.zeros_like(weight)
+
+
+def _holds(state: Any, kinds: type | tuple[type, ...]) -> bool:
+    nodes = jax.tree.leaves(state, lambda node: isinstance(node, kinds))
+    return any(isinstance(node, kinds) for node in nodes)
 
 
 def _owners_of_state(
@@ -145,8 +152,12 @@ def _owners_of_state(
         for i, like in enumerate(types)
     )
     state = jax.eval_shape(tx.init, params)
-    is_delaying = lambda node: isinstance(node, _DELAYING_STATES)  # noqa: E731
-    if any(map(is_delaying, jax.tree.leaves(state, is_delaying))):
+    if _holds(state, OptimizerState):
+        raise ValueError(
+            "jaxkv's own optimizers take RowSparse gradients as they are. Wrap only the stock "
+            "transformations, as in `optax.chain(jaxkv.lazy(optax.clip(1.0)), jaxkv.adam(1e-3))`."
+        )
+    if _holds(state, _DELAYING_STATES):
         raise ValueError(
             "jaxkv.lazy cannot wrap a transformation that holds gradients back, since rows absent "
             "from the last batch would lose theirs. Use jaxkv.accumulate(jaxkv.lazy(tx), every)."

@@ -17,7 +17,7 @@ def step_leaf(
     rule: Rule, options: Options, clock: Clock, grad: Any, leaf: Block
 ) -> tuple[Any, Block]:
     """Returns the leaf's update, and the leaf with its new state."""
-    dtype = sum_dtype(grad.dtype if leaf.weight is None else leaf.weight.dtype)
+    dtype = sum_dtype(jnp.result_type((grad if leaf.weight is None else leaf.weight).dtype, float))
     if not isinstance(grad, RowSparse) or options.sparse_mode == "dense":
         rows = _all_rows(grad, options, dtype)
         return shared_step(rule, options, clock, rows, leaf, leaf.exact_weight)

@@ -7,6 +7,7 @@ import jax
 import optax
 
 from jaxkv.optim._factory import factory
+from jaxkv.optim._settings import check_transformation
 from jaxkv.optim._trees import is_function, like_params
 
 
@@ -25,6 +26,8 @@ def partition(
             function should go by paths, shapes and types, not by values.
         mask_compatible_extra_args: As in optax.
     """
+    for label, tx in transforms.items():
+        check_transformation(f"transforms[{label!r}]", tx)
 
     def labels_of(tree: Any) -> Any:
         return param_labels(tree) if is_function(param_labels) else param_labels

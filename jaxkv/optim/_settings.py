@@ -143,6 +143,15 @@ def check_count(name: str, value: Any, least: int) -> None:
         raise ValueError(f"{name} must be a Python integer of {least} or more, but got {value!r}.")
 
 
+def check_transformation(name: str, value: Any) -> None:
+    """Refuses anything without an `init` and an `update`, such as a factory not yet called."""
+    if not (hasattr(value, "init") and hasattr(value, "update")):
+        raise TypeError(
+            f"{name} must be an optax transformation, but got {value!r}. "
+            "Make one by calling an optimizer, as in `adam(1e-3)`."
+        )
+
+
 def check_keywords(owner: str, given: Collection[str], known: Collection[str]) -> None:
     """Refuses a keyword that is not known, and suggests the nearest."""
     for name in given:

@@ -156,3 +156,34 @@ def test_a_misspelt_argument_of_update_is_not_taken_for_the_weights():
     optimizer = jaxkv.adamw(0.1)
     with pytest.raises(ValueError, match="Pass them"):
         optimizer.update(rows(), optimizer.init(TABLE), parms=TABLE)
+
+
+def test_a_mask_cannot_name_leaves():
+    with pytest.raises(TypeError, match=r"string 'w'.*booleans"):
+        trace_update(jaxkv.adamw(0.1, mask="w"), {"w": rows()}, {"w": TABLE})
+
+
+@pytest.mark.parametrize("name", ["learning_rate", "weight_decay"])
+def test_a_schedule_must_return_one_number(name):
+    optimizer = jaxkv.sgd(**{"learning_rate": 0.1, name: lambda count: jnp.ones(2)})
+    with pytest.raises(ValueError, match=rf"{name.replace('_', ' ')} returned .* shape \(2,\)"):
+        trace_update(optimizer, {"w": rows()}, {"w": TABLE})
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        jaxkv.lazy,
+        lambda tx: jaxkv.accumulate(tx, 2),
+        lambda tx: jaxkv.apply_if_finite(tx, 2),
+        lambda tx: jaxkv.partition({"all": tx}, "all"),
+    ],
+)
+def test_a_wrapper_refuses_an_optimizer_that_was_not_called(wrap):
+    with pytest.raises(TypeError, match="must be an optax transformation"):
+        wrap(optax.adam)
+
+
+def test_lazy_says_that_our_optimizers_need_no_wrapping():
+    with pytest.raises(ValueError, match="Wrap only the stock"):
+        jaxkv.lazy(optax.chain(optax.clip(1.0), jaxkv.adam(0.1))).init(TABLE)
