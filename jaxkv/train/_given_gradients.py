@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import Mesh
 
 from jaxkv.optim._trees import is_gradient_leaf
@@ -34,7 +35,8 @@ def as_parts(grads: Any, skeleton: Skeleton) -> list[Any]:
     kinds = [[_kind(leaf) for leaf in structure.flatten_up_to(part)] for part in parts]
     if any(kind != kinds[0] for kind in kinds):
         raise ValueError(f"Each device's gradients must have the same kinds and shapes: {kinds}.")
-    return parts
+    # The caller may refill a host array before the step has read it.
+    return jax.tree.map(lambda x: x.copy() if isinstance(x, np.ndarray) else x, parts)
 
 
 def stack_on_devices(parts: Sequence[Any], mesh: Mesh) -> Any:

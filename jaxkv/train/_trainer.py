@@ -138,7 +138,8 @@ class Trainer:
             skeleton=skeleton,
             awaits_gradient=self._shard is True and self._mesh.size > 1,
         )
-        return self._closed(state)
+        # Until the copies are done, they may still be reading the caller's host arrays.
+        return self._closed(jax.block_until_ready(state))
 
     def step(self, state: TrainState, batch: Any) -> tuple[TrainState, dict[str, Any]]:
         """Takes one step, and consumes `state`. It does not wait for the devices.
@@ -241,7 +242,7 @@ class Trainer:
         state = self._opened(state)
         self._refuse_if_store_updates("set_params")
         stored = _placement.place_like(Skeleton.strip(params)[1], state.stored_params, self._mesh)
-        return self._closed(state.replace(stored_params=stored))
+        return self._closed(state.replace(stored_params=jax.block_until_ready(stored)))
 
     def set_learning_rate(self, state: TrainState, learning_rate: float) -> TrainState:
         """Returns `state` with another rate. Nothing is compiled again.
