@@ -91,26 +91,29 @@ def restore(path: str | os.PathLike[str], like: Tree, *, grow: bool = False) -> 
 def _named_leaves(tree: Any) -> tuple[dict[str, HostLeaf], Callable[[Mapping[str, Any]], Any]]:
     """Returns the leaves to save by name, and a function that puts values in their places."""
     leaves: dict[str, HostLeaf] = {}
+    return leaves, _visit(tree, "", leaves)
 
-    def visit(node: Any, name: str) -> Callable[[Mapping[str, Any]], Any]:
-        if isinstance(node, Portable):
-            portable = visit(node.to_portable(), name)
-            return lambda values: node.from_portable(portable(values))
-        children, structure = jax.tree_util.tree_flatten_with_path(
-            node, is_leaf=lambda child: isinstance(child, Portable | HostLeaf)
-        )
-        if len(children) != 1 or children[0][0]:
-            parts = [visit(child, name + jax.tree_util.keystr(keys)) for keys, child in children]
-            return lambda values: jax.tree.unflatten(structure, [part(values) for part in parts])
-        leaf = as_host_leaf(node, name)
-        if leaf is None:
-            return lambda values: node
-        if name in leaves:
-            raise ValueError(f"Two leaves have the path {name}. Give a node's children own keys.")
-        leaves[name] = leaf
-        return lambda values: values[name]
 
-    return leaves, visit(tree, "")
+def _visit(node: Any, name: str, leaves: dict[str, HostLeaf]) -> Callable[[Mapping[str, Any]], Any]:
+    """Not nested: a closure that calls itself is a cycle, which would keep every array alive."""
+    if isinstance(node, Portable):
+        portable = _visit(node.to_portable(), name, leaves)
+        return lambda values: node.from_portable(portable(values))
+    children, structure = jax.tree_util.tree_flatten_with_path(
+        node, is_leaf=lambda child: isinstance(child, Portable | HostLeaf)
+    )
+    if len(children) != 1 or children[0][0]:
+        parts = [
+            _visit(child, name + jax.tree_util.keystr(keys), leaves) for keys, child in children
+        ]
+        return lambda values: jax.tree.unflatten(structure, [part(values) for part in parts])
+    leaf = as_host_leaf(node, name)
+    if leaf is None:
+        return lambda values: node
+    if name in leaves:
+        raise ValueError(f"Two leaves have the path {name}. Give a node's children own keys.")
+    leaves[name] = leaf
+    return lambda values: values[name]
 
 
 def _check_template(
