@@ -1,7 +1,5 @@
 """Running the recorded cases through jaxkv."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -15,8 +13,6 @@ MXNET = load("mxnet_optimizers")
 MINDSPORE = load("mindspore_sparse")
 SCHEDULES = load("mxnet_schedules")
 
-# These programs are tiny and run once, so optimising their machine code only costs time.
-quick_jit = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
 
 _ENTRIES = 6  # Every sparse gradient is padded to one size, so that cases share compilations.
 

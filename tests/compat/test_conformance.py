@@ -19,7 +19,6 @@ from tests.compat.replay import (
     inputs,
     mindspore_optimizer,
     mxnet_optimizer,
-    quick_jit,
     replay,
     select,
     train_in_scan,
@@ -154,7 +153,7 @@ GRID = grid_by_static_options()
 
 @pytest.mark.parametrize("cases", GRID.values(), ids=GRID)
 def test_mxnet_rmsprop_grid(cases):
-    @quick_jit
+    @jax.jit
     @functools.partial(jax.vmap, in_axes=(0, None, None))
     def histories(numbers, weight, grads):
         return train_in_scan(mxnet_optimizer(cases[0], **numbers), weight, grads)

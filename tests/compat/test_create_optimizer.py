@@ -19,7 +19,6 @@ from tests.compat.replay import (
     inputs,
     mindspore_optimizer,
     mxnet_optimizer,
-    quick_jit,
     replay,
     train,
     train_in_scan,
@@ -46,7 +45,7 @@ def test_numbers_may_be_traced_and_the_state_keeps_its_types(recording, make, ca
     options = case["params"] | {name: case[name] for name in ("lr_mult", "wd_mult") if name in case}
     numbers = {name: value for name, value in options.items() if isinstance(value, float)}
 
-    @quick_jit
+    @jax.jit
     def run(numbers, weight, grads):
         return train_in_scan(make(case, **numbers), weight, grads)
 
@@ -80,7 +79,7 @@ def test_sgld_takes_half_a_step_and_adds_noise_to_every_row():
         optimizer = mxnet.create_optimizer(
             "sgld", learning_rate=rate, wd=5, clip_gradient=20, seed=seed
         )
-        step = quick_jit(lambda weight: train(optimizer, weight, [grad])[0] - weight)
+        step = jax.jit(lambda weight: train(optimizer, weight, [grad])[0] - weight)
         return np.asarray(step(np.ones(shape, np.float32)))
 
     first = change(seed=0)

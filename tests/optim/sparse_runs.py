@@ -1,7 +1,5 @@
 """Seeded sparse gradients, and compiled runs of a transformation over them."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,9 +9,6 @@ import jaxkv
 from jaxkv import RowSparse
 
 ROWS, WIDTH = 12, 3
-# Machine code for these tiny programs is not worth tuning. XLA's own rewrites still run.
-_QUICKLY = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
-quick_jit = functools.partial(jax.jit, compiler_options=_QUICKLY)
 
 
 def make_params(dtype=np.float32):
@@ -59,7 +54,7 @@ def scan_steps(tx, params, batches, gradient=sparse, state=None):
 
 
 def run(tx, params, batches, gradient=sparse):
-    return jax.device_get(quick_jit(lambda p, b: scan_steps(tx, p, b, gradient))(params, batches))
+    return jax.device_get(jax.jit(lambda p, b: scan_steps(tx, p, b, gradient))(params, batches))
 
 
 def scratch_megabytes(tx, in_scan, dtype=jnp.float32):
@@ -75,7 +70,7 @@ def scratch_megabytes(tx, in_scan, dtype=jnp.float32):
 
     function = (lambda carry, ids: jax.lax.scan(step, carry, ids)) if in_scan else step
     ids = jax.ShapeDtypeStruct((3, 1024) if in_scan else (1024,), jnp.int32)
-    lowered = quick_jit(function, donate_argnums=0).lower(
+    lowered = jax.jit(function, donate_argnums=0).lower(
         (params, jax.eval_shape(tx.init, params)), ids
     )
     return lowered.compile().memory_analysis().temp_size_in_bytes / 2**20

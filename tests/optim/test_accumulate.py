@@ -1,6 +1,7 @@
 """`jaxkv.accumulate`."""
 
 import chex
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -14,14 +15,13 @@ from tests.optim.sparse_runs import (
     dense,
     make_batches,
     make_params,
-    quick_jit,
     run,
     sparse,
 )
 
 
 def compiled_step(tx):
-    @quick_jit
+    @jax.jit
     def step(params, state, grads):
         updates, state = tx.update(grads, state, params)
         return optax.apply_updates(params, updates), state

@@ -16,7 +16,6 @@ from tests.optim.sparse_runs import (
     dense,
     make_batches,
     make_params,
-    quick_jit,
     run,
     scan_steps,
     scratch_megabytes,
@@ -60,7 +59,7 @@ def test_norm_and_clipping_equal_optax():
     batch["ids"] = np.int32([3, -1, 3, 0, 99, 3, 5])
     batch["values"][[1, 4]] = np.nan  # Padding.
 
-    @quick_jit
+    @jax.jit
     def both(batch, max_norm):
         ours = jaxkv.clip_by_global_norm(max_norm).update(sparse(batch), optax.EmptyState())[0]
         theirs = optax.clip_by_global_norm(max_norm).update(dense(batch), optax.EmptyState())[0]
@@ -84,7 +83,7 @@ def test_norm_and_clipping_equal_optax():
     ],
 )
 def test_clipping_to_norm_one(ids, values, norm, clipped):
-    @quick_jit
+    @jax.jit
     def clip(values):
         grad = values if ids is None else RowSparse(ids, values, (2,))
         found = jaxkv.clip_by_global_norm(1.0).update(grad, optax.EmptyState())[0]
@@ -94,7 +93,7 @@ def test_clipping_to_norm_one(ids, values, norm, clipped):
 
 
 def test_all_finite_ignores_padding_and_missing_gradients():
-    check = quick_jit(lambda ids: jaxkv.all_finite([RowSparse(ids, [1.0, np.inf], (3,)), None]))
+    check = jax.jit(lambda ids: jaxkv.all_finite([RowSparse(ids, [1.0, np.inf], (3,)), None]))
     assert check(np.int32([0, -1])) and check(np.int32([0, 3])) and not check(np.int32([0, 2]))
 
 
@@ -115,7 +114,7 @@ def test_apply_if_finite_equals_optax_up_to_giving_up():
 def test_a_skipped_step_changes_no_bit(multi_precision):
     inner = jaxkv.adamw(0.1, multi_precision=multi_precision)
     params, batches = make_params(np.float16), with_a_nan(make_batches(3))
-    train = quick_jit(lambda b: scan_steps(jaxkv.apply_if_finite(inner, 3), params, b)[:2])
+    train = jax.jit(lambda b: scan_steps(jaxkv.apply_if_finite(inner, 3), params, b)[:2])
     found, state = train(batches)
     expected, expected_state = train(jax.tree.map(lambda x: x[[0, 2, 1]], batches))
     assert state.inner_state.count == 2
@@ -129,7 +128,7 @@ def test_partition_takes_a_function_and_can_freeze_a_table():
     tx = jaxkv.partition({"tables": optax.set_to_zero(), "rest": jaxkv.sgd(1.0)}, label)
     params, batch = make_params(), first(make_batches())
 
-    @quick_jit
+    @jax.jit
     def step(params, batch):
         return optax.apply_updates(params, tx.update(sparse(batch), tx.init(params))[0])
 
@@ -145,7 +144,7 @@ def test_partition_masks_extra_arguments_shaped_like_the_parameters():
     tx = jaxkv.partition({"tables": inner, "rest": inner}, LABELS, mask_compatible_extra_args=True)
     params, batch = make_params(), first(make_batches())
     factors = {"table": 2.0, "bias": 4.0}
-    updates = quick_jit(lambda b: tx.update(sparse(b), tx.init(params), params, factors=factors)[0])
+    updates = jax.jit(lambda b: tx.update(sparse(b), tx.init(params), params, factors=factors)[0])
     np.testing.assert_array_equal(updates(batch)["table"].values, 2 * batch["values"])
     np.testing.assert_array_equal(updates(batch)["bias"], 4 * batch["bias"])
 
@@ -158,8 +157,8 @@ def test_partition_refuses_a_label_with_no_optimizer():
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 def test_apply_updates_equals_optax(dtype):
     params, batch = make_params(dtype), first(make_batches())
-    found = quick_jit(lambda p, b: jaxkv.apply_updates(params=p, updates=sparse(b)))(params, batch)
-    expected = quick_jit(lambda p, b: optax.apply_updates(p, dense(b)))(params, batch)
+    found = jax.jit(lambda p, b: jaxkv.apply_updates(params=p, updates=sparse(b)))(params, batch)
+    expected = jax.jit(lambda p, b: optax.apply_updates(p, dense(b)))(params, batch)
     chex.assert_trees_all_equal_dtypes(found, params)
     chex.assert_trees_all_close(found, expected, atol=1e-6)
 
@@ -226,12 +225,12 @@ def test_every_wrapper_takes_injected_hyperparameters():
 @pytest.fixture(scope="module")
 def stock_run():
     """The same stack as `nested`, in optax on dense gradients."""
-    return quick_jit(lambda rate, b: scan_steps(nested(rate, optax), make_params(), b, dense)[2])
+    return jax.jit(lambda rate, b: scan_steps(nested(rate, optax), make_params(), b, dense)[2])
 
 
 def test_nested_wrappers_equal_optax_in_a_sweep_of_rates(stock_run):
     rates, batches = np.float32([0, 0.01, 0.3]), with_a_nan(make_batches())
-    sweep = quick_jit(jax.vmap(lambda rate: scan_steps(nested(rate), make_params(), batches)[2]))
+    sweep = jax.jit(jax.vmap(lambda rate: scan_steps(nested(rate), make_params(), batches)[2]))
     expected = [stock_run(rate, batches) for rate in rates]
     expected = jax.tree.map(lambda *runs: np.stack(runs), *expected)
     chex.assert_trees_all_close(sweep(rates), expected, atol=2e-6)
@@ -250,9 +249,9 @@ def test_each_replica_steps_and_skips_by_itself(transform, stock_run):
     if transform == "shard_map":
         mesh = jax.sharding.Mesh(jax.devices()[:2], "i")
         one = lambda *args: jax.tree.map(lambda x: x[None], train(*first(args)))  # noqa: E731
-        mapped = quick_jit(jax.shard_map(one, mesh=mesh, in_specs=P("i"), out_specs=P("i")))
+        mapped = jax.jit(jax.shard_map(one, mesh=mesh, in_specs=P("i"), out_specs=P("i")))
     else:
-        mapped = jax.pmap(train) if transform == "pmap" else quick_jit(jax.vmap(train))
+        mapped = jax.pmap(train) if transform == "pmap" else jax.jit(jax.vmap(train))
     expected = [stock_run(np.float32(0.1), batches) for batches in replicas]
     expected = jax.tree.map(lambda *runs: np.stack(runs), *expected)
     chex.assert_trees_all_close(jax.device_get(mapped(*stacked)), expected, atol=2e-6)
@@ -262,7 +261,7 @@ def test_replicated_state_takes_each_device_s_own_gradient():
     tx = jaxkv.apply_if_finite(jaxkv.accumulate(jaxkv.lazy(optax.sgd(1.0, 0.5)), 1), 3)
     table = np.zeros(100, np.float32)
 
-    @quick_jit
+    @jax.jit
     @jax.shard_map(
         mesh=jax.sharding.Mesh(jax.devices()[:2], "i"), in_specs=P("i"), out_specs=P("i")
     )

@@ -13,7 +13,6 @@ from tests.optim.sparse_runs import (
     dense,
     make_batches,
     make_params,
-    quick_jit,
     run,
     scan_steps,
     scratch_megabytes,
@@ -68,7 +67,7 @@ def test_touched_rows_equal_optax_and_the_rest_keep_their_bits(name):
     tx, params = ACCEPTED[name], make_params()
     batches = make_batches(ids=[4, 1, -1, 4, ROWS - 2, *[ROWS] * (ROWS - 5)])
 
-    @quick_jit
+    @jax.jit
     def both(params, batches):
         ours = scan_steps(jaxkv.lazy(tx), params, batches)[:2]
         return (params, tx.init(params)), ours, scan_steps(tx, params, batches, dense)[:2]

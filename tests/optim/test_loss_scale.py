@@ -11,7 +11,6 @@ import pytest
 
 import jaxkv
 from jaxkv import DynamicLossScale, RowSparse
-from tests.optim.sparse_runs import quick_jit
 
 SETTINGS = {
     "loss_scale": 27.0,
@@ -23,7 +22,7 @@ SETTINGS = {
 }
 
 
-@quick_jit
+@jax.jit
 def scales_after(scale, finite):
     def step(scale, finite):
         scale = scale.adjust(finite)
@@ -36,7 +35,7 @@ def scales_after(scale, finite):
     "round_trip",
     [
         lambda scale: jax.tree.map(lambda x: x, scale),
-        quick_jit(lambda scale: scale),
+        jax.jit(lambda scale: scale),
         lambda scale: pickle.loads(pickle.dumps(scale)),
         dataclasses.replace,
     ],
@@ -83,7 +82,7 @@ def test_float16_training_goes_on_after_overflows():
         scale = scale.adjust(jaxkv.all_finite(grads))
         return (optax.apply_updates(table, updates), state, scale), None
 
-    @quick_jit
+    @jax.jit
     def train(table, scale):
         return jax.lax.scan(step, (table, tx.init(table), scale), length=600)[0]
 

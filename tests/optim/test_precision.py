@@ -10,10 +10,12 @@ import pytest
 import jaxkv
 from jaxkv import RowSparse
 from jaxkv.optim import _precision
-from tests.optim.sparse_runs import make_batches, make_params, quick_jit, run, scan_steps
+from tests.optim.sparse_runs import make_batches, make_params, run, scan_steps
 from tests.optim.table import OPTIMIZERS
 
 narrow_types = pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
+
+pytestmark = pytest.mark.usefixtures("full_optimisation")
 
 
 def cast(x, dtype):
@@ -45,7 +47,7 @@ def test_rounding_equals_numpy_at_every_value_and_tie(dtype):
     x = np.concatenate([values, ties, np.nextafter(ties, 0), np.nextafter(ties, np.inf)])
     x = x[(x == 0) | (x >= np.finfo(np.float32).tiny)]  # XLA reads float32 subnormals as zero.
     x = np.concatenate([x, -x, np.float32([1e5, 3.4e38, np.inf, -np.inf, np.nan])])
-    found = quick_jit(lambda x: _precision.round_to_nearest(x, dtype))(x)
+    found = jax.jit(lambda x: _precision.round_to_nearest(x, dtype))(x)
     np.testing.assert_array_equal(found, cast(x, dtype))
 
 
@@ -57,7 +59,7 @@ def test_a_step_lands_where_numpy_rounds_it(dtype, multi_precision):
     weight = (size * rng.uniform(-3, 3, size.shape)).astype(dtype)
     grad = (size * rng.normal(size=size.shape) * 2).astype(np.float32)
     tx = jaxkv.sgd(1.0, multi_precision=multi_precision)
-    step = quick_jit(lambda w, g: (step_once(tx, w, g)[0], step_once(tx, w, as_rows(g))[0]))
+    step = jax.jit(lambda w, g: (step_once(tx, w, g)[0], step_once(tx, w, as_rows(g))[0]))
     expected = cast(cast(weight, np.float32) - grad, dtype)
     assert dtype != jnp.float16 or np.isinf(expected).any()
     for found in step(weight, grad):
@@ -80,7 +82,7 @@ def test_the_master_is_the_float32_run_and_the_weight_is_its_rounding(dtype):
 def test_the_master_follows_a_weight_changed_from_outside(dtype, wrap):
     tx = jaxkv.sgd(2.0**-14)
 
-    @quick_jit
+    @jax.jit
     def two_steps(weight, grad):
         weight, state = step_once(tx, weight, wrap(grad))
         return step_once(tx, weight.at[0].set(5), wrap(grad), state)
@@ -112,7 +114,7 @@ def test_stochastic_rounding_is_unbiased_and_keeps_no_master(name):
     grad = rng.normal(size=start.shape[1:]).astype(np.float32)
     narrow = {"half": start[0].astype(jnp.float16), "brain": start[1].astype(jnp.bfloat16)}
 
-    @quick_jit
+    @jax.jit
     def step(params, grad):
         grads = {"half": grad, "brain": grad}
         wide = jax.tree.map(lambda p: p.astype(jnp.float32), params)
@@ -159,7 +161,7 @@ def test_clip_weights_is_exact_through_stock_apply_updates(dtype, multi_precisio
     weight, grad = rng.normal(size=(2, 5000)) * 10.0 ** rng.integers(-4, 5, (2, 5000))
     weight, grad = weight.astype(dtype), (5 * grad).astype(np.float32)
 
-    @quick_jit
+    @jax.jit
     def step(weight, grad, bound):
         tx = jaxkv.sgd(1.0, clip_weights=bound, multi_precision=multi_precision)
         return step_once(tx, weight, grad)[0], step_once(tx, weight, as_rows(grad))[0]
@@ -179,7 +181,7 @@ def test_clip_weights_is_exact_through_stock_apply_updates(dtype, multi_precisio
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_a_zero_gradient_leaves_float16_weights_and_state_finite(name):
     weight = np.float16([[0, 0], [1, -1]])
-    step = quick_jit(lambda weight, grad: step_once(OPTIMIZERS[name](), weight, grad))
+    step = jax.jit(lambda weight, grad: step_once(OPTIMIZERS[name](), weight, grad))
     chex.assert_tree_all_finite(jax.device_get(step(weight, np.zeros_like(weight))))
 
 
@@ -187,7 +189,7 @@ def test_a_zero_gradient_leaves_float16_weights_and_state_finite(name):
 def test_the_count_is_exact_past_two_to_the_24(dtype):
     tx, params = jaxkv.adam(0.1), make_params(dtype)
 
-    @quick_jit
+    @jax.jit
     def train(params, batches):
         state = tx.init(params)._replace(count=jnp.int32(2**24))
         return scan_steps(tx, params, batches, state=state)[1]

@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import jaxkv
 from jaxkv import RowSparse
 from tests.optim.table import OPTIMIZERS
-from tests.optim.training import normal, quick_jit, sparse_steps, step, train, train_eagerly
+from tests.optim.training import normal, sparse_steps, step, train, train_eagerly
 
 pytestmark = pytest.mark.parametrize("name", OPTIMIZERS)
 
@@ -29,7 +29,7 @@ def stepper(name):
     optimizer = OPTIMIZERS[name](weight_decay=0.1)
     traces = []
 
-    @quick_jit
+    @jax.jit
     def advance(table, state, ids, values):
         traces.append(table)
         assert len(traces) == 1, "The step was traced twice."
@@ -141,7 +141,7 @@ def test_converges(name):
     def gradient(table, ids):
         return jaxkv.grad(squared_error)(table, ids, jnp.asarray(target)[ids]) * steepness
 
-    table, _ = quick_jit(lambda table: train(optimizer, table, batches, gradient))(START[:6])
+    table, _ = jax.jit(lambda table: train(optimizer, table, batches, gradient))(START[:6])
     assert_allclose(table, target, atol=0.05)
 
 
@@ -184,7 +184,7 @@ def test_stays_in_place(name, in_scan):
         )[0]
 
     ids = jax.ShapeDtypeStruct((3, 4096) if in_scan else (4096,), jnp.int32)
-    donated = quick_jit(loop if in_scan else advance, donate_argnums=(0, 1))
+    donated = jax.jit(loop if in_scan else advance, donate_argnums=(0, 1))
     memory = donated.lower(table, state, ids).compile().memory_analysis()
     assert memory.temp_size_in_bytes < 16e6
     assert memory.output_size_in_bytes - memory.alias_size_in_bytes < 1000

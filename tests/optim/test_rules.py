@@ -14,7 +14,6 @@ from tests.optim.table import OPTIMIZERS
 from tests.optim.training import (
     every_row,
     normal,
-    quick_jit,
     sgld_noise,
     sparse_steps,
     step,
@@ -121,7 +120,7 @@ def run(optimizer, weights, ids, values):
     def gradient(weights, entries):
         return RowSparse(*entries, weights.shape)
 
-    whole = quick_jit(lambda weights, entries: train(optimizer, weights, entries, gradient))
+    whole = jax.jit(lambda weights, entries: train(optimizer, weights, entries, gradient))
     return jax.device_get(whole(weights, (np.asarray(ids, np.int32), values)))
 
 
@@ -166,7 +165,7 @@ def test_the_padding_id_and_its_state_never_change():
     def gradient(table, ids):
         return jaxkv.grad(lambda t: jaxkv.lookup(t, ids, padding_id=0).sum())(table)
 
-    new, state = quick_jit(lambda t: train(optimizer, t, np.array([[0, 3, 0]]), gradient))(table)
+    new, state = jax.jit(lambda t: train(optimizer, t, np.array([[0, 3, 0]]), gradient))(table)
     assert_allclose(new[3], 0.85, rtol=1e-5)
     assert_array_equal(np.delete(new, 3, axis=0), 1)
     assert_allclose(np.asarray(state.slots["mu"])[:, 0], [0, 0, 0, 0.1, 0], rtol=1e-6)
@@ -193,7 +192,7 @@ def test_an_absent_row_decays_only_in_dense_mode(sparse_mode, expected):
 def test_the_count_is_exact_past_the_integers_of_float32(dtype):
     optimizer, table = jaxkv.adam(0.125, b1=0.0, b2=0.0), jnp.ones(2, dtype)
     state = optimizer.init(table)._replace(count=jnp.int32(2**24))
-    advance = quick_jit(lambda *args: step(optimizer, *args))
+    advance = jax.jit(lambda *args: step(optimizer, *args))
     for _ in range(3):
         table, state = advance(table, state, RowSparse([1], np.ones(1, dtype), (2,)))
     assert int(state.count) == 2**24 + 3
@@ -203,7 +202,7 @@ def test_the_count_is_exact_past_the_integers_of_float32(dtype):
 def test_a_bfloat16_weight_follows_steps_smaller_than_its_last_place():
     params = {"dense": jnp.ones(2, jnp.bfloat16), "table": jnp.ones(2, jnp.bfloat16)}
     grads = {"dense": params["dense"], "table": RowSparse([0], params["table"][:1], (2,))}
-    new, _ = quick_jit(lambda p: train(jaxkv.adam(1e-4), p, jnp.arange(1000), lambda *_: grads))(
+    new, _ = jax.jit(lambda p: train(jaxkv.adam(1e-4), p, jnp.arange(1000), lambda *_: grads))(
         params
     )
     assert_allclose(np.float32(new["dense"]), 0.9, atol=2**-8)
@@ -269,7 +268,7 @@ def test_sgld_draws_independent_standard_normal_noise():
 
 def test_the_seed_of_sgld_decides_its_noise():
     zeros = np.zeros((1, 4), np.float32)
-    sample = quick_jit(lambda seed: train(jaxkv.sgld(1.0, seed), zeros[0], zeros)[0])
+    sample = jax.jit(lambda seed: train(jaxkv.sgld(1.0, seed), zeros[0], zeros)[0])
     assert_array_equal(sample(1), sample(1))
     assert np.all(sample(1) != sample(2))
 

@@ -9,9 +9,6 @@ import optax
 
 import jaxkv
 
-# Tiny programs spend their time in the compiler, and most of that on optimising machine code.
-quick_jit = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
-
 
 def normal(seed, shape, dtype=np.float32):
     return np.random.default_rng(seed).normal(size=shape).astype(dtype)

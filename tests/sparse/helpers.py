@@ -48,8 +48,8 @@ def densify(tree):
 
 
 def run(fn, *args):
-    """Calls `jit(fn)` with the backend's optimiser off, which compiles much faster."""
-    return jax.jit(fn, compiler_options={"xla_backend_optimization_level": 0})(*args)
+    """One compilation, where an eager call would compile each operation."""
+    return jax.jit(fn)(*args)
 
 
 def checked_grad(fn, *args, tolerance=1e-5, **options):

@@ -1,6 +1,7 @@
 """Any number of devices, replicated or sharded, trains and resumes as one device does."""
 
 import functools
+import itertools
 
 import chex
 import jax
@@ -11,6 +12,8 @@ import pytest
 
 import jaxkv
 from tests.optim.table import OPTIMIZERS
+
+pytestmark = pytest.mark.usefixtures("shared_compilations")
 
 ROWS, WIDTH, BATCH = 11, 3, 7  # No number of devices above 1 divides the rows or the batch.
 
@@ -69,9 +72,11 @@ def expected_of_every_optimizer():
     return plain_loop(EVERY_OPTIMIZER, make_params(OPTIMIZERS), make_batches(3))
 
 
-@pytest.mark.parametrize("update_on_kvstore", [True, False])
-@pytest.mark.parametrize("shard", [False, True])
-@pytest.mark.parametrize("devices", [1, 2, 3, 4])
+# One device has nothing to split and no store, so one case stands for its four.
+@pytest.mark.parametrize(
+    ("devices", "shard", "update_on_kvstore"),
+    [(1, True, True), *itertools.product([2, 3, 4], [False, True], [True, False])],
+)
 def test_every_optimizer_gives_the_plain_loops_weights(
     devices, shard, update_on_kvstore, expected_of_every_optimizer
 ):
