@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections import deque
+from collections.abc import Mapping
+from types import ModuleType
 from typing import Any
 
 import jax
@@ -111,12 +114,26 @@ def as_host_leaf(value: Any, name: str) -> HostLeaf | None:
 
 
 def _hides_arrays(value: Any) -> bool:
-    if isinstance(value, type):  # Such as np.float32, which has `__array__`.
-        return False
-    attributes = jax.tree.leaves(list(getattr(value, "__dict__", {}).values()))
-    return hasattr(value, "__array__") or (
-        not callable(value) and any(isinstance(x, jax.Array | np.ndarray) for x in attributes)
-    )
+    pending, seen = [value], {}  # Holding what was seen keeps its id from being reused.
+    while pending:
+        node = pending.pop()
+        # A function belongs to the template. A type such as np.float32 has `__array__`.
+        if id(node) in seen or callable(node) or isinstance(node, ModuleType):
+            continue
+        if hasattr(node, "__array__"):
+            return True
+        seen[id(node)] = node
+        pending += jax.tree.leaves(_contents(node))
+    return False
+
+
+def _contents(node: Any) -> list[Any]:
+    """The attributes and items of an object that JAX takes for a leaf."""
+    slots = [name for kind in type(node).__mro__ for name in vars(kind).get("__slots__", ())]
+    contents = [*getattr(node, "__dict__", {}).values(), *(getattr(node, s, None) for s in slots)]
+    if isinstance(node, Mapping):
+        return [*contents, *node.values()]
+    return [*contents, *node] if isinstance(node, list | tuple | deque) else contents
 
 
 def describe(name: str, leaf: HostLeaf, array: np.ndarray, content: np.ndarray) -> Entry:

@@ -256,6 +256,15 @@ class Unregistered:
     weights: dict
 
 
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    weights: np.ndarray
+
+
+class Config(dict):
+    pass
+
+
 @pytest.mark.parametrize(
     ("leaf", "message"),
     [
@@ -263,6 +272,10 @@ class Unregistered:
         (2**70, "beyond 64 bits"),
         (np.ma.array([1], mask=[True]), "a mask"),
         (Unregistered({"w": np.ones(2)}), "register it as a pytree"),
+        (Unregistered({"inner": Unregistered({"w": np.ones(2)})}), "register it as a pytree"),
+        (Slotted(np.ones(2)), "register it as a pytree"),
+        (Config(w=np.ones(2)), "register it as a pytree"),
+        (collections.deque([np.ones(2)]), "register it as a pytree"),
         (jax.ShapeDtypeStruct((2,), np.float32), "no values to save"),
     ],
 )
@@ -270,6 +283,13 @@ def test_data_that_cannot_be_saved_is_refused(path, leaf, message):
     with pytest.raises(TypeError, match=r"\['x'\].*" + message):
         save(path, {"x": leaf})
     assert not list(path.parent.iterdir())
+
+
+def test_an_object_without_arrays_is_left_out_even_if_it_holds_itself(path):
+    config = Config(name="run", dtype=np.float32, backend=np, folder=path)
+    config["itself"] = config
+    save(path, [config, 1])
+    assert restore(path, like=["other", 0]) == ["other", 1]
 
 
 def test_saving_under_jit_is_refused(path):
