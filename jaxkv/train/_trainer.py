@@ -51,7 +51,7 @@ class Trainer:
     Examples:
         >>> import jaxkv
         >>> trainer = Trainer(lambda table, ids: table[ids].sum(), jaxkv.sgd(1.0))
-        >>> state, metrics = trainer.step(trainer.init(jnp.zeros(3)), np.array([0, 2, 2]))
+        >>> state, metrics = trainer.step(trainer.init(np.zeros(3)), np.array([0, 2, 2]))
         >>> trainer.params(state).tolist()
         [-1.0, 0.0, -2.0]
     """
