@@ -419,6 +419,8 @@ def _check_axis(axis_name: Hashable | None) -> None:
 
 
 def _describe(value: Any) -> str:
+    if not jax.tree_util.all_leaves([value]):  # A trainer's parameters.
+        return f"{len(jax.tree.leaves(value))} arrays"
     if not (hasattr(value, "shape") and hasattr(value, "dtype")):  # `tree.map` put it here.
         return repr(value)
     return f"{value.dtype}{list(value.shape)}"

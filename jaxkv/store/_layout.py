@@ -43,6 +43,11 @@ class RowLayout:
         """The number of rows in the stored array."""
         return self.shard_rows * self.num_shards
 
+    @property
+    def has_padding(self) -> bool:
+        """Whether the rows do not divide evenly."""
+        return self.stored_rows != self.num_rows
+
     def places(self, ids: Any) -> Any:
         """Where the rows `ids` are in the stored array."""
         return ids % self.num_shards * self.shard_rows + ids // self.num_shards

@@ -69,6 +69,11 @@ def _as_arrays(path: Any, leaf: Any) -> Any:
         key = jax.tree_util.DictKey
         return {name: _as_arrays((*path, key(name)), leaf[name]) for name in leaf.columns}
     array = np.array(leaf)  # A copy, since the caller may refill it before the step has run.
+    if getattr(getattr(leaf, "dtype", None), "kind", "") in ("i", "u") and array.dtype.kind == "f":
+        raise ValueError(
+            f"batch{jax.tree_util.keystr(path)} is an integer column with missing values, which "
+            "would turn it into inexact floats. Fill them in, as with `.fillna(-1)` for padding."
+        )
     if array.dtype.kind in "iu":
         refuse_wide_integers(array, f"batch{jax.tree_util.keystr(path)}")
     elif array.dtype.kind in "OSUTMm":

@@ -9,11 +9,13 @@ from typing import Any, TypeVar
 
 import jax
 
+from jaxkv.store._update import Record
 from jaxkv.train import _checkpoint_directory as directory
 from jaxkv.train import _checkpoint_orbax as orbax
 from jaxkv.train._checkpoint_index import Entry, as_bytes
 from jaxkv.train._checkpoint_leaves import as_host_leaf, describe, difference, restored
 from jaxkv.train._checkpoint_protocol import HostLeaf, Portable
+from jaxkv.train._residuals import StoreResidual
 
 Tree = TypeVar("Tree")
 
@@ -88,6 +90,13 @@ def restore(path: str | os.PathLike[str], like: Tree, *, grow: bool = False) -> 
     )
 
 
+def check_can_save(path: str | os.PathLike[str]) -> None:
+    """Raises now if `save` would refuse `path` or lack Orbax, and not after hours of training."""
+    orbax.load()
+    if (path := orbax.local_path(path)).exists():
+        directory.check_replaceable(path)
+
+
 def _named_leaves(tree: Any) -> tuple[dict[str, HostLeaf], Callable[[Mapping[str, Any]], Any]]:
     """Returns the leaves to save by name, and a function that puts values in their places."""
     leaves: dict[str, HostLeaf] = {}
@@ -96,11 +105,14 @@ def _named_leaves(tree: Any) -> tuple[dict[str, HostLeaf], Callable[[Mapping[str
 
 def _visit(node: Any, name: str, leaves: dict[str, HostLeaf]) -> Callable[[Mapping[str, Any]], Any]:
     """Not nested: a closure that calls itself is a cycle, which would keep every array alive."""
+    if isinstance(node, Record) and hasattr(node.residual, "shape"):
+        node = node._replace(residual=StoreResidual(node.residual))
     if isinstance(node, Portable):
         portable = _visit(node.to_portable(), name, leaves)
         return lambda values: node.from_portable(portable(values))
     children, structure = jax.tree_util.tree_flatten_with_path(
-        node, is_leaf=lambda child: isinstance(child, Portable | HostLeaf)
+        node,
+        is_leaf=lambda child: isinstance(child, Portable | HostLeaf | Record) and child is not node,
     )
     if len(children) != 1 or children[0][0]:
         parts = [

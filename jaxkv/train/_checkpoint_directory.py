@@ -92,7 +92,7 @@ def _workplace(path: Path) -> Iterator[Path]:
             if root == staging and path.exists():
                 shutil.rmtree(staging, ignore_errors=True)
                 continue
-            _check_replaceable(root)
+            check_replaceable(root)
             if root == path:
                 yield path
                 return
@@ -106,7 +106,7 @@ def _workplace(path: Path) -> Iterator[Path]:
             return
 
 
-def _check_replaceable(root: Path) -> None:
+def check_replaceable(root: Path) -> None:
     if root.is_dir():
         names = os.listdir(root)
         is_data = [bool(DATA_NAME.fullmatch(name)) for name in names]

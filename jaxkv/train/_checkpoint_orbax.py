@@ -53,7 +53,7 @@ def write(data: Path, contents: Sequence[np.ndarray]) -> None:
     if not items:  # Orbax refuses an empty tree.
         return
     try:
-        _handler().save(_orbax_path(data), args=_orbax().args.PyTreeSave(items))
+        _handler().save(_orbax_path(data), args=load().args.PyTreeSave(items))
     except ValueError as error:
         if code := _error_code(error):
             raise OSError(code, os.strerror(code)) from error
@@ -66,7 +66,7 @@ def read(path: Path, index: Index) -> dict[str, np.ndarray]:
     if any(0 not in entry.shape for entry in index.arrays.values()):
         try:
             items = _handler().restore(
-                _orbax_path(path / index.data), args=_orbax().args.PyTreeRestore()
+                _orbax_path(path / index.data), args=load().args.PyTreeRestore()
             )
         except MemoryError:
             raise
@@ -104,7 +104,7 @@ def _error_code(error: BaseException | None) -> int | None:
     return _error_code(error.__cause__)
 
 
-def _orbax() -> ModuleType:
+def load() -> ModuleType:
     try:
         if "orbax.checkpoint" not in sys.modules:
             with warnings.catch_warnings():
@@ -120,14 +120,14 @@ def _orbax() -> ModuleType:
 
 
 def _orbax_path(path: Path) -> Any:
-    _orbax()  # etils comes with Orbax.
+    load()  # etils comes with Orbax.
     from etils import epath  # type: ignore[import-untyped]
 
     return epath.Path(path)
 
 
 def _handler() -> Any:
-    ocp = _orbax()
+    ocp = load()
     process = jax.process_index()
     alone = ocp.options.MultiprocessingOptions(primary_host=process, active_processes={process})
     registry = ocp.type_handlers.create_type_handler_registry(
@@ -150,7 +150,7 @@ def _one_at_a_time() -> Any:
     Orbax's own first copies every array, and when one fails it leaves the others running: they
     would write into a directory that was cleaned up, or call back into a closed event loop.
     """
-    base: Any = _orbax().type_handlers.NumpyHandler
+    base: Any = load().type_handlers.NumpyHandler
 
     class OneAtATime(base):
         async def serialize(self, values: Any, infos: Any, args: Any) -> list[Any]:

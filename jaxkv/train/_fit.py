@@ -15,7 +15,7 @@ import jax
 import numpy as np
 
 from jaxkv.optim._settings import check_count
-from jaxkv.train._checkpoint import save
+from jaxkv.train._checkpoint import check_can_save, save
 
 _STEPS_IN_FLIGHT = 32  # Far enough ahead to keep a device busy, and near enough to bound memory.
 
@@ -35,6 +35,8 @@ def fit(
     _check_task("evaluate", evaluate, evaluate_every, callable(evaluate), "a function of the state")
     is_path = isinstance(checkpoint, str | os.PathLike)
     _check_task("checkpoint", checkpoint, checkpoint_every, is_path, "a path")
+    if checkpoint is not None:
+        check_can_save(checkpoint)
     if isinstance(batches, Mapping) or hasattr(batches, "columns") or inspect.isroutine(batches):
         raise TypeError(
             f"fit takes an iterable of batches, but got one {type(batches).__name__}. Pass a list "
@@ -86,11 +88,13 @@ class _History:
         self._finished: list[dict[str, Any]] = []
         self._in_flight: collections.deque[dict[str, Any]] = collections.deque()
         self._evaluations: list[dict[str, Any]] = []
+        self.num_skipped = 0
 
     def add(self, metrics: dict[str, Any]) -> None:
         self._in_flight.append(metrics)
         if len(self._in_flight) > _STEPS_IN_FLIGHT:
             self._finished.append(jax.tree.map(np.array, self._in_flight.popleft()))
+            self.num_skipped += int(self._finished[-1]["skipped"])
 
     def latest_loss(self) -> float | None:
         """The loss of the last step that is done. This does not wait."""
@@ -165,7 +169,8 @@ def _progress_bar(total: int | None, shown: bool) -> Any:
 
 def _show_loss(bar: Any, history: _History) -> None:
     if not bar.disable and (loss := history.latest_loss()) is not None:
-        bar.set_postfix(loss=f"{loss:.4g}", refresh=False)
+        skipped = {"skipped": history.num_skipped} if history.num_skipped else {}
+        bar.set_postfix(loss=f"{loss:.4g}", **skipped, refresh=False)
 
 
 def _check_task(name: str, task: Any, every: int | None, is_valid: bool, expected: str) -> None:

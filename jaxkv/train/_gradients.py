@@ -45,6 +45,12 @@ class Objective:
         parts, axes = cut_into_parts(batch, self.mesh)
         differentiate = jax.vmap(self._differentiate, in_axes=(None, axes, 0))
         grads, outcomes = differentiate(state, parts, jnp.arange(self.mesh.size))
+        shapes = shapes_by_name(outcomes.metrics)
+        if self.mesh.size > 1 and (arrays := [name for name in shapes if len(shapes[name]) > 1]):
+            raise ValueError(
+                f"The metrics {arrays} are not scalars. With compression or a custom store, "
+                "metrics are averaged over the devices' parts; get arrays from `Trainer.apply`."
+            )
         metrics = jax.tree.map(_mean, outcomes.metrics)
         model_state = jax.tree.map(_shared, outcomes.model_state)
         return spread(grads, self.mesh), Outcome(metrics, model_state, jnp.all(outcomes.finite))

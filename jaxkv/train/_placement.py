@@ -159,7 +159,14 @@ def _plan_opt_state(optimizer: optax.GradientTransformation, params: Any) -> Any
 
     state = jax.eval_shape(optimizer.init, as_stored(params))
     larger = jax.eval_shape(optimizer.init, map_shards(grown, params)) if tables else state
-    return jax.tree.map(plan, state, larger, is_leaf=lambda node: isinstance(node, Pending))
+    planned = jax.tree.map(plan, state, larger, is_leaf=lambda node: isinstance(node, Pending))
+    whole = map_shards(lambda table: jax.ShapeDtypeStruct(table.shape, table.stored.dtype), params)
+    if tables and shapes_by_name(planned) != shapes_by_name(jax.eval_shape(optimizer.init, whole)):
+        raise ValueError(
+            f"The optimizer's state for some of {list(growth)} does not go row by row, so it "
+            "cannot be split. Pick only the tables, as in shard={'table': True, 'dense': False}."
+        )
+    return planned
 
 
 def _type_of(leaf: Any) -> jax.ShapeDtypeStruct:

@@ -1,6 +1,7 @@
 """The sharded leaves of a trainer's state."""
 
 import dataclasses
+from collections.abc import Collection
 from typing import Any, Self
 
 import jax
@@ -88,9 +89,14 @@ def map_shards(function: Any, tree: Any) -> Any:
     return jax.tree.map(lambda x: function(x) if is_shards(x) else x, tree, is_leaf=is_shards)
 
 
-def as_stored(tree: Any) -> Any:
-    """The tree of plain arrays that an optimizer works on."""
-    return map_shards(lambda shards: shards.stored, tree)
+def as_stored(tree: Any, in_id_order: Collection[str] = ()) -> Any:
+    """The plain arrays that an optimizer works on: as stored, but for the tables named."""
+
+    def plain(shards: Shards) -> Any:
+        is_collected = shards.table in in_id_order and not shards.lists_rows
+        return shards.layout.collect(shards.stored) if is_collected else shards.stored
+
+    return map_shards(plain, tree)
 
 
 def as_views(tree: Any, mesh: Mesh) -> Any:
@@ -98,6 +104,15 @@ def as_views(tree: Any, mesh: Mesh) -> Any:
     return map_shards(lambda shards: ShardedTable(shards.stored, shards.layout, mesh), tree)
 
 
-def like_shards(stored: Any, like: Any) -> Any:
-    """The inverse of `as_stored(like)`, for new contents."""
-    return jax.tree.structure(like).unflatten(jax.tree.leaves(stored))
+def like_shards(plain: Any, like: Any, in_id_order: Collection[str] = ()) -> Any:
+    """The inverse of `as_stored(like, in_id_order)`, for new contents."""
+
+    def store(shards: Shards) -> Shards:
+        is_collected = shards.table in in_id_order and not shards.lists_rows
+        return (
+            dataclasses.replace(shards, stored=shards.layout.deal(shards.stored))
+            if is_collected
+            else shards
+        )
+
+    return map_shards(store, jax.tree.unflatten(jax.tree.structure(like), jax.tree.leaves(plain)))

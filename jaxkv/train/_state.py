@@ -4,12 +4,11 @@ import dataclasses
 from typing import Any, Self
 
 import jax
-import numpy as np
 
 from jaxkv.sparse._trace import differentiable
 from jaxkv.store._kvstore import KVStore
-from jaxkv.store._layout import split
-from jaxkv.train._checkpoint_protocol import HostLeaf, Portable
+from jaxkv.train._checkpoint_protocol import Portable
+from jaxkv.train._residuals import TrainerResidual
 from jaxkv.train._shards import is_shards
 
 PARAMS_KEY = "params"
@@ -84,7 +83,7 @@ class TrainState(Portable):
                 f"The optimizer's state is inside a {type(state.kvstore).__name__}, which is not "
                 "a pytree and cannot be saved. Register it as one, or use update_on_kvstore=False."
             )
-        names = [] if state.residuals is None else list(shapes_by_name(state.stored_params))
+        shapes = {} if state.residuals is None else shapes_by_name(state.stored_params)
         return {
             "step": state.step,
             "params": state.stored_params,
@@ -93,7 +92,10 @@ class TrainState(Portable):
             "key": state.key,
             "loss_scale": state.loss_scale,
             "kvstore": state.kvstore,
-            "residuals": {name: _Residual(state, name) for name in names},
+            "residuals": {
+                name: TrainerResidual((state.residuals or {}).get(name), shape, state.step)
+                for name, shape in shapes.items()
+            },
         }
 
     def from_portable(self, tree: Any) -> Self:
@@ -118,39 +120,3 @@ def shapes_by_name(tree: Any) -> dict[str, tuple[int, ...]]:
     """The shape of each array or sharded table in a tree."""
     named = jax.tree.leaves_with_path(tree, is_shards)
     return {jax.tree_util.keystr(path): getattr(leaf, "shape", ()) for path, leaf in named}
-
-
-class _Residual(HostLeaf):
-    """Saved as an empty array until compression has met a dense gradient of the parameter."""
-
-    any_shape = True
-    optional = True
-
-    def __init__(self, state: TrainState, name: str) -> None:
-        self._value = (state.residuals or {}).get(name, np.zeros(0, np.float32))
-        self._mesh = state.step.sharding.mesh  # type: ignore[attr-defined]
-        self._weight_shape = shapes_by_name(state.stored_params)[name]
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self._value.shape
-
-    @property
-    def dtype(self) -> Any:
-        return self._value.dtype
-
-    def to_host(self) -> np.ndarray:
-        return np.asarray(self._value)
-
-    def from_host(self, saved: np.ndarray) -> Any:
-        if saved.size == 0:
-            return None
-        if len(saved) != self._mesh.size:  # Gradients are averaged, so the mean is what is owed.
-            saved = np.repeat(saved.mean(axis=0, keepdims=True), self._mesh.size, axis=0)
-        new_rows = [
-            (0, want - have) for want, have in zip(self._weight_shape, saved.shape[1:], strict=True)
-        ]
-        return jax.device_put(np.pad(saved, [(0, 0), *new_rows]), split(self._mesh))
-
-    def missing(self) -> Any:
-        return None

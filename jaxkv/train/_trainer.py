@@ -12,7 +12,6 @@ from jax.sharding import Mesh
 from jaxkv.optim._finite import all_finite
 from jaxkv.optim._loss_scale import DynamicLossScale
 from jaxkv.optim._settings import POSITIVE, check_number
-from jaxkv.optim._trees import is_gradient_leaf
 from jaxkv.sparse._row_sparse import is_row_sparse
 from jaxkv.store._base import KVStoreBase, KVStoreError
 from jaxkv.store._layout import replicated
@@ -31,7 +30,7 @@ class Trainer:
 
     The loss sees the whole batch. Only with compression or a custom store does it see one
     device's part, and those gradients are averaged. A step whose loss or gradient is not finite
-    changes nothing but a dynamic loss scale.
+    changes nothing but a dynamic loss scale and the random key.
 
     Args:
         loss_fn: Returns the loss, or with `has_aux` a pair of it and a dict of further metrics.
@@ -76,6 +75,7 @@ class Trainer:
         if not isinstance(loss_scale, DynamicLossScale | None):
             raise TypeError(f"loss_scale must be a jaxkv.DynamicLossScale, but got {loss_scale!r}.")
         self._mesh = _mesh_of(jax.local_devices() if devices is None else devices)
+        self._devices = set(self._mesh.devices.flat)
         self._optimizer, self._shard, self._loss_scale = optimizer, shard, loss_scale
         is_sharded = any(jax.tree.leaves(shard))
         self._store = choose_store(
@@ -266,6 +266,11 @@ class Trainer:
                 "This state was consumed by an earlier step. Use the one that the step returned, "
                 "as in `state, metrics = trainer.step(state, batch)`, or start again with `init`."
             )
+        if state.step.sharding.device_set != self._devices:
+            raise ValueError(
+                "This state is on other devices than the trainer. Move it with `jaxkv.save`, and "
+                "`jaxkv.restore` with a template from this trainer's `init`."
+            )
         return state.opened()
 
     def _closed(self, state: TrainState) -> TrainState:
@@ -273,7 +278,7 @@ class Trainer:
         return state.moved_into(self._store) if in_store else state  # type: ignore[arg-type]
 
     def _with_only_tables_sharded(self, state: TrainState, grads: Any) -> TrainState:
-        named = jax.tree.leaves_with_path(grads, is_gradient_leaf)
+        named = jax.tree.leaves_with_path(grads, is_row_sparse)  # None decides nothing.
         dense = {jax.tree_util.keystr(path) for path, grad in named if not is_row_sparse(grad)}
         return _placement.unshard(state, dense, self._mesh).replace(awaits_gradient=False)
 

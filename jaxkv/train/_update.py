@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 
 from jaxkv.optim._apply import apply_updates
 from jaxkv.optim._finite import all_finite, update_if
-from jaxkv.optim._trees import check_gradient, is_gradient_leaf, map_gradients
+from jaxkv.optim._trees import check_gradient, gradient_leaves, is_gradient_leaf, map_gradients
 from jaxkv.sparse._row_sparse import is_row_sparse
 from jaxkv.sparse._rows import sum_dtype
 from jaxkv.store._compression import Compression
@@ -21,6 +21,8 @@ from jaxkv.train._gradients import Outcome
 from jaxkv.train._placement import shardings_of
 from jaxkv.train._shards import as_stored, is_shards, like_shards
 from jaxkv.train._state import TrainState
+
+_NO_STEP = 2**32 - 1  # Folded into a key, it gives one that no step is handed.
 
 
 def divided(grads: Any, divisor: Any) -> Any:
@@ -82,7 +84,7 @@ def step_weights(
     mesh: Mesh,
 ) -> TrainState:
     """Applies the optimizer if `finite`."""
-    row_ids = {}
+    row_ids, unpadded = {}, set()
 
     def as_stored_gradient(path: Any, grad: Any, weight: Any) -> Any:
         if grad is None:
@@ -90,7 +92,9 @@ def step_weights(
         name = jax.tree_util.keystr(path)
         like = jax.ShapeDtypeStruct(weight.shape, as_stored(weight).dtype)
         check_gradient(name, grad, like)
-        if is_shards(weight):
+        if is_shards(weight) and weight.layout.has_padding and not is_row_sparse(grad):
+            unpadded.add(name)  # A stock optimizer's means over the leaf would count the padding.
+        elif is_shards(weight):
             row_ids[name] = weight.layout.ids
             grad = weight.layout.stored_gradient(grad)
         if mesh.size == 1:
@@ -102,18 +106,23 @@ def step_weights(
     grads = jax.tree.map_with_path(
         as_stored_gradient, grads, state.stored_params, is_leaf=is_gradient_leaf
     )
-    params, update = as_stored(state.stored_params), optax.with_extra_args_support(optimizer).update
-    updates, opt_state = update_if(
-        finite,
-        lambda opt_state: update(
-            grads, opt_state, params, **({"row_ids": row_ids} if row_ids else {})
-        ),
-        as_stored(state.stored_opt_state),
-    )
-    return state.replace(
-        stored_params=like_shards(apply_updates(params, updates), state.stored_params),
-        stored_opt_state=like_shards(opt_state, state.stored_opt_state),
-    )
+    stored = state.stored_params, state.stored_opt_state
+    params, opt_state = as_stored(stored, unpadded)
+    update = optax.with_extra_args_support(optimizer).update
+    layouts = {"row_ids": row_ids} if row_ids else {}
+    try:
+        updates, opt_state = update_if(
+            finite, lambda s: update(grads, s, params, **layouts), opt_state
+        )
+    except (TypeError, ValueError) as error:
+        if any(map(is_row_sparse, gradient_leaves(grads))):
+            error.add_note(
+                "Some gradients are sparse, which stock optax optimizers cannot take. If this is "
+                "one, use its namesake such as `jaxkv.adam`, `jaxkv.lazy`, or sparse=False."
+            )
+        raise
+    params, opt_state = like_shards((apply_updates(params, updates), opt_state), stored, unpadded)
+    return state.replace(stored_params=params, stored_opt_state=opt_state)
 
 
 def record(state: TrainState, outcome: Outcome) -> tuple[TrainState, dict[str, Any]]:
@@ -125,6 +134,10 @@ def record(state: TrainState, outcome: Outcome) -> tuple[TrainState, dict[str, A
         ),
         loss_scale=None if state.loss_scale is None else state.loss_scale.adjust(finite),
     )
+    if state.key is not None:
+        # A skipped step is not counted. With the same key, a draw that gave NaN would recur.
+        other = jax.random.fold_in(state.key, jnp.uint32(_NO_STEP))
+        state = state.replace(key=lax.select(finite, state.key, other))
     return state, {**outcome.metrics, "skipped": ~finite}
 
 

@@ -18,12 +18,6 @@ def configured(**options):
 
 
 @pytest.fixture(scope="module")
-def quick_compilation():
-    with configured(jax_disable_most_optimizations=True):
-        yield
-
-
-@pytest.fixture(scope="module")
 def shared_compilations(tmp_path_factory):
     """Lets trainers whose programs are the same compile them once."""
     compilation_cache.reset_cache()

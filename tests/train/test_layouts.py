@@ -48,10 +48,10 @@ def train(trainer, state, batches):
     return trainer.fit(state, batches, progress=False)[0]
 
 
-def plain_loop(optimizer, params, batches, loss=loss_fn):
+def plain_loop(optimizer, params, batches, loss=loss_fn, grad=jaxkv.grad):
     @jax.jit
     def step(params, state, batch):
-        updates, state = optimizer.update(jaxkv.grad(loss)(params, batch), state, params)
+        updates, state = optimizer.update(grad(loss)(params, batch), state, params)
         return optax.apply_updates(params, updates), state
 
     state = jax.jit(optimizer.init)(params)
@@ -125,17 +125,20 @@ def test_a_sharded_table_serves_every_kind_of_read():
     assert_close(trainer.apply(loss, state, batches[0]), jax.jit(loss)(expected, batches[0]))
 
 
-def test_a_table_that_is_read_whole_stays_sharded_if_picked_by_name():
+@pytest.mark.parametrize("rows", [ROWS, 12])
+def test_a_table_that_is_read_whole_stays_sharded_if_picked_by_name(rows):
     def loss(params, batch):
         logits = params["table"][batch["ids"]] @ params["table"].T
         return jnp.mean(jax.nn.logsumexp(logits, axis=1))
 
-    optimizer, batches = jaxkv.lamb(0.1), make_batches(2)
-    trainer = make_trainer(optimizer, 4, loss, shard={"table": True, "dense": False})
-    state = train(trainer, trainer.init(make_params()), batches)
+    # Adafactor takes means over the leaf, which must not count the padding.
+    optimizer, params, batches = optax.adafactor(0.1), make_params(rows=rows), make_batches(2)
+    trainer = make_trainer(optimizer, 4, loss, shard={"table": True, "dense": False}, sparse=False)
+    state = train(trainer, trainer.init(params), batches)
 
-    assert_close(trainer.params(state), plain_loop(optimizer, make_params(), batches, loss))
-    assert rows_on_first_device(state, row_shape=(WIDTH,)) == [3, 3, 3]
+    expected = plain_loop(optimizer, params, batches, loss, grad=jax.grad)
+    assert_close(trainer.params(state), expected)
+    assert rows_on_first_device(state, row_shape=(WIDTH,)) == [3, 3]  # The weight and its slot.
 
 
 def rows_on_first_device(state, row_shape):
@@ -185,6 +188,27 @@ def test_set_params_and_given_gradients_reach_the_right_shards():
     expected["table"][[1, 4, 10]] -= np.array([[1.0], [0.5], [0.5]])
 
     assert_close(trainer.params(trainer.apply_gradients(state, grads, batch_size=2)), expected)
+
+
+def test_a_table_with_no_gradient_yet_stays_sharded():
+    trainer = make_trainer(jaxkv.sgd(1.0), 4, shard=True)
+    state = trainer.apply_gradients(
+        trainer.init(make_params()), {"table": None, "dense": jnp.ones(3)}
+    )
+
+    assert rows_on_first_device(state, row_shape=(WIDTH,)) == [3]
+
+
+def test_state_that_does_not_go_by_row_is_refused():
+    trainer = make_trainer(optax.adafactor(0.1, min_dim_size_to_factor=2), 4, shard=True)
+    with pytest.raises(ValueError, match="Pick only the tables"):
+        trainer.init(np.ones((5, 6), "float32"))
+
+
+def test_a_state_from_other_devices_is_refused():
+    state = make_trainer(jaxkv.sgd(0.1), 2).init(make_params())
+    with pytest.raises(ValueError, match="other devices"):
+        make_trainer(jaxkv.sgd(0.1), 3).step(state, make_batches(1)[0])
 
 
 @pytest.mark.parametrize("shard", ["yes", {"tabel": True}])
@@ -259,3 +283,15 @@ def test_what_compression_has_yet_to_send_survives_a_checkpoint(tmp_path):
     assert np.any(np.asarray(restored.residuals["['dense']"]))
     resumed, expected = (trainer.params(train(trainer, s, batches[3:])) for s in (restored, state))
     chex.assert_trees_all_equal(resumed, expected)
+
+
+def test_a_compressed_store_owes_the_same_on_other_devices_and_can_grow(tmp_path):
+    def make(devices, rows):
+        store = jaxkv.create("device").set_gradient_compression("2bit", 1.0, num_devices=devices)
+        return store.init("w", jnp.zeros(rows))
+
+    jaxkv.save(tmp_path / "store", make(4, 2).push("w", [jnp.array([0.5, 0.25])] * 4))
+    restored = jaxkv.restore(tmp_path / "store", like=make(2, 3), grow=True)
+
+    # The four halves that were held back make two whole thresholds.
+    assert restored.push("w", [jnp.zeros(3)] * 2).pull("w").tolist() == [2.0, 0.0, 0.0]

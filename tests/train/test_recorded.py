@@ -12,7 +12,7 @@ import jaxkv
 from jaxkv.compat import mxnet
 from tests.recordings import load
 
-pytestmark = pytest.mark.usefixtures("quick_compilation", "shared_compilations")
+pytestmark = pytest.mark.usefixtures("shared_compilations")
 
 RECORDING = load("mxnet_trainer")
 CASES = {case["id"]: case for case in RECORDING["cases"]}

@@ -21,8 +21,6 @@ from tests.train.plain_loop import (
     run,
 )
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 NAMES = ["['table']", "['w']"]
 
 

@@ -24,8 +24,6 @@ from tests.train.plain_loop import (
     run,
 )
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 
 @functools.cache
 def sgd_trainer(num_devices):
@@ -137,12 +135,12 @@ class TestKeysAndModelState:
     @pytest.mark.parametrize("num_devices", [1, 3])
     def test_a_skipped_step_changes_nothing(self, num_devices):
         state, history = self.run(num_devices, jax.random.key(0))
-        before, batch = bits(state), make_batches()[0]
+        before, batch = bits(state.replace(key=None)), make_batches()[0]  # The key moves on.
         batch["y"][-1] = np.nan
         state, metrics = self.trainer(num_devices).step(state, batch)
         assert metrics["skipped"]
         assert not history[-1]["skipped"]
-        assert bits(state) == before
+        assert bits(state.replace(key=None)) == before
 
 
 def test_either_a_loss_or_a_gradient_that_is_not_finite_skips():
