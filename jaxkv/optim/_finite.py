@@ -1,5 +1,6 @@
 """Skipping steps whose gradients are not finite."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +14,7 @@ from jaxkv.optim._settings import check_count, check_transformation
 from jaxkv.optim._trees import gradient_leaves, is_trainable
 from jaxkv.sparse._ids import is_traced
 from jaxkv.sparse._row_sparse import entries, is_row_sparse
-from jaxkv.sparse._rows import per_row
+from jaxkv.sparse._rows import widen
 
 
 def all_finite(grads: Any) -> jax.Array:
@@ -22,10 +23,19 @@ def all_finite(grads: Any) -> jax.Array:
     for leaf in gradient_leaves(grads):
         if is_row_sparse(leaf):
             ids, values = entries(leaf)
-            finite &= jnp.all(jnp.isfinite(values) | per_row(ids == leaf.shape[0], values))
+            finite &= jnp.all(_finite_rows(values) | (ids == leaf.shape[0]))
         else:
             finite &= jnp.all(jnp.isfinite(leaf))
     return finite
+
+
+def _finite_rows(values: jax.Array) -> jax.Array:
+    """Whether each row is finite. On a CPU, a product is far quicker than reducing booleans."""
+    width = math.prod(values.shape[1:])
+    rows = values.reshape(len(values), width).astype(jnp.result_type(widen(values), float))
+    # Small enough that finite numbers cannot add up to infinity.
+    weights = jnp.full(width, 2.0 ** -(width.bit_length() + 1), rows.dtype)
+    return jnp.isfinite(jnp.matmul(rows, weights, precision="highest"))
 
 
 def update_if(

@@ -21,8 +21,10 @@ def step_leaf(
     if not isinstance(grad, RowSparse) or options.sparse_mode == "dense":
         rows = _all_rows(grad, options, dtype)
         return shared_step(rule, options, clock, rows, leaf, leaf.exact_weight)
-    if _is_linear(rule, options, clock, leaf):
-        ids, values = entries(grad)
+    ids, values = entries(grad)
+    # In a table with fewer rows than entries, merging is cheap, and a row's many small parts could
+    # each be lost in rounding.
+    if _is_linear(rule, options, clock, leaf) and len(ids) < grad.shape[0]:
         rows = Rows(values.astype(dtype), ids)
     else:
         plan, sums = merge_entries(grad)

@@ -1,5 +1,6 @@
 """Reading a key's value, whole or by rows, in the form of a template."""
 
+import functools
 from typing import Any
 
 import jax
@@ -52,10 +53,9 @@ def pull_rows(key: Key, stored: jax.Array, row_ids: Any, out: Any) -> Any:
                 f"Got {len(row_ids)} arrays of row ids for {len(templates)} outputs of the key "
                 f"{key!r}. Give one array for all, or one for each."
             )
-        pairs = zip(templates, row_ids, strict=True)
-        return [_rows(stored, _distinct(key, stored, ids), template) for template, ids in pairs]
+        return _rows(stored, [_distinct(key, stored, ids) for ids in row_ids], templates)
     ids = _distinct(key, stored, row_ids)
-    return [_rows(stored, ids, one) for one in out] if is_list(out) else _rows(stored, ids, out)
+    return _rows(stored, [ids] * len(out), out) if is_list(out) else _rows(stored, [ids], [out])[0]
 
 
 def holds_id_arrays(row_ids: Any, nested_lists_count: bool) -> bool:
@@ -94,25 +94,38 @@ def _distinct(key: Key, stored: jax.Array, row_ids: Any) -> jax.Array | np.ndarr
     return padded
 
 
-def _rows(stored: jax.Array, ids: Any, template: RowSparse | None) -> RowSparse:
-    place = place_of(template)
-    if place is None or place == place_of(stored):
-        return _like(template, _read_rows(stored, ids))
-    values = _read_values(stored, ids)
-    if sharding_of(values) is None:
-        return _like(template, RowSparse(ids, values, stored.shape))
-    return _like(template, rows_at(ids, values, stored.shape, place))
+def _rows(stored: jax.Array, id_arrays: list[Any], templates: Any) -> list[RowSparse]:
+    """Reads for all the outputs in one call, and then sends off those that belong elsewhere."""
+    places = [place_of(template) for template in templates]
+    stays = tuple(place is None or place == place_of(stored) for place in places)
+    results = []
+    for ids, read, template, place in zip(
+        id_arrays, _read(stored, id_arrays, stays), templates, places, strict=True
+    ):
+        if not isinstance(read, RowSparse):
+            is_traced = sharding_of(read) is None
+            read = (
+                RowSparse(ids, read, stored.shape)
+                if is_traced
+                else rows_at(ids, read, stored.shape, place)
+            )
+        results.append(_like(template, read))
+    return results
 
 
-@jax.jit
 def _read_values(stored: jax.Array, ids: jax.Array) -> jax.Array:
     rows = take_rows(stored, ids)
     return jnp.where(per_row(ids < len(stored), rows), rows, jnp.zeros((), rows.dtype))
 
 
-@jax.jit
-def _read_rows(stored: jax.Array, ids: jax.Array) -> RowSparse:
-    return RowSparse(ids, _read_values(stored, ids), stored.shape)
+@functools.partial(jax.jit, static_argnums=2)
+def _read(stored: jax.Array, id_arrays: list[jax.Array], stays: tuple[bool, ...]) -> list[Any]:
+    """A RowSparse for each output that stays here, and only the values for the others."""
+    values = [_read_values(stored, ids) for ids in id_arrays]
+    return [
+        RowSparse(ids, rows, stored.shape) if stay else rows
+        for ids, rows, stay in zip(id_arrays, values, stays, strict=True)
+    ]
 
 
 def _check_template(key: Key, template: Any, stored: jax.Array) -> None:

@@ -39,3 +39,20 @@ def test_a_lazy_link_passes_on_how_often_each_row_was_listed():
     )
     updates, _ = jax.jit(tx.update)(grad, tx.init(weight), weight)
     np.testing.assert_array_equal(updates.todense(), [-1.5, -1.25, 0])
+
+
+def test_plain_sgd_sums_a_small_tables_many_repeats_before_rounding():
+    grad = jaxkv.RowSparse(np.zeros(8192, int), np.full(8192, 0.2 / 8192, np.float32), (3,))
+    weight, optimizer = np.ones(3, np.float32), jaxkv.sgd(1e-3)
+    update, _ = optimizer.update(grad, optimizer.init(weight), weight)
+
+    np.testing.assert_allclose(weight + update, [0.9998, 1, 1], atol=1e-6)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, jax.numpy.bfloat16])
+def test_the_largest_numbers_are_finite_and_opposite_infinities_are_not(dtype):
+    largest = float(jax.numpy.finfo(dtype).max)
+    rows = np.array([[largest] * 3, [np.inf, -np.inf, 0], [0, 0, np.nan], [0, np.inf, 0]], dtype)
+    verdicts = [bool(jaxkv.all_finite(jaxkv.RowSparse([0], row[None], (2, 3)))) for row in rows]
+
+    assert verdicts == [True, False, False, False]
