@@ -9,7 +9,7 @@ endif
 VENV := .venv-$(VERSION)
 BIN := $(VENV)/bin
 
-.PHONY: example test test-slow lint benchmark
+.PHONY: example test test-slow lint benchmark benchmark-store
 
 example: $(VENV)/installed-examples
 	$(BIN)/python examples/movielens.py $(ARGS)
@@ -27,6 +27,9 @@ lint: $(VENV)/installed-lint
 
 benchmark: $(VENV)/installed-examples
 	$(BIN)/python -m benchmarks $(ARGS)
+
+benchmark-store: $(VENV)/installed-examples
+	$(BIN)/python -m benchmarks.kvstore $(ARGS)
 
 # venv writes pip last, so a set-up that was cut short is done again.
 $(BIN)/pip:
