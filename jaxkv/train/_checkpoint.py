@@ -106,7 +106,8 @@ def _named_leaves(tree: Any) -> tuple[dict[str, HostLeaf], Callable[[Mapping[str
 def _visit(node: Any, name: str, leaves: dict[str, HostLeaf]) -> Callable[[Mapping[str, Any]], Any]:
     """Not nested: a closure that calls itself is a cycle, which would keep every array alive."""
     if isinstance(node, Record) and hasattr(node.residual, "shape"):
-        node = node._replace(residual=StoreResidual(node.residual))
+        residual: Any = StoreResidual(node.residual)
+        node = node._replace(residual=residual)
     if isinstance(node, Portable):
         portable = _visit(node.to_portable(), name, leaves)
         return lambda values: node.from_portable(portable(values))

@@ -121,7 +121,7 @@ def load() -> ModuleType:
 
 def _orbax_path(path: Path) -> Any:
     load()  # etils comes with Orbax.
-    from etils import epath  # type: ignore[import-untyped]
+    from etils import epath
 
     return epath.Path(path)
 

@@ -18,6 +18,7 @@ from jaxkv.train._placement import copy_to_all
 
 def broadcast(store: KVStoreBase, params: Any, mesh: Mesh) -> tuple[KVStoreBase, Any]:
     """Gives the store each parameter under its name, and takes what the store answers."""
+    structure: Any
     named, structure = jax.tree.flatten_with_path(params)
     values = []
     for path, weight in named:
@@ -36,6 +37,7 @@ def as_weight(weight: jax.Array, answer: Any) -> jax.Array:
 
 def refuse_coupling(optimizer: optax.GradientTransformation, params: Any) -> None:
     """Refuses an optimizer under which one parameter's gradient affects another's update."""
+    structure: Any
     leaves, structure = jax.tree.flatten(params)
 
     def update(grads: list[Any], params: Any) -> list[Any]:
@@ -70,6 +72,7 @@ def exchange(
     store: KVStoreBase, parts: Sequence[Any], mesh: Mesh, updates_weights: bool
 ) -> tuple[KVStoreBase, Any]:
     """Pushes each device's gradients. Returns their sums, or the weights if the store updates."""
+    structure: Any
     named, structure = jax.tree.flatten_with_path(parts[0], is_gradient_leaf)
     results = []
     for (path, first), *values in zip(named, *map(structure.flatten_up_to, parts), strict=True):

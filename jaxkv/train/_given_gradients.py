@@ -20,7 +20,7 @@ from jaxkv.train._state import Skeleton
 def as_parts(grads: Any, skeleton: Skeleton) -> list[Any]:
     """Returns a list of gradient trees, each like the parameters and of the same kinds."""
     expected = skeleton.structure.unflatten([None] * skeleton.structure.num_leaves)
-    structure = jax.tree.structure(expected, is_gradient_leaf)
+    structure: Any = jax.tree.structure(expected, is_gradient_leaf)
 
     def fits(tree: Any) -> bool:
         return jax.tree.structure(tree, is_gradient_leaf) == structure

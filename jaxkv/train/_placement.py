@@ -123,7 +123,7 @@ def make_opt_state(optimizer: optax.GradientTransformation, params: Any, mesh: M
 
     def init(params: Any) -> Any:
         leaves = jax.tree.leaves(_fresh(optimizer.init(as_stored(params))))
-        return jax.tree.structure(plan).unflatten(leaves)
+        return jax.tree.unflatten(jax.tree.structure(plan), leaves)
 
     return jax.jit(init, out_shardings=shardings_of(plan, mesh))(params)
 

@@ -24,6 +24,7 @@ class Skeleton:
     @classmethod
     def strip(cls, params: Any) -> tuple["Skeleton", Any]:
         """Returns the skeleton, and the parameters with None for all but their arrays."""
+        structure: Any
         leaves, structure = jax.tree.flatten(params)
         pairs = list(zip(leaves, differentiable(leaves), strict=True))
         skeleton = cls(structure, tuple(None if is_array else x for x, is_array in pairs))
