@@ -65,7 +65,9 @@ def ftml_rule(b1: Number, b2: Number, eps: Number) -> Rule:
 
     def solve(step: Step) -> Change:
         nu = average(step.slots["nu"], step.grad**2, b2)
-        divisor = (jnp.sqrt(nu * step.debias(b2)) + eps) / (step.rate * step.debias(b1))
+        # The divisor multiplies the whole weight, and `1 - b2^t` in float32 has too few digits.
+        seen = -jnp.expm1(step.clock.count.astype(nu.dtype) * jnp.log1p(b2 - 1.0))
+        divisor = (jnp.sqrt(nu / seen) + eps) / (step.rate * step.debias(b1))
         growth = divisor - b1 * step.slots["divisor"]
         linear = average(step.slots["linear"], step.grad, b1) - growth * step.weight
         weight = safe_divide(-linear, divisor, otherwise=step.weight)
