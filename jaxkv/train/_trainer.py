@@ -1,5 +1,6 @@
 """The same training program on one device or many."""
 
+import collections
 import os
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -23,6 +24,8 @@ from jaxkv.train._programs import Programs
 from jaxkv.train._rates import with_learning_rate
 from jaxkv.train._state import Skeleton, TrainState, shapes_by_name
 from jaxkv.train._store_choice import check_excluded, choose_store, compression_of, is_custom
+
+_CPU_STEPS_IN_FLIGHT = 2
 
 
 class Trainer:
@@ -76,6 +79,8 @@ class Trainer:
             raise TypeError(f"loss_scale must be a jaxkv.DynamicLossScale, but got {loss_scale!r}.")
         self._mesh = _mesh_of(jax.local_devices() if devices is None else devices)
         self._devices = set(self._mesh.devices.flat)
+        self._shares_threads = self._mesh.size > 1 and self._mesh.devices.flat[0].platform == "cpu"
+        self._in_flight: collections.deque[jax.Array] = collections.deque()
         self._optimizer, self._shard, self._loss_scale = optimizer, shard, loss_scale
         is_sharded = any(jax.tree.leaves(shard))
         self._store = choose_store(
@@ -159,7 +164,13 @@ class Trainer:
         if state.awaits_gradient:
             grads, _ = jax.eval_shape(self._objective.of_whole_batch, state, batch)
             state = self._with_only_tables_sharded(state, grads)
+        # CPU devices share a pool of threads. With many steps queued, those that wait for their
+        # turn can fill it, and the collectives of an earlier step then never finish.
+        if len(self._in_flight) >= _CPU_STEPS_IN_FLIGHT:
+            self._in_flight.popleft().block_until_ready()
         state, metrics = self._programs.step(state, batch)
+        if self._shares_threads:
+            self._in_flight.append(metrics["skipped"])
         return self._closed(state), metrics
 
     def fit(
