@@ -9,13 +9,13 @@ endif
 VENV := .venv-$(VERSION)
 BIN := $(VENV)/bin
 
-.PHONY: example test test-slow lint benchmark benchmark-store
+.PHONY: example test test-slow lint benchmark benchmark-store benchmark-hosts benchmark-catch-up
 
 example: $(VENV)/installed-examples
 	$(BIN)/python examples/movielens.py $(ARGS)
 
 test: $(VENV)/installed-test
-	$(BIN)/python -m pytest -n auto $(ARGS)
+	$(BIN)/python -m pytest -n auto --dist loadgroup $(ARGS)
 
 test-slow: $(VENV)/installed-test
 	$(BIN)/python -m pytest -m slow $(ARGS)
@@ -30,6 +30,13 @@ benchmark: $(VENV)/installed-examples
 
 benchmark-store: $(VENV)/installed-examples
 	$(BIN)/python -m benchmarks.kvstore $(ARGS)
+
+benchmark-hosts: $(VENV)/installed-examples $(VENV)/installed-ray
+	$(BIN)/python -m benchmarks.hosts $(ARGS)
+
+benchmark-catch-up: $(VENV)/installed-examples
+	$(BIN)/python -m benchmarks.catch_up $(ARGS)
+	$(BIN)/python -m benchmarks.sparse_modes
 
 # venv writes pip last, so a set-up that was cut short is done again.
 $(BIN)/pip:
