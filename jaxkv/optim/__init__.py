@@ -5,6 +5,7 @@ from jaxkv.optim._adagrad import adagrad, proximal_adagrad, rowwise_adagrad
 from jaxkv.optim._adam import adam, adamw, lazy_adam, nadam, rowwise_adam
 from jaxkv.optim._adam_relatives import adabelief, adamax, lamb
 from jaxkv.optim._apply import apply_updates
+from jaxkv.optim._current import current, lags, settle
 from jaxkv.optim._finite import all_finite, apply_if_finite
 from jaxkv.optim._lazy import lazy
 from jaxkv.optim._leader import ftml, ftrl
@@ -28,10 +29,12 @@ __all__ = [
     "apply_if_finite",
     "apply_updates",
     "clip_by_global_norm",
+    "current",
     "dcasgd",
     "ftml",
     "ftrl",
     "global_norm",
+    "lags",
     "lamb",
     "lars",
     "lazy",
@@ -43,6 +46,7 @@ __all__ = [
     "rmsprop",
     "rowwise_adagrad",
     "rowwise_adam",
+    "settle",
     "sgd",
     "sgld",
     "signum",

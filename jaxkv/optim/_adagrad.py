@@ -11,6 +11,7 @@ from jaxkv.optim._core import build
 from jaxkv.optim._factory import optimizer
 from jaxkv.optim._rule import (
     Change,
+    Coasting,
     Rule,
     Slots,
     Step,
@@ -34,7 +35,8 @@ def adagrad_rule(initial_accumulator_value: Number, eps: Number, rowwise: bool =
         rate, slots = _adaptive_rate(step, eps, rowwise)
         return -rate * step.grad, slots
 
-    return Rule(descend, {"sum_of_squares": filled(initial_accumulator_value, rowwise=rowwise)})
+    slots = {"sum_of_squares": filled(initial_accumulator_value, rowwise=rowwise)}
+    return Rule(descend, slots, coasting=Coasting(fades=False))
 
 
 def proximal_adagrad_rule(initial_accumulator_value: Number, l1: Number, l2: Number) -> Rule:

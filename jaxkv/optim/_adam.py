@@ -13,6 +13,8 @@ from jaxkv.optim._core import build
 from jaxkv.optim._factory import optimizer
 from jaxkv.optim._rule import (
     Change,
+    Coasting,
+    Divisor,
     Rule,
     Step,
     average,
@@ -81,7 +83,8 @@ def adam_rule(
         )
         return -step.rate * direction, slots
 
-    return Rule(descend, {"mu": filled(dtype=mu_dtype), "nu": filled(rowwise=rowwise)})
+    slots = {"mu": filled(dtype=mu_dtype), "nu": filled(rowwise=rowwise)}
+    return Rule(descend, slots, coasting=Coasting("mu", Divisor("nu", b1, b2, eps, eps_root)))
 
 
 def moment_for(nesterov: bool) -> FirstMoment:

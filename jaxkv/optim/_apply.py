@@ -15,6 +15,7 @@ def apply_updates(params: Any, updates: Any) -> Any:
     structure: Any
     named_updates, structure = jax.tree.flatten_with_path(updates, _trees.is_gradient_leaf)
     weights = _trees.aligned_leaves(structure, params, "the parameters have")
+    _trees.refuse_views(weights)
 
     def apply(path: Any, update: Any, weight: Any) -> Any:
         if weight is None or not _trees.has_gradient(update):

@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxkv.optim import _trees
+from jaxkv.optim import _catch_up, _coasting, _trees
+from jaxkv.optim._catch_up import CatchUpState
 from jaxkv.optim._modes import step_leaf
 from jaxkv.optim._precision import is_narrow
 from jaxkv.optim._rule import Clock, Rule, Slots
@@ -53,8 +54,12 @@ def build(
         first_count: The number of steps that count as taken at the start.
     """
     prefixes = {name: prefix for name, prefix in (per_leaf or {}).items() if prefix is not None}
+    if options.sparse_mode == "catch_up":
+        _coasting.check_exact(rule, options)
+    catches_up = options.sparse_mode == "catch_up" and not _coasting.is_idle(rule, options)
+    state_type = CatchUpState if catches_up else OptimizerState
 
-    def init(params: Any) -> OptimizerState:
+    def init(params: Any) -> OptimizerState | CatchUpState:
         def for_each_weight(make: Any) -> Any:
             return jax.tree.map(
                 lambda leaf: make(_as_weight(leaf)) if _trees.is_trainable(leaf) else None,
@@ -62,7 +67,7 @@ def build(
                 is_leaf=_refuse_sparse_weight,
             )
 
-        return OptimizerState(
+        state = OptimizerState(
             count=jnp.asarray(first_count, jnp.int32),
             slots={
                 name: for_each_weight(lambda weight, make=make: make(widen(weight)))
@@ -73,52 +78,66 @@ def build(
             ),
             scalars={name: jnp.float32(value) for name, value in rule.scalars.items()},
         )
+        if not catches_up:
+            return state
+        settings = _settings_by_leaf(prefixes, params, params)
+        return CatchUpState(*state, _catch_up.new_backlogs(rule, options, params, settings))
 
     def update(
         grads: Any,
-        state: OptimizerState,
+        state: Any,
         params: Any = None,
         *,
         row_ids: Any = None,
         **for_others: Any,
-    ) -> tuple[Any, OptimizerState]:
+    ) -> tuple[Any, Any]:
         """`row_ids` has `Clock.row_ids` by leaf name. A chain hands all keywords to each link."""
         structure: Any  # JAX's stubs do not describe a tree's structure.
         named_grads, structure = jax.tree.flatten_with_path(grads, _trees.is_gradient_leaf)
-        leaves = _leaves_with_state(structure, rule, state, params)
+        _check_state(state, state_type, rule)
+        leaves = _leaves_with_state(structure, state, params)
         settings = _settings_by_leaf(prefixes, grads, params)
         count = optax.safe_increment(state.count)
         rate = _at("learning rate", learning_rate, state.count)
+        if catches_up:
+            rate = _coasting.exact_rate(rate, rule, options)
         decay = _at("weight decay", options.weight_decay, state.count)
         scalars = rule.advance(state.scalars, count, rate)
-        updates = []
-        for i, (path, grad) in enumerate(named_grads):
-            if not _trees.has_gradient(grad):
-                # Stock `apply_updates` can add zeros to an integer array, but not a `float0`.
-                weight = leaves[i].weight
-                updates.append(None if grad is None or weight is None else jnp.zeros_like(weight))
-                continue
+        work = []
+        for (path, grad), leaf, own in zip(named_grads, leaves, settings, strict=True):
             name = jax.tree_util.keystr(path)
-            grad = grad if is_row_sparse(grad) else jnp.asarray(grad)
             clock = Clock(
                 count=count,
-                rate=_scaled(rate, settings[i].get("rate_scale")),
-                decay=_scaled(decay, settings[i].get("decay_scale")),
+                rate=_scaled(rate, own.get("rate_scale")),
+                decay=_scaled(decay, own.get("decay_scale")),
                 scalars=scalars,
-                settings=settings[i],
+                settings=own,
                 salt=zlib.crc32(name.encode()),
                 row_ids=(row_ids or {}).get(name, lambda places: places),
             )
-            leaf = _checked_leaf(name, grad, leaves[i], rule, options, clock)
-            change, leaves[i] = step_leaf(rule, options, clock, grad, leaf)
-            updates.append(change)
-        return structure.unflatten(updates), OptimizerState(
+            if _trees.has_gradient(grad):
+                grad = grad if is_row_sparse(grad) else jnp.asarray(grad)
+                work.append((clock, grad, _checked_leaf(name, grad, leaf, rule, options, clock)))
+            else:
+                work.append((clock, None, leaf))
+        if catches_up:
+            stepped, backlogs = _catch_up.step_leaves(
+                rule, options, structure, work, state.backlogs
+            )
+            state = state._replace(backlogs=backlogs)
+        else:
+            stepped = [step_leaf(rule, options, *job) for job in work]
+        updates = (
+            _idle_update(grad, leaf.weight) if change is None else change
+            for (_, grad), (change, leaf) in zip(named_grads, stepped, strict=True)
+        )
+        return structure.unflatten(updates), state._replace(
             count=count,
             slots={
-                name: structure.unflatten(leaf.slots[name] for leaf in leaves)
+                name: structure.unflatten(leaf.slots[name] for _, leaf in stepped)
                 for name in rule.slots
             },
-            master=structure.unflatten(leaf.master for leaf in leaves),
+            master=structure.unflatten(leaf.master for _, leaf in stepped),
             scalars={name: jnp.asarray(value, jnp.float32) for name, value in scalars.items()},
         )
 
@@ -158,16 +177,26 @@ def _refuse_sparse_weight(leaf: Any) -> bool:
     return False
 
 
-def _leaves_with_state(structure: Any, rule: Rule, state: Any, params: Any) -> list[Block]:
-    if not isinstance(state, OptimizerState) or set(state.slots) != set(rule.slots):
-        found = list(state.slots) if isinstance(state, OptimizerState) else type(state).__name__
+def _idle_update(grad: Any, weight: Any) -> Any:
+    """Stock `apply_updates` can add zeros to an integer array, but not a `float0`."""
+    return None if grad is None or weight is None else jnp.zeros_like(weight)
+
+
+def _check_state(state: Any, state_type: Any, rule: Rule) -> None:
+    if not isinstance(state, state_type) or set(state.slots) != set(rule.slots):
+        expected = "an OptimizerState" if state_type is OptimizerState else "a CatchUpState"
+        found = list(state.slots) if isinstance(state, state_type) else type(state).__name__
         raise TypeError(
-            f"Expected an OptimizerState with the slots {list(rule.slots)}, but got {found}. "
+            f"Expected {expected} with the slots {list(rule.slots)}, but got {found}. "
             "Call `update(grads, state, params)` with the state from this optimizer's `init`."
         )
+
+
+def _leaves_with_state(structure: Any, state: Any, params: Any) -> list[Block]:
     weights = [None] * structure.num_leaves
     if params is not None:
         weights = _trees.aligned_leaves(structure, params, "the parameters have")
+        _trees.refuse_views(weights)
     masters, *slots = (
         _trees.aligned_leaves(structure, tree, "the optimizer's state is for")
         for tree in (state.master, *state.slots.values())

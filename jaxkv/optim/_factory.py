@@ -26,7 +26,11 @@ Shared keyword options:
     clip_weights: A bound on the size of the updated weights.
     multi_precision: For float16 and bfloat16 weights, True keeps a float32 master copy,
         `"stochastic"` rounds stochastically, and False rounds to nearest.
-    sparse_mode: `"lazy"` or `"dense"`.
+    sparse_mode: `"lazy"`, `"dense"`, or `"catch_up"`, which gives the dense result at the cost of
+        the rows touched and is refused where it would not be exact. Its stored table lags: a loop
+        that reads it directly gets each row as it was when last stepped, without the momentum
+        and decay since. Differentiate at `jaxkv.current(params, state)`, and get whole tables
+        from `jaxkv.settle`. `Trainer` and `KVStore` do both themselves.
 """
 
 

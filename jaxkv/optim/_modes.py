@@ -16,7 +16,9 @@ from jaxkv.sparse._rows import add_rows, per_row, put_rows, sum_dtype, take_rows
 def step_leaf(
     rule: Rule, options: Options, clock: Clock, grad: Any, leaf: Block
 ) -> tuple[Any, Block]:
-    """Returns the leaf's update, and the leaf with its new state."""
+    """Returns the leaf's update, and the leaf with its new state. None is no gradient."""
+    if grad is None:
+        return None, leaf
     dtype = sum_dtype(jnp.result_type((grad if leaf.weight is None else leaf.weight).dtype, float))
     if not isinstance(grad, RowSparse) or options.sparse_mode == "dense":
         rows = _all_rows(grad, options, dtype)
@@ -39,14 +41,19 @@ def _step_rows(
     """Makes any rule lazy: reads the listed rows, steps them as a dense block, writes them back."""
     old = jax.tree.map(lambda table: take_rows(table, rows.ids), leaf)
     update, new = shared_step(rule, options, clock, rows, old, leaf.exact_weight)
+    return RowSparse(rows.ids, update, shape), write_rows(leaf, rows.ids, old, new)
+
+
+def write_rows(leaf: Block, ids: jax.Array, old: Block, new: Block) -> Block:
+    """Replaces the state of the rows `ids`, which was read as `old`."""
 
     def write(table: jax.Array, old: jax.Array, new: jax.Array) -> jax.Array:
         # XLA copies the table unless what is written to it depends on what was read from it.
-        is_real = per_row(rows.ids < shape[0], new)
-        return put_rows(table, rows.ids, jnp.where(is_real, new, old))
+        is_real = per_row(ids < len(table), new)
+        return put_rows(table, ids, jnp.where(is_real, new, old))
 
     master, slots = jax.tree.map(write, *((b.master, b.slots) for b in (leaf, old, new)))
-    return RowSparse(rows.ids, update, shape), Block(leaf.weight, master, slots)
+    return Block(leaf.weight, master, slots)
 
 
 def _all_rows(grad: Any, options: Options, dtype: jnp.dtype) -> Rows:

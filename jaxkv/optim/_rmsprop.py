@@ -10,6 +10,7 @@ from jaxkv.optim._core import build
 from jaxkv.optim._factory import optimizer
 from jaxkv.optim._rule import (
     Change,
+    Coasting,
     Rule,
     Step,
     average,
@@ -51,7 +52,8 @@ def rmsprop_rule(
         return change, moments | trace
 
     mean = {"mu": filled()} if centered else {}
-    return Rule(descend, {"nu": filled(initial_scale), **mean, **momentum_slots(momentum)})
+    slots = {"nu": filled(initial_scale), **mean, **momentum_slots(momentum)}
+    return Rule(descend, slots, coasting=Coasting("trace"))
 
 
 def adadelta_rule(rho: Number, eps: Number) -> Rule:
@@ -63,7 +65,7 @@ def adadelta_rule(rho: Number, eps: Number) -> Rule:
         e_x = average(step.slots["e_x"], direction**2, rho)
         return -step.rate * direction, {"e_g": e_g, "e_x": e_x}
 
-    return Rule(descend, {"e_g": filled(), "e_x": filled()})
+    return Rule(descend, {"e_g": filled(), "e_x": filled()}, coasting=Coasting())
 
 
 @optimizer

@@ -83,6 +83,34 @@ class Step:
 
 
 @dataclasses.dataclass(frozen=True)
+class Divisor:
+    """Adam's second moment: the slot that holds it, and the settings that shape its series."""
+
+    slot: str
+    b1: Number
+    b2: Number
+    eps: Number
+    eps_root: Number
+
+
+@dataclasses.dataclass(frozen=True)
+class Coasting:
+    """What a rule does with a zero gradient, if each slot is then only multiplied by a number.
+
+    Attributes:
+        momentum: The slot in proportion to which the weight keeps moving, if any.
+        divisor: The slot whose root divides that movement, if any.
+        fades: Whether any slot changes at all.
+        is_linear: Whether the rule is linear in the gradient, so that weight decay may be in it.
+    """
+
+    momentum: str | None = None
+    divisor: Divisor | None = None
+    fades: bool = True
+    is_linear: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
 class Rule:
     """An update rule.
 
@@ -97,6 +125,7 @@ class Rule:
             into the weight, times the rate; or to the rule, as `Step.decay`.
         scalars: The first values of state that is not per row.
         advance: Returns the scalars for the step of this number and rate.
+        coasting: What lets absent rows catch up; None if they cannot.
     """
 
     step: Callable[[Step], Change]
@@ -106,6 +135,7 @@ class Rule:
     decay: Literal["after_clip", "before_clip", "decoupled", "in_rule"] = "after_clip"
     scalars: Mapping[str, float] = dataclasses.field(default_factory=dict)
     advance: Callable[[Slots, jax.Array, Number], Slots] = lambda scalars, count, rate: scalars
+    coasting: Coasting | None = None
 
 
 def filled(value: Number = 0, dtype: DTypeLike | None = None, rowwise: bool = False) -> SlotMaker:

@@ -27,7 +27,7 @@ class SharedOptions(TypedDict, total=False):
     decay_per: Literal["row", "entry"]
     clip_weights: Number
     multi_precision: bool | Literal["stochastic"]
-    sparse_mode: Literal["lazy", "dense"]
+    sparse_mode: Literal["lazy", "dense", "catch_up"]
 
 
 class OptionsWithDecay(SharedOptions, total=False):
@@ -78,7 +78,7 @@ _RANGES = {
 _CHOICES: dict[str, tuple[Any, ...]] = {
     "decay_per": ("row", "entry"),
     "multi_precision": (True, False, "stochastic"),
-    "sparse_mode": ("lazy", "dense"),
+    "sparse_mode": ("lazy", "dense", "catch_up"),
     **dict.fromkeys(["nesterov", "centered", "eps_in_sqrt"], (True, False)),
     **dict.fromkeys(["bias_correction", "keep_warm_start"], (True, False)),
 }

@@ -13,6 +13,7 @@ from jaxkv.optim._core import build
 from jaxkv.optim._factory import optimizer
 from jaxkv.optim._rule import (
     Change,
+    Coasting,
     Rule,
     SlotMaker,
     Step,
@@ -65,7 +66,8 @@ def sgd_rule(
         direction, slots = with_momentum(step, step.grad, momentum, nesterov)
         return -step.rate * direction, slots
 
-    return Rule(descend, momentum_slots(momentum, dtype), linear=is_static_zero(momentum))
+    slots, coasting = momentum_slots(momentum, dtype), Coasting("trace", is_linear=True)
+    return Rule(descend, slots, linear=is_static_zero(momentum), coasting=coasting)
 
 
 def lars_rule(

@@ -1,5 +1,6 @@
 """Walking trees of gradients, in which a RowSparse is one leaf and None is no gradient."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -7,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxkv.sparse._row_sparse import RowSparse, is_row_sparse
+from jaxkv.sparse._view import TableView
 
 
 def is_gradient_leaf(value: Any) -> bool:
@@ -66,6 +68,15 @@ def aligned_leaves(structure: Any, tree: Any, what: str) -> list[Any]:
             f"{jax.tree.structure(tree, is_gradient_leaf)}. Differentiate with respect to the "
             "same tree that the optimizer was initialised with."
         ) from error
+
+
+def refuse_views(weights: Iterable[Any]) -> None:
+    """Refuses what `current` returns, where the stored parameters are needed."""
+    if any(isinstance(weight, TableView) for weight in weights):
+        raise TypeError(
+            "Got the views that `jaxkv.current` returns, which are only for `jaxkv.grad`. "
+            "Pass the stored parameters here."
+        )
 
 
 def check_gradient(name: str, grad: Any, weight: Any) -> None:

@@ -1,0 +1,113 @@
+"""The part of an optimizer's state that `sparse_mode="catch_up"` adds, over a tree of leaves."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxkv.optim import _coasting, _trees
+from jaxkv.optim._history import History, empty_history
+from jaxkv.optim._lagging import no_lag, step_lagging
+from jaxkv.optim._modes import step_leaf
+from jaxkv.optim._precision import is_narrow
+from jaxkv.optim._rule import Clock, Rule, Slots
+from jaxkv.optim._settings import Options
+from jaxkv.optim._shared_step import Block
+from jaxkv.sparse._ids import is_traced
+
+
+class Backlog(NamedTuple):
+    """The steps that some leaves have yet to take.
+
+    Attributes:
+        history: What those steps do.
+        lags: A tree like the parameters: a `Lag` for each of these leaves, and otherwise None.
+    """
+
+    history: History
+    lags: Any
+
+
+class CatchUpState(NamedTuple):
+    """An `OptimizerState` whose rows may lag, like those of the weights.
+
+    Attributes:
+        backlogs: One for each multiple of the weight decay, as a mask makes.
+    """
+
+    count: jax.Array  # type: ignore[assignment]  # Optax's name; it hides `tuple.count`.
+    slots: dict[str, Any]
+    master: Any
+    scalars: Slots
+    backlogs: dict[str, Backlog]
+
+
+def new_backlogs(
+    rule: Rule, options: Options, params: Any, settings: Sequence[dict[str, Any]]
+) -> dict[str, Backlog]:
+    """The backlogs of new weights. `settings` has the per-leaf settings of each."""
+    structure: Any
+    weights, structure = jax.tree.flatten(params, _trees.is_gradient_leaf)
+    members: dict[str, dict[int, Any]] = {}
+    for i, weight in enumerate(weights):
+        if not _trees.is_trainable(weight):
+            continue
+        if is_narrow(jnp.result_type(weight)) and not options.multi_precision:
+            problem = "weights that are rounded at every step. Use multi_precision=True."
+            raise ValueError(_coasting.refusal(problem))
+        if jnp.ndim(weight):
+            members.setdefault(_backlog_name(settings[i]), {})[i] = weight
+
+    def backlog(own: dict[int, Any]) -> Backlog:
+        is_double = any(jnp.result_type(weight) == jnp.float64 for weight in own.values())
+        no_steps = _coasting.no_steps(rule, options, jnp.float64 if is_double else jnp.float32)
+        lags = (no_lag(own[i]) if i in own else None for i in range(len(weights)))
+        return Backlog(empty_history(no_steps), structure.unflatten(lags))
+
+    return {name: backlog(own) for name, own in members.items()}
+
+
+def step_leaves(
+    rule: Rule,
+    options: Options,
+    structure: Any,
+    work: Sequence[tuple[Clock, Any, Block]],
+    backlogs: dict[str, Backlog],
+) -> tuple[list[tuple[Any, Block]], dict[str, Backlog]]:
+    """Steps leaves, each given with its clock and its gradient or None, and records the step."""
+    results: dict[int, tuple[Any, Block]] = {}
+    new_backlogs = {}
+    for name, (history, tree) in backlogs.items():
+        lags = _trees.aligned_leaves(structure, tree, "the optimizer's state is for")
+        members = [i for i, lag in enumerate(lags) if lag is not None]
+        for i in members:
+            clock, grad, leaf = work[i]
+            if leaf.weight is None:
+                raise ValueError(
+                    'sparse_mode="catch_up" reads the weights. Pass them all: '
+                    "`update(grads, state, params)`."
+                )
+            if _backlog_name(clock.settings) != name:
+                raise ValueError(
+                    "The mask of the weight decay is not the one that the state was made with. "
+                    "Call `jaxkv.settle`, and then this optimizer's `init`."
+                )
+            update, leaf, lags[i] = step_lagging(rule, options, clock, grad, leaf, lags[i], history)
+            results[i] = update, leaf
+        history = _coasting.record_step(history, rule, options, work[members[0]][0])
+        new_backlogs[name] = Backlog(history, structure.unflatten(lags))
+    for i, (clock, grad, leaf) in enumerate(work):
+        if i not in results:
+            results[i] = step_leaf(rule, options, clock, grad, leaf)
+    return [results[i] for i in range(len(work))], new_backlogs
+
+
+def _backlog_name(settings: Any) -> str:
+    scale = settings.get("decay_scale", 1)
+    if is_traced(scale):
+        raise TypeError(
+            'With sparse_mode="catch_up", the mask of the weight decay sets the shape of the '
+            "state, so it cannot be traced. Make it of Python booleans."
+        )
+    return {1: "decayed", 0: "undecayed"}.get(float(scale), f"decayed_{float(scale)!r}")  # type: ignore[call-overload]

@@ -1,0 +1,183 @@
+"""Reading weights that `sparse_mode="catch_up"` has left behind."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from jaxkv.optim._catch_up import CatchUpState
+from jaxkv.optim._history import History
+from jaxkv.optim._lagging import Lag, read_rows, read_whole, settle_leaf
+from jaxkv.optim._shared_step import Block
+from jaxkv.optim._trees import refuse_views
+from jaxkv.sparse._evaluate import call_on_views
+from jaxkv.sparse._view import TableView
+
+_Path = tuple[Any, ...]
+_NEW_ROW = np.uint32(2**32 - 1)
+
+
+class CurrentTable(TableView):
+    """A lagging table that brings each row up to date as it is read."""
+
+    def __init__(self, leaf: Block, lag: Lag, history: History) -> None:
+        self._parts = leaf, lag, history
+        self.shape, self.dtype = leaf.weight.shape, leaf.weight.dtype
+
+    @property
+    def type(self) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(self.shape, self.dtype)
+
+    def rows(self, ids: jax.Array) -> jax.Array:
+        return read_rows(*self._parts, ids)
+
+    def whole(self) -> jax.Array:
+        return read_whole(*self._parts)
+
+    def __getitem__(self, index: Any) -> jax.Array:
+        return call_on_views(lambda table: table[index], self)
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        return np.asarray(self.whole(), dtype)
+
+    def __repr__(self) -> str:  # JAX quotes this when it is handed a view.
+        return f"<view of {self.dtype}{list(self.shape)} for jaxkv.grad; jaxkv.settle gives arrays>"
+
+
+def current(params: Any, opt_state: Any) -> Any:
+    """The up-to-date parameters, to hand to `jaxkv.grad` at the cost of the rows it reads.
+
+    Each leaf that `sparse_mode="catch_up"` may have left behind becomes a view. A view can be
+    indexed, but is no array: call this inside `jit`, give `update` and `apply_updates` the stored
+    `params`, and get arrays from `settle`. With any other optimizer, this returns `params`.
+
+    Examples:
+        >>> import jaxkv
+        >>> optimizer = jaxkv.sgd(0.5, weight_decay=1.0, sparse_mode="catch_up")
+        >>> table = jnp.ones(3)
+        >>> grad = jaxkv.RowSparse([0], [0.0], table.shape)
+        >>> updates, state = optimizer.update(grad, optimizer.init(table), table)
+        >>> table = optax.apply_updates(table, updates)
+        >>> float(table[2]), float(current(table, state)[2])
+        (1.0, 0.5)
+    """
+    views = {
+        path: CurrentTable(leaf, lag, history)
+        for state in _states(opt_state)
+        for path, leaf, lag, history in _lagging_leaves(params, state)
+    }
+    return _with_leaves(params, views) if views else params
+
+
+def settle(params: Any, opt_state: Any) -> tuple[Any, Any]:
+    """Brings every row up to date, at the cost of the whole tables, and returns both arguments.
+
+    Training goes on the same from either pair. Settle before evaluating or exporting the weights,
+    changing them by hand, or changing the optimizer. Without `sparse_mode="catch_up"`, this
+    returns its arguments.
+    """
+    if not list(_states(opt_state)):
+        return params, opt_state
+    weights = {}
+
+    def settled(state: CatchUpState) -> CatchUpState:
+        new = {path: settle_leaf(*parts) for path, *parts in _lagging_leaves(params, state)}
+        weights.update({path: leaf.weight for path, leaf in new.items()})
+        return state._replace(
+            slots={
+                name: _with_leaves(tree, {path: leaf.slots[name] for path, leaf in new.items()})
+                for name, tree in state.slots.items()
+            },
+            master=_with_leaves(state.master, {path: leaf.master for path, leaf in new.items()}),
+            backlogs=_map_nodes(Lag, Lag.cleared, state.backlogs),
+        )
+
+    opt_state = _map_nodes(CatchUpState, settled, opt_state)
+    return _with_leaves(params, weights), opt_state
+
+
+def lags(opt_state: Any) -> bool:
+    """Whether a state is of an optimizer that catches up. This looks at no array."""
+    is_state = lambda node: isinstance(node, CatchUpState)  # noqa: E731
+    return any(map(is_state, jax.tree.leaves(opt_state, is_state)))
+
+
+def restore_with_new_rows(restore: Callable[[Any], Any], template: Any) -> Any:
+    """`restore(template)`, where rows that come from the template owe none of the saved steps."""
+
+    def with_last_steps(change: Callable[[Any], Any], tree: Any) -> Any:
+        return _map_nodes(
+            Lag, lambda lag: lag._replace(last_step=jax.tree.map(change, lag.last_step)), tree
+        )
+
+    def mark(steps: Any) -> Any:
+        return steps if isinstance(steps, jax.ShapeDtypeStruct) else steps | _NEW_ROW
+
+    def admit(state: CatchUpState) -> CatchUpState:
+        backlogs = {
+            name: with_last_steps(
+                lambda steps, now=backlog.history.now: jnp.where(steps == _NEW_ROW, now, steps),
+                backlog,
+            )
+            for name, backlog in state.backlogs.items()
+        }
+        return state._replace(backlogs=backlogs)
+
+    if not lags(template):
+        return restore(template)
+    return _map_nodes(CatchUpState, admit, restore(with_last_steps(mark, template)))
+
+
+def _states(opt_state: Any) -> Iterator[CatchUpState]:
+    """The states that catch up. Refuses one whose updates a later link of a chain may change."""
+    is_node = lambda node: isinstance(node, CatchUpState) or type(node) is tuple  # noqa: E731
+    for node in jax.tree.leaves(opt_state, is_node):
+        if isinstance(node, CatchUpState):
+            yield node
+        elif type(node) is tuple:
+            for i, link in enumerate(node):
+                # A chain of masked links is optax's other way to partition.
+                is_masked = all(isinstance(x, optax.MaskedState) for x in node[i:])
+                if lags(link) and i + 1 < len(node) and not is_masked:
+                    raise ValueError(
+                        'An optimizer with sparse_mode="catch_up" must come last in a chain: a '
+                        "later link would not see the steps that absent rows take. Move that link "
+                        "before it, or fold it into the learning rate."
+                    )
+                yield from _states(link)
+
+
+def _lagging_leaves(
+    params: Any, state: CatchUpState
+) -> Iterator[tuple[_Path, Block, Lag, History]]:
+    """Goes by paths, since under `partition` a state has only some of the leaves."""
+    weights, masters = _by_path(params), _by_path(state.master)
+    refuse_views(weights.values())
+    slots = {name: _by_path(tree) for name, tree in state.slots.items()}
+    for history, tree in state.backlogs.values():
+        for path, lag in jax.tree.leaves_with_path(tree, lambda node: isinstance(node, Lag)):
+            weight = weights.get(path)
+            if getattr(weight, "shape", ())[:1] != lag.last_step.shape:
+                raise ValueError(
+                    f"The optimizer's state is for {len(lag.last_step)} rows at "
+                    f"params{jax.tree_util.keystr(path)}, but the shape there is "
+                    f"{getattr(weight, 'shape', None)}. Pass the tree that `init` was called on."
+                )
+            own = {name: by_path[path] for name, by_path in slots.items()}
+            yield path, Block(jnp.asarray(weight), masters.get(path), own), lag, history
+
+
+def _by_path(tree: Any) -> dict[_Path, Any]:
+    return dict(jax.tree.leaves_with_path(tree))
+
+
+def _with_leaves(tree: Any, new: dict[_Path, Any]) -> Any:
+    return jax.tree.map_with_path(lambda path, leaf: new.get(path, leaf), tree)
+
+
+def _map_nodes(kind: type, change: Callable[[Any], Any], tree: Any) -> Any:
+    is_kind = lambda node: isinstance(node, kind)  # noqa: E731
+    return jax.tree.map(lambda x: change(x) if is_kind(x) else x, tree, is_leaf=is_kind)

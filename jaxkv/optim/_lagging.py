@@ -1,0 +1,143 @@
+"""One leaf whose absent rows lag: reading it, settling it and stepping it."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxkv.optim import _precision
+from jaxkv.optim._history import BLOCK_STEPS, LONGEST_LAG, NUM_BLOCKS, History, spans_of
+from jaxkv.optim._modes import step_leaf, write_rows
+from jaxkv.optim._rule import Clock, Rule
+from jaxkv.optim._settings import Options
+from jaxkv.optim._shared_step import Block, Rows, shared_step
+from jaxkv.sparse._merge import merge
+from jaxkv.sparse._row_sparse import RowSparse, entries, listings
+from jaxkv.sparse._rows import put_rows, take_rows, widen
+
+# Every row is stepped at least this often. The other half of the history is a margin for rows
+# that a restore moves to other places.
+SWEEP_STEPS = NUM_BLOCKS * BLOCK_STEPS // 2
+_CANDIDATES = 64
+
+
+class Lag(NamedTuple):
+    """How far the rows of one leaf are behind.
+
+    Attributes:
+        last_step: For each row, the history's step at which it was last listed, as uint32.
+        at_most: The steps since the whole leaf was up to date. No row lags by more.
+    """
+
+    last_step: jax.Array
+    at_most: jax.Array
+
+    def of_rows(self, last_step: jax.Array, history: History) -> jax.Array:
+        """The lags of the rows whose `last_step` is given."""
+        lags = jnp.minimum(history.now - last_step, self.at_most)
+        # The sweep leaves no real row at 0 for so long; these are a layout's padding.
+        return jnp.where((last_step == 0) & (lags > LONGEST_LAG), 0, lags)
+
+    def cleared(self) -> "Lag":
+        """The lag after the whole leaf has caught up."""
+        return self._replace(at_most=jnp.zeros_like(self.at_most))
+
+
+def no_lag(weight: Any) -> Lag:
+    """The lag of a new leaf."""
+    return Lag(jnp.zeros(jnp.shape(weight)[:1], jnp.uint32), jnp.uint32(0))
+
+
+@jax.jit
+def read_rows(leaf: Block, lag: Lag, history: History, ids: jax.Array) -> jax.Array:
+    """Some rows of the weight, up to date."""
+    block = jax.tree.map(lambda table: take_rows(table, ids), leaf)
+    lags = lag.of_rows(take_rows(lag.last_step, ids), history)
+    return _caught_up(block, lags, history)[1].weight
+
+
+@jax.jit
+def read_whole(leaf: Block, lag: Lag, history: History) -> jax.Array:
+    """The whole weight, up to date."""
+    return lax.cond(
+        lag.at_most == 0, lambda: leaf.weight, lambda: _all_caught_up(leaf, lag, history).weight
+    )
+
+
+@jax.jit
+def settle_leaf(leaf: Block, lag: Lag, history: History) -> Block:
+    """The whole leaf, up to date. One that only gets dense gradients never has work to do."""
+    return lax.cond(lag.at_most == 0, lambda: leaf, lambda: _all_caught_up(leaf, lag, history))
+
+
+def step_lagging(
+    rule: Rule, options: Options, clock: Clock, grad: Any, leaf: Block, lag: Lag, history: History
+) -> tuple[Any, Block, Lag]:
+    """Returns the leaf's update, new state and lag. `history` does not have this step yet."""
+    if isinstance(grad, RowSparse):
+        return _step_rows(rule, options, clock, grad, leaf, lag, history)
+    # None leaves a leaf out of the step, so it must not owe the step either.
+    new = settle_leaf(leaf, lag, history)
+    update = widen(new.weight) - widen(leaf.weight)
+    if grad is not None:
+        change, new = step_leaf(rule, options, clock, grad, new)
+        update += change
+    return update, new._replace(weight=leaf.weight), lag.cleared()
+
+
+def _step_rows(
+    rule: Rule,
+    options: Options,
+    clock: Clock,
+    grad: RowSparse,
+    leaf: Block,
+    lag: Lag,
+    history: History,
+) -> tuple[RowSparse, Block, Lag]:
+    ids, values = entries(grad)
+    # The swept rows join the step with the zero gradient that they have anyway.
+    plan = merge(jnp.concatenate([ids, _sweep(lag, history)]), grad.shape[0])
+    plan = plan._replace(segments=plan.segments[: len(ids)])
+    counts = jnp.maximum(plan.sum(listings(grad)), 1) if options.decay_per == "entry" else None
+    old, last_step = jax.tree.map(lambda x: take_rows(x, plan.ids), (leaf, lag.last_step))
+    missed, new = _caught_up(old, lag.of_rows(last_step, history), history)
+    is_real = plan.ids < grad.shape[0]
+    rows = Rows(plan.sum(values).astype(missed.dtype), plan.ids, is_real, counts)
+    change, new = shared_step(rule, options, clock, rows, new, leaf.exact_weight)
+    now = jnp.where(is_real, history.now + 1, last_step)
+    at_most = jnp.minimum(lag.at_most, LONGEST_LAG) + 1
+    return (
+        RowSparse(plan.ids, missed + change, grad.shape),
+        write_rows(leaf, plan.ids, old, new),
+        Lag(put_rows(lag.last_step, plan.ids, now), at_most),
+    )
+
+
+def _sweep(lag: Lag, history: History) -> jax.Array:
+    """The few rows to step besides those listed, so that none outlives the history.
+
+    Groups of rows take turns, and each gives the row that lags most. Unlike a fixed order, that
+    soon finds an old row wherever a change of layout has put it.
+    """
+    num_rows = len(lag.last_step)
+    turn = (history.now % (SWEEP_STEPS // _CANDIDATES)).astype(jnp.int32)
+    starts = jnp.arange(0, num_rows, SWEEP_STEPS, dtype=jnp.int32) + turn * _CANDIDATES
+    ids = starts[:, None] + jnp.arange(_CANDIDATES, dtype=jnp.int32)[None]
+    ages = jnp.where(ids < num_rows, history.now - take_rows(lag.last_step, ids), 0)
+    return jnp.minimum(starts + jnp.argmax(ages, axis=1).astype(jnp.int32), num_rows)
+
+
+def _all_caught_up(leaf: Block, lag: Lag, history: History) -> Block:
+    return _caught_up(leaf, lag.of_rows(lag.last_step, history), history)[1]
+
+
+def _caught_up(block: Block, lags: jax.Array, history: History) -> tuple[jax.Array, Block]:
+    """Returns what the missed steps add to the stored weight, and the block after them."""
+    spans, weight = spans_of(history, lags), block.exact_weight()
+    change, slots = spans.weight_change(weight, block.slots), spans.new_slots(weight, block.slots)
+    if block.master is None:
+        return change, Block(weight + change, None, slots)
+    stored = _precision.round_to_nearest(weight + change, block.weight.dtype)
+    new = Block(stored.astype(block.weight.dtype), weight + change, slots)
+    return stored - widen(block.weight), new
