@@ -1,6 +1,7 @@
 """Sparse gradients and optimizers for large embedding tables in JAX."""
 
 from jaxkv import compat
+from jaxkv import nnx as nnx  # Not in `__all__`, where `import *` would hide Flax's `nnx`.
 from jaxkv.optim import (
     DynamicLossScale,
     accumulate,

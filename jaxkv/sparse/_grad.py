@@ -73,8 +73,13 @@ def grad(
         ([7, 3], [1.0, 1.0])
     """
     both = value_and_grad(fun, argnums, has_aux, allow_int=allow_int, sparse=sparse)
+    return without_value(both, has_aux)
 
-    @functools.wraps(fun)
+
+def without_value(both: Callable[..., tuple[Any, Any]], has_aux: bool) -> Callable[..., Any]:
+    """Turns what a `value_and_grad` returns into what its `grad` does."""
+
+    @functools.wraps(both)
     def grad_fun(*args: Any, **kwargs: Any) -> Any:
         result, gradients = both(*args, **kwargs)
         return (gradients, result[1]) if has_aux else gradients

@@ -2,6 +2,7 @@
 
 import dataclasses
 import operator
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -71,9 +72,10 @@ def trace_call(
     refuse_wide_host_arrays(args, "args")
     refuse_wide_host_arrays(list(kwargs.values()), "kwargs")
     single = not isinstance(argnums, Sequence)
-    positions = _positions(argnums if isinstance(argnums, Sequence) else [argnums], len(args))
+    numbers = argnums if isinstance(argnums, Sequence) else [argnums]
+    positions = checked_positions(numbers, len(args))
     chosen = tuple(args[position] for position in positions)
-    taken = [flag for arg in chosen for flag in differentiable(jax.tree.leaves(arg))]
+    taken = [flag for arg in chosen for flag in differentiable(arg)]
     arguments = Partition.of(chosen[0] if single else chosen, taken)
     names = [
         f"args[{position}]{jax.tree_util.keystr(path)}"
@@ -86,12 +88,7 @@ def trace_call(
         filled = arguments.fill(inputs)
         replaced = dict(zip(positions, [filled] if single else filled, strict=True))
         result = fun(*(replaced.get(i, arg) for i, arg in enumerate(args)), **kwargs)
-        if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
-            raise TypeError(
-                f"With has_aux=True the function must return a pair (loss, aux), but it returned "
-                f"{type(result).__name__}. Return the pair, or leave has_aux out."
-            )
-        loss, aux = result if has_aux else (result, None)
+        loss, aux = loss_and_aux(result, has_aux)
         leaves, num_loss = jax.tree.leaves((loss, aux)), len(jax.tree.leaves(loss))
         is_output = [i < num_loss or isinstance(leaf, jax.Array) for i, leaf in enumerate(leaves)]
         partition = Partition.of((loss, aux), is_output)
@@ -103,7 +100,18 @@ def trace_call(
     return Trace(program, inputs, arguments.take(names), arguments, *results[-1])
 
 
-def _positions(argnums: Sequence[int], num_args: int) -> list[int]:
+def loss_and_aux(result: Any, has_aux: bool) -> tuple[Any, Any]:
+    """Takes apart the result of a function to differentiate."""
+    if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
+        raise TypeError(
+            f"With has_aux=True the function must return a pair (loss, aux), but it returned "
+            f"{type(result).__name__}. Return the pair, or leave has_aux out."
+        )
+    return tuple(result) if has_aux else (result, None)
+
+
+def checked_positions(argnums: Sequence[int], num_args: int) -> list[int]:
+    """The distinct, non-negative positions that `argnums` stand for."""
     numbers = [operator.index(number) for number in argnums]
     if not all(-num_args <= number < num_args for number in numbers):
         raise TypeError(
@@ -116,13 +124,22 @@ def _positions(argnums: Sequence[int], num_args: int) -> list[int]:
     return positions
 
 
-def differentiable(leaves: Sequence[Any]) -> list[bool]:
+def differentiable(argument: Any) -> list[bool]:
     """Picks an argument's arrays, and its Python numbers unless they are a model's settings."""
+    leaves = jax.tree.leaves(argument)
     is_array = [
         isinstance(leaf, jax.Array | np.ndarray | np.generic | TableView) for leaf in leaves
     ]
+    if _holds_equinox_module(argument):  # Equinox trains only arrays.
+        return is_array
     others = [leaf for leaf, flag in zip(leaves, is_array, strict=True) if not flag]
     all_floats = all(isinstance(leaf, float | complex) for leaf in others)
     # Integers alone are ids passed by mistake, and JAX should get to refuse them.
     only_numbers = not any(is_array) and all(isinstance(leaf, int | float) for leaf in others)
     return [True] * len(leaves) if all_floats or only_numbers else is_array
+
+
+def _holds_equinox_module(tree: Any) -> bool:
+    module = getattr(sys.modules.get("equinox"), "Module", ())  # None exists before its import.
+    nodes = jax.tree.leaves(tree, lambda node: isinstance(node, module))
+    return any(isinstance(node, module) for node in nodes)
