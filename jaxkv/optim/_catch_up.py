@@ -28,6 +28,14 @@ class Backlog(NamedTuple):
     history: History
     lags: Any
 
+    def emptied(self) -> "Backlog":
+        """The backlog of leaves that have all caught up.
+
+        It starts again from step 0, so that rows settled under other histories can join these.
+        """
+        now, lags = jax.tree.map(jnp.zeros_like, (self.history.now, self.lags))
+        return Backlog(self.history._replace(now=now), lags)
+
 
 class CatchUpState(NamedTuple):
     """An `OptimizerState` whose rows may lag, like those of the weights.
@@ -81,6 +89,7 @@ def step_leaves(
     for name, (history, tree) in backlogs.items():
         lags = _trees.aligned_leaves(structure, tree, "the optimizer's state is for")
         members = [i for i, lag in enumerate(lags) if lag is not None]
+        now = history.now
         for i in members:
             clock, grad, leaf = work[i]
             if leaf.weight is None:
@@ -93,9 +102,12 @@ def step_leaves(
                     "The mask of the weight decay is not the one that the state was made with. "
                     "Call `jaxkv.settle`, and then this optimizer's `init`."
                 )
-            update, leaf, lags[i] = step_lagging(rule, options, clock, grad, leaf, lags[i], history)
-            results[i] = update, leaf
-        history = _coasting.record_step(history, rule, options, work[members[0]][0])
+            update, leaf, lags[i], zero = step_lagging(
+                rule, options, clock, grad, leaf, lags[i], history
+            )
+            results[i], now = (update, leaf), now + zero
+        clock = work[members[0]][0]
+        history = _coasting.record_step(history._replace(now=now), rule, options, clock)
         new_backlogs[name] = Backlog(history, structure.unflatten(lags))
     for i, (clock, grad, leaf) in enumerate(work):
         if i not in results:

@@ -138,7 +138,9 @@ def _size_series(divisor: Divisor, count: jax.Array) -> tuple[jax.Array, jax.Arr
     b2 = jnp.maximum(divisor.b2, _NEGLIGIBLE)
     ratio = divisor.b1 / jnp.sqrt(b2)  # Of one term to the one before.
     mean_age = 1 / (1 - ratio)
-    knee = divisor.eps * jnp.sqrt((1 - b2 ** (count - 1 + mean_age)) / b2**mean_age)
+    # In the first steps, the bias correction must suit the shortest spans as well as the longest.
+    correction = 1 - b2 ** (count - 1 + jnp.sqrt(mean_age))
+    knee = divisor.eps * jnp.sqrt(correction / b2**mean_age)
     steps = jnp.log(_NEGLIGIBLE) / jnp.log(ratio)
     return knee, 1 + jnp.ceil(steps / BLOCK_STEPS)
 

@@ -6,7 +6,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 
 from jaxkv.optim._catch_up import CatchUpState
 from jaxkv.optim._history import History
@@ -55,7 +54,7 @@ def current(params: Any, opt_state: Any) -> Any:
     `params`, and get arrays from `settle`. With any other optimizer, this returns `params`.
 
     Examples:
-        >>> import jaxkv
+        >>> import jaxkv, optax
         >>> optimizer = jaxkv.sgd(0.5, weight_decay=1.0, sparse_mode="catch_up")
         >>> table = jnp.ones(3)
         >>> grad = jaxkv.RowSparse([0], [0.0], table.shape)
@@ -92,7 +91,7 @@ def settle(params: Any, opt_state: Any) -> tuple[Any, Any]:
                 for name, tree in state.slots.items()
             },
             master=_with_leaves(state.master, {path: leaf.master for path, leaf in new.items()}),
-            backlogs=_map_nodes(Lag, Lag.cleared, state.backlogs),
+            backlogs={name: backlog.emptied() for name, backlog in state.backlogs.items()},
         )
 
     opt_state = _map_nodes(CatchUpState, settled, opt_state)
@@ -139,13 +138,11 @@ def _states(opt_state: Any) -> Iterator[CatchUpState]:
             yield node
         elif type(node) is tuple:
             for i, link in enumerate(node):
-                # A chain of masked links is optax's other way to partition.
-                is_masked = all(isinstance(x, optax.MaskedState) for x in node[i:])
-                if lags(link) and i + 1 < len(node) and not is_masked:
+                if lags(link) and i + 1 < len(node):
                     raise ValueError(
                         'An optimizer with sparse_mode="catch_up" must come last in a chain: a '
                         "later link would not see the steps that absent rows take. Move that link "
-                        "before it, or fold it into the learning rate."
+                        "before it, fold it into the learning rate, or use jaxkv.partition."
                     )
                 yield from _states(link)
 

@@ -7,18 +7,19 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxkv.optim import _precision
-from jaxkv.optim._history import BLOCK_STEPS, LONGEST_LAG, NUM_BLOCKS, History, spans_of
+from jaxkv.optim._history import LONGEST_LAG, History, spans_of
 from jaxkv.optim._modes import step_leaf, write_rows
 from jaxkv.optim._rule import Clock, Rule
 from jaxkv.optim._settings import Options
 from jaxkv.optim._shared_step import Block, Rows, shared_step
+from jaxkv.optim._span import Span
 from jaxkv.sparse._merge import merge
 from jaxkv.sparse._row_sparse import RowSparse, entries, listings
 from jaxkv.sparse._rows import put_rows, take_rows, widen
 
 # Every row is stepped at least this often. The other half of the history is a margin for rows
 # that a restore moves to other places.
-SWEEP_STEPS = NUM_BLOCKS * BLOCK_STEPS // 2
+SWEEP_STEPS = LONGEST_LAG // 2
 _CANDIDATES = 64
 
 
@@ -33,15 +34,11 @@ class Lag(NamedTuple):
     last_step: jax.Array
     at_most: jax.Array
 
-    def of_rows(self, last_step: jax.Array, history: History) -> jax.Array:
-        """The lags of the rows whose `last_step` is given."""
+    def spans(self, last_step: jax.Array, history: History) -> Span:
+        """The steps missed by the rows whose `last_step` is given."""
         lags = jnp.minimum(history.now - last_step, self.at_most)
         # The sweep leaves no real row at 0 for so long; these are a layout's padding.
-        return jnp.where((last_step == 0) & (lags > LONGEST_LAG), 0, lags)
-
-    def cleared(self) -> "Lag":
-        """The lag after the whole leaf has caught up."""
-        return self._replace(at_most=jnp.zeros_like(self.at_most))
+        return spans_of(history, jnp.where((last_step == 0) & (lags > LONGEST_LAG), 0, lags))
 
 
 def no_lag(weight: Any) -> Lag:
@@ -52,9 +49,14 @@ def no_lag(weight: Any) -> Lag:
 @jax.jit
 def read_rows(leaf: Block, lag: Lag, history: History, ids: jax.Array) -> jax.Array:
     """Some rows of the weight, up to date."""
-    block = jax.tree.map(lambda table: take_rows(table, ids), leaf)
-    lags = lag.of_rows(take_rows(lag.last_step, ids), history)
-    return _caught_up(block, lags, history)[1].weight
+
+    def caught_up() -> jax.Array:
+        block, last_step = jax.tree.map(lambda table: take_rows(table, ids), (leaf, lag.last_step))
+        return _caught_up(block, lag.spans(last_step, history))[1].weight
+
+    # A `cond` also keeps XLA from reading the state anew for each use of the rows, which would
+    # make it copy the state for the step's writes.
+    return lax.cond(lag.at_most == 0, lambda: take_rows(leaf.weight, ids), caught_up)
 
 
 @jax.jit
@@ -73,8 +75,12 @@ def settle_leaf(leaf: Block, lag: Lag, history: History) -> Block:
 
 def step_lagging(
     rule: Rule, options: Options, clock: Clock, grad: Any, leaf: Block, lag: Lag, history: History
-) -> tuple[Any, Block, Lag]:
-    """Returns the leaf's update, new state and lag. `history` does not have this step yet."""
+) -> tuple[Any, Block, Lag, jax.Array]:
+    """Steps a leaf. `history` does not have this step yet.
+
+    Returns:
+        The leaf's update, new state and lag, and a `zero_after` its reads of `history`.
+    """
     if isinstance(grad, RowSparse):
         return _step_rows(rule, options, clock, grad, leaf, lag, history)
     # None leaves a leaf out of the step, so it must not owe the step either.
@@ -83,7 +89,8 @@ def step_lagging(
     if grad is not None:
         change, new = step_leaf(rule, options, clock, grad, new)
         update += change
-    return update, new._replace(weight=leaf.weight), lag.cleared()
+    cleared = lag._replace(at_most=jnp.zeros_like(lag.at_most))
+    return update, new._replace(weight=leaf.weight), cleared, zero_after(update)
 
 
 def _step_rows(
@@ -94,24 +101,46 @@ def _step_rows(
     leaf: Block,
     lag: Lag,
     history: History,
-) -> tuple[RowSparse, Block, Lag]:
+) -> tuple[RowSparse, Block, Lag, jax.Array]:
     ids, values = entries(grad)
     # The swept rows join the step with the zero gradient that they have anyway.
     plan = merge(jnp.concatenate([ids, _sweep(lag, history)]), grad.shape[0])
     plan = plan._replace(segments=plan.segments[: len(ids)])
     counts = jnp.maximum(plan.sum(listings(grad)), 1) if options.decay_per == "entry" else None
-    old, last_step = jax.tree.map(lambda x: take_rows(x, plan.ids), (leaf, lag.last_step))
-    missed, new = _caught_up(old, lag.of_rows(last_step, history), history)
-    is_real = plan.ids < grad.shape[0]
-    rows = Rows(plan.sum(values).astype(missed.dtype), plan.ids, is_real, counts)
+    old = jax.tree.map(lambda table: take_rows(table, plan.ids), leaf)
+    spans = _spans_of_rows(lag, history, plan.ids)
+    missed, new = _caught_up(old, spans)
+    rows = Rows(plan.sum(values).astype(missed.dtype), plan.ids, plan.ids < grad.shape[0], counts)
     change, new = shared_step(rule, options, clock, rows, new, leaf.exact_weight)
-    now = jnp.where(is_real, history.now + 1, last_step)
+    # The gradient stands for the reads that the loss made.
+    zero = zero_after(spans.shrink) + zero_after(rows.sums)
+    now = jnp.full(plan.ids.shape, history.now + 1 + zero)
     at_most = jnp.minimum(lag.at_most, LONGEST_LAG) + 1
     return (
         RowSparse(plan.ids, missed + change, grad.shape),
         write_rows(leaf, plan.ids, old, new),
         Lag(put_rows(lag.last_step, plan.ids, now), at_most),
+        zero,
     )
+
+
+def _spans_of_rows(lag: Lag, history: History, ids: jax.Array) -> Span:
+    """The steps that some rows missed, read in a `cond` so that one result stands for all."""
+
+    def read() -> Span:
+        return lag.spans(take_rows(lag.last_step, ids), history)
+
+    return lax.cond(lag.at_most == 0, lambda: read().emptied(), read)
+
+
+def zero_after(result: jax.Array) -> jax.Array:
+    """A uint32 zero that XLA takes to depend on `result`.
+
+    XLA copies an array unless what is written to it depends on all that was read from it.
+    JAX 0.10 drops `lax.optimization_barrier` before it decides that.
+    """
+    first = result.ravel()[:1]
+    return jnp.any(jnp.isnan(first) & (first == 0)).astype(jnp.uint32)
 
 
 def _sweep(lag: Lag, history: History) -> jax.Array:
@@ -129,12 +158,12 @@ def _sweep(lag: Lag, history: History) -> jax.Array:
 
 
 def _all_caught_up(leaf: Block, lag: Lag, history: History) -> Block:
-    return _caught_up(leaf, lag.of_rows(lag.last_step, history), history)[1]
+    return _caught_up(leaf, lag.spans(lag.last_step, history))[1]
 
 
-def _caught_up(block: Block, lags: jax.Array, history: History) -> tuple[jax.Array, Block]:
+def _caught_up(block: Block, spans: Span) -> tuple[jax.Array, Block]:
     """Returns what the missed steps add to the stored weight, and the block after them."""
-    spans, weight = spans_of(history, lags), block.exact_weight()
+    weight = block.exact_weight()
     change, slots = spans.weight_change(weight, block.slots), spans.new_slots(weight, block.slots)
     if block.master is None:
         return change, Block(weight + change, None, slots)

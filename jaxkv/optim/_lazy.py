@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from jaxkv.optim import _trees
+from jaxkv.optim._catch_up import CatchUpState
 from jaxkv.optim._core import OptimizerState
 from jaxkv.optim._factory import factory
 from jaxkv.optim._row_mixing import find_row_mixing
@@ -152,7 +153,7 @@ def _owners_of_state(
         for i, like in enumerate(types)
     )
     state = jax.eval_shape(tx.init, params)
-    if _holds(state, OptimizerState):
+    if _holds(state, (OptimizerState, CatchUpState)):
         raise ValueError(
             "jaxkv's own optimizers take RowSparse gradients as they are. Wrap only the stock "
             "transformations, as in `optax.chain(jaxkv.lazy(optax.clip(1.0)), jaxkv.adam(1e-3))`."
