@@ -88,24 +88,28 @@ def record(
     live_blocks = jnp.clip(live_blocks, history.live_blocks, NUM_BLOCKS).astype(jnp.int32)
     fresh = jax.tree.map(lambda x: x[None], step.emptied())
 
-    def extend(age: Any, head: Span) -> Span:
-        start = (newest - age) % NUM_BLOCKS * BLOCK_STEPS
-        spans = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, start, BLOCK_STEPS), head)
-        spans = select((age == 0) & (jnp.arange(BLOCK_STEPS) >= filled), fresh, spans)
-        return jax.tree.map(
-            lambda x, new: lax.dynamic_update_slice_in_dim(x, new.astype(x.dtype), start, 0),
+    def start(age: Any) -> jax.Array:
+        return (newest - age) % NUM_BLOCKS * BLOCK_STEPS
+
+    def read(head: Span, age: Any) -> Span:
+        return jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, start(age), BLOCK_STEPS), head)
+
+    # Each turn reads for the next: XLA would copy what one turn both read and then wrote.
+    def extend(age: Any, carry: tuple[Span, Span]) -> tuple[Span, Span]:
+        head, spans = carry
+        head = jax.tree.map(
+            lambda x, new: lax.dynamic_update_slice_in_dim(x, new.astype(x.dtype), start(age), 0),
             head,
             spans.then(step_after(spans)),
         )
+        return head, read(head, age + 1)
 
-    head = history.head
-    if not step.knee:
-        head = extend(0, head)
-    elif is_traced(live_blocks):
-        head = lax.fori_loop(0, live_blocks, extend, head)
+    carry = history.head, select(jnp.arange(BLOCK_STEPS) >= filled, fresh, read(history.head, 0))
+    if is_traced(live_blocks):
+        carry = lax.fori_loop(0, live_blocks, extend, carry)
     else:  # Outside `jit`, a loop would be compiled anew at every call.
         for age in range(int(live_blocks)):
-            head = extend(age, head)
+            carry = extend(age, carry)
 
     ages = (newest - jnp.arange(NUM_BLOCKS, dtype=jnp.int32)) % NUM_BLOCKS
     middle, tail, none = history.middle, history.tail, history.tail.emptied()
@@ -113,4 +117,4 @@ def record(
     tail = select(filled == 0, none, tail)
     shared = jax.tree.map(lambda x: x[None], without_series(step))
     tail = select(ages >= live_blocks, tail.then(shared), tail)
-    return History(history.now + 1, live_blocks, head, middle, tail)
+    return History(history.now + 1, live_blocks, carry[0], middle, tail)

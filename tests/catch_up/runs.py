@@ -69,11 +69,14 @@ def runner(step):
 
 def start(optimizer, params=None):
     params = initial_params() if params is None else params
-    return params, jax.jit(optimizer.init)(params)
+    return params, optimizer.init(params)
+
+
+settle = jax.jit(jaxkv.settle)
 
 
 def settled(carry):
-    return jax.jit(jaxkv.settle)(*carry)[0]
+    return settle(*carry)[0]
 
 
 def train_ours(optimizer, batches, loss=loss_fn):
