@@ -37,7 +37,7 @@ from jaxkv.optim import (
     signum,
 )
 from jaxkv.sparse import RowSparse, embedding_bag, explain, grad, hash_ids, lookup, value_and_grad
-from jaxkv.store import KVStore, KVStoreBase, KVStoreError, allreduce, create
+from jaxkv.store import KVStore, KVStoreBase, KVStoreError, WorkerError, allreduce, create
 from jaxkv.train import Trainer, TrainState, restore, save
 
 __all__ = [
@@ -48,6 +48,7 @@ __all__ = [
     "RowSparse",
     "TrainState",
     "Trainer",
+    "WorkerError",
     "accumulate",
     "adabelief",
     "adadelta",

@@ -5,6 +5,8 @@ from typing import Any
 
 import jax
 
+from jaxkv.sparse._rows import take_rows
+
 
 class TableView(abc.ABC):
     """Stands for a table among the differentiated arguments. The function sees an array."""
@@ -26,6 +28,11 @@ class TableView(abc.ABC):
 def type_of(leaf: Any) -> Any:
     """The shape and dtype of an array or a view."""
     return leaf.type if isinstance(leaf, TableView) else jax.typeof(leaf)
+
+
+def rows_of(leaf: Any, ids: jax.Array) -> jax.Array:
+    """Rows of an array or a view."""
+    return leaf.rows(ids) if isinstance(leaf, TableView) else take_rows(leaf, ids)
 
 
 def as_array(leaf: Any) -> Any:

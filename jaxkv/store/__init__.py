@@ -1,7 +1,8 @@
-"""The key-value store, reductions over devices, and gradient compression."""
+"""The key-value store, reductions over devices and hosts, servers, and gradient compression."""
 
-from jaxkv.store._base import KVStoreBase, KVStoreError
-from jaxkv.store._kvstore import KVStore, create
+from jaxkv.store._base import KVStoreBase, KVStoreError, WorkerError
+from jaxkv.store._create import create
+from jaxkv.store._kvstore import KVStore
 from jaxkv.store._reduce import allreduce
 
-__all__ = ["KVStore", "KVStoreBase", "KVStoreError", "allreduce", "create"]
+__all__ = ["KVStore", "KVStoreBase", "KVStoreError", "WorkerError", "allreduce", "create"]

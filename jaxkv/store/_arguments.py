@@ -1,6 +1,6 @@
 """Reading and checking the keys and values given to a store."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import jax
@@ -10,6 +10,7 @@ import numpy as np
 from jaxkv.sparse._ids import refuse_wide_integers
 from jaxkv.sparse._row_sparse import RowSparse, entries
 from jaxkv.store._base import Key, KVStoreError
+from jaxkv.store._update import Policy
 
 
 def is_list(value: Any) -> bool:
@@ -63,7 +64,76 @@ def as_values(key: Key, value: Any) -> list[Any]:
     return values
 
 
-def check_shape(key: Key, value: Any, stored: jax.Array, name: str) -> None:
+def initial_values(key: Any, value: Any, known: Collection[Key]) -> dict[Key, Any]:
+    """The checked arguments of `init`: one value for each new key."""
+    values: dict[Key, Any] = {}
+    for one, given in zip(as_keys(key, known), one_per_key(key, value, "value"), strict=True):
+        if one in known or one in values:
+            raise KVStoreError(f"The key {one!r} is already in the store. Change it with `push`.")
+        values[one], *others = as_values(one, given)
+        if others:
+            raise KVStoreError(
+                f"A key starts from one array, but {one!r} got a list of {len(others) + 1}. "
+                "Pass one device's copy, or make an array of the list with `jnp.asarray`."
+            )
+    return values
+
+
+def pushed_values(
+    key: Any, value: Any, stored: Mapping[Key, Any], policy: Policy
+) -> dict[Key, list[Any]]:
+    """The checked arguments of `push`: int keys in ascending order, strings in that of `init`."""
+    values: dict[Key, list[Any]] = {}
+    keys = known_keys(key, stored)
+    for one, given in zip(keys, one_per_key(key, value, "value"), strict=True):
+        like = stored[one].value
+        if policy.optimizer is not None and not is_float(like):
+            raise KVStoreError(
+                f"The key {one!r} holds {like.dtype}, which an optimizer cannot train. Keep it in "
+                "a store without one."
+            )
+        for part in as_values(one, given):
+            check_shape(one, part, like, "value")
+            check_dtype(one, part, like, policy.takes_gradients)
+            values.setdefault(one, []).append(part)
+    if len(values) < 2:
+        return values
+    order = sorted(values) if isinstance(keys[0], int) else stored
+    return {one: values[one] for one in order if one in values}
+
+
+def pull_requests(key: Any, out: Any, known: Collection[Key]) -> list[tuple[Key, Any]]:
+    """The checked arguments of `pull`: each key with its templates."""
+    keys = known_keys(key, known)
+    outs = [None] * len(keys) if out is None else one_per_key(key, out, "out")
+    return list(zip(keys, outs, strict=True))
+
+
+def ids_per_key(key: Any, row_ids: Any) -> list[Any]:
+    """The `row_ids` of `row_sparse_pull`, for each key."""
+    if is_list(key) and holds_id_arrays(row_ids, nested_lists_count=True):
+        return one_per_key(key, row_ids, "row_ids")
+    return [row_ids] * (len(key) if is_list(key) else 1)
+
+
+def holds_id_arrays(row_ids: Any, nested_lists_count: bool) -> bool:
+    """Whether `row_ids` is a list of several arrays of ids, and not itself the ids."""
+    return (
+        is_list(row_ids)
+        and len(row_ids) > 0
+        and all(nested_lists_count if is_list(ids) else np.ndim(ids) > 0 for ids in row_ids)
+    )
+
+
+def residual_count(num_devices: Any) -> int:
+    """The checked `num_devices` of `set_gradient_compression`."""
+    num_devices = jax.local_device_count() if num_devices is None else num_devices
+    if not isinstance(num_devices, int) or num_devices < 1:
+        raise KVStoreError(f"num_devices must be a positive int, but got {num_devices!r}.")
+    return num_devices
+
+
+def check_shape(key: Key, value: Any, stored: Any, name: str) -> None:
     """Refuses a value or template whose shape is not the key's."""
     if value.shape != stored.shape:
         raise KVStoreError(
@@ -73,7 +143,7 @@ def check_shape(key: Key, value: Any, stored: jax.Array, name: str) -> None:
         )
 
 
-def check_dtype(key: Key, value: Any, stored: jax.Array, is_gradient: bool) -> None:
+def check_dtype(key: Key, value: Any, stored: Any, is_gradient: bool) -> None:
     """Refuses a pushed value of another type than the key's. A gradient may be any float."""
     if value.dtype == stored.dtype or (is_gradient and is_float(value) and is_float(stored)):
         return

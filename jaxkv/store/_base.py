@@ -12,6 +12,10 @@ class KVStoreError(ValueError):
     """A store was misused. The call that raised this changed nothing."""
 
 
+class WorkerError(RuntimeError):
+    """Another worker or a server has ended, has stalled, or is at a different call."""
+
+
 class KVStoreBase(abc.ABC):
     """The interface for custom stores.
 

@@ -28,7 +28,7 @@ def push_eagerly(
     by_place: dict[Sharding, list[tuple[Push, Record, list[Any]]]] = {}
     for key, parts in values.items():
         push, record = Push(key), records[key]
-        if use_collectives and (devices := _one_device_each(parts)) and not _is_tracing():
+        if use_collectives and (devices := _one_device_each(parts)) and not is_tracing():
             if policy.compression is None or record.residual is None:
                 parts = [_sum_across(devices, parts, place_of(record.value))]
             elif len(record.residual) == len(parts):
@@ -99,7 +99,7 @@ def _split_as(old: jax.Array, record: Record) -> Record:
     return record._replace(value=jax.device_put(record.value, old.sharding))
 
 
-def _is_tracing() -> bool:
+def is_tracing() -> bool:
     """Whether this is inside `jit` after all, with nothing but constants to work on."""
     return isinstance(_constant(), jax.core.Tracer)
 

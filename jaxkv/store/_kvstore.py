@@ -1,7 +1,8 @@
-"""The key-value store of one process."""
+"""The key-value store whose values are arrays of this process."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple
 
@@ -10,15 +11,22 @@ import jax.numpy as jnp
 import optax
 from jax.sharding import PartitionSpec
 
+from jaxkv.optim._current import lags
+from jaxkv.optim._rates import with_learning_rate
 from jaxkv.sparse._ids import is_traced
+from jaxkv.sparse._row_sparse import is_row_sparse
 from jaxkv.store import _arguments as arguments
 from jaxkv.store._base import Key, KVStoreBase, KVStoreError
 from jaxkv.store._compression import Compression
 from jaxkv.store._eager import push_eagerly
-from jaxkv.store._pull import holds_id_arrays, pull_rows, pull_whole
-from jaxkv.store._update import Policy, Push, Record, Updater, apply_pushes, as_stored
+from jaxkv.store._pull import caught_up, pull_rows, pull_whole, read_rows
+from jaxkv.store._transfer import receive
+from jaxkv.store._update import Policy, Push, Record, Updater, apply_pushes, as_stored, unaliased
+from jaxkv.store.sync._init import agreed
+from jaxkv.store.sync._job import Job, join
+from jaxkv.store.sync._push import sum_over_workers
 
-_TYPES = ("local", "device")
+_TYPES = ("local", "device", "dist_sync")
 
 
 class _Settings(NamedTuple):
@@ -31,31 +39,6 @@ class _Settings(NamedTuple):
     uncompressed: frozenset[Key] = frozenset()
 
 
-def create(
-    name: str = "local",
-    *,
-    optimizer: optax.GradientTransformation | None = None,
-    donate: bool = False,
-) -> KVStore:
-    """Makes an empty `KVStore`.
-
-    Args:
-        name: `"local"` copies pushed values to the device that holds their key and sums them
-            there. `"device"` sums them with a collective across the devices that hold them.
-        optimizer: As for `KVStore.set_optimizer`.
-        donate: Whether an eager push may reuse the old store's memory, so that a sparse push costs
-            only its rows. The old store cannot be used afterwards. Arrays given to the store or
-            pulled from it always stay valid.
-
-    Examples:
-        >>> kv = create("device").init("w", jnp.zeros(2))
-        >>> kv.push("w", [jnp.ones(2)] * 4).pull("w").tolist()
-        [4.0, 4.0]
-    """
-    store = KVStore(name, donate=donate)
-    return store if optimizer is None else store.set_optimizer(optimizer)
-
-
 @jax.tree_util.register_pytree_with_keys_class
 class KVStore(KVStoreBase):
     """Named arrays that are updated by pushing values and read by pulling them.
@@ -65,6 +48,9 @@ class KVStore(KVStoreBase):
 
     Keys are all ints or all strings. Every call takes one key, or a list of keys with a list of
     arguments to match. Misuse raises `KVStoreError`, at the call or while tracing.
+
+    With `"dist_sync"` each worker holds a copy, and all make the same changes in the same order:
+    `init` takes rank 0's value, and `push` sums over the workers. Pulls need no other worker.
     """
 
     supports_sparse = True
@@ -84,12 +70,12 @@ class KVStore(KVStoreBase):
     @property
     def rank(self) -> int:
         """This worker's number, from 0."""
-        return 0
+        return job.rank if (job := self._job) else 0
 
     @property
     def num_workers(self) -> int:
         """The number of processes that share the store."""
-        return 1
+        return job.size if (job := self._job) else 1
 
     @property
     def optimizer(self) -> optax.GradientTransformation | None:
@@ -108,18 +94,13 @@ class KVStore(KVStoreBase):
     def init(self, key: Any, value: Any) -> KVStore:
         """Adds new keys, each with a dense copy of its value. It may be called at any time."""
         records = dict(self._records)
-        keys = arguments.as_keys(key, records)
-        for one, given in zip(keys, arguments.one_per_key(key, value, "value"), strict=True):
-            if one in records:
-                raise KVStoreError(
-                    f"The key {one!r} is already in the store. Change it with `push`."
-                )
-            first, *others = arguments.as_values(one, given)
-            if others:
-                raise KVStoreError(
-                    f"A key starts from one array, but {one!r} got a list of {len(others) + 1}. "
-                    "Pass one device's copy, or make an array of the list with `jnp.asarray`."
-                )
+        values = {
+            one: as_stored(first, first.dtype) if is_row_sparse(first) else first
+            for one, first in arguments.initial_values(key, value, records).items()
+        }
+        if job := self._job:
+            values = dict(zip(values, _from_rank_0(job, values), strict=True))
+        for one, first in values.items():
             stored = as_stored(first, first.dtype)
             stored = jnp.copy(stored) if isinstance(first, jax.Array) else stored
             records[one] = Record(
@@ -141,20 +122,18 @@ class KVStore(KVStoreBase):
                 have the key's shape and dtype; an optimizer or updater takes any float type.
             axis_name: Inside `pmap` or `shard_map`, an axis to sum over as well.
         """
-        policy, values = self._settings.policy, self._pushed_values(key, value)
+        policy, job = self._settings.policy, self._job
+        values = arguments.pushed_values(key, value, self._records, policy)
         records = {one: self._record(one) for one in values}
-        if axis_name is None and not is_traced((records, values)):
-            updated = push_eagerly(
-                policy, records, values, self.type == "device", self._settings.donate
-            )
-        else:
-            _check_axis(axis_name)
-            pushes = tuple(map(Push, values))
-            results = apply_pushes(
-                policy, pushes, list(records.values()), list(values.values()), axis_name
-            )
-            updated = dict(zip(values, results, strict=True))
-        return _assemble(self._settings, self._records | updated)
+        _check_axis(axis_name, job)
+        if job is None or axis_name is not None:
+            return self._applied(records, values, axis_name)
+        sums, residuals = sum_over_workers(job, policy, records, values)
+        bare = {one: record._replace(residual=None) for one, record in records.items()}
+        store = self._applied(bare, sums, None)
+        for one, residual in residuals.items():
+            store._records[one] = store._records[one]._replace(residual=residual)
+        return store
 
     def pull(self, key: Any, out: Any = None, *, ignore_sparse: bool = True) -> Any:
         """Returns the value of a key, or a list for a list of keys.
@@ -166,13 +145,12 @@ class KVStore(KVStoreBase):
             ignore_sparse: Whether a `RowSparse` template comes back unchanged. If not, the result
                 lists every row.
         """
-        keys = arguments.known_keys(key, self._records)
-        outs = [None] * len(keys) if out is None else arguments.one_per_key(key, out, "out")
-        # A donating push will overwrite the stored array, so the caller gets a copy.
-        pulled = [
-            pull_whole(one, self._record(one).value, like, ignore_sparse, self._settings.donate)
-            for one, like in zip(keys, outs, strict=True)
-        ]
+        pulled = []
+        for one, like in arguments.pull_requests(key, out, self._records):
+            value, state = self._readable(one)
+            value = value if state is None else caught_up(one, value, state)
+            # A donating push will overwrite the stored array, so the caller gets a copy.
+            pulled.append(pull_whole(one, value, like, ignore_sparse, self._settings.donate))
         return pulled if arguments.is_list(key) else pulled[0]
 
     def row_sparse_pull(self, key: Any, row_ids: Any, out: Any = None) -> Any:
@@ -187,15 +165,12 @@ class KVStore(KVStoreBase):
                 `RowSparse.indices`. A larger id is refused; traced, it is padding too.
             out: `RowSparse` templates, as for `pull`.
         """
-        keys = arguments.known_keys(key, self._records)
-        outs = [None] * len(keys) if out is None else arguments.one_per_key(key, out, "out")
-        ids = [row_ids] * len(keys)
-        if arguments.is_list(key) and holds_id_arrays(row_ids, nested_lists_count=True):
-            ids = arguments.one_per_key(key, row_ids, "row_ids")
-        pulled = [
-            pull_rows(one, self._record(one).value, own_ids, like)
-            for one, own_ids, like in zip(keys, ids, outs, strict=True)
-        ]
+        pulled = []
+        requests = arguments.pull_requests(key, out, self._records)
+        for (one, like), ids in zip(requests, arguments.ids_per_key(key, row_ids), strict=True):
+            value, state = self._readable(one)
+            read = functools.partial(read_rows, one, value, state)
+            pulled.append(pull_rows(one, value, ids, like, read))
         return pulled if arguments.is_list(key) else pulled[0]
 
     def pushpull(
@@ -218,12 +193,23 @@ class KVStore(KVStoreBase):
         Each key has its own state and step count, which start afresh. The optimizer sees the
         parameters `{key: value}`.
         """
-        if not isinstance(optimizer, optax.GradientTransformation):
-            raise KVStoreError(
-                f"Expected an optimizer such as `jaxkv.sgd(0.1)`, but got {optimizer!r}. For a "
-                "plain function, use `set_updater`."
-            )
-        return self._with_policy(Policy(optimizer, None, self.compression))
+        return self._with_policy(self._settings.policy.with_optimizer(optimizer))
+
+    def set_learning_rate(self, learning_rate: float) -> KVStore:
+        """Changes the rate for the keys now in the store, and keeps their optimizer state.
+
+        The rate must be part of the state: make the optimizer with `optax.inject_hyperparams`.
+        """
+        if self.optimizer is None:
+            raise KVStoreError("This store has no optimizer, and so no rate. Use `set_optimizer`.")
+        if job := self._job:
+            job.meet("set_learning_rate", {"the rate": repr(learning_rate)})
+        records = {key: self._record(key) for key in self._records}
+        for key, record in records.items():
+            if record.optimizer_state is not None:
+                state = with_learning_rate(record.optimizer_state, learning_rate)
+                records[key] = record._replace(optimizer_state=state)
+        return _assemble(self._settings, records)
 
     def set_updater(self, updater: Updater) -> KVStore:
         """Sends each pushed sum through a function, in place of any earlier optimizer or updater.
@@ -233,12 +219,7 @@ class KVStore(KVStoreBase):
                 float32 or wider for a float key, and is a coalesced `RowSparse` if all pushed
                 values were sparse. With `donate=True` it is compiled, so it must be pure.
         """
-        if not callable(updater) or not isinstance(updater, Hashable):
-            raise KVStoreError(
-                "An updater must be a hashable function `(key, merged, stored) -> new_stored`, "
-                f"but got {updater!r}. For an optimizer, use `set_optimizer`."
-            )
-        return self._with_policy(Policy(None, updater, self.compression))
+        return self._with_policy(self._settings.policy.with_updater(updater))
 
     def set_gradient_compression(
         self,
@@ -267,13 +248,10 @@ class KVStore(KVStoreBase):
             raise KVStoreError(
                 'A "local" store has no exchange to compress. Use `jaxkv.create("device")`.'
             )
-        num_devices = jax.local_device_count() if num_devices is None else num_devices
-        if not isinstance(num_devices, int) or num_devices < 1:
-            raise KVStoreError(f"num_devices must be a positive int, but got {num_devices!r}.")
         policy = self._settings.policy
         settings = self._settings._replace(
             policy=Policy(policy.optimizer, policy.updater, Compression(kind, threshold)),
-            num_residuals=num_devices,
+            num_residuals=arguments.residual_count(num_devices),
             uncompressed=frozenset(arguments.as_keys(exclude, self._records)),
         )
         records = {
@@ -294,9 +272,11 @@ class KVStore(KVStoreBase):
         return _assemble(self._settings, {key: specs[key] for key in self._records})
 
     def barrier(self) -> KVStore:
-        """Waits until every push so far has been applied, and returns the store."""
+        """Waits until every push so far has been applied and all workers are here."""
         if not is_traced(self):
             jax.block_until_ready([self._record(key) for key in self._records])
+            if job := self._job:
+                job.meet("a barrier")
         return self
 
     def __repr__(self) -> str:
@@ -321,9 +301,12 @@ class KVStore(KVStoreBase):
         records = dict(zip(sorted(keys), children, strict=True))
         return _assemble(settings, {key: records[key] for key in keys})
 
+    @property
+    def _job(self) -> Job | None:
+        return join() if self._settings.type == "dist_sync" else None
+
     def _is_blank(self) -> bool:
-        policy = self._settings.policy
-        return not self._records and policy.optimizer is None and policy.updater is None
+        return not self._records and not self._settings.policy.takes_gradients
 
     def _holding(self, key: Key, params: Any, optimizer_state: Any) -> KVStore:
         """A trainer keeps its whole tree under one key, so that the optimizer sees it whole."""
@@ -344,36 +327,30 @@ class KVStore(KVStoreBase):
         # `jax.device_get` and some checkpoint readers leave NumPy arrays here.
         return record if isinstance(value, jax.Array) else jax.tree.map(jnp.array, record)
 
-    def _pushed_values(self, key: Any, value: Any) -> dict[Key, list[Any]]:
-        """Each key's checked values: int keys in ascending order, strings in that of `init`."""
-        policy = self._settings.policy
-        is_gradient = policy.optimizer is not None or policy.updater is not None
-        values: dict[Key, list[Any]] = {}
-        keys = arguments.known_keys(key, self._records)
-        for one, given in zip(keys, arguments.one_per_key(key, value, "value"), strict=True):
-            stored = self._records[one].value
-            if policy.optimizer is not None and not arguments.is_float(stored):
-                raise KVStoreError(
-                    f"The key {one!r} holds {stored.dtype}, which an optimizer cannot train. Keep "
-                    "it in a store without one."
-                )
-            for part in arguments.as_values(one, given):
-                arguments.check_shape(one, part, stored, "value")
-                arguments.check_dtype(one, part, stored, is_gradient)
-                values.setdefault(one, []).append(part)
-        if len(values) < 2:
-            return values
-        order = sorted(values) if isinstance(keys[0], int) else self._records
-        return {one: values[one] for one in order if one in values}
+    def _readable(self, key: Key) -> tuple[jax.Array, Any]:
+        """A key's stored value, and its optimizer state if reads must go through that."""
+        value, state, _ = self._record(key)
+        return value, state if state is not None and lags(state) else None
+
+    def _applied(
+        self, records: dict[Key, Record], values: dict[Key, list[Any]], axis_name: Hashable | None
+    ) -> KVStore:
+        policy, donate = self._settings.policy, self._settings.donate
+        if axis_name is None and not is_traced((records, values)):
+            updated = push_eagerly(policy, records, values, self.type == "device", donate)
+        else:
+            received = [list(map(receive, parts)) for parts in values.values()]
+            pushes = tuple(map(Push, values))
+            results = apply_pushes(policy, pushes, list(records.values()), received, axis_name)
+            updated = dict(zip(values, results, strict=True))
+        return _assemble(self._settings, self._records | updated)
 
     def _with_policy(self, policy: Policy) -> KVStore:
-        settings = self._settings._replace(policy=policy)
-        records = {
-            key: record._replace(
-                optimizer_state=_fresh_state(settings, key, self._record(key).value)
-            )
-            for key, record in self._records.items()
-        }
+        settings, records = self._settings._replace(policy=policy), {}
+        for key, record in self._records.items():
+            value, state = self._readable(key)
+            value = value if state is None else caught_up(key, value, state)
+            records[key] = Record(value, _fresh_state(settings, key, value), record.residual)
         return _assemble(settings, records)
 
 
@@ -387,16 +364,12 @@ def _fresh_state(settings: _Settings, key: Key, stored: jax.Array) -> Any:
     optimizer = settings.policy.optimizer
     if optimizer is None or not arguments.is_float(stored):
         return None
-    state = optimizer.init({key: stored})
-    # State may start as the weight itself, or as one array twice; a buffer is donated only once.
-    seen = {id(stored)}
+    return unaliased(optimizer.init({key: stored}), stored)
 
-    def distinct(leaf: Any) -> Any:
-        is_repeat = id(leaf) in seen
-        seen.add(id(leaf))
-        return jnp.copy(leaf) if is_repeat else leaf
 
-    return jax.tree.map(distinct, state)
+def _from_rank_0(job: Job, values: dict[Key, Any]) -> list[Any]:
+    shared = agreed(job, "init", "the key ", values)
+    return [shared[key] for key in values]
 
 
 def _fresh_residual(settings: _Settings, key: Key, stored: jax.Array) -> jax.Array | None:
@@ -406,16 +379,21 @@ def _fresh_residual(settings: _Settings, key: Key, stored: jax.Array) -> jax.Arr
     return jnp.zeros((settings.num_residuals, *stored.shape), jnp.float32)
 
 
-def _check_axis(axis_name: Hashable | None) -> None:
+def _check_axis(axis_name: Hashable | None, job: Job | None) -> None:
     if axis_name is None:
         return
     try:
-        jax.lax.axis_size(axis_name)
+        size = jax.lax.axis_size(axis_name)
     except NameError:
         raise KVStoreError(
             f"No mapped axis is named {axis_name!r}. Use `axis_name` only inside a `pmap` or "
             "`shard_map` with that axis; outside, push a list with one value per device."
         ) from None
+    if job is not None and size != jax.device_count():
+        raise KVStoreError(
+            f'A "dist_sync" push sums over all {jax.device_count()} devices of the job, but the '
+            f"axis {axis_name!r} has {size}. Map over `jax.devices()`, or push outside the map."
+        )
 
 
 def _describe(value: Any) -> str:

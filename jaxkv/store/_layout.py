@@ -1,6 +1,7 @@
 """Tables split over devices by rows."""
 
 import dataclasses
+import math
 from typing import Any
 
 import jax
@@ -8,8 +9,17 @@ import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxkv.sparse._row_sparse import RowSparse, entries, from_merged, listings
-from jaxkv.sparse._rows import take_rows
-from jaxkv.sparse._view import TableView
+from jaxkv.sparse._view import TableView, as_array, rows_of, type_of
+
+
+_CHUNK_BYTES = 32 * 2**20
+
+
+def chunk_bounds(like: Any, multiple: int = 1) -> list[tuple[int, int]]:
+    """Cuts a table into one or more ranges of rows, each of which is small enough to send."""
+    row_bytes = max(math.prod(like.shape[1:]) * like.dtype.itemsize, 1)
+    rows, step = like.shape[0], max(_CHUNK_BYTES // (row_bytes * multiple), 1) * multiple
+    return [(start, min(start + step, rows)) for start in range(0, max(rows, 1), step)]
 
 
 def replicated(mesh: Mesh) -> NamedSharding:
@@ -83,19 +93,19 @@ class RowLayout:
 class ShardedTable(TableView):
     """Serves lookups from a stored array, inside `jit`. Only ids and their rows travel."""
 
-    def __init__(self, stored: jax.Array, layout: RowLayout, mesh: Mesh) -> None:
+    def __init__(self, stored: jax.Array | TableView, layout: RowLayout, mesh: Mesh) -> None:
         self._stored, self._layout, self._mesh = stored, layout, mesh
 
     @property
     def type(self) -> jax.ShapeDtypeStruct:
-        shape = (self._layout.num_rows, *self._stored.shape[1:])
-        return jax.ShapeDtypeStruct(shape, self._stored.dtype)
+        stored = type_of(self._stored)
+        return jax.ShapeDtypeStruct((self._layout.num_rows, *stored.shape[1:]), stored.dtype)
 
     def rows(self, ids: jax.Array) -> jax.Array:
         # If the ids stayed split, XLA could choose to move the table to them.
         everywhere = replicated(self._mesh)
         places = jax.lax.with_sharding_constraint(self._layout.places(ids), everywhere)
-        return jax.lax.with_sharding_constraint(take_rows(self._stored, places), everywhere)
+        return jax.lax.with_sharding_constraint(rows_of(self._stored, places), everywhere)
 
     def whole(self) -> jax.Array:
-        return self._layout.collect(self._stored)
+        return self._layout.collect(as_array(self._stored))

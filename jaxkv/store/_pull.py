@@ -1,16 +1,19 @@
 """Reading a key's value, whole or by rows, in the form of a template."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxkv.optim._current import current
 from jaxkv.sparse._ids import as_ids, pad_out_of_range
 from jaxkv.sparse._row_sparse import RowSparse
-from jaxkv.sparse._rows import per_row, take_rows
-from jaxkv.store._arguments import check_shape, is_list
+from jaxkv.sparse._rows import per_row
+from jaxkv.sparse._view import as_array, rows_of
+from jaxkv.store._arguments import check_shape, holds_id_arrays, is_list
 from jaxkv.store._base import Key, KVStoreError
 from jaxkv.store._transfer import moved, place_of, rows_at, sharding_of
 
@@ -34,8 +37,17 @@ def pull_whole(key: Key, stored: jax.Array, out: Any, ignore_sparse: bool, copy:
     return [fill(template) for template in out] if is_list(out) else fill(out)
 
 
-def pull_rows(key: Key, stored: jax.Array, row_ids: Any, out: Any) -> Any:
-    """Returns the rows of one array of ids, or of each in a list, in the form of `out`."""
+def pull_rows(
+    key: Key, stored: Any, row_ids: Any, out: Any, read: Callable[[Any, Any], list[RowSparse]]
+) -> Any:
+    """Returns the rows of one array of ids, or of each in a list, in the form of `out`.
+
+    `read` is given the arrays of distinct ids and their templates, and `stored` gives only a type.
+    """
+
+    def rows(id_arrays: list[Any], templates: Any) -> list[RowSparse]:
+        return list(map(_like, templates, read(id_arrays, templates)))
+
     if stored.ndim == 0:
         raise KVStoreError(f"The key {key!r} holds a scalar, which has no rows. Use `pull`.")
     for template in out if is_list(out) else [out]:
@@ -53,21 +65,12 @@ def pull_rows(key: Key, stored: jax.Array, row_ids: Any, out: Any) -> Any:
                 f"Got {len(row_ids)} arrays of row ids for {len(templates)} outputs of the key "
                 f"{key!r}. Give one array for all, or one for each."
             )
-        return _rows(stored, [_distinct(key, stored, ids) for ids in row_ids], templates)
+        return rows([_distinct(key, stored, ids) for ids in row_ids], templates)
     ids = _distinct(key, stored, row_ids)
-    return _rows(stored, [ids] * len(out), out) if is_list(out) else _rows(stored, [ids], [out])[0]
+    return rows([ids] * len(out), out) if is_list(out) else rows([ids], [out])[0]
 
 
-def holds_id_arrays(row_ids: Any, nested_lists_count: bool) -> bool:
-    """Whether `row_ids` is a list of several arrays of ids, and not itself the ids."""
-    return (
-        is_list(row_ids)
-        and len(row_ids) > 0
-        and all(nested_lists_count if is_list(ids) else np.ndim(ids) > 0 for ids in row_ids)
-    )
-
-
-def _distinct(key: Key, stored: jax.Array, row_ids: Any) -> jax.Array | np.ndarray:
+def _distinct(key: Key, stored: Any, row_ids: Any) -> jax.Array | np.ndarray:
     """The distinct ids in order, padded to the number given."""
     # Concrete ids come to the host to be checked, where sorting is also much faster than in XLA.
     if isinstance(row_ids, jax.Array) and not isinstance(row_ids, jax.core.Tracer):
@@ -76,7 +79,7 @@ def _distinct(key: Key, stored: jax.Array, row_ids: Any) -> jax.Array | np.ndarr
         ids = as_ids(row_ids, "row_ids")
     except (TypeError, ValueError) as error:
         raise KVStoreError(str(error)) from None
-    num_rows = len(stored)
+    num_rows = stored.shape[0]
     if isinstance(ids, jax.core.Tracer):
         ids = pad_out_of_range(ids, num_rows).reshape(-1)
         return jnp.unique(ids, size=ids.size, fill_value=num_rows)
@@ -94,13 +97,16 @@ def _distinct(key: Key, stored: jax.Array, row_ids: Any) -> jax.Array | np.ndarr
     return padded
 
 
-def _rows(stored: jax.Array, id_arrays: list[Any], templates: Any) -> list[RowSparse]:
+def read_rows(
+    key: Key, stored: jax.Array, lagging_state: Any, id_arrays: list[Any], templates: Any
+) -> list[RowSparse]:
     """Reads for all the outputs in one call, and then sends off those that belong elsewhere."""
     places = [place_of(template) for template in templates]
     stays = tuple(place is None or place == place_of(stored) for place in places)
+    name = None if lagging_state is None else key  # So that keys of one shape share a program.
     results = []
-    for ids, read, template, place in zip(
-        id_arrays, _read(stored, id_arrays, stays), templates, places, strict=True
+    for ids, read, place in zip(
+        id_arrays, _read(stored, lagging_state, id_arrays, name, stays), places, strict=True
     ):
         if not isinstance(read, RowSparse):
             is_traced = sharding_of(read) is None
@@ -109,19 +115,28 @@ def _rows(stored: jax.Array, id_arrays: list[Any], templates: Any) -> list[RowSp
                 if is_traced
                 else rows_at(ids, read, stored.shape, place)
             )
-        results.append(_like(template, read))
+        results.append(read)
     return results
 
 
-def _read_values(stored: jax.Array, ids: jax.Array) -> jax.Array:
-    rows = take_rows(stored, ids)
-    return jnp.where(per_row(ids < len(stored), rows), rows, jnp.zeros((), rows.dtype))
+@functools.partial(jax.jit, static_argnums=0)
+def caught_up(key: Key, stored: jax.Array, lagging_state: Any) -> jax.Array:
+    """The whole value of a key whose optimizer catches up."""
+    return as_array(current({key: stored}, lagging_state)[key])
 
 
-@functools.partial(jax.jit, static_argnums=2)
-def _read(stored: jax.Array, id_arrays: list[jax.Array], stays: tuple[bool, ...]) -> list[Any]:
+def _read_values(table: Any, ids: jax.Array) -> jax.Array:
+    rows = rows_of(table, ids)
+    return jnp.where(per_row(ids < table.shape[0], rows), rows, jnp.zeros((), rows.dtype))
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4))
+def _read(
+    stored: jax.Array, state: Any, id_arrays: list[jax.Array], key: Any, stays: tuple[bool, ...]
+) -> list[Any]:
     """A RowSparse for each output that stays here, and only the values for the others."""
-    values = [_read_values(stored, ids) for ids in id_arrays]
+    table = stored if state is None else current({key: stored}, state)[key]
+    values = [_read_values(table, ids) for ids in id_arrays]
     return [
         RowSparse(ids, rows, stored.shape) if stay else rows
         for ids, rows, stay in zip(id_arrays, values, stays, strict=True)

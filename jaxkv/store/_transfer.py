@@ -15,11 +15,12 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from jaxkv.sparse._row_sparse import RowSparse
+from jaxkv.store._host_rows import HostRows
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class _HostRows:
+class _RowLeaves:
     """The leaves of a RowSparse as NumPy arrays."""
 
     id_words: np.ndarray
@@ -54,12 +55,14 @@ def send(value: Any, place: Sharding) -> Any:
     words = _id_words(sealed_ids)
     if isinstance(words, jax.core.Tracer):  # A constant that an enclosing `jit` closes over.
         return value
-    return _HostRows(np.asarray(words), np.asarray(values), value.shape)
+    return _RowLeaves(np.asarray(words), np.asarray(values), value.shape)
 
 
 def receive(sent: Any) -> Any:
     """The value that `send` was given."""
-    if not isinstance(sent, _HostRows):
+    if isinstance(sent, HostRows):
+        return sent.as_row_sparse()
+    if not isinstance(sent, _RowLeaves):
         return sent
     sealed_ids = jax.random.wrap_key_data(jnp.asarray(sent.id_words), impl="threefry2x32")
     return RowSparse.tree_unflatten(sent.shape, (sealed_ids, jnp.asarray(sent.values)))

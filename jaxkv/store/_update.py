@@ -13,6 +13,7 @@ from jaxkv.optim._apply import apply_updates
 from jaxkv.sparse._row_sparse import RowSparse, from_merged, listings, merge_entries
 from jaxkv.store._base import Key, KVStoreError
 from jaxkv.store._compression import Compression
+from jaxkv.store._membership import setting_fact
 from jaxkv.store._reduce import Value, gather, replicated_axes, sum_list, sum_over_axis
 
 Updater = Callable[[Any, Any, jax.Array], Any]
@@ -53,6 +54,33 @@ class Policy:
 
     def __reduce__(self) -> tuple[Any, ...]:  # Leaves out `_hash`, which holds in one process.
         return Policy, (self.optimizer, self.updater, self.compression)
+
+    @property
+    def takes_gradients(self) -> bool:
+        """Whether a pushed sum goes through an optimizer or an updater."""
+        return self.optimizer is not None or self.updater is not None
+
+    @functools.cached_property
+    def facts(self) -> dict[str, str]:
+        """What workers must agree on."""
+        names = (field.name for field in dataclasses.fields(self))
+        return {f"the {name}": setting_fact(getattr(self, name)) for name in names}
+
+    def with_optimizer(self, optimizer: Any) -> "Policy":
+        if not isinstance(optimizer, optax.GradientTransformation):
+            raise KVStoreError(
+                f"Expected an optimizer such as `jaxkv.sgd(0.1)`, but got {optimizer!r}. For a "
+                "plain function, use `set_updater`."
+            )
+        return Policy(optimizer, None, self.compression)
+
+    def with_updater(self, updater: Any) -> "Policy":
+        if not callable(updater) or not isinstance(updater, Hashable):
+            raise KVStoreError(
+                "An updater must be a hashable function `(key, merged, stored) -> new_stored`, "
+                f"but got {updater!r}. For an optimizer, use `set_optimizer`."
+            )
+        return Policy(None, updater, self.compression)
 
     @functools.cached_property
     def _hash(self) -> int:  # Every eager push asks, and hashing an optimizer is slow.
@@ -105,6 +133,15 @@ def _compressed_sum(
             f"that the whole store is replicated. Use `kv.partition_specs({axis_name!r})` for the "
             "store in `in_specs` and `out_specs`."
         )
+    words, residual = encode_each(compression, by_position, residual)
+    words = words if axis_name is None else gather(words, axis_name)
+    return compression.decode_sum(words, residual.shape[1:]), residual
+
+
+def encode_each(
+    compression: Compression, by_position: dict[int, jax.Array], residual: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """A row of words for each dense value of a pushed list, and the list's new residuals."""
     if (missing := max(by_position) + 1 - len(residual)) > 0:
         residual = jnp.pad(residual, [(0, missing)] + [(0, 0)] * (residual.ndim - 1))
     messages = []
@@ -112,28 +149,48 @@ def _compressed_sum(
         words, left_over = compression.encode(value, residual[position])
         messages.append(words)
         residual = residual.at[position].set(left_over)
-    words = jnp.stack(messages)
-    words = words if axis_name is None else gather(words, axis_name)
-    return compression.decode_sum(words, residual.shape[1:]), residual
+    return jnp.stack(messages), residual
 
 
 def _update(policy: Policy, key: Key, merged: Value, record: Record) -> tuple[jax.Array, Any]:
     """The key's new value and optimizer state."""
-    stored, state = record.value, record.optimizer_state
-    if policy.optimizer is not None:
-        # Under its key, so that masks can go by name and each key draws noise of its own.
-        updates, new_state = policy.optimizer.update({key: merged}, state, {key: stored})
-        new_state = jax.tree.map(_with_dtype_of, new_state, state)
-        return apply_updates({key: stored}, updates)[key], new_state
-    if policy.updater is not None:
-        merged = policy.updater(key, _coalesced(merged), stored)
+    if policy.optimizer is None:
+        return replaced(policy.updater, key, merged, record.value), None
+    # Under its key, so that masks can go by name and each key draws noise of its own.
+    params, state = {key: record.value}, record.optimizer_state
+    updates, state = optimizer_step(policy.optimizer.update, {key: merged}, state, params)
+    return apply_updates(params, updates)[key], state
+
+
+def optimizer_step(update: Callable[..., Any], grads: Any, state: Any, params: Any) -> Any:
+    """The updates and the new state, which keeps its dtypes."""
+    updates, new_state = update(grads, state, params)
+    return updates, jax.tree.map(_with_dtype_of, new_state, state)
+
+
+def replaced(updater: Updater | None, key: Key, merged: Value, stored: jax.Array) -> jax.Array:
+    """A key's new value where there is no optimizer."""
+    if updater is not None:
+        merged = updater(key, _coalesced(merged), stored)
         if getattr(merged, "shape", None) != stored.shape:
             raise KVStoreError(
                 f"The updater must return the new value of the key {key!r}, of shape "
                 f"{stored.shape}, but returned {getattr(merged, 'shape', merged)!r}. Arrays do not "
                 "change in place: write `return stored + merged`."
             )
-    return as_stored(merged, stored.dtype), None
+    return as_stored(merged, stored.dtype)
+
+
+def unaliased(state: Any, params: Any) -> Any:
+    """State may start as a weight itself, or as one array twice; a buffer is donated only once."""
+    seen = set(map(id, jax.tree.leaves(params)))
+
+    def distinct(leaf: Any) -> Any:
+        is_repeat = id(leaf) in seen
+        seen.add(id(leaf))
+        return jnp.copy(leaf) if is_repeat else leaf
+
+    return jax.tree.map(distinct, state)
 
 
 def as_stored(value: Any, dtype: Any) -> jax.Array:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any, TypeVar
 
 import jax
 
+from jaxkv.optim._current import restore_with_new_rows
 from jaxkv.store._update import Record
 from jaxkv.train import _checkpoint_directory as directory
 from jaxkv.train import _checkpoint_orbax as orbax
@@ -74,7 +76,11 @@ def restore(path: str | os.PathLike[str], like: Tree, *, grow: bool = False) -> 
         ...     restore(path, like={"table": np.array([0, 0, 9]), "step": 0}, grow=True)
         {'step': 7, 'table': array([1, 2, 9])}
     """
-    path = orbax.local_path(path)
+    read = functools.partial(_restore, orbax.local_path(path), grow=grow)
+    return restore_with_new_rows(read, like) if grow else read(like)
+
+
+def _restore(path: Path, like: Any, grow: bool) -> Any:
     leaves, rebuild = _named_leaves(like)
     with directory.reading(path) as index:
         _check_template(path, index.arrays, leaves, grow)

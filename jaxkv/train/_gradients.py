@@ -74,7 +74,8 @@ class Objective:
         differentiate = value_and_grad(
             scaled_loss, has_aux=True, allow_int=True, sparse=self.sparse
         )
-        (_, metrics), grads = differentiate(as_views(state.stored_params, self.mesh))
+        views = as_views(state.stored_params, state.stored_opt_state, self.mesh)
+        (_, metrics), grads = differentiate(views)
         grads = without_trivial(grads)
         if state.loss_scale is not None:
             grads = state.loss_scale.unscale(grads)

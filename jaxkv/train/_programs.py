@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import optax
 
+from jaxkv.optim._current import settle
 from jaxkv.optim._finite import all_finite
 from jaxkv.sparse._evaluate import call_on_views
 from jaxkv.sparse._row_sparse import is_row_sparse
@@ -14,7 +15,8 @@ from jaxkv.train import _update
 from jaxkv.train._batches import spread
 from jaxkv.train._given_gradients import total
 from jaxkv.train._gradients import Objective, Outcome
-from jaxkv.train._shards import as_views
+from jaxkv.train._placement import shardings_of
+from jaxkv.train._shards import as_stored, as_views, like_shards
 from jaxkv.train._state import TrainState
 
 Stepped = tuple[TrainState, dict[str, Any]]
@@ -42,6 +44,8 @@ class Programs:
         self.apply_stacked = jax.jit(self._apply_stacked, donate_argnums=0)
         self.apply_answer = jax.jit(self._apply_answer, donate_argnums=0)
         self.gradients_of_parts = jax.jit(self._gradients_of_parts)
+        self.settled = jax.jit(self._settled)
+        self.current_params = jax.jit(lambda state: self._settled(state)[0])
         self.call = jax.jit(self._call, static_argnums=0)
 
     def _step(self, state: TrainState, batch: Any) -> Stepped:
@@ -87,8 +91,14 @@ class Programs:
         parts = [jax.tree.map(lambda x, i=i: x[i], stacked) for i in range(self._mesh.size)]
         return _update.divided(parts, self._mesh.size), outcome
 
+    def _settled(self, state: TrainState) -> tuple[Any, Any]:
+        stored = state.stored_params, state.stored_opt_state
+        settled = like_shards(settle(*as_stored(stored)), stored)
+        return jax.lax.with_sharding_constraint(settled, shardings_of(stored, self._mesh))
+
     def _call(self, fun: Any, state: TrainState, batch: Any) -> Any:
-        views, batch = as_views(state.stored_params, self._mesh), spread(batch, self._mesh)
+        views = as_views(state.stored_params, state.stored_opt_state, self._mesh)
+        batch = spread(batch, self._mesh)
         return call_on_views(lambda params: fun(state.skeleton.fill(params), batch), views)
 
     def _sum_over_devices(

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from jaxkv.optim._current import current
 from jaxkv.store._layout import RowLayout, ShardedTable
 from jaxkv.train._checkpoint_placement import gather, place
 from jaxkv.train._checkpoint_protocol import HostLeaf, Portable
@@ -99,9 +100,13 @@ def as_stored(tree: Any, in_id_order: Collection[str] = ()) -> Any:
     return map_shards(plain, tree)
 
 
-def as_views(tree: Any, mesh: Mesh) -> Any:
-    """The tree that serves a function's lookups."""
-    return map_shards(lambda shards: ShardedTable(shards.stored, shards.layout, mesh), tree)
+def as_views(params: Any, opt_state: Any, mesh: Mesh) -> Any:
+    """The tree that serves a function's lookups, with up-to-date rows."""
+
+    def view(like: Any, stored: Any) -> Any:
+        return ShardedTable(stored, like.layout, mesh) if is_shards(like) else stored
+
+    return jax.tree.map(view, params, current(*as_stored((params, opt_state))), is_leaf=is_shards)
 
 
 def like_shards(plain: Any, like: Any, in_id_order: Collection[str] = ()) -> Any:

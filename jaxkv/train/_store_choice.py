@@ -8,7 +8,8 @@ import optax
 from jaxkv.optim._settings import check_choice
 from jaxkv.store._base import KVStoreBase, KVStoreError
 from jaxkv.store._compression import Compression
-from jaxkv.store._kvstore import KVStore, create
+from jaxkv.store._create import create
+from jaxkv.store._kvstore import KVStore
 
 
 def is_custom(store: KVStoreBase | None) -> bool:

@@ -10,8 +10,10 @@ import numpy as np
 import optax
 from jax.sharding import Mesh
 
+from jaxkv.optim._current import lags
 from jaxkv.optim._finite import all_finite
 from jaxkv.optim._loss_scale import DynamicLossScale
+from jaxkv.optim._rates import with_learning_rate
 from jaxkv.optim._settings import POSITIVE, check_number
 from jaxkv.sparse._row_sparse import is_row_sparse
 from jaxkv.store._base import KVStoreBase, KVStoreError
@@ -21,7 +23,6 @@ from jaxkv.train._batches import place_batch
 from jaxkv.train._given_gradients import as_parts, stack_on_devices
 from jaxkv.train._gradients import Objective, Outcome
 from jaxkv.train._programs import Programs
-from jaxkv.train._rates import with_learning_rate
 from jaxkv.train._state import Skeleton, TrainState, shapes_by_name
 from jaxkv.train._store_choice import check_excluded, choose_store, compression_of, is_custom
 
@@ -237,7 +238,9 @@ class Trainer:
 
     def apply(self, fn: Callable[[Any, Any], Any], state: TrainState, batch: Any) -> Any:
         """Returns `fn(params, batch)`, compiled, reading only the rows that it looks up."""
-        state = self._opened(state).replace(kvstore=None, stored_opt_state=None, residuals=None)
+        state = self._opened(state).replace(kvstore=None, residuals=None)
+        if not lags(state.stored_opt_state):
+            state = state.replace(stored_opt_state=None)
         return self._programs.call(fn, state, place_batch(batch, self._mesh))
 
     def params(self, state: TrainState) -> Any:
@@ -246,13 +249,19 @@ class Trainer:
         A sharded table may fit on no device, so it comes as a NumPy array.
         """
         state = self._opened(state)
-        return state.skeleton.fill(_placement.whole_copies(state.stored_params, self._mesh))
+        stored = state.stored_params
+        if lags(state.stored_opt_state):
+            stored = self._programs.current_params(state.replace(kvstore=None))
+        return state.skeleton.fill(_placement.whole_copies(stored, self._mesh))
 
     def set_params(self, state: TrainState, params: Any) -> TrainState:
         """Returns `state` with a copy of other parameters, and its optimizer state as it was."""
         state = self._opened(state)
         self._refuse_if_store_updates("set_params")
         stored = _placement.place_like(Skeleton.strip(params)[1], state.stored_params, self._mesh)
+        if lags(state.stored_opt_state):  # The new weights owe none of the old ones' steps.
+            _, opt_state = self._programs.settled(state.replace(kvstore=None))
+            state = state.replace(stored_opt_state=opt_state)
         return self._closed(state.replace(stored_params=jax.block_until_ready(stored)))
 
     def set_learning_rate(self, state: TrainState, learning_rate: float) -> TrainState:

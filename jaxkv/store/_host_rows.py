@@ -1,0 +1,93 @@
+"""Rows on the host, each listed once, as they travel between processes."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+
+from jaxkv.sparse._row_sparse import RowSparse, from_merged, listings
+from jaxkv.sparse._rows import sum_dtype
+
+_LEAST_ROOM = 64
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class HostRows:
+    """A sparse value as NumPy arrays: ids, how often each was listed, and their values."""
+
+    ids: np.ndarray
+    counts: np.ndarray
+    values: np.ndarray
+    shape: tuple[int, ...] = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def of(cls, rows: RowSparse) -> "HostRows":
+        """The entries of a concrete value."""
+        ids, counts = map(np.asarray, _ids_and_counts(rows))
+        return cls(ids, counts, np.asarray(rows.values), rows.shape)
+
+    @classmethod
+    def unsealed(cls, rows: RowSparse) -> "HostRows":
+        """Inside `jit`, the form in which `rows` can leave for the host."""
+        return cls(rows.indices, listings(rows), rows.values, rows.shape)  # type: ignore[arg-type]
+
+    @classmethod
+    def joined(cls, parts: Sequence["HostRows"], room: int | None = None) -> "HostRows":
+        """All the entries of `parts`, padded to `room`."""
+        shape = parts[0].shape
+        missing = 0 if room is None else room - sum(len(part.ids) for part in parts)
+        if missing:
+            ids, zeros = np.full(missing, shape[0], np.int32), np.zeros(missing, np.int32)
+            values = np.zeros((missing, *shape[1:]), parts[0].values.dtype)
+            parts = [*parts, cls(ids, zeros, values, shape)]
+        if len(parts) == 1:
+            return parts[0]
+        fields = ((part.ids, part.counts, part.values) for part in parts)
+        ids, counts, values = map(np.concatenate, zip(*fields, strict=True))
+        return cls(ids, counts, values, shape)
+
+    def merged(self, order_by: np.ndarray | None = None) -> "HostRows":
+        """Sums repeats in float32 or wider, and drops padding.
+
+        Args:
+            order_by: A number for each entry to sort by, which tells ids apart as they do.
+        """
+        real = np.flatnonzero(self.ids < self.shape[0])
+        keys = (self.ids if order_by is None else order_by)[real]
+        # Sorting one word is much quicker than a stable `argsort`.
+        packed = np.sort(keys.astype(np.int64) << 31 | real)
+        order, keys = packed & (2**31 - 1), packed >> 31
+        starts = np.flatnonzero(np.diff(keys, prepend=-1))
+        values = self.values.astype(sum_dtype(self.values.dtype), copy=False)
+        if len(starts) == len(order):
+            return HostRows(self.ids[order], self.counts[order], values.take(order, 0), self.shape)
+        counts = np.add.reduceat(self.counts[order], starts, dtype=np.int32)
+        return HostRows(self.ids[order[starts]], counts, _sums(values, order, starts), self.shape)
+
+    def as_row_sparse(self) -> RowSparse:
+        """Inside `jit`, the value that these rows stand for."""
+        ids, counts, values = map(jax.numpy.asarray, (self.ids, self.counts, self.values))
+        return from_merged(ids, values, counts, self.shape)
+
+
+def room_for(size: int, before: int = 0) -> int:
+    """A static size to pad to. Few occur, and one that served `before` is kept while it suits."""
+    if size <= before <= max(2 * size, _LEAST_ROOM):
+        return before
+    unit = max(_LEAST_ROOM, 2 ** max(size.bit_length() - 3, 0))
+    return max(-(-size // unit), 1) * unit
+
+
+def _sums(values: np.ndarray, order: np.ndarray, starts: np.ndarray) -> np.ndarray:
+    import scipy.sparse  # Slow to import. Its product is ten times as quick as `np.add.reduceat`.
+
+    layout = np.ones(len(order), values.dtype), order, np.append(starts, len(order))
+    picker = scipy.sparse.csr_array(layout, shape=(len(starts), len(values)))
+    return (picker @ values.reshape(len(values), -1)).reshape(len(starts), *values.shape[1:])
+
+
+@jax.jit
+def _ids_and_counts(rows: RowSparse) -> tuple[jax.Array, jax.Array]:
+    return rows.indices, listings(rows)

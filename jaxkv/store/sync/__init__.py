@@ -1,0 +1,1 @@
+"""Workers that move in lockstep, on `jax.distributed`."""

@@ -1,0 +1,122 @@
+"""Sums and gathers over the workers, of values that each holds by itself."""
+
+import functools
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import AxisType, Mesh
+
+from jaxkv.store._host_rows import room_for
+from jaxkv.store._layout import chunk_bounds, replicated, split
+from jaxkv.store.sync._job import Job
+
+SMALL_BYTES = 32 * 1024  # Up to this size, data rides along with a meeting's note.
+_AXIS = "workers"
+
+
+def gather(
+    job: Job,
+    call: str,
+    facts: Mapping[str, str],
+    arrays: Sequence[np.ndarray],
+    avoids_devices: bool = False,
+) -> list[list[np.ndarray]]:
+    """Meets, and returns each worker's `arrays`, which may differ in the length of their first axis.
+
+    With `avoids_devices` all goes through the coordinator, so that a running program may call this.
+    """
+    lengths = np.array([len(array) for array in arrays], np.int64)
+    pieces = [_padded_bytes(array) for array in arrays]
+    size = sum(map(len, pieces))
+    is_inline = avoids_devices or size <= SMALL_BYTES
+    notes = job.meet(call, facts, b"".join([lengths.data, *(pieces if is_inline else [])]))
+    all_lengths = [np.frombuffer(note, np.int64, len(arrays)).tolist() for note in notes]
+    bounds = [_bounds(arrays, own) for own in all_lengths]
+    contents: Any = [np.frombuffer(note, np.uint8, offset=lengths.nbytes) for note in notes]
+    if any(len(content) < own[-1] for content, own in zip(contents, bounds, strict=True)):
+        room = room_for(max(own[-1] for own in bounds))
+        block = _aligned_zeros(room)
+        np.concatenate(pieces, out=block[:size])
+        contents = np.asarray(_run(job, "gather", block.view(np.uint32))).view(np.uint8)
+    return [
+        [
+            np.ndarray((length, *like.shape[1:]), like.dtype, content, offset=start)
+            for like, length, start in zip(arrays, own_lengths, starts, strict=False)
+        ]
+        for content, own_lengths, starts in zip(contents, all_lengths, bounds, strict=True)
+    ]
+
+
+def total(job: Job, value: jax.Array | np.ndarray) -> jax.Array:
+    """The sum of each worker's `value`, of rank 1 or more. They must have met over its shape."""
+    return _run(job, "sum", value)
+
+
+def chunks_from(job: Job, rank: int, value: Any, like: Any) -> Iterator[np.ndarray]:
+    """Yields the rows of one worker's `value` on all of them, a few at a time."""
+    rows = np.asarray(value) if job.rank == rank else None
+    for start, stop in chunk_bounds(like):
+        own = np.zeros((0, *like.shape[1:]), like.dtype) if rows is None else rows[start:stop]
+        yield gather(job, job.call, {}, [own])[rank][0]
+
+
+def from_first(job: Job, value: Any) -> Any:
+    """Rank 0's `value`, on the host unless it is a random key. All have met over its type."""
+    if jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+        data = from_first(job, jax.random.key_data(value))
+        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(value))
+    if value.ndim == 0:
+        return from_first(job, np.asarray(value)[None]).reshape(())
+    return np.concatenate(list(chunks_from(job, 0, value, value)))
+
+
+def _padded_bytes(array: np.ndarray) -> np.ndarray:
+    content = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+    return np.append(content, np.zeros(-len(content) % 8, np.uint8)) if len(content) % 8 else content
+
+
+def _bounds(arrays: Sequence[np.ndarray], lengths: Sequence[int]) -> list[int]:
+    """Where each array starts in a worker's bytes, and where they end."""
+    sizes = (
+        length * like.itemsize * int(np.prod(like.shape[1:]))
+        for like, length in zip(arrays, lengths, strict=True)
+    )
+    return [0, *itertools.accumulate(size + -size % 8 for size in sizes)]
+
+
+def _aligned_zeros(size: int) -> np.ndarray:
+    """Bytes that a CPU device can use without a copy."""
+    spare = np.zeros(size + 64, np.uint8)
+    return spare[-spare.ctypes.data % 64 :][:size]
+
+
+def _run(job: Job, operation: str, block: Any) -> jax.Array:
+    mesh = _one_device_each()
+    shape = (mesh.size * len(block), *block.shape[1:])
+    local = jax.device_put(block, mesh.local_devices[0])
+    blocks = jax.make_array_from_single_device_arrays(shape, split(mesh), [local])
+    program = _program(operation, shape, local.dtype)
+    return job.wait(lambda: program(blocks).addressable_data(0).block_until_ready())
+
+
+@functools.cache
+def _one_device_each() -> Mesh:
+    by_process = {device.process_index: device for device in reversed(jax.devices())}
+    return Mesh([by_process[rank] for rank in sorted(by_process)], (_AXIS,), (AxisType.Auto,))
+
+
+@functools.cache
+def _program(operation: str, shape: tuple[int, ...], dtype: Any) -> Any:
+    mesh = _one_device_each()
+    collective: Any = jax.lax.psum if operation == "sum" else jax.lax.all_gather
+    on_each = jax.shard_map(
+        lambda block: collective(block, _AXIS),
+        mesh=mesh,
+        in_specs=split(mesh).spec,
+        out_specs=replicated(mesh).spec,
+        check_vma=False,
+    )
+    return jax.jit(on_each).lower(jax.ShapeDtypeStruct(shape, dtype, sharding=split(mesh))).compile()
