@@ -134,6 +134,11 @@ def accumulate(
     return optax.GradientTransformationExtraArgs(init, update)
 
 
+def accumulates(opt_state: Any) -> bool:
+    """Whether a state is of an optimizer that accumulates. This looks at no array."""
+    return _trees.holds(opt_state, AccumulateState)
+
+
 def _check_size(name: str, value: Any) -> None:
     if isinstance(value, jax.Array):
         raise TypeError(

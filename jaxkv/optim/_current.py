@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkv.optim._catch_up import CatchUpState
+from jaxkv.optim._catch_up import Backlog, CatchUpState
 from jaxkv.optim._history import History
 from jaxkv.optim._lagging import Lag, read_rows, read_whole, settle_leaf
 from jaxkv.optim._shared_step import Block
-from jaxkv.optim._trees import refuse_views
+from jaxkv.optim._trees import holds, refuse_views
 from jaxkv.sparse._evaluate import call_on_views
 from jaxkv.sparse._view import TableView
 
@@ -100,8 +100,13 @@ def settle(params: Any, opt_state: Any) -> tuple[Any, Any]:
 
 def lags(opt_state: Any) -> bool:
     """Whether a state is of an optimizer that catches up. This looks at no array."""
-    is_state = lambda node: isinstance(node, CatchUpState)  # noqa: E731
-    return any(map(is_state, jax.tree.leaves(opt_state, is_state)))
+    return holds(opt_state, CatchUpState)
+
+
+def with_backlogs_of(new: Any, settled: Any) -> Any:
+    """A settled state with the empty histories of a `new` one, which are the same anywhere."""
+    is_backlog = lambda node: isinstance(node, Backlog)  # noqa: E731
+    return jax.tree.map(lambda a, b: a if is_backlog(a) else b, new, settled, is_leaf=is_backlog)
 
 
 def restore_with_new_rows(restore: Callable[[Any], Any], template: Any) -> Any:

@@ -134,11 +134,6 @@ def _no_change(grad: Any, weight: Any) -> Any:
     return None if grad is None or weight is None else jnp.zeros_like(weight)
 
 
-def _holds(state: Any, kinds: type | tuple[type, ...]) -> bool:
-    nodes = jax.tree.leaves(state, lambda node: isinstance(node, kinds))
-    return any(isinstance(node, kinds) for node in nodes)
-
-
 def _owners_of_state(
     tx: optax.GradientTransformation, structure: Any, types: tuple[jax.ShapeDtypeStruct, ...]
 ) -> tuple[int | None, ...]:
@@ -153,12 +148,12 @@ def _owners_of_state(
         for i, like in enumerate(types)
     )
     state = jax.eval_shape(tx.init, params)
-    if _holds(state, (OptimizerState, CatchUpState)):
+    if _trees.holds(state, (OptimizerState, CatchUpState)):
         raise ValueError(
             "jaxkv's own optimizers take RowSparse gradients as they are. Wrap only the stock "
             "transformations, as in `optax.chain(jaxkv.lazy(optax.clip(1.0)), jaxkv.adam(1e-3))`."
         )
-    if _holds(state, _DELAYING_STATES):
+    if _trees.holds(state, _DELAYING_STATES):
         raise ValueError(
             "jaxkv.lazy cannot wrap a transformation that holds gradients back, since rows absent "
             "from the last batch would lose theirs. Use jaxkv.accumulate(jaxkv.lazy(tx), every)."

@@ -58,6 +58,12 @@ def is_function(value: Any) -> bool:
     return callable(value) and all(map(callable, jax.tree.leaves(value)))
 
 
+def holds(tree: Any, kind: type | tuple[type, ...]) -> bool:
+    """Whether a tree has a node of some type."""
+    is_kind = lambda node: isinstance(node, kind)  # noqa: E731
+    return any(map(is_kind, jax.tree.leaves(tree, is_kind)))
+
+
 def aligned_leaves(structure: Any, tree: Any, what: str) -> list[Any]:
     """The leaves of `tree` that go with those of the gradients, whose `structure` is given."""
     try:
