@@ -1,13 +1,44 @@
-"""Strict settings, several CPU devices and quick compilation for every test."""
+"""Strict settings, several CPU devices and quick compilation for every test.
+
+Thousands of tiny programs are compiled and run once, so tuning their machine code only costs time.
+"""
+
+import os
 
 import jax
 import pytest
 
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
-# Thousands of tiny programs are compiled and run once, so tuning their machine code only costs
-# time. XLA's own rewrites, which decide what is updated in place, still run.
+# XLA's own rewrites, which decide what is updated in place, still run.
 jax.config.update("jax_disable_most_optimizations", True)
+
+# JAX 0.10 still has an older code generator, which compiles in a third of the time. Setting
+# XLA_FLAGS, even to nothing, keeps to the default one.
+OLDER_GENERATOR = "--xla_cpu_use_fusion_emitters=false"
+if jax.__version_info__[:2] == (0, 10):
+    os.environ.setdefault("XLA_FLAGS", OLDER_GENERATOR)
+
+
+def pytest_ignore_collect(collection_path):
+    """The search for docstring examples would otherwise import the scripts that tests start."""
+    is_script = collection_path.suffix == ".py" and not collection_path.name.startswith("test_")
+    return is_script or None
+
+
+@pytest.fixture(scope="session", autouse=True)
+def inspected_programs_are_the_users():
+    """Tests compile ahead of time to read a program's buffers, which depend on the generator."""
+    compile_lowered = jax.stages.Lowered.compile
+
+    def compile_by_default(lowered, compiler_options=None, **keywords):
+        options = {"xla_cpu_use_fusion_emitters": True} | (compiler_options or {})
+        return compile_lowered(lowered, options, **keywords)
+
+    with pytest.MonkeyPatch.context() as patch:
+        if OLDER_GENERATOR in os.environ.get("XLA_FLAGS", ""):
+            patch.setattr(jax.stages.Lowered, "compile", compile_by_default)
+        yield
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """Which code gets a sparse gradient, and that every gradient equals `jax.grad`'s."""
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -135,7 +136,12 @@ def test_ids_narrower_than_the_number_of_rows(dtype):
     def loss(t, i):
         return score(jnp.take(t, i, axis=0, mode="clip")) + score(lax.dynamic_index_in_dim(t, i[0]))
 
-    assert listed(checked_grad(loss, normal(300, 2), dtype([127, 3]))) == [3, 127, 127]
+    table, ids = normal(300, 2), [127, 3]
+    found = run(jaxkv.value_and_grad(loss), table, dtype(ids))
+    # JAX gets wide ids, as XLA's older generator clips a scatter's ids to 299 in their own type.
+    expected = run(jax.value_and_grad(loss), table, np.int32(ids))
+    chex.assert_trees_all_close(densify(found), expected, rtol=1e-5, atol=1e-5)
+    assert listed(found[1]) == [3, 127, 127]
 
 
 @pytest.mark.parametrize("shape", [(ROWS,), (ROWS, 1), (ROWS, 2, 3)])

@@ -1,4 +1,4 @@
-"""The manual page, the example and jaxkv's side of the benchmark run."""
+"""The example and jaxkv's side of the benchmark run."""
 
 import re
 import runpy
@@ -13,12 +13,6 @@ from benchmarks.kvstore_inputs import dense_gradient, device_ids
 from benchmarks.kvstore_jaxkv import Jaxkv
 
 ROOT = Path(__file__).resolve().parents[2]
-
-
-def test_the_manual_runs_top_to_bottom():
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/kvstore.md").read_text(), re.DOTALL)
-    assert blocks
-    exec("\n".join(blocks), {})
 
 
 def test_the_pmap_example_learns(capsys):

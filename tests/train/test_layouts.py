@@ -1,7 +1,6 @@
 """Any number of devices, replicated or sharded, trains and resumes as one device does."""
 
 import functools
-import itertools
 
 import chex
 import jax
@@ -72,10 +71,11 @@ def expected_of_every_optimizer():
     return plain_loop(EVERY_OPTIMIZER, make_params(OPTIMIZERS), make_batches(3))
 
 
-# One device has nothing to split and no store, so one case stands for its four.
+# One device has nothing to split and no store, so one case stands for its four. A rule cannot tell
+# how many devices there are, so only the next test tries each layout on each number of them.
 @pytest.mark.parametrize(
     ("devices", "shard", "update_on_kvstore"),
-    [(1, True, True), *itertools.product([2, 3, 4], [False, True], [True, False])],
+    [(1, True, True), (2, False, True), (3, False, False), (3, True, True), (4, True, False)],
 )
 def test_every_optimizer_gives_the_plain_loops_weights(
     devices, shard, update_on_kvstore, expected_of_every_optimizer
@@ -87,6 +87,26 @@ def test_every_optimizer_gives_the_plain_loops_weights(
 
     assert_close(trainer.params(state), expected_of_every_optimizer)
     assert trainer.update_on_kvstore is (None if devices == 1 else update_on_kvstore)
+
+
+@pytest.fixture(scope="module")
+def expected_of_adam():
+    return plain_loop(jaxkv.adam(0.05), make_params(), make_batches(3))
+
+
+@pytest.mark.parametrize("update_on_kvstore", [True, False])
+@pytest.mark.parametrize("shard", [False, True])
+@pytest.mark.parametrize("devices", [2, 3, 4])
+def test_every_layout_gives_the_plain_loops_weights(
+    devices, shard, update_on_kvstore, expected_of_adam
+):
+    trainer = make_trainer(
+        jaxkv.adam(0.05), devices, shard=shard, update_on_kvstore=update_on_kvstore
+    )
+    state = train(trainer, trainer.init(make_params()), make_batches(3))
+
+    assert_close(trainer.params(state), expected_of_adam)
+    assert trainer.update_on_kvstore is update_on_kvstore
 
 
 @pytest.mark.parametrize(
