@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jaxkv.sparse import _interpreter
 from jaxkv.sparse._interpreter import BySite
 from jaxkv.sparse._jaxpr import as_varying
+from jaxkv.sparse._lost_changes import warning_of_lost_changes
 from jaxkv.sparse._row_sparse import RowSparse, concatenate, no_entries
 from jaxkv.sparse._trace import Trace, trace_call
 from jaxkv.sparse._verdicts import Verdict, judge, plan_for, report_fallbacks
@@ -46,7 +47,7 @@ def value_and_grad(
 
     @functools.wraps(fun)
     def value_and_grad_fun(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        trace = trace_call(fun, argnums, has_aux, args, kwargs)
+        trace = trace_call(warning_of_lost_changes(fun, argnums), argnums, has_aux, args, kwargs)
         verdicts = judge(trace, sparse)
         report_fallbacks(verdicts)
         result, gradients = _differentiate(trace, verdicts, allow_int)

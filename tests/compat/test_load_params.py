@@ -242,6 +242,23 @@ def test_a_file_cut_at_any_byte_is_refused(load, name):
             load(data[:length])
 
 
+MISHAPS = {
+    "line ends": lambda data: data.replace(b"\n", b"\r\n"),
+    "UTF-8": lambda data: data.decode("latin-1").encode(),
+    "UTF-8 with a mark": lambda data: b"\xef\xbb\xbf" + data,
+    "UTF-16": lambda data: data.decode("latin-1").encode("utf-16"),
+    "half of it still zeros": lambda data: data[: len(data) // 2].ljust(len(data), b"\0"),
+}
+
+
+@pytest.mark.parametrize("mishap", MISHAPS)
+def test_a_file_spoilt_in_transfer_is_refused(load, mishap):
+    data = file_of(dense(np.arange(32, dtype="u1")), dense(ROWS), names=[b"bytes", b"rows"])
+
+    with pytest.raises(ValueError, match=r"model\.params is (truncated or corrupt|not an MXNet)"):
+        load(MISHAPS[mishap](data))
+
+
 def damaged(data, rng):
     """`data` with a bit flipped, an extreme number written, or bytes removed or inserted."""
     at, length = rng.integers(len(data)), rng.integers(1, 9)

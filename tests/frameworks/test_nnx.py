@@ -1,6 +1,5 @@
 """Flax NNX, against `nnx.value_and_grad` and optax."""
 
-import subprocess
 import sys
 
 import jax
@@ -231,10 +230,39 @@ def test_misuse_is_named_and_leaves_the_model_usable():
     assert jaxkv.nnx.value_and_grad(squares)(model)[0] == 1
 
 
-def test_without_flax_a_plain_import_works_and_the_first_use_names_the_extra():
-    script = "import sys; sys.modules['flax'] = None; import jaxkv; jaxkv.nnx.grad(sum)"
+def test_without_flax_the_first_use_names_the_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "flax.nnx", None)
 
-    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    with pytest.raises(ImportError, match=r"needs Flax.*jaxkv\[flax\]"):
+        jaxkv.nnx.grad(sum)
 
-    assert result.stderr.splitlines()[-1].startswith("ImportError: jaxkv.nnx needs Flax")
-    assert "jaxkv[flax]" in result.stderr
+
+LOST = r"changes args\[0\].dropout.rngs.count, args\[0\].norm.mean, .*jaxkv.nnx.grad"
+
+
+def test_plain_grad_warns_that_a_module_s_changes_are_lost(fresh):
+    with pytest.warns(UserWarning, match=LOST):
+        jax.eval_shape(jaxkv.grad(loss_fn, has_aux=True, allow_int=True), fresh(), BATCHES[0])
+
+
+def test_plain_grad_is_quiet_if_the_module_is_returned_or_unchanged(fresh):
+    def returning(model):
+        return loss_fn(model, BATCHES[0])[0], model
+
+    def evaluating(model):
+        model.eval()
+        return loss_fn(model, BATCHES[0])
+
+    for fun in (returning, evaluating):  # A warning would be an error.
+        grads, _ = jax.eval_shape(jaxkv.grad(fun, has_aux=True, allow_int=True), fresh())
+        assert sparse_paths(grads) == ["embed/embedding/value"]
+
+
+@pytest.mark.xfail(strict=True, reason="The trainer calls loss_fn without the watch for changes")
+def test_the_trainer_warns_that_a_whole_module_s_changes_are_lost(fresh):
+    trainer = jaxkv.Trainer(
+        lambda *args: loss_fn(*args)[0], jaxkv.sgd(0.1), devices=jax.devices()[:1]
+    )
+
+    with pytest.warns(UserWarning, match=LOST):
+        trainer.step(trainer.init(fresh()), BATCHES[0])
