@@ -6,16 +6,21 @@ ifeq ($(VERSION),)
 $(error "$(PYTHON)" is not a working Python 3.11 or later; name one with PYTHON=)
 endif
 
+# Dependencies are installed uncompiled. Without bytecode, each new process would compile JAX again.
+unexport PYTHONDONTWRITEBYTECODE
+
 VENV := .venv-$(VERSION)
 BIN := $(VENV)/bin
 
-.PHONY: example test test-slow lint benchmark benchmark-store benchmark-hosts benchmark-catch-up
+.PHONY: example test test-slow lint docs check-install
+.PHONY: benchmark benchmark-store benchmark-hosts benchmark-catch-up
 
 example: $(VENV)/installed-examples
 	$(BIN)/python examples/movielens.py $(ARGS)
 
+# The tests of a file share compiled programs and servers, so each file goes to one process.
 test: $(VENV)/installed-test
-	$(BIN)/python -m pytest -n auto --dist loadgroup $(ARGS)
+	$(BIN)/python -m pytest -n logical --maxprocesses 8 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test-slow: $(VENV)/installed-test
 	$(BIN)/python -m pytest -m slow $(ARGS)
@@ -24,6 +29,12 @@ lint: $(VENV)/installed-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy jaxkv
+
+docs: $(VENV)/installed-docs
+	$(BIN)/python -m mkdocs build --strict $(ARGS)
+
+check-install: | $(BIN)/uv
+	.ci/check-install $(BIN)/python
 
 benchmark: $(VENV)/installed-examples
 	$(BIN)/python -m benchmarks $(ARGS)
@@ -38,11 +49,14 @@ benchmark-catch-up: $(VENV)/installed-examples
 	$(BIN)/python -m benchmarks.catch_up $(ARGS)
 	$(BIN)/python -m benchmarks.sparse_modes
 
-# venv writes pip last, so a set-up that was cut short is done again.
-$(BIN)/pip:
+# uv comes last, so a set-up that was cut short is done again.
+$(BIN)/uv:
 	"$(PYTHON)" -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet uv
 
-# One stamp for each extra of pyproject.toml.
-$(VENV)/installed-%: pyproject.toml | $(BIN)/pip
-	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+# One stamp for each extra of pyproject.toml. uv is much quicker, but only pip reads pip's
+# configuration, which may name the one index that can be reached.
+$(VENV)/installed-%: pyproject.toml | $(BIN)/uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --editable ".[$*]" || \
+		$(BIN)/python -m pip install --quiet --no-compile --editable ".[$*]"
 	touch $@
