@@ -1,0 +1,52 @@
+site_name: jaxkv
+site_description: Sparse gradients and optimizers for large embedding tables in JAX.
+site_dir: build/site
+use_directory_urls: false # So that the site can be read from the disk.
+theme: readthedocs
+hooks: [docs/hooks.py]
+exclude_docs: |
+  /hooks.py
+  __pycache__/
+
+nav:
+  - Home: index.md
+  - Gradients and optimizers:
+      - sparse-gradients.md
+      - optimizers.md
+      - catch-up.md
+      - precision.md
+      - composition.md
+      - frameworks.md
+  - Devices and hosts:
+      - kvstore.md
+      - trainer.md
+      - sharding.md
+      - checkpoints.md
+      - hosts.md
+  - Reference:
+      - api.md
+      - performance.md
+      - migration.md
+      - architecture.md
+
+validation:
+  omitted_files: warn
+  anchors: warn
+  unrecognized_links: warn
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            extensions: [docs/hooks.py]
+            heading_level: 3
+            members_order: source
+            filters: ["!^_", "!^tree_"]
+            merge_init_into_class: true
+            show_root_heading: true
+            show_source: false
+            show_bases: false
+            docstring_section_style: list
+            docstring_options: { warn_missing_types: false, returns_multiple_items: false }
