@@ -1,0 +1,56 @@
+"""Short forms of the flight and word2vec examples, in this process, where warnings are errors."""
+
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+
+EXAMPLES = Path(__file__).resolve().parent.parent / "examples"
+
+
+@pytest.fixture
+def run(monkeypatch, capsys, full_optimisation):  # Here running takes longer than compiling.
+    def run_example(name, *arguments):
+        monkeypatch.setattr(sys, "argv", [name, *arguments])
+        runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+        return capsys.readouterr()
+
+    return run_example
+
+
+def test_flights_comes_close_to_scikit_learn_with_many_zeros(run):
+    out, err = run("flights.py", "--days=31", "--epochs=2")
+
+    lines = re.findall(r"(.+): held-out AUC (\S+), (\S+)% of the weights", out)
+    auc = {name: float(score) for name, score, _ in lines}
+    assert list(auc) == ["FTRL", "scikit-learn", "Wide and deep"]
+    assert all(0.7 < score < 0.8 for score in auc.values())  # More would be a leak of the labels.
+    assert min(auc["FTRL"], auc["Wide and deep"]) > auc["scikit-learn"] - 0.02
+    assert all(30 < float(zeros) < 95 for *_, zeros in lines)
+    assert "100%" in err
+
+
+def test_word2vec_beats_counts_and_lists_neighbours(run):
+    out, err = run("word2vec.py", "--speeches=50", "--rounds=5", "--words", "treasury")
+
+    scores = {name: float(score) for name, score in re.findall(r"  (\w+): (\S+)%", out)}
+    assert scores["word2vec"] > scores["counts"] > 50
+    assert "receipts" in re.search(r"  treasury: (.*)", out)[1].split(", ")
+    assert "100%" in err
+
+
+@pytest.mark.parametrize(
+    "name, arguments, cause",
+    [
+        ("flights.py", ["--days=0"], "--days"),
+        ("word2vec.py", ["--rounds=0"], "--rounds"),
+        ("word2vec.py", ["--speeches=10", "--words", "Zebra"], "Zebra"),
+    ],
+)
+def test_a_bad_option_is_refused_before_training(run, capsys, name, arguments, cause):
+    with pytest.raises(SystemExit, match="2"):
+        run(name, *arguments)
+
+    assert cause in capsys.readouterr().err.splitlines()[-1]
