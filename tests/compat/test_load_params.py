@@ -36,8 +36,9 @@ def dense(values, shape=None, code=None, storage=0, device=1):
     return header + struct.pack("<iii", device, 0, code) + values.tobytes()
 
 
-def row_sparse(ids, values, shape, id_code=6):
-    header = struct.pack("<Ii", 0xF993FAC9, 1) + shape_bytes(values.shape) + shape_bytes(shape)
+def row_sparse(ids, values, shape, id_code=6, stored_shape=None):
+    header = struct.pack("<Ii", 0xF993FAC9, 1)
+    header += shape_bytes(stored_shape or values.shape) + shape_bytes(shape)
     header += struct.pack("<iiii", 1, 0, CODES.index(values.dtype), id_code)
     return header + shape_bytes([len(ids)]) + values.tobytes() + np.array(ids, "i8").tobytes()
 
@@ -93,6 +94,15 @@ def test_row_sparse_arrays():
     assert table.values.tolist() == GRID.tolist()
     assert (empty.shape, empty.values.shape) == ((5, 3), (0, 3))
     assert_same(arrays["aux:größe"], [7], "f4")
+
+
+@pytest.mark.parametrize("stale_rows", [0, 5])
+def test_a_row_sparse_array_saved_while_mxnet_was_still_computing_it(load, stale_rows):
+    stored = row_sparse([1, 4], GRID.astype("f4"), (5, 3), stored_shape=(stale_rows, 3))
+
+    (table,) = load(file_of(stored))
+
+    assert (table.indices.tolist(), table.values.tolist()) == ([1, 4], GRID.tolist())
 
 
 def test_a_gluon_network():
@@ -192,6 +202,7 @@ REFUSED = {
     "lists row 5 of 5": file_of(row_sparse([0, 5], ROWS, (5, 3))),
     "lists row -1": file_of(row_sparse([-1, 2], ROWS, (5, 3))),
     "a row more than once": file_of(row_sparse([2, 2], ROWS, (5, 3))),
+    "lists 2 of 1 rows": file_of(row_sparse([0, 1], ROWS, (1, 3))),
     "but rows of shape": file_of(row_sparse([0, 1], ROWS, (5, 4))),
     "ids of type float64": file_of(row_sparse([0, 1], ROWS, (5, 3), id_code=1)),
     "2,147,483,648 rows": file_of(row_sparse([0, 1], ROWS, (2**31, 3))),

@@ -185,13 +185,17 @@ def _read_stored_rows(reader: _Reader) -> _StoredRows:
     _skip_device(reader)
     dtype, id_dtype = _read_dtype(reader), _read_dtype(reader)
     id_shape = _read_shape(reader, reader.number("<i4"))
-    if not shape or len(id_shape) != 1 or stored_shape != id_shape + shape[1:]:
+    # MXNet writes the stored shape before it waits for the array, so the number of rows there can
+    # be stale. Its own reader counts the ids.
+    if not (shape and stored_shape) or len(id_shape) != 1 or stored_shape[1:] != shape[1:]:
         raise reader.corrupt(
             f"has the shape {shape}, but rows of shape {stored_shape} and ids of shape {id_shape}"
         )
     if id_dtype.kind != "i":
         raise reader.corrupt(f"has row ids of type {id_dtype}")
-    values, ids = reader.array(stored_shape, dtype), reader.array(id_shape, id_dtype)
+    if id_shape[0] > shape[0]:
+        raise reader.corrupt(f"lists {id_shape[0]:,} of {shape[0]:,} rows")
+    values, ids = reader.array(id_shape + shape[1:], dtype), reader.array(id_shape, id_dtype)
     # A RowSparse would take these for padding, and add up repeats.
     if (outside := ids[(ids < 0) | (ids >= shape[0])]).size:
         raise reader.corrupt(f"lists row {outside[0]} of {shape[0]:,}")
