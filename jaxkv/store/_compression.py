@@ -77,6 +77,11 @@ class Compression:
         residual = jnp.where(finite, error - self._levels(codes), residual)
         return _pack(stream, _BITS[self.kind]), residual
 
+    def num_words(self, shape: tuple[int, ...]) -> int:
+        """How many words `encode` gives for a value of `shape`."""
+        codes = math.prod(shape) + (self.kind == "1bit")
+        return -(-codes * _BITS[self.kind] // _WORD_BITS)
+
     def decode_sum(self, words: jax.Array, shape: tuple[int, ...]) -> jax.Array:
         """Sums the values of `shape` that the rows of `words` stand for."""
         size = math.prod(shape)

@@ -66,6 +66,18 @@ class HostRows:
         counts = np.add.reduceat(self.counts[order], starts, dtype=np.int32)
         return HostRows(self.ids[order[starts]], counts, _sums(values, order, starts), self.shape)
 
+    def is_valid_for(self, shape: tuple[int, ...]) -> bool:
+        """Whether these are well-formed rows of an array of `shape`, with no padding."""
+        ids, counts, values = self.ids, self.counts, self.values
+        return (
+            self.shape == shape != ()
+            and ids.dtype == counts.dtype == np.int32
+            and ids.shape == counts.shape == values.shape[:1] != ()
+            and values.shape[1:] == shape[1:]
+            and jax.numpy.issubdtype(values.dtype, np.number)
+            and (not ids.size or bool(0 <= ids.min() <= ids.max() < shape[0] and counts.min() > 0))
+        )
+
     def as_row_sparse(self) -> RowSparse:
         """Inside `jit`, the value that these rows stand for."""
         ids, counts, values = map(jax.numpy.asarray, (self.ids, self.counts, self.values))

@@ -11,7 +11,6 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxkv.sparse._row_sparse import RowSparse, entries, from_merged, listings
 from jaxkv.sparse._view import TableView, as_array, rows_of, type_of
 
-
 _CHUNK_BYTES = 32 * 2**20
 
 

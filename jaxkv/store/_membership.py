@@ -1,10 +1,11 @@
 """This process's place in a job, as the launcher or the site's scheduler gives it."""
 
 import dataclasses
+import json
 import os
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,8 @@ import jax
 from jaxkv.store._base import KVStoreError, WorkerError
 
 DEFAULT_TIMEOUT = 300.0
+SECONDS_TO_START = 60.0  # Processes start far less evenly than they step.
+RESTART = "Start all workers again from the last checkpoint."
 RANK, SIZE, COORDINATOR = "JAXKV_RANK", "JAXKV_NUM_WORKERS", "JAXKV_COORDINATOR"
 NAME, MAILBOX = "JAXKV_JOB", "JAXKV_MAILBOX"
 _RANK_AND_SIZE = (
@@ -60,6 +63,23 @@ class Membership:
     name: str | None
     mailbox: Mailbox | None
 
+    def tell_launcher(self, note: str) -> None:
+        if self.mailbox is not None:
+            self.mailbox.post(note)
+
+    def wait_for_all(self, timeout: float) -> None:
+        """Waits until each of the launcher's workers has called this."""
+        assert self.mailbox is not None
+        self.mailbox.post(f"started-{self.rank}")
+        deadline = time.monotonic() + timeout
+        for rank in range(self.size):
+            while self.mailbox.read(f"started-{rank}") is None:
+                is_late = time.monotonic() > deadline
+                fault = self.ending_of(rank) or (is_late and f"has not come in {timeout:g} s")
+                if fault:
+                    raise WorkerError(f"The start failed: rank {rank} {fault}.")
+                time.sleep(0.01)
+
     def ending_of(self, rank: int) -> str | None:
         """How a worker ended, if a launcher has seen it end."""
         return self.mailbox.read(f"ended-{rank}") if self.mailbox else None
@@ -95,6 +115,28 @@ def check_agreement(facts_by_rank: Mapping[int, Mapping[str, str]]) -> None:
                 f"The workers disagree at {facts['call']}: {'; '.join(differences[:8])}. Nothing "
                 "was changed. Give all workers the same keys, shapes, settings and batch size."
             )
+
+
+def together(
+    meet: Callable[[str], Mapping[int, str]], call: str, task: Callable[[], str | None]
+) -> dict[int, Any]:
+    """Runs this worker's `task`, and meets. Returns each one's result, or fails on them all."""
+    result, failure = None, None
+    try:
+        result = task()
+    except Exception as error:
+        failure = error
+    try:
+        notes = meet(json.dumps([failure and f"{type(failure).__name__}: {failure}", result]))
+    finally:
+        if failure is not None:
+            raise failure
+    results = {}
+    for rank, note in sorted(notes.items()):
+        problem, results[rank] = json.loads(note)
+        if problem:
+            raise WorkerError(f"{call} failed on rank {rank}, with {problem}")
+    return results
 
 
 def type_facts(prefix: str, tree: Any) -> dict[str, str]:

@@ -77,7 +77,7 @@ def moved(value: Any, target: Sharding) -> Any:
     return jax.device_put(value, target)
 
 
-def rows_at(ids: np.ndarray, values: jax.Array, shape: tuple[int, ...], place: Sharding) -> Any:
+def rows_at(ids: np.ndarray, values: Any, shape: tuple[int, ...], place: Any) -> Any:
     """Builds a RowSparse at `place`, which costs less than moving one there."""
     return _builder(place)(ids, send(values, place), shape)
 

@@ -5,10 +5,12 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxkv.sparse._ids import refuse_wide_integers
 from jaxkv.store._layout import replicated, split
+from jaxkv.store._membership import type_facts
+from jaxkv.store.sync._init import as_typed_array
 
 
 def place_batch(batch: Any, mesh: Mesh) -> Any:
@@ -24,13 +26,51 @@ def place_batch(batch: Any, mesh: Mesh) -> Any:
             return jax.device_put(leaf, *here) if is_elsewhere else leaf
 
         return jax.tree.map_with_path(lambda path, leaf: fetch(_as_arrays(path, leaf)), batch)
-    batch = jax.tree.map_with_path(_as_arrays, batch)
+    batch = on_host(batch)
 
     def sharding(leaf: Any) -> Any:
         divides = np.ndim(leaf) > 0 and len(leaf) % mesh.size == 0
         return split(mesh) if divides else replicated(mesh)
 
     return jax.device_put(batch, jax.tree.map(sharding, batch))
+
+
+def on_host(batch: Any) -> Any:
+    """The batch with checked NumPy arrays for all but its JAX arrays."""
+    return jax.tree.map_with_path(_as_arrays, batch)
+
+
+def batch_facts(part: Any) -> dict[str, str]:
+    """What the workers' parts must have in common: types, and the values of scalars."""
+    facts = type_facts("batch", jax.tree.map(as_typed_array, part))
+    for path, leaf in jax.tree.leaves_with_path(part):
+        if leaf.ndim == 0:
+            value = jax.random.key_data(leaf) if _is_key(leaf) else leaf
+            facts[f"the scalar batch{jax.tree_util.keystr(path)}"] = str(value.tolist())
+    return facts
+
+
+def join_parts(part: Any, mesh: Mesh) -> Any:
+    """The batch that is all workers' parts, one after another along the first axis."""
+    num_local = len(mesh.local_devices)
+    by_worker = Mesh(mesh.devices.reshape(-1, num_local), ("workers", "own"), mesh.axis_types * 2)
+
+    def join(leaf: Any) -> Any:
+        if isinstance(leaf, jax.Array) and not leaf.is_fully_addressable:  # Joined by the caller.
+            return leaf
+        if _is_key(leaf):
+            data = np.asarray(jax.random.key_data(leaf))
+            joined = join(data) if leaf.ndim else from_local(replicated(mesh), data, data.shape)
+            return jax.random.wrap_key_data(joined, impl=jax.random.key_impl(leaf))
+        leaf = np.asarray(as_typed_array(leaf))
+        if leaf.ndim == 0:
+            return from_local(replicated(mesh), leaf, ())
+        divides = len(leaf) % num_local == 0
+        sharding = split(mesh) if divides else NamedSharding(by_worker, PartitionSpec("workers"))
+        return from_local(sharding, leaf, (len(by_worker.devices) * len(leaf), *leaf.shape[1:]))
+
+    from_local = jax.make_array_from_process_local_data
+    return jax.tree.map(join, part)
 
 
 def spread(batch: Any, mesh: Mesh) -> Any:
@@ -59,6 +99,10 @@ def cut_into_parts(batch: Any, mesh: Mesh) -> tuple[Any, Any]:
     return spread(jax.tree.map(cut, batch), mesh), jax.tree.map(
         lambda x: 0 if x.ndim else None, batch
     )
+
+
+def _is_key(leaf: Any) -> bool:
+    return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
 def _as_arrays(path: Any, leaf: Any) -> Any:

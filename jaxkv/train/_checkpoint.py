@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import collections
+import contextlib
 import functools
 import os
 from collections.abc import Callable, Mapping
@@ -11,16 +13,25 @@ from typing import Any, TypeVar
 import jax
 
 from jaxkv.optim._current import restore_with_new_rows
+from jaxkv.sparse._ids import is_traced
+from jaxkv.store._kvstore import KVStore
 from jaxkv.store._update import Record
+from jaxkv.store.servers._store import ServerStore
+from jaxkv.store.sync._job import Job, joined
 from jaxkv.train import _checkpoint_directory as directory
 from jaxkv.train import _checkpoint_orbax as orbax
-from jaxkv.train._checkpoint_index import Entry, as_bytes
-from jaxkv.train._checkpoint_leaves import as_host_leaf, describe, difference, restored
-from jaxkv.train._checkpoint_protocol import HostLeaf, Portable
+from jaxkv.train import _checkpoint_stream as pieces
+from jaxkv.train._checkpoint_index import Entry
+from jaxkv.train._checkpoint_leaves import as_host_leaf, contents, difference, restored
+from jaxkv.train._checkpoint_protocol import ChunkedLeaf, HostLeaf, Portable
+from jaxkv.train._checkpoint_servers import PortableStore
 from jaxkv.train._residuals import StoreResidual
 
 Tree = TypeVar("Tree")
 
+Rebuild = Callable[[Mapping[str, Any]], Any]
+
+_OWN_KINDS = Portable, HostLeaf, Record, ServerStore
 _MOST_PROBLEMS_LISTED = 30
 
 
@@ -30,6 +41,9 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
     A checkpoint already at `path` is replaced atomically: if the process dies or the disk fills
     up, `path` holds the old checkpoint or the new one, whole. Other leaves, such as functions and
     strings, are not saved. Needs the extra `checkpoint`.
+
+    What `"dist_sync"` workers hold, they save and restore together, through a shared directory.
+    What servers hold, any worker can save, and all restore together.
 
     Args:
         path: A local directory that is missing, is empty or holds a checkpoint.
@@ -42,14 +56,25 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
         ValueError: The checkpoint at `path` has a newer format.
     """
     path = orbax.local_path(path)
-    leaves = _named_leaves(tree)[0]
-    entries, contents = {}, []
-    for name, leaf in leaves.items():
-        array = leaf.to_host()
-        contents.append(as_bytes(array))
-        entries[name] = describe(name, leaf, array, contents[-1])
-    with directory.replacing(path, entries) as data:
-        orbax.write(data, contents)
+    job = _job_of(tree)
+    leaves = _named_leaves(tree, job)[0]
+    entries: dict[str, Entry] = {}
+    stream = (part for name, leaf in leaves.items() for part in contents(name, leaf, entries))
+    if job is None:
+        with directory.replacing(path, entries) as data:
+            pieces.write(data, stream, 0, 1)
+        return
+    with contextlib.ExitStack() as commit:
+
+        def begin() -> str:
+            data = commit.enter_context(directory.replacing(path, entries))
+            return os.path.relpath(data, path.parent)
+
+        facts = {name: f"{leaf.dtype}{list(leaf.shape)}" for name, leaf in leaves.items()}
+        data = path.parent / job.together("save", begin if job.rank == 0 else str, facts)[0]
+        job.together("save", lambda: directory.check_shared(path, data))
+        job.together("save", lambda: pieces.write(data, stream, job.rank, job.size))
+        job.together("save", commit.close)
 
 
 def restore(path: str | os.PathLike[str], like: Tree, *, grow: bool = False) -> Tree:
@@ -81,19 +106,31 @@ def restore(path: str | os.PathLike[str], like: Tree, *, grow: bool = False) -> 
 
 
 def _restore(path: Path, like: Any, grow: bool) -> Any:
-    leaves, rebuild = _named_leaves(like)
-    with directory.reading(path) as index:
-        _check_template(path, index.arrays, leaves, grow)
-        saved = orbax.read(path, index)
-    # Popping frees each array on the host once it is placed.
-    return rebuild(
-        {
-            name: restored(leaf, index.arrays[name], saved.pop(name))
-            if name in saved
-            else leaf.missing()
-            for name, leaf in leaves.items()
-        }
-    )
+    job = _job_of(like)
+    leaves, rebuild = _named_leaves(like, job)
+    values = {}
+
+    def read() -> str:
+        with directory.reading(path) as index:
+            _check_template(path, index.arrays, leaves, grow)
+            reader = pieces.Reader(path, index)
+            for name, entry in index.arrays.items():
+                leaf = leaves.get(name)
+                if isinstance(leaf, ChunkedLeaf):
+                    chunks = reader.chunks(name, entry)
+                    values[name] = leaf.from_chunks(chunks)
+                    collections.deque(chunks, maxlen=0)  # Passes whatever it had no use for.
+                else:
+                    saved = reader.whole(name, entry)
+                    values[name] = leaf and restored(leaf, entry, saved)
+        return index.data
+
+    if job is None:
+        read()
+    elif len(set(job.together("restore", read).values())) > 1:
+        raise ValueError(f"The workers found different checkpoints at {path}. Give them one.")
+    missing = {name: leaf.missing() for name, leaf in leaves.items() if name not in values}
+    return rebuild(values | missing)
 
 
 def check_can_save(path: str | os.PathLike[str]) -> None:
@@ -103,27 +140,41 @@ def check_can_save(path: str | os.PathLike[str]) -> None:
         directory.check_replaceable(path)
 
 
-def _named_leaves(tree: Any) -> tuple[dict[str, HostLeaf], Callable[[Mapping[str, Any]], Any]]:
+def _job_of(tree: Any) -> Job | None:
+    """The job whose workers hold the tree together, if they do."""
+    for node in jax.tree.leaves(tree, lambda node: isinstance(node, KVStore)):
+        if isinstance(node, KVStore) and node._job:
+            return node._job
+        is_array = isinstance(node, jax.Array | jax.ShapeDtypeStruct) and not is_traced(node)
+        if is_array and node.sharding is not None and not node.sharding.is_fully_addressable:
+            return joined()
+    return None
+
+
+def _named_leaves(tree: Any, job: Job | None) -> tuple[dict[str, HostLeaf], Rebuild]:
     """Returns the leaves to save by name, and a function that puts values in their places."""
     leaves: dict[str, HostLeaf] = {}
-    return leaves, _visit(tree, "", leaves)
+    return leaves, _visit(tree, "", leaves, job)
 
 
-def _visit(node: Any, name: str, leaves: dict[str, HostLeaf]) -> Callable[[Mapping[str, Any]], Any]:
+def _visit(node: Any, name: str, leaves: dict[str, HostLeaf], job: Job | None) -> Rebuild:
     """Not nested: a closure that calls itself is a cycle, which would keep every array alive."""
+    if isinstance(node, ServerStore):
+        node = PortableStore(node)
     if isinstance(node, Record) and hasattr(node.residual, "shape"):
-        residual: Any = StoreResidual(node.residual)
+        residual: Any = StoreResidual(node.residual, job)
         node = node._replace(residual=residual)
     if isinstance(node, Portable):
-        portable = _visit(node.to_portable(), name, leaves)
+        portable = _visit(node.to_portable(), name, leaves, job)
         return lambda values: node.from_portable(portable(values))
     children, structure = jax.tree_util.tree_flatten_with_path(
         node,
-        is_leaf=lambda child: isinstance(child, Portable | HostLeaf | Record) and child is not node,
+        is_leaf=lambda child: isinstance(child, _OWN_KINDS) and child is not node,
     )
     if len(children) != 1 or children[0][0]:
         parts = [
-            _visit(child, name + jax.tree_util.keystr(keys), leaves) for keys, child in children
+            _visit(child, name + jax.tree_util.keystr(keys), leaves, job)
+            for keys, child in children
         ]
         return lambda values: jax.tree.unflatten(structure, [part(values) for part in parts])
     leaf = as_host_leaf(node, name)

@@ -106,6 +106,18 @@ def _workplace(path: Path) -> Iterator[Path]:
             return
 
 
+def check_shared(path: Path, data: Path) -> None:
+    """Refuses to write where this worker does not see the directory that rank 0 has just made."""
+    with contextlib.suppress(OSError):  # Listing makes a network file system look again.
+        os.listdir(data.parent.parent)
+        os.listdir(data.parent)
+    if not data.is_dir():
+        raise FileNotFoundError(
+            f"{path} is not the directory that rank 0 saves to. All workers write a checkpoint "
+            "together, so give them one path on a file system that they share."
+        )
+
+
 def check_replaceable(root: Path) -> None:
     if root.is_dir():
         names = os.listdir(root)

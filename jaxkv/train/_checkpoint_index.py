@@ -38,10 +38,9 @@ class Entry:
     weak: bool
     optional: bool
 
-    def array(self, content: np.ndarray) -> np.ndarray:
-        """The inverse of `as_bytes`."""
-        dtype = "uint32" if self.dtype.startswith("key<") else self.dtype
-        return np.ndarray(self.shape, np.dtype(dtype), buffer=content.data)
+    @property
+    def stored_dtype(self) -> np.dtype:
+        return np.dtype("uint32" if self.dtype.startswith("key<") else self.dtype)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,10 +55,6 @@ def as_bytes(array: np.ndarray) -> np.ndarray:
     """Returns the stored form of an array. Bytes serve for dtypes that Orbax does not know."""
     native = np.ascontiguousarray(array, array.dtype.newbyteorder("="))
     return native.reshape(-1).view(np.uint8)
-
-
-def checksum(content: np.ndarray) -> int:
-    return zlib.crc32(content.data)
 
 
 def encode_index(index: Index) -> bytes:

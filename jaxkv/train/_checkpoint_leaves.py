@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import zlib
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from types import ModuleType
 from typing import Any
 
@@ -11,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkv.train._checkpoint_index import Entry, checksum
+from jaxkv.train._checkpoint_index import Entry, as_bytes
 from jaxkv.train._checkpoint_placement import gather, place, weakly_typed
 from jaxkv.train._checkpoint_protocol import HostLeaf
 
@@ -79,8 +80,6 @@ class _DeviceLeaf(HostLeaf):
                 f"{self._name} was deleted, probably by donating it to a step. Use the value "
                 "that the step returned."
             )
-        if not (value.is_fully_addressable or value.is_fully_replicated):
-            raise ValueError(f"{self._name} is split over several processes. Gather it first.")
         return gather(jax.random.key_data(value) if self.is_key else value)
 
     def from_host(self, saved: np.ndarray) -> jax.Array:
@@ -123,29 +122,35 @@ def _hides_arrays(value: Any) -> bool:
         if hasattr(node, "__array__"):
             return True
         seen[id(node)] = node
-        pending += jax.tree.leaves(_contents(node))
+        pending += jax.tree.leaves(_members(node))
     return False
 
 
-def _contents(node: Any) -> list[Any]:
+def _members(node: Any) -> list[Any]:
     """The attributes and items of an object that JAX takes for a leaf."""
     slots = [name for kind in type(node).__mro__ for name in vars(kind).get("__slots__", ())]
-    contents = [*getattr(node, "__dict__", {}).values(), *(getattr(node, s, None) for s in slots)]
+    members = [*getattr(node, "__dict__", {}).values(), *(getattr(node, s, None) for s in slots)]
     if isinstance(node, Mapping):
-        return [*contents, *node.values()]
-    return [*contents, *node] if isinstance(node, list | tuple | deque) else contents
+        return [*members, *node.values()]
+    return [*members, *node] if isinstance(node, list | tuple | deque) else members
 
 
-def describe(name: str, leaf: HostLeaf, array: np.ndarray, content: np.ndarray) -> Entry:
-    """Returns the entry of a leaf, given its array and that array's bytes."""
-    right_shape = leaf.any_shape or array.shape == tuple(leaf.shape)
-    if not right_shape or array.dtype.newbyteorder("=") != leaf.dtype:
+def contents(name: str, leaf: HostLeaf, entries: dict[str, Entry]) -> Iterator[np.ndarray]:
+    """Yields the bytes of a leaf, and then adds its entry to `entries`."""
+    checksum, shape = 0, None
+    for chunk in leaf.chunks():
+        shape = chunk.shape if shape is None else (shape[0] + len(chunk), *chunk.shape[1:])
+        dtype, content = chunk.dtype, as_bytes(chunk)
+        checksum = zlib.crc32(content.data, checksum)
+        yield content
+    assert shape is not None
+    if not (leaf.any_shape or shape == tuple(leaf.shape)) or dtype.newbyteorder("=") != leaf.dtype:
         raise ValueError(
             f"{name} declares {np.dtype(leaf.dtype)} of shape {leaf.shape}, but its to_host "
-            f"returned {array.dtype} of shape {array.shape}, which it could not restore."
+            f"returned {dtype} of shape {shape}, which it could not restore."
         )
     weak = _is_number(leaf) or (isinstance(leaf, _DeviceLeaf) and _is_weak(leaf.value))
-    return Entry(array.shape, _dtype_name(leaf), checksum(content), weak, leaf.optional)
+    entries[name] = Entry(shape, _dtype_name(leaf), checksum, weak, leaf.optional)
 
 
 def difference(entry: Entry, leaf: HostLeaf, grow: bool) -> str | None:

@@ -1,16 +1,14 @@
-"""A checkpoint's data: arrays of bytes, numbered in the index's order and stored by Orbax."""
+"""A checkpoint's data: one piece of it, as Orbax stores it."""
 
 from __future__ import annotations
 
 import errno
 import functools
 import importlib
-import itertools
 import os
 import re
 import sys
 import warnings
-from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -18,10 +16,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxkv.train._checkpoint_index import DamagedCheckpointError, Index, checksum
+from jaxkv.train._checkpoint_index import DamagedCheckpointError
 
-# Orbax's own chunks must divide an array evenly, so a prime number of rows would get a file each.
-_PIECE_BYTES = 64 * 2**20
+_ITEM = "bytes"
 
 
 def local_path(path: str | os.PathLike[str]) -> Path:
@@ -41,56 +38,28 @@ def local_path(path: str | os.PathLike[str]) -> Path:
     return local
 
 
-def write(data: Path, contents: Sequence[np.ndarray]) -> None:
-    """Stores arrays of bytes in the empty directory `data`."""
-    if jax.process_index() != 0:  # There Orbax would write nothing and report success.
-        raise RuntimeError("In a job of several processes, call jaxkv.save on process 0 only.")
-    items = {
-        _item_name(number, piece): content[start : start + _PIECE_BYTES]
-        for number, content in enumerate(contents)
-        for piece, start in enumerate(range(0, content.size, _PIECE_BYTES))
-    }
-    if not items:  # Orbax refuses an empty tree.
-        return
+def write(piece: Path, content: np.ndarray) -> None:
+    """Stores a vector of bytes in the new directory `piece`."""
+    piece.mkdir()
     try:
-        _handler().save(_orbax_path(data), args=load().args.PyTreeSave(items))
+        _handler().save(_orbax_path(piece), args=load().args.PyTreeSave({_ITEM: content}))
     except ValueError as error:
         if code := _error_code(error):
             raise OSError(code, os.strerror(code)) from error
         raise
 
 
-def read(path: Path, index: Index) -> dict[str, np.ndarray]:
-    """Returns the verified arrays of the checkpoint at `path`."""
-    items = {}
-    if any(0 not in entry.shape for entry in index.arrays.values()):
-        try:
-            items = _handler().restore(
-                _orbax_path(path / index.data), args=load().args.PyTreeRestore()
-            )
-        except MemoryError:
-            raise
-        except Exception as error:  # Orbax raises many types for bad files, even plain Exception.
-            if (code := _error_code(error)) and code != errno.ENOENT:
-                raise OSError(code, f"Could not read {path}: {os.strerror(code)}") from error
-            raise DamagedCheckpointError.at(path, f"Orbax cannot read {index.data}") from error
-    arrays = {}
-    for number, (name, entry) in enumerate(index.arrays.items()):
-        pieces = [np.zeros(0, np.uint8)]
-        for piece in itertools.count():
-            if _item_name(number, piece) not in items:
-                break
-            pieces.append(items.pop(_item_name(number, piece)))
-        content = np.concatenate(pieces)
-        # Orbax reads a lost file as zeros, without a word.
-        if checksum(content) != entry.crc32:
-            raise DamagedCheckpointError.at(path, f"the array {name} fails its checksum")
-        arrays[name] = entry.array(content)
-    return arrays
-
-
-def _item_name(number: int, piece: int) -> str:
-    return f"{number}-{piece}"
+def read(path: Path, piece: str) -> np.ndarray:
+    """Returns the bytes of a piece of the checkpoint at `path`."""
+    try:
+        items = _handler().restore(_orbax_path(path / piece), args=load().args.PyTreeRestore())
+        return np.asarray(items[_ITEM]).view(np.uint8).reshape(-1)
+    except MemoryError:
+        raise
+    except Exception as error:  # Orbax raises many types for bad files, even plain Exception.
+        if (code := _error_code(error)) and code != errno.ENOENT:
+            raise OSError(code, f"Could not read {path}: {os.strerror(code)}") from error
+        raise DamagedCheckpointError.at(path, f"Orbax cannot read {piece}") from error
 
 
 def _error_code(error: BaseException | None) -> int | None:
@@ -131,7 +100,7 @@ def _handler() -> Any:
     process = jax.process_index()
     alone = ocp.options.MultiprocessingOptions(primary_host=process, active_processes={process})
     registry = ocp.type_handlers.create_type_handler_registry(
-        (np.ndarray, _one_at_a_time()),
+        (np.ndarray, _on_any_process()),
         (jax.Array, ocp.type_handlers.ArrayHandler()),  # Unused, but Orbax warns of its absence.
     )
     return ocp.PyTreeCheckpointHandler(
@@ -144,25 +113,24 @@ def _handler() -> Any:
 
 
 @functools.cache
-def _one_at_a_time() -> Any:
-    """Returns a handler of NumPy arrays that finishes each array before it starts the next.
+def _on_any_process() -> Any:
+    """Returns a handler of NumPy arrays that writes where it is called, and before it returns.
 
-    Orbax's own first copies every array, and when one fails it leaves the others running: they
-    would write into a directory that was cleaned up, or call back into a closed event loop.
+    On any process but the first, Orbax's own writes nothing and reports success.
     """
     base: Any = load().type_handlers.NumpyHandler
+    tensorstore = importlib.import_module("tensorstore")  # It comes with Orbax.
 
-    class OneAtATime(base):
+    class OnAnyProcess(base):
         async def serialize(self, values: Any, infos: Any, args: Any) -> list[Any]:
-            for value, info, arg in zip(values, infos, args, strict=True):
-                for write in await super().serialize([value], [info], [arg]):
-                    write.result()
+            for value, info in zip(values, infos, strict=True):
+                files = {"driver": "file", "path": f"{info.parent_dir / info.name}/"}
+                chunks = {"name": "regular", "configuration": {"chunk_shape": value.shape}}
+                metadata = {"shape": value.shape, "data_type": "uint8", "chunk_grid": chunks}
+                spec: Any = {"driver": "zarr3", "kvstore": files, "metadata": metadata}
+                spec["store_data_equal_to_fill_value"] = True  # Or zeros would seem a lost file.
+                array = tensorstore.open(spec, create=True).result()
+                array.write(value, can_reference_source_data_indefinitely=True).result()
             return []
 
-        async def deserialize(self, infos: Any, args: Any) -> list[np.ndarray]:
-            arrays = []
-            for info, arg in zip(infos, args, strict=True):
-                arrays += await super().deserialize([info], [arg])
-            return arrays
-
-    return OneAtATime()
+    return OnAnyProcess()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -9,17 +10,37 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Sharding, make_single_device_sharding
 
+from jaxkv.store.sync._collectives import chunks_from
+from jaxkv.store.sync._job import joined
+
 
 def gather(array: jax.Array) -> np.ndarray:
-    """Returns an array's values on the host."""
+    """Returns an array's values on the host. If it is split over workers, all must call this."""
     if array.is_fully_replicated:
         return np.asarray(array.addressable_data(0))
     # np.asarray would keep its copy alive for as long as the array lives.
     host = np.empty(array.shape, array.dtype)
-    for shard in array.addressable_shards:
-        if shard.replica_id == 0:
-            host[shard.index] = np.asarray(shard.data)
+    for index, part in parts_of(array):
+        host[index] = part
     return host
+
+
+def parts_of(array: jax.Array) -> Iterator[tuple[tuple[slice, ...], np.ndarray]]:
+    """Yields every part of a split array once, in order, with its place in the whole."""
+    own = {shard.device: shard.data for shard in array.addressable_shards}
+    holders = {
+        tuple(axis.start or 0 for axis in index): (index, device)
+        for device, index in array.sharding.devices_indices_map(array.shape).items()
+    }
+    like = jax.ShapeDtypeStruct(array.sharding.shard_shape(array.shape), array.dtype)
+    for corner in sorted(holders):
+        (index, device), start = holders[corner], corner[0]
+        if array.is_fully_addressable:
+            yield index, np.asarray(own[device])
+            continue
+        for chunk in chunks_from(joined(), device.process_index, own.get(device), like):
+            yield (slice(start, start + len(chunk)), *index[1:]), chunk
+            start += len(chunk)
 
 
 def place(host: np.ndarray, like: Any) -> jax.Array:
@@ -31,11 +52,17 @@ def place(host: np.ndarray, like: Any) -> jax.Array:
         # Committed to one device, it could no longer meet arrays on a mesh under jit.
         with jax.default_device(next(iter(sharding.device_set))):
             return _copy_to(host, None)
+    return assemble(host.shape, sharding, lambda index: host[index])
+
+
+def assemble(shape: tuple[int, ...], sharding: Sharding, part: Callable[[Any], Any]) -> jax.Array:
+    """The array of which each local device holds `part(index)`."""
+    kind = sharding.memory_kind
     shards = [
-        _copy_to(host[index], make_single_device_sharding(device, memory_kind=sharding.memory_kind))
-        for device, index in sharding.addressable_devices_indices_map(host.shape).items()
+        _copy_to(part(index), make_single_device_sharding(device, memory_kind=kind))
+        for device, index in sharding.addressable_devices_indices_map(shape).items()
     ]
-    return jax.make_array_from_single_device_arrays(host.shape, sharding, shards)
+    return jax.make_array_from_single_device_arrays(shape, sharding, shards)
 
 
 def _copy_to(host: np.ndarray, sharding: Sharding | None) -> jax.Array:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -53,6 +54,27 @@ class HostLeaf(abc.ABC):
     def from_host(self, saved: np.ndarray) -> Any:
         """Returns what replaces this leaf of a template. It may keep or change `saved`."""
 
+    def chunks(self) -> Iterator[np.ndarray]:
+        """Yields the array to save, whole or a few rows at a time."""
+        yield self.to_host()
+
     def missing(self) -> Any:
         """Returns what replaces this leaf of a template if it is optional and was not saved."""
         raise NotImplementedError(f"{type(self).__name__} is optional, so it must define missing.")
+
+
+class ChunkedLeaf(HostLeaf):
+    """A leaf that may not fit on one host, and so travels a few rows at a time."""
+
+    @abc.abstractmethod
+    def chunks(self) -> Iterator[np.ndarray]: ...
+
+    @abc.abstractmethod
+    def from_chunks(self, chunks: Iterable[np.ndarray]) -> Any:
+        """As `from_host`. If there are too few rows, the others stay as they are in this leaf."""
+
+    def to_host(self) -> np.ndarray:
+        return np.concatenate(list(self.chunks())) if self.shape else next(self.chunks())
+
+    def from_host(self, saved: np.ndarray) -> Any:
+        return self.from_chunks([saved])

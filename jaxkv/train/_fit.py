@@ -16,12 +16,14 @@ import numpy as np
 
 from jaxkv.optim._settings import check_count
 from jaxkv.train._checkpoint import check_can_save, save
+from jaxkv.train._engine import Engine
 
 _STEPS_IN_FLIGHT = 32  # Far enough ahead to keep a device busy, and near enough to bound memory.
 
 
 def fit(
     step: Callable[[Any, Any], tuple[Any, dict[str, Any]]],
+    engine: Engine,
     state: Any,
     batches: Iterable[Any],
     steps: int | None,
@@ -48,20 +50,27 @@ def fit(
         total = steps if total is None else min(steps, total)
     history, done = _History(), 0
 
+    saved_at = evaluated_at = None
+
     def run_due_tasks(at_end: bool) -> None:
-        def is_due(every: int | None) -> bool:
-            on_interval = every is not None and done > 0 and done % every == 0
-            return on_interval != at_end
+        nonlocal saved_at, evaluated_at
 
-        if checkpoint is not None and is_due(checkpoint_every):
+        def is_due(every: int | None, last: int | None) -> bool:
+            return last != done and (at_end or (every is not None and done % every == 0))
+
+        is_time_to_save = is_due(checkpoint_every, saved_at)
+        if checkpoint is not None and is_time_to_save and (at_end or engine.saves_at_intervals()):
             save(checkpoint, state)
-        if evaluate is not None and is_due(evaluate_every):
+            saved_at = done
+        if evaluate is not None and is_due(evaluate_every, evaluated_at):
             history.add_evaluation(done, evaluate(state))
+            evaluated_at = done
 
+    shows_progress = progress and engine.is_first_worker()
     try:
-        with _Interrupts() as interrupts, _progress_bar(total, progress) as bar:
+        with _Interrupts() as interrupts, _progress_bar(total, shows_progress) as bar:
             with contextlib.suppress(KeyboardInterrupt):
-                for batch in itertools.islice(batches, steps):
+                for batch in engine.feed(state, itertools.islice(batches, steps)):
                     # Between the old state's donation and this assignment there is no valid state.
                     with interrupts.held_back():
                         state, metrics = step(state, batch)

@@ -39,19 +39,35 @@ def as_parts(grads: Any, skeleton: Skeleton) -> list[Any]:
     return jax.tree.map(lambda x: x.copy() if isinstance(x, np.ndarray) else x, parts)
 
 
-def stack_on_devices(parts: Sequence[Any], mesh: Mesh) -> Any:
-    """Joins one tree for each device into arrays whose first axis runs over the devices."""
-    if len(parts) != mesh.size:
+def kinds_of(grads: Any) -> dict[str, str]:
+    """What the workers' gradients must have in common."""
+    named = jax.tree.leaves_with_path(grads, is_row_sparse)
+    return {
+        f"the gradient of params{jax.tree_util.keystr(path)}": f"{_dtype(grad)} {_kind(grad)}"
+        for path, grad in named
+    }
+
+
+def entry_counts(parts: Sequence[Any]) -> list[int]:
+    """For each gradient, the most entries that it has in any part."""
+    by_leaf = zip(*(jax.tree.leaves(part, is_row_sparse) for part in parts), strict=True)
+    return [max(len(entries(g)[0]) if is_row_sparse(g) else 0 for g in own) for own in by_leaf]
+
+
+def stack_on_devices(parts: Sequence[Any], mesh: Mesh, counts: list[int] | None = None) -> Any:
+    """Joins a tree for each local device into arrays whose first axis runs over all devices."""
+    devices, sizes = mesh.local_devices, iter(counts or entry_counts(parts))
+    if len(parts) != len(devices):
         raise ValueError(
-            f"Got a list of {len(parts)} gradients for {mesh.size} devices. Pass one for each "
+            f"Got a list of {len(parts)} gradients for {len(devices)} devices. Pass one for each "
             "device, or their sum as one tree."
         )
 
     def stack(*grads: Any) -> Any:
-        size = max(len(entries(grad)[0]) if is_row_sparse(grad) else 0 for grad in grads)
+        size = next(sizes)
         local = [
             _as_block(jax.device_put(grad, device), size)
-            for grad, device in zip(grads, mesh.devices.flat, strict=True)
+            for grad, device in zip(grads, devices, strict=True)
         ]
         return jax.tree.map(join, *local)
 
@@ -74,6 +90,10 @@ def _as_block(grad: Any, size: int) -> Any:
         zeros = jnp.zeros((missing, *grad.shape[1:]), grad.dtype)
         grad = concatenate([grad, RowSparse(jnp.full(missing, -1), zeros, grad.shape)])
     return jax.tree.map(lambda x: x[None], grad)
+
+
+def _dtype(grad: Any) -> Any:
+    return jnp.result_type(grad.values if is_row_sparse(grad) else grad)
 
 
 def _kind(grad: Any) -> str:

@@ -56,13 +56,19 @@ class Objective:
         return spread(grads, self.mesh), Outcome(metrics, model_state, jnp.all(outcomes.finite))
 
     def _differentiate(self, state: TrainState, batch: Any, part: Any) -> tuple[Any, Outcome]:
+        views = as_views(state.stored_params, state.stored_opt_state, self.mesh)
+        return self.of_views(state, views, batch, None if self.mesh.size == 1 else part)
+
+    def of_views(
+        self, state: TrainState, views: Any, batch: Any, part: Any = None
+    ) -> tuple[Any, Outcome]:
+        """The gradient at `views`. Each `part` of a batch gets a random key of its own."""
         loss_fn, inputs = self.loss_fn, {}
         if loss_fn is None:
             raise TypeError("This trainer has no loss_fn. Give it one, or call `apply_gradients`.")
         if state.key is not None:
             key = jax.random.fold_in(state.key, state.step)
-            is_alone = part is None or self.mesh.size == 1
-            inputs["key"] = key if is_alone else jax.random.fold_in(key, part)
+            inputs["key"] = key if part is None else jax.random.fold_in(key, part)
         if state.model_state is not None:
             inputs["model_state"] = state.model_state
 
@@ -74,7 +80,6 @@ class Objective:
         differentiate = value_and_grad(
             scaled_loss, has_aux=True, allow_int=True, sparse=self.sparse
         )
-        views = as_views(state.stored_params, state.stored_opt_state, self.mesh)
         (_, metrics), grads = differentiate(views)
         grads = without_trivial(grads)
         if state.loss_scale is not None:

@@ -1,6 +1,6 @@
 """Putting parameters and optimizer state on the devices, whole or split by rows."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import jax
@@ -12,15 +12,24 @@ from jax.sharding import Mesh
 from jaxkv.optim._accumulate import Pending
 from jaxkv.optim._trees import is_function, is_trainable
 from jaxkv.store._layout import RowLayout, replicated, split
-from jaxkv.train._checkpoint_placement import gather
+from jaxkv.train._checkpoint_placement import parts_of
 from jaxkv.train._shards import Shards, as_stored, is_shards, map_shards
 from jaxkv.train._state import Skeleton, shapes_by_name
 
 
 def copy_to_all(tree: Any, mesh: Mesh) -> Any:
     """A copy on every device, which can be donated without harm to the original."""
-    placed = jax.device_put(tree, replicated(mesh))
-    return jax.jit(_fresh, out_shardings=replicated(mesh))(placed)
+    everywhere = replicated(mesh)
+
+    def from_local(leaf: Any) -> jax.Array:  # `device_put` would first compare all hosts' values.
+        if getattr(leaf, "sharding", None) == everywhere:
+            return leaf
+        copies = [jax.device_put(leaf, device) for device in mesh.local_devices]
+        return jax.make_array_from_single_device_arrays(copies[0].shape, everywhere, copies)
+
+    is_local = not mesh.is_multi_process
+    placed = jax.device_put(tree, everywhere) if is_local else jax.tree.map(from_local, tree)
+    return jax.jit(_fresh, out_shardings=everywhere)(placed)
 
 
 def shardings_of(tree: Any, mesh: Mesh) -> Any:
@@ -32,22 +41,37 @@ def shardings_of(tree: Any, mesh: Mesh) -> Any:
     return jax.tree.map(sharding, tree, is_leaf=is_shards)
 
 
-def place_or_make(params: Any, shard: Any, mesh: Mesh) -> tuple[Skeleton, Any]:
+def place_or_make(
+    params: Any, shard: Any, mesh: Mesh, run: Callable[[Any], Any]
+) -> tuple[Skeleton, Any]:
     """Stores parameters, or those that a function makes, with the tables in `shard` split."""
+    skeleton, types, source = describe_params(params)
+    plan = _plan_params(types, shard, mesh)
+    if is_function(params):
+        return skeleton, _make_params(source, plan, mesh, run)
+    return skeleton, place_like(source, plan, mesh)
+
+
+def describe_params(params: Any) -> tuple[Skeleton, Any, Any]:
+    """The skeleton, the arrays' types, and the arrays or a compiled function that makes them."""
+    if not is_function(params):
+        skeleton, given = Skeleton.strip(params)
+        return skeleton, jax.tree.map(_type_of, given), given
     skeletons = []
 
-    def arrays() -> Any:
-        skeleton, stripped = Skeleton.strip(params() if is_function(params) else params)
+    @jax.jit  # Traced once, for its shapes and for its values.
+    def make() -> Any:
+        skeleton, stripped = Skeleton.strip(params())
         skeletons.append(skeleton)
         return stripped
 
-    if is_function(params):
-        make = jax.jit(arrays)  # Traced once, for its shapes and for its values.
-        stored = _make_params(make, _plan_params(jax.eval_shape(make), shard, mesh), mesh)
-    else:
-        given = arrays()
-        stored = place_like(given, _plan_params(jax.tree.map(_type_of, given), shard, mesh), mesh)
-    return skeletons[0], stored
+    types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), jax.eval_shape(make))
+    return skeletons[0], types, make
+
+
+def check_shapes(params: Any, like: Any) -> None:
+    if (found := shapes_by_name(params)) != (expected := shapes_by_name(like)):
+        raise ValueError(f"Expected parameters of the shapes {expected}, but got {found}.")
 
 
 def whole_copies(stored: Any, mesh: Mesh) -> Any:
@@ -81,10 +105,7 @@ def _plan_params(types: Any, shard: Any, mesh: Mesh) -> Any:
 
 def place_like(params: Any, plan: Any, mesh: Mesh) -> Any:
     """Copies parameters to the devices. Tables go through the host, and arrive shard by shard."""
-
-    expected = shapes_by_name(plan)
-    if (found := shapes_by_name(params)) != expected:
-        raise ValueError(f"Expected parameters of the shapes {expected}, but got {found}.")
+    check_shapes(params, plan)
 
     def place(like: Any, leaf: Any) -> Any:
         dtype = as_stored(like).dtype
@@ -97,7 +118,7 @@ def place_like(params: Any, plan: Any, mesh: Mesh) -> Any:
     return jax.tree.map(place, plan, params, is_leaf=is_shards)
 
 
-def _make_params(make: Callable[[], Any], plan: Any, mesh: Mesh) -> Any:
+def _make_params(make: Callable[[], Any], plan: Any, mesh: Mesh, run: Callable[[Any], Any]) -> Any:
     """Runs `make` with each table split into blocks, and then deals the blocks' rows out."""
 
     def make_padded() -> Any:
@@ -107,14 +128,15 @@ def _make_params(make: Callable[[], Any], plan: Any, mesh: Mesh) -> Any:
         return _fresh(jax.tree.map(pad, plan, make(), is_leaf=is_shards))
 
     def deal(like: Any, blocks: jax.Array) -> Any:
-        if not is_shards(like):
-            return blocks
-        table = gather(blocks)[: like.layout.num_rows]
-        blocks.delete()  # So that a device never holds its part twice.
-        return like.from_host(table)
+        return like.from_chunks(_emptying(blocks)) if is_shards(like) else blocks
 
-    made = jax.jit(make_padded, out_shardings=as_stored(shardings_of(plan, mesh)))()
+    made = run(jax.jit(make_padded, out_shardings=as_stored(shardings_of(plan, mesh))))
     return jax.tree.map(deal, plan, made, is_leaf=is_shards)
+
+
+def _emptying(blocks: jax.Array) -> Iterator[np.ndarray]:
+    yield from (chunk for _, chunk in parts_of(blocks))
+    blocks.delete()  # So that a device never holds its part twice.
 
 
 def make_opt_state(optimizer: optax.GradientTransformation, params: Any, mesh: Mesh) -> Any:

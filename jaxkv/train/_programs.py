@@ -11,15 +11,15 @@ from jaxkv.optim._finite import all_finite
 from jaxkv.sparse._evaluate import call_on_views
 from jaxkv.sparse._row_sparse import is_row_sparse
 from jaxkv.store._compression import Compression
+from jaxkv.store._layout import replicated
 from jaxkv.train import _update
 from jaxkv.train._batches import spread
+from jaxkv.train._engine import Stepped
 from jaxkv.train._given_gradients import total
 from jaxkv.train._gradients import Objective, Outcome
 from jaxkv.train._placement import shardings_of
 from jaxkv.train._shards import as_stored, as_views, like_shards
 from jaxkv.train._state import TrainState
-
-Stepped = tuple[TrainState, dict[str, Any]]
 
 
 class Programs:
@@ -46,7 +46,7 @@ class Programs:
         self.gradients_of_parts = jax.jit(self._gradients_of_parts)
         self.settled = jax.jit(self._settled)
         self.current_params = jax.jit(lambda state: self._settled(state)[0])
-        self.call = jax.jit(self._call, static_argnums=0)
+        self.call = jax.jit(self._call)
 
     def _step(self, state: TrainState, batch: Any) -> Stepped:
         if self._compression is None:
@@ -83,7 +83,7 @@ class Programs:
         if grads is not None:
             self.met_sparse |= any(map(is_row_sparse, jax.tree.leaves(grads, is_row_sparse)))
             state = _update.step_weights(state, grads, finite, self._optimizer, self._mesh)
-        return _update.finished(state, finite, self._mesh), metrics
+        return _update.finished(state, finite, self._mesh), self._readable_everywhere(metrics)
 
     def _gradients_of_parts(self, state: TrainState, batch: Any) -> tuple[list[Any], Outcome]:
         """Each device's share of the mean gradient."""
@@ -99,7 +99,14 @@ class Programs:
     def _call(self, fun: Any, state: TrainState, batch: Any) -> Any:
         views = as_views(state.stored_params, state.stored_opt_state, self._mesh)
         batch = spread(batch, self._mesh)
-        return call_on_views(lambda params: fun(state.skeleton.fill(params), batch), views)
+        outputs = call_on_views(lambda params: fun(state.skeleton.fill(params), batch), views)
+        return self._readable_everywhere(outputs)
+
+    def _readable_everywhere(self, tree: Any) -> Any:
+        """A worker can read only what its own devices hold."""
+        if not self._mesh.is_multi_process:
+            return tree
+        return jax.lax.with_sharding_constraint(tree, replicated(self._mesh))
 
     def _sum_over_devices(
         self, state: TrainState, stacked: Any, finite: Any

@@ -6,6 +6,8 @@ import jax
 import numpy as np
 
 from jaxkv.store._layout import split
+from jaxkv.store.sync import _collectives as sync
+from jaxkv.store.sync._job import Job
 from jaxkv.train._checkpoint_placement import gather, place
 from jaxkv.train._checkpoint_protocol import HostLeaf
 
@@ -33,9 +35,23 @@ class _Residual(HostLeaf):
 class StoreResidual(_Residual):
     """A store sums what it is pushed, so other devices owe the same sum."""
 
+    def __init__(self, value: Any, job: Job | None) -> None:
+        super().__init__(value)
+        is_own = not isinstance(value, jax.Array) or value.is_fully_addressable
+        self._job = job if is_own else None
+
+    def to_host(self) -> np.ndarray:
+        own = super().to_host()
+        if self._job is None:
+            return own
+        return np.concatenate([part for (part,) in sync.gather(self._job, "save", {}, [own])])
+
     def from_host(self, saved: np.ndarray) -> Any:
-        fitted = _fitted(saved, self.shape) * np.float32(len(saved) / self.shape[0])
-        return fitted if isinstance(self._value, np.ndarray) else place(fitted, self._value)
+        rank, size = (self._job.rank, self._job.size) if self._job else (0, 1)
+        count = size * self.shape[0]
+        fitted = _fitted(saved, (count, *self.shape[1:])) * np.float32(len(saved) / count)
+        own = np.split(fitted, size)[rank]
+        return own if isinstance(self._value, np.ndarray) else place(own, self._value)
 
 
 class TrainerResidual(_Residual):

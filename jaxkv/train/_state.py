@@ -7,7 +7,10 @@ import jax
 
 from jaxkv.sparse._trace import differentiable
 from jaxkv.store._kvstore import KVStore
+from jaxkv.store.servers._remote_tree import RemoteTree
+from jaxkv.store.servers._store import ServerStore
 from jaxkv.train._checkpoint_protocol import Portable
+from jaxkv.train._checkpoint_servers import PortableTree
 from jaxkv.train._residuals import TrainerResidual
 from jaxkv.train._shards import is_shards
 
@@ -65,6 +68,11 @@ class TrainState(Portable):
         """A copy with some fields changed."""
         return dataclasses.replace(self, **changes)
 
+    @property
+    def remote_tree(self) -> RemoteTree | None:
+        """The weights and their optimizer state, if they are on servers."""
+        return self.kvstore._held if isinstance(self.kvstore, ServerStore) else None
+
     def opened(self) -> Self:
         """This state with the weights and their optimizer state taken out of a built-in store."""
         if type(self.kvstore) is not KVStore:
@@ -79,6 +87,9 @@ class TrainState(Portable):
 
     def to_portable(self) -> Any:
         state = self.opened()
+        if self.remote_tree is not None:
+            params, opt_state = PortableTree(self.remote_tree).to_portable()
+            state = self.replace(kvstore=None, stored_params=params, stored_opt_state=opt_state)
         if state.stored_opt_state is None and jax.tree.leaves(state.kvstore) == [state.kvstore]:
             raise TypeError(
                 f"The optimizer's state is inside a {type(state.kvstore).__name__}, which is not "
@@ -109,12 +120,16 @@ class TrainState(Portable):
             stored_opt_state=tree["opt_state"],
             residuals=None if self.residuals is None else residuals,
         )
+        if self.remote_tree is not None:
+            PortableTree(self.remote_tree).from_portable(None)
+            return state.replace(kvstore=self.kvstore, stored_params=None, stored_opt_state=None)
         return state.moved_into(self.kvstore) if type(self.kvstore) is KVStore else state
 
     def __repr__(self) -> str:
         consumed = getattr(self.step, "is_deleted", lambda: False)()
         progress = "consumed" if consumed else f"step={self.step}"
-        return f"TrainState({progress}, params={shapes_by_name(self.opened().stored_params)})"
+        params = self.remote_tree.types if self.remote_tree else self.opened().stored_params
+        return f"TrainState({progress}, params={shapes_by_name(params)})"
 
 
 def shapes_by_name(tree: Any) -> dict[str, tuple[int, ...]]:

@@ -77,9 +77,9 @@ def test_bare_leaves_and_trees_without_data(path, tree):
 
 
 def test_an_array_of_prime_length_is_stored_in_few_pieces(path, monkeypatch):
-    monkeypatch.setattr("jaxkv.train._checkpoint_orbax._PIECE_BYTES", 35)
+    monkeypatch.setattr("jaxkv.train._checkpoint_stream._PIECE_BYTES", 35)
     save(path, np.arange(101, dtype=np.int32))
-    assert len(list(path.glob("*/*/c/*"))) == 12
+    assert len(list(path.glob("*/*/bytes/c/*"))) == 12
     assert restore(path, like=np.zeros(101, np.int32)).tolist() == list(range(101))
 
 

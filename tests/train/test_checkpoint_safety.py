@@ -217,8 +217,8 @@ def test_damage_to_any_file_is_reported_or_harmless(path, damage):
             assert "is damaged" in str(error) or f"holds no {INDEX}" in str(error)
             reported.add(file)
         file.write_bytes(content)
-    chunks = set(path.glob("*/*/c/0"))
-    assert len(chunks) == 2
+    chunks = set(path.glob("*/*/bytes/c/0"))
+    assert len(chunks) == 1
     assert reported >= {path / INDEX, *chunks}
 
 

@@ -24,7 +24,7 @@ def gather(
     arrays: Sequence[np.ndarray],
     avoids_devices: bool = False,
 ) -> list[list[np.ndarray]]:
-    """Meets, and returns each worker's `arrays`, which may differ in the length of their first axis.
+    """Meets, and returns each worker's `arrays`, whose first axes may differ in length.
 
     With `avoids_devices` all goes through the coordinator, so that a running program may call this.
     """
@@ -75,7 +75,9 @@ def from_first(job: Job, value: Any) -> Any:
 
 def _padded_bytes(array: np.ndarray) -> np.ndarray:
     content = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-    return np.append(content, np.zeros(-len(content) % 8, np.uint8)) if len(content) % 8 else content
+    return (
+        np.append(content, np.zeros(-len(content) % 8, np.uint8)) if len(content) % 8 else content
+    )
 
 
 def _bounds(arrays: Sequence[np.ndarray], lengths: Sequence[int]) -> list[int]:
@@ -119,4 +121,6 @@ def _program(operation: str, shape: tuple[int, ...], dtype: Any) -> Any:
         out_specs=replicated(mesh).spec,
         check_vma=False,
     )
-    return jax.jit(on_each).lower(jax.ShapeDtypeStruct(shape, dtype, sharding=split(mesh))).compile()
+    return (
+        jax.jit(on_each).lower(jax.ShapeDtypeStruct(shape, dtype, sharding=split(mesh))).compile()
+    )

@@ -17,7 +17,15 @@ from typing import Any, NoReturn, TypeVar
 import jax
 
 from jaxkv.store._base import WorkerError
-from jaxkv.store._membership import DEFAULT_TIMEOUT, Membership, check_agreement, membership
+from jaxkv.store._membership import (
+    DEFAULT_TIMEOUT,
+    RESTART,
+    SECONDS_TO_START,
+    Membership,
+    check_agreement,
+    membership,
+    together,
+)
 from jaxkv.store.sync._pulse import PERIOD, Pulse
 
 _Result = TypeVar("_Result")
@@ -25,8 +33,6 @@ _Result = TypeVar("_Result")
 _MEETINGS_PER_PAGE = 16  # Notes are deleted a page at a time.
 _FOREVER_MS = 2**31 - 1
 _SECONDS_TO_FIND_CAUSE = 4.0
-_SECONDS_TO_START = 60.0  # Processes start far less evenly than they step.
-_REMEDY = "Start all workers again from the last checkpoint."
 
 _joined: list["Job"] = []
 
@@ -45,7 +51,7 @@ class Job:
 
         self._runtime = _runtime
         self.rank, self.size, self.call, self.num_pushes = member.rank, member.size, "the start", 0
-        self.timeout = max(timeout, _SECONDS_TO_START)
+        self.timeout = max(timeout, SECONDS_TO_START)
         self._others = [rank for rank in range(self.size) if rank != self.rank]
         self._owns_runtime = not jax.distributed.is_initialized()
         self._client = _runtime.reach(member, self.timeout)
@@ -61,7 +67,8 @@ class Job:
     def meet(
         self, call: str, facts: Mapping[str, str] | None = None, message: bytes = b""
     ) -> list[bytes]:
-        """Waits until all workers are at `call` with the same `facts`, and returns each `message`."""
+        """Waits until all workers are at `call` with the same `facts`. Returns each `message`."""
+        jax.effects_barrier()  # Compiled pushes that are still running meet first.
         self._refuse_if_failed()
         number, self.call = self._pulse.own.meetings + 1, call
         self._pulse.own = self._pulse.own._replace(meetings=number)
@@ -74,23 +81,13 @@ class Job:
 
     def together(
         self, call: str, task: Callable[[], str | None], facts: Mapping[str, str] | None = None
-    ) -> list[str]:
+    ) -> dict[int, Any]:
         """Runs this worker's `task`, and meets. Returns each one's result, or fails on them all."""
-        result, failure = None, None
-        try:
-            result = task()
-        except WorkerError:
-            raise
-        except Exception as error:
-            failure = error
-        report = failure and f"{type(failure).__name__}: {failure}", result
-        notes = [json.loads(note) for note in self.meet(call, facts, json.dumps(report).encode())]
-        if failure is not None:
-            raise failure
-        for rank, (problem, _) in enumerate(notes):
-            if problem:
-                raise WorkerError(f"{call} failed on rank {rank}, with {problem}")
-        return [result for _, result in notes]
+
+        def meet(note: str) -> dict[int, str]:
+            return dict(enumerate(x.decode() for x in self.meet(call, facts, note.encode())))
+
+        return together(meet, call, task)
 
     def wait(self, task: Callable[[], _Result], is_meeting: bool = False) -> _Result:
         """Runs a task that depends on the other workers, for no longer than the timeout."""
@@ -152,7 +149,9 @@ class Job:
         waited = f"timed out after {self.timeout:g} s"
         if pulse.has_lost_coordinator():
             self._fail(f"{waited}; the coordinator, which is rank 0 or the launcher, is silent")
-        silent = [f"rank {r} is silent (killed or frozen)" for r in self._others if pulse.is_silent(r)]
+        silent = [
+            f"rank {r} is silent (killed or frozen)" for r in self._others if pulse.is_silent(r)
+        ]
         late = [
             f"rank {rank} has not come to it"
             for rank in self._others
@@ -177,14 +176,14 @@ class Job:
     def _fail(self, reason: str, cause: Exception | None = None) -> NoReturn:
         failure = f"{self.call} failed: {reason.rstrip('.')}."
         self._note_failure(failure)
-        raise WorkerError(f"{failure} {_REMEDY}") from cause
+        raise WorkerError(f"{failure} {RESTART}") from cause
 
     def _note_failure(self, failure: str) -> None:
         self._pulse.own = self._pulse.own._replace(failure=failure)
 
     def _refuse_if_failed(self) -> None:
         if failure := self._pulse.own.failure:
-            raise WorkerError(f"The job is over, because {failure} {_REMEDY}")
+            raise WorkerError(f"The job is over, because {failure} {RESTART}")
 
     def _work(self) -> None:
         while True:
@@ -206,3 +205,10 @@ def join(timeout: float | None = None) -> Job | None:
     if _joined and timeout is not None:
         _joined[0].timeout = timeout
     return _joined[0] if _joined else None
+
+
+def joined() -> Job:
+    """The job, for a caller that holds an array of several processes."""
+    job = join()
+    assert job is not None
+    return job

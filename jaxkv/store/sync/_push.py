@@ -49,7 +49,9 @@ def sum_over_workers(
     }
     exchange = _exchange_while_running if is_traced else _exchange
     sums = {}
-    for key, (dense, words, rows) in zip(shares, exchange(job, facts, [*shares.values()]), strict=True):
+    for key, (dense, words, rows) in zip(
+        shares, exchange(job, facts, [*shares.values()]), strict=True
+    ):
         if words is not None:
             dense = _decode(compression, words, records[key].value.shape)
         sums[key] = [part for part in (dense, rows) if part is not None]
@@ -102,7 +104,9 @@ def _exchange(job: Job, facts: dict[str, str], shares: list[_Share]) -> list[_Sh
         return share.dense is not None and share.dense.nbytes > _collectives.SMALL_BYTES
 
     gathered = [
-        share._replace(dense=None if share.dense is None or is_large(share) else np.asarray(share.dense)[None])
+        share._replace(
+            dense=None if share.dense is None or is_large(share) else np.asarray(share.dense)[None]
+        )
         for share in shares
     ]
     structure: Any
@@ -139,5 +143,7 @@ def _exchange_while_running(job: Job, facts: dict[str, str], shares: list[_Share
             words,
             None if rows is None else rows.as_row_sparse(),
         )
-        for dense, words, rows in structure.unflatten(io_callback(gather, types, *arrays, ordered=True))
+        for dense, words, rows in structure.unflatten(
+            io_callback(gather, types, *arrays, ordered=True)
+        )
     ]

@@ -30,7 +30,7 @@ def start_coordinator(address: str, num_workers: int) -> Any:
 
 
 def reach(member: Membership, timeout: float) -> Any:
-    """Returns a client of the coordinator. Under the launcher, this waits for no other worker."""
+    """Returns a client of the coordinator, once all workers have connected."""
     if jax.distributed.is_initialized():
         return distributed.global_state.client
     if member.coordinator is None:
@@ -46,13 +46,19 @@ def reach(member: Membership, timeout: float) -> Any:
             )
         backend.clear_backends()  # Arrays made so far stay usable.
     if member.mailbox is not None:
-        return _jax.get_distributed_runtime_client(
+        member.wait_for_all(timeout)  # A connection that times out aborts the process.
+        state = distributed.global_state
+        state.client = _jax.get_distributed_runtime_client(
             member.coordinator,
             member.rank,
             heartbeat_timeout=_NEVER_SECONDS,
             shutdown_on_destruction=False,
             use_compression=False,
         )
+        state.client.connect()
+        state.coordinator_address = member.coordinator
+        state.process_id, state.num_processes = member.rank, member.size
+        return state.client
     jax.distributed.initialize(
         member.coordinator,
         member.size,
@@ -67,11 +73,6 @@ def reach(member: Membership, timeout: float) -> Any:
 
 def start_devices(member: Membership, client: Any) -> None:
     """Makes all workers' devices known to JAX, given a `client` from `reach`."""
-    state = distributed.global_state
-    if state.client is None:
-        client.connect()
-        state.client, state.coordinator_address = client, member.coordinator
-        state.process_id, state.num_processes = member.rank, member.size
     if jax.config.jax_cpu_collectives_implementation == "gloo":  # type: ignore[attr-defined]
         # Left alone, Gloo listens on whatever address the host's name has.
         gloo = _jax.make_gloo_tcp_collectives(client, _address_towards(str(member.coordinator)))
@@ -99,7 +100,9 @@ def abandon() -> None:
 def _address_towards(coordinator: str) -> str:
     """This host's address on the route to the coordinator. Nothing is sent."""
     host, _, port = coordinator.rpartition(":")
-    family, kind, _, _, address = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_DGRAM)[0]
+    family, kind, _, _, address = socket.getaddrinfo(
+        host.strip("[]"), port, type=socket.SOCK_DGRAM
+    )[0]
     with socket.socket(family, kind) as probe:
         probe.connect(address)
         return probe.getsockname()[0]

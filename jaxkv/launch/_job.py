@@ -1,0 +1,116 @@
+"""Running a job's workers, and ending them all if one fails."""
+
+import contextlib
+import os
+import secrets
+import signal
+import socket
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from jaxkv.launch._processes import Child, adopt_orphans, kill_orphans, say, stop
+from jaxkv.store import _membership as names
+from jaxkv.store._membership import Mailbox
+from jaxkv.store.servers._cluster import LOOPBACK_ENVIRONMENT
+from jaxkv.store.sync._runtime import start_coordinator
+
+_SECONDS_OF_GRACE = 5.0  # For the other workers to say where they were.
+_POLL_SECONDS = 0.05
+_MOST_SOCKET_DIRECTORY = 20  # Ray's sockets go below it, and such a path has 107 bytes at most.
+
+
+def run_job(num_workers: int, command: Sequence[str]) -> int:
+    """Runs `python *command` as each worker, and returns the job's exit status."""
+    received: list[int] = []
+    for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, lambda number, _: received.append(number))
+    adopt_orphans()
+    parent = None if len(tempfile.gettempdir()) <= _MOST_SOCKET_DIRECTORY else "/tmp"
+    with tempfile.TemporaryDirectory(prefix="jaxkv-", dir=parent) as directory:
+        job = _Job(num_workers, Mailbox(Path(directory)))
+        try:
+            job.start(command)
+            while not received and job.goes_on():
+                time.sleep(_POLL_SECONDS)
+        finally:
+            job.stop(received[0] if received else signal.SIGTERM)
+    if received:
+        say(f"stopped all workers on {signal.Signals(received[0]).name}")
+        return 128 + received[0]
+    for failure in job.failures:
+        say(failure)
+    return 1 if job.failures else 0
+
+
+class _Job:
+    def __init__(self, num_workers: int, mailbox: Mailbox) -> None:
+        self.failures: list[str] = []
+        self._num_workers, self._mailbox, self._deadline = num_workers, mailbox, float("inf")
+        self._running: dict[int, Child] = {}
+        self._children: list[Child] = []
+        self._ray: Child | None = None
+        self._env = dict(os.environ)
+        if "RAY_ADDRESS" not in os.environ:
+            token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+            self._env = token | self._env | LOOPBACK_ENVIRONMENT
+
+    def start(self, command: Sequence[str]) -> None:
+        address = _free_address()
+        self._coordinator = start_coordinator(address, self._num_workers)
+        shared = {
+            names.SIZE: str(self._num_workers),
+            names.COORDINATOR: address,
+            names.NAME: secrets.token_hex(8),
+            names.MAILBOX: str(self._mailbox.path),
+        }
+        for rank in range(self._num_workers):
+            env = self._env | shared | {names.RANK: str(rank)}
+            self._running[rank] = Child(f"rank {rank}", command, env)
+            self._children.append(self._running[rank])
+
+    def goes_on(self) -> bool:
+        """Looks after the job once, and says whether it still runs."""
+        if self._ray is None and self._mailbox.read("wants-ray") is not None:
+            arguments = ["-m", "jaxkv.launch._ray", str(self._mailbox.path)]
+            self._ray = Child("ray", arguments, self._env, is_tied=False)
+            self._children.append(self._ray)
+        if self._ray is not None and (ending := self._ray.ending()):
+            self.failures.append(f"Ray {ending}")
+            return False
+        for rank, worker in list(self._running.items()):
+            if ending := worker.ending():
+                del self._running[rank]
+                self._mailbox.post(f"ended-{rank}", ending)
+                if worker.process.returncode:
+                    self._note_failure(rank, f"rank {rank} {ending}")
+        # A frozen worker would otherwise keep a job that is done from ending.
+        is_left = (self._mailbox.read(f"lost-{rank}") is not None for rank in self._running)
+        if self._running and all(is_left):
+            self.failures += [f"rank {rank} fell silent, and was stopped" for rank in self._running]
+            return False
+        return bool(self._running) and time.monotonic() < self._deadline
+
+    def stop(self, number: int) -> None:
+        stop(list(self._running.values()), number)
+        if self._ray is not None:
+            stop([self._ray], signal.SIGKILL)  # It holds nothing that must be written.
+        kill_orphans()
+        for child in self._children:
+            child.drain(seconds=1.0)
+
+    def _note_failure(self, rank: int, failure: str) -> None:
+        self.failures.append(failure)
+        has_joined = self._mailbox.read(f"asynchronous-{rank}") is not None
+        if has_joined and self._running:
+            say(f"{failure}; the asynchronous job goes on without it")
+        else:
+            self._deadline = min(self._deadline, time.monotonic() + _SECONDS_OF_GRACE)
+
+
+def _free_address() -> str:
+    with contextlib.closing(socket.socket()) as probe:
+        probe.bind(("127.0.0.1", 0))
+        return f"127.0.0.1:{probe.getsockname()[1]}"
