@@ -120,19 +120,13 @@ def restore_with_new_rows(restore: Callable[[Any], Any], template: Any) -> Any:
     def mark(steps: Any) -> Any:
         return steps if isinstance(steps, jax.ShapeDtypeStruct) else steps | _NEW_ROW
 
-    def admit(state: CatchUpState) -> CatchUpState:
-        backlogs = {
-            name: with_last_steps(
-                lambda steps, now=backlog.history.now: jnp.where(steps == _NEW_ROW, now, steps),
-                backlog,
-            )
-            for name, backlog in state.backlogs.items()
-        }
-        return state._replace(backlogs=backlogs)
+    def admit(backlog: Backlog) -> Backlog:
+        now = backlog.history.now
+        return with_last_steps(lambda steps: jnp.where(steps == _NEW_ROW, now, steps), backlog)
 
     if not lags(template):
         return restore(template)
-    return _map_nodes(CatchUpState, admit, restore(with_last_steps(mark, template)))
+    return _map_nodes(Backlog, admit, restore(with_last_steps(mark, template)))
 
 
 def _states(opt_state: Any) -> Iterator[CatchUpState]:
