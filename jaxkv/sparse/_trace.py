@@ -10,8 +10,7 @@ import jax
 import numpy as np
 
 from jaxkv.sparse._ids import refuse_wide_host_arrays
-from jaxkv.sparse._jaxpr import as_varying
-from jaxkv.sparse._view import TableView
+from jaxkv.sparse._view import TableView, as_own
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,7 +94,7 @@ def trace_call(
         results.append((partition, num_loss))
         return partition.take(leaves)
 
-    inputs = [as_varying(leaf) for leaf in arguments.take(jax.tree.leaves(chosen))]
+    inputs = [as_own(leaf) for leaf in arguments.take(jax.tree.leaves(chosen))]
     program = jax.make_jaxpr(flat_fun)(*(x.type if isinstance(x, TableView) else x for x in inputs))
     return Trace(program, inputs, arguments.take(names), arguments, *results[-1])
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 
+from jaxkv.sparse._jaxpr import as_varying
 from jaxkv.sparse._rows import take_rows
 
 
@@ -38,3 +39,26 @@ def rows_of(leaf: Any, ids: jax.Array) -> jax.Array:
 def as_array(leaf: Any) -> Any:
     """The array itself, or the whole of a view."""
     return leaf.whole() if isinstance(leaf, TableView) else leaf
+
+
+class _VaryingView(TableView):
+    def __init__(self, view: TableView) -> None:
+        self._view = view
+
+    @property
+    def type(self) -> jax.ShapeDtypeStruct:
+        like = self._view.type
+        return jax.eval_shape(lambda: as_varying(jax.numpy.zeros(like.shape, like.dtype)))
+
+    def rows(self, ids: jax.Array) -> jax.Array:
+        return as_varying(self._view.rows(ids))
+
+    def whole(self) -> jax.Array:
+        return as_varying(self._view.whole())
+
+
+def as_own(leaf: Any) -> Any:
+    """`as_varying`, for an array or a view."""
+    if not isinstance(leaf, TableView):
+        return as_varying(leaf)
+    return _VaryingView(leaf) if jax.sharding.get_abstract_mesh().manual_axes else leaf

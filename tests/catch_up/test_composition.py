@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.sharding import Mesh, PartitionSpec
 
 import jaxkv
 from tests.catch_up import runs
@@ -94,3 +95,20 @@ def test_a_step_copies_nothing_and_the_state_grows_by_one_integer_a_row():
 
     assert compiled.memory_analysis().temp_size_in_bytes < 500_000
     assert not re.findall(r"\[\d{5,}[\d,]*\]\S* copy\(", compiled.as_text())
+
+
+def test_views_inside_shard_map_give_each_device_its_own_gradient():
+    optimizer, batches = jaxkv.sgd(0.1, 0.9, sparse_mode="catch_up"), runs.draw_batches(20, size=8)
+
+    def step(carry, batch):
+        params, state = carry
+        grads = jaxkv.grad(runs.loss_fn)(jaxkv.current(params, state), batch)
+        updates, state = optimizer.update(jaxkv.allreduce(grads, "i", mean=True), state, params)
+        return optax.apply_updates(params, updates), state
+
+    whole, split = PartitionSpec(), PartitionSpec("i")
+    mesh = Mesh(jax.devices(), ("i",))
+    spread = jax.shard_map(step, mesh=mesh, in_specs=(whole, split), out_specs=whole)
+    found = runs.settled(runs.runner(spread)(runs.start(optimizer), batches))
+
+    runs.assert_close(found, runs.train_stock(optax.sgd(0.1, 0.9), batches))
