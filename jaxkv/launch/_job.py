@@ -105,7 +105,7 @@ class _Job:
         self.failures.append(failure)
         has_joined = self._mailbox.read(f"asynchronous-{rank}") is not None
         if has_joined and self._running:
-            say(f"{failure}; the asynchronous job goes on without it")
+            say(f"the asynchronous job goes on without rank {rank}")
         else:
             self._deadline = min(self._deadline, time.monotonic() + _SECONDS_OF_GRACE)
 

@@ -75,7 +75,7 @@ class Policy:
         return Policy(optimizer, None, self.compression)
 
     def with_updater(self, updater: Any) -> "Policy":
-        if not callable(updater) or not isinstance(updater, Hashable):
+        if not callable(updater) or updater.__hash__ is None:
             raise KVStoreError(
                 "An updater must be a hashable function `(key, merged, stored) -> new_stored`, "
                 f"but got {updater!r}. For an optimizer, use `set_optimizer`."

@@ -28,7 +28,7 @@ def gather(array: jax.Array) -> np.ndarray:
 def parts_of(array: jax.Array) -> Iterator[tuple[tuple[slice, ...], np.ndarray]]:
     """Yields every part of a split array once, in order, with its place in the whole."""
     own = {shard.device: shard.data for shard in array.addressable_shards}
-    holders = {
+    holders: dict[tuple[int, ...], Any] = {
         tuple(axis.start or 0 for axis in index): (index, device)
         for device, index in array.sharding.devices_indices_map(array.shape).items()
     }

@@ -11,6 +11,7 @@ from jax.sharding import Mesh
 from jaxkv.optim._finite import all_finite
 from jaxkv.optim._trees import has_gradient, is_gradient_leaf
 from jaxkv.sparse._grad import value_and_grad
+from jaxkv.sparse._lost_changes import warning_of_lost_changes
 from jaxkv.sparse._rows import widen
 from jaxkv.train._batches import cut_into_parts, spread
 from jaxkv.train._shards import as_views
@@ -73,7 +74,9 @@ class Objective:
             inputs["model_state"] = state.model_state
 
         def scaled_loss(params: Any) -> tuple[Any, dict[str, Any]]:
-            loss, aux = self._checked(loss_fn(state.skeleton.fill(params), batch, **inputs))
+            loss, aux = self._checked(
+                warning_of_lost_changes(loss_fn)(state.skeleton.fill(params), batch, **inputs)
+            )
             scaled = loss if state.loss_scale is None else state.loss_scale.scale(loss)
             return scaled, {**aux, "loss": loss}
 

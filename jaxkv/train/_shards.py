@@ -74,8 +74,8 @@ class Shards(Portable):
             )
         if self.lists_rows:
             places = layout.places(np.concatenate(list(chunks)))
-            stored = np.pad(places, (0, layout.stored_rows - len(places)))
-            return dataclasses.replace(self, stored=place(stored, like))
+            padded = np.pad(places, (0, layout.stored_rows - len(places)))
+            return dataclasses.replace(self, stored=place(padded, like))
         indices = like.sharding.addressable_devices_indices_map(like.shape).values()
         shape = (layout.shard_rows, *like.shape[1:])
         own, start = {self._number(index): np.zeros(shape, like.dtype) for index in indices}, 0

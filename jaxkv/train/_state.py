@@ -29,7 +29,7 @@ class Skeleton:
         """Returns the skeleton, and the parameters with None for all but their arrays."""
         structure: Any
         leaves, structure = jax.tree.flatten(params)
-        pairs = list(zip(leaves, differentiable(leaves), strict=True))
+        pairs = list(zip(leaves, differentiable(params), strict=True))
         skeleton = cls(structure, tuple(None if is_array else x for x, is_array in pairs))
         return skeleton, structure.unflatten(x if is_array else None for x, is_array in pairs)
 

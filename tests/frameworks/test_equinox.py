@@ -117,7 +117,6 @@ def test_a_float_field_is_a_setting_as_in_equinox():
     assert grads.temperature is None
 
 
-@pytest.mark.xfail(strict=True, reason="Skeleton.strip passes `differentiable` only the leaves")
 def test_the_trainer_leaves_a_float_field_alone():
     model = Scaled(eqx.nn.Embedding(weight=jnp.ones((10, 2))), temperature=0.5)
     trainer = jaxkv.Trainer(scaled_loss, jaxkv.sgd(1.0), devices=jax.devices()[:1])

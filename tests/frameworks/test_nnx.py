@@ -258,7 +258,6 @@ def test_plain_grad_is_quiet_if_the_module_is_returned_or_unchanged(fresh):
         assert sparse_paths(grads) == ["embed/embedding/value"]
 
 
-@pytest.mark.xfail(strict=True, reason="The trainer calls loss_fn without the watch for changes")
 def test_the_trainer_warns_that_a_whole_module_s_changes_are_lost(fresh):
     trainer = jaxkv.Trainer(
         lambda *args: loss_fn(*args)[0], jaxkv.sgd(0.1), devices=jax.devices()[:1]

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from jaxkv.optim._accumulate import accumulates
 from jaxkv.optim._apply import apply_updates
-from jaxkv.optim._catch_up import CatchUpState
-from jaxkv.optim._current import current, lags, restore_with_new_rows, settle
+from jaxkv.optim._current import current, lags, restore_with_new_rows, settle, with_backlogs_of
 from jaxkv.optim._rates import with_learning_rate
 from jaxkv.optim._trees import gradient_leaves, is_trainable
 from jaxkv.sparse._row_sparse import is_row_sparse
@@ -22,7 +22,6 @@ from jaxkv.store._reduce import sum_list
 from jaxkv.store._transfer import receive
 from jaxkv.store._update import Policy, optimizer_step, replaced, unaliased
 from jaxkv.store.servers._blocks import Dealer, Words
-from jaxkv.store.servers._separable import accumulates
 
 WHOLE = "whole"
 """Asks for all of an array, where a pull otherwise gives ids or None."""
@@ -126,16 +125,8 @@ class Holding:
 
     def _without_history(self, params: Any, state: Any) -> tuple[Any, Any]:
         assert self._policy.optimizer is not None
-
-        def is_lagging(node: Any) -> bool:
-            return isinstance(node, CatchUpState)
-
-        def renewed(node: Any, fresh: Any) -> Any:
-            return node._replace(backlogs=fresh.backlogs) if is_lagging(node) else node
-
         params, state = settle(params, state)
-        fresh = self._policy.optimizer.init(params)
-        return params, jax.tree.map(renewed, state, fresh, is_leaf=is_lagging)
+        return params, with_backlogs_of(self._policy.optimizer.init(params), state)
 
     def _room(self, use: str, index: int, size: int) -> int:
         before = self._rooms.get((use, index), 0)

@@ -6,19 +6,14 @@ from typing import Any
 import jax
 from jax.extend.core import Jaxpr, jaxprs_in_params
 
-from jaxkv.optim._accumulate import AccumulateState
+from jaxkv.optim._accumulate import accumulates
 from jaxkv.optim._trees import is_trainable
 from jaxkv.store._base import KVStoreError
 from jaxkv.store._update import Policy, replaced
 from jaxkv.store.servers._blocks import Dealer
 
 _MARKER = 1_000_003  # A prime number of rows, which can be followed through a trace.
-
-
-def accumulates(state: Any) -> bool:
-    """Whether an optimizer's state is that of `accumulate`, or holds one."""
-    nodes = jax.tree.leaves(state, lambda node: isinstance(node, AccumulateState))
-    return any(isinstance(node, AccumulateState) for node in nodes)
+_READS = "slice", "dynamic_slice", "gather"  # An optimizer picks rows only to update those rows.
 
 
 def check_separable(policy: Policy, types: Any, dealer: Dealer) -> None:
@@ -52,7 +47,8 @@ def check_separable(policy: Policy, types: Any, dealer: Dealer) -> None:
             "function that also takes a dense sum and does not go by row ids. Use num_servers=1, "
             "or an optimizer."
         ) from error
-    if operation := next(_reductions(program.jaxpr), None):
+    allowed = () if policy.optimizer is None else _READS
+    if operation := next((x for x in _reductions(program.jaxpr) if x not in allowed), None):
         raise KVStoreError(
             f"This update combines an array's rows in `{operation}`, as norms and checks for NaN "
             f"do, but each of the {dealer.num_servers} servers sees only its own. Use "

@@ -32,7 +32,8 @@ def gather(
     pieces = [_padded_bytes(array) for array in arrays]
     size = sum(map(len, pieces))
     is_inline = avoids_devices or size <= SMALL_BYTES
-    notes = job.meet(call, facts, b"".join([lengths.data, *(pieces if is_inline else [])]))
+    message: list[Any] = [lengths, *pieces] if is_inline else [lengths]
+    notes = job.meet(call, facts, b"".join(message))
     all_lengths = [np.frombuffer(note, np.int64, len(arrays)).tolist() for note in notes]
     bounds = [_bounds(arrays, own) for own in all_lengths]
     contents: Any = [np.frombuffer(note, np.uint8, offset=lengths.nbytes) for note in notes]

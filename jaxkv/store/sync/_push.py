@@ -61,7 +61,7 @@ def sum_over_workers(
 def _share(
     parts: Sequence[Any], compression: Compression | None, record: Record, is_traced: bool
 ) -> tuple[_Share, Any]:
-    place = None if is_traced else place_of(record.value)
+    place: Any = None if is_traced else place_of(record.value)
     dense = {
         position: part if is_traced else send(part, place)
         for position, part in enumerate(parts)

@@ -1,0 +1,164 @@
+"""Times "dist_sync" and "dist_async" beside MXNet's, with two workers, and prints Markdown."""
+
+import argparse
+import contextlib
+import functools
+import os
+import subprocess
+import sys
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from benchmarks import environments, report
+from benchmarks import hosts_inputs as inputs
+from benchmarks.agreement import DisagreementError
+from benchmarks.rounds import Rounds
+from benchmarks.workers import ALLOCATOR, Worker, WorkerError
+
+STORES = ("dist_sync", "dist_async")
+# By name: the table's rows, and each worker's ids. The dense case is first, as it has no optimizer.
+CASES = {
+    "Dense, 16 MB": (65_536, None),
+    "16 rows": (1_000_000, 16),
+    "4096 rows": (1_000_000, 4096),
+}
+_WORKERS = 2
+_CHECKED_STEPS = 3
+_ISOLATED = "JAXKV_BENCHMARK_IS_ISOLATED"
+_LOOPBACK = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+
+
+def _parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.hosts", description=__doc__)
+    parser.add_argument("--stores", nargs="+", choices=STORES, default=STORES)
+    parser.add_argument("--rounds", type=int, default=7, help="turns for each library (7)")
+    parser.add_argument("--turn-seconds", type=float, default=0.5, help="length of a turn (0.5)")
+    parser.add_argument("--mxnet-python", metavar="PATH", help="an interpreter that has MXNet")
+    return parser.parse_args()
+
+
+def _isolate(mxnet_python: str) -> None:
+    """Starts again in a network of its own: MXNet listens on every address it can find."""
+    if _ISOLATED not in os.environ:
+        again = [sys.executable, "-m", "benchmarks.hosts", *sys.argv[1:]]
+        script = 'ip link set lo up && exec "$@"'
+        command = ["unshare", "-rn", "sh", "-c", script, "sh", *again]
+        environment = os.environ | {_ISOLATED: "1"}
+        os.execvpe("unshare", [*command, "--mxnet-python", mxnet_python], environment)
+
+
+def _call_all(workers: Sequence[Worker], method: str, **arguments: Any) -> list[Any]:
+    with ThreadPoolExecutor(len(workers)) as pool:
+        return list(pool.map(lambda worker: worker.call(method, **arguments), workers))
+
+
+def _start_jaxkv(stack: contextlib.ExitStack, store: str) -> list[Worker]:
+    env = _LOOPBACK | {
+        "STORE": store,
+        "JAX_PLATFORMS": "cpu",
+        "JAXKV_JOB": "benchmark",
+        "JAXKV_NUM_WORKERS": str(_WORKERS),
+        "JAXKV_COORDINATOR": "127.0.0.1:7000",
+    }
+    if store == "dist_async":
+        ray = stack.enter_context(Worker("benchmarks.hosts_jaxkv:Ray", env=_LOOPBACK))
+        env["RAY_ADDRESS"] = ray.call("start")
+    return [
+        stack.enter_context(
+            Worker("benchmarks.hosts_jaxkv:Jaxkv", env=env | {"JAXKV_RANK": str(r)})
+        )
+        for r in range(_WORKERS)
+    ]
+
+
+def _start_mxnet(stack: contextlib.ExitStack, store: str, python: str) -> list[Worker]:
+    env = {
+        "STORE": store,
+        "DMLC_NUM_WORKER": str(_WORKERS),
+        "DMLC_NUM_SERVER": "1",
+        "DMLC_NODE_HOST": "127.0.0.1",
+        "DMLC_PS_ROOT_URI": "127.0.0.1",
+        "DMLC_PS_ROOT_PORT": str(7100 + STORES.index(store)),
+        "OMP_NUM_THREADS": "1",  # The processes already outnumber the cores.
+    }
+    for role in "scheduler", "server":  # In these roles, importing MXNet runs them.
+        own = {**os.environ, **env, "DMLC_ROLE": role, "GLIBC_TUNABLES": ALLOCATOR}
+        process = subprocess.Popen([python, "-c", "import mxnet"], env=own, stdout=sys.stderr)
+        stack.enter_context(process)
+        stack.callback(process.kill)
+    env["DMLC_ROLE"] = "worker"
+    target = "benchmarks.hosts_mxnet:Mxnet"
+    return [stack.enter_context(Worker(target, python, env)) for _ in range(_WORKERS)]
+
+
+def _loopback_bytes() -> int:
+    lines = Path("/proc/self/net/dev").read_text().splitlines()
+    return next(int(line.split(":")[1].split()[0]) for line in lines if "lo:" in line)
+
+
+def _check_agreement(jobs: dict[str, list[Worker]], table_rows: int, num_ids: int | None) -> None:
+    rows = inputs.batches(0, table_rows, num_ids or 16)[0].tolist()
+    values = []
+    for workers in jobs.values():
+        _call_all(workers, "run", steps=_CHECKED_STEPS)
+        values.append(np.array(_call_all(workers, "read", rows=rows)))
+    if not values[0].all() or not np.array_equal(*values):
+        raise DisagreementError("The two stores do not hold the same values after the same pushes.")
+
+
+def _race(jobs: dict[str, list[Worker]], rounds: Rounds) -> list[str]:
+    def timer(workers: list[Worker], steps: int) -> float:
+        return max(_call_all(workers, "run", steps=steps))
+
+    def kilobytes(workers: list[Worker], steps: int = 32) -> str:
+        before = _loopback_bytes()
+        timer(workers, steps)
+        return f"{(_loopback_bytes() - before) / steps / _WORKERS / 1e3:,.0f}"
+
+    seconds = rounds.run({name: functools.partial(timer, own) for name, own in jobs.items()})
+    speedup = report.ratio(seconds["mxnet"] / seconds["jaxkv"], at_least=1)
+    return [*map(report.milliseconds, seconds.values()), speedup, *map(kilobytes, jobs.values())]
+
+
+def main() -> None:
+    """Runs every case on the stores that the command line selects."""
+    args = _parse_arguments()
+    mxnet_python = args.mxnet_python or environments.prepare("mxnet")
+    _isolate(mxnet_python)
+    rounds, lines = Rounds(args.rounds, args.turn_seconds), []
+    for store in args.stores:
+        with contextlib.ExitStack() as stack:
+            jobs = {
+                "jaxkv": _start_jaxkv(stack, store),
+                "mxnet": _start_mxnet(stack, store, mxnet_python),
+            }
+            versions = "; ".join(_call_all(own, "versions")[0] for own in jobs.values())
+            # MXNet's asynchronous server refuses a push until it has an optimizer.
+            first_with_optimizer = 1 if store == "dist_sync" else 0
+            for key, (case, (table_rows, num_ids)) in enumerate(CASES.items()):
+                report.progress(f"{store}, {case}")
+                for workers in jobs.values():
+                    if key == first_with_optimizer:
+                        _call_all(workers, "use_optimizer")
+                    _call_all(workers, "load", key=key, table_rows=table_rows, num_ids=num_ids)
+                _check_agreement(jobs, table_rows, num_ids)
+                lines.append([f"`{store}`", case, *_race(jobs, rounds)])
+    report.print_table(
+        "Pull and push between processes",
+        f"Milliseconds for each of {_WORKERS} workers to pull and push, and the kilobytes that "
+        f"cross loopback for each. Medians of {rounds.count} alternating rounds, with the "
+        f"quartiles in brackets. {report.hardware()}; {versions}.",
+        ["Store", "Case", "jaxkv", "MXNet", "Times faster", "jaxkv, kB", "MXNet, kB"],
+        lines,
+    )
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except (DisagreementError, WorkerError) as error:
+        raise SystemExit(f"The benchmark stopped: {error}") from None

@@ -1,0 +1,79 @@
+"""Running real jobs, each in a network namespace with only loopback where that is allowed."""
+
+import contextlib
+import functools
+import os
+import pickle
+import secrets
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+SECONDS = 400
+_MARK = "JAXKV_TEST_MARK"
+
+
+@functools.cache
+def unshare():
+    """The command that gives its arguments a network of their own, or nothing if none can."""
+    for flags in ["-n"], ["-r", "-n"]:
+        command = ["unshare", *flags, "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+        with contextlib.suppress(FileNotFoundError):
+            if subprocess.run([*command, "true"], capture_output=True).returncode == 0:
+                return command
+    return []
+
+
+def environment(devices=1, **more):
+    """Every process that inherits it carries a mark, by which `survivors` finds it."""
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith(("RAY_", "JAXKV_"))}
+    return inherited | {
+        "PYTHONPATH": str(ROOT),
+        "JAX_PLATFORMS": "cpu",
+        "JAX_NUM_CPU_DEVICES": str(devices),
+        "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
+        _MARK: secrets.token_hex(8),
+        **more,
+    }
+
+
+def survivors(env):
+    found = []
+    for process in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            if f"{_MARK}={env[_MARK]}".encode() in (process / "environ").read_bytes():
+                found.append((process / "cmdline").read_bytes())
+    return found
+
+
+def launcher(workers, script, *arguments):
+    return [sys.executable, "-m", "jaxkv.launch", "-n", *map(str, [workers, script, *arguments])]
+
+
+def run(command, env=None):
+    """Runs a command to its end, and checks that it leaves no process behind."""
+    env = env or environment()
+    done = subprocess.run(
+        [*unshare(), *map(str, command)], env=env, capture_output=True, text=True, timeout=SECONDS
+    )
+    assert survivors(env) == []
+    return done
+
+
+class Job:
+    """Scenarios of `tests/hosts/scenarios`, run one after another by the same workers."""
+
+    def __init__(self, directory, workers, module, *names, devices=1, start=launcher):
+        self.directory, self.workers = directory, workers
+        script = Path(__file__).with_name("worker.py")
+        self.done = run(start(workers, script, directory, module, *names), environment(devices))
+
+    def result(self, name, rank):
+        """What a scenario returned on one worker."""
+        path = self.directory / f"{name}-{rank}.pickle"
+        assert path.exists(), self.done.stdout + self.done.stderr
+        return pickle.loads(path.read_bytes())
+
+    def results(self, name):
+        return [self.result(name, rank) for rank in range(self.workers)]

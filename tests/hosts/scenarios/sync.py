@@ -1,0 +1,203 @@
+"""What the workers of a `"dist_sync"` job do. Each function takes a rank and a directory."""
+
+import os
+import signal
+import time
+from pathlib import Path
+
+import jax
+import jax.extend
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.sharding import PartitionSpec as P
+
+import jaxkv
+from tests.hosts import model
+from tests.hosts.model import failure_of
+
+EARLY = jnp.ones(3)  # Scripts make arrays before they make their store.
+
+
+def trainer_for(optimizer, store="dist_sync", **options):
+    return jaxkv.Trainer(model.loss_fn, optimizer, store, **options)
+
+
+def parts(batches):
+    return [model.part(batch, jax.process_index(), jax.process_count()) for batch in batches]
+
+
+def store_calls(rank, directory):
+    kv = jaxkv.create("dist_sync")
+    kv = kv.init(["w", "big"], [EARLY * (rank + 5), np.zeros((300, 40), np.float32)])
+    found = {"who": (kv.rank, kv.num_workers, kv.type), "first": kv.pull("w")}
+    kv, found["sum"] = kv.pushpull("w", [EARLY * (rank + 1)] * 2)
+    kv, found["large"] = kv.pushpull("big", jnp.full((300, 40), rank + 1.0))
+    kv, found["broadcast"] = kv.broadcast("b", jnp.bfloat16(rank + 3))
+    kv = kv.set_optimizer(optax.inject_hyperparams(jaxkv.sgd, hyperparam_dtype="f")(1.0))
+    ids = np.arange(250 * rank)  # None on rank 0, and too many for a meeting's note on the others.
+    kv = kv.push(
+        "big",
+        jaxkv.RowSparse(ids // rank if rank else ids, np.ones((len(ids), 40), "f"), (300, 40)),
+    )
+    found["rows"] = kv.barrier().row_sparse_pull("big", [0, 299]).values[:, 0]
+
+    def push(kv, scale):
+        return kv.push("w", jaxkv.RowSparse(jnp.array([rank]), scale[None], (3,))), None
+
+    kv = jax.lax.scan(push, kv.set_learning_rate(0.5), jnp.array([2.0, 4.0]))[0]
+    return found | {"scanned": kv.pull("w")}
+
+
+def mapped_push(rank, directory):
+    kv = jaxkv.create("dist_sync").init("w", np.zeros(2, np.float32))
+    mesh = jax.make_mesh((jax.device_count(),), ("i",))
+
+    @jax.jit
+    @jax.shard_map(mesh=mesh, in_specs=P(), out_specs=P())
+    def push(kv):
+        return kv.pushpull("w", jnp.ones(2) * jax.lax.axis_index("i"), axis_name="i")[1]
+
+    return push(jax.device_get(kv))
+
+
+def compressed_store(rank, directory):
+    def fresh():
+        kv = jaxkv.create("dist_sync").set_gradient_compression("2bit", 1.0, num_devices=1)
+        return kv.init("w", jnp.zeros(2))
+
+    value = jnp.array([0.6, -0.3]) * (rank + 1)
+    kv, first = fresh().pushpull("w", value)
+    jaxkv.save(directory / "store", kv)
+    return first, jaxkv.restore(directory / "store", fresh()).pushpull("w", value)[1]
+
+
+def replicated(rank, directory):
+    trainer = trainer_for(model.lazy_optimizer())
+    batches = parts(model.make_batches())
+    state, history = trainer.fit(trainer.init(model.make_params(rank)), batches, progress=False)
+    return trainer.params(state), history["loss"], trainer.apply(model.predict, state, batches[0])
+
+
+def sharded(rank, directory):
+    trainer = trainer_for(model.catching_up(), shard=True)
+    batches = parts(model.make_batches())
+    state, _ = trainer.fit(trainer.init(model.make_params(rank)), batches[:3], progress=False)
+    jaxkv.save(directory / "sharded", state)
+    state, _ = trainer.fit(state, batches[3:], progress=False)
+    held = sum(len(x.data) for x in state.opened().stored_params["users"].stored.addressable_shards)
+    grown = jaxkv.restore(directory / "sharded", trainer.init(model.make_params(7, 14)), grow=True)
+    return trainer.params(state), held, trainer.params(grown)
+
+
+def made_by_functions(rank, directory):
+    trainer = trainer_for(jaxkv.sgd(1.0), shard=True)
+    same, different = trainer.init(model.draw_params), trainer.init(lambda: model.draw_params(rank))
+    changed = trainer.set_params(same, model.make_params(rank))
+    return [trainer.params(state) for state in (same, different, changed)]
+
+
+def given_gradients(rank, directory):
+    trainer = trainer_for(jaxkv.sgd(1.0))
+    state = trainer.init({"table": np.zeros(4), "bias": np.zeros(())})
+    rows = jaxkv.RowSparse(np.arange(rank + 1), np.ones(rank + 1, "f"), (4,))
+    return trainer.params(trainer.apply_gradients(state, {"table": rows, "bias": 1.0}, 2))
+
+
+def compressed_trainer(rank, directory):
+    store = jaxkv.create("dist_sync").set_gradient_compression("2bit", 0.5)
+    trainer, batches = trainer_for(jaxkv.sgd(0.01), store), parts(model.make_batches())
+    state, _ = trainer.fit(trainer.init(model.make_params()), batches[:3], progress=False)
+    jaxkv.save(directory / "compressed", state)
+    state = jaxkv.restore(directory / "compressed", trainer.init(model.make_params(1)))
+    return trainer.params(trainer.fit(state, batches[3:], progress=False)[0])
+
+
+def disagreements(rank, directory):
+    kv = jaxkv.create("dist_sync").init(["a", "b"], [np.zeros(2, "f")] * 2)
+    trainer = trainer_for(jaxkv.sgd(1.0))
+    state, one = trainer.init(model.make_params()), np.ones(2, "f")
+    batch = {name: column[: 4 + 2 * rank] for name, column in model.make_batches()[0].items()}
+    own_directory = directory / f"of-{rank}" / "checkpoint"
+    return {
+        "key": failure_of(kv.init, f"k{rank}", one),
+        "shape": failure_of(kv.init, "c", np.zeros(2 + rank, "f")),
+        "push": failure_of(kv.push, "ab"[rank > 0], one),
+        "optimizer": failure_of(kv.set_optimizer(jaxkv.sgd(rank + 1.0)).push, "a", one),
+        "call": failure_of(kv.barrier) if rank else failure_of(kv.push, "a", one),
+        "params": failure_of(trainer.init, model.make_params(users=11 + rank)),
+        "batch": failure_of(trainer.step, state, batch),
+        "scalar": failure_of(trainer.step, state, {"rate": float(rank)}),
+        "path": failure_of(jaxkv.save, own_directory, state),
+        "saved": own_directory.exists(),
+    }
+
+
+def sockets(rank, directory):
+    """The addresses that anything in this network listens on."""
+    tables = (Path("/proc/net", name).read_text().splitlines()[1:] for name in ("tcp", "tcp6"))
+    rows = [line.split() for table in tables for line in table]
+    return {row[1].partition(":")[0] for row in rows if row[3] == "0A"}
+
+
+def _troubled(rank, directory, trouble):
+    """Trains with checkpoints. In place of its fourth batch, rank 1 meets `trouble`."""
+    trainer = trainer_for(model.catching_up(), shard=True)
+
+    def batches():
+        for number, batch in enumerate(parts(model.make_batches())):
+            if number == 3 and rank == 1 and trouble() == "stop":
+                return
+            yield batch
+
+    state = trainer.init(model.make_params())
+    options = {"checkpoint": directory / "latest", "checkpoint_every": 3, "progress": False}
+    return failure_of(trainer.fit, state, batches(), **options)
+
+
+def killed(rank, directory):
+    return _troubled(rank, directory, lambda: os.kill(os.getpid(), signal.SIGKILL))
+
+
+def runs_out(rank, directory):
+    ended = _troubled(rank, directory, lambda: "stop")
+    return failure_of(jaxkv.create("dist_sync").barrier) if rank == 1 else ended
+
+
+def resumed(rank, directory):
+    trainer = trainer_for(model.catching_up(), shard=True)
+    state = jaxkv.restore(directory / "latest", trainer.init(model.make_params(5)))
+    rest = parts(model.make_batches()[int(state.step) :])
+    return trainer.params(trainer.fit(state, rest, progress=False)[0])
+
+
+def _pushes_until(rank, trouble):
+    kv = jaxkv.create("dist_sync").init("w", np.zeros(1, "f"))
+    kv = kv.push("w", np.ones(1, "f")).barrier()
+    jaxkv.create("dist_sync", timeout=4)
+    time.sleep(rank)  # A delay within the timeout does no harm.
+    kv = kv.push("w", np.ones(1, "f"))
+    if rank == 1:
+        trouble()
+    print(failure_of(kv.push, "w", np.ones(1, "f")))
+    kv.barrier()
+
+
+def stalls(rank, directory):
+    _pushes_until(rank, lambda: time.sleep(1000))
+
+
+def freezes(rank, directory):
+    _pushes_until(rank, lambda: os.kill(os.getpid(), signal.SIGSTOP))
+
+
+def exits(rank, directory):
+    _pushes_until(rank, lambda: exit(0))
+
+
+def initialised_by_hand(rank, directory):
+    """Runs first, and joins the runtime as a site's own script would."""
+    jax.extend.backend.clear_backends()
+    address, size = os.environ.pop("JAXKV_COORDINATOR"), int(os.environ.pop("JAXKV_NUM_WORKERS"))
+    jax.distributed.initialize(address, size, rank, cluster_detection_method="deactivate")
+    return jaxkv.create("dist_sync").num_workers

@@ -1,0 +1,24 @@
+"""A worker of a test's job: `worker.py DIRECTORY MODULE SCENARIO...`."""
+
+import importlib
+import os
+import pickle
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from jaxkv.store import _layout
+from jaxkv.train import _checkpoint_stream
+
+if __name__ == "__main__":
+    directory, rank = Path(sys.argv[1]), int(os.environ.get("JAXKV_RANK", 0))
+    scenarios = importlib.import_module(f"tests.hosts.scenarios.{sys.argv[2]}")
+    for name in sys.argv[3:]:
+        # So that small tables take many chunks and pieces, as large ones do.
+        _layout._CHUNK_BYTES = 2**20 if name == "store_calls" else 128
+        _checkpoint_stream._PIECE_BYTES = 4096 if name != "compressed_store" else 16
+        result = getattr(scenarios, name)(rank, directory)
+        result = jax.tree.map(lambda x: np.asarray(x) if isinstance(x, jax.Array) else x, result)
+        (directory / f"{name}-{rank}.pickle").write_bytes(pickle.dumps(result))
