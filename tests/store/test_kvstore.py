@@ -55,7 +55,7 @@ def test_int_and_string_keys_do_not_mix(kind, own, other, wrap, method, argument
 
 
 MISUSES = {
-    r"Choose from \['local', 'device'\]": lambda kv: jaxkv.create("dist_sync"),
+    "Choose from .*'local', 'device', 'dist_sync', 'dist_async'": lambda kv: jaxkv.create("nccl"),
     "int or str, but got True": lambda kv: kv.init(True, A),
     "already in the store": lambda kv: kv.init(["x", "x"], [A, A]),
     "empty list": lambda kv: kv.push("w", []),
