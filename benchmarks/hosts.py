@@ -104,7 +104,8 @@ def _check_agreement(jobs: dict[str, list[Worker]], table_rows: int, num_ids: in
     rows = inputs.batches(0, table_rows, num_ids or 16)[0].tolist()
     values = []
     for workers in jobs.values():
-        _call_all(workers, "run", steps=_CHECKED_STEPS)
+        for _ in range(_CHECKED_STEPS):
+            _call_all(workers, "run", steps=1)
         values.append(np.array(_call_all(workers, "read", rows=rows)))
     if not values[0].all() or not np.array_equal(*values):
         raise DisagreementError("The two stores do not hold the same values after the same pushes.")

@@ -34,10 +34,12 @@ class Mxnet:
         batches = inputs.batches(rank, table_rows, num_ids) if num_ids else []
         self._ids = [mx.nd.array(ids, dtype="int64") for ids in batches]
         rows = [mx.nd.sparse.row_sparse_array((gradient, ids), shape) for ids in self._ids]
-        self._grads = rows or [gradient]
+        self._gradient, self._grads = gradient, rows
 
     def run(self, steps: int) -> float:
         store, key, out = self._store, self._key, self._out
+        if not self._ids:  # MXNet pulls into the array that was pushed, which spoils it.
+            self._grads = [self._gradient.copy()]
         self._finish()
         start = time.perf_counter()
         for count in range(self._count, self._count + steps):

@@ -1,7 +1,9 @@
 """Rows on the host, each listed once, as they travel between processes."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -36,17 +38,23 @@ class HostRows:
     @classmethod
     def joined(cls, parts: Sequence["HostRows"], room: int | None = None) -> "HostRows":
         """All the entries of `parts`, padded to `room`."""
-        shape = parts[0].shape
-        missing = 0 if room is None else room - sum(len(part.ids) for part in parts)
-        if missing:
-            ids, zeros = np.full(missing, shape[0], np.int32), np.zeros(missing, np.int32)
-            values = np.zeros((missing, *shape[1:]), parts[0].values.dtype)
-            parts = [*parts, cls(ids, zeros, values, shape)]
-        if len(parts) == 1:
-            return parts[0]
-        fields = ((part.ids, part.counts, part.values) for part in parts)
-        ids, counts, values = map(np.concatenate, zip(*fields, strict=True))
-        return cls(ids, counts, values, shape)
+        size = sum(len(part.ids) for part in parts)
+        first, room = parts[0], size if room is None else room
+        if len(parts) == 1 and room == size:
+            return first
+
+        def join(arrays: list[np.ndarray], padding: int) -> np.ndarray:
+            whole = aligned((room, *arrays[0].shape[1:]), jax.numpy.result_type(*arrays))
+            np.concatenate(arrays, out=whole[:size])
+            whole[size:] = padding
+            return whole
+
+        return cls(
+            join([part.ids for part in parts], first.shape[0]),
+            join([part.counts for part in parts], 0),
+            join([part.values for part in parts], 0),
+            first.shape,
+        )
 
     def merged(self, order_by: np.ndarray | None = None) -> "HostRows":
         """Sums repeats in float32 or wider, and drops padding.
@@ -56,11 +64,13 @@ class HostRows:
         """
         real = np.flatnonzero(self.ids < self.shape[0])
         keys = (self.ids if order_by is None else order_by)[real]
+        values = self.values.astype(sum_dtype(self.values.dtype), copy=False)
+        if len(real) == len(self.ids) and np.all(keys[1:] > keys[:-1]):
+            return dataclasses.replace(self, values=values)
         # Sorting one word is much quicker than a stable `argsort`.
         packed = np.sort(keys.astype(np.int64) << 31 | real)
         order, keys = packed & (2**31 - 1), packed >> 31
         starts = np.flatnonzero(np.diff(keys, prepend=-1))
-        values = self.values.astype(sum_dtype(self.values.dtype), copy=False)
         if len(starts) == len(order):
             return HostRows(self.ids[order], self.counts[order], values.take(order, 0), self.shape)
         counts = np.add.reduceat(self.counts[order], starts, dtype=np.int32)
@@ -84,11 +94,18 @@ class HostRows:
         return from_merged(ids, values, counts, self.shape)
 
 
-def room_for(size: int, before: int = 0) -> int:
+def aligned(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """An empty array that a CPU device can use without a copy."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    spare = np.empty(size + 64, np.uint8)
+    return spare[-spare.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
+
+
+def room_for(size: int, before: int = 0, sizes_per_doubling: int = 4) -> int:
     """A static size to pad to. Few occur, and one that served `before` is kept while it suits."""
     if size <= before <= max(2 * size, _LEAST_ROOM):
         return before
-    unit = max(_LEAST_ROOM, 2 ** max(size.bit_length() - 3, 0))
+    unit = max(_LEAST_ROOM, 2 ** size.bit_length() // (2 * sizes_per_doubling))
     return max(-(-size // unit), 1) * unit
 
 

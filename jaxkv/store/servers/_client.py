@@ -9,6 +9,7 @@ from typing import Any
 from jaxkv.store._base import KVStoreError, WorkerError
 from jaxkv.store._membership import RESTART, Membership
 from jaxkv.store.servers import _cluster
+from jaxkv.store.servers._messages import unwrap, wrap
 
 _CALLS_IN_FLIGHT = 8
 
@@ -52,7 +53,7 @@ class Client:
         """
         ticket = (self.identity, next(self._tickets)) if once else None
         calls = {
-            index: self._servers[index].serve.remote(ticket, method, own)
+            index: self._servers[index].serve.remote(wrap(method, (ticket, method, own)))
             for index, own in enumerate(arguments)
             if own is not None
         }
@@ -81,10 +82,10 @@ class Client:
     def _answer(self, what: str, timeout: float, index: int, call: Any) -> Any:
         errors = self._ray.exceptions
         try:
-            return self._ray.get(call, timeout=timeout)
+            return unwrap(self._ray.get(call, timeout=timeout))
         except errors.RayTaskError as error:
             cause = error.cause
-            reason = str(cause) if isinstance(cause, ValueError) else repr(cause)
+            reason = str(cause).partition("\ntraceback:")[0] or repr(cause)
             raise KVStoreError(f"server {index} refused {what}: {reason}") from error
         except errors.GetTimeoutError:
             reason = f"timed out after {timeout:g} s; server {index} does not answer"

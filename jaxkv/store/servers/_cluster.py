@@ -11,13 +11,13 @@ import jax
 
 from jaxkv.store._base import KVStoreError
 from jaxkv.store._membership import NAME, Membership
+from jaxkv.store.servers._messages import unwrap, wrap
 from jaxkv.store.servers._server import Server
 
 # Without these Ray looks for an outside address to listen on, and reports its use.
 LOOPBACK_ENVIRONMENT = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 _LOOPBACK = "127.0.0.1"
 _OBJECT_STORE_BYTES = 512 * 2**20  # Only messages pass through it; tables are in the actors.
-_INLINE_BYTES = 4 * 2**20  # Up to this size, a message is quicker without the object store.
 _RETRIES = 3
 _QUIET: dict[str, Any] = {"logging_level": logging.ERROR}
 
@@ -42,7 +42,6 @@ def start_on_loopback(directory: str | None = None) -> str:
         object_store_memory=_OBJECT_STORE_BYTES,
         _node_ip_address=_LOOPBACK,
         _temp_dir=directory,
-        _system_config={"max_direct_call_object_size": _INLINE_BYTES},
         **_QUIET,
     )
     return context.address_info["gcs_address"]
@@ -98,7 +97,8 @@ def _actor_class() -> Any:
         def __init__(self, *arguments: Any) -> None:
             self._server = Server(*arguments)
 
-        def serve(self, ticket: Any, method: str, arguments: tuple[Any, ...]) -> Any:
-            return self._server.serve(ticket, method, *arguments)
+        def serve(self, call: Any) -> Any:
+            ticket, method, arguments = unwrap(call)
+            return wrap(method, self._server.serve(ticket, method, *arguments))
 
     return load().remote(ParameterServer)

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.sharding import AxisType, Mesh
 
-from jaxkv.store._host_rows import room_for
+from jaxkv.store._host_rows import aligned, room_for
 from jaxkv.store._layout import chunk_bounds, replicated, split
 from jaxkv.store.sync._job import Job
 
@@ -38,9 +38,10 @@ def gather(
     bounds = [_bounds(arrays, own) for own in all_lengths]
     contents: Any = [np.frombuffer(note, np.uint8, offset=lengths.nbytes) for note in notes]
     if any(len(content) < own[-1] for content, own in zip(contents, bounds, strict=True)):
-        room = room_for(max(own[-1] for own in bounds))
-        block = _aligned_zeros(room)
+        # This program is quick to compile, and its padding travels.
+        block = aligned((room_for(max(own[-1] for own in bounds), 0, 16),), np.uint8)
         np.concatenate(pieces, out=block[:size])
+        block[size:] = 0
         contents = np.asarray(_run(job, "gather", block.view(np.uint32))).view(np.uint8)
     return [
         [
@@ -88,12 +89,6 @@ def _bounds(arrays: Sequence[np.ndarray], lengths: Sequence[int]) -> list[int]:
         for like, length in zip(arrays, lengths, strict=True)
     )
     return [0, *itertools.accumulate(size + -size % 8 for size in sizes)]
-
-
-def _aligned_zeros(size: int) -> np.ndarray:
-    """Bytes that a CPU device can use without a copy."""
-    spare = np.zeros(size + 64, np.uint8)
-    return spare[-spare.ctypes.data % 64 :][:size]
 
 
 def _run(job: Job, operation: str, block: Any) -> jax.Array:

@@ -155,7 +155,7 @@ def concurrent_pushes(rank, directory):
     ticket = client.identity, -1
     push = rank, {kv._trees["w"].number: ([[np.ones(3, "f")]], (0, 0))}
     for server in client._servers[:2] * 3:  # As Ray sends a call again after a broken connection.
-        sys.modules["ray"].get(server.serve.remote(ticket, "push", push))
+        sys.modules["ray"].get(server.serve.remote((ticket, "push", push)))
     return ids, kv.barrier().pull("w")
 
 
