@@ -5,7 +5,7 @@ import os
 import shutil
 from collections.abc import Iterable
 
-from benchmarks import dense_rules, environments, peers, report, trainer, variants
+from benchmarks import dense_rules, environments, peers, plot, report, trainer, variants
 from benchmarks.agreement import DisagreementError
 from benchmarks.lineup import LIBRARIES, RULES, Lineup
 from benchmarks.rounds import Rounds
@@ -39,6 +39,7 @@ def _parse_arguments() -> argparse.Namespace:
     parser.add_argument("--rounds", type=int, default=7, help="turns for each contender (7)")
     parser.add_argument("--turn-seconds", type=float, default=0.1, help="length of a turn (0.1)")
     parser.add_argument("--tiny", action="store_true", help="only check that everything runs")
+    parser.add_argument("--plot", metavar="PATH", help="draw the peers' times there")
     for name in environments.INSTALLS:
         parser.add_argument(
             f"--{name}-python",
@@ -81,7 +82,9 @@ def main() -> None:
         _print_setup(lineup, rounds, names if "peers" in args.sections else ["jaxkv", "optax"])
         if "peers" in args.sections:
             workloads = {key: sized(WORKLOADS[key]) for key in args.workloads}
-            peers.run(lineup, rounds, workloads, args.rules, names)
+            results = peers.run(lineup, rounds, workloads, args.rules, names)
+            if args.plot:
+                plot.draw(results, args.plot)
     if "scaling" in args.sections:
         with Lineup(pythons) as lineup:
             variants.run_scaling(lineup, rounds, sized(variants.SCALING_WORKLOAD), args.rules)

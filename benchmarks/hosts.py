@@ -18,6 +18,7 @@ from benchmarks import hosts_inputs as inputs
 from benchmarks.agreement import DisagreementError
 from benchmarks.rounds import Rounds
 from benchmarks.workers import ALLOCATOR, Worker, WorkerError
+from jaxkv.store.servers._cluster import LOOPBACK_ENVIRONMENT
 
 STORES = ("dist_sync", "dist_async")
 # By name: the table's rows, and each worker's ids. The dense case is first, as it has no optimizer.
@@ -29,7 +30,6 @@ CASES = {
 _WORKERS = 2
 _CHECKED_STEPS = 3
 _ISOLATED = "JAXKV_BENCHMARK_IS_ISOLATED"
-_LOOPBACK = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 
 
 def _parse_arguments() -> argparse.Namespace:
@@ -57,7 +57,7 @@ def _call_all(workers: Sequence[Worker], method: str, **arguments: Any) -> list[
 
 
 def _start_jaxkv(stack: contextlib.ExitStack, store: str) -> list[Worker]:
-    env = _LOOPBACK | {
+    env = LOOPBACK_ENVIRONMENT | {
         "STORE": store,
         "JAX_PLATFORMS": "cpu",
         "JAXKV_JOB": "benchmark",
@@ -65,7 +65,7 @@ def _start_jaxkv(stack: contextlib.ExitStack, store: str) -> list[Worker]:
         "JAXKV_COORDINATOR": "127.0.0.1:7000",
     }
     if store == "dist_async":
-        ray = stack.enter_context(Worker("benchmarks.hosts_jaxkv:Ray", env=_LOOPBACK))
+        ray = stack.enter_context(Worker("benchmarks.hosts_jaxkv:Ray", env=LOOPBACK_ENVIRONMENT))
         env["RAY_ADDRESS"] = ray.call("start")
     return [
         stack.enter_context(

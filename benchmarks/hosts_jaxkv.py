@@ -10,6 +10,7 @@ import numpy as np
 
 import jaxkv
 from benchmarks import hosts_inputs as inputs
+from jaxkv.store.servers._cluster import start_on_loopback
 
 
 class Jaxkv:
@@ -53,6 +54,4 @@ class Ray:
     """Keeps the Ray that the workers' server runs on."""
 
     def start(self) -> str:
-        from jaxkv.store.servers._cluster import start_on_loopback
-
         return start_on_loopback()

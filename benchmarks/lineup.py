@@ -39,6 +39,7 @@ class Library:
     rules: Sequence[str]
     settings: Sequence[Setting] = (Setting(),)
     environment: str | None = None
+    pools: bool = True
 
     def settings_for(self, problem: Problem) -> list[Setting]:
         """Returns the settings that differ on this problem."""
@@ -75,8 +76,11 @@ LIBRARIES = {
     "fbgemm": Library(
         "FBGEMM", "with_fbgemm:Fbgemm", ["adagrad", "rowwise_adagrad", "sgd"], _BY_THREADS, "torch"
     ),
-    "mxnet": Library("MXNet", "with_mxnet:Mxnet", list(RULES), _MXNET_SETTINGS, "mxnet"),
+    "mxnet": Library(
+        "MXNet", "with_mxnet:Mxnet", list(RULES), _MXNET_SETTINGS, "mxnet", pools=False
+    ),
     "optax": Library("Dense optax", "with_jax:Optax", ["adam", "adagrad", "sgd"]),
+    "floor": Library("Floor", "floor:Floor", list(RULES)),
 }
 
 

@@ -12,13 +12,13 @@ from benchmarks.workloads import Problem, Workload
 
 # How many times faster jaxkv should be: by library and rule, the factor and its workloads.
 TARGETS = {
-    ("torch", "adam"): (1.5, "abc"),
-    ("torch", "adagrad"): (1.5, "abc"),
-    ("torch", "sgd"): (1.0, "abc"),
-    ("fbgemm", "adagrad"): (1.25, "abc"),
-    ("fbgemm", "rowwise_adagrad"): (0.8, "abc"),
-    ("fbgemm", "sgd"): (0.8, "abc"),
-    ("optax", "adam"): (30, "ab"),
+    ("torch", "adam"): (2, "abc"),
+    ("torch", "adagrad"): (2, "abc"),
+    ("torch", "sgd"): (1.5, "abc"),
+    ("fbgemm", "adagrad"): (2, "abc"),
+    ("fbgemm", "rowwise_adagrad"): (1.25, "abc"),
+    ("fbgemm", "sgd"): (1.25, "abc"),
+    ("optax", "adam"): (40, "ab"),
 }
 
 
@@ -41,7 +41,7 @@ def run(
     workloads: Mapping[str, Workload],
     rules: Sequence[str],
     names: Sequence[str],
-) -> None:
+) -> Results:
     """Checks and times the named libraries on each workload and rule, and prints the tables."""
     results = {}
     for key, workload in workloads.items():
@@ -49,6 +49,7 @@ def run(
         for rule in rules:
             report.progress(f"workload {key}, {rule}")
             able = [name for name in names if rule in LIBRARIES[name].rules]
+            able = [name for name in able if LIBRARIES[name].pools or problem.bag_size == 1]
             results[key, rule] = _race(lineup, rounds, problem, rule, able)
     report.print_table(
         "Workloads",
@@ -61,6 +62,7 @@ def run(
     _print_speedups(results, names)
     _print_compilation(results, names)
     _print_settings(results, names)
+    return results
 
 
 def _race(
@@ -73,7 +75,7 @@ def _race(
             for setting in LIBRARIES[name].settings_for(problem)
         }
         check_agreement(
-            {f"{name} ({label})": entry for (name, label), entry in entries.items()},
+            {f"{name} ({label})": x for (name, label), x in entries.items() if name != "floor"},
             problem,
             first_step_only=["optax (default)"] if rule == "adam" else [],
         )
@@ -117,10 +119,16 @@ def _print_speedups(results: Results, names: Sequence[str]) -> None:
         target = factor if key in applies_to else None
         return report.ratio(race[name].seconds / race["jaxkv"].seconds, at_least=target)
 
+    def over_floor(key: str, rule: str, name: str) -> str:
+        return report.ratio(results[key, rule]["jaxkv"].seconds / results[key, rule][name].seconds)
+
     if "jaxkv" in names:
         caption = "The library's time over jaxkv's in the same round."
-        others = [name for name in names if name != "jaxkv"]
+        others = [name for name in names if name not in ("jaxkv", "floor")]
         _print_by_library("Times faster than each library", caption, results, others, describe)
+    if {"jaxkv", "floor"} <= set(names):
+        caption = "jaxkv's time over that of only reading and writing back the rule's rows."
+        _print_by_library("Times the floor", caption, results, ["floor"], over_floor)
 
 
 def _print_compilation(results: Results, names: Sequence[str]) -> None:

@@ -14,10 +14,12 @@ _DISTINCT_INITIAL_ROWS = 1021
 class Problem:
     """Minimise `0.5 * sum((table[ids] - target) ** 2)`, summed over tables.
 
+    Where there are fewer targets than ids, each is for the sum of a bag of consecutive ids' rows.
+
     Attributes:
         rows: The number of rows of each table.
         ids: Shape (batches, tables, ids).
-        targets: Shape (tables, ids, width); the same for every batch.
+        targets: Shape (tables, bags, width); the same for every batch.
         initial_rows: Repeated to fill the tables, which is far quicker than drawing every row.
     """
 
@@ -25,6 +27,11 @@ class Problem:
     ids: np.ndarray
     targets: np.ndarray
     initial_rows: np.ndarray
+
+    @property
+    def bag_size(self) -> int:
+        """How many ids share a target."""
+        return self.ids.shape[-1] // self.targets.shape[1]
 
     @property
     def starts(self) -> np.ndarray:
@@ -68,9 +75,11 @@ class Workload:
     width: int
     ids_per_table: int
     zipf: bool
+    bag_size: int = 1
 
     def __str__(self) -> str:
         ids = f"{self.ids_per_table} {f'Zipf({ZIPF_EXPONENT})' if self.zipf else 'uniform'} ids"
+        ids += f" in bags of {self.bag_size}" if self.bag_size > 1 else ""
         if len(self.rows) == 1:
             return f"{self.rows[0]:,} x {self.width}, {ids}"
         return (
@@ -82,7 +91,7 @@ class Workload:
         """Returns a miniature that runs the same code, and whose times mean nothing."""
         first_and_last = sorted({self.rows[0], self.rows[-1]})
         rows = tuple(max(10, count // 1000) for count in first_and_last)
-        return replace(self, rows=rows, ids_per_table=32)
+        return replace(self, rows=rows, ids_per_table=32 * self.bag_size)
 
     def draw(self) -> Problem:
         """Returns the problem, the same on every call."""
@@ -90,7 +99,8 @@ class Workload:
         ids = np.stack([self._draw_ids(rng, count) for count in self.rows], axis=1)
         # Targets lie well clear of the weights. At a gradient near zero, rounding and the place
         # of epsilon would decide an adaptive rule's step, and correct contenders would disagree.
-        targets = rng.uniform(1, 2, (len(self.rows), self.ids_per_table, self.width))
+        bags = self.ids_per_table // self.bag_size
+        targets = self.bag_size * rng.uniform(1, 2, (len(self.rows), bags, self.width))
         initial_rows = rng.uniform(-0.5, 0.5, (_DISTINCT_INITIAL_ROWS, self.width))
         return Problem(
             np.array(self.rows),
@@ -112,4 +122,5 @@ WORKLOADS = {
     "a": Workload((10**6,), 64, 4096, zipf=False),
     "b": Workload((10**6,), 64, 4096, zipf=True),
     "c": Workload(tuple(round(n) for n in np.geomspace(10, 10**6, 26)), 16, 2048, zipf=True),
+    "d": Workload((10**6,), 64, 1024 * 20, zipf=False, bag_size=20),
 }

@@ -134,7 +134,7 @@ def run_benchmarks(arguments):
     return subprocess.run(
         [sys.executable, "-m", "benchmarks", *arguments.split()],
         cwd=ROOT,
-        env={**os.environ, "PYTHONUTF8": "1"},
+        env={**os.environ, "PYTHONUTF8": "1", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"},
         capture_output=True,
         encoding="utf-8",
         timeout=600,
@@ -143,14 +143,15 @@ def run_benchmarks(arguments):
 
 def test_tiny_run_reports_every_section():
     result = run_benchmarks(
-        "--tiny --contenders jaxkv optax --workloads b --rules adam --dense-rules lamb"
+        "--tiny --contenders jaxkv optax floor --workloads b d --rules adam --dense-rules lamb"
     )
 
     assert result.returncode == 0, result.stderr
     sections = dict(part.split("\n", 1) for part in result.stdout.split("## ")[1:])
     assert "| b | Adam | " in sections["Time of a step"]
-    assert "target ≥ 30" in sections["Times faster than each library"]
-    assert sections["Compile time and scratch memory"].count(" MB") == 2
+    assert "target ≥ 40" in sections["Times faster than each library"]
+    assert sections["Compile time and scratch memory"].count(" MB") == 4
+    assert "| d | Adam | " in sections["Times the floor"]
     assert "target ≤ 1.5" in sections["Ten times the rows"]
     assert "| bfloat16 | " in sections["Half precision"]
     assert "| lamb | " in sections["Dense gradients"]

@@ -19,7 +19,7 @@ _OPTIMIZERS = {
 
 class _FbgemmStep(Step):
     def __init__(self, problem: Problem, rule: str) -> None:
-        num_tables, ids_per_table, width = problem.targets.shape
+        num_tables, bags, width = problem.targets.shape
         self._embeddings = tbe.SplitTableBatchedEmbeddingBagsCodegen(
             [
                 (int(rows), width, tbe.EmbeddingLocation.HOST, tbe.ComputeDevice.CPU)
@@ -34,7 +34,7 @@ class _FbgemmStep(Step):
         for table, initial in zip(self.tables(), problem.initial_tables(), strict=True):
             table[:] = initial
         self._ids = torch.tensor(problem.ids, dtype=torch.int64).flatten(1).unbind()
-        self._bag_starts = torch.arange(num_tables * ids_per_table + 1)  # One id in each bag.
+        self._bag_starts = torch.arange(num_tables * bags + 1) * problem.bag_size
         self._targets = torch.tensor(np.concatenate(problem.targets, axis=1))
 
     def __call__(self, batch: int) -> None:

@@ -21,8 +21,11 @@ from benchmarks.workloads import Problem
 def squared_error(
     tables: list[jax.Array], ids: Any, targets: list[jax.Array]
 ) -> jax.typing.ArrayLike:
+    def output(table: jax.Array, ids: jax.Array, bags: int) -> jax.Array:
+        return table[ids] if len(ids) == bags else jnp.sum(table[ids.reshape(bags, -1)], axis=1)
+
     return 0.5 * sum(
-        jnp.sum((table[table_ids] - target) ** 2)
+        jnp.sum((output(table, table_ids, len(target)) - target) ** 2)
         for table, table_ids, target in zip(tables, ids, targets, strict=True)
     )
 

@@ -4,6 +4,7 @@ import functools
 
 import numpy as np
 import torch
+from torch.nn import functional
 
 from benchmarks.contenders.base import ADAGRAD_EPSILON, LEARNING_RATE, Contender, Step
 from benchmarks.workloads import Problem
@@ -18,14 +19,18 @@ _OPTIMIZERS = {
 class _TorchStep(Step):
     def __init__(self, problem: Problem, rule: str) -> None:
         self._tables = [torch.tensor(t, requires_grad=True) for t in problem.initial_tables()]
-        self._ids = [batch.unbind() for batch in torch.tensor(problem.ids, dtype=torch.int64)]
+        ids, self._look_up = torch.tensor(problem.ids, dtype=torch.int64), functional.embedding
+        if problem.bag_size > 1:
+            ids = ids.unflatten(-1, (-1, problem.bag_size))
+            self._look_up = functools.partial(functional.embedding_bag, mode="sum")
+        self._ids = [batch.unbind() for batch in ids]
         self._targets = torch.tensor(problem.targets).unbind()
         self._optimizer = _OPTIMIZERS[rule](self._tables, lr=LEARNING_RATE)
 
     def __call__(self, batch: int) -> None:
         self._optimizer.zero_grad()
         outputs = [
-            torch.nn.functional.embedding(ids, table, sparse=True)
+            self._look_up(ids, table, sparse=True)
             for ids, table in zip(self._ids[batch], self._tables, strict=True)
         ]
         # The loss's derivative is given by hand, which spares PyTorch its operations.

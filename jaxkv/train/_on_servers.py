@@ -88,7 +88,7 @@ class OnServers(Engine):
 
     def apply_gradients(self, state: TrainState, parts: list[Any], divisor: Any) -> TrainState:
         tree, programs, bare = self._parts(state)
-        parts = jax.device_put(parts, replicated(self._mesh))
+        parts, self._ahead = jax.device_put(parts, replicated(self._mesh)), None
         bare, parcels, finite = programs.pack_sum(bare, parts, divisor)
         if finite:
             _exchange.push({tree: _exchange.on_host(parcels)}, int(bare.step))
@@ -108,7 +108,7 @@ class OnServers(Engine):
         return jax.tree.unflatten(jax.tree.structure(tree.types), map(np.array, arrays))
 
     def set_params(self, state: TrainState, arrays: Any) -> TrainState:
-        tree = self._parts(state)[0]
+        tree, self._ahead = self._parts(state)[0], None
         _placement.check_shapes(arrays, tree.types)
 
         def send() -> None:

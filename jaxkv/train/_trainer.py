@@ -87,7 +87,6 @@ class Trainer:
             self._engine = OnHosts(*settings, job)
         else:
             self._engine = (ThroughCustomStore if is_custom(store) else OnDevices)(*settings)
-        self._programs = getattr(self._engine, "programs", None)
 
     @property
     def kvstore(self) -> KVStoreBase | None:

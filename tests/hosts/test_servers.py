@@ -57,7 +57,7 @@ def test_a_checkpoint_goes_on_with_other_servers_or_none(single):
     expected, saved = model.with_optax(batches), model.with_optax(batches[:3])
     saved["users"] = np.concatenate([saved["users"], model.make_params(7, 14)["users"][11:]])
     assert_close(single.result("moving_between_servers", 0), (expected, saved))
-    trainer = model.alone(model.catching_up())
+    trainer = model.alone(model.with_momentum())
     state = jaxkv.restore(single.directory / "trainer", trainer.init(model.make_params(3)))
     assert_close(trainer.params(trainer.fit(state, batches[3:], progress=False)[0]), expected)
 

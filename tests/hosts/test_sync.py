@@ -86,7 +86,7 @@ def test_sharded_tables_equal_optax_on_the_whole_batch(job):
 def test_a_checkpoint_that_all_wrote_goes_on_in_one_process(job):
     path, batches = job.directory / "sharded", model.make_batches()
     assert len(list(path.glob("*/*/bytes"))) >= job.workers
-    trainer = model.alone(model.catching_up())
+    trainer = model.alone(model.with_momentum(model.mode_for(job.devices)))
     state = jaxkv.restore(path, trainer.init(model.make_params(3)))
     state, _ = trainer.fit(state, batches[3:], progress=False)
     assert_close(trainer.params(state), model.with_optax(batches))
@@ -211,7 +211,7 @@ def test_a_runtime_that_is_already_initialised_is_joined(tmp_path):
 
 
 def test_without_a_launcher_the_job_has_one_worker():
-    trainer = model.alone(model.catching_up(), "dist_sync")
+    trainer = model.alone(model.with_momentum("dense"), "dist_sync")
     assert (trainer.kvstore.rank, trainer.kvstore.num_workers) == (0, 1)
     params = model.trained(trainer, model.make_params(), model.make_batches())
     assert_close(params, model.with_optax(model.make_batches()))

@@ -23,7 +23,7 @@ def loss_fn(table, ids):
 def step_program(rows, shard):
     trainer = jaxkv.Trainer(loss_fn, jaxkv.adam(0.1), shard=shard)
     state = trainer.init(lambda: jnp.ones((rows, WIDTH))).opened()
-    return trainer._programs.step, state, place_batch(IDS, trainer._mesh)
+    return trainer._engine.programs.step, state, place_batch(IDS, trainer._mesh)
 
 
 @pytest.mark.parametrize("shard", [False, True])

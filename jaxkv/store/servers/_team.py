@@ -82,7 +82,7 @@ class Team:
 
         def late() -> list[int]:
             others = self.others(timeout)  # First, since a worker may come and then leave.
-            if others:
+            if self.size > 1:
                 notes.update(self._roster(call, timeout, "meet", self.meetings, notes[self.rank]))
             return [r for r in others if r not in notes and self.meetings_of(r) <= self.meetings]
 

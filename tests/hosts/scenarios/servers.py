@@ -73,7 +73,7 @@ def lazy_training(rank, directory):
 
 
 def moving_between_servers(rank, directory):
-    first, second = trainer_for(model.catching_up(), 2), trainer_for(model.catching_up(), 1)
+    first, second = trainer_for(model.with_momentum(), 2), trainer_for(model.with_momentum(), 1)
     batches, path = model.make_batches(), directory / "trainer"
     first.fit(first.init(model.make_params()), batches[:3], checkpoint=path, progress=False)
     state = jaxkv.restore(path, second.init(model.draw_params))

@@ -1,5 +1,6 @@
 """What the workers of a `"dist_sync"` job do. Each function takes a rank and a directory."""
 
+import functools
 import os
 import signal
 import time
@@ -21,6 +22,11 @@ EARLY = jnp.ones(3)  # Scripts make arrays before they make their store.
 
 def trainer_for(optimizer, store="dist_sync", **options):
     return jaxkv.Trainer(model.loss_fn, optimizer, store, **options)
+
+
+@functools.cache
+def sharding_trainer(mode):
+    return trainer_for(model.with_momentum(mode), shard=True)
 
 
 def parts(batches):
@@ -80,7 +86,7 @@ def replicated(rank, directory):
 
 
 def sharded(rank, directory):
-    trainer = trainer_for(model.catching_up(), shard=True)
+    trainer = sharding_trainer(model.mode_for(jax.local_device_count()))
     batches = parts(model.make_batches())
     state, _ = trainer.fit(trainer.init(model.make_params(rank)), batches[:3], progress=False)
     jaxkv.save(directory / "sharded", state)
@@ -142,7 +148,7 @@ def sockets(rank, directory):
 
 def _troubled(rank, directory, trouble):
     """Trains with checkpoints. In place of its fourth batch, rank 1 meets `trouble`."""
-    trainer = trainer_for(model.catching_up(), shard=True)
+    trainer = sharding_trainer("dense")
 
     def batches():
         for number, batch in enumerate(parts(model.make_batches())):
@@ -165,7 +171,7 @@ def runs_out(rank, directory):
 
 
 def resumed(rank, directory):
-    trainer = trainer_for(model.catching_up(), shard=True)
+    trainer = sharding_trainer("dense")
     state = jaxkv.restore(directory / "latest", trainer.init(model.make_params(5)))
     rest = parts(model.make_batches()[int(state.step) :])
     return trainer.params(trainer.fit(state, rest, progress=False)[0])
