@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jaxkv.optim import _coasting, _trees
 from jaxkv.optim._history import History, empty_history
-from jaxkv.optim._lagging import no_lag, step_lagging
+from jaxkv.optim._lagging import checked_lag, no_lag, step_lagging
 from jaxkv.optim._modes import step_leaf
 from jaxkv.optim._precision import is_narrow
 from jaxkv.optim._rule import Clock, Rule, Slots
@@ -33,8 +33,9 @@ class Backlog(NamedTuple):
 
         It starts again from step 0, so that rows settled under other histories can join these.
         """
-        now, lags = jax.tree.map(jnp.zeros_like, (self.history.now, self.lags))
-        return Backlog(self.history._replace(now=now), lags)
+        history = self.history
+        now, eps, lags = jax.tree.map(jnp.zeros_like, (history.now, history.eps, self.lags))
+        return Backlog(history._replace(now=now, eps=eps), lags)
 
 
 class CatchUpState(NamedTuple):
@@ -103,10 +104,10 @@ def step_leaves(
                     "Call `jaxkv.settle`, and then this optimizer's `init`."
                 )
             update, leaf, lags[i], zero = step_lagging(
-                rule, options, clock, grad, leaf, lags[i], history
+                rule, options, clock, grad, leaf, checked_lag(lags[i]), history
             )
             results[i], now = (update, leaf), now + zero
-        clock = work[members[0]][0]
+        history, clock = _coasting.with_one_eps(history, rule, work[members[0]][0])
         history = _coasting.record_step(history._replace(now=now), rule, options, clock)
         new_backlogs[name] = Backlog(history, structure.unflatten(lags))
     for i, (clock, grad, leaf) in enumerate(work):

@@ -3,6 +3,7 @@
 So no rule is written a second time, and a setting that changes in mid-run is recorded as it was.
 """
 
+import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
@@ -93,6 +94,19 @@ def no_steps(rule: Rule, options: Options, dtype: DTypeLike) -> Span:
         pull=dict.fromkeys(moving if is_pulled else [], zero),
         knee={coasting.divisor.slot: one} if coasting.divisor else {},
     )
+
+
+def with_one_eps(history: History, rule: Rule, clock: Clock) -> tuple[History, Clock]:
+    """Requires the epsilon that the history began with: a series has one knee, and so fits one."""
+    if (divisor := _coasting(rule).divisor) is None:
+        return history, clock
+    eps = jnp.asarray(divisor.eps, history.eps.dtype)
+    is_kept = (history.eps == 0) | (history.eps == eps)
+    if not is_traced(is_kept) and not is_kept:
+        raise ValueError(refusal("an eps that changes while rows lag. Call `jaxkv.settle` first."))
+    # No `checkify` check: it would make JAX dispatch every step through Python.
+    rate = jnp.where(is_kept, clock.rate, jnp.nan)
+    return history._replace(eps=eps), dataclasses.replace(clock, rate=rate)
 
 
 def record_step(history: History, rule: Rule, options: Options, clock: Clock) -> History:

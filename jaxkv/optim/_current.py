@@ -1,5 +1,6 @@
 """Reading weights that `sparse_mode="catch_up"` has left behind."""
 
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -9,13 +10,14 @@ import numpy as np
 
 from jaxkv.optim._catch_up import Backlog, CatchUpState
 from jaxkv.optim._history import History
-from jaxkv.optim._lagging import Lag, read_rows, read_whole, settle_leaf
+from jaxkv.optim._lagging import Lag, checked_lag, read_rows, read_whole, settle_leaf
 from jaxkv.optim._shared_step import Block
 from jaxkv.optim._trees import holds, refuse_views
 from jaxkv.sparse._evaluate import call_on_views
 from jaxkv.sparse._view import TableView
 
 _Path = tuple[Any, ...]
+_CHAINS = (tuple, OrderedDict)  # The states of `optax.chain` and `optax.named_chain`.
 _NEW_ROW = np.uint32(2**32 - 1)
 
 
@@ -131,12 +133,12 @@ def restore_with_new_rows(restore: Callable[[Any], Any], template: Any) -> Any:
 
 def _states(opt_state: Any) -> Iterator[CatchUpState]:
     """The states that catch up. Refuses one whose updates a later link of a chain may change."""
-    is_node = lambda node: isinstance(node, CatchUpState) or type(node) is tuple  # noqa: E731
+    is_node = lambda node: type(node) in (CatchUpState, *_CHAINS)  # noqa: E731
     for node in jax.tree.leaves(opt_state, is_node):
         if isinstance(node, CatchUpState):
             yield node
-        elif type(node) is tuple:
-            for i, link in enumerate(node):
+        elif type(node) in _CHAINS:
+            for i, link in enumerate(node.values() if isinstance(node, dict) else node):
                 if lags(link) and i + 1 < len(node):
                     raise ValueError(
                         'An optimizer with sparse_mode="catch_up" must come last in a chain: a '
@@ -156,7 +158,7 @@ def _lagging_leaves(
     for history, tree in state.backlogs.values():
         for path, lag in jax.tree.leaves_with_path(tree, lambda node: isinstance(node, Lag)):
             weight = weights.get(path)
-            if getattr(weight, "shape", ())[:1] != lag.last_step.shape:
+            if getattr(weight, "shape", ())[:1] != checked_lag(lag).last_step.shape:
                 raise ValueError(
                     f"The optimizer's state is for {len(lag.last_step)} rows at "
                     f"params{jax.tree_util.keystr(path)}, but the shape there is "

@@ -28,6 +28,7 @@ class History(NamedTuple):
     Attributes:
         now: The number of steps recorded, as uint32. It may wrap around.
         live_blocks: How many of the newest blocks are live.
+        eps: The epsilon that the series are fitted for, or 0 while there are none.
         head: For each step, the span from it to the last step at which its block was live.
         middle: For each block, the span from there to the start of the newest block.
         tail: For each block, the rest. Apart from `middle`, it gathers fewer rounding errors.
@@ -35,6 +36,7 @@ class History(NamedTuple):
 
     now: jax.Array
     live_blocks: jax.Array
+    eps: jax.Array
     head: Span
     middle: Span
     tail: Span
@@ -50,6 +52,7 @@ def empty_history(no_steps: Span) -> History:
     return History(
         now=jnp.uint32(0),
         live_blocks=jnp.int32(1),
+        eps=jnp.zeros((), no_steps.shrink.dtype),
         head=repeated(no_steps, NUM_BLOCKS * BLOCK_STEPS),
         middle=repeated(shared, NUM_BLOCKS),
         tail=repeated(shared, NUM_BLOCKS),
@@ -117,4 +120,4 @@ def record(
     tail = select(filled == 0, none, tail)
     shared = jax.tree.map(lambda x: x[None], without_series(step))
     tail = select(ages >= live_blocks, tail.then(shared), tail)
-    return History(history.now + 1, live_blocks, carry[0], middle, tail)
+    return History(history.now + 1, live_blocks, history.eps, carry[0], middle, tail)

@@ -46,6 +46,17 @@ def no_lag(weight: Any) -> Lag:
     return Lag(jnp.zeros(jnp.shape(weight)[:1], jnp.uint32), jnp.uint32(0))
 
 
+def checked_lag(lag: Any) -> Lag:
+    """Refuses what `nnx.Optimizer` makes of a lag when it stores a step's result."""
+    if not isinstance(lag, Lag):
+        raise TypeError(
+            'sparse_mode="catch_up" does not work with nnx.Optimizer, or anything else that '
+            "changes the types in its state. Use jaxkv.Trainer, which also brings rows up to date "
+            'as the model reads them, or sparse_mode="dense".'
+        )
+    return lag
+
+
 @jax.jit
 def read_rows(leaf: Block, lag: Lag, history: History, ids: jax.Array) -> jax.Array:
     """Some rows of the weight, up to date."""

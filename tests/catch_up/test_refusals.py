@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 
 import jaxkv
 
@@ -46,6 +47,33 @@ def test_a_traced_inexact_setting_gives_nan():
     assert np.isnan(update(0.1))
 
 
+def test_eps_may_change_only_while_no_row_lags():
+    @jax.jit
+    def step(eps, table, state):
+        optimizer = jaxkv.adam(0.1, eps=eps, sparse_mode="catch_up")
+        updates, state = optimizer.update(GRAD, state, table)
+        return optax.apply_updates(table, updates), state
+
+    carry = step(1e-3, TABLE, jaxkv.adam(0.1, sparse_mode="catch_up").init(TABLE))
+    settle = jax.jit(jaxkv.settle)
+
+    assert np.isnan(settle(*step(1e-8, *carry))[0][1:]).all()
+    assert np.isfinite(settle(*step(1e-3, *carry))[0]).all()
+    assert np.isfinite(settle(*step(1e-8, *settle(*carry)))[0]).all()
+
+
+def test_nnx_optimizer_is_refused_once_it_has_stored_a_step():
+    model = nnx.Embed(4, 1, embedding_init=jax.nn.initializers.ones, rngs=nnx.Rngs(0))
+    optimizer = nnx.Optimizer(model, SGD, wrt=nnx.Param)
+
+    def two_steps(model, optimizer):
+        for _ in range(2):
+            optimizer.update(model, jaxkv.nnx.grad(lambda m: m(jnp.array([1])).sum())(model))
+
+    with pytest.raises(TypeError, match=r"nnx\.Optimizer.*Use jaxkv\.Trainer"):
+        nnx.jit(two_steps)(model, optimizer)
+
+
 def test_narrow_weights_need_a_master():
     optimizer = jaxkv.adam(0.1, multi_precision=False, sparse_mode="catch_up")
 
@@ -57,6 +85,9 @@ def test_narrow_weights_need_a_master():
 def test_reads_refuse_a_later_link_and_other_parameters(read):
     with pytest.raises(ValueError, match="must come last"):
         read(TABLE, optax.chain(SGD, jaxkv.clip_by_global_norm(1.0)).init(TABLE))
+    named = optax.named_chain(("sgd", SGD), ("clip", jaxkv.clip_by_global_norm(1.0)))
+    with pytest.raises(ValueError, match="must come last"):
+        read(TABLE, named.init(TABLE))
     with pytest.raises(ValueError, match="is for 4 rows"):
         read(jnp.ones(5), SGD.init(TABLE))
 
