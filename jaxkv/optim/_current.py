@@ -65,6 +65,7 @@ def current(params: Any, opt_state: Any) -> Any:
         >>> float(table[2]), float(current(table, state)[2])
         (1.0, 0.5)
     """
+    _refuse_swapped(params)
     views = {
         path: CurrentTable(leaf, lag, history)
         for state in _states(opt_state)
@@ -80,6 +81,7 @@ def settle(params: Any, opt_state: Any) -> tuple[Any, Any]:
     changing them by hand, or changing the optimizer. Without `sparse_mode="catch_up"`, this
     returns its arguments.
     """
+    _refuse_swapped(params)
     if not list(_states(opt_state)):
         return params, opt_state
     weights = {}
@@ -129,6 +131,11 @@ def restore_with_new_rows(restore: Callable[[Any], Any], template: Any) -> Any:
     if not lags(template):
         return restore(template)
     return _map_nodes(Backlog, admit, restore(with_last_steps(mark, template)))
+
+
+def _refuse_swapped(params: Any) -> None:
+    if lags(params):
+        raise TypeError("The parameters come first, and then the optimizer's state. Swap them.")
 
 
 def _states(opt_state: Any) -> Iterator[CatchUpState]:

@@ -16,9 +16,9 @@ from jaxkv.sparse import _jaxpr
 from jaxkv.sparse._jaxpr import Equation, Var
 from jaxkv.sparse._plan import Cast, Copies, Gate, Identity, Lookup, Nested, Plan, Skip
 from jaxkv.sparse._row_reads import RowRead
-from jaxkv.sparse._rows import per_row, take_rows
+from jaxkv.sparse._rows import per_row
 from jaxkv.sparse._sharding import mesh_of, moved_to, replicated
-from jaxkv.sparse._view import TableView, as_array
+from jaxkv.sparse._view import TableView, as_array, rows_of
 
 BySite = dict[int, jax.Array]
 Results = tuple[list[Any], BySite]
@@ -139,13 +139,9 @@ def _read_rows(
         return _jaxpr.bind(equation, [table.array, *operands])[0], ids, trained_ids
     if table.trained is not None:
         trained_ids = jnp.where(read.per_id(replicated(table.trained)), ids, padding)
-    rows = read.from_entries(_rows_of(table.array, read.clamped_ids(indices).reshape(-1)))
+    rows = read.from_entries(rows_of(table.array, read.clamped_ids(indices).reshape(-1)))
     # A second differentiation must not reach the rows that the first leaves out.
     return read.where(trained_ids < padding, rows, lax.stop_gradient(rows)), ids, trained_ids
-
-
-def _rows_of(array: jax.Array | TableView, ids: jax.Array) -> jax.Array:
-    return array.rows(ids) if isinstance(array, TableView) else take_rows(array, ids)
 
 
 def _run_call(equation: Equation, bodies: list[Plan], operands: list[Any], taps: BySite) -> Results:

@@ -21,7 +21,7 @@ from jaxkv.store._compression import Compression
 from jaxkv.store._eager import push_eagerly
 from jaxkv.store._pull import caught_up, pull_rows, pull_whole, read_rows
 from jaxkv.store._transfer import receive
-from jaxkv.store._update import Policy, Push, Record, Updater, apply_pushes, as_stored, unaliased
+from jaxkv.store._update import Policy, Push, Record, Updater, apply_pushes, as_dense, unaliased
 from jaxkv.store.sync._init import agreed
 from jaxkv.store.sync._job import Job, join
 from jaxkv.store.sync._push import sum_over_workers
@@ -95,13 +95,13 @@ class KVStore(KVStoreBase):
         """Adds new keys, each with a dense copy of its value. It may be called at any time."""
         records = dict(self._records)
         values = {
-            one: as_stored(first, first.dtype) if is_row_sparse(first) else first
+            one: as_dense(first, first.dtype) if is_row_sparse(first) else first
             for one, first in arguments.initial_values(key, value, records).items()
         }
         if job := self._job:
             values = dict(zip(values, _from_rank_0(job, values), strict=True))
         for one, first in values.items():
-            stored = as_stored(first, first.dtype)
+            stored = as_dense(first, first.dtype)
             stored = jnp.copy(stored) if isinstance(first, jax.Array) else stored
             records[one] = Record(
                 stored,

@@ -178,7 +178,7 @@ def replaced(updater: Updater | None, key: Key, merged: Value, stored: jax.Array
                 f"{stored.shape}, but returned {getattr(merged, 'shape', merged)!r}. Arrays do not "
                 "change in place: write `return stored + merged`."
             )
-    return as_stored(merged, stored.dtype)
+    return as_dense(merged, stored.dtype)
 
 
 def unaliased(state: Any, params: Any) -> Any:
@@ -193,7 +193,7 @@ def unaliased(state: Any, params: Any) -> Any:
     return jax.tree.map(distinct, state)
 
 
-def as_stored(value: Any, dtype: Any) -> jax.Array:
+def as_dense(value: Any, dtype: Any) -> jax.Array:
     """A dense array that is not weakly typed, since that would compile the next push anew."""
     if isinstance(value, RowSparse):
         return jnp.zeros(value.shape, dtype) + value

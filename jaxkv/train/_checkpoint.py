@@ -61,13 +61,13 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
     entries: dict[str, Entry] = {}
     stream = (part for name, leaf in leaves.items() for part in contents(name, leaf, entries))
     if job is None:
-        with directory.replacing(path, entries) as data:
+        with directory.replacing(path, entries, _timeout_of(tree)) as data:
             pieces.write(data, stream, 0, 1)
         return
     with contextlib.ExitStack() as commit:
 
         def begin() -> str:
-            data = commit.enter_context(directory.replacing(path, entries))
+            data = commit.enter_context(directory.replacing(path, entries, job.timeout))
             return os.path.relpath(data, path.parent)
 
         facts = {name: f"{leaf.dtype}{list(leaf.shape)}" for name, leaf in leaves.items()}
@@ -85,6 +85,7 @@ def restore(path: str | os.PathLike[str], like: Tree, *, grow: bool = False) -> 
         like: A pytree with the saved names, shapes and dtypes; `jax.ShapeDtypeStruct`s may stand
             for arrays. It supplies the structure, each array's sharding and the leaves that are
             not saved. It stays valid, and no restored array shares memory with it or another.
+            What servers hold is restored in place, so such a template has the saved values too.
         grow: Let an array of the template have more rows than the saved one. The new rows come
             from the template.
 
@@ -111,7 +112,7 @@ def _restore(path: Path, like: Any, grow: bool) -> Any:
     values = {}
 
     def read() -> str:
-        with directory.reading(path) as index:
+        with directory.reading(path, job.timeout if job else _timeout_of(like)) as index:
             _check_template(path, index.arrays, leaves, grow)
             reader = pieces.Reader(path, index)
             for name, entry in index.arrays.items():
@@ -149,6 +150,12 @@ def _job_of(tree: Any) -> Job | None:
         if is_array and node.sharding is not None and not node.sharding.is_fully_addressable:
             return joined()
     return None
+
+
+def _timeout_of(tree: Any) -> float | None:
+    """The timeout of the servers that hold part of the tree, if any do."""
+    nodes = jax.tree.leaves(tree, lambda node: isinstance(node, ServerStore))
+    return next((node._link.timeout for node in nodes if isinstance(node, ServerStore)), None)
 
 
 def _named_leaves(tree: Any, job: Job | None) -> tuple[dict[str, HostLeaf], Rebuild]:

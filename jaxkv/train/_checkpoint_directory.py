@@ -12,9 +12,11 @@ import os
 import secrets
 import shutil
 import sys
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from jaxkv.store._base import WorkerError
 from jaxkv.train._checkpoint_index import (
     DATA_NAME,
     DATA_PREFIX,
@@ -31,7 +33,7 @@ if sys.platform != "win32":
 
 
 @contextlib.contextmanager
-def reading(path: Path) -> Iterator[Index]:
+def reading(path: Path, timeout: float | None) -> Iterator[Index]:
     """Yields the index of the checkpoint at `path`, and keeps saves from deleting its data."""
     if not (path / INDEX_NAME).is_file():
         reason = f"it holds no {INDEX_NAME}" if path.exists() else "the path does not exist"
@@ -39,15 +41,15 @@ def reading(path: Path) -> Iterator[Index]:
             f"There is no jaxkv checkpoint at {path}: {reason}. Pass the directory that was "
             "given to jaxkv.save."
         )
-    with _locked(path, exclusive=False):
+    with _locked(path, False, timeout):
         yield read_index(path)
 
 
 @contextlib.contextmanager
-def replacing(path: Path, arrays: dict[str, Entry]) -> Iterator[Path]:
+def replacing(path: Path, arrays: dict[str, Entry], timeout: float | None) -> Iterator[Path]:
     """Yields a directory to fill with data, then makes that the checkpoint at `path`."""
     try:
-        with _workplace(path) as root:
+        with _workplace(path, timeout) as root:
             _delete_leftovers(root)
             try:
                 data = root / (DATA_PREFIX + secrets.token_hex(8))
@@ -71,7 +73,7 @@ def replacing(path: Path, arrays: dict[str, Entry]) -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def _workplace(path: Path) -> Iterator[Path]:
+def _workplace(path: Path, timeout: float | None) -> Iterator[Path]:
     """Yields the locked directory to save in.
 
     A first checkpoint is built beside `path` and renamed, so that `path` never exists half made.
@@ -83,7 +85,7 @@ def _workplace(path: Path) -> Iterator[Path]:
             staging.mkdir(parents=True, exist_ok=True)
         with contextlib.ExitStack() as stack:
             try:
-                lock = stack.enter_context(_locked(root, exclusive=True))
+                lock = stack.enter_context(_locked(root, True, timeout))
                 moved = not os.path.samestat(lock, root.stat())
             except FileNotFoundError:
                 moved = True
@@ -152,7 +154,7 @@ def _delete_leftovers(root: Path) -> None:
 
 
 @contextlib.contextmanager
-def _locked(path: Path, exclusive: bool) -> Iterator[os.stat_result]:
+def _locked(path: Path, exclusive: bool, timeout: float | None) -> Iterator[os.stat_result]:
     """Yields the identity of `path` under a lock, which ends with the process at the latest."""
     if sys.platform == "win32":
         yield path.stat()
@@ -160,12 +162,30 @@ def _locked(path: Path, exclusive: bool) -> Iterator[os.stat_result]:
     descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
     try:
         with contextlib.suppress(OSError):  # Some network file systems have no such locks.
-            fcntl.flock(descriptor, fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH)
+            _lock(path, descriptor, fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH, timeout)
         yield os.fstat(descriptor)
     finally:
         with contextlib.suppress(OSError):  # Closing is not enough if a loader forked meanwhile.
             fcntl.flock(descriptor, fcntl.LOCK_UN)
         os.close(descriptor)
+
+
+def _lock(path: Path, descriptor: int, kind: int, timeout: float | None) -> None:
+    """With a `timeout`, waits only while the directory changes, as it does from save to save."""
+    if timeout is None:
+        return fcntl.flock(descriptor, kind)
+    changed, deadline = None, 0.0
+    while True:
+        with contextlib.suppress(BlockingIOError):
+            return fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
+        if changed != (changed := os.fstat(descriptor).st_mtime_ns):
+            deadline = time.monotonic() + timeout
+        if time.monotonic() > deadline:
+            raise WorkerError(
+                f"Timed out after {timeout:g} s: another worker is still saving or restoring at "
+                f"{path}. If it is frozen, end it; if it is only slow, raise `timeout`."
+            )
+        time.sleep(0.02)
 
 
 def _sync(path: Path) -> None:

@@ -127,6 +127,8 @@ def _on_any_process() -> Any:
                 files = {"driver": "file", "path": f"{info.parent_dir / info.name}/"}
                 chunks = {"name": "regular", "configuration": {"chunk_shape": value.shape}}
                 metadata = {"shape": value.shape, "data_type": "uint8", "chunk_grid": chunks}
+                # By default it would be cut into equal parts, of one byte if its length is prime.
+                metadata["codecs"] = [{"name": "bytes"}]
                 spec: Any = {"driver": "zarr3", "kvstore": files, "metadata": metadata}
                 spec["store_data_equal_to_fill_value"] = True  # Or zeros would seem a lost file.
                 array = tensorstore.open(spec, create=True).result()

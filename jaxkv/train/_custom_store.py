@@ -1,4 +1,4 @@
-"""Training through a store that jaxkv knows only by its interface. Its calls are eager."""
+"""The calls that a trainer makes to a custom store, and the checks of its answers."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -44,6 +44,10 @@ class Engine(abc.ABC):
         """The batches that `fit` steps on, which an engine may look ahead in."""
         return batches
 
+    def defers_interrupt(self) -> bool:
+        """Takes a Ctrl-C in `fit`, if it must wait for a step at which all workers can stop."""
+        return False
+
     def is_first_worker(self) -> bool:
         """Whether this worker shows the progress bar."""
         return True

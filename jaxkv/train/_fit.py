@@ -17,6 +17,7 @@ import numpy as np
 from jaxkv.optim._settings import check_count
 from jaxkv.train._checkpoint import check_can_save, save
 from jaxkv.train._engine import Engine
+from jaxkv.train._state import TrainState
 
 _STEPS_IN_FLIGHT = 32  # Far enough ahead to keep a device busy, and near enough to bound memory.
 
@@ -68,7 +69,10 @@ def fit(
 
     shows_progress = progress and engine.is_first_worker()
     try:
-        with _Interrupts() as interrupts, _progress_bar(total, shows_progress) as bar:
+        with (
+            _Interrupts(engine.defers_interrupt) as interrupts,
+            _progress_bar(total, shows_progress) as bar,
+        ):
             with contextlib.suppress(KeyboardInterrupt):
                 for batch in engine.feed(state, itertools.islice(batches, steps)):
                     # Between the old state's donation and this assignment there is no valid state.
@@ -85,6 +89,8 @@ def fit(
             _show_loss(bar, history)
             return state, arrays
     except BaseException as error:
+        if isinstance(state, TrainState) and state.is_consumed:  # A collective failed half way.
+            raise
         vars(error)["state"] = state
         error.add_note(f"The state after {done} steps of this `fit` is this exception's `.state`.")
         raise
@@ -128,8 +134,8 @@ class _History:
 class _Interrupts:
     """Lets Ctrl-C through at any time but inside `held_back` and after `ignore`."""
 
-    def __init__(self) -> None:
-        self._holding = False
+    def __init__(self, is_deferred: Callable[[], bool]) -> None:
+        self._is_deferred, self._holding = is_deferred, False
         self._held: tuple[Any, ...] = ()
         self._usual: Any = None
 
@@ -158,6 +164,8 @@ class _Interrupts:
         self._holding = True
 
     def _handle(self, *arguments: Any) -> None:
+        if self._is_deferred():
+            return
         if self._holding:
             self._held = arguments
         else:

@@ -50,7 +50,7 @@ class OnDevices(Engine):
     def init(self, params: Any, small: dict[str, Any]) -> TrainState:
         skeleton, stored = _placement.place_or_make(params, self._shard, self.mesh, self._run)
         check_excluded(self._uncompressed, shapes_by_name(stored))
-        opt_state = _placement.make_opt_state(self._optimizer, stored, self.mesh)
+        opt_state = _placement.make_opt_state(self._optimizer, stored, self.mesh, self._run)
         return self._closed(self._first_state(skeleton, stored, opt_state, small))
 
     def step(self, state: TrainState, batch: Any) -> Stepped:

@@ -1,16 +1,15 @@
 """Training on the devices of all workers, which meet before every program that joins them."""
 
-import hashlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
-import numpy as np
 import optax
 
 from jaxkv.optim._trees import is_function
 from jaxkv.store._membership import setting_fact
+from jaxkv.store.sync._fingerprint import fingerprint
 from jaxkv.store.sync._init import agreed
 from jaxkv.store.sync._job import Job
 from jaxkv.train._batches import batch_facts, join_parts, on_host
@@ -37,6 +36,7 @@ class OnHosts(OnDevices):
         self._job = job
         self._compiled: dict[Any, Any] = {}
         self._entry_counts: list[int] = []
+        self._is_interrupted = False
 
     def init(self, params: Any, small: dict[str, Any]) -> TrainState:
         settings = {
@@ -80,6 +80,14 @@ class OnHosts(OnDevices):
         self._job.meet("set_learning_rate", {"the rate": repr(float(learning_rate))})
         return super().set_learning_rate(state, learning_rate)
 
+    def feed(self, state: TrainState, batches: Iterable[Any]) -> Iterable[Any]:
+        self._is_interrupted = False
+        return batches
+
+    def defers_interrupt(self) -> bool:
+        is_first, self._is_interrupted = not self._is_interrupted, True
+        return is_first
+
     def is_first_worker(self) -> bool:
         return self._job.rank == 0
 
@@ -87,14 +95,21 @@ class OnHosts(OnDevices):
         leaves, structure = jax.tree.flatten(arguments)
         signature = program, structure, tuple((leaf.shape, leaf.dtype) for leaf in leaves)
         if signature not in self._compiled:
-            self._compiled[signature] = program.lower(*arguments).compile()
-            self._job.meet(self._job.call)  # Gloo has a short timeout of its own for connecting.
+            traced = program.trace(*arguments)
+            lowered = traced.lower()
+            compiled = lowered.compile()
+            # Meeting again also helps Gloo, which has a short timeout of its own for connecting.
+            name = "the digest of the program, with the numbers in its loss and its optimizer,"
+            self._job.meet(self._job.call, {name: fingerprint(traced, lowered)})
+            self._compiled[signature] = compiled
         compiled = self._compiled[signature]
         return self._job.wait(lambda: jax.block_until_ready(compiled(*arguments)))
 
     def _whole_batch(self, call: str, batch: Any) -> Any:
         part = on_host(batch)
-        self._job.meet(call, batch_facts(part))
+        if any(self._job.meet(call, batch_facts(part), b"interrupted" * self._is_interrupted)):
+            self._is_interrupted = False
+            raise KeyboardInterrupt
         return join_parts(part, self.mesh)
 
     def _reduction_of(self, parts: list[Any]) -> tuple[Any, Any]:
@@ -112,8 +127,4 @@ def _local(tree: Any) -> Any:
 def _fingerprint(make: Callable[[], Any]) -> bytes:
     """Equal on workers whose functions make equal parameters."""
     traced = jax.jit(lambda: Skeleton.strip(make())[1]).trace()
-    digest = hashlib.sha256(traced.lower().as_text().encode())
-    for constant in traced.jaxpr.consts:
-        is_key = jax.dtypes.issubdtype(constant.dtype, jax.dtypes.prng_key)
-        digest.update(np.asarray(jax.random.key_data(constant) if is_key else constant).tobytes())
-    return digest.digest()
+    return fingerprint(traced, traced.lower()).encode()

@@ -20,7 +20,7 @@ from jaxkv.train._engine import Engine, Stepped
 from jaxkv.train._gradients import Objective
 from jaxkv.train._pulled_rows import PulledRows, Wanted
 from jaxkv.train._server_programs import ServerPrograms
-from jaxkv.train._state import Skeleton, TrainState, shapes_by_name
+from jaxkv.train._state import TrainState, shapes_by_name
 from jaxkv.train._store_choice import check_excluded, compression_of
 
 
@@ -47,11 +47,10 @@ class OnServers(Engine):
         self._ahead: _Ahead | None = None
 
     def init(self, params: Any, small: dict[str, Any]) -> TrainState:
-        skeleton, types, _ = _placement.describe_params(params)
+        skeleton, types, source = _placement.describe_params(params)
         compression, uncompressed = compression_of(self._store)
         check_excluded(uncompressed, shapes_by_name(types))
         tree, is_made = self._store._new_tree(types), is_function(params)
-        source = (lambda: Skeleton.strip(params())[1]) if is_made else Skeleton.strip(params)[1]
         facts = type_facts("params", types) | tree.policy.facts
         self._link.once("init", facts, lambda: tree.send(source, is_made))
         state = TrainState(
@@ -147,7 +146,7 @@ class OnServers(Engine):
 
     def _parts(self, state: TrainState) -> tuple[RemoteTree, ServerPrograms, TrainState]:
         """A state's tree, the programs for it, and the state that those take."""
-        tree = state.remote_tree
+        tree = state._remote_tree
         assert tree is not None
         signature = jax.tree.structure(tree.types), tuple(tree.leaf_types), tree.link.dealer
         if signature not in self._programs:

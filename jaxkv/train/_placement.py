@@ -139,7 +139,9 @@ def _emptying(blocks: jax.Array) -> Iterator[np.ndarray]:
     blocks.delete()  # So that a device never holds its part twice.
 
 
-def make_opt_state(optimizer: optax.GradientTransformation, params: Any, mesh: Mesh) -> Any:
+def make_opt_state(
+    optimizer: optax.GradientTransformation, params: Any, mesh: Mesh, run: Callable[..., Any]
+) -> Any:
     """Initialises an optimizer so that the state of each table is split as the table is."""
     plan = _plan_opt_state(optimizer, params)
 
@@ -147,7 +149,7 @@ def make_opt_state(optimizer: optax.GradientTransformation, params: Any, mesh: M
         leaves = jax.tree.leaves(_fresh(optimizer.init(as_stored(params))))
         return jax.tree.unflatten(jax.tree.structure(plan), leaves)
 
-    return jax.jit(init, out_shardings=shardings_of(plan, mesh))(params)
+    return run(jax.jit(init, out_shardings=shardings_of(plan, mesh)), params)
 
 
 def unshard(tree: Any, tables: Collection[str], mesh: Mesh) -> Any:

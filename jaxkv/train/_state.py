@@ -69,7 +69,12 @@ class TrainState(Portable):
         return dataclasses.replace(self, **changes)
 
     @property
-    def remote_tree(self) -> RemoteTree | None:
+    def is_consumed(self) -> bool:
+        """Whether a step has used this state up."""
+        return getattr(self.step, "is_deleted", lambda: False)()
+
+    @property
+    def _remote_tree(self) -> RemoteTree | None:
         """The weights and their optimizer state, if they are on servers."""
         return self.kvstore._held if isinstance(self.kvstore, ServerStore) else None
 
@@ -87,8 +92,8 @@ class TrainState(Portable):
 
     def to_portable(self) -> Any:
         state = self.opened()
-        if self.remote_tree is not None:
-            params, opt_state = PortableTree(self.remote_tree).to_portable()
+        if self._remote_tree is not None:
+            params, opt_state = PortableTree(self._remote_tree).to_portable()
             state = self.replace(kvstore=None, stored_params=params, stored_opt_state=opt_state)
         if state.stored_opt_state is None and jax.tree.leaves(state.kvstore) == [state.kvstore]:
             raise TypeError(
@@ -120,15 +125,14 @@ class TrainState(Portable):
             stored_opt_state=tree["opt_state"],
             residuals=None if self.residuals is None else residuals,
         )
-        if self.remote_tree is not None:
-            PortableTree(self.remote_tree).from_portable(None)
+        if self._remote_tree is not None:
+            PortableTree(self._remote_tree).from_portable(None)
             return state.replace(kvstore=self.kvstore, stored_params=None, stored_opt_state=None)
         return state.moved_into(self.kvstore) if type(self.kvstore) is KVStore else state
 
     def __repr__(self) -> str:
-        consumed = getattr(self.step, "is_deleted", lambda: False)()
-        progress = "consumed" if consumed else f"step={self.step}"
-        params = self.remote_tree.types if self.remote_tree else self.opened().stored_params
+        progress = "consumed" if self.is_consumed else f"step={self.step}"
+        params = self._remote_tree.types if self._remote_tree else self.opened().stored_params
         return f"TrainState({progress}, params={shapes_by_name(params)})"
 
 

@@ -28,7 +28,7 @@ class ThroughCustomStore(OnDevices):
         store, stored = _custom_store.broadcast(self._store, stored, self.mesh)
         opt_state = None
         if not self.updates_on_store:
-            opt_state = _placement.make_opt_state(self._optimizer, stored, self.mesh)
+            opt_state = _placement.make_opt_state(self._optimizer, stored, self.mesh, self._run)
         return self._first_state(skeleton, stored, opt_state, small).replace(kvstore=store)
 
     def step(self, state: TrainState, batch: Any) -> Stepped:

@@ -187,7 +187,10 @@ class Trainer:
         return self._checked(state).skeleton.fill(self._engine.params(state))
 
     def set_params(self, state: TrainState, params: Any) -> TrainState:
-        """Returns `state` with a copy of other parameters, and its optimizer state as it was."""
+        """Returns `state` with a copy of other parameters, and its optimizer state as it was.
+
+        Servers hold one set of weights, so with `"dist_async"` the old state has the new ones too.
+        """
         return self._engine.set_params(self._checked(state), Skeleton.strip(params)[1])
 
     def set_learning_rate(self, state: TrainState, learning_rate: float) -> TrainState:
@@ -205,13 +208,13 @@ class Trainer:
             )
         if isinstance(state.step, jax.core.Tracer):
             raise TypeError("A Trainer compiles its own steps. Call it outside `jit` and `scan`.")
-        if state.step.is_deleted():
+        if state.is_consumed:
             raise ValueError(
                 "This state was consumed by an earlier step. Use the one that the step returned, "
                 "as in `state, metrics = trainer.step(state, batch)`, or start again with `init`."
             )
         has_servers = isinstance(self._store, ServerStore)
-        is_elsewhere = has_servers != (state.remote_tree is not None)
+        is_elsewhere = has_servers != (state._remote_tree is not None)
         if is_elsewhere or state.step.sharding.device_set != self._devices:
             raise ValueError(
                 "This state is on other devices than the trainer. Move it with `jaxkv.save`, and "

@@ -65,7 +65,7 @@ class Job:
     """Scenarios of `tests/hosts/scenarios`, run one after another by the same workers."""
 
     def __init__(self, directory, workers, module, *names, devices=1, start=launcher):
-        self.directory, self.workers, self.devices = directory, workers, devices
+        self.directory, self.workers = directory, workers
         script = Path(__file__).with_name("worker.py")
         self.done = run(start(workers, script, directory, module, *names), environment(devices))
 

@@ -60,11 +60,6 @@ def with_momentum(mode="catch_up"):
     return jaxkv.sgd(SCHEDULE, momentum=0.9, weight_decay=0.1, sparse_mode=mode)
 
 
-def mode_for(devices):
-    """Catching up is slow to compile, so only the job with two devices a worker does it."""
-    return "catch_up" if devices == 2 else "dense"
-
-
 def with_optax(batches):
     """The weights that `with_momentum` must give, by stock JAX and optax."""
     optimizer = optax.chain(optax.add_decayed_weights(0.1), optax.sgd(SCHEDULE, momentum=0.9))

@@ -26,6 +26,7 @@ def test_sharded_tables_learn_well(alone):
     assert 0.8 < alone < 0.88
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("store", "margin"), [("dist_sync", 2e-4), ("dist_async", 0.01)])
 def test_two_workers_do_as_well(alone, store, margin):
     found = errors(jobs.launcher(2, EXAMPLE, f"--kvstore={store}"))

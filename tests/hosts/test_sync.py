@@ -18,8 +18,15 @@ LOOPBACK = {"0100007F", "0000000000000000FFFF00000100007F"}
 @pytest.fixture(scope="module")
 def pair(tmp_path_factory):
     """Two workers of two devices each. The job ends with rank 1 being killed."""
-    more = "mapped_push", "compressed_store", "made_by_functions", "disagreements", "sockets"
-    names = *COMMON, *more, "runs_out", "killed"
+    more = (
+        "mapped_push",
+        "catching_up",
+        "compressed_store",
+        "made_by_functions",
+        "disagreements",
+        "sockets",
+    )
+    names = *COMMON, *more, "interrupted", "runs_out", "killed"
     return Job(tmp_path_factory.mktemp("pair"), 2, "sync", *names, devices=2)
 
 
@@ -83,10 +90,14 @@ def test_sharded_tables_equal_optax_on_the_whole_batch(job):
         assert_close(grown, saved)
 
 
+def test_catching_up_needs_nothing_more(pair):
+    assert_close(pair.results("catching_up"), [model.with_optax(model.make_batches())] * 2)
+
+
 def test_a_checkpoint_that_all_wrote_goes_on_in_one_process(job):
     path, batches = job.directory / "sharded", model.make_batches()
     assert len(list(path.glob("*/*/bytes"))) >= job.workers
-    trainer = model.alone(model.with_momentum(model.mode_for(job.devices)))
+    trainer = model.alone(model.with_momentum("dense"))
     state = jaxkv.restore(path, trainer.init(model.make_params(3)))
     state, _ = trainer.fit(state, batches[3:], progress=False)
     assert_close(trainer.params(state), model.with_optax(batches))
@@ -117,6 +128,8 @@ def test_compression_equals_that_over_as_many_devices(trio):
         ("shape", r"is float32\[2\] on rank 0 but float32\[3\] on rank 1"),
         ("push", "the push to 'a' is dense .* on rank 0 but absent on rank 1"),
         ("optimizer", "the optimizer is .*1.0.* on rank 0 but .*2.0.* on rank 1"),
+        ("schedule", "the digest of the optimizer's rates and arithmetic for 'a' is"),
+        ("program", "at apply after step 0: the digest of the program"),
         ("call", r"rank 0 is at step \d+ \(a push\), but rank 1 is at a barrier"),
         ("params", r"params\['users'\] is float32\[11, 4\] on rank 0 but float32\[12, 4\]"),
         ("batch", r"step 1: batch\['item'\] is int32\[4\] on rank 0 but int32\[6\] on rank 1"),
@@ -138,6 +151,10 @@ def test_all_listens_on_loopback(pair):
 def test_a_worker_that_runs_out_of_batches_is_named(pair):
     for message in pair.results("runs_out"):
         assert message.startswith("WorkerError: rank 0 is at step 4, but rank 1 is at a barrier")
+
+
+def test_ctrl_c_on_one_worker_makes_fit_return_on_all(pair):
+    assert pair.results("interrupted") == [2, 2]
 
 
 def test_a_killed_worker_is_named_with_the_step(pair):

@@ -18,7 +18,7 @@ if __name__ == "__main__":
     for name in sys.argv[3:]:
         # So that small tables take many chunks and pieces, as large ones do.
         _layout._CHUNK_BYTES = 2**20 if name == "store_calls" else 128
-        _checkpoint_stream._PIECE_BYTES = 4096 if name != "compressed_store" else 16
+        _checkpoint_stream._PIECE_BYTES = 256 if sys.argv[2] == "sync" else 2**15
         result = getattr(scenarios, name)(rank, directory)
         result = jax.tree.map(lambda x: np.asarray(x) if isinstance(x, jax.Array) else x, result)
         (directory / f"{name}-{rank}.pickle").write_bytes(pickle.dumps(result))

@@ -83,6 +83,11 @@ def test_an_array_of_prime_length_is_stored_in_few_pieces(path, monkeypatch):
     assert restore(path, like=np.zeros(101, np.int32)).tolist() == list(range(101))
 
 
+def test_a_piece_of_prime_length_takes_no_more_room_than_its_bytes(path):
+    save(path, np.ones(2_000_003, np.uint8))
+    assert [file.stat().st_size for file in path.glob("*/*/bytes/c/*")] == [2_000_003]
+
+
 def test_big_endian_values_are_kept(path):
     save(path, np.array([1, 2], ">i4"))
     assert restore(path, like=np.zeros(2, ">i4")).tolist() == [1, 2]

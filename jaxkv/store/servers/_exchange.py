@@ -20,13 +20,13 @@ def push(parcels: Mapping[RemoteTree, Sequence[Parcel]], step: int | None = None
     link, what = first.link, f"step {step or first.num_pushes + 1} (a push)"
     for tree in parcels:
         tree.wait_for_slowest(what)
+    clocks = {tree: tree.next_clock(what) for tree in parcels}
     pushes: list[dict[int, Any]] = [{} for _ in range(link.dealer.num_servers)]
     signatures = {tree: tuple(map(_signature, own)) for tree, own in parcels.items()}
     for tree, own in parcels.items():
         dealt = list(map(link.dealer.deal, own, tree.leaf_types))
-        meeting, count = tree.clock
         for server, pushed in enumerate(pushes):
-            pushed[tree.number] = [parts[server] for parts in dealt], (meeting, count + 1)
+            pushed[tree.number] = [parts[server] for parts in dealt], clocks[tree]
     answers = link.start(what, "push", [(link.team.rank, own) for own in pushes], once=True)
     if all(signature in tree.signatures for tree, signature in signatures.items()):
         link.team.client.leave_running(answers)
@@ -35,7 +35,7 @@ def push(parcels: Mapping[RemoteTree, Sequence[Parcel]], step: int | None = None
             tree.is_lazy = is_lazy
             tree.signatures.add(signatures[tree])
     for tree in parcels:
-        tree.count_push()
+        tree.count_push(clocks[tree])
 
 
 def start_pull(

@@ -1,7 +1,7 @@
 """One server's rows of a tree of parameters, with their optimizer state."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -22,6 +22,7 @@ from jaxkv.store._reduce import sum_list
 from jaxkv.store._transfer import receive
 from jaxkv.store._update import Policy, optimizer_step, replaced, unaliased
 from jaxkv.store.servers._blocks import Dealer, Words
+from jaxkv.store.servers._shipping import run_exported
 
 WHOLE = "whole"
 """Asks for all of an array, where a pull otherwise gives ids or None."""
@@ -35,7 +36,7 @@ class Holding:
         is_lazy: Whether every push so far changed no other rows than it listed.
     """
 
-    def __init__(self, types: Any, dealer: Dealer, server: int, make: Callable[[], Any] | None):
+    def __init__(self, types: Any, dealer: Dealer, server: int, make: bytes | None):
         self.clocks: dict[int, tuple[int, float]] = {}
         self._types, self._dealer, self._server = types, dealer, server
         self._blocks = [dealer.block_type(like, server) for like in jax.tree.leaves(types)]
@@ -106,12 +107,12 @@ class Holding:
         held = jax.jit(settle)(*held) if self._lags else held
         self._params, self._state = restore_with_new_rows(overlaid, held)
 
-    def _made(self, make: Callable[[], Any]) -> Any:
+    def _made(self, make: bytes) -> Any:
         def blocks() -> Any:
             def own(leaf: Any, like: Any) -> jax.Array:
                 return self._dealer.block(jnp.array(leaf, like.dtype), self._server)
 
-            return jax.tree.map(own, make(), self._types)
+            return jax.tree.map(own, self._structure.unflatten(run_exported(make)), self._types)
 
         return jax.jit(blocks)()
 

@@ -2,7 +2,7 @@
 
 import math
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
@@ -14,6 +14,7 @@ from jaxkv.store._layout import chunk_bounds
 from jaxkv.store._update import Policy
 from jaxkv.store.servers._link import Link
 from jaxkv.store.servers._separable import check_separable
+from jaxkv.store.servers._shipping import exported, shippable_types
 from jaxkv.store.servers._team import wait_for
 
 
@@ -33,6 +34,7 @@ class RemoteTree:
         self.link, self.number, self.types = link, number, types
         self.leaf_types = jax.tree.leaves(types)
         self.num_pushes, self._clock, self._slowest = 0, (0, 0), (0, 0.0)
+        self._is_resting = False
         self.adopt(policy, self.plan_state(policy))
         weakref.finalize(self, link.team.released.append, number)
 
@@ -65,8 +67,8 @@ class RemoteTree:
 
     def send(self, params: Any | Callable[[], Any], is_function: bool) -> None:
         """Creates the tree on the servers, from arrays or by a function that each of them runs."""
-        make = params if is_function else None
-        arguments = self.number, self.types, len(self.leaf_types), self.link.dealer, make
+        make = exported(params) if is_function else None
+        arguments = self.number, shippable_types(self.types), self.link.dealer, make
         self.link.call_all("init", "create", *arguments, once=True)
         if not is_function:
             self.stage_params(params)
@@ -114,14 +116,22 @@ class RemoteTree:
         """The last meeting, and this worker's pushes since. All start level after a meeting."""
         return max(self._clock, (self.link.team.meetings, 0))
 
-    def count_push(self) -> None:
+    def next_clock(self, what: str) -> tuple[int, int]:
+        """The clock after one more push. After a rest, that is level with the slowest other."""
         meeting, pushes = self.clock
-        self.num_pushes, self._clock = self.num_pushes + 1, (meeting, pushes + 1)
+        if self._is_resting:
+            others = self._clocks_of_others(what).values()
+            running = [count for at, count in others if at == meeting and count != math.inf]
+            pushes = max(pushes, min(running, default=0))
+        return meeting, pushes + 1
+
+    def count_push(self, clock: tuple[int, int]) -> None:
+        self.num_pushes, self._clock, self._is_resting = self.num_pushes + 1, clock, False
 
     def rest(self) -> None:
         """Stops holding other workers back, until the next push."""
         if self.link.max_staleness is not None:
-            clock = self.clock[0], math.inf
+            clock, self._is_resting = (self.clock[0], math.inf), True
             self.link.call_all("a pause", "set_clock", self.link.team.rank, self.number, clock)
 
     def is_within_bound(self, further_pushes: int = 0) -> bool:
@@ -135,22 +145,25 @@ class RemoteTree:
     def wait_for_slowest(self, what: str) -> None:
         if self.is_within_bound():
             return
-        link, team, (meeting, pushes) = self.link, self.link.team, self.clock
+        link, (meeting, pushes) = self.link, self.clock
         needed = meeting, pushes - (link.max_staleness or 0)
 
-        def late() -> list[int]:
-            ranks = [r for r in team.others(link.timeout) if team.meetings_of(r) <= meeting]
-            by_server: Sequence[Any] = link.call_all(what, "clocks", self.number)
-            clocks = {r: min(own.get(r, (0, 0)) for own in by_server) for r in ranks}
+        def late() -> dict[int, Any]:
+            clocks = self._clocks_of_others(what)
             # One that rests now may push again, so it vouches for no more than is needed now.
-            self._slowest = min(
-                (needed if c[1] == math.inf else c for c in clocks.values()), default=needed
-            )
-            return [rank for rank, clock in clocks.items() if clock < needed]
+            vouched = (needed if clock[1] == math.inf else clock for clock in clocks.values())
+            self._slowest = min(vouched, default=needed)
+            return {rank: clock for rank, clock in clocks.items() if clock < needed}
 
-        wait_for(
-            late, what, link.timeout, f"is more than max_staleness={link.max_staleness} behind"
-        )
+        fault = f"is more than max_staleness={link.max_staleness} behind"
+        wait_for(late, what, link.timeout, fault)
+
+    def _clocks_of_others(self, what: str) -> dict[int, Any]:
+        """How far each is on every server, but for those that are gone or at the next meeting."""
+        link, team = self.link, self.link.team
+        ranks = [r for r in team.others(link.timeout) if team.meetings_of(r) <= team.meetings]
+        by_server = link.call_all(what, "clocks", self.number)
+        return {rank: min(own.get(rank, (0, 0)) for own in by_server) for rank in ranks}
 
     def _ranges(self, index: int) -> list[Any]:
         like = self.all_types[index]

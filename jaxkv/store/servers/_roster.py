@@ -23,6 +23,7 @@ class Roster:
         self._workers: dict[int, Presence] = {}
         self._identities: dict[int, str] = {}
         self._notes: dict[int, dict[int, Any]] = {}
+        self._closed = 0
 
     def join(self, rank: int, identity: str) -> None:
         if self._identities.setdefault(rank, identity) != identity:
@@ -39,8 +40,14 @@ class Roster:
         return self._workers
 
     def meet(self, rank: int, number: int, note: Any) -> dict[int, Any]:
-        """Returns the notes of those who have come to a meeting."""
+        """Returns the notes of those who have come to a meeting before it was closed."""
         self._workers[rank] = self._workers[rank]._replace(meetings=number)
-        self._notes.pop(number - _MEETINGS_KEPT, None)
-        self._notes.setdefault(number, {})[rank] = note
-        return self._notes[number]
+        if number > self._closed:
+            self._notes.pop(number - _MEETINGS_KEPT, None)
+            self._notes.setdefault(number, {})[rank] = note
+        return self._notes.get(number, {})
+
+    def close(self, rank: int, number: int) -> dict[int, Any]:
+        """Ends a meeting that some have missed, so that all agree on who was there."""
+        self._closed = max(self._closed, number)
+        return self._notes.get(number, {})

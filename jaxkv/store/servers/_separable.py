@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
-from jax.extend.core import Jaxpr, jaxprs_in_params
+import numpy as np
+from jax.extend.core import Jaxpr, Literal, jaxprs_in_params
 
 from jaxkv.optim._accumulate import accumulates
 from jaxkv.optim._trees import is_trainable
@@ -54,6 +55,23 @@ def check_separable(policy: Policy, types: Any, dealer: Dealer) -> None:
             f"do, but each of the {dealer.num_servers} servers sees only its own. Use "
             "num_servers=1, or a rule that goes row by row."
         )
+    smallest = jax.tree.map(lambda like: dealer.block_type(like, dealer.num_servers - 1), types)
+    whole, block = (jax.make_jaxpr(update)(own).jaxpr for own in (types, smallest))
+    if list(_numbers(whole)) != list(_numbers(block)):
+        raise KVStoreError(
+            "This update goes by the number of an array's rows, as a mask or label chosen by size "
+            "does, but each server sees only its own. Choose by name, or use num_servers=1."
+        )
+
+
+def _numbers(jaxpr: Jaxpr) -> Iterator[str]:
+    """The floats written into a program, in order."""
+    for equation in jaxpr.eqns:
+        for part in jaxprs_in_params(equation.params):
+            yield from _numbers(part)
+        for variable in equation.invars:
+            if isinstance(variable, Literal) and np.asarray(variable.val).dtype.kind == "f":
+                yield repr(np.asarray(variable.val).tolist())
 
 
 def _reductions(jaxpr: Jaxpr) -> Iterator[str]:

@@ -4,7 +4,7 @@ import collections
 import os
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -53,14 +53,7 @@ class Server:
     def holding(self, tree: int, method: str, *arguments: Any) -> Any:
         return getattr(self._holding(tree), method)(*arguments)
 
-    def create(
-        self, tree: int, types: Any, num_leaves: int, dealer: Dealer, make: Callable[[], Any] | None
-    ) -> None:
-        if len(jax.tree.leaves(types)) != num_leaves:
-            raise KVStoreError(
-                "A class among the parameters is not a pytree on the servers. Define it in a "
-                "module that they can import, and not in the script."
-            )
+    def create(self, tree: int, types: Any, dealer: Dealer, make: bytes | None) -> None:
         self._holdings[tree] = Holding(types, dealer, self._index, make)
 
     def release(self, rank: int, trees: Sequence[int]) -> None:

@@ -23,7 +23,7 @@ from jaxkv.store._host_rows import HostRows
 from jaxkv.store._membership import DEFAULT_TIMEOUT, type_facts
 from jaxkv.store._pull import pull_rows, pull_whole
 from jaxkv.store._transfer import rows_at
-from jaxkv.store._update import Policy, Record, Updater, as_stored
+from jaxkv.store._update import Policy, Record, Updater, as_dense
 from jaxkv.store.servers import _exchange
 from jaxkv.store.servers._blocks import Dealer, Parcel
 from jaxkv.store.servers._holding import WHOLE
@@ -83,7 +83,7 @@ class ServerStore(KVStoreBase):
         """Adds new keys, with the values of rank 0."""
         _refuse_in_jit("init", value)
         given = arguments.initial_values(key, value, self._records)
-        values = {k: as_stored(x, x.dtype) if is_row_sparse(x) else x for k, x in given.items()}
+        values = {k: as_dense(x, x.dtype) if is_row_sparse(x) else x for k, x in given.items()}
         types = {k: jax.ShapeDtypeStruct(x.shape, x.dtype) for k, x in values.items()}
         trees = {k: self._new_tree({k: types[k]}, sorted(types).index(k)) for k in types}
 

@@ -72,32 +72,51 @@ class Team:
         return self._seen.get(rank, (Presence(), 0))[0].meetings
 
     def meet(
-        self, call: str, timeout: float, facts: Mapping[str, str] | None = None, message: str = ""
+        self,
+        call: str,
+        timeout: float,
+        facts: Mapping[str, str] | None = None,
+        message: str = "",
+        least_patience: float = 0.0,
     ) -> dict[int, str]:
-        """Waits until all pushes are applied and all workers are at `call`, with the same facts."""
+        """Waits until all pushes are applied and all workers are at `call`, with the same facts.
+
+        Returns:
+            The messages of those who came. A worker that was given up for lost is not among them.
+        """
         jax.effects_barrier()
         self.client.flush()
         self.meetings += 1
-        notes = {self.rank: ({"call": call, **(facts or {})}, message)}
+        own = {"call": call, **(facts or {})}, message
+        notes = {self.rank: own}
 
-        def late() -> list[int]:
+        def late() -> dict[int, None]:
+            nonlocal notes
             others = self.others(timeout)  # First, since a worker may come and then leave.
-            if self.size > 1:
-                notes.update(self._roster(call, timeout, "meet", self.meetings, notes[self.rank]))
-            return [r for r in others if r not in notes and self.meetings_of(r) <= self.meetings]
+            notes = self._roster(call, timeout, "meet", self.meetings, own)
+            return dict.fromkeys(r for r in others if r not in notes and self.rank in notes)
 
-        is_first = self.meetings == 1
-        wait_for(late, call, max(timeout, SECONDS_TO_START * is_first), "has not come to it")
-        check_agreement({rank: stated for rank, (stated, _) in notes.items()})
+        if self.size > 1:
+            patience = max(timeout, least_patience, SECONDS_TO_START * (self.meetings == 1))
+            wait_for(late, call, patience, "has not come to it")
+        if len(notes) < self.size:
+            notes = self._roster(call, timeout, "close", self.meetings)
+        check_agreement({rank: stated for rank, (stated, _) in (notes | {self.rank: own}).items()})
         return {rank: message for rank, (_, message) in notes.items()}
 
     def once(
         self, call: str, timeout: float, facts: Mapping[str, str], task: Callable[[], None]
     ) -> None:
         """Meets, has the first worker run `task`, and lets all go on when it has."""
-        leader = min(self.meet(call, timeout, facts))
+        present = self.meet(call, timeout, facts)
+        if self.rank not in present:
+            raise WorkerError(
+                f"{call} failed: rank {self.rank} was silent for so long that the others made "
+                "this call without it. Let it end, or raise `timeout`."
+            )
+        leader = min(present)
         # The task may send tables, and each of its own waits has the timeout.
-        meet = functools.partial(self.meet, call, max(timeout, DEFAULT_TIMEOUT), None)
+        meet = functools.partial(self.meet, call, timeout, None, least_patience=DEFAULT_TIMEOUT)
         if leader not in together(meet, call, task if leader == self.rank else lambda: None):
             raise WorkerError(f"{call} failed: rank {leader} was lost while it did the work.")
 
@@ -131,10 +150,12 @@ class Team:
                 self.client.stop_servers()
 
 
-def wait_for(late: Callable[[], list[int]], what: str, timeout: float, fault: str) -> None:
-    """Asks again and again until no rank is `late`."""
-    deadline, pause = time.monotonic() + timeout, _SHORTEST_PAUSE
+def wait_for(late: Callable[[], dict[int, Any]], what: str, timeout: float, fault: str) -> None:
+    """Asks again and again until no rank is `late`. The timeout counts from the last progress."""
+    before, deadline, pause = None, 0.0, _SHORTEST_PAUSE
     while ranks := late():
+        if ranks != before:
+            before, deadline = ranks, time.monotonic() + timeout
         if time.monotonic() > deadline:
             faults = ", ".join(f"rank {rank} {fault}" for rank in ranks)
             raise WorkerError(f"{what} failed: timed out after {timeout:g} s; {faults}.")

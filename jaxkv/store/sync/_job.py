@@ -8,7 +8,9 @@ on a thread of its own, which the caller can give up on.
 import atexit
 import functools
 import json
+import os
 import queue
+import sys
 import threading
 import time
 from collections.abc import Callable, Mapping
@@ -55,7 +57,7 @@ class Job:
         self._others = [rank for rank in range(self.size) if rank != self.rank]
         self._owns_runtime = not jax.distributed.is_initialized()
         self._client = _runtime.reach(member, self.timeout)
-        self._pulse = Pulse(member, self._client)
+        self._pulse, self._is_in_collective = Pulse(member, self._client), False
         self._tasks: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         threading.Thread(target=self._work, name="jaxkv-waiter", daemon=True).start()
         atexit.register(self._leave)  # After JAX's own, and so run before it.
@@ -95,10 +97,14 @@ class Job:
         outcome: queue.SimpleQueue[tuple[Any, Exception | None]] = queue.SimpleQueue()
 
         def run() -> None:
+            ended: tuple[Any, Exception | None]
+            self._is_in_collective = not is_meeting
             try:
-                outcome.put((task(), None))
+                ended = task(), None
             except Exception as error:
-                outcome.put((None, error))
+                ended = None, error
+            self._is_in_collective = False
+            outcome.put(ended)
 
         deadline = time.monotonic() + self.timeout
         self._tasks.put(run)
@@ -194,6 +200,10 @@ class Job:
             return
         skips_barrier = self._owns_runtime or self._pulse.own.failure is not None
         self._pulse.leave(waits_for_others=skips_barrier and self._runtime.hosts_coordinator())
+        if self._is_in_collective:  # Python would crash if it ended around that thread.
+            sys.stdout.flush()
+            sys.stderr.flush()
+            os._exit(1)
         if skips_barrier:
             self._runtime.abandon()
 

@@ -19,6 +19,7 @@ from jaxkv.store._reduce import sum_list
 from jaxkv.store._transfer import place_of, send
 from jaxkv.store._update import Policy, Record, encode_each
 from jaxkv.store.sync import _collectives
+from jaxkv.store.sync._fingerprint import optimizer_fingerprint
 from jaxkv.store.sync._job import Job
 
 
@@ -47,6 +48,10 @@ def sum_over_workers(
         f"the push to {key!r}": _describe(share, records[key], is_traced)
         for key, share in shares.items()
     }
+    if policy.optimizer is not None:
+        for key, (value, _, _) in records.items():
+            digest = optimizer_fingerprint(policy.optimizer, key, value.shape, value.dtype)
+            facts[f"the digest of the optimizer's rates and arithmetic for {key!r}"] = digest
     exchange = _exchange_while_running if is_traced else _exchange
     sums = {}
     for key, (dense, words, rows) in zip(

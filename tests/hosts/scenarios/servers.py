@@ -1,11 +1,13 @@
 """What the workers of a `"dist_async"` job do. Each function takes a rank and a directory."""
 
+import fcntl
 import os
 import resource
 import signal
 import sys
 import time
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -104,6 +106,16 @@ def other_trainer_calls(rank, directory):
     return stepped, trainer.params(trainer.set_params(state, np.arange(3.0)))
 
 
+def class_in_the_script(rank, directory):
+    class Model(eqx.Module):
+        table: jax.Array
+        activation: object
+
+    trainer = trainer_for(jaxkv.sgd(1.0), loss_fn=lambda m, ids: m.activation(m.table[ids]).sum())
+    state = trainer.init(lambda: Model(jnp.arange(4.0), jnp.square))
+    return trainer.params(trainer.step(state, np.array([1, 2]))[0]).table
+
+
 def large_table(rank, directory):
     trainer = trainer_for(jaxkv.sgd(1.0), loss_fn=lambda table, ids: table[ids].sum())
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
@@ -121,12 +133,18 @@ def refusals(rank, directory):
     def send(parts):
         return failure_of(link.call_all, "a push", "push", rank, {number: (parts, (0, 0))})
 
+    rules = {True: jaxkv.sgd(1.0), False: jaxkv.sgd(0.5)}
+    by_size = jaxkv.partition(rules, lambda tree: jax.tree.map(lambda x: x.size > 6, tree))
+    (directory / "locked").mkdir()
+    fcntl.flock(os.open(directory / "locked", os.O_RDONLY), fcntl.LOCK_EX)  # As in a frozen save.
     clipping = optax.chain(jaxkv.clip_by_global_norm(1.0), jaxkv.sgd(1.0))
     return {
         "shape": failure_of(kv.push, "w", np.ones(3, "f")),
         "raw shape": send([[np.ones((3, 2), "f")]]),
         "raw id": send([[HostRows(ids, counts, np.ones((1, 2), "f"), (2, 2))]]),
         "raw text": send([["rows"]]),
+        "size": failure_of(kv.set_optimizer, by_size),
+        "lock": failure_of(jaxkv.save, directory / "locked", store(timeout=1)),
         "norm": failure_of(kv.set_optimizer, clipping),
         "accumulate": failure_of(kv.set_optimizer, jaxkv.accumulate(jaxkv.sgd(1.0), 2)),
         "stock": failure_of(
@@ -172,8 +190,7 @@ def staleness(rank, directory):
     if rank == 0:
         stalled = failure_of(lambda: impatient.push("w", np.ones(2, "f")).pull("w"))
         (directory / "gave-up").touch()
-    while not (directory / "gave-up").exists():
-        time.sleep(0.05)
+    _wait_for(directory / "gave-up")
     kv.barrier()
     return leads, stalled if rank == 0 else None
 
@@ -181,6 +198,47 @@ def staleness(rank, directory):
 def disagreements(rank, directory):
     kv = store()
     return failure_of(kv.init, "w", np.zeros(2 + rank, "f")), failure_of(kv.init, rank, 1.0)
+
+
+def uneven_fits(rank, directory):
+    """The rest at the end of a `fit` forgives the steps that a worker is behind."""
+    trainer = jaxkv.Trainer(
+        lambda table, ids: table[ids].sum(), jaxkv.sgd(1.0), store(max_staleness=1)
+    )
+    state, ids = trainer.init(np.zeros(2, "f")), np.array([rank])
+    state, _ = trainer.fit(state, [ids] * (1 if rank else 9), progress=False)
+    if rank == 0:
+        state, _ = trainer.step(state, ids)
+        (directory / "ahead").touch()
+    _wait_for(directory / "ahead")
+    if rank == 1:
+        state, _ = trainer.step(state, ids)
+        (directory / "level").touch()
+    _wait_for(directory / "level")
+    if rank == 0:
+        state, _ = trainer.step(state, ids)
+        (directory / "done").touch()
+    _wait_for(directory / "done")
+    trainer.kvstore.barrier()
+    return trainer.params(state)
+
+
+def comes_back(rank, directory):
+    """Rank 0 is frozen for so long that rank 1 makes a key by itself."""
+    kv = store(timeout=6).barrier()
+    if rank == 0:
+        (directory / "frozen").write_text(str(os.getpid()))
+        os.kill(os.getpid(), signal.SIGSTOP)
+        return failure_of(kv.init, "w", 0.0)
+    kv.init("w", 0.0).push("w", 5.0).pull("w")
+    os.kill(int((directory / "frozen").read_text()), signal.SIGCONT)
+    _wait_for(directory / "comes_back-0.pickle")
+    return kv.pull("w")
+
+
+def _wait_for(path):
+    while not path.exists():
+        time.sleep(0.05)
 
 
 def _momentum(path=None):

@@ -86,7 +86,7 @@ def replicated(rank, directory):
 
 
 def sharded(rank, directory):
-    trainer = sharding_trainer(model.mode_for(jax.local_device_count()))
+    trainer = sharding_trainer("dense")
     batches = parts(model.make_batches())
     state, _ = trainer.fit(trainer.init(model.make_params(rank)), batches[:3], progress=False)
     jaxkv.save(directory / "sharded", state)
@@ -94,6 +94,11 @@ def sharded(rank, directory):
     held = sum(len(x.data) for x in state.opened().stored_params["users"].stored.addressable_shards)
     grown = jaxkv.restore(directory / "sharded", trainer.init(model.make_params(7, 14)), grow=True)
     return trainer.params(state), held, trainer.params(grown)
+
+
+def catching_up(rank, directory):
+    batches = parts(model.make_batches())
+    return model.trained(sharding_trainer("catch_up"), model.make_params(), batches)
 
 
 def made_by_functions(rank, directory):
@@ -124,12 +129,15 @@ def disagreements(rank, directory):
     trainer = trainer_for(jaxkv.sgd(1.0))
     state, one = trainer.init(model.make_params()), np.ones(2, "f")
     batch = {name: column[: 4 + 2 * rank] for name, column in model.make_batches()[0].items()}
+    scheduled = optax.sgd(optax.linear_schedule(1.0, 0.0, 5 + rank))
     own_directory = directory / f"of-{rank}" / "checkpoint"
     return {
         "key": failure_of(kv.init, f"k{rank}", one),
         "shape": failure_of(kv.init, "c", np.zeros(2 + rank, "f")),
         "push": failure_of(kv.push, "ab"[rank > 0], one),
         "optimizer": failure_of(kv.set_optimizer(jaxkv.sgd(rank + 1.0)).push, "a", one),
+        "schedule": failure_of(kv.set_optimizer(scheduled).push, "a", one),
+        "program": failure_of(trainer.apply, lambda params, _: params["offset"] + rank, state, ()),
         "call": failure_of(kv.barrier) if rank else failure_of(kv.push, "a", one),
         "params": failure_of(trainer.init, model.make_params(users=11 + rank)),
         "batch": failure_of(trainer.step, state, batch),
@@ -168,6 +176,18 @@ def killed(rank, directory):
 def runs_out(rank, directory):
     ended = _troubled(rank, directory, lambda: "stop")
     return failure_of(jaxkv.create("dist_sync").barrier) if rank == 1 else ended
+
+
+def interrupted(rank, directory):
+    def batches():
+        for number, batch in enumerate(parts(model.make_batches())):
+            if (number, rank) == (2, 1):
+                signal.raise_signal(signal.SIGINT)
+            yield batch
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    trainer = sharding_trainer("dense")
+    return trainer.fit(trainer.init(model.make_params()), batches(), progress=False)[0].step.item()
 
 
 def resumed(rank, directory):
