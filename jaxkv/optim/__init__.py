@@ -5,7 +5,8 @@ from jaxkv.optim._adagrad import adagrad, proximal_adagrad, rowwise_adagrad
 from jaxkv.optim._adam import adam, adamw, lazy_adam, nadam, rowwise_adam
 from jaxkv.optim._adam_relatives import adabelief, adamax, lamb
 from jaxkv.optim._apply import apply_updates
-from jaxkv.optim._current import current, lags, settle
+from jaxkv.optim._catch_up import lags
+from jaxkv.optim._current import current, settle
 from jaxkv.optim._finite import all_finite, apply_if_finite
 from jaxkv.optim._lazy import lazy
 from jaxkv.optim._leader import ftml, ftrl

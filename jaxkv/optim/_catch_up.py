@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxkv.optim import _coasting, _trees
+from jaxkv.optim import _coasting, _exactness, _trees
 from jaxkv.optim._history import History, empty_history
 from jaxkv.optim._lagging import checked_lag, no_lag, step_lagging
 from jaxkv.optim._modes import step_leaf
@@ -52,6 +52,11 @@ class CatchUpState(NamedTuple):
     backlogs: dict[str, Backlog]
 
 
+def lags(opt_state: Any) -> bool:
+    """Whether a state is of an optimizer that catches up. This looks at no array."""
+    return _trees.holds(opt_state, CatchUpState)
+
+
 def new_backlogs(
     rule: Rule, options: Options, params: Any, settings: Sequence[dict[str, Any]]
 ) -> dict[str, Backlog]:
@@ -64,15 +69,15 @@ def new_backlogs(
             continue
         if is_narrow(jnp.result_type(weight)) and not options.multi_precision:
             problem = "weights that are rounded at every step. Use multi_precision=True."
-            raise ValueError(_coasting.refusal(problem))
+            raise ValueError(_exactness.refusal(problem))
         if jnp.ndim(weight):
             members.setdefault(_backlog_name(settings[i]), {})[i] = weight
 
     def backlog(own: dict[int, Any]) -> Backlog:
         is_double = any(jnp.result_type(weight) == jnp.float64 for weight in own.values())
         no_steps = _coasting.no_steps(rule, options, jnp.float64 if is_double else jnp.float32)
-        lags = (no_lag(own[i]) if i in own else None for i in range(len(weights)))
-        return Backlog(empty_history(no_steps), structure.unflatten(lags))
+        own_lags = (no_lag(own[i]) if i in own else None for i in range(len(weights)))
+        return Backlog(empty_history(no_steps), structure.unflatten(own_lags))
 
     return {name: backlog(own) for name, own in members.items()}
 
@@ -88,8 +93,8 @@ def step_leaves(
     results: dict[int, tuple[Any, Block]] = {}
     new_backlogs = {}
     for name, (history, tree) in backlogs.items():
-        lags = _trees.aligned_leaves(structure, tree, "the optimizer's state is for")
-        members = [i for i, lag in enumerate(lags) if lag is not None]
+        leaf_lags = _trees.aligned_leaves(structure, tree, "the optimizer's state is for")
+        members = [i for i, lag in enumerate(leaf_lags) if lag is not None]
         now = history.now
         for i in members:
             clock, grad, leaf = work[i]
@@ -103,13 +108,13 @@ def step_leaves(
                     "The mask of the weight decay is not the one that the state was made with. "
                     "Call `jaxkv.settle`, and then this optimizer's `init`."
                 )
-            update, leaf, lags[i], zero = step_lagging(
-                rule, options, clock, grad, leaf, checked_lag(lags[i]), history
+            update, leaf, leaf_lags[i], zero = step_lagging(
+                rule, options, clock, grad, leaf, checked_lag(leaf_lags[i]), history
             )
             results[i], now = (update, leaf), now + zero
-        history, clock = _coasting.with_one_eps(history, rule, work[members[0]][0])
+        history, clock = _exactness.with_one_eps(history, rule, work[members[0]][0])
         history = _coasting.record_step(history._replace(now=now), rule, options, clock)
-        new_backlogs[name] = Backlog(history, structure.unflatten(lags))
+        new_backlogs[name] = Backlog(history, structure.unflatten(leaf_lags))
     for i, (clock, grad, leaf) in enumerate(work):
         if i not in results:
             results[i] = step_leaf(rule, options, clock, grad, leaf)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxkv.optim import _catch_up, _coasting, _trees
+from jaxkv.optim import _catch_up, _coasting, _exactness, _trees
 from jaxkv.optim._catch_up import CatchUpState
 from jaxkv.optim._modes import step_leaf
 from jaxkv.optim._precision import is_narrow
@@ -55,7 +55,7 @@ def build(
     """
     prefixes = {name: prefix for name, prefix in (per_leaf or {}).items() if prefix is not None}
     if options.sparse_mode == "catch_up":
-        _coasting.check_exact(rule, options)
+        _exactness.check_exact(rule, options)
     catches_up = options.sparse_mode == "catch_up" and not _coasting.is_idle(rule, options)
     state_type = CatchUpState if catches_up else OptimizerState
 
@@ -100,7 +100,7 @@ def build(
         count = optax.safe_increment(state.count)
         rate = _at("learning rate", learning_rate, state.count)
         if catches_up:
-            rate = _coasting.exact_rate(rate, rule, options)
+            rate = _exactness.exact_rate(rate, rule, options)
         decay = _at("weight decay", options.weight_decay, state.count)
         scalars = rule.advance(state.scalars, count, rate)
         work = []

@@ -1,24 +1,23 @@
 """Reading weights that `sparse_mode="catch_up"` has left behind."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkv.optim._catch_up import Backlog, CatchUpState
+from jaxkv.optim._catch_up import CatchUpState, lags
 from jaxkv.optim._history import History
-from jaxkv.optim._lagging import Lag, checked_lag, read_rows, read_whole, settle_leaf
+from jaxkv.optim._lagging import Lag, checked_lag, current_rows, current_whole, settle_leaf
 from jaxkv.optim._shared_step import Block
-from jaxkv.optim._trees import holds, refuse_views
+from jaxkv.optim._trees import map_nodes, refuse_views
 from jaxkv.sparse._evaluate import call_on_views
 from jaxkv.sparse._view import TableView
 
 _Path = tuple[Any, ...]
 _CHAINS = (tuple, OrderedDict)  # The states of `optax.chain` and `optax.named_chain`.
-_NEW_ROW = np.uint32(2**32 - 1)
 
 
 class CurrentTable(TableView):
@@ -33,10 +32,10 @@ class CurrentTable(TableView):
         return jax.ShapeDtypeStruct(self.shape, self.dtype)
 
     def rows(self, ids: jax.Array) -> jax.Array:
-        return read_rows(*self._parts, ids)
+        return current_rows(*self._parts, ids)
 
     def whole(self) -> jax.Array:
-        return read_whole(*self._parts)
+        return current_whole(*self._parts)
 
     def __getitem__(self, index: Any) -> jax.Array:
         return call_on_views(lambda table: table[index], self)
@@ -98,39 +97,8 @@ def settle(params: Any, opt_state: Any) -> tuple[Any, Any]:
             backlogs={name: backlog.emptied() for name, backlog in state.backlogs.items()},
         )
 
-    opt_state = _map_nodes(CatchUpState, settled, opt_state)
+    opt_state = map_nodes(CatchUpState, settled, opt_state)
     return _with_leaves(params, weights), opt_state
-
-
-def lags(opt_state: Any) -> bool:
-    """Whether a state is of an optimizer that catches up. This looks at no array."""
-    return holds(opt_state, CatchUpState)
-
-
-def with_backlogs_of(new: Any, settled: Any) -> Any:
-    """A settled state with the empty histories of a `new` one, which are the same anywhere."""
-    is_backlog = lambda node: isinstance(node, Backlog)  # noqa: E731
-    return jax.tree.map(lambda a, b: a if is_backlog(a) else b, new, settled, is_leaf=is_backlog)
-
-
-def restore_with_new_rows(restore: Callable[[Any], Any], template: Any) -> Any:
-    """`restore(template)`, where rows that come from the template owe none of the saved steps."""
-
-    def with_last_steps(change: Callable[[Any], Any], tree: Any) -> Any:
-        return _map_nodes(
-            Lag, lambda lag: lag._replace(last_step=jax.tree.map(change, lag.last_step)), tree
-        )
-
-    def mark(steps: Any) -> Any:
-        return steps if isinstance(steps, jax.ShapeDtypeStruct) else steps | _NEW_ROW
-
-    def admit(backlog: Backlog) -> Backlog:
-        now = backlog.history.now
-        return with_last_steps(lambda steps: jnp.where(steps == _NEW_ROW, now, steps), backlog)
-
-    if not lags(template):
-        return restore(template)
-    return _map_nodes(Backlog, admit, restore(with_last_steps(mark, template)))
 
 
 def _refuse_swapped(params: Any) -> None:
@@ -150,7 +118,8 @@ def _states(opt_state: Any) -> Iterator[CatchUpState]:
                     raise ValueError(
                         'An optimizer with sparse_mode="catch_up" must come last in a chain: a '
                         "later link would not see the steps that absent rows take. Move that link "
-                        "before it, fold it into the learning rate, or use jaxkv.partition."
+                        "before it, fold it into the learning rate, or use jaxkv.partition. If "
+                        "the tuple is your own, pass only the optimizer's state."
                     )
                 yield from _states(link)
 
@@ -181,8 +150,3 @@ def _by_path(tree: Any) -> dict[_Path, Any]:
 
 def _with_leaves(tree: Any, new: dict[_Path, Any]) -> Any:
     return jax.tree.map_with_path(lambda path, leaf: new.get(path, leaf), tree)
-
-
-def _map_nodes(kind: type, change: Callable[[Any], Any], tree: Any) -> Any:
-    is_kind = lambda node: isinstance(node, kind)  # noqa: E731
-    return jax.tree.map(lambda x: change(x) if is_kind(x) else x, tree, is_leaf=is_kind)

@@ -58,7 +58,7 @@ def checked_lag(lag: Any) -> Lag:
 
 
 @jax.jit
-def read_rows(leaf: Block, lag: Lag, history: History, ids: jax.Array) -> jax.Array:
+def current_rows(leaf: Block, lag: Lag, history: History, ids: jax.Array) -> jax.Array:
     """Some rows of the weight, up to date."""
 
     def caught_up() -> jax.Array:
@@ -71,7 +71,7 @@ def read_rows(leaf: Block, lag: Lag, history: History, ids: jax.Array) -> jax.Ar
 
 
 @jax.jit
-def read_whole(leaf: Block, lag: Lag, history: History) -> jax.Array:
+def current_whole(leaf: Block, lag: Lag, history: History) -> jax.Array:
     """The whole weight, up to date."""
     return lax.cond(
         lag.at_most == 0, lambda: leaf.weight, lambda: _all_caught_up(leaf, lag, history).weight

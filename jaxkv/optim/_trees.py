@@ -1,6 +1,6 @@
 """Walking trees of gradients, in which a RowSparse is one leaf and None is no gradient."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -62,6 +62,12 @@ def holds(tree: Any, kind: type | tuple[type, ...]) -> bool:
     """Whether a tree has a node of some type."""
     is_kind = lambda node: isinstance(node, kind)  # noqa: E731
     return any(map(is_kind, jax.tree.leaves(tree, is_kind)))
+
+
+def map_nodes(kind: type, change: Callable[[Any], Any], tree: Any) -> Any:
+    """Applies `change` to the outermost nodes of some type."""
+    is_kind = lambda node: isinstance(node, kind)  # noqa: E731
+    return jax.tree.map(lambda x: change(x) if is_kind(x) else x, tree, is_leaf=is_kind)
 
 
 def aligned_leaves(structure: Any, tree: Any, what: str) -> list[Any]:

@@ -17,7 +17,7 @@ from jaxkv.sparse._jaxpr import Equation, Var
 from jaxkv.sparse._plan import Cast, Copies, Gate, Identity, Lookup, Nested, Plan, Skip
 from jaxkv.sparse._row_reads import RowRead
 from jaxkv.sparse._rows import per_row
-from jaxkv.sparse._sharding import mesh_of, moved_to, replicated
+from jaxkv.sparse._sharding import mesh_of, moved_to, unsplit
 from jaxkv.sparse._view import TableView, as_array, rows_of
 
 BySite = dict[int, jax.Array]
@@ -133,12 +133,12 @@ def _read_rows(
     equation: Equation, read: RowRead, table: _Table, operands: list[Any]
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Returns the rows before any cast, their ids, and the ids that a gradient flows to."""
-    indices, padding = [replicated(index) for index in operands], read.table_shape[0]
+    indices, padding = [unsplit(index) for index in operands], read.table_shape[0]
     trained_ids = ids = read.ids(indices)
     if table.is_plain:
         return _jaxpr.bind(equation, [table.array, *operands])[0], ids, trained_ids
     if table.trained is not None:
-        trained_ids = jnp.where(read.per_id(replicated(table.trained)), ids, padding)
+        trained_ids = jnp.where(read.per_id(unsplit(table.trained)), ids, padding)
     rows = read.from_entries(rows_of(table.array, read.clamped_ids(indices).reshape(-1)))
     # A second differentiation must not reach the rows that the first leaves out.
     return read.where(trained_ids < padding, rows, lax.stop_gradient(rows)), ids, trained_ids

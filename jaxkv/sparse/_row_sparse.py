@@ -14,7 +14,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxkv.sparse._ids import as_ids, is_traced, pad_out_of_range
 from jaxkv.sparse._merge import Merge, merge
 from jaxkv.sparse._rows import add_rows, per_row, put_rows, sum_dtype, take_rows, widen
-from jaxkv.sparse._sharding import replicated
+from jaxkv.sparse._sharding import unsplit
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -43,8 +43,8 @@ class RowSparse:
 
     def __init__(self, indices: Any, values: Any, shape: Sequence[int]) -> None:
         shape = _checked_shape(shape)
-        ids = replicated(as_ids(indices, "RowSparse indices"))
-        values = replicated(jnp.asarray(values))
+        ids = unsplit(as_ids(indices, "RowSparse indices"))
+        values = unsplit(jnp.asarray(values))
         expected = ids.shape + shape[1:]
         if values.shape != expected and not (ids.size == 0 and values.shape == (0,)):
             raise ValueError(
@@ -124,7 +124,7 @@ class RowSparse:
     def retain(self, ids: Any) -> RowSparse:
         """Keeps the entries of the rows in `ids`, and turns the others into padding."""
         own, values = entries(self)
-        wanted = pad_out_of_range(replicated(as_ids(ids)), self.shape[0])
+        wanted = pad_out_of_range(unsplit(as_ids(ids)), self.shape[0])
         kept = jnp.isin(own, wanted, method="binary_search")  # The default compares every pair.
         values = jnp.where(per_row(kept, values), values, jnp.zeros((), self.dtype))
         return from_merged(jnp.where(kept, own, self.shape[0]), values, listings(self), self.shape)

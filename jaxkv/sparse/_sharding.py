@@ -21,7 +21,7 @@ def sharding_on_mesh_of(array: jax.Array, *split: Any) -> NamedSharding:
     return NamedSharding(holder.sharding.mesh, PartitionSpec(*split))  # type: ignore[union-attr]
 
 
-def replicated(array: Any) -> Any:
+def unsplit(array: Any) -> Any:
     """Makes an array that is split over `Explicit` axes whole on every device."""
     return jax.reshard(array, sharding_on_mesh_of(array)) if any(split_of(array)) else array
 

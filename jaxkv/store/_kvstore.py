@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import optax
 from jax.sharding import PartitionSpec
 
-from jaxkv.optim._current import lags
+from jaxkv.optim._catch_up import lags
 from jaxkv.optim._rates import with_learning_rate
 from jaxkv.sparse._ids import is_traced
 from jaxkv.sparse._row_sparse import is_row_sparse

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import jax
 
-from jaxkv.optim._current import restore_with_new_rows
+from jaxkv.optim._moved_rows import restore_with_new_rows
 from jaxkv.sparse._ids import is_traced
 from jaxkv.store._kvstore import KVStore
 from jaxkv.store._update import Record

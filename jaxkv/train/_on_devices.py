@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import optax
 
-from jaxkv.optim._current import lags
+from jaxkv.optim._catch_up import lags
 from jaxkv.optim._rates import with_learning_rate
 from jaxkv.sparse._row_sparse import is_row_sparse
 from jaxkv.store._layout import replicated

@@ -90,6 +90,8 @@ def test_reads_refuse_a_later_link_and_other_parameters(read):
         read(TABLE, named.init(TABLE))
     with pytest.raises(ValueError, match="is for 4 rows"):
         read(jnp.ones(5), SGD.init(TABLE))
+    with pytest.raises(TypeError, match="Swap them"):
+        read(SGD.init(TABLE), TABLE)
 
 
 def test_views_are_refused_in_place_of_the_stored_parameters():

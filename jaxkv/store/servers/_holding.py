@@ -11,7 +11,9 @@ import optax
 
 from jaxkv.optim._accumulate import accumulates
 from jaxkv.optim._apply import apply_updates
-from jaxkv.optim._current import current, lags, restore_with_new_rows, settle, with_backlogs_of
+from jaxkv.optim._catch_up import lags
+from jaxkv.optim._current import current, settle
+from jaxkv.optim._moved_rows import restore_with_new_rows, with_backlogs_of
 from jaxkv.optim._rates import with_learning_rate
 from jaxkv.optim._trees import gradient_leaves, is_trainable
 from jaxkv.sparse._row_sparse import is_row_sparse
