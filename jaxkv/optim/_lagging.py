@@ -8,7 +8,7 @@ from jax import lax
 
 from jaxkv.optim import _precision
 from jaxkv.optim._history import LONGEST_LAG, History, spans_of
-from jaxkv.optim._modes import step_leaf, write_rows
+from jaxkv.optim._modes import read_block, step_leaf, write_rows
 from jaxkv.optim._rule import Clock, Rule
 from jaxkv.optim._settings import Options
 from jaxkv.optim._shared_step import Block, Rows, shared_step
@@ -62,8 +62,8 @@ def current_rows(leaf: Block, lag: Lag, history: History, ids: jax.Array) -> jax
     """Some rows of the weight, up to date."""
 
     def caught_up() -> jax.Array:
-        block, last_step = jax.tree.map(lambda table: take_rows(table, ids), (leaf, lag.last_step))
-        return _caught_up(block, lag.spans(last_step, history))[1].weight
+        spans = lag.spans(take_rows(lag.last_step, ids), history)
+        return _caught_up(read_block(leaf, ids), spans)[1].weight
 
     # A `cond` also keeps XLA from reading the state anew for each use of the rows, which would
     # make it copy the state for the step's writes.
@@ -118,7 +118,7 @@ def _step_rows(
     plan = merge(jnp.concatenate([ids, _sweep(lag, history)]), grad.shape[0])
     plan = plan._replace(segments=plan.segments[: len(ids)])
     counts = jnp.maximum(plan.sum(listings(grad)), 1) if options.decay_per == "entry" else None
-    old = jax.tree.map(lambda table: take_rows(table, plan.ids), leaf)
+    old = read_block(leaf, plan.ids)
     spans = _spans_of_rows(lag, history, plan.ids)
     missed, new = _caught_up(old, spans)
     rows = Rows(plan.sum(values).astype(missed.dtype), plan.ids, plan.ids < grad.shape[0], counts)

@@ -13,6 +13,7 @@ from jaxkv.optim._core import OptimizerState
 from jaxkv.optim._factory import factory
 from jaxkv.optim._row_mixing import find_row_mixing
 from jaxkv.optim._settings import check_transformation
+from jaxkv.sparse._cpu_loops import vectorized_gather
 from jaxkv.sparse._row_sparse import from_merged, is_row_sparse, listings, merge_entries
 from jaxkv.sparse._rows import per_row, put_rows, sum_dtype, take_rows, widen
 
@@ -101,7 +102,7 @@ def _step(
                 f"A gradient has shape {grads[leaf].shape}, but its state has {table.shape}. "
                 "Call `init` on the weights that are being trained."
             )
-        return take_rows(table, merged[leaf][0].ids)
+        return vectorized_gather(take_rows(table, merged[leaf][0].ids), table.shape[1:])
 
     def write(leaf: int | None, table: Any, old: Any, new: Any) -> Any:
         if leaf not in merged:

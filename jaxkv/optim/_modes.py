@@ -9,6 +9,7 @@ from jaxkv.optim._precision import is_narrow
 from jaxkv.optim._rule import Clock, Rule
 from jaxkv.optim._settings import Options, is_static_zero
 from jaxkv.optim._shared_step import Block, Rows, shared_step
+from jaxkv.sparse._cpu_loops import vectorized_arithmetic, vectorized_gather
 from jaxkv.sparse._row_sparse import RowSparse, entries, listings, merge_entries
 from jaxkv.sparse._rows import add_rows, per_row, put_rows, sum_dtype, take_rows, widen
 
@@ -39,9 +40,15 @@ def _step_rows(
     rule: Rule, options: Options, clock: Clock, rows: Rows, leaf: Block, shape: tuple[int, ...]
 ) -> tuple[RowSparse, Block]:
     """Makes any rule lazy: reads the listed rows, steps them as a dense block, writes them back."""
-    old = jax.tree.map(lambda table: take_rows(table, rows.ids), leaf)
+    old = read_block(leaf, rows.ids)
     update, new = shared_step(rule, options, clock, rows, old, leaf.exact_weight)
+    update = vectorized_arithmetic(update)
     return RowSparse(rows.ids, update, shape), write_rows(leaf, rows.ids, old, new)
+
+
+def read_block(leaf: Block, ids: jax.Array) -> Block:
+    """The weight and state of the rows `ids`."""
+    return jax.tree.map(lambda x: vectorized_gather(take_rows(x, ids), x.shape[1:]), leaf)
 
 
 def write_rows(leaf: Block, ids: jax.Array, old: Block, new: Block) -> Block:

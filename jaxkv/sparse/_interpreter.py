@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxkv.sparse import _jaxpr
+from jaxkv.sparse._cpu_loops import vectorized_gather
 from jaxkv.sparse._jaxpr import Equation, Var
 from jaxkv.sparse._plan import Cast, Copies, Gate, Identity, Lookup, Nested, Plan, Skip
 from jaxkv.sparse._row_reads import RowRead
@@ -136,7 +137,8 @@ def _read_rows(
     indices, padding = [unsplit(index) for index in operands], read.table_shape[0]
     trained_ids = ids = read.ids(indices)
     if table.is_plain:
-        return _jaxpr.bind(equation, [table.array, *operands])[0], ids, trained_ids
+        rows = _jaxpr.bind(equation, [table.array, *operands])[0]
+        return vectorized_gather(rows, read.table_shape[1:]), ids, trained_ids
     if table.trained is not None:
         trained_ids = jnp.where(read.per_id(unsplit(table.trained)), ids, padding)
     rows = read.from_entries(rows_of(table.array, read.clamped_ids(indices).reshape(-1)))

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxkv.sparse._rows import add_rows, sum_dtype, take_rows
+from jaxkv.sparse._rows import add_rows, per_row, take_rows, widen
 
 _SLOTS_PER_ENTRY = 8  # Fewer cost a further round; more cost cache.
 _GOLDEN_RATIO = 0x9E3779B1
@@ -31,8 +31,13 @@ class Merge(NamedTuple):
 
     def sum(self, values: jax.Array) -> jax.Array:
         """Sums the entries' values by row, in float32 or wider. Padding gets zeros."""
-        zeros = jnp.zeros(self.ids.shape + values.shape[1:], sum_dtype(values.dtype))
-        return add_rows(zeros, self.segments, values)
+        values, size = widen(values), len(self.ids)
+        if len(values) != size:
+            zeros = jnp.zeros((size, *values.shape[1:]), values.dtype)
+            return add_rows(zeros, self.segments, values)
+        stays = self.segments == _positions(self.ids)  # Most entries do, and need no scatter.
+        start = jnp.where(per_row(stays, values), values, jnp.zeros((), values.dtype))
+        return add_rows(start, jnp.where(stays, size, self.segments), values)
 
 
 @functools.partial(jax.jit, static_argnames="num_rows")

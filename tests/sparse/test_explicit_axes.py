@@ -15,7 +15,6 @@ from jax.sharding import PartitionSpec as P
 import jaxkv
 from tests.sparse.helpers import densify, listed, normal, run
 
-TABLE = normal(40, 3)
 BAGS = np.int32([[1, 2], [4, 39], [2, 9], [7, 7]])
 OPTIMIZER = jaxkv.adam(0.1)
 
@@ -32,8 +31,10 @@ READS = {
 }
 
 
-@pytest.mark.parametrize("set_mesh", [True, False])
-def test_a_step_equals_that_on_one_device(set_mesh):
+@pytest.mark.parametrize(("set_mesh", "width"), [(True, 16), (False, 64)])
+def test_a_step_equals_that_on_one_device(set_mesh, width):
+    table = normal(40, width)
+
     def loss(table, ids, split):
         return sum(jnp.sin(read(table, ids, split).astype(float)).sum() for read in READS.values())
 
@@ -45,7 +46,7 @@ def test_a_step_equals_that_on_one_device(set_mesh):
     mesh = jax.make_mesh((4,), ("i",), axis_types=(jax.sharding.AxisType.Explicit,))
     whole, split = NamedSharding(mesh, P()), NamedSharding(mesh, P("i"))
     with jax.set_mesh(mesh) if set_mesh else contextlib.nullcontext():
-        actual = run(lambda t, i: step(t, i, split), *jax.device_put((TABLE, BAGS), (whole, split)))
+        actual = run(lambda t, i: step(t, i, split), *jax.device_put((table, BAGS), (whole, split)))
     assert listed(actual[0]) == sorted(set(BAGS.flat)) and actual[2].sharding.is_fully_replicated
-    expected = run(lambda t, i: step(t, i, None), TABLE, BAGS)
+    expected = run(lambda t, i: step(t, i, None), table, BAGS)
     chex.assert_trees_all_close(densify(actual), densify(expected), atol=1e-6)
