@@ -141,6 +141,7 @@ def run_benchmarks(arguments):
     )
 
 
+@pytest.mark.slow
 def test_tiny_run_reports_every_section():
     result = run_benchmarks(
         "--tiny --contenders jaxkv optax floor --workloads b d --rules adam --dense-rules lamb"

@@ -171,8 +171,8 @@ def test_a_restart_from_the_last_checkpoint_equals_an_unbroken_run(trio):
     ("trouble", "message"),
     [
         ("stalls", "timed out after 4 s; rank 1 has not come to it"),
-        ("freezes", "timed out after 4 s; rank 1 is silent"),
-        ("exits", "rank 1 has ended"),
+        pytest.param("freezes", "timed out after 4 s; rank 1 is silent", marks=pytest.mark.slow),
+        pytest.param("exits", "rank 1 has ended", marks=pytest.mark.slow),
     ],
 )
 def test_a_worker_that_never_comes_is_named_with_the_step(tmp_path, trouble, message):
