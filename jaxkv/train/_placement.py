@@ -170,16 +170,19 @@ def _plan_opt_state(optimizer: optax.GradientTransformation, params: Any) -> Any
         rows, *row_shape = table.stored.shape
         return jax.ShapeDtypeStruct((rows + growth[table.table], *row_shape), table.stored.dtype)
 
-    def plan(like: Any, larger: Any) -> Any:
-        if isinstance(like, Pending):
-            pending = jax.tree.map(plan, like, larger)
-            if is_shards(touched := pending.touched):
-                touched = Shards(touched.stored, touched.layout, touched.table, lists_rows=True)
-            return pending._replace(touched=touched)
+    def plan_leaf(like: Any, larger: Any) -> Any:
         if like.shape[:1] == larger.shape[:1]:
             return like
         table = tables[larger.shape[0] - like.shape[0] - 1]
         return Shards(like, table.layout, table.table)
+
+    # If this called itself, the cycle would keep `tables` on the devices after their last use.
+    def plan(like: Any, larger: Any) -> Any:
+        planned = jax.tree.map(plan_leaf, like, larger)
+        if isinstance(like, Pending) and is_shards(touched := planned.touched):
+            touched = Shards(touched.stored, touched.layout, touched.table, lists_rows=True)
+            return planned._replace(touched=touched)
+        return planned
 
     state = jax.eval_shape(optimizer.init, as_stored(params))
     larger = jax.eval_shape(optimizer.init, map_shards(grown, params)) if tables else state

@@ -59,30 +59,48 @@ def bytes_by_device():
     return totals
 
 
-def test_init_save_and_restore_keep_a_device_to_its_quarter(tmp_path, monkeypatch):
-    rows, peaks = 100_001, []
+@pytest.fixture
+def no_cycle_collection():
+    """A table must be freed with its last use, not when the collector happens to run."""
     gc.collect()
+    gc.disable()
+    yield
+    gc.enable()
+
+
+def test_init_save_and_restore_keep_a_device_to_its_quarter(
+    tmp_path, monkeypatch, no_cycle_collection
+):
+    rows, peaks = 100_001, collections.defaultdict(list)
     before = bytes_by_device()
+    chunks, from_chunks = Shards.chunks, Shards.from_chunks
 
-    def watched(transfer):
-        def call(*args):
-            result = transfer(*args)
-            peaks.append(max((bytes_by_device() - before).values()))
-            return result
+    def measure(stage):
+        peaks[stage].append(max((bytes_by_device() - before).values()))
 
-        return call
+    def watched_chunks(shards):
+        for chunk in chunks(shards):
+            measure("save")
+            yield chunk
 
-    for name in ("to_host", "from_host"):
-        monkeypatch.setattr(Shards, name, watched(getattr(Shards, name)))
+    def watched_from_chunks(shards, parts):
+        filled = from_chunks(shards, parts)
+        measure("restore")
+        return filled
+
     trainer = jaxkv.Trainer(loss_fn, jaxkv.adam(0.1), shard=True)
     state = trainer.init(lambda: jax.random.normal(jax.random.key(0), (rows, WIDTH)))
-    jaxkv.save(tmp_path / "run", state)
+    measure("init")
     expected = trainer.params(state)
+    monkeypatch.setattr(Shards, "chunks", watched_chunks)
+    monkeypatch.setattr(Shards, "from_chunks", watched_from_chunks)
+    jaxkv.save(tmp_path / "run", state)
     template = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), state
     )
     del state
     restored = jaxkv.restore(tmp_path / "run", like=template)
 
+    for stage in ("init", "save", "restore"):
+        assert 1 <= max(peaks[stage]) / (3 * rows * WIDTH * 4 / 4) <= 1.1, stage
     np.testing.assert_array_equal(trainer.params(restored), expected)
-    assert 1 <= max(peaks) / (3 * rows * WIDTH * 4 / 4) <= 1.1
