@@ -13,9 +13,9 @@ from jaxkv.optim._core import OptimizerState
 from jaxkv.optim._factory import factory
 from jaxkv.optim._row_mixing import find_row_mixing
 from jaxkv.optim._settings import check_transformation
-from jaxkv.sparse._cpu_loops import vectorized_gather
+from jaxkv.sparse._cpu_loops import vectorized_take
 from jaxkv.sparse._row_sparse import from_merged, is_row_sparse, listings, merge_entries
-from jaxkv.sparse._rows import per_row, put_rows, sum_dtype, take_rows, widen
+from jaxkv.sparse._rows import per_row, put_rows, sum_dtype, widen
 
 _DELAYING_STATES = (optax.MultiStepsState, optax.ApplyEvery)
 _FIRST_MARKER = 1_000_003
@@ -102,7 +102,7 @@ def _step(
                 f"A gradient has shape {grads[leaf].shape}, but its state has {table.shape}. "
                 "Call `init` on the weights that are being trained."
             )
-        return vectorized_gather(take_rows(table, merged[leaf][0].ids), table.shape[1:])
+        return vectorized_take(table, merged[leaf][0].ids)
 
     def write(leaf: int | None, table: Any, old: Any, new: Any) -> Any:
         if leaf not in merged:

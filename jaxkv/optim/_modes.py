@@ -9,9 +9,9 @@ from jaxkv.optim._precision import is_narrow
 from jaxkv.optim._rule import Clock, Rule
 from jaxkv.optim._settings import Options, is_static_zero
 from jaxkv.optim._shared_step import Block, Rows, shared_step
-from jaxkv.sparse._cpu_loops import vectorized_arithmetic, vectorized_gather
+from jaxkv.sparse._cpu_loops import vectorized_arithmetic, vectorized_take
 from jaxkv.sparse._row_sparse import RowSparse, entries, listings, merge_entries
-from jaxkv.sparse._rows import add_rows, per_row, put_rows, sum_dtype, take_rows, widen
+from jaxkv.sparse._rows import add_rows, per_row, put_rows, sum_dtype, widen
 
 
 def step_leaf(
@@ -48,7 +48,7 @@ def _step_rows(
 
 def read_block(leaf: Block, ids: jax.Array) -> Block:
     """The weight and state of the rows `ids`."""
-    return jax.tree.map(lambda x: vectorized_gather(take_rows(x, ids), x.shape[1:]), leaf)
+    return jax.tree.map(lambda table: vectorized_take(table, ids), leaf)
 
 
 def write_rows(leaf: Block, ids: jax.Array, old: Block, new: Block) -> Block:

@@ -14,12 +14,18 @@ import numpy as np
 from jax import lax
 
 from jaxkv.sparse._ids import is_traced
+from jaxkv.sparse._rows import take_rows
 
 _GATHER_WIDTHS = range(40, 76)  # Wider rows need no help, and narrower ones need too much.
 _LONG_ROW = 64  # Shorter rows need two more operations.
 _ARITHMETIC_WIDTHS = (16,)
 _SQUARINGS = 8
 _ONE = np.float32(1)
+
+
+def vectorized_take(table: jax.Array, ids: jax.Array) -> jax.Array:
+    """`take_rows`, for the rows that an optimizer steps."""
+    return vectorized_gather(take_rows(table, ids), table.shape[1:])
 
 
 def vectorized_gather(rows: jax.Array, row_shape: tuple[int, ...]) -> jax.Array:

@@ -9,6 +9,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxkv.optim._current import current
+from jaxkv.optim._trees import map_nodes
 from jaxkv.store._layout import RowLayout, ShardedTable, chunk_bounds
 from jaxkv.store.sync import _collectives as sync
 from jaxkv.store.sync._job import joined
@@ -142,7 +143,7 @@ def is_shards(node: Any) -> bool:
 
 def map_shards(function: Any, tree: Any) -> Any:
     """Applies `function` to the `Shards` in a tree, and leaves all else."""
-    return jax.tree.map(lambda x: function(x) if is_shards(x) else x, tree, is_leaf=is_shards)
+    return map_nodes(Shards, function, tree)
 
 
 def as_stored(tree: Any, in_id_order: Collection[str] = ()) -> Any:
