@@ -23,6 +23,7 @@ def single(tmp_path_factory):
         "large_table",
         "store_calls",
         *training,
+        "order_of_exchanges",
         "class_in_the_script",
         "refusals",
         "sockets",
@@ -68,6 +69,33 @@ def test_one_worker_trains_as_one_process_does(single):
     outputs = trainer.apply(model.predict, state, batches[0])
     expected = trainer.params(state), history["loss"], outputs, True
     assert_close(single.result("lazy_training", 0), expected)
+
+
+@pytest.mark.slow
+def test_fit_pulls_for_the_next_step_before_this_one_is_pushed(single):
+    order = single.result("order_of_exchanges", 0)
+    for step in 2, 3:  # Only the answer to the first push tells that pulling ahead is safe.
+        assert order.index(("start_pull", step + 1)) < order.index(("push", step))
+
+
+BESIDE_A_CLUSTER = """
+import os, subprocess, sys
+from jaxkv.store.servers._cluster import start_on_loopback
+os.environ["RAY_ADDRESS"] = start_on_loopback()
+sys.exit(subprocess.call(sys.argv[1:]))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not jobs.unshare(), reason="Ray may look for an outside address")
+def test_workers_join_a_cluster_that_is_already_running(tmp_path):
+    def start(*job):
+        return [sys.executable, "-c", BESIDE_A_CLUSTER, *jobs.launcher(*job)]
+
+    job = Job(tmp_path, 2, "servers", "on_given_cluster", start=start)
+    for total, joined, given in job.results("on_given_cluster"):
+        assert total.tolist() == [2, 2]
+        assert joined == given
 
 
 @pytest.mark.slow

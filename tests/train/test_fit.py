@@ -201,6 +201,27 @@ def test_ctrl_c_just_after_the_state_was_consumed_loses_nothing(counter, monkeyp
     assert (counter.params(state), len(history["loss"])) == (1, 1)
 
 
+def test_metrics_are_read_only_long_after_their_step(counter, monkeypatch):
+    started, lags = [], []
+
+    class Watched:
+        def __init__(self):
+            started.append(self)
+
+        def __array__(self, dtype=None, copy=None):
+            if len(started) < MANY:
+                lags.append(len(started) - 1 - started.index(self))
+            return np.zeros(())
+
+    def step(state, batch, step=counter.step):
+        state, metrics = step(state, batch)
+        return state, metrics | {"loss": Watched()}
+
+    monkeypatch.setattr(counter, "step", step)
+    count(counter, [1.0] * MANY)
+    assert min(lags) >= 32
+
+
 def test_ctrl_c_while_waiting_for_the_last_metrics_loses_nothing(counter, monkeypatch, ctrl_c):
     class Slow:
         def __array__(self, dtype=None, copy=None):

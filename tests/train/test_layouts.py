@@ -1,6 +1,7 @@
 """Any number of devices, replicated or sharded, trains and resumes as one device does."""
 
 import functools
+import itertools
 
 import chex
 import jax
@@ -71,12 +72,16 @@ def expected_of_every_optimizer():
     return plain_loop(EVERY_OPTIMIZER, make_params(OPTIMIZERS), make_batches(3))
 
 
-# One device has nothing to split and no store, so one case stands for its four. A rule cannot tell
-# how many devices there are, so only the next test tries each layout on each number of them.
-@pytest.mark.parametrize(
-    ("devices", "shard", "update_on_kvstore"),
-    [(1, True, True), (2, False, True), (3, False, False), (3, True, True), (4, True, False)],
-)
+# One device has nothing to split and no store, so one case stands for its four.
+QUICK = [(1, True, True), (2, False, True), (3, False, False), (3, True, True), (4, True, False)]
+SLOW = [
+    pytest.param(*layout, marks=pytest.mark.slow)
+    for layout in itertools.product([2, 3, 4], [False, True], [False, True])
+    if layout not in QUICK
+]
+
+
+@pytest.mark.parametrize(("devices", "shard", "update_on_kvstore"), QUICK + SLOW)
 def test_every_optimizer_gives_the_plain_loops_weights(
     devices, shard, update_on_kvstore, expected_of_every_optimizer
 ):

@@ -6,6 +6,7 @@ import resource
 import signal
 import sys
 import time
+from unittest import mock
 
 import equinox as eqx
 import jax
@@ -15,6 +16,7 @@ import optax
 
 import jaxkv
 from jaxkv.store._host_rows import HostRows
+from jaxkv.store.servers import _cluster, _exchange
 from tests.hosts import model
 from tests.hosts.model import failure_of
 from tests.hosts.scenarios.sync import sockets  # noqa: F401
@@ -72,6 +74,21 @@ def lazy_training(rank, directory):
     state, metrics = trainer.step(state, batches[0] | {"target": batches[0]["target"] * np.nan})
     outputs = trainer.apply(model.predict, state, batches[0])
     return trainer.params(state), history["loss"], outputs, metrics["skipped"]
+
+
+def order_of_exchanges(rank, directory):
+    trainer, batches = trainer_for(jaxkv.sgd(0.05)), model.make_batches()[:4]
+    state, log = trainer.init(model.make_params()), mock.Mock()
+    log.start_pull.side_effect, log.push.side_effect = _exchange.start_pull, _exchange.push
+    with mock.patch.multiple(_exchange, start_pull=log.start_pull, push=log.push):
+        trainer.fit(state, batches, progress=False)
+    return [(name, arguments[1]) for name, arguments, _ in log.mock_calls]
+
+
+def on_given_cluster(rank, directory):
+    kv = store().set_updater(add).init("w", np.zeros(2, "f")).push("w", np.ones(2, "f"))
+    joined = _cluster.load().get_runtime_context().gcs_address
+    return kv.barrier().pull("w"), joined, os.environ["RAY_ADDRESS"]
 
 
 def moving_between_servers(rank, directory):
