@@ -20,6 +20,7 @@ def run(monkeypatch, capsys, full_optimisation):  # Here running takes longer th
     return run_example
 
 
+@pytest.mark.slow
 def test_flights_comes_close_to_scikit_learn_with_many_zeros(run):
     out, err = run("flights.py", "--days=31", "--epochs=2")
 
@@ -32,6 +33,7 @@ def test_flights_comes_close_to_scikit_learn_with_many_zeros(run):
     assert "100%" in err
 
 
+@pytest.mark.slow
 def test_word2vec_beats_counts_and_lists_neighbours(run):
     out, err = run("word2vec.py", "--speeches=50", "--rounds=5", "--words", "treasury")
 

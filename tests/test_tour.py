@@ -6,6 +6,7 @@ from pathlib import Path
 
 import nbclient
 import nbformat
+import pytest
 
 TOUR = Path(__file__).resolve().parent.parent / "examples" / "tour.ipynb"
 
@@ -19,6 +20,7 @@ def text_of(cell):
     return "".join(output.get("text", "") for output in cell.outputs)
 
 
+@pytest.mark.slow
 def test_every_cell_runs_twice_and_draws_its_plot(tmp_path, monkeypatch):
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path))  # Keeps out of the user's history.
     monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")

@@ -22,6 +22,7 @@ def alone():
     return error
 
 
+@pytest.mark.slow
 def test_sharded_tables_learn_well(alone):
     assert 0.8 < alone < 0.88
 
