@@ -2,12 +2,12 @@
 
 import dataclasses
 import functools
-import importlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 
+from jaxkv._extras import FLAX
 from jaxkv.sparse import _grad
 from jaxkv.sparse._ids import refuse_wide_host_arrays
 from jaxkv.sparse._trace import checked_positions, loss_and_aux
@@ -41,7 +41,7 @@ def value_and_grad(
     Returns:
         A function with `fun`'s arguments that returns its result and the gradient.
     """
-    nnx = _flax_nnx()
+    nnx = FLAX.load()
     if not callable(fun):
         raise TypeError(f"Expected a function to differentiate, but got {type(fun).__name__}.")
     is_single = not isinstance(argnums, Sequence)
@@ -115,18 +115,9 @@ def grad(
     return _grad.without_value(both, has_aux)
 
 
-def _flax_nnx() -> Any:
-    try:
-        return importlib.import_module("flax.nnx")
-    except ImportError as error:
-        raise ImportError(
-            "jaxkv.nnx needs Flax. Install the extra `flax`: pip install 'jaxkv[flax]'"
-        ) from error
-
-
 def _is_object(value: Any) -> bool:
     """Whether `value` is one of NNX's mutable objects, such as a module or a variable."""
-    nnx = _flax_nnx()
+    nnx = FLAX.load()
     return isinstance(value, nnx.Pytree | nnx.Variable)
 
 
@@ -142,7 +133,7 @@ def _with_objects(tree: Any, objects: Sequence[Any]) -> Any:
 
 def _variables_of(argument: Any, wrt: Any) -> Any:
     """What to differentiate: `argument` with each module replaced by its variables in `wrt`."""
-    nnx = _flax_nnx()
+    nnx = FLAX.load()
     states = [
         x if isinstance(x, nnx.Variable) else nnx.state(x, wrt) for x in _objects_in(argument)
     ]
@@ -155,7 +146,7 @@ def _holding(argument: Any, values: Any) -> Any:
     def hold(leaf: Any, value: Any) -> Any:
         if not _is_object(leaf):
             return value
-        _flax_nnx().update(leaf, value)
+        FLAX.load().update(leaf, value)
         return leaf
 
     return jax.tree.map(hold, argument, values, is_leaf=_is_object)

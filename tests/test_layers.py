@@ -9,7 +9,7 @@ import pytest
 import jaxkv
 
 PACKAGE = Path(jaxkv.__file__).parent
-LAYERS = ["sparse", "optim", "store", "train", "compat"]
+LAYERS = ["_extras", "sparse", "optim", "store", "train", "compat"]
 ALLOWED = {layer: set(LAYERS[: i + 1]) for i, layer in enumerate(LAYERS)}
 # These stand beside the layers, and no layer imports them.
 ALLOWED |= {"launch": {"launch", *ALLOWED["store"]}, "nnx": {"nnx", *ALLOWED["sparse"]}}

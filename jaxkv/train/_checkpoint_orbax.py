@@ -16,6 +16,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxkv._extras import ORBAX
 from jaxkv.train._checkpoint_index import DamagedCheckpointError
 
 _ITEM = "bytes"
@@ -74,18 +75,12 @@ def _error_code(error: BaseException | None) -> int | None:
 
 
 def load() -> ModuleType:
-    try:
-        if "orbax.checkpoint" not in sys.modules:
-            with warnings.catch_warnings():
-                # Orbax's import uses names that JAX has deprecated, which no caller can mend.
-                warnings.filterwarnings("ignore", category=DeprecationWarning, module=r"orbax\.")
-                importlib.import_module("orbax.checkpoint")
-        return importlib.import_module("orbax.checkpoint")
-    except ImportError as error:
-        raise ImportError(
-            "jaxkv.save and jaxkv.restore need Orbax. Install the extra `checkpoint`: "
-            "pip install 'jaxkv[checkpoint]'"
-        ) from error
+    if ORBAX.module in sys.modules:  # Changing the filters is not safe among threads.
+        return ORBAX.load()
+    with warnings.catch_warnings():
+        # Orbax's import uses names that JAX has deprecated, which no caller can mend.
+        warnings.filterwarnings("ignore", category=DeprecationWarning, module=r"orbax\.")
+        return ORBAX.load()
 
 
 def _orbax_path(path: Path) -> Any:

@@ -1,7 +1,6 @@
 """Finding or starting Ray, and the job's server actors."""
 
 import functools
-import importlib
 import logging
 import os
 from types import ModuleType
@@ -9,6 +8,7 @@ from typing import Any
 
 import jax
 
+from jaxkv._extras import RAY
 from jaxkv.store._base import KVStoreError
 from jaxkv.store._membership import NAME, Membership
 from jaxkv.store.servers._messages import unwrap, wrap
@@ -23,12 +23,7 @@ _QUIET: dict[str, Any] = {"logging_level": logging.ERROR}
 
 
 def load() -> ModuleType:
-    try:
-        return importlib.import_module("ray")
-    except ImportError as error:
-        raise ImportError(
-            "A \"dist_async\" store needs Ray. Install the extra `ray`: pip install 'jaxkv[ray]'"
-        ) from error
+    return RAY.load()
 
 
 def start_on_loopback(directory: str | None = None) -> str:
