@@ -5,7 +5,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 
 import jaxkv
 
@@ -63,6 +62,7 @@ def test_eps_may_change_only_while_no_row_lags():
 
 
 def test_nnx_optimizer_is_refused_once_it_has_stored_a_step():
+    nnx = pytest.importorskip("flax.nnx", exc_type=ModuleNotFoundError)
     model = nnx.Embed(4, 1, embedding_init=jax.nn.initializers.ones, rngs=nnx.Rngs(0))
     optimizer = nnx.Optimizer(model, SGD, wrt=nnx.Param)
 
