@@ -12,15 +12,33 @@ unexport PYTHONDONTWRITEBYTECODE
 VENV := .venv-$(VERSION)
 BIN := $(VENV)/bin
 
-.PHONY: example test test-slow lint docs check-install
+# The tests of a file share compiled programs and servers, so each file goes to one process.
+PYTEST_OPTIONS := -n logical --maxprocesses 8 --dist loadfile --no-loadscope-reorder
+
+# What a new JAX is likeliest to break. None of it needs Flax.
+CORE_TESTS := tests/sparse tests/release tests/store
+CORE_TESTS += $(patsubst %,tests/optim/test_%.py,composition lazy precision rules)
+CORE_TESTS += $(patsubst %,tests/catch_up/test_%.py,refusals stores)
+CORE_TESTS += $(patsubst %,tests/train/test_%.py,checkpoint costs trainer)
+
+.PHONY: example test test-slow test-newest lint docs check-install
 .PHONY: benchmark benchmark-store benchmark-hosts benchmark-catch-up
 
 example: $(VENV)/installed-examples
 	$(BIN)/python examples/movielens.py $(ARGS)
 
-# The tests of a file share compiled programs and servers, so each file goes to one process.
 test: $(VENV)/installed-test
-	$(BIN)/python -m pytest -n logical --maxprocesses 8 --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(BIN)/python -m pytest $(PYTEST_OPTIONS) $(ARGS)
+
+# Flax may hold JAX back, so this has an environment without it, which is upgraded at every run.
+test-newest: NEWEST := .venv-newest-$(VERSION)
+test-newest: | $(BIN)/uv
+	test -x $(NEWEST)/bin/python || "$(PYTHON)" -m venv --without-pip $(NEWEST)
+	$(BIN)/uv pip install --quiet --upgrade --python $(NEWEST) --editable ".[test-core]" || \
+		$(BIN)/python -m pip --python $(NEWEST) install --quiet --no-compile \
+			--upgrade --upgrade-strategy eager --editable ".[test-core]"
+	$(NEWEST)/bin/python -c 'import jax; print("JAX", jax.__version__)'
+	$(NEWEST)/bin/python -m pytest $(PYTEST_OPTIONS) $(CORE_TESTS) $(ARGS)
 
 test-slow: $(VENV)/installed-test
 	$(BIN)/python -m pytest -m slow -n 2 --dist loadfile $(ARGS)
@@ -34,7 +52,7 @@ docs: $(VENV)/installed-docs
 	$(BIN)/python -m mkdocs build --strict $(ARGS)
 
 check-install: | $(BIN)/uv
-	.ci/check-install $(BIN)/python
+	.ci/check-install $(BIN)/python "$$(.ci/find-python 3.11)"
 
 benchmark: $(VENV)/installed-examples
 	$(BIN)/python -m benchmarks $(ARGS)
