@@ -1,0 +1,330 @@
+"""The runs that the release saved half way, and that today's code must take up.
+
+The release runs this module too, so it uses only the public names of both. What is in the fixtures
+depends on every number here: add a case in place of changing one.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+import jaxkv
+from jaxkv.compat import mindspore, mxnet
+
+STEPS_AFTER = 3
+RATE = 0.05
+
+
+def wave(shape, phase):
+    """Uneven numbers in [-1, 1] that depend on no random generator, and that compress well."""
+    counts = np.arange(np.prod(shape)).reshape(shape)
+    return np.float32(((counts + phase) * 37 % 101 - 50.3) / 51)
+
+
+def loss_fn(params, batch):
+    rows = params["table"][batch["ids"]].astype(jnp.float32)
+    return jnp.mean(((rows @ params["out"].astype(jnp.float32))[:, 0] - batch["labels"]) ** 2)
+
+
+def noisy_loss_fn(params, batch, key, model_state):
+    noise = jax.random.uniform(key, batch["labels"].shape)
+    loss = loss_fn(params, batch | {"labels": batch["labels"] + noise - model_state})
+    return loss, {"model_state": 0.5 * model_state + 0.1 * loss}
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    """A run. Each kind has `start()`, `step(state, number)` and `outcome(state)`."""
+
+    make_optimizer: Callable[[], Any]
+    dtype: Any = np.float32
+    rows: int = 11  # No number of devices or servers divides it.
+    wide_batch: int = 0  # If given, each batch has this many ids, which the last ones did not.
+    steps_before: int = 3
+    bad_steps: tuple[int, ...] = ()
+    pickles: bool = True
+
+    @functools.cached_property
+    def optimizer(self):
+        return self.make_optimizer()
+
+    def params(self):
+        arrays = {"table": wave((self.rows, 3), 0), "out": wave((3, 1), 1)}
+        return {name: jnp.asarray(array.astype(self.dtype)) for name, array in arrays.items()}
+
+    def batch(self, number):
+        # One id repeats, rows come back after gaps, one is read only at first, and some never.
+        ids = np.array([number % 2, 2 + number % 4, number % 2, self.rows - 1 if number else 7])
+        if self.wide_batch:
+            ids = (number * self.wide_batch + np.arange(self.wide_batch)) % self.rows
+        labels = wave(ids.shape, number) * (np.nan if number in self.bad_steps else 1)
+        return {"ids": ids.astype(np.int32), "labels": labels}
+
+    def begin(self):
+        """The state that the release saved."""
+        return functools.reduce(self.step, range(self.steps_before), self.start())
+
+    def finish(self, state):
+        """The named arrays that the saved state leads to."""
+        numbers = range(self.steps_before, self.steps_before + STEPS_AFTER)
+        outcome = self.outcome(functools.reduce(self.step, numbers, state))
+        return {name: np.asarray(array).astype(np.float32) for name, array in outcome.items()}
+
+
+@functools.partial(jax.jit, static_argnums=0)  # An equal optimizer is not compiled again.
+def _step(optimizer, params, opt_state, batch):
+    grads = jaxkv.grad(loss_fn)(jaxkv.current(params, opt_state), batch)
+    updates, opt_state = optimizer.update(grads, opt_state, params)
+    return {"params": optax.apply_updates(params, updates), "opt_state": opt_state}
+
+
+_settle = jax.jit(jaxkv.settle)
+
+
+@dataclasses.dataclass(frozen=True)
+class Loop(Case):
+    """A user's own loop."""
+
+    lags: bool = False
+
+    def start(self):
+        params = self.params()
+        return {"params": params, "opt_state": self.optimizer.init(params)}
+
+    def step(self, state, number):
+        return _step(self.optimizer, state["params"], state["opt_state"], self.batch(number))
+
+    def outcome(self, state):
+        params, opt_state = state["params"], state["opt_state"]
+        if self.bad_steps:
+            return params | {"total_notfinite": opt_state.total_notfinite}
+        return _settle(params, opt_state)[0] if self.lags else params
+
+
+@dataclasses.dataclass(frozen=True)
+class Training(Case):
+    """A `Trainer`. A pickle keeps no placement, so only a state on one device can use one."""
+
+    devices: int = 1
+    make_store: Callable[[], Any] = lambda: "device"
+    options: dict[str, Any] = dataclasses.field(default_factory=dict)
+    is_noisy: bool = False
+
+    @functools.cached_property
+    def trainer(self):
+        return jaxkv.Trainer(
+            noisy_loss_fn if self.is_noisy else loss_fn,
+            self.optimizer,
+            self.make_store(),
+            devices=jax.devices()[: self.devices],
+            has_aux=self.is_noisy,
+            **self.options,
+        )
+
+    def start(self):
+        more = {"key": jax.random.key(5), "model_state": np.float32(1)} if self.is_noisy else {}
+        return self.trainer.init(self.params(), **more)
+
+    def step(self, state, number):
+        return self.trainer.step(state, self.batch(number))[0]
+
+    def outcome(self, state):
+        found = self.trainer.params(state) | {"step": state.step}
+        if state.loss_scale is not None:
+            found |= {"scale": state.loss_scale.loss_scale, "counter": state.loss_scale.counter}
+        return found | ({"model_state": state.model_state} if self.is_noisy else {})
+
+
+@dataclasses.dataclass(frozen=True)
+class Store(Case):
+    """A store that two devices push to."""
+
+    make_store: Callable[[], Any] = lambda: jaxkv.create("device")
+
+    def start(self):
+        params = self.params()
+        store = self.make_store().set_optimizer(self.optimizer)
+        return store.init(list(params), list(params.values()))
+
+    def step(self, store, number):
+        ids, phases = self.batch(number)["ids"], (2 * number, 2 * number + 1)
+        rows = [jaxkv.RowSparse(ids, wave((4, 3), phase), (self.rows, 3)) for phase in phases]
+        return store.push("table", rows).push("out", [wave((3, 1), phase) for phase in phases])
+
+    def outcome(self, store):
+        return {key: store.pull(key) for key in ("table", "out")}
+
+
+def rule(name, **options):
+    return lambda: getattr(jaxkv, name)(RATE, **options)
+
+
+def of_mxnet(name, **options):
+    return lambda: mxnet.create_optimizer(name, **{"learning_rate": RATE} | options)
+
+
+def of_mindspore(name, **options):
+    return lambda: mindspore.create_optimizer(name, learning_rate=RATE, **options)
+
+
+def compressing(kind, devices):
+    return lambda: jaxkv.create("device").set_gradient_compression(
+        kind, threshold=0.4, num_devices=devices
+    )
+
+
+def partitioned():
+    rules = {"rows": jaxkv.rowwise_adagrad(RATE), "dense": optax.adam(RATE)}
+    return jaxkv.partition(rules, {"table": "rows", "out": "dense"})
+
+
+def scheduled_sgd():
+    schedule = mxnet.create_schedule("FactorScheduler", step=1, factor=0.8, base_lr=RATE)
+    return mxnet.create_optimizer("sgd", momentum=0.9, wd=0.1, lr_scheduler=schedule)
+
+
+MOMENTUM = {"momentum": 0.9}
+ADAM, SGD = rule("adam"), rule("sgd", **MOMENTUM)
+RULES = {
+    "adabelief": {},
+    "adadelta": {},
+    "adagrad": {},
+    "adam": {},
+    "adamax": {},
+    "adamw": {"weight_decay": 0.1},
+    "dcasgd": {"compensation": 20.0, **MOMENTUM},
+    "ftml": {},
+    "ftrl": {"l1": 0.01, "l2": 0.1},
+    "lamb": {},
+    "lars": {"trust_coefficient": 0.5},
+    "lion": {},
+    "nadam": {},
+    "proximal_adagrad": {"l1": 0.01},
+    "rmsprop": {"centered": True, **MOMENTUM},
+    "rowwise_adagrad": {},
+    "rowwise_adam": {},
+    "sgd": {},
+    "sgld": {"seed": 3},
+    "signum": {},
+}
+MXNET_RULES = {
+    **{name: {} for name in ("adadelta", "adagrad", "adam", "adamax", "ftml", "ftrl")},
+    **{name: {} for name in ("groupadagrad", "lamb", "nadam", "sgld", "signum")},
+    **dict.fromkeys(["lars", "nag"], MOMENTUM),
+    "dcasgd": {"lamda": 20.0, **MOMENTUM},
+    "lbsgd": {"batch_scale": 2, **MOMENTUM},
+    "rmsprop": {"centered": True},
+}
+
+LOOPS = {
+    **{name: Loop(rule(name, **options)) for name, options in RULES.items()},
+    **{f"mxnet_{name}": Loop(of_mxnet(name, **options)) for name, options in MXNET_RULES.items()},
+    "mxnet_sgd": Loop(scheduled_sgd),
+    **{
+        f"mindspore_{name}": Loop(of_mindspore(name, weight_decay=0.1))
+        for name in ("ftrl", "lazyadam", "proximaladagrad")
+    },
+    "sgd_momentum": Loop(SGD),
+    "ftrl_warm_start": Loop(rule("ftrl", keep_warm_start=True)),
+    "dense_mode": Loop(rule("adam", sparse_mode="dense")),
+    "narrow_slot": Loop(rule("adam", mu_dtype=jnp.bfloat16)),
+    "schedule": Loop(lambda: jaxkv.adam(optax.linear_schedule(RATE, 0.0, 8))),
+    "injected": Loop(lambda: optax.inject_hyperparams(jaxkv.adagrad)(RATE)),
+    "chain": Loop(lambda: optax.chain(jaxkv.clip_by_global_norm(0.1), SGD())),
+    "lazy": Loop(lambda: jaxkv.lazy(optax.amsgrad(RATE))),
+    "partition": Loop(partitioned),
+    "apply_if_finite": Loop(lambda: jaxkv.apply_if_finite(ADAM(), 5), bad_steps=(2, 3)),
+    "accumulate": Loop(lambda: jaxkv.accumulate(ADAM(), 2)),
+    # Beyond 4096 rows, the release's accumulated step had room for only a part of the table.
+    "accumulate_large_table": Loop(lambda: jaxkv.accumulate(SGD(), 4), rows=5000),
+    "accumulate_many_rows": Loop(
+        lambda: jaxkv.accumulate(jaxkv.sgd(5.0), 4), rows=7000, wide_batch=1500
+    ),
+    # These have filled several blocks of the history, and momentum has died out in the oldest.
+    "catch_up_sgd": Loop(
+        rule("sgd", weight_decay=0.002, sparse_mode="catch_up", **MOMENTUM),
+        steps_before=800,
+        lags=True,
+    ),
+    "catch_up_adamw": Loop(
+        rule("adamw", weight_decay=0.05, sparse_mode="catch_up"), steps_before=800, lags=True
+    ),
+    # Steps are smaller than the weights' last place, so the masters decide how they round.
+    "master_bfloat16": Loop(lambda: jaxkv.adam(1e-3), jnp.bfloat16),
+    "master_float16": Loop(lambda: jaxkv.sgd(1e-3), np.float16),
+    "stochastic_rounding": Loop(rule("adagrad", multi_precision="stochastic"), jnp.bfloat16),
+}
+# These are made of stock optax's closures, so only their states pickle.
+HOLD_CLOSURES = {"schedule", "injected", "chain", "lazy", "partition"}
+
+# The release wrote these from two servers. As they stand here, they have none.
+ON_SERVERS = {
+    "servers_trainer": Training(ADAM, pickles=False),
+    "servers_store": Store(ADAM, pickles=False),
+}
+
+CASES = {
+    **LOOPS,
+    "trainer": Training(rule("adagrad"), is_noisy=True),
+    "trainer_loss_scale": Training(
+        SGD,
+        np.float16,
+        bad_steps=(1,),
+        options={"loss_scale": jaxkv.DynamicLossScale(64.0, period=3)},
+    ),
+    "trainer_sharded": Training(ADAM, devices=4, options={"shard": True}, pickles=False),
+    "trainer_compressed": Training(
+        SGD, devices=2, make_store=compressing("2bit", 2), options={"sparse": False}, pickles=False
+    ),
+    "store": Store(ADAM),
+    "store_2bit": Store(rule("sgd"), make_store=compressing("2bit", 2)),
+    "store_1bit": Store(rule("sgd"), make_store=compressing("1bit", 2)),
+    **ON_SERVERS,
+}
+
+
+def on_servers(name, num_servers):
+    make_store = functools.partial(jaxkv.create, "dist_async", num_servers=num_servers)
+    return dataclasses.replace(ON_SERVERS[name], make_store=make_store)
+
+
+def small_objects():
+    """What pickles and is neither an optimizer nor the state of a run."""
+    rows = jaxkv.RowSparse([4, 1, 4], wave((3, 2), 0), (6, 2))
+    schedules = {
+        "FactorScheduler": {"step": 2, "factor": 0.5},
+        "MultiFactorScheduler": {"step": [2, 5], "factor": 0.5},
+        "PolyScheduler": {"max_update": 9, "warmup_steps": 2},
+        "CosineScheduler": {"max_update": 9},
+    }
+    return {
+        "rows": rows,
+        "merged_rows": rows.coalesce(),
+        "loss_scale": jaxkv.DynamicLossScale(64.0, period=2, factor=4.0).adjust(True),
+        "schedules": {name: mxnet.create_schedule(name, **o) for name, o in schedules.items()},
+        "errors": [jaxkv.KVStoreError("store"), jaxkv.WorkerError("worker")],
+    }
+
+
+def use_small_objects(objects):
+    # Decay by entry shows whether merged rows still know how often each was listed.
+    optimizer, table = jaxkv.sgd(RATE, weight_decay=0.5, decay_per="entry"), jnp.ones((6, 2))
+
+    @jax.jit
+    def use(objects):
+        found = {"loss_scale": objects["loss_scale"].adjust(True).scale(1.0)}
+        for name in "rows", "merged_rows":
+            updates, _ = optimizer.update(objects[name], optimizer.init(table), table)
+            found[name] = optax.apply_updates(table, updates)
+        return found
+
+    found = use({name: objects[name] for name in ("rows", "merged_rows", "loss_scale")})
+    for name, schedule in objects["schedules"].items():
+        found[name] = jax.jit(jax.vmap(schedule.__call__))(np.arange(1, 9))
+    return {name: np.asarray(array) for name, array in found.items()}
