@@ -1,4 +1,4 @@
-"""Keeping a state that catches up right when rows join it from elsewhere."""
+"""Keeping an optimizer's state right when rows join it from elsewhere."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxkv.optim._accumulate import Pending
 from jaxkv.optim._catch_up import Backlog, lags
 from jaxkv.optim._lagging import Lag
-from jaxkv.optim._trees import map_nodes
+from jaxkv.optim._trees import holds, map_nodes
 
 _NEW_ROW = np.uint32(2**32 - 1)
 
@@ -21,6 +22,12 @@ def with_backlogs_of(new: Any, settled: Any) -> Any:
 
 
 def restore_with_new_rows(restore: Callable[[Any], Any], template: Any) -> Any:
+    """`restore(template)` on one device, with all that depends on the rows' places mended."""
+    restored = with_new_rows_up_to_date(restore, template)
+    return relisted(restored, np.asarray, lambda host, _: jnp.array(host))
+
+
+def with_new_rows_up_to_date(restore: Callable[[Any], Any], template: Any) -> Any:
     """`restore(template)`, where rows that come from the template owe none of the saved steps."""
 
     def with_last_steps(change: Callable[[Any], Any], tree: Any) -> Any:
@@ -38,3 +45,40 @@ def restore_with_new_rows(restore: Callable[[Any], Any], template: Any) -> Any:
     if not lags(template):
         return restore(template)
     return map_nodes(Backlog, admit, restore(with_last_steps(mark, template)))
+
+
+def relisted(
+    tree: Any, to_host: Callable[[jax.Array], np.ndarray], place: Callable[[np.ndarray, Any], Any]
+) -> Any:
+    """`tree` in which `accumulate` lists its pending rows at the places where they now are.
+
+    A list does not go by row, so it is wrong once rows have been repeated or dealt out anew. One
+    that is right keeps its order, on which the last bits of a resumed run can depend.
+    """
+
+    def read(field: Any) -> np.ndarray:
+        (array,) = jax.tree.leaves(field)  # Of a sharded table, this is the stored array.
+        return to_host(array) if isinstance(array, jax.Array) else np.asarray(array)
+
+    def written(field: Any, values: Any) -> Any:
+        def write(old: Any) -> Any:
+            host = np.asarray(values, jnp.result_type(old))
+            return place(host, old) if isinstance(old, jax.Array) else host
+
+        return jax.tree.map(write, field)
+
+    def relist(pending: Pending) -> Pending:
+        listings, touched, count = map(
+            read, (pending.listings, pending.touched, pending.num_touched)
+        )
+        if listings.ndim != 1 or count.ndim:  # A scalar's, or several under `vmap`.
+            return pending
+        rows = np.flatnonzero(listings > 0)
+        if count == len(rows) and np.array_equal(np.sort(touched[: len(rows)]), rows):
+            return pending
+        return pending._replace(
+            touched=written(pending.touched, np.pad(rows, (0, len(touched) - len(rows)))),
+            num_touched=written(pending.num_touched, len(rows)),
+        )
+
+    return map_nodes(Pending, relist, tree) if holds(tree, Pending) else tree

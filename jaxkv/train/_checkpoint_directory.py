@@ -1,70 +1,128 @@
-"""Replacing a checkpoint atomically.
-
-Each save fills a data directory of its own, and takes effect when its index is renamed over the
-old one. Data that the index does not name is then a leftover, which any save may delete.
-"""
+"""Replacing a checkpoint atomically, and reading one that a save may replace."""
 
 from __future__ import annotations
 
 import contextlib
 import errno
 import os
-import secrets
 import shutil
-import sys
-import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from jaxkv.store._base import WorkerError
+from jaxkv.train import _checkpoint_drafts as drafts
+from jaxkv.train._checkpoint_files import locked, sync
 from jaxkv.train._checkpoint_index import (
     DATA_NAME,
-    DATA_PREFIX,
     INDEX_NAME,
     DamagedCheckpointError,
     Entry,
     Index,
-    encode_index,
     read_index,
 )
 
-if sys.platform != "win32":
-    import fcntl
+_NO_ROOM = errno.ENOSPC, errno.EDQUOT
+_SPARE_BYTES = 16 * 2**20  # For the index and the pieces' own small files.
 
 
-@contextlib.contextmanager
-def reading(path: Path, timeout: float | None) -> Iterator[Index]:
-    """Yields the index of the checkpoint at `path`, and keeps saves from deleting its data."""
+def read(path: Path, timeout: float | None, use: Callable[[Index], None]) -> str | None:
+    """Calls `use` on the checkpoint. Returns its data's name, or None if a save took that away."""
     if not (path / INDEX_NAME).is_file():
         reason = f"it holds no {INDEX_NAME}" if path.exists() else "the path does not exist"
         raise FileNotFoundError(
             f"There is no jaxkv checkpoint at {path}: {reason}. Pass the directory that was "
             "given to jaxkv.save."
         )
-    with _locked(path, False, timeout):
-        yield read_index(path)
+    with locked(path, False, timeout):
+        data = None
+        try:
+            index = read_index(path)
+            data = index.data
+            use(index)
+        except (DamagedCheckpointError, OSError):
+            if is_replaced(path, data):
+                return None
+            raise
+        return data
+
+
+def is_replaced(path: Path, data: str | None) -> bool:
+    """Whether a save has completed at `path` since its index named `data`."""
+    return drafts.last_commit(path) not in (None, data)
 
 
 @contextlib.contextmanager
-def replacing(path: Path, arrays: dict[str, Entry], timeout: float | None) -> Iterator[Path]:
-    """Yields a directory to fill with data, then makes that the checkpoint at `path`."""
-    try:
-        with _workplace(path, timeout) as root:
-            _delete_leftovers(root)
-            try:
-                data = root / (DATA_PREFIX + secrets.token_hex(8))
-                data.mkdir()
+def replacing(
+    path: Path, arrays: dict[str, Entry], size: int, timeout: float | None
+) -> Iterator[Path]:
+    """Yields a directory to fill with about `size` bytes, then makes that the checkpoint."""
+    is_first = not path.exists()
+    with _explained(path), contextlib.nullcontext() if is_first else _turn(path, timeout):
+        before, earlier = drafts.last_commit(path), drafts.unfinished(path)
+        # The earlier saves may be running on other hosts, so only a lack of room stops them now.
+        drafts.revoke(path, earlier if earlier and _lacks_room(path, size) else [])
+        try:
+            with contextlib.ExitStack() as cleanup:
+                root = cleanup.enter_context(drafts.staged(path)) if is_first else path
+                data = cleanup.enter_context(drafts.drafted(root))
                 yield data
-                (data / INDEX_NAME).write_bytes(encode_index(Index(data.name, arrays)))
-                for written in [*data.rglob("*"), data, root]:
-                    _sync(written)
-                os.replace(data / INDEX_NAME, root / INDEX_NAME)
-            finally:
-                _delete_leftovers(root)
+                is_saved = drafts.commit(data, arrays)
+                if is_saved and is_first:
+                    is_saved = _publish(data, path, arrays, timeout)
+        except OSError as error:
+            if error.errno in _NO_ROOM:  # A quota does not show beforehand.
+                drafts.revoke(path, earlier)
+            raise
+        if is_saved:
+            drafts.revoke(path, earlier)
+        elif not is_replaced(path, before):  # Otherwise it counts as the earlier of the two saves.
+            raise OSError(
+                f"Could not save to {path}: its unfinished files were deleted, by hand or by "
+                "another save that lacked room on the disk. Free some space, and save again."
+            )
+
+
+def _publish(data: Path, path: Path, arrays: dict[str, Entry], timeout: float | None) -> bool:
+    """Moves a first checkpoint from its staging directory. False if the save was revoked."""
+    staging = data.parent
+    try:
+        os.rename(staging, path)
+    except OSError as error:
+        if isinstance(error, FileNotFoundError):
+            return False
+        if not path.exists():
+            raise
+    else:
+        sync(path.parent)
+        return True
+    with _turn(path, timeout), drafts.drafted(path) as moved:
+        try:
+            moved.rmdir()
+            # Whoever revokes a staging directory renames it too, and only one of the two can win.
+            os.rename(staging, moved)
+            for piece in list((moved / data.name).iterdir()):
+                piece.rename(moved / piece.name)
+            (moved / data.name).rmdir()
+            (moved / INDEX_NAME).unlink()
+        except FileNotFoundError:
+            return False
+        return drafts.commit(moved, arrays)
+
+
+@contextlib.contextmanager
+def _turn(path: Path, timeout: float | None) -> Iterator[None]:
+    with locked(path, True, timeout):
+        check_replaceable(path)
+        yield
+
+
+@contextlib.contextmanager
+def _explained(path: Path) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         if error.errno is None:
             raise
-        no_room = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        no_room = error.errno in _NO_ROOM
         remedy = " Free some space: a save needs room beside the old checkpoint." if no_room else ""
         raise OSError(
             error.errno,
@@ -72,40 +130,8 @@ def replacing(path: Path, arrays: dict[str, Entry], timeout: float | None) -> It
         ) from error
 
 
-@contextlib.contextmanager
-def _workplace(path: Path, timeout: float | None) -> Iterator[Path]:
-    """Yields the locked directory to save in.
-
-    A first checkpoint is built beside `path` and renamed, so that `path` never exists half made.
-    """
-    staging = path.with_name(f".{path.name}.jaxkv-partial")
-    while True:
-        root = path if path.exists() else staging
-        if root == staging:
-            staging.mkdir(parents=True, exist_ok=True)
-        with contextlib.ExitStack() as stack:
-            try:
-                lock = stack.enter_context(_locked(root, True, timeout))
-                moved = not os.path.samestat(lock, root.stat())
-            except FileNotFoundError:
-                moved = True
-            if moved:  # Another save renamed or removed the directory while this one waited.
-                continue
-            if root == staging and path.exists():
-                shutil.rmtree(staging, ignore_errors=True)
-                continue
-            check_replaceable(root)
-            if root == path:
-                yield path
-                return
-            try:
-                yield staging
-                os.rename(staging, path)
-            except BaseException:
-                shutil.rmtree(staging, ignore_errors=True)
-                raise
-            _sync(path.parent)
-            return
+def _lacks_room(path: Path, size: int) -> bool:
+    return shutil.disk_usage(path if path.exists() else path.parent).free < size + _SPARE_BYTES
 
 
 def check_shared(path: Path, data: Path) -> None:
@@ -121,10 +147,11 @@ def check_shared(path: Path, data: Path) -> None:
 
 
 def check_replaceable(root: Path) -> None:
+    """Refuses a path that holds anything but a checkpoint, or what saves have left of one."""
     if root.is_dir():
-        names = os.listdir(root)
+        names = [name for name in os.listdir(root) if not drafts.DRAFT_NAME.fullmatch(name)]
         is_data = [bool(DATA_NAME.fullmatch(name)) for name in names]
-        if all(is_data):  # Empty, but for what a killed save left.
+        if all(is_data):
             return
         if INDEX_NAME in names:
             try:
@@ -137,65 +164,3 @@ def check_replaceable(root: Path) -> None:
         f"{root} exists and is not a jaxkv checkpoint, so it was left alone. Save to a new "
         "path or an empty directory."
     )
-
-
-def _delete_leftovers(root: Path) -> None:
-    """Deletes the data that the index on disk does not name, and never any other file."""
-    try:
-        current = read_index(root).data
-    except FileNotFoundError:
-        current = None
-    except DamagedCheckpointError:  # Any data may be the last good copy.
-        return
-    _sync(root)  # After a power cut, an index must not name deleted data.
-    for child in root.iterdir():
-        if DATA_NAME.fullmatch(child.name) and child.name != current:
-            shutil.rmtree(child, ignore_errors=True)
-
-
-@contextlib.contextmanager
-def _locked(path: Path, exclusive: bool, timeout: float | None) -> Iterator[os.stat_result]:
-    """Yields the identity of `path` under a lock, which ends with the process at the latest."""
-    if sys.platform == "win32":
-        yield path.stat()
-        return
-    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-    try:
-        with contextlib.suppress(OSError):  # Some network file systems have no such locks.
-            _lock(path, descriptor, fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH, timeout)
-        yield os.fstat(descriptor)
-    finally:
-        with contextlib.suppress(OSError):  # Closing is not enough if a loader forked meanwhile.
-            fcntl.flock(descriptor, fcntl.LOCK_UN)
-        os.close(descriptor)
-
-
-def _lock(path: Path, descriptor: int, kind: int, timeout: float | None) -> None:
-    """With a `timeout`, waits only while the directory changes, as it does from save to save."""
-    if timeout is None:
-        return fcntl.flock(descriptor, kind)
-    changed, deadline = None, 0.0
-    while True:
-        with contextlib.suppress(BlockingIOError):
-            return fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
-        if changed != (changed := os.fstat(descriptor).st_mtime_ns):
-            deadline = time.monotonic() + timeout
-        if time.monotonic() > deadline:
-            raise WorkerError(
-                f"Timed out after {timeout:g} s: another worker is still saving or restoring at "
-                f"{path}. If it is frozen, end it; if it is only slow, raise `timeout`."
-            )
-        time.sleep(0.02)
-
-
-def _sync(path: Path) -> None:
-    if sys.platform == "win32" and path.is_dir():
-        return
-    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Not every file system syncs.
-            raise
-    finally:
-        os.close(descriptor)

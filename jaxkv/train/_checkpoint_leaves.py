@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import zlib
-from collections import deque
-from collections.abc import Iterator, Mapping
-from types import ModuleType
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxkv.train._checkpoint_growth import Growth
+from jaxkv.train._checkpoint_hidden import refuse_hidden_arrays
 from jaxkv.train._checkpoint_index import Entry, as_bytes
 from jaxkv.train._checkpoint_placement import gather, place, weakly_typed
 from jaxkv.train._checkpoint_protocol import HostLeaf
@@ -104,35 +104,8 @@ def as_host_leaf(value: Any, name: str) -> HostLeaf | None:
                 "a checkpoint cannot store. Convert it to plain arrays."
             )
         return leaf
-    if _hides_arrays(value):
-        raise TypeError(
-            f"{name} is a {type(value).__name__}, which holds data but is neither an array nor a "
-            "pytree, so it would not be saved. Convert it to arrays, or register it as a pytree."
-        )
+    refuse_hidden_arrays(value, name)
     return None
-
-
-def _hides_arrays(value: Any) -> bool:
-    pending, seen = [value], {}  # Holding what was seen keeps its id from being reused.
-    while pending:
-        node = pending.pop()
-        # A function belongs to the template. A type such as np.float32 has `__array__`.
-        if id(node) in seen or callable(node) or isinstance(node, ModuleType):
-            continue
-        if hasattr(node, "__array__"):
-            return True
-        seen[id(node)] = node
-        pending += jax.tree.leaves(_members(node))
-    return False
-
-
-def _members(node: Any) -> list[Any]:
-    """The attributes and items of an object that JAX takes for a leaf."""
-    slots = [name for kind in type(node).__mro__ for name in vars(kind).get("__slots__", ())]
-    members = [*getattr(node, "__dict__", {}).values(), *(getattr(node, s, None) for s in slots)]
-    if isinstance(node, Mapping):
-        return [*members, *node.values()]
-    return [*members, *node] if isinstance(node, list | tuple | deque) else members
 
 
 def contents(name: str, leaf: HostLeaf, entries: dict[str, Entry]) -> Iterator[np.ndarray]:
@@ -153,7 +126,7 @@ def contents(name: str, leaf: HostLeaf, entries: dict[str, Entry]) -> Iterator[n
     entries[name] = Entry(shape, _dtype_name(leaf), checksum, weak, leaf.optional)
 
 
-def difference(entry: Entry, leaf: HostLeaf, grow: bool) -> str | None:
+def difference(entry: Entry, leaf: HostLeaf, growth: Growth | None) -> str | None:
     """Says why a saved array does not fit a leaf of the template, if it does not."""
     problems = []
     shape = tuple(leaf.shape)
@@ -163,12 +136,11 @@ def difference(entry: Entry, leaf: HostLeaf, grow: bool) -> str | None:
         problems.append(f"{leaf.dtype} needs jax_enable_x64, or a NumPy array in the template")
     if entry.shape != shape and not leaf.any_shape:
         shapes = f"saved with shape {entry.shape}, but the template has {shape}"
-        if len(shape) != len(entry.shape) or shape[1:] != entry.shape[1:] or shape < entry.shape:
+        is_abstract = isinstance(leaf, _DeviceLeaf) and not isinstance(leaf.value, jax.Array)
+        if growth is None:
             problems.append(shapes)
-        elif not grow:
-            problems.append(f"{shapes} (grow=True takes the new rows from the template)")
-        elif isinstance(leaf, _DeviceLeaf) and not isinstance(leaf.value, jax.Array):
-            problems.append(f"{shapes} (a ShapeDtypeStruct has no new rows to give; pass an array)")
+        elif obstacle := growth.obstacle(is_abstract):
+            problems.append(f"{shapes} ({obstacle})")
     return "; ".join(problems) or None
 
 

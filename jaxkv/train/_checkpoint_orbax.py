@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import functools
 import importlib
+import itertools
 import os
 import re
 import sys
@@ -20,10 +21,17 @@ from jaxkv._extras import ORBAX
 from jaxkv.train._checkpoint_index import DamagedCheckpointError
 
 _ITEM = "bytes"
+# Legal in a name, and yet they would send the data elsewhere or keep it from being read.
+_MISREAD = {
+    r"\\": "holds a backslash, which TensorStore takes for a separator",
+    r"\.__lock\Z": "ends in '.__lock', which TensorStore keeps for its locks",
+    r"gs:\Z": "ends in 'gs:', which Orbax takes for the start of a URL",
+    r"[\ud800-\udfff]": "is not valid UTF-8, which TensorStore needs",
+}
 
 
 def local_path(path: str | os.PathLike[str]) -> Path:
-    """Returns `path` as an absolute path, refusing one that Orbax would look for on a server."""
+    """Returns `path` as an absolute path, refusing one that Orbax would take for another place."""
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"The first argument is the checkpoint's path, not {type(path).__name__}.")
     text = os.fspath(path)
@@ -36,6 +44,12 @@ def local_path(path: str | os.PathLike[str]) -> Path:
             f"Checkpoints are local files, and {text} names remote storage. Use a local "
             "directory, and copy it to or from there."
         )
+    for name, (pattern, fault) in itertools.product(local.parts[1:], _MISREAD.items()):
+        if re.search(pattern, name):
+            raise ValueError(
+                f"A checkpoint cannot be kept at {str(local)!r}: the name {name!r} {fault}. Use "
+                "another name, and move the checkpoint if there is one. A link to it is not enough."
+            )
     return local
 
 
@@ -44,10 +58,12 @@ def write(piece: Path, content: np.ndarray) -> None:
     piece.mkdir()
     try:
         _handler().save(_orbax_path(piece), args=load().args.PyTreeSave({_ITEM: content}))
-    except ValueError as error:
+    except MemoryError:
+        raise
+    except Exception as error:  # Of any type, if another save deletes the directory meanwhile.
         if code := _error_code(error):
             raise OSError(code, os.strerror(code)) from error
-        raise
+        raise OSError(errno.EIO, f"Orbax failed with {error!r}") from error
 
 
 def read(path: Path, piece: str) -> np.ndarray:

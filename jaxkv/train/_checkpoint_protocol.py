@@ -27,13 +27,15 @@ class HostLeaf(abc.ABC):
     """An opaque leaf that is saved as one array on the host.
 
     Attributes:
-        any_shape: Accept a saved array of any shape, and never grow it.
+        any_shape: Accept a saved array of any shape, and fit it in `from_host`.
+        row_axis: With `any_shape`, the axis that goes by a table's rows, if one does.
         optional: A checkpoint may lack this leaf, and a template may lack it once saved.
     """
 
     __slots__ = ()
 
     any_shape: ClassVar[bool] = False
+    row_axis: ClassVar[int | None] = None
     optional: ClassVar[bool] = False
 
     @property

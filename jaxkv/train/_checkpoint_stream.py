@@ -1,5 +1,6 @@
 """A checkpoint's data: the bytes of all its arrays in one stream, which is cut into pieces."""
 
+import bisect
 import itertools
 import math
 import zlib
@@ -45,41 +46,49 @@ def _pieces(contents: Iterable[np.ndarray]) -> Iterator[list[np.ndarray]]:
 
 
 class Reader:
-    """Reads a checkpoint's arrays in the index's order, holding one piece at a time."""
+    """Reads a checkpoint's arrays, holding one piece at a time. The index's order is quickest."""
 
     def __init__(self, path: Path, index: Index) -> None:
-        self._path, self._rest = path, np.zeros(0, np.uint8)
-        self._pieces = (orbax.read(path, f"{index.data}/{n}") for n in itertools.count())
+        self._path, self._index = path, index
+        sizes = (_size(entry.shape, entry) for entry in index.arrays.values())
+        self._starts = dict(zip(index.arrays, itertools.accumulate(sizes, initial=0), strict=False))
+        # Where each piece starts, up to the one after the piece that is held.
+        self._piece_starts, self._piece = [0], np.zeros(0, np.uint8)
 
-    def chunks(self, name: str, entry: Entry) -> Iterator[np.ndarray]:
-        """Yields the next array a few rows at a time, and after the last verifies them."""
+    def chunks(self, name: str) -> Iterator[np.ndarray]:
+        """Yields an array a few rows at a time, and after the last verifies them."""
+        entry = self._index.arrays[name]
         shapes = [entry.shape]
         if entry.shape:
             bounds = chunk_bounds(jax.ShapeDtypeStruct(entry.shape, entry.stored_dtype))
             shapes = [(stop - start, *entry.shape[1:]) for start, stop in bounds]
-        return self._verified(name, entry, shapes)
+        return self._verified(name, shapes)
 
-    def whole(self, name: str, entry: Entry) -> np.ndarray:
-        (array,) = self._verified(name, entry, [entry.shape])
+    def whole(self, name: str) -> np.ndarray:
+        (array,) = self._verified(name, [self._index.arrays[name].shape])
         return array
 
-    def _verified(
-        self, name: str, entry: Entry, shapes: list[tuple[int, ...]]
-    ) -> Iterator[np.ndarray]:
-        checksum = 0
+    def _verified(self, name: str, shapes: list[tuple[int, ...]]) -> Iterator[np.ndarray]:
+        entry, start, checksum = self._index.arrays[name], self._starts[name], 0
         for shape in shapes:
-            content = self._take(math.prod(shape) * entry.stored_dtype.itemsize)
-            checksum = zlib.crc32(content.data, checksum)
+            content = self._take(start, _size(shape, entry))
+            start, checksum = start + len(content), zlib.crc32(content.data, checksum)
             yield np.ndarray(shape, entry.stored_dtype, buffer=content.data)
         if checksum != entry.crc32:  # Orbax reads a lost file as zeros, without a word.
             raise DamagedCheckpointError.at(self._path, f"the array {name} fails its checksum")
 
-    def _take(self, size: int) -> np.ndarray:
-        content, done = np.empty(size, np.uint8), 0
+    def _take(self, start: int, size: int) -> np.ndarray:
+        content, done, starts = np.empty(size, np.uint8), 0, self._piece_starts
         while done < size:
-            if not len(self._rest):
-                self._rest = next(self._pieces)
-            part, self._rest = self._rest[: size - done], self._rest[size - done :]
+            number = bisect.bisect_right(starts, start + done) - 1
+            if number != len(starts) - 2:
+                self._piece = orbax.read(self._path, f"{self._index.data}/{number}")
+                starts[number + 1 :] = [starts[number] + len(self._piece)]
+            part = self._piece[start + done - starts[number] :][: size - done]
             content[done : done + len(part)] = part
             done += len(part)
         return content
+
+
+def _size(shape: tuple[int, ...], entry: Entry) -> int:
+    return math.prod(shape) * entry.stored_dtype.itemsize

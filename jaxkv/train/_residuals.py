@@ -16,6 +16,7 @@ class _Residual(HostLeaf):
     """One residual for each device, along the first axis."""
 
     any_shape = True
+    row_axis = 1
 
     def __init__(self, value: Any) -> None:
         self._value = value
@@ -68,6 +69,10 @@ class TrainerResidual(_Residual):
         self._like = jax.ShapeDtypeStruct(
             (mesh.size, *weight_shape), np.float32, sharding=split(mesh)
         )
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._like.shape
 
     def from_host(self, saved: np.ndarray) -> Any:
         return place(_fitted(saved, self._like.shape), self._like) if saved.size else None

@@ -1,0 +1,40 @@
+"""Workers and servers grow a hashed table, and workers end alike when saves overlap."""
+
+import pytest
+
+from tests.hosts.jobs import Job
+from tests.hosts.scenarios.checkpoints import assert_repeats
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def pair(tmp_path_factory):
+    names = "grown_on_hosts", "overlaps"
+    return Job(tmp_path_factory.mktemp("pair"), 2, "checkpoints", *names, devices=2)
+
+
+def test_a_table_that_is_split_over_workers_repeats(pair):
+    for unbroken, grown in pair.results("grown_on_hosts"):
+        assert_repeats(grown, unbroken, 3)
+
+
+def test_a_table_on_servers_repeats(tmp_path):
+    job = Job(tmp_path, 1, "checkpoints", "grown_on_servers")
+    for unbroken, grown in job.result("grown_on_servers", 0):
+        assert_repeats(grown, unbroken, 3)
+
+
+def test_all_workers_return_from_a_save_that_was_overtaken(pair):
+    for found, _, _ in pair.results("overlaps"):
+        assert list(found.values()) == [("no error", [2], 2)] * 4
+
+
+def test_all_workers_fail_a_save_whose_files_were_deleted(pair):
+    for _, (ending, step), _ in pair.results("overlaps"):
+        assert "its unfinished files were deleted" in ending
+        assert step == [2]
+
+
+def test_all_workers_restore_the_checkpoint_that_replaced_theirs(pair):
+    assert [step for _, _, step in pair.results("overlaps")] == [[2], [2]]
