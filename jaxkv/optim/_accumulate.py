@@ -1,43 +1,30 @@
 """Averaging several gradients into one step."""
 
-import math
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from jaxkv.optim import _trees
+from jaxkv.optim import _pending, _trees
+from jaxkv.optim._conditional import update_if
 from jaxkv.optim._factory import factory
-from jaxkv.optim._finite import update_if
+from jaxkv.optim._pending import Pending  # Pickled states also find it here.
+from jaxkv.optim._rounds import PendingRows, fold_rows, in_rounds, is_pending, update_in_place
 from jaxkv.optim._settings import check_count, check_transformation
-from jaxkv.sparse._row_sparse import RowSparse, from_merged, is_row_sparse, listings, merge_entries
-from jaxkv.sparse._rows import add_rows, put_rows, sum_dtype, take_rows
+from jaxkv.sparse._ids import is_traced
+from jaxkv.sparse._row_sparse import (
+    RowSparse,
+    is_row_sparse,
+    listings,
+    noted,
+    notes_of,
+    refuse_final,
+)
+from jaxkv.sparse._rows import put_rows, take_rows, zero_after
+from jaxkv.sparse._warnings import warn
 
-_LEAST_ROOM = 4096  # Rows. This many cost little, and cover small batches of any sizes.
-# The most entries that a RowSparse gradient has been traced with, by path and shape. A step needs
-# room for batches that other compiled functions added, and these may have been traced with another
-# copy of the transformation, such as `optax.inject_hyperparams` makes. It affects only padding.
-_MOST_ENTRIES: dict[tuple[str, tuple[int, ...]], int] = {}
-
-
-class Pending(NamedTuple):
-    """One leaf's gradients so far.
-
-    The number of entries in a batch is not known when the state is made, so all is sized by the
-    table; a step reads and writes only the rows touched.
-
-    Attributes:
-        sums: Their sum.
-        listings: How many times each row was listed.
-        touched: The ids of the rows listed, in its first `num_touched` places.
-        num_touched: How many distinct rows were listed.
-    """
-
-    sums: jax.Array
-    listings: jax.Array
-    touched: jax.Array
-    num_touched: jax.Array
+_LEAST_ROUND = 4096  # Rows. This many cost little.
 
 
 class AccumulateState(NamedTuple):
@@ -60,74 +47,67 @@ def accumulate(
 ) -> optax.GradientTransformation:
     """Steps `optimizer` once in `every` calls, on the mean of their gradients.
 
-    The other calls change nothing. A row counts as touched if any of the gradients listed it. A
-    call costs only the rows touched; the state holds one float32 copy of each parameter.
+    The other calls change nothing. A row counts as touched if any of the gradients listed it, and
+    they may have any numbers of entries. A call costs only the rows touched, if one compiled
+    function also applies the updates. The state holds one float32 copy of each parameter.
 
-    A leaf whose gradient is None in the call that ends a step is left out of that step, and its
-    sum waits for a later one. If only some batches reach a leaf, give it zeros or a RowSparse
-    with no entries in the others.
+    A leaf whose gradient is None in the call that ends a step is left out of that step. If it has
+    gradients pending, they wait for a later step, with a warning. If only some batches reach a
+    leaf, give it zeros or a RowSparse with no entries in the others.
 
     Args:
         optimizer: The optimizer.
         every: How many gradients make one step.
-        max_entries: The most entries that one RowSparse gradient will have. Updates have a static
-            size, by default set by the largest gradient traced so far for that parameter. So this
-            is needed only if a call is compiled for a small batch before any larger one is seen,
-            and later ends a step that holds larger ones. If the rows do not fit, the step's
-            gradient is NaN, so that none is lost silently.
+        max_entries: Affects only speed. A step works through its rows in rounds, each of which has
+            room for `every` gradients of this many entries, or of as many as the last one has.
     """
     check_transformation("optimizer", optimizer)
     _check_size("every", every)
     if max_entries is not None:
         _check_size("max_entries", max_entries)
     inner = optax.with_extra_args_support(optimizer)
-    seen_dense: set[tuple[str, tuple[int, ...]]] = set()
 
     def init(params: Any) -> AccumulateState:
-        pending = jax.tree.map(lambda p: _empty(p) if _trees.is_trainable(p) else None, params)
-        return AccumulateState(jnp.int32(0), pending, inner.init(params))
+        def empty(leaf: Any) -> Pending | None:
+            return _pending.nothing_pending(leaf) if _trees.is_trainable(leaf) else None
 
-    def room_for(path: Any, grad: Any) -> int:
-        """How many rows a step that ends with `grad` may have touched."""
-        shape = grad.shape if is_row_sparse(grad) else jnp.shape(grad)
-        key = jax.tree_util.keystr(path), shape
-        if is_row_sparse(grad):
-            _MOST_ENTRIES[key] = max(_MOST_ENTRIES.get(key, 0), grad.values.shape[0])
-        else:
-            seen_dense.add(key)
-        if key in seen_dense:
-            return math.prod(shape[:1])
-        return max(every * (max_entries or 0), every * _MOST_ENTRIES[key], _LEAST_ROOM)
+        return AccumulateState(jnp.int32(0), jax.tree.map(empty, params), inner.init(params))
+
+    def mean_of(pending: Pending, last: Any) -> Any:
+        """The step's gradient, of the same kind as the `last` of those gathered."""
+        if not is_row_sparse(last):
+            return pending.sums / every
+        entries = last.round_size if is_pending(last) else len(last.values)
+        size, num_rows = max(every * max(entries, max_entries or 0), _LEAST_ROUND), last.shape[0]
+        if not is_traced(pending.num_touched):  # Outside `jit`, one round can be made to fit.
+            size = max(size, 2 ** int(pending.num_touched).bit_length())
+        elif size < num_rows:
+            return noted(PendingRows(pending, size) / every, notes_of(last))
+        return noted(_pending.listed_rows(pending, 0, min(size, num_rows)) / every, notes_of(last))
 
     def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
         structure: Any
         named_grads, structure = jax.tree.flatten_with_path(grads, _trees.is_gradient_leaf)
-        pending = _trees.aligned_leaves(structure, state.pending, "the optimizer's state is for")
-        rooms = {}
+        gathered = _trees.aligned_leaves(structure, state.pending, "the optimizer's state is for")
+        is_due = state.mini_step + 1 >= every
         for i, (path, grad) in enumerate(named_grads):
-            if _trees.has_gradient(grad):
-                sums = getattr(pending[i], "sums", None)
-                _trees.check_gradient(jax.tree_util.keystr(path), grad, sums)
-                pending[i] = (
-                    _add_rows(pending[i], grad) if is_row_sparse(grad) else _add(pending[i], grad)
-                )
-                rooms[i] = room_for(path, grad)
+            gathered[i] = _gathered(jax.tree_util.keystr(path), gathered[i], grad, is_due)
 
         def step(carried: tuple[list[Any], Any]) -> tuple[Any, tuple[list[Any], Any]]:
             pending, means = list(carried[0]), [grad for _, grad in named_grads]
-            for i, room in rooms.items():
-                if is_row_sparse(means[i]):
-                    total, pending[i] = _drain_rows(pending[i], room)
-                else:
-                    total, pending[i] = pending[i].sums, jax.tree.map(jnp.zeros_like, pending[i])
-                means[i] = total / every
-            updates, inner_state = inner.update(
-                structure.unflatten(means), carried[1], params, **extra
+            trained = [i for i, grad in enumerate(means) if _trees.has_gradient(grad)]
+            for i in trained:
+                means[i] = mean_of(pending[i], means[i])
+            updates, inner_state, used = update_in_place(
+                lambda means: inner.update(means, carried[1], params, **extra),
+                structure.unflatten(means),
             )
-            return updates, (pending, inner_state)
+            updates, used = structure.flatten_up_to(updates), structure.flatten_up_to(used)
+            for i in trained:
+                updates[i], pending[i] = _emptied(pending[i], used[i], updates[i])
+            return structure.unflatten(updates), (pending, inner_state)
 
-        is_due = state.mini_step + 1 >= every
-        updates, (pending, inner_state) = update_if(is_due, step, (pending, state.inner_state))
+        updates, (pending, inner_state) = update_if(is_due, step, (gathered, state.inner_state))
         mini_step = jnp.where(is_due, 0, state.mini_step + 1)
         return updates, AccumulateState(mini_step, structure.unflatten(pending), inner_state)
 
@@ -148,47 +128,62 @@ def _check_size(name: str, value: Any) -> None:
     check_count(name, value, least=1)
 
 
-def _empty(weight: Any) -> Pending:
-    sums = jnp.zeros_like(weight, sum_dtype(jnp.result_type(weight)))
-    rows = sums.shape[:1]
-    return Pending(sums, jnp.zeros(rows, jnp.int32), jnp.zeros(rows, jnp.int32), jnp.int32(0))
+def _gathered(name: str, pending: Any, grad: Any, is_due: jax.Array) -> Any:
+    if not _trees.has_gradient(grad):
+        _warn_if_left_out(name, pending, is_due)
+        return pending
+    refuse_final(grad)
+    _trees.check_gradient(name, grad, getattr(pending, "sums", None))
+    if not is_row_sparse(grad):
+        return _pending.with_dense(pending, grad)
+    return fold_rows(lambda rows, pending: _pending.with_rows(pending, rows), grad, pending)
 
 
-def _add(pending: Pending, grad: Any) -> Pending:
-    """A dense gradient touches every row."""
-    ids = jnp.arange(pending.touched.size, dtype=jnp.int32).reshape(pending.touched.shape)
-    sums = pending.sums + jnp.asarray(grad, pending.sums.dtype)
-    return Pending(sums, jnp.maximum(pending.listings, 1), ids, jnp.int32(ids.size))
+def _warn_if_left_out(name: str, pending: Any, is_due: jax.Array) -> None:
+    """`pending` is that of a leaf, or of a whole subtree, whose gradient is None."""
+
+    def tell(is_left_out: Any) -> None:
+        if not is_left_out.any():  # Under `vmap`, both branches of the `cond` run.
+            return
+        warn(
+            f"params{name} had gradients earlier in this step of `jaxkv.accumulate` but None in "
+            "its last call, so they are held over to a later step. Give it zeros or a RowSparse "
+            "with no entries instead."
+        )
+
+    nodes = jax.tree.leaves(pending, lambda node: isinstance(node, Pending))
+    if not nodes:
+        return
+    is_left_out = is_due & (sum(node.num_touched for node in nodes) > 0)
+    if is_traced(is_left_out):
+        jax.lax.cond(is_left_out, lambda: jax.debug.callback(tell, is_left_out), lambda: None)
+    else:
+        tell(is_left_out)
 
 
-def _add_rows(pending: Pending, grad: RowSparse) -> Pending:
-    plan, sums = merge_entries(grad)
-    num_rows = grad.shape[0]
-    before = take_rows(pending.listings, plan.ids)
-    is_new = (plan.ids < num_rows) & (before == 0)
-    places = pending.num_touched + jnp.cumsum(is_new, dtype=jnp.int32) - 1
-    return Pending(
-        sums=add_rows(pending.sums, plan.ids, sums),
-        listings=put_rows(pending.listings, plan.ids, before + plan.sum(listings(grad))),
-        touched=put_rows(pending.touched, jnp.where(is_new, places, num_rows), plan.ids),
-        num_touched=pending.num_touched + jnp.sum(is_new, dtype=jnp.int32),
-    )
+def _emptied(pending: Pending, mean: Any, update: Any) -> tuple[Any, Pending]:
+    """Ends a leaf's step. Returns its update, which may share arrays with the emptied state."""
+    none = jnp.zeros_like(pending.num_touched)
+    if not is_row_sparse(mean):
+        return update, jax.tree.map(jnp.zeros_like, pending)
+    if not isinstance(mean, PendingRows):
+        return update, pending._replace(listings=_cleared(pending.listings, mean), num_touched=none)
+    pending = mean.pending
+
+    def clear(start: jax.Array, counts: jax.Array) -> jax.Array:
+        return _cleared(counts, mean.over(pending._replace(listings=counts)).part(start, size))
+
+    # XLA copies the listings unless it knows that the optimizer has read them by then.
+    read = take_rows((update if is_pending(update) else mean).pending.sums, none)
+    size, zero = mean.round_size, zero_after(read).astype(jnp.int32)
+    rounds = mean.over(pending._replace(num_touched=pending.num_touched + zero))
+    emptied = pending._replace(listings=in_rounds(clear, rounds, pending.listings))
+    if is_pending(update) and not update.is_in_state:
+        count = update.pending.num_touched
+        update = update.over(emptied._replace(num_touched=count), is_in_state=True)
+    return update, emptied._replace(num_touched=none)
 
 
-def _drain_rows(pending: Pending, room: int) -> tuple[RowSparse, Pending]:
-    """Takes out the touched rows, and leaves zeros."""
-    shape = pending.sums.shape
-    room = min(room, shape[0])
-    left = jnp.maximum(pending.num_touched - room, 0)  # Rows that do not fit stay pending.
-    ids = jax.lax.dynamic_slice_in_dim(pending.touched, left, room)
-    ids = jnp.where(jnp.arange(room) < pending.num_touched, ids, shape[0])
-    sums, counts = take_rows(pending.sums, ids), take_rows(pending.listings, ids)
-    # XLA copies a table unless the write that clears it depends on the read before it.
-    emptied = Pending(
-        sums=put_rows(pending.sums, ids, jnp.where(jnp.isfinite(sums), sums - sums, 0)),
-        listings=put_rows(pending.listings, ids, jnp.minimum(counts, 0)),
-        touched=pending.touched,
-        num_touched=left,
-    )
-    sums = jnp.where(left > 0, jnp.nan, sums)
-    return from_merged(ids, sums, counts, shape), emptied
+def _cleared(counts: jax.Array, rows: RowSparse) -> jax.Array:
+    # XLA copies an array unless the write that clears it depends on the read before it.
+    return put_rows(counts, rows.indices, jnp.minimum(listings(rows), 0))

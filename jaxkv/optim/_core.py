@@ -8,14 +8,23 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxkv.optim import _catch_up, _coasting, _exactness, _trees
+from jaxkv.optim import _catch_up, _coasting, _exactness, _final, _trees
+from jaxkv.optim._absent_rows import omitting_rows
 from jaxkv.optim._catch_up import CatchUpState
+from jaxkv.optim._chains import refuse_later_links
 from jaxkv.optim._modes import step_leaf
 from jaxkv.optim._precision import is_narrow
 from jaxkv.optim._rule import Clock, Rule, Slots
-from jaxkv.optim._settings import NumberOrSchedule, Options, is_static_zero
-from jaxkv.optim._shared_step import Block
-from jaxkv.sparse._row_sparse import is_row_sparse
+from jaxkv.optim._settings import (
+    FINITE,
+    Number,
+    NumberOrSchedule,
+    Options,
+    check_number,
+    is_static_zero,
+)
+from jaxkv.optim._shared_step import Block, rounds
+from jaxkv.sparse._row_sparse import is_row_sparse, refuse_final
 from jaxkv.sparse._rows import sum_dtype, widen
 
 
@@ -59,6 +68,9 @@ def build(
     catches_up = options.sparse_mode == "catch_up" and not _coasting.is_idle(rule, options)
     state_type = CatchUpState if catches_up else OptimizerState
 
+    def moves_absent_rows() -> bool:
+        return rule.coasting is None or not _coasting.is_idle(rule, options)
+
     def init(params: Any) -> OptimizerState | CatchUpState:
         def for_each_weight(make: Any) -> Any:
             return jax.tree.map(
@@ -88,6 +100,7 @@ def build(
         state: Any,
         params: Any = None,
         *,
+        update_scale: Number = None,
         row_ids: Any = None,
         **for_others: Any,
     ) -> tuple[Any, Any]:
@@ -95,6 +108,8 @@ def build(
         structure: Any  # JAX's stubs do not describe a tree's structure.
         named_grads, structure = jax.tree.flatten_with_path(grads, _trees.is_gradient_leaf)
         _check_state(state, state_type, rule)
+        if update_scale is not None:
+            check_number("update_scale", update_scale, FINITE)
         leaves = _leaves_with_state(structure, state, params)
         settings = _settings_by_leaf(prefixes, grads, params)
         count = optax.safe_increment(state.count)
@@ -104,8 +119,8 @@ def build(
         decay = _at("weight decay", options.weight_decay, state.count)
         scalars = rule.advance(state.scalars, count, rate)
         work = []
-        for (path, grad), leaf, own in zip(named_grads, leaves, settings, strict=True):
-            name = jax.tree_util.keystr(path)
+        names = [jax.tree_util.keystr(path) for path, _ in named_grads]
+        for name, (_, grad), leaf, own in zip(names, named_grads, leaves, settings, strict=True):
             clock = Clock(
                 count=count,
                 rate=_scaled(rate, own.get("rate_scale")),
@@ -114,7 +129,10 @@ def build(
                 settings=own,
                 salt=zlib.crc32(name.encode()),
                 row_ids=(row_ids or {}).get(name, lambda places: places),
+                update_scale=update_scale,
             )
+            if options.sparse_mode == "catch_up":
+                _exactness.check_gradient_source(name, grad, leaf.weight if catches_up else None)
             if _trees.has_gradient(grad):
                 grad = grad if is_row_sparse(grad) else jnp.asarray(grad)
                 work.append((clock, grad, _checked_leaf(name, grad, leaf, rule, options, clock)))
@@ -127,10 +145,18 @@ def build(
             state = state._replace(backlogs=backlogs)
         else:
             stepped = [step_leaf(rule, options, *job) for job in work]
-        updates = (
-            _idle_update(grad, leaf.weight) if change is None else change
-            for (_, grad), (change, leaf) in zip(named_grads, stepped, strict=True)
-        )
+        updates, rounded = [], set()
+        for name, (_, grad), (change, leaf) in zip(names, named_grads, stepped, strict=True):
+            if change is None:
+                change = _idle_update(grad, leaf.weight)
+            elif rounds(options, leaf.weight):
+                change = _final.as_final(change, _final.ROUNDED)
+                rounded |= set() if is_row_sparse(change) else {name}
+            elif catches_up and is_row_sparse(change):
+                change = _final.as_final(change, _final.CATCHES_UP)
+            updates.append(omitting_rows(change, grad, moves_absent_rows))
+        if rounded:
+            refuse_later_links(rounded)
         return structure.unflatten(updates), state._replace(
             count=count,
             slots={
@@ -244,6 +270,7 @@ def _checked_leaf(
     name: str, grad: Any, leaf: Block, rule: Rule, options: Options, clock: Clock
 ) -> Block:
     """Checks that a gradient, a weight and their state belong together."""
+    refuse_final(grad)
     if leaf.weight is not None:
         _trees.check_gradient(name, grad, leaf.weight)
         leaf = leaf._replace(weight=_as_weight(leaf.weight))

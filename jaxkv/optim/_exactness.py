@@ -13,6 +13,8 @@ from jaxkv.optim._precision import is_narrow
 from jaxkv.optim._rule import Clock, Rule
 from jaxkv.optim._settings import Options
 from jaxkv.sparse._ids import is_traced
+from jaxkv.sparse._row_sparse import notes_of
+from jaxkv.sparse._warnings import warn
 
 _LEAST_EPS = 1e-15  # The series samples second moments well below its square, in float32.
 _OTHERWISE = 'Or use sparse_mode="dense", which gives that result at the cost of the whole table.'
@@ -28,6 +30,23 @@ def check_exact(rule: Rule, options: Options) -> None:
 def refusal(problem: str) -> str:
     """The message for something that cannot catch up. `problem` ends with a remedy."""
     return f'sparse_mode="catch_up" has no exact form for {problem} {_OTHERWISE}'
+
+
+def check_gradient_source(name: str, grad: Any, weight: Any) -> None:
+    """Catches a sparse gradient that the dense run would not have had. `weight` may lag."""
+    notes = notes_of(grad)
+    if notes.omits_rows and notes.omits_rows():
+        problem = (
+            f"an earlier link that has decay, momentum or noise for params{name}: it sees only "
+            "the listed rows. Use the optimizer's own `weight_decay` and `momentum`."
+        )
+        raise ValueError(refusal(problem))
+    if notes.table and notes.table() is weight is not None:
+        warn(
+            f'With sparse_mode="catch_up" the stored params{name} lags, but the gradient was '
+            "taken there, so it is not the dense run's. Differentiate at "
+            "`jaxkv.current(params, state)`."
+        )
 
 
 def exact_rate(rate: Any, rule: Rule, options: Options) -> Any:

@@ -1,19 +1,18 @@
 """Skipping steps whose gradients are not finite."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
-from jax import lax
 
+from jaxkv.optim._conditional import update_if
 from jaxkv.optim._factory import factory
+from jaxkv.optim._rounds import fold_rows, is_pending, map_rows, update_in_place, with_notes_of
 from jaxkv.optim._settings import check_count, check_transformation
-from jaxkv.optim._trees import gradient_leaves, is_trainable
-from jaxkv.sparse._ids import is_traced
-from jaxkv.sparse._row_sparse import entries, is_row_sparse
+from jaxkv.optim._trees import gradient_leaves
+from jaxkv.sparse._row_sparse import RowSparse, entries, is_row_sparse, noted, notes_of
 from jaxkv.sparse._rows import widen
 
 
@@ -22,11 +21,15 @@ def all_finite(grads: Any) -> jax.Array:
     finite = jnp.asarray(True)
     for leaf in gradient_leaves(grads):
         if is_row_sparse(leaf):
-            ids, values = entries(leaf)
-            finite &= jnp.all(_finite_rows(values) | (ids == leaf.shape[0]))
+            finite = fold_rows(lambda rows, finite: finite & _finite_entries(rows), leaf, finite)
         else:
             finite &= jnp.all(jnp.isfinite(leaf))
     return finite
+
+
+def _finite_entries(rows: RowSparse) -> jax.Array:
+    ids, values = entries(rows)
+    return jnp.all(_finite_rows(values) | (ids == rows.shape[0]))
 
 
 def _finite_rows(values: jax.Array) -> jax.Array:
@@ -36,54 +39,6 @@ def _finite_rows(values: jax.Array) -> jax.Array:
     # Small enough that finite numbers cannot add up to infinity.
     weights = jnp.full(width, 2.0 ** -(width.bit_length() + 1), rows.dtype)
     return jnp.isfinite(jnp.matmul(rows, weights, precision="highest"))
-
-
-def update_if(
-    condition: jax.Array, update: Callable[[Any], tuple[Any, Any]], state: Any
-) -> tuple[Any, Any]:
-    """`update(state)` if `condition` holds; otherwise updates that change nothing, and `state`.
-
-    This is a `cond`, since XLA would copy every table of the state to serve a `where`.
-    """
-
-    def keeping_types(state: Any) -> tuple[Any, Any]:
-        updates, new_state = update(state)
-        return updates, jax.tree.map(_typed_like, new_state, state)
-
-    if not is_traced(condition):  # Outside `jit`, a `cond` would be compiled anew at every call.
-        updates, new_state = keeping_types(state)
-        return (updates, new_state) if condition else (jax.tree.map(jnp.zeros_like, updates), state)
-    traced = jax.jit(keeping_types)  # Both branches call it, and share one trace.
-
-    def step(state: Any) -> tuple[Any, Any]:
-        updates, new_state = traced(state)
-        return _vary_like(updates, updates, condition), _vary_like(new_state, state, condition)
-
-    def rest(state: Any) -> tuple[Any, Any]:
-        updates, new_state = traced(state)  # Only their types are used, so XLA drops the work.
-        zeros = jax.tree.map(jnp.zeros_like, updates)
-        return _vary_like(zeros, updates, condition), _vary_like(state, new_state, condition)
-
-    return lax.cond(condition, step, rest, state)
-
-
-def _typed_like(new: Any, old: Any) -> Any:
-    """Undoes the widening of a stock optimizer's narrow state by a float32 gradient."""
-    is_widened = is_trainable(old) and jnp.result_type(new) != jnp.result_type(old)
-    return jnp.asarray(new, jnp.result_type(old)) if is_widened else new
-
-
-def _vary_like(tree: Any, like: Any, condition: jax.Array) -> Any:
-    """Inside `shard_map`, both branches of a `cond` must vary over the same devices."""
-
-    def axes(x: Any) -> frozenset[Any]:
-        return jax.typeof(x).manual_axis_type.varying
-
-    def vary(x: Any, other: Any) -> Any:
-        missing = (axes(other) | axes(condition)) - axes(x)
-        return lax.pcast(x, tuple(missing), to="varying") if missing else x
-
-    return jax.tree.map(vary, tree, like)
 
 
 @factory
@@ -110,16 +65,46 @@ def apply_if_finite(
         )
 
     def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
-        finite = all_finite(grads)
+        grads, finite = _with_finiteness(grads)
         in_a_row = jnp.where(finite, 0, optax.safe_increment(state.notfinite_count))
         total = jnp.where(
             finite, state.total_notfinite, optax.safe_increment(state.total_notfinite)
         )
-        updates, inner_state = update_if(
+
+        def step(carried: tuple[Any, Any]) -> tuple[Any, tuple[Any, Any]]:
+            inner_state, traced = carried
+            updates, inner_state, used = update_in_place(
+                lambda grads: inner.update(grads, inner_state, params, **extra),
+                with_notes_of(_with_pending(grads, traced), grads),
+            )
+            return updates, (inner_state, _pending_among(used))
+
+        # Accumulated rows pass through as state does, since their update is written over them.
+        updates, (inner_state, _) = update_if(
             finite | (in_a_row > max_consecutive_errors),
-            lambda inner_state: inner.update(grads, inner_state, params, **extra),
-            state.inner_state,
+            step,
+            (state.inner_state, _pending_among(grads)),
         )
         return updates, optax.ApplyIfFiniteState(in_a_row, finite, total, inner_state)
 
     return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _with_finiteness(grads: Any) -> tuple[Any, jax.Array]:
+    """Writes accumulated rows back as it reads them, or XLA would copy them for the `cond`."""
+    pending = _pending_among(grads)
+    finite = all_finite(_with_pending(grads, [None] * len(pending)))
+    for i, rows in enumerate(pending):
+        new, finite = map_rows(lambda part, ok: (part, ok & _finite_entries(part)), rows, finite)
+        pending[i] = noted(new, notes_of(rows))
+    return _with_pending(grads, pending), finite
+
+
+def _pending_among(grads: Any) -> list[Any]:
+    return list(filter(is_pending, jax.tree.leaves(grads, is_row_sparse)))
+
+
+def _with_pending(grads: Any, others: list[Any]) -> Any:
+    """`grads` with `others` in place of `_pending_among(grads)`."""
+    rest = iter(others)
+    return jax.tree.map(lambda g: next(rest) if is_pending(g) else g, grads, is_leaf=is_row_sparse)

@@ -88,7 +88,8 @@ def record(
     """
     newest = (history.now // BLOCK_STEPS % NUM_BLOCKS).astype(jnp.int32)
     filled = (history.now % BLOCK_STEPS).astype(jnp.int32)
-    live_blocks = jnp.clip(live_blocks, history.live_blocks, NUM_BLOCKS).astype(jnp.int32)
+    wanted = jnp.minimum(live_blocks, NUM_BLOCKS).astype(jnp.int32)
+    live_blocks = jnp.maximum(wanted, history.live_blocks)
     fresh = jax.tree.map(lambda x: x[None], step.emptied())
 
     def start(age: Any) -> jax.Array:

@@ -9,13 +9,14 @@ from jax import lax
 from jaxkv.optim import _precision
 from jaxkv.optim._history import LONGEST_LAG, History, spans_of
 from jaxkv.optim._modes import read_block, step_leaf, write_rows
+from jaxkv.optim._rounds import PendingRows, map_rows
 from jaxkv.optim._rule import Clock, Rule
 from jaxkv.optim._settings import Options
 from jaxkv.optim._shared_step import Block, Rows, shared_step
 from jaxkv.optim._span import Span
 from jaxkv.sparse._merge import merge
 from jaxkv.sparse._row_sparse import RowSparse, entries, listings
-from jaxkv.sparse._rows import put_rows, take_rows, widen
+from jaxkv.sparse._rows import put_rows, take_rows, widen, zero_after
 
 # Every row is stepped at least this often. The other half of the history is a margin for rows
 # that a restore moves to other places.
@@ -113,26 +114,34 @@ def _step_rows(
     lag: Lag,
     history: History,
 ) -> tuple[RowSparse, Block, Lag, jax.Array]:
-    ids, values = entries(grad)
     # The swept rows join the step with the zero gradient that they have anyway.
-    plan = merge(jnp.concatenate([ids, _sweep(lag, history)]), grad.shape[0])
-    plan = plan._replace(segments=plan.segments[: len(ids)])
-    counts = jnp.maximum(plan.sum(listings(grad)), 1) if options.decay_per == "entry" else None
-    old = read_block(leaf, plan.ids)
-    spans = _spans_of_rows(lag, history, plan.ids)
-    missed, new = _caught_up(old, spans)
-    rows = Rows(plan.sum(values).astype(missed.dtype), plan.ids, plan.ids < grad.shape[0], counts)
-    change, new = shared_step(rule, options, clock, rows, new, leaf.exact_weight)
-    # The gradient stands for the reads that the loss made.
-    zero = zero_after(spans.shrink) + zero_after(rows.sums)
-    now = jnp.full(plan.ids.shape, history.now + 1 + zero)
+    swept = _sweep(lag, history)
+    if isinstance(grad, PendingRows):
+        grad, swept = grad.including(swept), swept[:0]
+
+    def step(grad: RowSparse, carry: tuple[Any, ...]) -> tuple[RowSparse, tuple[Any, ...]]:
+        state, last_step, zero = carry
+        block = state._replace(weight=leaf.weight)
+        ids, values = entries(grad)
+        plan = merge(jnp.concatenate([ids, swept]), grad.shape[0])
+        plan = plan._replace(segments=plan.segments[: len(ids)])
+        counts = jnp.maximum(plan.sum(listings(grad)), 1) if options.decay_per == "entry" else None
+        old = read_block(block, plan.ids)
+        spans = _spans_of_rows(lag._replace(last_step=last_step), history, plan.ids)
+        missed, new = _caught_up(old, spans)
+        sums = plan.sum(values).astype(missed.dtype)
+        rows = Rows(sums, plan.ids, plan.ids < grad.shape[0], counts)
+        change, new = shared_step(rule, options, clock, rows, new, leaf.exact_weight)
+        # The gradient stands for the reads that the loss made.
+        zero += zero_after(spans.shrink) + zero_after(rows.sums)
+        last_step = put_rows(last_step, plan.ids, jnp.full(plan.ids.shape, history.now + 1 + zero))
+        state = write_rows(block, plan.ids, old, new)._replace(weight=None)
+        return RowSparse(plan.ids, missed + change, grad.shape), (state, last_step, zero)
+
+    start = leaf._replace(weight=None), lag.last_step, jnp.uint32(0)
+    update, (state, last_step, zero) = map_rows(step, grad, start)
     at_most = jnp.minimum(lag.at_most, LONGEST_LAG) + 1
-    return (
-        RowSparse(plan.ids, missed + change, grad.shape),
-        write_rows(leaf, plan.ids, old, new),
-        Lag(put_rows(lag.last_step, plan.ids, now), at_most),
-        zero,
-    )
+    return update, state._replace(weight=leaf.weight), Lag(last_step, at_most), zero
 
 
 def _spans_of_rows(lag: Lag, history: History, ids: jax.Array) -> Span:
@@ -142,16 +151,6 @@ def _spans_of_rows(lag: Lag, history: History, ids: jax.Array) -> Span:
         return lag.spans(take_rows(lag.last_step, ids), history)
 
     return lax.cond(lag.at_most == 0, lambda: read().emptied(), read)
-
-
-def zero_after(result: jax.Array) -> jax.Array:
-    """A uint32 zero that XLA takes to depend on `result`.
-
-    XLA copies an array unless what is written to it depends on all that was read from it.
-    JAX 0.10 drops `lax.optimization_barrier` before it decides that.
-    """
-    first = result.ravel()[:1]
-    return jnp.any(jnp.isnan(first) & (first == 0)).astype(jnp.uint32)
 
 
 def _sweep(lag: Lag, history: History) -> jax.Array:

@@ -34,8 +34,13 @@ def ftrl_rule(
     initial_accumulator_value: Number,
     learning_rate_power: Number = -0.5,
     keep_warm_start: bool = False,
+    follows_weight: bool = False,
 ) -> Rule:
-    """Weight decay that is left to this rule joins the L2 penalty in the divisor."""
+    """Weight decay that is left to this rule joins the L2 penalty in the divisor.
+
+    `keep_warm_start` derives the sum from the weight at a row's first step, and `follows_weight`
+    at every step. The two differ only when the rate or the weight was changed in between.
+    """
     is_root = isinstance(learning_rate_power, float) and learning_rate_power == -0.5
 
     def power(total: jax.Array) -> jax.Array:
@@ -48,13 +53,17 @@ def ftrl_rule(
         old_divisor, divisor = (
             (beta + power(h)) / step.rate + 2 * l2 + step.decay for h in (old_total, total)
         )
+        is_derived = step.weight != 0 if follows_weight else linear == 0
         if keep_warm_start:  # Start from the sum that would have led to the present weight.
-            linear = jnp.where(
-                linear == 0, -step.weight * old_divisor - jnp.sign(step.weight) * l1, linear
-            )
+            derived = -step.weight * old_divisor - jnp.sign(step.weight) * l1
+            linear = jnp.where(is_derived, derived, linear)
         linear = linear + step.grad - growth * step.weight
         weight = safe_divide(-shrink(linear, l1), divisor, otherwise=step.weight)
-        return weight - step.weight, {"sum_of_squares": total, "linear": linear}
+        change = weight - step.weight
+        if follows_weight:  # The same number, without the rounding that would add up over steps.
+            keeps_sign = jnp.sign(weight) * jnp.sign(step.weight) > 0
+            change = jnp.where(keeps_sign, safe_divide(-step.grad, divisor), change)
+        return change, {"sum_of_squares": total, "linear": linear}
 
     slots = {"sum_of_squares": filled(initial_accumulator_value), "linear": filled()}
     return Rule(_resting_at_rate_zero(solve), slots, uses_weight=True)
@@ -111,17 +120,20 @@ def ftrl(
 
     The weight is computed from `z`, which starts at zero, so a warm start is mostly forgotten
     when a row is first updated: a zero gradient sets it to zero. With `sparse_mode="dense"` or a
-    dense gradient, that is every row at once. `keep_warm_start=True` starts `z` at the value that
-    gives the present weight.
+    dense gradient, that is every row at once. The rate also scales the whole weight and not just
+    its change, so a schedule that decays to zero takes the weights to zero with it.
 
-    The rate scales the whole weight and not just its change, so a schedule that decays to zero
-    takes the weights to zero with it. Prefer a constant rate: `h` already slows the steps. A step
-    at a rate of exactly zero changes nothing.
+    `keep_warm_start=True` avoids both: each step starts from the `z` that gives the present weight
+    at the present rate. A step at a rate of exactly zero changes nothing.
 
     McMahan et al., "Ad click prediction: a view from the trenches", 2013.
     """
-    rule = ftrl_rule(l1, l2, beta, initial_accumulator_value, learning_rate_power, keep_warm_start)
-    return build(rule, learning_rate, Options(**options))
+    shared = Options(**options)
+    # Without a master, a weight has fewer digits than `z`. A constant rate need not lose them.
+    trusts_sum = shared.multi_precision is not True and isinstance(learning_rate, int | float)
+    settings = l1, l2, beta, initial_accumulator_value, learning_rate_power
+    rule = ftrl_rule(*settings, keep_warm_start, follows_weight=keep_warm_start and not trusts_sum)
+    return build(rule, learning_rate, shared)
 
 
 @optimizer

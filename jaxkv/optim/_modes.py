@@ -1,16 +1,20 @@
 """Stepping one leaf: all of it, or only the rows that its gradient lists."""
 
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jaxkv.optim._precision import is_narrow
+from jaxkv.optim._rounds import PendingRows, first_round, fold_rows, map_rows
 from jaxkv.optim._rule import Clock, Rule
-from jaxkv.optim._settings import Options, is_static_zero
+from jaxkv.optim._settings import Options
 from jaxkv.optim._shared_step import Block, Rows, shared_step
 from jaxkv.sparse._cpu_loops import vectorized_arithmetic, vectorized_take
-from jaxkv.sparse._row_sparse import RowSparse, entries, listings, merge_entries
+from jaxkv.sparse._row_sparse import RowSparse, listings, merge_entries
 from jaxkv.sparse._rows import add_rows, per_row, put_rows, sum_dtype, widen
 
 
@@ -24,26 +28,49 @@ def step_leaf(
     if not isinstance(grad, RowSparse) or options.sparse_mode == "dense":
         rows = _all_rows(grad, options, dtype)
         return shared_step(rule, options, clock, rows, leaf, leaf.exact_weight)
-    ids, values = entries(grad)
-    # In a table with fewer rows than entries, merging is cheap, and a row's many small parts could
-    # each be lost in rounding.
-    if _is_linear(rule, options, clock, leaf) and len(ids) < grad.shape[0]:
-        rows = Rows(values.astype(dtype), ids)
-    else:
+
+    def step(grad: RowSparse, state: Block, clock: Clock) -> tuple[RowSparse, Block]:
+        """Makes any rule lazy: reads the listed rows, steps them as a block, writes them back."""
         plan, sums = merge_entries(grad)
         counts = plan.sum(listings(grad)) if options.decay_per == "entry" else None
         rows = Rows(sums.astype(dtype), plan.ids, plan.ids < grad.shape[0], counts)
-    return _step_rows(rule, options, clock, rows, leaf, grad.shape)
+        block = state._replace(weight=leaf.weight)
+        old = read_block(block, rows.ids)
+        update, new = shared_step(rule, options, clock, rows, old, leaf.exact_weight)
+        state = write_rows(block, rows.ids, old, new)._replace(weight=None)
+        return RowSparse(rows.ids, vectorized_arithmetic(update), grad.shape), state
+
+    state = leaf._replace(weight=None)  # A loop that carried the weight would copy it.
+    if isinstance(grad, PendingRows):
+        grad, clock = _with_whole_norms(lambda rows, clock: step(rows, state, clock), grad, clock)
+    update, state = map_rows(functools.partial(step, clock=clock), grad, state)
+    return update, state._replace(weight=leaf.weight)
 
 
-def _step_rows(
-    rule: Rule, options: Options, clock: Clock, rows: Rows, leaf: Block, shape: tuple[int, ...]
-) -> tuple[RowSparse, Block]:
-    """Makes any rule lazy: reads the listed rows, steps them as a dense block, writes them back."""
-    old = read_block(leaf, rows.ids)
-    update, new = shared_step(rule, options, clock, rows, old, leaf.exact_weight)
-    update = vectorized_arithmetic(update)
-    return RowSparse(rows.ids, update, shape), write_rows(leaf, rows.ids, old, new)
+def _with_whole_norms(
+    step: Callable[[RowSparse, Clock], Any], grad: PendingRows, clock: Clock
+) -> tuple[PendingRows, Clock]:
+    """The gradient, and the clock under which norms cover all rounds. Each takes a pass."""
+    totals: list[jax.Array] = []
+
+    def knowing_totals(parts: list[jax.Array]) -> Clock:
+        def over_rounds(part: jax.Array) -> jax.Array:
+            parts.append(part)
+            return [*totals, *parts[len(totals) :]][len(parts) - 1]
+
+        return dataclasses.replace(clock, over_rounds=over_rounds)
+
+    def parts_of(rows: RowSparse) -> list[jax.Array]:
+        parts: list[jax.Array] = []
+        step(rows, knowing_totals(parts))
+        return parts
+
+    for like in jax.eval_shape(parts_of, first_round(grad)):
+        zero = jnp.zeros((), like.dtype)
+        totals.append(fold_rows(lambda rows, sum: sum + parts_of(rows)[len(totals)], grad, zero))
+    upcoming = itertools.cycle(totals)  # A round may be traced more than once.
+    grad = grad.after(jnp.sum(jnp.stack(totals))) if totals else grad
+    return grad, dataclasses.replace(clock, over_rounds=lambda _: next(upcoming))
 
 
 def read_block(leaf: Block, ids: jax.Array) -> Block:
@@ -63,22 +90,22 @@ def write_rows(leaf: Block, ids: jax.Array, old: Block, new: Block) -> Block:
     return Block(leaf.weight, master, slots)
 
 
+@functools.partial(jax.jit, static_argnums=0)
+def row_places(num_rows: int) -> jax.Array:
+    """The places of all rows. Rules use them through `Clock.row_ids`, which knows the layout."""
+    return jnp.arange(num_rows, dtype=jnp.int32)
+
+
 def _all_rows(grad: Any, options: Options, dtype: jnp.dtype) -> Rows:
-    ids = jnp.arange(grad.shape[0], dtype=jnp.int32) if grad.shape else jnp.int32(0)
+    ids = row_places(grad.shape[0]) if grad.shape else jnp.int32(0)
     if not isinstance(grad, RowSparse):
         return Rows(widen(grad).astype(dtype), ids)
     counts = None
     if options.decay_per == "entry":  # An absent row is a zero gradient, listed once.
-        counts = jnp.maximum(add_rows(jnp.zeros_like(ids), grad.indices, listings(grad)), 1)
+        counts = fold_rows(
+            lambda rows, counts: add_rows(counts, rows.indices, listings(rows)),
+            grad,
+            jnp.zeros_like(ids),
+        )
+        counts = jnp.maximum(counts, 1)
     return Rows(grad.astype(dtype).todense(), ids, listings=counts)
-
-
-def _is_linear(rule: Rule, options: Options, clock: Clock, leaf: Block) -> bool:
-    """Whether stepping each entry by itself gives the same sum as stepping each row once."""
-    return (
-        rule.linear
-        and options.clip_gradient is None
-        and options.clip_weights is None
-        and is_static_zero(clock.decay)
-        and (leaf.weight is None or not is_narrow(leaf.weight.dtype))
-    )

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkv.optim._accumulate import Pending
 from jaxkv.optim._catch_up import Backlog, lags
 from jaxkv.optim._lagging import Lag
+from jaxkv.optim._pending import Pending
 from jaxkv.optim._trees import holds, map_nodes
 
 _NEW_ROW = np.uint32(2**32 - 1)

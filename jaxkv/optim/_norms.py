@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import optax
 
 from jaxkv.optim._factory import factory
+from jaxkv.optim._rounds import fold_rows
 from jaxkv.optim._rule import safe_divide, safe_sqrt
 from jaxkv.optim._settings import Number
 from jaxkv.optim._trees import gradient_leaves, map_gradients
@@ -24,9 +25,17 @@ def global_norm(updates: Any) -> jax.Array:
     """
     total = jnp.zeros((), jnp.float32)
     for leaf in gradient_leaves(updates):
-        values = merge_entries(leaf)[1] if is_row_sparse(leaf) else widen(leaf)
-        total = total + jnp.sum((jnp.abs(values) * 1.0) ** 2)  # Integers would wrap.
+        if is_row_sparse(leaf):
+            start = jnp.zeros((), jax.eval_shape(_squares, jnp.zeros((), leaf.dtype)).dtype)
+            own = fold_rows(lambda rows, own: own + _squares(merge_entries(rows)[1]), leaf, start)
+        else:
+            own = _squares(leaf)
+        total = total + own
     return safe_sqrt(total)
+
+
+def _squares(values: jax.Array) -> jax.Array:
+    return jnp.sum((jnp.abs(widen(values)) * 1.0) ** 2)  # Integers would wrap.
 
 
 @factory

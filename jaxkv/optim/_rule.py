@@ -28,6 +28,8 @@ class Clock:
         settings: The leaf's value of each per-leaf setting.
         salt: A number that tells this leaf from the others, for random draws.
         row_ids: Maps places in the leaf to row ids, so that draws do not depend on its layout.
+        update_scale: What the weight's change is multiplied by, or None.
+        over_rounds: Turns a sum over the rows at hand into that over all the step's rows.
     """
 
     count: jax.Array
@@ -37,6 +39,8 @@ class Clock:
     settings: Mapping[str, Any]
     salt: int
     row_ids: Callable[[jax.Array], jax.Array]
+    update_scale: Number = None
+    over_rounds: Callable[[jax.Array], jax.Array] = lambda total: total
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,7 +78,7 @@ class Step:
         """The Euclidean norm of `x` over the real rows."""
         if self.touched is not None:
             x = jnp.where(per_row(self.touched, x), x, 0)
-        return safe_sqrt(jnp.sum(x * x))
+        return safe_sqrt(self.clock.over_rounds(jnp.sum(x * x)))
 
     def debias(self, beta: Number, ahead: int = 0) -> jax.Array:
         """The factor `1 / (1 - beta^t)` that makes up for an average's start at zero."""
@@ -119,8 +123,6 @@ class Rule:
             `Step.norm`.
         slots: Makes each slot from the weight. A slot's first axis is the weight's.
         uses_weight: Whether `step` reads the weight.
-        linear: Whether `step` is linear in the gradient and has no slots, so that repeats need
-            no merging.
         decay: Where weight decay goes: into the gradient after or before it is clipped; straight
             into the weight, times the rate; or to the rule, as `Step.decay`.
         scalars: The first values of state that is not per row.
@@ -131,7 +133,6 @@ class Rule:
     step: Callable[[Step], Change]
     slots: Mapping[str, SlotMaker] = dataclasses.field(default_factory=dict)
     uses_weight: bool = False
-    linear: bool = False
     decay: Literal["after_clip", "before_clip", "decoupled", "in_rule"] = "after_clip"
     scalars: Mapping[str, float] = dataclasses.field(default_factory=dict)
     advance: Callable[[Slots, jax.Array, Number], Slots] = lambda scalars, count, rate: scalars

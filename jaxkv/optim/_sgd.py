@@ -67,7 +67,7 @@ def sgd_rule(
         return -step.rate * direction, slots
 
     slots, coasting = momentum_slots(momentum, dtype), Coasting("trace", is_linear=True)
-    return Rule(descend, slots, linear=is_static_zero(momentum), coasting=coasting)
+    return Rule(descend, slots, coasting=coasting)
 
 
 def lars_rule(

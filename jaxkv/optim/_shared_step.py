@@ -67,9 +67,17 @@ def shared_step(
     change, slots = rule.step(step)
     if rule.decay == "decoupled" and not is_static_zero(clock.decay):
         change = change - clock.rate * clock.decay * weight
+    if clock.update_scale is not None:
+        change = change * clock.update_scale
     update, master = _land(change.astype(rows.sums.dtype), weight, block, options, clock, rows)
     slots = {name: slots[name].astype(old.dtype) for name, old in block.slots.items()}
     return update, Block(block.weight, master, slots)
+
+
+def rounds(options: Options, weight: Any) -> bool:
+    """Whether the optimizer rounds a weight itself, and does not leave that to `apply_updates`."""
+    is_narrow = weight is not None and _precision.is_narrow(weight.dtype)
+    return is_narrow and (bool(options.multi_precision) or options.clip_weights is not None)
 
 
 def _clip_and_decay(
@@ -91,7 +99,7 @@ def _land(
     change: jax.Array, weight: Any, block: Block, options: Options, clock: Clock, rows: Rows
 ) -> tuple[jax.Array, Any]:
     """Bounds and rounds the new weight. Returns the update that gives it, and the new master."""
-    narrow = weight is not None and _precision.is_narrow(block.weight.dtype)
+    narrow = rounds(options, block.weight)
     if not narrow and options.clip_weights is None:
         return change, None
     exact, dtype, bound = weight + change, block.weight.dtype, None

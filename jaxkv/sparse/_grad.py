@@ -1,6 +1,7 @@
 """Differentiation that returns the gradients of tables as rows."""
 
 import functools
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from jaxkv.sparse import _interpreter
 from jaxkv.sparse._interpreter import BySite
 from jaxkv.sparse._jaxpr import as_varying
 from jaxkv.sparse._lost_changes import warning_of_lost_changes
-from jaxkv.sparse._row_sparse import RowSparse, concatenate, no_entries
+from jaxkv.sparse._row_sparse import Notes, RowSparse, concatenate, no_entries, noted
 from jaxkv.sparse._trace import Trace, trace_call
 from jaxkv.sparse._verdicts import Verdict, judge, plan_for, report_fallbacks
 from jaxkv.sparse._view import as_array, type_of
@@ -113,6 +114,7 @@ def _differentiate(trace: Trace, verdicts: Sequence[Verdict], allow_int: bool) -
                 for site in plan.sites
                 if site.leaf == leaf
             ] or [no_entries(verdict.shape, dtypes[leaf])]
-            gradients[leaf] = concatenate(parts) if len(parts) > 1 else parts[0]
+            rows = concatenate(parts) if len(parts) > 1 else parts[0]
+            gradients[leaf] = noted(rows, Notes(table=weakref.ref(trace.given[leaf])))
     ordered = [gradients[leaf] for leaf in range(len(verdicts))]
     return trace.result.fill(outputs), trace.arguments.fill(ordered, keep_others=False)

@@ -24,6 +24,15 @@ def refuse_wide_integers(values: np.ndarray, name: str) -> None:
             raise _too_wide(name, extreme, limits.dtype)
 
 
+def refuse_masked(values: Any, name: str) -> None:
+    """Refuses a NumPy array with masked entries, whose hidden values would be used."""
+    if isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values):
+        raise ValueError(
+            f"{name} is a masked array, and JAX would use the values under its mask. Pass "
+            "`.filled(value)`, and `np.ma.getmaskarray(...)` beside it if the loss needs the mask."
+        )
+
+
 def refuse_wide_host_arrays(tree: Any, name: str) -> None:
     """Applies `refuse_wide_integers` to every NumPy or pandas array of integers in `tree`."""
     for path, leaf in jax.tree.leaves_with_path(tree):
@@ -65,6 +74,7 @@ def _dtype(leaf: Any) -> Any:
 
 
 def _host_array(ids: Any, name: str) -> np.ndarray:
+    refuse_masked(ids, name)
     array = np.asarray(ids)
     if array.size == 0 and _dtype(ids) is None:  # NumPy reads `[]` as floats.
         return array.astype(np.int32)

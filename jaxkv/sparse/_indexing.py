@@ -1,51 +1,48 @@
-"""Spotting arrays that are indexed like tables, in ways that give no sparse gradient.
+"""Spotting arrays that are indexed like tables after other work has been done on them."""
 
-This is a heuristic, and decides only whether to warn.
-"""
-
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 
 from jaxkv.sparse import _jaxpr
-from jaxkv.sparse._jaxpr import Equation, Var
+from jaxkv.sparse._dataflow import NO_TAGS, Tags, all_tags, propagate
+from jaxkv.sparse._jaxpr import Equation
+from jaxkv.sparse._row_reads import match_row_read
 
-_Leaves = frozenset[int]
-_NONE: _Leaves = frozenset()
 _MAKE_ACTIVATIONS = ("dot_general", "conv_general_dilated", "gather")
+_PLACE_TABLES = ("concatenate", "stack", "pad", "slice", "split", "reshape", "squeeze")
 
 
 def indexed_inputs(program: Any) -> set[int]:
-    """The inputs of which a small part is picked out, perhaps after scaling, reshaping or such."""
-    indexed: set[int] = set()
-    _follow(program, [frozenset([leaf]) for leaf in range(len(program.in_avals))], indexed)
-    return indexed
+    """The inputs of which a small part is picked out, perhaps after scaling, reshaping or such.
+
+    This is a heuristic, and decides only whether to warn.
+    """
+    return _reaching(program, _picks_small_part, _changed_forms)
 
 
-def _follow(program: Any, inputs: Sequence[_Leaves], indexed: set[int]) -> list[_Leaves]:
-    """Returns the leaves that each output is a changed form of, and adds to `indexed`."""
-    jaxpr, _ = _jaxpr.open_program(program)
-    # Where a body has fewer inputs than its equation has operands, it takes the last ones.
-    forms = dict(zip(reversed(jaxpr.invars), reversed(inputs), strict=False))
+def looked_up_inputs(program: Any) -> set[int]:
+    """The inputs whose rows become those of a table that is looked up, as when two are joined."""
+    return _reaching(program, _gathers_rows, _tables_among)
 
-    def forms_of(atoms: Sequence[Any]) -> list[_Leaves]:
-        return [forms.get(atom, _NONE) if isinstance(atom, Var) else _NONE for atom in atoms]
 
-    for equation in jaxpr.eqns:
-        operands = forms_of(equation.invars)
-        if not any(operands):
-            continue
-        if _picks_small_part(equation):
-            indexed.update(operands[0])
-        elif programs := _jaxpr.inner_programs(equation):
-            for inner in programs:
-                outputs = _follow(inner, operands, indexed)
-                for var, leaves in zip(equation.outvars, outputs, strict=False):
-                    forms[var] = forms.get(var, _NONE) | leaves
-        elif _changes_form(equation, operands):
-            forms.update(dict.fromkeys(equation.outvars, _NONE.union(*operands)))
-    return forms_of(jaxpr.outvars)
+def _reaching(
+    program: Any, is_read: Callable[[Equation], bool], transfer: Callable[..., Tags]
+) -> set[int]:
+    """The inputs that `transfer` carries to the first operand of a read."""
+    reached: set[int] = set()
+
+    def follow(equation: Equation, operands: list[Tags]) -> Tags:
+        if not any(operands) or not all(map(_jaxpr.is_plain_array, equation.invars)):
+            return NO_TAGS
+        if not is_read(equation):
+            return transfer(equation, operands)
+        reached.update(operands[0])
+        return NO_TAGS
+
+    propagate(program, [frozenset([leaf]) for leaf in range(len(program.in_avals))], follow)
+    return reached
 
 
 def _picks_small_part(equation: Equation) -> bool:
@@ -54,15 +51,39 @@ def _picks_small_part(equation: Equation) -> bool:
     return 2 * _floats(equation.outvars[0]) < _floats(equation.invars[0])
 
 
-def _changes_form(equation: Equation, operands: Sequence[_Leaves]) -> bool:
-    """Whether the result is still a table, unlike activations that a weight was added to."""
+def _changed_forms(equation: Equation, operands: Sequence[Tags]) -> Tags:
+    """Passes tags on to what is still a table, unlike activations that a weight was added to."""
     if equation.primitive.name in ("slice", "split"):
-        return True
+        return all_tags(equation, operands)
     if equation.primitive.name in _MAKE_ACTIVATIONS or len(equation.outvars) != 1:
-        return False
+        return NO_TAGS
     sizes = [_floats(atom) for atom in equation.invars]
     largest = [leaves for leaves, size in zip(operands, sizes, strict=True) if size == max(sizes)]
-    return all(largest) and _floats(equation.outvars[0]) >= max(sizes)
+    is_table = all(largest) and _floats(equation.outvars[0]) >= max(sizes)
+    return all_tags(equation, operands) if is_table else NO_TAGS
+
+
+def _gathers_rows(equation: Equation) -> bool:
+    """Whether ids pick rows. With several ids for each, they pick those of stacked tables."""
+    if equation.primitive.name == "gather":
+        return 0 in equation.params["dimension_numbers"].start_index_map
+    return equation.primitive.name == "dynamic_slice" and match_row_read(equation, 0) is not None
+
+
+def _tables_among(equation: Equation, operands: Sequence[Tags]) -> Tags:
+    """Passes on the tags of the operands that give the result its rows."""
+    name, shapes = equation.primitive.name, [_jaxpr.shape_of(atom) for atom in equation.invars]
+    if not equation.outvars or not _floats(result := equation.outvars[0]):
+        return NO_TAGS
+    if name in _PLACE_TABLES:
+        return all_tags(equation, operands)
+    if name == "broadcast_in_dim":  # As `jnp.stack` does; a bias that is repeated is no table.
+        return operands[0] if _floats(result) == _floats(equation.invars[0]) else NO_TAGS
+    if name == "dot_general":
+        return NO_TAGS if 0 in equation.params["dimension_numbers"][0][0] else operands[0]
+    shape = _jaxpr.shape_of(result)
+    same = [tags for tags, own in zip(operands, shapes, strict=True) if own == shape]
+    return all_tags(equation, same)
 
 
 def _floats(atom: Any) -> int:

@@ -114,7 +114,7 @@ def _pass_on(equation: Equation, table: _Table) -> _Table:
 def _gated(table: _Table, spread: Equation, flags: Any) -> _Table:
     trained = jnp.asarray(True if table.trained is None else table.trained)
     taken = lax.broadcast_in_dim(flags, trained.shape, spread.params["broadcast_dimensions"])
-    return table._replace(trained=trained & (taken != 0))
+    return table._replace(trained=trained & taken.astype(bool))
 
 
 def _run_lookup(equation: Equation, step: Lookup, operands: list[Any], taps: BySite) -> Results:

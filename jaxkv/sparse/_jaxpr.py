@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax.extend import core, source_info_util
 
 Jaxpr = core.Jaxpr
@@ -25,10 +26,28 @@ def bodies(equation: Equation) -> Sequence[Any]:
     return []
 
 
-def inner_programs(equation: Equation) -> list[Any]:
-    """Every program among an equation's parameters, such as the function of a `custom_vjp`."""
-    values = jax.tree.leaves(list(equation.params.values()))
-    return [value for value in values if isinstance(open_program(value)[0], Jaxpr)]
+def called_programs(equation: Equation) -> Sequence[Any]:
+    """The programs whose outputs may be an equation's results: its `bodies`, and the like."""
+    for name in ("body_jaxpr", "call_jaxpr"):  # A `while`, and a function with its own derivative.
+        if name in equation.params:
+            return [equation.params[name]]
+    is_mapped = equation.primitive.name == "shard_map"
+    return [equation.params["jaxpr"]] if is_mapped else bodies(equation)
+
+
+def inner_programs(equation: Equation) -> Sequence[Any]:
+    """Its `called_programs`, and a loop's condition."""
+    condition = [equation.params["cond_jaxpr"]] if "cond_jaxpr" in equation.params else []
+    return [*called_programs(equation), *condition]
+
+
+def carried_operands(equation: Equation) -> range:
+    """The positions of the operands that a loop replaces with its first results, turn by turn."""
+    if equation.primitive.name == "scan":
+        num_constants, num_carried = scan_layout(equation)
+        return range(num_constants, num_constants + num_carried)
+    num_carried = len(equation.outvars) if equation.primitive.name == "while" else 0
+    return range(len(equation.invars) - num_carried, len(equation.invars))
 
 
 def body_operands(equation: Equation) -> Sequence[Any]:
@@ -58,9 +77,30 @@ def source_line(equation: Equation) -> str:
     return source_info_util.summarize(equation.source_info)
 
 
+def is_in_scope(equation: Equation, name: str) -> bool:
+    """Whether an equation was made under `jax.named_scope(name)`."""
+    return name in str(equation.source_info.name_stack)
+
+
 def is_plain_array(atom: Any) -> bool:
     """Whether a variable is an ordinary array, unlike a mutable reference."""
     return isinstance(atom.aval, jax.core.ShapedArray)
+
+
+def shape_of(atom: Any) -> tuple[int, ...]:
+    """The shape of a variable or a literal; empty for what has none, such as a token."""
+    return tuple(getattr(atom.aval, "shape", ()))
+
+
+def literal_value(atom: Any) -> Any:
+    """The number that is written into a program at `atom`, or None."""
+    is_number = not isinstance(atom, Var) and not shape_of(atom)
+    return np.asarray(atom.val).item() if is_number else None
+
+
+def evaluate(jaxpr: Jaxpr, constants: Sequence[Any], inputs: Sequence[Any]) -> list[Any]:
+    """Runs a program, with other values for its constants."""
+    return jax.core.eval_jaxpr(jaxpr, constants, *inputs)
 
 
 def as_varying(value: Any) -> Any:

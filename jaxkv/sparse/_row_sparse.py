@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,22 @@ from jaxkv.sparse._ids import as_ids, is_traced, pad_out_of_range
 from jaxkv.sparse._merge import Merge, merge
 from jaxkv.sparse._rows import add_rows, per_row, put_rows, sum_dtype, take_rows, widen
 from jaxkv.sparse._sharding import unsplit
+
+
+class Notes(NamedTuple):
+    """What is known of where a RowSparse came from, so that a wrong use of it can be caught.
+
+    Only `final` is part of the pytree; the others do not pass into or out of `jit`.
+
+    Attributes:
+        final: For an update that is right only if it is applied as it is, the error for a change.
+        omits_rows: Tells whether an earlier link would have moved the rows that are not listed.
+        table: A weak reference to the array that was differentiated.
+    """
+
+    final: str | None = None
+    omits_rows: Callable[[], bool] | None = None
+    table: Callable[[], Any] | None = None
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -38,7 +54,7 @@ class RowSparse:
         [5.0, 0.0, 4.0, 0.0]
     """
 
-    __slots__ = ("_sealed_ids", "_shape", "_values")
+    __slots__ = ("_notes", "_sealed_ids", "_shape", "_values")
     __array_ufunc__ = None  # Makes `numpy_array + self` call `__radd__`.
 
     def __init__(self, indices: Any, values: Any, shape: Sequence[int]) -> None:
@@ -53,7 +69,7 @@ class RowSparse:
             )
         self._sealed_ids = _seal(pad_out_of_range(ids, shape[0]).reshape(-1), shape[0])
         self._values = values.reshape(ids.size, *shape[1:])
-        self._shape = shape
+        self._shape, self._notes = shape, Notes()
 
     @classmethod
     def fromdense(cls, x: ArrayLike, size: int | None = None) -> RowSparse:
@@ -115,11 +131,12 @@ class RowSparse:
         """Sums repeats: the result lists each touched row once, in order, and then padding."""
         plan, sums = merge_entries(self)
         order = jnp.argsort(plan.ids)
-        return RowSparse(plan.ids[order], sums[order].astype(self.dtype), self.shape)
+        merged = RowSparse(plan.ids[order], sums[order].astype(self.dtype), self.shape)
+        return noted(merged, self._notes)
 
     def astype(self, dtype: DTypeLike) -> RowSparse:
         """Casts the values."""
-        return self._with_values(entries(self)[1].astype(dtype))
+        return self._mapped(lambda values: values.astype(dtype))
 
     def retain(self, ids: Any) -> RowSparse:
         """Keeps the entries of the rows in `ids`, and turns the others into padding."""
@@ -142,12 +159,13 @@ class RowSparse:
             )
         if isinstance(other, RowSparse):
             return concatenate([self, other])
-        return _add_to_array(jnp.asarray(other), self)
+        return self._added_to(jnp.asarray(other))
 
     __radd__ = __add__
 
     def __neg__(self) -> RowSparse:
-        return self._with_values(-entries(self)[1])
+        refuse_final(self)
+        return self._mapped(operator.neg)
 
     def __sub__(self, other: Any) -> Any:
         return self + -other
@@ -156,12 +174,12 @@ class RowSparse:
         return -self + other
 
     def __mul__(self, scalar: ArrayLike) -> RowSparse:
-        return self._with_values(entries(self)[1] * _checked_scalar(scalar))
+        return self._scaled(operator.mul, _checked_scalar(scalar))
 
     __rmul__ = __mul__
 
     def __truediv__(self, scalar: ArrayLike) -> RowSparse:
-        return self._with_values(entries(self)[1] / _checked_scalar(scalar))
+        return self._scaled(operator.truediv, _checked_scalar(scalar))
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
         raise TypeError("A RowSparse is not converted to an array implicitly. Call `.todense()`.")
@@ -173,19 +191,68 @@ class RowSparse:
         count = "x".join(map(str, sizes))
         return f"RowSparse(shape={self.shape}, dtype={self.dtype}, entries={count})"
 
-    def tree_flatten_with_keys(self) -> tuple[Iterable[tuple[Any, Any]], tuple[int, ...]]:
-        key = jax.tree_util.GetAttrKey
-        return ((key("indices"), self._sealed_ids), (key("values"), self._values)), self._shape
+    def __reduce__(self) -> tuple[Any, ...]:
+        children, static = self.tree_flatten_with_keys()
+        return self.tree_unflatten, (static, [child for _, child in children])
+
+    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
+        """Reads the pickles of releases that had no notes."""
+        for name, value in (state[1] | {"_notes": Notes()}).items():
+            setattr(self, name, value)
+
+    def tree_flatten_with_keys(self) -> tuple[Iterable[tuple[Any, Any]], tuple[Any, ...]]:
+        key, final = jax.tree_util.GetAttrKey, self._notes.final
+        children = (key("indices"), self._sealed_ids), (key("values"), self._values)
+        return children, self._shape if final is None else (final, *self._shape)
 
     @classmethod
-    def tree_unflatten(cls, shape: tuple[int, ...], children: Iterable[Any]) -> RowSparse:
+    def tree_unflatten(cls, shape: tuple[Any, ...], children: Iterable[Any]) -> RowSparse:
         self = object.__new__(cls)
         self._sealed_ids, self._values = children
-        self._shape = shape
+        is_final = isinstance(shape[0], str)
+        self._shape, self._notes = shape[is_final:], Notes(shape[0] if is_final else None)
         return self
 
-    def _with_values(self, values: jax.Array) -> RowSparse:
-        return RowSparse.tree_unflatten(self._shape, (self._sealed_ids, values))
+    def _scaled(self, operation: Callable[[Any, Any], Any], scalar: Any) -> RowSparse:
+        if self._notes.final and (is_traced(scalar) or np.asarray(scalar) != 1):
+            refuse_final(self)
+        return self._mapped(lambda values: operation(values, scalar))
+
+    def _mapped(self, linear: Callable[[jax.Array], jax.Array]) -> RowSparse:
+        """These entries, after a cast or a scaling of their values."""
+        rows = RowSparse.tree_unflatten(self._shape, (self._sealed_ids, linear(entries(self)[1])))
+        rows._notes = self._notes
+        return rows
+
+    def _added_to(self, array: jax.Array) -> jax.Array:
+        if not jnp.issubdtype(array.dtype, jnp.inexact) or jnp.iscomplexobj(self.values):
+            array = array.astype(jnp.result_type(array, self.values))
+        if sum_dtype(array.dtype) == array.dtype:
+            return add_rows(array, *entries(self))
+        # A scatter-add would round to the narrow type after every entry.
+        plan, sums = merge_entries(self)
+        old = widen(take_rows(array, plan.ids))
+        return put_rows(array, plan.ids, old + sums.astype(old.dtype))
+
+
+def notes_of(value: Any) -> Notes:
+    """The notes of a RowSparse; empty ones for anything else."""
+    return value._notes if isinstance(value, RowSparse) else Notes()
+
+
+def noted(value: Any, notes: Notes) -> Any:
+    """A RowSparse with other notes. Anything else comes back as it is."""
+    if not isinstance(value, RowSparse):
+        return value
+    value = jax.tree.map(lambda leaf: leaf, value)
+    value._notes = notes
+    return value
+
+
+def refuse_final(value: Any) -> None:
+    """Refuses to change an update that is right only if it is applied as it is."""
+    if error := notes_of(value).final:
+        raise ValueError(error)
 
 
 def is_row_sparse(value: Any) -> bool:
@@ -235,17 +302,6 @@ def from_merged(
 def no_entries(shape: Sequence[int], dtype: DTypeLike) -> RowSparse:
     """The RowSparse that touches no row."""
     return RowSparse(np.zeros(0, np.int32), jnp.zeros((0, *shape[1:]), dtype), shape)
-
-
-def _add_to_array(array: jax.Array, rows: RowSparse) -> jax.Array:
-    if not jnp.issubdtype(array.dtype, jnp.inexact) or jnp.iscomplexobj(rows.values):
-        array = array.astype(jnp.result_type(array, rows.values))
-    if sum_dtype(array.dtype) == array.dtype:
-        return add_rows(array, *entries(rows))
-    # A scatter-add would round to the narrow type after every entry.
-    plan, sums = merge_entries(rows)
-    old = widen(take_rows(array, plan.ids))
-    return put_rows(array, plan.ids, old + sums.astype(old.dtype))
 
 
 def _seal(ids: jax.Array, num_rows: int, repeats: ArrayLike = 0) -> jax.Array:

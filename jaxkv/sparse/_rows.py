@@ -39,3 +39,14 @@ def add_rows(table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
     """Adds to rows in the table's own type. Padding adds nothing."""
     at = jnp.asarray(table).at[ids]
     return at.add(rows.astype(table.dtype), mode="drop", wrap_negative_indices=False)
+
+
+@jax.jit
+def zero_after(result: jax.Array) -> jax.Array:
+    """A uint32 zero that XLA takes to depend on `result`.
+
+    XLA copies an array unless what is written to it depends on all that was read from it.
+    JAX 0.10 drops `lax.optimization_barrier` before it decides that.
+    """
+    first = result.ravel()[:1]
+    return jnp.any(jnp.isnan(first) & (first == 0)).astype(jnp.uint32)

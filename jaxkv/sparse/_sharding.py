@@ -42,6 +42,22 @@ def moved_to(mesh: AbstractMesh, array: jax.Array) -> jax.Array:
         return jax.reshard(array, PartitionSpec())
 
 
+def varying_like(array: Any, *others: Any) -> Any:
+    """Inside `shard_map`, types `array` as differing between devices wherever `others` do.
+
+    The branches of a `cond` must agree in that, and so must the turns of a loop.
+    """
+
+    def axes(x: Any) -> frozenset[Any]:
+        typed = x if isinstance(x, jax.ShapeDtypeStruct) else jax.typeof(x)
+        return frozenset(getattr(typed.manual_axis_type, "varying", ()))
+
+    if not jax.sharding.get_abstract_mesh().manual_axes:
+        return array
+    missing = frozenset().union(*map(axes, others)) - axes(array)
+    return jax.lax.pcast(array, tuple(missing), to="varying") if missing else array
+
+
 def rows_sharding(table: jax.Array, ids: jax.Array) -> NamedSharding | None:
     """The `out_sharding` of a lookup: split as the ids are. None where JAX needs none."""
     split = [array for array in (ids, table) if any(split_of(array))]

@@ -46,13 +46,15 @@ class Trace:
 
     Attributes:
         program: The closed jaxpr. Its first `num_loss_outputs` outputs are the loss.
-        inputs: The differentiated leaves.
+        given: The differentiated leaves.
+        inputs: The same, as each device's own inside `shard_map`.
         names: How messages refer to each input.
         arguments: The tree that the inputs came from, which the gradient mirrors.
         result: The tree that the outputs go to.
     """
 
     program: Any
+    given: list[Any]
     inputs: list[Any]
     names: list[str]
     arguments: Partition
@@ -94,9 +96,10 @@ def trace_call(
         results.append((partition, num_loss))
         return partition.take(leaves)
 
-    inputs = [as_own(leaf) for leaf in arguments.take(jax.tree.leaves(chosen))]
+    given = arguments.take(jax.tree.leaves(chosen))
+    inputs = [as_own(leaf) for leaf in given]
     program = jax.make_jaxpr(flat_fun)(*(x.type if isinstance(x, TableView) else x for x in inputs))
-    return Trace(program, inputs, arguments.take(names), arguments, *results[-1])
+    return Trace(program, given, inputs, arguments.take(names), arguments, *results[-1])
 
 
 def loss_and_aux(result: Any, has_aux: bool) -> tuple[Any, Any]:

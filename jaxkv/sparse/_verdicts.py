@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxkv.sparse._indexing import indexed_inputs
+from jaxkv.sparse._indexing import indexed_inputs, looked_up_inputs
 from jaxkv.sparse._plan import Plan, Usage, make_plan
 from jaxkv.sparse._trace import Trace
 from jaxkv.sparse._view import type_of
@@ -42,6 +42,9 @@ def judge(trace: Trace, sparse: Any) -> list[Verdict]:
     types = [type_of(leaf) for leaf in trace.inputs]
     is_table = [aval.ndim > 0 and jnp.issubdtype(aval.dtype, jnp.floating) for aval in types]
     _, usage = make_plan(trace.program, is_table, _live_outputs(trace))
+    # Dense zeros would let weight decay move a frozen table.
+    for leaf in looked_up_inputs(trace.program):
+        usage[leaf].looked_up_without_gradient = True
     indexed = {leaf for leaf in indexed_inputs(trace.program) if usage[leaf].dense_uses}
     return [
         Verdict(

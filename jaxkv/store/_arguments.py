@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkv.sparse._ids import refuse_wide_integers
+from jaxkv.sparse._ids import refuse_masked, refuse_wide_integers
 from jaxkv.sparse._row_sparse import RowSparse, entries
 from jaxkv.store._base import Key, KVStoreError
 from jaxkv.store._update import Policy
@@ -187,10 +187,11 @@ def _from_host(key: Key, value: Any) -> np.ndarray:
             f"A value for the key {key!r} must be an array of numbers or a RowSparse, but got "
             f"{type(value).__name__}. Give each array of a pytree its own key."
         )
-    if array.dtype.kind in "iu":
-        try:
+    try:
+        refuse_masked(value, f"The value for the key {key!r}")
+        if array.dtype.kind in "iu":
             refuse_wide_integers(array, f"The value for the key {key!r}")
-        except ValueError as error:
-            raise KVStoreError(str(error)) from None
+    except ValueError as error:
+        raise KVStoreError(str(error)) from None
     # A copy, since JAX may read a NumPy array's own memory after the call has returned.
     return array.astype(jax.dtypes.canonicalize_dtype(array.dtype))

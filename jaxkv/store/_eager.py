@@ -1,7 +1,7 @@
 """Pushes made outside any transformation, where values lie on devices of their own."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -9,6 +9,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
 
 from jaxkv.store._base import Key
 from jaxkv.store._compression import Compression
+from jaxkv.store._program_cache import ProgramCache, fresh_jit
 from jaxkv.store._reduce import sum_over_axis
 from jaxkv.store._transfer import place_of, receive, send
 from jaxkv.store._update import Policy, Push, Record, apply_pushes
@@ -38,16 +39,13 @@ def push_eagerly(
         by_place.setdefault(place, []).append((push, record, [send(x, place) for x in parts]))
 
     calls = [tuple(zip(*group, strict=True)) for group in by_place.values()]
-    run: Callable[..., list[Record]]
-    if donate:
-        run = _donating
-        for call in calls[1:]:  # Any error must come before the first buffer is given up.
-            _donating.trace(policy, *call)
-    else:
-        run = _compiled if policy.updater is None else _apply_in_python
+    programs = [_program(policy, donate, *call) for call in calls]
+    if donate:  # Any error must come before the first buffer is given up.
+        for program, call in zip(programs[1:], calls[1:], strict=True):
+            program.trace(policy, *call)
     return {
         push.key: _split_as(records[push.key].value, record)
-        for call in calls
+        for run, call in zip(programs, calls, strict=True)
         for push, record in zip(call[0], run(policy, *call), strict=True)
     }
 
@@ -87,9 +85,29 @@ def _apply_in_python(
     return apply_pushes(policy, pushes, records, values)
 
 
-# An old value that the sum replaces is unused, yet decides the device and may give its memory.
-_compiled = jax.jit(_apply_sent, static_argnums=(0, 1), keep_unused=True)
-_donating = jax.jit(_apply_sent, static_argnums=(0, 1), keep_unused=True, donate_argnums=2)
+def _program(
+    policy: Policy,
+    donate: bool,
+    pushes: tuple[Push, ...],
+    records: Sequence[Record],
+    sent: Sequence[list[Any]],
+) -> Any:
+    """What applies a push. Each number of sparse entries has a program of its own."""
+    if policy.updater is not None and not donate:
+        return _apply_in_python
+    entries = tuple([x.values.shape for parts in sent for x in parts if hasattr(x, "values")])
+    kind = tuple([record.value.shape for record in records]), len(entries)
+    # An old value that the sum replaces is unused, yet decides the device and may give its memory.
+    options = {"static_argnums": (0, 1), "keep_unused": True, "donate_argnums": (2,) * donate}
+    return _programs_of(policy, donate, pushes).get(
+        kind, entries, lambda: fresh_jit(_apply_sent, **options), "The rows of sparse pushes"
+    )
+
+
+@functools.lru_cache(maxsize=4096)
+def _programs_of(policy: Policy, donate: bool, pushes: tuple[Push, ...]) -> ProgramCache:
+    """One cache for all keys would be too small for a model that pushes each by itself."""
+    return ProgramCache()
 
 
 def _split_as(old: jax.Array, record: Record) -> Record:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import optax
 
 from jaxkv.optim._apply import apply_updates
+from jaxkv.optim._final import checked_update
 from jaxkv.sparse._row_sparse import RowSparse, from_merged, listings, merge_entries
 from jaxkv.store._base import Key, KVStoreError
 from jaxkv.store._compression import Compression
@@ -164,7 +165,7 @@ def _update(policy: Policy, key: Key, merged: Value, record: Record) -> tuple[ja
 
 def optimizer_step(update: Callable[..., Any], grads: Any, state: Any, params: Any) -> Any:
     """The updates and the new state, which keeps its dtypes."""
-    updates, new_state = update(grads, state, params)
+    updates, new_state = checked_update(update, grads, state, params)
     return updates, jax.tree.map(_with_dtype_of, new_state, state)
 
 

@@ -7,10 +7,11 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxkv.sparse._ids import refuse_wide_integers
+from jaxkv.sparse._ids import refuse_masked, refuse_wide_integers
 from jaxkv.store._layout import replicated, split
 from jaxkv.store._membership import type_facts
 from jaxkv.store.sync._init import as_typed_array
+from jaxkv.train._float_ids import MISSING_ID_ADVICE, warn_of_rounded_ids
 
 
 def place_batch(batch: Any, mesh: Mesh) -> Any:
@@ -108,21 +109,30 @@ def _is_key(leaf: Any) -> bool:
 def _as_arrays(path: Any, leaf: Any) -> Any:
     if isinstance(leaf, jax.Array):
         return leaf
-    pandas = sys.modules.get("pandas")
+    pandas, name = sys.modules.get("pandas"), f"batch{jax.tree_util.keystr(path)}"
     if pandas and isinstance(leaf, pandas.DataFrame):
+        if leaf.columns.has_duplicates:
+            repeated = list(leaf.columns[leaf.columns.duplicated()].unique())
+            raise ValueError(
+                f"{name} is a DataFrame in which the column names {repeated} repeat, so it cannot "
+                "become a dict of columns. Rename or drop the repeats."
+            )
         key = jax.tree_util.DictKey
-        return {name: _as_arrays((*path, key(name)), leaf[name]) for name in leaf.columns}
+        return {label: _as_arrays((*path, key(label)), leaf[label]) for label in leaf.columns}
+    refuse_masked(leaf, name)
     array = np.array(leaf)  # A copy, since the caller may refill it before the step has run.
     if getattr(getattr(leaf, "dtype", None), "kind", "") in ("i", "u") and array.dtype.kind == "f":
         raise ValueError(
-            f"batch{jax.tree_util.keystr(path)} is an integer column with missing values, which "
-            "would turn it into inexact floats. Fill them in, as with `.fillna(-1)` for padding."
+            f"{name} is an integer column with missing values, which would turn it into inexact "
+            f"floats. {MISSING_ID_ADVICE}"
         )
     if array.dtype.kind in "iu":
-        refuse_wide_integers(array, f"batch{jax.tree_util.keystr(path)}")
+        refuse_wide_integers(array, name)
+    elif array.dtype.kind == "f":
+        warn_of_rounded_ids(array, name)
     elif array.dtype.kind in "OSUTMm":
         raise TypeError(
-            f"batch{jax.tree_util.keystr(path)} has dtype {array.dtype}, which JAX cannot hold. "
+            f"{name} has dtype {array.dtype}, which JAX cannot hold. "
             "Map strings to rows with `jaxkv.hash_ids`, fill in missing values, or leave it out."
         )
     return array

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
-import warnings
 from collections import deque
 from collections.abc import Callable, Mapping
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import jax
+
+from jaxkv.sparse._warnings import warn
 
 # A type such as np.float32 has `__array__`.
 _CODE = FunctionType, BuiltinFunctionType, type, jax.stages.Compiled, jax.stages.Wrapped
@@ -28,11 +29,10 @@ def warn_of_hidden_arrays(leaves: Mapping[str, Any]) -> None:
     """Warns the caller of `save` about arrays in callable objects, which may be mere constants."""
     for name, leaf in leaves.items():
         if _hides_arrays(leaf, skip=lambda node: callable(node) and isinstance(node, _CODE)):
-            warnings.warn(
+            warn(
                 f"{name or 'The tree'} is a {type(leaf).__name__} that holds arrays but is not a "
                 "pytree, so they are not saved, and restore will keep the template's. Register it "
-                "as a pytree, or save its arrays in its place; if they never change, leave it out.",
-                stacklevel=3,
+                "as a pytree, or save its arrays in its place; if they never change, leave it out."
             )
 
 

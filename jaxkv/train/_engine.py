@@ -4,6 +4,7 @@ import abc
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from jaxkv.optim._unapplied import Unapplied, unapplied
 from jaxkv.train._state import TrainState
 
 Stepped = tuple[TrainState, dict[str, Any]]
@@ -39,6 +40,10 @@ class Engine(abc.ABC):
 
     @abc.abstractmethod
     def set_learning_rate(self, state: TrainState, learning_rate: float) -> TrainState: ...
+
+    def unapplied(self, state: TrainState) -> Unapplied:
+        """What the optimizer has dropped or only gathered. This waits for the last step."""
+        return unapplied(state)
 
     def feed(self, state: TrainState, batches: Iterable[Any]) -> Iterable[Any]:
         """The batches that `fit` steps on, which an engine may look ahead in."""

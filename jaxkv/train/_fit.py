@@ -18,6 +18,7 @@ from jaxkv.optim._settings import check_count
 from jaxkv.train._checkpoint import check_can_save, save
 from jaxkv.train._engine import Engine
 from jaxkv.train._state import TrainState
+from jaxkv.train._wasted_steps import WastedSteps
 
 _STEPS_IN_FLIGHT = 32  # Far enough ahead to keep a device busy, and near enough to bound memory.
 
@@ -25,7 +26,7 @@ _STEPS_IN_FLIGHT = 32  # Far enough ahead to keep a device busy, and near enough
 def fit(
     step: Callable[[Any, Any], tuple[Any, dict[str, Any]]],
     engine: Engine,
-    state: Any,
+    state: TrainState,
     batches: Iterable[Any],
     steps: int | None,
     progress: bool,
@@ -49,7 +50,8 @@ def fit(
     if steps is not None:
         check_count("steps", steps, least=0)
         total = steps if total is None else min(steps, total)
-    history, done = _History(), 0
+    wasted = WastedSteps(state, engine.unapplied)
+    history, done = _History(wasted.see), 0
 
     saved_at = evaluated_at = None
 
@@ -78,8 +80,9 @@ def fit(
                     # Between the old state's donation and this assignment there is no valid state.
                     with interrupts.held_back():
                         state, metrics = step(state, batch)
-                        history.add(metrics)
                         done += 1
+                        history.add(metrics)
+                    wasted.look_at(state, done)
                     if bar.update():
                         _show_loss(bar, history)
                     run_due_tasks(at_end=False)
@@ -87,9 +90,10 @@ def fit(
             interrupts.ignore()  # The last steps may take a while, and are all that is left.
             arrays = history.as_arrays()
             _show_loss(bar, history)
+            wasted.conclude(state)
             return state, arrays
     except BaseException as error:
-        if isinstance(state, TrainState) and state.is_consumed:  # A collective failed half way.
+        if state.is_consumed:  # A collective failed half way.
             raise
         vars(error)["state"] = state
         error.add_note(f"The state after {done} steps of this `fit` is this exception's `.state`.")
@@ -99,7 +103,8 @@ def fit(
 class _History:
     """Metrics, which leave the device only once their step is long done."""
 
-    def __init__(self) -> None:
+    def __init__(self, see: Callable[..., None]) -> None:
+        self._see = see
         self._finished: list[dict[str, Any]] = []
         self._in_flight: collections.deque[dict[str, Any]] = collections.deque()
         self._evaluations: list[dict[str, Any]] = []
@@ -108,8 +113,12 @@ class _History:
     def add(self, metrics: dict[str, Any]) -> None:
         self._in_flight.append(metrics)
         if len(self._in_flight) > _STEPS_IN_FLIGHT:
-            self._finished.append(jax.tree.map(np.array, self._in_flight.popleft()))
-            self.num_skipped += int(self._finished[-1]["skipped"])
+            self._finish_oldest(is_last=False)
+
+    def _finish_oldest(self, is_last: bool) -> None:
+        self._finished.append(jax.tree.map(np.array, self._in_flight.popleft()))
+        self.num_skipped += int(self._finished[-1]["skipped"])
+        self._see(self._finished[-1], is_last)
 
     def latest_loss(self) -> float | None:
         """The loss of the last step that is done. This does not wait."""
@@ -123,7 +132,9 @@ class _History:
         self._evaluations.append(jax.tree.map(np.array, {"step": step, **named}))
 
     def as_arrays(self) -> dict[str, Any]:
-        steps = [*self._finished, *self._in_flight]
+        while self._in_flight:
+            self._finish_oldest(is_last=True)
+        steps = self._finished
         empty = {"loss": np.zeros(0, np.float32), "skipped": np.zeros(0, bool)}
         history = jax.tree.map(_stack, *steps) if steps else empty
         if self._evaluations:

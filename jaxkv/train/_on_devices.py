@@ -61,7 +61,7 @@ class OnDevices(Engine):
         if state.awaits_gradient:
             state = self._with_only_tables_sharded(state, parts[0])
         program, grads = self._reduction_of(parts)
-        state = self._run(program, state, grads, divisor)
+        state = self._run(program, state, divisor, grads)
         if self._shares_threads:  # As in `_step_on_placed`; the next call donates all there is.
             state.step.block_until_ready()
         return self._closed(state)

@@ -1,7 +1,8 @@
 """Training on the devices of all workers, which meet before every program that joins them."""
 
 import json
-from collections.abc import Callable, Iterable
+import weakref
+from collections.abc import Callable, Iterable, MutableMapping
 from typing import Any
 
 import jax
@@ -13,6 +14,7 @@ from jaxkv.store.sync._fingerprint import fingerprint
 from jaxkv.store.sync._init import agreed
 from jaxkv.store.sync._job import Job
 from jaxkv.train._batches import batch_facts, join_parts, on_host
+from jaxkv.train._by_shape import ByShape
 from jaxkv.train._engine import Stepped
 from jaxkv.train._given_gradients import entry_counts, kinds_of, stack_on_devices
 from jaxkv.train._gradients import Objective
@@ -34,7 +36,7 @@ class OnHosts(OnDevices):
     ) -> None:
         super().__init__(objective, optimizer, store, update_on_kvstore, shard)
         self._job = job
-        self._compiled: dict[Any, Any] = {}
+        self._compiled: MutableMapping[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
         self._entry_counts: list[int] = []
         self._is_interrupted = False
 
@@ -92,17 +94,19 @@ class OnHosts(OnDevices):
         return self._job.rank == 0
 
     def _run(self, program: Any, *arguments: Any) -> Any:
+        program = program.jitted_for(*arguments) if isinstance(program, ByShape) else program
         leaves, structure = jax.tree.flatten(arguments)
-        signature = program, structure, tuple((leaf.shape, leaf.dtype) for leaf in leaves)
-        if signature not in self._compiled:
+        signature = structure, tuple((leaf.shape, leaf.dtype) for leaf in leaves)
+        known = self._compiled.setdefault(program, {})
+        if signature not in known:
             traced = program.trace(*arguments)
             lowered = traced.lower()
             compiled = lowered.compile()
             # Meeting again also helps Gloo, which has a short timeout of its own for connecting.
             name = "the digest of the program, with the numbers in its loss and its optimizer,"
             self._job.meet(self._job.call, {name: fingerprint(traced, lowered)})
-            self._compiled[signature] = compiled
-        compiled = self._compiled[signature]
+            known[signature] = compiled
+        compiled = known[signature]
         return self._job.wait(lambda: jax.block_until_ready(compiled(*arguments)))
 
     def _whole_batch(self, call: str, batch: Any) -> Any:

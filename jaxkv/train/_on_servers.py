@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from jaxkv.optim._trees import is_function
+from jaxkv.optim._unapplied import Unapplied
 from jaxkv.store._layout import replicated
 from jaxkv.store._membership import type_facts
 from jaxkv.store.servers import _exchange
@@ -88,7 +89,7 @@ class OnServers(Engine):
     def apply_gradients(self, state: TrainState, parts: list[Any], divisor: Any) -> TrainState:
         tree, programs, bare = self._parts(state)
         parts, self._ahead = jax.device_put(parts, replicated(self._mesh)), None
-        bare, parcels, finite = programs.pack_sum(bare, parts, divisor)
+        bare, parcels, finite = programs.pack_sum(bare, divisor, parts)
         if finite:
             _exchange.push({tree: _exchange.on_host(parcels)}, int(bare.step))
         return _succeeding(state, bare)
@@ -120,6 +121,9 @@ class OnServers(Engine):
     def set_learning_rate(self, state: TrainState, learning_rate: float) -> TrainState:
         self._parts(state)[0].set_learning_rate(learning_rate)
         return state
+
+    def unapplied(self, state: TrainState) -> Unapplied:
+        return self._parts(state)[0].unapplied()
 
     def feed(self, state: TrainState, batches: Iterable[Any]) -> Iterator[Any]:
         tree = self._parts(state)[0]

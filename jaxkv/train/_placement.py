@@ -9,7 +9,7 @@ import numpy as np
 import optax
 from jax.sharding import Mesh
 
-from jaxkv.optim._accumulate import Pending
+from jaxkv.optim._pending import Pending
 from jaxkv.optim._trees import is_function, is_trainable
 from jaxkv.store._layout import RowLayout, replicated, split
 from jaxkv.train._checkpoint_placement import parts_of

@@ -1,5 +1,6 @@
 """A trainer's compiled programs. Those that return a state consume the one they are given."""
 
+import functools
 from collections.abc import Collection
 from typing import Any
 
@@ -12,8 +13,10 @@ from jaxkv.sparse._evaluate import call_on_views
 from jaxkv.sparse._row_sparse import is_row_sparse
 from jaxkv.store._compression import Compression
 from jaxkv.store._layout import replicated
+from jaxkv.store._program_cache import ProgramCache
 from jaxkv.train import _update
 from jaxkv.train._batches import spread
+from jaxkv.train._by_shape import BATCHES, GRADIENTS, ByShape
 from jaxkv.train._engine import Stepped
 from jaxkv.train._given_gradients import total
 from jaxkv.train._gradients import Objective, Outcome
@@ -39,14 +42,15 @@ class Programs:
         self._objective, self._optimizer, self._compression = objective, optimizer, compression
         self._mesh, self._uncompressed = objective.mesh, uncompressed
         self.met_sparse = False
-        self.step = jax.jit(self._step, donate_argnums=0)
-        self.apply_sum = jax.jit(self._apply_sum, donate_argnums=0)
-        self.apply_stacked = jax.jit(self._apply_stacked, donate_argnums=0)
-        self.apply_answer = jax.jit(self._apply_answer, donate_argnums=0)
-        self.gradients_of_parts = jax.jit(self._gradients_of_parts)
+        by_shape = functools.partial(ByShape, ProgramCache())
+        self.step = by_shape(self._step, BATCHES, donate_argnums=0)
+        self.apply_sum = by_shape(self._apply_sum, GRADIENTS, donate_argnums=0)
+        self.apply_stacked = by_shape(self._apply_stacked, GRADIENTS, donate_argnums=0)
+        self.apply_answer = by_shape(self._apply_answer, None, donate_argnums=0)
+        self.gradients_of_parts = by_shape(self._gradients_of_parts, BATCHES)
+        self.call = by_shape(self._call, BATCHES, function_at=0)
         self.settled = jax.jit(self._settled)
         self.current_params = jax.jit(lambda state: self._settled(state)[0])
-        self.call = jax.jit(self._call)
 
     def _step(self, state: TrainState, batch: Any) -> Stepped:
         if self._compression is None:
@@ -56,16 +60,16 @@ class Programs:
         mean = _update.divided(grads, self._mesh.size)
         return self._conclude(state, mean, outcome._replace(finite=finite))
 
-    def _apply_sum(self, state: TrainState, parts: list[Any], batch_size: jax.Array) -> TrainState:
+    def _apply_sum(self, state: TrainState, batch_size: jax.Array, parts: list[Any]) -> TrainState:
         grads = total(_update.divided(parts, batch_size))
         return self._conclude(state, grads, None, all_finite(grads))[0]
 
-    def _apply_stacked(self, state: TrainState, stacked: Any, batch_size: jax.Array) -> TrainState:
+    def _apply_stacked(self, state: TrainState, batch_size: jax.Array, stacked: Any) -> TrainState:
         state, grads, finite = self._sum_over_devices(state, stacked, True)
         return self._conclude(state, _update.divided(grads, batch_size), None, finite)[0]
 
     def _apply_answer(
-        self, state: TrainState, grads: Any, outcome: Outcome | None, finite: jax.Array
+        self, state: TrainState, finite: jax.Array, outcome: Outcome | None, grads: Any
     ) -> Stepped:
         """A custom store's sums may overflow, or hold another worker's NaN."""
         finite &= all_finite(grads)

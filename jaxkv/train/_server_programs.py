@@ -1,6 +1,7 @@
 """The compiled programs of a worker whose weights are on servers."""
 
 import collections
+import functools
 from collections.abc import Collection
 from typing import Any
 
@@ -13,10 +14,12 @@ from jaxkv.optim._trees import check_gradient
 from jaxkv.sparse._evaluate import call_on_views
 from jaxkv.sparse._row_sparse import is_row_sparse
 from jaxkv.store._compression import Compression
+from jaxkv.store._program_cache import ProgramCache
 from jaxkv.store.servers._blocks import Parcel
 from jaxkv.store.servers._holding import WHOLE
 from jaxkv.store.servers._link import Link
 from jaxkv.train import _update
+from jaxkv.train._by_shape import BATCHES, GRADIENTS, ByShape
 from jaxkv.train._given_gradients import total
 from jaxkv.train._gradients import Objective
 from jaxkv.train._pulled_rows import ListeningTable, PulledRows, PulledTable, Wanted
@@ -40,14 +43,16 @@ class ServerPrograms:
         self._structure: Any = jax.tree.structure(types)
         self._heard: dict[int, list[np.ndarray]] = collections.defaultdict(list)
         self._pulled: Any = None
-        self._listen = jax.jit(self._listening)
-        self.step, self.call = jax.jit(self._step), jax.jit(self._call)
-        self.pack_sum = jax.jit(self._pack_sum)
+        by_shape = functools.partial(ByShape, ProgramCache())
+        self._listen = by_shape(self._listening, None, function_at=0)
+        self.step = by_shape(self._step, BATCHES)
+        self.call = by_shape(self._call, BATCHES, function_at=1)
+        self.pack_sum = by_shape(self._pack_sum, GRADIENTS)
 
     def wanted(self, fn: Any, state: TrainState, batch: Any, steps_ahead: int = 0) -> Wanted:
         """What the loss, or else `fn`, will read, as far as that does not depend on the weights."""
         self._heard.clear()
-        wholes, done = self._listen(fn, state, batch, np.int32(steps_ahead))
+        wholes, done = self._listen(fn, state, np.int32(steps_ahead), batch)
         done.block_until_ready()
         jax.effects_barrier()
         rows = {index: np.unique(np.concatenate(ids)) for index, ids in self._heard.items()}
@@ -64,7 +69,7 @@ class ServerPrograms:
             raise pulled.failure
         return result
 
-    def _listening(self, fn: Any, state: TrainState, batch: Any, steps_ahead: Any) -> Any:
+    def _listening(self, fn: Any, state: TrainState, steps_ahead: Any, batch: Any) -> Any:
         wholes: dict[int, Any] = {}
 
         def hear(index: int, ids: Any) -> None:
@@ -96,7 +101,7 @@ class ServerPrograms:
     def _call(self, wholes: dict[int, Any], fn: Any, state: TrainState, batch: Any) -> Any:
         return _call_on(fn, state, self._views(wholes), batch)
 
-    def _pack_sum(self, state: TrainState, parts: list[Any], divisor: Any) -> Any:
+    def _pack_sum(self, state: TrainState, divisor: Any, parts: list[Any]) -> Any:
         grads = total(_update.divided(parts, divisor))
         finite = all_finite(grads)
         return *self._packed(state, grads, finite), finite

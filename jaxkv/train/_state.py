@@ -5,6 +5,7 @@ from typing import Any, Self
 
 import jax
 
+from jaxkv.sparse._ids import refuse_masked
 from jaxkv.sparse._trace import differentiable
 from jaxkv.store._kvstore import KVStore
 from jaxkv.store.servers._remote_tree import RemoteTree
@@ -29,6 +30,8 @@ class Skeleton:
         """Returns the skeleton, and the parameters with None for all but their arrays."""
         structure: Any
         leaves, structure = jax.tree.flatten(params)
+        for leaf in leaves:
+            refuse_masked(leaf, "A parameter")
         pairs = list(zip(leaves, differentiable(params), strict=True))
         skeleton = cls(structure, tuple(None if is_array else x for x, is_array in pairs))
         return skeleton, structure.unflatten(x if is_array else None for x, is_array in pairs)

@@ -59,7 +59,7 @@ class ThroughCustomStore(OnDevices):
         if finite and self.updates_on_store:
             weights = jax.tree.map(_custom_store.as_weight, state.stored_params, grads)
             state, grads = state.replace(stored_params=weights), None
-        state, metrics = self.programs.apply_answer(state, grads, outcome, finite)
+        state, metrics = self.programs.apply_answer(state, finite, outcome, grads)
         return state.replace(kvstore=store), metrics
 
     def _refuse_if_store_updates(self, call: str) -> None:

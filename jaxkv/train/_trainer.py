@@ -142,7 +142,9 @@ class Trainer:
         """Takes a step on each batch, and consumes `state`.
 
         Ctrl-C makes this return what it has. Any other exception carries the last good state as
-        `.state`. Intervals count the batches of this call.
+        `.state`. Intervals count the batches of this call. It warns of steps that are skipped or
+        dropped, unless a loss scale is only finding its size, and of gradients that are left
+        accumulated at the end.
 
         Args:
             state: The state to start from.
@@ -160,6 +162,7 @@ class Trainer:
             entries or its `"value"`.
         """
         tasks = evaluate, evaluate_every, checkpoint, checkpoint_every
+        state = self._checked(state)
         return _fit.fit(self.step, self._engine, state, batches, steps, progress, *tasks)
 
     def apply_gradients(self, state: TrainState, grads: Any, batch_size: Any = 1) -> TrainState:

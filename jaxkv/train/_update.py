@@ -1,5 +1,6 @@
 """From gradients to the next state. All of this runs inside `jit`."""
 
+import functools
 from collections.abc import Collection
 from typing import Any
 
@@ -10,7 +11,9 @@ from jax import lax
 from jax.sharding import Mesh
 
 from jaxkv.optim._apply import apply_updates
-from jaxkv.optim._finite import all_finite, update_if
+from jaxkv.optim._conditional import update_if
+from jaxkv.optim._final import CATCHES_UP, ROUNDED, checked_update
+from jaxkv.optim._finite import all_finite
 from jaxkv.optim._trees import check_gradient, gradient_leaves, is_gradient_leaf, map_gradients
 from jaxkv.sparse._row_sparse import is_row_sparse
 from jaxkv.sparse._rows import sum_dtype
@@ -18,6 +21,7 @@ from jaxkv.store._compression import Compression
 from jaxkv.store._layout import replicated, split
 from jaxkv.store._reduce import sum_over_axis
 from jaxkv.train._gradients import Outcome
+from jaxkv.train._id_order import needing_id_order
 from jaxkv.train._placement import shardings_of
 from jaxkv.train._shards import as_stored, is_shards, like_shards
 from jaxkv.train._state import TrainState
@@ -84,7 +88,7 @@ def step_weights(
     mesh: Mesh,
 ) -> TrainState:
     """Applies the optimizer if `finite`."""
-    row_ids, unpadded = {}, set()
+    row_ids, in_id_order = {}, needing_id_order(optimizer, state.stored_params, grads)
 
     def as_stored_gradient(path: Any, grad: Any, weight: Any) -> Any:
         if grad is None:
@@ -92,9 +96,7 @@ def step_weights(
         name = jax.tree_util.keystr(path)
         like = jax.ShapeDtypeStruct(weight.shape, as_stored(weight).dtype)
         check_gradient(name, grad, like)
-        if is_shards(weight) and weight.layout.has_padding and not is_row_sparse(grad):
-            unpadded.add(name)  # A stock optimizer's means over the leaf would count the padding.
-        elif is_shards(weight):
+        if is_shards(weight) and name not in in_id_order:
             row_ids[name] = weight.layout.ids
             grad = weight.layout.stored_gradient(grad)
         if mesh.size == 1:
@@ -107,21 +109,24 @@ def step_weights(
         as_stored_gradient, grads, state.stored_params, is_leaf=is_gradient_leaf
     )
     stored = state.stored_params, state.stored_opt_state
-    params, opt_state = as_stored(stored, unpadded)
-    update = optax.with_extra_args_support(optimizer).update
+    params, opt_state = as_stored(stored, in_id_order)
     layouts = {"row_ids": row_ids} if row_ids else {}
+    update = functools.partial(optax.with_extra_args_support(optimizer).update, **layouts)
     try:
         updates, opt_state = update_if(
-            finite, lambda s: update(grads, s, params, **layouts), opt_state
+            finite, lambda s: checked_update(update, grads, s, params), opt_state
         )
     except (TypeError, ValueError) as error:
-        if any(map(is_row_sparse, gradient_leaves(grads))):
+        is_refusal = error.args[:1] in ((ROUNDED,), (CATCHES_UP,))
+        if any(map(is_row_sparse, gradient_leaves(grads))) and not is_refusal:
             error.add_note(
                 "Some gradients are sparse, which stock optax optimizers cannot take. If this is "
                 "one, use its namesake such as `jaxkv.adam`, `jaxkv.lazy`, or sparse=False."
             )
         raise
-    params, opt_state = like_shards((apply_updates(params, updates), opt_state), stored, unpadded)
+    params, opt_state = like_shards(
+        (apply_updates(params, updates), opt_state), stored, in_id_order
+    )
     return state.replace(stored_params=params, stored_opt_state=opt_state)
 
 

@@ -77,8 +77,9 @@ def test_a_small_last_batch_ends_a_step_of_large_ones(rows, make):
     np.testing.assert_allclose(table, expected, rtol=1e-6)
 
 
-@pytest.mark.parametrize(("rows", "max_entries"), [(20_003, None), (20_004, 5000)])
-def test_a_step_compiled_before_larger_batches_needs_max_entries(rows, max_entries):
+@pytest.mark.parametrize("max_entries", [None, 1, 5000])
+def test_a_step_compiled_before_larger_batches_ends_a_step_of_them(max_entries):
+    rows = 20_003
     tx = jaxkv.accumulate(jaxkv.sgd(1.0), 2, max_entries=max_entries)
     table, expected = np.zeros((2, rows), np.float32)
     step, state = compiled_step(tx), tx.init(table)
@@ -86,10 +87,7 @@ def test_a_step_compiled_before_larger_batches_needs_max_entries(rows, max_entri
     for ids in (np.arange(2), np.arange(2), np.arange(5000), np.arange(2)):
         table, state = step(table, state, ones_for(ids, rows))
         np.add.at(expected, ids, -1 / 2)
-    if max_entries is None:
-        assert np.isnan(table).any()
-    else:
-        np.testing.assert_array_equal(table, expected)
+    np.testing.assert_array_equal(table, expected)
 
 
 def test_dense_sparse_and_empty_gradients_mix():

@@ -103,7 +103,8 @@ def test_no_batches_give_an_empty_history(counter):
 
 
 def test_a_skipped_step_is_in_the_history(counter):
-    state, history = count(counter, [1.0, np.inf, 2.0])
+    with pytest.warns(UserWarning, match="skipped 1 of 3 steps"):
+        state, history = count(counter, [1.0, np.inf, 2.0])
     assert history["skipped"].tolist() == [False, True, False]
     assert (counter.params(state), state.step) == (3, 2)
 

@@ -14,6 +14,8 @@ def test_a_draw_that_skips_a_step_is_not_repeated(make_key, devices):
         return weight * jnp.log(draw - 0.5), {"draw": draw}
 
     trainer = jaxkv.Trainer(loss_fn, jaxkv.sgd(0.1), devices=jax.devices()[:devices], has_aux=True)
-    state, history = trainer.fit(trainer.init(1.0, key=make_key(0)), [None] * 20, progress=False)
+    state = trainer.init(1.0, key=make_key(0))
+    with pytest.warns(UserWarning, match="skipped"):
+        state, history = trainer.fit(state, [None] * 20, progress=False)
     assert len(set(history["draw"])) == 20
     assert 0 < state.step == (history["draw"] > 0.5).sum() < 20

@@ -259,7 +259,8 @@ def unbroken(tmp_path_factory):
     """A run of 8 steps on 10 rows over 4 devices, and its checkpoint after 3."""
     path, batches = tmp_path_factory.mktemp("run") / "checkpoint", make_batches(8, rows=10)
     trainer = make_trainer(RESUMABLE, 4, noisy_loss, shard=True)
-    state = train(trainer, start(trainer, make_params(rows=10)), batches[:3])
+    with pytest.warns(UserWarning, match="accumulated but not applied"):
+        state = train(trainer, start(trainer, make_params(rows=10)), batches[:3])
     jaxkv.save(path, state)
     return trainer, path, batches[3:], trainer.params(train(trainer, state, batches[3:]))
 

@@ -18,11 +18,13 @@ def push(parcels: Mapping[RemoteTree, Sequence[Parcel]], step: int | None = None
     """
     first = next(iter(parcels))
     link, what = first.link, f"step {step or first.num_pushes + 1} (a push)"
-    for tree in parcels:
+    signatures = {tree: tuple(map(_signature, own)) for tree, own in parcels.items()}
+    for tree, own in parcels.items():
+        if signatures[tree] not in tree.signatures:
+            tree.check_kinds([_is_sparse(parcel) for parcel in own])
         tree.wait_for_slowest(what)
     clocks = {tree: tree.next_clock(what) for tree in parcels}
     pushes: list[dict[int, Any]] = [{} for _ in range(link.dealer.num_servers)]
-    signatures = {tree: tuple(map(_signature, own)) for tree, own in parcels.items()}
     for tree, own in parcels.items():
         dealt = list(map(link.dealer.deal, own, tree.leaf_types))
         for server, pushed in enumerate(pushes):
@@ -76,6 +78,10 @@ def start_pull(
 def on_host(parcels: Any) -> Any:
     """Parcels that a compiled program made, as NumPy arrays."""
     return jax.tree.map(np.asarray, parcels)
+
+
+def _is_sparse(parcel: Parcel) -> bool:
+    return parcel.rows is not None and parcel.dense is None and parcel.encoded is None
 
 
 def _signature(parcel: Parcel) -> tuple[Any, ...]:

@@ -16,6 +16,7 @@ from jaxkv.optim._current import current, settle
 from jaxkv.optim._moved_rows import restore_with_new_rows, with_backlogs_of
 from jaxkv.optim._rates import with_learning_rate
 from jaxkv.optim._trees import gradient_leaves, is_trainable
+from jaxkv.optim._unapplied import Unapplied, unapplied
 from jaxkv.sparse._row_sparse import is_row_sparse
 from jaxkv.sparse._view import as_array, rows_of
 from jaxkv.store._base import KVStoreError
@@ -60,12 +61,14 @@ class Holding:
         if policy.optimizer is not None and any(map(is_trainable, self._blocks)):
             state = unaliased(jax.tree.map(jnp.asarray, policy.optimizer.init(params)), params)
         self._policy, self._params, self._state, self._lags = policy, params, state, lags(state)
-        self._never_shrinks = accumulates(state)  # It sizes its list by the largest push traced.
         self.is_lazy = policy.optimizer is not None and not self._lags
         self._update = jax.jit(functools.partial(Holding._updated, self), donate_argnums=(0, 1))
 
     def set_learning_rate(self, learning_rate: float) -> None:
         self._state = with_learning_rate(self._state, learning_rate)
+
+    def unapplied(self) -> Unapplied:
+        return unapplied(self._state)
 
     def checked(self, parts: Sequence[Sequence[Any]]) -> list[list[Any]]:
         """A push's parts for each array, padded to sizes that recur. This changes nothing."""
@@ -132,9 +135,7 @@ class Holding:
         return params, with_backlogs_of(self._policy.optimizer.init(params), state)
 
     def _room(self, use: str, index: int, size: int) -> int:
-        before = self._rooms.get((use, index), 0)
-        room = max(room_for(size, before), before if self._never_shrinks else 0)
-        self._rooms[use, index] = room
+        room = self._rooms[use, index] = room_for(size, self._rooms.get((use, index), 0))
         return room
 
     def _checked(self, index: int, part: Any) -> Any:

@@ -9,11 +9,12 @@ import jax
 import numpy as np
 
 from jaxkv.optim._trees import is_trainable
+from jaxkv.optim._unapplied import Unapplied, may_leave_unapplied
 from jaxkv.store._base import KVStoreError
 from jaxkv.store._layout import chunk_bounds
 from jaxkv.store._update import Policy
 from jaxkv.store.servers._link import Link
-from jaxkv.store.servers._separable import check_separable
+from jaxkv.store.servers._separable import check_separable, check_sparse_push
 from jaxkv.store.servers._shipping import exported, shippable_types
 from jaxkv.store.servers._team import wait_for
 
@@ -58,6 +59,12 @@ class RemoteTree:
             )
         return state, [like.shape != own.shape for like, own in pairs]
 
+    def check_kinds(self, is_sparse: list[bool]) -> None:
+        """Checks the policy for a push in which the arrays marked have only rows."""
+        named = zip(jax.tree.leaves_with_path(self.types), is_sparse, strict=True)
+        sparse = {jax.tree_util.keystr(path) for (path, _), flag in named if flag}
+        check_sparse_push(self.policy, self.types, self.link.dealer, sparse)
+
     def adopt(self, policy: Policy, plan: tuple[Any, list[bool]]) -> None:
         """Notes that the servers now have `policy`, whose `plan_state` is given."""
         self.policy, self.state_types, self.is_lazy = policy, plan[0], False
@@ -81,6 +88,12 @@ class RemoteTree:
     def set_learning_rate(self, learning_rate: float) -> None:
         if self.state_types is not None:
             self.call("set_learning_rate", "set_learning_rate", float(learning_rate))
+
+    def unapplied(self) -> Unapplied:
+        """The counts over all workers' pushes. Only a single server can have such an optimizer."""
+        if not may_leave_unapplied(self.state_types):
+            return Unapplied()
+        return self.link.call_all("a count of steps", "holding", self.number, "unapplied")[0]
 
     def stage_params(self, params: Any) -> None:
         for index, leaf in enumerate(jax.tree.leaves(params)):

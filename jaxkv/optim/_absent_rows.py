@@ -1,0 +1,64 @@
+"""Whether a transformation would move a row whose gradient is zero.
+
+If it would, then making it lazy changes the result, and no later link can make up for that.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from jaxkv.sparse._dataflow import NO_TAGS, propagate
+from jaxkv.sparse._ids import is_traced
+from jaxkv.sparse._row_sparse import noted, notes_of
+
+_ROWS = 2
+
+
+def omitting_rows(update: Any, grad: Any, moves: Callable[[], bool]) -> Any:
+    """Notes whether a link's update, or one before it, leaves out rows that would have moved.
+
+    `moves` may be slow, and is called only if an optimizer that catches up comes later.
+    """
+    given = notes_of(grad)
+    earlier = given.omits_rows or (lambda: False)
+    notes = notes_of(update)._replace(omits_rows=lambda: earlier() or moves(), table=given.table)
+    return noted(update, notes)
+
+
+def moves_absent_rows(
+    tx: optax.GradientTransformation, types: Any, owners: tuple[int | None, ...], leaf: int
+) -> bool:
+    """For a stock transformation.
+
+    `types` are the parameters', and `owners` says whose rows each leaf of the state holds.
+    """
+    if _reads_weight(tx, types, leaf):
+        return True
+    own = [i for i, owner in enumerate(owners) if owner == leaf]
+    with jax.ensure_compile_time_eval():
+        ones = jax.tree.map(lambda x: jnp.ones(_few_rows(x.shape), x.dtype), types)
+        _, before = tx.update(ones, tx.init(ones), ones)
+        updates, after = tx.update(jax.tree.map(jnp.zeros_like, ones), before, ones)
+    if is_traced((updates, after)):  # With traced settings, any state may be a momentum.
+        return bool(own)
+    before, after = jax.tree.leaves(before), jax.tree.leaves(after)
+    has_faded = any(not np.array_equal(before[i], after[i]) for i in own)
+    return has_faded or bool(np.any(np.asarray(jax.tree.leaves(updates)[leaf])))
+
+
+def _reads_weight(tx: optax.GradientTransformation, types: Any, leaf: int) -> bool:
+    """By the program and not by a trial, since a decay may follow a schedule that starts at 0."""
+    program = jax.make_jaxpr(lambda g, s, p: tx.update(g, s, p)[0])(
+        types, jax.eval_shape(tx.init, types), types
+    )
+    num_weights = len(jax.tree.leaves(types))
+    inputs = [NO_TAGS] * (len(program.in_avals) - num_weights) + [frozenset([0])] * num_weights
+    return bool(propagate(program, inputs)[leaf])
+
+
+def _few_rows(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return (_ROWS, *shape[1:]) if shape else shape

@@ -1,0 +1,14 @@
+"""Warnings that point at the user's own line."""
+
+import inspect
+import warnings
+
+_LIBRARIES = ("jaxkv", "jax", "optax", "flax", "equinox", "contextlib")
+
+
+def warn(message: str) -> None:
+    """Warns at the innermost line that is in none of the libraries that a step passes through."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES:
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)

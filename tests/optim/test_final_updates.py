@@ -1,0 +1,119 @@
+"""Updates that must be applied as they are cannot be changed unnoticed, but can be scaled."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import jaxkv
+
+SHAPE = (4, 2)
+SPARSE = jaxkv.RowSparse([1], np.ones((1, 2), np.float32), SHAPE)
+DENSE = SPARSE.todense()
+ADAM = jaxkv.adam(1e-3)
+CATCHING_UP = jaxkv.adam(0.1, sparse_mode="catch_up")
+REFUSAL = "after the optimizer.*update_scale"
+
+
+def run(tx, grad, dtype, steps=200, **extra):
+    def step(_, carry):
+        updates, state = tx.update(grad, carry[1], carry[0], **extra)
+        return optax.apply_updates(carry[0], updates), state
+
+    table = jnp.ones(SHAPE, dtype)
+    return np.float32(jax.lax.fori_loop(0, steps, step, (table, tx.init(table)))[0])
+
+
+def halved_by_hand(tx):
+    def update(grads, state, params=None):
+        updates, state = tx.update(grads, state, params)
+        return updates * 0.5, state
+
+    return optax.GradientTransformation(tx.init, update)
+
+
+CHANGING = {
+    "scale": lambda tx, wrap: optax.chain(tx, wrap(optax.scale(0.5))),
+    "named": lambda tx, wrap: optax.named_chain(("a", tx), ("b", wrap(optax.ema(0.5)))),
+    "far": lambda tx, wrap: optax.chain(
+        jaxkv.apply_if_finite(jaxkv.accumulate(optax.chain(tx), 2), 1),
+        optax.identity(),
+        wrap(optax.clip(1e-4)),
+    ),
+    "norm": lambda tx, _: optax.chain(tx, jaxkv.clip_by_global_norm(1e-3)),
+    "rule": lambda tx, _: optax.chain(tx, jaxkv.adadelta()),
+    "mean": lambda tx, _: optax.chain(tx, jaxkv.accumulate(optax.identity(), 2)),
+}
+
+
+@pytest.mark.parametrize("name", CHANGING)
+@pytest.mark.parametrize("is_sparse", [True, False])
+def test_a_later_link_that_changes_a_rounded_update_is_refused(name, is_sparse):
+    tx = CHANGING[name](ADAM, jaxkv.lazy if is_sparse else lambda link: link)
+    with pytest.raises(ValueError, match=REFUSAL):
+        run(tx, SPARSE if is_sparse else DENSE, jnp.bfloat16)
+
+
+@pytest.mark.parametrize("grad", [SPARSE, DENSE], ids=["sparse", "dense"])
+def test_trainers_and_stores_see_through_a_wrapper_of_ones_own(grad):
+    tx, table = halved_by_hand(ADAM), jnp.ones(SHAPE, jnp.float16)
+    trainer = jaxkv.Trainer(None, tx, shard=True)
+    with pytest.raises(ValueError, match=REFUSAL):
+        trainer.apply_gradients(trainer.init(table), grad)
+    by_key = optax.chain(ADAM, jaxkv.lazy(optax.scale(0.5)))
+    with pytest.raises(ValueError, match=REFUSAL):
+        jaxkv.create(optimizer=by_key).init("w", table).push("w", grad)
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [
+        optax.chain(ADAM, optax.identity(), optax.scale(1.0)),
+        optax.chain(ADAM, optax.zero_nans(), optax.keep_params_nonnegative()),
+        optax.chain(ADAM, optax.masked(optax.scale(3.0), False)),
+        optax.MultiSteps(ADAM, 1).gradient_transformation(),
+    ],
+)
+def test_links_that_keep_a_rounded_update_are_accepted(tx):
+    table = jnp.ones(SHAPE, jnp.float16)
+    trainer = jaxkv.Trainer(None, tx, devices=jax.devices()[:1])
+    found = trainer.params(trainer.apply_gradients(trainer.init(table), DENSE))
+    np.testing.assert_array_equal(found, run(ADAM, DENSE, jnp.float16, steps=1))
+    assert found[1, 0] < 1
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+@pytest.mark.parametrize("grad", [SPARSE, DENSE], ids=["sparse", "dense"])
+def test_update_scale_gives_the_float32_result(dtype, grad):
+    expected = run(optax.chain(optax.adam(1e-3), optax.scale(0.5)), DENSE, jnp.float32)
+    found = run(jaxkv.apply_if_finite(ADAM, 1), grad, dtype, update_scale=0.5)
+    np.testing.assert_allclose(found, expected, atol=float(jnp.finfo(dtype).eps) / 2)
+    assert abs(expected[1, 0] - 0.9) < 1e-3
+
+
+def test_without_a_master_a_later_link_scales_the_step_before_it_is_rounded():
+    tx = jaxkv.sgd(1e-3, multi_precision=False)  # Less than half of the last place of 1.
+    found = run(optax.chain(tx, jaxkv.lazy(optax.scale(125.0))), SPARSE, jnp.bfloat16, steps=1)
+    assert found[1, 0] == 0.875
+
+
+@pytest.mark.parametrize(("tx", "dtype"), [(ADAM, jnp.bfloat16), (CATCHING_UP, jnp.float32)])
+def test_scaling_rows_by_hand_is_refused_even_after_jit(tx, dtype):
+    table = jnp.ones(SHAPE, dtype)
+    updates, _ = jax.jit(tx.update)(SPARSE, tx.init(table), table)
+    for change in (
+        lambda u: u * 0.1,
+        lambda u: u / 2,
+        lambda u: -u,
+        jax.jit(lambda u: u * u.values[0, 0]),
+    ):
+        with pytest.raises(ValueError, match=REFUSAL):
+            change(updates)
+    np.testing.assert_array_equal((updates * 1.0).todense(), updates.todense())
+
+
+@pytest.mark.parametrize("value", [np.ones(2), float("nan"), "half"])
+def test_update_scale_is_one_finite_number(value):
+    with pytest.raises((TypeError, ValueError), match="update_scale must be a finite number"):
+        ADAM.update(DENSE, ADAM.init(DENSE), DENSE, update_scale=value)

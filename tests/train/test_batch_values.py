@@ -1,0 +1,128 @@
+"""Batches that would be misread are refused, or warned of."""
+
+import gc
+import weakref
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+
+import jaxkv
+from jaxkv.store import _program_cache
+from tests.train.plain_loop import make_trainer
+
+MASKED = np.ma.masked_equal([1, 3], 3)
+
+
+def trained_rows(loss_fn, batch, num_devices=1):
+    trainer = make_trainer(loss_fn, jaxkv.sgd(1.0), num_devices)
+    state, _ = trainer.step(trainer.init(np.zeros(5, np.float32)), batch)
+    return np.flatnonzero(trainer.params(state)).tolist()
+
+
+def indexing(table, ids):
+    return table[ids.astype(jnp.int32)].sum()
+
+
+@pytest.mark.parametrize("num_devices", [1, 2])
+@pytest.mark.parametrize(
+    ("batch", "message"),
+    [
+        ({"ids": MASKED}, r"batch\['ids'\] is a masked array.*filled"),
+        (pd.DataFrame([[1, 2, 3]], columns=["a", "b", "a"]), r"\['a'\] repeat.*Rename"),
+        (pd.Series([1, None], dtype="Int64"), r"missing values.*jaxkv.lookup.*the last row"),
+    ],
+)
+def test_refused_batches(batch, message, num_devices):
+    with pytest.raises(ValueError, match=message):
+        trained_rows(indexing, batch, num_devices)
+
+
+def test_the_advice_for_missing_ids_trains_no_other_row():
+    ids = pd.Series([1, None], dtype="Int64").fillna(-1)
+    assert trained_rows(lambda table, ids: jaxkv.lookup(table, ids).sum(), ids) == [1]
+
+
+def test_masks_are_refused_everywhere_unless_they_hide_nothing():
+    kv, trainer = jaxkv.create().init(0, np.zeros(2, int)), jaxkv.Trainer(None, jaxkv.sgd(1.0))
+    for call in (
+        lambda: jaxkv.lookup(jnp.ones(5), MASKED),
+        lambda: jaxkv.RowSparse(MASKED, np.ones(2), (5,)),
+        lambda: kv.push(0, MASKED),
+        lambda: kv.row_sparse_pull(0, MASKED - 1),
+        lambda: trainer.init(MASKED * 1.0),
+        lambda: trainer.apply_gradients(trainer.init(np.zeros(2)), MASKED * 1.0),
+    ):
+        with pytest.raises(ValueError, match="masked array"):
+            call()
+    assert trained_rows(indexing, np.ma.masked_equal([1, 3], 0)) == [1, 3]
+
+
+def test_whole_numbers_that_float32_changes_warn():
+    with pytest.warns(UserWarning, match="above 2..24.*pass them as integers"):
+        trained_rows(indexing, np.array([2.0**24 + 1, 0.5]))
+    exact_or_not_whole = np.array([2.0**24 + 2, 2.0**24 + 0.5, 1e30])
+    assert trained_rows(lambda table, x: table[1] * x[0], exact_or_not_whole) == [1]
+
+
+@pytest.mark.parametrize(
+    ("loss_fn", "place", "num_devices"),
+    [
+        (indexing, pd.Series, 1),
+        (indexing, jnp.array, 2),
+        (lambda t, x: jaxkv.lookup(t, jnp.round(x).astype(int) % 5).sum(), np.array, 1),
+        (lambda t, x: jax.lax.map(lambda one: t[one.astype(int)], x).sum(), np.array, 1),
+    ],
+)
+def test_a_nan_that_becomes_an_id_warns_in_any_batch(loss_fn, place, num_devices):
+    trainer = make_trainer(loss_fn, jaxkv.sgd(1.0), num_devices)
+    state, _ = trainer.step(trainer.init(np.zeros(5, np.float32)), place([1.0, 2.0]))
+    with pytest.warns(UserWarning, match="holds NaN.*cast to integer ids") as caught:
+        trainer.step(state, place([1.0, np.nan]))
+    assert caught[0].filename == __file__
+
+
+@pytest.mark.parametrize(
+    "loss_fn",
+    [
+        lambda t, x: jaxkv.lookup(t, jnp.nan_to_num(x, nan=-1).astype(int)).sum(),
+        lambda t, x: jaxkv.lookup(t, jnp.where(jnp.isnan(x), -1, x.astype(int))).sum(),
+        lambda t, x: t[1] * jnp.nansum(x),
+    ],
+)
+def test_a_nan_that_the_loss_deals_with_is_quiet(loss_fn):
+    assert trained_rows(loss_fn, np.array([1.0, np.nan])) == [1]
+
+
+def test_many_shapes_warn_once_and_only_the_last_programs_are_kept(monkeypatch):
+    monkeypatch.setattr(_program_cache, "MOST_PROGRAMS", 10)
+    trainer = make_trainer(lambda table, ids: table[ids].sum(), jaxkv.sgd(1.0))
+    state, programs = trainer.init(np.zeros(20, np.float32)), []
+
+    def step(size):
+        nonlocal state
+        state, _ = trainer.step(state, np.arange(size))
+        programs.append(
+            weakref.ref(trainer._engine.programs.step.jitted_for(state, np.arange(size)))
+        )
+
+    for size in [*range(1, 9)] * 2:
+        step(size)
+    with pytest.warns(UserWarning, match="more than 8 shapes.*Pad them") as caught:
+        for size in [*range(9, 14), 1]:
+            step(size)
+    gc.collect()
+
+    assert len(caught) == 1
+    assert len({program() for program in programs} - {None}) == 10
+    assert np.take(np.asarray(trainer.params(state)), [0, 12, 13]).tolist() == [-22, -1, 0]
+
+
+def test_sparse_pushes_of_many_sizes_warn():
+    kv = jaxkv.create(optimizer=jaxkv.sgd(1.0)).init("ragged", np.zeros(9, np.float32))
+    with pytest.warns(UserWarning, match="sparse pushes have come in more than 8 shapes"):
+        for size in range(1, 10):
+            kv = kv.push("ragged", jaxkv.RowSparse(np.arange(size), np.ones(size, "f"), (9,)))
+    assert kv.pull("ragged").tolist() == list(range(-9, 0))
