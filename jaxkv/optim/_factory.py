@@ -27,10 +27,10 @@ Shared keyword options:
     multi_precision: For float16 and bfloat16 weights, True keeps a float32 master copy,
         `"stochastic"` rounds stochastically, and False rounds to nearest.
     sparse_mode: `"lazy"`, `"dense"`, or `"catch_up"`, which gives the dense result at the cost of
-        the rows touched and is refused where it would not be exact. Its stored table lags: a loop
-        that reads it directly gets each row as it was when last stepped, without the momentum
-        and decay since. Differentiate at `jaxkv.current(params, state)`, and get whole tables
-        from `jaxkv.settle`. `Trainer` and `KVStore` do both themselves.
+        the rows touched and is refused where it would not be exact. Its stored table lags: it has
+        each row as it was when last stepped, without the momentum and decay since.
+        Differentiate at `jaxkv.current(params, state)`, and get whole tables from `jaxkv.settle`.
+        `Trainer` and `KVStore` do both themselves.
 
 `update(grads, state, params, update_scale=factor)` multiplies the step by a number. Scaling the
 updates afterwards is refused for half-precision weights and with `"catch_up"`.

@@ -73,7 +73,7 @@ def checked_update(update: Callable[..., Any], grads: Any, state: Any, params: A
 def _transfer(equation: Equation, operands: list[Tags]) -> Tags:
     name = equation.primitive.name
     if name == "name" and equation.params["name"] == _NAME:
-        return _KEPT
+        return _KEPT | operands[0]  # A later optimizer may have made it from another.
     if name in _COPIES:
         return operands[0] | (_FLAG if equation.invars[0].aval.dtype == bool else NO_TAGS)  # type: ignore[attr-defined]
     if name == "select_n":

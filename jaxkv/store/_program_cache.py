@@ -7,6 +7,7 @@ process ends when the kernel allows no more.
 import collections
 import functools
 from collections.abc import Callable, Hashable
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -19,10 +20,11 @@ _MOST_QUIET_SHAPES = 8
 
 
 class ProgramCache:
-    """The programs that were used last."""
+    """The programs that were used last: fewer than the most, if they are large ones."""
 
     def __init__(self) -> None:
         self._programs: collections.OrderedDict[Any, Any] = collections.OrderedDict()
+        self._has_warned = False
 
     def get(self, kind: Hashable, shapes: Any, make: Callable[[], Any], what: str | None) -> Any:
         """The program for `shapes`. Warns of `what` changes shape, when one `kind` has had many."""
@@ -30,9 +32,18 @@ class ProgramCache:
         program = programs.pop(key, None)
         is_new = program is None
         programs[key] = program = make() if is_new else program
-        if len(programs) > MOST_PROGRAMS:
+        if not is_new:
+            return program
+        while len(programs) > MOST_PROGRAMS or (
+            len(programs) > _MOST_QUIET_SHAPES + 1 and _is_short_of_mappings()
+        ):
             programs.popitem(last=False)
-        if is_new and what and sum(k == kind for k, _ in list(programs)) == _MOST_QUIET_SHAPES + 1:
+        if (
+            what
+            and not self._has_warned
+            and sum(k == kind for k, _ in list(programs)) > _MOST_QUIET_SHAPES
+        ):
+            self._has_warned = True
             warn(
                 f"{what} have come in more than {_MOST_QUIET_SHAPES} shapes, most recently "
                 f"{list(shapes)}, and each shape is compiled anew. Pad them to a few fixed "
@@ -45,3 +56,11 @@ class ProgramCache:
 def fresh_jit(function: Callable[..., Any], **options: Any) -> Any:
     """`jax.jit`, whose programs are freed with it. JAX keeps them as long as `function` lives."""
     return jax.jit(functools.wraps(function)(lambda *arguments: function(*arguments)), **options)
+
+
+def _is_short_of_mappings() -> bool:
+    """Whether this process has half of the memory mappings that Linux allows it."""
+    limit = Path("/proc/sys/vm/max_map_count")
+    if not limit.exists():
+        return False
+    return 2 * Path("/proc/self/maps").read_bytes().count(b"\n") > int(limit.read_text())

@@ -22,9 +22,11 @@ MISSING_ID_ADVICE = (
 
 def warn_of_rounded_ids(values: np.ndarray, name: str) -> None:
     """Warns if JAX's conversion of host floats to float32 changes a whole number."""
-    if jax.dtypes.canonicalize_dtype(values.dtype) == values.dtype:
+    if values.itemsize <= 4:
         return
     large = values[np.abs(values) > _EXACT_IN_FLOAT32]
+    if not len(large) or jax.dtypes.canonicalize_dtype(values.dtype) == values.dtype:
+        return
     whole = large[(np.abs(large) <= _WIDEST_ID) & (large == np.floor(large))]
     if np.any(whole.astype(np.float32) != whole):
         warn(

@@ -37,6 +37,7 @@ class OnHosts(OnDevices):
         super().__init__(objective, optimizer, store, update_on_kvstore, shard)
         self._job = job
         self._compiled: MutableMapping[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
+        self._compared: set[Any] = set()
         self._entry_counts: list[int] = []
         self._is_interrupted = False
 
@@ -94,17 +95,20 @@ class OnHosts(OnDevices):
         return self._job.rank == 0
 
     def _run(self, program: Any, *arguments: Any) -> Any:
-        program = program.jitted_for(*arguments) if isinstance(program, ByShape) else program
+        jitted = program.jitted_for(*arguments) if isinstance(program, ByShape) else program
         leaves, structure = jax.tree.flatten(arguments)
         signature = structure, tuple((leaf.shape, leaf.dtype) for leaf in leaves)
-        known = self._compiled.setdefault(program, {})
+        known = self._compiled.setdefault(jitted, {})
         if signature not in known:
-            traced = program.trace(*arguments)
+            traced = jitted.trace(*arguments)
             lowered = traced.lower()
             compiled = lowered.compile()
-            # Meeting again also helps Gloo, which has a short timeout of its own for connecting.
-            name = "the digest of the program, with the numbers in its loss and its optimizer,"
-            self._job.meet(self._job.call, {name: fingerprint(traced, lowered)})
+            # Only once, since workers may drop a program and compile it again at different times.
+            if (program, signature) not in self._compared:
+                # Meeting again also helps Gloo, which has a short timeout of its own to connect.
+                name = "the digest of the program, with the numbers in its loss and its optimizer,"
+                self._job.meet(self._job.call, {name: fingerprint(traced, lowered)})
+                self._compared.add((program, signature))
             known[signature] = compiled
         compiled = known[signature]
         return self._job.wait(lambda: jax.block_until_ready(compiled(*arguments)))

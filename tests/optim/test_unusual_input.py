@@ -56,3 +56,10 @@ def test_the_largest_numbers_are_finite_and_opposite_infinities_are_not(dtype):
     verdicts = [bool(jaxkv.all_finite(jaxkv.RowSparse([0], row[None], (2, 3)))) for row in rows]
 
     assert verdicts == [True, False, False, False]
+
+
+def test_plain_sgd_adds_up_repeats_that_are_each_too_small_to_move_the_weight():
+    table, tx = np.ones(2000, np.float32), jaxkv.sgd(1e-8)
+    grad = jaxkv.RowSparse(np.full(1000, 7), np.ones(1000, np.float32), table.shape)
+    found = jaxkv.apply_updates(table, tx.update(grad, tx.init(table), table)[0])
+    np.testing.assert_allclose(1 - found[7], 1e-5, rtol=1e-2)

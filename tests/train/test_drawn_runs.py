@@ -131,12 +131,12 @@ def outcome(seed, directory):
     ]
     table = jnp.asarray(rng.uniform(-1, 1, (ROWS, WIDTH)), draw.dtype)
     params = {"table": table, "bias": jnp.float32(3)}
-    ours, stock = optimizers(draw)
 
     def trainer_on(devices, shard):
         return jaxkv.Trainer(loss_fn, ours, devices=jax.devices()[:devices], shard=shard)
 
     try:
+        ours, stock = optimizers(draw)
         trainer = trainer_on(*draw.layouts[0])
         state = trainer.init(params)
         for number, batch in enumerate(batches):
