@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from jaxkv.optim._exactness import MOVES_ABSENT_ROWS, refusal
 from jaxkv.sparse._dataflow import NO_TAGS, propagate
 from jaxkv.sparse._ids import is_traced
 from jaxkv.sparse._row_sparse import noted, notes_of
@@ -18,14 +19,16 @@ from jaxkv.sparse._row_sparse import noted, notes_of
 _ROWS = 2
 
 
-def omitting_rows(update: Any, grad: Any, moves: Callable[[], bool]) -> Any:
+def omitting_rows(update: Any, grad: Any, moves: bool | Callable[[], bool]) -> Any:
     """Notes whether a link's update, or one before it, leaves out rows that would have moved.
 
-    `moves` may be slow, and is called only if an optimizer that catches up comes later.
+    `moves` may be a slow function, which is called only in a chain with `sparse_mode="catch_up"`.
     """
     given = notes_of(grad)
-    earlier = given.omits_rows or (lambda: False)
-    notes = notes_of(update)._replace(omits_rows=lambda: earlier() or moves(), table=given.table)
+    earlier, own = given.omits_rows or (lambda: False), moves if callable(moves) else lambda: moves
+    if given.promises_dense and own():
+        raise ValueError(refusal(f"a later link {MOVES_ABSENT_ROWS}"))
+    notes = given._replace(final=notes_of(update).final, omits_rows=lambda: earlier() or own())
     return noted(update, notes)
 
 

@@ -1,5 +1,6 @@
 """Averaging several gradients into one step."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -9,6 +10,7 @@ import optax
 from jaxkv.optim import _pending, _trees
 from jaxkv.optim._conditional import update_if
 from jaxkv.optim._factory import factory
+from jaxkv.optim._final import checked_update
 from jaxkv.optim._pending import Pending  # Pickled states also find it here.
 from jaxkv.optim._rounds import PendingRows, fold_rows, in_rounds, is_pending, update_in_place
 from jaxkv.optim._settings import check_count, check_transformation
@@ -82,14 +84,16 @@ def accumulate(
         if not is_traced(pending.num_touched):  # Outside `jit`, one round can be made to fit.
             size = max(size, 2 ** int(pending.num_touched).bit_length())
         elif size < num_rows:
-            return noted(PendingRows(pending, size) / every, notes_of(last))
-        return noted(_pending.listed_rows(pending, 0, min(size, num_rows)) / every, notes_of(last))
+            return noted(PendingRows(pending, size, 1 / every), notes_of(last))
+        rows = _pending.listed_rows(pending, 0, min(size, num_rows), 1 / every)
+        return noted(rows, notes_of(last))
 
     def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
         structure: Any
         named_grads, structure = jax.tree.flatten_with_path(grads, _trees.is_gradient_leaf)
         gathered = _trees.aligned_leaves(structure, state.pending, "the optimizer's state is for")
         is_due = state.mini_step + 1 >= every
+        inner_update = functools.partial(inner.update, **extra)
         for i, (path, grad) in enumerate(named_grads):
             gathered[i] = _gathered(jax.tree_util.keystr(path), gathered[i], grad, is_due)
 
@@ -99,7 +103,7 @@ def accumulate(
             for i in trained:
                 means[i] = mean_of(pending[i], means[i])
             updates, inner_state, used = update_in_place(
-                lambda means: inner.update(means, carried[1], params, **extra),
+                lambda means: checked_update(inner_update, means, carried[1], params),
                 structure.unflatten(means),
             )
             updates, used = structure.flatten_up_to(updates), structure.flatten_up_to(used)

@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxkv.optim._rounds import is_pending, with_notes_of
+from jaxkv.optim._rounds import is_pending
 from jaxkv.optim._trees import is_trainable
 from jaxkv.sparse._ids import is_traced
-from jaxkv.sparse._row_sparse import is_row_sparse
+from jaxkv.sparse._jaxpr import ACROSS_ROWS
+from jaxkv.sparse._row_sparse import Notes, is_row_sparse, noted, notes_of
 from jaxkv.sparse._sharding import varying_like
 
 
@@ -30,12 +31,12 @@ def update_if(
 
     This is a `cond`, since XLA would copy every table of the state to serve a `where`.
     """
-    with_notes = []
+    notes: list[Notes] = []  # They do not pass through `jit` or `cond` by themselves.
 
     def keeping_types(state: Any) -> tuple[Any, Any]:
         updates, new_state = update(state)
         new_state = jax.tree.map(_typed_like, new_state, state)
-        with_notes.append(updates)
+        notes[:] = map(notes_of, jax.tree.leaves(updates, is_row_sparse))
         return _without_state(updates, new_state), new_state
 
     # Both branches call it, and share one trace. Outside `jit`, it would be compiled at every call.
@@ -45,7 +46,8 @@ def update_if(
         return jax.tree.map(lambda x, other: varying_like(x, other, condition), tree, like)
 
     def step(state: Any) -> tuple[Any, Any]:
-        updates, new_state = stepped(state)
+        with jax.named_scope(ACROSS_ROWS):
+            updates, new_state = stepped(state)
         return vary(updates, updates), vary(new_state, state)
 
     def rest(state: Any) -> tuple[Any, Any]:
@@ -53,10 +55,13 @@ def update_if(
         return vary(jax.tree.map(jnp.zeros_like, updates), updates), vary(state, new_state)
 
     if is_traced(condition):
-        updates, state = lax.cond(condition, step, rest, state)
+        with jax.named_scope(ACROSS_ROWS):
+            updates, state = lax.cond(condition, step, rest, state)
     else:
         updates, state = (step if condition else rest)(state)
-    return with_notes_of(_with_state(updates, state), with_notes[-1]), state
+    structure: Any
+    leaves, structure = jax.tree.flatten(_with_state(updates, state), is_row_sparse)
+    return structure.unflatten(map(noted, leaves, notes)), state
 
 
 def _typed_like(new: Any, old: Any) -> Any:

@@ -16,15 +16,12 @@ from jaxkv.optim._modes import step_leaf
 from jaxkv.optim._precision import is_narrow
 from jaxkv.optim._rule import Clock, Rule, Slots
 from jaxkv.optim._settings import (
-    FINITE,
-    Number,
     NumberOrSchedule,
     Options,
-    check_number,
     is_static_zero,
 )
-from jaxkv.optim._shared_step import Block, rounds
-from jaxkv.sparse._row_sparse import is_row_sparse, refuse_final
+from jaxkv.optim._shared_step import Block, rounds_weight
+from jaxkv.sparse._row_sparse import is_row_sparse, noted, notes_of, refuse_final
 from jaxkv.sparse._rows import sum_dtype, widen
 
 
@@ -65,11 +62,9 @@ def build(
     prefixes = {name: prefix for name, prefix in (per_leaf or {}).items() if prefix is not None}
     if options.sparse_mode == "catch_up":
         _exactness.check_exact(rule, options)
-    catches_up = options.sparse_mode == "catch_up" and not _coasting.is_idle(rule, options)
+    is_idle = rule.coasting is not None and _coasting.is_idle(rule, options)
+    catches_up = options.sparse_mode == "catch_up" and not is_idle
     state_type = CatchUpState if catches_up else OptimizerState
-
-    def moves_absent_rows() -> bool:
-        return rule.coasting is None or not _coasting.is_idle(rule, options)
 
     def init(params: Any) -> OptimizerState | CatchUpState:
         def for_each_weight(make: Any) -> Any:
@@ -100,7 +95,6 @@ def build(
         state: Any,
         params: Any = None,
         *,
-        update_scale: Number = None,
         row_ids: Any = None,
         **for_others: Any,
     ) -> tuple[Any, Any]:
@@ -108,8 +102,6 @@ def build(
         structure: Any  # JAX's stubs do not describe a tree's structure.
         named_grads, structure = jax.tree.flatten_with_path(grads, _trees.is_gradient_leaf)
         _check_state(state, state_type, rule)
-        if update_scale is not None:
-            check_number("update_scale", update_scale, FINITE)
         leaves = _leaves_with_state(structure, state, params)
         settings = _settings_by_leaf(prefixes, grads, params)
         count = optax.safe_increment(state.count)
@@ -117,6 +109,8 @@ def build(
         if catches_up:
             rate = _exactness.exact_rate(rate, rule, options)
         decay = _at("weight decay", options.weight_decay, state.count)
+        scale = options.update_scale
+        scale = None if scale is None else _at("update_scale", scale, state.count)
         scalars = rule.advance(state.scalars, count, rate)
         work = []
         names = [jax.tree_util.keystr(path) for path, _ in named_grads]
@@ -129,7 +123,7 @@ def build(
                 settings=own,
                 salt=zlib.crc32(name.encode()),
                 row_ids=(row_ids or {}).get(name, lambda places: places),
-                update_scale=update_scale,
+                update_scale=scale,
             )
             if options.sparse_mode == "catch_up":
                 _exactness.check_gradient_source(name, grad, leaf.weight if catches_up else None)
@@ -149,12 +143,15 @@ def build(
         for name, (_, grad), (change, leaf) in zip(names, named_grads, stepped, strict=True):
             if change is None:
                 change = _idle_update(grad, leaf.weight)
-            elif rounds(options, leaf.weight):
+            elif rounds_weight(options, leaf.weight):
                 change = _final.as_final(change, _final.ROUNDED)
                 rounded |= set() if is_row_sparse(change) else {name}
             elif catches_up and is_row_sparse(change):
                 change = _final.as_final(change, _final.CATCHES_UP)
-            updates.append(omitting_rows(change, grad, moves_absent_rows))
+            change = omitting_rows(change, grad, not is_idle)
+            if options.sparse_mode == "catch_up":
+                change = noted(change, notes_of(change)._replace(promises_dense=True))
+            updates.append(change)
         if rounded:
             refuse_later_links(rounded)
         return structure.unflatten(updates), state._replace(

@@ -17,6 +17,10 @@ from jaxkv.sparse._row_sparse import notes_of
 from jaxkv.sparse._warnings import warn
 
 _LEAST_EPS = 1e-15  # The series samples second moments well below its square, in float32.
+MOVES_ABSENT_ROWS = (
+    "that has decay, momentum or noise: it sees only the listed rows. Use the optimizer's own "
+    "`weight_decay` and `momentum`."
+)
 _OTHERWISE = 'Or use sparse_mode="dense", which gives that result at the cost of the whole table.'
 
 
@@ -36,11 +40,7 @@ def check_gradient_source(name: str, grad: Any, weight: Any) -> None:
     """Catches a sparse gradient that the dense run would not have had. `weight` may lag."""
     notes = notes_of(grad)
     if notes.omits_rows and notes.omits_rows():
-        problem = (
-            f"an earlier link that has decay, momentum or noise for params{name}: it sees only "
-            "the listed rows. Use the optimizer's own `weight_decay` and `momentum`."
-        )
-        raise ValueError(refusal(problem))
+        raise ValueError(refusal(f"an earlier link, for params{name}, {MOVES_ABSENT_ROWS}"))
     if notes.table and notes.table() is weight is not None:
         warn(
             f'With sparse_mode="catch_up" the stored params{name} lags, but the gradient was '

@@ -31,9 +31,8 @@ Shared keyword options:
         each row as it was when last stepped, without the momentum and decay since.
         Differentiate at `jaxkv.current(params, state)`, and get whole tables from `jaxkv.settle`.
         `Trainer` and `KVStore` do both themselves.
-
-`update(grads, state, params, update_scale=factor)` multiplies the step by a number. Scaling the
-updates afterwards is refused for half-precision weights and with `"catch_up"`.
+    update_scale: A number or a schedule that multiplies each step. Scaling the updates afterwards
+        is refused for half-precision weights and with `"catch_up"`.
 """
 
 

@@ -5,6 +5,7 @@ catches up includes the steps it missed. Scaling either does not scale the optim
 RowSparse says so in its notes. An array cannot, so it gets a name in the traced program.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -19,8 +20,8 @@ from jaxkv.sparse._jaxpr import Equation, literal_value
 from jaxkv.sparse._row_sparse import is_row_sparse, noted, notes_of
 
 _REMEDY = (
-    "Put other transformations before the optimizer, fold a factor into its learning rate, or pass "
-    "it the factor: `optimizer.update(grads, state, params, update_scale=factor)`."
+    "Put other transformations before the optimizer, and give it any factor or schedule as its "
+    "option `update_scale`."
 )
 ROUNDED = (
     "The update of a float16 or bfloat16 weight is the distance to its rounded new value, so "
@@ -51,13 +52,21 @@ def as_final(update: Any, error: str) -> Any:
     return checkpoint_name(update, _NAME)
 
 
-def changed_finals(function: Callable[..., Any], *arguments: Any) -> list[bool]:
+def changed_finals(
+    function: Callable[..., Any], *arguments: Any, may_skip: bool = False
+) -> list[bool]:
     """For each array that `function` returns, whether it is a final update that was changed.
 
-    Keeping an update or dropping it, as by a mask or a skipped step, is no change.
+    Masking an update is no change. Dropping it at some steps is one, unless `may_skip` says that
+    the optimizer's new state goes with it.
     """
     program = jax.make_jaxpr(function)(*arguments)
-    outputs = propagate(program, [NO_TAGS] * len(program.in_avals), _transfer)
+    outputs = propagate(
+        program,
+        [NO_TAGS] * len(program.in_avals),
+        functools.partial(_transfer, may_skip=may_skip),
+        opaque=() if may_skip else ("cond",),
+    )
     return [tags >= _CHANGED for tags in outputs]
 
 
@@ -65,12 +74,13 @@ def checked_update(update: Callable[..., Any], grads: Any, state: Any, params: A
     """`update(grads, state, params)`, unless it changes a dense final update of its own parts."""
     weights = jax.tree.leaves(params)
     has_narrow = any(is_trainable(w) and is_narrow(jnp.result_type(w)) for w in weights)
-    if has_narrow and any(changed_finals(lambda: update(grads, state, params)[0])):
+    step = functools.partial(update, grads, state, params)
+    if has_narrow and any(changed_finals(lambda: step()[0], may_skip=True)):
         raise ValueError(ROUNDED)
-    return update(grads, state, params)
+    return step()
 
 
-def _transfer(equation: Equation, operands: list[Tags]) -> Tags:
+def _transfer(equation: Equation, operands: list[Tags], may_skip: bool) -> Tags:
     name = equation.primitive.name
     if name == "name" and equation.params["name"] == _NAME:
         return _KEPT | operands[0]  # A later optimizer may have made it from another.
@@ -80,6 +90,8 @@ def _transfer(equation: Equation, operands: list[Tags]) -> Tags:
         return all_tags(equation, operands[1:]) - _FLAG
     tags = all_tags(equation, operands) - _FLAG
     factors = zip(equation.invars, operands, strict=True)
-    if name == "mul" and any(own == _FLAG or literal_value(x) in (0, 1) for x, own in factors):
+    if name == "mul" and any(
+        (may_skip and own == _FLAG) or literal_value(x) in (0, 1) for x, own in factors
+    ):
         return tags
     return _CHANGED if tags else NO_TAGS

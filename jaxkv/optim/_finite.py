@@ -1,5 +1,6 @@
 """Skipping steps whose gradients are not finite."""
 
+import functools
 import math
 from typing import Any
 
@@ -9,6 +10,7 @@ import optax
 
 from jaxkv.optim._conditional import update_if
 from jaxkv.optim._factory import factory
+from jaxkv.optim._final import checked_update
 from jaxkv.optim._rounds import fold_rows, is_pending, map_rows, update_in_place, with_notes_of
 from jaxkv.optim._settings import check_count, check_transformation
 from jaxkv.optim._trees import gradient_leaves
@@ -65,6 +67,7 @@ def apply_if_finite(
         )
 
     def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
+        inner_update = functools.partial(inner.update, **extra)
         grads, finite = _with_finiteness(grads)
         in_a_row = jnp.where(finite, 0, optax.safe_increment(state.notfinite_count))
         total = jnp.where(
@@ -74,7 +77,7 @@ def apply_if_finite(
         def step(carried: tuple[Any, Any]) -> tuple[Any, tuple[Any, Any]]:
             inner_state, traced = carried
             updates, inner_state, used = update_in_place(
-                lambda grads: inner.update(grads, inner_state, params, **extra),
+                lambda grads: checked_update(inner_update, grads, inner_state, params),
                 with_notes_of(_with_pending(grads, traced), grads),
             )
             return updates, (inner_state, _pending_among(used))

@@ -17,6 +17,8 @@ from jaxkv.optim._rounds import first_round, is_pending, map_rows
 from jaxkv.optim._row_mixing import arithmetic_of, find_row_mixing
 from jaxkv.optim._settings import check_transformation
 from jaxkv.sparse._cpu_loops import vectorized_take
+from jaxkv.sparse._ids import is_traced
+from jaxkv.sparse._jaxpr import CHECKED_ROWS
 from jaxkv.sparse._row_sparse import (
     from_merged,
     is_row_sparse,
@@ -30,7 +32,6 @@ from jaxkv.sparse._rows import per_row, put_rows, sum_dtype, widen
 
 _DELAYING_STATES = (optax.MultiStepsState, optax.ApplyEvery)
 _FIRST_MARKER = 1_000_003
-LAZY_SCOPE = "jaxkv_lazy"
 
 _Types = tuple[jax.ShapeDtypeStruct, ...]
 
@@ -55,6 +56,10 @@ def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformation:
     def moves(structure: Any, types: _Types, leaf: int) -> bool:
         owners = owners_of_state(structure, types)
         return moves_absent_rows(tx, structure.unflatten(types), owners, leaf)
+
+    @functools.cache
+    def has_traced_settings(structure: Any, types: _Types) -> bool:
+        return is_traced(_first_step(tx, structure.unflatten(types)).consts)
 
     def init(params: Any) -> Any:
         weights = jax.tree.map(lambda p: _wide(p) if _trees.is_trainable(p) else None, params)
@@ -85,7 +90,10 @@ def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformation:
         change_of = {}
         for leaf, (i, grad, change) in enumerate(zip(trained, leaves, changes, strict=True)):
             moves_leaf = functools.partial(moves, structure, types, leaf)
-            change_of[i] = omitting_rows(noted(change, notes_of(grad)), grad, moves_leaf)
+            # A note may outlive this trace, and so must not hold on to its tracers.
+            is_deferred = not (is_row_sparse(grad) and has_traced_settings(structure, types))
+            change = noted(change, notes_of(grad))
+            change_of[i] = omitting_rows(change, grad, moves_leaf if is_deferred else moves_leaf())
         return outer.unflatten(
             change_of[i] if i in change_of else _no_change(grad, weights[i])
             for i, (_, grad) in enumerate(named_grads)
@@ -161,7 +169,7 @@ def _step(
     old_rows = list(map(read, owners, tables))
     sums = [merged[i][1] if i in merged else _wide(grad) for i, grad in enumerate(grads)]
     rows = weights and [_wide(read(i, weight)) for i, weight in enumerate(weights)]
-    with jax.named_scope(LAZY_SCOPE):
+    with jax.named_scope(CHECKED_ROWS):
         changes, new_state = tx.update(
             structure.unflatten(sums),
             state_structure.unflatten(old_rows),

@@ -34,13 +34,9 @@ def ftrl_rule(
     initial_accumulator_value: Number,
     learning_rate_power: Number = -0.5,
     keep_warm_start: bool = False,
-    follows_weight: bool = False,
+    is_rate_constant: bool = True,
 ) -> Rule:
-    """Weight decay that is left to this rule joins the L2 penalty in the divisor.
-
-    `keep_warm_start` derives the sum from the weight at a row's first step, and `follows_weight`
-    at every step. The two differ only when the rate or the weight was changed in between.
-    """
+    """Weight decay that is left to this rule joins the L2 penalty in the divisor."""
     is_root = isinstance(learning_rate_power, float) and learning_rate_power == -0.5
 
     def power(total: jax.Array) -> jax.Array:
@@ -53,6 +49,9 @@ def ftrl_rule(
         old_divisor, divisor = (
             (beta + power(h)) / step.rate + 2 * l2 + step.decay for h in (old_total, total)
         )
+        # Deriving the sum at every step allows for a change of the rate. At a constant one it would
+        # only lose the digits that a rounded weight lacks, so there the first step is enough.
+        follows_weight = keep_warm_start and not (step.is_rounded and is_rate_constant)
         is_derived = step.weight != 0 if follows_weight else linear == 0
         if keep_warm_start:  # Start from the sum that would have led to the present weight.
             derived = -step.weight * old_divisor - jnp.sign(step.weight) * l1
@@ -128,12 +127,9 @@ def ftrl(
 
     McMahan et al., "Ad click prediction: a view from the trenches", 2013.
     """
-    shared = Options(**options)
-    # Without a master, a weight has fewer digits than `z`. A constant rate need not lose them.
-    trusts_sum = shared.multi_precision is not True and isinstance(learning_rate, int | float)
     settings = l1, l2, beta, initial_accumulator_value, learning_rate_power
-    rule = ftrl_rule(*settings, keep_warm_start, follows_weight=keep_warm_start and not trusts_sum)
-    return build(rule, learning_rate, shared)
+    rule = ftrl_rule(*settings, keep_warm_start, isinstance(learning_rate, int | float))
+    return build(rule, learning_rate, Options(**options))
 
 
 @optimizer

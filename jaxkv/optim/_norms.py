@@ -11,6 +11,7 @@ from jaxkv.optim._rounds import fold_rows
 from jaxkv.optim._rule import safe_divide, safe_sqrt
 from jaxkv.optim._settings import Number
 from jaxkv.optim._trees import gradient_leaves, map_gradients
+from jaxkv.sparse._jaxpr import ACROSS_ROWS
 from jaxkv.sparse._row_sparse import is_row_sparse, merge_entries
 from jaxkv.sparse._rows import sum_dtype, widen
 
@@ -34,6 +35,7 @@ def global_norm(updates: Any) -> jax.Array:
     return safe_sqrt(total)
 
 
+@jax.named_scope(ACROSS_ROWS)
 def _squares(values: jax.Array) -> jax.Array:
     return jnp.sum((jnp.abs(widen(values)) * 1.0) ** 2)  # Integers would wrap.
 

@@ -66,11 +66,11 @@ def listed_ids(pending: Pending, start: Any, size: int) -> jax.Array:
     return jnp.where(places < pending.num_touched, ids, len(pending.touched))
 
 
-def listed_rows(pending: Pending, start: Any, size: int) -> RowSparse:
-    """The rows at `size` places of the list."""
+def listed_rows(pending: Pending, start: Any, size: int, factor: Any) -> RowSparse:
+    """The rows at `size` places of the list, times a factor."""
     ids, shape = listed_ids(pending, start, size), pending.sums.shape
     sums = take_rows(pending.sums, ids)
-    sums = jnp.where(per_row(ids < shape[0], sums), sums, 0)
+    sums = jnp.where(per_row(ids < shape[0], sums), sums * factor, 0)
     return from_merged(ids, sums, jnp.maximum(take_rows(pending.listings, ids), 1), shape)
 
 

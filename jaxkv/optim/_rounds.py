@@ -5,6 +5,7 @@ before it. So the rows stay where they were gathered, and are worked through in 
 size; the usual step takes one. The optimizer writes its update over the gradient, in place.
 """
 
+import math
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeVar
 
@@ -27,7 +28,7 @@ from jaxkv.sparse._row_sparse import (
 )
 from jaxkv.sparse._rows import put_rows, zero_after
 from jaxkv.sparse._sharding import varying_like
-from jaxkv.sparse._warnings import warn
+from jaxkv.sparse._warnings import LARGE_TABLE, warn
 
 _Carry = TypeVar("_Carry")
 
@@ -76,7 +77,7 @@ class PendingRows(RowSparse):
 
     def part(self, start: Any, size: int) -> RowSparse:
         """Some of the rows, as a plain value."""
-        return noted(listed_rows(self.pending, start, size) * self._factor, self._notes)
+        return noted(listed_rows(self.pending, start, size, self._factor), self._notes)
 
     def including(self, ids: jax.Array) -> "PendingRows":
         """These rows, and zeros for those of `ids` that are not among them."""
@@ -140,6 +141,12 @@ class PendingRows(RowSparse):
         self._sealed_count, self._factor, self._arrays = children
         self._shape, self.round_size, self.is_in_state, final = form
         self._notes = Notes(final)
+        has_left_jit = isinstance(self._factor, jax.Array) and not is_traced(self._factor)
+        if has_left_jit and self.is_in_state and math.prod(self._shape) >= LARGE_TABLE:
+            warn(
+                "Each step will cost the whole table, because an update of `jaxkv.accumulate` is "
+                "returned from `jit`. Call `apply_updates` in the same compiled function."
+            )
         return self
 
 

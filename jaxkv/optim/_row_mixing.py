@@ -79,13 +79,17 @@ def reads_entries(equation: Equation, entry_counts: Collection[int]) -> bool:
     return is_indexing and bool(_row_axes(shape_of(equation.invars[1]), entry_counts))
 
 
-def arithmetic_of(program: Any) -> list[str]:
+def arithmetic_of(program: Any, is_trusted: IsTrusted = lambda _: False) -> list[str]:
     """A program's arithmetic and numbers. They differ with the rows only if it goes by those."""
     found = []
-    for equation in _equations(program, lambda _: False):
-        found += [equation.primitive.name] if equation.primitive.name in _ARITHMETIC else []
+    for equation in _equations(program, is_trusted):
+        name = equation.primitive.name
+        if any(_is_signed(atom) and shape_of(atom) for atom in equation.invars):
+            continue  # Ids are compared with the number of rows.
+        found += [name, repr(equation.params.get("y"))] if name in _ARITHMETIC else []
         found += [repr(x) for x in map(literal_value, equation.invars) if x is not None]
-    return found + [repr(np.asarray(x).item()) for x in _constants(program) if _is_number(x)]
+    numbers = (x for x in _constants(program, is_trusted) if _is_concrete_float(x))
+    return found + [repr(np.unique(np.asarray(x)).tolist()) for x in numbers]
 
 
 def axis_sizes(program: Any) -> set[int]:
@@ -103,9 +107,9 @@ def _equations(program: Any, is_trusted: IsTrusted) -> Iterator[Equation]:
                 yield from _equations(inner, is_trusted)
 
 
-def _constants(program: Any) -> Iterator[Any]:
+def _constants(program: Any, is_trusted: IsTrusted = lambda _: False) -> Iterator[Any]:
     yield from _jaxpr.open_program(program)[1]
-    for equation in _equations(program, lambda _: False):
+    for equation in _equations(program, is_trusted):
         yield from (a.val for a in equation.invars if not isinstance(a, Var) and shape_of(a))
         for inner in _jaxpr.inner_programs(equation):
             yield from _jaxpr.open_program(inner)[1]
@@ -155,8 +159,8 @@ def _row_axes(shape: tuple[int, ...], row_counts: Collection[int]) -> list[int]:
 
 
 def _is_signed(atom: Any) -> bool:
-    return getattr(atom.aval.dtype, "kind", "") == "i"
+    return getattr(getattr(atom.aval, "dtype", None), "kind", "") == "i"
 
 
-def _is_number(constant: Any) -> bool:
-    return not is_traced(constant) and np.shape(constant) == () and hasattr(constant.dtype, "kind")
+def _is_concrete_float(constant: Any) -> bool:
+    return not is_traced(constant) and getattr(constant.dtype, "kind", "") == "f"

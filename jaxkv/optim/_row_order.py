@@ -13,7 +13,6 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxkv.optim._lazy import LAZY_SCOPE
 from jaxkv.optim._row_mixing import (
     arithmetic_of,
     axis_sizes,
@@ -64,7 +63,7 @@ class RowProbe:
         named = jax.tree.leaves_with_path(types)
         counts = {like.shape[0] for path, like in named if jax.tree_util.keystr(path) in dealt}
         self._markers = {rows: unused(rows + 1) for rows in sorted(counts)}
-        self._entries = unused(_LEAST_ENTRIES)
+        self._entries = unused(_LEAST_ENTRIES + 1)
 
     def dense_dependence(self, other_sizes: Iterable[Callable[[int], int]] = ()) -> str | None:
         """Says how an update of dense gradients depends on other rows, their order or number.
@@ -90,10 +89,14 @@ class RowProbe:
             return f"goes by the ids of a sparse gradient, in {found}"
 
         def is_trusted(equation: Equation) -> bool:
-            return _is_own(equation) or reads_entries(equation, entries)
+            is_total = may_mix_entries and equation.primitive.name.startswith("reduce_")
+            return is_total or _is_own(equation) or reads_entries(equation, entries)
 
-        found = find_row_mixing(marked, rows if may_mix_entries else entries, is_trusted)
-        return found and f"combines the rows of a sparse gradient, in {found}"
+        if found := find_row_mixing(marked, rows if may_mix_entries else entries, is_trusted):
+            return f"combines the rows of a sparse gradient, in {found}"
+        # The two traces have different numbers of entries only where entries may not mix.
+        whole = self._traced(lambda rows: rows) if may_mix_entries else self._whole
+        return BY_SIZE if arithmetic_of(marked, _is_own) != arithmetic_of(whole, _is_own) else None
 
     def _traced_if_possible(self, resize: Callable[[int], int]) -> Any:
         try:
@@ -121,8 +124,7 @@ class RowProbe:
 
 def _is_own(equation: Equation) -> bool:
     """Whether jaxkv made an equation, or has checked it as `lazy` does."""
-    line = _jaxpr.source_line(equation)
-    if "RowSparse.retain" in line:  # It picks the rows that its caller names.
-        return False
-    is_call = equation.primitive.name in ("cond", "jit") and "_conditional.py" in line
-    return (line.startswith(_PACKAGE) and not is_call) or _jaxpr.is_in_scope(equation, LAZY_SCOPE)
+    if _jaxpr.is_in_scope(equation, _jaxpr.CHECKED_ROWS):
+        return True
+    is_own = _jaxpr.source_line(equation).startswith(_PACKAGE)
+    return is_own and not _jaxpr.is_in_scope(equation, _jaxpr.ACROSS_ROWS)

@@ -57,6 +57,7 @@ class Step:
         ids: The id of each row.
         touched: Which rows are not padding; None if all are real.
         whole_weight: Reads every row of the weight, at the cost of the whole table.
+        is_rounded: Whether the weight is narrow and has no master.
     """
 
     grad: jax.Array
@@ -68,6 +69,7 @@ class Step:
     ids: jax.Array
     touched: jax.Array | None
     whole_weight: Callable[[], jax.Array]
+    is_rounded: bool
 
     @property
     def rate(self) -> Number:

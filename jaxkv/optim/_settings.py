@@ -28,6 +28,7 @@ class SharedOptions(TypedDict, total=False):
     clip_weights: Number
     multi_precision: bool | Literal["stochastic"]
     sparse_mode: Literal["lazy", "dense", "catch_up"]
+    update_scale: NumberOrSchedule | None
 
 
 class OptionsWithDecay(SharedOptions, total=False):
@@ -47,6 +48,7 @@ class Options(NamedTuple):
     clip_weights: Number = None
     multi_precision: bool | str = True
     sparse_mode: str = "lazy"
+    update_scale: NumberOrSchedule | None = None
 
 
 class Range(NamedTuple):
@@ -73,7 +75,7 @@ _RANGES = {
     "max_norm": Range("a number of 0 or more", lambda x: x >= 0),
     "learning_rate_power": NON_POSITIVE,
     "loss_scale": POSITIVE,
-    "rescale_grad": FINITE,
+    **dict.fromkeys(["rescale_grad", "update_scale"], FINITE),
 }
 _CHOICES: dict[str, tuple[Any, ...]] = {
     "decay_per": ("row", "entry"),
@@ -82,8 +84,8 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(["nesterov", "centered", "eps_in_sqrt"], (True, False)),
     **dict.fromkeys(["bias_correction", "keep_warm_start"], (True, False)),
 }
-_MAY_BE_SCHEDULES = ("learning_rate", "weight_decay")
-_MAY_BE_NONE = ("momentum", "weight_decay", "clip_gradient", "clip_weights")
+_MAY_BE_SCHEDULES = ("learning_rate", "weight_decay", "update_scale")
+_MAY_BE_NONE = ("momentum", "weight_decay", "clip_gradient", "clip_weights", "update_scale")
 
 
 def check_setting(name: str, value: Any) -> None:

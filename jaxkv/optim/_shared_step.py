@@ -63,6 +63,9 @@ def shared_step(
         ids=rows.ids,
         touched=rows.touched,
         whole_weight=whole_weight,
+        is_rounded=block.master is None
+        and weight is not None
+        and weight.dtype != block.weight.dtype,
     )
     change, slots = rule.step(step)
     if rule.decay == "decoupled" and not is_static_zero(clock.decay):
@@ -74,7 +77,7 @@ def shared_step(
     return update, Block(block.weight, master, slots)
 
 
-def rounds(options: Options, weight: Any) -> bool:
+def rounds_weight(options: Options, weight: Any) -> bool:
     """Whether the optimizer rounds a weight itself, and does not leave that to `apply_updates`."""
     is_narrow = weight is not None and _precision.is_narrow(weight.dtype)
     return is_narrow and (bool(options.multi_precision) or options.clip_weights is not None)
@@ -99,7 +102,7 @@ def _land(
     change: jax.Array, weight: Any, block: Block, options: Options, clock: Clock, rows: Rows
 ) -> tuple[jax.Array, Any]:
     """Bounds and rounds the new weight. Returns the update that gives it, and the new master."""
-    narrow = rounds(options, block.weight)
+    narrow = rounds_weight(options, block.weight)
     if not narrow and options.clip_weights is None:
         return change, None
     exact, dtype, bound = weight + change, block.weight.dtype, None

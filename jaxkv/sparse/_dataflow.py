@@ -1,6 +1,6 @@
 """Following tags forward through a traced program, and into its calls, branches and loops."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 from jaxkv.sparse import _jaxpr
@@ -17,8 +17,13 @@ def all_tags(_: Equation, operands: Sequence[Tags]) -> Tags:
     return NO_TAGS.union(*operands)
 
 
-def propagate(program: Any, inputs: Sequence[Tags], transfer: Transfer = all_tags) -> list[Tags]:
-    """The tags of a program's outputs. Those of a branch's predicate do not reach its results."""
+def propagate(
+    program: Any, inputs: Sequence[Tags], transfer: Transfer = all_tags, opaque: Container[str] = ()
+) -> list[Tags]:
+    """The tags of a program's outputs. Those of a branch's predicate do not reach its results.
+
+    `transfer` also stands for the calls whose primitives are named in `opaque`.
+    """
     jaxpr, _ = _jaxpr.open_program(program)
     # Where a body has fewer inputs than its equation has operands, it takes the last ones.
     tags = dict(zip(reversed(jaxpr.invars), reversed(inputs), strict=False))
@@ -28,8 +33,8 @@ def propagate(program: Any, inputs: Sequence[Tags], transfer: Transfer = all_tag
 
     for equation in jaxpr.eqns:
         operands = tags_of(equation.invars)
-        if programs := _jaxpr.called_programs(equation):
-            results = _through(equation, programs, operands, transfer)
+        if _jaxpr.called_programs(equation) and equation.primitive.name not in opaque:
+            results = _through(equation, operands, transfer, opaque)
         else:
             results = [transfer(equation, operands)] * len(equation.outvars)
         tags.update(zip(equation.outvars, results, strict=False))
@@ -37,11 +42,11 @@ def propagate(program: Any, inputs: Sequence[Tags], transfer: Transfer = all_tag
 
 
 def _through(
-    equation: Equation, programs: Sequence[Any], operands: list[Tags], transfer: Transfer
+    equation: Equation, operands: list[Tags], transfer: Transfer, opaque: Container[str]
 ) -> list[Tags]:
-    carried = _jaxpr.carried_operands(equation)
+    programs, carried = _jaxpr.called_programs(equation), _jaxpr.carried_operands(equation)
     while True:
-        by_branch = [propagate(program, operands, transfer) for program in programs]
+        by_branch = [propagate(program, operands, transfer, opaque) for program in programs]
         results = [NO_TAGS.union(*own) for own in zip(*by_branch, strict=True)]
         before = list(operands)
         for result, position in enumerate(carried):

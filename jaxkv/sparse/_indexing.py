@@ -11,7 +11,11 @@ from jaxkv.sparse._jaxpr import Equation
 from jaxkv.sparse._row_reads import match_row_read
 
 _MAKE_ACTIVATIONS = ("dot_general", "conv_general_dilated", "gather")
-_PLACE_TABLES = ("concatenate", "stack", "pad", "slice", "split", "reshape", "squeeze")
+_PLACE_TABLES = (
+    *("concatenate", "dynamic_update_slice", "pad", "scatter", "stack", "tile"),
+    *("reshape", "slice", "split", "squeeze", "transpose"),
+)
+_ACTIVATIONS: Tags = frozenset([-1])  # In place of a leaf's number.
 
 
 def indexed_inputs(program: Any) -> set[int]:
@@ -36,10 +40,9 @@ def _reaching(
     def follow(equation: Equation, operands: list[Tags]) -> Tags:
         if not any(operands) or not all(map(_jaxpr.is_plain_array, equation.invars)):
             return NO_TAGS
-        if not is_read(equation):
-            return transfer(equation, operands)
-        reached.update(operands[0])
-        return NO_TAGS
+        if is_read(equation):
+            reached.update(operands[0] - _ACTIVATIONS)
+        return transfer(equation, operands)
 
     propagate(program, [frozenset([leaf]) for leaf in range(len(program.in_avals))], follow)
     return reached
@@ -66,8 +69,10 @@ def _changed_forms(equation: Equation, operands: Sequence[Tags]) -> Tags:
 def _gathers_rows(equation: Equation) -> bool:
     """Whether ids pick rows. With several ids for each, they pick those of stacked tables."""
     if equation.primitive.name == "gather":
-        return 0 in equation.params["dimension_numbers"].start_index_map
-    return equation.primitive.name == "dynamic_slice" and match_row_read(equation, 0) is not None
+        numbers = equation.params["dimension_numbers"]
+        return 0 in numbers.start_index_map and not numbers.operand_batching_dims
+    is_stack = equation.primitive.name == "slice" and len(_jaxpr.shape_of(equation.invars[0])) > 2
+    return not is_stack and match_row_read(equation, 0) is not None
 
 
 def _tables_among(equation: Equation, operands: Sequence[Tags]) -> Tags:
@@ -75,15 +80,18 @@ def _tables_among(equation: Equation, operands: Sequence[Tags]) -> Tags:
     name, shapes = equation.primitive.name, [_jaxpr.shape_of(atom) for atom in equation.invars]
     if not equation.outvars or not _floats(result := equation.outvars[0]):
         return NO_TAGS
+    shape = _jaxpr.shape_of(result)
     if name in _PLACE_TABLES:
         return all_tags(equation, operands)
     if name == "broadcast_in_dim":  # As `jnp.stack` does; a bias that is repeated is no table.
         return operands[0] if _floats(result) == _floats(equation.invars[0]) else NO_TAGS
     if name == "dot_general":
-        return NO_TAGS if 0 in equation.params["dimension_numbers"][0][0] else operands[0]
-    shape = _jaxpr.shape_of(result)
+        # A table times a matrix of weights is a table, but a layer times its input is not.
+        is_projected = all(tags and not tags & _ACTIVATIONS for tags in operands) and len(shape) > 1
+        has_rows = 0 not in equation.params["dimension_numbers"][0][0]
+        return operands[0] if is_projected and has_rows else _ACTIVATIONS
     same = [tags for tags, own in zip(operands, shapes, strict=True) if own == shape]
-    return all_tags(equation, same)
+    return _ACTIVATIONS if _ACTIVATIONS in same else all_tags(equation, same)
 
 
 def _floats(atom: Any) -> int:

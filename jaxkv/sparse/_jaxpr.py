@@ -11,6 +11,10 @@ Jaxpr = core.Jaxpr
 Equation = core.JaxprEqn
 Var = core.Var
 
+# Names of scopes, for the checks that trust the rest of jaxkv's code to treat all rows alike.
+ACROSS_ROWS = "jaxkv_across_rows"  # jaxkv's code that does not, or that calls a user's.
+CHECKED_ROWS = "jaxkv_checked_rows"  # A user's code that `lazy` has checked.
+
 
 def open_program(program: Any) -> tuple[Jaxpr, Sequence[Any]]:
     """Splits a program, closed or not, into a jaxpr and the values of its constants."""

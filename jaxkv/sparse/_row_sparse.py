@@ -12,6 +12,7 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxkv.sparse._ids import as_ids, is_traced, pad_out_of_range
+from jaxkv.sparse._jaxpr import ACROSS_ROWS
 from jaxkv.sparse._merge import Merge, merge
 from jaxkv.sparse._rows import add_rows, per_row, put_rows, sum_dtype, take_rows, widen
 from jaxkv.sparse._sharding import unsplit
@@ -20,17 +21,28 @@ from jaxkv.sparse._sharding import unsplit
 class Notes(NamedTuple):
     """What is known of where a RowSparse came from, so that a wrong use of it can be caught.
 
-    Only `final` is part of the pytree; the others do not pass into or out of `jit`.
+    Only `final` passes into and out of `jit`.
 
     Attributes:
         final: For an update that is right only if it is applied as it is, the error for a change.
         omits_rows: Tells whether an earlier link would have moved the rows that are not listed.
+        promises_dense: Whether an earlier link promised the result of a dense run.
         table: A weak reference to the array that was differentiated.
     """
 
     final: str | None = None
     omits_rows: Callable[[], bool] | None = None
+    promises_dense: bool = False
     table: Callable[[], Any] | None = None
+
+
+class _FinalShape(tuple[int, ...]):
+    """The static part of a final update.
+
+    It equals a plain shape, so that one branch of a `cond` may give an update and the other zeros.
+    """
+
+    final: str
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -142,9 +154,11 @@ class RowSparse:
         """Keeps the entries of the rows in `ids`, and turns the others into padding."""
         own, values = entries(self)
         wanted = pad_out_of_range(unsplit(as_ids(ids)), self.shape[0])
-        kept = jnp.isin(own, wanted, method="binary_search")  # The default compares every pair.
+        with jax.named_scope(ACROSS_ROWS):
+            kept = jnp.isin(own, wanted, method="binary_search")  # The default compares all pairs.
         values = jnp.where(per_row(kept, values), values, jnp.zeros((), self.dtype))
-        return from_merged(jnp.where(kept, own, self.shape[0]), values, listings(self), self.shape)
+        rows = from_merged(jnp.where(kept, own, self.shape[0]), values, listings(self), self.shape)
+        return noted(rows, self._notes)
 
     def __add__(self, other: Any) -> Any:
         """Joins the entries of two RowSparse, or adds rows to an array and keeps its float type."""
@@ -158,7 +172,10 @@ class RowSparse:
                 f"{other.shape}. The shapes must be equal; use `.todense()` to broadcast."
             )
         if isinstance(other, RowSparse):
-            return concatenate([self, other])
+            refuse_final(self)
+            refuse_final(other)
+            notes = Notes._make(a or b for a, b in zip(self._notes, other._notes, strict=True))
+            return noted(concatenate([self, other]), notes)
         return self._added_to(jnp.asarray(other))
 
     __radd__ = __add__
@@ -203,20 +220,24 @@ class RowSparse:
     def tree_flatten_with_keys(self) -> tuple[Iterable[tuple[Any, Any]], tuple[Any, ...]]:
         key, final = jax.tree_util.GetAttrKey, self._notes.final
         children = (key("indices"), self._sealed_ids), (key("values"), self._values)
-        return children, self._shape if final is None else (final, *self._shape)
+        if final is None:
+            return children, self._shape
+        shape = _FinalShape(self._shape)
+        shape.final = final
+        return children, shape
 
     @classmethod
     def tree_unflatten(cls, shape: tuple[Any, ...], children: Iterable[Any]) -> RowSparse:
         self = object.__new__(cls)
         self._sealed_ids, self._values = children
-        is_final = isinstance(shape[0], str)
-        self._shape, self._notes = shape[is_final:], Notes(shape[0] if is_final else None)
+        self._shape, self._notes = tuple(shape), Notes(getattr(shape, "final", None))
         return self
 
     def _scaled(self, operation: Callable[[Any, Any], Any], scalar: Any) -> RowSparse:
         if self._notes.final and (is_traced(scalar) or np.asarray(scalar) != 1):
             refuse_final(self)
-        return self._mapped(lambda values: operation(values, scalar))
+        # The caller's number may go by the rows.
+        return self._mapped(jax.named_scope(ACROSS_ROWS)(lambda values: operation(values, scalar)))
 
     def _mapped(self, linear: Callable[[jax.Array], jax.Array]) -> RowSparse:
         """These entries, after a cast or a scaling of their values."""

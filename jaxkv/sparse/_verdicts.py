@@ -12,8 +12,7 @@ from jaxkv.sparse._indexing import indexed_inputs, looked_up_inputs
 from jaxkv.sparse._plan import Plan, Usage, make_plan
 from jaxkv.sparse._trace import Trace
 from jaxkv.sparse._view import type_of
-
-_LARGE_TABLE = 100_000  # Elements. Below this a dense step costs about as much as a sparse one.
+from jaxkv.sparse._warnings import LARGE_TABLE
 
 
 class Verdict(NamedTuple):
@@ -75,7 +74,7 @@ def report_fallbacks(verdicts: Sequence[Verdict]) -> None:
     slow = [
         verdict
         for verdict in dense
-        if verdict.wanted and verdict.indexed and math.prod(verdict.shape) >= _LARGE_TABLE
+        if verdict.wanted and verdict.indexed and math.prod(verdict.shape) >= LARGE_TABLE
     ]
     if slow:
         warnings.warn(

@@ -3,6 +3,7 @@
 import inspect
 import warnings
 
+LARGE_TABLE = 100_000  # Elements. Below this a dense step costs about as much as a sparse one.
 _LIBRARIES = ("jaxkv", "jax", "optax", "flax", "equinox", "contextlib")
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 
 from jaxkv.store._program_cache import ProgramCache, fresh_jit
-from jaxkv.train._float_ids import floats_used_as_ids, warn_of_missing_ids
+from jaxkv.train._float_ids import FloatIds, floats_used_as_ids, warn_of_missing_ids
 
 BATCHES, GRADIENTS = "Batches", "Gradients"
 
@@ -48,9 +48,9 @@ class ByShape:
         kind = self._function.__name__, given, structure, tuple(map(_dtype, leaves))
         shapes = tuple([getattr(leaf, "shape", ()) for leaf in leaves])
 
-        def make() -> tuple[Any, list[int]]:
+        def make() -> tuple[Any, set[FloatIds]]:
             jitted = fresh_jit(self._function, **self._options)
-            return jitted, floats_used_as_ids(jitted, arguments) if self._what == BATCHES else []
+            return jitted, floats_used_as_ids(jitted, arguments) if self._what == BATCHES else set()
 
         jitted, float_ids = self._cache.get(kind, shapes, make, self._what)
         if float_ids:

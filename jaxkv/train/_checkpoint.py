@@ -67,14 +67,25 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
     job = _job_of(tree)
     leaves, others, _ = _named_leaves(tree, job)
     warn_of_hidden_arrays(others)
+    timeout = _timeout_of(tree, job)
+    try:
+        _save(path, leaves, job, timeout)
+    except directory.LeftoversDeletedError:
+        if job is not None:  # The other workers have failed with this one.
+            raise
+        _save(path, _named_leaves(tree, job)[0], job, timeout)  # Servers take a new snapshot.
+
+
+def _save(path: Path, leaves: dict[str, HostLeaf], job: Job | None, timeout: float | None) -> None:
     rank, num_workers = (job.rank, job.size) if job else (0, 1)
     entries: dict[str, Entry] = {}
     stream = (part for name, leaf in leaves.items() for part in contents(name, leaf, entries))
-    size = sum(math.prod(leaf.shape) * np.dtype(leaf.dtype).itemsize for leaf in leaves.values())
+    needed = (leaf for leaf in leaves.values() if not leaf.optional)
+    size = sum(math.prod(leaf.shape) * np.dtype(leaf.dtype).itemsize for leaf in needed)
     with contextlib.ExitStack() as commit:
 
         def begin() -> str:
-            replacing = directory.replacing(path, entries, size, _timeout_of(tree, job))
+            replacing = directory.replacing(path, entries, size, timeout)
             return os.path.relpath(commit.enter_context(replacing), path.parent)
 
         facts = {name: f"{leaf.dtype}{list(leaf.shape)}" for name, leaf in leaves.items()}
@@ -100,10 +111,8 @@ def restore(path: str | os.PathLike[str], like: Tree, *, grow: Grow = False) -> 
             `"repeat"` is for a hashed table: the template has a whole multiple of the `n` saved
             rows, and row `r` gets saved row `r % n`, so every id keeps its weights and their
             optimizer state.
-            For a model with both kinds, pass a function that returns one of these, or `False`, for
-            the name of each array that has more rows, as in
-            `lambda name: "repeat" if "'words'" in name else True`. It must answer alike for a table
-            and its optimizer state, whose names hold the table's keys too.
+            For a model with both kinds, name each table that grows by a key, field or index on its
+            path, as in `{"words": "repeat", "items": True}`. That covers its optimizer state too.
 
     Raises:
         FileNotFoundError: There is no checkpoint at `path`.

@@ -24,6 +24,10 @@ _NO_ROOM = errno.ENOSPC, errno.EDQUOT
 _SPARE_BYTES = 16 * 2**20  # For the index and the pieces' own small files.
 
 
+class LeftoversDeletedError(OSError):
+    """A save ran out of room, and has since made some."""
+
+
 def read(path: Path, timeout: float | None, use: Callable[[Index], None]) -> str | None:
     """Calls `use` on the checkpoint. Returns its data's name, or None if a save took that away."""
     if not (path / INDEX_NAME).is_file():
@@ -59,7 +63,9 @@ def replacing(
     with _explained(path), contextlib.nullcontext() if is_first else _turn(path, timeout):
         before, earlier = drafts.last_commit(path), drafts.unfinished(path)
         # The earlier saves may be running on other hosts, so only a lack of room stops them now.
-        drafts.revoke(path, earlier if earlier and _lacks_room(path, size) else [])
+        if earlier and _lacks_room(path, size):
+            drafts.revoke(path, earlier)
+        drafts.delete_leftovers(path)
         try:
             with contextlib.ExitStack() as cleanup:
                 root = cleanup.enter_context(drafts.staged(path)) if is_first else path
@@ -69,9 +75,14 @@ def replacing(
                 if is_saved and is_first:
                     is_saved = _publish(data, path, arrays, timeout)
         except OSError as error:
-            if error.errno in _NO_ROOM:  # A quota does not show beforehand.
-                drafts.revoke(path, earlier)
-            raise
+            if error.errno not in _NO_ROOM or not earlier:
+                raise
+            drafts.revoke(path, earlier)  # A quota does not show beforehand.
+            raise LeftoversDeletedError(
+                error.errno,
+                f"Could not save to {path}: {error.strerror}. No checkpoint was lost, and what "
+                "unfinished saves had left there is now deleted. Save again.",
+            ) from error
         if is_saved:
             drafts.revoke(path, earlier)
         elif not is_replaced(path, before):  # Otherwise it counts as the earlier of the two saves.
@@ -120,7 +131,7 @@ def _explained(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if error.errno is None:
+        if error.errno is None or isinstance(error, LeftoversDeletedError):
             raise
         no_room = error.errno in _NO_ROOM
         remedy = " Free some space: a save needs room beside the old checkpoint." if no_room else ""

@@ -16,14 +16,13 @@ from jaxkv.train._checkpoint_index import Entry
 from jaxkv.train._checkpoint_protocol import HostLeaf
 
 How = bool | Literal["repeat"]
-Grow = How | Callable[[str], How]
+Grow = How | Mapping[str | int, How]
 
+_NAMES_SHOWN = 8
 WHICH_TO_USE = (
     'To grow a hashed table, give it a whole multiple of its rows and pass grow="repeat". '
     "grow=True is only for ids that are row numbers: it would move most hashed ids to other rows."
 )
-# A trainer's weights and a store's value. Their state's names have the same start, and the end too.
-_WEIGHTS = re.compile(r"(?P<start>.*?)(?:\['params'\]|\.params\b|\.value$)(?P<keys>.*)", re.DOTALL)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,16 +74,22 @@ class Growth:
 
 
 def checked(grow: Any) -> Grow:
-    """`grow` as True, False, "repeat" or a function."""
-    if callable(grow):
-        return grow
-    return _checked(grow, 'grow must be True, False, "repeat" or a function that returns one')
+    """`grow` as True, False, "repeat" or a dict of these."""
+    if isinstance(grow, Mapping):
+        return {key: _checked(how) for key, how in grow.items()}
+    return _checked(grow)
 
 
 def plan(
     entries: Mapping[str, Entry], leaves: Mapping[str, HostLeaf], grow: Grow
 ) -> dict[str, Growth]:
     """What `grow` says of each leaf that differs from the saved array by having more rows."""
+    for key in grow if isinstance(grow, Mapping) else ():
+        if all(_position(key, name) < 0 for name in leaves):
+            raise ValueError(
+                f"grow names {key!r}, which is no key, field or index of the template. Its arrays "
+                f"are named like {list(leaves)[:_NAMES_SHOWN]}."
+            )
     growths = {}
     for name, leaf in leaves.items():
         axis = leaf.row_axis if leaf.any_shape else 0
@@ -92,38 +97,32 @@ def plan(
             continue
         saved, shape = entries[name].shape[axis:], tuple(leaf.shape)[axis:]
         if saved and shape and saved[1:] == shape[1:] and saved[0] < shape[0]:
-            how = grow(name) if callable(grow) else grow
-            how = _checked(how, f'grow must return True, False or "repeat" for {name}')
-            growths[name] = Growth(how, axis, saved[0], shape[0])
-    if callable(grow):
-        _check_state_follows_weights(growths)
+            growths[name] = Growth(_how(grow, name), axis, saved[0], shape[0])
     return growths
 
 
-def _checked(how: Any, rule: str) -> How:
+def _checked(how: Any) -> How:
     if isinstance(how, str) and how == "repeat":
         return "repeat"
-    # A misspelt word or a dict is truthy, and must not pass for True.
+    # A misspelt word is truthy, and must not pass for True.
     is_number = isinstance(how, int | float | np.generic | np.ndarray | jax.Array)
     if how is None or (is_number and np.size(how) == 1 and np.asarray(how).dtype.kind in "biuf"):
         return bool(how)
-    raise ValueError(f"{rule}, not {how!r}. {WHICH_TO_USE}")
+    raise ValueError(
+        f'grow must be True, False, "repeat" or a dict of these by table, not {how!r}. '
+        f"{WHICH_TO_USE}"
+    )
 
 
-def _check_state_follows_weights(growths: Mapping[str, Growth]) -> None:
-    """Refuses to pair repeated weights with the template's masters or moments, or the reverse."""
-    weights = {name: match for name in growths if (match := _WEIGHTS.fullmatch(name))}
-    for name, growth in growths.items():
-        owners = [
-            owner
-            for owner, match in weights.items()
-            if name.startswith(match["start"])
-            and match["keys"] in name
-            and (growths[owner].saved_rows, growths[owner].rows) == (growth.saved_rows, growth.rows)
-        ]
-        if owners and all(growths[owner].how != growth.how for owner in owners):
-            raise ValueError(
-                f"grow returned {growths[owners[0]].how!r} for {owners[0]}, but {growth.how!r} for "
-                f"its state {name}. They must grow alike: look for the table's key in the name, as "
-                "in `\"'words'\" in name`, and do not compare whole names."
-            )
+def _how(grow: Grow, name: str) -> How:
+    """The last key in a name decides, since an optimizer's state has the table's at its end."""
+    if not isinstance(grow, Mapping):
+        return grow
+    keys = [key for key in grow if _position(key, name) >= 0]
+    return grow[max(keys, key=lambda key: _position(key, name))] if keys else False
+
+
+def _position(key: str | int, name: str) -> int:
+    """Where a dict key, an index or a field last stands in a leaf's name, or -1."""
+    found = re.finditer(rf"\[{re.escape(repr(key))}\]|\.{re.escape(str(key))}\b", name)
+    return max((match.start() for match in found), default=-1)

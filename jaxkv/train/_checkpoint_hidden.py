@@ -9,6 +9,7 @@ from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import jax
+import numpy as np
 
 from jaxkv.sparse._warnings import warn
 
@@ -28,12 +29,16 @@ def refuse_hidden_arrays(leaf: Any, name: str) -> None:
 def warn_of_hidden_arrays(leaves: Mapping[str, Any]) -> None:
     """Warns the caller of `save` about arrays in callable objects, which may be mere constants."""
     for name, leaf in leaves.items():
-        if _hides_arrays(leaf, skip=lambda node: callable(node) and isinstance(node, _CODE)):
+        if _hides_arrays(leaf, skip=_is_code_or_setting):
             warn(
                 f"{name or 'The tree'} is a {type(leaf).__name__} that holds arrays but is not a "
                 "pytree, so they are not saved, and restore will keep the template's. Register it "
                 "as a pytree, or save its arrays in its place; if they never change, leave it out."
             )
+
+
+def _is_code_or_setting(node: Any) -> bool:
+    return isinstance(node, np.generic) or (callable(node) and isinstance(node, _CODE))
 
 
 def _hides_arrays(value: Any, skip: Callable[[Any], bool]) -> bool:

@@ -15,6 +15,7 @@ import jax
 import numpy as np
 
 from jaxkv.optim._settings import check_count
+from jaxkv.sparse._warnings import warn
 from jaxkv.train._checkpoint import check_can_save, save
 from jaxkv.train._engine import Engine
 from jaxkv.train._state import TrainState
@@ -54,6 +55,7 @@ def fit(
     history, done = _History(wasted.see), 0
 
     saved_at = evaluated_at = None
+    is_used_up = False
 
     def run_due_tasks(at_end: bool) -> None:
         nonlocal saved_at, evaluated_at
@@ -86,11 +88,14 @@ def fit(
                     if bar.update():
                         _show_loss(bar, history)
                     run_due_tasks(at_end=False)
+                is_used_up = done == 0 and steps != 0 and isinstance(batches, Iterator)
                 run_due_tasks(at_end=True)
             interrupts.ignore()  # The last steps may take a while, and are all that is left.
             arrays = history.as_arrays()
             _show_loss(bar, history)
             wasted.conclude(state)
+            if is_used_up:
+                warn("`fit` took no step: the iterator gave no batches. Make one for each epoch.")
             return state, arrays
     except BaseException as error:
         if state.is_consumed:  # A collective failed half way.

@@ -19,7 +19,10 @@ _BAD_GRADIENT = (
     "the gradient was not finite, though the loss was. Look for a root, a norm or a logarithm of "
     "zero, or for a NaN that `where` hides; with float16, use a `DynamicLossScale`"
 )
-_BAD_SCALE = "the gradient overflowed at every loss scale tried. Start from a lower `loss_scale`"
+_BAD_SCALE = (
+    "the gradient was not finite, though the loss scale kept falling. Start from a lower "
+    "`loss_scale`, or look for a root, a norm or a logarithm of zero"
+)
 _DROPPED = (
     "the gradient was not finite by the time it reached `apply_if_finite`. Look for an overflow or "
     "a division by zero in the transformations before it"
@@ -33,7 +36,7 @@ class WastedSteps:
         self._read, self._dropped_before = read, read(state).dropped
         scale = state.loss_scale
         self._least_scale = None if scale is None else float(scale.min_loss_scale)
-        self._num_seen = self._num_routine = self._num_skipped = 0
+        self._num_seen = self._routine_in_a_row = self._num_skipped = 0
         self._first_cause: str | None = None
         self._has_told_of_dropped = False
 
@@ -41,10 +44,11 @@ class WastedSteps:
         """Takes the metrics of each step in turn. `is_last` says that `conclude` follows now."""
         self._num_seen += 1
         if not metrics["skipped"]:
+            self._routine_in_a_row = 0
             return
         is_finite = np.isfinite(metrics["loss"])
         if is_finite and self._least_scale and metrics["loss_scale"] > self._least_scale:
-            self._num_routine += 1  # This is how a loss scale finds its size.
+            self._routine_in_a_row += 1  # This is how a loss scale finds its size.
             return
         self._num_skipped += 1
         if self._first_cause is None:
@@ -65,8 +69,10 @@ class WastedSteps:
         if count := self._num_skipped:
             cause = self._first_cause
             problems.append(f"`fit` skipped {count} of {total} steps; at first because {cause}.")
-        elif self._num_routine == total > 0:
-            problems.append(f"`fit` skipped {total} of {total} steps, because {_BAD_SCALE}.")
+        elif 2 * (count := self._routine_in_a_row) > total:
+            problems.append(
+                f"`fit` skipped the last {count} of {total} steps, because {_BAD_SCALE}."
+            )
         if count := self._num_dropped(state):
             problems.append(f"The optimizer dropped {count} of {total} steps, because {_DROPPED}.")
         if total and (count := self._read(state).gathered):

@@ -1,5 +1,7 @@
 """What comes before an optimizer that catches up, and scaling its steps, are exact or refused."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -38,6 +40,17 @@ def test_an_earlier_link_that_moves_absent_rows_is_refused(earlier, last):
         jax.eval_shape(lambda: runs.our_step(tx)(runs.start(tx), runs.part(BATCHES, 0)))
 
 
+def test_after_a_rule_that_needs_no_catching_up_only_such_a_link_is_refused():
+    first = jaxkv.adagrad(0.1, sparse_mode="catch_up")
+    halved = optax.chain(first, jaxkv.lazy(optax.scale(0.5)))
+    for later in jaxkv.lazy(optax.add_decayed_weights(-0.02)), jaxkv.sgd(1.0, momentum=0.9):
+        with pytest.raises(ValueError, match="no exact form for a later link"):
+            runs.train_ours(optax.chain(halved, later), BATCHES)
+    runs.assert_close(
+        runs.train_ours(halved, BATCHES), runs.train_stock(optax.adagrad(0.05), BATCHES)
+    )
+
+
 def test_earlier_links_that_leave_absent_rows_alone_are_exact():
     only_dense = {"table": False, "head": True, "offset": True}
     earlier = optax.chain(
@@ -51,14 +64,14 @@ def test_earlier_links_that_leave_absent_rows_alone_are_exact():
     ("name", "settings"), [("adamw", {"weight_decay": 0.1}), ("rmsprop", {"momentum": 0.9})]
 )
 def test_update_scale_equals_scaling_dense_updates_by_hand(name, settings):
-    ours = getattr(jaxkv, name)(0.02, **settings, sparse_mode="catch_up")
+    ours = functools.partial(getattr(jaxkv, name), 0.02, **settings, sparse_mode="catch_up")
     stock = getattr(optax, name)(0.02, **settings)
     batches = BATCHES | {"scale": np.repeat(np.float32([1, 0.1, 0.5]), STEPS // 3)}
 
     def our_step(carry, batch):
         params, state = carry
         grads = jaxkv.grad(runs.loss_fn)(jaxkv.current(params, state), batch)
-        updates, state = ours.update(grads, state, params, update_scale=batch["scale"])
+        updates, state = ours(update_scale=batch["scale"]).update(grads, state, params)
         return optax.apply_updates(params, updates), state
 
     def stock_step(carry, batch):
@@ -66,7 +79,7 @@ def test_update_scale_equals_scaling_dense_updates_by_hand(name, settings):
         updates, state = stock.update(jax.grad(runs.loss_fn)(params, batch), state, params)
         return optax.apply_updates(params, optax.tree.scale(batch["scale"], updates)), state
 
-    found = runs.settled(runs.runner(our_step)(runs.start(ours), batches))
+    found = runs.settled(runs.runner(our_step)(runs.start(ours()), batches))
     runs.assert_close(found, runs.runner(stock_step)(runs.start(stock), batches)[0])
 
 

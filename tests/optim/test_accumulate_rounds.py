@@ -107,6 +107,12 @@ def test_updates_leave_jit_as_a_row_sparse():
         np.testing.assert_allclose(form.todense(), expected, atol=1e-6)
 
 
+def test_a_large_update_that_leaves_jit_warns_of_its_cost():
+    tx, table = jaxkv.accumulate(jaxkv.sgd(1.0), 2), jnp.zeros(100_000)
+    with pytest.warns(UserWarning, match="cost the whole table.*returned from `jit`"):
+        jax.jit(tx.update)(jaxkv.RowSparse([1], [1.0], table.shape), tx.init(table))
+
+
 def test_code_that_reads_the_entries_is_right_and_warns_of_its_cost():
     def halve(grads, _):
         rows = grads["table"]

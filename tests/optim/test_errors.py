@@ -28,6 +28,7 @@ BAD_VALUES = {
     "keep_warm_start": NOT_A_FLAG,
     "learning_rate_power": ([0.5], ValueError, "0 or less"),
     "loss_scale": ([0.0, -2.0, np.inf], ValueError, "above 0"),
+    "update_scale": ([np.inf, np.nan], ValueError, "finite"),
     "rescale_grad": ([np.inf, np.nan], ValueError, "finite"),
     "decay_per": (["entries"], ValueError, "'row', 'entry'"),
     "multi_precision": (["float32", None], ValueError, "True, False, 'stochastic'"),

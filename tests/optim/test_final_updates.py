@@ -16,9 +16,9 @@ CATCHING_UP = jaxkv.adam(0.1, sparse_mode="catch_up")
 REFUSAL = "after the optimizer.*update_scale"
 
 
-def run(tx, grad, dtype, steps=200, **extra):
+def run(tx, grad, dtype, steps=200):
     def step(_, carry):
-        updates, state = tx.update(grad, carry[1], carry[0], **extra)
+        updates, state = tx.update(grad, carry[1], carry[0])
         return optax.apply_updates(carry[0], updates), state
 
     table = jnp.ones(SHAPE, dtype)
@@ -42,6 +42,7 @@ CHANGING = {
         wrap(optax.clip(1e-4)),
     ),
     "norm": lambda tx, _: optax.chain(tx, jaxkv.clip_by_global_norm(1e-3)),
+    "own wrapper": lambda tx, _: jaxkv.accumulate(halved_by_hand(tx), 2),
     "rule": lambda tx, _: optax.chain(tx, jaxkv.adadelta()),
     "mean": lambda tx, _: optax.chain(tx, jaxkv.accumulate(optax.identity(), 2)),
 }
@@ -87,7 +88,7 @@ def test_links_that_keep_a_rounded_update_are_accepted(tx):
 @pytest.mark.parametrize("grad", [SPARSE, DENSE], ids=["sparse", "dense"])
 def test_update_scale_gives_the_float32_result(dtype, grad):
     expected = run(optax.chain(optax.adam(1e-3), optax.scale(0.5)), DENSE, jnp.float32)
-    found = run(jaxkv.apply_if_finite(ADAM, 1), grad, dtype, update_scale=0.5)
+    found = run(jaxkv.adam(1e-3, update_scale=lambda count: 0.5), grad, dtype)
     np.testing.assert_allclose(found, expected, atol=float(jnp.finfo(dtype).eps) / 2)
     assert abs(expected[1, 0] - 0.9) < 1e-3
 
@@ -106,6 +107,8 @@ def test_scaling_rows_by_hand_is_refused_even_after_jit(tx, dtype):
         lambda u: u * 0.1,
         lambda u: u / 2,
         lambda u: -u,
+        lambda u: u + u,
+        lambda u: u.retain([1]) * 0.5,
         jax.jit(lambda u: u * u.values[0, 0]),
     ):
         with pytest.raises(ValueError, match=REFUSAL):
@@ -116,4 +119,30 @@ def test_scaling_rows_by_hand_is_refused_even_after_jit(tx, dtype):
 @pytest.mark.parametrize("value", [np.ones(2), float("nan"), "half"])
 def test_update_scale_is_one_finite_number(value):
     with pytest.raises((TypeError, ValueError), match="update_scale must be a finite number"):
-        ADAM.update(DENSE, ADAM.init(DENSE), DENSE, update_scale=value)
+        jaxkv.adam(0.1, update_scale=value)
+
+
+def test_a_later_link_may_not_drop_some_steps_of_a_master():
+    dropping = optax.conditionally_transform(optax.set_to_zero(), lambda step: step % 2 == 0)
+    with pytest.raises(ValueError, match=REFUSAL):
+        run(optax.chain(ADAM, dropping), DENSE, jnp.bfloat16)
+
+
+def test_a_step_may_be_skipped_with_its_state_in_a_cond_of_ones_own():
+    def update(grad, state, table):
+        skipped = jax.tree.map(jnp.zeros_like, grad), state
+        return jax.lax.cond(
+            table[1, 0] > 0.9, lambda: ADAM.update(grad, state, table), lambda: skipped
+        )
+
+    found = run(optax.GradientTransformation(ADAM.init, update), SPARSE, jnp.float16)
+    np.testing.assert_allclose(found[1], 0.9, atol=1.5e-3)
+
+
+def test_notes_hold_no_tracer():
+    def make(decay):
+        return jaxkv.accumulate(optax.chain(jaxkv.lazy(optax.trace(decay)), jaxkv.sgd(decay)), 1)
+
+    tx = jaxkv.apply_if_finite(optax.inject_hyperparams(make)(0.5), 1)
+    with jax.checking_leaks():
+        assert run(tx, SPARSE, jnp.float32, steps=1)[1, 0] == 0.5

@@ -7,6 +7,7 @@ import optax
 import pytest
 
 import jaxkv
+from jaxkv.optim._row_order import RowProbe, first_step
 from jaxkv.store._update import Policy
 from jaxkv.store.servers._blocks import Dealer
 from jaxkv.store.servers._separable import check_separable, check_sparse_push
@@ -36,6 +37,8 @@ NOT_BY_ROW = {
     "branch on all rows": lambda x: jax.lax.cond(x.max() > 1.2, lambda: x, lambda: -x),
     "count": lambda x: x / len(x),
     "branch on the count": lambda x: x if len(x) > 4 else -x,
+    "count in NumPy": lambda x: x * np.full((len(x), 1), 1 / len(x), "f"),
+    "count as a power": lambda x: x ** len(x),
     "noise": lambda x: x + jax.random.normal(jax.random.key(0), x.shape),
 }
 BY_ROW = {
@@ -104,9 +107,17 @@ BY_ID = {
 }
 
 
-@pytest.mark.parametrize("function", [*BY_ID.values(), lambda g: g.values / g.values.max()])
+BY_ALL_ENTRIES = [
+    lambda g: g.values / g.values.max(),
+    lambda g: g / jaxkv.global_norm(g),
+    lambda g: g / len(g.values),
+    lambda g: g / g.shape[0],
+]
+
+
+@pytest.mark.parametrize("function", [*BY_ID.values(), *BY_ALL_ENTRIES])
 def test_a_sparse_push_may_not_go_by_ids_or_mix_entries(function):
-    with pytest.raises(jaxkv.KVStoreError, match=r"sparse gradient.*Use num_servers=1"):
+    with pytest.raises(jaxkv.KVStoreError, match=r"(sparse gradient|number of).*Use num_servers=1"):
         check_sparse_push(Policy(on_entries(function)), TYPES, Dealer(2), {"['w']"})
 
 
@@ -117,6 +128,18 @@ def test_an_updater_may_index_with_the_ids():
         return stored.at[ids].add(jnp.where(real, merged.values - 0.1 * stored[ids], 0))
 
     assert check_sparse_push(Policy(updater=updater), TYPES, Dealer(2), {"['w']"}) is None
+
+
+@pytest.mark.parametrize(
+    "rows", [7, 37, 4096, 9001]
+)  # Around the sizes at which code paths change.
+def test_jaxkvs_own_wrappers_take_a_sharded_table_as_it_is_stored(rows):
+    inner = optax.chain(
+        jaxkv.clip_by_global_norm(1.0), jaxkv.lazy(optax.clip(1.0)), jaxkv.lamb(0.1)
+    )
+    tx = jaxkv.accumulate(jaxkv.apply_if_finite(inner, 1), 2)
+    probe = RowProbe(first_step(tx), jax.ShapeDtypeStruct((rows, 2), "f"), {""}, {""})
+    assert probe.sparse_dependence(may_mix_entries=True) is None
 
 
 def sharded_step(tx, grad):

@@ -7,7 +7,7 @@ import optax
 import pytest
 
 import jaxkv
-from tests.optim.training import normal, train
+from tests.optim.training import normal, step, train
 
 STEPS = 200
 SCHEDULES = {
@@ -35,3 +35,11 @@ def test_without_penalties_it_is_adagrad_at_the_same_rates(name):
     grads[0] = 0  # At a rate of zero, FTRL does not add to its sum of squares.
     found, _ = train(jaxkv.ftrl(rate, keep_warm_start=True), start, grads)
     np.testing.assert_allclose(found, train(optax.adagrad(rate, eps=0), start, grads)[0], atol=1e-5)
+
+
+def test_the_rate_may_also_be_raised_by_making_the_optimizer_again():
+    make = lambda rate: jaxkv.ftrl(rate, keep_warm_start=True, multi_precision=False)  # noqa: E731
+    weights, state = jnp.ones(2), make(1.0).init(jnp.ones(2))
+    for rate in 0.001, 0.01, 0.1:
+        weights, state = step(make(rate), weights, state, jnp.full(2, 1e-6))
+    np.testing.assert_allclose(weights, 1, atol=1e-5)

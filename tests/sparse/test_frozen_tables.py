@@ -19,6 +19,8 @@ TABLES = {
     "added": lambda frozen, trained: jax.nn.relu(frozen) + trained,
     "projected": lambda frozen, trained: frozen @ trained[:2],
     "padded": lambda frozen, trained: jnp.pad(frozen, [(1, 0), (0, 0)]) * trained.sum(),
+    "written": lambda frozen, trained: jnp.zeros((9, 2)).at[:6].set(frozen) * trained.sum(),
+    "tiled": lambda frozen, trained: jnp.tile(frozen.T, (1, 2)).T * trained.sum(),
     "zeroed": lambda frozen, trained: jax.jit(lambda x: x.at[0].set(0))(frozen) * trained.sum(),
 }
 
@@ -47,6 +49,7 @@ def test_it_does_not_decay(name):
     "function",
     [
         lambda frozen, trained: trained @ frozen.T,
+        lambda frozen, trained: jax.nn.log_softmax(frozen @ trained.sum(0) + frozen[:, 0]),
         lambda frozen, trained: trained + frozen.sum(0)[None],
     ],
 )

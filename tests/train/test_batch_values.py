@@ -73,6 +73,8 @@ def test_whole_numbers_that_float32_changes_warn():
         (indexing, pd.Series, 1),
         (indexing, jnp.array, 2),
         (lambda t, x: jaxkv.lookup(t, jnp.round(x).astype(int) % 5).sum(), np.array, 1),
+        (lambda t, x: t[(jnp.where(x >= 9, 0, x) % 5).astype(int)].sum(), np.array, 1),
+        (lambda t, x: (jax.nn.one_hot(x.astype(int), 5) @ t).sum(), np.array, 1),
         (lambda t, x: jax.lax.map(lambda one: t[one.astype(int)], x).sum(), np.array, 1),
     ],
 )
@@ -90,10 +92,21 @@ def test_a_nan_that_becomes_an_id_warns_in_any_batch(loss_fn, place, num_devices
         lambda t, x: jaxkv.lookup(t, jnp.nan_to_num(x, nan=-1).astype(int)).sum(),
         lambda t, x: jaxkv.lookup(t, jnp.where(jnp.isnan(x), -1, x.astype(int))).sum(),
         lambda t, x: t[1] * jnp.nansum(x),
+        lambda t, x: jaxkv.lookup(t, jnp.where(x >= 0, x, -1).astype(int)).sum(),
     ],
 )
 def test_a_nan_that_the_loss_deals_with_is_quiet(loss_fn):
     assert trained_rows(loss_fn, np.array([1.0, np.nan])) == [1]
+
+
+@pytest.mark.parametrize("num_devices", [1, 2])
+def test_in_a_matrix_only_the_column_of_ids_counts(num_devices):
+    def loss_fn(table, x):
+        return jnp.sum(table[x[:, 0].astype(int)] * (1 + jnp.nan_to_num(x[:, 1])))
+
+    assert trained_rows(loss_fn, np.array([[1, np.nan], [2, 0]]), num_devices) == [1, 2]
+    with pytest.warns(UserWarning, match="holds NaN"):
+        trained_rows(loss_fn, np.array([[1, 0], [np.nan, 0]]), num_devices)
 
 
 def test_many_shapes_warn_once_and_only_the_last_programs_are_kept(monkeypatch):
@@ -111,8 +124,10 @@ def test_many_shapes_warn_once_and_only_the_last_programs_are_kept(monkeypatch):
     for size in [*range(1, 9)] * 2:
         step(size)
     with pytest.warns(UserWarning, match="more than 8 shapes.*Pad them") as caught:
-        for size in [*range(9, 14), 1]:
+        for size in range(9, 14):
             step(size)
+    with pytest.warns(UserWarning, match="cycle through more shapes"):
+        step(1)
     gc.collect()
 
     assert len(caught) == 1
@@ -137,6 +152,11 @@ def test_fewer_programs_are_kept_when_memory_mappings_run_short(monkeypatch):
 
     use([*range(20), 0])
     assert made == list(range(20))
-    monkeypatch.setattr(_program_cache, "_is_short_of_mappings", lambda: True)
+    monkeypatch.setattr(_program_cache, "_share_of_mappings", lambda: 0.6)
     use([20, 19, 0, 1])
     assert made[20:] == [20, 1]
+
+    monkeypatch.setattr(_program_cache, "_share_of_mappings", lambda: 0.8)
+    monkeypatch.setattr(jax, "clear_caches", lambda: made.append("JAX's own"))
+    use([30])
+    assert made[22:] == [30, "JAX's own"]

@@ -1,5 +1,7 @@
 """A hashed table grows by repeating its rows, and every id trains on as if it had not."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -43,9 +45,9 @@ def test_masters_repeat_into_a_template_of_shapes(tmp_path):
     table = jnp.arange(6, dtype=jnp.bfloat16).reshape(3, 2)
     grad = jaxkv.RowSparse([1], jnp.ones((1, 2), table.dtype), (3, 2))
     state = jax.jit(optimizer.update)(grad, optimizer.init(table), table)[1]
-    save(tmp_path, state)
-    like = jax.eval_shape(optimizer.init, jnp.tile(table, (2, 1)))
-    for grow in ["repeat", lambda name: "repeat"]:
+    save(tmp_path, [state])
+    like = [jax.eval_shape(optimizer.init, jnp.tile(table, (2, 1)))]
+    for grow in ["repeat", {0: "repeat"}]:
         for new, old in zip(*map(jax.tree.leaves, (restore(tmp_path, like, grow=grow), state))):  # noqa: B905
             repeated = old if new.shape == old.shape else np.concatenate([old, old])
             np.testing.assert_array_equal(new, repeated)
@@ -100,14 +102,23 @@ def both_kinds(rows, fill=0.0):
     return {"params": params, "state": optax.TraceState(params), "bias": np.zeros(2)}
 
 
-def test_a_function_chooses_for_each_table(tmp_path):
+def test_a_dict_chooses_for_each_table(tmp_path):
     save(tmp_path, both_kinds(2))
-    names = []
-    grow = lambda name: names.append(name) or ("repeat" if "'words'" in name else 1)  # noqa: E731
-    grown = restore(tmp_path, both_kinds(4, 10.0), grow=grow)
+    grown = restore(tmp_path, both_kinds(4, 10.0), grow={"words": "repeat", "items": 1})
     for tree in grown["params"], grown["state"].trace:
         assert (tree["words"].tolist(), tree["items"].tolist()) == ([0, 1, 0, 1], [0, 1, 12, 13])
-    assert "['bias']" not in names
+
+
+class Tables(NamedTuple):
+    words: np.ndarray
+    items: list
+
+
+def test_a_dict_names_fields_and_indices_too_and_the_last_in_a_path_decides(tmp_path):
+    save(tmp_path, {"items": Tables(np.array([1]), [np.array([2]), np.array([3])])})
+    like = {"items": Tables(np.zeros(2, int), [np.zeros(2, int)] * 2)}
+    grown = restore(tmp_path, like, grow={"words": "repeat", "items": True, 1: "repeat"})
+    assert np.array(jax.tree.leaves(grown)).tolist() == [[1, 1], [2, 0], [3, 3]]
 
 
 @pytest.mark.parametrize(
@@ -117,10 +128,9 @@ def test_a_function_chooses_for_each_table(tmp_path):
         (5, "repeat", "whole multiple of 2 rows, such as 6"),
         (1, "repeat", r"has \(1,\)$"),
         (4, "Repeat", "grow must be True, False"),
-        (4, {"words": "repeat"}, "grow must be True, False"),
-        (4, lambda name: "tile", r"grow must return .* for \['params'\]\['items'\]"),
-        (4, lambda name: "'words'" in name, r"\['items'\]: saved with shape"),
-        (4, lambda name: "repeat" if name == "['params']['words']" else True, "must grow alike"),
+        (4, {"words": "tile"}, "grow must be True, False"),
+        (4, {"words": "repeat"}, r"\['items'\]: saved with shape"),
+        (4, {"word": "repeat", "items": True}, "names 'word', which is no key"),
     ],
 )
 def test_what_cannot_grow_is_refused(tmp_path, rows, grow, message):

@@ -221,6 +221,19 @@ def test_leftovers_that_use_up_a_quota_fail_only_one_save(tmp_path, monkeypatch,
     assert saved_step(path) == 0
 
 
+def test_a_save_tries_again_in_the_room_that_leftovers_took(tmp_path, monkeypatch, slow_save):
+    path, write = prepared(tmp_path / "c", "checkpoint"), orbax.write
+    until_it_writes(slow_save(path, 1))
+
+    def within_quota(*arguments):
+        is_full = len(list(path.glob("*.draft"))) > 1
+        (failing(errno.EDQUOT) if is_full else write)(*arguments)
+
+    monkeypatch.setattr(orbax, "write", within_quota)
+    save(path, tree_at(2))
+    assert saved_step(path) == 2
+
+
 def test_what_an_earlier_release_left_is_deleted(tmp_path):
     (tmp_path / ".c.jaxkv-partial" / f"jaxkv-data-{'0' * 16}").mkdir(parents=True)
     (tmp_path / ".c.jaxkv-partial.jaxkv-partial").mkdir()  # Of another checkpoint.

@@ -83,6 +83,11 @@ def test_a_loss_scale_may_skip_steps_until_it_fits_but_not_for_ever():
 
     _, history, told = fit(trainer, [1.0] * 9, start)
     assert history["skipped"].any() and told == []
-    assert "skipped 2 of 2 steps" in fit(trainer, [1.0] * 2, start)[2][0][1]
+    assert "skipped the last 2 of 2 steps" in fit(trainer, [1.0] * 2, start)[2][0][1]
     assert "skipped 1 of 10 steps" in fit(trainer, [1.0] * 9 + [np.nan], start)[2][0][1]
     assert "though the loss was" in fit(trainer, [0.0] * 12, start)[2][0][1]
+
+
+def test_a_generator_that_is_used_up_warns():
+    ((_, text),) = fit(make_trainer(linear, jaxkv.sgd(1.0)), [])[2]
+    assert "gave no batches" in text
