@@ -17,9 +17,9 @@ PYTEST_OPTIONS := -n logical --maxprocesses 8 --dist loadfile --no-loadscope-reo
 
 # What a new JAX is likeliest to break. None of it needs Flax.
 CORE_TESTS := tests/sparse tests/release tests/store
-CORE_TESTS += $(patsubst %,tests/optim/test_%.py,composition lazy precision rules)
+CORE_TESTS += $(patsubst %,tests/optim/test_%.py,composition final_updates lazy precision row_order rules)
 CORE_TESTS += $(patsubst %,tests/catch_up/test_%.py,refusals stores)
-CORE_TESTS += $(patsubst %,tests/train/test_%.py,checkpoint costs trainer)
+CORE_TESTS += $(patsubst %,tests/train/test_%.py,batch_values checkpoint costs trainer)
 
 .PHONY: example test test-slow test-newest lint docs check-install
 .PHONY: benchmark benchmark-store benchmark-hosts benchmark-catch-up

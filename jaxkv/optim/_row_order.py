@@ -52,8 +52,7 @@ class RowProbe:
         self, update: Update, types: Any, dealt: Collection[str], sparse: Collection[str] = ()
     ) -> None:
         self._update, self._types, self._dealt, self._sparse = update, types, dealt, sparse
-        self._entries = _LEAST_ENTRIES
-        self._whole = self._traced(lambda rows: rows)
+        self._whole = self._traced(lambda rows: rows, _LEAST_ENTRIES)
         taken = axis_sizes(self._whole)
 
         def unused(least: int) -> int:
@@ -63,7 +62,7 @@ class RowProbe:
         named = jax.tree.leaves_with_path(types)
         counts = {like.shape[0] for path, like in named if jax.tree_util.keystr(path) in dealt}
         self._markers = {rows: unused(rows + 1) for rows in sorted(counts)}
-        self._entries = unused(_LEAST_ENTRIES + 1)
+        self._entries = unused(_LEAST_ENTRIES)
 
     def dense_dependence(self, other_sizes: Iterable[Callable[[int], int]] = ()) -> str | None:
         """Says how an update of dense gradients depends on other rows, their order or number.
@@ -94,17 +93,23 @@ class RowProbe:
 
         if found := find_row_mixing(marked, rows if may_mix_entries else entries, is_trusted):
             return f"combines the rows of a sparse gradient, in {found}"
-        # The two traces have different numbers of entries only where entries may not mix.
-        whole = self._traced(lambda rows: rows) if may_mix_entries else self._whole
-        return BY_SIZE if arithmetic_of(marked, _is_own) != arithmetic_of(whole, _is_own) else None
+        # A number that goes by the size differs on both sides. `accumulate` changes its program at
+        # one size, and so on one side at most.
+        own, more = arithmetic_of(marked, _is_own), 0 if may_mix_entries else 1
+
+        def differs(by: int) -> bool:
+            other = self._traced(lambda rows: self._markers[rows] + by, self._entries + by * more)
+            return arithmetic_of(other, _is_own) != own
+
+        return BY_SIZE if differs(-1) and differs(1) else None
 
     def _traced_if_possible(self, resize: Callable[[int], int]) -> Any:
         try:
-            return self._traced(resize)
+            return self._traced(resize, self._entries)
         except (TypeError, ValueError, IndexError):  # As from a mask with the real number of rows.
             return None
 
-    def _traced(self, resize: Callable[[int], int]) -> Any:
+    def _traced(self, resize: Callable[[int], int], entries: int) -> Any:
         def resized(path: Any, like: Any) -> Any:
             is_dealt = jax.tree_util.keystr(path) in self._dealt
             shape = (resize(like.shape[0]), *like.shape[1:]) if is_dealt else like.shape
@@ -113,8 +118,8 @@ class RowProbe:
         def gradient(path: Any, weight: jax.Array) -> Any:
             if jax.tree_util.keystr(path) not in self._sparse:
                 return weight if is_trainable(weight) else None
-            rows = jnp.zeros((self._entries, *weight.shape[1:]), weight.dtype)
-            return RowSparse(jnp.zeros(self._entries, jnp.int32), rows, weight.shape)
+            rows = jnp.zeros((entries, *weight.shape[1:]), weight.dtype)
+            return RowSparse(jnp.zeros(entries, jnp.int32), rows, weight.shape)
 
         def update(params: Any) -> Any:
             return self._update(jax.tree.map_with_path(gradient, params), params)
