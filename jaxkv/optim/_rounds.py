@@ -195,6 +195,7 @@ def in_rounds(
 ) -> _Carry:
     """Calls `step` with the first place of each round."""
     size, count, start = rows.round_size, rows.pending.num_touched, jnp.int32(0)
+    num_rows = rows.shape[0]  # The derivative outlives this trace, so it must not hold `rows`.
     if jax.sharding.get_abstract_mesh().manual_axes:
         start = varying_like(start, count)
         carry = jax.tree.map(varying_like, carry, jax.eval_shape(step, start, carry))
@@ -222,7 +223,7 @@ def in_rounds(
 
             return lax.cond(start < count, run, lambda: leaves), None
 
-        return lax.scan(one_round, leaves, jnp.arange(0, rows.shape[0], size, jnp.int32))[0]
+        return lax.scan(one_round, leaves, jnp.arange(0, num_rows, size, jnp.int32))[0]
 
     loop.defjvp(lambda primals, tangents: jax.jvp(static_loop, primals, tangents))
     return structure.unflatten(loop(count, list(constants), leaves))

@@ -139,6 +139,13 @@ def test_rounds_inside_shard_map():
     chex.assert_trees_all_close(found, train(INNER["clipped"](), means()), atol=1e-5)
 
 
+def test_rounds_leak_no_tracer():
+    tx, grads = jaxkv.accumulate(INNER["norms"](), 2), list(gradients())[1]
+    with jax.checking_leaks():
+        found = jax.eval_shape(lambda: train(tx, [grads], lambda step: step))
+    assert found["table"].shape == START["table"].shape
+
+
 def test_reverse_mode_differentiates_through_rounds():
     grads = list(gradients())[:2]
 
