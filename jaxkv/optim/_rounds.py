@@ -205,12 +205,12 @@ def in_rounds(
     def flat_step(start: jax.Array, *leaves: Any) -> list[Any]:
         return jax.tree.leaves(step(start, structure.unflatten(leaves)))
 
-    jaxpr, constants = _jaxpr.open_program(jax.make_jaxpr(flat_step)(start, *leaves))
+    run_step, constants = _jaxpr.without_constants(flat_step, start, *leaves)
 
     @jax.custom_jvp
     def loop(count: jax.Array, constants: Any, leaves: list[Any]) -> list[Any]:
         def one_round(number: jax.Array, leaves: list[Any]) -> list[Any]:
-            return _jaxpr.evaluate(jaxpr, constants, [number * size, *leaves])
+            return run_step(*constants, number * size, *leaves)
 
         return lax.fori_loop(count * 0, (count + size - 1) // size, one_round, leaves)
 
@@ -219,14 +219,14 @@ def in_rounds(
 
         def one_round(leaves: list[Any], start: jax.Array) -> tuple[list[Any], None]:
             def run() -> list[Any]:
-                return _jaxpr.evaluate(jaxpr, constants, [start + count * 0, *leaves])
+                return run_step(*constants, start + count * 0, *leaves)
 
             return lax.cond(start < count, run, lambda: leaves), None
 
         return lax.scan(one_round, leaves, jnp.arange(0, num_rows, size, jnp.int32))[0]
 
     loop.defjvp(lambda primals, tangents: jax.jvp(static_loop, primals, tangents))
-    return structure.unflatten(loop(count, list(constants), leaves))
+    return structure.unflatten(loop(count, constants, leaves))
 
 
 def update_in_place(update: Callable[[Any], tuple[Any, Any]], grads: Any) -> tuple[Any, Any, Any]:

@@ -1,6 +1,6 @@
 """All that depends on how a JAX version lays out its traced programs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -102,9 +102,14 @@ def literal_value(atom: Any) -> Any:
     return np.asarray(atom.val).item() if is_number else None
 
 
-def evaluate(jaxpr: Jaxpr, constants: Sequence[Any], inputs: Sequence[Any]) -> list[Any]:
-    """Runs a program, with other values for its constants."""
-    return jax.core.eval_jaxpr(jaxpr, constants, *inputs)
+def without_constants(
+    function: Callable[..., list[Any]], *arguments: Any
+) -> tuple[Callable[..., list[Any]], list[Any]]:
+    """Returns a function that holds no tracer, and the arrays to pass it before its arguments."""
+    jaxpr, constants = open_program(jax.make_jaxpr(function)(*arguments))
+    # In some versions of JAX a jaxpr holds its constants, so it is traced again without them.
+    program = jax.make_jaxpr(lambda own, *rest: jax.core.eval_jaxpr(jaxpr, own, *rest))
+    return core.jaxpr_as_fun(program(list(constants), *arguments)), list(constants)
 
 
 def as_varying(value: Any) -> Any:
