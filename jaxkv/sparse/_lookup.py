@@ -1,5 +1,6 @@
 """Lookups that know about padding."""
 
+import functools
 from typing import Any, Literal
 
 import jax
@@ -57,7 +58,7 @@ def lookup(table: jax.Array, ids: Any, padding_id: int | None = None) -> jax.Arr
     if not is_traced(past_the_end):
         return rows
     worst = jnp.max(jnp.where(past_the_end, ids, 0), initial=0)
-    checkify.debug_check(~jnp.any(past_the_end), _PAST_THE_END.format("{}", num_rows), worst)
+    _check_in_range(~jnp.any(past_the_end), worst, num_rows)
     return jnp.where(per_row(jnp.asarray(past_the_end), rows), jnp.nan, rows)
 
 
@@ -113,6 +114,12 @@ def embedding_bag(
         divisor = safe_total if combiner == "mean" else jnp.sqrt(safe_total)
         pooled = pooled / divisor * (total != 0).astype(pooled.dtype)
     return pooled.astype(narrow_rows.dtype)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _check_in_range(is_in_range: jax.Array, worst: jax.Array, num_rows: int) -> None:
+    """Traced once, since each trace writes a new number into programs that workers compare."""
+    checkify.debug_check(is_in_range, _PAST_THE_END.format("{}", num_rows), worst)
 
 
 def _differs(ids: Any, padding_id: Any) -> Any:
