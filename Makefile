@@ -16,10 +16,12 @@ BIN := $(VENV)/bin
 PYTEST_OPTIONS := -n logical --maxprocesses 8 --dist loadfile --no-loadscope-reorder
 
 # What a new JAX is likeliest to break. None of it needs Flax.
-CORE_TESTS := tests/sparse tests/release tests/store
-CORE_TESTS += $(patsubst %,tests/optim/test_%.py,composition final_updates lazy precision row_order rules)
-CORE_TESTS += $(patsubst %,tests/catch_up/test_%.py,refusals stores)
-CORE_TESTS += $(patsubst %,tests/train/test_%.py,batch_values checkpoint costs trainer)
+CORE_TESTS := tests/sparse tests/autodiff tests/release tests/store tests/reducers tests/optim/analysis
+CORE_TESTS += $(patsubst %,tests/optim/wrappers/test_%.py,composition lazy)
+CORE_TESTS += $(patsubst %,tests/optim/catch_up/test_%.py,refusals stores)
+CORE_TESTS += tests/optim/step/test_precision.py tests/optim/rules/test_rules.py
+CORE_TESTS += tests/checkpoint/test_checkpoint.py tests/tables/test_costs.py
+CORE_TESTS += $(patsubst %,tests/train/test_%.py,batch_values trainer)
 
 .PHONY: example test test-slow test-newest lint docs check-install
 .PHONY: benchmark benchmark-store benchmark-hosts benchmark-catch-up

@@ -1,7 +1,8 @@
 """Sparse gradients and optimizers for large embedding tables in JAX."""
 
-from jaxkv import compat
+from jaxkv import _released, compat, extend
 from jaxkv import nnx as nnx  # Not in `__all__`, where `import *` would hide Flax's `nnx`.
+from jaxkv.autodiff import explain, grad, value_and_grad
 from jaxkv.optim import (
     DynamicLossScale,
     accumulate,
@@ -36,7 +37,7 @@ from jaxkv.optim import (
     sgld,
     signum,
 )
-from jaxkv.sparse import RowSparse, embedding_bag, explain, grad, hash_ids, lookup, value_and_grad
+from jaxkv.sparse import RowSparse, embedding_bag, hash_ids, lookup
 from jaxkv.store import KVStore, KVStoreBase, KVStoreError, WorkerError, allreduce, create
 from jaxkv.train import Trainer, TrainState, restore, save
 
@@ -67,6 +68,7 @@ __all__ = [
     "dcasgd",
     "embedding_bag",
     "explain",
+    "extend",
     "ftml",
     "ftrl",
     "global_norm",
@@ -92,3 +94,6 @@ __all__ = [
     "signum",
     "value_and_grad",
 ]
+
+
+_released.keep_old_paths()

@@ -7,10 +7,10 @@ from typing import Any
 
 import jax
 
-from jaxkv._extras import FLAX
-from jaxkv.sparse import _grad
-from jaxkv.sparse._ids import refuse_wide_host_arrays
-from jaxkv.sparse._trace import checked_positions, loss_and_aux
+from jaxkv import autodiff
+from jaxkv.autodiff import checked_positions, loss_and_aux, without_value
+from jaxkv.common import FLAX
+from jaxkv.sparse import refuse_wide_host_arrays
 
 __all__ = ["grad", "value_and_grad"]
 
@@ -78,7 +78,7 @@ def value_and_grad(
             return loss, (_without_inputs(after, inputs), _with_objects(aux, placeholders))
 
         numbers = positions[0] if is_single else positions
-        differentiate = _grad.value_and_grad(
+        differentiate = autodiff.value_and_grad(
             pure_fun, numbers, has_aux=True, allow_int=allow_int, sparse=sparse
         )
         with nnx.update_context(_TAG):  # Makes the last merge write into the caller's objects.
@@ -112,7 +112,7 @@ def grad(
         RowSparse(shape=(1000, 4), dtype=float32, entries=2)
     """
     both = value_and_grad(fun, argnums, has_aux, allow_int=allow_int, sparse=sparse)
-    return _grad.without_value(both, has_aux)
+    return without_value(both, has_aux)
 
 
 def _is_object(value: Any) -> bool:

@@ -3,10 +3,12 @@
 Thousands of tiny programs are compiled and run once, so tuning their machine code only costs time.
 """
 
+import contextlib
 import os
 
 import jax
 import pytest
+from jax.experimental.compilation_cache import compilation_cache
 
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
@@ -47,3 +49,25 @@ def full_optimisation():
     jax.config.update("jax_disable_most_optimizations", False)
     yield
     jax.config.update("jax_disable_most_optimizations", True)
+
+
+@contextlib.contextmanager
+def configured(**options):
+    before = {name: jax.config.values[name] for name in options}
+    for name, value in options.items():
+        jax.config.update(name, value)
+    yield
+    for name, value in before.items():
+        jax.config.update(name, value)
+
+
+@pytest.fixture(scope="module")
+def shared_compilations(tmp_path_factory):
+    """Lets trainers whose programs are the same compile them once."""
+    compilation_cache.reset_cache()
+    with configured(
+        jax_compilation_cache_dir=str(tmp_path_factory.mktemp("compiled")),
+        jax_persistent_cache_min_compile_time_secs=0,
+    ):
+        yield
+    compilation_cache.reset_cache()

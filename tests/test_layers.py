@@ -1,4 +1,4 @@
-"""Each layer imports only from those before it."""
+"""Each package imports only from those before it, and only through their faces."""
 
 import ast
 import importlib.util
@@ -9,14 +9,25 @@ import pytest
 import jaxkv
 
 PACKAGE = Path(jaxkv.__file__).parent
-LAYERS = ["_extras", "sparse", "optim", "store", "train", "compat"]
-ALLOWED = {layer: set(LAYERS[: i + 1]) for i, layer in enumerate(LAYERS)}
-# These stand beside the layers, and no layer imports them.
-ALLOWED |= {"launch": {"launch", *ALLOWED["store"]}, "nnx": {"nnx", *ALLOWED["sparse"]}}
+OPTIM = ["step", "catch_up", "analysis", "state", "core", "rules", "wrappers"]
+LAYERS = ["common", "tracing", "sparse", "autodiff", *(f"optim.{part}" for part in OPTIM), "optim"]
+LAYERS += ["distributed", "checkpoint", "reducers", "tables", "servers", "store", "train"]
+LAYERS += ["compat", "compat.mxnet", "launch", ""]
+# A face may offer its own sub-packages.
+UPWARD = {("compat", "compat.mxnet")}
+MOST_FILES = 16
 
 
-def imported_parts(source, package):
-    """The names directly under `jaxkv` that `source` imports, with "" for `jaxkv` itself."""
+def package_of(module):
+    """The innermost package of jaxkv that a dotted name is in, without the leading `jaxkv`."""
+    parts = module.split(".")[1:]
+    while not PACKAGE.joinpath(*parts).is_dir():
+        parts.pop()
+    return ".".join(parts)
+
+
+def imported_names(source, package):
+    """The dotted names in jaxkv that `source` imports."""
     names = []
     for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.Import):
@@ -24,31 +35,68 @@ def imported_parts(source, package):
         elif isinstance(node, ast.ImportFrom):
             module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
             names += [f"{module}.{alias.name}" for alias in node.names]
-    return {f"{name}.".split(".")[1] for name in names if name.split(".")[0] == "jaxkv"}
+    return {name for name in names if name.split(".")[0] == "jaxkv"}
+
+
+def breaches(source, package):
+    found, own = {}, package_of(package)
+    for name in imported_names(source, package):
+        other = package_of(name)
+        if other != own and "._" in name:
+            found[name] = "private"
+        elif LAYERS.index(other) > LAYERS.index(own) and (own, other) not in UPWARD:
+            found[name] = "above"
+    return found
+
+
+def sources():
+    for path in PACKAGE.rglob("*.py"):
+        yield path, ".".join(path.parent.relative_to(PACKAGE.parent).parts)
 
 
 @pytest.mark.parametrize(
     ("source", "expected"),
     [
-        ("import jax, jaxkv.train._fit", {"train"}),
-        ("def late():\n    from jaxkv.store import create", {"store"}),
-        ("from jaxkv import train, adam", {"train", "adam"}),
-        ("from .. import store\nfrom . import _ids", {"store", "sparse"}),
-        ("import jaxkv", {""}),
+        ("import jax, jaxkv.train", {"jaxkv.train": "above"}),
+        ("def late():\n    from jaxkv.store import create", {"jaxkv.store.create": "above"}),
+        ("from jaxkv import train, adam", {"jaxkv.train": "above", "jaxkv.adam": "above"}),
+        ("from .. import store\nfrom . import _ids", {"jaxkv.store": "above"}),
+        ("import jaxkv", {"jaxkv": "above"}),
+        ("from jaxkv.common._trees import holds", {"jaxkv.common._trees.holds": "private"}),
+        ("from ..tracing import _jaxpr", {"jaxkv.tracing._jaxpr": "private"}),
+        ("from jaxkv.common import holds\nfrom jaxkv.sparse._ids import as_ids", {}),
     ],
 )
 def test_every_form_of_import_is_seen(source, expected):
-    assert imported_parts(source, "jaxkv.sparse") == expected
+    assert breaches(source, "jaxkv.sparse") == expected
 
 
-def test_every_module_imports_only_what_its_layer_may():
-    breaches, seen = {}, set()
-    for path in set(PACKAGE.rglob("*.py")) - {PACKAGE / "__init__.py"}:
-        parts = path.relative_to(PACKAGE.parent).with_suffix("").parts
-        imported = imported_parts(path.read_text(), ".".join(parts[:-1]))
-        seen |= imported
-        if forbidden := imported - ALLOWED[parts[1]]:
-            breaches[".".join(parts)] = forbidden
+def test_every_module_imports_only_the_faces_of_the_layers_below():
+    found = {str(path): breaches(path.read_text(), package) for path, package in sources()}
 
-    assert seen >= set(LAYERS)
-    assert breaches == {}
+    assert {path: names for path, names in found.items() if names} == {}
+
+
+def test_a_face_offers_nothing_that_no_other_package_takes():
+    taken = {n for path, package in sources() for n in imported_names(path.read_text(), package)}
+    unused = []
+    for path, package in sources():
+        if path.name == "__init__.py":
+            public = getattr(importlib.import_module(package), "__all__", ())
+            offered = [n for n in imported_names(path.read_text(), package) if "._" in n]
+            names = {name.rpartition(".")[2] for name in offered} - {*public, "_released"}
+            unused += [name for name in names if f"{package}.{name}" not in taken]
+
+    assert unused == []
+
+
+def test_every_folder_is_a_layer_of_few_files_with_tests_of_its_own():
+    folders = {package_of(package): path.parent for path, package in sources()}
+    tests = Path(__file__).parent
+
+    assert sorted(folders) == sorted(LAYERS)
+    assert [name for name, path in folders.items() if len([*path.glob("*.py")]) > MOST_FILES] == []
+    untested = [
+        name for name in folders if not any(tests.joinpath(*name.split(".")).rglob("test_*"))
+    ]
+    assert untested == []

@@ -24,7 +24,7 @@ class Step(abc.ABC):
     def tables(self) -> list[np.ndarray]:
         """Returns the weights, without copying them where the library allows."""
 
-    def wait(self) -> None:  # noqa: B027
+    def wait(self) -> None:
         """Blocks until every step has finished. Only asynchronous libraries need to."""
 
     def facts(self) -> dict[str, float]:

@@ -6,7 +6,8 @@ from typing import Any, TypeVar
 
 import jax
 
-from jaxkv.optim._settings import Number, Range, check_choice, check_count, check_number
+from jaxkv.common import Range, check_choice, check_count, check_number
+from jaxkv.optim.step import Number
 
 Check = Callable[[str, Any], Any]  # Takes an option's name and value; returns the value to use.
 

@@ -7,23 +7,11 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from jaxkv.common import NON_NEGATIVE, NON_POSITIVE, POSITIVE, Range, check_keywords
 from jaxkv.compat._arguments import FLAG, Check, checked, find, is_concrete, keywords_of, number
-from jaxkv.optim._adagrad import proximal_adagrad_rule
-from jaxkv.optim._adam import adam_rule, corrected_moment
-from jaxkv.optim._core import build
-from jaxkv.optim._factory import factory
-from jaxkv.optim._leader import ftrl_rule
-from jaxkv.optim._rule import Rule, Step, average
-from jaxkv.optim._settings import (
-    NON_NEGATIVE,
-    NON_POSITIVE,
-    POSITIVE,
-    Number,
-    NumberOrSchedule,
-    Options,
-    Range,
-    check_keywords,
-)
+from jaxkv.optim.core import build, factory
+from jaxkv.optim.rules import adam_rule, corrected_moment, ftrl_rule, proximal_adagrad_rule
+from jaxkv.optim.step import Number, NumberOrSchedule, Options, Rule, Step, average
 
 __all__ = ["create_optimizer"]
 

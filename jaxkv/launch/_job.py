@@ -10,11 +10,9 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from jaxkv.distributed import COORDINATOR, MAILBOX, NAME, RANK, SIZE, Mailbox, start_coordinator
 from jaxkv.launch._processes import Child, adopt_orphans, kill_orphans, say, stop
-from jaxkv.store import _membership as names
-from jaxkv.store._membership import Mailbox
-from jaxkv.store.servers._cluster import LOOPBACK_ENVIRONMENT
-from jaxkv.store.sync._runtime import start_coordinator
+from jaxkv.servers import LOOPBACK_ENVIRONMENT
 
 _SECONDS_OF_GRACE = 5.0  # For the other workers to say where they were.
 _POLL_SECONDS = 0.05
@@ -61,13 +59,13 @@ class _Job:
         address = _free_address()
         self._coordinator = start_coordinator(address, self._num_workers)
         shared = {
-            names.SIZE: str(self._num_workers),
-            names.COORDINATOR: address,
-            names.NAME: secrets.token_hex(8),
-            names.MAILBOX: str(self._mailbox.path),
+            SIZE: str(self._num_workers),
+            COORDINATOR: address,
+            NAME: secrets.token_hex(8),
+            MAILBOX: str(self._mailbox.path),
         }
         for rank in range(self._num_workers):
-            env = self._env | shared | {names.RANK: str(rank)}
+            env = self._env | shared | {RANK: str(rank)}
             self._running[rank] = Child(f"rank {rank}", command, env)
             self._children.append(self._running[rank])
 

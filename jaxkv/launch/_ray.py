@@ -3,8 +3,8 @@
 import sys
 from pathlib import Path
 
-from jaxkv.store._membership import Mailbox
-from jaxkv.store.servers._cluster import start_on_loopback
+from jaxkv.distributed import Mailbox
+from jaxkv.servers import start_on_loopback
 
 if __name__ == "__main__":
     mailbox = Mailbox(Path(sys.argv[1]))

@@ -1,9 +1,55 @@
-"""Row-sparse arrays, lookups and sparse differentiation."""
+"""Row-sparse arrays, ids, lookups, and trees of gradients."""
 
-from jaxkv.sparse._explain import explain
-from jaxkv.sparse._grad import grad, value_and_grad
+import importlib
+from typing import Any
+
+from jaxkv.sparse._cpu_loops import vectorized_arithmetic, vectorized_gather, vectorized_take
+from jaxkv.sparse._gradients import (
+    aligned_leaves,
+    as_dense,
+    check_gradient,
+    gradient_leaves,
+    has_gradient,
+    idle_update,
+    is_gradient_leaf,
+    like_params,
+    map_gradients,
+    refuse_views,
+)
 from jaxkv.sparse._hashing import hash_ids
+from jaxkv.sparse._ids import (
+    MAX_ROWS,
+    as_ids,
+    pad_out_of_range,
+    refuse_masked,
+    refuse_wide_host_arrays,
+    refuse_wide_integers,
+)
 from jaxkv.sparse._lookup import embedding_bag, lookup
-from jaxkv.sparse._row_sparse import RowSparse
+from jaxkv.sparse._merge import merge
+from jaxkv.sparse._row_sparse import (
+    Notes,
+    RowSparse,
+    concatenate,
+    entries,
+    entry_counts,
+    from_merged,
+    is_row_sparse,
+    merge_entries,
+    no_entries,
+    noted,
+    notes_of,
+    refuse_final,
+)
+from jaxkv.sparse._rows import add_rows, per_row, put_rows, take_rows, zero_after
+from jaxkv.sparse._sharding import mesh_of, moved_to, unsplit, varying_like
+from jaxkv.sparse._view import TableView, as_array, as_own, rows_of, type_of
 
 __all__ = ["RowSparse", "embedding_bag", "explain", "grad", "hash_ids", "lookup", "value_and_grad"]
+
+
+def __getattr__(name: str) -> Any:
+    """`grad` and its kin are also known by this path, though they are a layer above."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module("jaxkv.autodiff"), name)

@@ -6,12 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxkv.tracing import is_traced
+
 MAX_ROWS = np.iinfo(np.int32).max
-
-
-def is_traced(tree: Any) -> bool:
-    """Whether any leaf of `tree` has no concrete value."""
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
 def refuse_wide_integers(values: np.ndarray, name: str) -> None:

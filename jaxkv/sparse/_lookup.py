@@ -8,9 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental import checkify
 
-from jaxkv.sparse._ids import as_ids, is_traced, pad_out_of_range
-from jaxkv.sparse._rows import per_row, widen
+from jaxkv.common import widen
+from jaxkv.sparse._ids import as_ids, pad_out_of_range
+from jaxkv.sparse._rows import per_row
 from jaxkv.sparse._sharding import rows_sharding
+from jaxkv.tracing import is_traced
 
 _COMBINERS = ("sum", "mean", "sqrtn")
 _PAST_THE_END = "Id {} is past the end of a table of {} rows."

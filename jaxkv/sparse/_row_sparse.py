@@ -11,11 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxkv.sparse._ids import as_ids, is_traced, pad_out_of_range
-from jaxkv.sparse._jaxpr import ACROSS_ROWS
+from jaxkv.common import sum_dtype, widen
+from jaxkv.sparse._ids import as_ids, pad_out_of_range
 from jaxkv.sparse._merge import Merge, merge
-from jaxkv.sparse._rows import add_rows, per_row, put_rows, sum_dtype, take_rows, widen
+from jaxkv.sparse._rows import add_rows, per_row, put_rows, take_rows
 from jaxkv.sparse._sharding import unsplit
+from jaxkv.tracing import ACROSS_ROWS, is_traced
 
 
 class Notes(NamedTuple):
@@ -157,7 +158,9 @@ class RowSparse:
         with jax.named_scope(ACROSS_ROWS):
             kept = jnp.isin(own, wanted, method="binary_search")  # The default compares all pairs.
         values = jnp.where(per_row(kept, values), values, jnp.zeros((), self.dtype))
-        rows = from_merged(jnp.where(kept, own, self.shape[0]), values, listings(self), self.shape)
+        rows = from_merged(
+            jnp.where(kept, own, self.shape[0]), values, entry_counts(self), self.shape
+        )
         return noted(rows, self._notes)
 
     def __add__(self, other: Any) -> Any:
@@ -308,7 +311,7 @@ def concatenate(parts: Sequence[RowSparse]) -> RowSparse:
     return RowSparse.tree_unflatten(parts[0].shape, (sealed, values))
 
 
-def listings(rows: RowSparse) -> jax.Array:
+def entry_counts(rows: RowSparse) -> jax.Array:
     """How many times each entry counts as listed: once, unless `from_merged` made it."""
     return jax.random.key_data(rows._sealed_ids)[..., 1].astype(jnp.int32) + 1
 
@@ -316,7 +319,7 @@ def listings(rows: RowSparse) -> jax.Array:
 def from_merged(
     ids: jax.Array, sums: jax.Array, counts: jax.Array, shape: tuple[int, ...]
 ) -> RowSparse:
-    """Builds merged entries that remember their `listings`, which `decay_per="entry"` needs."""
+    """Builds merged entries that remember their `entry_counts`, which `decay_per="entry"` needs."""
     return RowSparse.tree_unflatten(shape, (_seal(ids, shape[0], counts - 1), sums))
 
 

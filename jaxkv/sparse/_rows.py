@@ -2,19 +2,6 @@
 
 import jax
 import jax.numpy as jnp
-from jax.typing import DTypeLike
-
-
-def sum_dtype(dtype: DTypeLike) -> jnp.dtype:
-    """The type that values of `dtype` are summed in: float32 for any narrower float."""
-    dtype = jnp.dtype(dtype)
-    is_narrow_float = jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
-    return jnp.dtype(jnp.float32) if is_narrow_float else dtype
-
-
-def widen(values: jax.Array) -> jax.Array:
-    """Casts `values` to their `sum_dtype`."""
-    return values.astype(sum_dtype(values.dtype))
 
 
 def per_row(column: jax.Array, like: jax.Array) -> jax.Array:

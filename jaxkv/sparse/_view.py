@@ -5,8 +5,8 @@ from typing import Any
 
 import jax
 
-from jaxkv.sparse._jaxpr import as_varying
 from jaxkv.sparse._rows import take_rows
+from jaxkv.tracing import as_varying
 
 
 class TableView(abc.ABC):

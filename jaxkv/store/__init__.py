@@ -1,8 +1,10 @@
-"""The key-value store, reductions over devices and hosts, servers, and gradient compression."""
+"""The key-value store: one front end over devices, synchronous workers and servers."""
 
-from jaxkv.store._base import KVStoreBase, KVStoreError, WorkerError
+from jaxkv.common import KVStoreError, WorkerError
+from jaxkv.reducers import allreduce
+from jaxkv.store._base import KVStoreBase
 from jaxkv.store._create import create
+from jaxkv.store._for_trainers import group_of, held_by, holding, settings_of, with_optimizer
 from jaxkv.store._kvstore import KVStore
-from jaxkv.store._reduce import allreduce
 
 __all__ = ["KVStore", "KVStoreBase", "KVStoreError", "WorkerError", "allreduce", "create"]

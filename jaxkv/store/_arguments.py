@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkv.sparse._ids import refuse_masked, refuse_wide_integers
-from jaxkv.sparse._row_sparse import RowSparse, entries
-from jaxkv.store._base import Key, KVStoreError
-from jaxkv.store._update import Policy
+from jaxkv.common import KVStoreError, is_float
+from jaxkv.sparse import RowSparse, entries, refuse_masked, refuse_wide_integers
+from jaxkv.store._base import Key
+from jaxkv.tables import Policy
 
 
 def is_list(value: Any) -> bool:
@@ -151,11 +151,6 @@ def check_dtype(key: Key, value: Any, stored: Any, is_gradient: bool) -> None:
         f"The key {key!r} holds {stored.dtype}, but the pushed value is {value.dtype}. Cast it "
         f"with `.astype('{stored.dtype}')`."
     )
-
-
-def is_float(value: Any) -> bool:
-    """Whether a value holds real floating-point numbers."""
-    return jnp.issubdtype(value.dtype, jnp.floating)
 
 
 def _as_key(key: Any) -> Key:

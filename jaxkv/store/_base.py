@@ -1,19 +1,13 @@
-"""What all stores have in common."""
+"""The interface that custom stores implement."""
 
 import abc
 from typing import Any, ClassVar, Self
 
 import optax
 
+from jaxkv.common import KVStoreError
+
 Key = int | str
-
-
-class KVStoreError(ValueError):
-    """A store was misused. The call that raised this changed nothing."""
-
-
-class WorkerError(RuntimeError):
-    """Another worker or a server has ended, has stalled, or is at a different call."""
 
 
 class KVStoreBase(abc.ABC):

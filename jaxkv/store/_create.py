@@ -1,38 +1,17 @@
 """Making a store from its name."""
 
-from typing import Literal, overload
-
 import optax
 
-from jaxkv.optim._settings import POSITIVE, check_count, check_number
-from jaxkv.store._base import KVStoreError
-from jaxkv.store._kvstore import KVStore
-from jaxkv.store.servers._store import ServerStore
-from jaxkv.store.sync._job import join
+from jaxkv.common import POSITIVE, KVStoreError, check_count, check_number
+from jaxkv.distributed import join
+from jaxkv.servers import AsyncGroup
+from jaxkv.store._backend import Settings
+from jaxkv.store._kvstore import KVStore, assembled
+from jaxkv.store._on_servers import OnServers
 
 _NAMES = ("local", "device", "dist_sync", "dist_async")
 
 
-@overload
-def create(
-    name: Literal["local", "device", "dist_sync"] = ...,
-    *,
-    optimizer: optax.GradientTransformation | None = ...,
-    donate: bool = ...,
-    timeout: float | None = ...,
-    num_servers: int | None = ...,
-    max_staleness: int | None = ...,
-) -> KVStore: ...
-@overload
-def create(
-    name: str,
-    *,
-    optimizer: optax.GradientTransformation | None = ...,
-    donate: bool = ...,
-    timeout: float | None = ...,
-    num_servers: int | None = ...,
-    max_staleness: int | None = ...,
-) -> KVStore | ServerStore: ...
 def create(
     name: str = "local",
     *,
@@ -41,7 +20,7 @@ def create(
     timeout: float | None = None,
     num_servers: int | None = None,
     max_staleness: int | None = None,
-) -> KVStore | ServerStore:
+) -> KVStore:
     """Makes an empty store. A store ignores the options that it has no use for.
 
     Args:
@@ -53,8 +32,9 @@ def create(
         donate: Whether an eager push may reuse the old store's memory, so that a sparse push costs
             only its rows. The old store cannot be used afterwards. Arrays given to the store or
             pulled from it always stay valid.
-        timeout: The longest wait for another worker or a server, in seconds; at first 300. Then
-            `WorkerError` is raised. All `"dist_sync"` stores of a process share the last one given.
+        timeout: The longest wait for another worker or a server, in seconds. Then `WorkerError`
+            is raised. It is 300 by default, but a `"dist_sync"` store without one of its own takes
+            the last that another was given.
         num_servers: How many servers `"dist_async"` splits each key's rows over; by default one.
         max_staleness: How many pushes a `"dist_async"` worker may be ahead of the slowest one when
             it reads or pushes. By default there is no bound.
@@ -76,11 +56,12 @@ def create(
             check_count("max_staleness", max_staleness, least=0)
     except (TypeError, ValueError) as error:
         raise KVStoreError(str(error)) from None
-    store: KVStore | ServerStore
-    if name == "dist_async":
-        store = ServerStore(num_servers or 1, timeout, max_staleness)
-    else:
-        if name == "dist_sync":
-            join(timeout)
-        store = KVStore(name, donate=donate)
+    settings = Settings(name, bool(donate))
+    if name == "dist_sync":
+        join(timeout)
+        settings = settings._replace(timeout=timeout)
+    elif name == "dist_async":
+        servers = OnServers(AsyncGroup(num_servers or 1, timeout, max_staleness))
+        settings = Settings(name, donate=False, servers=servers)
+    store = assembled(settings, {})
     return store if optimizer is None else store.set_optimizer(optimizer)

@@ -5,93 +5,76 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
+from jax.sharding import Sharding
 
+from jaxkv.distributed import joined_blocks, mesh_over, split
+from jaxkv.reducers import Compression, LocalReducer, MeshReducer, Stacked, place_of, receive, send
+from jaxkv.store._backend import Record, Records, pushed
 from jaxkv.store._base import Key
-from jaxkv.store._compression import Compression
-from jaxkv.store._program_cache import ProgramCache, fresh_jit
-from jaxkv.store._reduce import sum_over_axis
-from jaxkv.store._transfer import place_of, receive, send
-from jaxkv.store._update import Policy, Push, Record, apply_pushes
-
-_AXIS = "devices"
-_constant = jax.jit(lambda: 0)
+from jaxkv.tables import Policy
+from jaxkv.tracing import ProgramCache, fresh_jit, is_tracing
 
 
 def push_eagerly(
     policy: Policy,
-    records: dict[Key, Record],
+    records: Records,
     values: dict[Key, list[Any]],
     use_collectives: bool,
     donate: bool,
-) -> dict[Key, Record]:
+) -> Records:
     """Brings the values to their keys, and updates the keys of each place in one call."""
-    by_place: dict[Sharding, list[tuple[Push, Record, list[Any]]]] = {}
+    by_place: dict[Sharding, list[tuple[Key, Record, list[Any]]]] = {}
+    residuals = {}
     for key, parts in values.items():
-        push, record = Push(key), records[key]
+        record = records[key]
         if use_collectives and (devices := _one_device_each(parts)) and not is_tracing():
-            if policy.compression is None or record.residual is None:
+            if record.residual is None:
                 parts = [_sum_across(devices, parts, place_of(record.value))]
             elif len(record.residual) == len(parts):
-                total, record = _compressed_sum_across(devices, parts, policy.compression, record)
-                push, parts = Push(key, is_decoded=True), [total]
+                total, residuals[key] = _compressed_sum_across(devices, parts, policy, record)
+                record, parts = _spread(record._replace(residual=None), place_of(total)), [total]
         place = place_of(record.value)
-        by_place.setdefault(place, []).append((push, record, [send(x, place) for x in parts]))
+        by_place.setdefault(place, []).append((key, record, [send(x, place) for x in parts]))
 
     calls = [tuple(zip(*group, strict=True)) for group in by_place.values()]
     programs = [_program(policy, donate, *call) for call in calls]
     if donate:  # Any error must come before the first buffer is given up.
         for program, call in zip(programs[1:], calls[1:], strict=True):
             program.trace(policy, *call)
-    return {
-        push.key: _split_as(records[push.key].value, record)
+    updated = {
+        key: _split_as(records[key].value, record)
         for run, call in zip(programs, calls, strict=True)
-        for push, record in zip(call[0], run(policy, *call), strict=True)
+        for key, record in zip(call[0], run(policy, *call), strict=True)
     }
+    return updated | {key: updated[key]._replace(residual=x) for key, x in residuals.items()}
 
 
 @functools.cache
 def collective_sum(devices: tuple[Any, ...], compression: Compression | None) -> Any:
-    """The program that sums one block from each device, of values joined along their first axis.
+    """The program that sums values joined along their first axis, and gives any new residuals."""
+    reducer = MeshReducer(compression, mesh=_mesh_over(devices))
 
-    With compression it also takes and returns the residuals.
-    """
-    split, whole = PartitionSpec(_AXIS), PartitionSpec()
-    over_devices = functools.partial(jax.shard_map, mesh=_split_over(devices).mesh, in_specs=split)
-    if compression is None:
-        return jax.jit(over_devices(lambda block: sum_over_axis(block, _AXIS), out_specs=whole))
+    def sum_blocks(joined: jax.Array, residual: Any = None) -> tuple[Any, Any]:
+        shape = (len(devices), -1, *joined.shape[1:]) if residual is None else residual.shape
+        sums, residuals = reducer.reduce({0: Stacked(joined.reshape(shape))}, {0: residual})
+        return sums[0].total(), residuals[0]
 
-    def compressed(block: jax.Array, residual: jax.Array) -> tuple[jax.Array, jax.Array]:
-        total, left_over = compression.allreduce(
-            block.reshape(residual.shape[1:]), residual[0], _AXIS
-        )
-        return total, left_over[None]
-
-    return jax.jit(over_devices(compressed, out_specs=(whole, split)))
+    return jax.jit(sum_blocks)
 
 
-def _apply_sent(
-    policy: Policy, pushes: tuple[Push, ...], records: Sequence[Record], sent: Sequence[list[Any]]
-) -> list[Record]:
-    return apply_pushes(policy, pushes, records, [list(map(receive, parts)) for parts in sent])
+def _apply(policy: Policy, keys: tuple[Key, ...], records: Any, sent: Any) -> list[Record]:
+    records, values = (dict(zip(keys, each, strict=True)) for each in (records, sent))
+    return list(pushed(policy, LocalReducer(policy.compression), records, values).values())
 
 
-def _apply_in_python(
-    policy: Policy, pushes: tuple[Push, ...], records: Sequence[Record], sent: Sequence[list[Any]]
-) -> list[Record]:
+def _apply_in_python(policy: Policy, keys: tuple[Key, ...], records: Any, sent: Any) -> Any:
     """For an updater, which may keep count or read variables that change."""
     place = place_of(records[0].value)
     values = [[jax.device_put(receive(part), place) for part in parts] for parts in sent]
-    return apply_pushes(policy, pushes, records, values)
+    return _apply(policy, keys, records, values)
 
 
-def _program(
-    policy: Policy,
-    donate: bool,
-    pushes: tuple[Push, ...],
-    records: Sequence[Record],
-    sent: Sequence[list[Any]],
-) -> Any:
+def _program(policy: Policy, donate: bool, keys: tuple[Key, ...], records: Any, sent: Any) -> Any:
     """What applies a push. Each number of sparse entries has a program of its own."""
     if policy.updater is not None and not donate:
         return _apply_in_python
@@ -99,13 +82,13 @@ def _program(
     kind = tuple([record.value.shape for record in records]), len(entries)
     # An old value that the sum replaces is unused, yet decides the device and may give its memory.
     options = {"static_argnums": (0, 1), "keep_unused": True, "donate_argnums": (2,) * donate}
-    return _programs_of(policy, donate, pushes).get(
-        kind, entries, lambda: fresh_jit(_apply_sent, **options), "The rows of sparse pushes"
+    return _programs_of(policy, donate, keys).get(
+        kind, entries, lambda: fresh_jit(_apply, **options), "The rows of sparse pushes"
     )
 
 
 @functools.lru_cache(maxsize=4096)
-def _programs_of(policy: Policy, donate: bool, pushes: tuple[Push, ...]) -> ProgramCache:
+def _programs_of(policy: Policy, donate: bool, keys: tuple[Key, ...]) -> ProgramCache:
     """One cache for all keys would be too small for a model that pushes each by itself."""
     return ProgramCache()
 
@@ -115,11 +98,6 @@ def _split_as(old: jax.Array, record: Record) -> Record:
     if old.sharding.is_fully_replicated:
         return record
     return record._replace(value=jax.device_put(record.value, old.sharding))
-
-
-def is_tracing() -> bool:
-    """Whether this is inside `jit` after all, with nothing but constants to work on."""
-    return isinstance(_constant(), jax.core.Tracer)
 
 
 def _one_device_each(parts: Sequence[Any]) -> tuple[Any, ...] | None:
@@ -137,21 +115,15 @@ def _one_device_each(parts: Sequence[Any]) -> tuple[Any, ...] | None:
     return devices if is_one_each and is_one_platform and parts[0].size else None
 
 
-@functools.cache
-def _split_over(devices: tuple[Any, ...]) -> NamedSharding:
-    return NamedSharding(Mesh(devices, (_AXIS,), (AxisType.Auto,)), PartitionSpec(_AXIS))
+_mesh_over = functools.cache(mesh_over)
 
 
 def _joined(devices: tuple[Any, ...], parts: list[jax.Array]) -> jax.Array:
-    """The parts as blocks of one array, without copying them."""
-    blocks = parts if parts[0].ndim else [part[None] for part in parts]
-    rows, *rest = blocks[0].shape
-    shape = (len(blocks) * rows, *rest)
-    return jax.make_array_from_single_device_arrays(shape, _split_over(devices), blocks)
+    return joined_blocks(parts if parts[0].ndim else [x[None] for x in parts], _mesh_over(devices))
 
 
 def _sum_across(devices: tuple[Any, ...], parts: list[jax.Array], place: Sharding) -> jax.Array:
-    total = collective_sum(devices, None)(_joined(devices, parts))
+    total, _ = collective_sum(devices, None)(_joined(devices, parts))
     if total.sharding != place:
         nearest = next((i for i, device in enumerate(devices) if device in place.device_set), 0)
         total = total.addressable_data(nearest)
@@ -159,12 +131,12 @@ def _sum_across(devices: tuple[Any, ...], parts: list[jax.Array], place: Shardin
 
 
 def _compressed_sum_across(
-    devices: tuple[Any, ...], parts: list[jax.Array], compression: Compression, record: Record
-) -> tuple[jax.Array, Record]:
-    """Each residual stays with its device, so the rest of the record spreads to them all."""
-    residual = jax.device_put(record.residual, _split_over(devices))
-    total, residual = collective_sum(devices, compression)(_joined(devices, parts), residual)
-    record = record._replace(residual=None)
-    if place_of(record.value) != place_of(total):
-        record = jax.device_put(record, place_of(total))
-    return total, record._replace(residual=residual)
+    devices: tuple[Any, ...], parts: list[jax.Array], policy: Policy, record: Record
+) -> tuple[jax.Array, jax.Array]:
+    residual = jax.device_put(record.residual, split(_mesh_over(devices)))
+    return collective_sum(devices, policy.compression)(_joined(devices, parts), residual)
+
+
+def _spread(record: Record, place: Sharding) -> Record:
+    """Each residual stays with its device, so the rest of the record goes to them all."""
+    return record if place_of(record.value) == place else jax.device_put(record, place)

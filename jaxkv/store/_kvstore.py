@@ -1,46 +1,32 @@
-"""The key-value store whose values are arrays of this process."""
+"""The key-value store's one front end. A `Backend` keeps the keys."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Hashable, Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import optax
 from jax.sharding import PartitionSpec
 
-from jaxkv.optim._catch_up import lags
-from jaxkv.optim._rates import with_learning_rate
-from jaxkv.sparse._ids import is_traced
-from jaxkv.sparse._row_sparse import is_row_sparse
+from jaxkv.checkpoint import Portable
+from jaxkv.common import KVStoreError
+from jaxkv.distributed import Alone, ProcessGroup, SyncGroup
+from jaxkv.reducers import Compression, SavedResidual
+from jaxkv.sparse import as_dense, is_row_sparse
 from jaxkv.store import _arguments as arguments
-from jaxkv.store._base import Key, KVStoreBase, KVStoreError
-from jaxkv.store._compression import Compression
-from jaxkv.store._eager import push_eagerly
-from jaxkv.store._pull import caught_up, pull_rows, pull_whole, read_rows
-from jaxkv.store._transfer import receive
-from jaxkv.store._update import Policy, Push, Record, Updater, apply_pushes, as_dense, unaliased
-from jaxkv.store.sync._init import agreed
-from jaxkv.store.sync._job import Job, join
-from jaxkv.store.sync._push import sum_over_workers
+from jaxkv.store._backend import Backend, Record, Records, Settings, residuals_of, with_residuals
+from jaxkv.store._base import Key, KVStoreBase
+from jaxkv.store._on_devices import OnDevices
+from jaxkv.store._templates import check_templates, filled_in, pull_rows
+from jaxkv.tables import Policy, Updater
 
 _TYPES = ("local", "device", "dist_sync")
 
 
-class _Settings(NamedTuple):
-    """The static part of a store, apart from its keys."""
-
-    type: str
-    donate: bool
-    policy: Policy = Policy()
-    num_residuals: int = 0
-    uncompressed: frozenset[Key] = frozenset()
-
-
 @jax.tree_util.register_pytree_with_keys_class
-class KVStore(KVStoreBase):
+class KVStore(KVStoreBase, Portable):
     """Named arrays that are updated by pushing values and read by pulling them.
 
     A store is an immutable pytree: a call that changes something returns the new store. It passes
@@ -51,6 +37,11 @@ class KVStore(KVStoreBase):
 
     With `"dist_sync"` each worker holds a copy, and all make the same changes in the same order:
     `init` takes rank 0's value, and `push` sums over the workers. Pulls need no other worker.
+
+    With `"dist_async"` the store is a handle: a call takes effect on the servers, and returns the
+    same store. Each worker's push is applied by itself when it arrives, and a worker's pulls hold
+    its own earlier pushes. All workers call `init`, `barrier`, `set_optimizer` and `set_updater`,
+    in the same order.
     """
 
     supports_sparse = True
@@ -59,8 +50,8 @@ class KVStore(KVStoreBase):
     def __init__(self, name: str = "local", *, donate: bool = False) -> None:
         if name not in _TYPES:
             raise KVStoreError(f"Unknown store type {name!r}. Choose from {list(_TYPES)}.")
-        self._settings = _Settings(name, bool(donate))
-        self._records: dict[Key, Record] = {}
+        self._settings = Settings(name, bool(donate))
+        self._records: Records = {}
 
     @property
     def type(self) -> str:
@@ -70,12 +61,18 @@ class KVStore(KVStoreBase):
     @property
     def rank(self) -> int:
         """This worker's number, from 0."""
-        return job.rank if (job := self._job) else 0
+        return self._backend.group.rank
 
     @property
     def num_workers(self) -> int:
         """The number of processes that share the store."""
-        return job.size if (job := self._job) else 1
+        return self._backend.group.size
+
+    @property
+    def num_servers(self) -> int:
+        """The number of servers that the keys are split over, or 0."""
+        servers = self._settings.servers
+        return 0 if servers is None else servers.group.partitioner.num_servers
 
     @property
     def optimizer(self) -> optax.GradientTransformation | None:
@@ -93,22 +90,9 @@ class KVStore(KVStoreBase):
 
     def init(self, key: Any, value: Any) -> KVStore:
         """Adds new keys, each with a dense copy of its value. It may be called at any time."""
-        records = dict(self._records)
-        values = {
-            one: as_dense(first, first.dtype) if is_row_sparse(first) else first
-            for one, first in arguments.initial_values(key, value, records).items()
-        }
-        if job := self._job:
-            values = dict(zip(values, _from_rank_0(job, values), strict=True))
-        for one, first in values.items():
-            stored = as_dense(first, first.dtype)
-            stored = jnp.copy(stored) if isinstance(first, jax.Array) else stored
-            records[one] = Record(
-                stored,
-                _fresh_state(self._settings, one, stored),
-                _fresh_residual(self._settings, one, stored),
-            )
-        return _assemble(self._settings, records)
+        given = arguments.initial_values(key, value, self._records)
+        values = {k: as_dense(x, x.dtype) if is_row_sparse(x) else x for k, x in given.items()}
+        return self._with_new_residuals(self._settings, self._backend.init(self._settings, values))
 
     def push(self, key: Any, value: Any, *, axis_name: Hashable | None = None) -> KVStore:
         """Sums values into keys.
@@ -122,18 +106,12 @@ class KVStore(KVStoreBase):
                 have the key's shape and dtype; an optimizer or updater takes any float type.
             axis_name: Inside `pmap` or `shard_map`, an axis to sum over as well.
         """
-        policy, job = self._settings.policy, self._job
-        values = arguments.pushed_values(key, value, self._records, policy)
-        records = {one: self._record(one) for one in values}
-        _check_axis(axis_name, job)
-        if job is None or axis_name is not None:
-            return self._applied(records, values, axis_name)
-        sums, residuals = sum_over_workers(job, policy, records, values)
-        bare = {one: record._replace(residual=None) for one, record in records.items()}
-        store = self._applied(bare, sums, None)
-        for one, residual in residuals.items():
-            store._records[one] = store._records[one]._replace(residual=residual)
-        return store
+        settings = self._settings
+        values = arguments.pushed_values(key, value, self._records, settings.policy)
+        if not values:
+            return self
+        records = {one: self._records[one] for one in values}
+        return self._with(settings, self._backend.push(settings, records, values, axis_name))
 
     def pull(self, key: Any, out: Any = None, *, ignore_sparse: bool = True) -> Any:
         """Returns the value of a key, or a list for a list of keys.
@@ -145,12 +123,10 @@ class KVStore(KVStoreBase):
             ignore_sparse: Whether a `RowSparse` template comes back unchanged. If not, the result
                 lists every row.
         """
-        pulled = []
-        for one, like in arguments.pull_requests(key, out, self._records):
-            value, state = self._readable(one)
-            value = value if state is None else caught_up(one, value, state)
-            # A donating push will overwrite the stored array, so the caller gets a copy.
-            pulled.append(pull_whole(one, value, like, ignore_sparse, self._settings.donate))
+        requests = self._checked_requests(key, out, ignore_sparse)
+        records = {one: self._records[one] for one, _ in requests}
+        values = self._backend.pull(self._settings, records) if records else {}
+        pulled = [filled_in(like, values[one], ignore_sparse) for one, like in requests]
         return pulled if arguments.is_list(key) else pulled[0]
 
     def row_sparse_pull(self, key: Any, row_ids: Any, out: Any = None) -> Any:
@@ -168,24 +144,25 @@ class KVStore(KVStoreBase):
         pulled = []
         requests = arguments.pull_requests(key, out, self._records)
         for (one, like), ids in zip(requests, arguments.ids_per_key(key, row_ids), strict=True):
-            value, state = self._readable(one)
-            read = functools.partial(read_rows, one, value, state)
-            pulled.append(pull_rows(one, value, ids, like, read))
+            read = functools.partial(self._backend.read_rows, one, self._records[one])
+            pulled.append(pull_rows(one, self._records[one].value, ids, like, read))
         return pulled if arguments.is_list(key) else pulled[0]
 
     def pushpull(
         self, key: Any, value: Any, out: Any = None, *, axis_name: Hashable | None = None
     ) -> tuple[KVStore, Any]:
         """Does `push` and then `pull`, and returns the new store and what was pulled."""
-        if out is not None and self._settings.donate:  # A bad `out` must not cost the old store.
-            jax.eval_shape(lambda store: store.pull(key, out), self)
+        if out is not None:  # A bad `out` must not leave a push behind.
+            self._checked_requests(key, out, ignore_sparse=True)
         store = self.push(key, value, axis_name=axis_name)
         return store, store.pull(key, out)
 
     def broadcast(self, key: Any, value: Any, out: Any = None) -> tuple[KVStore, Any]:
         """Does `init` and then `pull`, and returns the new store and what was pulled."""
         store = self.init(key, value)
-        return store, store.pull(key, out)
+        pulled = store.pull(key, out)
+        # On servers, no worker may go on to push before all have pulled.
+        return store.barrier() if self._settings.servers else store, pulled
 
     def set_optimizer(self, optimizer: optax.GradientTransformation) -> KVStore:
         """Treats each pushed sum as a gradient, in place of any earlier optimizer or updater.
@@ -193,7 +170,7 @@ class KVStore(KVStoreBase):
         Each key has its own state and step count, which start afresh. The optimizer sees the
         parameters `{key: value}`.
         """
-        return self._with_policy(self._settings.policy.with_optimizer(optimizer))
+        return self._with_policy("set_optimizer", self._settings.policy.with_optimizer(optimizer))
 
     def set_learning_rate(self, learning_rate: float) -> KVStore:
         """Changes the rate for the keys now in the store, and keeps their optimizer state.
@@ -202,14 +179,8 @@ class KVStore(KVStoreBase):
         """
         if self.optimizer is None:
             raise KVStoreError("This store has no optimizer, and so no rate. Use `set_optimizer`.")
-        if job := self._job:
-            job.meet("set_learning_rate", {"the rate": repr(learning_rate)})
-        records = {key: self._record(key) for key in self._records}
-        for key, record in records.items():
-            if record.optimizer_state is not None:
-                state = with_learning_rate(record.optimizer_state, learning_rate)
-                records[key] = record._replace(optimizer_state=state)
-        return _assemble(self._settings, records)
+        records = self._backend.set_learning_rate(self._records, learning_rate)
+        return self._with(self._settings, records)
 
     def set_updater(self, updater: Updater) -> KVStore:
         """Sends each pushed sum through a function, in place of any earlier optimizer or updater.
@@ -217,9 +188,10 @@ class KVStore(KVStoreBase):
         Args:
             updater: `updater(key, merged, stored)` returns the key's new value. `merged` is in
                 float32 or wider for a float key, and is a coalesced `RowSparse` if all pushed
-                values were sparse. With `donate=True` it is compiled, so it must be pure.
+                values were sparse. With `donate=True` it is compiled, so it must be pure. So it is
+                on servers, each of which hands it only its own rows.
         """
-        return self._with_policy(self._settings.policy.with_updater(updater))
+        return self._with_policy("set_updater", self._settings.policy.with_updater(updater))
 
     def set_gradient_compression(
         self,
@@ -254,11 +226,7 @@ class KVStore(KVStoreBase):
             num_residuals=arguments.residual_count(num_devices),
             uncompressed=frozenset(arguments.as_keys(exclude, self._records)),
         )
-        records = {
-            key: record._replace(residual=_fresh_residual(settings, key, self._record(key).value))
-            for key, record in self._records.items()
-        }
-        return _assemble(settings, records)
+        return self._with_new_residuals(settings, self._records)
 
     def partition_specs(self, axis_name: Hashable) -> KVStore:
         """The store's `in_specs` and `out_specs` for `shard_map`.
@@ -269,14 +237,11 @@ class KVStore(KVStoreBase):
         for key, record in specs.items():
             if record.residual is not None:
                 specs[key] = record._replace(residual=PartitionSpec(axis_name))
-        return _assemble(self._settings, {key: specs[key] for key in self._records})
+        return self if self._settings.servers else self._with(self._settings, specs)
 
     def barrier(self) -> KVStore:
         """Waits until every push so far has been applied and all workers are here."""
-        if not is_traced(self):
-            jax.block_until_ready([self._record(key) for key in self._records])
-            if job := self._job:
-                job.meet("a barrier")
+        self._backend.barrier(self._records)
         return self
 
     def __repr__(self) -> str:
@@ -287,113 +252,80 @@ class KVStore(KVStoreBase):
             "updater": policy.updater,
             "compression": policy.compression,
             "donate": self._settings.donate or None,
+            "num_servers": self.num_servers or None,
         }
         shown = "".join(f", {name}={x!r}" for name, x in options.items() if x is not None)
         return f"KVStore({self.type!r}, {{{keys}}}{shown})"
 
     def tree_flatten_with_keys(self) -> tuple[Iterable[tuple[Any, Record]], Hashable]:
+        if self._settings.servers:
+            return (), self
         children = [(jax.tree_util.DictKey(k), self._records[k]) for k in sorted(self._records)]
         return children, (self._settings, tuple(self._records))
 
     @classmethod
     def tree_unflatten(cls, static: Any, children: Iterable[Record]) -> KVStore:
+        if isinstance(static, KVStore):
+            return static
         settings, keys = static
         records = dict(zip(sorted(keys), children, strict=True))
-        return _assemble(settings, {key: records[key] for key in keys})
+        return assembled(settings, {key: records[key] for key in keys})
+
+    def to_portable(self) -> Any:
+        group = self._backend.group
+        records = {key: self._backend.arrays(key, record) for key, record in self._records.items()}
+        workers = group if isinstance(group, SyncGroup) else None
+        residuals = {
+            key: SavedResidual(own, own, workers) if hasattr(own, "shape") else own
+            for key, own in residuals_of(records).items()
+        }
+        return with_residuals(records, residuals)
+
+    def from_portable(self, tree: Any) -> KVStore:
+        restored = {k: self._backend.with_arrays(k, x, tree[k]) for k, x in self._records.items()}
+        return self._with(self._settings, restored)
+
+    def saving_group(self) -> ProcessGroup | None:
+        group = self._backend.group
+        if self._settings.servers:  # Any one worker can save what they hold.
+            return Alone(group.timeout)
+        return group if group.size > 1 else None
 
     @property
-    def _job(self) -> Job | None:
-        return join() if self._settings.type == "dist_sync" else None
+    def _backend(self) -> Backend:
+        settings = self._settings
+        return settings.servers or _on_devices(settings.type, settings.timeout)
 
-    def _is_blank(self) -> bool:
-        return not self._records and not self._settings.policy.takes_gradients
+    def _checked_requests(self, key: Any, out: Any, ignore_sparse: bool) -> list[tuple[Key, Any]]:
+        requests = arguments.pull_requests(key, out, self._records)
+        for one, like in requests:
+            check_templates(one, self._records[one].value, like, ignore_sparse)
+        return requests
 
-    def _holding(self, key: Key, params: Any, optimizer_state: Any) -> KVStore:
-        """A trainer keeps its whole tree under one key, so that the optimizer sees it whole."""
-        return _assemble(self._settings, {key: Record(params, optimizer_state, None)})
+    def _with(self, settings: Settings, changed: Records) -> KVStore:
+        """The store to use next: a new one, or on servers this one."""
+        if settings.servers is None:
+            return assembled(settings, self._records | changed)
+        self._settings, self._records = settings, self._records | changed
+        return self
 
-    def _held(self, key: Key) -> tuple[Any, Any]:
-        return self._records[key].value, self._records[key].optimizer_state
+    def _with_policy(self, call: str, policy: Policy) -> KVStore:
+        settings = self._settings._replace(policy=policy)
+        return self._with(settings, self._backend.set_policy(call, settings, self._records))
 
-    def _record(self, key: Key) -> Record:
-        record = self._records[key]
-        value = record.value
-        is_concrete = isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer)
-        if is_concrete and value.is_deleted():
-            raise KVStoreError(
-                f"This store's memory for the key {key!r} was donated to a later store. Use the "
-                "one that the last call returned: `kv = kv.push(...)`."
-            )
-        # `jax.device_get` and some checkpoint readers leave NumPy arrays here.
-        return record if isinstance(value, jax.Array) else jax.tree.map(jnp.array, record)
-
-    def _readable(self, key: Key) -> tuple[jax.Array, Any]:
-        """A key's stored value, and its optimizer state if reads must go through that."""
-        value, state, _ = self._record(key)
-        return value, state if state is not None and lags(state) else None
-
-    def _applied(
-        self, records: dict[Key, Record], values: dict[Key, list[Any]], axis_name: Hashable | None
-    ) -> KVStore:
-        policy, donate = self._settings.policy, self._settings.donate
-        if axis_name is None and not is_traced((records, values)):
-            updated = push_eagerly(policy, records, values, self.type == "device", donate)
-        else:
-            received = [list(map(receive, parts)) for parts in values.values()]
-            pushes = tuple(map(Push, values))
-            results = apply_pushes(policy, pushes, list(records.values()), received, axis_name)
-            updated = dict(zip(values, results, strict=True))
-        return _assemble(self._settings, self._records | updated)
-
-    def _with_policy(self, policy: Policy) -> KVStore:
-        settings, records = self._settings._replace(policy=policy), {}
-        for key, record in self._records.items():
-            value, state = self._readable(key)
-            value = value if state is None else caught_up(key, value, state)
-            records[key] = Record(value, _fresh_state(settings, key, value), record.residual)
-        return _assemble(settings, records)
+    def _with_new_residuals(self, settings: Settings, records: Records) -> KVStore:
+        residuals = {key: settings.new_residual(key, x.value) for key, x in records.items()}
+        return self._with(settings, with_residuals(records, residuals))
 
 
-def _assemble(settings: _Settings, records: dict[Key, Record]) -> KVStore:
+_on_devices = functools.cache(OnDevices)
+
+
+def assembled(settings: Settings, records: Records) -> KVStore:
+    """A store of any type, from its parts."""
     store = object.__new__(KVStore)
     store._settings, store._records = settings, records
     return store
-
-
-def _fresh_state(settings: _Settings, key: Key, stored: jax.Array) -> Any:
-    optimizer = settings.policy.optimizer
-    if optimizer is None or not arguments.is_float(stored):
-        return None
-    return unaliased(optimizer.init({key: stored}), stored)
-
-
-def _from_rank_0(job: Job, values: dict[Key, Any]) -> list[Any]:
-    shared = agreed(job, "init", "the key ", values)
-    return [shared[key] for key in values]
-
-
-def _fresh_residual(settings: _Settings, key: Key, stored: jax.Array) -> jax.Array | None:
-    is_compressed = settings.policy.compression is not None and key not in settings.uncompressed
-    if not is_compressed or not arguments.is_float(stored):
-        return None
-    return jnp.zeros((settings.num_residuals, *stored.shape), jnp.float32)
-
-
-def _check_axis(axis_name: Hashable | None, job: Job | None) -> None:
-    if axis_name is None:
-        return
-    try:
-        size = jax.lax.axis_size(axis_name)
-    except NameError:
-        raise KVStoreError(
-            f"No mapped axis is named {axis_name!r}. Use `axis_name` only inside a `pmap` or "
-            "`shard_map` with that axis; outside, push a list with one value per device."
-        ) from None
-    if job is not None and size != jax.device_count():
-        raise KVStoreError(
-            f'A "dist_sync" push sums over all {jax.device_count()} devices of the job, but the '
-            f"axis {axis_name!r} has {size}. Map over `jax.devices()`, or push outside the map."
-        )
 
 
 def _describe(value: Any) -> str:

@@ -1,6 +1,6 @@
-"""The trainer and checkpoints."""
+"""The trainer: its state, its planning, its one step, and `fit`."""
 
-from jaxkv.train._checkpoint import restore, save
+from jaxkv.checkpoint import restore, save
 from jaxkv.train._state import TrainState
 from jaxkv.train._trainer import Trainer
 

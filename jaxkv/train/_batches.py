@@ -7,10 +7,9 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxkv.sparse._ids import refuse_masked, refuse_wide_integers
-from jaxkv.store._layout import replicated, split
-from jaxkv.store._membership import type_facts
-from jaxkv.store.sync._init import as_typed_array
+from jaxkv.common import as_typed_array, by_name, is_key, plain_data
+from jaxkv.distributed import constrained, replicated, split, type_signature
+from jaxkv.sparse import refuse_masked, refuse_wide_integers
 from jaxkv.train._float_ids import MISSING_ID_ADVICE, warn_of_rounded_ids
 
 
@@ -27,7 +26,7 @@ def place_batch(batch: Any, mesh: Mesh) -> Any:
             return jax.device_put(leaf, *here) if is_elsewhere else leaf
 
         return jax.tree.map_with_path(lambda path, leaf: fetch(_as_arrays(path, leaf)), batch)
-    batch = on_host(batch)
+    batch = host_batch(batch)
 
     def sharding(leaf: Any) -> Any:
         divides = np.ndim(leaf) > 0 and len(leaf) % mesh.size == 0
@@ -36,19 +35,18 @@ def place_batch(batch: Any, mesh: Mesh) -> Any:
     return jax.device_put(batch, jax.tree.map(sharding, batch))
 
 
-def on_host(batch: Any) -> Any:
+def host_batch(batch: Any) -> Any:
     """The batch with checked NumPy arrays for all but its JAX arrays."""
     return jax.tree.map_with_path(_as_arrays, batch)
 
 
-def batch_facts(part: Any) -> dict[str, str]:
+def batch_signature(part: Any) -> dict[str, str]:
     """What the workers' parts must have in common: types, and the values of scalars."""
-    facts = type_facts("batch", jax.tree.map(as_typed_array, part))
-    for path, leaf in jax.tree.leaves_with_path(part):
+    signature = type_signature("batch", jax.tree.map(as_typed_array, part))
+    for name, leaf in by_name(part).items():
         if leaf.ndim == 0:
-            value = jax.random.key_data(leaf) if _is_key(leaf) else leaf
-            facts[f"the scalar batch{jax.tree_util.keystr(path)}"] = str(value.tolist())
-    return facts
+            signature[f"the scalar batch{name}"] = str(plain_data(leaf).tolist())
+    return signature
 
 
 def join_parts(part: Any, mesh: Mesh) -> Any:
@@ -59,7 +57,7 @@ def join_parts(part: Any, mesh: Mesh) -> Any:
     def join(leaf: Any) -> Any:
         if isinstance(leaf, jax.Array) and not leaf.is_fully_addressable:  # Joined by the caller.
             return leaf
-        if _is_key(leaf):
+        if is_key(leaf):
             data = np.asarray(jax.random.key_data(leaf))
             joined = join(data) if leaf.ndim else from_local(replicated(mesh), data, data.shape)
             return jax.random.wrap_key_data(joined, impl=jax.random.key_impl(leaf))
@@ -76,10 +74,7 @@ def join_parts(part: Any, mesh: Mesh) -> Any:
 
 def spread(batch: Any, mesh: Mesh) -> Any:
     """Inside `jit`, splits the work on a batch over the devices even if it does not divide."""
-    if mesh.size == 1:
-        return batch
-    constrain = jax.lax.with_sharding_constraint
-    return jax.tree.map(lambda x: constrain(x, split(mesh)) if x.ndim else x, batch)
+    return jax.tree.map(lambda x: constrained(x, split(mesh)) if x.ndim else x, batch)
 
 
 def cut_into_parts(batch: Any, mesh: Mesh) -> tuple[Any, Any]:
@@ -100,10 +95,6 @@ def cut_into_parts(batch: Any, mesh: Mesh) -> tuple[Any, Any]:
     return spread(jax.tree.map(cut, batch), mesh), jax.tree.map(
         lambda x: 0 if x.ndim else None, batch
     )
-
-
-def _is_key(leaf: Any) -> bool:
-    return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
 def _as_arrays(path: Any, leaf: Any) -> Any:

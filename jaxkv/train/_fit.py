@@ -14,19 +14,22 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxkv.optim._settings import check_count
-from jaxkv.sparse._warnings import warn
-from jaxkv.train._checkpoint import check_can_save, save
-from jaxkv.train._engine import Engine
+from jaxkv.checkpoint import check_can_save, save
+from jaxkv.common import check_count, warn
+from jaxkv.distributed import replicated
+from jaxkv.tables import ExternalTable, Table
+from jaxkv.train._batches import place_batch
 from jaxkv.train._state import TrainState
 from jaxkv.train._wasted_steps import WastedSteps
+from jaxkv.train._workers import Workers
 
 _STEPS_IN_FLIGHT = 32  # Far enough ahead to keep a device busy, and near enough to bound memory.
 
 
 def fit(
     step: Callable[[Any, Any], tuple[Any, dict[str, Any]]],
-    engine: Engine,
+    table_of: Callable[[TrainState], Table],
+    workers: Workers,
     state: TrainState,
     batches: Iterable[Any],
     steps: int | None,
@@ -51,7 +54,7 @@ def fit(
     if steps is not None:
         check_count("steps", steps, least=0)
         total = steps if total is None else min(steps, total)
-    wasted = WastedSteps(state, engine.unapplied)
+    wasted = WastedSteps(state, lambda state: table_of(state).unapplied())
     history, done = _History(wasted.see), 0
 
     saved_at = evaluated_at = None
@@ -64,21 +67,27 @@ def fit(
             return last != done and (at_end or (every is not None and done % every == 0))
 
         is_time_to_save = is_due(checkpoint_every, saved_at)
-        if checkpoint is not None and is_time_to_save and (at_end or engine.saves_at_intervals()):
+        if checkpoint is not None and is_time_to_save and (at_end or workers.saves_at_intervals()):
             save(checkpoint, state)
             saved_at = done
         if evaluate is not None and is_due(evaluate_every, evaluated_at):
             history.add_evaluation(done, evaluate(state))
             evaluated_at = done
 
-    shows_progress = progress and engine.is_first_worker()
+    shows_progress = progress and workers.group.leads()
+    fed: Iterator[Any] = itertools.islice(batches, steps)
+    if isinstance(table := table_of(state), ExternalTable):
+        # On the device a batch is a copy, and `step` leaves it the object that the table knows.
+        placed = (place_batch(batch, workers.mesh) for batch in fed)
+        fed = table.feed(jax.device_put(batch, replicated(workers.mesh)) for batch in placed)
+    workers.begin_fit()
     try:
         with (
-            _Interrupts(engine.defers_interrupt) as interrupts,
+            _Interrupts(workers.defers_interrupt) as interrupts,
             _progress_bar(total, shows_progress) as bar,
         ):
             with contextlib.suppress(KeyboardInterrupt):
-                for batch in engine.feed(state, itertools.islice(batches, steps)):
+                for batch in fed:
                     # Between the old state's donation and this assignment there is no valid state.
                     with interrupts.held_back():
                         state, metrics = step(state, batch)

@@ -7,9 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkv.sparse._dataflow import NO_TAGS, Tags, all_tags, propagate
-from jaxkv.sparse._jaxpr import Equation
-from jaxkv.sparse._warnings import warn
+from jaxkv.common import warn
+from jaxkv.tracing import NO_TAGS, Equation, Tags, all_tags, propagate
 
 _EXACT_IN_FLOAT32 = 2.0**24
 _WIDEST_ID = 2.0**64

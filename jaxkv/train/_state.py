@@ -1,23 +1,24 @@
 """The state of a training run."""
 
 import dataclasses
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax
+import numpy as np
 
-from jaxkv.sparse._ids import refuse_masked
-from jaxkv.sparse._trace import differentiable
-from jaxkv.store._kvstore import KVStore
-from jaxkv.store.servers._remote_tree import RemoteTree
-from jaxkv.store.servers._store import ServerStore
-from jaxkv.train._checkpoint_protocol import Portable
-from jaxkv.train._checkpoint_servers import PortableTree
-from jaxkv.train._residuals import TrainerResidual
-from jaxkv.train._shards import is_shards
+from jaxkv.autodiff import differentiable
+from jaxkv.checkpoint import Portable
+from jaxkv.common import shapes_by_name
+from jaxkv.distributed import split
+from jaxkv.reducers import SavedResidual
+from jaxkv.sparse import refuse_masked
+from jaxkv.store import KVStore, held_by, holding
+from jaxkv.tables import Table, is_shards
 
-PARAMS_KEY = "params"
+_SMALL = "step", "model_state", "key", "loss_scale", "kvstore"
 
 
+@jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Skeleton:
     """The parameters' tree, and its leaves that are not arrays, such as a model's functions."""
@@ -42,6 +43,16 @@ class Skeleton:
         return self.structure.unflatten(array if other is None else other for array, other in pairs)
 
 
+class Progress(NamedTuple):
+    """The part of a `TrainState` that is neither its table's nor its reducer's."""
+
+    step: Any
+    model_state: Any
+    loss_scale: Any
+    key: Any
+    skeleton: Skeleton
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, repr=False)
 class TrainState(Portable):
@@ -59,7 +70,7 @@ class TrainState(Portable):
     loss_scale: Any
     kvstore: Any
     key: Any
-    stored_params: Any
+    stored_params: Any  # A `MeshTable`'s weights, or a whole `Table` of any other kind.
     stored_opt_state: Any
     # What compression has yet to send, by parameter name, with a first axis over the devices.
     residuals: dict[str, jax.Array] | None
@@ -76,70 +87,62 @@ class TrainState(Portable):
         """Whether a step has used this state up."""
         return getattr(self.step, "is_deleted", lambda: False)()
 
-    @property
-    def _remote_tree(self) -> RemoteTree | None:
-        """The weights and their optimizer state, if they are on servers."""
-        return self.kvstore._held if isinstance(self.kvstore, ServerStore) else None
-
     def opened(self) -> Self:
         """This state with the weights and their optimizer state taken out of a built-in store."""
         if type(self.kvstore) is not KVStore:
             return self
-        params, opt_state = self.kvstore._held(PARAMS_KEY)
+        params, opt_state = held_by(self.kvstore)
         return self.replace(kvstore=None, stored_params=params, stored_opt_state=opt_state)
 
-    def moved_into(self, store: KVStore) -> Self:
-        """The inverse of `opened`."""
-        store = store._holding(PARAMS_KEY, self.stored_params, self.stored_opt_state)
+    def moved_into(self, store: Any) -> Self:
+        """The inverse of `opened`, if `store` is a built-in one."""
+        if type(store) is not KVStore:
+            return self
+        store = holding(store, self.stored_params, self.stored_opt_state)
         return self.replace(kvstore=store, stored_params=None, stored_opt_state=None)
 
     def to_portable(self) -> Any:
         state = self.opened()
-        if self._remote_tree is not None:
-            params, opt_state = PortableTree(self._remote_tree).to_portable()
-            state = self.replace(kvstore=None, stored_params=params, stored_opt_state=opt_state)
-        if state.stored_opt_state is None and jax.tree.leaves(state.kvstore) == [state.kvstore]:
+        params, opt_state = state.stored_params, state.stored_opt_state
+        if opt_state is None and jax.tree.leaves(state.kvstore) == [state.kvstore]:
             raise TypeError(
                 f"The optimizer's state is inside a {type(state.kvstore).__name__}, which is not "
                 "a pytree and cannot be saved. Register it as one, or use update_on_kvstore=False."
             )
-        shapes = {} if state.residuals is None else shapes_by_name(state.stored_params)
-        return {
-            "step": state.step,
-            "params": state.stored_params,
-            "opt_state": state.stored_opt_state,
-            "model_state": state.model_state,
-            "key": state.key,
-            "loss_scale": state.loss_scale,
-            "kvstore": state.kvstore,
-            "residuals": {
-                name: TrainerResidual((state.residuals or {}).get(name), shape, state.step)
-                for name, shape in shapes.items()
-            },
+        params, opt_state = params.arrays() if isinstance(params, Table) else (params, opt_state)
+        small = {name: getattr(state, name) for name in _SMALL}
+        return small | {
+            "params": params,
+            "opt_state": opt_state,
+            "residuals": self._saved_residuals(),
         }
 
     def from_portable(self, tree: Any) -> Self:
+        params, opt_state = tree["params"], tree["opt_state"]
+        if isinstance(table := self.opened().stored_params, Table):
+            params, opt_state = table.with_arrays(params, opt_state), None
         residuals = {name: value for name, value in tree["residuals"].items() if value is not None}
-        state = self.replace(
-            **{
-                name: tree[name] for name in ("step", "model_state", "key", "loss_scale", "kvstore")
-            },
-            stored_params=tree["params"],
-            stored_opt_state=tree["opt_state"],
+        return self.replace(
+            **{name: tree[name] for name in _SMALL},
+            stored_params=params,
+            stored_opt_state=opt_state,
             residuals=None if self.residuals is None else residuals,
-        )
-        if self._remote_tree is not None:
-            PortableTree(self._remote_tree).from_portable(None)
-            return state.replace(kvstore=self.kvstore, stored_params=None, stored_opt_state=None)
-        return state.moved_into(self.kvstore) if type(self.kvstore) is KVStore else state
+        ).moved_into(self.kvstore)
 
     def __repr__(self) -> str:
         progress = "consumed" if self.is_consumed else f"step={self.step}"
-        params = self._remote_tree.types if self._remote_tree else self.opened().stored_params
-        return f"TrainState({progress}, params={shapes_by_name(params)})"
+        return f"TrainState({progress}, params={self._shapes()})"
 
+    def _shapes(self) -> dict[str, tuple[int, ...]]:
+        params = self.opened().stored_params
+        return shapes_by_name(params.types if isinstance(params, Table) else params, is_shards)
 
-def shapes_by_name(tree: Any) -> dict[str, tuple[int, ...]]:
-    """The shape of each array or sharded table in a tree."""
-    named = jax.tree.leaves_with_path(tree, is_shards)
-    return {jax.tree_util.keystr(path): getattr(leaf, "shape", ()) for path, leaf in named}
+    def _saved_residuals(self) -> dict[str, SavedResidual]:
+        """One for every parameter, since a template has none until it has been planned."""
+        if self.residuals is None:
+            return {}
+        mesh, saved = self.step.sharding.mesh, {}  # type: ignore[attr-defined]
+        for name, shape in self._shapes().items():
+            like = jax.ShapeDtypeStruct((mesh.size, *shape), np.float32, sharding=split(mesh))
+            saved[name] = SavedResidual(self.residuals.get(name), like, is_mean=True)
+        return saved

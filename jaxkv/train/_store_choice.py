@@ -1,47 +1,23 @@
-"""Which store and devices a trainer uses."""
+"""Which store, workers and reducer a trainer's arguments call for."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import jax
-import numpy as np
 import optax
-from jax.sharding import AxisType, Mesh
+from jax.sharding import Mesh
 
-from jaxkv.optim._settings import check_choice
-from jaxkv.store._base import KVStoreBase, KVStoreError
-from jaxkv.store._compression import Compression
-from jaxkv.store._create import create
-from jaxkv.store._kvstore import KVStore
-from jaxkv.store.servers._store import ServerStore
-from jaxkv.store.sync._job import Job
+from jaxkv.common import KVStoreError, check_choice, warn
+from jaxkv.distributed import Alone, SyncGroup, mesh_over
+from jaxkv.reducers import CustomStoreReducer, MeshReducer, StepReducer
+from jaxkv.servers import AsyncGroup
+from jaxkv.store import KVStore, KVStoreBase, create, group_of, settings_of, with_optimizer
+from jaxkv.train._workers import Independent, Lockstep, Workers
 
 
 def is_custom(store: KVStoreBase | None) -> bool:
     """Whether a store is known only by its interface."""
-    return store is not None and type(store) not in (KVStore, ServerStore)
-
-
-def job_of(store: KVStoreBase | None) -> Job | None:
-    """The job of a `"dist_sync"` store that has other workers."""
-    return store._job if isinstance(store, KVStore) else None
-
-
-def compression_of(store: KVStoreBase | None) -> tuple[Compression | None, Collection[Any]]:
-    """A built-in store's compression, and the names of the parameters that it leaves out."""
-    if isinstance(store, ServerStore):
-        return store.compression, store._uncompressed
-    if not isinstance(store, KVStore):
-        return None, ()
-    return store.compression, store._settings.uncompressed
-
-
-def check_excluded(excluded: Collection[Any], names: Collection[str]) -> None:
-    """Refuses to leave out of compression what is not a parameter."""
-    if unknown := [name for name in excluded if name not in names]:
-        raise KVStoreError(
-            f"Compression excludes {unknown}, but the parameters are named {list(names)}."
-        )
+    return store is not None and type(store) is not KVStore
 
 
 def choose_store(
@@ -67,7 +43,9 @@ def choose_store(
             f"{type(kvstore).__name__} subclasses KVStore, whose calls return plain stores and "
             "would drop it. Subclass KVStoreBase, and keep a KVStore inside."
         )
-    if isinstance(kvstore, KVStore | ServerStore) and not kvstore._is_blank():
+    if isinstance(kvstore, KVStore) and (
+        kvstore.keys() or settings_of(kvstore).policy.takes_gradients
+    ):
         raise KVStoreError(
             f"A trainer needs a store with no keys, optimizer or updater, but got {kvstore!r}. "
             "Pass a new one from `jaxkv.create`, and give the optimizer to the trainer."
@@ -79,25 +57,36 @@ def choose_store(
             f"update_on_kvstore=True needs a store that runs optimizers, and "
             f"{type(kvstore).__name__} does not. Pass update_on_kvstore=False."
         )
-    if isinstance(kvstore, ServerStore):
-        if update_on_kvstore is False:
-            raise KVStoreError(
-                'With "dist_async" only the servers see all pushes, so they must run the '
-                "optimizer. Leave update_on_kvstore out."
-            )
-        return kvstore._for_trainer(optimizer)
-    may_update = update_on_kvstore or (update_on_kvstore is None and not is_custom(kvstore))
-    return kvstore.set_optimizer(optimizer) if may_update else kvstore  # type: ignore[attr-defined]
+    if not isinstance(kvstore, KVStore):
+        return kvstore.set_optimizer(optimizer) if update_on_kvstore else kvstore
+    if kvstore.num_servers and update_on_kvstore is False:
+        raise KVStoreError(
+            'With "dist_async" only the servers see all pushes, so they must run the '
+            "optimizer. Leave update_on_kvstore out."
+        )
+    if kvstore.num_servers and is_sharded:
+        warn(
+            '`shard` has no effect with "dist_async": every array is on the servers, split by rows '
+            "over `num_servers` of them. Leave `shard` out, and give `jaxkv.create` that number."
+        )
+    return kvstore if update_on_kvstore is False else with_optimizer(kvstore, optimizer)
 
 
-def mesh_for(store: KVStoreBase | None, devices: Any) -> Mesh:
-    """The devices that a step runs on. With several workers, each uses the like of `devices`."""
-    listed = _listed(devices)
-    if isinstance(store, ServerStore):
-        listed = listed[:1]
-    elif job := job_of(store):
-        listed = _on_every_worker(job, listed)
-    return Mesh(np.array(listed), ("jaxkv",), axis_types=(AxisType.Auto,))
+def choose_workers(store: KVStoreBase | None, devices: Any) -> Workers:
+    """With the devices that a step runs on. Of several workers, each uses the like of `devices`."""
+    listed, group = _listed(devices), group_of(store) if isinstance(store, KVStore) else Alone()
+    if isinstance(group, SyncGroup):
+        return Lockstep(mesh_over(_on_every_worker(group, listed)), group)
+    return Independent(mesh_over(listed[:1] if isinstance(group, AsyncGroup) else listed), group)
+
+
+def choose_reducer(store: KVStoreBase | None, updates_weights: bool, mesh: Mesh) -> StepReducer:
+    """A built-in store's work is compiled into the step, so only its compression matters."""
+    if is_custom(store):
+        return CustomStoreReducer(mesh=mesh, updates_weights=updates_weights)
+    if isinstance(store, KVStore):
+        return MeshReducer(store.compression, settings_of(store).uncompressed, mesh=mesh)
+    return MeshReducer(mesh=mesh)
 
 
 def _listed(devices: Any) -> list[Any]:
@@ -115,16 +104,16 @@ def _listed(devices: Any) -> list[Any]:
     return listed
 
 
-def _on_every_worker(job: Job, listed: list[Any]) -> list[Any]:
+def _on_every_worker(group: SyncGroup, listed: list[Any]) -> list[Any]:
     """The devices that the workers chose, in the order of ranks."""
     everyones = jax.devices()
     local = jax.local_devices()
     if len({device.process_index for device in listed}) > 1:
-        listed = [device for device in listed if device.process_index == job.rank]
+        listed = [device for device in listed if device.process_index == group.rank]
     # A device that was listed before the job started is known by its position.
     own = [device if device in everyones else local[device.id] for device in listed]
     if not own or not set(own) <= set(local):
         raise ValueError(f"devices must be this worker's own, from {local}, but got {listed}.")
     numbers = " ".join(str(everyones.index(device)) for device in own)
-    notes = job.meet("Trainer", {"the number of devices": str(len(own))}, numbers.encode())
-    return [everyones[int(number)] for note in notes for number in note.split()]
+    notes = group.rendezvous("Trainer", {"the number of devices": str(len(own))}, numbers.encode())
+    return [everyones[int(number)] for note in notes.values() for number in note.split()]

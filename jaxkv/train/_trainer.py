@@ -1,5 +1,6 @@
 """The same training program on one device, many devices or many hosts."""
 
+import functools
 import os
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -8,20 +9,18 @@ import jax
 import numpy as np
 import optax
 
-from jaxkv.optim._loss_scale import DynamicLossScale
-from jaxkv.optim._settings import NON_NEGATIVE, POSITIVE, check_number
-from jaxkv.store._base import KVStoreBase
-from jaxkv.store.servers._store import ServerStore
+from jaxkv.common import NON_NEGATIVE, POSITIVE, KVStoreError, check_number, shapes_by_name
+from jaxkv.optim.wrappers import DynamicLossScale
+from jaxkv.servers import AsyncGroup
+from jaxkv.store import KVStore, KVStoreBase
+from jaxkv.tables import ExternalTable, Reads, Table
 from jaxkv.train import _fit
-from jaxkv.train._engine import Engine
-from jaxkv.train._given_gradients import as_parts
-from jaxkv.train._gradients import Objective
-from jaxkv.train._on_devices import OnDevices
-from jaxkv.train._on_hosts import OnHosts
-from jaxkv.train._on_servers import OnServers
-from jaxkv.train._state import Skeleton, TrainState
-from jaxkv.train._store_choice import choose_store, is_custom, job_of, mesh_for
-from jaxkv.train._through_custom_store import ThroughCustomStore
+from jaxkv.train._given_gradients import check_gradients, gradient_trees
+from jaxkv.train._objective import Objective
+from jaxkv.train._planner import Planner
+from jaxkv.train._state import Progress, Skeleton, TrainState
+from jaxkv.train._step import Stepped, TrainingStep
+from jaxkv.train._store_choice import choose_reducer, choose_store, choose_workers, is_custom
 
 
 class Trainer:
@@ -76,17 +75,25 @@ class Trainer:
             raise TypeError(f"loss_scale must be a jaxkv.DynamicLossScale, but got {loss_scale!r}.")
         is_sharded = any(jax.tree.leaves(shard))
         store = choose_store(kvstore, update_on_kvstore, devices, optimizer, is_sharded)
-        self._store, self._loss_scale, self._mesh = store, loss_scale, mesh_for(store, devices)
-        self._devices = set(self._mesh.devices.flat)
-        objective = Objective(loss_fn, has_aux, sparse, self._mesh)
-        settings = objective, optimizer, store, update_on_kvstore, shard
-        self._engine: Engine
-        if isinstance(store, ServerStore):
-            self._engine = OnServers(objective, store)
-        elif job := job_of(store):
-            self._engine = OnHosts(*settings, job)
-        else:
-            self._engine = (ThroughCustomStore if is_custom(store) else OnDevices)(*settings)
+        self._workers = workers = choose_workers(store, devices)
+        self._store, self._loss_scale, self._mesh = store, loss_scale, workers.mesh
+        self._devices, self._has_servers = (
+            set(self._mesh.devices.flat),
+            isinstance(workers.group, AsyncGroup),
+        )
+        self._reducer = reducer = choose_reducer(store, bool(update_on_kvstore), self._mesh)
+        self._planner = Planner(optimizer, store, update_on_kvstore, shard, workers, reducer)
+        part = workers.group.rank if self._has_servers and workers.group.size > 1 else None
+        self._objective = Objective(loss_fn, has_aux, sparse, self._mesh, part)
+        self._steps = functools.cache(
+            functools.partial(TrainingStep, self._objective, reducer, workers.run)
+        )
+        self._settings = {
+            "the optimizer": optimizer,
+            "the compression": (reducer.compression, sorted(reducer.uncompressed)),
+            "shard": shard,
+            "sparse": sparse,
+        }
 
     @property
     def kvstore(self) -> KVStoreBase | None:
@@ -96,7 +103,7 @@ class Trainer:
     @property
     def update_on_kvstore(self) -> bool | None:
         """Whether the store holds the weights and the optimizer, or None if there is no store."""
-        return None if self._store is None else self._engine.updates_on_store
+        return None if self._store is None else self._planner.updates_on_store
 
     def init(
         self, params: Any, *, key: jax.Array | None = None, model_state: Any = None
@@ -112,10 +119,15 @@ class Trainer:
         """
         _check_key(key)
         small = {"model_state": model_state, "key": key, "loss_scale": self._loss_scale}
-        return self._engine.init(params, {"step": np.int32(0), **small})
+        first = self._workers.start(self._settings, params, {"step": np.int32(0), **small})
+        return self._planner.first_state(*first)
 
     def step(self, state: TrainState, batch: Any) -> tuple[TrainState, dict[str, Any]]:
-        """Takes one step, and consumes `state`. It does not wait for the devices.
+        """Takes one step, and consumes `state`.
+
+        In one process it returns as soon as the step has been started. With other workers, servers
+        or a custom store, it waits for the step's gradients, since they pass through the host or
+        could otherwise wait for a lost worker for ever.
 
         Args:
             state: The state, which is valid afterwards only if this call raises.
@@ -125,7 +137,16 @@ class Trainer:
             The next state, and metrics: `"loss"`, `"skipped"`, the entries of `loss_fn`'s dict,
             and `"loss_scale"` if there is one.
         """
-        return self._engine.step(self._checked(state), batch)
+        state, planner = self._checked(state), self._planner
+        batch = self._workers.place(lambda: f"step {int(state.step) + 1}", batch)
+
+        def gradient_types() -> Any:
+            table, progress, _ = planner.unpacked(state)
+            return jax.eval_shape(self._objective.of_whole_batch, table.traced(), progress, batch)[
+                0
+            ]
+
+        return self._advance(planner.planned(state, gradient_types, batch), batch, is_batch=True)
 
     def fit(
         self,
@@ -162,8 +183,8 @@ class Trainer:
             entries or its `"value"`.
         """
         tasks = evaluate, evaluate_every, checkpoint, checkpoint_every
-        state = self._checked(state)
-        return _fit.fit(self.step, self._engine, state, batches, steps, progress, *tasks)
+        state, table_of = self._checked(state), lambda state: self._planner.unpacked(state)[0]
+        return _fit.fit(self.step, table_of, self._workers, state, batches, steps, progress, *tasks)
 
     def apply_gradients(self, state: TrainState, grads: Any, batch_size: Any = 1) -> TrainState:
         """Steps on gradients computed elsewhere, and consumes `state`.
@@ -175,26 +196,44 @@ class Trainer:
             batch_size: What the sum is divided by.
         """
         check_number("batch_size", batch_size, POSITIVE)
-        parts = as_parts(grads, self._checked(state).skeleton)
-        return self._engine.apply_gradients(state, parts, np.float32(batch_size))
+        trees, divisor = (
+            gradient_trees(grads, self._checked(state).skeleton),
+            np.float32(batch_size),
+        )
+        check_gradients(trees[0], self._planner.unpacked(state)[0].types)
+        when = lambda: f"step {int(state.step) + 1} (apply_gradients)"  # noqa: E731
+        parts = self._reducer.given(trees, divisor, self._workers.capacities(when, trees, divisor))
+        return self._advance(self._planner.planned(state, lambda: trees[0]), parts, is_batch=False)[
+            0
+        ]
 
     def apply(self, fn: Callable[[Any, Any], Any], state: TrainState, batch: Any) -> Any:
         """Returns `fn(params, batch)`, compiled, reading only the rows that it looks up."""
-        return self._engine.apply(fn, self._checked(state), batch)
+        table, progress, _ = self._planner.unpacked(self._checked(state))
+        batch = self._workers.place(lambda: f"apply after step {int(state.step)}", batch)
+        call, function = self._step_for(table).call, jax.tree_util.Partial(fn)
+        reads = self._reads(table, function, progress, batch)
+        _, outputs = table.run(lambda held: (held, call(held, function, progress, batch)), reads)
+        return self._workers.local(outputs)
 
     def params(self, state: TrainState) -> Any:
         """A copy of the parameters, which stays valid after later steps.
 
         What is sharded or on servers may fit on no device, so it comes as NumPy arrays.
         """
-        return self._checked(state).skeleton.fill(self._engine.params(state))
+        table, _, _ = self._planner.unpacked(self._checked(state))
+        return state.skeleton.fill(self._workers.local(table.weights()))
 
     def set_params(self, state: TrainState, params: Any) -> TrainState:
         """Returns `state` with a copy of other parameters, and its optimizer state as it was.
 
         Servers hold one set of weights, so with `"dist_async"` the old state has the new ones too.
         """
-        return self._engine.set_params(self._checked(state), Skeleton.strip(params)[1])
+        table, *rest = self._reachable("set_params", state)
+        weights = self._workers.agreed("set_params", "params", Skeleton.strip(params)[1])
+        if (found := shapes_by_name(weights)) != (expected := shapes_by_name(table.types)):
+            raise ValueError(f"Expected parameters of the shapes {expected}, but got {found}.")
+        return self._planner.repacked(state, table.with_weights(weights), *rest)
 
     def set_learning_rate(self, state: TrainState, learning_rate: float) -> TrainState:
         """Returns `state` with another rate. Nothing is compiled again.
@@ -202,7 +241,43 @@ class Trainer:
         The rate must be part of the state: make the optimizer with `optax.inject_hyperparams`.
         """
         check_number("learning_rate", learning_rate, NON_NEGATIVE)
-        return self._engine.set_learning_rate(self._checked(state), learning_rate)
+        table, *rest = self._reachable("set_learning_rate", state)
+        self._workers.agree_on("set_learning_rate", {"the rate": repr(float(learning_rate))})
+        return self._planner.repacked(state, table.with_learning_rate(learning_rate), *rest)
+
+    def _advance(self, state: TrainState, given: Any, is_batch: bool) -> tuple[TrainState, Any]:
+        """Takes the step on a batch, or on the `Parts` of a caller's gradients."""
+        table, progress, carried = self._planner.unpacked(state)
+        step = self._step_for(table)
+
+        def program(held: Any) -> Stepped:
+            if is_batch:
+                return step.on_batch(held, progress, carried, given)
+            return step.on_gradients(held, progress, carried, None, given)
+
+        reads = self._reads(table, None, progress, given) if is_batch else Reads(given, state.step)
+        table, (progress, carried, metrics) = table.run(program, reads)
+        self._workers.pace(metrics["skipped"])
+        if isinstance(table, ExternalTable):  # Its rows have moved on, so `state` is used up too.
+            state.step.delete()
+        return self._planner.repacked(state, table, progress, carried), self._workers.local(metrics)
+
+    def _step_for(self, table: Table) -> TrainingStep:
+        """A push to an external table can fail after the program, and must then leave a state."""
+        return self._steps(not isinstance(table, ExternalTable))
+
+    def _reads(self, table: Table, fn: Any, progress: Progress, batch: Any) -> Reads:
+        def listen(held: Any, batch: Any, steps_ahead: int) -> Any:
+            return self._step_for(table).listen(held, fn, progress, np.int32(steps_ahead), batch)
+
+        return Reads(batch, progress.step, listen)
+
+    def _reachable(self, call: str, state: TrainState) -> tuple[Table, Progress, Any]:
+        if is_custom(self._store) and self.update_on_kvstore:
+            raise KVStoreError(
+                f"{call} cannot reach what a custom store holds. Use update_on_kvstore=False."
+            )
+        return self._planner.unpacked(self._checked(state))
 
     def _checked(self, state: Any) -> TrainState:
         if not isinstance(state, TrainState):
@@ -216,8 +291,9 @@ class Trainer:
                 "This state was consumed by an earlier step. Use the one that the step returned, "
                 "as in `state, metrics = trainer.step(state, batch)`, or start again with `init`."
             )
-        has_servers = isinstance(self._store, ServerStore)
-        is_elsewhere = has_servers != (state._remote_tree is not None)
+        is_elsewhere = self._has_servers != (
+            type(state.kvstore) is KVStore and state.kvstore.type == "dist_async"
+        )
         if is_elsewhere or state.step.sharding.device_set != self._devices:
             raise ValueError(
                 "This state is on other devices than the trainer. Move it with `jaxkv.save`, and "

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxkv.optim._unapplied import Unapplied
-from jaxkv.sparse._warnings import warn
+from jaxkv.common import warn
+from jaxkv.optim.state import Unapplied
 from jaxkv.train._state import TrainState
 
 _FIRST_LOOK, _LONGEST_GAP = 32, 1024  # Steps. A look at the optimizer's state waits for the device.

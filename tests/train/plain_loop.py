@@ -76,3 +76,10 @@ def bits(state):
     arrays = [leaf for leaf in jax.tree.leaves(state) if isinstance(leaf, jax.Array)]
     is_key = lambda x: jnp.issubdtype(x.dtype, jax.dtypes.prng_key)  # noqa: E731
     return [np.array(jax.random.key_data(x) if is_key(x) else x).tobytes() for x in arrays]
+
+
+def step_program(trainer, state, batch):
+    """The jitted step that a trainer would run, followed by its arguments."""
+    table, *rest = trainer._planner.unpacked(state)
+    arguments = table, *rest, trainer._workers.place(str, batch)
+    return trainer._step_for(table).on_batch.compiled_for(*arguments)[0], *arguments

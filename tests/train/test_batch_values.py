@@ -10,8 +10,8 @@ import pandas as pd
 import pytest
 
 import jaxkv
-from jaxkv.store import _program_cache
-from tests.train.plain_loop import make_trainer
+from jaxkv.tracing import _program_cache
+from tests.train.plain_loop import make_trainer, step_program
 
 MASKED = np.ma.masked_equal([1, 3], 3)
 
@@ -117,9 +117,7 @@ def test_many_shapes_warn_once_and_only_the_last_programs_are_kept(monkeypatch):
     def step(size):
         nonlocal state
         state, _ = trainer.step(state, np.arange(size))
-        programs.append(
-            weakref.ref(trainer._engine.programs.step.jitted_for(state, np.arange(size)))
-        )
+        programs.append(weakref.ref(step_program(trainer, state, np.arange(size))[0]))
 
     for size in [*range(1, 9)] * 2:
         step(size)

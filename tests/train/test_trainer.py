@@ -22,6 +22,7 @@ from tests.train.plain_loop import (
     plain_loop,
     predict,
     run,
+    step_program,
 )
 
 
@@ -338,7 +339,8 @@ def test_a_step_is_compiled_once(num_devices, caplog):
 def test_a_step_updates_the_table_and_its_state_in_place(num_devices):
     params = make_params() | {"table": np.zeros((100_000, WIDTH), np.float32)}
     trainer = make_trainer(mean_loss, jaxkv.adam(0.1), num_devices)
-    step = trainer._engine.programs.step.lower(trainer.init(params).opened(), make_batches()[0])
+    jitted, *arguments = step_program(trainer, trainer.init(params), make_batches()[0])
+    step = jitted.lower(*arguments)
     memory, table_bytes = step.compile().memory_analysis(), params["table"].nbytes
     assert memory.temp_size_in_bytes < table_bytes / 20
     assert memory.alias_size_in_bytes >= 3 * table_bytes

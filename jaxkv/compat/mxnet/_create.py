@@ -6,29 +6,19 @@ from typing import Any
 import jax
 import optax
 
-from jaxkv.compat._arguments import (
-    FLAG,
-    Check,
-    checked,
-    count,
-    find,
-    keywords_of,
-    number,
-    one_of,
-    optional,
-)
-from jaxkv.compat.mxnet import _large_batch, _optimizers
-from jaxkv.compat.mxnet._shared import Shared
-from jaxkv.optim._factory import factory
-from jaxkv.optim._settings import (
+from jaxkv.common import (
     BOUND,
     FINITE,
     FRACTION,
     NON_NEGATIVE,
     check_keywords,
     check_number,
+    is_function,
 )
-from jaxkv.optim._trees import is_function
+from jaxkv.compat import FLAG, Check, checked, count, find, keywords_of, number, one_of, optional
+from jaxkv.compat.mxnet import _large_batch, _optimizers
+from jaxkv.compat.mxnet._shared import Shared
+from jaxkv.optim.core import factory
 
 _OPTIMIZERS: dict[str, Callable[..., optax.GradientTransformation]] = {
     "adadelta": _optimizers.adadelta,

@@ -8,10 +8,9 @@ import jax.numpy as jnp
 import optax
 
 from jaxkv.compat.mxnet._shared import Shared
-from jaxkv.optim import accumulate
-from jaxkv.optim._rule import Slots, Step, safe_divide, safe_sqrt
-from jaxkv.optim._settings import Number
-from jaxkv.optim._sgd import lars_rule, momentum_slots, trust_ratio
+from jaxkv.optim.rules import lars_rule, momentum_slots, trust_ratio
+from jaxkv.optim.step import Number, Slots, Step, safe_divide, safe_sqrt
+from jaxkv.optim.wrappers import accumulate
 
 WARMUP_POWERS = {"linear": 1.0, "power2": 2.0, "sqrt": 0.5}
 
@@ -30,13 +29,13 @@ def lars(
     def ratio(step: Step) -> jax.Array:
         weight_norm = safe_sqrt(jnp.sum(step.whole_weight() ** 2))
         grad_norm = step.norm(step.unclipped_grad)
-        return trust_ratio(weight_norm, grad_norm, eta, step.clock.decay * weight_norm + eps)
+        return trust_ratio(weight_norm, grad_norm, eta, step.context.decay * weight_norm + eps)
 
     def advance(scalars: Slots, count: jax.Array, rate: Number) -> Slots:
         return {"rate": rate, "rate_change": safe_divide(rate, scalars["rate"], otherwise=1.0)}
 
     def corrected_momentum(step: Step) -> Number:
-        return momentum * step.clock.scalars["rate_change"] if momentum_correction else momentum
+        return momentum * step.context.scalars["rate_change"] if momentum_correction else momentum
 
     rule = replace(
         lars_rule(ratio, corrected_momentum),
@@ -66,14 +65,14 @@ def lbsgd(
         return step_number * batch_scale - head_start
 
     def warmup(step: Step) -> jax.Array:
-        calls = earlier_calls + calls_by(step.clock.count)
+        calls = earlier_calls + calls_by(step.count)
         progress = jnp.minimum(safe_divide(calls, warmup_epochs * updates_per_epoch, 1.0), 1)
         return 1 + (batch_scale - 1) * progress ** WARMUP_POWERS[warmup_strategy]
 
     def layer_ratio(step: Step) -> jax.Array:
         weight_squares = jnp.sum(step.whole_weight() ** 2)
         grad_squares = safe_divide(step.norm(step.unclipped_grad), shared.rescale_grad) ** 2
-        squared = weight_squares / (grad_squares + step.clock.decay * weight_squares + 1e-18)
+        squared = weight_squares / (grad_squares + step.context.decay * weight_squares + 1e-18)
         return jnp.clip(safe_sqrt(squared), 0.01, 100)
 
     rule = lars_rule(layer_ratio if warmup_strategy == "lars" else warmup, lambda step: momentum)

@@ -6,17 +6,23 @@ import jax
 import jax.numpy as jnp
 from optax import GradientTransformation
 
-from jaxkv.compat._arguments import is_concrete
+from jaxkv.compat import is_concrete
 from jaxkv.compat.mxnet._shared import Shared
-from jaxkv.optim._adagrad import adagrad_rule
-from jaxkv.optim._adam import adam_rule
-from jaxkv.optim._adam_relatives import adamax_rule, lamb_rule
-from jaxkv.optim._leader import ftml_rule, ftrl_rule
-from jaxkv.optim._rmsprop import adadelta_rule, rmsprop_rule
-from jaxkv.optim._rule import Change, Slots, Step
-from jaxkv.optim._settings import Number, is_static_zero
-from jaxkv.optim._sgd import dcasgd_rule, sgd_rule, sgld_rule
-from jaxkv.optim._sign import sign_rule
+from jaxkv.optim.rules import (
+    adadelta_rule,
+    adagrad_rule,
+    adam_rule,
+    adamax_rule,
+    dcasgd_rule,
+    ftml_rule,
+    ftrl_rule,
+    lamb_rule,
+    rmsprop_rule,
+    sgd_rule,
+    sgld_rule,
+    sign_rule,
+)
+from jaxkv.optim.step import Change, Number, Slots, Step, is_static_zero
 
 
 def sgd(
@@ -98,8 +104,8 @@ def nadam(
         return {"momentum_product": scalars["momentum_product"] * momentum_at(count)}
 
     def look_ahead(step: Step, mu: jax.Array, b1: Number) -> jax.Array:
-        product = step.clock.scalars["momentum_product"]
-        now, ahead = momentum_at(step.clock.count), momentum_at(step.clock.count + 1.0)
+        product = step.context.scalars["momentum_product"]
+        now, ahead = momentum_at(step.count), momentum_at(step.count + 1.0)
         return (1 - now) / (1 - product) * step.grad + ahead / (1 - product * ahead) * mu
 
     rule = adam_rule(beta1, beta2, epsilon, first_moment=look_ahead)

@@ -20,8 +20,7 @@ import jax
 import numpy as np
 from jax.dtypes import bfloat16
 
-from jaxkv.sparse._ids import MAX_ROWS
-from jaxkv.sparse._row_sparse import RowSparse
+from jaxkv.sparse import MAX_ROWS, RowSparse
 
 _SIGNATURE = struct.pack("<Q", 0x112)
 _WITHOUT_STORAGE, _WITH_STORAGE, _NUMPY_SHAPES = 0xF993FAC8, 0xF993FAC9, 0xF993FACA

@@ -13,17 +13,9 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxkv.compat._arguments import (
-    Check,
-    checked,
-    count,
-    find,
-    is_concrete,
-    keywords_of,
-    number,
-    one_of,
-)
-from jaxkv.optim._settings import NON_NEGATIVE, Number, Range, check_keywords
+from jaxkv.common import NON_NEGATIVE, Range, check_keywords
+from jaxkv.compat import Check, checked, count, find, is_concrete, keywords_of, number, one_of
+from jaxkv.optim.step import Number
 
 
 def _static(default: Any = dataclasses.MISSING) -> Any:

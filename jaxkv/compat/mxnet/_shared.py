@@ -7,10 +7,9 @@ from typing import Any
 
 import optax
 
-from jaxkv.compat._arguments import is_concrete
-from jaxkv.optim._core import build
-from jaxkv.optim._rule import Rule
-from jaxkv.optim._settings import Number, Options
+from jaxkv.compat import is_concrete
+from jaxkv.optim.core import build
+from jaxkv.optim.step import Number, Options, Rule
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

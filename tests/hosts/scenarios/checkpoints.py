@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxkv
-from jaxkv.train import _checkpoint_directory, _checkpoint_orbax
+from jaxkv.checkpoint import _directory, _orbax
 from tests.hosts.model import assert_close, failure_of
 
 ROWS = 19
@@ -101,15 +101,15 @@ def overlaps(rank, directory):
     def overtake():
         jaxkv.save(path, outsider)
 
-    for module, name in (_checkpoint_directory, "check_shared"), (_checkpoint_orbax, "write"):
+    for module, name in (_directory, "check_shared"), (_orbax, "write"):
         path = directory / name
         for start in "first", "again":
             with interfering(module, name, rank == 1, overtake):
                 ending = failure_of(jaxkv.save, path, kv)
             found[name, start] = ending, step_at(path), len(os.listdir(path))
             kv.barrier()  # Or the next save's files could be counted.
-    with interfering(_checkpoint_orbax, "write", rank == 1, delete_unfinished):
+    with interfering(_orbax, "write", rank == 1, delete_unfinished):
         deleted = failure_of(jaxkv.save, path, kv), step_at(path)
     jaxkv.save(path, kv)
-    with interfering(_checkpoint_orbax, "read", rank == 1, overtake):
+    with interfering(_orbax, "read", rank == 1, overtake):
         return found, deleted, step_at(path)

@@ -15,8 +15,9 @@ import numpy as np
 import optax
 
 import jaxkv
-from jaxkv.store._host_rows import HostRows
-from jaxkv.store.servers import _cluster, _exchange
+from jaxkv.reducers import HostRows, Message
+from jaxkv.servers import RemoteTable, _cluster
+from jaxkv.store import group_of, settings_of
 from tests.hosts import model
 from tests.hosts.model import failure_of
 from tests.hosts.scenarios.sync import sockets  # noqa: F401
@@ -28,6 +29,10 @@ def store(servers=2, **options):
 
 def trainer_for(optimizer, servers=2, loss_fn=model.loss_fn):
     return jaxkv.Trainer(loss_fn, optimizer, store(servers))
+
+
+def number_of(kv):
+    return settings_of(kv).servers.tables["w"].number
 
 
 def rows(ids, shape):
@@ -78,11 +83,18 @@ def lazy_training(rank, directory):
 
 def order_of_exchanges(rank, directory):
     trainer, batches = trainer_for(jaxkv.sgd(0.05)), model.make_batches()[:4]
-    state, log = trainer.init(model.make_params()), mock.Mock()
-    log.start_pull.side_effect, log.push.side_effect = _exchange.start_pull, _exchange.push
-    with mock.patch.multiple(_exchange, start_pull=log.start_pull, push=log.push):
+    state, log = trainer.init(model.make_params()), []
+
+    def logged(name, method):
+        return lambda table, what, step: (log.append((name, step)), method(table, what, step))[1]
+
+    start_pull, send = (
+        logged("start_pull", RemoteTable.start_pull),
+        logged("push", RemoteTable.send),
+    )
+    with mock.patch.multiple(RemoteTable, start_pull=start_pull, send=send):
         trainer.fit(state, batches, progress=False)
-    return [(name, arguments[1]) for name, arguments, _ in log.mock_calls]
+    return log
 
 
 def on_given_cluster(rank, directory):
@@ -144,7 +156,7 @@ def large_table(rank, directory):
 
 def refusals(rank, directory):
     kv = store(optimizer=jaxkv.sgd(1.0)).init("w", np.zeros((4, 2), "f"))
-    link, number = kv._link, kv._trees["w"].number
+    link, number = group_of(kv), number_of(kv)
     ids, counts = np.array([2], np.int32), np.ones(1, np.int32)
 
     def send(parts):
@@ -157,13 +169,13 @@ def refusals(rank, directory):
     clipping = optax.chain(jaxkv.clip_by_global_norm(1.0), jaxkv.sgd(1.0))
     return {
         "shape": failure_of(kv.push, "w", np.ones(3, "f")),
-        "raw shape": send([[np.ones((3, 2), "f")]]),
-        "raw id": send([[HostRows(ids, counts, np.ones((1, 2), "f"), (2, 2))]]),
-        "raw text": send([["rows"]]),
+        "raw shape": send([Message((2, 2), np.ones((3, 2), "f"))]),
+        "raw id": send([Message((2, 2), rows=HostRows(ids, counts, np.ones((1, 2), "f"), (2, 2)))]),
+        "raw text": send(["rows"]),
         "size": failure_of(kv.set_optimizer, by_size),
         "lock": failure_of(jaxkv.save, directory / "locked", store(timeout=1)),
         "norm": failure_of(kv.set_optimizer, clipping),
-        "accumulate": failure_of(kv.set_optimizer, jaxkv.accumulate(jaxkv.sgd(1.0), 2)),
+        "accumulate": failure_of(kv.set_optimizer, jaxkv.accumulate(clipping, 2)),
         "stock": failure_of(
             store(optimizer=optax.adam(1)).init(0, ids * 1.0).push, 0, rows([0], (1,))
         ),
@@ -174,7 +186,7 @@ def refusals(rank, directory):
 def dead_server(rank, directory):
     kv = store(timeout=5, optimizer=jaxkv.sgd(1.0)).init("w", np.zeros(4, "f"))
     kv.push("w", np.ones(4, "f")).barrier()
-    actor = kv._link.team.client._servers[1]
+    actor = group_of(kv).heartbeat.client._servers[1]
     process = sys.modules["ray"].get(actor.__ray_call__.remote(lambda _: os.getpid()))
     os.kill(process, signal.SIGSTOP)
     frozen = failure_of(kv.pull, "w")
@@ -184,11 +196,14 @@ def dead_server(rank, directory):
 
 def concurrent_pushes(rank, directory):
     kv = store(optimizer=jaxkv.sgd(1.0)).init("w", np.full(6, rank, np.float32))
-    client, ids = kv._link.team.client, np.random.default_rng(rank).integers(0, 6, (100, 3))
+    client, ids = (
+        group_of(kv).heartbeat.client,
+        np.random.default_rng(rank).integers(0, 6, (100, 3)),
+    )
     for some in ids:
         kv = kv.push("w", rows(some, (6,)))
     ticket = client.identity, -1
-    push = rank, {kv._trees["w"].number: ([[np.ones(3, "f")]], (0, 0))}
+    push = rank, {number_of(kv): ([Message((3,), np.ones(3, "f"))], (0, 0))}
     for server in client._servers[:2] * 3:  # As Ray sends a call again after a broken connection.
         sys.modules["ray"].get(server.serve.remote((ticket, "push", push)))
     return ids, kv.barrier().pull("w")
@@ -203,7 +218,7 @@ def staleness(rank, directory):
         leads.append(float(counts[rank] - counts[1 - rank]))
     impatient = store(max_staleness=0, timeout=60).init("w", np.zeros(2, "f"))
     impatient.push("w", np.ones(2, "f")).barrier()
-    object.__setattr__(impatient._link, "timeout", 1.0)
+    group_of(impatient)._timeout = 1.0
     if rank == 0:
         stalled = failure_of(lambda: impatient.push("w", np.ones(2, "f")).pull("w"))
         (directory / "gave-up").touch()

@@ -1,0 +1,18 @@
+"""Calling a function on views of tables, without differentiating it."""
+
+from collections.abc import Callable
+from typing import Any
+
+from jaxkv.autodiff import _interpreter
+from jaxkv.autodiff._plan import make_plan
+from jaxkv.autodiff._trace import trace_call
+from jaxkv.sparse import TableView
+
+
+def call_on_views(fun: Callable[..., Any], params: Any, *args: Any, **kwargs: Any) -> Any:
+    """`fun(params, ...)`, in which a lookup of a `TableView` reads only its rows."""
+    trace = trace_call(lambda *a, **k: (None, fun(*a, **k)), 0, True, (params, *args), kwargs)
+    views = [isinstance(leaf, TableView) for leaf in trace.inputs]
+    plan, _ = make_plan(trace.program, views, [False] * len(trace.program.out_avals))
+    outputs, _ = _interpreter.run(plan, trace.inputs, taps={})
+    return trace.result.fill(outputs)[1]

@@ -1,0 +1,119 @@
+"""Differentiation that returns the gradients of tables as rows."""
+
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxkv.autodiff import _interpreter
+from jaxkv.autodiff._decisions import Decision, decide, plan_for, report_fallbacks
+from jaxkv.autodiff._interpreter import BySite
+from jaxkv.autodiff._lost_changes import warning_of_lost_changes
+from jaxkv.autodiff._trace import Trace, trace_call
+from jaxkv.sparse import Notes, RowSparse, as_array, concatenate, no_entries, noted, type_of
+from jaxkv.tracing import as_varying
+
+
+def value_and_grad(
+    fun: Callable[..., Any],
+    argnums: int | Sequence[int] = 0,
+    has_aux: bool = False,
+    *,
+    allow_int: bool = False,
+    sparse: Any = "auto",
+) -> Callable[..., tuple[Any, Any]]:
+    """Like `jax.value_and_grad`, but a table that is only looked up gets a `RowSparse` gradient.
+
+    Densified, each gradient is JAX's up to rounding. Leaves that are not arrays pass through and
+    get None. Inside `pmap` or `shard_map`, every gradient is that device's own.
+
+    Args:
+        fun: A function with a scalar result. It must be traceable, as under `jax.jit`.
+        argnums: The positional argument or arguments to differentiate.
+        has_aux: Whether `fun` returns a pair of the scalar and anything else.
+        allow_int: Whether integer leaves get a trivial gradient instead of an error.
+        sparse: `"auto"`, True, False, or a pytree prefix of these over the differentiated
+            argument (over their tuple if `argnums` is one). `"auto"` warns when a large table is
+            looked up but needs a dense gradient, True raises, and False asks for a dense one.
+
+    Returns:
+        A function with `fun`'s arguments that returns its result and the gradient.
+    """
+    if not callable(fun):
+        raise TypeError(f"Expected a function to differentiate, but got {type(fun).__name__}.")
+
+    @functools.wraps(fun)
+    def value_and_grad_fun(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        trace = trace_call(warning_of_lost_changes(fun, argnums), argnums, has_aux, args, kwargs)
+        decisions = decide(trace, sparse)
+        report_fallbacks(decisions)
+        result, gradients = _differentiate(trace, decisions, allow_int)
+        return result if has_aux else result[0], gradients
+
+    return value_and_grad_fun
+
+
+def grad(
+    fun: Callable[..., Any],
+    argnums: int | Sequence[int] = 0,
+    has_aux: bool = False,
+    *,
+    allow_int: bool = False,
+    sparse: Any = "auto",
+) -> Callable[..., Any]:
+    """Like `jax.grad`, but a table that is only looked up gets a `RowSparse` gradient.
+
+    The arguments are those of `value_and_grad`.
+
+    Examples:
+        >>> gradient = grad(lambda table, ids: table[ids].sum())(jnp.ones(1000), jnp.array([7, 3]))
+        >>> gradient.indices.tolist(), gradient.values.tolist()
+        ([7, 3], [1.0, 1.0])
+    """
+    both = value_and_grad(fun, argnums, has_aux, allow_int=allow_int, sparse=sparse)
+    return without_value(both, has_aux)
+
+
+def without_value(both: Callable[..., tuple[Any, Any]], has_aux: bool) -> Callable[..., Any]:
+    """Turns what a `value_and_grad` returns into what its `grad` does."""
+
+    @functools.wraps(both)
+    def grad_fun(*args: Any, **kwargs: Any) -> Any:
+        result, gradients = both(*args, **kwargs)
+        return (gradients, result[1]) if has_aux else gradients
+
+    return grad_fun
+
+
+def _differentiate(trace: Trace, decisions: Sequence[Decision], allow_int: bool) -> tuple[Any, Any]:
+    """Returns `(loss, aux)` and the gradient."""
+    plan = plan_for(trace, decisions)
+    dtypes = [type_of(leaf).dtype for leaf in trace.inputs]
+    dense = {i: as_array(leaf) for i, leaf in enumerate(trace.inputs) if not decisions[i].sparse}
+    taps = {
+        site.key: as_varying(jnp.zeros(site.stack + site.read.result_shape, dtypes[site.leaf]))
+        for site in plan.sites
+    }
+
+    def tapped(dense: dict[int, Any], taps: BySite) -> tuple[Any, _interpreter.Results]:
+        inputs = [dense.get(i, leaf) for i, leaf in enumerate(trace.inputs)]
+        outputs, ids = _interpreter.run(plan, inputs, taps)
+        outputs = [jnp.asarray(output) for output in outputs]  # A constant comes as a literal.
+        return trace.result.fill(outputs)[0], (outputs, ids)
+
+    differentiate = jax.grad(tapped, argnums=(0, 1), has_aux=True, allow_int=allow_int)
+    (gradients, cotangents), (outputs, ids) = differentiate(dense, taps)
+    for leaf, decision in enumerate(decisions):
+        if decision.sparse:
+            parts = [
+                RowSparse(ids[site.key], site.read.as_entries(cotangents[site.key]), decision.shape)
+                for site in plan.sites
+                if site.leaf == leaf
+            ] or [no_entries(decision.shape, dtypes[leaf])]
+            rows = concatenate(parts) if len(parts) > 1 else parts[0]
+            gradients[leaf] = noted(rows, Notes(table=weakref.ref(trace.given[leaf])))
+    ordered = [gradients[leaf] for leaf in range(len(decisions))]
+    return trace.result.fill(outputs), trace.arguments.fill(ordered, keep_others=False)

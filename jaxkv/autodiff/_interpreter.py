@@ -1,0 +1,227 @@
+"""Running a planned program so that its lookups can be differentiated one by one.
+
+A zero, the *tap*, is added to the result of each lookup. The gradient with respect to a tap is
+the gradient of the rows read, and the table itself is never differentiated.
+"""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxkv.autodiff._plan import Cast, Copies, Gate, Identity, Lookup, Nested, Plan, Skip
+from jaxkv.autodiff._row_reads import RowRead
+from jaxkv.sparse import (
+    TableView,
+    as_array,
+    mesh_of,
+    moved_to,
+    per_row,
+    rows_of,
+    unsplit,
+    vectorized_gather,
+)
+from jaxkv.tracing import Equation, Var, as_varying, bind, open_program, scan_layout
+
+BySite = dict[int, jax.Array]
+Results = tuple[list[Any], BySite]
+
+
+class _Table(NamedTuple):
+    """A table whose casts and copies are put off, so that a lookup pays only for its rows.
+
+    Attributes:
+        array: The table as it came.
+        mesh: The mesh that it came on.
+        casts: The functions to apply to whatever is read from it.
+        trained: If it stands for a stack of copies, whether a gradient flows through each.
+    """
+
+    array: jax.Array | TableView
+    mesh: jax.sharding.AbstractMesh
+    casts: tuple[Callable[[jax.Array], jax.Array], ...] = ()
+    trained: jax.Array | None = None
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether `array` has the form that the program's equations expect."""
+        return self.trained is None and not isinstance(self.array, TableView)
+
+    def then(self, cast: Callable[[jax.Array], jax.Array]) -> "_Table":
+        return self._replace(casts=(*self.casts, cast))
+
+    def cast(self, values: jax.Array) -> jax.Array:
+        for cast in self.casts:
+            values = cast(values)
+        return values
+
+    def whole(self) -> jax.Array:
+        values = self.cast(as_array(self.array))
+        if self.trained is None:
+            return values
+        copies = lax.broadcast(values, self.trained.shape)
+        return jnp.where(per_row(self.trained, copies), copies, lax.stop_gradient(copies))
+
+
+def run(plan: Plan, inputs: Sequence[Any], taps: BySite) -> Results:
+    """Returns the program's outputs, and the ids that each site has read."""
+    outputs, ids = _run(plan, inputs, taps)
+    return _as_arrays(outputs), ids
+
+
+def _run(plan: Plan, inputs: Sequence[Any], taps: BySite) -> Results:
+    jaxpr, constants = open_program(plan.program)
+    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *inputs], strict=True))
+    ids: BySite = {}
+
+    def read(atoms: Sequence[Any]) -> list[Any]:
+        return [values[atom] if isinstance(atom, Var) else atom.val for atom in atoms]
+
+    for index, equation in enumerate(jaxpr.eqns):
+        operands = read(equation.invars)
+        new_ids: BySite = {}
+        match plan.steps.get(index):
+            case Identity():
+                results: list[Any] = [_pass_on(equation, _as_table(operands[0]))]
+            case Cast(dtype):
+                results = [_as_table(operands[0]).then(operator.methodcaller("astype", dtype))]
+            case Copies(shape, old_axes):
+                table = _as_table(operands[0])
+                trained = True if table.trained is None else table.trained
+                results = [table._replace(trained=lax.broadcast_in_dim(trained, shape, old_axes))]
+            case Gate(spread):
+                results = [_gated(_as_table(operands[2]), spread, *read(spread.invars))]
+            case Skip():
+                results = [None]
+            case Lookup() as step:
+                results, new_ids = _run_lookup(equation, step, operands, taps)
+            case Nested(bodies):
+                run_nested = _CONTROL_FLOW.get(equation.primitive.name, _run_call)
+                results, new_ids = run_nested(equation, bodies, operands, taps)
+            case _:
+                with equation.ctx.manager:
+                    results = bind(equation, _as_arrays(operands))
+        values.update(zip(equation.outvars, results, strict=True))
+        ids.update(new_ids)
+    return read(jaxpr.outvars), ids
+
+
+def _pass_on(equation: Equation, table: _Table) -> _Table:
+    if table.is_plain:
+        return table._replace(array=bind(equation, [table.array])[0])
+    # The other operations name or place an array that is never made.
+    return table.then(lax.stop_gradient) if equation.primitive.name == "stop_gradient" else table
+
+
+def _gated(table: _Table, spread: Equation, flags: Any) -> _Table:
+    trained = jnp.asarray(True if table.trained is None else table.trained)
+    taken = lax.broadcast_in_dim(flags, trained.shape, spread.params["broadcast_dimensions"])
+    return table._replace(trained=trained & taken.astype(bool))
+
+
+def _run_lookup(equation: Equation, step: Lookup, operands: list[Any], taps: BySite) -> Results:
+    table, read = _as_table(operands[0]), step.read
+    # JAX 0.10 makes a lookup with an `out_sharding` on a twin of the mesh that has `Auto` axes.
+    with equation.ctx.manager:
+        rows, ids, trained_ids = _read_rows(equation, read, table, operands[1:])
+        if step.site:
+            rows = rows + moved_to(mesh_of(rows), taps[step.site.key])
+        if table.casts or not table.is_plain:
+            rows = read.restore_fill(table.cast(rows), ids)
+    listed = as_varying(moved_to(table.mesh, trained_ids))
+    return [rows], {step.site.key: listed} if step.site else {}
+
+
+def _read_rows(
+    equation: Equation, read: RowRead, table: _Table, operands: list[Any]
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Returns the rows before any cast, their ids, and the ids that a gradient flows to."""
+    indices, padding = [unsplit(index) for index in operands], read.table_shape[0]
+    trained_ids = ids = read.ids(indices)
+    if table.is_plain:
+        rows = bind(equation, [table.array, *operands])[0]
+        return vectorized_gather(rows, read.table_shape[1:]), ids, trained_ids
+    if table.trained is not None:
+        trained_ids = jnp.where(read.per_id(unsplit(table.trained)), ids, padding)
+    rows = read.from_entries(rows_of(table.array, read.clamped_ids(indices).reshape(-1)))
+    # A second differentiation must not reach the rows that the first leaves out.
+    return read.where(trained_ids < padding, rows, lax.stop_gradient(rows)), ids, trained_ids
+
+
+def _run_call(equation: Equation, bodies: list[Plan], operands: list[Any], taps: BySite) -> Results:
+    return _run(bodies[0], operands, taps)
+
+
+def _run_remat(
+    equation: Equation, bodies: list[Plan], operands: list[Any], taps: BySite
+) -> Results:
+    prevent_cse = equation.params["prevent_cse"]
+    return jax.checkpoint(
+        lambda: run(bodies[0], operands, taps),
+        policy=equation.params["policy"],
+        prevent_cse=any(prevent_cse) if isinstance(prevent_cse, tuple) else prevent_cse,
+    )()
+
+
+def _run_scan(equation: Equation, bodies: list[Plan], operands: list[Any], taps: BySite) -> Results:
+    (body,) = bodies
+    num_constants, num_carried = scan_layout(equation)
+    constants, rest = operands[:num_constants], _as_arrays(operands[num_constants:])
+
+    def step(carry: list[Any], slices: Results) -> tuple[list[Any], Results]:
+        inputs, step_taps = slices
+        outputs, ids = run(body, [*constants, *carry, *inputs], step_taps)
+        return outputs[:num_carried], (outputs[num_carried:], ids)
+
+    scanned: tuple[list[Any], Results] = lax.scan(
+        step,
+        rest[:num_carried],
+        (rest[num_carried:], {site.key: taps[site.key] for site in body.sites}),
+        **{name: equation.params[name] for name in ("length", "reverse", "unroll")},
+    )
+    carry, (stacked, ids) = scanned
+    return [*carry, *stacked], ids
+
+
+def _run_cond(equation: Equation, bodies: list[Plan], operands: list[Any], taps: BySite) -> Results:
+    choice, *inputs = operands
+    padding = {
+        site.key: as_varying(
+            jnp.full(site.stack + site.read.ids_shape, site.read.table_shape[0], jnp.int32)
+        )
+        for body in bodies
+        for site in body.sites
+    }
+
+    def branch(body: Plan) -> Callable[[], Results]:
+        def run_branch() -> Results:
+            outputs, ids = run(body, inputs, taps)
+            return outputs, padding | ids
+
+        return run_branch
+
+    branches = [branch(body) for body in bodies]
+    platforms = equation.params.get("branches_platforms")
+    if platforms is None:
+        return lax.switch(choice, branches)
+    # A plain switch would compile the branches of other platforms too.
+    by_platform = {
+        name: function
+        for names, function in zip(platforms, branches, strict=True)
+        for name in names or ["default"]
+    }
+    return lax.platform_dependent(**by_platform)
+
+
+_CONTROL_FLOW = {"remat2": _run_remat, "scan": _run_scan, "cond": _run_cond}
+
+
+def _as_table(value: Any) -> _Table:
+    return value if isinstance(value, _Table) else _Table(value, mesh_of(value))
+
+
+def _as_arrays(values: Sequence[Any]) -> list[Any]:
+    return [_as_table(value).whole() for value in values]

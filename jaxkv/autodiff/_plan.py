@@ -1,0 +1,295 @@
+"""Following tables through a program, to find their lookups and their other uses."""
+
+import collections
+import dataclasses
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+
+from jaxkv.autodiff._row_reads import RowRead, match_row_read
+from jaxkv.tracing import (
+    Equation,
+    Jaxpr,
+    Var,
+    bodies_of,
+    body_operands,
+    live_body_outputs,
+    live_variables,
+    open_program,
+    passes_gradient,
+    scan_layout,
+    source_line,
+)
+
+_IDENTITIES = ("copy", "name", "reshard", "sharding_constraint", "stop_gradient")
+_INLINED = ("jit", "closed_call")
+
+
+class Origin(NamedTuple):
+    """How a variable comes from a table.
+
+    Attributes:
+        leaf: The table.
+        stopped: Whether its gradient was stopped on the way.
+        casts: The types that it was cast to on the way.
+        row_axis: The number of leading axes along which it was copied.
+    """
+
+    leaf: int
+    stopped: bool = False
+    casts: tuple[Any, ...] = ()
+    row_axis: int = 0
+
+
+class Site(NamedTuple):
+    """A lookup that a gradient flows through.
+
+    Attributes:
+        key: Tells sites apart. One equation is several sites if its function is called twice.
+        leaf: The leaf that is looked up.
+        read: The operation.
+        stack: The lengths of the scans between it and the plan that lists it.
+    """
+
+    key: int
+    leaf: int
+    read: RowRead
+    stack: tuple[int, ...] = ()
+
+
+class Identity(NamedTuple):
+    """A step that hands a table on with the same values."""
+
+
+class Cast(NamedTuple):
+    """A step that changes a table's float type."""
+
+    dtype: Any
+
+
+class Copies(NamedTuple):
+    """A step that repeats a table along new leading axes, as `vmap` of a `cond` does.
+
+    Attributes:
+        shape: The sizes of all the leading axes.
+        old_axes: Those of them that the operand already had.
+    """
+
+    shape: tuple[int, ...]
+    old_axes: tuple[int, ...]
+
+
+class Gate(NamedTuple):
+    """A step that stops the gradient of the copies whose example does not take a branch.
+
+    Attributes:
+        spread: The equation that broadcasts the examples' flags to the shape of the copies.
+    """
+
+    spread: Equation
+
+
+class Skip(NamedTuple):
+    """A step whose result no other step needs."""
+
+
+class Lookup(NamedTuple):
+    """A step that reads rows. `site` is None if no gradient flows through it."""
+
+    read: RowRead
+    site: Site | None
+
+
+class Nested(NamedTuple):
+    """A step that takes a table into other programs."""
+
+    bodies: list["Plan"]
+
+
+Step = Identity | Cast | Copies | Gate | Skip | Lookup | Nested
+
+
+@dataclasses.dataclass
+class Plan:
+    """A program, with what each of its equations that use a table does with it."""
+
+    program: Any
+    steps: dict[int, Step] = dataclasses.field(default_factory=dict)
+    sites: list[Site] = dataclasses.field(default_factory=list)
+    outputs: list[Origin | None] = dataclasses.field(default_factory=list)
+
+
+@dataclasses.dataclass
+class Usage:
+    """How one leaf is used, as descriptions of operations and their source lines."""
+
+    lookups: list[str] = dataclasses.field(default_factory=list)
+    dense_uses: list[str] = dataclasses.field(default_factory=list)
+    looked_up_without_gradient: bool = False
+    read_without_gradient: bool = False
+
+
+def make_plan(
+    program: Any, tables: Sequence[bool], live_outputs: Sequence[bool]
+) -> tuple[Plan, dict[int, Usage]]:
+    """Follows the inputs marked in `tables`; gradients start at the outputs in `live_outputs`."""
+    planner = _Planner()
+    origins = [Origin(leaf) if is_table else None for leaf, is_table in enumerate(tables)]
+    plan = planner.plan(program, origins, live_outputs)
+    for origin, is_live in zip(plan.outputs, live_outputs, strict=True):
+        planner.note_whole_use(origin, is_live, "the function's result")
+    return plan, planner.usage
+
+
+class _Planner:
+    def __init__(self) -> None:
+        self.usage: dict[int, Usage] = collections.defaultdict(Usage)
+        self._keys = itertools.count()
+        self._enclosing: list[Equation] = []
+
+    def plan(
+        self, program: Any, inputs: Sequence[Origin | None], live_outputs: Sequence[bool]
+    ) -> Plan:
+        jaxpr: Jaxpr = open_program(program)[0]
+        plan = Plan(program)
+        live = live_variables(jaxpr, live_outputs)
+        origins: dict[Var, Origin | None] = dict(zip(jaxpr.invars, inputs, strict=True))
+
+        makers = {var: equation for equation in jaxpr.eqns for var in equation.outvars}
+
+        def origins_of(atoms: Sequence[Any]) -> list[Origin | None]:
+            return [origins.get(atom) if isinstance(atom, Var) else None for atom in atoms]
+
+        for index, equation in enumerate(jaxpr.eqns):
+            operands = origins_of(equation.invars)
+            if not any(operands):
+                continue
+            first, name = operands[0], equation.primitive.name
+            if handed_on := _hand_on(equation, first) or _gate(equation, operands, makers):
+                plan.steps[index], origins[equation.outvars[0]] = handed_on
+            elif first and (read := match_row_read(equation, first.row_axis)):
+                site = self._site(equation, read, first, live)
+                plan.steps[index] = Lookup(read, site)
+                plan.sites += [site] if site else []
+            elif bodies_of(equation):
+                bodies = self._plan_bodies(equation, origins_of(body_operands(equation)), live)
+                plan.steps[index] = Nested(bodies)
+                stack = (equation.params["length"],) if name == "scan" else ()
+                for body in bodies:
+                    plan.sites += [site._replace(stack=stack + site.stack) for site in body.sites]
+                if name in _INLINED:
+                    origins.update(zip(equation.outvars, bodies[0].outputs, strict=True))
+            else:
+                for origin in filter(None, operands):
+                    self.note_whole_use(
+                        origin, passes_gradient(equation, live), self._describe(equation)
+                    )
+        plan.outputs = origins_of(jaxpr.outvars)
+        _skip_spread_flags(jaxpr, plan.steps)
+        return plan
+
+    def note_whole_use(self, origin: Origin | None, is_live: bool, description: str) -> None:
+        if origin and is_live and not origin.stopped:
+            self.usage[origin.leaf].dense_uses.append(description)
+        elif origin:
+            self.usage[origin.leaf].read_without_gradient = True
+
+    def _site(
+        self, equation: Equation, read: RowRead, origin: Origin, live: set[Var]
+    ) -> Site | None:
+        usage = self.usage[origin.leaf]
+        if origin.stopped or not passes_gradient(equation, live):
+            usage.looked_up_without_gradient = True
+            return None
+        usage.lookups.append(self._describe(equation))
+        return Site(next(self._keys), origin.leaf, read)
+
+    def _plan_bodies(
+        self, equation: Equation, inputs: list[Origin | None], live: set[Var]
+    ) -> list[Plan]:
+        name = equation.primitive.name
+        if name == "scan":  # Only a scan's constants stay the table that they were.
+            num_constants, _ = scan_layout(equation)
+            for position in range(num_constants, len(inputs)):
+                if inputs[position]:
+                    is_live = equation.invars[position] in live
+                    self.note_whole_use(inputs[position], is_live, self._describe(equation))
+                    inputs[position] = None
+        live_outputs = live_body_outputs(equation, live)
+        self._enclosing.append(equation)
+        bodies = [self.plan(body, inputs, live_outputs) for body in bodies_of(equation)]
+        self._enclosing.pop()
+        if name not in _INLINED:
+            for body in bodies:
+                for origin, is_live in zip(body.outputs, live_outputs, strict=True):
+                    if origin:
+                        self.note_whole_use(origin, is_live, self._describe(equation))
+        return bodies
+
+    def _describe(self, equation: Equation) -> str:
+        """Names the innermost operation around `equation` that the user's code called."""
+        for candidate in [equation, *reversed(self._enclosing)]:
+            if line := source_line(candidate):
+                name = candidate.primitive.name
+                return f"`{candidate.params['name'] if name == 'jit' else name}` at {line}"
+        return f"`{equation.primitive.name}` at an unknown line"
+
+
+def _hand_on(equation: Equation, origin: Origin | None) -> tuple[Step, Origin] | None:
+    """The step and its result, if `equation` makes a table of the table in its first operand."""
+    name, params = equation.primitive.name, equation.params
+    if origin is None:
+        return None
+    if name in _IDENTITIES:
+        return Identity(), origin._replace(stopped=origin.stopped or name == "stop_gradient")
+    if _is_float_cast(equation):
+        dtype = params["new_dtype"]
+        return Cast(dtype), origin._replace(casts=(*origin.casts, dtype))
+    if name == "broadcast_in_dim":
+        old, new = equation.invars[0].aval.shape, tuple(params["shape"])  # type: ignore[attr-defined]
+        axes, table_shape = tuple(params["broadcast_dimensions"]), old[origin.row_axis :]
+        row_axis = len(new) - len(table_shape)
+        comes_last = axes[origin.row_axis :] == tuple(range(row_axis, len(new)))
+        if comes_last and new[row_axis:] == table_shape:
+            step = Copies(new[:row_axis], axes[: origin.row_axis])
+            return step, origin._replace(row_axis=row_axis)
+    return None
+
+
+def _gate(
+    equation: Equation, operands: Sequence[Origin | None], makers: dict[Var, Equation]
+) -> tuple[Step, Origin] | None:
+    """The step and its result, if `equation` is `select_n(flags, stop_gradient(t), t)`."""
+    if equation.primitive.name != "select_n" or len(operands) != 3:
+        return None
+    flags, (_, closed, opened) = equation.invars[0], operands
+    spread = makers.get(flags) if isinstance(flags, Var) else None
+    if not opened or closed != opened._replace(stopped=True) or spread is None:
+        return None
+    by_copy = spread.primitive.name == "broadcast_in_dim" and all(
+        axis < opened.row_axis for axis in spread.params["broadcast_dimensions"]
+    )
+    return (Gate(spread), opened) if by_copy else None
+
+
+def _skip_spread_flags(jaxpr: Jaxpr, steps: dict[int, Step]) -> None:
+    """Outside `jit`, the flags of a `Gate` would take a byte for each element of each copy."""
+    unneeded = {step.spread.outvars[0] for step in steps.values() if isinstance(step, Gate)}
+    if not unneeded:
+        return
+    others = [e for index, e in enumerate(jaxpr.eqns) if not isinstance(steps.get(index), Gate)]
+    read = itertools.chain(jaxpr.outvars, *(equation.invars for equation in others))
+    unneeded -= {atom for atom in read if isinstance(atom, Var)}
+    for index, equation in enumerate(jaxpr.eqns):
+        if unneeded.intersection(equation.outvars):
+            steps[index] = Skip()
+
+
+def _is_float_cast(equation: Equation) -> bool:
+    return (
+        equation.primitive.name == "convert_element_type"
+        and jnp.issubdtype(equation.params["new_dtype"], jnp.floating)
+        and equation.params.get("sharding") is None
+    )

@@ -1,0 +1,175 @@
+"""Replacing a checkpoint atomically, and reading one that a save may replace."""
+
+import contextlib
+import errno
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from jaxkv.checkpoint import _drafts as drafts
+from jaxkv.checkpoint._files import locked, sync
+from jaxkv.checkpoint._index import (
+    DATA_NAME,
+    INDEX_NAME,
+    DamagedCheckpointError,
+    Entry,
+    Index,
+    read_index,
+)
+
+_NO_ROOM = errno.ENOSPC, errno.EDQUOT
+_SPARE_BYTES = 16 * 2**20  # For the index and the pieces' own small files.
+
+
+class LeftoversDeletedError(OSError):
+    """A save ran out of room, and has since made some."""
+
+
+def read(path: Path, timeout: float | None, use: Callable[[Index], None]) -> str | None:
+    """Calls `use` on the checkpoint. Returns its data's name, or None if a save took that away."""
+    if not (path / INDEX_NAME).is_file():
+        reason = f"it holds no {INDEX_NAME}" if path.exists() else "the path does not exist"
+        raise FileNotFoundError(
+            f"There is no jaxkv checkpoint at {path}: {reason}. Pass the directory that was "
+            "given to jaxkv.save."
+        )
+    with locked(path, False, timeout):
+        data = None
+        try:
+            index = read_index(path)
+            data = index.data
+            use(index)
+        except (DamagedCheckpointError, OSError):
+            if is_replaced(path, data):
+                return None
+            raise
+        return data
+
+
+def is_replaced(path: Path, data: str | None) -> bool:
+    """Whether a save has completed at `path` since its index named `data`."""
+    return drafts.last_commit(path) not in (None, data)
+
+
+@contextlib.contextmanager
+def replacing(
+    path: Path, arrays: dict[str, Entry], size: int, timeout: float | None
+) -> Iterator[Path]:
+    """Yields a directory to fill with about `size` bytes, then makes that the checkpoint."""
+    is_first = not path.exists()
+    with _explained(path), contextlib.nullcontext() if is_first else _turn(path, timeout):
+        before, earlier = drafts.last_commit(path), drafts.unfinished(path)
+        # The earlier saves may be running on other hosts, so only a lack of room stops them now.
+        if earlier and _lacks_room(path, size):
+            drafts.revoke(path, earlier)
+        drafts.delete_leftovers(path)
+        try:
+            with contextlib.ExitStack() as cleanup:
+                root = cleanup.enter_context(drafts.staged(path)) if is_first else path
+                data = cleanup.enter_context(drafts.drafted(root))
+                yield data
+                is_saved = drafts.commit(data, arrays)
+                if is_saved and is_first:
+                    is_saved = _publish(data, path, arrays, timeout)
+        except OSError as error:
+            if error.errno not in _NO_ROOM or not earlier:
+                raise
+            drafts.revoke(path, earlier)  # A quota does not show beforehand.
+            raise LeftoversDeletedError(
+                error.errno,
+                f"Could not save to {path}: {error.strerror}. No checkpoint was lost, and what "
+                "unfinished saves had left there is now deleted. Save again.",
+            ) from error
+        if is_saved:
+            drafts.revoke(path, earlier)
+        elif not is_replaced(path, before):  # Otherwise it counts as the earlier of the two saves.
+            raise OSError(
+                f"Could not save to {path}: its unfinished files were deleted, by hand or by "
+                "another save that lacked room on the disk. Free some space, and save again."
+            )
+
+
+def _publish(data: Path, path: Path, arrays: dict[str, Entry], timeout: float | None) -> bool:
+    """Moves a first checkpoint from its staging directory. False if the save was revoked."""
+    staging = data.parent
+    try:
+        os.rename(staging, path)
+    except OSError as error:
+        if isinstance(error, FileNotFoundError):
+            return False
+        if not path.exists():
+            raise
+    else:
+        sync(path.parent)
+        return True
+    with _turn(path, timeout), drafts.drafted(path) as moved:
+        try:
+            moved.rmdir()
+            # Whoever revokes a staging directory renames it too, and only one of the two can win.
+            os.rename(staging, moved)
+            for piece in list((moved / data.name).iterdir()):
+                piece.rename(moved / piece.name)
+            (moved / data.name).rmdir()
+            (moved / INDEX_NAME).unlink()
+        except FileNotFoundError:
+            return False
+        return drafts.commit(moved, arrays)
+
+
+@contextlib.contextmanager
+def _turn(path: Path, timeout: float | None) -> Iterator[None]:
+    with locked(path, True, timeout):
+        check_replaceable(path)
+        yield
+
+
+@contextlib.contextmanager
+def _explained(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno is None or isinstance(error, LeftoversDeletedError):
+            raise
+        no_room = error.errno in _NO_ROOM
+        remedy = " Free some space: a save needs room beside the old checkpoint." if no_room else ""
+        raise OSError(
+            error.errno,
+            f"Could not save to {path}: {error.strerror}. No checkpoint was lost.{remedy}",
+        ) from error
+
+
+def _lacks_room(path: Path, size: int) -> bool:
+    return shutil.disk_usage(path if path.exists() else path.parent).free < size + _SPARE_BYTES
+
+
+def check_shared(path: Path, data: Path) -> None:
+    """Refuses to write where this worker does not see the directory that rank 0 has just made."""
+    with contextlib.suppress(OSError):  # Listing makes a network file system look again.
+        os.listdir(data.parent.parent)
+        os.listdir(data.parent)
+    if not data.is_dir():
+        raise FileNotFoundError(
+            f"{path} is not the directory that rank 0 saves to. All workers write a checkpoint "
+            "together, so give them one path on a file system that they share."
+        )
+
+
+def check_replaceable(root: Path) -> None:
+    """Refuses a path that holds anything but a checkpoint, or what saves have left of one."""
+    if root.is_dir():
+        names = [name for name in os.listdir(root) if not drafts.DRAFT_NAME.fullmatch(name)]
+        is_data = [bool(DATA_NAME.fullmatch(name)) for name in names]
+        if all(is_data):
+            return
+        if INDEX_NAME in names:
+            try:
+                read_index(root)
+                return
+            except DamagedCheckpointError:
+                if any(is_data):
+                    return
+    raise FileExistsError(
+        f"{root} exists and is not a jaxkv checkpoint, so it was left alone. Save to a new "
+        "path or an empty directory."
+    )

@@ -1,0 +1,126 @@
+"""Restoring into a template whose tables have more rows than the saved ones."""
+
+import dataclasses
+import itertools
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Literal
+
+import jax
+import numpy as np
+
+from jaxkv.checkpoint._index import Entry
+from jaxkv.checkpoint._protocol import HostLeaf
+from jaxkv.distributed import chunk_bounds
+
+How = bool | Literal["repeat"]
+Grow = How | Mapping[str | int, How]
+
+_NAMES_SHOWN = 8
+WHICH_TO_USE = (
+    'To grow a hashed table, give it a whole multiple of its rows and pass grow="repeat". '
+    "grow=True is only for ids that are row numbers: it would move most hashed ids to other rows."
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Growth:
+    """An array that has more rows, along `axis`, in the template than in the checkpoint."""
+
+    how: How
+    axis: int
+    saved_rows: int
+    rows: int
+
+    def obstacle(self, is_abstract: bool) -> str | None:
+        """Says why the array cannot grow in this way, if it cannot."""
+        if not self.how:
+            return "grow=True takes the new rows from the template"
+        if self.how != "repeat":
+            no_values = "a ShapeDtypeStruct has no new rows to give; pass an array"
+            return no_values if is_abstract else None
+        if not self.saved_rows:
+            return "there are no saved rows to repeat; pass grow=True"
+        if self.rows % self.saved_rows == 0:
+            return None
+        enough = -(-self.rows // self.saved_rows) * self.saved_rows
+        return (
+            f'grow="repeat" needs a whole multiple of {self.saved_rows} rows, such as {enough}: at '
+            "any other size, hashed ids move to other rows"
+        )
+
+    def whole(self, saved: np.ndarray) -> np.ndarray:
+        """All the rows that come from the checkpoint."""
+        return self._repeated(saved, 0, self.rows) if self.how == "repeat" else saved
+
+    def chunks(
+        self, saved: Iterator[np.ndarray], again: Callable[[], Iterator[np.ndarray]]
+    ) -> Iterator[np.ndarray]:
+        """`whole`, a few rows at a time. `again` reads the saved array from its start."""
+        if self.how != "repeat":
+            yield from saved
+        elif len(first := next(saved)) == self.saved_rows:  # A small table is read only once.
+            like = jax.ShapeDtypeStruct((self.rows, *first.shape[1:]), first.dtype)
+            yield from (self._repeated(first, *bounds) for bounds in chunk_bounds(like))
+        else:
+            yield from itertools.chain([first], saved)
+            for _ in range(1, self.rows // self.saved_rows):
+                yield from again()
+
+    def _repeated(self, saved: np.ndarray, start: int, stop: int) -> np.ndarray:
+        return saved.take(np.arange(start, stop) % self.saved_rows, self.axis)
+
+
+def checked(grow: Any) -> Grow:
+    """`grow` as True, False, "repeat" or a dict of these."""
+    if isinstance(grow, Mapping):
+        return {key: _checked(how) for key, how in grow.items()}
+    return _checked(grow)
+
+
+def plan(
+    entries: Mapping[str, Entry], leaves: Mapping[str, HostLeaf], grow: Grow
+) -> dict[str, Growth]:
+    """What `grow` says of each leaf that differs from the saved array by having more rows."""
+    for key in grow if isinstance(grow, Mapping) else ():
+        if all(_position(key, name) < 0 for name in leaves):
+            raise ValueError(
+                f"grow names {key!r}, which is no key, field or index of the template. Its arrays "
+                f"are named like {list(leaves)[:_NAMES_SHOWN]}."
+            )
+    growths = {}
+    for name, leaf in leaves.items():
+        axis = leaf.row_axis if leaf.any_shape else 0
+        if axis is None or name not in entries:
+            continue
+        saved, shape = entries[name].shape[axis:], tuple(leaf.shape)[axis:]
+        if saved and shape and saved[1:] == shape[1:] and saved[0] < shape[0]:
+            growths[name] = Growth(_how(grow, name), axis, saved[0], shape[0])
+    return growths
+
+
+def _checked(how: Any) -> How:
+    if isinstance(how, str) and how == "repeat":
+        return "repeat"
+    # A misspelt word is truthy, and must not pass for True.
+    is_number = isinstance(how, int | float | np.generic | np.ndarray | jax.Array)
+    if how is None or (is_number and np.size(how) == 1 and np.asarray(how).dtype.kind in "biuf"):
+        return bool(how)
+    raise ValueError(
+        f'grow must be True, False, "repeat" or a dict of these by table, not {how!r}. '
+        f"{WHICH_TO_USE}"
+    )
+
+
+def _how(grow: Grow, name: str) -> How:
+    """The last key in a name decides, since an optimizer's state has the table's at its end."""
+    if not isinstance(grow, Mapping):
+        return grow
+    keys = [key for key in grow if _position(key, name) >= 0]
+    return grow[max(keys, key=lambda key: _position(key, name))] if keys else False
+
+
+def _position(key: str | int, name: str) -> int:
+    """Where a dict key, an index or a field last stands in a leaf's name, or -1."""
+    found = re.finditer(rf"\[{re.escape(repr(key))}\]|\.{re.escape(str(key))}\b", name)
+    return max((match.start() for match in found), default=-1)

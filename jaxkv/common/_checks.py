@@ -1,0 +1,74 @@
+"""Checks of single arguments, whose errors say what was expected."""
+
+import difflib
+import math
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from jaxkv.common._dtypes import is_narrow
+
+
+class Range(NamedTuple):
+    """The numbers that a setting may be."""
+
+    description: str
+    contains: Callable[[float], bool]
+
+
+FINITE = Range("a finite number", math.isfinite)
+FRACTION = Range("a number in [0, 1)", lambda x: 0 <= x < 1)
+NON_NEGATIVE = Range("a finite number of 0 or more", lambda x: 0 <= x < math.inf)
+NON_POSITIVE = Range("a finite number of 0 or less", lambda x: -math.inf < x <= 0)
+POSITIVE = Range("a finite number above 0", lambda x: 0 < x < math.inf)
+BOUND = Range("a number above 0, or None for no bound", lambda x: x > 0)
+
+
+def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
+    """Refuses a value that is not one of `choices`."""
+    if not isinstance(value, str | bool | np.bool_) or value not in choices:
+        raise ValueError(f"{name} must be one of {list(choices)}, but got {value!r}.")
+
+
+def check_number(name: str, value: Any, allowed: Range) -> None:
+    """Refuses anything but a scalar in a range. A traced value is checked only for its type."""
+    # Python 3.11 does not find a tracer to be an instance of the union `ArrayLike`.
+    is_numeric = isinstance(value, jax.core.Tracer | ArrayLike)
+    if not is_numeric or jnp.ndim(value) != 0 or jnp.iscomplexobj(value):
+        raise TypeError(f"{name} must be {allowed.description}, but got {value!r}.")
+    dtype = getattr(value, "dtype", np.float32)
+    if is_narrow(dtype):
+        raise ValueError(
+            f"{name} came as {dtype}, which is too coarse for a setting: in bfloat16, 0.999 is 1. "
+            "Pass float32; with optax.inject_hyperparams, set hyperparam_dtype=jnp.float32."
+        )
+    if not isinstance(value, jax.core.Tracer) and not allowed.contains(float(value)):  # type: ignore[arg-type]
+        raise ValueError(f"{name} must be {allowed.description}, but got {value}.")
+
+
+def check_count(name: str, value: Any, least: int) -> None:
+    """Refuses anything but a concrete integer of at least `least`."""
+    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
+        raise ValueError(f"{name} must be a Python integer of {least} or more, but got {value!r}.")
+
+
+def check_transformation(name: str, value: Any) -> None:
+    """Refuses anything without an `init` and an `update`, such as a factory not yet called."""
+    if not (hasattr(value, "init") and hasattr(value, "update")):
+        raise TypeError(
+            f"{name} must be an optax transformation, but got {value!r}. "
+            "Make one by calling an optimizer, as in `adam(1e-3)`."
+        )
+
+
+def check_keywords(owner: str, given: Collection[str], known: Collection[str]) -> None:
+    """Refuses a keyword that is not known, and suggests the nearest."""
+    for name in given:
+        if name not in known:
+            nearest = difflib.get_close_matches(name, known, n=1)
+            hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+            raise TypeError(f"{owner} has no option {name!r}.{hint} It takes: {', '.join(known)}.")

@@ -1,0 +1,59 @@
+"""Walking pytrees. A leaf's *name* is its path, as `jax.tree_util.keystr` spells it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+def by_name(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> dict[str, Any]:
+    """The leaves of a tree under their names, in the tree's order."""
+    named = jax.tree.leaves_with_path(tree, is_leaf)
+    leaves = {jax.tree_util.keystr(path): leaf for path, leaf in named}
+    if len(leaves) < len(named):
+        raise ValueError("Two leaves have the same path. Give a node's children their own keys.")
+    return leaves
+
+
+def map_with_name(function: Callable[..., Any], tree: Any, *rest: Any, is_leaf: Any = None) -> Any:
+    """As `jax.tree.map`, with each leaf's name as the first argument."""
+
+    def named(path: Any, *leaves: Any) -> Any:
+        return function(jax.tree_util.keystr(path), *leaves)
+
+    return jax.tree.map_with_path(named, tree, *rest, is_leaf=is_leaf)
+
+
+def types_of(tree: Any) -> Any:
+    """The shape and dtype of each array in a tree, and nothing of its placement."""
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(np.shape(x), jax.typeof(x).dtype), tree)
+
+
+def shapes_by_name(tree: Any, is_leaf: Any = None) -> dict[str, tuple[int, ...]]:
+    """The shape of each array in a tree."""
+    return {name: getattr(leaf, "shape", ()) for name, leaf in by_name(tree, is_leaf).items()}
+
+
+def is_trainable(leaf: Any) -> bool:
+    """Whether a leaf of the parameters is a float or an array of them."""
+    dtype = np.float32 if isinstance(leaf, float) else getattr(leaf, "dtype", None)
+    return dtype is not None and jnp.issubdtype(dtype, jnp.inexact)
+
+
+def is_function(value: Any) -> bool:
+    """Whether `value` is a function, and not a tree that happens to be callable, like a model."""
+    return callable(value) and all(map(callable, jax.tree.leaves(value)))
+
+
+def holds(tree: Any, kind: type | tuple[type, ...]) -> bool:
+    """Whether a tree has a node of some type."""
+    is_kind = lambda node: isinstance(node, kind)  # noqa: E731
+    return any(map(is_kind, jax.tree.leaves(tree, is_kind)))
+
+
+def map_nodes(kind: type, change: Callable[[Any], Any], tree: Any) -> Any:
+    """Applies `change` to the outermost nodes of some type."""
+    is_kind = lambda node: isinstance(node, kind)  # noqa: E731
+    return jax.tree.map(lambda x: change(x) if is_kind(x) else x, tree, is_leaf=is_kind)

@@ -1,0 +1,130 @@
+"""Sums and gathers over the workers, of values that each holds by itself."""
+
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from jaxkv.common import KVStoreError, as_typed_array, is_key
+from jaxkv.distributed._chunks import aligned, capacity_for, chunk_bounds
+from jaxkv.distributed._meshes import AXIS, joined_blocks, mesh_over, replicated, split
+from jaxkv.distributed._signatures import Signature, type_signature
+from jaxkv.distributed._sync_group import SyncGroup
+from jaxkv.tracing import is_traced
+
+SMALL_BYTES = 32 * 1024  # Up to this size, data rides along with the note of a rendezvous.
+
+
+def all_gather(
+    group: SyncGroup,
+    call: str,
+    signature: Signature,
+    arrays: Sequence[np.ndarray],
+    avoids_devices: bool = False,
+) -> list[list[np.ndarray]]:
+    """Returns, after a rendezvous, each worker's `arrays`, whose first axes may differ in length.
+
+    With `avoids_devices` all goes through the coordinator, so that a running program may call this.
+    """
+    lengths = np.array([len(array) for array in arrays], np.int64)
+    pieces = [_padded_bytes(array) for array in arrays]
+    size = sum(map(len, pieces))
+    is_inline = avoids_devices or size <= SMALL_BYTES
+    message: list[Any] = [lengths, *pieces] if is_inline else [lengths]
+    notes = group.rendezvous(call, signature, b"".join(message)).values()
+    all_lengths = [np.frombuffer(note, np.int64, len(arrays)).tolist() for note in notes]
+    bounds = [_bounds(arrays, own) for own in all_lengths]
+    contents: Any = [np.frombuffer(note, np.uint8, offset=lengths.nbytes) for note in notes]
+    if any(len(content) < own[-1] for content, own in zip(contents, bounds, strict=True)):
+        # This program is quick to compile, and its padding travels.
+        block = aligned((capacity_for(max(own[-1] for own in bounds), 0, 16),), np.uint8)
+        np.concatenate(pieces, out=block[:size])
+        block[size:] = 0
+        contents = np.asarray(_run(group, "gather", block.view(np.uint32))).view(np.uint8)
+    return [
+        [
+            np.ndarray((length, *like.shape[1:]), like.dtype, content, offset=start)
+            for like, length, start in zip(arrays, own_lengths, starts, strict=False)
+        ]
+        for content, own_lengths, starts in zip(contents, all_lengths, bounds, strict=True)
+    ]
+
+
+def all_sum(group: SyncGroup, value: jax.Array | np.ndarray) -> jax.Array:
+    """The sum of each worker's `value`, of rank 1 or more. All have agreed on its shape."""
+    return _run(group, "sum", value)
+
+
+def chunks_from(group: SyncGroup, rank: int, value: Any, like: Any) -> Iterator[np.ndarray]:
+    """Yields the rows of one worker's `value` on all of them, a few at a time."""
+    rows = np.asarray(value) if group.rank == rank else None
+    for start, stop in chunk_bounds(like):
+        own = np.zeros((0, *like.shape[1:]), like.dtype) if rows is None else rows[start:stop]
+        yield all_gather(group, group.connection.call, {}, [own])[rank][0]
+
+
+def from_rank_0(group: SyncGroup, call: str, name: str, tree: Any) -> Any:
+    """Rank 0's arrays, once all workers have shown the same names, shapes and dtypes."""
+    if is_traced(tree):
+        raise KVStoreError(f"{call} takes its values from rank 0. Call it outside `jit`.")
+    tree = jax.tree.map(as_typed_array, tree)
+    group.rendezvous(call, type_signature(name, tree))
+    return jax.tree.map(lambda leaf: _from_first(group, leaf), tree)
+
+
+def _from_first(group: SyncGroup, value: Any) -> Any:
+    """Rank 0's `value`, on the host unless it is a random key. All have agreed on its type."""
+    if is_key(value):
+        data = _from_first(group, jax.random.key_data(value))
+        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(value))
+    if value.ndim == 0:
+        return _from_first(group, np.asarray(value)[None]).reshape(())
+    return np.concatenate(list(chunks_from(group, 0, value, value)))
+
+
+def _padded_bytes(array: np.ndarray) -> np.ndarray:
+    content = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+    missing = -len(content) % 8
+    return np.append(content, np.zeros(missing, np.uint8)) if missing else content
+
+
+def _bounds(arrays: Sequence[np.ndarray], lengths: Sequence[int]) -> list[int]:
+    """Where each array starts in a worker's bytes, and where they end."""
+    sizes = (
+        length * like.itemsize * int(np.prod(like.shape[1:]))
+        for like, length in zip(arrays, lengths, strict=True)
+    )
+    return [0, *itertools.accumulate(size + -size % 8 for size in sizes)]
+
+
+def _run(group: SyncGroup, operation: str, block: Any) -> jax.Array:
+    mesh = _one_device_each()
+    blocks = joined_blocks([jax.device_put(block, mesh.local_devices[0])], mesh)
+    program = _program(operation, blocks.shape, blocks.dtype)
+    return group.wait(lambda: program(blocks).addressable_data(0).block_until_ready())
+
+
+@functools.cache
+def _one_device_each() -> Mesh:
+    by_process = {device.process_index: device for device in reversed(jax.devices())}
+    return mesh_over([by_process[rank] for rank in sorted(by_process)])
+
+
+@functools.cache
+def _program(operation: str, shape: tuple[int, ...], dtype: Any) -> Any:
+    mesh = _one_device_each()
+    collective: Any = jax.lax.psum if operation == "sum" else jax.lax.all_gather
+    on_each = jax.shard_map(
+        lambda block: collective(block, AXIS),
+        mesh=mesh,
+        in_specs=split(mesh).spec,
+        out_specs=replicated(mesh).spec,
+        check_vma=False,
+    )
+    return (
+        jax.jit(on_each).lower(jax.ShapeDtypeStruct(shape, dtype, sharding=split(mesh))).compile()
+    )

@@ -1,0 +1,183 @@
+"""A synchronous worker's connection to the others, on which no wait lasts for ever.
+
+Every wait runs on a thread of its own, which the caller can give up on. Heartbeats then say whom it
+was waiting for.
+"""
+
+import atexit
+import functools
+import os
+import queue
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, NoReturn, TypeVar
+
+import jax
+
+from jaxkv.common import WorkerError
+from jaxkv.distributed._heartbeat import PERIOD, Heartbeat
+from jaxkv.distributed._membership import RESTART, SECONDS_TO_START, Membership
+
+_Result = TypeVar("_Result")
+
+_NOTES_PER_PAGE = 16  # Notes are deleted a page at a time.
+_FOREVER_MS = 2**31 - 1
+_SECONDS_TO_FIND_CAUSE = 4.0
+
+
+class Connection:
+    """This process's side of a job of several workers, through JAX's coordinator.
+
+    Attributes:
+        call: What the last rendezvous was for.
+        num_pushes: How many pushes to a store have been made.
+        timeouts: Those that stores were given, in order.
+    """
+
+    def __init__(self, member: Membership, timeout: float) -> None:
+        from jaxkv.distributed import _runtime  # JAX's private names must not decide an import.
+
+        self._runtime = _runtime
+        self.rank, self.size, self.call, self.num_pushes = member.rank, member.size, "the start", 0
+        self.timeouts: list[float] = []
+        patience = max(timeout, SECONDS_TO_START)
+        self._others = [rank for rank in range(self.size) if rank != self.rank]
+        self._owns_runtime = not jax.distributed.is_initialized()
+        self._client = _runtime.reach(member, patience)
+        self._heartbeat, self._is_in_collective = Heartbeat(member, self._client), False
+        self._tasks: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        threading.Thread(target=self._work, name="jaxkv-waiter", daemon=True).start()
+        atexit.register(self._leave)  # After JAX's own, and so run before it.
+        self.exchange("the start", b"started", patience)
+        if self._owns_runtime:
+            self.wait(lambda: _runtime.start_devices(member, self._client), patience)
+
+    def exchange(self, call: str, note: bytes, timeout: float) -> list[bytes]:
+        """Posts a note at the next rendezvous, and returns those of all ranks."""
+        jax.effects_barrier()  # Compiled pushes that are still running come first.
+        self._refuse_if_failed()
+        number, self.call = self._heartbeat.own.arrivals + 1, call
+        self._heartbeat.own = self._heartbeat.own._replace(arrivals=number)
+        return self.wait(functools.partial(self._swap, number, note), timeout, is_rendezvous=True)
+
+    def wait(
+        self, task: Callable[[], _Result], timeout: float, is_rendezvous: bool = False
+    ) -> _Result:
+        """Runs a task that depends on the other workers, for no longer than the timeout."""
+        self._refuse_if_failed()
+        outcome: queue.SimpleQueue[tuple[Any, Exception | None]] = queue.SimpleQueue()
+
+        def run() -> None:
+            ended: tuple[Any, Exception | None]
+            self._is_in_collective = not is_rendezvous
+            try:
+                ended = task(), None
+            except Exception as error:
+                ended = None, error
+            self._is_in_collective = False
+            outcome.put(ended)
+
+        deadline = time.monotonic() + timeout
+        self._tasks.put(run)
+        try:
+            while True:
+                try:
+                    result, error = outcome.get(timeout=PERIOD / 2)
+                    break
+                except queue.Empty:
+                    self._look_for_endings(outcome)
+                    if time.monotonic() > deadline and outcome.empty():
+                        self._time_out(timeout, is_rendezvous)
+            if error is not None:
+                self._explain(error)
+            return result
+        except KeyboardInterrupt:
+            self._note_failure(f"rank {self.rank} was interrupted at {self.call}.")
+            raise
+        finally:
+            self._heartbeat.watching = False
+
+    def _swap(self, number: int, note: bytes) -> list[bytes]:
+        page, line = divmod(number, _NOTES_PER_PAGE)
+        place = f"jaxkv/rendezvous/{page}/{line}/"
+        self._client.key_value_set_bytes(f"{place}{self.rank}", note)
+        notes = {self.rank: note}
+        while missing := [rank for rank in self._others if rank not in notes]:
+            name = f"{place}{missing[0]}"
+            notes[missing[0]] = self._client.blocking_key_value_get_bytes(name, _FOREVER_MS)
+            if len(missing) > 2:
+                posts = self._client.key_value_dir_get_bytes(place)
+                notes |= {int(key.rpartition("/")[2]): note for key, note in posts}
+        if self.rank == 0 and line == 0:  # All have come here, so all have read the last page.
+            self._client.key_value_delete(f"jaxkv/rendezvous/{page - 1}/")
+        return [notes[rank] for rank in range(self.size)]
+
+    def _look_for_endings(self, outcome: Any) -> None:
+        heartbeat = self._heartbeat
+        heartbeat.watching = True
+        for rank in self._others:
+            if ending := heartbeat.ending(rank):
+                status = heartbeat.status(rank)
+                has_done_its_part = status.has_left and status.arrivals >= heartbeat.own.arrivals
+                if status.failure or not has_done_its_part:
+                    time.sleep(2 * PERIOD)  # Its last words may be on their way.
+                    if outcome.empty():
+                        self._fail(f"rank {rank} {heartbeat.ending(rank) or ending}")
+
+    def _time_out(self, timeout: float, is_rendezvous: bool) -> NoReturn:
+        heartbeat, waited = self._heartbeat, f"timed out after {timeout:g} s"
+        if heartbeat.has_lost_coordinator():
+            self._fail(f"{waited}; the coordinator, which is rank 0 or the launcher, is silent")
+        silent = [
+            f"rank {r} is silent (killed or frozen)" for r in self._others if heartbeat.is_silent(r)
+        ]
+        late = [
+            f"rank {rank} has not come to it"
+            for rank in self._others
+            if is_rendezvous and heartbeat.status(rank).arrivals < heartbeat.own.arrivals
+        ]
+        unknown = "all workers are alive, so it may only need a longer `timeout`"
+        self._fail(f"{waited}; {', '.join(silent or late) or unknown}")
+
+    def _explain(self, error: Exception) -> NoReturn:
+        """A collective fails when a peer's socket closes, but does not say whose it was."""
+        heartbeat = self._heartbeat
+        heartbeat.watching = True
+        deadline = time.monotonic() + _SECONDS_TO_FIND_CAUSE
+        while time.monotonic() < deadline:
+            for rank in self._others:
+                if ending := heartbeat.ending(rank) or (heartbeat.is_silent(rank) and "is gone"):
+                    self._fail(f"rank {rank} {ending}", error)
+            time.sleep(PERIOD / 2)
+        self._note_failure(f"rank {self.rank} met an error at {self.call}: {error}")
+        raise error
+
+    def _fail(self, reason: str, cause: Exception | None = None) -> NoReturn:
+        failure = f"{self.call} failed: {reason.rstrip('.')}."
+        self._note_failure(failure)
+        raise WorkerError(f"{failure} {RESTART}") from cause
+
+    def _note_failure(self, failure: str) -> None:
+        self._heartbeat.own = self._heartbeat.own._replace(failure=failure)
+
+    def _refuse_if_failed(self) -> None:
+        if failure := self._heartbeat.own.failure:
+            raise WorkerError(f"The job is over, because {failure} {RESTART}")
+
+    def _work(self) -> None:
+        while True:
+            self._tasks.get()()
+
+    def _leave(self) -> None:
+        if not jax.distributed.is_initialized() and not self._owns_runtime:  # Shut down by hand.
+            return
+        skips_barrier = self._owns_runtime or self._heartbeat.own.failure is not None
+        self._heartbeat.leave(waits_for_others=skips_barrier and self._runtime.hosts_coordinator())
+        if self._is_in_collective:  # Python would crash if it ended around that thread.
+            sys.stdout.flush()
+            sys.stderr.flush()
+            os._exit(1)
+        if skips_barrier:
+            self._runtime.abandon()

@@ -1,0 +1,60 @@
+"""Meshes of one axis, and the two ways in which an array lies on one."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+AXIS = "jaxkv"
+
+
+def mesh_over(devices: Sequence[Any]) -> Mesh:
+    """The devices along one axis, over which XLA splits the work."""
+    return Mesh(np.array(devices), (AXIS,), axis_types=(AxisType.Auto,))
+
+
+@functools.cache
+def replicated(mesh: Mesh) -> NamedSharding:
+    """A whole copy on every device."""
+    return NamedSharding(mesh, PartitionSpec())
+
+
+@functools.cache
+def split(mesh: Mesh) -> NamedSharding:
+    """One block of the first axis on each device."""
+    return NamedSharding(mesh, PartitionSpec(mesh.axis_names))
+
+
+def copy_to_all(tree: Any, mesh: Mesh) -> Any:
+    """A copy on every device, which can be donated without harm to the original."""
+    everywhere = replicated(mesh)
+
+    def from_local(leaf: Any) -> jax.Array:  # `device_put` would first compare all hosts' values.
+        if getattr(leaf, "sharding", None) == everywhere:
+            return leaf
+        copies = [jax.device_put(leaf, device) for device in mesh.local_devices]
+        return jax.make_array_from_single_device_arrays(copies[0].shape, everywhere, copies)
+
+    is_local = not mesh.is_multi_process
+    placed = jax.device_put(tree, everywhere) if is_local else jax.tree.map(from_local, tree)
+    return jax.jit(fresh_copies, out_shardings=everywhere)(placed)
+
+
+def fresh_copies(tree: Any) -> Any:
+    """New buffers of a definite type: a weak one would change in the first step and recompile."""
+    return jax.tree.map(lambda leaf: jnp.array(leaf, jax.typeof(leaf).dtype), tree)
+
+
+def constrained(tree: Any, sharding: NamedSharding) -> Any:
+    """Inside `jit`, tells XLA how to lay arrays out, if there are several devices."""
+    return tree if sharding.mesh.size == 1 else jax.lax.with_sharding_constraint(tree, sharding)
+
+
+def joined_blocks(blocks: Sequence[jax.Array], mesh: Mesh) -> jax.Array:
+    """The split array of which these are the local devices' blocks. They are not copied."""
+    shape = (mesh.size * len(blocks[0]), *blocks[0].shape[1:])
+    return jax.make_array_from_single_device_arrays(shape, split(mesh), list(blocks))

@@ -1,0 +1,69 @@
+"""Workers in lockstep, so that no collective hangs or sums things that do not match.
+
+A collective that one worker never enters blocks the others for ever. So a rendezvous comes before
+each, at which all say which call they are at and with what shapes.
+"""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+from jaxkv.distributed._connection import Connection
+from jaxkv.distributed._group import ProcessGroup
+from jaxkv.distributed._membership import DEFAULT_TIMEOUT, membership
+from jaxkv.distributed._signatures import Signature, check_agreement
+
+_connections: list[Connection] = []
+
+
+class SyncGroup(ProcessGroup):
+    """One store's use of the process's connection. Without a timeout, it has the last one given."""
+
+    def __init__(self, connection: Connection, timeout: float | None) -> None:
+        self.connection, self._timeout = connection, timeout
+        self.rank, self.size = connection.rank, connection.size
+
+    @property
+    def timeout(self) -> float:
+        return self._timeout or [DEFAULT_TIMEOUT, *self.connection.timeouts][-1]
+
+    def rendezvous(
+        self, call: str, signature: Signature | None = None, message: bytes = b""
+    ) -> dict[int, bytes]:
+        header = json.dumps({"call": call, **(signature or {})}).encode()
+        notes = self.connection.exchange(call, header + b"\n" + message, self.timeout)
+        headers, _, messages = zip(*(note.partition(b"\n") for note in notes), strict=True)
+        if len(set(headers)) > 1:
+            check_agreement(dict(enumerate(map(json.loads, headers))))
+        return dict(enumerate(messages))
+
+    def wait(self, task: Callable[[], Any]) -> Any:
+        """Runs a task that holds a collective, for no longer than the timeout."""
+        return self.connection.wait(task, self.timeout)
+
+
+def join(timeout: float | None) -> None:
+    """Joins the job for a new store."""
+    if (group := sync_group(timeout)) and timeout is not None:
+        group.connection.timeouts.append(timeout)
+
+
+def sync_group(timeout: float | None) -> SyncGroup | None:
+    """This process's group, which it joins at the first call; None for a job of one."""
+    if not _connections and (member := membership()).size > 1:
+        _connections.append(Connection(member, timeout or DEFAULT_TIMEOUT))
+    return SyncGroup(_connections[0], timeout) if _connections else None
+
+
+def joined() -> SyncGroup:
+    """The group of an array of several processes. It knows of no store, so waits the longest."""
+    group = sync_group(None)
+    assert group is not None
+    return SyncGroup(group.connection, max(group.connection.timeouts, default=None))
+
+
+def start_coordinator(address: str, num_workers: int) -> Any:
+    """Returns a coordinator that runs in this process, so that it outlives any worker."""
+    from jaxkv.distributed import _runtime
+
+    return _runtime.coordinator(address, num_workers)

@@ -1,0 +1,6 @@
+"""What it takes to write an optimizer of your own from an update rule."""
+
+from jaxkv.optim.core import build, optimizer
+from jaxkv.optim.step import Options, Rule, Step, filled
+
+__all__ = ["Options", "Rule", "Step", "build", "filled", "optimizer"]

@@ -1,0 +1,95 @@
+"""Updates that are right only if they are applied as they are, and finding what changes them.
+
+The update of a half-precision weight is the distance to the rounded result, and that of a row that
+catches up includes the steps it missed. Scaling either does not scale the optimizer's step. A
+RowSparse says so in its notes. An array cannot, so it gets a name in the traced program.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
+
+from jaxkv.common import is_narrow, is_trainable
+from jaxkv.sparse import is_row_sparse, noted, notes_of
+from jaxkv.tracing import NO_TAGS, Equation, Tags, all_tags, literal_value, propagate
+
+_REMEDY = (
+    "Put other transformations before the optimizer, and give it any factor or schedule as its "
+    "option `update_scale`."
+)
+ROUNDED = (
+    "The update of a float16 or bfloat16 weight is the distance to its rounded new value, so "
+    f"changing it after the optimizer would move the weight by the wrong amount. {_REMEDY}"
+)
+CATCHES_UP = (
+    'With sparse_mode="catch_up" an update includes the steps that its rows missed, and the steps '
+    f"of absent rows are recorded, so it cannot be changed after the optimizer. {_REMEDY}"
+)
+
+_NAME = "jaxkv_rounded_update"
+_KEPT, _CHANGED, _FLAG = (frozenset([tag]) for tag in ("kept", "changed", "flag"))
+_COPIES = (
+    "broadcast_in_dim",
+    "convert_element_type",
+    "copy",
+    "name",
+    "pvary",
+    "sharding_constraint",
+    "stop_gradient",
+)
+
+
+def as_final(update: Any, error: str) -> Any:
+    """Marks an update, with the error for changing it."""
+    if is_row_sparse(update):
+        return noted(update, notes_of(update)._replace(final=error))
+    return checkpoint_name(update, _NAME)
+
+
+def changed_finals(
+    function: Callable[..., Any], *arguments: Any, may_skip: bool = False
+) -> list[bool]:
+    """For each array that `function` returns, whether it is a final update that was changed.
+
+    Masking an update is no change. Dropping it at some steps is one, unless `may_skip` says that
+    the optimizer's new state goes with it.
+    """
+    program = jax.make_jaxpr(function)(*arguments)
+    outputs = propagate(
+        program,
+        [NO_TAGS] * len(program.in_avals),
+        functools.partial(_transfer, may_skip=may_skip),
+        opaque=() if may_skip else ("cond",),
+    )
+    return [tags >= _CHANGED for tags in outputs]
+
+
+def checked_update(update: Callable[..., Any], grads: Any, state: Any, params: Any) -> Any:
+    """`update(grads, state, params)`, unless it changes a dense final update of its own parts."""
+    weights = jax.tree.leaves(params)
+    has_narrow = any(is_trainable(w) and is_narrow(jnp.result_type(w)) for w in weights)
+    step = functools.partial(update, grads, state, params)
+    if has_narrow and any(changed_finals(lambda: step()[0], may_skip=True)):
+        raise ValueError(ROUNDED)
+    return step()
+
+
+def _transfer(equation: Equation, operands: list[Tags], may_skip: bool) -> Tags:
+    name = equation.primitive.name
+    if name == "name" and equation.params["name"] == _NAME:
+        return _KEPT | operands[0]  # A later optimizer may have made it from another.
+    if name in _COPIES:
+        return operands[0] | (_FLAG if equation.invars[0].aval.dtype == bool else NO_TAGS)  # type: ignore[attr-defined]
+    if name == "select_n":
+        return all_tags(equation, operands[1:]) - _FLAG
+    tags = all_tags(equation, operands) - _FLAG
+    factors = zip(equation.invars, operands, strict=True)
+    if name == "mul" and any(
+        (may_skip and own == _FLAG) or literal_value(x) in (0, 1) for x, own in factors
+    ):
+        return tags
+    return _CHANGED if tags else NO_TAGS

@@ -1,0 +1,173 @@
+"""Finding, in a traced program, what makes a row's result depend on other rows or on its place.
+
+Rows are followed by their number: any axis whose size is in `row_counts` runs over rows. What is
+not known to keep rows apart counts as mixing them, since a refusal is better than a wrong number.
+"""
+
+import math
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+
+import numpy as np
+
+from jaxkv.tracing import (
+    Equation,
+    Var,
+    carried_operands,
+    inner_programs,
+    is_traced,
+    literal_value,
+    open_program,
+    shape_of,
+)
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+_ARITHMETIC = _names(
+    "abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil "
+    "clamp complex conj cos cosh digamma div eq erf erf_inv erfc exp exp2 expm1 floor ge gt imag "
+    "integer_pow is_finite le lgamma log log1p log2 logistic lt max min mul ne neg nextafter not "
+    "or pow real reduce_precision rem round rsqrt select_n shift_left shift_right_arithmetic "
+    "shift_right_logical sign sin sinh sqrt square stop_gradient sub tan tanh xor"
+)
+# These keep rows apart whenever their results still have the rows.
+_WITHIN_ROWS = _names(
+    "argmax argmin bitcast_convert_type broadcast_in_dim concatenate convert_element_type copy "
+    "dot_general dynamic_slice name pvary random_bits random_fold_in random_split random_unwrap "
+    "random_wrap reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum slice split "
+    "squeeze stack tile top_k transpose unstack"
+)
+_ALONG_AN_AXIS = _names("cumlogsumexp cummax cummin cumprod cumsum rev sort")
+# jaxkv's own functions that only seem to go by place; see their docstrings.
+_HARMLESS_CALLS = ("row_places", "zero_after")
+_ID_PLUMBING = _names("broadcast_in_dim convert_element_type reshape select_n squeeze")
+
+IsTrusted = Callable[[Equation], bool]
+
+
+def find_row_mixing(
+    program: Any, row_counts: Collection[int], is_trusted: IsTrusted = lambda _: False
+) -> str | None:
+    """Names the first operation that is not known to treat each row alike and by itself."""
+    if any(_varies_by_row(constant, row_counts) for constant in _constants(program)):
+        return "an array of constants"
+    for equation in _equations(program, is_trusted):
+        if not _keeps_rows_apart(equation, row_counts):
+            return f"`{equation.primitive.name}`"
+    return None
+
+
+def find_use_of_ids(
+    program: Any, entry_counts: Collection[int], row_counts: Collection[int], is_trusted: IsTrusted
+) -> str | None:
+    """Names the first operation that does more with a gradient's ids than index or spot padding."""
+    for equation in _equations(program, is_trusted):
+        name = equation.primitive.name
+        ids = [x for x in equation.invars if _row_axes(shape_of(x), entry_counts) and _is_signed(x)]
+        if not ids or reads_entries(equation, entry_counts) or inner_programs(equation):
+            continue
+        number = next((x for x in map(literal_value, equation.invars) if x is not None), None)
+        is_harmless = (
+            (name in _ID_PLUMBING and _is_signed(equation.outvars[0]))
+            or (name in ("lt", "ge") and number == 0)
+            or (name in ("lt", "ge", "eq", "ne", "add") and number in row_counts)
+        )
+        if not is_harmless:
+            return f"`{name}`"
+    return None
+
+
+def reads_entries(equation: Equation, entry_counts: Collection[int]) -> bool:
+    """Whether an equation reads or writes one row for each of a gradient's entries."""
+    is_indexing = equation.primitive.name.startswith(("gather", "scatter"))
+    return is_indexing and bool(_row_axes(shape_of(equation.invars[1]), entry_counts))
+
+
+def arithmetic_of(program: Any, is_trusted: IsTrusted = lambda _: False) -> list[str]:
+    """A program's arithmetic and numbers. They differ with the rows only if it goes by those."""
+    found = []
+    for equation in _equations(program, is_trusted):
+        name = equation.primitive.name
+        if any(_is_signed(atom) and shape_of(atom) for atom in equation.invars):
+            continue  # Ids are compared with the number of rows.
+        found += [name, repr(equation.params.get("y"))] if name in _ARITHMETIC else []
+        found += [repr(x) for x in map(literal_value, equation.invars) if x is not None]
+    numbers = (x for x in _constants(program, is_trusted) if _is_concrete_float(x))
+    return found + [repr(np.unique(np.asarray(x)).tolist()) for x in numbers]
+
+
+def axis_sizes(program: Any) -> set[int]:
+    """The size of every axis in a program."""
+    atoms = (atom for e in _equations(program, lambda _: False) for atom in [*e.invars, *e.outvars])
+    inputs = open_program(program)[0].invars
+    return {size for atom in (*inputs, *atoms) for size in shape_of(atom)}
+
+
+def _equations(program: Any, is_trusted: IsTrusted) -> Iterator[Equation]:
+    for equation in open_program(program)[0].eqns:
+        if equation.params.get("name") not in _HARMLESS_CALLS and not is_trusted(equation):
+            yield equation
+            for inner in inner_programs(equation):
+                yield from _equations(inner, is_trusted)
+
+
+def _constants(program: Any, is_trusted: IsTrusted = lambda _: False) -> Iterator[Any]:
+    yield from open_program(program)[1]
+    for equation in _equations(program, is_trusted):
+        yield from (a.val for a in equation.invars if not isinstance(a, Var) and shape_of(a))
+        for inner in inner_programs(equation):
+            yield from open_program(inner)[1]
+
+
+def _varies_by_row(constant: Any, row_counts: Collection[int]) -> bool:
+    axes = _row_axes(np.shape(constant), row_counts)
+    return any(is_traced(constant) or np.any(np.diff(np.asarray(constant), axis=a)) for a in axes)
+
+
+def _keeps_rows_apart(equation: Equation, row_counts: Collection[int]) -> bool:
+    name, params = equation.primitive.name, equation.params
+    if inner_programs(equation):  # Their own equations are looked at too.
+        return not (params.get("length") in row_counts and carried_operands(equation))
+    inputs, outputs = (
+        [_row_axes(shape_of(atom), row_counts) for atom in atoms]
+        for atoms in (equation.invars, equation.outvars)
+    )
+    if not any(inputs):  # Row numbers and random draws would become those of other rows.
+        return not any(outputs) or name == "broadcast_in_dim"
+    sizes = {size for atom in equation.invars for size in shape_of(atom) if size in row_counts}
+    if len(sizes) > 1 or any(len(x) > 1 for x in inputs) or any(len(x) != 1 for x in outputs):
+        return False
+    if name in _ARITHMETIC or name in _WITHIN_ROWS:
+        return True
+    axis = next(filter(None, inputs))[0]
+    if name in _ALONG_AN_AXIS:
+        return axis not in params.get("dimensions", [params.get("dimension", params.get("axis"))])
+    if name == "reshape":
+        before, after = shape_of(equation.invars[0]), shape_of(equation.outvars[0])
+        is_aligned = math.prod(before[:axis]) == math.prod(after[: outputs[0][0]])
+        return is_aligned and params["dimensions"] is None
+    if name == "pad":
+        return not any(params["padding_config"][axis])
+    if name == "dynamic_update_slice":
+        return bool(inputs[1])
+    if name.startswith(("gather", "scatter")):
+        numbers = params["dimension_numbers"]
+        if not inputs[0] or axis in numbers.operand_batching_dims:
+            return True
+        return not inputs[1] and (name == "gather" or bool(inputs[2]))
+    return False
+
+
+def _row_axes(shape: tuple[int, ...], row_counts: Collection[int]) -> list[int]:
+    return [axis for axis, size in enumerate(shape) if size in row_counts]
+
+
+def _is_signed(atom: Any) -> bool:
+    return getattr(getattr(atom.aval, "dtype", None), "kind", "") == "i"
+
+
+def _is_concrete_float(constant: Any) -> bool:
+    return not is_traced(constant) and getattr(constant.dtype, "kind", "") == "f"

@@ -1,0 +1,178 @@
+"""Whether an update gives the same result on some of a table's rows as on the whole.
+
+It is traced with a number of rows that no other axis has, and that is close to the real one, so
+that a mask or label chosen by size stays as it is.
+"""
+
+import functools
+import itertools
+from collections.abc import Collection, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxkv.common import by_name, is_trainable, map_with_name
+from jaxkv.optim.analysis._row_mixing import (
+    IsTrusted,
+    arithmetic_of,
+    axis_sizes,
+    find_row_mixing,
+    find_use_of_ids,
+    reads_entries,
+)
+from jaxkv.sparse import RowSparse
+from jaxkv.tracing import (
+    ACROSS_ROWS,
+    CHECKED_ROWS,
+    ROW_LISTS,
+    Equation,
+    is_in_scope,
+    is_traced,
+    source_line,
+)
+
+Sizes = Mapping[str, int]
+"""Other numbers of rows for some leaves, by name."""
+
+_BY_SIZE = "goes by the number of an array's rows, as a mask or label chosen by size does"
+_PACKAGE = str(Path(__file__).parents[2])
+_LEAST_ENTRIES = 37
+
+
+def resized(types: Any, sizes: Sizes) -> Any:
+    """The shapes and dtypes of parameters with other numbers of rows."""
+
+    def resize(name: str, like: Any) -> jax.ShapeDtypeStruct:
+        shape = (sizes[name], *like.shape[1:]) if name in sizes else like.shape
+        return jax.ShapeDtypeStruct(shape, like.dtype)
+
+    return map_with_name(resize, types)
+
+
+def first_step(
+    optimizer: Any, params: Any, sparse: Collection[str] = (), entries: int = _LEAST_ENTRIES
+) -> tuple[Any, Any]:
+    """The step to trace, which shows all that an optimizer does with rows."""
+
+    def gradient(name: str, weight: jax.Array) -> Any:
+        if name not in sparse:
+            return weight if is_trainable(weight) else None
+        rows = jnp.zeros((entries, *weight.shape[1:]), weight.dtype)
+        return RowSparse(jnp.zeros(entries, jnp.int32), rows, weight.shape)
+
+    return optimizer.update(map_with_name(gradient, params), optimizer.init(params), params)
+
+
+class RowProbe:
+    """Traces an optimizer with the rows of some leaves marked.
+
+    Args:
+        optimizer: What to trace.
+        types: The shapes and dtypes of the parameters.
+        tables: The names of the leaves whose rows are split, or only some of which are stepped.
+        sparse: The names of the leaves whose gradient is a RowSparse.
+        are_aligned: Whether tables of one length hold the same ids in each place.
+    """
+
+    def __init__(
+        self,
+        optimizer: Any,
+        types: Any,
+        tables: Collection[str],
+        sparse: Collection[str] = (),
+        are_aligned: bool = True,
+    ) -> None:
+        self._optimizer, self._types, self._sparse = optimizer, types, sparse
+        self._whole = self._traced({}, _LEAST_ENTRIES)
+        taken = axis_sizes(self._whole)
+
+        @functools.cache
+        def unused(least: int, purpose: str) -> int:
+            taken.add(size := next(n for n in itertools.count(least) if n not in taken))
+            return size
+
+        self._markers = {
+            name: unused(like.shape[0] + 1, "rows" if are_aligned else name)
+            for name, like in by_name(types).items()
+            if name in tables
+        }
+        self._entries = unused(_LEAST_ENTRIES, "entries")
+
+    @property
+    def has_traced_settings(self) -> bool:
+        """Whether the optimizer closes over tracers, as under `optax.inject_hyperparams`."""
+        return is_traced(self._whole.consts)
+
+    def mixing(self, is_trusted: IsTrusted = lambda _: False) -> str | None:
+        """Names the first operation that is not known to treat each row alike and by itself."""
+        if self._marked is None:
+            return "an operation on arrays of a fixed number of rows"
+        return find_row_mixing(self._marked, {*self._markers.values()}, is_trusted)
+
+    def goes_by_size(self, sizes: Sizes) -> bool:
+        """Whether the arithmetic is another when tables have these numbers of rows."""
+        return resized(self._types, sizes) != self._types and self._differs(self._attempt(sizes))
+
+    def dense_dependence(self, other_sizes: Iterable[Sizes] = ()) -> str | None:
+        """Says how an update of dense gradients depends on other rows, their order or number."""
+        if self._marked is not None and (found := self.mixing(_keeps_lists)):
+            return f"combines an array's rows or goes by their order, in {found}"
+        by_size = self._differs(self._marked) or any(map(self.goes_by_size, other_sizes))
+        return _BY_SIZE if by_size else None
+
+    def sparse_dependence(self, may_mix_entries: bool) -> str | None:
+        """The same for what code other than jaxkv's own does with a RowSparse."""
+        if (marked := self._marked) is None:
+            return _BY_SIZE
+        rows = {*self._markers.values()}
+        entries = {self._entries, *rows}  # Merging leaves a small table one entry for each row.
+        if found := find_use_of_ids(marked, entries, rows, _is_own):
+            return f"goes by the ids of a sparse gradient, in {found}"
+
+        def is_trusted(equation: Equation) -> bool:
+            is_total = may_mix_entries and equation.primitive.name.startswith("reduce_")
+            return is_total or _is_own(equation) or reads_entries(equation, entries)
+
+        if found := find_row_mixing(marked, rows if may_mix_entries else entries, is_trusted):
+            return f"combines the rows of a sparse gradient, in {found}"
+        # A number that goes by the size differs on both sides. `accumulate` changes its program at
+        # one size, and so on one side at most.
+        own, more = arithmetic_of(marked, _is_own), 0 if may_mix_entries else 1
+
+        def differs(by: int) -> bool:
+            sizes = {name: marker + by for name, marker in self._markers.items()}
+            return arithmetic_of(self._traced(sizes, self._entries + by * more), _is_own) != own
+
+        return _BY_SIZE if differs(-1) and differs(1) else None
+
+    @functools.cached_property
+    def _marked(self) -> Any:
+        return self._attempt(self._markers)
+
+    def _differs(self, program: Any) -> bool:
+        expected = arithmetic_of(self._whole, _keeps_lists)
+        return program is None or arithmetic_of(program, _keeps_lists) != expected
+
+    def _attempt(self, sizes: Sizes) -> Any:
+        try:
+            return self._traced(sizes, self._entries)
+        except (TypeError, ValueError, IndexError):  # As from a mask with the real number of rows.
+            return None
+
+    def _traced(self, sizes: Sizes, entries: int) -> Any:
+        step = functools.partial(first_step, self._optimizer, sparse=self._sparse, entries=entries)
+        return jax.make_jaxpr(step)(resized(self._types, sizes))
+
+
+def _keeps_lists(equation: Equation) -> bool:
+    return is_in_scope(equation, ROW_LISTS)
+
+
+def _is_own(equation: Equation) -> bool:
+    """Whether jaxkv made an equation, or has checked it as `lazy` does."""
+    if is_in_scope(equation, CHECKED_ROWS):
+        return True
+    is_own = source_line(equation).startswith(_PACKAGE)
+    return is_own and not is_in_scope(equation, ACROSS_ROWS)

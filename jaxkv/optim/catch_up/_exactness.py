@@ -1,0 +1,98 @@
+"""The rules and settings whose missed steps have an exact form, and the refusal of the rest."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import checkify
+
+from jaxkv.common import is_narrow, warn
+from jaxkv.optim.catch_up._history import History
+from jaxkv.optim.step import Options, Rule, StepContext
+from jaxkv.sparse import notes_of
+from jaxkv.tracing import is_traced
+
+_LEAST_EPS = 1e-15  # The series samples second moments well below its square, in float32.
+MOVES_ABSENT_ROWS = (
+    "that has decay, momentum or noise: it sees only the listed rows. Use the optimizer's own "
+    "`weight_decay` and `momentum`."
+)
+_OTHERWISE = 'Or use sparse_mode="dense", which gives that result at the cost of the whole table.'
+
+
+def check_exact(rule: Rule, options: Options) -> None:
+    """Refuses a rule or settings whose missed steps have no exact form."""
+    for holds, problem in _requirements(rule, options):
+        if not is_traced(holds) and not holds:
+            raise ValueError(refusal(problem))
+
+
+def refusal(problem: str) -> str:
+    """The message for something that cannot catch up. `problem` ends with a remedy."""
+    return f'sparse_mode="catch_up" has no exact form for {problem} {_OTHERWISE}'
+
+
+def check_gradient_source(name: str, grad: Any, weight: Any) -> None:
+    """Catches a sparse gradient that the dense run would not have had. `weight` may lag."""
+    notes = notes_of(grad)
+    if notes.omits_rows and notes.omits_rows():
+        raise ValueError(refusal(f"an earlier link, for params{name}, {MOVES_ABSENT_ROWS}"))
+    if notes.table and notes.table() is weight is not None:
+        warn(
+            f'With sparse_mode="catch_up" the stored params{name} lags, but the gradient was '
+            "taken there, so it is not the dense run's. Differentiate at "
+            "`jaxkv.current(params, state)`."
+        )
+
+
+def exact_rate(rate: Any, rule: Rule, options: Options) -> Any:
+    """`rate`, or NaN if a traced setting is one that `check_exact` would have refused."""
+    for holds, problem in _requirements(rule, options):
+        if is_traced(holds):
+            checkify.debug_check(holds, refusal(problem))
+            rate = jnp.where(holds, rate, jnp.nan)
+    return rate
+
+
+def with_one_eps(history: History, rule: Rule, context: StepContext) -> tuple[History, StepContext]:
+    """Requires the epsilon that the history began with: a series has one knee, and so fits one."""
+    if rule.zero_gradient is None or (divisor := rule.zero_gradient.divisor) is None:
+        return history, context
+    eps = jnp.asarray(divisor.eps, history.eps.dtype)
+    is_kept = (history.eps == 0) | (history.eps == eps)
+    if not is_traced(is_kept) and not is_kept:
+        raise ValueError(refusal("an eps that changes while rows lag. Call `jaxkv.settle` first."))
+    # No `checkify` check: it would make JAX dispatch every step through Python.
+    rate = jnp.where(is_kept, context.rate, jnp.nan)
+    return history._replace(eps=eps), dataclasses.replace(context, rate=rate)
+
+
+def _requirements(rule: Rule, options: Options) -> Iterator[tuple[Any, str]]:
+    yield (
+        rule.zero_gradient is not None,
+        "this rule. Use sgd, adam, adamw, nadam, rowwise_adam, adagrad, rowwise_adagrad, rmsprop "
+        "or adadelta.",
+    )
+    assert rule.zero_gradient is not None
+    yield options.clip_weights is None, "clip_weights, which acts at every step. Leave it out."
+    yield (
+        options.multi_precision != "stochastic",
+        "weights that are rounded at every step. Use multi_precision=True.",
+    )
+    like = jax.ShapeDtypeStruct((1,), jnp.float32)
+    yield (
+        not any(is_narrow(jax.eval_shape(make, like).dtype) for make in rule.slots.values()),
+        "momentum that is rounded at every step. Leave mu_dtype or accumulator_dtype out.",
+    )
+    if rule.decay != "decoupled" and not rule.zero_gradient.is_linear:
+        decay = options.weight_decay
+        yield (
+            decay is None or (not callable(decay) and decay == 0),
+            "weight decay that goes through an adaptive rule. Use adamw, sgd, or weight_decay=0.",
+        )
+    if (divisor := rule.zero_gradient.divisor) is not None:
+        yield divisor.eps_root == 0, "eps_root. Leave it at 0, and use eps."
+        yield divisor.eps >= _LEAST_EPS, f"so small an eps. Use {_LEAST_EPS} or more."
+        yield divisor.b1 <= divisor.b2, "b1 above b2. Use b2 >= b1."

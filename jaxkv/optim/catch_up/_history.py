@@ -1,0 +1,124 @@
+"""The span from each recent step to the present, at a bounded cost a step.
+
+Steps go into a ring, in blocks. A block is *live* while it is being filled, and for as long as the
+momentum left by its steps needs a series; each step extends every span of a live block. After
+that, all the block's spans continue alike, so one more span serves them all.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxkv.optim.catch_up._span import Span, select
+from jaxkv.sparse import take_rows
+from jaxkv.tracing import is_traced
+
+# These set the shapes of saved state.
+BLOCK_STEPS = 256
+NUM_BLOCKS = 128
+LONGEST_LAG = (NUM_BLOCKS - 1) * BLOCK_STEPS
+
+
+class History(NamedTuple):
+    """What the recent steps did to absent rows.
+
+    Attributes:
+        now: The number of steps recorded, as uint32. It may wrap around.
+        live_blocks: How many of the newest blocks are live.
+        eps: The epsilon that the series are fitted for, or 0 while there are none.
+        head: For each step, the span from it to the last step at which its block was live.
+        middle: For each block, the span from there to the start of the newest block.
+        tail: For each block, the rest. Apart from `middle`, it gathers fewer rounding errors.
+    """
+
+    now: jax.Array
+    live_blocks: jax.Array
+    eps: jax.Array
+    head: Span
+    middle: Span
+    tail: Span
+
+
+def empty_history(no_steps: Span) -> History:
+    """A history of spans in the form of the single span `no_steps`."""
+
+    def repeated(span: Span, times: int) -> Span:
+        return jax.tree.map(lambda x: lax.broadcast(x, (times,)), span)
+
+    shared = without_series(no_steps)
+    return History(
+        now=jnp.uint32(0),
+        live_blocks=jnp.int32(1),
+        eps=jnp.zeros((), no_steps.shrink.dtype),
+        head=repeated(no_steps, NUM_BLOCKS * BLOCK_STEPS),
+        middle=repeated(shared, NUM_BLOCKS),
+        tail=repeated(shared, NUM_BLOCKS),
+    )
+
+
+def without_series(span: Span) -> Span:
+    """What is left of a span once the momentum that needs a series has died away."""
+    return span._replace(drift={}, knee={}) if span.knee else span
+
+
+def spans_of(history: History, lags: jax.Array) -> Span:
+    """The span of the last `lags` steps, for a vector of lags."""
+    places = ((history.now - lags) % (NUM_BLOCKS * BLOCK_STEPS)).astype(jnp.int32)
+    head = jax.tree.map(lambda x: take_rows(x, places), history.head)
+    rest = history.middle.then(history.tail)
+    spans = head.then(jax.tree.map(lambda x: take_rows(x, places // BLOCK_STEPS), rest))
+    spans = select(lags == 0, spans.emptied(), spans)
+    return spans._replace(shrink=jnp.where(lags > LONGEST_LAG, jnp.nan, spans.shrink))
+
+
+def record(
+    history: History, step: Span, step_after: Callable[[Span], Span], live_blocks: Any
+) -> History:
+    """Adds one step.
+
+    Args:
+        history: The history.
+        step: The step's span, with the knee for spans that start at it.
+        step_after: Gives the step's span as it continues each of a list of spans.
+        live_blocks: How many blocks must be live. The number never falls, since momentum from
+            before a change of the betas still needs its series.
+    """
+    newest = (history.now // BLOCK_STEPS % NUM_BLOCKS).astype(jnp.int32)
+    filled = (history.now % BLOCK_STEPS).astype(jnp.int32)
+    wanted = jnp.minimum(live_blocks, NUM_BLOCKS).astype(jnp.int32)
+    live_blocks = jnp.maximum(wanted, history.live_blocks)
+    fresh = jax.tree.map(lambda x: x[None], step.emptied())
+
+    def start(age: Any) -> jax.Array:
+        return (newest - age) % NUM_BLOCKS * BLOCK_STEPS
+
+    def read(head: Span, age: Any) -> Span:
+        return jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, start(age), BLOCK_STEPS), head)
+
+    # Each turn reads for the next: XLA would copy what one turn both read and then wrote.
+    def extend(age: Any, carry: tuple[Span, Span]) -> tuple[Span, Span]:
+        head, spans = carry
+        head = jax.tree.map(
+            lambda x, new: lax.dynamic_update_slice_in_dim(x, new.astype(x.dtype), start(age), 0),
+            head,
+            spans.then(step_after(spans)),
+        )
+        return head, read(head, age + 1)
+
+    carry = history.head, select(jnp.arange(BLOCK_STEPS) >= filled, fresh, read(history.head, 0))
+    if is_traced(live_blocks):
+        carry = lax.fori_loop(0, live_blocks, extend, carry)
+    else:  # Outside `jit`, a loop would be compiled anew at every call.
+        for age in range(int(live_blocks)):
+            carry = extend(age, carry)
+
+    ages = (newest - jnp.arange(NUM_BLOCKS, dtype=jnp.int32)) % NUM_BLOCKS
+    middle, tail, none = history.middle, history.tail, history.tail.emptied()
+    middle = select(filled == 0, select(ages == 0, none, middle.then(tail)), middle)
+    tail = select(filled == 0, none, tail)
+    shared = jax.tree.map(lambda x: x[None], without_series(step))
+    tail = select(ages >= live_blocks, tail.then(shared), tail)
+    return History(history.now + 1, live_blocks, history.eps, carry[0], middle, tail)

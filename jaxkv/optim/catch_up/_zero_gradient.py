@@ -1,0 +1,103 @@
+"""The span of one step, measured by giving the rule itself a zero gradient.
+
+So no rule is written a second time, and a setting that changes in mid-run is recorded as it was.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from jaxkv.optim.catch_up import _series
+from jaxkv.optim.catch_up._history import BLOCK_STEPS, History, record
+from jaxkv.optim.catch_up._span import Span
+from jaxkv.optim.step import (
+    Block,
+    Divisor,
+    Options,
+    Rows,
+    Rule,
+    Slots,
+    StepContext,
+    ZeroGradient,
+    is_static_zero,
+    shared_step,
+)
+
+_NEGLIGIBLE = 1e-8  # The part of a series that may be left out; below float32's resolution.
+
+
+def leaves_rows_still(rule: Rule, options: Options) -> bool:
+    """Whether a zero gradient changes nothing, so that lazy rows are exact."""
+    return not (_dynamics(rule).fades and rule.slots) and is_static_zero(options.weight_decay)
+
+
+def no_steps(rule: Rule, options: Options, dtype: DTypeLike) -> Span:
+    """The span that changes nothing, in the form that the rule needs."""
+    dynamics, zero, one = _dynamics(rule), jnp.zeros((), dtype), jnp.ones((), dtype)
+    moving = [name for name in rule.slots if name == dynamics.momentum]
+    is_pulled = dynamics.is_linear and not is_static_zero(options.weight_decay)
+    terms = _series.TERMS if dynamics.divisor else 1
+    return Span(
+        shrink=zero,
+        kept=dict.fromkeys(rule.slots, one),
+        drift=dict.fromkeys(moving, jnp.zeros(terms, dtype)),
+        pull=dict.fromkeys(moving if is_pulled else [], zero),
+        knee={dynamics.divisor.slot: one} if dynamics.divisor else {},
+    )
+
+
+def record_step(history: History, rule: Rule, options: Options, context: StepContext) -> History:
+    """Adds the step of `context` to a history."""
+    dynamics, dtype = _dynamics(rule), history.head.shrink.dtype
+    form = no_steps(rule, options, dtype)
+
+    def step_idle(weight: jax.Array, slots: Slots) -> tuple[jax.Array, Slots]:
+        rows = Rows(jnp.zeros_like(weight), jnp.zeros(len(weight), jnp.int32))
+        block = Block(weight, None, slots)
+        change, block = shared_step(rule, options, context, rows, block, block.exact_weight)
+        return change, block.slots
+
+    # Two rows: a unit weight with no momentum, and unit momentum with no weight.
+    weight, ones = jnp.array([1, 0], dtype), jnp.ones(2, dtype)
+    change, slots = step_idle(
+        weight, {n: 1 - weight if n in form.drift else ones for n in rule.slots}
+    )
+    step = Span(
+        shrink=change[0],
+        kept={name: slot[1] for name, slot in slots.items()},
+        drift={name: jnp.full_like(terms, change[1]) for name, terms in form.drift.items()},
+        pull={name: slots[name][0] for name in form.pull},
+        knee={},
+    )
+    listed = jax.tree.map(lambda x: x[None], step)
+    divisor, momentum = dynamics.divisor, dynamics.momentum
+    if divisor is None or momentum is None:
+        return record(history, step, lambda spans: listed, live_blocks=1)
+
+    def step_after(spans: Span) -> Span:
+        knee = spans.knee[divisor.slot]
+        moments = _series.sample_roots(knee) ** 2 * spans.kept[divisor.slot][:, None]
+        slots = {momentum: jnp.ones_like(moments), divisor.slot: moments}
+        distances, _ = step_idle(jnp.zeros_like(moments), slots)
+        return listed._replace(drift={momentum: _series.fit(distances, knee)})
+
+    knee, live_blocks = _size_series(divisor, context.count.astype(dtype))
+    step = step._replace(knee={divisor.slot: knee.astype(dtype)})
+    return record(history, step, step_after, live_blocks)
+
+
+def _size_series(divisor: Divisor, count: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The knee of the series that starts at step `count`, and how many blocks it lasts."""
+    b2 = jnp.maximum(divisor.b2, _NEGLIGIBLE)
+    ratio = divisor.b1 / jnp.sqrt(b2)  # Of one term to the one before.
+    mean_age = 1 / (1 - ratio)
+    # In the first steps, the bias correction must suit the shortest spans as well as the longest.
+    correction = 1 - b2 ** (count - 1 + jnp.sqrt(mean_age))
+    knee = divisor.eps * jnp.sqrt(correction / b2**mean_age)
+    steps = jnp.log(_NEGLIGIBLE) / jnp.log(ratio)
+    return knee, 1 + jnp.ceil(steps / BLOCK_STEPS)
+
+
+def _dynamics(rule: Rule) -> ZeroGradient:
+    assert rule.zero_gradient is not None  # `check_exact` has seen to it.
+    return rule.zero_gradient

@@ -1,0 +1,321 @@
+"""Turning a rule into an optax transformation over a tree of dense and sparse gradients."""
+
+import zlib
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxkv.common import is_function, is_narrow, is_trainable, sum_dtype, widen
+from jaxkv.optim.analysis import CATCHES_UP, ROUNDED, as_final, omitting_rows, refuse_later_links
+from jaxkv.optim.catch_up import (
+    CatchUpState,
+    check_exact,
+    check_gradient_source,
+    exact_rate,
+    leaves_rows_still,
+    new_backlogs,
+    step_leaves,
+)
+from jaxkv.optim.step import (
+    Block,
+    NumberOrSchedule,
+    Options,
+    Rule,
+    Slots,
+    StepContext,
+    is_static_zero,
+    rounds_weight,
+    step_leaf,
+)
+from jaxkv.sparse import (
+    aligned_leaves,
+    check_gradient,
+    has_gradient,
+    idle_update,
+    is_gradient_leaf,
+    is_row_sparse,
+    like_params,
+    noted,
+    notes_of,
+    refuse_final,
+    refuse_views,
+)
+
+
+class OptimizerState(NamedTuple):
+    """The state of every jaxkv optimizer.
+
+    Attributes:
+        count: The number of steps taken, as int32.
+        slots: For each name, such as Adam's `"mu"`, a tree like the parameters.
+        master: A tree like the parameters: float32 copies of narrow weights, and otherwise None.
+        scalars: State that is not per weight, by name. Most rules have none.
+    """
+
+    count: jax.Array  # type: ignore[assignment]  # Optax's name; it hides `tuple.count`.
+    slots: dict[str, Any]
+    master: Any
+    scalars: Slots
+
+
+def build(
+    rule: Rule,
+    learning_rate: NumberOrSchedule,
+    options: Options,
+    per_leaf: Mapping[str, Any] | None = None,
+    first_count: int = 0,
+) -> optax.GradientTransformation:
+    """Makes the optimizer of a rule.
+
+    Args:
+        rule: The update rule.
+        learning_rate: A number, or a function of the number of steps taken.
+        options: The shared options.
+        per_leaf: Settings that differ between leaves, each a pytree prefix, a function from the
+            parameters to one, or None for unset. `rate_scale` and `decay_scale` multiply the rate
+            and the weight decay; the rule finds any others in `StepContext.settings`.
+        first_count: The number of steps that count as taken at the start.
+    """
+    prefixes = {name: prefix for name, prefix in (per_leaf or {}).items() if prefix is not None}
+    if options.sparse_mode == "catch_up":
+        check_exact(rule, options)
+    is_idle = rule.zero_gradient is not None and leaves_rows_still(rule, options)
+    catches_up = options.sparse_mode == "catch_up" and not is_idle
+    state_type = CatchUpState if catches_up else OptimizerState
+
+    def init(params: Any) -> OptimizerState | CatchUpState:
+        def for_each_weight(make: Any) -> Any:
+            return jax.tree.map(
+                lambda leaf: make(_as_weight(leaf)) if is_trainable(leaf) else None,
+                params,
+                is_leaf=_refuse_sparse_weight,
+            )
+
+        state = OptimizerState(
+            count=jnp.asarray(first_count, jnp.int32),
+            slots={
+                name: for_each_weight(lambda weight, make=make: make(widen(weight)))
+                for name, make in rule.slots.items()
+            },
+            master=for_each_weight(
+                lambda weight: widen(weight) if _keeps_master(weight.dtype, options) else None
+            ),
+            scalars={name: jnp.float32(value) for name, value in rule.scalars.items()},
+        )
+        if not catches_up:
+            return state
+        settings = _settings_by_leaf(prefixes, params, params)
+        return CatchUpState(*state, new_backlogs(rule, options, params, settings))
+
+    def update(
+        grads: Any,
+        state: Any,
+        params: Any = None,
+        *,
+        row_ids: Any = None,
+        **for_others: Any,
+    ) -> tuple[Any, Any]:
+        """`row_ids` has the context's by leaf name. A chain hands all keywords to each link."""
+        structure: Any  # JAX's stubs do not describe a tree's structure.
+        named_grads, structure = jax.tree.flatten_with_path(grads, is_gradient_leaf)
+        _check_state(state, state_type, rule)
+        leaves = _leaves_with_state(structure, state, params)
+        settings = _settings_by_leaf(prefixes, grads, params)
+        count = optax.safe_increment(state.count)
+        rate = _at("learning rate", learning_rate, state.count)
+        if catches_up:
+            rate = exact_rate(rate, rule, options)
+        decay = _at("weight decay", options.weight_decay, state.count)
+        scale = options.update_scale
+        scale = None if scale is None else _at("update_scale", scale, state.count)
+        scalars = rule.advance(state.scalars, count, rate)
+        work = []
+        names = [jax.tree_util.keystr(path) for path, _ in named_grads]
+        for name, (_, grad), leaf, own in zip(names, named_grads, leaves, settings, strict=True):
+            context = StepContext(
+                count=count,
+                rate=_scaled(rate, own.get("rate_scale")),
+                decay=_scaled(decay, own.get("decay_scale")),
+                scalars=scalars,
+                settings=own,
+                salt=zlib.crc32(name.encode()),
+                row_ids=(row_ids or {}).get(name, lambda places: places),
+                update_scale=scale,
+            )
+            if options.sparse_mode == "catch_up":
+                check_gradient_source(name, grad, leaf.weight if catches_up else None)
+            if has_gradient(grad):
+                grad = grad if is_row_sparse(grad) else jnp.asarray(grad)
+                work.append(
+                    (context, grad, _checked_leaf(name, grad, leaf, rule, options, context))
+                )
+            else:
+                work.append((context, None, leaf))
+        if catches_up:
+            stepped, backlogs = step_leaves(rule, options, structure, work, state.backlogs)
+            state = state._replace(backlogs=backlogs)
+        else:
+            stepped = [step_leaf(rule, options, *job) for job in work]
+        updates = [
+            _marked(change, grad, leaf.weight, options, is_idle)
+            for (_, grad), (change, leaf) in zip(named_grads, stepped, strict=True)
+        ]
+        if rounded := {
+            name
+            for name, (change, leaf) in zip(names, stepped, strict=True)
+            if not is_gradient_leaf(change) and rounds_weight(options, leaf.weight)
+        }:
+            refuse_later_links(rounded)
+        return structure.unflatten(updates), state._replace(
+            count=count,
+            slots={
+                name: structure.unflatten(leaf.slots[name] for _, leaf in stepped)
+                for name in rule.slots
+            },
+            master=structure.unflatten(leaf.master for _, leaf in stepped),
+            scalars={name: jnp.asarray(value, jnp.float32) for name, value in scalars.items()},
+        )
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _marked(change: Any, grad: Any, weight: Any, options: Options, is_idle: bool) -> Any:
+    """A leaf's update, with the notes by which later links' wrong uses of it are caught."""
+    promises_dense = options.sparse_mode == "catch_up"
+    if change is None:
+        change = idle_update(grad, weight)
+    elif rounds_weight(options, weight):
+        change = as_final(change, ROUNDED)
+    elif promises_dense and not is_idle and is_row_sparse(change):
+        change = as_final(change, CATCHES_UP)
+    change = omitting_rows(change, grad, not is_idle)
+    notes = notes_of(change)._replace(promises_dense=True)
+    return noted(change, notes) if promises_dense else change
+
+
+def _at(name: str, setting: Any, count: jax.Array) -> Any:
+    if not callable(setting):
+        return 0.0 if setting is None else setting
+    value = setting(count)
+    if value is None or jnp.ndim(value):  # An array would broadcast against the touched rows.
+        found = None if value is None else f"an array of shape {jnp.shape(value)}"
+        raise ValueError(
+            f"The schedule of the {name} returned {found}. It must return one number; to vary "
+            "it between parameters, use jaxkv.partition."
+        )
+    return value
+
+
+def _scaled(value: Any, scale: Any) -> Any:
+    return value if scale is None else value * scale
+
+
+def _keeps_master(dtype: Any, options: Options) -> bool:
+    return is_narrow(dtype) and options.multi_precision not in (False, "stochastic")
+
+
+def _as_weight(leaf: Any) -> jax.Array:
+    if jnp.iscomplexobj(leaf):
+        raise TypeError("Complex weights are not supported. Store real and imaginary parts apart.")
+    return jnp.asarray(leaf, jnp.result_type(leaf))  # Not weakly typed, or step 2 would recompile.
+
+
+def _refuse_sparse_weight(leaf: Any) -> bool:
+    if is_row_sparse(leaf):
+        raise TypeError("A weight cannot be a RowSparse; only gradients are. Call `.todense()`.")
+    return False
+
+
+def _check_state(state: Any, state_type: Any, rule: Rule) -> None:
+    if not isinstance(state, state_type) or set(state.slots) != set(rule.slots):
+        expected = "an OptimizerState" if state_type is OptimizerState else "a CatchUpState"
+        found = list(state.slots) if isinstance(state, state_type) else type(state).__name__
+        raise TypeError(
+            f"Expected {expected} with the slots {list(rule.slots)}, but got {found}. "
+            "Call `update(grads, state, params)` with the state from this optimizer's `init`."
+        )
+
+
+def _leaves_with_state(structure: Any, state: Any, params: Any) -> list[Block]:
+    weights = [None] * structure.num_leaves
+    if params is not None:
+        weights = aligned_leaves(structure, params, "the parameters have")
+        refuse_views(weights)
+    masters, *slots = (
+        aligned_leaves(structure, tree, "the optimizer's state is for")
+        for tree in (state.master, *state.slots.values())
+    )
+    return [
+        Block(weight, master, dict(zip(state.slots, own, strict=True)))
+        for weight, master, *own in zip(weights, masters, *slots, strict=True)
+    ]
+
+
+def _settings_by_leaf(prefixes: Mapping[str, Any], grads: Any, params: Any) -> list[dict[str, Any]]:
+    structure: Any = jax.tree.structure(grads, is_gradient_leaf)
+    settings: list[dict[str, Any]] = [{} for _ in range(structure.num_leaves)]
+    numbered = structure.unflatten(range(structure.num_leaves))
+    prefix_structure: Any
+    for name, prefix in prefixes.items():
+        if is_function(prefix):
+            prefix = prefix(like_params(grads) if params is None else params)
+        values, prefix_structure = jax.tree.flatten(prefix, lambda value: value is None)
+        try:
+            subtrees = prefix_structure.flatten_up_to(numbered)
+        except ValueError as error:
+            raise ValueError(
+                f"A mask or multiplier has the structure {prefix_structure}, which is not a "
+                f"prefix of the parameters', {structure}. Give it the same keys and nesting."
+            ) from error
+        for value, subtree in zip(values, subtrees, strict=True):
+            if getattr(value, "ndim", 0):  # It would broadcast against the touched rows.
+                raise ValueError(
+                    f"A mask or multiplier holds an array of shape {value.shape}. Give one "
+                    "boolean or number for each whole leaf."
+                )
+            if isinstance(value, str):
+                raise TypeError(
+                    f"A mask or multiplier holds the string {value!r}. It does not go by names: "
+                    "give a tree like the parameters, of booleans or numbers."
+                )
+            if value is not None:
+                for i in jax.tree.leaves(subtree):
+                    settings[i][name] = value
+    return settings
+
+
+def _checked_leaf(
+    name: str, grad: Any, leaf: Block, rule: Rule, options: Options, context: StepContext
+) -> Block:
+    """Checks that a gradient, a weight and their state belong together."""
+    refuse_final(grad)
+    if leaf.weight is not None:
+        check_gradient(name, grad, leaf.weight)
+        leaf = leaf._replace(weight=_as_weight(leaf.weight))
+    elif (
+        rule.uses_weight
+        or options.clip_weights is not None
+        or not is_static_zero(context.decay)
+        or leaf.master is not None
+        or options.multi_precision == "stochastic"
+    ):
+        raise ValueError(
+            "This optimizer reads the weights, for its rule, weight decay, clip_weights or mixed "
+            "precision. Pass them: `update(grads, state, params)`."
+        )
+    like = jax.ShapeDtypeStruct(grad.shape, sum_dtype(jnp.result_type(grad.dtype, float)))
+    expected = {slot: jax.eval_shape(make, like).shape for slot, make in rule.slots.items()}
+    found = {slot: getattr(value, "shape", None) for slot, value in leaf.slots.items()}
+    if leaf.weight is not None:
+        expected["master"] = grad.shape if _keeps_master(leaf.weight.dtype, options) else None
+        found["master"] = getattr(leaf.master, "shape", None)
+    if found != expected:
+        raise ValueError(
+            f"The gradient of params{name}, of shape {grad.shape}, needs state of the shapes "
+            f"{expected}, but the state has {found}. Call `init` on weights of the same shapes "
+            "and types as those being trained."
+        )
+    return leaf

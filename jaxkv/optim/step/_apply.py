@@ -1,0 +1,37 @@
+"""Adding updates to parameters."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxkv.common import is_trainable, widen
+from jaxkv.sparse import (
+    aligned_leaves,
+    check_gradient,
+    has_gradient,
+    is_gradient_leaf,
+    is_row_sparse,
+    refuse_views,
+)
+
+
+def apply_updates(params: Any, updates: Any) -> Any:
+    """Like `optax.apply_updates`, but None leaves a parameter, or a subtree of them, unchanged."""
+    structure: Any
+    named_updates, structure = jax.tree.flatten_with_path(updates, is_gradient_leaf)
+    weights = aligned_leaves(structure, params, "the parameters have")
+    refuse_views(weights)
+
+    def apply(path: Any, update: Any, weight: Any) -> Any:
+        if weight is None or not has_gradient(update):
+            return weight
+        if is_trainable(weight) or is_trainable(update):
+            check_gradient(jax.tree_util.keystr(path), update, weight)
+        weight = jnp.asarray(weight)
+        if is_row_sparse(update):
+            return weight + update
+        return (widen(weight) + widen(jnp.asarray(update))).astype(weight.dtype)
+
+    pairs = zip(named_updates, weights, strict=True)
+    return structure.unflatten(apply(path, update, weight) for (path, update), weight in pairs)

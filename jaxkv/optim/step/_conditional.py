@@ -1,0 +1,91 @@
+"""Stepping an optimizer only if a condition holds, without copying its tables."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxkv.common import is_trainable
+from jaxkv.optim.step._rounds import is_pending
+from jaxkv.sparse import Notes, is_row_sparse, noted, notes_of, varying_like
+from jaxkv.tracing import ACROSS_ROWS, is_traced
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _InState:
+    """Stands in an update for the leaf of the new state that has this number."""
+
+    index: int
+
+
+def update_if(
+    condition: Any, update: Callable[[Any], tuple[Any, Any]], state: Any
+) -> tuple[Any, Any]:
+    """`update(state)` if `condition` holds; otherwise updates that change nothing, and `state`.
+
+    This is a `cond`, since XLA would copy every table of the state to serve a `where`.
+    """
+    notes: list[Notes] = []  # They do not pass through `jit` or `cond` by themselves.
+
+    def keeping_types(state: Any) -> tuple[Any, Any]:
+        updates, new_state = update(state)
+        new_state = jax.tree.map(_typed_like, new_state, state)
+        notes[:] = map(notes_of, jax.tree.leaves(updates, is_row_sparse))
+        return _without_state(updates, new_state), new_state
+
+    # Both branches call it, and share one trace. Outside `jit`, it would be compiled at every call.
+    stepped = jax.jit(keeping_types) if is_traced(condition) else keeping_types
+
+    def vary(tree: Any, like: Any) -> Any:
+        return jax.tree.map(lambda x, other: varying_like(x, other, condition), tree, like)
+
+    def step(state: Any) -> tuple[Any, Any]:
+        with jax.named_scope(ACROSS_ROWS):
+            updates, new_state = stepped(state)
+        return vary(updates, updates), vary(new_state, state)
+
+    def rest(state: Any) -> tuple[Any, Any]:
+        updates, new_state = stepped(state)  # Only their types are used, so XLA drops the work.
+        return vary(jax.tree.map(jnp.zeros_like, updates), updates), vary(state, new_state)
+
+    if is_traced(condition):
+        with jax.named_scope(ACROSS_ROWS):
+            updates, state = lax.cond(condition, step, rest, state)
+    else:
+        updates, state = (step if condition else rest)(state)
+    structure: Any
+    leaves, structure = jax.tree.flatten(_with_state(updates, state), is_row_sparse)
+    return structure.unflatten(map(noted, leaves, notes)), state
+
+
+def _typed_like(new: Any, old: Any) -> Any:
+    """Undoes the widening of a stock optimizer's narrow state by a float32 gradient."""
+    is_widened = is_trainable(old) and jnp.result_type(new) != jnp.result_type(old)
+    return jnp.asarray(new, jnp.result_type(old)) if is_widened else new
+
+
+def _without_state(updates: Any, state: Any) -> Any:
+    """Takes out the tables that accumulated updates share with the state.
+
+    A `cond` that returned one array twice would copy it.
+    """
+    shared = {id(x): _InState(i) for i, x in enumerate(jax.tree.leaves(state)) if jnp.ndim(x)}
+
+    def detach(update: Any) -> Any:
+        return (
+            jax.tree.map(lambda x: shared.get(id(x), x), update) if is_pending(update) else update
+        )
+
+    return jax.tree.map(detach, updates, is_leaf=is_row_sparse)
+
+
+def _with_state(updates: Any, state: Any) -> Any:
+    leaves = jax.tree.leaves(state)
+    is_shared = lambda node: isinstance(node, _InState)  # noqa: E731
+    return jax.tree.map(
+        lambda x: leaves[x.index] if is_shared(x) else x, updates, is_leaf=is_shared
+    )

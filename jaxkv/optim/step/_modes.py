@@ -1,0 +1,121 @@
+"""Stepping one leaf: all of it, or only the rows that its gradient lists."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxkv.common import sum_dtype, widen
+from jaxkv.optim.step._rounds import PendingRows, first_round, fold_rows, map_rows
+from jaxkv.optim.step._rule import Rule, StepContext
+from jaxkv.optim.step._settings import Options
+from jaxkv.optim.step._shared_step import Block, Rows, shared_step
+from jaxkv.sparse import (
+    RowSparse,
+    add_rows,
+    entry_counts,
+    merge_entries,
+    per_row,
+    put_rows,
+    vectorized_arithmetic,
+    vectorized_take,
+)
+
+
+def step_leaf(
+    rule: Rule, options: Options, context: StepContext, grad: Any, leaf: Block
+) -> tuple[Any, Block]:
+    """Returns the leaf's update, and the leaf with its new state. None is no gradient."""
+    if grad is None:
+        return None, leaf
+    dtype = sum_dtype(jnp.result_type((grad if leaf.weight is None else leaf.weight).dtype, float))
+    if not isinstance(grad, RowSparse) or options.sparse_mode == "dense":
+        rows = _all_rows(grad, options, dtype)
+        return shared_step(rule, options, context, rows, leaf, leaf.exact_weight)
+
+    def step(grad: RowSparse, state: Block, context: StepContext) -> tuple[RowSparse, Block]:
+        """Makes any rule lazy: reads the listed rows, steps them as a block, writes them back."""
+        plan, sums = merge_entries(grad)
+        counts = plan.sum(entry_counts(grad)) if options.decay_per == "entry" else None
+        rows = Rows(sums.astype(dtype), plan.ids, plan.ids < grad.shape[0], counts)
+        block = state._replace(weight=leaf.weight)
+        old = read_block(block, rows.ids)
+        update, new = shared_step(rule, options, context, rows, old, leaf.exact_weight)
+        state = write_rows(block, rows.ids, old, new)._replace(weight=None)
+        return RowSparse(rows.ids, vectorized_arithmetic(update), grad.shape), state
+
+    state = leaf._replace(weight=None)  # A loop that carried the weight would copy it.
+    if isinstance(grad, PendingRows):
+        grad, context = _with_whole_norms(
+            lambda rows, context: step(rows, state, context), grad, context
+        )
+    update, state = map_rows(functools.partial(step, context=context), grad, state)
+    return update, state._replace(weight=leaf.weight)
+
+
+def _with_whole_norms(
+    step: Callable[[RowSparse, StepContext], Any], grad: PendingRows, context: StepContext
+) -> tuple[PendingRows, StepContext]:
+    """The gradient, and the context under which norms cover all rounds. Each takes a pass."""
+    totals: list[jax.Array] = []
+
+    def knowing_totals(parts: list[jax.Array]) -> StepContext:
+        def over_rounds(part: jax.Array) -> jax.Array:
+            parts.append(part)
+            return [*totals, *parts[len(totals) :]][len(parts) - 1]
+
+        return dataclasses.replace(context, over_rounds=over_rounds)
+
+    def parts_of(rows: RowSparse) -> list[jax.Array]:
+        parts: list[jax.Array] = []
+        step(rows, knowing_totals(parts))
+        return parts
+
+    for like in jax.eval_shape(parts_of, first_round(grad)):
+        zero = jnp.zeros((), like.dtype)
+        totals.append(fold_rows(lambda rows, sum: sum + parts_of(rows)[len(totals)], grad, zero))
+    upcoming = itertools.cycle(totals)  # A round may be traced more than once.
+    grad = grad.after(jnp.sum(jnp.stack(totals))) if totals else grad
+    return grad, dataclasses.replace(context, over_rounds=lambda _: next(upcoming))
+
+
+def read_block(leaf: Block, ids: jax.Array) -> Block:
+    """The weight and state of the rows `ids`."""
+    return jax.tree.map(lambda table: vectorized_take(table, ids), leaf)
+
+
+def write_rows(leaf: Block, ids: jax.Array, old: Block, new: Block) -> Block:
+    """Replaces the state of the rows `ids`, which was read as `old`."""
+
+    def write(table: jax.Array, old: jax.Array, new: jax.Array) -> jax.Array:
+        # XLA copies the table unless what is written to it depends on what was read from it.
+        is_real = per_row(ids < len(table), new)
+        return put_rows(table, ids, jnp.where(is_real, new, old))
+
+    master, slots = jax.tree.map(write, *((b.master, b.slots) for b in (leaf, old, new)))
+    return Block(leaf.weight, master, slots)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def row_places(num_rows: int) -> jax.Array:
+    """The places of all rows. Rules use them through `row_ids`, which knows the layout."""
+    return jnp.arange(num_rows, dtype=jnp.int32)
+
+
+def _all_rows(grad: Any, options: Options, dtype: jnp.dtype) -> Rows:
+    ids = row_places(grad.shape[0]) if grad.shape else jnp.int32(0)
+    if not isinstance(grad, RowSparse):
+        return Rows(widen(grad).astype(dtype), ids)
+    counts = None
+    if options.decay_per == "entry":  # An absent row is a zero gradient, listed once.
+        counts = fold_rows(
+            lambda rows, counts: add_rows(counts, rows.indices, entry_counts(rows)),
+            grad,
+            jnp.zeros_like(ids),
+        )
+        counts = jnp.maximum(counts, 1)
+    return Rows(grad.astype(dtype).todense(), ids, counts=counts)

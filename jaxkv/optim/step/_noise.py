@@ -1,0 +1,40 @@
+"""Random numbers that depend only on the step, the leaf and the position in the table.
+
+They are therefore the same for a dense and a sparse gradient, and for any order of entries.
+"""
+
+import math
+
+import jax
+import jax.numpy as jnp
+
+from jaxkv.optim.step._rule import StepContext
+from jaxkv.sparse import per_row
+
+
+def normal(
+    context: StepContext, ids: jax.Array, like: jax.Array, seed: jax.Array | int
+) -> jax.Array:
+    """Standard normal draws for the rows `ids`, in the shape and type of `like`."""
+    key = jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), context.salt), context.count)
+
+    def draw_row(row: jax.Array) -> jax.Array:
+        return jax.random.normal(jax.random.fold_in(key, row), like.shape[1:], like.dtype)
+
+    return jax.vmap(draw_row)(context.row_ids(ids).reshape(-1)).reshape(like.shape)
+
+
+def dither(context: StepContext, ids: jax.Array, like: jax.Array) -> jax.Array:
+    """Uniform draws in [0, 1) for rounding, from a hash: JAX's generator would double the step."""
+    stream = _mix(_mix(context.count.astype(jnp.uint32)) ^ jnp.uint32(context.salt))
+    rows = _mix(_mix(context.row_ids(ids).astype(jnp.uint32)) + stream)
+    columns = jnp.arange(math.prod(like.shape[1:]), dtype=jnp.uint32)
+    columns = _mix(columns).reshape((1, *like.shape[1:]) if like.ndim else ())
+    return (_mix(per_row(rows, like) ^ columns) >> 8).astype(jnp.float32) * 2.0**-24
+
+
+def _mix(x: jax.Array) -> jax.Array:
+    """The 32-bit finaliser of MurmurHash3."""
+    x = (x ^ (x >> 16)) * jnp.uint32(0x85EBCA6B)
+    x = (x ^ (x >> 13)) * jnp.uint32(0xC2B2AE35)
+    return x ^ (x >> 16)

@@ -1,0 +1,279 @@
+"""Gradients and updates whose number of rows is known only when the program runs.
+
+The call that ends a step of `accumulate` may have been compiled for a far smaller batch than those
+before it. So the rows stay where they were gathered, and are worked through in rounds of a static
+size; the usual step takes one. The optimizer writes its update over the gradient, in place.
+"""
+
+import math
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxkv.common import LARGE_TABLE, warn
+from jaxkv.optim.step._pending import Pending, listed_rows, with_rows
+from jaxkv.sparse import (
+    Notes,
+    RowSparse,
+    from_merged,
+    is_row_sparse,
+    no_entries,
+    noted,
+    notes_of,
+    put_rows,
+    varying_like,
+    zero_after,
+)
+from jaxkv.tracing import NO_TAGS, is_traced, propagate, without_constants
+
+_Carry = TypeVar("_Carry")
+
+
+class _Form(NamedTuple):
+    shape: tuple[int, ...]
+    round_size: int
+    is_in_state: bool
+    final: str | None
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class PendingRows(RowSparse):
+    """The rows of a `Pending`, times a factor.
+
+    Attributes:
+        round_size: How many rows a round takes.
+        is_in_state: Whether the arrays are also part of an optimizer's new state.
+    """
+
+    __slots__ = ("_arrays", "_factor", "_sealed_count", "is_in_state", "round_size")
+
+    def __init__(
+        self, pending: Pending, round_size: int, factor: Any = 1, is_in_state: bool = False
+    ) -> None:
+        self._arrays, self._shape, self._notes = pending[:3], pending.sums.shape, Notes()
+        self._factor = jnp.asarray(factor, pending.sums.dtype)
+        # Sealed as a RowSparse's ids are, so that generic arithmetic raises.
+        words = jnp.full(2, pending.num_touched.astype(jnp.uint32))
+        self._sealed_count = jax.random.wrap_key_data(words, impl="threefry2x32")
+        self.round_size, self.is_in_state = round_size, is_in_state
+
+    @property
+    def pending(self) -> Pending:
+        return Pending(*self._arrays, jax.random.key_data(self._sealed_count)[0].astype(jnp.int32))
+
+    @property
+    def dtype(self) -> jnp.dtype:
+        return self._arrays[0].dtype
+
+    def over(self, pending: Pending, is_in_state: bool = False) -> "PendingRows":
+        """The rows of another `Pending`, with this factor and these notes."""
+        rows = PendingRows(pending, self.round_size, self._factor, is_in_state)
+        rows._notes = self._notes
+        return rows
+
+    def part(self, start: Any, size: int) -> RowSparse:
+        """Some of the rows, as a plain value."""
+        return noted(listed_rows(self.pending, start, size, self._factor), self._notes)
+
+    def including(self, ids: jax.Array) -> "PendingRows":
+        """These rows, and zeros for those of `ids` that are not among them."""
+        zeros = jnp.zeros((len(ids), *self.shape[1:]), self.dtype)
+        return self.over(
+            with_rows(self.pending, from_merged(ids, zeros, jnp.zeros_like(ids), self.shape))
+        )
+
+    def after(self, result: jax.Array) -> "PendingRows":
+        """These rows, in an array that XLA takes to be written once `result` is there.
+
+        Without that, it copies an array that one loop reads and a later one writes.
+        """
+        pending = self.pending
+        # Two entries, since XLA turns a scatter of one into an update that may not be in place.
+        padding = jnp.full(2, self.shape[0] + zero_after(result.astype(self.dtype)), jnp.int32)
+        row = jnp.zeros((2, *self.shape[1:]), self.dtype)
+        return self.over(pending._replace(sums=put_rows(pending.sums, padding, row)))
+
+    @property
+    def _sealed_ids(self) -> jax.Array:  # type: ignore[override]
+        return self._whole()._sealed_ids
+
+    @property
+    def _values(self) -> jax.Array:  # type: ignore[override]
+        return self._whole()._values
+
+    def _whole(self) -> RowSparse:
+        """The plain value, for code that knows nothing of rounds."""
+        if is_traced(self._arrays):
+            _warn_of_cost("reads the entries of")
+        return self.part(0, self.shape[0])
+
+    def _mapped(self, linear: Callable[[jax.Array], jax.Array]) -> RowSparse:
+        factor = linear(self._factor)
+        if factor.dtype != self.dtype:
+            return self._whole()._mapped(linear)
+        rows = self.over(self.pending, self.is_in_state)
+        rows._factor = factor
+        return rows
+
+    def _added_to(self, array: jax.Array) -> jax.Array:
+        array = array + no_entries(self.shape, self.dtype)  # For the type of the sum.
+        return fold_rows(lambda rows, array: array + rows, self, array)
+
+    def __repr__(self) -> str:
+        return f"RowSparse(shape={self.shape}, entries=accumulated)"
+
+    def tree_flatten_with_keys(self) -> tuple[Iterable[tuple[Any, Any]], _Form]:
+        key = jax.tree_util.GetAttrKey
+        children = [
+            (key("count"), self._sealed_count),
+            (key("factor"), self._factor),
+            (key("arrays"), self._arrays),
+        ]
+        return children, _Form(self.shape, self.round_size, self.is_in_state, self._notes.final)
+
+    @classmethod
+    def tree_unflatten(cls, form: Any, children: Iterable[Any]) -> "PendingRows":
+        self = object.__new__(cls)
+        self._sealed_count, self._factor, self._arrays = children
+        self._shape, self.round_size, self.is_in_state, final = form
+        self._notes = Notes(final)
+        has_left_jit = isinstance(self._factor, jax.Array) and not is_traced(self._factor)
+        if has_left_jit and self.is_in_state and math.prod(self._shape) >= LARGE_TABLE:
+            warn(
+                "Each step will cost the whole table, because an update of `jaxkv.accumulate` is "
+                "returned from `jit`. Call `apply_updates` in the same compiled function."
+            )
+        return self
+
+
+def is_pending(value: Any) -> bool:
+    """Whether a gradient or an update has to be worked through in rounds."""
+    return isinstance(value, PendingRows)
+
+
+def first_round(rows: Any) -> Any:
+    """A plain value of the shape that each round has. Anything else comes back as it is."""
+    return rows.part(0, rows.round_size) if is_pending(rows) else rows
+
+
+def fold_rows(
+    step: Callable[[RowSparse, _Carry], _Carry], rows: RowSparse, carry: _Carry
+) -> _Carry:
+    """`step(rows, carry)`, or that of each round in turn. No row is in two rounds."""
+    if not isinstance(rows, PendingRows):
+        return step(rows, carry)
+    size = rows.round_size
+    return in_rounds(lambda start, carry: step(rows.part(start, size), carry), rows, carry)
+
+
+def map_rows(
+    step: Callable[[RowSparse, _Carry], tuple[RowSparse, _Carry]], rows: RowSparse, carry: _Carry
+) -> tuple[RowSparse, _Carry]:
+    """As `fold_rows`, for a `step` that also gives new values for the rows that it gets."""
+    if not isinstance(rows, PendingRows):
+        return step(rows, carry)
+    if rows.is_in_state:
+        _warn_of_cost("comes after")
+    pending = rows.after(rows._factor).pending  # The factor may come from a norm of these rows.
+
+    def rewrite(start: jax.Array, both: tuple[jax.Array, _Carry]) -> tuple[jax.Array, _Carry]:
+        sums, carry = both
+        current = rows.over(pending._replace(sums=sums))
+        new, carry = step(current.part(start, rows.round_size), carry)
+        return put_rows(sums, new.indices, new.values), carry
+
+    sums, carry = in_rounds(rewrite, rows, (pending.sums, carry))
+    return PendingRows(pending._replace(sums=sums), rows.round_size), carry
+
+
+def in_rounds(
+    step: Callable[[jax.Array, _Carry], _Carry], rows: PendingRows, carry: _Carry
+) -> _Carry:
+    """Calls `step` with the first place of each round."""
+    size, count, start = rows.round_size, rows.pending.num_touched, jnp.int32(0)
+    num_rows = rows.shape[0]  # The derivative outlives this trace, so it must not hold `rows`.
+    if jax.sharding.get_abstract_mesh().manual_axes:
+        start = varying_like(start, count)
+        carry = jax.tree.map(varying_like, carry, jax.eval_shape(step, start, carry))
+    structure: Any
+    leaves, structure = jax.tree.flatten(carry)
+
+    def flat_step(start: jax.Array, *leaves: Any) -> list[Any]:
+        return jax.tree.leaves(step(start, structure.unflatten(leaves)))
+
+    run_step, constants = without_constants(flat_step, start, *leaves)
+
+    @jax.custom_jvp
+    def loop(count: jax.Array, constants: Any, leaves: list[Any]) -> list[Any]:
+        def one_round(number: jax.Array, leaves: list[Any]) -> list[Any]:
+            return run_step(*constants, number * size, *leaves)
+
+        return lax.fori_loop(count * 0, (count + size - 1) // size, one_round, leaves)
+
+    def static_loop(count: jax.Array, constants: Any, leaves: list[Any]) -> list[Any]:
+        """Reverse mode cannot differentiate a loop whose length is not static."""
+
+        def one_round(leaves: list[Any], start: jax.Array) -> tuple[list[Any], None]:
+            def run() -> list[Any]:
+                return run_step(*constants, start + count * 0, *leaves)
+
+            return lax.cond(start < count, run, lambda: leaves), None
+
+        return lax.scan(one_round, leaves, jnp.arange(0, num_rows, size, jnp.int32))[0]
+
+    loop.defjvp(lambda primals, tangents: jax.jvp(static_loop, primals, tangents))
+    return structure.unflatten(loop(count, constants, leaves))
+
+
+def update_in_place(update: Callable[[Any], tuple[Any, Any]], grads: Any) -> tuple[Any, Any, Any]:
+    """Calls `update`, and returns its updates, its state, and what became of `grads`.
+
+    A gradient's arrays may have been written over. XLA would copy them if the old ones were kept.
+    """
+    updates, state = update(grads)
+    structure: Any
+    given, structure = jax.tree.flatten(grads, is_row_sparse)
+    if not any(map(is_pending, given)):
+        return updates, state, grads
+    results = structure.flatten_up_to(updates)
+    for i, is_constant in enumerate(_constant_updates(update, grads)):
+        old, new = given[i], results[i]
+        if not (is_pending(old) and is_pending(new)) or new.is_in_state:
+            continue
+        if is_constant:  # As from `optax.set_to_zero`, which would fill a table with zeros.
+            none = jnp.minimum(old.pending.num_touched, 0)
+            results[i] = old.over(old.pending._replace(num_touched=none))
+        else:
+            count = jnp.maximum(old.pending.num_touched, new.pending.num_touched)
+            given[i] = old.over(new.pending._replace(num_touched=count))
+    return structure.unflatten(results), state, structure.unflatten(given)
+
+
+def with_notes_of(tree: Any, like: Any) -> Any:
+    """Puts back the notes that passing through `jit` or `cond` took from a tree."""
+    return jax.tree.map(lambda x, old: noted(x, notes_of(old)), tree, like, is_leaf=is_row_sparse)
+
+
+def _constant_updates(update: Callable[[Any], tuple[Any, Any]], grads: Any) -> list[bool]:
+    """For each gradient, whether the number of rows in its update is written into the program."""
+    structure: Any = jax.tree.structure(grads, is_row_sparse)
+
+    def counts(traced: Any) -> list[Any]:
+        updates = structure.flatten_up_to(update(with_notes_of(traced, grads))[0])
+        return [u.pending.num_touched if is_pending(u) else 0 for u in updates]
+
+    program = jax.make_jaxpr(counts)(grads)
+    return [
+        tags == NO_TAGS for tags in propagate(program, [frozenset([0])] * len(program.in_avals))
+    ]
+
+
+def _warn_of_cost(relation: str) -> None:
+    warn(
+        f"Each step will cost the whole table, because a transformation {relation} what "
+        "`jaxkv.accumulate` gathered. Put it inside `accumulate`, and if it is your own, write it "
+        "for dense rows and wrap it in `jaxkv.lazy`."
+    )

@@ -1,0 +1,123 @@
+"""One step of any rule on a block of rows, with the shared options around it."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxkv.common import widen
+from jaxkv.optim.step import _noise, _precision
+from jaxkv.optim.step._rule import Rule, Slots, Step, StepContext
+from jaxkv.optim.step._settings import Options, is_static_zero
+from jaxkv.sparse import per_row
+
+
+class Block(NamedTuple):
+    """A leaf with its state, or some rows of them. Weight and master are None if there is none."""
+
+    weight: Any
+    master: Any
+    slots: Slots
+
+    def exact_weight(self) -> Any:
+        """The weight in float32 or wider, with the digits that only its master has."""
+        if self.master is not None:
+            return _precision.follow(self.master, self.weight)
+        return None if self.weight is None else widen(self.weight)
+
+
+class Rows(NamedTuple):
+    """The gradient of a block.
+
+    Attributes:
+        sums: The gradient, with repeats summed, in float32 or wider.
+        ids: The id of each row.
+        touched: Which rows are not padding; None if all are real.
+        counts: How many times each row was listed; None for once.
+    """
+
+    sums: jax.Array
+    ids: jax.Array
+    touched: jax.Array | None = None
+    counts: jax.Array | None = None
+
+
+def shared_step(
+    rule: Rule,
+    options: Options,
+    context: StepContext,
+    rows: Rows,
+    block: Block,
+    whole_weight: Callable[[], jax.Array],
+) -> tuple[jax.Array, Block]:
+    """Returns the update of the block's weight, and the block with its new master and slots."""
+    weight = block.exact_weight()
+    scaled = rows.sums * (options.rescale_grad / options.loss_scale)
+    step = Step(
+        grad=_clip_and_decay(scaled, weight, rule, options, context, rows),
+        unclipped_grad=scaled,
+        weight=weight,
+        slots={name: widen(slot) for name, slot in block.slots.items()},
+        context=context,
+        decay=context.decay if rule.decay == "in_rule" else 0.0,
+        ids=rows.ids,
+        touched=rows.touched,
+        whole_weight=whole_weight,
+        is_rounded=block.master is None
+        and weight is not None
+        and weight.dtype != block.weight.dtype,
+    )
+    change, slots = rule.step(step)
+    if rule.decay == "decoupled" and not is_static_zero(context.decay):
+        change = change - context.rate * context.decay * weight
+    if context.update_scale is not None:
+        change = change * context.update_scale
+    update, master = _land(change.astype(rows.sums.dtype), weight, block, options, context, rows)
+    slots = {name: slots[name].astype(old.dtype) for name, old in block.slots.items()}
+    return update, Block(block.weight, master, slots)
+
+
+def rounds_weight(options: Options, weight: Any) -> bool:
+    """Whether the optimizer rounds a weight itself, and does not leave that to `apply_updates`."""
+    is_narrow = weight is not None and _precision.is_narrow(weight.dtype)
+    return is_narrow and (bool(options.multi_precision) or options.clip_weights is not None)
+
+
+def _clip_and_decay(
+    grad: jax.Array, weight: Any, rule: Rule, options: Options, context: StepContext, rows: Rows
+) -> jax.Array:
+    def decayed(grad: jax.Array, place: str) -> jax.Array:
+        if rule.decay != place or is_static_zero(context.decay):
+            return grad
+        times = 1 if rows.counts is None else per_row(rows.counts.astype(grad.dtype), grad)
+        return grad + context.decay * times * weight
+
+    grad = decayed(grad, "before_clip")
+    if options.clip_gradient is not None:
+        grad = jnp.clip(grad, -options.clip_gradient, options.clip_gradient)
+    return decayed(grad, "after_clip")
+
+
+def _land(
+    change: jax.Array, weight: Any, block: Block, options: Options, context: StepContext, rows: Rows
+) -> tuple[jax.Array, Any]:
+    """Bounds and rounds the new weight. Returns the update that gives it, and the new master."""
+    narrow = rounds_weight(options, block.weight)
+    if not narrow and options.clip_weights is None:
+        return change, None
+    exact, dtype, bound = weight + change, block.weight.dtype, None
+    if options.clip_weights is not None:
+        bound = _precision.representable_bound(options.clip_weights, dtype)
+        exact = jnp.clip(exact, -bound, bound)
+    if not narrow:
+        stored = exact
+    elif options.multi_precision == "stochastic":
+        stored = _precision.round_stochastically(
+            exact, dtype, _noise.dither(context, rows.ids, exact)
+        )
+    else:
+        stored = _precision.round_to_nearest(exact, dtype)
+    return _precision.aim(
+        widen(block.weight), stored, bound
+    ), None if block.master is None else exact

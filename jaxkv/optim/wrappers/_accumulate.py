@@ -1,0 +1,189 @@
+"""Averaging several gradients into one step."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxkv.common import check_count, check_transformation, is_trainable, warn
+from jaxkv.optim.analysis import checked_update
+from jaxkv.optim.core import factory
+from jaxkv.optim.step import (
+    AccumulateState,
+    Pending,
+    PendingRows,
+    fold_rows,
+    in_rounds,
+    is_pending,
+    listed_rows,
+    nothing_pending,
+    update_if,
+    update_in_place,
+    with_dense,
+    with_rows,
+)
+from jaxkv.sparse import (
+    RowSparse,
+    aligned_leaves,
+    check_gradient,
+    entry_counts,
+    has_gradient,
+    is_gradient_leaf,
+    is_row_sparse,
+    noted,
+    notes_of,
+    put_rows,
+    refuse_final,
+    take_rows,
+    zero_after,
+)
+from jaxkv.tracing import is_traced
+
+_LEAST_ROUND = 4096  # Rows. This many cost little.
+
+
+@factory
+def accumulate(
+    optimizer: optax.GradientTransformation, every: int, *, max_entries: int | None = None
+) -> optax.GradientTransformation:
+    """Steps `optimizer` once in `every` calls, on the mean of their gradients.
+
+    The other calls change nothing. A row counts as touched if any of the gradients listed it, and
+    they may have any numbers of entries. A call costs only the rows touched, if one compiled
+    function also applies the updates. The state holds one float32 copy of each parameter.
+
+    A leaf whose gradient is None in the call that ends a step is left out of that step. If it has
+    gradients pending, they wait for a later step, with a warning. If only some batches reach a
+    leaf, give it zeros or a RowSparse with no entries in the others.
+
+    Args:
+        optimizer: The optimizer.
+        every: How many gradients make one step.
+        max_entries: Affects only speed. A step works through its rows in rounds, each of which has
+            room for `every` gradients of this many entries, or of as many as the last one has.
+    """
+    check_transformation("optimizer", optimizer)
+    _check_size("every", every)
+    if max_entries is not None:
+        _check_size("max_entries", max_entries)
+    inner = optax.with_extra_args_support(optimizer)
+
+    def init(params: Any) -> AccumulateState:
+        def empty(leaf: Any) -> Pending | None:
+            return nothing_pending(leaf) if is_trainable(leaf) else None
+
+        return AccumulateState(jnp.int32(0), jax.tree.map(empty, params), inner.init(params))
+
+    def mean_of(pending: Pending, last: Any) -> Any:
+        """The step's gradient, of the same kind as the `last` of those gathered."""
+        if not is_row_sparse(last):
+            return pending.sums / every
+        entries = last.round_size if is_pending(last) else len(last.values)
+        size, num_rows = max(every * max(entries, max_entries or 0), _LEAST_ROUND), last.shape[0]
+        if not is_traced(pending.num_touched):  # Outside `jit`, one round can be made to fit.
+            size = max(size, 2 ** int(pending.num_touched).bit_length())
+        elif size < num_rows:
+            return noted(PendingRows(pending, size, 1 / every), notes_of(last))
+        rows = listed_rows(pending, 0, min(size, num_rows), 1 / every)
+        return noted(rows, notes_of(last))
+
+    def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
+        structure: Any
+        named_grads, structure = jax.tree.flatten_with_path(grads, is_gradient_leaf)
+        gathered = aligned_leaves(structure, state.pending, "the optimizer's state is for")
+        is_due = state.mini_step + 1 >= every
+        inner_update = functools.partial(inner.update, **extra)
+        for i, (path, grad) in enumerate(named_grads):
+            gathered[i] = _gathered(jax.tree_util.keystr(path), gathered[i], grad, is_due)
+
+        def step(carried: tuple[list[Any], Any]) -> tuple[Any, tuple[list[Any], Any]]:
+            pending, means = list(carried[0]), [grad for _, grad in named_grads]
+            trained = [i for i, grad in enumerate(means) if has_gradient(grad)]
+            for i in trained:
+                means[i] = mean_of(pending[i], means[i])
+            updates, inner_state, used = update_in_place(
+                lambda means: checked_update(inner_update, means, carried[1], params),
+                structure.unflatten(means),
+            )
+            updates, used = structure.flatten_up_to(updates), structure.flatten_up_to(used)
+            for i in trained:
+                updates[i], pending[i] = _emptied(pending[i], used[i], updates[i])
+            return structure.unflatten(updates), (pending, inner_state)
+
+        updates, (pending, inner_state) = update_if(is_due, step, (gathered, state.inner_state))
+        mini_step = jnp.where(is_due, 0, state.mini_step + 1)
+        return updates, AccumulateState(mini_step, structure.unflatten(pending), inner_state)
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _check_size(name: str, value: Any) -> None:
+    if isinstance(value, jax.Array):
+        raise TypeError(
+            f"{name} sets the size of the updates, so it must be a Python integer and not an "
+            f"array. With optax.inject_hyperparams, list {name!r} in static_args."
+        )
+    check_count(name, value, least=1)
+
+
+def _gathered(name: str, pending: Any, grad: Any, is_due: jax.Array) -> Any:
+    if not has_gradient(grad):
+        _warn_if_left_out(name, pending, is_due)
+        return pending
+    refuse_final(grad)
+    check_gradient(name, grad, getattr(pending, "sums", None))
+    if not is_row_sparse(grad):
+        return with_dense(pending, grad)
+    return fold_rows(lambda rows, pending: with_rows(pending, rows), grad, pending)
+
+
+def _warn_if_left_out(name: str, pending: Any, is_due: jax.Array) -> None:
+    """`pending` is that of a leaf, or of a whole subtree, whose gradient is None."""
+
+    def tell(is_left_out: Any) -> None:
+        if not is_left_out.any():  # Under `vmap`, both branches of the `cond` run.
+            return
+        warn(
+            f"params{name} had gradients earlier in this step of `jaxkv.accumulate` but None in "
+            "its last call, so they are held over to a later step. Give it zeros or a RowSparse "
+            "with no entries instead."
+        )
+
+    nodes = jax.tree.leaves(pending, lambda node: isinstance(node, Pending))
+    if not nodes:
+        return
+    is_left_out = is_due & (sum(node.num_touched for node in nodes) > 0)
+    if is_traced(is_left_out):
+        jax.lax.cond(is_left_out, lambda: jax.debug.callback(tell, is_left_out), lambda: None)
+    else:
+        tell(is_left_out)
+
+
+def _emptied(pending: Pending, mean: Any, update: Any) -> tuple[Any, Pending]:
+    """Ends a leaf's step. Returns its update, which may share arrays with the emptied state."""
+    none = jnp.zeros_like(pending.num_touched)
+    if not is_row_sparse(mean):
+        return update, jax.tree.map(jnp.zeros_like, pending)
+    if not isinstance(mean, PendingRows):
+        return update, pending._replace(listings=_cleared(pending.listings, mean), num_touched=none)
+    pending = mean.pending
+
+    def clear(start: jax.Array, counts: jax.Array) -> jax.Array:
+        return _cleared(counts, mean.over(pending._replace(listings=counts)).part(start, size))
+
+    # XLA copies the counts unless it knows that the optimizer has read them by then.
+    read = take_rows((update if is_pending(update) else mean).pending.sums, none)
+    size, zero = mean.round_size, zero_after(read).astype(jnp.int32)
+    rounds = mean.over(pending._replace(num_touched=pending.num_touched + zero))
+    emptied = pending._replace(listings=in_rounds(clear, rounds, pending.listings))
+    if is_pending(update) and not update.is_in_state:
+        count = update.pending.num_touched
+        update = update.over(emptied._replace(num_touched=count), is_in_state=True)
+    return update, emptied._replace(num_touched=none)
+
+
+def _cleared(counts: jax.Array, rows: RowSparse) -> jax.Array:
+    # XLA copies an array unless the write that clears it depends on the read before it.
+    return put_rows(counts, rows.indices, jnp.minimum(entry_counts(rows), 0))

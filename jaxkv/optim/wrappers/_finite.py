@@ -1,0 +1,117 @@
+"""Skipping steps whose gradients are not finite."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxkv.common import check_count, check_transformation, widen
+from jaxkv.optim.analysis import checked_update
+from jaxkv.optim.core import factory
+from jaxkv.optim.step import (
+    fold_rows,
+    is_pending,
+    map_rows,
+    update_if,
+    update_in_place,
+    with_notes_of,
+)
+from jaxkv.sparse import RowSparse, entries, gradient_leaves, is_row_sparse, noted, notes_of
+
+
+def all_finite(grads: Any) -> jax.Array:
+    """Whether a tree of gradients holds no NaN and no infinity. Padding does not count."""
+    finite = jnp.asarray(True)
+    for leaf in gradient_leaves(grads):
+        if is_row_sparse(leaf):
+            finite = fold_rows(lambda rows, finite: finite & _finite_entries(rows), leaf, finite)
+        else:
+            finite &= jnp.all(jnp.isfinite(leaf))
+    return finite
+
+
+def _finite_entries(rows: RowSparse) -> jax.Array:
+    ids, values = entries(rows)
+    return jnp.all(_finite_rows(values) | (ids == rows.shape[0]))
+
+
+def _finite_rows(values: jax.Array) -> jax.Array:
+    """Whether each row is finite. On a CPU, a product is far quicker than reducing booleans."""
+    width = math.prod(values.shape[1:])
+    rows = values.reshape(len(values), width).astype(jnp.result_type(widen(values), float))
+    # Small enough that finite numbers cannot add up to infinity.
+    weights = jnp.full(width, 2.0 ** -(width.bit_length() + 1), rows.dtype)
+    return jnp.isfinite(jnp.matmul(rows, weights, precision="highest"))
+
+
+@factory
+def apply_if_finite(
+    inner: optax.GradientTransformation, max_consecutive_errors: int
+) -> optax.GradientTransformation:
+    """Skips steps whose gradients hold a NaN or an infinity, as `optax.apply_if_finite` does.
+
+    A skipped step changes neither the weights nor `inner`'s state, and copies no table. Under
+    `vmap`, JAX turns the choice into a `where`, which is correct but costs the whole table.
+
+    Args:
+        inner: The optimizer.
+        max_consecutive_errors: After this many skipped steps in a row, the next is applied anyway.
+    """
+    check_transformation("inner", inner)
+    if not isinstance(max_consecutive_errors, jax.Array):
+        check_count("max_consecutive_errors", max_consecutive_errors, least=0)
+    inner = optax.with_extra_args_support(inner)
+
+    def init(params: Any) -> optax.ApplyIfFiniteState:
+        return optax.ApplyIfFiniteState(
+            jnp.int32(0), jnp.asarray(True), jnp.int32(0), inner.init(params)
+        )
+
+    def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
+        inner_update = functools.partial(inner.update, **extra)
+        grads, finite = _with_finiteness(grads)
+        in_a_row = jnp.where(finite, 0, optax.safe_increment(state.notfinite_count))
+        total = jnp.where(
+            finite, state.total_notfinite, optax.safe_increment(state.total_notfinite)
+        )
+
+        def step(carried: tuple[Any, Any]) -> tuple[Any, tuple[Any, Any]]:
+            inner_state, traced = carried
+            updates, inner_state, used = update_in_place(
+                lambda grads: checked_update(inner_update, grads, inner_state, params),
+                with_notes_of(_with_pending(grads, traced), grads),
+            )
+            return updates, (inner_state, _pending_among(used))
+
+        # Accumulated rows pass through as state does, since their update is written over them.
+        updates, (inner_state, _) = update_if(
+            finite | (in_a_row > max_consecutive_errors),
+            step,
+            (state.inner_state, _pending_among(grads)),
+        )
+        return updates, optax.ApplyIfFiniteState(in_a_row, finite, total, inner_state)
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _with_finiteness(grads: Any) -> tuple[Any, jax.Array]:
+    """Writes accumulated rows back as it reads them, or XLA would copy them for the `cond`."""
+    pending = _pending_among(grads)
+    finite = all_finite(_with_pending(grads, [None] * len(pending)))
+    for i, rows in enumerate(pending):
+        new, finite = map_rows(lambda part, ok: (part, ok & _finite_entries(part)), rows, finite)
+        pending[i] = noted(new, notes_of(rows))
+    return _with_pending(grads, pending), finite
+
+
+def _pending_among(grads: Any) -> list[Any]:
+    return list(filter(is_pending, jax.tree.leaves(grads, is_row_sparse)))
+
+
+def _with_pending(grads: Any, others: list[Any]) -> Any:
+    """`grads` with `others` in place of `_pending_among(grads)`."""
+    rest = iter(others)
+    return jax.tree.map(lambda g: next(rest) if is_pending(g) else g, grads, is_leaf=is_row_sparse)

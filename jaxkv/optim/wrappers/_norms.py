@@ -1,0 +1,58 @@
+"""The norm of a tree of gradients, and clipping by it."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxkv.common import sum_dtype, widen
+from jaxkv.optim.core import factory
+from jaxkv.optim.step import Number, fold_rows, safe_divide, safe_sqrt
+from jaxkv.sparse import gradient_leaves, is_row_sparse, map_gradients, merge_entries
+from jaxkv.tracing import ACROSS_ROWS
+
+
+def global_norm(updates: Any) -> jax.Array:
+    """The Euclidean norm of all the gradients, with repeats summed first, in float32 or wider.
+
+    Examples:
+        >>> from jaxkv import RowSparse
+        >>> float(global_norm(RowSparse([1, 1], [3.0, 4.0], shape=(5,))))
+        7.0
+    """
+    total = jnp.zeros((), jnp.float32)
+    for leaf in gradient_leaves(updates):
+        if is_row_sparse(leaf):
+            start = jnp.zeros((), jax.eval_shape(_squares, jnp.zeros((), leaf.dtype)).dtype)
+            own = fold_rows(lambda rows, own: own + _squares(merge_entries(rows)[1]), leaf, start)
+        else:
+            own = _squares(leaf)
+        total = total + own
+    return safe_sqrt(total)
+
+
+@jax.named_scope(ACROSS_ROWS)
+def _squares(values: jax.Array) -> jax.Array:
+    return jnp.sum((jnp.abs(widen(values)) * 1.0) ** 2)  # Integers would wrap.
+
+
+@factory
+def clip_by_global_norm(max_norm: Number) -> optax.GradientTransformation:
+    """Scales all gradients alike so that their `global_norm` is at most `max_norm`.
+
+    Narrow gradients come out as float32, since scaling them down could underflow. Placed before
+    an optimizer, this sees gradients that are still multiplied by its `loss_scale`.
+    """
+
+    def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+        norm = global_norm(updates)
+        scale = jnp.where(norm <= max_norm, 1, safe_divide(max_norm, norm))
+
+        def clip(leaf: Any) -> Any:
+            dtype = sum_dtype(jnp.result_type(leaf.dtype, float))
+            return leaf.astype(dtype) * scale.astype(dtype)
+
+        return map_gradients(clip, updates), state
+
+    return optax.GradientTransformation(lambda params: optax.EmptyState(), update)

@@ -1,0 +1,64 @@
+"""Different optimizers for different parameters."""
+
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import jax
+import optax
+
+from jaxkv.common import check_transformation, is_function
+from jaxkv.optim.core import factory
+from jaxkv.sparse import like_params
+
+
+@factory
+def partition(
+    transforms: Mapping[Hashable, optax.GradientTransformation],
+    param_labels: Any,
+    *,
+    mask_compatible_extra_args: bool = False,
+) -> optax.GradientTransformation:
+    """Like `optax.partition`, with a RowSparse counted as one leaf.
+
+    Args:
+        transforms: The optimizer for each label. Stock optax ones suit dense gradients only.
+        param_labels: A pytree prefix of labels, or a function from the parameters to one. The
+            function should go by paths, shapes and types, not by values.
+        mask_compatible_extra_args: As in optax.
+    """
+    for label, tx in transforms.items():
+        check_transformation(f"transforms[{label!r}]", tx)
+
+    def labels_of(tree: Any) -> Any:
+        return param_labels(tree) if is_function(param_labels) else param_labels
+
+    def init(params: Any) -> Any:
+        labels = labels_of(params)
+        return optax.partition(transforms, lambda _: labels).init(params)
+
+    def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
+        like = like_params(grads)
+        labels = labels_of(like if params is None else params)
+        parts = transforms
+        if mask_compatible_extra_args:  # optax would compare them with the inside of a RowSparse.
+            structure: Any = jax.tree.structure(like)
+            names = [name for name in extra if jax.tree.structure(extra[name]) == structure]
+            parts = {label: _masking(tx, names, labels, label) for label, tx in parts.items()}
+        return optax.partition(parts, lambda _: labels).update(grads, state, params, **extra)
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _masking(
+    tx: optax.GradientTransformation, names: list[str], labels: Any, own_label: Hashable
+) -> optax.GradientTransformation:
+    """`tx`, seeing only its own leaves of the extra arguments in `names`."""
+
+    def mask(label: Hashable, subtree: Any) -> Any:
+        return subtree if label == own_label else optax.MaskedNode()
+
+    def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
+        extra |= {name: jax.tree.map(mask, labels, extra[name]) for name in names}
+        return optax.with_extra_args_support(tx).update(grads, state, params, **extra)
+
+    return optax.GradientTransformationExtraArgs(tx.init, update)

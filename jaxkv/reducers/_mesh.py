@@ -1,0 +1,97 @@
+"""Summing over the devices of a mesh."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxkv.common import by_name
+from jaxkv.distributed import AXIS, constrained, joined_blocks, replicated, split
+from jaxkv.optim.wrappers import all_finite
+from jaxkv.reducers._parts import Parts, Stacked, StepReducer
+from jaxkv.reducers._reducer import AxisReducer, Messages, Residuals
+from jaxkv.reducers._sums import sum_list
+from jaxkv.sparse import RowSparse, concatenate, is_row_sparse
+
+
+class MeshReducer(StepReducer):
+    """Sums `Stacked` values with collectives. A list is on every device, and needs none."""
+
+    @property
+    def takes_parts(self) -> bool:
+        return self.compression is not None and self.mesh.size > 1
+
+    def reduce(self, values: Mapping[Any, Any], state: Any) -> tuple[Messages, Any]:
+        if not any(isinstance(own, Stacked) for own in values.values()):
+            return self._own_messages({key: [sum_list(own)] for key, own in values.items()}, state)
+
+        def on_each_device(values: Any, residuals: Residuals) -> Any:
+            own = {key: [first] for key, first in Parts(values).firsts().items()}
+            return AxisReducer(self.compression, axis_name=AXIS).reduce(own, residuals)
+
+        each, whole = split(self.mesh).spec, replicated(self.mesh).spec
+        return jax.shard_map(
+            on_each_device, mesh=self.mesh, in_specs=each, out_specs=(whole, each), check_vma=False
+        )(values, state)
+
+    def with_residuals(self, state: Residuals | None, grads: Mapping[str, Any]) -> Any:
+        """`state` with a residual for each of the dense `grads` that is compressed."""
+        if state is None:
+            return None
+        new = {
+            name: self.new_residual(name, grad, self.mesh.size, split(self.mesh))
+            for name, grad in grads.items()
+            if name not in state and not is_row_sparse(grad)
+        }
+        return state | {name: zeros for name, zeros in new.items() if zeros is not None}
+
+    def of_devices(self, stacked: Any) -> Parts:
+        return _stacked_parts(stacked, self.mesh.size)
+
+    def given(self, trees: Sequence[Any], divisor: Any, capacities: list[int]) -> Parts:
+        mesh, devices = self.mesh, self.mesh.local_devices
+        if mesh.size == 1 or (len(trees) == 1 and not mesh.is_multi_process):
+            return Parts.of(jax.device_put(trees, replicated(mesh)), divisor)
+        if len(trees) == 1:  # This worker's sum; its other devices add nothing.
+            trees = [*trees, *[jax.tree.map(jnp.zeros_like, trees[0])] * (len(devices) - 1)]
+        if len(trees) != len(devices):
+            raise ValueError(
+                f"Got a list of {len(trees)} gradients for {len(devices)} devices. Pass one for "
+                "each device, or their sum as one tree."
+            )
+        sizes = iter(capacities)
+
+        def stack(*grads: Any) -> Any:
+            placed, size = map(jax.device_put, grads, devices), next(sizes)
+            blocks = [_as_block(grad, size) for grad in placed]
+            return jax.tree.map(lambda *own: joined_blocks(own, mesh), *blocks)
+
+        return _stacked_parts(jax.tree.map(stack, *trees, is_leaf=is_row_sparse), divisor)
+
+    def mean(self, parts: Parts, state: Any, finite: Any) -> tuple[Any, Any, Any]:
+        if parts.divisor is None and self.compression is None:  # It is that of the whole batch.
+            return parts.firsts(), state, finite
+        before = self.with_residuals(state, parts.firsts())
+        sums, after = self.reduce(parts.values, before or {})
+        sums = {name: message.replace(divisor=parts.divisor) for name, message in sums.items()}
+        # What is not finite on one device stays so through compression.
+        finite &= all_finite([message.total() for message in sums.values()])
+        if before is None:
+            return sums, None, finite
+        kept = jax.tree.map(functools.partial(jnp.where, finite), after, before)
+        return sums, constrained(kept, split(self.mesh)), finite
+
+
+def _stacked_parts(stacked: Any, divisor: Any) -> Parts:
+    return Parts({name: Stacked(x) for name, x in by_name(stacked, is_row_sparse).items()}, divisor)
+
+
+@functools.partial(jax.jit, static_argnames="size")
+def _as_block(grad: Any, size: int) -> Any:
+    if is_row_sparse(grad):
+        missing = size - len(grad.values)
+        zeros = jnp.zeros((missing, *grad.shape[1:]), grad.dtype)
+        grad = concatenate([grad, RowSparse(jnp.full(missing, -1), zeros, grad.shape)])
+    return jax.tree.map(lambda x: x[None], grad)

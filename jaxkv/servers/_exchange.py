@@ -1,0 +1,87 @@
+"""Pushes and pulls of several `RemoteTable`s at once, in one call to each server."""
+
+from collections.abc import Callable, Collection, Hashable, Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxkv.reducers import Message
+from jaxkv.servers._group import AsyncGroup
+from jaxkv.servers._separable import check_sparse_push
+from jaxkv.tables import Wanted
+
+
+def push_to_servers(messages: Mapping[Any, Mapping[str, Message]], step: int | None = None) -> None:
+    """Sends each table's messages. Only the first push of a kind is waited for.
+
+    Every server gets every push, even one with none of its rows, so that all count the same steps.
+    """
+    group, what = _begin(messages, step, "a push")
+    servers, split = range(group.partitioner.num_servers), group.partitioner.split_message
+    kinds = {table: frozenset(map(_kind, own, own.values())) for table, own in messages.items()}
+    new = [table for table in messages if kinds[table] not in table.kinds]
+    for table in new:
+        if table.policy.takes_gradients:
+            check_sparse_push(table.spec, [k for k, m in messages[table].items() if m.is_sparse])
+    clocks = {table: table.staleness.next_clock(what) for table in messages}
+    pushes: list[dict[int, Any]] = [{} for _ in servers]
+    for table, own in messages.items():
+        parts = [split(own[name]) if name in own else None for name in table.leaf_types]
+        for server in servers:
+            pushes[server][table.number] = [part and part[server] for part in parts], clocks[table]
+    answers = group.start(what, "push", [(group.rank, own) for own in pushes], once=True)
+    if new:
+        answers()
+    else:
+        group.heartbeat.client.leave_running(answers)
+    for table in messages:
+        table.kinds.add(kinds[table])
+        table.staleness.count_push(clocks[table])
+
+
+def pull_from_servers(
+    requests: Mapping[Any, Wanted], step: int | None = None
+) -> Callable[[], list[dict[str, np.ndarray]]]:
+    """Returns a function that waits for each table's rows."""
+    group, what = _begin(requests, step, "a pull")
+    partitioner = group.partitioner
+    asked: list[dict[int, Any]] = [{} for _ in range(partitioner.num_servers)]
+    for table, wanted in requests.items():
+        parts = [partitioner.split_request(x, wanted.get(k)) for k, x in table.leaf_types.items()]
+        for server, own in enumerate(asked):
+            own[table.number] = [part[server] for part in parts]
+    is_needed = [any(x is not None for table in own.values() for x in table) for own in asked]
+    calls = [(own,) if needed else None for own, needed in zip(asked, is_needed, strict=True)]
+    answers = group.start(what, "pull", calls)
+
+    def arrive() -> list[dict[str, np.ndarray]]:
+        by_server = [answer for answer in answers() if answer is not None]
+        return [
+            {
+                name: partitioner.join_answers(like, wanted[name], [x[t][i] for x in by_server])
+                for i, (name, like) in enumerate(table.leaf_types.items())
+                if name in wanted
+            }
+            for t, (table, wanted) in enumerate(requests.items())
+        ]
+
+    return arrive
+
+
+def _begin(tables: Collection[Any], step: int | None, call: str) -> tuple[AsyncGroup, str]:
+    """Waits until this worker is not too far ahead. Returns the group and the call's name."""
+    first = next(iter(tables))
+    what = f"step {step or first.staleness.num_pushes + 1} ({call})"
+    for table in tables:
+        table.staleness.wait_for_slowest(what)
+    return first.group, what
+
+
+def _kind(name: str, message: Message) -> Hashable:
+    dense, rows = message.dense, message.rows
+    return (
+        name,
+        dense is None or dense.dtype.name,
+        message.words is None,
+        rows and rows.values.dtype.name,
+    )

@@ -1,0 +1,106 @@
+"""The workers of an asynchronous job, and one store's use of its servers."""
+
+import copy
+import functools
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from jaxkv.common import WorkerError
+from jaxkv.distributed import (
+    DEFAULT_TIMEOUT,
+    SECONDS_TO_START,
+    ProcessGroup,
+    Signature,
+    check_agreement,
+)
+from jaxkv.servers._client import Answers
+from jaxkv.servers._heartbeat import heartbeat
+from jaxkv.servers._partitioner import Partitioner
+
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.0005, 0.05
+
+
+class AsyncGroup(ProcessGroup):
+    """A rendezvous here also waits for all pushes, and goes on without a worker that is lost."""
+
+    def __init__(self, num_servers: int, timeout: float | None, max_staleness: int | None) -> None:
+        self.heartbeat, self.partitioner = heartbeat(), Partitioner(num_servers)
+        self.rank, self.size = self.heartbeat.rank, self.heartbeat.size
+        self._timeout, self.max_staleness = timeout or DEFAULT_TIMEOUT, max_staleness
+        self._least_patience = 0.0
+        self.heartbeat.start_servers(num_servers, self.timeout)
+
+    @property
+    def timeout(self) -> float:
+        return self._timeout
+
+    def start(
+        self, what: str, method: str, arguments: Sequence[Any], once: bool = False
+    ) -> Answers:
+        """As `Client.start`."""
+        return self.heartbeat.client.start(what, self.timeout, method, arguments, once)
+
+    def call_all(self, what: str, method: str, *arguments: Any, once: bool = False) -> list[Any]:
+        """Makes the same call on every server, and waits."""
+        return self.start(what, method, [arguments] * self.partitioner.num_servers, once)()
+
+    def others(self) -> list[int]:
+        return self.heartbeat.others(self.timeout)
+
+    def leads(self) -> bool:
+        return all(rank > self.rank for rank in self.others())
+
+    def rendezvous(
+        self, call: str, signature: Signature | None = None, message: bytes = b""
+    ) -> dict[int, bytes]:
+        jax.effects_barrier()
+        self.heartbeat.client.flush()
+        self.heartbeat.arrivals = number = self.heartbeat.arrivals + 1
+        ask = functools.partial(self.heartbeat.ask_registry, call, self.timeout)
+        own = {"call": call, **(signature or {})}, message
+        notes = {self.rank: own}
+
+        def late() -> dict[int, None]:
+            nonlocal notes
+            others = self.others()  # First, since a worker may come and then leave.
+            notes = ask("arrive", number, own)
+            return dict.fromkeys(r for r in others if r not in notes and self.rank in notes)
+
+        if self.size > 1:
+            patience = max(self.timeout, self._least_patience, SECONDS_TO_START * (number == 1))
+            wait_for(late, call, patience, "has not come to it")
+        if len(notes) < self.size:
+            notes = ask("close", number)
+        check_agreement({rank: stated for rank, (stated, _) in (notes | {self.rank: own}).items()})
+        return {rank: message for rank, (_, message) in notes.items()}
+
+    def once(self, call: str, signature: Signature, task: Callable[[], None]) -> None:
+        """Has the first worker run `task` when all are here, and lets them go on when it has."""
+        servers = {"num_servers": str(self.partitioner.num_servers)}
+        present = self.rendezvous(call, servers | dict(signature))
+        if self.rank not in present:
+            raise WorkerError(
+                f"{call} failed: rank {self.rank} was silent for so long that the others made "
+                "this call without it. Let it end, or raise `timeout`."
+            )
+        # The task may send tables, and each of its own waits has the timeout.
+        leader, patient = min(present), copy.copy(self)
+        patient._least_patience = DEFAULT_TIMEOUT
+        if leader not in patient.together(call, task if leader == self.rank else lambda: None):
+            raise WorkerError(f"{call} failed: rank {leader} was lost while it did the work.")
+
+
+def wait_for(late: Callable[[], dict[int, Any]], what: str, timeout: float, fault: str) -> None:
+    """Asks again and again until no rank is `late`. The timeout counts from the last progress."""
+    before, deadline, pause = None, 0.0, _SHORTEST_PAUSE
+    while ranks := late():
+        if ranks != before:
+            before, deadline = ranks, time.monotonic() + timeout
+        if time.monotonic() > deadline:
+            faults = ", ".join(f"rank {rank} {fault}" for rank in ranks)
+            raise WorkerError(f"{what} failed: timed out after {timeout:g} s; {faults}.")
+        time.sleep(pause)
+        pause = min(1.3 * pause, _LONGEST_PAUSE)

@@ -1,0 +1,84 @@
+"""Splitting arrays, ids and messages among the servers."""
+
+import dataclasses
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxkv.common import by_name
+from jaxkv.reducers import Compression, HostRows, Message
+from jaxkv.tables import WHOLE, RowLayout
+
+_select = jax.jit(Compression.select, static_argnums=(0, 2, 3))
+
+
+@dataclasses.dataclass(frozen=True)
+class Partitioner:
+    """Splits each array that has a row for every server. Each holds a copy of any other."""
+
+    num_servers: int
+
+    def layout(self, like: Any) -> RowLayout:
+        rows = like.shape[0] if like.shape else 0
+        return RowLayout(rows, self.num_servers if rows >= self.num_servers else 1)
+
+    def split_layouts(self, types: Any) -> dict[str, RowLayout]:
+        """The layout of each parameter that is split, by name."""
+        layouts = {name: self.layout(like) for name, like in by_name(types).items()}
+        return {name: layout for name, layout in layouts.items() if layout.num_shards > 1}
+
+    def block_shape(self, like: Any, server: int) -> tuple[int, ...]:
+        layout = self.layout(like)
+        return (
+            like.shape if layout.num_shards == 1 else (len(layout.ids_of(server)), *like.shape[1:])
+        )
+
+    def split_message(self, message: Message) -> list[Message]:
+        """Each server's part of a message on the host. Each row is sent once."""
+        layout, rows = self.layout(message), message.rows
+        if layout.num_shards == 1:
+            return [message.replace(rows=rows and rows.merged())] * self.num_servers
+        parts = [self._dense_part(message, layout, server) for server in range(self.num_servers)]
+        if rows is None:
+            return parts
+        rows = rows.merged(layout.places(rows.ids))
+        owners, ids = layout.locate(rows.ids)
+        starts = np.searchsorted(owners, np.arange(self.num_servers + 1))
+        return [
+            part.replace(rows=HostRows(ids[a:b], rows.counts[a:b], rows.values[a:b], part.shape))
+            for part, (a, b) in zip(parts, itertools.pairwise(starts), strict=True)
+        ]
+
+    def split_request(self, like: Any, wanted: Any) -> list[Any]:
+        """What to ask each server for: nothing (None), `WHOLE`, or some of its rows."""
+        layout = self.layout(like)
+        if wanted is None or wanted is WHOLE or layout.num_shards == 1:
+            return [wanted if s < layout.num_shards else None for s in range(self.num_servers)]
+        owners, rows = layout.locate(wanted)
+        return [rows[owners == server] for server in range(self.num_servers)]
+
+    def join_answers(self, like: Any, wanted: Any, blocks: Sequence[np.ndarray]) -> np.ndarray:
+        """The rows that were wanted, from the answers of those that `split_request` asked."""
+        layout = self.layout(like)
+        if wanted is WHOLE or layout.num_shards == 1:
+            return layout.interleaved(blocks)
+        rows, (owners, _) = (
+            np.empty((len(wanted), *like.shape[1:]), like.dtype),
+            layout.locate(wanted),
+        )
+        for server, block in enumerate(blocks):
+            rows[owners == server] = block
+        return rows
+
+    def _dense_part(self, message: Message, layout: RowLayout, server: int) -> Message:
+        dense, words = message.dense, message.words
+        if dense is not None:
+            dense = np.asarray(layout.block(dense, server), order="C")
+        if words is not None:
+            words = np.asarray(
+                _select(message.compression, words, message.shape, layout.ids_of(server))
+            )
+        return message.replace(shape=self.block_shape(message, server), dense=dense, words=words)

@@ -1,0 +1,141 @@
+"""A worker's handle of a table that lives on the servers."""
+
+import functools
+import itertools
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+import jax
+import numpy as np
+
+from jaxkv.common import by_name, map_with_name
+from jaxkv.optim.state import Role, StateSpec, Unapplied
+from jaxkv.reducers import Message
+from jaxkv.servers._exchange import pull_from_servers, push_to_servers
+from jaxkv.servers._group import AsyncGroup
+from jaxkv.servers._partitioner import Partitioner
+from jaxkv.servers._remote_array import RemoteArray
+from jaxkv.servers._separable import checked_spec
+from jaxkv.servers._shipping import exported, shippable_types
+from jaxkv.servers._staleness import Staleness
+from jaxkv.tables import WHOLE, ExternalTable, Policy, Wanted
+
+
+class RemoteTable(ExternalTable):
+    """All workers make it, and call the methods that set its contents, together.
+
+    Attributes:
+        number: What the servers know the table by.
+        kinds: The kinds of push that the servers have taken under the present policy.
+    """
+
+    def __init__(self, group: AsyncGroup, types: Any, policy: Policy, position: int = 0) -> None:
+        """`position` tells apart the tables that are made at one rendezvous."""
+        self.group, self._types, self.leaf_types = group, types, by_name(types)
+        self.number = (group.heartbeat.arrivals + 1) << 32 | position
+        self.staleness = Staleness(group, self.number)
+        self.adopt(policy, self.check(policy))
+        weakref.finalize(self, group.heartbeat.released.append, self.number)
+
+    @property
+    def types(self) -> Any:
+        return self._types
+
+    def check(self, policy: Policy) -> StateSpec:
+        """Refuses a policy that these servers cannot run."""
+        return checked_spec(policy, self.types, self.group.partitioner)
+
+    def adopt(self, policy: Policy, spec: StateSpec) -> None:
+        """Notes that the servers now have `policy`, for which `check` gave `spec`."""
+        self.policy, self.spec = policy, spec
+        self.kinds: set[Any] = set()
+
+    def create(self, params: Any, is_function: bool) -> None:
+        """On one worker: fills the servers from arrays, or by a function that each of them runs."""
+        make = exported(params) if is_function else None
+        arguments = self.number, shippable_types(self.types), self.group.partitioner, make
+        self.group.call_all("init", "create", *arguments, once=True)
+        if not is_function:
+            self._stage_weights(params)
+        self.call("init", "set_policy", self.policy)
+
+    def call(self, what: str, method: str, *arguments: Any) -> list[Any]:
+        """Calls a method of the table's `Shard` on every server."""
+        return self.group.call_all(what, "shard", self.number, method, *arguments, once=True)
+
+    def start_pull(self, wanted: Wanted, step: int | None = None) -> Callable[[], dict[str, Any]]:
+        arrive = pull_from_servers({self: wanted}, step)
+        return lambda: arrive()[0]
+
+    def send(self, messages: Mapping[str, Message], step: int | None = None) -> None:
+        push_to_servers({self: messages}, step)
+
+    def may_run_ahead(self) -> bool:
+        return self.staleness.is_within_bound(further_pushes=1)
+
+    def rest(self) -> None:
+        self.staleness.rest()
+
+    def reset(self, name: str, ids: Any, rows: Any) -> Self:
+        """Any one worker may call this."""
+        ids, rows, index = np.asarray(ids), np.asarray(rows), list(self.leaf_types).index(name)
+        partitioner = self.group.partitioner
+        layout = partitioner.layout(self.leaf_types[name])
+        owners, places = layout.locate(ids)
+        picks = (owners == server % layout.num_shards for server in range(partitioner.num_servers))
+        calls = [(self.number, "reset", index, places[own], rows[own]) for own in picks]
+        self.forget_prefetch()
+        self.group.start("a reset", "shard", calls, once=True)()
+        return self
+
+    def arrays(self) -> tuple[Any, Any]:
+        """These serve one save or one restore."""
+        group, spec = self.group, self.spec
+        take = functools.partial(
+            group.call_all, "a snapshot", "take_snapshot", group.rank, self.number
+        )
+        take_once, roles = functools.cache(take), [Role.ROWS] * len(self.leaf_types) + spec.roles
+
+        def remote(index: int, like: Any) -> RemoteArray:
+            partitioner = Partitioner(1) if roles[index] is Role.SHARED else group.partitioner
+            address, layout = (self.number, index), partitioner.layout(like)
+            return RemoteArray(group, address, like, layout, roles[index], take_once)
+
+        leaves, structure = jax.tree.flatten((self.types, spec.state_types))
+        return jax.tree.unflatten(structure, itertools.starmap(remote, enumerate(leaves)))
+
+    def with_arrays(self, params: Any, opt_state: Any) -> Self:
+        """Puts in what the arrays have staged."""
+        return self._commit("restore", len(self.leaf_types) + len(self.spec.roles), lambda: None)
+
+    def weights(self) -> Any:
+        pulled = self.start_pull(dict.fromkeys(self.leaf_types, WHOLE))()
+        return map_with_name(lambda name, _: np.array(pulled[name]), self.types)
+
+    def with_weights(self, weights: Any) -> Self:
+        return self._commit(
+            "set_params", len(self.leaf_types), lambda: self._stage_weights(weights)
+        )
+
+    def with_learning_rate(self, learning_rate: float) -> Self:
+        """Any one worker may call this."""
+        if self.policy.optimizer is not None:
+            self.call("set_learning_rate", "set_learning_rate", float(learning_rate))
+        return self
+
+    def unapplied(self) -> Unapplied:
+        """The counts over all workers' pushes, each of which reaches every server."""
+        return self.group.start("a count of steps", "shard", [(self.number, "unapplied")])()[0]
+
+    def _stage_weights(self, weights: Any) -> None:
+        jax.tree.map(RemoteArray.stage_whole, self.arrays()[0], weights)
+
+    def _commit(self, call: str, num_arrays: int, stage: Callable[[], None]) -> Self:
+        def task() -> None:
+            stage()
+            self.call(call, "commit", range(num_arrays))
+
+        self.forget_prefetch()
+        self.group.once(call, {}, task)
+        return self

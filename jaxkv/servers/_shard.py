@@ -1,0 +1,153 @@
+"""One server's rows of a table."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxkv.common import KVStoreError, by_name, map_with_name
+from jaxkv.distributed import capacity_for, placed_like, to_host
+from jaxkv.optim.catch_up import lags, settle
+from jaxkv.optim.state import Unapplied, relisted, with_backlogs_of, with_new_rows_up_to_date
+from jaxkv.reducers import HostRows, Message
+from jaxkv.servers._partitioner import Partitioner
+from jaxkv.servers._shipping import run_exported
+from jaxkv.servers._staleness import Clock
+from jaxkv.tables import LocalTable, Policy
+
+Request = Sequence[Any]
+"""For each parameter: nothing (None), `WHOLE`, or some rows."""
+
+
+class Shard:
+    """A `LocalTable` of blocks. Arrays are numbered as the leaves of its `arrays()`.
+
+    Attributes:
+        clocks: For each rank, how far its pushes have come.
+    """
+
+    def __init__(self, types: Any, partitioner: Partitioner, server: int, make: bytes | None):
+        self.clocks: dict[int, Clock] = {}
+        self._names, self._structure = list(by_name(types)), jax.tree.structure(types)
+        self._shapes = [partitioner.block_shape(like, server) for like in jax.tree.leaves(types)]
+        self._staged: dict[int, list[np.ndarray]] = {}
+        self._capacities: dict[tuple[str, int], int] = {}
+        layouts = partitioner.split_layouts(types)
+        row_ids = {name: functools.partial(x.ids_on, server) for name, x in layouts.items()}
+
+        def own_block(name: str, like: Any, array: Any) -> jax.Array:
+            array = jnp.array(array, like.dtype)
+            return layouts[name].block(array, server) if name in layouts else array
+
+        def made(program: bytes) -> Any:
+            arrays = jax.tree.unflatten(self._structure, run_exported(program))
+            return map_with_name(own_block, types, arrays)
+
+        self._push = jax.jit(functools.partial(LocalTable.push, row_ids=row_ids), donate_argnums=0)
+        self._table = LocalTable(make and jax.jit(functools.partial(made, make))(), None, Policy())
+        self._lags = False
+
+    def set_policy(self, policy: Policy) -> None:
+        """Starts the optimizer's state afresh."""
+        params = self._settled()[0]
+        if params is None:
+            params = jax.tree.unflatten(self._structure, map(self._unstaged, sorted(self._staged)))
+        self._table = LocalTable(params, jax.tree.map(jnp.asarray, policy.init(params)), policy)
+        self._lags = lags(self._table.opt_state)
+
+    def set_learning_rate(self, learning_rate: float) -> None:
+        self._table = self._table.with_learning_rate(learning_rate)
+
+    def unapplied(self) -> Unapplied:
+        return self._table.unapplied()
+
+    def checked(self, messages: Sequence[Message | None]) -> dict[str, Message]:
+        """A push's messages by name, padded to sizes that recur. This changes nothing."""
+        if not isinstance(messages, list) or len(messages) != len(self._names):
+            raise KVStoreError(f"A push needs a list of messages for {len(self._names)} arrays.")
+        return {
+            self._names[i]: self._checked(i, m) for i, m in enumerate(messages) if m is not None
+        }
+
+    def push(self, checked: dict[str, Message]) -> None:
+        self._table = self._push(self._table, checked)
+
+    def pull(self, request: Request) -> list[np.ndarray | None]:
+        arrays = enumerate(zip(jax.tree.leaves(self._table.params), request, strict=True))
+        return [None if ids is None else self._read(i, array, ids) for i, (array, ids) in arrays]
+
+    def reset(self, index: int, ids: np.ndarray, rows: np.ndarray) -> None:
+        extra = self._capacity("reset", index, len(ids)) - len(ids)
+        ids = np.pad(ids, (0, extra), constant_values=self._shapes[index][0])
+        rows = np.pad(rows, [(0, extra)] + [(0, 0)] * (rows.ndim - 1))
+        self._table = _reset(self._table, self._names[index], ids, rows)
+
+    def snapshot(self) -> list[np.ndarray]:
+        """A copy of every array."""
+        arrays = _without_history(self._table) if self._lags else self._table.arrays()
+        return [np.array(leaf) for leaf in jax.tree.leaves(arrays)]
+
+    def stage(self, index: int, block: np.ndarray, is_first: bool) -> None:
+        """Takes the next rows of an array, which `commit` or the first `set_policy` puts in."""
+        self._staged[index] = [*([] if is_first else self._staged[index]), np.array(block)]
+
+    def commit(self, indices: Sequence[int]) -> None:
+        """Writes what was staged over the first rows of some arrays."""
+
+        def overlaid(tree: Any) -> Any:
+            leaves, structure = jax.tree.flatten(tree)
+            for index in indices:
+                leaves[index] = self._unstaged(index, leaves[index])
+            return jax.tree.unflatten(structure, leaves)
+
+        arrays = with_new_rows_up_to_date(overlaid, self._settled())
+        self._table = self._table.with_arrays(*relisted(arrays, to_host, placed_like))
+
+    def _settled(self) -> tuple[Any, Any]:
+        return jax.jit(settle)(*self._table.arrays()) if self._lags else self._table.arrays()
+
+    def _unstaged(self, index: int, old: jax.Array | None = None) -> jax.Array:
+        chunks = self._staged.pop(index)
+        if chunks[0].ndim == 0:
+            return jnp.array(chunks[0])
+        if old is not None:
+            chunks.append(np.asarray(old)[sum(map(len, chunks)) :])
+        return jnp.array(np.concatenate(chunks))
+
+    def _capacity(self, use: str, index: int, size: int) -> int:
+        self._capacities[use, index] = capacity_for(size, self._capacities.get((use, index), 0))
+        return self._capacities[use, index]
+
+    def _checked(self, index: int, message: Any) -> Message:
+        shape = self._shapes[index]
+        if not (isinstance(message, Message) and message.is_valid_for(shape)):
+            raise KVStoreError(
+                f"Part of a push does not fit array {index}, whose block is {shape}."
+            )
+        if (rows := message.rows) is None:
+            return message
+        capacity = self._capacity("push", index, len(rows.ids))
+        return message.replace(rows=HostRows.joined([rows], capacity))
+
+    def _read(self, index: int, array: jax.Array, wanted: Any) -> np.ndarray:
+        ids = None if isinstance(wanted, str) else wanted
+        if not self._lags:
+            return np.array(array) if ids is None else np.asarray(array).take(ids, axis=0)
+        if ids is None:
+            return np.array(_pull(self._table, self._names[index]))
+        padded = np.pad(ids, (0, self._capacity("pull", index, len(ids)) - len(ids)))
+        return np.asarray(_pull(self._table, self._names[index], padded))[: len(ids)]
+
+
+_pull = jax.jit(LocalTable.pull, static_argnums=1)
+_reset = jax.jit(LocalTable.reset, static_argnums=1, donate_argnums=0)
+
+
+@jax.jit
+def _without_history(table: LocalTable) -> tuple[Any, Any]:
+    """The servers may be a few pushes apart, so their histories would not fit each other."""
+    params, state = settle(*table.arrays())
+    return params, with_backlogs_of(table.policy.init(params), state)

@@ -1,0 +1,96 @@
+"""Walking trees of gradients, in which a RowSparse is one leaf and None is no gradient."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxkv.common import is_trainable
+from jaxkv.sparse._row_sparse import RowSparse, is_row_sparse
+from jaxkv.sparse._view import TableView
+
+
+def is_gradient_leaf(value: Any) -> bool:
+    """An `is_leaf` for trees of gradients or updates."""
+    return value is None or isinstance(value, RowSparse)
+
+
+def has_gradient(leaf: Any) -> bool:
+    """False for the None of a leaf that is not an array and the `float0` of an integer one."""
+    return leaf is not None and getattr(leaf, "dtype", None) != jax.dtypes.float0
+
+
+def gradient_leaves(tree: Any) -> list[Any]:
+    """The arrays and RowSparse values of a tree of gradients."""
+    leaves = filter(has_gradient, jax.tree.leaves(tree, is_row_sparse))
+    return [leaf if is_row_sparse(leaf) else jnp.asarray(leaf) for leaf in leaves]
+
+
+def map_gradients(function: Any, tree: Any) -> Any:
+    """Applies `function` to each of `gradient_leaves(tree)`."""
+
+    def apply(leaf: Any) -> Any:
+        if not has_gradient(leaf):
+            return leaf
+        return function(leaf if is_row_sparse(leaf) else jnp.asarray(leaf))
+
+    return jax.tree.map(apply, tree, is_leaf=is_row_sparse)
+
+
+def like_params(grads: Any) -> Any:
+    """`grads` with the structure of the parameters, for a function that labels or masks them."""
+    return jax.tree.map(
+        lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) if is_row_sparse(leaf) else leaf,
+        grads,
+        is_leaf=is_row_sparse,
+    )
+
+
+def aligned_leaves(structure: Any, tree: Any, what: str) -> list[Any]:
+    """The leaves of `tree` that go with those of the gradients, whose `structure` is given."""
+    try:
+        return list(structure.flatten_up_to(tree))
+    except ValueError as error:
+        raise ValueError(
+            f"The gradients have the structure {structure}, but {what} "
+            f"{jax.tree.structure(tree, is_gradient_leaf)}. Differentiate with respect to the "
+            "same tree that the optimizer was initialised with."
+        ) from error
+
+
+def refuse_views(weights: Iterable[Any]) -> None:
+    """Refuses what `current` returns, where the stored parameters are needed."""
+    if any(isinstance(weight, TableView) for weight in weights):
+        raise TypeError(
+            "Got the views that `jaxkv.current` returns, which are only for `jaxkv.grad`. "
+            "Pass the stored parameters here."
+        )
+
+
+def check_gradient(name: str, grad: Any, weight: Any) -> None:
+    """Refuses a gradient or update that does not belong to `weight`."""
+    if not is_trainable(weight):
+        raise TypeError(
+            f"params{name} has a gradient, but is "
+            f"{getattr(weight, 'dtype', type(weight).__name__)} and not a float array. "
+            "Cast it to float32, or give it None as its gradient."
+        )
+    shape = grad.shape if is_row_sparse(grad) else jnp.shape(grad)
+    if shape != jnp.shape(weight):
+        raise ValueError(
+            f"The gradient of params{name} has shape {shape}, but the weight has "
+            f"{jnp.shape(weight)}. They must be equal; a RowSparse takes the whole table's shape."
+        )
+
+
+def idle_update(grad: Any, weight: Any) -> Any:
+    """The update of a leaf with no gradient. Stock `apply_updates` cannot add a `float0`."""
+    return None if grad is None or weight is None else jnp.zeros_like(weight)
+
+
+def as_dense(value: Any, dtype: Any) -> jax.Array:
+    """A dense array that is not weakly typed, since that would compile the next push anew."""
+    if isinstance(value, RowSparse):
+        return jnp.zeros(value.shape, dtype) + value
+    return jnp.asarray(value, dtype) if isinstance(value, jax.Array) else jnp.array(value, dtype)

@@ -1,0 +1,196 @@
+"""The back ends whose keys are arrays of this process: `"local"`, `"device"` and `"dist_sync"`."""
+
+import dataclasses
+import functools
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxkv.common import KVStoreError
+from jaxkv.distributed import Alone, ProcessGroup, SyncGroup, fingerprint, from_rank_0, sync_group
+from jaxkv.optim.analysis import first_step
+from jaxkv.optim.catch_up import lags
+from jaxkv.optim.state import with_learning_rate
+from jaxkv.reducers import AxisReducer, LocalReducer, WorkerReducer, place_of, rows_at
+from jaxkv.sparse import RowSparse, per_row
+from jaxkv.store._backend import (
+    Backend,
+    Record,
+    Records,
+    Settings,
+    name_of,
+    pushed,
+    residuals_of,
+    with_residuals,
+)
+from jaxkv.store._base import Key
+from jaxkv.store._eager import push_eagerly
+from jaxkv.tables import LocalTable, Policy
+from jaxkv.tracing import is_traced
+
+_copy = jax.jit(jnp.copy)
+
+
+@dataclasses.dataclass(frozen=True)
+class OnDevices(Backend):
+    """Each key is a `LocalTable`.
+
+    Attributes:
+        type: The store's name. `"device"` sums across devices with a collective.
+        timeout: For `"dist_sync"`, where each worker holds a copy and all push the same sums.
+    """
+
+    type: str
+    timeout: float | None
+
+    @property
+    def group(self) -> ProcessGroup:
+        return self._workers or Alone()
+
+    @property
+    def _workers(self) -> SyncGroup | None:
+        return sync_group(self.timeout) if self.type == "dist_sync" else None
+
+    def init(self, settings: Settings, values: dict[Key, Any]) -> Records:
+        shared = from_rank_0(self._workers, "init", "the key ", values) if self._workers else values
+        copies = {key: jnp.array(shared[key], shared[key].dtype) for key in values}
+        return {key: _fresh(settings, key, value) for key, value in copies.items()}
+
+    def push(
+        self, settings: Settings, records: Records, values: dict[Key, list[Any]], axis_name: Any
+    ) -> Records:
+        records, policy, workers = _usable(records), settings.policy, self._workers
+        if axis_name is not None:
+            _check_axis(axis_name, workers)
+            return pushed(
+                policy, AxisReducer(policy.compression, axis_name=axis_name), records, values
+            )
+        if workers is None:
+            return self._push_here(settings, records, values)
+        reducer = WorkerReducer(
+            policy.compression, group=workers, signature=_signature(policy, records)
+        )
+        sums, residuals = reducer.reduce(values, residuals_of(records))
+        bare = with_residuals(records, dict.fromkeys(records))
+        values = {key: message.terms() for key, message in sums.items()}
+        return with_residuals(self._push_here(settings, bare, values), residuals)
+
+    def pull(self, settings: Settings, records: Records) -> dict[Key, jax.Array]:
+        values = {key: _current(key, record) for key, record in _usable(records).items()}
+        # A donating push will overwrite the stored array, so the caller gets a copy.
+        return {key: _copy(x) for key, x in values.items()} if settings.donate else values
+
+    def read_rows(
+        self, key: Key, record: Record, id_arrays: list[Any], templates: Any
+    ) -> list[RowSparse]:
+        """Reads for all the outputs in one call, and then sends off those that belong elsewhere."""
+        stored, state, _ = _usable({key: record})[key]
+        places = [place_of(template) for template in templates]
+        stays = tuple(place is None or place == place_of(stored) for place in places)
+        # Without its key, a program serves all the keys of one shape.
+        name, state = (key, state) if state is not None and lags(state) else (0, None)
+        found = _read(name, stored, state, id_arrays, stays)
+        return [
+            rows if stay else rows_at(ids, rows, stored.shape, place)
+            for ids, rows, place, stay in zip(id_arrays, found, places, stays, strict=True)
+        ]
+
+    def set_policy(self, call: str, settings: Settings, records: Records) -> Records:
+        fresh = {k: _fresh(settings, k, _current(k, x)) for k, x in _usable(records).items()}
+        return with_residuals(fresh, residuals_of(records))
+
+    def set_learning_rate(self, records: Records, learning_rate: float) -> Records:
+        self.group.rendezvous("set_learning_rate", {"the rate": repr(learning_rate)})
+        return {
+            key: record._replace(optimizer_state=with_learning_rate(state, learning_rate))
+            for key, record in _usable(records).items()
+            if (state := record.optimizer_state) is not None
+        }
+
+    def barrier(self, records: Records) -> None:
+        if not is_traced(list(records.values())):
+            jax.block_until_ready(list(_usable(records).values()))
+            self.group.rendezvous("a barrier")
+
+    def arrays(self, key: Key, record: Record) -> Record:
+        return record
+
+    def with_arrays(self, key: Key, record: Record, restored: Record) -> Record:
+        return restored
+
+    def _push_here(self, settings: Settings, records: Records, values: dict[Key, Any]) -> Records:
+        policy = settings.policy
+        if is_traced((records, values)):
+            return pushed(policy, LocalReducer(policy.compression), records, values)
+        return push_eagerly(policy, records, values, self.type == "device", settings.donate)
+
+
+def _usable(records: Records) -> Records:
+    """`jax.device_get` and some checkpoint readers leave NumPy arrays in a store."""
+    for key, (value, _, _) in records.items():
+        if not isinstance(value, jax.Array):
+            records = records | {key: jax.tree.map(jnp.array, records[key])}
+        elif not isinstance(value, jax.core.Tracer) and value.is_deleted():
+            raise KVStoreError(
+                f"This store's memory for the key {key!r} was donated to a later store. Use the "
+                "one that the last call returned: `kv = kv.push(...)`."
+            )
+    return records
+
+
+def _fresh(settings: Settings, key: Key, value: jax.Array) -> Record:
+    return Record(value, settings.policy_for(value).init({key: value}))
+
+
+def _current(key: Key, record: Record) -> jax.Array:
+    value, state, _ = record
+    return _read_whole(key, value, state) if state is not None and lags(state) else value
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _read_whole(key: Key, stored: jax.Array, state: Any) -> jax.Array:
+    return LocalTable({key: stored}, state, Policy()).pull(name_of(key))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 4))
+def _read(key: Key, stored: Any, state: Any, id_arrays: list[Any], stays: tuple[bool, ...]) -> Any:
+    """A RowSparse for each output that stays here, and only the values for the others."""
+    table, found = LocalTable({key: stored}, state, Policy()), []
+    for ids, stay in zip(id_arrays, stays, strict=True):
+        rows = table.pull(name_of(key), ids)
+        rows = jnp.where(per_row(ids < len(stored), rows), rows, jnp.zeros((), rows.dtype))
+        found.append(RowSparse(ids, rows, stored.shape) if stay else rows)
+    return found
+
+
+def _signature(policy: Policy, records: Records) -> dict[str, str]:
+    if policy.optimizer is None:
+        return policy.signature
+    name = "the digest of the optimizer's rates and arithmetic for {!r}".format
+    digests = {name(k): _digest(policy, k, x.shape, x.dtype) for k, (x, _, _) in records.items()}
+    return policy.signature | digests
+
+
+@functools.lru_cache(maxsize=4096)
+def _digest(policy: Policy, key: Key, shape: tuple[int, ...], dtype: Any) -> str:
+    """A key's first step shows what a `repr` hides: schedules, and closures."""
+    step = jax.jit(lambda params: first_step(policy.optimizer, params))
+    traced = step.trace({key: jax.ShapeDtypeStruct(shape, dtype)})
+    return fingerprint(traced, traced.lower())
+
+
+def _check_axis(axis_name: Hashable, workers: SyncGroup | None) -> None:
+    try:
+        size = jax.lax.axis_size(axis_name)
+    except NameError:
+        raise KVStoreError(
+            f"No mapped axis is named {axis_name!r}. Use `axis_name` only inside a `pmap` or "
+            "`shard_map` with that axis; outside, push a list with one value per device."
+        ) from None
+    if workers is not None and size != jax.device_count():
+        raise KVStoreError(
+            f'A "dist_sync" push sums over all {jax.device_count()} devices of the job, but the '
+            f"axis {axis_name!r} has {size}. Map over `jax.devices()`, or push outside the map."
+        )

@@ -1,1 +1,0 @@
-"""Parameter servers, on Ray."""

@@ -1,1 +1,0 @@
-"""Workers that move in lockstep, on `jax.distributed`."""

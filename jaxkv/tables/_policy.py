@@ -1,0 +1,164 @@
+"""Applying an update, for every kind of table."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxkv.common import KVStoreError
+from jaxkv.distributed import setting_signature
+from jaxkv.optim.analysis import CATCHES_UP, ROUNDED, checked_update
+from jaxkv.optim.state import StateSpec
+from jaxkv.optim.step import apply_updates, update_if
+from jaxkv.reducers import Compression, Value
+from jaxkv.sparse import (
+    RowSparse,
+    as_dense,
+    entry_counts,
+    from_merged,
+    gradient_leaves,
+    is_row_sparse,
+    merge_entries,
+)
+
+Updater = Callable[[Any, Any, jax.Array], Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Policy:
+    """How a table treats what is pushed. With no optimizer or updater, that replaces the value.
+
+    A store's compression is here too, since workers must agree on all three.
+    """
+
+    optimizer: optax.GradientTransformation | None = None
+    updater: Updater | None = None
+    compression: Compression | None = None
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __reduce__(self) -> tuple[Any, ...]:  # Leaves out `_hash`, which holds in one process.
+        return Policy, (self.optimizer, self.updater, self.compression)
+
+    @property
+    def takes_gradients(self) -> bool:
+        """Whether a pushed sum goes through an optimizer or an updater."""
+        return self.optimizer is not None or self.updater is not None
+
+    @functools.cached_property
+    def signature(self) -> dict[str, str]:
+        """What workers must agree on."""
+        names = (field.name for field in dataclasses.fields(self))
+        return setting_signature({f"the {name}": getattr(self, name) for name in names})
+
+    def with_optimizer(self, optimizer: Any) -> "Policy":
+        if not isinstance(optimizer, optax.GradientTransformation):
+            raise KVStoreError(
+                f"Expected an optimizer such as `jaxkv.sgd(0.1)`, but got {optimizer!r}. For a "
+                "plain function, use `set_updater`."
+            )
+        return Policy(optimizer, None, self.compression)
+
+    def with_updater(self, updater: Any) -> "Policy":
+        if not callable(updater) or updater.__hash__ is None:
+            raise KVStoreError(
+                "An updater must be a hashable function `(key, merged, stored) -> new_stored`, "
+                f"but got {updater!r}. For an optimizer, use `set_optimizer`."
+            )
+        return Policy(None, updater, self.compression)
+
+    def init(self, params: Any) -> Any:
+        """The optimizer's first state, or None."""
+        return None if self.optimizer is None else _unaliased(self.optimizer.init(params), params)
+
+    def apply(
+        self, params: Any, state: Any, grads: Any, finite: Any = True, row_ids: Any = None
+    ) -> tuple[Any, Any]:
+        """The next parameters and state, or the same ones unless `finite`.
+
+        Args:
+            params: The weights. The optimizer sees the whole tree at once.
+            state: The optimizer's state.
+            grads: A tree like `params`, in which None is no gradient.
+            finite: Whether to take the step.
+            row_ids: For leaves whose rows are not at their ids, the map from places to ids.
+        """
+        if self.optimizer is None:
+            replace = functools.partial(self._replaced, finite)
+            return jax.tree.map_with_path(replace, params, grads), state
+        update = optax.with_extra_args_support(self.optimizer).update
+        update = functools.partial(update, row_ids=row_ids) if row_ids else update
+        with _explaining_stock_optax(grads):
+            step = functools.partial(checked_update, update, grads, params=params)
+            updates, state = update_if(finite, step, state)
+        return apply_updates(params, updates), state
+
+    def spec(self, types: Any, tables: Collection[str] = ()) -> StateSpec:
+        """The state spec for parameters of `types`. An updater counts as a stateless optimizer."""
+
+        def update(grads: Any, state: Any, params: Any) -> Any:
+            merged = jax.tree.map(lambda x, grad: x if grad is None else grad, params, grads)
+            return self.apply(params, state, merged)
+
+        stateless = optax.GradientTransformation(self.init, update)
+        return StateSpec(self.optimizer or stateless, types, tables)
+
+    def _replaced(self, finite: Any, path: Any, stored: Any, merged: Any) -> Any:
+        if merged is None:
+            return stored
+        if self.updater is not None:  # Only a store has one, and its trees are `{key: value}`.
+            merged = self.updater(key := path[0].key, _coalesced(merged), stored)
+            if getattr(merged, "shape", None) != stored.shape:
+                raise KVStoreError(
+                    f"The updater must return the new value of the key {key!r}, of shape "
+                    f"{stored.shape}, but returned {getattr(merged, 'shape', merged)!r}. Arrays do "
+                    "not change in place: write `return stored + merged`."
+                )
+        new = as_dense(merged, stored.dtype)
+        return new if finite is True else jnp.where(finite, new, stored)
+
+    @functools.cached_property
+    def _hash(self) -> int:  # Every eager push asks, and hashing an optimizer is slow.
+        return hash((self.optimizer, self.updater, self.compression))
+
+
+@contextlib.contextmanager
+def _explaining_stock_optax(grads: Any) -> Iterator[None]:
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        is_refusal = error.args[:1] in ((ROUNDED,), (CATCHES_UP,))
+        if any(map(is_row_sparse, gradient_leaves(grads))) and not is_refusal:
+            error.add_note(
+                "Some gradients are sparse, which stock optax optimizers cannot take. If this is "
+                "one, use its namesake such as `jaxkv.adam`, `jaxkv.lazy`, or sparse=False."
+            )
+        raise
+
+
+def _unaliased(state: Any, params: Any) -> Any:
+    """State may start as a weight itself, or as one array twice; a buffer is donated only once."""
+    seen = set(map(id, jax.tree.leaves(params)))
+
+    def distinct(leaf: Any) -> Any:
+        is_repeat = id(leaf) in seen
+        seen.add(id(leaf))
+        return jnp.copy(leaf) if is_repeat else leaf
+
+    return jax.tree.map(distinct, state)
+
+
+def _coalesced(merged: Value) -> Value:
+    """As `RowSparse.coalesce`, but keeps the sums wide and the count of entries."""
+    if not isinstance(merged, RowSparse):
+        return merged
+    plan, sums = merge_entries(merged)
+    order = jnp.argsort(plan.ids)
+    counts = plan.sum(entry_counts(merged))
+    return from_merged(plan.ids[order], sums[order], counts[order], merged.shape)

@@ -1,0 +1,173 @@
+"""The rows that were pulled from an external table, and how a compiled program reads them."""
+
+import collections
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxkv.common import map_with_name
+from jaxkv.reducers import as_message
+from jaxkv.sparse import TableView
+
+WHOLE = "whole"
+"""Asks for all of an array, where a pull otherwise gives ids."""
+
+Wanted = dict[str, Any]
+"""By an array's name, `WHOLE` or ids."""
+
+StartPull = Callable[[Wanted], Callable[[], dict[str, np.ndarray]]]
+
+# Programs find their rows by a ticket, so that they hold no table and serve any of its shapes.
+_serving: dict[int, Callable[[str, np.ndarray], Any]] = {}
+_tickets = itertools.cycle(range(2**16))
+
+
+class PulledRows:
+    """Some rows of a table, each id once and in order. Those not foreseen are pulled when read.
+
+    Attributes:
+        wanted: What the program was foreseen to read.
+    """
+
+    def __init__(self, start_pull: StartPull, types: Any, wanted: Wanted) -> None:
+        self._start_pull, self._types, self.wanted = start_pull, types, wanted
+        self._rows: dict[str, tuple[np.ndarray, np.ndarray]] = {}
+        self._wholes: dict[str, np.ndarray] = {}
+        self._arriving: list[tuple[Wanted, Callable[[], Any]]] = []
+        self._failure: Exception | None = None
+
+    def request(self, wanted: Wanted) -> None:
+        """Asks for rows, which will be put over any that are here."""
+        self._arriving.append((wanted, self._start_pull(wanted)))
+
+    def wait(self) -> None:
+        while self._arriving:
+            wanted, arrive = self._arriving.pop(0)
+            for name, rows in arrive().items():
+                self._add(name, wanted[name], rows)
+
+    def run(self, program: Callable[[Any], Any]) -> Any:
+        """Runs a program to its end, on a `StandIn` that reads these rows."""
+        result = _run(program, self._read, self._types, wholes=self._wholes, is_listening=False)
+        if self._failure is not None:
+            raise self._failure
+        return result
+
+    def _add(self, name: str, ids: Any, rows: np.ndarray) -> None:
+        if ids is WHOLE:
+            self._wholes[name] = rows
+            return
+        if name in self._rows:  # `unique` keeps the first of a repeat, which is the new one.
+            old_ids, old_rows = self._rows[name]
+            ids, first = np.unique(np.concatenate([ids, old_ids]), return_index=True)
+            rows = np.concatenate([rows, old_rows]).take(first, axis=0)
+        self._rows[name] = ids, rows
+
+    def _read(self, name: str, ids: np.ndarray) -> np.ndarray | None:
+        try:
+            if len(missing := ids[~self._holds(name, ids)]):
+                self.request({name: np.unique(missing)})
+                self.wait()
+            if len(ids):
+                known, rows = self._rows[name]
+                return rows.take(np.searchsorted(known, ids), axis=0)
+        except Exception as error:  # A program cannot pass it on.
+            self._failure = error
+        return None
+
+    def _holds(self, name: str, ids: np.ndarray) -> np.ndarray:
+        known = self._rows[name][0] if name in self._rows else ids[:0]
+        if not len(known):
+            return np.zeros(len(ids), bool)
+        return known.take(np.searchsorted(known, ids), mode="clip") == ids
+
+
+def wanted_by(program: Callable[[Any], Any], types: Any) -> Wanted:
+    """What a program reads, as far as that does not depend on the weights."""
+    heard = collections.defaultdict(list)
+    table, _ = _run(program, lambda name, ids: heard[name].append(ids.copy()), types)
+    rows = {name: np.unique(np.concatenate(ids)) for name, ids in heard.items()}
+    return rows | dict.fromkeys(table.wholes, WHOLE)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class StandIn:
+    """An external table inside a program.
+
+    Attributes:
+        wholes: The arrays that are read whole, by name.
+        pushed: The messages of a push and whether to send them, once there has been one.
+        types: The parameters' structure, and their shapes and dtypes.
+        is_listening: Whether all reads as zeros, and is only noted. XLA drops all but the ids.
+    """
+
+    ticket: Any
+    wholes: dict[str, Any]
+    pushed: Any
+    types: Any = dataclasses.field(metadata={"static": True})
+    is_listening: bool = dataclasses.field(metadata={"static": True})
+
+    def views(self) -> Any:
+        def view(name: str, like: Any) -> Any:
+            return self.wholes[name] if name in self.wholes else _View(self, name, like)
+
+        structure, leaves = self.types
+        return map_with_name(view, structure.unflatten(leaves))
+
+    def push(self, grads: Mapping[str, Any], finite: Any = True) -> "StandIn":
+        messages = {name: as_message(grad) for name, grad in grads.items()}
+        return dataclasses.replace(self, wholes={}, pushed=(messages, finite))
+
+
+def stand_in(types: Any) -> StandIn:
+    """One that listens."""
+    leaves, structure = jax.tree.flatten(types)
+    return StandIn(np.int32(0), {}, None, (structure, tuple(leaves)), is_listening=True)
+
+
+class _View(TableView):
+    """Reads through a callback, which also works for a lookup inside a loop or a branch."""
+
+    def __init__(self, table: StandIn, name: str, like: jax.ShapeDtypeStruct) -> None:
+        self._table, self._name, self._like = table, name, like
+
+    @property
+    def type(self) -> jax.ShapeDtypeStruct:
+        return self._like
+
+    def rows(self, ids: jax.Array) -> jax.Array:
+        like = jax.ShapeDtypeStruct((len(ids), *self._like.shape[1:]), self._like.dtype)
+        ticket, serve = self._table.ticket, functools.partial(_serve, self._name)
+        if self._table.is_listening:
+            jax.debug.callback(functools.partial(serve, None), ticket, ids)
+            return jnp.zeros_like(like)
+        read = functools.partial(serve, like)
+        return jax.pure_callback(read, like, ticket, ids, vmap_method="sequential")
+
+    def whole(self) -> jax.Array:
+        assert self._table.is_listening  # Which saw to it that the array is among the wholes.
+        self._table.wholes[self._name] = ()
+        return jnp.zeros_like(self._like)
+
+
+def _serve(name: str, like: Any, ticket: Any, ids: Any) -> Any:
+    rows = _serving[int(ticket)](name, np.asarray(ids))
+    return np.zeros(like.shape, like.dtype) if like is not None and rows is None else rows
+
+
+def _run(program: Any, serve: Any, types: Any, **fields: Any) -> Any:
+    _serving[ticket := next(_tickets)] = serve
+    try:
+        table = dataclasses.replace(stand_in(types), ticket=np.int32(ticket), **fields)
+        result = jax.block_until_ready(program(table))
+        jax.effects_barrier()
+        return result
+    finally:
+        del _serving[ticket]

@@ -1,0 +1,55 @@
+"""Following tags forward through a traced program, and into its calls, branches and loops."""
+
+from collections.abc import Callable, Container, Sequence
+from typing import Any
+
+from jaxkv.tracing import _jaxpr
+from jaxkv.tracing._jaxpr import Equation, Var
+
+Tags = frozenset[Any]
+NO_TAGS: Tags = frozenset()
+Transfer = Callable[[Equation, list[Tags]], Tags]
+"""Gives the tags of an equation's results from those of its operands."""
+
+
+def all_tags(_: Equation, operands: Sequence[Tags]) -> Tags:
+    """The transfer under which an output has the tags of all the inputs that it depends on."""
+    return NO_TAGS.union(*operands)
+
+
+def propagate(
+    program: Any, inputs: Sequence[Tags], transfer: Transfer = all_tags, opaque: Container[str] = ()
+) -> list[Tags]:
+    """The tags of a program's outputs. Those of a branch's predicate do not reach its results.
+
+    `transfer` also stands for the calls whose primitives are named in `opaque`.
+    """
+    jaxpr, _ = _jaxpr.open_program(program)
+    # Where a body has fewer inputs than its equation has operands, it takes the last ones.
+    tags = dict(zip(reversed(jaxpr.invars), reversed(inputs), strict=False))
+
+    def tags_of(atoms: Sequence[Any]) -> list[Tags]:
+        return [tags.get(atom, NO_TAGS) if isinstance(atom, Var) else NO_TAGS for atom in atoms]
+
+    for equation in jaxpr.eqns:
+        operands = tags_of(equation.invars)
+        if _jaxpr.called_programs(equation) and equation.primitive.name not in opaque:
+            results = _through(equation, operands, transfer, opaque)
+        else:
+            results = [transfer(equation, operands)] * len(equation.outvars)
+        tags.update(zip(equation.outvars, results, strict=False))
+    return tags_of(jaxpr.outvars)
+
+
+def _through(
+    equation: Equation, operands: list[Tags], transfer: Transfer, opaque: Container[str]
+) -> list[Tags]:
+    programs, carried = _jaxpr.called_programs(equation), _jaxpr.carried_operands(equation)
+    while True:
+        by_branch = [propagate(program, operands, transfer, opaque) for program in programs]
+        results = [NO_TAGS.union(*own) for own in zip(*by_branch, strict=True)]
+        before = list(operands)
+        for result, position in enumerate(carried):
+            operands[position] = results[result] = operands[position] | results[result]
+        if operands == before:
+            return results

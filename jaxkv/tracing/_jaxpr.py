@@ -1,0 +1,127 @@
+"""All that depends on how a JAX version lays out its traced programs."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend import core, source_info_util
+
+Jaxpr = core.Jaxpr
+Equation = core.JaxprEqn
+Var = core.Var
+
+# Names of scopes, for the checks that trust the rest of jaxkv's code to treat all rows alike.
+ACROSS_ROWS = "jaxkv_across_rows"  # jaxkv's code that does not, or that calls a user's.
+CHECKED_ROWS = "jaxkv_checked_rows"  # A user's code that `lazy` has checked.
+ROW_LISTS = "jaxkv_row_lists"  # Keeps a list of ids, which each shard of a table has for itself.
+
+
+def open_program(program: Any) -> tuple[Jaxpr, Sequence[Any]]:
+    """Splits a program, closed or not, into a jaxpr and the values of its constants."""
+    return getattr(program, "jaxpr", program), getattr(program, "consts", ())
+
+
+def bodies_of(equation: Equation) -> Sequence[Any]:
+    """The programs inside a `jit`, `remat`, `scan` or `cond`; none for any other equation."""
+    if equation.primitive.name == "cond":
+        return equation.params["branches"]
+    if equation.primitive.name in ("jit", "closed_call", "remat2", "scan"):
+        return [equation.params.get("jaxpr") or equation.params["call_jaxpr"]]
+    return []
+
+
+def called_programs(equation: Equation) -> Sequence[Any]:
+    """The programs whose outputs may be an equation's results: its `bodies`, and the like."""
+    for name in ("body_jaxpr", "call_jaxpr"):  # A `while`, and a function with its own derivative.
+        if name in equation.params:
+            return [equation.params[name]]
+    is_mapped = equation.primitive.name == "shard_map"
+    return [equation.params["jaxpr"]] if is_mapped else bodies_of(equation)
+
+
+def inner_programs(equation: Equation) -> Sequence[Any]:
+    """Its `called_programs`, and a loop's condition."""
+    condition = [equation.params["cond_jaxpr"]] if "cond_jaxpr" in equation.params else []
+    return [*called_programs(equation), *condition]
+
+
+def carried_operands(equation: Equation) -> range:
+    """The positions of the operands that a loop replaces with its first results, turn by turn."""
+    if equation.primitive.name == "scan":
+        num_constants, num_carried = scan_layout(equation)
+        return range(num_constants, num_constants + num_carried)
+    num_carried = len(equation.outvars) if equation.primitive.name == "while" else 0
+    return range(len(equation.invars) - num_carried, len(equation.invars))
+
+
+def body_operands(equation: Equation) -> Sequence[Any]:
+    """The operands that become the inputs of an equation's `bodies`."""
+    return equation.invars[1:] if equation.primitive.name == "cond" else equation.invars
+
+
+def scan_layout(equation: Equation) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many after them are carried."""
+    if "num_consts" in equation.params:
+        return equation.params["num_consts"], equation.params["num_carry"]
+    constants, carry, _ = equation.params["ft_in"].unpack()
+    return len(constants), len(carry)
+
+
+def bind(equation: Equation, operands: Sequence[Any]) -> list[Any]:
+    """Applies an equation to new operands, under its own name and source line."""
+    primitive, source = equation.primitive, equation.source_info
+    names = source_info_util.current_name_stack() + source.name_stack
+    with source_info_util.user_context(source.traceback, name_stack=names), equation.ctx.manager:
+        results = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
+    return list(results) if primitive.multiple_results else [results]
+
+
+def source_line(equation: Equation) -> str:
+    """Where the user's code made an equation; empty inside JAX's own compiled functions."""
+    return source_info_util.summarize(equation.source_info)
+
+
+def is_in_scope(equation: Equation, name: str) -> bool:
+    """Whether an equation was made under `jax.named_scope(name)`."""
+    return name in str(equation.source_info.name_stack)
+
+
+def is_plain_array(atom: Any) -> bool:
+    """Whether a variable is an ordinary array, unlike a mutable reference."""
+    return isinstance(atom.aval, jax.core.ShapedArray)
+
+
+def shape_of(atom: Any) -> tuple[int, ...]:
+    """The shape of a variable or a literal; empty for what has none, such as a token."""
+    return tuple(getattr(atom.aval, "shape", ()))
+
+
+def literal_value(atom: Any) -> Any:
+    """The number that is written into a program at `atom`, or None."""
+    is_number = not isinstance(atom, Var) and not shape_of(atom)
+    return np.asarray(atom.val).item() if is_number else None
+
+
+def without_constants(
+    function: Callable[..., list[Any]], *arguments: Any
+) -> tuple[Callable[..., list[Any]], list[Any]]:
+    """Returns a function that holds no tracer, and the arrays to pass it before its arguments."""
+    jaxpr, constants = open_program(jax.make_jaxpr(function)(*arguments))
+    # In some versions of JAX a jaxpr holds its constants, so it is traced again without them.
+    program = jax.make_jaxpr(lambda own, *rest: jax.core.eval_jaxpr(jaxpr, own, *rest))
+    return core.jaxpr_as_fun(program(list(constants), *arguments)), list(constants)
+
+
+def as_varying(value: Any) -> Any:
+    """Marks a value as each device's own inside `shard_map`.
+
+    JAX sums the gradient of an unmarked value over the devices, which for rows of different ids
+    is silently wrong.
+    """
+    axes = jax.sharding.get_abstract_mesh().manual_axes
+    if not axes:
+        return value
+    varying = jax.typeof(value).manual_axis_type.varying
+    missing = tuple(axis for axis in axes if axis not in varying)
+    return jax.lax.pcast(value, missing, to="varying") if missing else value

@@ -1,0 +1,135 @@
+"""Differentiating a trainer's loss, over the whole batch or over each device's part."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+
+from jaxkv.autodiff import value_and_grad, warning_of_lost_changes
+from jaxkv.common import shapes_by_name, widen
+from jaxkv.optim.wrappers import all_finite
+from jaxkv.sparse import has_gradient, is_gradient_leaf
+from jaxkv.train._batches import cut_into_parts, spread
+from jaxkv.train._state import Progress
+
+_RESERVED_METRICS = ("loss", "skipped", "loss_scale", "evaluation")
+
+
+class Outcome(NamedTuple):
+    """What the loss function gave, besides its gradient."""
+
+    metrics: dict[str, Any]
+    model_state: Any
+    finite: jax.Array
+
+
+@dataclasses.dataclass(frozen=True)
+class Objective:
+    """A loss function with the way to call it. The methods are for use inside `jit`.
+
+    Attributes:
+        part: This worker's number, if its batches are steps of their own beside others'.
+    """
+
+    loss_fn: Callable[..., Any] | None
+    has_aux: bool
+    sparse: Any
+    mesh: Mesh
+    part: int | None
+
+    def of_whole_batch(self, table: Any, progress: Progress, batch: Any) -> tuple[Any, Outcome]:
+        """One gradient for all devices, which XLA computes with the batch split among them."""
+        return self._differentiate(table, progress, spread(batch, self.mesh), self.part)
+
+    def of_each_part(self, table: Any, progress: Progress, batch: Any) -> tuple[Any, Outcome]:
+        """A gradient for each device, stacked; and the mean of their outcomes."""
+        parts, axes = cut_into_parts(batch, self.mesh)
+
+        def differentiate(own: Any, part: jax.Array) -> tuple[Any, Outcome]:
+            return self._differentiate(table, progress, own, part if self.mesh.size > 1 else None)
+
+        grads, outcomes = jax.vmap(differentiate, (axes, 0))(parts, jnp.arange(self.mesh.size))
+        shapes = shapes_by_name(outcomes.metrics)
+        if self.mesh.size > 1 and (arrays := [name for name in shapes if len(shapes[name]) > 1]):
+            raise ValueError(
+                f"The metrics {arrays} are not scalars. With compression or a custom store, "
+                "metrics are averaged over the devices' parts; get arrays from `Trainer.apply`."
+            )
+        metrics = jax.tree.map(_mean, outcomes.metrics)
+        model_state = jax.tree.map(_shared, outcomes.model_state)
+        return spread(grads, self.mesh), Outcome(metrics, model_state, jnp.all(outcomes.finite))
+
+    def _differentiate(
+        self, table: Any, progress: Progress, batch: Any, part: Any
+    ) -> tuple[Any, Outcome]:
+        """Each `part` of a batch gets a random key of its own."""
+        loss_fn, inputs = self.loss_fn, {}
+        if loss_fn is None:
+            raise TypeError("This trainer has no loss_fn. Give it one, or call `apply_gradients`.")
+        if progress.key is not None:
+            key = jax.random.fold_in(progress.key, progress.step)
+            inputs["key"] = key if part is None else jax.random.fold_in(key, part)
+        if progress.model_state is not None:
+            inputs["model_state"] = progress.model_state
+
+        def scaled_loss(params: Any) -> tuple[Any, dict[str, Any]]:
+            loss, aux = self._checked(
+                warning_of_lost_changes(loss_fn)(progress.skeleton.fill(params), batch, **inputs)
+            )
+            scaled = loss if progress.loss_scale is None else progress.loss_scale.scale(loss)
+            return scaled, {**aux, "loss": loss}
+
+        differentiate = value_and_grad(
+            scaled_loss, has_aux=True, allow_int=True, sparse=self.sparse
+        )
+        (_, metrics), grads = differentiate(table.views())
+        grads = without_trivial(grads)
+        if progress.loss_scale is not None:
+            grads = progress.loss_scale.unscale(grads)
+            metrics["loss_scale"] = progress.loss_scale.loss_scale
+        model_state = _next_model_state(progress.model_state, metrics)
+        return grads, Outcome(metrics, model_state, all_finite([metrics["loss"], grads]))
+
+    def _checked(self, result: Any) -> tuple[Any, Mapping[str, Any]]:
+        is_pair = isinstance(result, tuple) and len(result) == 2
+        if is_pair != self.has_aux or (is_pair and not isinstance(result[1], Mapping)):
+            raise TypeError(
+                "loss_fn must return the loss, or with has_aux=True a pair of it and a dict. "
+                f"has_aux is {self.has_aux}, and it returned {jax.tree.structure(result)}."
+            )
+        loss, aux = result if is_pair else (result, {})
+        if taken := [name for name in _RESERVED_METRICS if name in aux]:
+            raise ValueError(f"loss_fn's dict holds {taken}, which the trainer sets. Rename them.")
+        return loss, aux
+
+
+def without_trivial(grads: Any) -> Any:
+    """Replaces the `float0` gradients of integer leaves with None."""
+    return jax.tree.map(lambda g: g if has_gradient(g) else None, grads, is_leaf=is_gradient_leaf)
+
+
+def _next_model_state(old: Any, metrics: dict[str, Any]) -> Any:
+    new = metrics.pop("model_state", None)
+    old_shapes, new_shapes = shapes_by_name(old), shapes_by_name(new)
+    if old_shapes != new_shapes:
+        raise ValueError(
+            f"The model state has the shapes {old_shapes}, but loss_fn returned {new_shapes}. Pass "
+            "the first one to `init(params, model_state=...)`, set has_aux=True, and return the "
+            "next one in the dict, under 'model_state'."
+        )
+    return jax.tree.map(lambda old, new: jnp.asarray(new, old.dtype), old, new)
+
+
+def _mean(stacked: jax.Array) -> jax.Array:
+    """Averages over the devices. Integers and booleans become floats."""
+    if not jnp.issubdtype(stacked.dtype, jnp.inexact):
+        return jnp.mean(stacked, axis=0)
+    return jnp.mean(widen(stacked), axis=0).astype(stacked.dtype)
+
+
+def _shared(stacked: jax.Array) -> jax.Array:
+    """Averages floats. Counts and keys must keep their types, and come from the first device."""
+    return _mean(stacked) if jnp.issubdtype(stacked.dtype, jnp.inexact) else stacked[0]

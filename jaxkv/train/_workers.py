@@ -1,0 +1,174 @@
+"""How a trainer goes along with the other workers of its job."""
+
+import abc
+import collections
+import json
+import weakref
+from collections.abc import Callable, Mapping, MutableMapping
+from typing import Any
+
+import jax
+from jax.sharding import Mesh
+
+from jaxkv.common import is_function
+from jaxkv.distributed import (
+    ProcessGroup,
+    Signature,
+    SyncGroup,
+    fingerprint,
+    from_rank_0,
+    setting_signature,
+)
+from jaxkv.train._batches import batch_signature, host_batch, join_parts, place_batch
+from jaxkv.train._given_gradients import gradient_signature, most_entries
+from jaxkv.train._state import Skeleton
+
+_CPU_STEPS_IN_FLIGHT = 2
+
+
+class Workers(abc.ABC):
+    """The defaults are for a worker that waits for no other. `when` names a call, if asked to."""
+
+    def __init__(self, mesh: Mesh, group: ProcessGroup) -> None:
+        self.mesh, self.group = mesh, group
+
+    def start(self, settings: Mapping[str, Any], params: Any, small: Any) -> tuple[Any, Any]:
+        """The parameters or their function, and the other first values, that all start from."""
+        return params, small
+
+    def agreed(self, call: str, name: str, tree: Any) -> Any:
+        """The arrays that all workers go on with."""
+        return tree
+
+    def agree_on(self, call: str, signature: Signature) -> None:
+        """Refuses a call that must be the same on all workers, and is not."""
+
+    def place(self, when: Callable[[], str], batch: Any) -> Any:
+        """This worker's batch, as a program takes it."""
+        return place_batch(batch, self.mesh)
+
+    def capacities(self, when: Callable[[], str], trees: list[Any], divisor: Any) -> list[int]:
+        """For each given gradient, the most entries that any device has."""
+        return most_entries(trees)
+
+    @abc.abstractmethod
+    def run(self, jitted: Any, *arguments: Any) -> Any:
+        """Runs a program that may hold collectives."""
+
+    def local(self, tree: Any) -> Any:
+        """A program's outputs, as arrays of this process."""
+        return tree
+
+    def pace(self, result: jax.Array) -> None:
+        """Called with a result of each step that has been started."""
+
+    def begin_fit(self) -> None:
+        """Called at the start of each `fit`."""
+
+    def defers_interrupt(self) -> bool:
+        """Takes a Ctrl-C in `fit`, if it must wait for a step at which all workers can stop."""
+        return False
+
+    def saves_at_intervals(self) -> bool:
+        """Whether this worker takes part in the checkpoints in the middle of a `fit`."""
+        return self.group.leads()
+
+
+class Independent(Workers):
+    """A process by itself, or one whose steps reach servers in any order with others'."""
+
+    def __init__(self, mesh: Mesh, group: ProcessGroup) -> None:
+        super().__init__(mesh, group)
+        self._shares_threads = mesh.size > 1 and mesh.devices.flat[0].platform == "cpu"
+        self._in_flight: collections.deque[jax.Array] = collections.deque()
+
+    def pace(self, result: jax.Array) -> None:
+        # CPU devices share a pool of threads. With many steps queued, those that wait for their
+        # turn can fill it, and the collectives of an earlier step then never finish.
+        if self._shares_threads:
+            self._in_flight.append(result)
+
+    def run(self, jitted: Any, *arguments: Any) -> Any:
+        while len(self._in_flight) >= _CPU_STEPS_IN_FLIGHT:
+            self._in_flight.popleft().block_until_ready()
+        return jitted(*arguments)
+
+
+class Lockstep(Workers):
+    """`"dist_sync"` workers, who have a rendezvous before every program that joins them."""
+
+    group: SyncGroup
+
+    def __init__(self, mesh: Mesh, group: SyncGroup) -> None:
+        super().__init__(mesh, group)
+        self._compiled: MutableMapping[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
+        self._compared: set[Any] = set()
+        self._is_interrupted = False
+
+    def start(self, settings: Mapping[str, Any], params: Any, small: Any) -> tuple[Any, Any]:
+        is_made = is_function(params)
+        self.agree_on(
+            "init", setting_signature({**settings, "whether params is a function": is_made})
+        )
+        if is_made and len({*self.group.rendezvous("init", {}, _digest(params)).values()}) > 1:
+            params = params()  # They would make different values, so rank 0's must travel.
+        if not is_function(params):
+            skeleton, arrays = Skeleton.strip(params)
+            params = skeleton.fill(self.agreed("init", "params", arrays))
+        return params, self.agreed("init", "the state's ", small)
+
+    def agreed(self, call: str, name: str, tree: Any) -> Any:
+        return from_rank_0(self.group, call, name, tree)
+
+    def agree_on(self, call: str, signature: Signature) -> None:
+        self.group.rendezvous(call, signature)
+
+    def place(self, when: Callable[[], str], batch: Any) -> Any:
+        part, note = host_batch(batch), b"interrupted" * self._is_interrupted
+        if any(self.group.rendezvous(when(), batch_signature(part), note).values()):
+            self._is_interrupted = False
+            raise KeyboardInterrupt
+        return join_parts(part, self.mesh)
+
+    def capacities(self, when: Callable[[], str], trees: list[Any], divisor: Any) -> list[int]:
+        signature = {"batch_size": str(divisor), **gradient_signature(trees[0])}
+        notes = self.group.rendezvous(when(), signature, json.dumps(most_entries(trees)).encode())
+        return list(map(max, *map(json.loads, notes.values())))
+
+    def run(self, jitted: Any, *arguments: Any) -> Any:
+        leaves, structure = jax.tree.flatten(arguments)
+        key = jitted.__name__, structure, tuple((leaf.shape, leaf.dtype) for leaf in leaves)
+        known = self._compiled.setdefault(jitted, {})
+        if key not in known:
+            traced = jitted.trace(*arguments)
+            lowered = traced.lower()
+            compiled = lowered.compile()
+            # Only once, since workers may drop a program and compile it again at different times.
+            if key not in self._compared:
+                # A rendezvous also helps Gloo, which has a short timeout of its own to connect.
+                name = "the digest of the program, with the numbers in its loss and its optimizer,"
+                self.agree_on(self.group.connection.call, {name: fingerprint(traced, lowered)})
+                self._compared.add(key)
+            known[key] = compiled
+        return self.group.wait(lambda: jax.block_until_ready(known[key](*arguments)))
+
+    def local(self, tree: Any) -> Any:
+        return jax.tree.map(
+            lambda x: x.addressable_data(0) if isinstance(x, jax.Array) else x, tree
+        )
+
+    def begin_fit(self) -> None:
+        self._is_interrupted = False
+
+    def defers_interrupt(self) -> bool:
+        is_first, self._is_interrupted = not self._is_interrupted, True
+        return is_first
+
+    def saves_at_intervals(self) -> bool:
+        return True
+
+
+def _digest(make: Callable[[], Any]) -> bytes:
+    """Equal on workers whose functions make equal parameters."""
+    traced = jax.jit(lambda: Skeleton.strip(make())[1]).trace()
+    return fingerprint(traced, traced.lower()).encode()
