@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxkv.autodiff._indexing import indexed_inputs, looked_up_inputs
-from jaxkv.autodiff._plan import Plan, Usage, make_plan
-from jaxkv.autodiff._trace import Trace
 from jaxkv.common import LARGE_TABLE
 from jaxkv.sparse import type_of
+
+from ._indexing import indexed_inputs, looked_up_inputs
+from ._plan import Plan, Usage, make_plan
+from ._trace import Trace
 
 
 class Decision(NamedTuple):

@@ -3,10 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-from jaxkv.autodiff import _interpreter
-from jaxkv.autodiff._plan import make_plan
-from jaxkv.autodiff._trace import trace_call
 from jaxkv.sparse import TableView
+
+from . import _interpreter
+from ._plan import make_plan
+from ._trace import trace_call
 
 
 def call_on_views(fun: Callable[..., Any], params: Any, *args: Any, **kwargs: Any) -> Any:

@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from jaxkv.autodiff._decisions import Decision, decide
-from jaxkv.autodiff._trace import trace_call
+from ._decisions import Decision, decide
+from ._trace import trace_call
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

@@ -8,13 +8,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxkv.autodiff import _interpreter
-from jaxkv.autodiff._decisions import Decision, decide, plan_for, report_fallbacks
-from jaxkv.autodiff._interpreter import BySite
-from jaxkv.autodiff._lost_changes import warning_of_lost_changes
-from jaxkv.autodiff._trace import Trace, trace_call
 from jaxkv.sparse import Notes, RowSparse, as_array, concatenate, no_entries, noted, type_of
-from jaxkv.tracing import as_varying
+from jaxkv.tracing import jaxprs
+
+from . import _interpreter
+from ._decisions import Decision, decide, plan_for, report_fallbacks
+from ._interpreter import BySite
+from ._lost_changes import warning_of_lost_changes
+from ._trace import Trace, trace_call
 
 
 def value_and_grad(
@@ -94,7 +95,9 @@ def _differentiate(trace: Trace, decisions: Sequence[Decision], allow_int: bool)
     dtypes = [type_of(leaf).dtype for leaf in trace.inputs]
     dense = {i: as_array(leaf) for i, leaf in enumerate(trace.inputs) if not decisions[i].sparse}
     taps = {
-        site.key: as_varying(jnp.zeros(site.stack + site.read.result_shape, dtypes[site.leaf]))
+        site.key: jaxprs.as_varying(
+            jnp.zeros(site.stack + site.read.result_shape, dtypes[site.leaf])
+        )
         for site in plan.sites
     }
 

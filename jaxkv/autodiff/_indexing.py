@@ -5,8 +5,9 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from jaxkv.autodiff._row_reads import match_row_read
-from jaxkv.tracing import NO_TAGS, Equation, Tags, all_tags, is_plain_array, propagate, shape_of
+from jaxkv.tracing import NO_TAGS, Equation, Tags, all_tags, jaxprs, propagate
+
+from ._row_reads import match_row_read
 
 _MAKE_ACTIVATIONS = ("dot_general", "conv_general_dilated", "gather")
 _PLACE_TABLES = (
@@ -36,7 +37,7 @@ def _reaching(
     reached: set[int] = set()
 
     def follow(equation: Equation, operands: list[Tags]) -> Tags:
-        if not any(operands) or not all(map(is_plain_array, equation.invars)):
+        if not any(operands) or not all(map(jaxprs.is_plain_array, equation.invars)):
             return NO_TAGS
         if is_read(equation):
             reached.update(operands[0] - _ACTIVATIONS)
@@ -69,16 +70,16 @@ def _gathers_rows(equation: Equation) -> bool:
     if equation.primitive.name == "gather":
         numbers = equation.params["dimension_numbers"]
         return 0 in numbers.start_index_map and not numbers.operand_batching_dims
-    is_stack = equation.primitive.name == "slice" and len(shape_of(equation.invars[0])) > 2
+    is_stack = equation.primitive.name == "slice" and len(jaxprs.shape_of(equation.invars[0])) > 2
     return not is_stack and match_row_read(equation, 0) is not None
 
 
 def _tables_among(equation: Equation, operands: Sequence[Tags]) -> Tags:
     """Passes on the tags of the operands that give the result its rows."""
-    name, shapes = equation.primitive.name, [shape_of(atom) for atom in equation.invars]
+    name, shapes = equation.primitive.name, [jaxprs.shape_of(atom) for atom in equation.invars]
     if not equation.outvars or not _floats(result := equation.outvars[0]):
         return NO_TAGS
-    shape = shape_of(result)
+    shape = jaxprs.shape_of(result)
     if name in _PLACE_TABLES:
         return all_tags(equation, operands)
     if name == "broadcast_in_dim":  # As `jnp.stack` does; a bias that is repeated is no table.
@@ -93,5 +94,5 @@ def _tables_among(equation: Equation, operands: Sequence[Tags]) -> Tags:
 
 
 def _floats(atom: Any) -> int:
-    is_float = is_plain_array(atom) and jnp.issubdtype(atom.aval.dtype, jnp.inexact)
+    is_float = jaxprs.is_plain_array(atom) and jnp.issubdtype(atom.aval.dtype, jnp.inexact)
     return atom.aval.size if is_float else 0

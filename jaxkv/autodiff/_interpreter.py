@@ -12,8 +12,6 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxkv.autodiff._plan import Cast, Copies, Gate, Identity, Lookup, Nested, Plan, Skip
-from jaxkv.autodiff._row_reads import RowRead
 from jaxkv.sparse import (
     TableView,
     as_array,
@@ -24,7 +22,10 @@ from jaxkv.sparse import (
     unsplit,
     vectorized_gather,
 )
-from jaxkv.tracing import Equation, Var, as_varying, bind, open_program, scan_layout
+from jaxkv.tracing import Equation, Var, jaxprs
+
+from ._plan import Cast, Copies, Gate, Identity, Lookup, Nested, Plan, Skip
+from ._row_reads import RowRead
 
 BySite = dict[int, jax.Array]
 Results = tuple[list[Any], BySite]
@@ -73,7 +74,7 @@ def run(plan: Plan, inputs: Sequence[Any], taps: BySite) -> Results:
 
 
 def _run(plan: Plan, inputs: Sequence[Any], taps: BySite) -> Results:
-    jaxpr, constants = open_program(plan.program)
+    jaxpr, constants = jaxprs.open_program(plan.program)
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *inputs], strict=True))
     ids: BySite = {}
 
@@ -103,7 +104,7 @@ def _run(plan: Plan, inputs: Sequence[Any], taps: BySite) -> Results:
                 results, new_ids = run_nested(equation, bodies, operands, taps)
             case _:
                 with equation.ctx.manager:
-                    results = bind(equation, _as_arrays(operands))
+                    results = jaxprs.bind(equation, _as_arrays(operands))
         values.update(zip(equation.outvars, results, strict=True))
         ids.update(new_ids)
     return read(jaxpr.outvars), ids
@@ -111,7 +112,7 @@ def _run(plan: Plan, inputs: Sequence[Any], taps: BySite) -> Results:
 
 def _pass_on(equation: Equation, table: _Table) -> _Table:
     if table.is_plain:
-        return table._replace(array=bind(equation, [table.array])[0])
+        return table._replace(array=jaxprs.bind(equation, [table.array])[0])
     # The other operations name or place an array that is never made.
     return table.then(lax.stop_gradient) if equation.primitive.name == "stop_gradient" else table
 
@@ -131,7 +132,7 @@ def _run_lookup(equation: Equation, step: Lookup, operands: list[Any], taps: ByS
             rows = rows + moved_to(mesh_of(rows), taps[step.site.key])
         if table.casts or not table.is_plain:
             rows = read.restore_fill(table.cast(rows), ids)
-    listed = as_varying(moved_to(table.mesh, trained_ids))
+    listed = jaxprs.as_varying(moved_to(table.mesh, trained_ids))
     return [rows], {step.site.key: listed} if step.site else {}
 
 
@@ -142,7 +143,7 @@ def _read_rows(
     indices, padding = [unsplit(index) for index in operands], read.table_shape[0]
     trained_ids = ids = read.ids(indices)
     if table.is_plain:
-        rows = bind(equation, [table.array, *operands])[0]
+        rows = jaxprs.bind(equation, [table.array, *operands])[0]
         return vectorized_gather(rows, read.table_shape[1:]), ids, trained_ids
     if table.trained is not None:
         trained_ids = jnp.where(read.per_id(unsplit(table.trained)), ids, padding)
@@ -168,7 +169,7 @@ def _run_remat(
 
 def _run_scan(equation: Equation, bodies: list[Plan], operands: list[Any], taps: BySite) -> Results:
     (body,) = bodies
-    num_constants, num_carried = scan_layout(equation)
+    num_constants, num_carried = jaxprs.scan_layout(equation)
     constants, rest = operands[:num_constants], _as_arrays(operands[num_constants:])
 
     def step(carry: list[Any], slices: Results) -> tuple[list[Any], Results]:
@@ -189,7 +190,7 @@ def _run_scan(equation: Equation, bodies: list[Plan], operands: list[Any], taps:
 def _run_cond(equation: Equation, bodies: list[Plan], operands: list[Any], taps: BySite) -> Results:
     choice, *inputs = operands
     padding = {
-        site.key: as_varying(
+        site.key: jaxprs.as_varying(
             jnp.full(site.stack + site.read.ids_shape, site.read.table_shape[0], jnp.int32)
         )
         for body in bodies

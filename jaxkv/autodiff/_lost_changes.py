@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from jaxkv.autodiff._trace import checked_positions
+from ._trace import checked_positions
 
 
 def warning_of_lost_changes(

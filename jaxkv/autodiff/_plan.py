@@ -8,20 +8,17 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
-from jaxkv.autodiff._row_reads import RowRead, match_row_read
 from jaxkv.tracing import (
     Equation,
     Jaxpr,
     Var,
-    bodies_of,
-    body_operands,
+    jaxprs,
     live_body_outputs,
     live_variables,
-    open_program,
     passes_gradient,
-    scan_layout,
-    source_line,
 )
+
+from ._row_reads import RowRead, match_row_read
 
 _IDENTITIES = ("copy", "name", "reshard", "sharding_constraint", "stop_gradient")
 _INLINED = ("jit", "closed_call")
@@ -152,7 +149,7 @@ class _Planner:
     def plan(
         self, program: Any, inputs: Sequence[Origin | None], live_outputs: Sequence[bool]
     ) -> Plan:
-        jaxpr: Jaxpr = open_program(program)[0]
+        jaxpr: Jaxpr = jaxprs.open_program(program)[0]
         plan = Plan(program)
         live = live_variables(jaxpr, live_outputs)
         origins: dict[Var, Origin | None] = dict(zip(jaxpr.invars, inputs, strict=True))
@@ -173,8 +170,10 @@ class _Planner:
                 site = self._site(equation, read, first, live)
                 plan.steps[index] = Lookup(read, site)
                 plan.sites += [site] if site else []
-            elif bodies_of(equation):
-                bodies = self._plan_bodies(equation, origins_of(body_operands(equation)), live)
+            elif jaxprs.bodies_of(equation):
+                bodies = self._plan_bodies(
+                    equation, origins_of(jaxprs.body_operands(equation)), live
+                )
                 plan.steps[index] = Nested(bodies)
                 stack = (equation.params["length"],) if name == "scan" else ()
                 for body in bodies:
@@ -211,7 +210,7 @@ class _Planner:
     ) -> list[Plan]:
         name = equation.primitive.name
         if name == "scan":  # Only a scan's constants stay the table that they were.
-            num_constants, _ = scan_layout(equation)
+            num_constants, _ = jaxprs.scan_layout(equation)
             for position in range(num_constants, len(inputs)):
                 if inputs[position]:
                     is_live = equation.invars[position] in live
@@ -219,7 +218,7 @@ class _Planner:
                     inputs[position] = None
         live_outputs = live_body_outputs(equation, live)
         self._enclosing.append(equation)
-        bodies = [self.plan(body, inputs, live_outputs) for body in bodies_of(equation)]
+        bodies = [self.plan(body, inputs, live_outputs) for body in jaxprs.bodies_of(equation)]
         self._enclosing.pop()
         if name not in _INLINED:
             for body in bodies:
@@ -231,7 +230,7 @@ class _Planner:
     def _describe(self, equation: Equation) -> str:
         """Names the innermost operation around `equation` that the user's code called."""
         for candidate in [equation, *reversed(self._enclosing)]:
-            if line := source_line(candidate):
+            if line := jaxprs.source_line(candidate):
                 name = candidate.primitive.name
                 return f"`{candidate.params['name'] if name == 'jit' else name}` at {line}"
         return f"`{equation.primitive.name}` at an unknown line"

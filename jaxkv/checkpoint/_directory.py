@@ -7,16 +7,9 @@ import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from jaxkv.checkpoint import _drafts as drafts
-from jaxkv.checkpoint._files import locked, sync
-from jaxkv.checkpoint._index import (
-    DATA_NAME,
-    INDEX_NAME,
-    DamagedCheckpointError,
-    Entry,
-    Index,
-    read_index,
-)
+from . import _drafts as drafts
+from ._files import locked, sync
+from ._index import DATA_NAME, INDEX_NAME, DamagedCheckpointError, Entry, Index, read_index
 
 _NO_ROOM = errno.ENOSPC, errno.EDQUOT
 _SPARE_BYTES = 16 * 2**20  # For the index and the pieces' own small files.

@@ -15,16 +15,8 @@ import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from jaxkv.checkpoint._files import sync
-from jaxkv.checkpoint._index import (
-    DATA_NAME,
-    DATA_PREFIX,
-    INDEX_NAME,
-    Entry,
-    Index,
-    encode_index,
-    read_index,
-)
+from ._files import sync
+from ._index import DATA_NAME, DATA_PREFIX, INDEX_NAME, Entry, Index, encode_index, read_index
 
 _SUFFIX = ".draft"
 DRAFT_NAME = re.compile(DATA_NAME.pattern + re.escape(_SUFFIX))

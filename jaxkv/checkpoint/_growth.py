@@ -9,9 +9,10 @@ from typing import Any, Literal
 import jax
 import numpy as np
 
-from jaxkv.checkpoint._index import Entry
-from jaxkv.checkpoint._protocol import HostLeaf
 from jaxkv.distributed import chunk_bounds
+
+from ._index import Entry
+from ._protocol import HostLeaf
 
 How = bool | Literal["repeat"]
 Grow = How | Mapping[str | int, How]

@@ -8,12 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkv.checkpoint._growth import Growth
-from jaxkv.checkpoint._hidden import refuse_hidden_arrays
-from jaxkv.checkpoint._index import Entry, as_bytes
-from jaxkv.checkpoint._protocol import HostLeaf
 from jaxkv.common import is_key, plain_data
 from jaxkv.distributed import placed_like, to_host
+
+from ._growth import Growth
+from ._hidden import refuse_hidden_arrays
+from ._index import Entry, as_bytes
+from ._protocol import HostLeaf
 
 _NUMBER_KINDS: dict[type, Any] = {
     bool: jnp.bool_,

@@ -15,8 +15,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxkv.checkpoint._index import DamagedCheckpointError
 from jaxkv.common import ORBAX
+
+from ._index import DamagedCheckpointError
 
 _ITEM = "bytes"
 # Legal in a name, and yet they would send the data elsewhere or keep it from being read.

@@ -12,19 +12,20 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from jaxkv.checkpoint import _directory as directory
-from jaxkv.checkpoint import _growth as growing
-from jaxkv.checkpoint import _orbax as orbax
-from jaxkv.checkpoint import _stream as pieces
-from jaxkv.checkpoint._growth import Grow, Growth
-from jaxkv.checkpoint._hidden import warn_of_hidden_arrays
-from jaxkv.checkpoint._index import Entry, Index
-from jaxkv.checkpoint._leaves import as_host_leaf, contents, difference, restored
-from jaxkv.checkpoint._protocol import ChunkedLeaf, HostLeaf, Portable
-from jaxkv.checkpoint._workers import read_one_checkpoint, unless_revoked
 from jaxkv.distributed import Alone, ProcessGroup, joined, placed_like, to_host
 from jaxkv.optim.state import relisted, with_new_rows_up_to_date
 from jaxkv.tracing import is_traced
+
+from . import _directory as directory
+from . import _growth as growing
+from . import _orbax as orbax
+from . import _stream as pieces
+from ._growth import Grow, Growth
+from ._hidden import warn_of_hidden_arrays
+from ._index import Entry, Index
+from ._leaves import as_host_leaf, contents, difference, restored
+from ._protocol import ChunkedLeaf, HostLeaf, Portable
+from ._workers import read_one_checkpoint, unless_revoked
 
 Tree = TypeVar("Tree")
 

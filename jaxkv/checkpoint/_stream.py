@@ -10,9 +10,10 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from jaxkv.checkpoint import _orbax as orbax
-from jaxkv.checkpoint._index import DamagedCheckpointError, Entry, Index
 from jaxkv.distributed import chunk_bounds
+
+from . import _orbax as orbax
+from ._index import DamagedCheckpointError, Entry, Index
 
 _PIECE_BYTES = 64 * 2**20
 

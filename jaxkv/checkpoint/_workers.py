@@ -4,10 +4,11 @@ import functools
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from jaxkv.checkpoint import _directory as directory
-from jaxkv.checkpoint import _drafts as drafts
-from jaxkv.checkpoint._index import Index
 from jaxkv.distributed import ProcessGroup
+
+from . import _directory as directory
+from . import _drafts as drafts
+from ._index import Index
 
 _MOST_READS = 20
 

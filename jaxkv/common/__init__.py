@@ -1,11 +1,7 @@
 """What every layer needs: errors, warnings, checks of arguments, dtypes and pytrees."""
 
-from jaxkv.common._checks import (
-    BOUND,
-    FINITE,
-    FRACTION,
+from ._checks import (
     NON_NEGATIVE,
-    NON_POSITIVE,
     POSITIVE,
     Range,
     check_choice,
@@ -14,18 +10,10 @@ from jaxkv.common._checks import (
     check_number,
     check_transformation,
 )
-from jaxkv.common._dtypes import (
-    as_typed_array,
-    is_float,
-    is_key,
-    is_narrow,
-    plain_data,
-    sum_dtype,
-    widen,
-)
-from jaxkv.common._errors import KVStoreError, WorkerError
-from jaxkv.common._extras import FLAX, ORBAX, RAY
-from jaxkv.common._trees import (
+from ._dtypes import as_typed_array, is_float, is_key, is_narrow, plain_data, sum_dtype, widen
+from ._errors import KVStoreError, WorkerError
+from ._extras import FLAX, ORBAX, RAY
+from ._trees import (
     by_name,
     holds,
     is_function,
@@ -35,4 +23,4 @@ from jaxkv.common._trees import (
     shapes_by_name,
     types_of,
 )
-from jaxkv.common._warnings import LARGE_TABLE, warn
+from ._warnings import LARGE_TABLE, warn

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxkv.common._dtypes import is_narrow
+from ._dtypes import is_narrow
 
 
 class Range(NamedTuple):
@@ -20,12 +20,8 @@ class Range(NamedTuple):
     contains: Callable[[float], bool]
 
 
-FINITE = Range("a finite number", math.isfinite)
-FRACTION = Range("a number in [0, 1)", lambda x: 0 <= x < 1)
 NON_NEGATIVE = Range("a finite number of 0 or more", lambda x: 0 <= x < math.inf)
-NON_POSITIVE = Range("a finite number of 0 or less", lambda x: -math.inf < x <= 0)
 POSITIVE = Range("a finite number above 0", lambda x: 0 < x < math.inf)
-BOUND = Range("a number above 0, or None for no bound", lambda x: x > 0)
 
 
 def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:

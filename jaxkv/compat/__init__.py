@@ -1,6 +1,6 @@
 """The names, defaults and arithmetic of MXNet and MindSpore, on jaxkv's own update rules."""
 
-from jaxkv.compat._arguments import (
+from ._arguments import (
     FLAG,
     Check,
     checked,

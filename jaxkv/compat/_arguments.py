@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import jax
 
 from jaxkv.common import Range, check_choice, check_count, check_number
-from jaxkv.optim.step import Number
+from jaxkv.optim.settings import Number
 
 Check = Callable[[str, Any], Any]  # Takes an option's name and value; returns the value to use.
 

@@ -7,11 +7,13 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxkv.common import NON_NEGATIVE, NON_POSITIVE, POSITIVE, Range, check_keywords
-from jaxkv.compat._arguments import FLAG, Check, checked, find, is_concrete, keywords_of, number
+from jaxkv.common import NON_NEGATIVE, POSITIVE, Range, check_keywords
 from jaxkv.optim.core import build, factory
 from jaxkv.optim.rules import adam_rule, corrected_moment, ftrl_rule, proximal_adagrad_rule
-from jaxkv.optim.step import Number, NumberOrSchedule, Options, Rule, Step, average
+from jaxkv.optim.settings import NON_POSITIVE, Number, NumberOrSchedule, Options
+from jaxkv.optim.step import Rule, Step, average
+
+from ._arguments import FLAG, Check, checked, find, is_concrete, keywords_of, number
 
 __all__ = ["create_optimizer"]
 

@@ -7,8 +7,8 @@ import jax
 import numpy as np
 from jax.sharding import Sharding, make_single_device_sharding
 
-from jaxkv.distributed._collectives import chunks_from
-from jaxkv.distributed._sync_group import joined
+from ._collectives import chunks_from
+from ._sync_group import joined
 
 
 def to_host(array: jax.Array) -> np.ndarray:

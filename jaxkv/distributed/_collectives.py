@@ -10,11 +10,12 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxkv.common import KVStoreError, as_typed_array, is_key
-from jaxkv.distributed._chunks import aligned, capacity_for, chunk_bounds
-from jaxkv.distributed._meshes import AXIS, joined_blocks, mesh_over, replicated, split
-from jaxkv.distributed._signatures import Signature, type_signature
-from jaxkv.distributed._sync_group import SyncGroup
 from jaxkv.tracing import is_traced
+
+from ._chunks import aligned, capacity_for, chunk_bounds
+from ._meshes import AXIS, joined_blocks, mesh_over, replicated, split
+from ._signatures import Signature, type_signature
+from ._sync_group import SyncGroup
 
 SMALL_BYTES = 32 * 1024  # Up to this size, data rides along with the note of a rendezvous.
 

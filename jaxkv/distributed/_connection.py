@@ -17,8 +17,9 @@ from typing import Any, NoReturn, TypeVar
 import jax
 
 from jaxkv.common import WorkerError
-from jaxkv.distributed._heartbeat import PERIOD, Heartbeat
-from jaxkv.distributed._membership import RESTART, SECONDS_TO_START, Membership
+
+from ._heartbeat import PERIOD, Heartbeat
+from ._membership import RESTART, SECONDS_TO_START, Membership
 
 _Result = TypeVar("_Result")
 
@@ -37,7 +38,7 @@ class Connection:
     """
 
     def __init__(self, member: Membership, timeout: float) -> None:
-        from jaxkv.distributed import _runtime  # JAX's private names must not decide an import.
+        from . import _runtime  # JAX's private names must not decide an import.
 
         self._runtime = _runtime
         self.rank, self.size, self.call, self.num_pushes = member.rank, member.size, "the start", 0

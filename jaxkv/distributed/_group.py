@@ -6,7 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 from jaxkv.common import WorkerError
-from jaxkv.distributed._signatures import Signature
+
+from ._signatures import Signature
 
 
 class ProcessGroup(abc.ABC):

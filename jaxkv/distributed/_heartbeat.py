@@ -6,7 +6,7 @@ import threading
 import time
 from typing import Any, NamedTuple
 
-from jaxkv.distributed._membership import Membership
+from ._membership import Membership
 
 PERIOD = 0.2
 _BEATS_OF_SILENCE = 8

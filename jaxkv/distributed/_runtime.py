@@ -16,7 +16,8 @@ from jax.extend import backend
 from jaxlib import _jax
 
 from jaxkv.common import KVStoreError
-from jaxkv.distributed._membership import COORDINATOR, Membership
+
+from ._membership import COORDINATOR, Membership
 
 # JAX would abort every worker when one falls silent. A job's own heartbeats say which one it was.
 _NEVER_SECONDS = 10**7

@@ -8,10 +8,10 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from jaxkv.distributed._connection import Connection
-from jaxkv.distributed._group import ProcessGroup
-from jaxkv.distributed._membership import DEFAULT_TIMEOUT, membership
-from jaxkv.distributed._signatures import Signature, check_agreement
+from ._connection import Connection
+from ._group import ProcessGroup
+from ._membership import DEFAULT_TIMEOUT, membership
+from ._signatures import Signature, check_agreement
 
 _connections: list[Connection] = []
 
@@ -64,6 +64,6 @@ def joined() -> SyncGroup:
 
 def start_coordinator(address: str, num_workers: int) -> Any:
     """Returns a coordinator that runs in this process, so that it outlives any worker."""
-    from jaxkv.distributed import _runtime
+    from . import _runtime
 
     return _runtime.coordinator(address, num_workers)

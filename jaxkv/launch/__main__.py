@@ -4,7 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from jaxkv.launch._job import run_job
+from ._job import run_job
 
 
 def main() -> int:

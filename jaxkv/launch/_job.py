@@ -10,9 +10,10 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from jaxkv.distributed import COORDINATOR, MAILBOX, NAME, RANK, SIZE, Mailbox, start_coordinator
-from jaxkv.launch._processes import Child, adopt_orphans, kill_orphans, say, stop
+from jaxkv.distributed import Mailbox, environment, start_coordinator
 from jaxkv.servers import LOOPBACK_ENVIRONMENT
+
+from ._processes import Child, adopt_orphans, kill_orphans, say, stop
 
 _SECONDS_OF_GRACE = 5.0  # For the other workers to say where they were.
 _POLL_SECONDS = 0.05
@@ -59,13 +60,13 @@ class _Job:
         address = _free_address()
         self._coordinator = start_coordinator(address, self._num_workers)
         shared = {
-            SIZE: str(self._num_workers),
-            COORDINATOR: address,
-            NAME: secrets.token_hex(8),
-            MAILBOX: str(self._mailbox.path),
+            environment.SIZE: str(self._num_workers),
+            environment.COORDINATOR: address,
+            environment.NAME: secrets.token_hex(8),
+            environment.MAILBOX: str(self._mailbox.path),
         }
         for rank in range(self._num_workers):
-            env = self._env | shared | {RANK: str(rank)}
+            env = self._env | shared | {environment.RANK: str(rank)}
             self._running[rank] = Child(f"rank {rank}", command, env)
             self._children.append(self._running[rank])
 

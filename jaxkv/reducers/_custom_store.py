@@ -11,11 +11,8 @@ import numpy as np
 import optax
 
 from jaxkv.common import KVStoreError, by_name, is_trainable
-from jaxkv.distributed import copy_to_all, replicated
+from jaxkv.distributed import meshes, replicated
 from jaxkv.optim.wrappers import all_finite
-from jaxkv.reducers._message import Message, divided
-from jaxkv.reducers._parts import Parts, StepReducer
-from jaxkv.reducers._reducer import Messages
 from jaxkv.sparse import (
     as_dense,
     concatenate,
@@ -26,6 +23,10 @@ from jaxkv.sparse import (
     map_gradients,
 )
 from jaxkv.tracing import live_variables
+
+from ._message import Message, divided
+from ._parts import Parts, StepReducer
+from ._reducer import Messages
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -92,7 +93,7 @@ class CustomStoreReducer(StepReducer):
                 f"{type(store).__name__}.{call} must return the store and one array of shape "
                 f"{shape} for the key {key!r}, but gave {found}."
             )
-        return store, copy_to_all(answer, self.mesh)
+        return store, meshes.copy_to_all(answer, self.mesh)
 
 
 @jax.jit

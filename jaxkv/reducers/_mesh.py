@@ -8,12 +8,13 @@ import jax
 import jax.numpy as jnp
 
 from jaxkv.common import by_name
-from jaxkv.distributed import AXIS, constrained, joined_blocks, replicated, split
+from jaxkv.distributed import constrained, meshes, replicated, split
 from jaxkv.optim.wrappers import all_finite
-from jaxkv.reducers._parts import Parts, Stacked, StepReducer
-from jaxkv.reducers._reducer import AxisReducer, Messages, Residuals
-from jaxkv.reducers._sums import sum_list
 from jaxkv.sparse import RowSparse, concatenate, is_row_sparse
+
+from ._parts import Parts, Stacked, StepReducer
+from ._reducer import AxisReducer, Messages, Residuals
+from ._sums import sum_list
 
 
 class MeshReducer(StepReducer):
@@ -29,7 +30,7 @@ class MeshReducer(StepReducer):
 
         def on_each_device(values: Any, residuals: Residuals) -> Any:
             own = {key: [first] for key, first in Parts(values).firsts().items()}
-            return AxisReducer(self.compression, axis_name=AXIS).reduce(own, residuals)
+            return AxisReducer(self.compression, axis_name=meshes.AXIS).reduce(own, residuals)
 
         each, whole = split(self.mesh).spec, replicated(self.mesh).spec
         return jax.shard_map(
@@ -66,7 +67,7 @@ class MeshReducer(StepReducer):
         def stack(*grads: Any) -> Any:
             placed, size = map(jax.device_put, grads, devices), next(sizes)
             blocks = [_as_block(grad, size) for grad in placed]
-            return jax.tree.map(lambda *own: joined_blocks(own, mesh), *blocks)
+            return jax.tree.map(lambda *own: meshes.joined_blocks(own, mesh), *blocks)
 
         return _stacked_parts(jax.tree.map(stack, *trees, is_leaf=is_row_sparse), divisor)
 

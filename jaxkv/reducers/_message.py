@@ -8,11 +8,12 @@ import jax
 import jax.numpy as jnp
 
 from jaxkv.common import sum_dtype
-from jaxkv.reducers._compression import Compression
-from jaxkv.reducers._host_rows import HostRows
-from jaxkv.reducers._sums import Value, sum_list
-from jaxkv.reducers._transfer import receive
 from jaxkv.sparse import RowSparse, concatenate, is_row_sparse
+
+from ._compression import Compression
+from ._host_rows import HostRows
+from ._sums import Value, sum_list
+from ._transfer import receive
 
 # Inlined, these serve eager calls and compiled ones alike.
 _encode = jax.jit(Compression.encode_each, static_argnums=0, inline=True)

@@ -10,8 +10,9 @@ import jax
 from jax.sharding import Mesh
 
 from jaxkv.common import by_name
-from jaxkv.reducers._reducer import Reducer
 from jaxkv.sparse import is_row_sparse
+
+from ._reducer import Reducer
 
 
 class Stacked(NamedTuple):

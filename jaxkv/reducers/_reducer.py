@@ -8,10 +8,11 @@ from typing import Any
 import jax.numpy as jnp
 
 from jaxkv.common import KVStoreError, is_float
-from jaxkv.reducers._compression import Compression
-from jaxkv.reducers._message import Message
-from jaxkv.reducers._sums import gather_over_axis, replicated_axes, sum_over_axis
 from jaxkv.sparse import is_row_sparse
+
+from ._compression import Compression
+from ._message import Message
+from ._sums import gather_over_axis, replicated_axes, sum_over_axis
 
 Messages = dict[Any, Message]
 Residuals = dict[Any, Any]

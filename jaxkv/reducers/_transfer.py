@@ -12,9 +12,10 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding, make_single_device_sharding
 
-from jaxkv.reducers._host_rows import HostRows
 from jaxkv.sparse import RowSparse, is_row_sparse
 from jaxkv.tracing import is_traced
+
+from ._host_rows import HostRows
 
 
 def sharding_of(value: Any) -> Sharding | None:

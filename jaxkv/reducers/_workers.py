@@ -11,11 +11,12 @@ from jax.experimental import io_callback
 
 from jaxkv.common import is_narrow, sum_dtype, widen
 from jaxkv.distributed import SMALL_BYTES, Signature, SyncGroup, all_gather, all_sum, capacity_for
-from jaxkv.reducers._host_rows import HostRows
-from jaxkv.reducers._message import Message
-from jaxkv.reducers._reducer import Messages, Reducer
-from jaxkv.reducers._transfer import outgoing
 from jaxkv.tracing import is_tracing
+
+from ._host_rows import HostRows
+from ._message import Message
+from ._reducer import Messages, Reducer
+from ._transfer import outgoing
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

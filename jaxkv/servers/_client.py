@@ -8,8 +8,9 @@ from typing import Any
 
 from jaxkv.common import KVStoreError, WorkerError
 from jaxkv.distributed import RESTART, Membership
-from jaxkv.servers import _cluster
-from jaxkv.servers._wire import unwrap, wrap
+
+from . import _cluster
+from ._wire import unwrap, wrap
 
 _CALLS_IN_FLIGHT = 8
 

@@ -9,9 +9,10 @@ from typing import Any
 import jax
 
 from jaxkv.common import RAY, KVStoreError
-from jaxkv.distributed import NAME, Membership
-from jaxkv.servers._server import Server
-from jaxkv.servers._wire import unwrap, wrap
+from jaxkv.distributed import Membership, environment
+
+from ._server import Server
+from ._wire import unwrap, wrap
 
 # Without these Ray looks for an outside address to listen on, and reports its use.
 LOOPBACK_ENVIRONMENT = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
@@ -46,7 +47,7 @@ def connect(member: Membership) -> ModuleType:
     if member.size > 1 and member.name is None:
         raise KVStoreError(
             f"This is one of {member.size} workers, which find their servers by the job's name. "
-            f"Set {NAME} to the same new name on all of them."
+            f"Set {environment.NAME} to the same new name on all of them."
         )
     address = os.environ.get("RAY_ADDRESS")
     if address is None and member.size == 1 and member.mailbox is None:

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 
 from jaxkv.reducers import Message
-from jaxkv.servers._group import AsyncGroup
-from jaxkv.servers._separable import check_sparse_push
 from jaxkv.tables import Wanted
+
+from ._group import AsyncGroup
+from ._separable import check_sparse_push
 
 
 def push_to_servers(messages: Mapping[Any, Mapping[str, Message]], step: int | None = None) -> None:

@@ -16,9 +16,10 @@ from jaxkv.distributed import (
     Signature,
     check_agreement,
 )
-from jaxkv.servers._client import Answers
-from jaxkv.servers._heartbeat import heartbeat
-from jaxkv.servers._partitioner import Partitioner
+
+from ._client import Answers
+from ._heartbeat import heartbeat
+from ._partitioner import Partitioner
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.0005, 0.05
 

@@ -11,8 +11,9 @@ import jax
 
 from jaxkv.common import WorkerError
 from jaxkv.distributed import DEFAULT_TIMEOUT, SECONDS_TO_START, membership
-from jaxkv.servers._client import Client
-from jaxkv.servers._registry import Presence
+
+from ._client import Client
+from ._registry import Presence
 
 _PERIOD = 0.5
 _LEAST_SILENT_BEATS = 6

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from jaxkv.common import KVStoreError
-from jaxkv.distributed import NAME
+from jaxkv.distributed import environment
 
 _RENDEZVOUS_KEPT = 16
 
@@ -29,7 +29,7 @@ class Registry:
         if self._identities.setdefault(rank, identity) != identity:
             raise KVStoreError(
                 f"The job's servers already have a rank {rank}. Give each worker a rank of its "
-                f"own, and each run a new name in {NAME}."
+                f"own, and each run a new name in {environment.NAME}."
             )
         self._workers.setdefault(rank, Presence())
 

@@ -8,8 +8,9 @@ import numpy as np
 from jaxkv.checkpoint import ChunkedLeaf
 from jaxkv.distributed import chunk_bounds
 from jaxkv.optim.state import Role
-from jaxkv.servers._group import AsyncGroup
 from jaxkv.tables import RowLayout
+
+from ._group import AsyncGroup
 
 
 class RemoteArray(ChunkedLeaf):

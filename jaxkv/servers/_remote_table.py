@@ -12,14 +12,15 @@ import numpy as np
 from jaxkv.common import by_name, map_with_name
 from jaxkv.optim.state import Role, StateSpec, Unapplied
 from jaxkv.reducers import Message
-from jaxkv.servers._exchange import pull_from_servers, push_to_servers
-from jaxkv.servers._group import AsyncGroup
-from jaxkv.servers._partitioner import Partitioner
-from jaxkv.servers._remote_array import RemoteArray
-from jaxkv.servers._separable import checked_spec
-from jaxkv.servers._shipping import exported, shippable_types
-from jaxkv.servers._staleness import Staleness
 from jaxkv.tables import WHOLE, ExternalTable, Policy, Wanted
+
+from ._exchange import pull_from_servers, push_to_servers
+from ._group import AsyncGroup
+from ._partitioner import Partitioner
+from ._remote_array import RemoteArray
+from ._separable import checked_spec
+from ._shipping import exported, shippable_types
+from ._staleness import Staleness
 
 
 class RemoteTable(ExternalTable):

@@ -7,8 +7,9 @@ import jax
 
 from jaxkv.common import KVStoreError
 from jaxkv.optim.state import StateSpec
-from jaxkv.servers._partitioner import Partitioner
 from jaxkv.tables import Policy
+
+from ._partitioner import Partitioner
 
 
 def checked_spec(policy: Policy, types: Any, partitioner: Partitioner) -> StateSpec:

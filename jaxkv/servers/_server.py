@@ -11,10 +11,11 @@ import jax
 import numpy as np
 
 from jaxkv.common import KVStoreError
-from jaxkv.servers._partitioner import Partitioner
-from jaxkv.servers._registry import Registry
-from jaxkv.servers._shard import Request, Shard
-from jaxkv.servers._staleness import Clock
+
+from ._partitioner import Partitioner
+from ._registry import Registry
+from ._shard import Request, Shard
+from ._staleness import Clock
 
 _SECONDS_UNHEARD = 3600.0
 _CALLS_REMEMBERED = 1024  # Far more than a worker has in flight.

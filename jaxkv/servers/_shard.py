@@ -13,10 +13,11 @@ from jaxkv.distributed import capacity_for, placed_like, to_host
 from jaxkv.optim.catch_up import lags, settle
 from jaxkv.optim.state import Unapplied, relisted, with_backlogs_of, with_new_rows_up_to_date
 from jaxkv.reducers import HostRows, Message
-from jaxkv.servers._partitioner import Partitioner
-from jaxkv.servers._shipping import run_exported
-from jaxkv.servers._staleness import Clock
 from jaxkv.tables import LocalTable, Policy
+
+from ._partitioner import Partitioner
+from ._shipping import run_exported
+from ._staleness import Clock
 
 Request = Sequence[Any]
 """For each parameter: nothing (None), `WHOLE`, or some rows."""

@@ -2,7 +2,7 @@
 
 import math
 
-from jaxkv.servers._group import AsyncGroup, wait_for
+from ._group import AsyncGroup, wait_for
 
 Clock = tuple[int, float]
 """A worker's last rendezvous, and its pushes since. All start level after a rendezvous."""

@@ -3,8 +3,8 @@
 import importlib
 from typing import Any
 
-from jaxkv.sparse._cpu_loops import vectorized_arithmetic, vectorized_gather, vectorized_take
-from jaxkv.sparse._gradients import (
+from ._cpu_loops import vectorized_arithmetic, vectorized_gather, vectorized_take
+from ._gradients import (
     aligned_leaves,
     as_dense,
     check_gradient,
@@ -16,8 +16,8 @@ from jaxkv.sparse._gradients import (
     map_gradients,
     refuse_views,
 )
-from jaxkv.sparse._hashing import hash_ids
-from jaxkv.sparse._ids import (
+from ._hashing import hash_ids
+from ._ids import (
     MAX_ROWS,
     as_ids,
     pad_out_of_range,
@@ -25,9 +25,9 @@ from jaxkv.sparse._ids import (
     refuse_wide_host_arrays,
     refuse_wide_integers,
 )
-from jaxkv.sparse._lookup import embedding_bag, lookup
-from jaxkv.sparse._merge import merge
-from jaxkv.sparse._row_sparse import (
+from ._lookup import embedding_bag, lookup
+from ._merge import merge
+from ._row_sparse import (
     Notes,
     RowSparse,
     concatenate,
@@ -41,9 +41,9 @@ from jaxkv.sparse._row_sparse import (
     notes_of,
     refuse_final,
 )
-from jaxkv.sparse._rows import add_rows, per_row, put_rows, take_rows, zero_after
-from jaxkv.sparse._sharding import mesh_of, moved_to, unsplit, varying_like
-from jaxkv.sparse._view import TableView, as_array, as_own, rows_of, type_of
+from ._rows import add_rows, per_row, put_rows, take_rows, zero_after
+from ._sharding import mesh_of, moved_to, unsplit, varying_like
+from ._view import TableView, as_array, as_own, rows_of, type_of
 
 __all__ = ["RowSparse", "embedding_bag", "explain", "grad", "hash_ids", "lookup", "value_and_grad"]
 

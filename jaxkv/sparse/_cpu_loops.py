@@ -13,8 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxkv.sparse._rows import take_rows
 from jaxkv.tracing import is_traced
+
+from ._rows import take_rows
 
 _GATHER_WIDTHS = range(40, 76)  # Wider rows need no help, and narrower ones need too much.
 _LONG_ROW = 64  # Shorter rows need two more operations.

@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 
 from jaxkv.common import is_trainable
-from jaxkv.sparse._row_sparse import RowSparse, is_row_sparse
-from jaxkv.sparse._view import TableView
+
+from ._row_sparse import RowSparse, is_row_sparse
+from ._view import TableView
 
 
 def is_gradient_leaf(value: Any) -> bool:

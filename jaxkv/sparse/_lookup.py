@@ -9,10 +9,11 @@ import numpy as np
 from jax.experimental import checkify
 
 from jaxkv.common import widen
-from jaxkv.sparse._ids import as_ids, pad_out_of_range
-from jaxkv.sparse._rows import per_row
-from jaxkv.sparse._sharding import rows_sharding
 from jaxkv.tracing import is_traced
+
+from ._ids import as_ids, pad_out_of_range
+from ._rows import per_row
+from ._sharding import rows_sharding
 
 _COMBINERS = ("sum", "mean", "sqrtn")
 _PAST_THE_END = "Id {} is past the end of a table of {} rows."

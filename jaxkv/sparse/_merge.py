@@ -12,7 +12,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxkv.common import widen
-from jaxkv.sparse._rows import add_rows, per_row, take_rows
+
+from ._rows import add_rows, per_row, take_rows
 
 _SLOTS_PER_ENTRY = 8  # Fewer cost a further round; more cost cache.
 _GOLDEN_RATIO = 0x9E3779B1

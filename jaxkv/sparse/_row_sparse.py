@@ -12,11 +12,12 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxkv.common import sum_dtype, widen
-from jaxkv.sparse._ids import as_ids, pad_out_of_range
-from jaxkv.sparse._merge import Merge, merge
-from jaxkv.sparse._rows import add_rows, per_row, put_rows, take_rows
-from jaxkv.sparse._sharding import unsplit
-from jaxkv.tracing import ACROSS_ROWS, is_traced
+from jaxkv.tracing import is_traced, jaxprs
+
+from ._ids import as_ids, pad_out_of_range
+from ._merge import Merge, merge
+from ._rows import add_rows, per_row, put_rows, take_rows
+from ._sharding import unsplit
 
 
 class Notes(NamedTuple):
@@ -155,7 +156,7 @@ class RowSparse:
         """Keeps the entries of the rows in `ids`, and turns the others into padding."""
         own, values = entries(self)
         wanted = pad_out_of_range(unsplit(as_ids(ids)), self.shape[0])
-        with jax.named_scope(ACROSS_ROWS):
+        with jax.named_scope(jaxprs.ACROSS_ROWS):
             kept = jnp.isin(own, wanted, method="binary_search")  # The default compares all pairs.
         values = jnp.where(per_row(kept, values), values, jnp.zeros((), self.dtype))
         rows = from_merged(
@@ -240,7 +241,9 @@ class RowSparse:
         if self._notes.final and (is_traced(scalar) or np.asarray(scalar) != 1):
             refuse_final(self)
         # The caller's number may go by the rows.
-        return self._mapped(jax.named_scope(ACROSS_ROWS)(lambda values: operation(values, scalar)))
+        return self._mapped(
+            jax.named_scope(jaxprs.ACROSS_ROWS)(lambda values: operation(values, scalar))
+        )
 
     def _mapped(self, linear: Callable[[jax.Array], jax.Array]) -> RowSparse:
         """These entries, after a cast or a scaling of their values."""

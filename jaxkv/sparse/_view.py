@@ -5,8 +5,9 @@ from typing import Any
 
 import jax
 
-from jaxkv.sparse._rows import take_rows
-from jaxkv.tracing import as_varying
+from jaxkv.tracing import jaxprs
+
+from ._rows import take_rows
 
 
 class TableView(abc.ABC):
@@ -48,17 +49,17 @@ class _VaryingView(TableView):
     @property
     def type(self) -> jax.ShapeDtypeStruct:
         like = self._view.type
-        return jax.eval_shape(lambda: as_varying(jax.numpy.zeros(like.shape, like.dtype)))
+        return jax.eval_shape(lambda: jaxprs.as_varying(jax.numpy.zeros(like.shape, like.dtype)))
 
     def rows(self, ids: jax.Array) -> jax.Array:
-        return as_varying(self._view.rows(ids))
+        return jaxprs.as_varying(self._view.rows(ids))
 
     def whole(self) -> jax.Array:
-        return as_varying(self._view.whole())
+        return jaxprs.as_varying(self._view.whole())
 
 
 def as_own(leaf: Any) -> Any:
     """`as_varying`, for an array or a view."""
     if not isinstance(leaf, TableView):
-        return as_varying(leaf)
+        return jaxprs.as_varying(leaf)
     return _VaryingView(leaf) if jax.sharding.get_abstract_mesh().manual_axes else leaf

@@ -2,9 +2,10 @@
 
 from jaxkv.common import KVStoreError, WorkerError
 from jaxkv.reducers import allreduce
-from jaxkv.store._base import KVStoreBase
-from jaxkv.store._create import create
-from jaxkv.store._for_trainers import group_of, held_by, holding, settings_of, with_optimizer
-from jaxkv.store._kvstore import KVStore
+
+from ._base import KVStoreBase
+from ._create import create
+from ._for_trainers import group_of, held_by, holding, settings_of, with_optimizer
+from ._kvstore import KVStore
 
 __all__ = ["KVStore", "KVStoreBase", "KVStoreError", "WorkerError", "allreduce", "create"]

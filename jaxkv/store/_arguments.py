@@ -9,8 +9,9 @@ import numpy as np
 
 from jaxkv.common import KVStoreError, is_float
 from jaxkv.sparse import RowSparse, entries, refuse_masked, refuse_wide_integers
-from jaxkv.store._base import Key
 from jaxkv.tables import Policy
+
+from ._base import Key
 
 
 def is_list(value: Any) -> bool:

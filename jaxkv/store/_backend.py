@@ -10,8 +10,9 @@ from jaxkv.common import is_float
 from jaxkv.distributed import ProcessGroup
 from jaxkv.reducers import LocalReducer, Reducer, receive
 from jaxkv.sparse import RowSparse
-from jaxkv.store._base import Key
 from jaxkv.tables import LocalTable, Policy
+
+from ._base import Key
 
 
 class Record(NamedTuple):

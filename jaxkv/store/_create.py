@@ -5,9 +5,10 @@ import optax
 from jaxkv.common import POSITIVE, KVStoreError, check_count, check_number
 from jaxkv.distributed import join
 from jaxkv.servers import AsyncGroup
-from jaxkv.store._backend import Settings
-from jaxkv.store._kvstore import KVStore, assembled
-from jaxkv.store._on_servers import OnServers
+
+from ._backend import Settings
+from ._kvstore import KVStore, assembled
+from ._on_servers import OnServers
 
 _NAMES = ("local", "device", "dist_sync", "dist_async")
 

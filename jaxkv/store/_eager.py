@@ -7,12 +7,13 @@ from typing import Any
 import jax
 from jax.sharding import Sharding
 
-from jaxkv.distributed import joined_blocks, mesh_over, split
+from jaxkv.distributed import meshes, split
 from jaxkv.reducers import Compression, LocalReducer, MeshReducer, Stacked, place_of, receive, send
-from jaxkv.store._backend import Record, Records, pushed
-from jaxkv.store._base import Key
 from jaxkv.tables import Policy
 from jaxkv.tracing import ProgramCache, fresh_jit, is_tracing
+
+from ._backend import Record, Records, pushed
+from ._base import Key
 
 
 def push_eagerly(
@@ -115,11 +116,13 @@ def _one_device_each(parts: Sequence[Any]) -> tuple[Any, ...] | None:
     return devices if is_one_each and is_one_platform and parts[0].size else None
 
 
-_mesh_over = functools.cache(mesh_over)
+_mesh_over = functools.cache(meshes.mesh_over)
 
 
 def _joined(devices: tuple[Any, ...], parts: list[jax.Array]) -> jax.Array:
-    return joined_blocks(parts if parts[0].ndim else [x[None] for x in parts], _mesh_over(devices))
+    return meshes.joined_blocks(
+        parts if parts[0].ndim else [x[None] for x in parts], _mesh_over(devices)
+    )
 
 
 def _sum_across(devices: tuple[Any, ...], parts: list[jax.Array], place: Sharding) -> jax.Array:

@@ -5,9 +5,10 @@ from typing import Any
 import optax
 
 from jaxkv.distributed import ProcessGroup
-from jaxkv.store._backend import Record, Settings
-from jaxkv.store._kvstore import KVStore, assembled
-from jaxkv.store._on_servers import OnServers
+
+from ._backend import Record, Settings
+from ._kvstore import KVStore, assembled
+from ._on_servers import OnServers
 
 _KEY = "params"  # One key holds the whole tree, so that the optimizer sees it whole.
 

@@ -15,12 +15,13 @@ from jaxkv.common import KVStoreError
 from jaxkv.distributed import Alone, ProcessGroup, SyncGroup
 from jaxkv.reducers import Compression, SavedResidual
 from jaxkv.sparse import as_dense, is_row_sparse
-from jaxkv.store import _arguments as arguments
-from jaxkv.store._backend import Backend, Record, Records, Settings, residuals_of, with_residuals
-from jaxkv.store._base import Key, KVStoreBase
-from jaxkv.store._on_devices import OnDevices
-from jaxkv.store._templates import check_templates, filled_in, pull_rows
 from jaxkv.tables import Policy, Updater
+
+from . import _arguments as arguments
+from ._backend import Backend, Record, Records, Settings, residuals_of, with_residuals
+from ._base import Key, KVStoreBase
+from ._on_devices import OnDevices
+from ._templates import check_templates, filled_in, pull_rows
 
 _TYPES = ("local", "device", "dist_sync")
 

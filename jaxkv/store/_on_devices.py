@@ -15,7 +15,10 @@ from jaxkv.optim.catch_up import lags
 from jaxkv.optim.state import with_learning_rate
 from jaxkv.reducers import AxisReducer, LocalReducer, WorkerReducer, place_of, rows_at
 from jaxkv.sparse import RowSparse, per_row
-from jaxkv.store._backend import (
+from jaxkv.tables import LocalTable, Policy
+from jaxkv.tracing import is_traced
+
+from ._backend import (
     Backend,
     Record,
     Records,
@@ -25,10 +28,8 @@ from jaxkv.store._backend import (
     residuals_of,
     with_residuals,
 )
-from jaxkv.store._base import Key
-from jaxkv.store._eager import push_eagerly
-from jaxkv.tables import LocalTable, Policy
-from jaxkv.tracing import is_traced
+from ._base import Key
+from ._eager import push_eagerly
 
 _copy = jax.jit(jnp.copy)
 

@@ -14,18 +14,11 @@ from jaxkv.distributed import type_signature
 from jaxkv.reducers import LocalReducer, Message, outgoing, rows_at
 from jaxkv.servers import AsyncGroup, RemoteTable, pull_from_servers, push_to_servers
 from jaxkv.sparse import RowSparse
-from jaxkv.store._backend import (
-    Backend,
-    Record,
-    Records,
-    Settings,
-    name_of,
-    residuals_of,
-    with_residuals,
-)
-from jaxkv.store._base import Key
 from jaxkv.tables import WHOLE
 from jaxkv.tracing import is_tracing
+
+from ._backend import Backend, Record, Records, Settings, name_of, residuals_of, with_residuals
+from ._base import Key
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -10,8 +10,9 @@ import numpy as np
 from jaxkv.common import KVStoreError
 from jaxkv.reducers import moved, place_of, sharding_of
 from jaxkv.sparse import RowSparse, as_ids, pad_out_of_range
-from jaxkv.store._arguments import check_shape, holds_id_arrays, is_list
-from jaxkv.store._base import Key
+
+from ._arguments import check_shape, holds_id_arrays, is_list
+from ._base import Key
 
 
 def check_templates(key: Key, stored: Any, out: Any, ignore_sparse: bool) -> None:

@@ -1,18 +1,12 @@
 """Parameters with their optimizer state, and the places where they can be kept."""
 
-from jaxkv.tables._external import ExternalTable
-from jaxkv.tables._layout import RowLayout
-from jaxkv.tables._local import LocalTable
-from jaxkv.tables._mesh import MeshTable
-from jaxkv.tables._placement import (
-    Run,
-    make_opt_state,
-    make_params,
-    place_params,
-    plan_params,
-    unshard,
-)
-from jaxkv.tables._policy import Policy, Updater
-from jaxkv.tables._pulled_rows import WHOLE, Wanted
-from jaxkv.tables._shards import is_shards, table_types
-from jaxkv.tables._table import Reads, Table
+from . import _placement as placement
+from ._external import ExternalTable
+from ._layout import RowLayout
+from ._local import LocalTable
+from ._mesh import MeshTable
+from ._placement import Run
+from ._policy import Policy, Updater
+from ._pulled_rows import WHOLE, Wanted
+from ._shards import is_shards, table_types
+from ._table import Reads, Table

@@ -11,9 +11,10 @@ import jax
 import numpy as np
 
 from jaxkv.reducers import Message, as_message
-from jaxkv.tables._policy import Policy
-from jaxkv.tables._pulled_rows import WHOLE, PulledRows, Wanted, stand_in, wanted_by
-from jaxkv.tables._table import Reads, Result, Table
+
+from ._policy import Policy
+from ._pulled_rows import WHOLE, PulledRows, Wanted, stand_in, wanted_by
+from ._table import Reads, Result, Table
 
 
 @dataclasses.dataclass

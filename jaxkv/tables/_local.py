@@ -10,8 +10,9 @@ from jaxkv.common import map_with_name, types_of
 from jaxkv.optim.catch_up import current
 from jaxkv.optim.state import reset_rows
 from jaxkv.reducers import as_gradient
-from jaxkv.tables._policy import Policy
-from jaxkv.tables._table import DeviceTable
+
+from ._policy import Policy
+from ._table import DeviceTable
 
 
 @jax.tree_util.register_dataclass

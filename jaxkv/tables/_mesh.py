@@ -10,22 +10,16 @@ import jax
 from jax.sharding import Mesh
 
 from jaxkv.common import warn
-from jaxkv.distributed import constrained, copy_to_all, replicated, split
+from jaxkv.distributed import constrained, meshes, replicated, split
 from jaxkv.optim.catch_up import lags, settle
 from jaxkv.reducers import as_gradient
 from jaxkv.sparse import is_row_sparse
-from jaxkv.tables._local import LocalTable
-from jaxkv.tables._placement import place_params
-from jaxkv.tables._policy import Policy
-from jaxkv.tables._shards import (
-    ShardsView,
-    is_shards,
-    layouts_of,
-    map_shards,
-    shardings_of,
-    table_types,
-)
-from jaxkv.tables._table import DeviceTable
+
+from ._local import LocalTable
+from ._placement import place_params
+from ._policy import Policy
+from ._shards import ShardsView, is_shards, layouts_of, map_shards, shardings_of, table_types
+from ._table import DeviceTable
 
 
 @jax.tree_util.register_dataclass
@@ -78,7 +72,7 @@ class MeshTable(DeviceTable):
         """Sharded tables may fit on no device, and so come to the host."""
 
         def copy(array: Any) -> Any:
-            return array.to_host() if is_shards(array) else copy_to_all(array, self.mesh)
+            return array.to_host() if is_shards(array) else meshes.copy_to_all(array, self.mesh)
 
         params = _settled(self, 0) if lags(self.opt_state) else self.params
         return jax.tree.map(copy, params, is_leaf=is_shards)

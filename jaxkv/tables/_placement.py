@@ -11,19 +11,12 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxkv.common import is_trainable, map_with_name
-from jaxkv.distributed import constrained, copy_to_all, fresh_copies, parts_of, replicated, split
+from jaxkv.distributed import constrained, meshes, parts_of, replicated, split
 from jaxkv.optim.state import Role
-from jaxkv.tables._layout import RowLayout
-from jaxkv.tables._policy import Policy
-from jaxkv.tables._shards import (
-    Shards,
-    as_stored,
-    is_shards,
-    layouts_of,
-    map_shards,
-    shardings_of,
-    table_types,
-)
+
+from ._layout import RowLayout
+from ._policy import Policy
+from ._shards import Shards, as_stored, is_shards, layouts_of, map_shards, shardings_of, table_types
 
 Run = Callable[..., Any]
 """Calls a jitted function that may hold collectives, on the arguments after it."""
@@ -58,7 +51,7 @@ def place_params(params: Any, plan: Any, mesh: Mesh) -> Any:
         if is_shards(like):
             return like.from_host(np.asarray(leaf, like.dtype))
         needs_cast = hasattr(leaf, "astype") and leaf.dtype != like.dtype
-        return copy_to_all(leaf.astype(like.dtype) if needs_cast else leaf, mesh)
+        return meshes.copy_to_all(leaf.astype(like.dtype) if needs_cast else leaf, mesh)
 
     return jax.tree.map(place, plan, params, is_leaf=is_shards)
 
@@ -70,7 +63,7 @@ def make_params(make: Callable[[], Any], plan: Any, mesh: Mesh, run: Run) -> Any
         def pad(like: Any, leaf: Any) -> Any:
             return like.layout.pad(leaf) if is_shards(like) else leaf
 
-        return fresh_copies(jax.tree.map(pad, plan, make(), is_leaf=is_shards))
+        return meshes.fresh_copies(jax.tree.map(pad, plan, make(), is_leaf=is_shards))
 
     def move(like: Any, blocks: jax.Array) -> Any:
         return like.from_chunks(_emptying(blocks)) if is_shards(like) else blocks
@@ -96,7 +89,7 @@ def make_opt_state(policy: Policy, params: Any, mesh: Mesh, run: Run) -> Any:
     plan = jax.tree.unflatten(jax.tree.structure(spec.state_types), leaves)
 
     def init_opt_state(params: Any) -> Any:
-        arrays = jax.tree.leaves(fresh_copies(policy.init(as_stored(params))))
+        arrays = jax.tree.leaves(meshes.fresh_copies(policy.init(as_stored(params))))
         return jax.tree.unflatten(jax.tree.structure(plan), arrays)
 
     return run(jax.jit(init_opt_state, out_shardings=shardings_of(plan, mesh)), params)

@@ -22,7 +22,8 @@ from jaxkv.distributed import (
     to_host,
 )
 from jaxkv.sparse import TableView, as_array, rows_of, type_of
-from jaxkv.tables._layout import RowLayout
+
+from ._layout import RowLayout
 
 
 @jax.tree_util.register_dataclass

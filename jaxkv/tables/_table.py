@@ -12,7 +12,8 @@ from jaxkv.common import by_name, map_with_name
 from jaxkv.optim.catch_up import settle
 from jaxkv.optim.state import Unapplied, unapplied, with_learning_rate
 from jaxkv.sparse import as_array, rows_of
-from jaxkv.tables._policy import Policy
+
+from ._policy import Policy
 
 Result = TypeVar("Result")
 

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Container, Sequence
 from typing import Any
 
-from jaxkv.tracing import _jaxpr
-from jaxkv.tracing._jaxpr import Equation, Var
+from . import _jaxpr
+from ._jaxpr import Equation, Var
 
 Tags = frozenset[Any]
 NO_TAGS: Tags = frozenset()

@@ -9,8 +9,8 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from jaxkv.tracing import _jaxpr
-from jaxkv.tracing._jaxpr import Equation, Jaxpr, Var
+from . import _jaxpr
+from ._jaxpr import Equation, Jaxpr, Var
 
 
 def live_variables(jaxpr: Jaxpr, live_outputs: Sequence[bool]) -> set[Var]:

@@ -10,7 +10,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxkv.common import as_typed_array, by_name, is_key, plain_data
 from jaxkv.distributed import constrained, replicated, split, type_signature
 from jaxkv.sparse import refuse_masked, refuse_wide_integers
-from jaxkv.train._float_ids import MISSING_ID_ADVICE, warn_of_rounded_ids
+
+from ._float_ids import MISSING_ID_ADVICE, warn_of_rounded_ids
 
 
 def place_batch(batch: Any, mesh: Mesh) -> Any:

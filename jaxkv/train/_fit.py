@@ -18,10 +18,11 @@ from jaxkv.checkpoint import check_can_save, save
 from jaxkv.common import check_count, warn
 from jaxkv.distributed import replicated
 from jaxkv.tables import ExternalTable, Table
-from jaxkv.train._batches import place_batch
-from jaxkv.train._state import TrainState
-from jaxkv.train._wasted_steps import WastedSteps
-from jaxkv.train._workers import Workers
+
+from ._batches import place_batch
+from ._state import TrainState
+from ._wasted_steps import WastedSteps
+from ._workers import Workers
 
 _STEPS_IN_FLIGHT = 32  # Far enough ahead to keep a device busy, and near enough to bound memory.
 

@@ -9,8 +9,9 @@ import numpy as np
 
 from jaxkv.common import by_name
 from jaxkv.sparse import check_gradient, entries, is_gradient_leaf, is_row_sparse
-from jaxkv.train._objective import without_trivial
-from jaxkv.train._state import Skeleton
+
+from ._objective import without_trivial
+from ._state import Skeleton
 
 
 def gradient_trees(grads: Any, skeleton: Skeleton) -> list[Any]:

@@ -12,8 +12,9 @@ from jaxkv.autodiff import value_and_grad, warning_of_lost_changes
 from jaxkv.common import shapes_by_name, widen
 from jaxkv.optim.wrappers import all_finite
 from jaxkv.sparse import has_gradient, is_gradient_leaf
-from jaxkv.train._batches import cut_into_parts, spread
-from jaxkv.train._state import Progress
+
+from ._batches import cut_into_parts, spread
+from ._state import Progress
 
 _RESERVED_METRICS = ("loss", "skipped", "loss_scale", "evaluation")
 

@@ -7,25 +7,16 @@ import jax
 import optax
 
 from jaxkv.common import KVStoreError, by_name, is_function, types_of
-from jaxkv.distributed import copy_to_all, type_signature
+from jaxkv.distributed import meshes, type_signature
 from jaxkv.reducers import CustomStoreReducer, MeshReducer, StepReducer, refuse_coupling
 from jaxkv.servers import AsyncGroup, RemoteTable
 from jaxkv.sparse import is_row_sparse
 from jaxkv.store import KVStore, held_by, holding, settings_of
-from jaxkv.tables import (
-    MeshTable,
-    Policy,
-    Table,
-    make_opt_state,
-    make_params,
-    place_params,
-    plan_params,
-    table_types,
-    unshard,
-)
-from jaxkv.train._state import Progress, Skeleton, TrainState
-from jaxkv.train._store_choice import is_custom
-from jaxkv.train._workers import Workers
+from jaxkv.tables import MeshTable, Policy, Table, placement, table_types
+
+from ._state import Progress, Skeleton, TrainState
+from ._store_choice import is_custom
+from ._workers import Workers
 
 
 class Planner:
@@ -78,7 +69,7 @@ class Planner:
             table, reducer_state = self._mesh_table(
                 types, source, is_function(params), reducer_state
             )
-        progress = Progress(**copy_to_all(small, self._mesh), skeleton=skeleton)
+        progress = Progress(**meshes.copy_to_all(small, self._mesh), skeleton=skeleton)
         awaits_gradient = self._shard is True and self._mesh.size > 1
         state = self._packed(table, progress, reducer_state, awaits_gradient, self._first_home)
         # Until the copies are done, they may still be reading the caller's host arrays.
@@ -102,7 +93,7 @@ class Planner:
         table, progress, reducer_state = self.unpacked(state)
         if state.awaits_gradient and isinstance(table, MeshTable):  # No gradient decides nothing.
             table = table.with_arrays(
-                *unshard(table.arrays(), dense, self._mesh, self._workers.run)
+                *placement.unshard(table.arrays(), dense, self._mesh, self._workers.run)
             )
         if isinstance(self._reducer, MeshReducer):
             reducer_state = self._reducer.with_residuals(reducer_state, dense)
@@ -160,15 +151,17 @@ class Planner:
 
     def _mesh_table(self, types: Any, source: Any, is_made: bool, reducer_state: Any) -> Any:
         mesh, run, reducer = self._mesh, self._workers.run, self._reducer
-        plan = plan_params(types, self._shard, mesh)
+        plan = placement.plan_params(types, self._shard, mesh)
         params = (
-            make_params(source, plan, mesh, run) if is_made else place_params(source, plan, mesh)
+            placement.make_params(source, plan, mesh, run)
+            if is_made
+            else placement.place_params(source, plan, mesh)
         )
         if isinstance(reducer, CustomStoreReducer):
             if reducer.updates_weights:
                 refuse_coupling(self._optimizer, params)
             reducer_state, params = reducer.broadcast(self._store, params)
-        opt_state = make_opt_state(self._policy, params, mesh, run)
+        opt_state = placement.make_opt_state(self._policy, params, mesh, run)
         return MeshTable(params, opt_state, self._policy, mesh), reducer_state
 
     def _remote_table(self, types: Any, source: Any, is_made: bool) -> RemoteTable:

@@ -7,7 +7,8 @@ import jax
 
 from jaxkv.tables import Run
 from jaxkv.tracing import ProgramCache, fresh_jit
-from jaxkv.train._float_ids import FloatIds, floats_used_as_ids, warn_of_missing_ids
+
+from ._float_ids import FloatIds, floats_used_as_ids, warn_of_missing_ids
 
 BATCHES, GRADIENTS = "Batches", "Gradients"
 

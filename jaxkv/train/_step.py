@@ -14,10 +14,11 @@ from jaxkv.distributed import constrained, replicated
 from jaxkv.reducers import Parts, StepReducer
 from jaxkv.tables import Run
 from jaxkv.tracing import ProgramCache
-from jaxkv.train._batches import spread
-from jaxkv.train._objective import Objective, Outcome
-from jaxkv.train._program import BATCHES, GRADIENTS, Program
-from jaxkv.train._state import Progress
+
+from ._batches import spread
+from ._objective import Objective, Outcome
+from ._program import BATCHES, GRADIENTS, Program
+from ._state import Progress
 
 Stepped = tuple[Any, tuple[Progress, Any, dict[str, Any]]]
 """The next table; and the next progress, the reducer's next state, and the metrics."""

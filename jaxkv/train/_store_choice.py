@@ -8,11 +8,12 @@ import optax
 from jax.sharding import Mesh
 
 from jaxkv.common import KVStoreError, check_choice, warn
-from jaxkv.distributed import Alone, SyncGroup, mesh_over
+from jaxkv.distributed import Alone, SyncGroup, meshes
 from jaxkv.reducers import CustomStoreReducer, MeshReducer, StepReducer
 from jaxkv.servers import AsyncGroup
 from jaxkv.store import KVStore, KVStoreBase, create, group_of, settings_of, with_optimizer
-from jaxkv.train._workers import Independent, Lockstep, Workers
+
+from ._workers import Independent, Lockstep, Workers
 
 
 def is_custom(store: KVStoreBase | None) -> bool:
@@ -76,8 +77,10 @@ def choose_workers(store: KVStoreBase | None, devices: Any) -> Workers:
     """With the devices that a step runs on. Of several workers, each uses the like of `devices`."""
     listed, group = _listed(devices), group_of(store) if isinstance(store, KVStore) else Alone()
     if isinstance(group, SyncGroup):
-        return Lockstep(mesh_over(_on_every_worker(group, listed)), group)
-    return Independent(mesh_over(listed[:1] if isinstance(group, AsyncGroup) else listed), group)
+        return Lockstep(meshes.mesh_over(_on_every_worker(group, listed)), group)
+    return Independent(
+        meshes.mesh_over(listed[:1] if isinstance(group, AsyncGroup) else listed), group
+    )
 
 
 def choose_reducer(store: KVStoreBase | None, updates_weights: bool, mesh: Mesh) -> StepReducer:

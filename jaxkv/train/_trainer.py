@@ -14,13 +14,14 @@ from jaxkv.optim.wrappers import DynamicLossScale
 from jaxkv.servers import AsyncGroup
 from jaxkv.store import KVStore, KVStoreBase
 from jaxkv.tables import ExternalTable, Reads, Table
-from jaxkv.train import _fit
-from jaxkv.train._given_gradients import check_gradients, gradient_trees
-from jaxkv.train._objective import Objective
-from jaxkv.train._planner import Planner
-from jaxkv.train._state import Progress, Skeleton, TrainState
-from jaxkv.train._step import Stepped, TrainingStep
-from jaxkv.train._store_choice import choose_reducer, choose_store, choose_workers, is_custom
+
+from . import _fit
+from ._given_gradients import check_gradients, gradient_trees
+from ._objective import Objective
+from ._planner import Planner
+from ._state import Progress, Skeleton, TrainState
+from ._step import Stepped, TrainingStep
+from ._store_choice import choose_reducer, choose_store, choose_workers, is_custom
 
 
 class Trainer:

@@ -7,7 +7,8 @@ import numpy as np
 
 from jaxkv.common import warn
 from jaxkv.optim.state import Unapplied
-from jaxkv.train._state import TrainState
+
+from ._state import TrainState
 
 _FIRST_LOOK, _LONGEST_GAP = 32, 1024  # Steps. A look at the optimizer's state waits for the device.
 

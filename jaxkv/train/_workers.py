@@ -19,9 +19,10 @@ from jaxkv.distributed import (
     from_rank_0,
     setting_signature,
 )
-from jaxkv.train._batches import batch_signature, host_batch, join_parts, place_batch
-from jaxkv.train._given_gradients import gradient_signature, most_entries
-from jaxkv.train._state import Skeleton
+
+from ._batches import batch_signature, host_batch, join_parts, place_batch
+from ._given_gradients import gradient_signature, most_entries
+from ._state import Skeleton
 
 _CPU_STEPS_IN_FLIGHT = 2
 

@@ -6,19 +6,13 @@ from typing import Any
 import jax
 import optax
 
-from jaxkv.common import (
-    BOUND,
-    FINITE,
-    FRACTION,
-    NON_NEGATIVE,
-    check_keywords,
-    check_number,
-    is_function,
-)
+from jaxkv.common import NON_NEGATIVE, check_keywords, check_number, is_function
 from jaxkv.compat import FLAG, Check, checked, count, find, keywords_of, number, one_of, optional
-from jaxkv.compat.mxnet import _large_batch, _optimizers
-from jaxkv.compat.mxnet._shared import Shared
 from jaxkv.optim.core import factory
+from jaxkv.optim.settings import BOUND, FINITE, FRACTION
+
+from . import _large_batch, _optimizers
+from ._shared import Shared
 
 _OPTIMIZERS: dict[str, Callable[..., optax.GradientTransformation]] = {
     "adadelta": _optimizers.adadelta,

@@ -7,10 +7,12 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxkv.compat.mxnet._shared import Shared
 from jaxkv.optim.rules import lars_rule, momentum_slots, trust_ratio
-from jaxkv.optim.step import Number, Slots, Step, safe_divide, safe_sqrt
+from jaxkv.optim.settings import Number
+from jaxkv.optim.step import Slots, Step, safe_divide, safe_sqrt
 from jaxkv.optim.wrappers import accumulate
+
+from ._shared import Shared
 
 WARMUP_POWERS = {"linear": 1.0, "power2": 2.0, "sqrt": 0.5}
 

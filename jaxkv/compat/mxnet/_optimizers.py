@@ -7,7 +7,6 @@ import jax.numpy as jnp
 from optax import GradientTransformation
 
 from jaxkv.compat import is_concrete
-from jaxkv.compat.mxnet._shared import Shared
 from jaxkv.optim.rules import (
     adadelta_rule,
     adagrad_rule,
@@ -22,7 +21,10 @@ from jaxkv.optim.rules import (
     sgld_rule,
     sign_rule,
 )
-from jaxkv.optim.step import Change, Number, Slots, Step, is_static_zero
+from jaxkv.optim.settings import Number
+from jaxkv.optim.step import Change, Slots, Step, is_static_zero
+
+from ._shared import Shared
 
 
 def sgd(

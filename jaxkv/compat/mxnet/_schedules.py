@@ -15,7 +15,7 @@ from jax.typing import ArrayLike
 
 from jaxkv.common import NON_NEGATIVE, Range, check_keywords
 from jaxkv.compat import Check, checked, count, find, is_concrete, keywords_of, number, one_of
-from jaxkv.optim.step import Number
+from jaxkv.optim.settings import Number
 
 
 def _static(default: Any = dataclasses.MISSING) -> Any:

@@ -9,7 +9,8 @@ import optax
 
 from jaxkv.compat import is_concrete
 from jaxkv.optim.core import build
-from jaxkv.optim.step import Number, Options, Rule
+from jaxkv.optim.settings import Number, Options
+from jaxkv.optim.step import Rule
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -14,8 +14,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxkv.optim.analysis._final import ROUNDED, as_final, changed_finals
 from jaxkv.sparse import is_row_sparse
+
+from ._final import ROUNDED, as_final, changed_finals
 
 _CHAIN = optax.chain(optax.identity()).update.__code__
 _NAMED_CHAIN = optax.named_chain(("link", optax.identity())).update.__code__

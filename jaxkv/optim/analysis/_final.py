@@ -15,7 +15,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from jaxkv.common import is_narrow, is_trainable
 from jaxkv.sparse import is_row_sparse, noted, notes_of
-from jaxkv.tracing import NO_TAGS, Equation, Tags, all_tags, literal_value, propagate
+from jaxkv.tracing import NO_TAGS, Equation, Tags, all_tags, jaxprs, propagate
 
 _REMEDY = (
     "Put other transformations before the optimizer, and give it any factor or schedule as its "
@@ -89,7 +89,7 @@ def _transfer(equation: Equation, operands: list[Tags], may_skip: bool) -> Tags:
     tags = all_tags(equation, operands) - _FLAG
     factors = zip(equation.invars, operands, strict=True)
     if name == "mul" and any(
-        (may_skip and own == _FLAG) or literal_value(x) in (0, 1) for x, own in factors
+        (may_skip and own == _FLAG) or jaxprs.literal_value(x) in (0, 1) for x, own in factors
     ):
         return tags
     return _CHANGED if tags else NO_TAGS

@@ -10,16 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxkv.tracing import (
-    Equation,
-    Var,
-    carried_operands,
-    inner_programs,
-    is_traced,
-    literal_value,
-    open_program,
-    shape_of,
-)
+from jaxkv.tracing import Equation, Var, is_traced, jaxprs
 
 
 def _names(text: str) -> frozenset[str]:
@@ -66,10 +57,16 @@ def find_use_of_ids(
     """Names the first operation that does more with a gradient's ids than index or spot padding."""
     for equation in _equations(program, is_trusted):
         name = equation.primitive.name
-        ids = [x for x in equation.invars if _row_axes(shape_of(x), entry_counts) and _is_signed(x)]
-        if not ids or reads_entries(equation, entry_counts) or inner_programs(equation):
+        ids = [
+            x
+            for x in equation.invars
+            if _row_axes(jaxprs.shape_of(x), entry_counts) and _is_signed(x)
+        ]
+        if not ids or reads_entries(equation, entry_counts) or jaxprs.inner_programs(equation):
             continue
-        number = next((x for x in map(literal_value, equation.invars) if x is not None), None)
+        number = next(
+            (x for x in map(jaxprs.literal_value, equation.invars) if x is not None), None
+        )
         is_harmless = (
             (name in _ID_PLUMBING and _is_signed(equation.outvars[0]))
             or (name in ("lt", "ge") and number == 0)
@@ -83,7 +80,7 @@ def find_use_of_ids(
 def reads_entries(equation: Equation, entry_counts: Collection[int]) -> bool:
     """Whether an equation reads or writes one row for each of a gradient's entries."""
     is_indexing = equation.primitive.name.startswith(("gather", "scatter"))
-    return is_indexing and bool(_row_axes(shape_of(equation.invars[1]), entry_counts))
+    return is_indexing and bool(_row_axes(jaxprs.shape_of(equation.invars[1]), entry_counts))
 
 
 def arithmetic_of(program: Any, is_trusted: IsTrusted = lambda _: False) -> list[str]:
@@ -91,10 +88,10 @@ def arithmetic_of(program: Any, is_trusted: IsTrusted = lambda _: False) -> list
     found = []
     for equation in _equations(program, is_trusted):
         name = equation.primitive.name
-        if any(_is_signed(atom) and shape_of(atom) for atom in equation.invars):
+        if any(_is_signed(atom) and jaxprs.shape_of(atom) for atom in equation.invars):
             continue  # Ids are compared with the number of rows.
         found += [name, repr(equation.params.get("y"))] if name in _ARITHMETIC else []
-        found += [repr(x) for x in map(literal_value, equation.invars) if x is not None]
+        found += [repr(x) for x in map(jaxprs.literal_value, equation.invars) if x is not None]
     numbers = (x for x in _constants(program, is_trusted) if _is_concrete_float(x))
     return found + [repr(np.unique(np.asarray(x)).tolist()) for x in numbers]
 
@@ -102,24 +99,24 @@ def arithmetic_of(program: Any, is_trusted: IsTrusted = lambda _: False) -> list
 def axis_sizes(program: Any) -> set[int]:
     """The size of every axis in a program."""
     atoms = (atom for e in _equations(program, lambda _: False) for atom in [*e.invars, *e.outvars])
-    inputs = open_program(program)[0].invars
-    return {size for atom in (*inputs, *atoms) for size in shape_of(atom)}
+    inputs = jaxprs.open_program(program)[0].invars
+    return {size for atom in (*inputs, *atoms) for size in jaxprs.shape_of(atom)}
 
 
 def _equations(program: Any, is_trusted: IsTrusted) -> Iterator[Equation]:
-    for equation in open_program(program)[0].eqns:
+    for equation in jaxprs.open_program(program)[0].eqns:
         if equation.params.get("name") not in _HARMLESS_CALLS and not is_trusted(equation):
             yield equation
-            for inner in inner_programs(equation):
+            for inner in jaxprs.inner_programs(equation):
                 yield from _equations(inner, is_trusted)
 
 
 def _constants(program: Any, is_trusted: IsTrusted = lambda _: False) -> Iterator[Any]:
-    yield from open_program(program)[1]
+    yield from jaxprs.open_program(program)[1]
     for equation in _equations(program, is_trusted):
-        yield from (a.val for a in equation.invars if not isinstance(a, Var) and shape_of(a))
-        for inner in inner_programs(equation):
-            yield from open_program(inner)[1]
+        yield from (a.val for a in equation.invars if not isinstance(a, Var) and jaxprs.shape_of(a))
+        for inner in jaxprs.inner_programs(equation):
+            yield from jaxprs.open_program(inner)[1]
 
 
 def _varies_by_row(constant: Any, row_counts: Collection[int]) -> bool:
@@ -129,15 +126,17 @@ def _varies_by_row(constant: Any, row_counts: Collection[int]) -> bool:
 
 def _keeps_rows_apart(equation: Equation, row_counts: Collection[int]) -> bool:
     name, params = equation.primitive.name, equation.params
-    if inner_programs(equation):  # Their own equations are looked at too.
-        return not (params.get("length") in row_counts and carried_operands(equation))
+    if jaxprs.inner_programs(equation):  # Their own equations are looked at too.
+        return not (params.get("length") in row_counts and jaxprs.carried_operands(equation))
     inputs, outputs = (
-        [_row_axes(shape_of(atom), row_counts) for atom in atoms]
+        [_row_axes(jaxprs.shape_of(atom), row_counts) for atom in atoms]
         for atoms in (equation.invars, equation.outvars)
     )
     if not any(inputs):  # Row numbers and random draws would become those of other rows.
         return not any(outputs) or name == "broadcast_in_dim"
-    sizes = {size for atom in equation.invars for size in shape_of(atom) if size in row_counts}
+    sizes = {
+        size for atom in equation.invars for size in jaxprs.shape_of(atom) if size in row_counts
+    }
     if len(sizes) > 1 or any(len(x) > 1 for x in inputs) or any(len(x) != 1 for x in outputs):
         return False
     if name in _ARITHMETIC or name in _WITHIN_ROWS:
@@ -146,7 +145,7 @@ def _keeps_rows_apart(equation: Equation, row_counts: Collection[int]) -> bool:
     if name in _ALONG_AN_AXIS:
         return axis not in params.get("dimensions", [params.get("dimension", params.get("axis"))])
     if name == "reshape":
-        before, after = shape_of(equation.invars[0]), shape_of(equation.outvars[0])
+        before, after = jaxprs.shape_of(equation.invars[0]), jaxprs.shape_of(equation.outvars[0])
         is_aligned = math.prod(before[:axis]) == math.prod(after[: outputs[0][0]])
         return is_aligned and params["dimensions"] is None
     if name == "pad":

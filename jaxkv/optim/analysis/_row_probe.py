@@ -14,23 +14,16 @@ import jax
 import jax.numpy as jnp
 
 from jaxkv.common import by_name, is_trainable, map_with_name
-from jaxkv.optim.analysis._row_mixing import (
+from jaxkv.sparse import RowSparse
+from jaxkv.tracing import Equation, is_traced, jaxprs
+
+from ._row_mixing import (
     IsTrusted,
     arithmetic_of,
     axis_sizes,
     find_row_mixing,
     find_use_of_ids,
     reads_entries,
-)
-from jaxkv.sparse import RowSparse
-from jaxkv.tracing import (
-    ACROSS_ROWS,
-    CHECKED_ROWS,
-    ROW_LISTS,
-    Equation,
-    is_in_scope,
-    is_traced,
-    source_line,
 )
 
 Sizes = Mapping[str, int]
@@ -167,12 +160,12 @@ class RowProbe:
 
 
 def _keeps_lists(equation: Equation) -> bool:
-    return is_in_scope(equation, ROW_LISTS)
+    return jaxprs.is_in_scope(equation, jaxprs.ROW_LISTS)
 
 
 def _is_own(equation: Equation) -> bool:
     """Whether jaxkv made an equation, or has checked it as `lazy` does."""
-    if is_in_scope(equation, CHECKED_ROWS):
+    if jaxprs.is_in_scope(equation, jaxprs.CHECKED_ROWS):
         return True
-    is_own = source_line(equation).startswith(_PACKAGE)
-    return is_own and not is_in_scope(equation, ACROSS_ROWS)
+    is_own = jaxprs.source_line(equation).startswith(_PACKAGE)
+    return is_own and not jaxprs.is_in_scope(equation, jaxprs.ACROSS_ROWS)

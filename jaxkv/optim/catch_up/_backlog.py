@@ -7,12 +7,14 @@ import jax
 import jax.numpy as jnp
 
 from jaxkv.common import holds, is_narrow, is_trainable
-from jaxkv.optim.catch_up import _exactness, _zero_gradient
-from jaxkv.optim.catch_up._history import History, empty_history
-from jaxkv.optim.catch_up._lagging import checked_lag, no_lag, step_lagging
-from jaxkv.optim.step import Block, Options, Rule, Slots, StepContext, step_leaf
+from jaxkv.optim.settings import Options
+from jaxkv.optim.step import Block, Rule, Slots, StepContext, step_leaf
 from jaxkv.sparse import aligned_leaves, is_gradient_leaf
 from jaxkv.tracing import is_traced
+
+from . import _exactness, _zero_gradient
+from ._history import History, empty_history
+from ._lagging import checked_lag, no_lag, step_lagging
 
 
 class Backlog(NamedTuple):

@@ -10,11 +10,12 @@ import numpy as np
 
 from jaxkv.autodiff import call_on_views
 from jaxkv.common import map_nodes
-from jaxkv.optim.catch_up._backlog import CatchUpState, lags
-from jaxkv.optim.catch_up._history import History
-from jaxkv.optim.catch_up._lagging import Lag, checked_lag, current_rows, current_whole, settle_leaf
 from jaxkv.optim.step import Block
 from jaxkv.sparse import TableView, refuse_views
+
+from ._backlog import CatchUpState, lags
+from ._history import History
+from ._lagging import Lag, checked_lag, current_rows, current_whole, settle_leaf
 
 _Path = tuple[Any, ...]
 _CHAINS = (tuple, OrderedDict)  # The states of `optax.chain` and `optax.named_chain`.

@@ -9,10 +9,12 @@ import jax.numpy as jnp
 from jax.experimental import checkify
 
 from jaxkv.common import is_narrow, warn
-from jaxkv.optim.catch_up._history import History
-from jaxkv.optim.step import Options, Rule, StepContext
+from jaxkv.optim.settings import Options
+from jaxkv.optim.step import Rule, StepContext
 from jaxkv.sparse import notes_of
 from jaxkv.tracing import is_traced
+
+from ._history import History
 
 _LEAST_EPS = 1e-15  # The series samples second moments well below its square, in float32.
 MOVES_ABSENT_ROWS = (

@@ -12,9 +12,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxkv.optim.catch_up._span import Span, select
 from jaxkv.sparse import take_rows
 from jaxkv.tracing import is_traced
+
+from ._span import Span, select
 
 # These set the shapes of saved state.
 BLOCK_STEPS = 256

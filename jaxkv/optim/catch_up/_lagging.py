@@ -7,23 +7,24 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxkv.common import widen
-from jaxkv.optim.catch_up._history import LONGEST_LAG, History, spans_of
-from jaxkv.optim.catch_up._span import Span
+from jaxkv.optim.settings import Options
 from jaxkv.optim.step import (
     Block,
-    Options,
     PendingRows,
     Rows,
     Rule,
     StepContext,
-    map_rows,
     read_block,
     round_to_nearest,
+    rounds,
     shared_step,
     step_leaf,
     write_rows,
 )
 from jaxkv.sparse import RowSparse, entries, entry_counts, merge, put_rows, take_rows, zero_after
+
+from ._history import LONGEST_LAG, History, spans_of
+from ._span import Span
 
 # Every row is stepped at least this often. The other half of the history is a margin for rows
 # that a restore moves to other places.
@@ -154,7 +155,7 @@ def _step_rows(
         return RowSparse(plan.ids, missed + change, grad.shape), (state, last_step, zero)
 
     start = leaf._replace(weight=None), lag.last_step, jnp.uint32(0)
-    update, (state, last_step, zero) = map_rows(step, grad, start)
+    update, (state, last_step, zero) = rounds.map_rows(step, grad, start)
     at_most = jnp.minimum(lag.at_most, LONGEST_LAG) + 1
     return update, state._replace(weight=leaf.weight), Lag(last_step, at_most), zero
 

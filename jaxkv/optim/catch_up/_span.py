@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxkv.optim.catch_up import _series
 from jaxkv.optim.step import Slots
 from jaxkv.sparse import per_row
+
+from . import _series
 
 
 class Span(NamedTuple):

@@ -7,13 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jaxkv.optim.catch_up import _series
-from jaxkv.optim.catch_up._history import BLOCK_STEPS, History, record
-from jaxkv.optim.catch_up._span import Span
+from jaxkv.optim.settings import Options
 from jaxkv.optim.step import (
     Block,
     Divisor,
-    Options,
     Rows,
     Rule,
     Slots,
@@ -22,6 +19,10 @@ from jaxkv.optim.step import (
     is_static_zero,
     shared_step,
 )
+
+from . import _series
+from ._history import BLOCK_STEPS, History, record
+from ._span import Span
 
 _NEGLIGIBLE = 1e-8  # The part of a series that may be left out; below float32's resolution.
 

@@ -1,4 +1,4 @@
 """Turning a rule into an optax transformation."""
 
-from jaxkv.optim.core._build import OptimizerState, build
-from jaxkv.optim.core._factory import factory, optimizer
+from ._build import OptimizerState, build
+from ._factory import factory, optimizer

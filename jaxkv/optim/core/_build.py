@@ -19,10 +19,9 @@ from jaxkv.optim.catch_up import (
     new_backlogs,
     step_leaves,
 )
+from jaxkv.optim.settings import NumberOrSchedule, Options
 from jaxkv.optim.step import (
     Block,
-    NumberOrSchedule,
-    Options,
     Rule,
     Slots,
     StepContext,

@@ -9,7 +9,7 @@ import jax
 import optax
 
 from jaxkv.common import check_keywords
-from jaxkv.optim.step import Options, check_setting
+from jaxkv.optim.settings import Options, check_setting
 
 _P = ParamSpec("_P")
 

@@ -1,25 +1,17 @@
 """The update rules, and the optimizers made of them."""
 
-from jaxkv.optim.rules._adagrad import (
+from ._adagrad import (
     adagrad,
     adagrad_rule,
     proximal_adagrad,
     proximal_adagrad_rule,
     rowwise_adagrad,
 )
-from jaxkv.optim.rules._adam import (
-    adam,
-    adam_rule,
-    adamw,
-    corrected_moment,
-    lazy_adam,
-    nadam,
-    rowwise_adam,
-)
-from jaxkv.optim.rules._adam_relatives import adabelief, adamax, adamax_rule, lamb, lamb_rule
-from jaxkv.optim.rules._leader import ftml, ftml_rule, ftrl, ftrl_rule
-from jaxkv.optim.rules._rmsprop import adadelta, adadelta_rule, rmsprop, rmsprop_rule
-from jaxkv.optim.rules._sgd import (
+from ._adam import adam, adam_rule, adamw, corrected_moment, lazy_adam, nadam, rowwise_adam
+from ._adam_relatives import adabelief, adamax, adamax_rule, lamb, lamb_rule
+from ._leader import ftml, ftml_rule, ftrl, ftrl_rule
+from ._rmsprop import adadelta, adadelta_rule, rmsprop, rmsprop_rule
+from ._sgd import (
     dcasgd,
     dcasgd_rule,
     lars,
@@ -31,4 +23,4 @@ from jaxkv.optim.rules._sgd import (
     sgld_rule,
     trust_ratio,
 )
-from jaxkv.optim.rules._sign import lion, sign_rule, signum
+from ._sign import lion, sign_rule, signum

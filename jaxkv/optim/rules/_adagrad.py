@@ -8,20 +8,8 @@ import optax
 from jax import lax
 
 from jaxkv.optim.core import build, optimizer
-from jaxkv.optim.step import (
-    Change,
-    Number,
-    NumberOrSchedule,
-    Options,
-    OptionsWithDecay,
-    Rule,
-    Slots,
-    Step,
-    ZeroGradient,
-    filled,
-    shrink,
-    squares,
-)
+from jaxkv.optim.settings import AllOptions, Number, NumberOrSchedule, Options
+from jaxkv.optim.step import Change, Rule, Slots, Step, ZeroGradient, filled, shrink, squares
 from jaxkv.sparse import per_row
 
 
@@ -58,7 +46,7 @@ def adagrad(
     learning_rate: NumberOrSchedule,
     initial_accumulator_value: Number = 0.1,
     eps: Number = 1e-7,
-    **options: Unpack[OptionsWithDecay],
+    **options: Unpack[AllOptions],
 ) -> optax.GradientTransformation:
     """Adagrad, as `optax.adagrad`. Epsilon is inside the root.
 
@@ -78,7 +66,7 @@ def rowwise_adagrad(
     learning_rate: NumberOrSchedule,
     initial_accumulator_value: Number = 0.1,
     eps: Number = 1e-7,
-    **options: Unpack[OptionsWithDecay],
+    **options: Unpack[AllOptions],
 ) -> optax.GradientTransformation:
     """Adagrad with one number of state a row. Epsilon is inside the root.
 
@@ -97,7 +85,7 @@ def proximal_adagrad(
     l1: Number = 0.0,
     l2: Number = 0.0,
     initial_accumulator_value: Number = 0.1,
-    **options: Unpack[OptionsWithDecay],
+    **options: Unpack[AllOptions],
 ) -> optax.GradientTransformation:
     """Adagrad with L1 and L2 penalties. It has no epsilon: where `h` is zero, nothing moves.
 

@@ -10,22 +10,8 @@ import optax
 from jax.typing import DTypeLike
 
 from jaxkv.optim.core import build, optimizer
-from jaxkv.optim.step import (
-    Change,
-    Divisor,
-    Mask,
-    Number,
-    NumberOrSchedule,
-    Options,
-    OptionsWithDecay,
-    Rule,
-    SharedOptions,
-    Step,
-    ZeroGradient,
-    average,
-    filled,
-    squares,
-)
+from jaxkv.optim.settings import AllOptions, Mask, Number, NumberOrSchedule, Options, SharedOptions
+from jaxkv.optim.step import Change, Divisor, Rule, Step, ZeroGradient, average, filled, squares
 from jaxkv.sparse import per_row
 
 FirstMoment = Callable[[Step, jax.Array, Number], jax.Array]
@@ -101,7 +87,7 @@ def adam(
     mu_dtype: DTypeLike | None = None,
     *,
     nesterov: bool = False,
-    **options: Unpack[OptionsWithDecay],
+    **options: Unpack[AllOptions],
 ) -> optax.GradientTransformation:
     """Adam, as `optax.adam`. Epsilon is added outside the root, after the bias correction.
 
@@ -130,7 +116,7 @@ def nadam(
     mu_dtype: DTypeLike | None = None,
     *,
     nesterov: bool = True,
-    **options: Unpack[OptionsWithDecay],
+    **options: Unpack[AllOptions],
 ) -> optax.GradientTransformation:
     """Adam with Nesterov momentum, as `optax.nadam`. `m`, `v` and epsilon are as in `adam`.
 
@@ -182,7 +168,7 @@ def rowwise_adam(
     mu_dtype: DTypeLike | None = None,
     *,
     nesterov: bool = False,
-    **options: Unpack[OptionsWithDecay],
+    **options: Unpack[AllOptions],
 ) -> optax.GradientTransformation:
     """Adam with one second moment a row, which halves its state. Epsilon is as in `adam`.
 

@@ -6,22 +6,11 @@ import jax.numpy as jnp
 import optax
 
 from jaxkv.optim.core import build, optimizer
-from jaxkv.optim.rules._adam import adam_direction, corrected_moment, moment_for
-from jaxkv.optim.rules._sgd import trust_ratio
-from jaxkv.optim.step import (
-    Change,
-    Mask,
-    Number,
-    NumberOrSchedule,
-    Options,
-    OptionsWithDecay,
-    Rule,
-    SharedOptions,
-    Step,
-    average,
-    filled,
-    safe_divide,
-)
+from jaxkv.optim.settings import AllOptions, Mask, Number, NumberOrSchedule, Options, SharedOptions
+from jaxkv.optim.step import Change, Rule, Step, average, filled, safe_divide
+
+from ._adam import adam_direction, corrected_moment, moment_for
+from ._sgd import trust_ratio
 
 
 def adamax_rule(b1: Number, b2: Number, eps: Number) -> Rule:
@@ -62,7 +51,7 @@ def adamax(
     b1: Number = 0.9,
     b2: Number = 0.999,
     eps: Number = 1e-8,
-    **options: Unpack[OptionsWithDecay],
+    **options: Unpack[AllOptions],
 ) -> optax.GradientTransformation:
     """Adam with the infinity norm, as `optax.adamax`. Epsilon is inside the maximum.
 

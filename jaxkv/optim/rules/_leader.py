@@ -9,19 +9,8 @@ import jax.numpy as jnp
 import optax
 
 from jaxkv.optim.core import build, optimizer
-from jaxkv.optim.step import (
-    Change,
-    Number,
-    NumberOrSchedule,
-    Options,
-    OptionsWithDecay,
-    Rule,
-    Step,
-    average,
-    filled,
-    safe_divide,
-    shrink,
-)
+from jaxkv.optim.settings import AllOptions, Number, NumberOrSchedule, Options
+from jaxkv.optim.step import Change, Rule, Step, average, filled, safe_divide, shrink
 
 
 def ftrl_rule(
@@ -105,7 +94,7 @@ def ftrl(
     learning_rate_power: Number = -0.5,
     *,
     keep_warm_start: bool = False,
-    **options: Unpack[OptionsWithDecay],
+    **options: Unpack[AllOptions],
 ) -> optax.GradientTransformation:
     """FTRL-Proximal, whose L1 penalty makes weights exactly zero. `beta` acts as its epsilon.
 
@@ -135,7 +124,7 @@ def ftml(
     b1: Number = 0.6,
     b2: Number = 0.999,
     eps: Number = 1e-8,
-    **options: Unpack[OptionsWithDecay],
+    **options: Unpack[AllOptions],
 ) -> optax.GradientTransformation:
     """Follow the moving leader. Epsilon is outside the root, after the bias correction.
 

@@ -7,21 +7,10 @@ import optax
 from jax import lax
 
 from jaxkv.optim.core import build, optimizer
-from jaxkv.optim.rules._sgd import momentum_slots, with_momentum
-from jaxkv.optim.step import (
-    Change,
-    Mask,
-    Number,
-    NumberOrSchedule,
-    Options,
-    OptionsWithDecay,
-    Rule,
-    SharedOptions,
-    Step,
-    ZeroGradient,
-    average,
-    filled,
-)
+from jaxkv.optim.settings import AllOptions, Mask, Number, NumberOrSchedule, Options, SharedOptions
+from jaxkv.optim.step import Change, Rule, Step, ZeroGradient, average, filled
+
+from ._sgd import momentum_slots, with_momentum
 
 
 def rmsprop_rule(
@@ -76,7 +65,7 @@ def rmsprop(
     momentum: Number = None,
     nesterov: bool = False,
     bias_correction: bool = False,
-    **options: Unpack[OptionsWithDecay],
+    **options: Unpack[AllOptions],
 ) -> optax.GradientTransformation:
     """RMSProp, as `optax.rmsprop`. Epsilon is inside the root unless `eps_in_sqrt` is false.
 

@@ -9,15 +9,10 @@ import optax
 from jax.typing import DTypeLike
 
 from jaxkv.optim.core import build, optimizer
+from jaxkv.optim.settings import AllOptions, Mask, Number, NumberOrSchedule, Options, SharedOptions
 from jaxkv.optim.step import (
     Change,
-    Mask,
-    Number,
-    NumberOrSchedule,
-    Options,
-    OptionsWithDecay,
     Rule,
-    SharedOptions,
     SlotMaker,
     Step,
     ZeroGradient,
@@ -107,7 +102,7 @@ def sgd(
     momentum: Number = None,
     nesterov: bool = False,
     accumulator_dtype: DTypeLike | None = None,
-    **options: Unpack[OptionsWithDecay],
+    **options: Unpack[AllOptions],
 ) -> optax.GradientTransformation:
     """Stochastic gradient descent, as `optax.sgd`. It has no epsilon.
 
@@ -155,7 +150,7 @@ def dcasgd(
     learning_rate: NumberOrSchedule,
     momentum: Number = None,
     compensation: Number = 0.04,
-    **options: Unpack[OptionsWithDecay],
+    **options: Unpack[AllOptions],
 ) -> optax.GradientTransformation:
     """Delay-compensated gradient descent, for gradients that are a step old. It has no epsilon.
 
@@ -170,7 +165,7 @@ def dcasgd(
 
 @optimizer
 def sgld(
-    learning_rate: NumberOrSchedule, seed: int = 0, **options: Unpack[OptionsWithDecay]
+    learning_rate: NumberOrSchedule, seed: int = 0, **options: Unpack[AllOptions]
 ) -> optax.GradientTransformation:
     """Stochastic gradient Langevin dynamics, which samples weights. It has no epsilon.
 

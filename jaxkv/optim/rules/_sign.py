@@ -8,20 +8,8 @@ import optax
 from jax.typing import DTypeLike
 
 from jaxkv.optim.core import build, optimizer
-from jaxkv.optim.step import (
-    Change,
-    Mask,
-    Number,
-    NumberOrSchedule,
-    Options,
-    OptionsWithDecay,
-    Rule,
-    SharedOptions,
-    Step,
-    average,
-    filled,
-    is_static_zero,
-)
+from jaxkv.optim.settings import AllOptions, Mask, Number, NumberOrSchedule, Options, SharedOptions
+from jaxkv.optim.step import Change, Rule, Step, average, filled, is_static_zero
 
 
 def sign_rule(
@@ -66,7 +54,7 @@ def signum(
     learning_rate: NumberOrSchedule,
     momentum: Number = 0.9,
     decoupled_weight_decay: Number = 0.0,
-    **options: Unpack[OptionsWithDecay],
+    **options: Unpack[AllOptions],
 ) -> optax.GradientTransformation:
     """Descent by the sign of the momentum. It has no epsilon.
 

@@ -7,10 +7,11 @@ import jax.numpy as jnp
 
 from jaxkv.common import map_with_name, types_of
 from jaxkv.optim.catch_up import Backlog
-from jaxkv.optim.state._moved_rows import with_last_steps
-from jaxkv.optim.state._spec import Role, StateSpec
 from jaxkv.optim.step import Pending
 from jaxkv.sparse import put_rows, take_rows
+
+from ._moved_rows import with_last_steps
+from ._spec import Role, StateSpec
 
 
 def reset_rows(

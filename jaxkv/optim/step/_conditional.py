@@ -9,9 +9,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxkv.common import is_trainable
-from jaxkv.optim.step._rounds import is_pending
 from jaxkv.sparse import Notes, is_row_sparse, noted, notes_of, varying_like
-from jaxkv.tracing import ACROSS_ROWS, is_traced
+from jaxkv.tracing import is_traced, jaxprs
+
+from ._rounds import is_pending
 
 
 @jax.tree_util.register_static
@@ -44,7 +45,7 @@ def update_if(
         return jax.tree.map(lambda x, other: varying_like(x, other, condition), tree, like)
 
     def step(state: Any) -> tuple[Any, Any]:
-        with jax.named_scope(ACROSS_ROWS):
+        with jax.named_scope(jaxprs.ACROSS_ROWS):
             updates, new_state = stepped(state)
         return vary(updates, updates), vary(new_state, state)
 
@@ -53,7 +54,7 @@ def update_if(
         return vary(jax.tree.map(jnp.zeros_like, updates), updates), vary(state, new_state)
 
     if is_traced(condition):
-        with jax.named_scope(ACROSS_ROWS):
+        with jax.named_scope(jaxprs.ACROSS_ROWS):
             updates, state = lax.cond(condition, step, rest, state)
     else:
         updates, state = (step if condition else rest)(state)

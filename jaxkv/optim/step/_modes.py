@@ -10,10 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxkv.common import sum_dtype, widen
-from jaxkv.optim.step._rounds import PendingRows, first_round, fold_rows, map_rows
-from jaxkv.optim.step._rule import Rule, StepContext
-from jaxkv.optim.step._settings import Options
-from jaxkv.optim.step._shared_step import Block, Rows, shared_step
+from jaxkv.optim.settings import Options
 from jaxkv.sparse import (
     RowSparse,
     add_rows,
@@ -24,6 +21,10 @@ from jaxkv.sparse import (
     vectorized_arithmetic,
     vectorized_take,
 )
+
+from ._rounds import PendingRows, first_round, fold_rows, map_rows
+from ._rule import Rule, StepContext
+from ._shared_step import Block, Rows, shared_step
 
 
 def step_leaf(

@@ -8,8 +8,9 @@ import math
 import jax
 import jax.numpy as jnp
 
-from jaxkv.optim.step._rule import StepContext
 from jaxkv.sparse import per_row
+
+from ._rule import StepContext
 
 
 def normal(

@@ -15,7 +15,7 @@ from jaxkv.sparse import (
     put_rows,
     take_rows,
 )
-from jaxkv.tracing import ROW_LISTS
+from jaxkv.tracing import jaxprs
 
 
 class Pending(NamedTuple):
@@ -44,7 +44,7 @@ def nothing_pending(weight: Any) -> Pending:
     return Pending(sums, jnp.zeros(rows, jnp.int32), jnp.zeros(rows, jnp.int32), jnp.int32(0))
 
 
-@jax.named_scope(ROW_LISTS)
+@jax.named_scope(jaxprs.ROW_LISTS)
 def with_dense(pending: Pending, grad: Any) -> Pending:
     """Adds a dense gradient, which touches every row."""
     ids = jnp.arange(pending.touched.size, dtype=jnp.int32).reshape(pending.touched.shape)

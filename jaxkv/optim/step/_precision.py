@@ -11,7 +11,7 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from jaxkv.common import is_narrow, sum_dtype, widen
-from jaxkv.optim.step._settings import Number
+from jaxkv.optim.settings import Number
 
 _EXPONENT_BITS = 0x7F800000
 

@@ -14,7 +14,6 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxkv.common import LARGE_TABLE, warn
-from jaxkv.optim.step._pending import Pending, listed_rows, with_rows
 from jaxkv.sparse import (
     Notes,
     RowSparse,
@@ -27,7 +26,9 @@ from jaxkv.sparse import (
     varying_like,
     zero_after,
 )
-from jaxkv.tracing import NO_TAGS, is_traced, propagate, without_constants
+from jaxkv.tracing import NO_TAGS, is_traced, jaxprs, propagate
+
+from ._pending import Pending, listed_rows, with_rows
 
 _Carry = TypeVar("_Carry")
 
@@ -204,7 +205,7 @@ def in_rounds(
     def flat_step(start: jax.Array, *leaves: Any) -> list[Any]:
         return jax.tree.leaves(step(start, structure.unflatten(leaves)))
 
-    run_step, constants = without_constants(flat_step, start, *leaves)
+    run_step, constants = jaxprs.without_constants(flat_step, start, *leaves)
 
     @jax.custom_jvp
     def loop(count: jax.Array, constants: Any, leaves: list[Any]) -> list[Any]:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jaxkv.optim.step._settings import Number
+from jaxkv.optim.settings import Number
 from jaxkv.sparse import per_row
 
 Slots = dict[str, jax.Array]
@@ -180,3 +180,8 @@ def safe_sqrt(x: jax.Array) -> jax.Array:
 def safe_divide(x: Number, y: Number, otherwise: Number = 0) -> jax.Array:
     """`x / y`, or `otherwise` where `y` is zero."""
     return jnp.where(y == 0, otherwise, x / jnp.where(y == 0, 1, y))
+
+
+def is_static_zero(value: Any) -> bool:
+    """Whether a setting is known to be off without looking at an array."""
+    return value is None or (isinstance(value, int | float) and value == 0)

@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 
 from jaxkv.common import widen
-from jaxkv.optim.step import _noise, _precision
-from jaxkv.optim.step._rule import Rule, Slots, Step, StepContext
-from jaxkv.optim.step._settings import Options, is_static_zero
+from jaxkv.optim.settings import Options
 from jaxkv.sparse import per_row
+
+from . import _noise, _precision
+from ._rule import Rule, Slots, Step, StepContext, is_static_zero
 
 
 class Block(NamedTuple):

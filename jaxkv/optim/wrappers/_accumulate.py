@@ -10,20 +10,7 @@ import optax
 from jaxkv.common import check_count, check_transformation, is_trainable, warn
 from jaxkv.optim.analysis import checked_update
 from jaxkv.optim.core import factory
-from jaxkv.optim.step import (
-    AccumulateState,
-    Pending,
-    PendingRows,
-    fold_rows,
-    in_rounds,
-    is_pending,
-    listed_rows,
-    nothing_pending,
-    update_if,
-    update_in_place,
-    with_dense,
-    with_rows,
-)
+from jaxkv.optim.step import AccumulateState, Pending, PendingRows, pending_rows, rounds, update_if
 from jaxkv.sparse import (
     RowSparse,
     aligned_leaves,
@@ -72,7 +59,7 @@ def accumulate(
 
     def init(params: Any) -> AccumulateState:
         def empty(leaf: Any) -> Pending | None:
-            return nothing_pending(leaf) if is_trainable(leaf) else None
+            return pending_rows.nothing_pending(leaf) if is_trainable(leaf) else None
 
         return AccumulateState(jnp.int32(0), jax.tree.map(empty, params), inner.init(params))
 
@@ -80,13 +67,13 @@ def accumulate(
         """The step's gradient, of the same kind as the `last` of those gathered."""
         if not is_row_sparse(last):
             return pending.sums / every
-        entries = last.round_size if is_pending(last) else len(last.values)
+        entries = last.round_size if rounds.is_pending(last) else len(last.values)
         size, num_rows = max(every * max(entries, max_entries or 0), _LEAST_ROUND), last.shape[0]
         if not is_traced(pending.num_touched):  # Outside `jit`, one round can be made to fit.
             size = max(size, 2 ** int(pending.num_touched).bit_length())
         elif size < num_rows:
             return noted(PendingRows(pending, size, 1 / every), notes_of(last))
-        rows = listed_rows(pending, 0, min(size, num_rows), 1 / every)
+        rows = pending_rows.listed_rows(pending, 0, min(size, num_rows), 1 / every)
         return noted(rows, notes_of(last))
 
     def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
@@ -103,7 +90,7 @@ def accumulate(
             trained = [i for i, grad in enumerate(means) if has_gradient(grad)]
             for i in trained:
                 means[i] = mean_of(pending[i], means[i])
-            updates, inner_state, used = update_in_place(
+            updates, inner_state, used = rounds.update_in_place(
                 lambda means: checked_update(inner_update, means, carried[1], params),
                 structure.unflatten(means),
             )
@@ -135,8 +122,10 @@ def _gathered(name: str, pending: Any, grad: Any, is_due: jax.Array) -> Any:
     refuse_final(grad)
     check_gradient(name, grad, getattr(pending, "sums", None))
     if not is_row_sparse(grad):
-        return with_dense(pending, grad)
-    return fold_rows(lambda rows, pending: with_rows(pending, rows), grad, pending)
+        return pending_rows.with_dense(pending, grad)
+    return rounds.fold_rows(
+        lambda rows, pending: pending_rows.with_rows(pending, rows), grad, pending
+    )
 
 
 def _warn_if_left_out(name: str, pending: Any, is_due: jax.Array) -> None:
@@ -174,11 +163,11 @@ def _emptied(pending: Pending, mean: Any, update: Any) -> tuple[Any, Pending]:
         return _cleared(counts, mean.over(pending._replace(listings=counts)).part(start, size))
 
     # XLA copies the counts unless it knows that the optimizer has read them by then.
-    read = take_rows((update if is_pending(update) else mean).pending.sums, none)
+    read = take_rows((update if rounds.is_pending(update) else mean).pending.sums, none)
     size, zero = mean.round_size, zero_after(read).astype(jnp.int32)
-    rounds = mean.over(pending._replace(num_touched=pending.num_touched + zero))
-    emptied = pending._replace(listings=in_rounds(clear, rounds, pending.listings))
-    if is_pending(update) and not update.is_in_state:
+    later = mean.over(pending._replace(num_touched=pending.num_touched + zero))
+    emptied = pending._replace(listings=rounds.in_rounds(clear, later, pending.listings))
+    if rounds.is_pending(update) and not update.is_in_state:
         count = update.pending.num_touched
         update = update.over(emptied._replace(num_touched=count), is_in_state=True)
     return update, emptied._replace(num_touched=none)

@@ -11,14 +11,7 @@ import optax
 from jaxkv.common import check_count, check_transformation, widen
 from jaxkv.optim.analysis import checked_update
 from jaxkv.optim.core import factory
-from jaxkv.optim.step import (
-    fold_rows,
-    is_pending,
-    map_rows,
-    update_if,
-    update_in_place,
-    with_notes_of,
-)
+from jaxkv.optim.step import rounds, update_if
 from jaxkv.sparse import RowSparse, entries, gradient_leaves, is_row_sparse, noted, notes_of
 
 
@@ -27,7 +20,9 @@ def all_finite(grads: Any) -> jax.Array:
     finite = jnp.asarray(True)
     for leaf in gradient_leaves(grads):
         if is_row_sparse(leaf):
-            finite = fold_rows(lambda rows, finite: finite & _finite_entries(rows), leaf, finite)
+            finite = rounds.fold_rows(
+                lambda rows, finite: finite & _finite_entries(rows), leaf, finite
+            )
         else:
             finite &= jnp.all(jnp.isfinite(leaf))
     return finite
@@ -80,9 +75,9 @@ def apply_if_finite(
 
         def step(carried: tuple[Any, Any]) -> tuple[Any, tuple[Any, Any]]:
             inner_state, traced = carried
-            updates, inner_state, used = update_in_place(
+            updates, inner_state, used = rounds.update_in_place(
                 lambda grads: checked_update(inner_update, grads, inner_state, params),
-                with_notes_of(_with_pending(grads, traced), grads),
+                rounds.with_notes_of(_with_pending(grads, traced), grads),
             )
             return updates, (inner_state, _pending_among(used))
 
@@ -102,16 +97,20 @@ def _with_finiteness(grads: Any) -> tuple[Any, jax.Array]:
     pending = _pending_among(grads)
     finite = all_finite(_with_pending(grads, [None] * len(pending)))
     for i, rows in enumerate(pending):
-        new, finite = map_rows(lambda part, ok: (part, ok & _finite_entries(part)), rows, finite)
+        new, finite = rounds.map_rows(
+            lambda part, ok: (part, ok & _finite_entries(part)), rows, finite
+        )
         pending[i] = noted(new, notes_of(rows))
     return _with_pending(grads, pending), finite
 
 
 def _pending_among(grads: Any) -> list[Any]:
-    return list(filter(is_pending, jax.tree.leaves(grads, is_row_sparse)))
+    return list(filter(rounds.is_pending, jax.tree.leaves(grads, is_row_sparse)))
 
 
 def _with_pending(grads: Any, others: list[Any]) -> Any:
     """`grads` with `others` in place of `_pending_among(grads)`."""
     rest = iter(others)
-    return jax.tree.map(lambda g: next(rest) if is_pending(g) else g, grads, is_leaf=is_row_sparse)
+    return jax.tree.map(
+        lambda g: next(rest) if rounds.is_pending(g) else g, grads, is_leaf=is_row_sparse
+    )

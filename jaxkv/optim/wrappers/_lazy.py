@@ -12,7 +12,7 @@ from jaxkv.optim.analysis import as_final, changed_finals, moves_absent_rows, om
 from jaxkv.optim.catch_up import CatchUpState
 from jaxkv.optim.core import OptimizerState, factory
 from jaxkv.optim.state import StateSpec
-from jaxkv.optim.step import first_round, is_pending, map_rows
+from jaxkv.optim.step import rounds
 from jaxkv.sparse import (
     aligned_leaves,
     check_gradient,
@@ -31,7 +31,7 @@ from jaxkv.sparse import (
     refuse_final,
     vectorized_take,
 )
-from jaxkv.tracing import CHECKED_ROWS
+from jaxkv.tracing import jaxprs
 
 _DELAYING_STATES = (optax.MultiStepsState, optax.ApplyEvery)
 
@@ -115,7 +115,7 @@ def _step_in_rounds(
     """As `_step`. Each accumulated leaf takes a pass of its own, and XLA drops all else in it."""
     state_structure: Any
     tables, state_structure = jax.tree.flatten(state)
-    plain = list(map(first_round, grads))
+    plain = list(map(rounds.first_round, grads))
     changes, new_state = _step(tx, structure, plain, weights, state, owners)
     new_tables = jax.tree.leaves(new_state)
 
@@ -126,9 +126,9 @@ def _step_in_rounds(
         return changes[leaf], {i: x for i, x in enumerate(jax.tree.leaves(stepped)) if i in own}
 
     for leaf, grad in enumerate(grads):
-        if is_pending(grad):
+        if rounds.is_pending(grad):
             own = {i: tables[i] for i, owner in enumerate(owners) if owner == leaf}
-            changes[leaf], own = map_rows(functools.partial(step, leaf), grad, own)
+            changes[leaf], own = rounds.map_rows(functools.partial(step, leaf), grad, own)
             new_tables = [own.get(i, table) for i, table in enumerate(new_tables)]
     return changes, state_structure.unflatten(new_tables)
 
@@ -171,7 +171,7 @@ def _step(
     old_rows = list(map(read, owners, tables))
     sums = [merged[i][1] if i in merged else _wide(grad) for i, grad in enumerate(grads)]
     rows = weights and [_wide(read(i, weight)) for i, weight in enumerate(weights)]
-    with jax.named_scope(CHECKED_ROWS):
+    with jax.named_scope(jaxprs.CHECKED_ROWS):
         changes, new_state = tx.update(
             structure.unflatten(sums),
             state_structure.unflatten(old_rows),
@@ -198,7 +198,7 @@ def _rows_seen(grad: Any) -> int | None:
     """How many rows of a sparse gradient the transformation is handed at a time."""
     if not is_row_sparse(grad):
         return None
-    return min(grad.round_size if is_pending(grad) else len(grad.values), grad.shape[0])
+    return min(grad.round_size if rounds.is_pending(grad) else len(grad.values), grad.shape[0])
 
 
 def _check_sizes(spec: StateSpec, rows: tuple[int | None, ...]) -> None:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxkv.common import POSITIVE, Range, check_count, check_number, sum_dtype, widen
-from jaxkv.optim.step import Number
+from jaxkv.optim.settings import Number
 from jaxkv.sparse import map_gradients
 from jaxkv.tracing import is_traced
 

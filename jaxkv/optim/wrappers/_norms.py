@@ -8,9 +8,10 @@ import optax
 
 from jaxkv.common import sum_dtype, widen
 from jaxkv.optim.core import factory
-from jaxkv.optim.step import Number, fold_rows, safe_divide, safe_sqrt
+from jaxkv.optim.settings import Number
+from jaxkv.optim.step import rounds, safe_divide, safe_sqrt
 from jaxkv.sparse import gradient_leaves, is_row_sparse, map_gradients, merge_entries
-from jaxkv.tracing import ACROSS_ROWS
+from jaxkv.tracing import jaxprs
 
 
 def global_norm(updates: Any) -> jax.Array:
@@ -25,14 +26,16 @@ def global_norm(updates: Any) -> jax.Array:
     for leaf in gradient_leaves(updates):
         if is_row_sparse(leaf):
             start = jnp.zeros((), jax.eval_shape(_squares, jnp.zeros((), leaf.dtype)).dtype)
-            own = fold_rows(lambda rows, own: own + _squares(merge_entries(rows)[1]), leaf, start)
+            own = rounds.fold_rows(
+                lambda rows, own: own + _squares(merge_entries(rows)[1]), leaf, start
+            )
         else:
             own = _squares(leaf)
         total = total + own
     return safe_sqrt(total)
 
 
-@jax.named_scope(ACROSS_ROWS)
+@jax.named_scope(jaxprs.ACROSS_ROWS)
 def _squares(values: jax.Array) -> jax.Array:
     return jnp.sum((jnp.abs(widen(values)) * 1.0) ** 2)  # Integers would wrap.
 

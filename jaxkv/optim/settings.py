@@ -1,5 +1,6 @@
 """What each optimizer setting may be. A name means the same in every optimizer."""
 
+import math
 from typing import Any, Literal, NamedTuple, TypeAlias, TypedDict
 
 import jax
@@ -7,17 +8,7 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from jaxkv.common import (
-    BOUND,
-    FINITE,
-    FRACTION,
-    NON_NEGATIVE,
-    NON_POSITIVE,
-    POSITIVE,
-    Range,
-    check_choice,
-    check_number,
-)
+from jaxkv.common import NON_NEGATIVE, POSITIVE, Range, check_choice, check_number
 
 Number = Any  # A Python number or a scalar array, perhaps traced.
 NumberOrSchedule: TypeAlias = optax.ScalarOrSchedule
@@ -37,7 +28,7 @@ class SharedOptions(TypedDict, total=False):
     update_scale: NumberOrSchedule | None
 
 
-class OptionsWithDecay(SharedOptions, total=False):
+class AllOptions(SharedOptions, total=False):
     """The keyword options of an optimizer with no `weight_decay` of its own."""
 
     weight_decay: NumberOrSchedule
@@ -56,6 +47,11 @@ class Options(NamedTuple):
     sparse_mode: str = "lazy"
     update_scale: NumberOrSchedule | None = None
 
+
+FINITE = Range("a finite number", math.isfinite)
+FRACTION = Range("a number in [0, 1)", lambda x: 0 <= x < 1)
+NON_POSITIVE = Range("a finite number of 0 or less", lambda x: -math.inf < x <= 0)
+BOUND = Range("a number above 0, or None for no bound", lambda x: x > 0)
 
 _RANGES = {
     **dict.fromkeys(["b1", "b2", "decay", "momentum", "rho"], FRACTION),
@@ -107,8 +103,3 @@ def _check_seed(value: Any) -> None:
     is_scalar = isinstance(value, jax.core.Tracer | ArrayLike) and jnp.ndim(value) == 0
     if not is_scalar or not jnp.issubdtype(getattr(value, "dtype", type(value)), jnp.integer):
         raise TypeError(f"seed must be an integer, not a key or a float, but got {value!r}.")
-
-
-def is_static_zero(value: Any) -> bool:
-    """Whether a setting is known to be off without looking at an array."""
-    return value is None or (isinstance(value, int | float) and value == 0)
