@@ -72,11 +72,7 @@ def report_fallbacks(decisions: Sequence[Decision]) -> None:
             f"sparse=True cannot be met. {_reasons(refused)} Read only whole rows of a table, "
             "as in `table[ids]`, or pass 'auto' or False for this leaf."
         )
-    slow = [
-        decision
-        for decision in dense
-        if decision.wanted and decision.indexed and math.prod(decision.shape) >= LARGE_TABLE
-    ]
+    slow = [x for x in dense if x.wanted and x.indexed and math.prod(x.shape) >= LARGE_TABLE]
     if slow:
         warnings.warn(
             f"Each step will cost the whole table. {_reasons(slow)} Look up whole rows first and "

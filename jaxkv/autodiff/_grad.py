@@ -94,12 +94,8 @@ def _differentiate(trace: Trace, decisions: Sequence[Decision], allow_int: bool)
     plan = plan_for(trace, decisions)
     dtypes = [type_of(leaf).dtype for leaf in trace.inputs]
     dense = {i: as_array(leaf) for i, leaf in enumerate(trace.inputs) if not decisions[i].sparse}
-    taps = {
-        site.key: jaxprs.as_varying(
-            jnp.zeros(site.stack + site.read.result_shape, dtypes[site.leaf])
-        )
-        for site in plan.sites
-    }
+    zeros = {s.key: jnp.zeros(s.stack + s.read.result_shape, dtypes[s.leaf]) for s in plan.sites}
+    taps = jax.tree.map(jaxprs.as_varying, zeros)
 
     def tapped(dense: dict[int, Any], taps: BySite) -> tuple[Any, _interpreter.Results]:
         inputs = [dense.get(i, leaf) for i, leaf in enumerate(trace.inputs)]

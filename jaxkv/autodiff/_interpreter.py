@@ -12,16 +12,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxkv.sparse import (
-    TableView,
-    as_array,
-    mesh_of,
-    moved_to,
-    per_row,
-    rows_of,
-    unsplit,
-    vectorized_gather,
-)
+from jaxkv import sparse
+from jaxkv.sparse import TableView
 from jaxkv.tracing import Equation, Var, jaxprs
 
 from ._plan import Cast, Copies, Gate, Identity, Lookup, Nested, Plan, Skip
@@ -60,11 +52,11 @@ class _Table(NamedTuple):
         return values
 
     def whole(self) -> jax.Array:
-        values = self.cast(as_array(self.array))
+        values = self.cast(sparse.as_array(self.array))
         if self.trained is None:
             return values
         copies = lax.broadcast(values, self.trained.shape)
-        return jnp.where(per_row(self.trained, copies), copies, lax.stop_gradient(copies))
+        return jnp.where(sparse.per_row(self.trained, copies), copies, lax.stop_gradient(copies))
 
 
 def run(plan: Plan, inputs: Sequence[Any], taps: BySite) -> Results:
@@ -129,10 +121,10 @@ def _run_lookup(equation: Equation, step: Lookup, operands: list[Any], taps: ByS
     with equation.ctx.manager:
         rows, ids, trained_ids = _read_rows(equation, read, table, operands[1:])
         if step.site:
-            rows = rows + moved_to(mesh_of(rows), taps[step.site.key])
+            rows = rows + sparse.moved_to(sparse.mesh_of(rows), taps[step.site.key])
         if table.casts or not table.is_plain:
             rows = read.restore_fill(table.cast(rows), ids)
-    listed = jaxprs.as_varying(moved_to(table.mesh, trained_ids))
+    listed = jaxprs.as_varying(sparse.moved_to(table.mesh, trained_ids))
     return [rows], {step.site.key: listed} if step.site else {}
 
 
@@ -140,14 +132,14 @@ def _read_rows(
     equation: Equation, read: RowRead, table: _Table, operands: list[Any]
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Returns the rows before any cast, their ids, and the ids that a gradient flows to."""
-    indices, padding = [unsplit(index) for index in operands], read.table_shape[0]
+    indices, padding = [sparse.unsplit(index) for index in operands], read.table_shape[0]
     trained_ids = ids = read.ids(indices)
     if table.is_plain:
         rows = jaxprs.bind(equation, [table.array, *operands])[0]
-        return vectorized_gather(rows, read.table_shape[1:]), ids, trained_ids
+        return sparse.vectorized_gather(rows, read.table_shape[1:]), ids, trained_ids
     if table.trained is not None:
-        trained_ids = jnp.where(read.per_id(unsplit(table.trained)), ids, padding)
-    rows = read.from_entries(rows_of(table.array, read.clamped_ids(indices).reshape(-1)))
+        trained_ids = jnp.where(read.per_id(sparse.unsplit(table.trained)), ids, padding)
+    rows = read.from_entries(sparse.rows_of(table.array, read.clamped_ids(indices).reshape(-1)))
     # A second differentiation must not reach the rows that the first leaves out.
     return read.where(trained_ids < padding, rows, lax.stop_gradient(rows)), ids, trained_ids
 
@@ -221,7 +213,7 @@ _CONTROL_FLOW = {"remat2": _run_remat, "scan": _run_scan, "cond": _run_cond}
 
 
 def _as_table(value: Any) -> _Table:
-    return value if isinstance(value, _Table) else _Table(value, mesh_of(value))
+    return value if isinstance(value, _Table) else _Table(value, sparse.mesh_of(value))
 
 
 def _as_arrays(values: Sequence[Any]) -> list[Any]:

@@ -8,15 +8,8 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
-from jaxkv.tracing import (
-    Equation,
-    Jaxpr,
-    Var,
-    jaxprs,
-    live_body_outputs,
-    live_variables,
-    passes_gradient,
-)
+from jaxkv import tracing
+from jaxkv.tracing import Equation, Jaxpr, Var, jaxprs
 
 from ._row_reads import RowRead, match_row_read
 
@@ -151,7 +144,7 @@ class _Planner:
     ) -> Plan:
         jaxpr: Jaxpr = jaxprs.open_program(program)[0]
         plan = Plan(program)
-        live = live_variables(jaxpr, live_outputs)
+        live = tracing.live_variables(jaxpr, live_outputs)
         origins: dict[Var, Origin | None] = dict(zip(jaxpr.invars, inputs, strict=True))
 
         makers = {var: equation for equation in jaxpr.eqns for var in equation.outvars}
@@ -183,7 +176,7 @@ class _Planner:
             else:
                 for origin in filter(None, operands):
                     self.note_whole_use(
-                        origin, passes_gradient(equation, live), self._describe(equation)
+                        origin, tracing.passes_gradient(equation, live), self._describe(equation)
                     )
         plan.outputs = origins_of(jaxpr.outvars)
         _skip_spread_flags(jaxpr, plan.steps)
@@ -199,7 +192,7 @@ class _Planner:
         self, equation: Equation, read: RowRead, origin: Origin, live: set[Var]
     ) -> Site | None:
         usage = self.usage[origin.leaf]
-        if origin.stopped or not passes_gradient(equation, live):
+        if origin.stopped or not tracing.passes_gradient(equation, live):
             usage.looked_up_without_gradient = True
             return None
         usage.lookups.append(self._describe(equation))
@@ -216,7 +209,7 @@ class _Planner:
                     is_live = equation.invars[position] in live
                     self.note_whole_use(inputs[position], is_live, self._describe(equation))
                     inputs[position] = None
-        live_outputs = live_body_outputs(equation, live)
+        live_outputs = tracing.live_body_outputs(equation, live)
         self._enclosing.append(equation)
         bodies = [self.plan(body, inputs, live_outputs) for body in jaxprs.bodies_of(equation)]
         self._enclosing.pop()

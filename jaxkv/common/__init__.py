@@ -11,10 +11,12 @@ from ._checks import (
     check_transformation,
 )
 from ._dtypes import as_typed_array, is_float, is_key, is_narrow, plain_data, sum_dtype, widen
-from ._errors import KVStoreError, WorkerError
+from ._errors import LARGE_TABLE, KVStoreError, WorkerError, warn
 from ._extras import FLAX, ORBAX, RAY
 from ._trees import (
     by_name,
+    flatten,
+    flatten_with_path,
     holds,
     is_function,
     is_trainable,
@@ -23,4 +25,3 @@ from ._trees import (
     shapes_by_name,
     types_of,
 )
-from ._warnings import LARGE_TABLE, warn

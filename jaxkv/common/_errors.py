@@ -1,4 +1,7 @@
-"""The errors of stores and of jobs of several workers."""
+"""The errors of stores and jobs, and warnings that point at the user's own line."""
+
+import inspect
+import warnings
 
 
 class KVStoreError(ValueError):
@@ -7,3 +10,15 @@ class KVStoreError(ValueError):
 
 class WorkerError(RuntimeError):
     """Another worker or a server has ended, has stalled, or is at a different call."""
+
+
+LARGE_TABLE = 100_000  # Elements. Below this a dense step costs about as much as a sparse one.
+_LIBRARIES = ("jaxkv", "jax", "optax", "flax", "equinox", "contextlib")
+
+
+def warn(message: str) -> None:
+    """Warns at the innermost line that is in none of the libraries that a step passes through."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES:
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)

@@ -7,6 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+# JAX's stubs do not describe the structure that these return.
+flatten: Any = jax.tree.flatten
+flatten_with_path: Any = jax.tree.flatten_with_path
+
 
 def by_name(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> dict[str, Any]:
     """The leaves of a tree under their names, in the tree's order."""

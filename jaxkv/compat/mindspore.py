@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import optax
 
 from jaxkv.common import NON_NEGATIVE, POSITIVE, Range, check_keywords
+from jaxkv.compat.arguments import FLAG, Check, checked, find, keywords_of, number
 from jaxkv.optim.core import build, factory
 from jaxkv.optim.rules import adam_rule, corrected_moment, ftrl_rule, proximal_adagrad_rule
 from jaxkv.optim.settings import NON_POSITIVE, Number, NumberOrSchedule, Options
 from jaxkv.optim.step import Rule, Step, average
-
-from ._arguments import FLAG, Check, checked, find, is_concrete, keywords_of, number
+from jaxkv.tracing import is_traced
 
 __all__ = ["create_optimizer"]
 
@@ -81,7 +81,7 @@ def _changing_rate(name: str, value: Any) -> NumberOrSchedule:
         return number(NON_NEGATIVE)(name, value)
     if len(value) == 0:
         raise ValueError(f"{name} is empty. List a rate for each step, or give one number.")
-    if is_concrete(value):
+    if not is_traced(value):
         entries = value if isinstance(value, list | tuple) else value.tolist()
         value = [number(NON_NEGATIVE)(f"{name}[{i}]", rate) for i, rate in enumerate(entries)]
     rates = jnp.asarray(value)

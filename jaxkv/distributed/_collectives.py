@@ -126,6 +126,5 @@ def _program(operation: str, shape: tuple[int, ...], dtype: Any) -> Any:
         out_specs=replicated(mesh).spec,
         check_vma=False,
     )
-    return (
-        jax.jit(on_each).lower(jax.ShapeDtypeStruct(shape, dtype, sharding=split(mesh))).compile()
-    )
+    blocks = jax.ShapeDtypeStruct(shape, dtype, sharding=split(mesh))
+    return jax.jit(on_each).lower(blocks).compile()

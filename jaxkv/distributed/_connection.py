@@ -12,7 +12,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 import jax
 
@@ -20,8 +20,6 @@ from jaxkv.common import WorkerError
 
 from ._heartbeat import PERIOD, Heartbeat
 from ._membership import RESTART, SECONDS_TO_START, Membership
-
-_Result = TypeVar("_Result")
 
 _NOTES_PER_PAGE = 16  # Notes are deleted a page at a time.
 _FOREVER_MS = 2**31 - 1
@@ -63,9 +61,7 @@ class Connection:
         self._heartbeat.own = self._heartbeat.own._replace(arrivals=number)
         return self.wait(functools.partial(self._swap, number, note), timeout, is_rendezvous=True)
 
-    def wait(
-        self, task: Callable[[], _Result], timeout: float, is_rendezvous: bool = False
-    ) -> _Result:
+    def wait(self, task: Callable[[], Any], timeout: float, is_rendezvous: bool = False) -> Any:
         """Runs a task that depends on the other workers, for no longer than the timeout."""
         self._refuse_if_failed()
         outcome: queue.SimpleQueue[tuple[Any, Exception | None]] = queue.SimpleQueue()
@@ -131,9 +127,8 @@ class Connection:
         heartbeat, waited = self._heartbeat, f"timed out after {timeout:g} s"
         if heartbeat.has_lost_coordinator():
             self._fail(f"{waited}; the coordinator, which is rank 0 or the launcher, is silent")
-        silent = [
-            f"rank {r} is silent (killed or frozen)" for r in self._others if heartbeat.is_silent(r)
-        ]
+        gone = filter(heartbeat.is_silent, self._others)
+        silent = [f"rank {r} is silent (killed or frozen)" for r in gone]
         late = [
             f"rank {rank} has not come to it"
             for rank in self._others

@@ -9,9 +9,9 @@ from collections.abc import Callable
 from typing import Any
 
 from ._connection import Connection
-from ._group import ProcessGroup
+from ._group import ByRank, ProcessGroup
 from ._membership import DEFAULT_TIMEOUT, membership
-from ._signatures import Signature, check_agreement
+from ._signatures import check_agreement
 
 _connections: list[Connection] = []
 
@@ -24,12 +24,10 @@ class SyncGroup(ProcessGroup):
         self.rank, self.size = connection.rank, connection.size
 
     @property
-    def timeout(self) -> float:
+    def timeout(self) -> float:  # type: ignore[override]
         return self._timeout or [DEFAULT_TIMEOUT, *self.connection.timeouts][-1]
 
-    def rendezvous(
-        self, call: str, signature: Signature | None = None, message: bytes = b""
-    ) -> dict[int, bytes]:
+    def rendezvous(self, call: str, signature: Any = None, message: bytes = b"") -> ByRank:
         header = json.dumps({"call": call, **(signature or {})}).encode()
         notes = self.connection.exchange(call, header + b"\n" + message, self.timeout)
         headers, _, messages = zip(*(note.partition(b"\n") for note in notes), strict=True)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxkv.common import KVStoreError, by_name, is_trainable
+from jaxkv.common import KVStoreError, by_name, flatten, is_trainable
 from jaxkv.distributed import meshes, replicated
 from jaxkv.optim.wrappers import all_finite
 from jaxkv.sparse import (
@@ -25,27 +25,23 @@ from jaxkv.sparse import (
 from jaxkv.tracing import live_variables
 
 from ._message import Message, divided
-from ._parts import Parts, StepReducer
-from ._reducer import Messages
+from ._reducer import Messages, Parts, StepReducer
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class CustomStoreReducer(StepReducer):
-    """Calls the store eagerly, once for each parameter. Its state is the store.
+    """Calls the store eagerly, once for each parameter. Its state is the store."""
 
-    Attributes:
-        updates_weights: Whether the store runs the optimizer, and so answers with new weights.
-    """
-
-    updates_weights: bool
+    updates_weights: bool  # Whether the store runs the optimizer, and answers with new weights.
     is_compiled: ClassVar[bool] = False
 
-    @property
     def takes_parts(self) -> bool:
         return True
 
-    def broadcast(self, store: Any, params: Any) -> tuple[Any, Any]:
+    def broadcast(self, store: Any, params: Any, optimizer: Any) -> tuple[Any, Any]:
         """Gives the store each parameter under its name, and takes what the store answers."""
+        if self.updates_weights:
+            _refuse_coupling(optimizer, params)
         weights = []
         for name, weight in by_name(params).items():
             store, answer = self._ask(store, "broadcast", name, weight, weight.shape)
@@ -101,10 +97,9 @@ def _are_finite(answers: dict[str, Message]) -> jax.Array:
     return all_finite([message.total() for message in answers.values()])
 
 
-def refuse_coupling(optimizer: optax.GradientTransformation, params: Any) -> None:
+def _refuse_coupling(optimizer: optax.GradientTransformation, params: Any) -> None:
     """Refuses an optimizer under which one parameter's gradient affects another's update."""
-    structure: Any
-    leaves, structure = jax.tree.flatten(params)
+    leaves, structure = flatten(params)
 
     def update(grads: list[Any], params: Any) -> list[Any]:
         pairs = zip(grads, leaves, strict=True)

@@ -12,15 +12,13 @@ from jaxkv.distributed import constrained, meshes, replicated, split
 from jaxkv.optim.wrappers import all_finite
 from jaxkv.sparse import RowSparse, concatenate, is_row_sparse
 
-from ._parts import Parts, Stacked, StepReducer
-from ._reducer import AxisReducer, Messages, Residuals
+from ._reducer import AxisReducer, Messages, Parts, Residuals, Stacked, StepReducer
 from ._sums import sum_list
 
 
 class MeshReducer(StepReducer):
     """Sums `Stacked` values with collectives. A list is on every device, and needs none."""
 
-    @property
     def takes_parts(self) -> bool:
         return self.compression is not None and self.mesh.size > 1
 

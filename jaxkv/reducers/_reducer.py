@@ -1,13 +1,16 @@
-"""The Reducer interface, and the reducers of a list and of a mapped axis."""
+"""The Reducer interface, what a training step adds to it, and the simplest reducers."""
 
 import abc
+import collections
 import dataclasses
-from collections.abc import Collection, Hashable, Mapping
-from typing import Any
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
 
+import jax
 import jax.numpy as jnp
+from jax.sharding import Mesh
 
-from jaxkv.common import KVStoreError, is_float
+from jaxkv.common import KVStoreError, by_name, is_float
 from jaxkv.sparse import is_row_sparse
 
 from ._compression import Compression
@@ -21,15 +24,10 @@ Residuals = dict[Any, Any]
 
 @dataclasses.dataclass(frozen=True)
 class Reducer(abc.ABC):
-    """Sums the values that several parties have for each key, and owns compression's residuals.
-
-    Attributes:
-        compression: How dense values are compressed, if they are.
-        uncompressed: The keys that travel exactly all the same.
-    """
+    """Sums the values that several parties have for each key, and owns compression's residuals."""
 
     compression: Compression | None = None
-    uncompressed: Collection[Any] = frozenset()
+    uncompressed: Collection[Any] = frozenset()  # The keys that travel exactly all the same.
 
     def new_residual(self, key: Any, like: Any, count: int, sharding: Any = None) -> Any:
         """Zeros for `count` senders of values like `like`, or None if the key travels exactly."""
@@ -85,3 +83,57 @@ class AxisReducer(Reducer):
         if message.words is not None:
             sums["words"] = gather_over_axis(message.words, self.axis_name)
         return message.replace(**sums)
+
+
+class Stacked(NamedTuple):
+    """In place of a list, one value from each device of a mesh, along a new first axis."""
+
+    value: Any
+
+
+class Parts(NamedTuple):
+    """By each parameter's name, a list of gradients or `Stacked` ones; and their sum's divisor."""
+
+    values: Mapping[str, Any]
+    divisor: Any = None
+
+    @classmethod
+    def of(cls, trees: Sequence[Any], divisor: Any = None) -> "Parts":
+        """From trees like the parameters, in which None is no gradient."""
+        named = [by_name(tree, is_row_sparse) for tree in trees]
+        values = ((name, [own[name] for own in named]) for name in named[0])
+        return cls(collections.OrderedDict(values), divisor)  # `jit` would sort a plain dict.
+
+    def firsts(self) -> dict[str, Any]:
+        """One gradient of each parameter."""
+        return {
+            name: jax.tree.map(lambda x: x[0], own.value) if isinstance(own, Stacked) else own[0]
+            for name, own in self.values.items()
+        }
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class StepReducer(Reducer):
+    """A reducer that can serve a trainer on a mesh."""
+
+    mesh: Mesh
+    is_compiled: ClassVar[bool] = True  # Or else it runs between two of the step's programs.
+
+    @abc.abstractmethod
+    def takes_parts(self) -> bool:
+        """Whether it needs each device's own gradient. Otherwise XLA sums them."""
+
+    @abc.abstractmethod
+    def of_devices(self, stacked: Any) -> Parts:
+        """Inside `jit`, the parts of the mean of a tree of stacked gradients."""
+
+    @abc.abstractmethod
+    def given(self, trees: Sequence[Any], divisor: Any, capacities: list[int]) -> Parts:
+        """The parts for a caller's trees, whose gradients have at most `capacities` entries."""
+
+    @abc.abstractmethod
+    def mean(self, parts: Parts, state: Any, finite: Any) -> tuple[Any, Any, Any]:
+        """Returns the gradients by name, the next state, and whether `finite` holds for them too.
+
+        If it does not, the gradients may be None, and nothing of them stays in the state.
+        """

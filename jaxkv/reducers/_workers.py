@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.experimental import io_callback
 
-from jaxkv.common import is_narrow, sum_dtype, widen
+from jaxkv.common import flatten, is_narrow, sum_dtype, widen
 from jaxkv.distributed import SMALL_BYTES, Signature, SyncGroup, all_gather, all_sum, capacity_for
 from jaxkv.tracing import is_tracing
 
@@ -21,14 +21,10 @@ from ._transfer import outgoing
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class WorkerReducer(Reducer):
-    """Exchanges messages on the host: at once, or inside `jit` each time that the program runs.
-
-    Attributes:
-        signature: What the workers must agree on, besides the kinds of their messages.
-    """
+    """Exchanges messages on the host: at once, or inside `jit` each time that the program runs."""
 
     group: SyncGroup
-    signature: Signature
+    signature: Signature  # What all must agree on, besides the kinds of their messages.
 
     def reduce(self, values: Mapping[Any, Any], state: Any) -> tuple[Messages, Any]:
         if not is_tracing((values, state)):
@@ -54,8 +50,7 @@ class WorkerReducer(Reducer):
             message.replace(dense=None if large or x is None else np.asarray(x)[None])
             for message, x, large in zip(own, dense, is_large, strict=True)
         ]
-        structure: Any
-        arrays, structure = jax.tree.flatten(jax.tree.map(np.asarray, listed))
+        arrays, structure = flatten(jax.tree.map(np.asarray, listed))
         connection = self.group.connection
         connection.num_pushes += 1
         call = f"step {connection.num_pushes} ({'a compiled' if is_compiled else 'a'} push)"

@@ -10,7 +10,6 @@ from jaxkv.common import KVStoreError, WorkerError
 from jaxkv.distributed import RESTART, Membership
 
 from . import _cluster
-from ._wire import unwrap, wrap
 
 _CALLS_IN_FLIGHT = 8
 
@@ -54,7 +53,7 @@ class Client:
         """
         ticket = (self.identity, next(self._tickets)) if once else None
         calls = {
-            index: self._servers[index].serve.remote(wrap(method, (ticket, method, own)))
+            index: self._servers[index].serve.remote(_cluster.wrap(method, (ticket, method, own)))
             for index, own in enumerate(arguments)
             if own is not None
         }
@@ -83,7 +82,7 @@ class Client:
     def _answer(self, what: str, timeout: float, index: int, call: Any) -> Any:
         errors = self._ray.exceptions
         try:
-            return unwrap(self._ray.get(call, timeout=timeout))
+            return _cluster.unwrap(self._ray.get(call, timeout=timeout))
         except errors.RayTaskError as error:
             cause = error.cause
             reason = str(cause).partition("\ntraceback:")[0] or repr(cause)

@@ -1,4 +1,4 @@
-"""Finding or starting Ray, and the job's server actors."""
+"""All that depends on Ray: finding or starting it, its actors, and how calls are handed to it."""
 
 import functools
 import logging
@@ -12,7 +12,6 @@ from jaxkv.common import RAY, KVStoreError
 from jaxkv.distributed import Membership, environment
 
 from ._server import Server
-from ._wire import unwrap, wrap
 
 # Without these Ray looks for an outside address to listen on, and reports its use.
 LOOPBACK_ENVIRONMENT = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
@@ -97,3 +96,20 @@ def _actor_class() -> Any:
             return wrap(method, self._server.serve(ticket, method, *arguments))
 
     return load().remote(ParameterServer)
+
+
+_FREQUENT = "push", "pull"  # These hold only arrays and numbers, which plain pickle can take.
+_SMALL_BYTES = 64 * 1024
+
+
+def wrap(method: str, message: Any) -> Any:
+    """Ray passes bytes on much sooner than objects, but can share large arrays without a copy."""
+    if method in _FREQUENT:
+        size = sum(getattr(leaf, "nbytes", 0) for leaf in jax.tree.leaves(message))
+        if size <= _SMALL_BYTES:
+            return pickle.dumps(message, protocol=5)
+    return message
+
+
+def unwrap(sent: Any) -> Any:
+    return pickle.loads(sent) if isinstance(sent, bytes) else sent

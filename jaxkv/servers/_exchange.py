@@ -9,7 +9,7 @@ from jaxkv.reducers import Message
 from jaxkv.tables import Wanted
 
 from ._group import AsyncGroup
-from ._separable import check_sparse_push
+from ._partitioner import check_sparse_push
 
 
 def push_to_servers(messages: Mapping[Any, Mapping[str, Message]], step: int | None = None) -> None:
@@ -79,10 +79,5 @@ def _begin(tables: Collection[Any], step: int | None, call: str) -> tuple[AsyncG
 
 
 def _kind(name: str, message: Message) -> Hashable:
-    dense, rows = message.dense, message.rows
-    return (
-        name,
-        dense is None or dense.dtype.name,
-        message.words is None,
-        rows and rows.values.dtype.name,
-    )
+    arrays = message.dense, message.words, message.rows and message.rows.values
+    return name, *(x is None or x.dtype.name for x in arrays)

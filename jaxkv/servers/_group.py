@@ -2,26 +2,18 @@
 
 import copy
 import functools
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
 
+from jaxkv import distributed
 from jaxkv.common import WorkerError
-from jaxkv.distributed import (
-    DEFAULT_TIMEOUT,
-    SECONDS_TO_START,
-    ProcessGroup,
-    Signature,
-    check_agreement,
-)
+from jaxkv.distributed import DEFAULT_TIMEOUT, SECONDS_TO_START, ByRank, ProcessGroup, Signature
 
 from ._client import Answers
 from ._heartbeat import heartbeat
 from ._partitioner import Partitioner
-
-_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.0005, 0.05
 
 
 class AsyncGroup(ProcessGroup):
@@ -30,17 +22,11 @@ class AsyncGroup(ProcessGroup):
     def __init__(self, num_servers: int, timeout: float | None, max_staleness: int | None) -> None:
         self.heartbeat, self.partitioner = heartbeat(), Partitioner(num_servers)
         self.rank, self.size = self.heartbeat.rank, self.heartbeat.size
-        self._timeout, self.max_staleness = timeout or DEFAULT_TIMEOUT, max_staleness
+        self.timeout, self.max_staleness = timeout or DEFAULT_TIMEOUT, max_staleness
         self._least_patience = 0.0
         self.heartbeat.start_servers(num_servers, self.timeout)
 
-    @property
-    def timeout(self) -> float:
-        return self._timeout
-
-    def start(
-        self, what: str, method: str, arguments: Sequence[Any], once: bool = False
-    ) -> Answers:
+    def start(self, what: str, method: str, arguments: list[Any], once: bool = False) -> Answers:
         """As `Client.start`."""
         return self.heartbeat.client.start(what, self.timeout, method, arguments, once)
 
@@ -54,9 +40,7 @@ class AsyncGroup(ProcessGroup):
     def leads(self) -> bool:
         return all(rank > self.rank for rank in self.others())
 
-    def rendezvous(
-        self, call: str, signature: Signature | None = None, message: bytes = b""
-    ) -> dict[int, bytes]:
+    def rendezvous(self, call: str, signature: Any = None, message: bytes = b"") -> ByRank:
         jax.effects_barrier()
         self.heartbeat.client.flush()
         self.heartbeat.arrivals = number = self.heartbeat.arrivals + 1
@@ -72,10 +56,12 @@ class AsyncGroup(ProcessGroup):
 
         if self.size > 1:
             patience = max(self.timeout, self._least_patience, SECONDS_TO_START * (number == 1))
-            wait_for(late, call, patience, "has not come to it")
+            distributed.wait_for(late, call, patience, "has not come to it")
         if len(notes) < self.size:
             notes = ask("close", number)
-        check_agreement({rank: stated for rank, (stated, _) in (notes | {self.rank: own}).items()})
+        distributed.check_agreement(
+            {rank: stated for rank, (stated, _) in (notes | {self.rank: own}).items()}
+        )
         return {rank: message for rank, (_, message) in notes.items()}
 
     def once(self, call: str, signature: Signature, task: Callable[[], None]) -> None:
@@ -92,16 +78,3 @@ class AsyncGroup(ProcessGroup):
         patient._least_patience = DEFAULT_TIMEOUT
         if leader not in patient.together(call, task if leader == self.rank else lambda: None):
             raise WorkerError(f"{call} failed: rank {leader} was lost while it did the work.")
-
-
-def wait_for(late: Callable[[], dict[int, Any]], what: str, timeout: float, fault: str) -> None:
-    """Asks again and again until no rank is `late`. The timeout counts from the last progress."""
-    before, deadline, pause = None, 0.0, _SHORTEST_PAUSE
-    while ranks := late():
-        if ranks != before:
-            before, deadline = ranks, time.monotonic() + timeout
-        if time.monotonic() > deadline:
-            faults = ", ".join(f"rank {rank} {fault}" for rank in ranks)
-            raise WorkerError(f"{what} failed: timed out after {timeout:g} s; {faults}.")
-        time.sleep(pause)
-        pause = min(1.3 * pause, _LONGEST_PAUSE)

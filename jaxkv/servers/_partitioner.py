@@ -1,16 +1,17 @@
-"""Splitting arrays, ids and messages among the servers."""
+"""Splitting arrays, ids and messages among the servers, and refusing what cannot be split."""
 
 import dataclasses
 import itertools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxkv.common import by_name
+from jaxkv.common import KVStoreError, by_name
+from jaxkv.optim.state import StateSpec
 from jaxkv.reducers import Compression, HostRows, Message
-from jaxkv.tables import WHOLE, RowLayout
+from jaxkv.tables import WHOLE, Policy, RowLayout
 
 _select = jax.jit(Compression.select, static_argnums=(0, 2, 3))
 
@@ -32,9 +33,8 @@ class Partitioner:
 
     def block_shape(self, like: Any, server: int) -> tuple[int, ...]:
         layout = self.layout(like)
-        return (
-            like.shape if layout.num_shards == 1 else (len(layout.ids_of(server)), *like.shape[1:])
-        )
+        is_whole = layout.num_shards == 1
+        return like.shape if is_whole else (len(layout.ids_of(server)), *like.shape[1:])
 
     def split_message(self, message: Message) -> list[Message]:
         """Each server's part of a message on the host. Each row is sent once."""
@@ -65,20 +65,58 @@ class Partitioner:
         layout = self.layout(like)
         if wanted is WHOLE or layout.num_shards == 1:
             return layout.interleaved(blocks)
-        rows, (owners, _) = (
-            np.empty((len(wanted), *like.shape[1:]), like.dtype),
-            layout.locate(wanted),
-        )
+        rows = np.empty((len(wanted), *like.shape[1:]), like.dtype)
+        owners, _ = layout.locate(wanted)
         for server, block in enumerate(blocks):
             rows[owners == server] = block
         return rows
 
     def _dense_part(self, message: Message, layout: RowLayout, server: int) -> Message:
-        dense, words = message.dense, message.words
+        dense, words, ids = message.dense, message.words, layout.ids_of(server)
         if dense is not None:
             dense = np.asarray(layout.block(dense, server), order="C")
         if words is not None:
-            words = np.asarray(
-                _select(message.compression, words, message.shape, layout.ids_of(server))
-            )
+            words = np.asarray(_select(message.compression, words, message.shape, ids))
         return message.replace(shape=self.block_shape(message, server), dense=dense, words=words)
+
+
+def checked_spec(policy: Policy, types: Any, partitioner: Partitioner) -> StateSpec:
+    """The state spec of a policy, if that is known to go row by row for dense pushes."""
+    layouts = partitioner.split_layouts(types)
+    spec = policy.spec(types, layouts)
+    if not (layouts and policy.takes_gradients):
+        return spec
+    sizes = [  # The first server has the most rows, and the last the fewest.
+        {name: len(layout.ids_of(server)) for name, layout in layouts.items()}
+        for server in (0, partitioner.num_servers - 1)
+    ]
+    try:
+        _refuse(spec.probe.dense_dependence(sizes))
+    except (AttributeError, jax.errors.JAXTypeError) as error:
+        if policy.updater is None:
+            raise
+        raise KVStoreError(
+            "Several servers each compile the updater for their own rows, so it must be a pure "
+            "function that also takes a dense sum and does not go by row ids. Use num_servers=1, "
+            "or an optimizer."
+        ) from error
+    if not spec.goes_by_row(sizes[0]):
+        raise KVStoreError(
+            "The optimizer's state does not go row by row, so it cannot be split over servers. "
+            "Use num_servers=1."
+        )
+    return spec
+
+
+def check_sparse_push(spec: StateSpec, sparse: Collection[str]) -> None:
+    """The same for a push in which the leaves named in `sparse` have only rows."""
+    _refuse(spec.sparse_mixing(sparse, may_mix_entries=False))
+
+
+def _refuse(dependence: str | None) -> None:
+    if dependence:
+        raise KVStoreError(
+            f"This update {dependence}, but each server sees only its own rows, under other ids. "
+            "Use num_servers=1, or a rule that treats each row alike and by itself; norms and "
+            "checks for NaN do not. Choose masks and labels by name."
+        )

@@ -1,6 +1,6 @@
 """Streaming one array of a table to and from the servers."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,41 +8,24 @@ import numpy as np
 from jaxkv.checkpoint import ChunkedLeaf
 from jaxkv.distributed import chunk_bounds
 from jaxkv.optim.state import Role
-from jaxkv.tables import RowLayout
 
-from ._group import AsyncGroup
+from ._partitioner import Partitioner
 
 
 class RemoteArray(ChunkedLeaf):
-    """Reading goes to a snapshot. Writing only stages rows, so that all can be verified first.
+    """Reading goes to a snapshot. Writing only stages rows, so that all can be verified first."""
 
-    Args:
-        group: The servers.
-        address: The table's number, and the array's among its leaves.
-        like: The array's shape and dtype.
-        layout: How it is split.
-        role: Its role, as the state spec has it.
-        take_snapshot: Has the servers copy the table, unless they have for this save.
-    """
-
-    def __init__(
-        self,
-        group: AsyncGroup,
-        address: tuple[int, int],
-        like: Any,
-        layout: RowLayout,
-        role: Role,
-        take_snapshot: Callable[[], Any],
-    ) -> None:
-        self._group, (self._table, self._index), self._layout = group, address, layout
+    def __init__(self, table: Any, index: int, like: Any, role: Role, take_snapshot: Any) -> None:
+        self._group, self._table, self._index = table.group, table.number, index
         self.shape, self.dtype, self._role = like.shape, like.dtype, role
-        self._take_snapshot = take_snapshot
+        partitioner = Partitioner(1) if role is Role.SHARED else table.group.partitioner
+        self._layout, self._take_snapshot = partitioner.layout(like), take_snapshot
 
     def chunks(self) -> Iterator[np.ndarray]:
         self._take_snapshot()
-        layout, shards = self._layout, range(self._layout.num_shards)
+        group, layout, shards = self._group, self._layout, range(self._layout.num_shards)
         if self._role is Role.LENGTH:
-            yield np.array(sum(self._read([...] * self._group.partitioner.num_servers)), self.dtype)
+            yield np.array(sum(self._read([...] * group.partitioner.num_servers)), self.dtype)
         elif self._role is Role.IDS:  # Each server lists its own rows.
             lengths = self._read([...] * len(shards), self._index + 1)
             lists = self._read([slice(int(length)) for length in lengths])
@@ -51,13 +34,9 @@ class RemoteArray(ChunkedLeaf):
         elif not self.shape:
             yield from self._read([...])
         else:
-            for bounds in chunk_bounds(self, layout.num_shards):
-                yield layout.interleaved(
-                    self._read([layout.rows_between(s, *bounds) for s in shards])
-                )
-        self._group.call_all(
-            "a snapshot", "drop_snapshot", self._group.rank, self._table, self._index
-        )
+            for a, b in chunk_bounds(self, layout.num_shards):
+                yield layout.interleaved(self._read([layout.rows_between(s, a, b) for s in shards]))
+        group.call_all("a snapshot", "drop_snapshot", group.rank, self._table, self._index)
 
     def from_chunks(self, chunks: Iterable[np.ndarray]) -> None:
         """Only the first worker sends. Each server makes its own lists of ids from the counts."""

@@ -1,7 +1,6 @@
 """A worker's handle of a table that lives on the servers."""
 
 import functools
-import itertools
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, Self
@@ -9,16 +8,15 @@ from typing import Any, Self
 import jax
 import numpy as np
 
-from jaxkv.common import by_name, map_with_name
+from jaxkv.common import by_name
 from jaxkv.optim.state import Role, StateSpec, Unapplied
 from jaxkv.reducers import Message
-from jaxkv.tables import WHOLE, ExternalTable, Policy, Wanted
+from jaxkv.tables import ExternalTable, Policy, Wanted
 
 from ._exchange import pull_from_servers, push_to_servers
 from ._group import AsyncGroup
-from ._partitioner import Partitioner
+from ._partitioner import checked_spec
 from ._remote_array import RemoteArray
-from ._separable import checked_spec
 from ._shipping import exported, shippable_types
 from ._staleness import Staleness
 
@@ -33,15 +31,11 @@ class RemoteTable(ExternalTable):
 
     def __init__(self, group: AsyncGroup, types: Any, policy: Policy, position: int = 0) -> None:
         """`position` tells apart the tables that are made at one rendezvous."""
-        self.group, self._types, self.leaf_types = group, types, by_name(types)
+        self.group, self.types, self.leaf_types = group, types, by_name(types)
         self.number = (group.heartbeat.arrivals + 1) << 32 | position
         self.staleness = Staleness(group, self.number)
         self.adopt(policy, self.check(policy))
         weakref.finalize(self, group.heartbeat.released.append, self.number)
-
-    @property
-    def types(self) -> Any:
-        return self._types
 
     def check(self, policy: Policy) -> StateSpec:
         """Refuses a policy that these servers cannot run."""
@@ -92,32 +86,19 @@ class RemoteTable(ExternalTable):
 
     def arrays(self) -> tuple[Any, Any]:
         """These serve one save or one restore."""
-        group, spec = self.group, self.spec
-        take = functools.partial(
-            group.call_all, "a snapshot", "take_snapshot", group.rank, self.number
-        )
-        take_once, roles = functools.cache(take), [Role.ROWS] * len(self.leaf_types) + spec.roles
-
-        def remote(index: int, like: Any) -> RemoteArray:
-            partitioner = Partitioner(1) if roles[index] is Role.SHARED else group.partitioner
-            address, layout = (self.number, index), partitioner.layout(like)
-            return RemoteArray(group, address, like, layout, roles[index], take_once)
-
-        leaves, structure = jax.tree.flatten((self.types, spec.state_types))
-        return jax.tree.unflatten(structure, itertools.starmap(remote, enumerate(leaves)))
+        call = "a snapshot", "take_snapshot", self.group.rank, self.number
+        take_once = functools.cache(lambda: self.group.call_all(*call))
+        leaves, structure = jax.tree.flatten((self.types, self.spec.state_types))
+        roles = [Role.ROWS] * len(self.leaf_types) + self.spec.roles
+        arrays = (RemoteArray(self, i, like, roles[i], take_once) for i, like in enumerate(leaves))
+        return jax.tree.unflatten(structure, arrays)
 
     def with_arrays(self, params: Any, opt_state: Any) -> Self:
         """Puts in what the arrays have staged."""
-        return self._commit("restore", len(self.leaf_types) + len(self.spec.roles), lambda: None)
-
-    def weights(self) -> Any:
-        pulled = self.start_pull(dict.fromkeys(self.leaf_types, WHOLE))()
-        return map_with_name(lambda name, _: np.array(pulled[name]), self.types)
+        return self._commit("restore", len(self.leaf_types) + len(self.spec.roles))
 
     def with_weights(self, weights: Any) -> Self:
-        return self._commit(
-            "set_params", len(self.leaf_types), lambda: self._stage_weights(weights)
-        )
+        return self._commit("set_params", len(self.leaf_types), weights)
 
     def with_learning_rate(self, learning_rate: float) -> Self:
         """Any one worker may call this."""
@@ -132,9 +113,10 @@ class RemoteTable(ExternalTable):
     def _stage_weights(self, weights: Any) -> None:
         jax.tree.map(RemoteArray.stage_whole, self.arrays()[0], weights)
 
-    def _commit(self, call: str, num_arrays: int, stage: Callable[[], None]) -> Self:
+    def _commit(self, call: str, num_arrays: int, weights: Any = None) -> Self:
         def task() -> None:
-            stage()
+            if weights is not None:
+                self._stage_weights(weights)
             self.call(call, "commit", range(num_arrays))
 
         self.forget_prefetch()

@@ -15,7 +15,6 @@ from jaxkv.common import KVStoreError
 from ._partitioner import Partitioner
 from ._registry import Registry
 from ._shard import Request, Shard
-from ._staleness import Clock
 
 _SECONDS_UNHEARD = 3600.0
 _CALLS_REMEMBERED = 1024  # Far more than a worker has in flight.
@@ -69,21 +68,13 @@ class Server:
 
     def push(self, rank: int, pushes: Mapping[int, tuple[Any, Any]]) -> None:
         """Applies each table's messages and notes the worker's clock."""
-        checked = {
-            table: self._shard(table).checked(messages) for table, (messages, _) in pushes.items()
-        }
+        checked = {table: self._shard(table).checked(own) for table, (own, _) in pushes.items()}
         for table, (_, clock) in pushes.items():
             self._shards[table].push(checked[table])
-            self.set_clock(rank, table, clock)
+            self._shards[table].set_clock(rank, clock)
 
     def pull(self, requests: Mapping[int, Request]) -> list[list[np.ndarray | None]]:
         return [self._shard(table).pull(wanted) for table, wanted in requests.items()]
-
-    def set_clock(self, rank: int, table: int, clock: Clock) -> None:
-        self._shard(table).clocks[rank] = clock
-
-    def clocks(self, table: int) -> dict[int, Clock]:
-        return self._shard(table).clocks
 
     def take_snapshot(self, rank: int, table: int) -> None:
         """Copies a table as it is now, so that pushes can go on while `rank` reads it."""

@@ -24,14 +24,10 @@ Request = Sequence[Any]
 
 
 class Shard:
-    """A `LocalTable` of blocks. Arrays are numbered as the leaves of its `arrays()`.
-
-    Attributes:
-        clocks: For each rank, how far its pushes have come.
-    """
+    """A `LocalTable` of blocks. Arrays are numbered as the leaves of its `arrays()`."""
 
     def __init__(self, types: Any, partitioner: Partitioner, server: int, make: bytes | None):
-        self.clocks: dict[int, Clock] = {}
+        self._clocks: dict[int, Clock] = {}
         self._names, self._structure = list(by_name(types)), jax.tree.structure(types)
         self._shapes = [partitioner.block_shape(like, server) for like in jax.tree.leaves(types)]
         self._staged: dict[int, list[np.ndarray]] = {}
@@ -59,6 +55,13 @@ class Shard:
         self._table = LocalTable(params, jax.tree.map(jnp.asarray, policy.init(params)), policy)
         self._lags = lags(self._table.opt_state)
 
+    def set_clock(self, rank: int, clock: Clock) -> None:
+        self._clocks[rank] = clock
+
+    def clocks(self) -> dict[int, Clock]:
+        """For each rank, how far its pushes have come."""
+        return self._clocks
+
     def set_learning_rate(self, learning_rate: float) -> None:
         self._table = self._table.with_learning_rate(learning_rate)
 
@@ -69,9 +72,8 @@ class Shard:
         """A push's messages by name, padded to sizes that recur. This changes nothing."""
         if not isinstance(messages, list) or len(messages) != len(self._names):
             raise KVStoreError(f"A push needs a list of messages for {len(self._names)} arrays.")
-        return {
-            self._names[i]: self._checked(i, m) for i, m in enumerate(messages) if m is not None
-        }
+        given = [(i, message) for i, message in enumerate(messages) if message is not None]
+        return {self._names[i]: self._checked(i, message) for i, message in given}
 
     def push(self, checked: dict[str, Message]) -> None:
         self._table = self._push(self._table, checked)

@@ -5,6 +5,8 @@ from typing import Any
 
 import jax
 
+from jaxkv.common import flatten_with_path
+
 
 @jax.tree_util.register_pytree_with_keys_class
 class StandIn:
@@ -29,8 +31,7 @@ class StandIn:
 
 def shippable_types(node: Any) -> Any:
     """The tree, with a `StandIn` for each node of a class that a server cannot import."""
-    structure: Any
-    named, structure = jax.tree.flatten_with_path(node, lambda child: child is not node)
+    named, structure = flatten_with_path(node, lambda child: child is not node)
     if len(named) == 1 and not named[0][0]:
         return node
     children = [shippable_types(child) for _, child in named]

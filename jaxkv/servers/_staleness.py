@@ -2,18 +2,16 @@
 
 import math
 
-from ._group import AsyncGroup, wait_for
+from jaxkv.distributed import wait_for
+
+from ._group import AsyncGroup
 
 Clock = tuple[int, float]
 """A worker's last rendezvous, and its pushes since. All start level after a rendezvous."""
 
 
 class Staleness:
-    """This worker's clock for one table, and what it knows of the others'.
-
-    Attributes:
-        num_pushes: How many pushes this worker has made.
-    """
+    """This worker's clock for one table, and what it knows of the others'."""
 
     def __init__(self, group: AsyncGroup, table: int) -> None:
         self._group, self._table, self.num_pushes, self._is_resting = group, table, 0, False
@@ -34,9 +32,9 @@ class Staleness:
 
     def rest(self) -> None:
         """Stops holding other workers back, until the next push."""
-        if self._group.max_staleness is not None:
+        if (group := self._group).max_staleness is not None:
             clock, self._is_resting = (self._now()[0], math.inf), True
-            self._group.call_all("a pause", "set_clock", self._group.rank, self._table, clock)
+            group.call_all("a pause", "shard", self._table, "set_clock", group.rank, clock)
 
     def is_within_bound(self, further_pushes: int = 0) -> bool:
         """Whether this worker is known to be near enough to the slowest, after further pushes."""
@@ -69,5 +67,5 @@ class Staleness:
         """How far each is on every server, but for those gone or at the next rendezvous."""
         heartbeat = self._group.heartbeat
         ranks = [r for r in self._group.others() if heartbeat.arrivals_of(r) <= heartbeat.arrivals]
-        by_server = self._group.call_all(what, "clocks", self._table)
+        by_server = self._group.call_all(what, "shard", self._table, "clocks")
         return {rank: min(own.get(rank, (0, 0)) for own in by_server) for rank in ranks}

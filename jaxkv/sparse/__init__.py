@@ -30,6 +30,7 @@ from ._merge import merge
 from ._row_sparse import (
     Notes,
     RowSparse,
+    coalesced,
     concatenate,
     entries,
     entry_counts,
@@ -41,7 +42,7 @@ from ._row_sparse import (
     notes_of,
     refuse_final,
 )
-from ._rows import add_rows, per_row, put_rows, take_rows, zero_after
+from ._rows import add_rows, per_row, put_rows, replace_rows, take_rows, zero_after
 from ._sharding import mesh_of, moved_to, unsplit, varying_like
 from ._view import TableView, as_array, as_own, rows_of, type_of
 

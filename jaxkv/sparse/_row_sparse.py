@@ -143,9 +143,8 @@ class RowSparse:
 
     def coalesce(self) -> RowSparse:
         """Sums repeats: the result lists each touched row once, in order, and then padding."""
-        plan, sums = merge_entries(self)
-        order = jnp.argsort(plan.ids)
-        merged = RowSparse(plan.ids[order], sums[order].astype(self.dtype), self.shape)
+        ids, sums = entries(coalesced(self))
+        merged = RowSparse(ids, sums.astype(self.dtype), self.shape)
         return noted(merged, self._notes)
 
     def astype(self, dtype: DTypeLike) -> RowSparse:
@@ -159,9 +158,8 @@ class RowSparse:
         with jax.named_scope(jaxprs.ACROSS_ROWS):
             kept = jnp.isin(own, wanted, method="binary_search")  # The default compares all pairs.
         values = jnp.where(per_row(kept, values), values, jnp.zeros((), self.dtype))
-        rows = from_merged(
-            jnp.where(kept, own, self.shape[0]), values, entry_counts(self), self.shape
-        )
+        ids = jnp.where(kept, own, self.shape[0])
+        rows = from_merged(ids, values, entry_counts(self), self.shape)
         return noted(rows, self._notes)
 
     def __add__(self, other: Any) -> Any:
@@ -365,3 +363,11 @@ def _checked_scalar(scalar: Any) -> Any:
             "Work on `.values`, or call `.todense()`."
         )
     return scalar
+
+
+def coalesced(rows: RowSparse) -> RowSparse:
+    """The distinct rows in order, with their sums in float32 or wider."""
+    plan, sums = merge_entries(rows)
+    order = jnp.argsort(plan.ids)
+    counts = plan.sum(entry_counts(rows))
+    return from_merged(plan.ids[order], sums[order], counts[order], rows.shape)

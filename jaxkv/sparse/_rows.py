@@ -37,3 +37,11 @@ def zero_after(result: jax.Array) -> jax.Array:
     """
     first = result.ravel()[:1]
     return jnp.any(jnp.isnan(first) & (first == 0)).astype(jnp.uint32)
+
+
+def replace_rows(table: jax.Array, ids: jax.Array, old: jax.Array, new: jax.Array) -> jax.Array:
+    """`put_rows` for rows that were read as `old`.
+
+    XLA copies the table unless what is written to it depends on what was read from it.
+    """
+    return put_rows(table, ids, jnp.where(per_row(ids < len(table), new), new, old))

@@ -1,6 +1,7 @@
 """What the store's front end needs of the place where its keys are."""
 
 import abc
+import dataclasses
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -9,8 +10,8 @@ import jax
 from jaxkv.common import is_float
 from jaxkv.distributed import ProcessGroup
 from jaxkv.reducers import LocalReducer, Reducer, receive
-from jaxkv.sparse import RowSparse
-from jaxkv.tables import LocalTable, Policy
+from jaxkv.servers import AsyncGroup
+from jaxkv.tables import LocalTable, Policy, Table
 
 from ._base import Key
 
@@ -19,8 +20,8 @@ class Record(NamedTuple):
     """All that a store holds for one key. The fields' names appear in checkpoints.
 
     Attributes:
-        value: The stored array, or only its type if it is on servers.
-        optimizer_state: The optimizer's state for the parameters `{key: value}`, or None.
+        value: The stored array. On servers, only its type.
+        optimizer_state: The optimizer's state for `{key: value}`, or None. On servers, the table.
         residual: What compression left out, with one leading row for each position in the pushed
             list; None if the key is not compressed.
     """
@@ -39,7 +40,7 @@ class Settings(NamedTuple):
     num_residuals: int = 0
     uncompressed: frozenset[Key] = frozenset()
     timeout: float | None = None
-    servers: Any = None  # The back end of a `"dist_async"` store, which has state of its own.
+    servers: AsyncGroup | None = None
 
     def policy_for(self, like: Any) -> Policy:
         """An optimizer has no state for a key that it cannot train."""
@@ -53,50 +54,49 @@ class Settings(NamedTuple):
 Records = dict[Key, Record]
 
 
+@dataclasses.dataclass
 class Backend(abc.ABC):
     """The front end has checked all arguments. A method returns the records that it changes."""
 
-    @property
+    settings: Settings
+
     @abc.abstractmethod
     def group(self) -> ProcessGroup:
         """The workers that share the store."""
 
     @abc.abstractmethod
-    def init(self, settings: Settings, values: dict[Key, Any]) -> Records:
+    def table(self, key: Key, record: Record) -> Table:
+        """The table of the tree `{key: value}`, so that masks and noise can go by the key."""
+
+    @abc.abstractmethod
+    def record(self, old: Record, table: Table) -> Record:
+        """The inverse of `table`."""
+
+    @abc.abstractmethod
+    def before(self, call: str, argument: Any = None) -> None:
+        """Sees to it that a call which is neither a push nor a pull comes in its turn."""
+
+    @abc.abstractmethod
+    def init(self, values: dict[Key, Any]) -> Records:
         """Adds keys, as yet without residuals."""
 
     @abc.abstractmethod
-    def push(
-        self, settings: Settings, records: Records, values: dict[Key, list[Any]], axis_name: Any
-    ) -> Records: ...
+    def push(self, records: Records, values: dict[Key, list[Any]], axis_name: Any) -> Records: ...
 
     @abc.abstractmethod
-    def pull(self, settings: Settings, records: Records) -> dict[Key, jax.Array]:
+    def pull(self, records: Records) -> dict[Key, jax.Array]:
         """Arrays that stay valid after later pushes."""
 
     @abc.abstractmethod
-    def read_rows(
-        self, key: Key, record: Record, id_arrays: list[Any], templates: Any
-    ) -> list[RowSparse]:
-        """The rows for each array of distinct ids, which are in order and then padded."""
+    def read_rows(self, key: Key, record: Record, id_arrays: Any, templates: Any) -> list[Any]:
+        """A `RowSparse` for each array of distinct ids, which are in order and then padded."""
 
     @abc.abstractmethod
-    def set_policy(self, call: str, settings: Settings, records: Records) -> Records:
-        """Starts the optimizer states afresh, under the policy of `settings`."""
-
-    @abc.abstractmethod
-    def set_learning_rate(self, records: Records, learning_rate: float) -> Records: ...
+    def restart(self, call: str, records: Records) -> Records:
+        """Starts the optimizer states afresh, under the policy of the settings."""
 
     @abc.abstractmethod
     def barrier(self, records: Records) -> None: ...
-
-    @abc.abstractmethod
-    def arrays(self, key: Key, record: Record) -> Record:
-        """A key's record for a checkpoint."""
-
-    @abc.abstractmethod
-    def with_arrays(self, key: Key, record: Record, restored: Record) -> Record:
-        """A key's record, given what a checkpoint made of `arrays`."""
 
 
 def residuals_of(records: Records) -> dict[Key, Any]:
@@ -107,14 +107,6 @@ def with_residuals(records: Records, residuals: Mapping[Key, Any]) -> Records:
     return {key: record._replace(residual=residuals[key]) for key, record in records.items()}
 
 
-def name_of(key: Key) -> str:
-    """The name of a key's array in its table.
-
-    That is the tree `{key: value}`, so that masks can go by name and each key has noise of its own.
-    """
-    return f"[{key!r}]"
-
-
 def pushed(policy: Policy, reducer: Reducer, records: Records, values: dict[Key, Any]) -> Records:
     """Sums each key's values and applies them, as a pure function."""
     received = {key: list(map(receive, own)) for key, own in values.items()}
@@ -122,6 +114,6 @@ def pushed(policy: Policy, reducer: Reducer, records: Records, values: dict[Key,
     updated = {}
     for key, message in sums.items():
         value, state, _ = records[key]
-        table = LocalTable({key: value}, state, policy).push({name_of(key): message})
+        table = LocalTable({key: value}, state, policy).push({f"[{key!r}]": message})
         updated[key] = Record(table.params[key], table.opt_state, residuals[key])
     return updated

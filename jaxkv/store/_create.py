@@ -8,7 +8,6 @@ from jaxkv.servers import AsyncGroup
 
 from ._backend import Settings
 from ._kvstore import KVStore, assembled
-from ._on_servers import OnServers
 
 _NAMES = ("local", "device", "dist_sync", "dist_async")
 
@@ -62,7 +61,7 @@ def create(
         join(timeout)
         settings = settings._replace(timeout=timeout)
     elif name == "dist_async":
-        servers = OnServers(AsyncGroup(num_servers or 1, timeout, max_staleness))
+        servers = AsyncGroup(num_servers or 1, timeout, max_staleness)
         settings = Settings(name, donate=False, servers=servers)
     store = assembled(settings, {})
     return store if optimizer is None else store.set_optimizer(optimizer)

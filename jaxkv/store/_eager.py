@@ -12,28 +12,26 @@ from jaxkv.reducers import Compression, LocalReducer, MeshReducer, Stacked, plac
 from jaxkv.tables import Policy
 from jaxkv.tracing import ProgramCache, fresh_jit, is_tracing
 
-from ._backend import Record, Records, pushed
+from ._backend import Record, Records, Settings, pushed
 from ._base import Key
 
 
-def push_eagerly(
-    policy: Policy,
-    records: Records,
-    values: dict[Key, list[Any]],
-    use_collectives: bool,
-    donate: bool,
-) -> Records:
+def push_eagerly(settings: Settings, records: Records, values: dict[Key, list[Any]]) -> Records:
     """Brings the values to their keys, and updates the keys of each place in one call."""
+    policy, donate = settings.policy, settings.donate
     by_place: dict[Sharding, list[tuple[Key, Record, list[Any]]]] = {}
     residuals = {}
     for key, parts in values.items():
         record = records[key]
-        if use_collectives and (devices := _one_device_each(parts)) and not is_tracing():
-            if record.residual is None:
-                parts = [_sum_across(devices, parts, place_of(record.value))]
-            elif len(record.residual) == len(parts):
-                total, residuals[key] = _compressed_sum_across(devices, parts, policy, record)
-                record, parts = _spread(record._replace(residual=None), place_of(total)), [total]
+        may_cross = record.residual is None or len(record.residual) == len(parts)
+        devices = settings.type == "device" and may_cross and _one_device_each(parts)
+        if devices and not is_tracing():
+            total, residual = _sum_across(devices, parts, policy, record)
+            parts = [total]
+            if residual is not None:  # It stays with the devices, so the rest goes to them all.
+                record, residuals[key] = record._replace(residual=None), residual
+                is_there = place_of(record.value) == place_of(total)
+                record = record if is_there else jax.device_put(record, place_of(total))
         place = place_of(record.value)
         by_place.setdefault(place, []).append((key, record, [send(x, place) for x in parts]))
 
@@ -119,27 +117,15 @@ def _one_device_each(parts: Sequence[Any]) -> tuple[Any, ...] | None:
 _mesh_over = functools.cache(meshes.mesh_over)
 
 
-def _joined(devices: tuple[Any, ...], parts: list[jax.Array]) -> jax.Array:
-    return meshes.joined_blocks(
-        parts if parts[0].ndim else [x[None] for x in parts], _mesh_over(devices)
-    )
-
-
-def _sum_across(devices: tuple[Any, ...], parts: list[jax.Array], place: Sharding) -> jax.Array:
-    total, _ = collective_sum(devices, None)(_joined(devices, parts))
+def _sum_across(devices: Any, parts: list[jax.Array], policy: Policy, record: Record) -> Any:
+    """The sum of one value from each device, and the new residuals if there are any."""
+    mesh = _mesh_over(devices)
+    joined = meshes.joined_blocks(parts if parts[0].ndim else [x[None] for x in parts], mesh)
+    if record.residual is not None:
+        residual = jax.device_put(record.residual, split(mesh))
+        return collective_sum(devices, policy.compression)(joined, residual)
+    (total, _), place = collective_sum(devices, None)(joined), place_of(record.value)
     if total.sharding != place:
         nearest = next((i for i, device in enumerate(devices) if device in place.device_set), 0)
         total = total.addressable_data(nearest)
-    return total if parts[0].ndim else total[0]
-
-
-def _compressed_sum_across(
-    devices: tuple[Any, ...], parts: list[jax.Array], policy: Policy, record: Record
-) -> tuple[jax.Array, jax.Array]:
-    residual = jax.device_put(record.residual, split(_mesh_over(devices)))
-    return collective_sum(devices, policy.compression)(_joined(devices, parts), residual)
-
-
-def _spread(record: Record, place: Sharding) -> Record:
-    """Each residual stays with its device, so the rest of the record goes to them all."""
-    return record if place_of(record.value) == place else jax.device_put(record, place)
+    return total if parts[0].ndim else total[0], None

@@ -4,18 +4,10 @@ from typing import Any
 
 import optax
 
-from jaxkv.distributed import ProcessGroup
-
 from ._backend import Record, Settings
 from ._kvstore import KVStore, assembled
-from ._on_servers import OnServers
 
 _KEY = "params"  # One key holds the whole tree, so that the optimizer sees it whole.
-
-
-def group_of(store: KVStore) -> ProcessGroup:
-    """The workers that share a store."""
-    return store._backend.group
 
 
 def settings_of(store: KVStore) -> Settings:
@@ -24,25 +16,20 @@ def settings_of(store: KVStore) -> Settings:
 
 def with_optimizer(store: KVStore, optimizer: optax.GradientTransformation) -> KVStore:
     """A store like one without keys. That one stays as it is, even if it is a handle."""
-    settings = store._settings
-    servers = settings.servers and OnServers(settings.servers.group)
-    policy = settings.policy.with_optimizer(optimizer)
-    return assembled(settings._replace(policy=policy, servers=servers), {})
+    policy = store._settings.policy.with_optimizer(optimizer)
+    return assembled(store._settings._replace(policy=policy), {})
 
 
 def holding(store: KVStore, params: Any, opt_state: Any) -> KVStore:
     """A store like `store` that holds a model's arrays, or its `RemoteTable` as `params`."""
-    settings = store._settings
-    if settings.servers is None:
-        return assembled(settings, {_KEY: Record(params, opt_state)})
-    if settings.servers.tables.get(_KEY) is params:
-        return store
-    return assembled(
-        settings._replace(servers=OnServers(settings.servers.group, {_KEY: params})), {}
-    )
+    if not store.num_servers:
+        return assembled(store._settings, {_KEY: Record(params, opt_state)})
+    # A handle is part of a state's structure, which a step must not change.
+    is_held = _KEY in store._records and held_by(store)[0] is params
+    return store if is_held else assembled(store._settings, {_KEY: Record(params.types, params)})
 
 
 def held_by(store: KVStore) -> tuple[Any, Any]:
     """What `holding` was given."""
-    servers = store._settings.servers
-    return (servers.tables[_KEY], None) if servers else store._records[_KEY][:2]
+    value, state, _ = store._records[_KEY]
+    return (state, None) if store.num_servers else (value, state)

@@ -11,16 +11,17 @@ import optax
 from jax.sharding import PartitionSpec
 
 from jaxkv.checkpoint import Portable
-from jaxkv.common import KVStoreError
+from jaxkv.common import NON_NEGATIVE, KVStoreError, check_number
 from jaxkv.distributed import Alone, ProcessGroup, SyncGroup
 from jaxkv.reducers import Compression, SavedResidual
 from jaxkv.sparse import as_dense, is_row_sparse
 from jaxkv.tables import Policy, Updater
 
 from . import _arguments as arguments
-from ._backend import Backend, Record, Records, Settings, residuals_of, with_residuals
+from ._backend import Backend, Record, Records, Settings, with_residuals
 from ._base import Key, KVStoreBase
 from ._on_devices import OnDevices
+from ._on_servers import OnServers
 from ._templates import check_templates, filled_in, pull_rows
 
 _TYPES = ("local", "device", "dist_sync")
@@ -62,18 +63,18 @@ class KVStore(KVStoreBase, Portable):
     @property
     def rank(self) -> int:
         """This worker's number, from 0."""
-        return self._backend.group.rank
+        return self._backend.group().rank
 
     @property
     def num_workers(self) -> int:
         """The number of processes that share the store."""
-        return self._backend.group.size
+        return self._backend.group().size
 
     @property
     def num_servers(self) -> int:
         """The number of servers that the keys are split over, or 0."""
         servers = self._settings.servers
-        return 0 if servers is None else servers.group.partitioner.num_servers
+        return 0 if servers is None else servers.partitioner.num_servers
 
     @property
     def optimizer(self) -> optax.GradientTransformation | None:
@@ -93,7 +94,7 @@ class KVStore(KVStoreBase, Portable):
         """Adds new keys, each with a dense copy of its value. It may be called at any time."""
         given = arguments.initial_values(key, value, self._records)
         values = {k: as_dense(x, x.dtype) if is_row_sparse(x) else x for k, x in given.items()}
-        return self._with_new_residuals(self._settings, self._backend.init(self._settings, values))
+        return self._with_new_residuals(self._settings, self._backend.init(values))
 
     def push(self, key: Any, value: Any, *, axis_name: Hashable | None = None) -> KVStore:
         """Sums values into keys.
@@ -112,7 +113,7 @@ class KVStore(KVStoreBase, Portable):
         if not values:
             return self
         records = {one: self._records[one] for one in values}
-        return self._with(settings, self._backend.push(settings, records, values, axis_name))
+        return self._with(settings, self._backend.push(records, values, axis_name))
 
     def pull(self, key: Any, out: Any = None, *, ignore_sparse: bool = True) -> Any:
         """Returns the value of a key, or a list for a list of keys.
@@ -126,7 +127,7 @@ class KVStore(KVStoreBase, Portable):
         """
         requests = self._checked_requests(key, out, ignore_sparse)
         records = {one: self._records[one] for one, _ in requests}
-        values = self._backend.pull(self._settings, records) if records else {}
+        values = self._backend.pull(records) if records else {}
         pulled = [filled_in(like, values[one], ignore_sparse) for one, like in requests]
         return pulled if arguments.is_list(key) else pulled[0]
 
@@ -180,7 +181,14 @@ class KVStore(KVStoreBase, Portable):
         """
         if self.optimizer is None:
             raise KVStoreError("This store has no optimizer, and so no rate. Use `set_optimizer`.")
-        records = self._backend.set_learning_rate(self._records, learning_rate)
+        check_number("learning_rate", learning_rate, NON_NEGATIVE)
+        backend = self._backend
+        backend.before("set_learning_rate", learning_rate)
+        records = {
+            key: backend.record(old, backend.table(key, old).with_learning_rate(learning_rate))
+            for key, old in self._records.items()
+            if old.optimizer_state is not None
+        }
         return self._with(self._settings, records)
 
     def set_updater(self, updater: Updater) -> KVStore:
@@ -273,29 +281,31 @@ class KVStore(KVStoreBase, Portable):
         return assembled(settings, {key: records[key] for key in keys})
 
     def to_portable(self) -> Any:
-        group = self._backend.group
-        records = {key: self._backend.arrays(key, record) for key, record in self._records.items()}
-        workers = group if isinstance(group, SyncGroup) else None
-        residuals = {
-            key: SavedResidual(own, own, workers) if hasattr(own, "shape") else own
-            for key, own in residuals_of(records).items()
-        }
-        return with_residuals(records, residuals)
+        backend, saved = self._backend, {}
+        workers = group if isinstance(group := backend.group(), SyncGroup) else None
+        for key, record in self._records.items():
+            (params, state), own = backend.table(key, record).arrays(), record.residual
+            residual: Any = SavedResidual(own, own, workers) if hasattr(own, "shape") else own
+            saved[key] = Record(params[key], state, residual)
+        return saved
 
     def from_portable(self, tree: Any) -> KVStore:
-        restored = {k: self._backend.with_arrays(k, x, tree[k]) for k, x in self._records.items()}
+        backend, restored = self._backend, {}
+        for key, (value, state, residual) in tree.items():
+            old = self._records[key]._replace(residual=residual)
+            table = backend.table(key, old).with_arrays({key: value}, state)
+            restored[key] = backend.record(old, table)
         return self._with(self._settings, restored)
 
     def saving_group(self) -> ProcessGroup | None:
-        group = self._backend.group
+        group = self._backend.group()
         if self._settings.servers:  # Any one worker can save what they hold.
             return Alone(group.timeout)
         return group if group.size > 1 else None
 
     @property
     def _backend(self) -> Backend:
-        settings = self._settings
-        return settings.servers or _on_devices(settings.type, settings.timeout)
+        return backend_for(self._settings)
 
     def _checked_requests(self, key: Any, out: Any, ignore_sparse: bool) -> list[tuple[Key, Any]]:
         requests = arguments.pull_requests(key, out, self._records)
@@ -312,14 +322,15 @@ class KVStore(KVStoreBase, Portable):
 
     def _with_policy(self, call: str, policy: Policy) -> KVStore:
         settings = self._settings._replace(policy=policy)
-        return self._with(settings, self._backend.set_policy(call, settings, self._records))
+        return self._with(settings, backend_for(settings).restart(call, self._records))
 
     def _with_new_residuals(self, settings: Settings, records: Records) -> KVStore:
         residuals = {key: settings.new_residual(key, x.value) for key, x in records.items()}
         return self._with(settings, with_residuals(records, residuals))
 
 
-_on_devices = functools.cache(OnDevices)
+def backend_for(settings: Settings) -> Backend:
+    return OnDevices(settings) if settings.servers is None else OnServers(settings)
 
 
 def assembled(settings: Settings, records: Records) -> KVStore:

@@ -1,6 +1,5 @@
 """The back ends whose keys are arrays of this process: `"local"`, `"device"` and `"dist_sync"`."""
 
-import dataclasses
 import functools
 from collections.abc import Hashable
 from typing import Any
@@ -11,121 +10,93 @@ import jax.numpy as jnp
 from jaxkv.common import KVStoreError
 from jaxkv.distributed import Alone, ProcessGroup, SyncGroup, fingerprint, from_rank_0, sync_group
 from jaxkv.optim.analysis import first_step
-from jaxkv.optim.catch_up import lags
-from jaxkv.optim.state import with_learning_rate
+from jaxkv.optim.catch_up import current, lags
 from jaxkv.reducers import AxisReducer, LocalReducer, WorkerReducer, place_of, rows_at
-from jaxkv.sparse import RowSparse, per_row
-from jaxkv.tables import LocalTable, Policy
+from jaxkv.sparse import RowSparse, as_array, per_row, rows_of
+from jaxkv.tables import LocalTable, Policy, Table
 from jaxkv.tracing import is_traced
 
-from ._backend import (
-    Backend,
-    Record,
-    Records,
-    Settings,
-    name_of,
-    pushed,
-    residuals_of,
-    with_residuals,
-)
+from ._backend import Backend, Record, Records, pushed, residuals_of, with_residuals
 from ._base import Key
 from ._eager import push_eagerly
 
 _copy = jax.jit(jnp.copy)
 
 
-@dataclasses.dataclass(frozen=True)
 class OnDevices(Backend):
-    """Each key is a `LocalTable`.
+    """Each key is a `LocalTable`. With `"dist_sync"`, all workers apply the same sums to theirs."""
 
-    Attributes:
-        type: The store's name. `"device"` sums across devices with a collective.
-        timeout: For `"dist_sync"`, where each worker holds a copy and all push the same sums.
-    """
-
-    type: str
-    timeout: float | None
-
-    @property
     def group(self) -> ProcessGroup:
-        return self._workers or Alone()
+        return self._workers() or Alone()
 
-    @property
-    def _workers(self) -> SyncGroup | None:
-        return sync_group(self.timeout) if self.type == "dist_sync" else None
+    def table(self, key: Key, record: Record) -> Table:
+        return LocalTable({key: record.value}, record.optimizer_state, self.settings.policy)
 
-    def init(self, settings: Settings, values: dict[Key, Any]) -> Records:
-        shared = from_rank_0(self._workers, "init", "the key ", values) if self._workers else values
-        copies = {key: jnp.array(shared[key], shared[key].dtype) for key in values}
-        return {key: _fresh(settings, key, value) for key, value in copies.items()}
+    def record(self, old: Record, table: Table) -> Record:
+        params, state = table.arrays()
+        return Record(*params.values(), state, old.residual)  # type: ignore[call-arg]
 
-    def push(
-        self, settings: Settings, records: Records, values: dict[Key, list[Any]], axis_name: Any
-    ) -> Records:
-        records, policy, workers = _usable(records), settings.policy, self._workers
+    def before(self, call: str, argument: Any = None) -> None:
+        self.group().rendezvous(call, {"its argument": repr(argument)})
+
+    def init(self, values: dict[Key, Any]) -> Records:
+        workers = self._workers()
+        shared = from_rank_0(workers, "init", "the key ", values) if workers else values
+        return {key: self._fresh(key, jnp.array(shared[key], shared[key].dtype)) for key in values}
+
+    def push(self, records: Records, values: dict[Key, list[Any]], axis_name: Any) -> Records:
+        records, policy, workers = _usable(records), self.settings.policy, self._workers()
         if axis_name is not None:
             _check_axis(axis_name, workers)
-            return pushed(
-                policy, AxisReducer(policy.compression, axis_name=axis_name), records, values
-            )
+            over_axis = AxisReducer(policy.compression, axis_name=axis_name)
+            return pushed(policy, over_axis, records, values)
         if workers is None:
-            return self._push_here(settings, records, values)
-        reducer = WorkerReducer(
-            policy.compression, group=workers, signature=_signature(policy, records)
-        )
+            return self._push_here(records, values)
+        signature = _signature(policy, records)
+        reducer = WorkerReducer(policy.compression, group=workers, signature=signature)
         sums, residuals = reducer.reduce(values, residuals_of(records))
         bare = with_residuals(records, dict.fromkeys(records))
         values = {key: message.terms() for key, message in sums.items()}
-        return with_residuals(self._push_here(settings, bare, values), residuals)
+        return with_residuals(self._push_here(bare, values), residuals)
 
-    def pull(self, settings: Settings, records: Records) -> dict[Key, jax.Array]:
+    def pull(self, records: Records) -> dict[Key, jax.Array]:
         values = {key: _current(key, record) for key, record in _usable(records).items()}
         # A donating push will overwrite the stored array, so the caller gets a copy.
-        return {key: _copy(x) for key, x in values.items()} if settings.donate else values
+        return {key: _copy(x) for key, x in values.items()} if self.settings.donate else values
 
-    def read_rows(
-        self, key: Key, record: Record, id_arrays: list[Any], templates: Any
-    ) -> list[RowSparse]:
+    def read_rows(self, key: Key, record: Record, id_arrays: Any, templates: Any) -> list[Any]:
         """Reads for all the outputs in one call, and then sends off those that belong elsewhere."""
         stored, state, _ = _usable({key: record})[key]
         places = [place_of(template) for template in templates]
         stays = tuple(place is None or place == place_of(stored) for place in places)
         # Without its key, a program serves all the keys of one shape.
-        name, state = (key, state) if state is not None and lags(state) else (0, None)
-        found = _read(name, stored, state, id_arrays, stays)
+        key, state = (key, state) if state is not None and lags(state) else (0, None)
+        found = _read(key, stored, state, id_arrays, stays)
         return [
             rows if stay else rows_at(ids, rows, stored.shape, place)
             for ids, rows, place, stay in zip(id_arrays, found, places, stays, strict=True)
         ]
 
-    def set_policy(self, call: str, settings: Settings, records: Records) -> Records:
-        fresh = {k: _fresh(settings, k, _current(k, x)) for k, x in _usable(records).items()}
+    def restart(self, call: str, records: Records) -> Records:
+        fresh = {key: self._fresh(key, _current(key, x)) for key, x in _usable(records).items()}
         return with_residuals(fresh, residuals_of(records))
-
-    def set_learning_rate(self, records: Records, learning_rate: float) -> Records:
-        self.group.rendezvous("set_learning_rate", {"the rate": repr(learning_rate)})
-        return {
-            key: record._replace(optimizer_state=with_learning_rate(state, learning_rate))
-            for key, record in _usable(records).items()
-            if (state := record.optimizer_state) is not None
-        }
 
     def barrier(self, records: Records) -> None:
         if not is_traced(list(records.values())):
             jax.block_until_ready(list(_usable(records).values()))
-            self.group.rendezvous("a barrier")
+            self.group().rendezvous("a barrier")
 
-    def arrays(self, key: Key, record: Record) -> Record:
-        return record
+    def _workers(self) -> SyncGroup | None:
+        return sync_group(self.settings.timeout) if self.settings.type == "dist_sync" else None
 
-    def with_arrays(self, key: Key, record: Record, restored: Record) -> Record:
-        return restored
+    def _fresh(self, key: Key, value: jax.Array) -> Record:
+        return Record(value, self.settings.policy_for(value).init({key: value}))
 
-    def _push_here(self, settings: Settings, records: Records, values: dict[Key, Any]) -> Records:
-        policy = settings.policy
+    def _push_here(self, records: Records, values: dict[Key, Any]) -> Records:
+        policy = self.settings.policy
         if is_traced((records, values)):
             return pushed(policy, LocalReducer(policy.compression), records, values)
-        return push_eagerly(policy, records, values, self.type == "device", settings.donate)
+        return push_eagerly(self.settings, records, values)
 
 
 def _usable(records: Records) -> Records:
@@ -141,10 +112,6 @@ def _usable(records: Records) -> Records:
     return records
 
 
-def _fresh(settings: Settings, key: Key, value: jax.Array) -> Record:
-    return Record(value, settings.policy_for(value).init({key: value}))
-
-
 def _current(key: Key, record: Record) -> jax.Array:
     value, state, _ = record
     return _read_whole(key, value, state) if state is not None and lags(state) else value
@@ -152,15 +119,15 @@ def _current(key: Key, record: Record) -> jax.Array:
 
 @functools.partial(jax.jit, static_argnums=0)
 def _read_whole(key: Key, stored: jax.Array, state: Any) -> jax.Array:
-    return LocalTable({key: stored}, state, Policy()).pull(name_of(key))
+    return as_array(current({key: stored}, state)[key])
 
 
 @functools.partial(jax.jit, static_argnums=(0, 4))
 def _read(key: Key, stored: Any, state: Any, id_arrays: list[Any], stays: tuple[bool, ...]) -> Any:
     """A RowSparse for each output that stays here, and only the values for the others."""
-    table, found = LocalTable({key: stored}, state, Policy()), []
+    table, found = current({key: stored}, state)[key], []
     for ids, stay in zip(id_arrays, stays, strict=True):
-        rows = table.pull(name_of(key), ids)
+        rows = rows_of(table, ids)
         rows = jnp.where(per_row(ids < len(stored), rows), rows, jnp.zeros((), rows.dtype))
         found.append(RowSparse(ids, rows, stored.shape) if stay else rows)
     return found

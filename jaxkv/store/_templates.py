@@ -34,9 +34,9 @@ def filled_in(out: Any, value: jax.Array, ignore_sparse: bool) -> Any:
         return [filled_in(template, value, ignore_sparse) for template in out]
     if not isinstance(out, RowSparse):
         return _like(out, value)
-    return (
-        out if ignore_sparse else _like(out, RowSparse(np.arange(len(value)), value, value.shape))
-    )
+    if ignore_sparse:
+        return out
+    return _like(out, RowSparse(np.arange(len(value)), value, value.shape))
 
 
 def pull_rows(

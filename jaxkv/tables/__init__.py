@@ -3,10 +3,8 @@
 from . import _placement as placement
 from ._external import ExternalTable
 from ._layout import RowLayout
-from ._local import LocalTable
 from ._mesh import MeshTable
-from ._placement import Run
 from ._policy import Policy, Updater
 from ._pulled_rows import WHOLE, Wanted
 from ._shards import is_shards, table_types
-from ._table import Reads, Table
+from ._table import DeviceTable, Listen, LocalTable, Table

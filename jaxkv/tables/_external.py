@@ -1,24 +1,23 @@
 """Tables whose rows no compiled program holds, such as those on servers."""
 
 import abc
-import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
 
+from jaxkv.common import by_name, map_with_name
 from jaxkv.reducers import Message, as_message
 
 from ._policy import Policy
-from ._pulled_rows import WHOLE, PulledRows, Wanted, stand_in, wanted_by
-from ._table import Reads, Result, Table
+from ._pulled_rows import WHOLE, PulledRows, Wanted, wanted_by
+from ._table import Listen, Table
 
 
-@dataclasses.dataclass
-class _Prefetch:
+class _Prefetch(NamedTuple):
     """The pull for the next batch, and what must be pulled again before that is used."""
 
     batch: Any
@@ -59,6 +58,10 @@ class ExternalTable(Table):
     def pull(self, name: str, ids: Any = None) -> Any:
         return self.start_pull({name: WHOLE if ids is None else np.asarray(ids)})()[name]
 
+    def weights(self) -> Any:
+        pulled = self.start_pull(dict.fromkeys(by_name(self.types), WHOLE))()
+        return map_with_name(lambda name, _: np.array(pulled[name]), self.types)
+
     def push(self, grads: Mapping[str, Any], finite: Any = True, step: int | None = None) -> Self:
         if not finite:
             return self
@@ -76,20 +79,21 @@ class ExternalTable(Table):
                     prefetch.stale[name] = np.union1d(prefetch.stale.get(name, both), both)
         return self
 
-    def run(
-        self, program: Callable[[Any], tuple[Any, Result]], reads: Reads
-    ) -> tuple[Self, Result]:
-        step = int(reads.step) + 1
-        if (prefetch := self._prefetch) is not None and prefetch.batch is reads.batch:
+    def run(self, program: Any, batch: Any, step: Any, listen: Listen | None = None) -> Any:
+        def rows_for(batch: Any, ahead: int) -> PulledRows:
+            wanted = wanted_by(lambda x: listen(x, batch, ahead), self.types) if listen else {}
+            return PulledRows(lambda x: self.start_pull(x, step + ahead), self.types, wanted)
+
+        step = int(step) + 1
+        if (prefetch := self._prefetch) is not None and prefetch.batch is batch:
             rows, self._prefetch = prefetch.rows, None
             rows.request(prefetch.stale)
         else:
-            rows = self._rows_for(reads, reads.batch, step, ahead=0)
+            rows = rows_for(batch, 0)
             rows.request(rows.wanted)
         rows.wait()
-        is_fed = len(self._fed) == 2 and self._fed[0] is reads.batch
-        if is_fed and self._is_lazy and self.may_run_ahead():
-            upcoming = self._rows_for(reads, self._fed[1], step, ahead=1)
+        if len(self._fed) == 2 and self._fed[0] is batch and self._is_lazy and self.may_run_ahead():
+            upcoming = rows_for(self._fed[1], 1)
             wholes = {name: ids for name, ids in upcoming.wanted.items() if ids is WHOLE}
             upcoming.request({k: ids for k, ids in upcoming.wanted.items() if k not in wholes})
             self._prefetch = _Prefetch(self._fed[1], upcoming, wholes)
@@ -97,9 +101,6 @@ class ExternalTable(Table):
         if held.pushed is not None:
             self.push(held.pushed[0], held.pushed[1], step)
         return self, result
-
-    def traced(self) -> Any:
-        return stand_in(self.types)
 
     def feed(self, batches: Iterator[Any]) -> Iterator[Any]:
         """Yields the batches, and lets each one's rows travel while the one before is computed."""
@@ -117,12 +118,6 @@ class ExternalTable(Table):
             self.rest()
         finally:
             self._fed, self._prefetch = (), None
-
-    def _rows_for(self, reads: Reads, batch: Any, step: int, ahead: int) -> PulledRows:
-        wanted, listen = {}, reads.listen
-        if listen is not None:
-            wanted = wanted_by(lambda table: listen(table, batch, ahead), self.types)
-        return PulledRows(functools.partial(self.start_pull, step=step + ahead), self.types, wanted)
 
     @functools.cached_property
     def _steps_lazily(self) -> Callable[[Policy, frozenset[str]], bool]:

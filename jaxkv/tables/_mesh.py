@@ -15,11 +15,10 @@ from jaxkv.optim.catch_up import lags, settle
 from jaxkv.reducers import as_gradient
 from jaxkv.sparse import is_row_sparse
 
-from ._local import LocalTable
 from ._placement import place_params
 from ._policy import Policy
 from ._shards import ShardsView, is_shards, layouts_of, map_shards, shardings_of, table_types
-from ._table import DeviceTable
+from ._table import DeviceTable, LocalTable
 
 
 @jax.tree_util.register_dataclass
@@ -36,7 +35,7 @@ class MeshTable(DeviceTable):
     mesh: Mesh = dataclasses.field(metadata={"static": True})
 
     @property
-    def types(self) -> Any:
+    def types(self) -> Any:  # type: ignore[override]
         return table_types(self.params)
 
     def views(self) -> Any:
@@ -80,9 +79,8 @@ class MeshTable(DeviceTable):
     def with_weights(self, weights: Any) -> Self:
         # Until the copies are done, they may still be reading the caller's host arrays.
         params = jax.block_until_ready(place_params(weights, self.params, self.mesh))
-        return self.with_arrays(
-            params, _settled(self, 1) if lags(self.opt_state) else self.opt_state
-        )
+        opt_state = _settled(self, 1) if lags(self.opt_state) else self.opt_state
+        return self.with_arrays(params, opt_state)
 
     def _opened(self, by_id: Collection[str] = ()) -> LocalTable:
         """The arrays that the optimizer works on: as stored, but for the tables named."""

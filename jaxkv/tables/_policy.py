@@ -15,16 +15,8 @@ from jaxkv.distributed import setting_signature
 from jaxkv.optim.analysis import CATCHES_UP, ROUNDED, checked_update
 from jaxkv.optim.state import StateSpec
 from jaxkv.optim.step import apply_updates, update_if
-from jaxkv.reducers import Compression, Value
-from jaxkv.sparse import (
-    RowSparse,
-    as_dense,
-    entry_counts,
-    from_merged,
-    gradient_leaves,
-    is_row_sparse,
-    merge_entries,
-)
+from jaxkv.reducers import Compression
+from jaxkv.sparse import as_dense, coalesced, gradient_leaves, is_row_sparse
 
 Updater = Callable[[Any, Any, jax.Array], Any]
 
@@ -113,7 +105,8 @@ class Policy:
         if merged is None:
             return stored
         if self.updater is not None:  # Only a store has one, and its trees are `{key: value}`.
-            merged = self.updater(key := path[0].key, _coalesced(merged), stored)
+            key, merged = path[0].key, coalesced(merged) if is_row_sparse(merged) else merged
+            merged = self.updater(key, merged, stored)
             if getattr(merged, "shape", None) != stored.shape:
                 raise KVStoreError(
                     f"The updater must return the new value of the key {key!r}, of shape "
@@ -152,13 +145,3 @@ def _unaliased(state: Any, params: Any) -> Any:
         return jnp.copy(leaf) if is_repeat else leaf
 
     return jax.tree.map(distinct, state)
-
-
-def _coalesced(merged: Value) -> Value:
-    """As `RowSparse.coalesce`, but keeps the sums wide and the count of entries."""
-    if not isinstance(merged, RowSparse):
-        return merged
-    plan, sums = merge_entries(merged)
-    order = jnp.argsort(plan.ids)
-    counts = plan.sum(entry_counts(merged))
-    return from_merged(plan.ids[order], sums[order], counts[order], merged.shape)

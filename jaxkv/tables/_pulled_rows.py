@@ -21,7 +21,6 @@ WHOLE = "whole"
 Wanted = dict[str, Any]
 """By an array's name, `WHOLE` or ids."""
 
-StartPull = Callable[[Wanted], Callable[[], dict[str, np.ndarray]]]
 
 # Programs find their rows by a ticket, so that they hold no table and serve any of its shapes.
 _serving: dict[int, Callable[[str, np.ndarray], Any]] = {}
@@ -29,13 +28,9 @@ _tickets = itertools.cycle(range(2**16))
 
 
 class PulledRows:
-    """Some rows of a table, each id once and in order. Those not foreseen are pulled when read.
+    """Some rows of a table, each id once and in order. Any not `wanted` is pulled when read."""
 
-    Attributes:
-        wanted: What the program was foreseen to read.
-    """
-
-    def __init__(self, start_pull: StartPull, types: Any, wanted: Wanted) -> None:
+    def __init__(self, start_pull: Callable[[Wanted], Any], types: Any, wanted: Wanted) -> None:
         self._start_pull, self._types, self.wanted = start_pull, types, wanted
         self._rows: dict[str, tuple[np.ndarray, np.ndarray]] = {}
         self._wholes: dict[str, np.ndarray] = {}
@@ -54,7 +49,7 @@ class PulledRows:
 
     def run(self, program: Callable[[Any], Any]) -> Any:
         """Runs a program to its end, on a `StandIn` that reads these rows."""
-        result = _run(program, self._read, self._types, wholes=self._wholes, is_listening=False)
+        result = _run(program, self._read, self._types, self._wholes)
         if self._failure is not None:
             raise self._failure
         return result
@@ -91,7 +86,7 @@ class PulledRows:
 def wanted_by(program: Callable[[Any], Any], types: Any) -> Wanted:
     """What a program reads, as far as that does not depend on the weights."""
     heard = collections.defaultdict(list)
-    table, _ = _run(program, lambda name, ids: heard[name].append(ids.copy()), types)
+    table, _ = _run(program, lambda name, ids: heard[name].append(ids.copy()), types, None)
     rows = {name: np.unique(np.concatenate(ids)) for name, ids in heard.items()}
     return rows | dict.fromkeys(table.wholes, WHOLE)
 
@@ -126,12 +121,6 @@ class StandIn:
         return dataclasses.replace(self, wholes={}, pushed=(messages, finite))
 
 
-def stand_in(types: Any) -> StandIn:
-    """One that listens."""
-    leaves, structure = jax.tree.flatten(types)
-    return StandIn(np.int32(0), {}, None, (structure, tuple(leaves)), is_listening=True)
-
-
 class _View(TableView):
     """Reads through a callback, which also works for a lookup inside a loop or a branch."""
 
@@ -162,10 +151,12 @@ def _serve(name: str, like: Any, ticket: Any, ids: Any) -> Any:
     return np.zeros(like.shape, like.dtype) if like is not None and rows is None else rows
 
 
-def _run(program: Any, serve: Any, types: Any, **fields: Any) -> Any:
+def _run(program: Any, serve: Any, types: Any, wholes: dict[str, Any] | None) -> Any:
+    """Without `wholes`, the program only listens."""
+    leaves, structure = jax.tree.flatten(types)
     _serving[ticket := next(_tickets)] = serve
+    table = StandIn(np.int32(ticket), wholes or {}, None, (structure, (*leaves,)), wholes is None)
     try:
-        table = dataclasses.replace(stand_in(types), ticket=np.int32(ticket), **fields)
         result = jax.block_until_ready(program(table))
         jax.effects_barrier()
         return result

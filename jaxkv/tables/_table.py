@@ -1,35 +1,24 @@
-"""The Table interface."""
+"""The Table interface, and the table of plain arrays through which all others compute."""
 
 import abc
+import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkv.common import by_name, map_with_name
-from jaxkv.optim.catch_up import settle
-from jaxkv.optim.state import Unapplied, unapplied, with_learning_rate
+from jaxkv.common import by_name, map_with_name, types_of
+from jaxkv.optim.catch_up import current, settle
+from jaxkv.optim.state import Unapplied, reset_rows, unapplied, with_learning_rate
+from jaxkv.reducers import as_gradient
 from jaxkv.sparse import as_array, rows_of
 
 from ._policy import Policy
 
-Result = TypeVar("Result")
-
-
-class Reads(NamedTuple):
-    """Lets a table find out beforehand which rows a program will read.
-
-    Attributes:
-        batch: The program's batch.
-        step: The number of steps taken so far, for errors.
-        listen: Takes a table, a batch and a number of steps ahead, and only reads the table.
-    """
-
-    batch: Any
-    step: Any
-    listen: Callable[[Any, Any, int], Any] | None = None
+Listen = Callable[[Any, Any, int], Any]
+"""Takes a table, a batch and a number of steps ahead, and only reads what a program would."""
 
 
 class Table(abc.ABC):
@@ -43,14 +32,11 @@ class Table(abc.ABC):
 
     Attributes:
         policy: What a push does.
+        types: The parameters' shapes and dtypes.
     """
 
     policy: Policy
-
-    @property
-    @abc.abstractmethod
-    def types(self) -> Any:
-        """The parameters' shapes and dtypes."""
+    types: Any
 
     @abc.abstractmethod
     def pull(self, name: str, ids: Any = None) -> Any:
@@ -73,14 +59,12 @@ class Table(abc.ABC):
         """Takes trees like those of `arrays`, with what each `from_chunks` returned."""
 
     @abc.abstractmethod
-    def run(
-        self, program: Callable[[Any], tuple[Any, Result]], reads: Reads
-    ) -> tuple[Self, Result]:
-        """Calls a compiled program, which takes a pytree with `views` and `push` and returns it."""
+    def run(self, program: Any, batch: Any, step: Any, listen: Listen | None = None) -> Any:
+        """Calls a compiled `program`, and returns the next table and the program's other result.
 
-    @abc.abstractmethod
-    def traced(self) -> Any:
-        """A pytree like the one that `run` hands over, for a function that is only traced."""
+        The program takes a pytree with `views` and `push`, and returns it first. `listen` can tell
+        beforehand which rows it reads for its `batch`. `step` counts the steps so far, for errors.
+        """
 
     def weights(self) -> Any:
         """A copy of the up-to-date parameters."""
@@ -112,10 +96,36 @@ class DeviceTable(Table):
         view = by_name(self.views())[name]
         return as_array(view) if ids is None else rows_of(view, ids)
 
-    def run(
-        self, program: Callable[[Any], tuple[Any, Result]], reads: Reads
-    ) -> tuple[Self, Result]:
+    def run(self, program: Any, batch: Any, step: Any, listen: Listen | None = None) -> Any:
         return program(self)
 
-    def traced(self) -> Any:
-        return self
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class LocalTable(DeviceTable):
+    """Whole arrays, wherever they lie: a store's key, or one server's shard."""
+
+    params: Any
+    opt_state: Any
+    policy: Policy = dataclasses.field(metadata={"static": True})
+
+    @property
+    def types(self) -> Any:  # type: ignore[override]
+        return types_of(self.params)
+
+    def views(self) -> Any:
+        return current(self.params, self.opt_state)
+
+    def push(self, grads: Mapping[str, Any], finite: Any = True, row_ids: Any = None) -> Self:
+        """`row_ids` is as for `Policy.apply`."""
+        tree = map_with_name(lambda name, _: as_gradient(grads.get(name)), self.params)
+        return self.with_arrays(*self.policy.apply(*self.arrays(), tree, finite, row_ids))
+
+    def reset(self, name: str, ids: Any, rows: Any) -> Self:
+        return self.with_arrays(*reset_rows(self.policy.optimizer, *self.arrays(), name, ids, rows))
+
+    def arrays(self) -> tuple[Any, Any]:
+        return self.params, self.opt_state
+
+    def with_arrays(self, params: Any, opt_state: Any) -> Self:
+        return type(self)(params, opt_state, self.policy)

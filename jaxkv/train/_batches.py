@@ -89,13 +89,11 @@ def cut_into_parts(batch: Any, mesh: Mesh) -> tuple[Any, Any]:
         )
 
     def cut(leaf: jax.Array) -> jax.Array:
-        return (
-            leaf.reshape(mesh.size, len(leaf) // mesh.size, *leaf.shape[1:]) if leaf.ndim else leaf
-        )
+        shape = (mesh.size, len(leaf) // mesh.size, *leaf.shape[1:]) if leaf.ndim else ()
+        return leaf.reshape(shape)
 
-    return spread(jax.tree.map(cut, batch), mesh), jax.tree.map(
-        lambda x: 0 if x.ndim else None, batch
-    )
+    axes = jax.tree.map(lambda x: 0 if x.ndim else None, batch)
+    return spread(jax.tree.map(cut, batch), mesh), axes
 
 
 def _as_arrays(path: Any, leaf: Any) -> Any:

@@ -29,17 +29,13 @@ class Outcome(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Objective:
-    """A loss function with the way to call it. The methods are for use inside `jit`.
-
-    Attributes:
-        part: This worker's number, if its batches are steps of their own beside others'.
-    """
+    """A loss function with the way to call it. The methods are for use inside `jit`."""
 
     loss_fn: Callable[..., Any] | None
     has_aux: bool
     sparse: Any
     mesh: Mesh
-    part: int | None
+    part: int | None  # This worker's rank, if its batches are steps of their own beside others'.
 
     def of_whole_batch(self, table: Any, progress: Progress, batch: Any) -> tuple[Any, Outcome]:
         """One gradient for all devices, which XLA computes with the batch split among them."""
@@ -67,9 +63,10 @@ class Objective:
         self, table: Any, progress: Progress, batch: Any, part: Any
     ) -> tuple[Any, Outcome]:
         """Each `part` of a batch gets a random key of its own."""
-        loss_fn, inputs = self.loss_fn, {}
-        if loss_fn is None:
+        inputs = {}
+        if self.loss_fn is None:
             raise TypeError("This trainer has no loss_fn. Give it one, or call `apply_gradients`.")
+        watched = warning_of_lost_changes(self.loss_fn)
         if progress.key is not None:
             key = jax.random.fold_in(progress.key, progress.step)
             inputs["key"] = key if part is None else jax.random.fold_in(key, part)
@@ -77,16 +74,12 @@ class Objective:
             inputs["model_state"] = progress.model_state
 
         def scaled_loss(params: Any) -> tuple[Any, dict[str, Any]]:
-            loss, aux = self._checked(
-                warning_of_lost_changes(loss_fn)(progress.skeleton.fill(params), batch, **inputs)
-            )
+            loss, aux = self._checked(watched(progress.skeleton.fill(params), batch, **inputs))
             scaled = loss if progress.loss_scale is None else progress.loss_scale.scale(loss)
             return scaled, {**aux, "loss": loss}
 
-        differentiate = value_and_grad(
-            scaled_loss, has_aux=True, allow_int=True, sparse=self.sparse
-        )
-        (_, metrics), grads = differentiate(table.views())
+        both = value_and_grad(scaled_loss, has_aux=True, allow_int=True, sparse=self.sparse)
+        (_, metrics), grads = both(table.views())
         grads = without_trivial(grads)
         if progress.loss_scale is not None:
             grads = progress.loss_scale.unscale(grads)

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxkv.autodiff import differentiable
 from jaxkv.checkpoint import Portable
-from jaxkv.common import shapes_by_name
+from jaxkv.common import flatten, shapes_by_name
 from jaxkv.distributed import split
 from jaxkv.reducers import SavedResidual
 from jaxkv.sparse import refuse_masked
@@ -29,8 +29,7 @@ class Skeleton:
     @classmethod
     def strip(cls, params: Any) -> tuple["Skeleton", Any]:
         """Returns the skeleton, and the parameters with None for all but their arrays."""
-        structure: Any
-        leaves, structure = jax.tree.flatten(params)
+        leaves, structure = flatten(params)
         for leaf in leaves:
             refuse_masked(leaf, "A parameter")
         pairs = list(zip(leaves, differentiable(params), strict=True))
@@ -44,13 +43,18 @@ class Skeleton:
 
 
 class Progress(NamedTuple):
-    """The part of a `TrainState` that is neither its table's nor its reducer's."""
+    """All of a `TrainState` but its table."""
 
     step: Any
     model_state: Any
     loss_scale: Any
     key: Any
     skeleton: Skeleton
+    reducer_state: Any
+
+    def bare(self) -> "Progress":
+        """Without the reducer's state, which may be a custom store that no program can take."""
+        return self._replace(reducer_state=None)
 
 
 @jax.tree_util.register_dataclass
@@ -110,12 +114,8 @@ class TrainState(Portable):
                 "a pytree and cannot be saved. Register it as one, or use update_on_kvstore=False."
             )
         params, opt_state = params.arrays() if isinstance(params, Table) else (params, opt_state)
-        small = {name: getattr(state, name) for name in _SMALL}
-        return small | {
-            "params": params,
-            "opt_state": opt_state,
-            "residuals": self._saved_residuals(),
-        }
+        saved = {"params": params, "opt_state": opt_state, "residuals": self._saved_residuals()}
+        return saved | {name: getattr(state, name) for name in _SMALL}
 
     def from_portable(self, tree: Any) -> Self:
         params, opt_state = tree["params"], tree["opt_state"]

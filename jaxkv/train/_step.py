@@ -1,18 +1,18 @@
-"""The one training step: differentiate, reduce, apply. A table's `run` prepares for it."""
+"""The one training step: prepare, differentiate, reduce, apply."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import lax
 
 from jaxkv.autodiff import call_on_views
 from jaxkv.distributed import constrained, replicated
 from jaxkv.reducers import Parts, StepReducer
-from jaxkv.tables import Run
+from jaxkv.tables import Listen, Table, placement
 from jaxkv.tracing import ProgramCache
 
 from ._batches import spread
@@ -20,59 +20,57 @@ from ._objective import Objective, Outcome
 from ._program import BATCHES, GRADIENTS, Program
 from ._state import Progress
 
-Stepped = tuple[Any, tuple[Progress, Any, dict[str, Any]]]
-"""The next table; and the next progress, the reducer's next state, and the metrics."""
+Stepped = tuple[Any, tuple[Progress, dict[str, Any]]]
+"""The next table, with the next progress and the metrics."""
 
 _NO_STEP = 2**32 - 1  # Folded into a key, it gives one that no step is handed.
 
 
 class TrainingStep:
-    """A trainer's compiled programs. Each takes a table first, as `Table.run` hands it over.
+    """A trainer's compiled programs. `Table.run` prepares for each, and hands it the table."""
 
-    Args:
-        objective: The loss.
-        reducer: How gradients are summed.
-        run: What calls a program.
-        consumes: Whether a step reuses the memory of all that it changes.
-
-    Attributes:
-        on_batch: Takes the table, the progress, the reducer's state and a batch.
-        on_gradients: The same, with None and `Parts` in place of the batch.
-        call: Takes the table, a function of the parameters and a batch, the progress and the batch.
-        listen: Only reads the table as `call` would, or with no function as `on_batch` would.
-    """
-
-    def __init__(self, objective: Objective, reducer: StepReducer, run: Run, consumes: bool):
+    def __init__(self, objective: Objective, reducer: StepReducer, run: placement.Run) -> None:
         self._objective, self._reducer, self._mesh = objective, reducer, objective.mesh
         program = functools.partial(Program, ProgramCache(), run)
-        self.call, self.listen = program(self._call, BATCHES), program(self._listen, None)
-        donated = (0, 1, 2) if consumes else ()
-        self.on_batch: Callable[..., Stepped] = self._step
-        self.on_gradients: Callable[..., Stepped] = self._learn
-        self._gradients: Callable[..., Any] = self._differentiate
-        self._update: Callable[..., Any] = self._apply
-        if reducer.is_compiled:
-            self.on_batch = program(self._step, BATCHES, donated)
-            self.on_gradients = program(self._learn, GRADIENTS, donated)
-        else:  # The same code runs in Python, with a program on either side of the reducer.
-            self._gradients = program(self._differentiate, BATCHES)
-            self._update = program(self._apply, None, donated[:2])
+        self._calling, self._listening = program(self._call, BATCHES), program(self._listen, None)
+        whole: Any = program
+        stage: Any = _uncompiled
+        if not reducer.is_compiled:  # The same code runs in Python, between two programs.
+            whole, stage = stage, whole
+        self.program = whole(self._step, BATCHES, consumes=True)
+        self._learning = whole(self._learn, GRADIENTS, consumes=True)
+        self._differentiating = stage(self._differentiate, BATCHES)
+        self._applying = stage(self._apply, None, consumes=True)
 
-    def _step(self, table: Any, progress: Progress, reducer_state: Any, batch: Any) -> Stepped:
-        parts, outcome = self._gradients(table, progress, batch)
-        return self._learn(table, progress, reducer_state, outcome, parts)
+    def on_batch(self, table: Table, progress: Progress, batch: Any) -> Stepped:
+        listen = self._listener(None, progress)
+        return table.run(lambda x: self.program(x, progress, batch), batch, progress.step, listen)
 
-    def _learn(
-        self, table: Any, progress: Progress, reducer_state: Any, outcome: Any, parts: Parts
-    ) -> Stepped:
+    def on_gradients(self, table: Table, progress: Progress, parts: Parts) -> Stepped:
+        return table.run(lambda x: self._learning(x, progress, None, parts), parts, progress.step)
+
+    def call(self, fn: Any, table: Table, progress: Progress, batch: Any) -> Any:
+        """`fn(params, batch)`."""
+        fn, progress = jax.tree_util.Partial(fn), progress.bare()
+        reads = batch, progress.step, self._listener(fn, progress)
+        return table.run(lambda x: (x, self._calling(x, progress, fn, batch)), *reads)[1]
+
+    def gradient_types(self, table: Table, progress: Progress, batch: Any) -> Any:
+        return jax.eval_shape(self._objective.of_whole_batch, table, progress.bare(), batch)[0]
+
+    def _step(self, table: Any, progress: Progress, batch: Any) -> Stepped:
+        parts, outcome = self._differentiating(table, progress.bare(), batch)
+        return self._learn(table, progress, outcome, parts)
+
+    def _learn(self, table: Any, progress: Progress, outcome: Any, parts: Parts) -> Stepped:
         """With no `outcome`, the gradients are a caller's."""
         finite = True if outcome is None else outcome.finite
-        grads, reducer_state, finite = self._reducer.mean(parts, reducer_state, finite)
-        table, progress, metrics = self._update(table, progress, outcome, finite, grads)
-        return table, (progress, reducer_state, metrics)
+        grads, reducer_state, finite = self._reducer.mean(parts, progress.reducer_state, finite)
+        table, progress, metrics = self._applying(table, progress.bare(), outcome, finite, grads)
+        return table, (progress._replace(reducer_state=reducer_state), metrics)
 
     def _differentiate(self, table: Any, progress: Progress, batch: Any) -> tuple[Parts, Outcome]:
-        if self._reducer.takes_parts:
+        if self._reducer.takes_parts():
             stacked, outcome = self._objective.of_each_part(table, progress, batch)
             return self._reducer.of_devices(stacked), outcome
         grads, outcome = self._objective.of_whole_batch(table, progress, batch)
@@ -88,21 +86,28 @@ class TrainingStep:
         progress = constrained(progress._replace(step=count), replicated(self._mesh))
         return table, progress, self._readable_everywhere(metrics)
 
-    def _call(self, table: Any, fn: Any, progress: Progress, batch: Any) -> Any:
+    def _call(self, table: Any, progress: Progress, fn: Any, batch: Any) -> Any:
         fill, batch = progress.skeleton.fill, spread(batch, self._mesh)
         return self._readable_everywhere(call_on_views(lambda x: fn(fill(x), batch), table.views()))
 
-    def _listen(self, table: Any, fn: Any, progress: Progress, steps_ahead: Any, batch: Any) -> Any:
+    def _listener(self, fn: Any, progress: Progress) -> Listen:
+        return lambda x, batch, n: self._listening(x, progress.bare(), fn, np.int32(n), batch)
+
+    def _listen(self, table: Any, progress: Progress, fn: Any, steps_ahead: Any, batch: Any) -> Any:
         progress = progress._replace(step=progress.step + steps_ahead)
         if fn is None:
             self._differentiate(table, progress, batch)
         else:
-            self._call(table, fn, progress, batch)
+            self._call(table, progress, fn, batch)
         return table, progress.step
 
     def _readable_everywhere(self, tree: Any) -> Any:
         """A worker can read only what its own devices hold."""
         return constrained(tree, replicated(self._mesh)) if self._mesh.is_multi_process else tree
+
+
+def _uncompiled(function: Any, what: Any, consumes: bool = False) -> Any:
+    return function
 
 
 def _after(progress: Progress, outcome: Outcome, finite: jax.Array) -> Progress:

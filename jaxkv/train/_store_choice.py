@@ -11,7 +11,7 @@ from jaxkv.common import KVStoreError, check_choice, warn
 from jaxkv.distributed import Alone, SyncGroup, meshes
 from jaxkv.reducers import CustomStoreReducer, MeshReducer, StepReducer
 from jaxkv.servers import AsyncGroup
-from jaxkv.store import KVStore, KVStoreBase, create, group_of, settings_of, with_optimizer
+from jaxkv.store import KVStore, KVStoreBase, backend_for, create, settings_of, with_optimizer
 
 from ._workers import Independent, Lockstep, Workers
 
@@ -75,12 +75,12 @@ def choose_store(
 
 def choose_workers(store: KVStoreBase | None, devices: Any) -> Workers:
     """With the devices that a step runs on. Of several workers, each uses the like of `devices`."""
-    listed, group = _listed(devices), group_of(store) if isinstance(store, KVStore) else Alone()
+    listed = _listed(devices)
+    group = backend_for(settings_of(store)).group() if isinstance(store, KVStore) else Alone()
     if isinstance(group, SyncGroup):
         return Lockstep(meshes.mesh_over(_on_every_worker(group, listed)), group)
-    return Independent(
-        meshes.mesh_over(listed[:1] if isinstance(group, AsyncGroup) else listed), group
-    )
+    listed = listed[:1] if isinstance(group, AsyncGroup) else listed
+    return Independent(meshes.mesh_over(listed), group)
 
 
 def choose_reducer(store: KVStoreBase | None, updates_weights: bool, mesh: Mesh) -> StepReducer:

@@ -1,6 +1,5 @@
 """The same training program on one device, many devices or many hosts."""
 
-import functools
 import os
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -11,16 +10,15 @@ import optax
 
 from jaxkv.common import NON_NEGATIVE, POSITIVE, KVStoreError, check_number, shapes_by_name
 from jaxkv.optim.wrappers import DynamicLossScale
-from jaxkv.servers import AsyncGroup
 from jaxkv.store import KVStore, KVStoreBase
-from jaxkv.tables import ExternalTable, Reads, Table
+from jaxkv.tables import ExternalTable, Table
 
 from . import _fit
 from ._given_gradients import check_gradients, gradient_trees
 from ._objective import Objective
 from ._planner import Planner
 from ._state import Progress, Skeleton, TrainState
-from ._step import Stepped, TrainingStep
+from ._step import TrainingStep
 from ._store_choice import choose_reducer, choose_store, choose_workers, is_custom
 
 
@@ -78,17 +76,12 @@ class Trainer:
         store = choose_store(kvstore, update_on_kvstore, devices, optimizer, is_sharded)
         self._workers = workers = choose_workers(store, devices)
         self._store, self._loss_scale, self._mesh = store, loss_scale, workers.mesh
-        self._devices, self._has_servers = (
-            set(self._mesh.devices.flat),
-            isinstance(workers.group, AsyncGroup),
-        )
+        self._devices = set(self._mesh.devices.flat)
         self._reducer = reducer = choose_reducer(store, bool(update_on_kvstore), self._mesh)
         self._planner = Planner(optimizer, store, update_on_kvstore, shard, workers, reducer)
-        part = workers.group.rank if self._has_servers and workers.group.size > 1 else None
-        self._objective = Objective(loss_fn, has_aux, sparse, self._mesh, part)
-        self._steps = functools.cache(
-            functools.partial(TrainingStep, self._objective, reducer, workers.run)
-        )
+        part = workers.group.rank if self._planner.has_servers and workers.group.size > 1 else None
+        objective = Objective(loss_fn, has_aux, sparse, self._mesh, part)
+        self._step = TrainingStep(objective, reducer, workers.run)
         self._settings = {
             "the optimizer": optimizer,
             "the compression": (reducer.compression, sorted(reducer.uncompressed)),
@@ -138,16 +131,10 @@ class Trainer:
             The next state, and metrics: `"loss"`, `"skipped"`, the entries of `loss_fn`'s dict,
             and `"loss_scale"` if there is one.
         """
-        state, planner = self._checked(state), self._planner
-        batch = self._workers.place(lambda: f"step {int(state.step) + 1}", batch)
-
-        def gradient_types() -> Any:
-            table, progress, _ = planner.unpacked(state)
-            return jax.eval_shape(self._objective.of_whole_batch, table.traced(), progress, batch)[
-                0
-            ]
-
-        return self._advance(planner.planned(state, gradient_types, batch), batch, is_batch=True)
+        state = self._checked(state)
+        batch = self._workers.place(batch, "step {next}", state.step)
+        state = self._planner.planned(state, self._step.gradient_types, batch)
+        return self._advance(self._step.on_batch, state, batch)
 
     def fit(
         self,
@@ -197,32 +184,26 @@ class Trainer:
             batch_size: What the sum is divided by.
         """
         check_number("batch_size", batch_size, POSITIVE)
-        trees, divisor = (
-            gradient_trees(grads, self._checked(state).skeleton),
-            np.float32(batch_size),
-        )
+        trees = gradient_trees(grads, self._checked(state).skeleton)
         check_gradients(trees[0], self._planner.unpacked(state)[0].types)
-        when = lambda: f"step {int(state.step) + 1} (apply_gradients)"  # noqa: E731
-        parts = self._reducer.given(trees, divisor, self._workers.capacities(when, trees, divisor))
-        return self._advance(self._planner.planned(state, lambda: trees[0]), parts, is_batch=False)[
-            0
-        ]
+        divisor = np.float32(batch_size)
+        capacities = self._workers.capacities(trees, divisor, state.step)
+        parts = self._reducer.given(trees, divisor, capacities)
+        state = self._planner.planned(state, lambda *_: jax.eval_shape(lambda: trees[0]), trees[0])
+        return self._advance(self._step.on_gradients, state, parts)[0]
 
     def apply(self, fn: Callable[[Any, Any], Any], state: TrainState, batch: Any) -> Any:
         """Returns `fn(params, batch)`, compiled, reading only the rows that it looks up."""
-        table, progress, _ = self._planner.unpacked(self._checked(state))
-        batch = self._workers.place(lambda: f"apply after step {int(state.step)}", batch)
-        call, function = self._step_for(table).call, jax.tree_util.Partial(fn)
-        reads = self._reads(table, function, progress, batch)
-        _, outputs = table.run(lambda held: (held, call(held, function, progress, batch)), reads)
-        return self._workers.local(outputs)
+        table, progress = self._planner.unpacked(self._checked(state))
+        batch = self._workers.place(batch, "apply after step {last}", state.step)
+        return self._workers.local(self._step.call(fn, table, progress, batch))
 
     def params(self, state: TrainState) -> Any:
         """A copy of the parameters, which stays valid after later steps.
 
         What is sharded or on servers may fit on no device, so it comes as NumPy arrays.
         """
-        table, _, _ = self._planner.unpacked(self._checked(state))
+        table, _ = self._planner.unpacked(self._checked(state))
         return state.skeleton.fill(self._workers.local(table.weights()))
 
     def set_params(self, state: TrainState, params: Any) -> TrainState:
@@ -230,11 +211,11 @@ class Trainer:
 
         Servers hold one set of weights, so with `"dist_async"` the old state has the new ones too.
         """
-        table, *rest = self._reachable("set_params", state)
+        table, progress = self._reachable("set_params", state)
         weights = self._workers.agreed("set_params", "params", Skeleton.strip(params)[1])
         if (found := shapes_by_name(weights)) != (expected := shapes_by_name(table.types)):
             raise ValueError(f"Expected parameters of the shapes {expected}, but got {found}.")
-        return self._planner.repacked(state, table.with_weights(weights), *rest)
+        return self._planner.repacked(state, table.with_weights(weights), progress)
 
     def set_learning_rate(self, state: TrainState, learning_rate: float) -> TrainState:
         """Returns `state` with another rate. Nothing is compiled again.
@@ -242,38 +223,18 @@ class Trainer:
         The rate must be part of the state: make the optimizer with `optax.inject_hyperparams`.
         """
         check_number("learning_rate", learning_rate, NON_NEGATIVE)
-        table, *rest = self._reachable("set_learning_rate", state)
+        table, progress = self._reachable("set_learning_rate", state)
         self._workers.agree_on("set_learning_rate", {"the rate": repr(float(learning_rate))})
-        return self._planner.repacked(state, table.with_learning_rate(learning_rate), *rest)
+        return self._planner.repacked(state, table.with_learning_rate(learning_rate), progress)
 
-    def _advance(self, state: TrainState, given: Any, is_batch: bool) -> tuple[TrainState, Any]:
-        """Takes the step on a batch, or on the `Parts` of a caller's gradients."""
-        table, progress, carried = self._planner.unpacked(state)
-        step = self._step_for(table)
-
-        def program(held: Any) -> Stepped:
-            if is_batch:
-                return step.on_batch(held, progress, carried, given)
-            return step.on_gradients(held, progress, carried, None, given)
-
-        reads = self._reads(table, None, progress, given) if is_batch else Reads(given, state.step)
-        table, (progress, carried, metrics) = table.run(program, reads)
+    def _advance(self, step: Any, state: TrainState, given: Any) -> tuple[TrainState, Any]:
+        table, (progress, metrics) = step(*self._planner.unpacked(state), given)
         self._workers.pace(metrics["skipped"])
         if isinstance(table, ExternalTable):  # Its rows have moved on, so `state` is used up too.
             state.step.delete()
-        return self._planner.repacked(state, table, progress, carried), self._workers.local(metrics)
+        return self._planner.repacked(state, table, progress), self._workers.local(metrics)
 
-    def _step_for(self, table: Table) -> TrainingStep:
-        """A push to an external table can fail after the program, and must then leave a state."""
-        return self._steps(not isinstance(table, ExternalTable))
-
-    def _reads(self, table: Table, fn: Any, progress: Progress, batch: Any) -> Reads:
-        def listen(held: Any, batch: Any, steps_ahead: int) -> Any:
-            return self._step_for(table).listen(held, fn, progress, np.int32(steps_ahead), batch)
-
-        return Reads(batch, progress.step, listen)
-
-    def _reachable(self, call: str, state: TrainState) -> tuple[Table, Progress, Any]:
+    def _reachable(self, call: str, state: TrainState) -> tuple[Table, Progress]:
         if is_custom(self._store) and self.update_on_kvstore:
             raise KVStoreError(
                 f"{call} cannot reach what a custom store holds. Use update_on_kvstore=False."
@@ -292,9 +253,8 @@ class Trainer:
                 "This state was consumed by an earlier step. Use the one that the step returned, "
                 "as in `state, metrics = trainer.step(state, batch)`, or start again with `init`."
             )
-        is_elsewhere = self._has_servers != (
-            type(state.kvstore) is KVStore and state.kvstore.type == "dist_async"
-        )
+        is_on_servers = type(state.kvstore) is KVStore and state.kvstore.num_servers > 0
+        is_elsewhere = is_on_servers != self._planner.has_servers
         if is_elsewhere or state.step.sharding.device_set != self._devices:
             raise ValueError(
                 "This state is on other devices than the trainer. Move it with `jaxkv.save`, and "

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
-from jaxkv.common import is_function
+from jaxkv.common import is_function, map_nodes
 from jaxkv.distributed import (
     ProcessGroup,
     Signature,
@@ -28,7 +28,7 @@ _CPU_STEPS_IN_FLIGHT = 2
 
 
 class Workers(abc.ABC):
-    """The defaults are for a worker that waits for no other. `when` names a call, if asked to."""
+    """The defaults are for a worker that waits for no other."""
 
     def __init__(self, mesh: Mesh, group: ProcessGroup) -> None:
         self.mesh, self.group = mesh, group
@@ -44,11 +44,11 @@ class Workers(abc.ABC):
     def agree_on(self, call: str, signature: Signature) -> None:
         """Refuses a call that must be the same on all workers, and is not."""
 
-    def place(self, when: Callable[[], str], batch: Any) -> Any:
-        """This worker's batch, as a program takes it."""
+    def place(self, batch: Any, call: str, step: jax.Array) -> Any:
+        """This worker's batch, as a program takes it. `call` may name the `last` or `next` step."""
         return place_batch(batch, self.mesh)
 
-    def capacities(self, when: Callable[[], str], trees: list[Any], divisor: Any) -> list[int]:
+    def capacities(self, trees: list[Any], divisor: Any, step: jax.Array) -> list[int]:
         """For each given gradient, the most entries that any device has."""
         return most_entries(trees)
 
@@ -108,9 +108,7 @@ class Lockstep(Workers):
 
     def start(self, settings: Mapping[str, Any], params: Any, small: Any) -> tuple[Any, Any]:
         is_made = is_function(params)
-        self.agree_on(
-            "init", setting_signature({**settings, "whether params is a function": is_made})
-        )
+        self.agree_on("init", setting_signature({**settings, "params as a function": is_made}))
         if is_made and len({*self.group.rendezvous("init", {}, _digest(params)).values()}) > 1:
             params = params()  # They would make different values, so rank 0's must travel.
         if not is_function(params):
@@ -124,16 +122,18 @@ class Lockstep(Workers):
     def agree_on(self, call: str, signature: Signature) -> None:
         self.group.rendezvous(call, signature)
 
-    def place(self, when: Callable[[], str], batch: Any) -> Any:
+    def place(self, batch: Any, call: str, step: jax.Array) -> Any:
         part, note = host_batch(batch), b"interrupted" * self._is_interrupted
-        if any(self.group.rendezvous(when(), batch_signature(part), note).values()):
+        call = call.format(last=int(step), next=int(step) + 1)
+        if any(self.group.rendezvous(call, batch_signature(part), note).values()):
             self._is_interrupted = False
             raise KeyboardInterrupt
         return join_parts(part, self.mesh)
 
-    def capacities(self, when: Callable[[], str], trees: list[Any], divisor: Any) -> list[int]:
+    def capacities(self, trees: list[Any], divisor: Any, step: jax.Array) -> list[int]:
         signature = {"batch_size": str(divisor), **gradient_signature(trees[0])}
-        notes = self.group.rendezvous(when(), signature, json.dumps(most_entries(trees)).encode())
+        call = f"step {int(step) + 1} (apply_gradients)"
+        notes = self.group.rendezvous(call, signature, json.dumps(most_entries(trees)).encode())
         return list(map(max, *map(json.loads, notes.values())))
 
     def run(self, jitted: Any, *arguments: Any) -> Any:
@@ -154,9 +154,7 @@ class Lockstep(Workers):
         return self.group.wait(lambda: jax.block_until_ready(known[key](*arguments)))
 
     def local(self, tree: Any) -> Any:
-        return jax.tree.map(
-            lambda x: x.addressable_data(0) if isinstance(x, jax.Array) else x, tree
-        )
+        return map_nodes(jax.Array, lambda array: array.addressable_data(0), tree)
 
     def begin_fit(self) -> None:
         self._is_interrupted = False

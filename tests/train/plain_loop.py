@@ -80,6 +80,5 @@ def bits(state):
 
 def step_program(trainer, state, batch):
     """The jitted step that a trainer would run, followed by its arguments."""
-    table, *rest = trainer._planner.unpacked(state)
-    arguments = table, *rest, trainer._workers.place(str, batch)
-    return trainer._step_for(table).on_batch.compiled_for(*arguments)[0], *arguments
+    arguments = *trainer._planner.unpacked(state), trainer._workers.place(batch, "", state.step)
+    return trainer._step.program.compiled_for(*arguments)[0], *arguments

@@ -7,7 +7,17 @@ import jax
 import optax
 
 from jaxkv.common import NON_NEGATIVE, check_keywords, check_number, is_function
-from jaxkv.compat import FLAG, Check, checked, count, find, keywords_of, number, one_of, optional
+from jaxkv.compat.arguments import (
+    FLAG,
+    Check,
+    checked,
+    count,
+    find,
+    keywords_of,
+    number,
+    one_of,
+    optional,
+)
 from jaxkv.optim.core import factory
 from jaxkv.optim.settings import BOUND, FINITE, FRACTION
 

@@ -6,23 +6,10 @@ import jax
 import jax.numpy as jnp
 from optax import GradientTransformation
 
-from jaxkv.compat import is_concrete
-from jaxkv.optim.rules import (
-    adadelta_rule,
-    adagrad_rule,
-    adam_rule,
-    adamax_rule,
-    dcasgd_rule,
-    ftml_rule,
-    ftrl_rule,
-    lamb_rule,
-    rmsprop_rule,
-    sgd_rule,
-    sgld_rule,
-    sign_rule,
-)
+from jaxkv.optim import rules
 from jaxkv.optim.settings import Number
 from jaxkv.optim.step import Change, Slots, Step, is_static_zero
+from jaxkv.tracing import is_traced
 
 from ._shared import Shared
 
@@ -31,25 +18,25 @@ def sgd(
     shared: Shared, *, momentum: Number = 0.0, lazy_update: bool = True
 ) -> GradientTransformation:
     """The rate is inside the momentum."""
-    return shared.build(sgd_rule(momentum, rate_inside=True), lazy=lazy_update)
+    return shared.build(rules.sgd_rule(momentum, rate_inside=True), lazy=lazy_update)
 
 
 def nag(shared: Shared, *, momentum: Number = 0.0) -> GradientTransformation:
     """Without momentum it is `sgd`, and so lazy."""
-    rule = sgd_rule(momentum, nesterov=True, rate_inside=True)
+    rule = rules.sgd_rule(momentum, nesterov=True, rate_inside=True)
     return shared.build(rule, lazy=is_static_zero(momentum))
 
 
 def sgld(shared: Shared, *, seed: int = 0) -> GradientTransformation:
     """`seed` stands in for MXNet's global generator."""
-    return shared.build(sgld_rule(seed), lazy=False)
+    return shared.build(rules.sgld_rule(seed), lazy=False)
 
 
 def dcasgd(
     shared: Shared, *, momentum: Number = 0.0, lamda: Number = 0.04
 ) -> GradientTransformation:
     """The decay stays out of the curvature estimate."""
-    return shared.build(replace(dcasgd_rule(momentum, lamda), decay="in_rule"), lazy=False)
+    return shared.build(replace(rules.dcasgd_rule(momentum, lamda), decay="in_rule"), lazy=False)
 
 
 def signum(
@@ -60,13 +47,15 @@ def signum(
     def descend(step: Step) -> Change:
         decoupled = jnp.where(momentum == 0, step.decay, 0.0)
         grad = step.grad + (step.decay - decoupled) * step.weight
-        return sign_rule(momentum, momentum, shrinkage=wd_lh + decoupled).step(
+        return rules.sign_rule(momentum, momentum, shrinkage=wd_lh + decoupled).step(
             replace(step, grad=grad)
         )
 
     if is_static_zero(momentum):  # MXNet then takes the sign of the raw gradient.
         shared = replace(shared, rescale_grad=1.0)
-    rule = replace(sign_rule(momentum, momentum), step=descend, uses_weight=True, decay="in_rule")
+    rule = replace(
+        rules.sign_rule(momentum, momentum), step=descend, uses_weight=True, decay="in_rule"
+    )
     return shared.build(rule, lazy=False)
 
 
@@ -79,13 +68,13 @@ def adam(
     lazy_update: bool = True,
 ) -> GradientTransformation:
     """Epsilon is added before the bias correction."""
-    rule = adam_rule(beta1, beta2, epsilon, eps_before_correction=True)
+    rule = rules.adam_rule(beta1, beta2, epsilon, eps_before_correction=True)
     return shared.build(replace(rule, decay="before_clip"), lazy=lazy_update, default_rate=0.001)
 
 
 def adamax(shared: Shared, *, beta1: Number = 0.9, beta2: Number = 0.999) -> GradientTransformation:
     """It has no epsilon."""
-    rule = replace(adamax_rule(beta1, beta2, eps=0.0), decay="before_clip")
+    rule = replace(rules.adamax_rule(beta1, beta2, eps=0.0), decay="before_clip")
     return shared.build(rule, lazy=False, default_rate=0.002)
 
 
@@ -110,7 +99,7 @@ def nadam(
         now, ahead = momentum_at(step.count), momentum_at(step.count + 1.0)
         return (1 - now) / (1 - product) * step.grad + ahead / (1 - product * ahead) * mu
 
-    rule = adam_rule(beta1, beta2, epsilon, first_moment=look_ahead)
+    rule = rules.adam_rule(beta1, beta2, epsilon, first_moment=look_ahead)
     rule = replace(rule, decay="before_clip", scalars={"momentum_product": 1.0}, advance=advance)
     return shared.build(rule, lazy=False, default_rate=0.001)
 
@@ -127,23 +116,25 @@ def lamb(
 ) -> GradientTransformation:
     """The bounds are on the weight's norm."""
     bounds = (lower_bound, upper_bound)
-    rule = lamb_rule(beta1, beta2, epsilon, bias_correction=bias_correction, norm_bounds=bounds)
+    rule = rules.lamb_rule(
+        beta1, beta2, epsilon, bias_correction=bias_correction, norm_bounds=bounds
+    )
     return shared.build(rule, lazy=False, default_rate=0.001)
 
 
 def adagrad(shared: Shared, *, eps: Number = 1e-7) -> GradientTransformation:
     """The decay stays out of the sum of squares."""
-    return shared.build(replace(adagrad_rule(0.0, eps), decay="decoupled"), lazy=True)
+    return shared.build(replace(rules.adagrad_rule(0.0, eps), decay="decoupled"), lazy=True)
 
 
 def groupadagrad(shared: Shared, *, eps: Number = 1e-5) -> GradientTransformation:
     """Row-wise Adagrad. A traced `wd` cannot be refused, and acts as it does in `adagrad`."""
-    if is_concrete(shared.wd) and shared.wd != 0:
+    if not is_traced(shared.wd) and shared.wd != 0:
         raise ValueError(
             f"groupadagrad has no weight decay, but wd is {shared.wd}. Leave it out, or use "
             "jaxkv.rowwise_adagrad(weight_decay=...)."
         )
-    rule = adagrad_rule(0.0, eps, rowwise=True)
+    rule = rules.adagrad_rule(0.0, eps, rowwise=True)
     return shared.build(replace(rule, decay="decoupled"), lazy=True)
 
 
@@ -157,7 +148,9 @@ def rmsprop(
     clip_weights: Number = None,
 ) -> GradientTransformation:
     """`gamma2` is a momentum, which only the centered form has."""
-    rule = rmsprop_rule(gamma1, epsilon, centered=centered, momentum=gamma2 if centered else None)
+    rule = rules.rmsprop_rule(
+        gamma1, epsilon, centered=centered, momentum=gamma2 if centered else None
+    )
     rule = replace(rule, decay="before_clip")
     return shared.build(rule, lazy=False, default_rate=0.001, clip_weights=clip_weights)
 
@@ -167,12 +160,12 @@ def adadelta(
 ) -> GradientTransformation:
     """MXNet accepts a rate, but never uses it."""
     shared = replace(shared, learning_rate=1.0, lr_scheduler=None, lr_mult=None)
-    return shared.build(replace(adadelta_rule(rho, epsilon), decay="decoupled"), lazy=False)
+    return shared.build(replace(rules.adadelta_rule(rho, epsilon), decay="decoupled"), lazy=False)
 
 
 def ftrl(shared: Shared, *, lamda1: Number = 0.01, beta: Number = 1.0) -> GradientTransformation:
     """`wd` is the L2 penalty. It is always lazy, as zero gradients would wipe the unseen rows."""
-    rule = ftrl_rule(l1=lamda1, l2=0.0, beta=beta, initial_accumulator_value=0.0)
+    rule = rules.ftrl_rule(l1=lamda1, l2=0.0, beta=beta, initial_accumulator_value=0.0)
     return shared.build(replace(rule, decay="in_rule"), lazy=True, default_rate=0.1)
 
 
@@ -180,4 +173,6 @@ def ftml(
     shared: Shared, *, beta1: Number = 0.6, beta2: Number = 0.999, epsilon: Number = 1e-8
 ) -> GradientTransformation:
     """The decay is clipped with the gradient."""
-    return shared.build(replace(ftml_rule(beta1, beta2, epsilon), decay="before_clip"), lazy=False)
+    return shared.build(
+        replace(rules.ftml_rule(beta1, beta2, epsilon), decay="before_clip"), lazy=False
+    )

@@ -14,8 +14,9 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxkv.common import NON_NEGATIVE, Range, check_keywords
-from jaxkv.compat import Check, checked, count, find, is_concrete, keywords_of, number, one_of
+from jaxkv.compat.arguments import Check, checked, count, find, keywords_of, number, one_of
 from jaxkv.optim.settings import Number
+from jaxkv.tracing import is_traced
 
 
 def _static(default: Any = dataclasses.MISSING) -> Any:
@@ -144,7 +145,7 @@ def _rising_steps(name: str, value: Any) -> tuple[int, ...]:
 
 def _check_warmup(schedule: Schedule) -> None:
     begin, base = schedule.warmup_begin_lr, schedule.base_lr
-    if is_concrete(begin, base) and begin > base:
+    if not is_traced((begin, base)) and begin > base:
         raise ValueError(f"warmup_begin_lr must be at most base_lr, {base}, but got {begin}.")
     if isinstance(schedule, Annealing) and schedule.warmup_steps >= schedule.max_update:
         raise ValueError(

@@ -7,10 +7,10 @@ from typing import Any
 
 import optax
 
-from jaxkv.compat import is_concrete
 from jaxkv.optim.core import build
 from jaxkv.optim.settings import Number, Options
 from jaxkv.optim.step import Rule
+from jaxkv.tracing import is_traced
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -33,7 +33,7 @@ class Shared:
         # MXNet lets one or the other win, depending on the schedule and the optimizer.
         base_lr = getattr(self.lr_scheduler, "base_lr", None)
         if base_lr is None or (
-            is_concrete(base_lr, self.learning_rate)
+            not is_traced((base_lr, self.learning_rate))
             and not math.isclose(base_lr, self.learning_rate, rel_tol=1e-6)
         ):
             raise ValueError(

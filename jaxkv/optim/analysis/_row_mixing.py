@@ -57,16 +57,11 @@ def find_use_of_ids(
     """Names the first operation that does more with a gradient's ids than index or spot padding."""
     for equation in _equations(program, is_trusted):
         name = equation.primitive.name
-        ids = [
-            x
-            for x in equation.invars
-            if _row_axes(jaxprs.shape_of(x), entry_counts) and _is_signed(x)
-        ]
+        ids = [x for x in equation.invars if _row_axes(x, entry_counts) and _is_signed(x)]
         if not ids or reads_entries(equation, entry_counts) or jaxprs.inner_programs(equation):
             continue
-        number = next(
-            (x for x in map(jaxprs.literal_value, equation.invars) if x is not None), None
-        )
+        numbers = map(jaxprs.literal_value, equation.invars)
+        number = next((x for x in numbers if x is not None), None)
         is_harmless = (
             (name in _ID_PLUMBING and _is_signed(equation.outvars[0]))
             or (name in ("lt", "ge") and number == 0)
@@ -80,7 +75,7 @@ def find_use_of_ids(
 def reads_entries(equation: Equation, entry_counts: Collection[int]) -> bool:
     """Whether an equation reads or writes one row for each of a gradient's entries."""
     is_indexing = equation.primitive.name.startswith(("gather", "scatter"))
-    return is_indexing and bool(_row_axes(jaxprs.shape_of(equation.invars[1]), entry_counts))
+    return is_indexing and bool(_row_axes(equation.invars[1], entry_counts))
 
 
 def arithmetic_of(program: Any, is_trusted: IsTrusted = lambda _: False) -> list[str]:
@@ -120,7 +115,7 @@ def _constants(program: Any, is_trusted: IsTrusted = lambda _: False) -> Iterato
 
 
 def _varies_by_row(constant: Any, row_counts: Collection[int]) -> bool:
-    axes = _row_axes(np.shape(constant), row_counts)
+    axes = [axis for axis, size in enumerate(np.shape(constant)) if size in row_counts]
     return any(is_traced(constant) or np.any(np.diff(np.asarray(constant), axis=a)) for a in axes)
 
 
@@ -128,15 +123,11 @@ def _keeps_rows_apart(equation: Equation, row_counts: Collection[int]) -> bool:
     name, params = equation.primitive.name, equation.params
     if jaxprs.inner_programs(equation):  # Their own equations are looked at too.
         return not (params.get("length") in row_counts and jaxprs.carried_operands(equation))
-    inputs, outputs = (
-        [_row_axes(jaxprs.shape_of(atom), row_counts) for atom in atoms]
-        for atoms in (equation.invars, equation.outvars)
-    )
+    inputs = [_row_axes(atom, row_counts) for atom in equation.invars]
+    outputs = [_row_axes(atom, row_counts) for atom in equation.outvars]
     if not any(inputs):  # Row numbers and random draws would become those of other rows.
         return not any(outputs) or name == "broadcast_in_dim"
-    sizes = {
-        size for atom in equation.invars for size in jaxprs.shape_of(atom) if size in row_counts
-    }
+    sizes = {size for x in equation.invars for size in jaxprs.shape_of(x) if size in row_counts}
     if len(sizes) > 1 or any(len(x) > 1 for x in inputs) or any(len(x) != 1 for x in outputs):
         return False
     if name in _ARITHMETIC or name in _WITHIN_ROWS:
@@ -160,8 +151,8 @@ def _keeps_rows_apart(equation: Equation, row_counts: Collection[int]) -> bool:
     return False
 
 
-def _row_axes(shape: tuple[int, ...], row_counts: Collection[int]) -> list[int]:
-    return [axis for axis, size in enumerate(shape) if size in row_counts]
+def _row_axes(atom: Any, row_counts: Collection[int]) -> list[int]:
+    return [axis for axis, size in enumerate(jaxprs.shape_of(atom)) if size in row_counts]
 
 
 def _is_signed(atom: Any) -> bool:

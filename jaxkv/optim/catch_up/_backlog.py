@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxkv.common import holds, is_narrow, is_trainable
+from jaxkv.common import flatten, holds, is_narrow, is_trainable
 from jaxkv.optim.settings import Options
-from jaxkv.optim.step import Block, Rule, Slots, StepContext, step_leaf
+from jaxkv.optim.step import Block, Context, Rule, Slots, step_leaf
 from jaxkv.sparse import aligned_leaves, is_gradient_leaf
 from jaxkv.tracing import is_traced
 
@@ -61,8 +61,7 @@ def new_backlogs(
     rule: Rule, options: Options, params: Any, settings: Sequence[dict[str, Any]]
 ) -> dict[str, Backlog]:
     """The backlogs of new weights. `settings` has the per-leaf settings of each."""
-    structure: Any
-    weights, structure = jax.tree.flatten(params, is_gradient_leaf)
+    weights, structure = flatten(params, is_gradient_leaf)
     members: dict[str, dict[int, Any]] = {}
     for i, weight in enumerate(weights):
         if not is_trainable(weight):
@@ -83,11 +82,7 @@ def new_backlogs(
 
 
 def step_leaves(
-    rule: Rule,
-    options: Options,
-    structure: Any,
-    work: Sequence[tuple[StepContext, Any, Block]],
-    backlogs: dict[str, Backlog],
+    structure: Any, work: Sequence[tuple[Context, Any, Block]], backlogs: dict[str, Backlog]
 ) -> tuple[list[tuple[Any, Block]], dict[str, Backlog]]:
     """Steps leaves, each given with its context and its gradient or None, and records the step."""
     results: dict[int, tuple[Any, Block]] = {}
@@ -109,15 +104,15 @@ def step_leaves(
                     "Call `jaxkv.settle`, and then this optimizer's `init`."
                 )
             update, leaf, leaf_lags[i], zero = step_lagging(
-                rule, options, context, grad, leaf, checked_lag(leaf_lags[i]), history
+                context, grad, leaf, checked_lag(leaf_lags[i]), history
             )
             results[i], now = (update, leaf), now + zero
-        history, context = _exactness.with_one_eps(history, rule, work[members[0]][0])
-        history = _zero_gradient.record_step(history._replace(now=now), rule, options, context)
+        history, context = _exactness.with_one_eps(history, work[members[0]][0])
+        history = _zero_gradient.record_step(history._replace(now=now), context)
         new_backlogs[name] = Backlog(history, structure.unflatten(leaf_lags))
     for i, (context, grad, leaf) in enumerate(work):
         if i not in results:
-            results[i] = step_leaf(rule, options, context, grad, leaf)
+            results[i] = step_leaf(context, grad, leaf)
     return [results[i] for i in range(len(work))], new_backlogs
 
 

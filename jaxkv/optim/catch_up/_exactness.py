@@ -10,7 +10,7 @@ from jax.experimental import checkify
 
 from jaxkv.common import is_narrow, warn
 from jaxkv.optim.settings import Options
-from jaxkv.optim.step import Rule, StepContext
+from jaxkv.optim.step import Context, Rule
 from jaxkv.sparse import notes_of
 from jaxkv.tracing import is_traced
 
@@ -58,9 +58,9 @@ def exact_rate(rate: Any, rule: Rule, options: Options) -> Any:
     return rate
 
 
-def with_one_eps(history: History, rule: Rule, context: StepContext) -> tuple[History, StepContext]:
+def with_one_eps(history: History, context: Context) -> tuple[History, Context]:
     """Requires the epsilon that the history began with: a series has one knee, and so fits one."""
-    if rule.zero_gradient is None or (divisor := rule.zero_gradient.divisor) is None:
+    if (divisor := getattr(context.rule.zero_gradient, "divisor", None)) is None:
         return history, context
     eps = jnp.asarray(divisor.eps, history.eps.dtype)
     is_kept = (history.eps == 0) | (history.eps == eps)

@@ -7,13 +7,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxkv.common import widen
-from jaxkv.optim.settings import Options
 from jaxkv.optim.step import (
     Block,
+    Context,
     PendingRows,
     Rows,
-    Rule,
-    StepContext,
     read_block,
     round_to_nearest,
     rounds,
@@ -94,13 +92,7 @@ def settle_leaf(leaf: Block, lag: Lag, history: History) -> Block:
 
 
 def step_lagging(
-    rule: Rule,
-    options: Options,
-    context: StepContext,
-    grad: Any,
-    leaf: Block,
-    lag: Lag,
-    history: History,
+    context: Context, grad: Any, leaf: Block, lag: Lag, history: History
 ) -> tuple[Any, Block, Lag, jax.Array]:
     """Steps a leaf. `history` does not have this step yet.
 
@@ -108,25 +100,19 @@ def step_lagging(
         The leaf's update, new state and lag, and a `zero_after` its reads of `history`.
     """
     if isinstance(grad, RowSparse):
-        return _step_rows(rule, options, context, grad, leaf, lag, history)
+        return _step_rows(context, grad, leaf, lag, history)
     # None leaves a leaf out of the step, so it must not owe the step either.
     new = settle_leaf(leaf, lag, history)
     update = widen(new.weight) - widen(leaf.weight)
     if grad is not None:
-        change, new = step_leaf(rule, options, context, grad, new)
+        change, new = step_leaf(context, grad, new)
         update += change
     cleared = lag._replace(at_most=jnp.zeros_like(lag.at_most))
     return update, new._replace(weight=leaf.weight), cleared, zero_after(update)
 
 
 def _step_rows(
-    rule: Rule,
-    options: Options,
-    context: StepContext,
-    grad: RowSparse,
-    leaf: Block,
-    lag: Lag,
-    history: History,
+    context: Context, grad: RowSparse, leaf: Block, lag: Lag, history: History
 ) -> tuple[RowSparse, Block, Lag, jax.Array]:
     # The swept rows join the step with the zero gradient that they have anyway.
     swept = _sweep(lag, history)
@@ -139,15 +125,14 @@ def _step_rows(
         ids, values = entries(grad)
         plan = merge(jnp.concatenate([ids, swept]), grad.shape[0])
         plan = plan._replace(segments=plan.segments[: len(ids)])
-        counts = (
-            jnp.maximum(plan.sum(entry_counts(grad)), 1) if options.decay_per == "entry" else None
-        )
+        by_entry = context.options.decay_per == "entry"
+        counts = jnp.maximum(plan.sum(entry_counts(grad)), 1) if by_entry else None
         old = read_block(block, plan.ids)
         spans = _spans_of_rows(lag._replace(last_step=last_step), history, plan.ids)
         missed, new = _caught_up(old, spans)
         sums = plan.sum(values).astype(missed.dtype)
         rows = Rows(sums, plan.ids, plan.ids < grad.shape[0], counts)
-        change, new = shared_step(rule, options, context, rows, new, leaf.exact_weight)
+        change, new = shared_step(context, rows, new, leaf.exact_weight)
         # The gradient stands for the reads that the loss made.
         zero += zero_after(spans.shrink) + zero_after(rows.sums)
         last_step = put_rows(last_step, plan.ids, jnp.full(plan.ids.shape, history.now + 1 + zero))

@@ -10,11 +10,11 @@ from jax.typing import DTypeLike
 from jaxkv.optim.settings import Options
 from jaxkv.optim.step import (
     Block,
+    Context,
     Divisor,
     Rows,
     Rule,
     Slots,
-    StepContext,
     ZeroGradient,
     is_static_zero,
     shared_step,
@@ -47,22 +47,21 @@ def no_steps(rule: Rule, options: Options, dtype: DTypeLike) -> Span:
     )
 
 
-def record_step(history: History, rule: Rule, options: Options, context: StepContext) -> History:
+def record_step(history: History, context: Context) -> History:
     """Adds the step of `context` to a history."""
-    dynamics, dtype = _dynamics(rule), history.head.shrink.dtype
-    form = no_steps(rule, options, dtype)
+    rule, dtype = context.rule, history.head.shrink.dtype
+    dynamics, form = _dynamics(rule), no_steps(rule, context.options, dtype)
 
     def step_idle(weight: jax.Array, slots: Slots) -> tuple[jax.Array, Slots]:
         rows = Rows(jnp.zeros_like(weight), jnp.zeros(len(weight), jnp.int32))
         block = Block(weight, None, slots)
-        change, block = shared_step(rule, options, context, rows, block, block.exact_weight)
+        change, block = shared_step(context, rows, block, block.exact_weight)
         return change, block.slots
 
     # Two rows: a unit weight with no momentum, and unit momentum with no weight.
     weight, ones = jnp.array([1, 0], dtype), jnp.ones(2, dtype)
-    change, slots = step_idle(
-        weight, {n: 1 - weight if n in form.drift else ones for n in rule.slots}
-    )
+    slots = {name: 1 - weight if name in form.drift else ones for name in rule.slots}
+    change, slots = step_idle(weight, slots)
     step = Span(
         shrink=change[0],
         kept={name: slot[1] for name, slot in slots.items()},

@@ -8,40 +8,14 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxkv.common import is_function, is_narrow, is_trainable, sum_dtype, widen
+from jaxkv import sparse
+from jaxkv.common import flatten_with_path, is_function, is_narrow, is_trainable, sum_dtype, widen
+from jaxkv.optim import catch_up
 from jaxkv.optim.analysis import CATCHES_UP, ROUNDED, as_final, omitting_rows, refuse_later_links
-from jaxkv.optim.catch_up import (
-    CatchUpState,
-    check_exact,
-    check_gradient_source,
-    exact_rate,
-    leaves_rows_still,
-    new_backlogs,
-    step_leaves,
-)
+from jaxkv.optim.catch_up import CatchUpState
 from jaxkv.optim.settings import NumberOrSchedule, Options
-from jaxkv.optim.step import (
-    Block,
-    Rule,
-    Slots,
-    StepContext,
-    is_static_zero,
-    rounds_weight,
-    step_leaf,
-)
-from jaxkv.sparse import (
-    aligned_leaves,
-    check_gradient,
-    has_gradient,
-    idle_update,
-    is_gradient_leaf,
-    is_row_sparse,
-    like_params,
-    noted,
-    notes_of,
-    refuse_final,
-    refuse_views,
-)
+from jaxkv.optim.step import Block, Context, Rule, Slots, is_static_zero, rounds_weight, step_leaf
+from jaxkv.sparse import is_row_sparse
 
 
 class OptimizerState(NamedTuple):
@@ -75,13 +49,13 @@ def build(
         options: The shared options.
         per_leaf: Settings that differ between leaves, each a pytree prefix, a function from the
             parameters to one, or None for unset. `rate_scale` and `decay_scale` multiply the rate
-            and the weight decay; the rule finds any others in `StepContext.settings`.
+            and the weight decay; the rule finds any others in `Context.settings`.
         first_count: The number of steps that count as taken at the start.
     """
     prefixes = {name: prefix for name, prefix in (per_leaf or {}).items() if prefix is not None}
     if options.sparse_mode == "catch_up":
-        check_exact(rule, options)
-    is_idle = rule.zero_gradient is not None and leaves_rows_still(rule, options)
+        catch_up.check_exact(rule, options)
+    is_idle = rule.zero_gradient is not None and catch_up.leaves_rows_still(rule, options)
     catches_up = options.sparse_mode == "catch_up" and not is_idle
     state_type = CatchUpState if catches_up else OptimizerState
 
@@ -107,26 +81,20 @@ def build(
         if not catches_up:
             return state
         settings = _settings_by_leaf(prefixes, params, params)
-        return CatchUpState(*state, new_backlogs(rule, options, params, settings))
+        return CatchUpState(*state, catch_up.new_backlogs(rule, options, params, settings))
 
     def update(
-        grads: Any,
-        state: Any,
-        params: Any = None,
-        *,
-        row_ids: Any = None,
-        **for_others: Any,
+        grads: Any, state: Any, params: Any = None, *, row_ids: Any = None, **for_others: Any
     ) -> tuple[Any, Any]:
         """`row_ids` has the context's by leaf name. A chain hands all keywords to each link."""
-        structure: Any  # JAX's stubs do not describe a tree's structure.
-        named_grads, structure = jax.tree.flatten_with_path(grads, is_gradient_leaf)
+        named_grads, structure = flatten_with_path(grads, sparse.is_gradient_leaf)
         _check_state(state, state_type, rule)
         leaves = _leaves_with_state(structure, state, params)
         settings = _settings_by_leaf(prefixes, grads, params)
         count = optax.safe_increment(state.count)
         rate = _at("learning rate", learning_rate, state.count)
         if catches_up:
-            rate = exact_rate(rate, rule, options)
+            rate = catch_up.exact_rate(rate, rule, options)
         decay = _at("weight decay", options.weight_decay, state.count)
         scale = options.update_scale
         scale = None if scale is None else _at("update_scale", scale, state.count)
@@ -134,7 +102,9 @@ def build(
         work = []
         names = [jax.tree_util.keystr(path) for path, _ in named_grads]
         for name, (_, grad), leaf, own in zip(names, named_grads, leaves, settings, strict=True):
-            context = StepContext(
+            context = Context(
+                rule=rule,
+                options=options,
                 count=count,
                 rate=_scaled(rate, own.get("rate_scale")),
                 decay=_scaled(decay, own.get("decay_scale")),
@@ -145,19 +115,18 @@ def build(
                 update_scale=scale,
             )
             if options.sparse_mode == "catch_up":
-                check_gradient_source(name, grad, leaf.weight if catches_up else None)
-            if has_gradient(grad):
+                catch_up.check_gradient_source(name, grad, leaf.weight if catches_up else None)
+            if sparse.has_gradient(grad):
                 grad = grad if is_row_sparse(grad) else jnp.asarray(grad)
-                work.append(
-                    (context, grad, _checked_leaf(name, grad, leaf, rule, options, context))
-                )
+                leaf = _checked_leaf(name, grad, leaf, context)
+                work.append((context, grad, leaf))
             else:
                 work.append((context, None, leaf))
         if catches_up:
-            stepped, backlogs = step_leaves(rule, options, structure, work, state.backlogs)
+            stepped, backlogs = catch_up.step_leaves(structure, work, state.backlogs)
             state = state._replace(backlogs=backlogs)
         else:
-            stepped = [step_leaf(rule, options, *job) for job in work]
+            stepped = [step_leaf(*job) for job in work]
         updates = [
             _marked(change, grad, leaf.weight, options, is_idle)
             for (_, grad), (change, leaf) in zip(named_grads, stepped, strict=True)
@@ -165,7 +134,7 @@ def build(
         if rounded := {
             name
             for name, (change, leaf) in zip(names, stepped, strict=True)
-            if not is_gradient_leaf(change) and rounds_weight(options, leaf.weight)
+            if not sparse.is_gradient_leaf(change) and rounds_weight(options, leaf.weight)
         }:
             refuse_later_links(rounded)
         return structure.unflatten(updates), state._replace(
@@ -185,14 +154,14 @@ def _marked(change: Any, grad: Any, weight: Any, options: Options, is_idle: bool
     """A leaf's update, with the notes by which later links' wrong uses of it are caught."""
     promises_dense = options.sparse_mode == "catch_up"
     if change is None:
-        change = idle_update(grad, weight)
+        change = sparse.idle_update(grad, weight)
     elif rounds_weight(options, weight):
         change = as_final(change, ROUNDED)
     elif promises_dense and not is_idle and is_row_sparse(change):
         change = as_final(change, CATCHES_UP)
     change = omitting_rows(change, grad, not is_idle)
-    notes = notes_of(change)._replace(promises_dense=True)
-    return noted(change, notes) if promises_dense else change
+    notes = sparse.notes_of(change)._replace(promises_dense=True)
+    return sparse.noted(change, notes) if promises_dense else change
 
 
 def _at(name: str, setting: Any, count: jax.Array) -> Any:
@@ -241,10 +210,10 @@ def _check_state(state: Any, state_type: Any, rule: Rule) -> None:
 def _leaves_with_state(structure: Any, state: Any, params: Any) -> list[Block]:
     weights = [None] * structure.num_leaves
     if params is not None:
-        weights = aligned_leaves(structure, params, "the parameters have")
-        refuse_views(weights)
+        weights = sparse.aligned_leaves(structure, params, "the parameters have")
+        sparse.refuse_views(weights)
     masters, *slots = (
-        aligned_leaves(structure, tree, "the optimizer's state is for")
+        sparse.aligned_leaves(structure, tree, "the optimizer's state is for")
         for tree in (state.master, *state.slots.values())
     )
     return [
@@ -254,13 +223,13 @@ def _leaves_with_state(structure: Any, state: Any, params: Any) -> list[Block]:
 
 
 def _settings_by_leaf(prefixes: Mapping[str, Any], grads: Any, params: Any) -> list[dict[str, Any]]:
-    structure: Any = jax.tree.structure(grads, is_gradient_leaf)
+    structure: Any = jax.tree.structure(grads, sparse.is_gradient_leaf)
     settings: list[dict[str, Any]] = [{} for _ in range(structure.num_leaves)]
     numbered = structure.unflatten(range(structure.num_leaves))
     prefix_structure: Any
     for name, prefix in prefixes.items():
         if is_function(prefix):
-            prefix = prefix(like_params(grads) if params is None else params)
+            prefix = prefix(sparse.like_params(grads) if params is None else params)
         values, prefix_structure = jax.tree.flatten(prefix, lambda value: value is None)
         try:
             subtrees = prefix_structure.flatten_up_to(numbered)
@@ -286,13 +255,12 @@ def _settings_by_leaf(prefixes: Mapping[str, Any], grads: Any, params: Any) -> l
     return settings
 
 
-def _checked_leaf(
-    name: str, grad: Any, leaf: Block, rule: Rule, options: Options, context: StepContext
-) -> Block:
+def _checked_leaf(name: str, grad: Any, leaf: Block, context: Context) -> Block:
     """Checks that a gradient, a weight and their state belong together."""
-    refuse_final(grad)
+    rule, options = context.rule, context.options
+    sparse.refuse_final(grad)
     if leaf.weight is not None:
-        check_gradient(name, grad, leaf.weight)
+        sparse.check_gradient(name, grad, leaf.weight)
         leaf = leaf._replace(weight=_as_weight(leaf.weight))
     elif (
         rule.uses_weight

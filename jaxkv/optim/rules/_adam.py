@@ -67,9 +67,8 @@ def adam_rule(
         return -step.rate * direction, slots
 
     slots = {"mu": filled(dtype=mu_dtype), "nu": filled(rowwise=rowwise)}
-    return Rule(
-        descend, slots, zero_gradient=ZeroGradient("mu", Divisor("nu", b1, b2, eps, eps_root))
-    )
+    zero_gradient = ZeroGradient("mu", Divisor("nu", b1, b2, eps, eps_root))
+    return Rule(descend, slots, zero_gradient=zero_gradient)
 
 
 def moment_for(nesterov: bool) -> FirstMoment:
@@ -153,9 +152,8 @@ def adamw(
     """
     rule = adam_rule(b1, b2, eps, eps_root, mu_dtype, moment_for(nesterov))
     rule = dataclasses.replace(rule, decay="decoupled")
-    return build(
-        rule, learning_rate, Options(weight_decay=weight_decay, **options), {"decay_scale": mask}
-    )
+    shared = Options(weight_decay=weight_decay, **options)
+    return build(rule, learning_rate, shared, {"decay_scale": mask})
 
 
 @optimizer

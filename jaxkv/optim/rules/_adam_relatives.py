@@ -94,12 +94,8 @@ def adabelief(
         return -step.rate * direction, {"mu": mu, "nu": nu}
 
     rule = Rule(descend, {"mu": filled(), "nu": filled()}, decay="decoupled")
-    return build(
-        rule,
-        learning_rate,
-        Options(weight_decay=weight_decay, **options),
-        {"decay_scale": weight_decay_mask},
-    )
+    shared = Options(weight_decay=weight_decay, **options)
+    return build(rule, learning_rate, shared, {"decay_scale": weight_decay_mask})
 
 
 @optimizer
@@ -123,6 +119,5 @@ def lamb(
     You et al., "Large batch optimization for deep learning: training BERT in 76 minutes", 2020.
     """
     rule = lamb_rule(b1, b2, eps, eps_root)
-    return build(
-        rule, learning_rate, Options(weight_decay=weight_decay, **options), {"decay_scale": mask}
-    )
+    shared = Options(weight_decay=weight_decay, **options)
+    return build(rule, learning_rate, shared, {"decay_scale": mask})

@@ -44,9 +44,8 @@ def lion(
     Chen et al., "Symbolic discovery of optimization algorithms", 2023.
     """
     rule = dataclasses.replace(sign_rule(b1, b2, mu_dtype), decay="decoupled")
-    return build(
-        rule, learning_rate, Options(weight_decay=weight_decay, **options), {"decay_scale": mask}
-    )
+    shared = Options(weight_decay=weight_decay, **options)
+    return build(rule, learning_rate, shared, {"decay_scale": mask})
 
 
 @optimizer

@@ -71,9 +71,7 @@ class StateSpec:
         """Whether the state for other numbers of rows differs only in having as many."""
         sizes = self._grown if sizes is None else sizes
         pairs = list(zip(self.owners, self._shapes({}), strict=True))
-        expected = [
-            (sizes[owner], *shape[1:]) if owner in sizes else shape for owner, shape in pairs
-        ]
+        expected = [(sizes[name], *shape[1:]) if name in sizes else shape for name, shape in pairs]
         is_whole = all(owner is None or shape[0] == self._rows[owner] for owner, shape in pairs)
         return is_whole and self._shapes(sizes) == expected
 

@@ -11,12 +11,12 @@ from ._precision import round_to_nearest
 from ._rounds import PendingRows
 from ._rule import (
     Change,
+    Context,
     Divisor,
     Rule,
     SlotMaker,
     Slots,
     Step,
-    StepContext,
     ZeroGradient,
     average,
     filled,

@@ -5,29 +5,22 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxkv.common import is_trainable, widen
-from jaxkv.sparse import (
-    aligned_leaves,
-    check_gradient,
-    has_gradient,
-    is_gradient_leaf,
-    is_row_sparse,
-    refuse_views,
-)
+from jaxkv import sparse
+from jaxkv.common import flatten_with_path, is_trainable, widen
+from jaxkv.sparse import is_row_sparse
 
 
 def apply_updates(params: Any, updates: Any) -> Any:
     """Like `optax.apply_updates`, but None leaves a parameter, or a subtree of them, unchanged."""
-    structure: Any
-    named_updates, structure = jax.tree.flatten_with_path(updates, is_gradient_leaf)
-    weights = aligned_leaves(structure, params, "the parameters have")
-    refuse_views(weights)
+    named_updates, structure = flatten_with_path(updates, sparse.is_gradient_leaf)
+    weights = sparse.aligned_leaves(structure, params, "the parameters have")
+    sparse.refuse_views(weights)
 
     def apply(path: Any, update: Any, weight: Any) -> Any:
-        if weight is None or not has_gradient(update):
+        if weight is None or not sparse.has_gradient(update):
             return weight
         if is_trainable(weight) or is_trainable(update):
-            check_gradient(jax.tree_util.keystr(path), update, weight)
+            sparse.check_gradient(jax.tree_util.keystr(path), update, weight)
         weight = jnp.asarray(weight)
         if is_row_sparse(update):
             return weight + update

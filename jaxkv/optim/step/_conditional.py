@@ -1,6 +1,7 @@
 """Stepping an optimizer only if a condition holds, without copying its tables."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,11 +9,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxkv.common import is_trainable
+from jaxkv.common import flatten, is_trainable, map_nodes
 from jaxkv.sparse import Notes, is_row_sparse, noted, notes_of, varying_like
 from jaxkv.tracing import is_traced, jaxprs
 
-from ._rounds import is_pending
+from ._rounds import PendingRows
 
 
 @jax.tree_util.register_static
@@ -58,8 +59,7 @@ def update_if(
             updates, state = lax.cond(condition, step, rest, state)
     else:
         updates, state = (step if condition else rest)(state)
-    structure: Any
-    leaves, structure = jax.tree.flatten(_with_state(updates, state), is_row_sparse)
+    leaves, structure = flatten(_with_state(updates, state), is_row_sparse)
     return structure.unflatten(map(noted, leaves, notes)), state
 
 
@@ -75,18 +75,10 @@ def _without_state(updates: Any, state: Any) -> Any:
     A `cond` that returned one array twice would copy it.
     """
     shared = {id(x): _InState(i) for i, x in enumerate(jax.tree.leaves(state)) if jnp.ndim(x)}
-
-    def detach(update: Any) -> Any:
-        return (
-            jax.tree.map(lambda x: shared.get(id(x), x), update) if is_pending(update) else update
-        )
-
-    return jax.tree.map(detach, updates, is_leaf=is_row_sparse)
+    detach = functools.partial(jax.tree.map, lambda x: shared.get(id(x), x))
+    return map_nodes(PendingRows, detach, updates)
 
 
 def _with_state(updates: Any, state: Any) -> Any:
     leaves = jax.tree.leaves(state)
-    is_shared = lambda node: isinstance(node, _InState)  # noqa: E731
-    return jax.tree.map(
-        lambda x: leaves[x.index] if is_shared(x) else x, updates, is_leaf=is_shared
-    )
+    return map_nodes(_InState, lambda shared: leaves[shared.index], updates)

@@ -9,45 +9,37 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxkv import sparse
 from jaxkv.common import sum_dtype, widen
 from jaxkv.optim.settings import Options
-from jaxkv.sparse import (
-    RowSparse,
-    add_rows,
-    entry_counts,
-    merge_entries,
-    per_row,
-    put_rows,
-    vectorized_arithmetic,
-    vectorized_take,
-)
+from jaxkv.sparse import RowSparse
 
 from ._rounds import PendingRows, first_round, fold_rows, map_rows
-from ._rule import Rule, StepContext
+from ._rule import Context
 from ._shared_step import Block, Rows, shared_step
 
 
-def step_leaf(
-    rule: Rule, options: Options, context: StepContext, grad: Any, leaf: Block
-) -> tuple[Any, Block]:
+def step_leaf(context: Context, grad: Any, leaf: Block) -> tuple[Any, Block]:
     """Returns the leaf's update, and the leaf with its new state. None is no gradient."""
     if grad is None:
         return None, leaf
     dtype = sum_dtype(jnp.result_type((grad if leaf.weight is None else leaf.weight).dtype, float))
-    if not isinstance(grad, RowSparse) or options.sparse_mode == "dense":
-        rows = _all_rows(grad, options, dtype)
-        return shared_step(rule, options, context, rows, leaf, leaf.exact_weight)
+    if not isinstance(grad, RowSparse) or context.options.sparse_mode == "dense":
+        rows = _all_rows(grad, context.options, dtype)
+        return shared_step(context, rows, leaf, leaf.exact_weight)
 
-    def step(grad: RowSparse, state: Block, context: StepContext) -> tuple[RowSparse, Block]:
+    def step(grad: RowSparse, state: Block, context: Context) -> tuple[RowSparse, Block]:
         """Makes any rule lazy: reads the listed rows, steps them as a block, writes them back."""
-        plan, sums = merge_entries(grad)
-        counts = plan.sum(entry_counts(grad)) if options.decay_per == "entry" else None
+        plan, sums = sparse.merge_entries(grad)
+        counts = (
+            plan.sum(sparse.entry_counts(grad)) if context.options.decay_per == "entry" else None
+        )
         rows = Rows(sums.astype(dtype), plan.ids, plan.ids < grad.shape[0], counts)
         block = state._replace(weight=leaf.weight)
         old = read_block(block, rows.ids)
-        update, new = shared_step(rule, options, context, rows, old, leaf.exact_weight)
+        update, new = shared_step(context, rows, old, leaf.exact_weight)
         state = write_rows(block, rows.ids, old, new)._replace(weight=None)
-        return RowSparse(rows.ids, vectorized_arithmetic(update), grad.shape), state
+        return RowSparse(rows.ids, sparse.vectorized_arithmetic(update), grad.shape), state
 
     state = leaf._replace(weight=None)  # A loop that carried the weight would copy it.
     if isinstance(grad, PendingRows):
@@ -59,12 +51,12 @@ def step_leaf(
 
 
 def _with_whole_norms(
-    step: Callable[[RowSparse, StepContext], Any], grad: PendingRows, context: StepContext
-) -> tuple[PendingRows, StepContext]:
+    step: Callable[[RowSparse, Context], Any], grad: PendingRows, context: Context
+) -> tuple[PendingRows, Context]:
     """The gradient, and the context under which norms cover all rounds. Each takes a pass."""
     totals: list[jax.Array] = []
 
-    def knowing_totals(parts: list[jax.Array]) -> StepContext:
+    def knowing_totals(parts: list[jax.Array]) -> Context:
         def over_rounds(part: jax.Array) -> jax.Array:
             parts.append(part)
             return [*totals, *parts[len(totals) :]][len(parts) - 1]
@@ -86,18 +78,15 @@ def _with_whole_norms(
 
 def read_block(leaf: Block, ids: jax.Array) -> Block:
     """The weight and state of the rows `ids`."""
-    return jax.tree.map(lambda table: vectorized_take(table, ids), leaf)
+    return jax.tree.map(lambda table: sparse.vectorized_take(table, ids), leaf)
 
 
 def write_rows(leaf: Block, ids: jax.Array, old: Block, new: Block) -> Block:
     """Replaces the state of the rows `ids`, which was read as `old`."""
-
-    def write(table: jax.Array, old: jax.Array, new: jax.Array) -> jax.Array:
-        # XLA copies the table unless what is written to it depends on what was read from it.
-        is_real = per_row(ids < len(table), new)
-        return put_rows(table, ids, jnp.where(is_real, new, old))
-
-    master, slots = jax.tree.map(write, *((b.master, b.slots) for b in (leaf, old, new)))
+    states = [(block.master, block.slots) for block in (leaf, old, new)]
+    master, slots = jax.tree.map(
+        lambda table, *rows: sparse.replace_rows(table, ids, *rows), *states
+    )
     return Block(leaf.weight, master, slots)
 
 
@@ -114,7 +103,7 @@ def _all_rows(grad: Any, options: Options, dtype: jnp.dtype) -> Rows:
     counts = None
     if options.decay_per == "entry":  # An absent row is a zero gradient, listed once.
         counts = fold_rows(
-            lambda rows, counts: add_rows(counts, rows.indices, entry_counts(rows)),
+            lambda rows, counts: sparse.add_rows(counts, rows.indices, sparse.entry_counts(rows)),
             grad,
             jnp.zeros_like(ids),
         )

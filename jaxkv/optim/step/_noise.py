@@ -10,12 +10,10 @@ import jax.numpy as jnp
 
 from jaxkv.sparse import per_row
 
-from ._rule import StepContext
+from ._rule import Context
 
 
-def normal(
-    context: StepContext, ids: jax.Array, like: jax.Array, seed: jax.Array | int
-) -> jax.Array:
+def normal(context: Context, ids: jax.Array, like: jax.Array, seed: jax.Array | int) -> jax.Array:
     """Standard normal draws for the rows `ids`, in the shape and type of `like`."""
     key = jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), context.salt), context.count)
 
@@ -25,7 +23,7 @@ def normal(
     return jax.vmap(draw_row)(context.row_ids(ids).reshape(-1)).reshape(like.shape)
 
 
-def dither(context: StepContext, ids: jax.Array, like: jax.Array) -> jax.Array:
+def dither(context: Context, ids: jax.Array, like: jax.Array) -> jax.Array:
     """Uniform draws in [0, 1) for rounding, from a hash: JAX's generator would double the step."""
     stream = _mix(_mix(context.count.astype(jnp.uint32)) ^ jnp.uint32(context.salt))
     rows = _mix(_mix(context.row_ids(ids).astype(jnp.uint32)) + stream)

@@ -13,19 +13,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxkv.common import LARGE_TABLE, warn
-from jaxkv.sparse import (
-    Notes,
-    RowSparse,
-    from_merged,
-    is_row_sparse,
-    no_entries,
-    noted,
-    notes_of,
-    put_rows,
-    varying_like,
-    zero_after,
-)
+from jaxkv import sparse
+from jaxkv.common import LARGE_TABLE, flatten, warn
+from jaxkv.sparse import Notes, RowSparse, is_row_sparse
 from jaxkv.tracing import NO_TAGS, is_traced, jaxprs, propagate
 
 from ._pending import Pending, listed_rows, with_rows
@@ -77,13 +67,13 @@ class PendingRows(RowSparse):
 
     def part(self, start: Any, size: int) -> RowSparse:
         """Some of the rows, as a plain value."""
-        return noted(listed_rows(self.pending, start, size, self._factor), self._notes)
+        return sparse.noted(listed_rows(self.pending, start, size, self._factor), self._notes)
 
     def including(self, ids: jax.Array) -> "PendingRows":
         """These rows, and zeros for those of `ids` that are not among them."""
         zeros = jnp.zeros((len(ids), *self.shape[1:]), self.dtype)
         return self.over(
-            with_rows(self.pending, from_merged(ids, zeros, jnp.zeros_like(ids), self.shape))
+            with_rows(self.pending, sparse.from_merged(ids, zeros, jnp.zeros_like(ids), self.shape))
         )
 
     def after(self, result: jax.Array) -> "PendingRows":
@@ -93,9 +83,11 @@ class PendingRows(RowSparse):
         """
         pending = self.pending
         # Two entries, since XLA turns a scatter of one into an update that may not be in place.
-        padding = jnp.full(2, self.shape[0] + zero_after(result.astype(self.dtype)), jnp.int32)
+        padding = jnp.full(
+            2, self.shape[0] + sparse.zero_after(result.astype(self.dtype)), jnp.int32
+        )
         row = jnp.zeros((2, *self.shape[1:]), self.dtype)
-        return self.over(pending._replace(sums=put_rows(pending.sums, padding, row)))
+        return self.over(pending._replace(sums=sparse.put_rows(pending.sums, padding, row)))
 
     @property
     def _sealed_ids(self) -> jax.Array:  # type: ignore[override]
@@ -120,7 +112,7 @@ class PendingRows(RowSparse):
         return rows
 
     def _added_to(self, array: jax.Array) -> jax.Array:
-        array = array + no_entries(self.shape, self.dtype)  # For the type of the sum.
+        array = array + sparse.no_entries(self.shape, self.dtype)  # For the type of the sum.
         return fold_rows(lambda rows, array: array + rows, self, array)
 
     def __repr__(self) -> str:
@@ -184,7 +176,7 @@ def map_rows(
         sums, carry = both
         current = rows.over(pending._replace(sums=sums))
         new, carry = step(current.part(start, rows.round_size), carry)
-        return put_rows(sums, new.indices, new.values), carry
+        return sparse.put_rows(sums, new.indices, new.values), carry
 
     sums, carry = in_rounds(rewrite, rows, (pending.sums, carry))
     return PendingRows(pending._replace(sums=sums), rows.round_size), carry
@@ -197,10 +189,9 @@ def in_rounds(
     size, count, start = rows.round_size, rows.pending.num_touched, jnp.int32(0)
     num_rows = rows.shape[0]  # The derivative outlives this trace, so it must not hold `rows`.
     if jax.sharding.get_abstract_mesh().manual_axes:
-        start = varying_like(start, count)
-        carry = jax.tree.map(varying_like, carry, jax.eval_shape(step, start, carry))
-    structure: Any
-    leaves, structure = jax.tree.flatten(carry)
+        start = sparse.varying_like(start, count)
+        carry = jax.tree.map(sparse.varying_like, carry, jax.eval_shape(step, start, carry))
+    leaves, structure = flatten(carry)
 
     def flat_step(start: jax.Array, *leaves: Any) -> list[Any]:
         return jax.tree.leaves(step(start, structure.unflatten(leaves)))
@@ -235,8 +226,7 @@ def update_in_place(update: Callable[[Any], tuple[Any, Any]], grads: Any) -> tup
     A gradient's arrays may have been written over. XLA would copy them if the old ones were kept.
     """
     updates, state = update(grads)
-    structure: Any
-    given, structure = jax.tree.flatten(grads, is_row_sparse)
+    given, structure = flatten(grads, is_row_sparse)
     if not any(map(is_pending, given)):
         return updates, state, grads
     results = structure.flatten_up_to(updates)
@@ -255,7 +245,9 @@ def update_in_place(update: Callable[[Any], tuple[Any, Any]], grads: Any) -> tup
 
 def with_notes_of(tree: Any, like: Any) -> Any:
     """Puts back the notes that passing through `jit` or `cond` took from a tree."""
-    return jax.tree.map(lambda x, old: noted(x, notes_of(old)), tree, like, is_leaf=is_row_sparse)
+    return jax.tree.map(
+        lambda x, old: sparse.noted(x, sparse.notes_of(old)), tree, like, is_leaf=is_row_sparse
+    )
 
 
 def _constant_updates(update: Callable[[Any], tuple[Any, Any]], grads: Any) -> list[bool]:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jaxkv.optim.settings import Number
+from jaxkv.optim.settings import Number, Options
 from jaxkv.sparse import per_row
 
 Slots = dict[str, jax.Array]
@@ -17,7 +17,7 @@ SlotMaker = Callable[[jax.Array], jax.Array]
 
 
 @dataclasses.dataclass(frozen=True)
-class StepContext:
+class Context:
     """What is the same for all the rows of one leaf in one step.
 
     Attributes:
@@ -32,6 +32,8 @@ class StepContext:
         over_rounds: Turns a sum over the rows at hand into that over all the step's rows.
     """
 
+    rule: "Rule"
+    options: Options
     count: jax.Array
     rate: Number
     decay: Number
@@ -64,7 +66,7 @@ class Step:
     unclipped_grad: jax.Array
     weight: Any
     slots: Slots
-    context: StepContext
+    context: Context
     decay: Number
     ids: jax.Array
     touched: jax.Array | None

@@ -11,7 +11,7 @@ from jaxkv.optim.settings import Options
 from jaxkv.sparse import per_row
 
 from . import _noise, _precision
-from ._rule import Rule, Slots, Step, StepContext, is_static_zero
+from ._rule import Context, Slots, Step, is_static_zero
 
 
 class Block(NamedTuple):
@@ -45,18 +45,13 @@ class Rows(NamedTuple):
 
 
 def shared_step(
-    rule: Rule,
-    options: Options,
-    context: StepContext,
-    rows: Rows,
-    block: Block,
-    whole_weight: Callable[[], jax.Array],
+    context: Context, rows: Rows, block: Block, whole_weight: Callable[[], jax.Array]
 ) -> tuple[jax.Array, Block]:
     """Returns the update of the block's weight, and the block with its new master and slots."""
-    weight = block.exact_weight()
+    rule, options, weight = context.rule, context.options, block.exact_weight()
     scaled = rows.sums * (options.rescale_grad / options.loss_scale)
     step = Step(
-        grad=_clip_and_decay(scaled, weight, rule, options, context, rows),
+        grad=_clip_and_decay(scaled, weight, context, rows),
         unclipped_grad=scaled,
         weight=weight,
         slots={name: widen(slot) for name, slot in block.slots.items()},
@@ -74,7 +69,7 @@ def shared_step(
         change = change - context.rate * context.decay * weight
     if context.update_scale is not None:
         change = change * context.update_scale
-    update, master = _land(change.astype(rows.sums.dtype), weight, block, options, context, rows)
+    update, master = _land(change.astype(rows.sums.dtype), weight, block, context, rows)
     slots = {name: slots[name].astype(old.dtype) for name, old in block.slots.items()}
     return update, Block(block.weight, master, slots)
 
@@ -85,25 +80,24 @@ def rounds_weight(options: Options, weight: Any) -> bool:
     return is_narrow and (bool(options.multi_precision) or options.clip_weights is not None)
 
 
-def _clip_and_decay(
-    grad: jax.Array, weight: Any, rule: Rule, options: Options, context: StepContext, rows: Rows
-) -> jax.Array:
+def _clip_and_decay(grad: jax.Array, weight: Any, context: Context, rows: Rows) -> jax.Array:
     def decayed(grad: jax.Array, place: str) -> jax.Array:
-        if rule.decay != place or is_static_zero(context.decay):
+        if context.rule.decay != place or is_static_zero(context.decay):
             return grad
         times = 1 if rows.counts is None else per_row(rows.counts.astype(grad.dtype), grad)
         return grad + context.decay * times * weight
 
     grad = decayed(grad, "before_clip")
-    if options.clip_gradient is not None:
-        grad = jnp.clip(grad, -options.clip_gradient, options.clip_gradient)
+    if (bound := context.options.clip_gradient) is not None:
+        grad = jnp.clip(grad, -bound, bound)
     return decayed(grad, "after_clip")
 
 
 def _land(
-    change: jax.Array, weight: Any, block: Block, options: Options, context: StepContext, rows: Rows
+    change: jax.Array, weight: Any, block: Block, context: Context, rows: Rows
 ) -> tuple[jax.Array, Any]:
     """Bounds and rounds the new weight. Returns the update that gives it, and the new master."""
+    options = context.options
     narrow = rounds_weight(options, block.weight)
     if not narrow and options.clip_weights is None:
         return change, None
@@ -114,11 +108,9 @@ def _land(
     if not narrow:
         stored = exact
     elif options.multi_precision == "stochastic":
-        stored = _precision.round_stochastically(
-            exact, dtype, _noise.dither(context, rows.ids, exact)
-        )
+        uniform = _noise.dither(context, rows.ids, exact)
+        stored = _precision.round_stochastically(exact, dtype, uniform)
     else:
         stored = _precision.round_to_nearest(exact, dtype)
-    return _precision.aim(
-        widen(block.weight), stored, bound
-    ), None if block.master is None else exact
+    update = _precision.aim(widen(block.weight), stored, bound)
+    return update, None if block.master is None else exact

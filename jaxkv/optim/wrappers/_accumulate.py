@@ -7,25 +7,12 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxkv.common import check_count, check_transformation, is_trainable, warn
+from jaxkv import sparse
+from jaxkv.common import check_count, check_transformation, flatten_with_path, is_trainable, warn
 from jaxkv.optim.analysis import checked_update
 from jaxkv.optim.core import factory
 from jaxkv.optim.step import AccumulateState, Pending, PendingRows, pending_rows, rounds, update_if
-from jaxkv.sparse import (
-    RowSparse,
-    aligned_leaves,
-    check_gradient,
-    entry_counts,
-    has_gradient,
-    is_gradient_leaf,
-    is_row_sparse,
-    noted,
-    notes_of,
-    put_rows,
-    refuse_final,
-    take_rows,
-    zero_after,
-)
+from jaxkv.sparse import RowSparse, is_row_sparse
 from jaxkv.tracing import is_traced
 
 _LEAST_ROUND = 4096  # Rows. This many cost little.
@@ -72,14 +59,13 @@ def accumulate(
         if not is_traced(pending.num_touched):  # Outside `jit`, one round can be made to fit.
             size = max(size, 2 ** int(pending.num_touched).bit_length())
         elif size < num_rows:
-            return noted(PendingRows(pending, size, 1 / every), notes_of(last))
+            return sparse.noted(PendingRows(pending, size, 1 / every), sparse.notes_of(last))
         rows = pending_rows.listed_rows(pending, 0, min(size, num_rows), 1 / every)
-        return noted(rows, notes_of(last))
+        return sparse.noted(rows, sparse.notes_of(last))
 
     def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
-        structure: Any
-        named_grads, structure = jax.tree.flatten_with_path(grads, is_gradient_leaf)
-        gathered = aligned_leaves(structure, state.pending, "the optimizer's state is for")
+        named_grads, structure = flatten_with_path(grads, sparse.is_gradient_leaf)
+        gathered = sparse.aligned_leaves(structure, state.pending, "the optimizer's state is for")
         is_due = state.mini_step + 1 >= every
         inner_update = functools.partial(inner.update, **extra)
         for i, (path, grad) in enumerate(named_grads):
@@ -87,7 +73,7 @@ def accumulate(
 
         def step(carried: tuple[list[Any], Any]) -> tuple[Any, tuple[list[Any], Any]]:
             pending, means = list(carried[0]), [grad for _, grad in named_grads]
-            trained = [i for i, grad in enumerate(means) if has_gradient(grad)]
+            trained = [i for i, grad in enumerate(means) if sparse.has_gradient(grad)]
             for i in trained:
                 means[i] = mean_of(pending[i], means[i])
             updates, inner_state, used = rounds.update_in_place(
@@ -116,16 +102,14 @@ def _check_size(name: str, value: Any) -> None:
 
 
 def _gathered(name: str, pending: Any, grad: Any, is_due: jax.Array) -> Any:
-    if not has_gradient(grad):
+    if not sparse.has_gradient(grad):
         _warn_if_left_out(name, pending, is_due)
         return pending
-    refuse_final(grad)
-    check_gradient(name, grad, getattr(pending, "sums", None))
+    sparse.refuse_final(grad)
+    sparse.check_gradient(name, grad, getattr(pending, "sums", None))
     if not is_row_sparse(grad):
         return pending_rows.with_dense(pending, grad)
-    return rounds.fold_rows(
-        lambda rows, pending: pending_rows.with_rows(pending, rows), grad, pending
-    )
+    return rounds.fold_rows(lambda rows, x: pending_rows.with_rows(x, rows), grad, pending)
 
 
 def _warn_if_left_out(name: str, pending: Any, is_due: jax.Array) -> None:
@@ -163,8 +147,8 @@ def _emptied(pending: Pending, mean: Any, update: Any) -> tuple[Any, Pending]:
         return _cleared(counts, mean.over(pending._replace(listings=counts)).part(start, size))
 
     # XLA copies the counts unless it knows that the optimizer has read them by then.
-    read = take_rows((update if rounds.is_pending(update) else mean).pending.sums, none)
-    size, zero = mean.round_size, zero_after(read).astype(jnp.int32)
+    read = sparse.take_rows((update if rounds.is_pending(update) else mean).pending.sums, none)
+    size, zero = mean.round_size, sparse.zero_after(read).astype(jnp.int32)
     later = mean.over(pending._replace(num_touched=pending.num_touched + zero))
     emptied = pending._replace(listings=rounds.in_rounds(clear, later, pending.listings))
     if rounds.is_pending(update) and not update.is_in_state:
@@ -175,4 +159,4 @@ def _emptied(pending: Pending, mean: Any, update: Any) -> tuple[Any, Pending]:
 
 def _cleared(counts: jax.Array, rows: RowSparse) -> jax.Array:
     # XLA copies an array unless the write that clears it depends on the read before it.
-    return put_rows(counts, rows.indices, jnp.minimum(entry_counts(rows), 0))
+    return sparse.put_rows(counts, rows.indices, jnp.minimum(sparse.entry_counts(rows), 0))

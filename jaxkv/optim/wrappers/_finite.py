@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxkv.common import check_count, check_transformation, widen
+from jaxkv.common import check_count, check_transformation, map_nodes, widen
 from jaxkv.optim.analysis import checked_update
 from jaxkv.optim.core import factory
-from jaxkv.optim.step import rounds, update_if
+from jaxkv.optim.step import PendingRows, rounds, update_if
 from jaxkv.sparse import RowSparse, entries, gradient_leaves, is_row_sparse, noted, notes_of
 
 
@@ -20,9 +20,7 @@ def all_finite(grads: Any) -> jax.Array:
     finite = jnp.asarray(True)
     for leaf in gradient_leaves(grads):
         if is_row_sparse(leaf):
-            finite = rounds.fold_rows(
-                lambda rows, finite: finite & _finite_entries(rows), leaf, finite
-            )
+            finite = rounds.fold_rows(lambda rows, ok: ok & _finite_entries(rows), leaf, finite)
         else:
             finite &= jnp.all(jnp.isfinite(leaf))
     return finite
@@ -69,9 +67,8 @@ def apply_if_finite(
         inner_update = functools.partial(inner.update, **extra)
         grads, finite = _with_finiteness(grads)
         in_a_row = jnp.where(finite, 0, optax.safe_increment(state.notfinite_count))
-        total = jnp.where(
-            finite, state.total_notfinite, optax.safe_increment(state.total_notfinite)
-        )
+        total = state.total_notfinite
+        total = jnp.where(finite, total, optax.safe_increment(total))
 
         def step(carried: tuple[Any, Any]) -> tuple[Any, tuple[Any, Any]]:
             inner_state, traced = carried
@@ -97,9 +94,7 @@ def _with_finiteness(grads: Any) -> tuple[Any, jax.Array]:
     pending = _pending_among(grads)
     finite = all_finite(_with_pending(grads, [None] * len(pending)))
     for i, rows in enumerate(pending):
-        new, finite = rounds.map_rows(
-            lambda part, ok: (part, ok & _finite_entries(part)), rows, finite
-        )
+        new, finite = rounds.map_rows(lambda x, ok: (x, ok & _finite_entries(x)), rows, finite)
         pending[i] = noted(new, notes_of(rows))
     return _with_pending(grads, pending), finite
 
@@ -111,6 +106,4 @@ def _pending_among(grads: Any) -> list[Any]:
 def _with_pending(grads: Any, others: list[Any]) -> Any:
     """`grads` with `others` in place of `_pending_among(grads)`."""
     rest = iter(others)
-    return jax.tree.map(
-        lambda g: next(rest) if rounds.is_pending(g) else g, grads, is_leaf=is_row_sparse
-    )
+    return map_nodes(PendingRows, lambda _: next(rest), grads)

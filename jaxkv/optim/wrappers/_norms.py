@@ -26,9 +26,7 @@ def global_norm(updates: Any) -> jax.Array:
     for leaf in gradient_leaves(updates):
         if is_row_sparse(leaf):
             start = jnp.zeros((), jax.eval_shape(_squares, jnp.zeros((), leaf.dtype)).dtype)
-            own = rounds.fold_rows(
-                lambda rows, own: own + _squares(merge_entries(rows)[1]), leaf, start
-            )
+            own = rounds.fold_rows(lambda x, own: own + _squares(merge_entries(x)[1]), leaf, start)
         else:
             own = _squares(leaf)
         total = total + own

@@ -17,7 +17,7 @@ import optax
 import jaxkv
 from jaxkv.reducers import HostRows, Message
 from jaxkv.servers import RemoteTable, _cluster
-from jaxkv.store import group_of, settings_of
+from jaxkv.store import settings_of
 from tests.hosts import model
 from tests.hosts.model import failure_of
 from tests.hosts.scenarios.sync import sockets  # noqa: F401
@@ -32,7 +32,7 @@ def trainer_for(optimizer, servers=2, loss_fn=model.loss_fn):
 
 
 def number_of(kv):
-    return settings_of(kv).servers.tables["w"].number
+    return kv._records["w"].optimizer_state.number
 
 
 def rows(ids, shape):
@@ -156,7 +156,7 @@ def large_table(rank, directory):
 
 def refusals(rank, directory):
     kv = store(optimizer=jaxkv.sgd(1.0)).init("w", np.zeros((4, 2), "f"))
-    link, number = group_of(kv), number_of(kv)
+    link, number = settings_of(kv).servers, number_of(kv)
     ids, counts = np.array([2], np.int32), np.ones(1, np.int32)
 
     def send(parts):
@@ -186,7 +186,7 @@ def refusals(rank, directory):
 def dead_server(rank, directory):
     kv = store(timeout=5, optimizer=jaxkv.sgd(1.0)).init("w", np.zeros(4, "f"))
     kv.push("w", np.ones(4, "f")).barrier()
-    actor = group_of(kv).heartbeat.client._servers[1]
+    actor = settings_of(kv).servers.heartbeat.client._servers[1]
     process = sys.modules["ray"].get(actor.__ray_call__.remote(lambda _: os.getpid()))
     os.kill(process, signal.SIGSTOP)
     frozen = failure_of(kv.pull, "w")
@@ -197,7 +197,7 @@ def dead_server(rank, directory):
 def concurrent_pushes(rank, directory):
     kv = store(optimizer=jaxkv.sgd(1.0)).init("w", np.full(6, rank, np.float32))
     client, ids = (
-        group_of(kv).heartbeat.client,
+        settings_of(kv).servers.heartbeat.client,
         np.random.default_rng(rank).integers(0, 6, (100, 3)),
     )
     for some in ids:
@@ -218,7 +218,7 @@ def staleness(rank, directory):
         leads.append(float(counts[rank] - counts[1 - rank]))
     impatient = store(max_staleness=0, timeout=60).init("w", np.zeros(2, "f"))
     impatient.push("w", np.ones(2, "f")).barrier()
-    group_of(impatient)._timeout = 1.0
+    settings_of(impatient).servers.timeout = 1.0
     if rank == 0:
         stalled = failure_of(lambda: impatient.push("w", np.ones(2, "f")).pull("w"))
         (directory / "gave-up").touch()

@@ -8,8 +8,7 @@ import pytest
 
 import jaxkv
 from jaxkv.optim.state import StateSpec
-from jaxkv.servers import _separable
-from jaxkv.servers._partitioner import Partitioner
+from jaxkv.servers import _partitioner
 from jaxkv.tables import Policy
 from tests.optim.table import OPTIMIZERS
 
@@ -53,11 +52,11 @@ BY_ROW = {
 
 
 def check_separable(policy, types):
-    _separable.checked_spec(policy, types, Partitioner(2))
+    _partitioner.checked_spec(policy, types, _partitioner.Partitioner(2))
 
 
 def check_sparse_push(policy, types, sparse):
-    return _separable.check_sparse_push(policy.spec(types, sparse), sparse)
+    return _partitioner.check_sparse_push(policy.spec(types, sparse), sparse)
 
 
 def stateless(function):

@@ -1,4 +1,4 @@
-"""Keeping an optimizer's state right when rows join it from elsewhere."""
+"""Keeping an optimizer's state right when rows start afresh, or join it from elsewhere."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,9 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkv.common import holds, map_nodes
+from jaxkv.common import holds, map_nodes, map_with_name, types_of
 from jaxkv.optim.catch_up import Backlog, Lag, lags
 from jaxkv.optim.step import Pending
+from jaxkv.sparse import put_rows, take_rows
+
+from ._spec import Role, StateSpec
 
 _NEW_ROW = np.uint32(2**32 - 1)
 
@@ -20,11 +23,9 @@ def with_backlogs_of(new: Any, settled: Any) -> Any:
     return jax.tree.map(lambda a, b: a if is_backlog(a) else b, new, settled, is_leaf=is_backlog)
 
 
-def with_last_steps(change: Callable[[Any], Any], tree: Any) -> Any:
+def _with_last_steps(change: Callable[[Any], Any], tree: Any) -> Any:
     """Applies `change` to each array that says when the rows of a table were last stepped."""
-    return map_nodes(
-        Lag, lambda lag: lag._replace(last_step=jax.tree.map(change, lag.last_step)), tree
-    )
+    return map_nodes(Lag, lambda x: x._replace(last_step=jax.tree.map(change, x.last_step)), tree)
 
 
 def with_new_rows_up_to_date(restore: Callable[[Any], Any], template: Any) -> Any:
@@ -35,11 +36,11 @@ def with_new_rows_up_to_date(restore: Callable[[Any], Any], template: Any) -> An
 
     def admit(backlog: Backlog) -> Backlog:
         now = backlog.history.now
-        return with_last_steps(lambda steps: jnp.where(steps == _NEW_ROW, now, steps), backlog)
+        return _with_last_steps(lambda steps: jnp.where(steps == _NEW_ROW, now, steps), backlog)
 
     if not lags(template):
         return restore(template)
-    return map_nodes(Backlog, admit, restore(with_last_steps(mark, template)))
+    return map_nodes(Backlog, admit, restore(_with_last_steps(mark, template)))
 
 
 def relisted(
@@ -75,3 +76,36 @@ def relisted(
         )
 
     return map_nodes(Pending, relist, tree) if holds(tree, Pending) else tree
+
+
+def reset_rows(
+    optimizer: Any, params: Any, state: Any, name: str, ids: jax.Array, rows: jax.Array
+) -> tuple[Any, Any]:
+    """Gives the distinct `ids` of one table new weights, and the state that `init` gives those.
+
+    They owe none of the steps so far, and a gradient that is pending for one becomes zero.
+    """
+    params = map_with_name(lambda own, x: put_rows(x, ids, rows) if own == name else x, params)
+    if state is None:
+        return params, None
+    spec = StateSpec(optimizer, types_of(params), [name])
+    fresh = jax.tree.map(_joining, optimizer.init(params), state, is_leaf=_is_running)
+
+    def reset(old: Any, new: Any, role: Role) -> Any:
+        return put_rows(old, ids, take_rows(new, ids)) if role is Role.ROWS else old
+
+    leaves = map(reset, jax.tree.leaves(state), jax.tree.leaves(fresh), spec.roles)
+    return params, jax.tree.unflatten(jax.tree.structure(state), leaves)
+
+
+def _is_running(node: Any) -> bool:
+    return isinstance(node, Pending | Backlog)
+
+
+def _joining(new: Any, old: Any) -> Any:
+    """A part of a new state, as it must be to join a run that is under way."""
+    if isinstance(new, Pending):  # A row that is on the list must stay counted.
+        return new._replace(listings=old.listings)
+    if isinstance(new, Backlog):
+        return _with_last_steps(lambda steps: jnp.full_like(steps, old.history.now), new)
+    return new

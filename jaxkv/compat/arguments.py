@@ -4,10 +4,9 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-import jax
-
 from jaxkv.common import Range, check_choice, check_count, check_number
 from jaxkv.optim.settings import Number
+from jaxkv.tracing import is_traced
 
 Check = Callable[[str, Any], Any]  # Takes an option's name and value; returns the value to use.
 
@@ -33,17 +32,12 @@ def checked(options: Mapping[str, Any], checks: Mapping[str, Check]) -> dict[str
     return {name: checks[name](name, value) for name, value in options.items()}
 
 
-def is_concrete(*values: Any) -> bool:
-    """Whether none of the values is traced."""
-    return not any(isinstance(value, jax.core.Tracer) for value in values)
-
-
 def number(allowed: Range) -> Check:
     """A scalar in a range. A concrete one becomes a float, so that rules can tell if it is 0."""
 
     def check(name: str, value: Any) -> Number:
         check_number(name, value, allowed)
-        return float(value) if is_concrete(value) else value
+        return value if is_traced(value) else float(value)
 
     return check
 
