@@ -3,6 +3,7 @@
 import functools
 import logging
 import os
+import pickle
 from types import ModuleType
 from typing import Any
 
