@@ -16,8 +16,9 @@ from jaxkv import sparse
 from jaxkv.sparse import TableView
 from jaxkv.tracing import Equation, Var, jaxprs
 
-from ._plan import Cast, Copies, Gate, Identity, Lookup, Nested, Plan, Skip
+from ._plan import Cast, Copies, Gate, Identity, Lookup, Nested, Plan, Skip, make_plan
 from ._row_reads import RowRead
+from ._trace import trace_call
 
 BySite = dict[int, jax.Array]
 Results = tuple[list[Any], BySite]
@@ -218,3 +219,12 @@ def _as_table(value: Any) -> _Table:
 
 def _as_arrays(values: Sequence[Any]) -> list[Any]:
     return [_as_table(value).whole() for value in values]
+
+
+def call_on_views(fun: Callable[..., Any], params: Any, *args: Any, **kwargs: Any) -> Any:
+    """`fun(params, ...)`, in which a lookup of a `TableView` reads only its rows."""
+    trace = trace_call(lambda *a, **k: (None, fun(*a, **k)), 0, True, (params, *args), kwargs)
+    views = [isinstance(leaf, TableView) for leaf in trace.inputs]
+    plan, _ = make_plan(trace.program, views, [False] * len(trace.program.out_avals))
+    outputs, _ = run(plan, trace.inputs, taps={})
+    return trace.result.fill(outputs)[1]

@@ -1,15 +1,6 @@
 """What every layer needs: errors, warnings, checks of arguments, dtypes and pytrees."""
 
-from ._checks import (
-    NON_NEGATIVE,
-    POSITIVE,
-    Range,
-    check_choice,
-    check_count,
-    check_keywords,
-    check_number,
-    check_transformation,
-)
+from ._checks import NON_NEGATIVE, POSITIVE, Range, check_choice, check_count, check_number, is_off
 from ._dtypes import as_typed_array, is_float, is_key, is_narrow, plain_data, sum_dtype, widen
 from ._errors import LARGE_TABLE, KVStoreError, WorkerError, warn
 from ._extras import FLAX, ORBAX, RAY

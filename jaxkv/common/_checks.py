@@ -1,6 +1,5 @@
 """Checks of single arguments, whose errors say what was expected."""
 
-import difflib
 import math
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
@@ -52,19 +51,6 @@ def check_count(name: str, value: Any, least: int) -> None:
         raise ValueError(f"{name} must be a Python integer of {least} or more, but got {value!r}.")
 
 
-def check_transformation(name: str, value: Any) -> None:
-    """Refuses anything without an `init` and an `update`, such as a factory not yet called."""
-    if not (hasattr(value, "init") and hasattr(value, "update")):
-        raise TypeError(
-            f"{name} must be an optax transformation, but got {value!r}. "
-            "Make one by calling an optimizer, as in `adam(1e-3)`."
-        )
-
-
-def check_keywords(owner: str, given: Collection[str], known: Collection[str]) -> None:
-    """Refuses a keyword that is not known, and suggests the nearest."""
-    for name in given:
-        if name not in known:
-            nearest = difflib.get_close_matches(name, known, n=1)
-            hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
-            raise TypeError(f"{owner} has no option {name!r}.{hint} It takes: {', '.join(known)}.")
+def is_off(value: Any) -> bool:
+    """Whether a setting is known to be off without looking at an array."""
+    return value is None or (isinstance(value, int | float) and value == 0)

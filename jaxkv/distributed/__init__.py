@@ -5,8 +5,17 @@ from . import _meshes as meshes
 from ._arrays import assemble, parts_of, placed_like, to_host
 from ._chunks import aligned, capacity_for, chunk_bounds
 from ._collectives import SMALL_BYTES, all_gather, all_sum, from_rank_0
-from ._group import Alone, ByRank, ProcessGroup, wait_for
+from ._group import (
+    Alone,
+    ByRank,
+    ProcessGroup,
+    Signature,
+    check_agreement,
+    fingerprint,
+    setting_signature,
+    type_signature,
+    wait_for,
+)
 from ._membership import DEFAULT_TIMEOUT, RESTART, SECONDS_TO_START, Mailbox, Membership, membership
 from ._meshes import constrained, replicated, split
-from ._signatures import Signature, check_agreement, fingerprint, setting_signature, type_signature
 from ._sync_group import SyncGroup, join, joined, start_coordinator, sync_group

@@ -13,8 +13,8 @@ from jaxkv.common import KVStoreError, as_typed_array, is_key
 from jaxkv.tracing import is_traced
 
 from ._chunks import aligned, capacity_for, chunk_bounds
+from ._group import Signature, type_signature
 from ._meshes import AXIS, joined_blocks, mesh_over, replicated, split
-from ._signatures import Signature, type_signature
 from ._sync_group import SyncGroup
 
 SMALL_BYTES = 32 * 1024  # Up to this size, data rides along with the note of a rendezvous.

@@ -1,14 +1,23 @@
-"""What all kinds of job have in common."""
+"""Process groups, and the signatures that their workers compare at a rendezvous.
+
+A signature says in words what a worker is about to do, so that a difference can be named.
+"""
 
 import abc
 import dataclasses
+import hashlib
 import json
+import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from jaxkv.common import WorkerError
+import jax
+import numpy as np
 
+from jaxkv.common import KVStoreError, WorkerError, by_name, plain_data
+
+Signature = Mapping[str, str]
 ByRank = dict[int, bytes]
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.0005, 0.05
@@ -75,3 +84,46 @@ def wait_for(late: Callable[[], dict[int, Any]], what: str, timeout: float, faul
             raise WorkerError(f"{what} failed: timed out after {timeout:g} s; {faults}.")
         time.sleep(pause)
         pause = min(1.3 * pause, _LONGEST_PAUSE)
+
+
+def check_agreement(by_rank: Mapping[int, Signature]) -> None:
+    """Refuses a call whose signature differs between workers. `"call"` says which call it is."""
+    (first, expected), *others = sorted(by_rank.items())
+    for rank, found in others:
+        if found["call"] != expected["call"]:
+            raise WorkerError(
+                f"rank {first} is at {expected['call']}, but rank {rank} is at {found['call']}. "
+                "All workers must make the same calls in the same order, and have the same "
+                "number of batches."
+            )
+        differences = [
+            f"{name} is {expected.get(name, 'absent')} on rank {first} but "
+            f"{found.get(name, 'absent')} on rank {rank}"
+            for name in {**expected, **found}
+            if found.get(name) != expected.get(name)
+        ]
+        if differences:
+            raise KVStoreError(
+                f"The workers disagree at {found['call']}: {'; '.join(differences[:8])}. Nothing "
+                "was changed. Give all workers the same keys, shapes, settings and batch size."
+            )
+
+
+def type_signature(prefix: str, tree: Any) -> dict[str, str]:
+    """The dtype and shape of each array in a tree."""
+    return {prefix + name: f"{x.dtype}{list(x.shape)}" for name, x in by_name(tree).items()}
+
+
+def setting_signature(settings: Mapping[str, Any]) -> dict[str, str]:
+    """Each `repr`, without the addresses of functions, which differ between processes."""
+    return {name: re.sub(r" at 0x[0-9a-fA-F]+", "", repr(x)) for name, x in settings.items()}
+
+
+def fingerprint(traced: Any, lowered: Any) -> str:
+    """A digest of a program and of the arrays that it closes over."""
+    digest = hashlib.sha256(lowered.as_text().encode())
+    for constant in traced.jaxpr.consts:
+        if isinstance(constant, jax.Array) and not constant.is_fully_addressable:
+            continue
+        digest.update(np.asarray(plain_data(constant)).tobytes())
+    return digest.hexdigest()[:16]

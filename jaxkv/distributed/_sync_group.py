@@ -9,9 +9,8 @@ from collections.abc import Callable
 from typing import Any
 
 from ._connection import Connection
-from ._group import ByRank, ProcessGroup
+from ._group import ByRank, ProcessGroup, check_agreement
 from ._membership import DEFAULT_TIMEOUT, membership
-from ._signatures import check_agreement
 
 _connections: list[Connection] = []
 

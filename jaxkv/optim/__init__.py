@@ -1,40 +1,10 @@
 """Optimizers for any mix of dense and row-sparse gradients."""
 
+# ruff: noqa: F403, F405  # The two faces list their names, and `__all__` picks the public ones.
 from jaxkv.optim.catch_up import current, lags, settle
-from jaxkv.optim.rules import (
-    adabelief,
-    adadelta,
-    adagrad,
-    adam,
-    adamax,
-    adamw,
-    dcasgd,
-    ftml,
-    ftrl,
-    lamb,
-    lars,
-    lazy_adam,
-    lion,
-    nadam,
-    proximal_adagrad,
-    rmsprop,
-    rowwise_adagrad,
-    rowwise_adam,
-    sgd,
-    sgld,
-    signum,
-)
+from jaxkv.optim.rules import *
 from jaxkv.optim.step import apply_updates
-from jaxkv.optim.wrappers import (
-    DynamicLossScale,
-    accumulate,
-    all_finite,
-    apply_if_finite,
-    clip_by_global_norm,
-    global_norm,
-    lazy,
-    partition,
-)
+from jaxkv.optim.wrappers import *
 
 __all__ = [
     "DynamicLossScale",

@@ -1,6 +1,8 @@
 """What each optimizer setting may be. A name means the same in every optimizer."""
 
+import difflib
 import math
+from collections.abc import Collection
 from typing import Any, Literal, NamedTuple, TypeAlias, TypedDict
 
 import jax
@@ -103,3 +105,21 @@ def _check_seed(value: Any) -> None:
     is_scalar = isinstance(value, jax.core.Tracer | ArrayLike) and jnp.ndim(value) == 0
     if not is_scalar or not jnp.issubdtype(getattr(value, "dtype", type(value)), jnp.integer):
         raise TypeError(f"seed must be an integer, not a key or a float, but got {value!r}.")
+
+
+def check_transformation(name: str, value: Any) -> None:
+    """Refuses anything without an `init` and an `update`, such as a factory not yet called."""
+    if not (hasattr(value, "init") and hasattr(value, "update")):
+        raise TypeError(
+            f"{name} must be an optax transformation, but got {value!r}. "
+            "Make one by calling an optimizer, as in `adam(1e-3)`."
+        )
+
+
+def check_keywords(owner: str, given: Collection[str], known: Collection[str]) -> None:
+    """Refuses a keyword that is not known, and suggests the nearest."""
+    for name in given:
+        if name not in known:
+            nearest = difflib.get_close_matches(name, known, n=1)
+            hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+            raise TypeError(f"{owner} has no option {name!r}.{hint} It takes: {', '.join(known)}.")

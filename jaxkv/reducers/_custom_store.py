@@ -13,15 +13,7 @@ import optax
 from jaxkv.common import KVStoreError, by_name, flatten, is_trainable
 from jaxkv.distributed import meshes, replicated
 from jaxkv.optim.wrappers import all_finite
-from jaxkv.sparse import (
-    as_dense,
-    concatenate,
-    entries,
-    entry_counts,
-    from_merged,
-    is_row_sparse,
-    map_gradients,
-)
+from jaxkv.sparse import as_dense, concatenate, entries, entry_counts, from_merged, is_row_sparse
 from jaxkv.tracing import live_variables
 
 from ._message import Message, divided
@@ -63,7 +55,7 @@ class CustomStoreReducer(StepReducer):
 
     def given(self, trees: Sequence[Any], divisor: Any, capacities: list[int]) -> Parts:
         """A store that runs the optimizer must be pushed the shares of the mean."""
-        return Parts.of(map_gradients(lambda grad: divided(grad, divisor), trees))
+        return Parts.of(jax.tree.map(lambda x: divided(x, divisor), trees, is_leaf=is_row_sparse))
 
     def mean(self, parts: Parts, state: Any, finite: Any) -> tuple[Any, Any, Any]:
         sparse = [name for name, grad in parts.firsts().items() if is_row_sparse(grad)]

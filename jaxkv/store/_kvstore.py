@@ -286,7 +286,8 @@ class KVStore(KVStoreBase, Portable):
         for key, record in self._records.items():
             (params, state), own = backend.table(key, record).arrays(), record.residual
             residual: Any = SavedResidual(own, own, workers) if hasattr(own, "shape") else own
-            saved[key] = Record(params[key], state, residual)
+            value = jax.tree.unflatten(jax.tree.structure(record.value), jax.tree.leaves(params))
+            saved[key] = Record(value, state, residual)
         return saved
 
     def from_portable(self, tree: Any) -> KVStore:

@@ -11,14 +11,7 @@ import jax
 from jax.sharding import Mesh
 
 from jaxkv.common import is_function, map_nodes
-from jaxkv.distributed import (
-    ProcessGroup,
-    Signature,
-    SyncGroup,
-    fingerprint,
-    from_rank_0,
-    setting_signature,
-)
+from jaxkv.distributed import ProcessGroup, SyncGroup, fingerprint, from_rank_0, setting_signature
 
 from ._batches import batch_signature, host_batch, join_parts, place_batch
 from ._given_gradients import gradient_signature, most_entries
@@ -41,7 +34,7 @@ class Workers(abc.ABC):
         """The arrays that all workers go on with."""
         return tree
 
-    def agree_on(self, call: str, signature: Signature) -> None:
+    def agree_on(self, call: str, signature: Mapping[str, str]) -> None:
         """Refuses a call that must be the same on all workers, and is not."""
 
     def place(self, batch: Any, call: str, step: jax.Array) -> Any:
@@ -119,7 +112,7 @@ class Lockstep(Workers):
     def agreed(self, call: str, name: str, tree: Any) -> Any:
         return from_rank_0(self.group, call, name, tree)
 
-    def agree_on(self, call: str, signature: Signature) -> None:
+    def agree_on(self, call: str, signature: Mapping[str, str]) -> None:
         self.group.rendezvous(call, signature)
 
     def place(self, batch: Any, call: str, step: jax.Array) -> Any:

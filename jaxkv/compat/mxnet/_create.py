@@ -6,20 +6,10 @@ from typing import Any
 import jax
 import optax
 
-from jaxkv.common import NON_NEGATIVE, check_keywords, check_number, is_function
-from jaxkv.compat.arguments import (
-    FLAG,
-    Check,
-    checked,
-    count,
-    find,
-    keywords_of,
-    number,
-    one_of,
-    optional,
-)
+from jaxkv.common import NON_NEGATIVE, check_number, is_function
+from jaxkv.compat.arguments import FLAG, checked, count, find, keywords_of, number, one_of, optional
 from jaxkv.optim.core import factory
-from jaxkv.optim.settings import BOUND, FINITE, FRACTION
+from jaxkv.optim.settings import BOUND, FINITE, FRACTION, check_keywords
 
 from . import _large_batch, _optimizers
 from ._shared import Shared
@@ -96,7 +86,7 @@ def _multipliers(name: str, prefix: Any) -> Any:
     return prefix
 
 
-_CHECKS: dict[str, Check] = {
+_CHECKS: dict[str, Callable[[str, Any], Any]] = {
     **dict.fromkeys(["momentum", "beta1", "beta2", "gamma1", "gamma2", "rho"], number(FRACTION)),
     **dict.fromkeys(["wd", "wd_lh", "eps", "epsilon", "eta", "beta"], number(NON_NEGATIVE)),
     **dict.fromkeys(["lamda", "lamda1", "schedule_decay", "warmup_epochs"], number(NON_NEGATIVE)),

@@ -6,9 +6,10 @@ import jax
 import jax.numpy as jnp
 from optax import GradientTransformation
 
+from jaxkv.common import is_off
 from jaxkv.optim import rules
 from jaxkv.optim.settings import Number
-from jaxkv.optim.step import Change, Slots, Step, is_static_zero
+from jaxkv.optim.step import Change, Slots, Step
 from jaxkv.tracing import is_traced
 
 from ._shared import Shared
@@ -24,7 +25,7 @@ def sgd(
 def nag(shared: Shared, *, momentum: Number = 0.0) -> GradientTransformation:
     """Without momentum it is `sgd`, and so lazy."""
     rule = rules.sgd_rule(momentum, nesterov=True, rate_inside=True)
-    return shared.build(rule, lazy=is_static_zero(momentum))
+    return shared.build(rule, lazy=is_off(momentum))
 
 
 def sgld(shared: Shared, *, seed: int = 0) -> GradientTransformation:
@@ -51,7 +52,7 @@ def signum(
             replace(step, grad=grad)
         )
 
-    if is_static_zero(momentum):  # MXNet then takes the sign of the raw gradient.
+    if is_off(momentum):  # MXNet then takes the sign of the raw gradient.
         shared = replace(shared, rescale_grad=1.0)
     rule = replace(
         rules.sign_rule(momentum, momentum), step=descend, uses_weight=True, decay="in_rule"

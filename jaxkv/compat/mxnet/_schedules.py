@@ -13,9 +13,9 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxkv.common import NON_NEGATIVE, Range, check_keywords
+from jaxkv.common import NON_NEGATIVE, Range
 from jaxkv.compat.arguments import Check, checked, count, find, keywords_of, number, one_of
-from jaxkv.optim.settings import Number
+from jaxkv.optim.settings import Number, check_keywords
 from jaxkv.tracing import is_traced
 
 

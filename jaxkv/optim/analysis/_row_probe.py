@@ -6,7 +6,7 @@ that a mask or label chosen by size stays as it is.
 
 import functools
 import itertools
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,14 +17,7 @@ from jaxkv.common import by_name, is_trainable, map_with_name
 from jaxkv.sparse import RowSparse
 from jaxkv.tracing import Equation, is_traced, jaxprs
 
-from ._row_mixing import (
-    IsTrusted,
-    arithmetic_of,
-    axis_sizes,
-    find_row_mixing,
-    find_use_of_ids,
-    reads_entries,
-)
+from ._row_mixing import arithmetic_of, axis_sizes, find_row_mixing, find_use_of_ids, reads_entries
 
 Sizes = Mapping[str, int]
 """Other numbers of rows for some leaves, by name."""
@@ -98,7 +91,7 @@ class RowProbe:
         """Whether the optimizer closes over tracers, as under `optax.inject_hyperparams`."""
         return is_traced(self._whole.consts)
 
-    def mixing(self, is_trusted: IsTrusted = lambda _: False) -> str | None:
+    def mixing(self, is_trusted: Callable[[Equation], bool]) -> str | None:
         """Names the first operation that is not known to treat each row alike and by itself."""
         if self._marked is None:
             return "an operation on arrays of a fixed number of rows"

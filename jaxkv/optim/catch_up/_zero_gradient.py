@@ -7,18 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from jaxkv.common import is_off
 from jaxkv.optim.settings import Options
-from jaxkv.optim.step import (
-    Block,
-    Context,
-    Divisor,
-    Rows,
-    Rule,
-    Slots,
-    ZeroGradient,
-    is_static_zero,
-    shared_step,
-)
+from jaxkv.optim.step import Block, Context, Divisor, Rows, Rule, Slots, ZeroGradient, shared_step
 
 from . import _series
 from ._history import BLOCK_STEPS, History, record
@@ -29,14 +20,14 @@ _NEGLIGIBLE = 1e-8  # The part of a series that may be left out; below float32's
 
 def leaves_rows_still(rule: Rule, options: Options) -> bool:
     """Whether a zero gradient changes nothing, so that lazy rows are exact."""
-    return not (_dynamics(rule).fades and rule.slots) and is_static_zero(options.weight_decay)
+    return not (_dynamics(rule).fades and rule.slots) and is_off(options.weight_decay)
 
 
 def no_steps(rule: Rule, options: Options, dtype: DTypeLike) -> Span:
     """The span that changes nothing, in the form that the rule needs."""
     dynamics, zero, one = _dynamics(rule), jnp.zeros((), dtype), jnp.ones((), dtype)
     moving = [name for name in rule.slots if name == dynamics.momentum]
-    is_pulled = dynamics.is_linear and not is_static_zero(options.weight_decay)
+    is_pulled = dynamics.is_linear and not is_off(options.weight_decay)
     terms = _series.TERMS if dynamics.divisor else 1
     return Span(
         shrink=zero,

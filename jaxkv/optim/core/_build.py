@@ -9,12 +9,21 @@ import jax.numpy as jnp
 import optax
 
 from jaxkv import sparse
-from jaxkv.common import flatten_with_path, is_function, is_narrow, is_trainable, sum_dtype, widen
+from jaxkv.common import (
+    by_name,
+    flatten,
+    is_function,
+    is_narrow,
+    is_off,
+    is_trainable,
+    sum_dtype,
+    widen,
+)
 from jaxkv.optim import catch_up
 from jaxkv.optim.analysis import CATCHES_UP, ROUNDED, as_final, omitting_rows, refuse_later_links
 from jaxkv.optim.catch_up import CatchUpState
 from jaxkv.optim.settings import NumberOrSchedule, Options
-from jaxkv.optim.step import Block, Context, Rule, Slots, is_static_zero, rounds_weight, step_leaf
+from jaxkv.optim.step import Block, Context, Rule, Slots, rounds_weight, step_leaf
 from jaxkv.sparse import is_row_sparse
 
 
@@ -87,7 +96,8 @@ def build(
         grads: Any, state: Any, params: Any = None, *, row_ids: Any = None, **for_others: Any
     ) -> tuple[Any, Any]:
         """`row_ids` has the context's by leaf name. A chain hands all keywords to each link."""
-        named_grads, structure = flatten_with_path(grads, sparse.is_gradient_leaf)
+        named = by_name(grads, sparse.is_gradient_leaf)
+        _, structure = flatten(grads, sparse.is_gradient_leaf)
         _check_state(state, state_type, rule)
         leaves = _leaves_with_state(structure, state, params)
         settings = _settings_by_leaf(prefixes, grads, params)
@@ -100,8 +110,7 @@ def build(
         scale = None if scale is None else _at("update_scale", scale, state.count)
         scalars = rule.advance(state.scalars, count, rate)
         work = []
-        names = [jax.tree_util.keystr(path) for path, _ in named_grads]
-        for name, (_, grad), leaf, own in zip(names, named_grads, leaves, settings, strict=True):
+        for (name, grad), leaf, own in zip(named.items(), leaves, settings, strict=True):
             context = Context(
                 rule=rule,
                 options=options,
@@ -118,8 +127,7 @@ def build(
                 catch_up.check_gradient_source(name, grad, leaf.weight if catches_up else None)
             if sparse.has_gradient(grad):
                 grad = grad if is_row_sparse(grad) else jnp.asarray(grad)
-                leaf = _checked_leaf(name, grad, leaf, context)
-                work.append((context, grad, leaf))
+                work.append((context, grad, _checked_leaf(name, grad, leaf, context)))
             else:
                 work.append((context, None, leaf))
         if catches_up:
@@ -127,15 +135,12 @@ def build(
             state = state._replace(backlogs=backlogs)
         else:
             stepped = [step_leaf(*job) for job in work]
-        updates = [
-            _marked(change, grad, leaf.weight, options, is_idle)
-            for (_, grad), (change, leaf) in zip(named_grads, stepped, strict=True)
-        ]
-        if rounded := {
-            name
-            for name, (change, leaf) in zip(names, stepped, strict=True)
-            if not sparse.is_gradient_leaf(change) and rounds_weight(options, leaf.weight)
-        }:
+        updates, rounded = [], set()
+        for (name, grad), (change, leaf) in zip(named.items(), stepped, strict=True):
+            updates.append(_marked(change, grad, leaf.weight, options, is_idle))
+            if not sparse.is_gradient_leaf(change) and rounds_weight(options, leaf.weight):
+                rounded.add(name)
+        if rounded:
             refuse_later_links(rounded)
         return structure.unflatten(updates), state._replace(
             count=count,
@@ -226,11 +231,10 @@ def _settings_by_leaf(prefixes: Mapping[str, Any], grads: Any, params: Any) -> l
     structure: Any = jax.tree.structure(grads, sparse.is_gradient_leaf)
     settings: list[dict[str, Any]] = [{} for _ in range(structure.num_leaves)]
     numbered = structure.unflatten(range(structure.num_leaves))
-    prefix_structure: Any
     for name, prefix in prefixes.items():
         if is_function(prefix):
             prefix = prefix(sparse.like_params(grads) if params is None else params)
-        values, prefix_structure = jax.tree.flatten(prefix, lambda value: value is None)
+        values, prefix_structure = flatten(prefix, lambda value: value is None)
         try:
             subtrees = prefix_structure.flatten_up_to(numbered)
         except ValueError as error:
@@ -265,7 +269,7 @@ def _checked_leaf(name: str, grad: Any, leaf: Block, context: Context) -> Block:
     elif (
         rule.uses_weight
         or options.clip_weights is not None
-        or not is_static_zero(context.decay)
+        or not is_off(context.decay)
         or leaf.master is not None
         or options.multi_precision == "stochastic"
     ):

@@ -8,8 +8,7 @@ from typing import Any, ParamSpec
 import jax
 import optax
 
-from jaxkv.common import check_keywords
-from jaxkv.optim.settings import Options, check_setting
+from jaxkv.optim.settings import Options, check_keywords, check_setting
 
 _P = ParamSpec("_P")
 

@@ -1,31 +1,22 @@
 """Gradient descent, with momentum, layer-wise rates, delay compensation or noise."""
 
 from collections.abc import Callable
-from typing import Unpack
+from typing import Any, Unpack
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax.typing import DTypeLike
 
+from jaxkv.common import is_off
 from jaxkv.optim.core import build, optimizer
 from jaxkv.optim.settings import AllOptions, Mask, Number, NumberOrSchedule, Options, SharedOptions
-from jaxkv.optim.step import (
-    Change,
-    Rule,
-    SlotMaker,
-    Step,
-    ZeroGradient,
-    filled,
-    is_static_zero,
-    normal,
-    safe_divide,
-)
+from jaxkv.optim.step import Change, Rule, Step, ZeroGradient, filled, normal, safe_divide
 
 
-def momentum_slots(momentum: Number, dtype: DTypeLike | None = None) -> dict[str, SlotMaker]:
+def momentum_slots(momentum: Number, dtype: DTypeLike | None = None) -> dict[str, Any]:
     """The slot of `with_momentum`, if it needs one."""
-    return {} if is_static_zero(momentum) else {"trace": filled(dtype=dtype)}
+    return {} if is_off(momentum) else {"trace": filled(dtype=dtype)}
 
 
 def with_momentum(step: Step, direction: jax.Array, momentum: Number, nesterov: bool) -> Change:

@@ -7,9 +7,10 @@ import jax.numpy as jnp
 import optax
 from jax.typing import DTypeLike
 
+from jaxkv.common import is_off
 from jaxkv.optim.core import build, optimizer
 from jaxkv.optim.settings import AllOptions, Mask, Number, NumberOrSchedule, Options, SharedOptions
-from jaxkv.optim.step import Change, Rule, Step, average, filled, is_static_zero
+from jaxkv.optim.step import Change, Rule, Step, average, filled
 
 
 def sign_rule(
@@ -19,11 +20,11 @@ def sign_rule(
 
     def descend(step: Step) -> Change:
         direction = jnp.sign(average(step.slots["mu"], step.grad, b1))
-        if not is_static_zero(shrinkage):
+        if not is_off(shrinkage):
             direction = direction + shrinkage * step.weight
         return -step.rate * direction, {"mu": average(step.slots["mu"], step.grad, b2)}
 
-    return Rule(descend, {"mu": filled(dtype=dtype)}, uses_weight=not is_static_zero(shrinkage))
+    return Rule(descend, {"mu": filled(dtype=dtype)}, uses_weight=not is_off(shrinkage))
 
 
 @optimizer

@@ -31,9 +31,8 @@ def step_leaf(context: Context, grad: Any, leaf: Block) -> tuple[Any, Block]:
     def step(grad: RowSparse, state: Block, context: Context) -> tuple[RowSparse, Block]:
         """Makes any rule lazy: reads the listed rows, steps them as a block, writes them back."""
         plan, sums = sparse.merge_entries(grad)
-        counts = (
-            plan.sum(sparse.entry_counts(grad)) if context.options.decay_per == "entry" else None
-        )
+        by_entry = context.options.decay_per == "entry"
+        counts = plan.sum(sparse.entry_counts(grad)) if by_entry else None
         rows = Rows(sums.astype(dtype), plan.ids, plan.ids < grad.shape[0], counts)
         block = state._replace(weight=leaf.weight)
         old = read_block(block, rows.ids)
@@ -43,9 +42,7 @@ def step_leaf(context: Context, grad: Any, leaf: Block) -> tuple[Any, Block]:
 
     state = leaf._replace(weight=None)  # A loop that carried the weight would copy it.
     if isinstance(grad, PendingRows):
-        grad, context = _with_whole_norms(
-            lambda rows, context: step(rows, state, context), grad, context
-        )
+        grad, context = _with_whole_norms(lambda rows, own: step(rows, state, own), grad, context)
     update, state = map_rows(functools.partial(step, context=context), grad, state)
     return update, state._replace(weight=leaf.weight)
 
@@ -84,9 +81,7 @@ def read_block(leaf: Block, ids: jax.Array) -> Block:
 def write_rows(leaf: Block, ids: jax.Array, old: Block, new: Block) -> Block:
     """Replaces the state of the rows `ids`, which was read as `old`."""
     states = [(block.master, block.slots) for block in (leaf, old, new)]
-    master, slots = jax.tree.map(
-        lambda table, *rows: sparse.replace_rows(table, ids, *rows), *states
-    )
+    master, slots = jax.tree.map(lambda x, *rows: sparse.replace_rows(x, ids, *rows), *states)
     return Block(leaf.weight, master, slots)
 
 

@@ -182,8 +182,3 @@ def safe_sqrt(x: jax.Array) -> jax.Array:
 def safe_divide(x: Number, y: Number, otherwise: Number = 0) -> jax.Array:
     """`x / y`, or `otherwise` where `y` is zero."""
     return jnp.where(y == 0, otherwise, x / jnp.where(y == 0, 1, y))
-
-
-def is_static_zero(value: Any) -> bool:
-    """Whether a setting is known to be off without looking at an array."""
-    return value is None or (isinstance(value, int | float) and value == 0)

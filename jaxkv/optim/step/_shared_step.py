@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxkv.common import widen
+from jaxkv.common import is_off, widen
 from jaxkv.optim.settings import Options
 from jaxkv.sparse import per_row
 
 from . import _noise, _precision
-from ._rule import Context, Slots, Step, is_static_zero
+from ._rule import Context, Slots, Step
 
 
 class Block(NamedTuple):
@@ -65,7 +65,7 @@ def shared_step(
         and weight.dtype != block.weight.dtype,
     )
     change, slots = rule.step(step)
-    if rule.decay == "decoupled" and not is_static_zero(context.decay):
+    if rule.decay == "decoupled" and not is_off(context.decay):
         change = change - context.rate * context.decay * weight
     if context.update_scale is not None:
         change = change * context.update_scale
@@ -82,7 +82,7 @@ def rounds_weight(options: Options, weight: Any) -> bool:
 
 def _clip_and_decay(grad: jax.Array, weight: Any, context: Context, rows: Rows) -> jax.Array:
     def decayed(grad: jax.Array, place: str) -> jax.Array:
-        if context.rule.decay != place or is_static_zero(context.decay):
+        if context.rule.decay != place or is_off(context.decay):
             return grad
         times = 1 if rows.counts is None else per_row(rows.counts.astype(grad.dtype), grad)
         return grad + context.decay * times * weight

@@ -8,9 +8,10 @@ import jax.numpy as jnp
 import optax
 
 from jaxkv import sparse
-from jaxkv.common import check_count, check_transformation, flatten_with_path, is_trainable, warn
+from jaxkv.common import check_count, flatten_with_path, is_trainable, warn
 from jaxkv.optim.analysis import checked_update
 from jaxkv.optim.core import factory
+from jaxkv.optim.settings import check_transformation
 from jaxkv.optim.step import AccumulateState, Pending, PendingRows, pending_rows, rounds, update_if
 from jaxkv.sparse import RowSparse, is_row_sparse
 from jaxkv.tracing import is_traced

@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxkv.common import check_count, check_transformation, map_nodes, widen
+from jaxkv.common import check_count, map_nodes, widen
 from jaxkv.optim.analysis import checked_update
 from jaxkv.optim.core import factory
+from jaxkv.optim.settings import check_transformation
 from jaxkv.optim.step import PendingRows, rounds, update_if
 from jaxkv.sparse import RowSparse, entries, gradient_leaves, is_row_sparse, noted, notes_of
 

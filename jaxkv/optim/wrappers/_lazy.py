@@ -11,6 +11,7 @@ from jaxkv import common, sparse
 from jaxkv.optim.analysis import as_final, changed_finals, moves_absent_rows, omitting_rows
 from jaxkv.optim.catch_up import CatchUpState
 from jaxkv.optim.core import OptimizerState, factory
+from jaxkv.optim.settings import check_transformation
 from jaxkv.optim.state import StateSpec
 from jaxkv.optim.step import rounds
 from jaxkv.sparse import is_row_sparse
@@ -34,7 +35,7 @@ def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformation:
     transformation sees arrays of the touched rows, so `update` refuses one that goes by their
     number.
     """
-    common.check_transformation("tx", tx)
+    check_transformation("tx", tx)
 
     @functools.cache
     def spec_of(structure: Any, types: _Types) -> StateSpec:

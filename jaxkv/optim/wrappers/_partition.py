@@ -6,8 +6,9 @@ from typing import Any
 import jax
 import optax
 
-from jaxkv.common import check_transformation, is_function
+from jaxkv.common import is_function
 from jaxkv.optim.core import factory
+from jaxkv.optim.settings import check_transformation
 from jaxkv.sparse import like_params
 
 
