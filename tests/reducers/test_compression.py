@@ -9,13 +9,10 @@ import jaxkv
 from jaxkv import KVStoreError
 from jaxkv.reducers import AxisReducer, Compression
 from jaxkv.store._eager import collective_sum
+from tests.reducers.conformance import QUANTIZERS
 from tests.store.helpers import bytes_sent, densified, draw, on_mesh, rows_of, spread
 
 W = draw(0)
-QUANTIZERS = {
-    "2bit": lambda error: 0.5 * (error >= 0.5) - 0.5 * (error <= -0.5),
-    "1bit": lambda error: np.where(error > 0.5, 1.0, -1.0),
-}
 
 
 def compressed_store(kind="2bit", **options):

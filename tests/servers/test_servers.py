@@ -13,6 +13,7 @@ from tests.hosts import jobs, model
 from tests.hosts.jobs import Job
 from tests.hosts.model import assert_close
 from tests.hosts.scenarios import servers
+from tests.tables import conformance
 
 
 @pytest.fixture(scope="module")
@@ -26,6 +27,10 @@ def single(tmp_path_factory):
         "order_of_exchanges",
         "class_in_the_script",
         "refusals",
+        "conforming",
+        "accumulating",
+        "compressing",
+        "told_to_shard",
         "sockets",
         "dead_server",
     )
@@ -157,6 +162,47 @@ def test_what_is_refused_leaves_the_servers_serving(single, case, message):
     found = single.result("refusals", 0)
     assert re.match(f"KVStoreError: .*{message}", found[case]), found[case]
     assert np.unique(found["after"]).tolist() == [-1]
+
+
+@pytest.mark.slow
+def test_a_servers_refusal_of_stock_optax_names_the_remedy(single):
+    assert "stock optax optimizers cannot take" in single.result("refusals", 0)["stock"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("check", conformance.CHECKS)
+@pytest.mark.parametrize("num_servers", [1, 2])
+def test_a_table_on_servers_conforms(single, num_servers, check):
+    found = single.result("conforming", 0)[num_servers, check]
+    is_refused = (num_servers, check) == (2, "the_optimizer_sees_the_whole_tree")
+    assert re.match("KVStoreError: .* Use num_servers=1" if is_refused else "no error", found), (
+        found
+    )
+
+
+@pytest.mark.slow
+def test_several_servers_accumulate_and_save_what_is_pending(single):
+    found, warning = single.result("accumulating", 0)
+    trainer, batches = model.alone(servers.ACCUMULATING), model.make_batches(8)
+    expected = model.trained(trainer, model.make_params(), batches)
+    state = jaxkv.restore(single.directory / "pending", trainer.init(model.make_params(1)))
+
+    assert_close(found, expected)
+    assert_close(trainer.params(trainer.fit(state, batches[3:], progress=False)[0]), expected)
+    assert "The last 3 gradients were accumulated" in warning
+
+
+@pytest.mark.slow
+def test_gradients_are_compressed_before_they_are_divided_as_on_devices(single):
+    expected = [servers.compressed_gradients(jaxkv.create("device"), x) for x in ("2bit", "1bit")]
+    assert_close(single.result("compressing", 0), expected)
+
+
+@pytest.mark.slow
+def test_shard_is_said_to_have_no_effect(single):
+    (warning,), weights = single.result("told_to_shard", 0)
+    assert "`shard` has no effect" in warning
+    assert weights.tolist() == [0, -1, 0]
 
 
 @pytest.mark.slow

@@ -25,10 +25,9 @@ def loss_fn(table, ids):
     return jnp.sum((copies - 1) ** 2) / len(ids)
 
 
-def trainer_for(store=None, accumulates=True, **options):
+def trainer_for(store=None, **options):
     inner = jaxkv.sgd(0.1, momentum=0.9, weight_decay=0.1, sparse_mode="catch_up")
-    optimizer = jaxkv.accumulate(inner, 2) if accumulates else inner
-    return jaxkv.Trainer(loss_fn, optimizer, store, **options)
+    return jaxkv.Trainer(loss_fn, jaxkv.accumulate(inner, 2), store, **options)
 
 
 def trained(trainer, state, batches):
@@ -64,7 +63,7 @@ def grown_on_servers(rank, directory):
     found = []
     for servers in (1, 2):
         store, path = jaxkv.create("dist_async", num_servers=servers), directory / str(servers)
-        trainer = trainer_for(store, accumulates=servers == 1)  # Several refuse to accumulate.
+        trainer = trainer_for(store)
         found.append((saved_halfway(trainer, path), resumed(trainer, path, 3)))
     return found
 

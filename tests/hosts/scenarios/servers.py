@@ -1,11 +1,13 @@
 """What the workers of a `"dist_async"` job do. Each function takes a rank and a directory."""
 
 import fcntl
+import functools
 import os
 import resource
 import signal
 import sys
 import time
+import warnings
 from unittest import mock
 
 import equinox as eqx
@@ -17,10 +19,11 @@ import optax
 import jaxkv
 from jaxkv.reducers import HostRows, Message
 from jaxkv.servers import RemoteTable, _cluster
-from jaxkv.store import settings_of
+from jaxkv.store import held_by, settings_of
 from tests.hosts import model
 from tests.hosts.model import failure_of
 from tests.hosts.scenarios.sync import sockets  # noqa: F401
+from tests.tables import conformance
 
 
 def store(servers=2, **options):
@@ -181,6 +184,49 @@ def refusals(rank, directory):
         ),
         "after": kv.pushpull("w", np.ones((4, 2), "f"))[1],
     }
+
+
+def conforming(rank, directory):
+    def make(servers, optimizer, params):
+        return held_by(trainer_for(optimizer, servers).init(params).kvstore)[0]
+
+    return {
+        (servers, name): failure_of(check, functools.partial(make, servers), directory)
+        for servers in (1, 2)
+        for name, check in conformance.CHECKS.items()
+    }
+
+
+ACCUMULATING = jaxkv.accumulate(jaxkv.adam(0.05), 4)
+
+
+def accumulating(rank, directory):
+    """The save comes with three gradients pending, of which each server has its own rows."""
+    trainer, batches, path = trainer_for(ACCUMULATING), model.make_batches(8), directory / "pending"
+    with warnings.catch_warnings(record=True) as told:
+        trainer.fit(trainer.init(model.make_params()), batches[:3], checkpoint=path, progress=False)
+    state = jaxkv.restore(path, trainer.init(model.make_params(1)))
+    return trainer.params(trainer.fit(state, batches[3:], progress=False)[0]), str(told[0].message)
+
+
+def compressed_gradients(kv, kind):
+    kv = kv.set_gradient_compression(kind, 0.5)
+    trainer = jaxkv.Trainer(None, jaxkv.sgd(1.0), kv, devices=jax.devices()[:1])
+    state = trainer.init(np.zeros((5, 7), "f"))
+    for grad in np.random.default_rng(0).normal(size=(4, 5, 7)).astype("f"):
+        state = trainer.apply_gradients(state, grad, batch_size=4)
+    return trainer.params(state)
+
+
+def compressing(rank, directory):
+    return [compressed_gradients(store(), kind) for kind in ("2bit", "1bit")]
+
+
+def told_to_shard(rank, directory):
+    with warnings.catch_warnings(record=True) as told:
+        trainer = jaxkv.Trainer(None, jaxkv.sgd(1.0), store(), shard=True)
+    state = trainer.apply_gradients(trainer.init(np.zeros(3, "f")), rows([1], (3,)))
+    return [str(warning.message) for warning in told], state.kvstore.pull("params")
 
 
 def dead_server(rank, directory):

@@ -14,8 +14,11 @@ import optax
 from jax.sharding import PartitionSpec as P
 
 import jaxkv
+from jaxkv.distributed import all_gather, sync_group
+from jaxkv.reducers import WorkerReducer
 from tests.hosts import model
 from tests.hosts.model import failure_of
+from tests.reducers import conformance
 
 EARLY = jnp.ones(3)  # Scripts make arrays before they make their store.
 
@@ -145,6 +148,45 @@ def disagreements(rank, directory):
         "path": failure_of(jaxkv.save, own_directory, state),
         "saved": own_directory.exists(),
     }
+
+
+def conforming(rank, directory):
+    group = sync_group(None)
+    own = np.array_split(np.arange(conformance.PARTIES), group.size)[rank]
+
+    def reduce(compile, compression, values, residuals):
+        @compile
+        def total(values, residual):
+            reducer = WorkerReducer(compression, group=group, signature={})
+            sums, residuals = reducer.reduce({"w": values}, {"w": residual})
+            return sums["w"].total(), residuals["w"]
+
+        found, left = total([values[i] for i in own], None if residuals is None else residuals[own])
+        if left is None:
+            return found, None
+        return found, np.concatenate(
+            [x for (x,) in all_gather(group, "check", {}, [np.array(left)])]
+        )
+
+    return {
+        (mode, name): failure_of(check, functools.partial(reduce, compile))
+        for mode, compile in {"eager": lambda f: f, "compiled": jax.jit}.items()
+        for name, check in conformance.CHECKS.items()
+    }
+
+
+def own_timeouts(rank, directory):
+    """A store and a trainer keep their timeout when another store is given a shorter one."""
+    patient = jaxkv.create("dist_sync", timeout=300)
+    trainer = jaxkv.Trainer(None, jaxkv.sgd(1.0), patient)
+    kv, state = patient.init("w", np.zeros(1, "f")), trainer.init(np.zeros(1, "f"))
+    jaxkv.create("dist_sync", timeout=0.2)
+    time.sleep(rank)
+    pushed = kv.push("w", np.ones(1, "f")).pull("w")
+    time.sleep(rank)
+    state = trainer.apply_gradients(state, np.ones(1, "f"))
+    jaxkv.create("dist_sync", timeout=300)
+    return pushed, trainer.params(state)
 
 
 def sockets(rank, directory):
