@@ -43,7 +43,8 @@ plugins:
             extensions: [docs/hooks.py]
             heading_level: 3
             members_order: source
-            filters: ["!^_", "!^tree_", "!^(opened|moved_into)$"] # Only jaxkv and JAX call these.
+            # Only jaxkv and JAX call these.
+            filters: ["!^_", "!^tree_", "!^(opened|moved_into|saving_group|(to|from)_portable)$"]
             merge_init_into_class: true
             show_root_heading: true
             show_source: false

@@ -104,9 +104,10 @@ def factory(make: Callable[_P, Any]) -> Callable[_P, optax.GradientTransformatio
 
 
 def optimizer(make: Callable[_P, Any]) -> Callable[_P, optax.GradientTransformation]:
-    """A `factory` whose `**options` are the shared ones.
+    """Decorates a function that makes an optimizer, and whose `**options` are the shared ones.
 
-    They are spelt out in the signature, which is how `optax.inject_hyperparams` finds them.
+    Its settings are then checked, its optimizers print and pickle as the call that made them, and
+    `optax.inject_hyperparams` finds the shared options in its signature.
     """
     signature = inspect.signature(make)
     own = [p for p in signature.parameters.values() if p.kind != p.VAR_KEYWORD]
