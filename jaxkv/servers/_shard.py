@@ -17,7 +17,9 @@ from jaxkv.tables import LocalTable, Policy
 
 from ._partitioner import Partitioner
 from ._shipping import run_exported
-from ._staleness import Clock
+
+Clock = tuple[int, float]
+"""A worker's last rendezvous, and its pushes since. All start level after a rendezvous."""
 
 Request = Sequence[Any]
 """For each parameter: nothing (None), `WHOLE`, or some rows."""

@@ -5,9 +5,7 @@ import math
 from jaxkv.distributed import wait_for
 
 from ._group import AsyncGroup
-
-Clock = tuple[int, float]
-"""A worker's last rendezvous, and its pushes since. All start level after a rendezvous."""
+from ._shard import Clock
 
 
 class Staleness:
