@@ -5,7 +5,7 @@ from jaxkv.reducers import allreduce
 
 from ._base import KVStoreBase
 from ._create import create
-from ._for_trainers import held_by, holding, settings_of, with_optimizer
+from ._for_trainers import settings_of, weights_of, with_optimizer, with_weights
 from ._kvstore import KVStore, backend_for
 
 __all__ = ["KVStore", "KVStoreBase", "KVStoreError", "WorkerError", "allreduce", "create"]

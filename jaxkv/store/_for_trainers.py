@@ -20,16 +20,16 @@ def with_optimizer(store: KVStore, optimizer: optax.GradientTransformation) -> K
     return assembled(store._settings._replace(policy=policy), {})
 
 
-def holding(store: KVStore, params: Any, opt_state: Any) -> KVStore:
+def with_weights(store: KVStore, params: Any, opt_state: Any) -> KVStore:
     """A store like `store` that holds a model's arrays, or its `RemoteTable` as `params`."""
     if not store.num_servers:
         return assembled(store._settings, {_KEY: Record(params, opt_state)})
     # A handle is part of a state's structure, which a step must not change.
-    is_held = _KEY in store._records and held_by(store)[0] is params
+    is_held = _KEY in store._records and weights_of(store)[0] is params
     return store if is_held else assembled(store._settings, {_KEY: Record(params.types, params)})
 
 
-def held_by(store: KVStore) -> tuple[Any, Any]:
-    """What `holding` was given."""
+def weights_of(store: KVStore) -> tuple[Any, Any]:
+    """What `with_weights` was given."""
     value, state, _ = store._records[_KEY]
     return (state, None) if store.num_servers else (value, state)

@@ -52,7 +52,7 @@ class Shards(ChunkedLeaf):
     def dtype(self) -> Any:  # type: ignore[override]
         return self.stored.dtype
 
-    def holding(self, stored: Any) -> Self:
+    def storing(self, stored: Any) -> Self:
         return dataclasses.replace(self, stored=stored)
 
     def by_id(self) -> Any:
@@ -65,13 +65,13 @@ class Shards(ChunkedLeaf):
         """The inverse of `by_id`, for other contents."""
         layout = self.layout
         stored = layout.pad(layout.places(array)) if self.lists_rows else layout.to_stored(array)
-        return self.holding(stored)
+        return self.storing(stored)
 
     def chunks(self) -> Iterator[np.ndarray]:
         """The table, a few rows at a time. If it is split over workers, all must read them."""
         layout = self.layout
         if self.lists_rows:
-            yield self.holding(to_host(self.stored)).by_id()
+            yield self.storing(to_host(self.stored)).by_id()
             return
         own = self._own_shards()
         for bounds in chunk_bounds(self, layout.num_shards):
@@ -90,7 +90,7 @@ class Shards(ChunkedLeaf):
                 "ShapeDtypeStructs a `sharding`, or use a state from `Trainer.init`."
             )
         if self.lists_rows:
-            return self.holding(placed_like(self.from_ids(np.concatenate([*chunks])).stored, like))
+            return self.storing(placed_like(self.from_ids(np.concatenate([*chunks])).stored, like))
         indices = like.sharding.addressable_devices_indices_map(like.shape).values()
         shape = (layout.shard_rows, *like.shape[1:])
         own, start = {self._number(index): np.zeros(shape, like.dtype) for index in indices}, 0
@@ -103,7 +103,7 @@ class Shards(ChunkedLeaf):
             for number, old in self._own_shards().items():
                 kept = slice(len(layout.ids_of(number, start)), None)
                 own[number][kept] = old[kept]
-        return self.holding(assemble(like.shape, like.sharding, lambda i: own.pop(self._number(i))))
+        return self.storing(assemble(like.shape, like.sharding, lambda i: own.pop(self._number(i))))
 
     def _number(self, index: Any) -> int:
         return (index[0].start or 0) // self.layout.shard_rows
@@ -165,7 +165,7 @@ def shardings_of(tree: Any, mesh: Mesh) -> Any:
     """The sharding that each array of a tree should have."""
 
     def sharding(node: Any) -> Any:
-        return node.holding(split(mesh)) if is_shards(node) else replicated(mesh)
+        return node.storing(split(mesh)) if is_shards(node) else replicated(mesh)
 
     return jax.tree.map(sharding, tree, is_leaf=is_shards)
 

@@ -12,7 +12,7 @@ from jaxkv.distributed import meshes, type_signature
 from jaxkv.reducers import CustomStoreReducer, MeshReducer, StepReducer
 from jaxkv.servers import AsyncGroup, RemoteTable
 from jaxkv.sparse import is_row_sparse
-from jaxkv.store import KVStore, held_by, holding, settings_of
+from jaxkv.store import KVStore, settings_of, weights_of, with_weights
 from jaxkv.tables import MeshTable, Policy, Table, is_shards, placement, table_types
 
 from ._state import Progress, Skeleton, TrainState
@@ -96,7 +96,7 @@ class Planner:
         """What a step takes."""
         table, opt_state = state.stored_params, state.stored_opt_state
         if type(state.kvstore) is KVStore:
-            table, opt_state = held_by(state.kvstore)
+            table, opt_state = weights_of(state.kvstore)
         if not isinstance(table, Table):
             table = MeshTable(table, opt_state, self._policy, self._mesh)
         small = state.step, state.model_state, state.loss_scale, state.key, state.skeleton
@@ -116,7 +116,7 @@ class Planner:
         store, residuals = (carried, None) if self._is_custom else (None, carried)
         params, opt_state = table.arrays() if isinstance(table, MeshTable) else (table, None)
         if home is not None:
-            store, params, opt_state = holding(home, params, opt_state), None, None
+            store, params, opt_state = with_weights(home, params, opt_state), None, None
         rest = key, params, opt_state, residuals, skeleton, awaits
         return TrainState(step, model_state, loss_scale, store, *rest)
 

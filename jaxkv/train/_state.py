@@ -12,7 +12,7 @@ from jaxkv.common import flatten, shapes_by_name
 from jaxkv.distributed import split
 from jaxkv.reducers import SavedResidual
 from jaxkv.sparse import refuse_masked
-from jaxkv.store import KVStore, held_by, holding
+from jaxkv.store import KVStore, weights_of, with_weights
 from jaxkv.tables import Table, is_shards
 
 _SMALL = "step", "model_state", "key", "loss_scale", "kvstore"
@@ -95,14 +95,14 @@ class TrainState(Portable):
         """This state with the weights and their optimizer state taken out of a built-in store."""
         if type(self.kvstore) is not KVStore:
             return self
-        params, opt_state = held_by(self.kvstore)
+        params, opt_state = weights_of(self.kvstore)
         return self.replace(kvstore=None, stored_params=params, stored_opt_state=opt_state)
 
     def moved_into(self, store: Any) -> Self:
         """The inverse of `opened`, if `store` is a built-in one."""
         if type(store) is not KVStore:
             return self
-        store = holding(store, self.stored_params, self.stored_opt_state)
+        store = with_weights(store, self.stored_params, self.stored_opt_state)
         return self.replace(kvstore=store, stored_params=None, stored_opt_state=None)
 
     def to_portable(self) -> Any:

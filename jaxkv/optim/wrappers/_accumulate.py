@@ -37,7 +37,7 @@ def accumulate(
         optimizer: The optimizer.
         every: How many gradients make one step.
         max_entries: Affects only speed. A step works through its rows in rounds, each of which has
-            room for `every` gradients of this many entries, or of as many as the last one has.
+            a capacity of `every` gradients of this many entries, or of as many as the last one has.
     """
     check_transformation("optimizer", optimizer)
     _check_size("every", every)

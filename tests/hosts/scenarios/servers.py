@@ -19,7 +19,7 @@ import optax
 import jaxkv
 from jaxkv.reducers import HostRows, Message
 from jaxkv.servers import RemoteTable, _cluster
-from jaxkv.store import held_by, settings_of
+from jaxkv.store import settings_of, weights_of
 from tests.hosts import model
 from tests.hosts.model import failure_of
 from tests.hosts.scenarios.sync import sockets  # noqa: F401
@@ -188,7 +188,7 @@ def refusals(rank, directory):
 
 def conforming(rank, directory):
     def make(servers, optimizer, params):
-        return held_by(trainer_for(optimizer, servers).init(params).kvstore)[0]
+        return weights_of(trainer_for(optimizer, servers).init(params).kvstore)[0]
 
     return {
         (servers, name): failure_of(check, functools.partial(make, servers), directory)
