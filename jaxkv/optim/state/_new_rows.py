@@ -64,6 +64,8 @@ def relisted(
         return jax.tree.map(write, field)
 
     def relist(pending: Pending) -> Pending:
+        if pending.listings is None:  # It is kept elsewhere, as on servers, and listed there.
+            return pending
         counts, touched, count = map(read, (pending.listings, pending.touched, pending.num_touched))
         if counts.ndim != 1 or count.ndim:  # A scalar's, or several under `vmap`.
             return pending
