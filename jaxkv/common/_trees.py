@@ -14,20 +14,21 @@ flatten_with_path: Any = jax.tree.flatten_with_path
 
 def by_name(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> dict[str, Any]:
     """The leaves of a tree under their names, in the tree's order."""
-    named = jax.tree.leaves_with_path(tree, is_leaf)
-    leaves = {jax.tree_util.keystr(path): leaf for path, leaf in named}
-    if len(leaves) < len(named):
-        raise ValueError("Two leaves have the same path. Give a node's children their own keys.")
-    return leaves
+    is_given = is_leaf or (lambda _: False)
+    places: dict[str, Any] = {}
+    # A None takes its name too, so that gradients with gaps are named as their parameters are.
+    for path, leaf in jax.tree.leaves_with_path(tree, lambda x: x is None or is_given(x)):
+        name = jax.tree_util.keystr(path)
+        while name in places:  # Different keys may print alike.
+            name += "'"
+        places[name] = leaf
+    return {name: leaf for name, leaf in places.items() if leaf is not None or is_given(None)}
 
 
 def map_with_name(function: Callable[..., Any], tree: Any, *rest: Any, is_leaf: Any = None) -> Any:
     """As `jax.tree.map`, with each leaf's name as the first argument."""
-
-    def named(path: Any, *leaves: Any) -> Any:
-        return function(jax.tree_util.keystr(path), *leaves)
-
-    return jax.tree.map_with_path(named, tree, *rest, is_leaf=is_leaf)
+    names = iter(by_name(tree, is_leaf))
+    return jax.tree.map(lambda *xs: function(next(names), *xs), tree, *rest, is_leaf=is_leaf)
 
 
 def types_of(tree: Any) -> Any:

@@ -53,7 +53,7 @@ class MeshReducer(StepReducer):
         mesh, devices = self.mesh, self.mesh.local_devices
         if mesh.size == 1 or (len(trees) == 1 and not mesh.is_multi_process):
             return Parts.of(jax.device_put(trees, replicated(mesh)), divisor)
-        if len(trees) == 1:  # This worker's sum; its other devices add nothing.
+        if len(trees) == 1:  # This worker's sum; its other devices have zeros.
             trees = [*trees, *[jax.tree.map(jnp.zeros_like, trees[0])] * (len(devices) - 1)]
         if len(trees) != len(devices):
             raise ValueError(
@@ -72,7 +72,7 @@ class MeshReducer(StepReducer):
     def mean(self, parts: Parts, state: Any, finite: Any) -> tuple[Any, Any, Any]:
         if parts.divisor is None and self.compression is None:  # It is that of the whole batch.
             return parts.firsts(), state, finite
-        before = self.with_residuals(state, parts.firsts())
+        before = self.with_residuals(state, parts.firsts())  # Only a `MeshTable` has them planned.
         sums, after = self.reduce(parts.values, before or {})
         sums = {name: message.replace(divisor=parts.divisor) for name, message in sums.items()}
         # What is not finite on one device stays so through compression.

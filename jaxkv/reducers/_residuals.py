@@ -16,7 +16,7 @@ class SavedResidual(HostLeaf):
         value: The residuals. A trainer's are None until they have met a dense gradient.
         like: Their shape and placement.
         group: Workers that each have residuals of their own, which are saved side by side.
-        is_mean: Whether other devices owe the same mean, as in a trainer, and not the same sum.
+        is_mean: Whether a new number of devices keeps their mean, as in a trainer, or their sum.
     """
 
     any_shape = True

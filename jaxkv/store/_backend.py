@@ -73,7 +73,7 @@ class Backend(abc.ABC):
         """The inverse of `table`."""
 
     @abc.abstractmethod
-    def before(self, call: str, argument: Any = None) -> None:
+    def before(self, call: str, records: Records, argument: Any = None) -> None:
         """Sees to it that a call which is neither a push nor a pull comes in its turn."""
 
     @abc.abstractmethod

@@ -183,7 +183,7 @@ class KVStore(KVStoreBase, Portable):
             raise KVStoreError("This store has no optimizer, and so no rate. Use `set_optimizer`.")
         check_number("learning_rate", learning_rate, NON_NEGATIVE)
         backend = self._backend
-        backend.before("set_learning_rate", learning_rate)
+        backend.before("set_learning_rate", self._records, learning_rate)
         records = {
             key: backend.record(old, backend.table(key, old).with_learning_rate(learning_rate))
             for key, old in self._records.items()

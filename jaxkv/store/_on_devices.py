@@ -34,9 +34,10 @@ class OnDevices(Backend):
 
     def record(self, old: Record, table: Table) -> Record:
         params, state = table.arrays()
-        return Record(*params.values(), state, old.residual)  # type: ignore[call-arg]
+        return Record(next(iter(params.values())), state, old.residual)
 
-    def before(self, call: str, argument: Any = None) -> None:
+    def before(self, call: str, records: Records, argument: Any = None) -> None:
+        _usable(records)
         self.group().rendezvous(call, {"its argument": repr(argument)})
 
     def init(self, values: dict[Key, Any]) -> Records:

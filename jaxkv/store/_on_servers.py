@@ -33,13 +33,13 @@ class OnServers(Backend):
     def record(self, old: Record, table: Table) -> Record:
         return old
 
-    def before(self, call: str, argument: Any = None) -> None:
+    def before(self, call: str, records: Records, argument: Any = None) -> None:
         if is_tracing(argument):
             raise KVStoreError(f'Call `{call}` of a "dist_async" store outside `jit`.')
         jax.effects_barrier()
 
     def init(self, values: dict[Key, Any]) -> Records:
-        self.before("init", values)
+        self.before("init", {}, values)
         types = types_of(values)  # In the order of the keys, which is the same on all workers.
         tables = {
             key: RemoteTable(self.group(), {key: like}, self.settings.policy_for(like), position)
@@ -103,7 +103,7 @@ class OnServers(Backend):
         return [read(ids) for ids in id_arrays]
 
     def restart(self, call: str, records: Records) -> Records:
-        self.before(call)
+        self.before(call, records)
         policies = {table: self.settings.policy_for(like) for like, table, _ in records.values()}
         specs = {table: table.check(policy) for table, policy in policies.items()}
 
@@ -117,7 +117,7 @@ class OnServers(Backend):
         return records
 
     def barrier(self, records: Records) -> None:
-        self.before("barrier")
+        self.before("barrier", records)
         self.group().rendezvous("a barrier")
 
 

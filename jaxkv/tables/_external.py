@@ -107,7 +107,7 @@ class ExternalTable(Table):
         try:
             upcoming = list(itertools.islice(batches, 1))
             while upcoming:
-                self._fed = (batch,) = upcoming
+                batch, self._fed = upcoming[0], upcoming
                 try:
                     upcoming = list(itertools.islice(batches, 1))
                 except Exception:  # The batch before a failure still counts.

@@ -13,7 +13,7 @@ from jaxkv.common import warn
 from jaxkv.distributed import constrained, meshes, replicated, split
 from jaxkv.optim.catch_up import lags, settle
 from jaxkv.reducers import as_gradient
-from jaxkv.sparse import is_row_sparse
+from jaxkv.sparse import is_row_sparse, pad_out_of_range
 
 from ._placement import place_params
 from ._policy import Policy
@@ -57,9 +57,9 @@ class MeshTable(DeviceTable):
         return self._closed(self._opened(by_id).push(grads, finite, row_ids), by_id)
 
     def reset(self, name: str, ids: Any, rows: Any) -> Self:
-        layout = layouts_of(self.params).get(name)
-        places = ids if layout is None else layout.places_or_padding(ids)
-        return self._closed(self._opened().reset(name, places, rows))
+        if layout := layouts_of(self.params).get(name):
+            ids = layout.places_or_padding(pad_out_of_range(ids, layout.num_rows))
+        return self._closed(self._opened().reset(name, ids, rows))
 
     def arrays(self) -> tuple[Any, Any]:
         return self.params, self.opt_state

@@ -48,7 +48,7 @@ class Table(abc.ABC):
 
     @abc.abstractmethod
     def reset(self, name: str, ids: Any, rows: Any) -> Self:
-        """Gives distinct ids new weights, and the optimizer state of rows never stepped."""
+        """Gives distinct ids new weights and a fresh optimizer state. Padding changes nothing."""
 
     @abc.abstractmethod
     def arrays(self) -> tuple[Any, Any]:
@@ -71,7 +71,7 @@ class Table(abc.ABC):
         return map_with_name(lambda name, _: np.array(self.pull(name)), self.types)
 
     def with_weights(self, weights: Any) -> Self:
-        """Takes a copy of other parameters, which owe none of the old ones' steps."""
+        """Takes a copy of other parameters. They have no missed steps to catch up on."""
         cast = jax.tree.map(lambda x, like: jnp.array(x, like.dtype), weights, self.types)
         return self.with_arrays(cast, settle(*self.arrays())[1])
 

@@ -36,14 +36,14 @@ class ProgramCache:
         programs[key] = program = make() if is_new else program
         if not is_new:
             return program
-        self._make_room()
+        self._evict()
         if what and hash(key) in self._dropped:
             self._warn_once(f"{what} cycle through more shapes than there is room to keep compiled")
         elif what and sum(k == kind for k, _ in list(programs)) > _MOST_QUIET_SHAPES:
             self._warn_once(f"{what} have come in more than {_MOST_QUIET_SHAPES} shapes")
         return program
 
-    def _make_room(self) -> None:
+    def _evict(self) -> None:
         programs = self._programs
         while len(programs) > MOST_PROGRAMS or (
             len(programs) > _MOST_QUIET_SHAPES + 1 and _share_of_mappings() > _CROWDED

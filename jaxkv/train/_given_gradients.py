@@ -33,7 +33,7 @@ def gradient_trees(grads: Any, skeleton: Skeleton) -> list[Any]:
     if any(kind != kinds[0] for kind in kinds):
         raise ValueError(f"Each device's gradients must have the same kinds and shapes: {kinds}.")
     # The caller may refill a host array before the step has read it.
-    return jax.tree.map(lambda x: x.copy() if isinstance(x, np.ndarray) else x, parts)
+    return jax.tree.map(lambda x: x if isinstance(x, jax.Array) else np.array(x), parts)
 
 
 def check_gradients(grads: Any, types: Any) -> None:

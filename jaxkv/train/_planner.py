@@ -1,7 +1,7 @@
 """Planning: what is a table and where it lives, and how a `TrainState` holds that."""
 
 import dataclasses
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Any
 
 import jax
@@ -12,7 +12,7 @@ from jaxkv.distributed import meshes, type_signature
 from jaxkv.reducers import CustomStoreReducer, MeshReducer, StepReducer
 from jaxkv.servers import AsyncGroup, RemoteTable
 from jaxkv.sparse import is_row_sparse
-from jaxkv.store import KVStore, settings_of, weights_of, with_weights
+from jaxkv.store import KVStore, settings_of
 from jaxkv.tables import MeshTable, Policy, Table, is_shards, placement, table_types
 
 from ._state import Progress, Skeleton, TrainState
@@ -40,7 +40,7 @@ class Planner:
         self._mesh, self._is_custom = self.workers.mesh, is_custom(store)
         self.has_servers = isinstance(self.workers.group, AsyncGroup)
         self.updates_on_store = isinstance(store, KVStore) if choice is None else bool(choice)
-        self._first_home = store if self.updates_on_store and not self._is_custom else None
+        self._first_home = store if self.updates_on_store else None
         # A custom store that updates answers with new weights, which replace the old ones.
         self._policy = Policy() if self._is_custom and choice else Policy(self.optimizer)
         self._gradients: dict[Hashable, Any] = {}
@@ -57,6 +57,8 @@ class Planner:
         if not isinstance(source, Table):
             make = self._remote_table if self.has_servers else self._mesh_table
             table, store = make(types, source, is_function(params))
+        elif source.policy.optimizer is not self.optimizer:
+            raise ValueError("This table was made with another optimizer than the trainer's.")
         residuals: Any = None if self.reducer.compression is None else {}
         small = meshes.copy_to_all(small, self._mesh) | {"skeleton": skeleton}
         progress = Progress(**small, reducer_state=store if self._is_custom else residuals)
@@ -64,61 +66,54 @@ class Planner:
         # Until the copies are done, they may still be reading the caller's host arrays.
         return jax.block_until_ready(self._packed(table, progress, awaits, self._first_home))
 
-    def planned(self, state: TrainState, find: Callable[..., Any], batch: Any) -> TrainState:
-        """`state`, which stays valid, laid out for the gradients of `find(table, progress, batch)`.
+    def planned(self, state: TrainState, find: Any, given: Any) -> tuple[Table, Progress]:
+        """As `unpacked`, laid out for the gradients of `find(table, progress, given)`.
 
-        Where there is nothing to decide they are not looked for, and otherwise only once for each
-        kind of batch.
+        `state` stays valid. The gradients are traced once for each kind of `given`, and not at all
+        if there is nothing to decide.
         """
-        may_leave = self.update_on_kvstore is None and type(state.kvstore) is KVStore
-        if not (state.awaits_gradient or may_leave or state.residuals is not None):
-            return state
         table, progress = self.unpacked(state)
-        if not isinstance(table, MeshTable):
-            return state
+        may_leave = self.update_on_kvstore is None and self.updates_on_store
+        is_open = may_leave or state.awaits_gradient or state.residuals is not None
+        if not (is_open and isinstance(table, MeshTable)):
+            return table, progress
         shapes = [leaf.shape for leaf in jax.tree.leaves(table.params, is_shards)]
-        key = find.__name__, state.skeleton.structure, *shapes, jax.tree.structure(batch)
+        key = state.skeleton.structure, *shapes, jax.tree.structure(given)
         if key not in self._gradients:
-            self._gradients[key] = by_name(find(table, progress, batch), is_row_sparse)
-        grads, home = self._gradients[key], self._home(state)
+            self._gradients[key] = find(table, progress, given)
+        grads = self._gradients[key]
         dense = {name: grad for name, grad in grads.items() if not is_row_sparse(grad)}
+        if may_leave and len(dense) < len(grads):
+            self.updates_on_store = False
         if state.awaits_gradient:  # A leaf with no gradient stays as it is.
             arrays = placement.unshard(table.arrays(), dense, self._mesh, self.workers.run)
             table = table.with_arrays(*arrays)
         if isinstance(self.reducer, MeshReducer):
             residuals = self.reducer.with_residuals(state.residuals, dense)
             progress = progress._replace(reducer_state=residuals)
-        if may_leave and len(dense) < len(grads):
-            self.updates_on_store, home = False, None
-        return self._packed(table, progress, False, home)
+        return table, progress
 
     def unpacked(self, state: TrainState) -> tuple[Table, Progress]:
         """What a step takes."""
-        table, opt_state = state.stored_params, state.stored_opt_state
-        if type(state.kvstore) is KVStore:
-            table, opt_state = weights_of(state.kvstore)
-        if not isinstance(table, Table):
-            table = MeshTable(table, opt_state, self._policy, self._mesh)
+        state = state.opened()
+        if not isinstance(table := state.stored_params, Table):
+            table = MeshTable(table, state.stored_opt_state, self._policy, self._mesh)
         small = state.step, state.model_state, state.loss_scale, state.key, state.skeleton
         return table, Progress(*small, state.kvstore if self._is_custom else state.residuals)
 
-    def repacked(self, old: TrainState, table: Table, progress: Progress) -> TrainState:
+    def repacked(
+        self, old: TrainState, table: Table, progress: Progress, is_planned: bool = False
+    ) -> TrainState:
         """The inverse of `unpacked`, for the successor of `old`."""
-        return self._packed(table, progress, old.awaits_gradient, self._home(old))
-
-    def _home(self, state: TrainState) -> KVStore | None:
-        """The store in which the weights stay, if any."""
-        follows_state = self.update_on_kvstore is None or self.has_servers
-        return state.kvstore if follows_state and self._first_home else self._first_home
+        home = old.kvstore if self.has_servers else self.store if self.updates_on_store else None
+        return self._packed(table, progress, old.awaits_gradient and not is_planned, home)
 
     def _packed(self, table: Table, progress: Progress, awaits: bool, home: Any) -> TrainState:
         step, model_state, loss_scale, key, skeleton, carried = progress
         store, residuals = (carried, None) if self._is_custom else (None, carried)
         params, opt_state = table.arrays() if isinstance(table, MeshTable) else (table, None)
-        if home is not None:
-            store, params, opt_state = with_weights(home, params, opt_state), None, None
         rest = key, params, opt_state, residuals, skeleton, awaits
-        return TrainState(step, model_state, loss_scale, store, *rest)
+        return TrainState(step, model_state, loss_scale, store, *rest).moved_into(home)
 
     def _mesh_table(self, types: Any, source: Any, is_made: bool) -> tuple[Table, Any]:
         mesh, run, store = self._mesh, self.workers.run, self.store

@@ -33,10 +33,9 @@ class TrainingStep:
         self._objective, self._reducer, self._mesh = objective, reducer, objective.mesh
         program = functools.partial(Program, ProgramCache(), run)
         self._calling, self._listening = program(self._call, BATCHES), program(self._listen, None)
-        whole: Any = program
-        stage: Any = _uncompiled
-        if not reducer.is_compiled:  # The same code runs in Python, between two programs.
-            whole, stage = stage, whole
+        # A reducer that is not compiled runs in Python, between the programs of two stages.
+        whole: Any = program if reducer.is_compiled else _uncompiled
+        stage: Any = _uncompiled if reducer.is_compiled else program
         self.program = whole(self._step, BATCHES, consumes=True)
         self._learning = whole(self._learn, GRADIENTS, consumes=True)
         self._differentiating = stage(self._differentiate, BATCHES)
@@ -55,8 +54,11 @@ class TrainingStep:
         reads = batch, progress.step, self._listener(fn, progress)
         return table.run(lambda x: (x, self._calling(x, progress, fn, batch)), *reads)[1]
 
-    def gradient_types(self, table: Table, progress: Progress, batch: Any) -> Any:
-        return jax.eval_shape(self._objective.of_whole_batch, table, progress.bare(), batch)[0]
+    def gradient_types(self, table: Table, progress: Progress, given: Any) -> dict[str, Any]:
+        """By name, one gradient of a step on a batch or on `Parts`."""
+        if not isinstance(given, Parts):
+            given, _ = jax.eval_shape(self._differentiate, table, progress.bare(), given)
+        return jax.eval_shape(Parts.firsts, given)
 
     def _step(self, table: Any, progress: Progress, batch: Any) -> Stepped:
         parts, outcome = self._differentiating(table, progress.bare(), batch)

@@ -133,7 +133,6 @@ class Trainer:
         """
         state = self._checked(state)
         batch = self._workers.place(batch, "step {next}", state.step)
-        state = self._planner.planned(state, self._step.gradient_types, batch)
         return self._advance(self._step.on_batch, state, batch)
 
     def fit(
@@ -189,7 +188,6 @@ class Trainer:
         divisor = np.float32(batch_size)
         capacities = self._workers.capacities(trees, divisor, state.step)
         parts = self._reducer.given(trees, divisor, capacities)
-        state = self._planner.planned(state, lambda *_: jax.eval_shape(lambda: trees[0]), trees[0])
         return self._advance(self._step.on_gradients, state, parts)[0]
 
     def apply(self, fn: Callable[[Any, Any], Any], state: TrainState, batch: Any) -> Any:
@@ -228,11 +226,13 @@ class Trainer:
         return self._planner.repacked(state, table.with_learning_rate(learning_rate), progress)
 
     def _advance(self, step: Any, state: TrainState, given: Any) -> tuple[TrainState, Any]:
-        table, (progress, metrics) = step(*self._planner.unpacked(state), given)
+        table, progress = self._planner.planned(state, self._step.gradient_types, given)
+        table, (progress, metrics) = step(table, progress, given)
         self._workers.pace(metrics["skipped"])
         if isinstance(table, ExternalTable):  # Its rows have moved on, so `state` is used up too.
             state.step.delete()
-        return self._planner.repacked(state, table, progress), self._workers.local(metrics)
+        state = self._planner.repacked(state, table, progress, is_planned=True)
+        return state, self._workers.local(metrics)
 
     def _reachable(self, call: str, state: TrainState) -> tuple[Table, Progress]:
         if is_custom(self._store) and self.update_on_kvstore:

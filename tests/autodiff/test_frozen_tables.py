@@ -37,12 +37,12 @@ def gradient(function):
 
 @pytest.mark.parametrize("name", TABLES)
 def test_it_does_not_decay(name):
-    grads, verdict = gradient(TABLES[name])
+    grads, decision = gradient(TABLES[name])
     optimizer = jaxkv.adamw(0.1, weight_decay=0.1)
     updates, _ = optimizer.update(grads, optimizer.init(PARAMS), PARAMS)
 
     np.testing.assert_array_equal(optax.apply_updates(PARAMS, updates)["frozen"], 1)
-    assert verdict.sparse and "lists no rows" in verdict.reason
+    assert decision.sparse and "lists no rows" in decision.reason
 
 
 @pytest.mark.parametrize(
@@ -54,6 +54,6 @@ def test_it_does_not_decay(name):
     ],
 )
 def test_a_frozen_layer_keeps_the_dense_zeros_that_stock_optax_takes(function):
-    grads, verdict = gradient(function)
-    assert not verdict.sparse
+    grads, decision = gradient(function)
+    assert not decision.sparse
     np.testing.assert_array_equal(grads["frozen"], np.zeros((6, 2)))

@@ -2,14 +2,16 @@
 
 Each check takes `reduce(compression, values, residuals)`. That is given the values of all four
 parties for one key, with their residuals or None, and returns the total and the new residuals.
+A `StepReducer` also passes `STEP_CHECKS`, which take it and its first state.
 """
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from numpy.testing import assert_array_equal
 
 import jaxkv
-from jaxkv.reducers import Compression
+from jaxkv.reducers import Compression, as_gradient
 
 PARTIES, SHAPE = 4, (7, 5)
 QUANTIZERS = {
@@ -74,4 +76,33 @@ def check_compression_shows_an_overflow_and_keeps_it_out_of_the_residuals(reduce
         assert np.asarray(residuals)[2, 1, 1] == draw(1)[2, 1, 1]
 
 
+def mean_of(reducer, parts, state, finite=True):
+    if reducer.is_compiled:
+        return jax.jit(lambda parts, state: reducer.mean(parts, state, finite))(parts, state)
+    return reducer.mean(parts, state, finite)
+
+
+def step_given_gradients_are_summed_and_divided(reducer, state):
+    (rows, total), dense = rows_and_their_sum(), draw(0)
+    trees = [{"a": x, "b": y, "c": None} for x, y in zip(dense, rows, strict=True)]
+    grads, _, finite = mean_of(reducer, reducer.given(trees, np.float32(8), [0, 3]), state)
+    assert finite and list(grads) == ["['a']", "['b']"]
+    assert_array_equal(as_gradient(grads["['a']"]), dense.sum(0) / 8)
+    assert_array_equal(as_gradient(grads["['b']"]).todense(), total / 8)
+
+
+def step_the_devices_gradients_are_averaged(reducer, state):
+    grads, _, _ = mean_of(reducer, reducer.of_devices(jnp.asarray(draw(0))), state)
+    assert_array_equal(as_gradient(grads[""]), draw(0).mean(0))
+
+
+def step_a_loss_part_or_sum_that_is_not_finite_is_reported(reducer, state):
+    one_nan, overflowing = draw(0), np.full((PARTIES, *SHAPE), 3e38, np.float32)
+    one_nan[2, 1, 1] = np.nan
+    for values, finite in (draw(0), False), (one_nan, True), (overflowing, True):
+        parts = reducer.given(list(values), np.float32(1), [0])
+        assert not mean_of(reducer, parts, state, finite)[2]
+
+
 CHECKS = {name[6:]: check for name, check in dict(vars()).items() if name.startswith("check_")}
+STEP_CHECKS = {name[5:]: check for name, check in dict(vars()).items() if name.startswith("step_")}

@@ -2,12 +2,21 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from jax.sharding import PartitionSpec as P
+from numpy.testing import assert_array_equal
 
 import jaxkv
 from jaxkv.distributed import meshes
-from jaxkv.reducers import AxisReducer, CustomStoreReducer, LocalReducer, MeshReducer, Stacked
+from jaxkv.reducers import (
+    AxisReducer,
+    Compression,
+    CustomStoreReducer,
+    LocalReducer,
+    MeshReducer,
+    Stacked,
+)
 from tests.reducers import conformance
 
 MESH = meshes.mesh_over(jax.devices())
@@ -44,6 +53,8 @@ def over_mesh(compression, values, residuals):
 class Custom(jaxkv.KVStoreBase):
     """A custom store compresses by itself, so its residuals are a part of the store."""
 
+    supports_sparse = True
+
     def __init__(self, compression, residuals):
         self.compression, self.residuals = compression, residuals
 
@@ -66,3 +77,24 @@ def through_custom_store(compression, values, residuals):
 @pytest.mark.parametrize("reduce", [of_list, over_axis, over_mesh, through_custom_store])
 def test_it_conforms(reduce, check):
     conformance.CHECKS[check](reduce)
+
+
+@pytest.mark.parametrize("check", conformance.STEP_CHECKS)
+@pytest.mark.parametrize(
+    ("reducer", "state"),
+    [
+        (MeshReducer(mesh=MESH), None),
+        (CustomStoreReducer(mesh=MESH, updates_weights=False), Custom(None, None)),
+    ],
+)
+def test_it_serves_a_step(reducer, state, check):
+    conformance.STEP_CHECKS[check](reducer, state)
+
+
+def test_a_mesh_compresses_before_it_divides_and_keeps_nothing_of_a_skipped_step():
+    reducer, values = MeshReducer(Compression("2bit"), mesh=MESH), conformance.draw(0)
+    parts, sent = reducer.given(list(values), np.float32(8), [0]), conformance.QUANTIZERS["2bit"]
+    grads, state, _ = jax.jit(reducer.mean)(parts, {}, True)
+    assert_array_equal(grads[""].total(), sent(values).sum(0) / 8)
+    assert_array_equal(state[""], values - sent(values))
+    assert_array_equal(jax.jit(reducer.mean)(parts, state, False)[1][""], state[""])

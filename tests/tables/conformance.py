@@ -131,6 +131,11 @@ def check_a_reset_row_starts_afresh(make, directory):
     assert_close(pushed(table, [2, 3]).weights(), expected)
 
 
+def check_padding_resets_no_row(make, directory):
+    table = reset(pushed(make(LAZY, make_params()), [0]), [-1, -2, ROWS], np.ones((3, 2), "f"))
+    assert_close(pushed(table, [1]).weights(), plain_loop(LAZY, range(2))[0])
+
+
 def check_a_reset_row_loses_its_pending_gradient_and_its_master(make, directory):
     optimizer, rows = jaxkv.accumulate(jaxkv.sgd(1.0), 2), np.ones((1, 2), jnp.bfloat16)
     table = reset(pushed(make(optimizer, make_params(dtype=jnp.bfloat16)), [0]), [3], rows)

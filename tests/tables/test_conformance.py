@@ -6,6 +6,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import jaxkv
@@ -55,6 +56,17 @@ def test_a_reset_copies_no_table():
     table = local(None, jaxkv.accumulate(conformance.CATCHING_UP, 2), np.ones((10**6, 8), "f"))
     step = jax.jit(lambda x, ids: x.reset("", ids, jnp.ones((4, 8))), donate_argnums=0)
     assert step.lower(table, np.arange(4)).compile().memory_analysis().temp_size_in_bytes < 10**6
+
+
+def test_a_reset_is_refused_if_the_state_is_not_kept_by_row():
+    table = local(None, optax.flatten(optax.sgd(1.0, 0.9)), conformance.make_params())
+    with pytest.raises(ValueError, match="not kept by row"):
+        conformance.reset(table, [3], np.ones((1, 2), "f"))
+
+
+def test_a_trainer_refuses_a_table_with_another_optimizer():
+    with pytest.raises(ValueError, match="another optimizer"):
+        jaxkv.Trainer(None, jaxkv.sgd(100.0)).init(local(None, jaxkv.sgd(1.0), np.ones(3, "f")))
 
 
 def test_a_new_table_of_under_100_lines_trains_and_resumes(tmp_path_factory, tmp_path):

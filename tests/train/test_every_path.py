@@ -106,3 +106,46 @@ def test_a_step_waits_only_for_what_must_pass_through_the_host(store, waits, mon
         monkeypatch.setattr(array, name, lambda *a, f=call, **k: waited.append(f) or f(*a, **k))
     trainer.step(state, GRADIENTS)
     assert bool(waited) == waits
+
+
+def test_planning_shows_the_loss_only_one_devices_part():
+    def loss(weight, batch):
+        return (batch.reshape(2, 7) @ weight).sum()
+
+    trainer = make_trainer(loss, jaxkv.sgd(1.0), 2, kvstore=compressing("2bit"))
+    state, _ = trainer.step(trainer.init(np.zeros(7, np.float32)), GRADIENTS[:4])
+    sent = quantize("2bit", GRADIENTS[:4].reshape(2, 2, 7).sum(1))
+    np.testing.assert_array_equal(trainer.params(state), -sent.mean(0))
+
+
+@pytest.mark.parametrize("sparse", ["auto", False])
+def test_the_store_follows_the_gradients_wherever_the_state_came_from(sparse):
+    state = make_trainer(mean_loss, jaxkv.sgd(0.1), 2, kvstore=None).init(make_params())
+    trainer = make_trainer(mean_loss, jaxkv.sgd(0.1), 2, sparse=sparse)
+    state, _ = trainer.step(state, make_batches()[0])
+    assert trainer.update_on_kvstore == (state.kvstore is not None) == (not sparse)
+
+
+@pytest.mark.parametrize("shard", [False, True])
+def test_parameters_whose_keys_print_alike_get_their_own_gradients(shard):
+    class Key(int):
+        def __repr__(self):
+            return "Key"
+
+    def loss(params, ids):
+        return params[Key(1)][ids].sum() + 5 * params[Key(2)][ids].sum()
+
+    trainer = make_trainer(loss, jaxkv.sgd(1.0), 2, shard=shard)
+    params = {Key(0): np.arange(3), Key(1): np.zeros(3, "f"), Key(2): np.zeros(3, "f")}
+    state, _ = trainer.step(trainer.init(params), np.array([0, 2]))
+    state = trainer.apply_gradients(state, {Key(0): None, Key(1): None, Key(2): np.ones(3, "f")})
+    found = [leaf.tolist() for leaf in trainer.params(state).values()]
+    assert found == [[0, 1, 2], [-1, 0, -1], [-6, -1, -6]]
+
+
+def test_a_donated_store_takes_no_learning_rate():
+    optimizer = optax.inject_hyperparams(jaxkv.sgd)(1.0)
+    old = jaxkv.create(optimizer=optimizer, donate=True).init(0, np.ones(3, np.float32))
+    old.push(0, np.ones(3, np.float32))
+    with pytest.raises(jaxkv.KVStoreError, match="donated to a later store"):
+        old.set_learning_rate(0.5)

@@ -101,7 +101,7 @@ def step_lagging(
     """
     if isinstance(grad, RowSparse):
         return _step_rows(context, grad, leaf, lag, history)
-    # None leaves a leaf out of the step, so it must not owe the step either.
+    # None leaves a leaf out of the step, so it must not catch up on it later.
     new = settle_leaf(leaf, lag, history)
     update = widen(new.weight) - widen(leaf.weight)
     if grad is not None:

@@ -29,7 +29,7 @@ def _with_last_steps(change: Callable[[Any], Any], tree: Any) -> Any:
 
 
 def with_new_rows_up_to_date(restore: Callable[[Any], Any], template: Any) -> Any:
-    """`restore(template)`, where rows that come from the template owe none of the saved steps."""
+    """`restore(template)`, where rows that come from the template count as up to date."""
 
     def mark(steps: Any) -> Any:
         return steps if isinstance(steps, jax.ShapeDtypeStruct) else steps | _NEW_ROW
@@ -85,12 +85,14 @@ def reset_rows(
 ) -> tuple[Any, Any]:
     """Gives the distinct `ids` of one table new weights, and the state that `init` gives those.
 
-    They owe none of the steps so far, and a gradient that is pending for one becomes zero.
+    They count as up to date, and a gradient that is pending for one becomes zero.
     """
     params = map_with_name(lambda own, x: put_rows(x, ids, rows) if own == name else x, params)
     if state is None:
         return params, None
     spec = StateSpec(optimizer, types_of(params), [name])
+    if not spec.goes_by_row():
+        raise ValueError(f"Cannot reset rows of {name}: its optimizer state is not kept by row.")
     fresh = jax.tree.map(_joining, optimizer.init(params), state, is_leaf=_is_running)
 
     def reset(old: Any, new: Any, role: Role) -> Any:

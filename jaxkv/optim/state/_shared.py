@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxkv.common import NON_NEGATIVE, check_number
 from jaxkv.optim.step import AccumulateState
 
 _GATHERING = AccumulateState, optax.MultiStepsState, optax.ApplyEvery
@@ -48,7 +47,6 @@ def _wrappers(tree: Any) -> Iterator[Any]:
 
 def with_learning_rate(opt_state: Any, learning_rate: float) -> Any:
     """Sets the one rate that `optax.inject_hyperparams` put in a state."""
-    check_number("learning_rate", learning_rate, NON_NEGATIVE)
     holders = list(filter(_holds_rate, jax.tree.leaves(opt_state, _holds_rate)))
     if len(holders) != 1:
         raise ValueError(

@@ -44,7 +44,7 @@ def store_calls(rank, directory):
     kv, found["large"] = kv.pushpull("big", jnp.full((300, 40), rank + 1.0))
     kv, found["broadcast"] = kv.broadcast("b", jnp.bfloat16(rank + 3))
     kv = kv.set_optimizer(optax.inject_hyperparams(jaxkv.sgd, hyperparam_dtype="f")(1.0))
-    ids = np.arange(250 * rank)  # None on rank 0, and too many for a meeting's note on the others.
+    ids = np.arange(250 * rank)  # None on rank 0, and on the others too many for a rendezvous.
     kv = kv.push(
         "big",
         jaxkv.RowSparse(ids // rank if rank else ids, np.ones((len(ids), 40), "f"), (300, 40)),

@@ -53,9 +53,9 @@ def test_plain_sgd_sums_a_small_tables_many_repeats_before_rounding():
 def test_the_largest_numbers_are_finite_and_opposite_infinities_are_not(dtype):
     largest = float(jax.numpy.finfo(dtype).max)
     rows = np.array([[largest] * 3, [np.inf, -np.inf, 0], [0, 0, np.nan], [0, np.inf, 0]], dtype)
-    verdicts = [bool(jaxkv.all_finite(jaxkv.RowSparse([0], row[None], (2, 3)))) for row in rows]
+    answers = [bool(jaxkv.all_finite(jaxkv.RowSparse([0], row[None], (2, 3)))) for row in rows]
 
-    assert verdicts == [True, False, False, False]
+    assert answers == [True, False, False, False]
 
 
 def test_plain_sgd_adds_up_repeats_that_are_each_too_small_to_move_the_weight():
