@@ -1,42 +1,10 @@
 """Sparse gradients and optimizers for large embedding tables in JAX."""
 
+# ruff: noqa: F403, F405  # `optim` lists its names, and `__all__` picks those offered here.
 from jaxkv import _released, compat, extend
 from jaxkv import nnx as nnx  # Not in `__all__`, where `import *` would hide Flax's `nnx`.
 from jaxkv.autodiff import explain, grad, value_and_grad
-from jaxkv.optim import (
-    DynamicLossScale,
-    accumulate,
-    adabelief,
-    adadelta,
-    adagrad,
-    adam,
-    adamax,
-    adamw,
-    all_finite,
-    apply_if_finite,
-    apply_updates,
-    clip_by_global_norm,
-    current,
-    dcasgd,
-    ftml,
-    ftrl,
-    global_norm,
-    lamb,
-    lars,
-    lazy,
-    lazy_adam,
-    lion,
-    nadam,
-    partition,
-    proximal_adagrad,
-    rmsprop,
-    rowwise_adagrad,
-    rowwise_adam,
-    settle,
-    sgd,
-    sgld,
-    signum,
-)
+from jaxkv.optim import *
 from jaxkv.sparse import RowSparse, embedding_bag, hash_ids, lookup
 from jaxkv.store import KVStore, KVStoreBase, KVStoreError, WorkerError, allreduce, create
 from jaxkv.train import Trainer, TrainState, restore, save
@@ -94,6 +62,5 @@ __all__ = [
     "signum",
     "value_and_grad",
 ]
-
 
 _released.keep_old_paths()

@@ -63,3 +63,15 @@ def test_a_rule_written_as_the_first_manual_taught_still_works():
     grad = jaxkv.RowSparse([1], np.float32([4]), (2,))
     state = trainer.apply_gradients(trainer.init(np.ones(2, np.float32)), grad)
     assert trainer.params(state).tolist() == [1, 0.5]
+
+
+@pytest.mark.parametrize("name", ["_rule\nClock", "_trees\nmap_gradients", "_modes\nstep_leaf"])
+def test_what_only_old_code_refers_to_loads_and_refuses_to_run(name):
+    gone = pickle.loads(f"cjaxkv.optim.{name}\n.".encode())
+    with pytest.raises(RuntimeError, match="The arrays are whole"):
+        gone()
+
+
+def test_a_rule_with_a_misspelt_place_for_its_decay_is_refused():
+    with pytest.raises(ValueError, match=r"decay .*decoupled"):
+        jaxkv.extend.Rule(lambda step: (-step.grad, {}), decay="decouple")

@@ -37,8 +37,9 @@ class MeshReducer(StepReducer):
 
     def with_residuals(self, state: Residuals | None, grads: Mapping[str, Any]) -> Any:
         """`state` with a residual for each of the dense `grads` that is compressed."""
-        if state is None:
-            return None
+        if self.compression is None:
+            return state
+        state = state or {}
         new = {
             name: self.new_residual(name, grad, self.mesh.size, split(self.mesh))
             for name, grad in grads.items()
@@ -77,8 +78,8 @@ class MeshReducer(StepReducer):
         sums = {name: message.replace(divisor=parts.divisor) for name, message in sums.items()}
         # What is not finite on one device stays so through compression.
         finite &= all_finite([message.total() for message in sums.values()])
-        if before is None:
-            return sums, None, finite
+        if self.compression is None:
+            return sums, state, finite
         kept = jax.tree.map(functools.partial(jnp.where, finite), after, before)
         return sums, constrained(kept, split(self.mesh)), finite
 

@@ -56,10 +56,9 @@ def create(
             check_count("max_staleness", max_staleness, least=0)
     except (TypeError, ValueError) as error:
         raise KVStoreError(str(error)) from None
-    settings = Settings(name, bool(donate))
+    settings = Settings(name, bool(donate), timeout=timeout if name == "dist_sync" else None)
     if name == "dist_sync":
         join(timeout)
-        settings = settings._replace(timeout=timeout)
     elif name == "dist_async":
         servers = AsyncGroup(num_servers or 1, timeout, max_staleness)
         settings = Settings(name, donate=False, servers=servers)

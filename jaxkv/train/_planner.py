@@ -40,7 +40,6 @@ class Planner:
         self._mesh, self._is_custom = self.workers.mesh, is_custom(store)
         self.has_servers = isinstance(self.workers.group, AsyncGroup)
         self.updates_on_store = isinstance(store, KVStore) if choice is None else bool(choice)
-        self._first_home = store if self.updates_on_store else None
         # A custom store that updates answers with new weights, which replace the old ones.
         self._policy = Policy() if self._is_custom and choice else Policy(self.optimizer)
         self._gradients: dict[Hashable, Any] = {}
@@ -57,14 +56,13 @@ class Planner:
         if not isinstance(source, Table):
             make = self._remote_table if self.has_servers else self._mesh_table
             table, store = make(types, source, is_function(params))
-        elif source.policy.optimizer is not self.optimizer:
-            raise ValueError("This table was made with another optimizer than the trainer's.")
         residuals: Any = None if self.reducer.compression is None else {}
         small = meshes.copy_to_all(small, self._mesh) | {"skeleton": skeleton}
         progress = Progress(**small, reducer_state=store if self._is_custom else residuals)
         awaits = self.shard is True and self._mesh.size > 1 and isinstance(table, MeshTable)
+        home = None if self.update_on_kvstore is False else self.store
         # Until the copies are done, they may still be reading the caller's host arrays.
-        return jax.block_until_ready(self._packed(table, progress, awaits, self._first_home))
+        return jax.block_until_ready(self._packed(table, progress, awaits, home))
 
     def planned(self, state: TrainState, find: Any, given: Any) -> tuple[Table, Progress]:
         """As `unpacked`, laid out for the gradients of `find(table, progress, given)`.
@@ -73,9 +71,11 @@ class Planner:
         if there is nothing to decide.
         """
         table, progress = self.unpacked(state)
+        if not isinstance(table, MeshTable):
+            _check_optimizer(table.policy, self._policy)
+            return table, progress
         may_leave = self.update_on_kvstore is None and self.updates_on_store
-        is_open = may_leave or state.awaits_gradient or state.residuals is not None
-        if not (is_open and isinstance(table, MeshTable)):
+        if not (may_leave or state.awaits_gradient or self.reducer.compression):
             return table, progress
         shapes = [leaf.shape for leaf in jax.tree.leaves(table.params, is_shards)]
         key = state.skeleton.structure, *shapes, jax.tree.structure(given)
@@ -134,6 +134,13 @@ class Planner:
         signature = type_signature("params", types) | policy.signature
         group.once("init", signature, lambda: table.create(source, is_made))
         return table, self.store
+
+
+def _check_optimizer(*policies: Policy) -> None:
+    held, own = (policy.signature["the optimizer"] for policy in policies)
+    if held != own:
+        remedy = "To change it, start again with `trainer.init(trainer.params(state))`."
+        raise ValueError(f"This state's table runs {held}, not the trainer's {own}. {remedy}")
 
 
 def _described(params: Any) -> tuple[Skeleton, Any, Any]:

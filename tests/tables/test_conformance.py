@@ -65,8 +65,10 @@ def test_a_reset_is_refused_if_the_state_is_not_kept_by_row():
 
 
 def test_a_trainer_refuses_a_table_with_another_optimizer():
-    with pytest.raises(ValueError, match="another optimizer"):
-        jaxkv.Trainer(None, jaxkv.sgd(100.0)).init(local(None, jaxkv.sgd(1.0), np.ones(3, "f")))
+    trainer = jaxkv.Trainer(None, jaxkv.sgd(100.0), None, devices=jax.devices()[:1])
+    state = trainer.init(local(None, jaxkv.sgd(1.0), np.ones(3, "f")))
+    with pytest.raises(ValueError, match=r"runs sgd\(learning_rate=1.0\), not the trainer's"):
+        trainer.apply_gradients(state, np.ones(3, "f"))
 
 
 def test_a_new_table_of_under_100_lines_trains_and_resumes(tmp_path_factory, tmp_path):

@@ -149,3 +149,11 @@ def test_a_donated_store_takes_no_learning_rate():
     old.push(0, np.ones(3, np.float32))
     with pytest.raises(jaxkv.KVStoreError, match="donated to a later store"):
         old.set_learning_rate(0.5)
+
+
+@pytest.mark.parametrize("num_devices", [1, 2])
+def test_compression_starts_on_a_state_that_was_made_without_it(num_devices):
+    state = make_trainer(None, jaxkv.sgd(1.0), num_devices).init(np.zeros(7, np.float32))
+    trainer = make_trainer(None, jaxkv.sgd(1.0), num_devices, kvstore=compressing("2bit"))
+    state = trainer.apply_gradients(state, GRADIENTS[0])
+    np.testing.assert_array_equal(trainer.params(state), -quantize("2bit", GRADIENTS[0]))

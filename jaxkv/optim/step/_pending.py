@@ -5,16 +5,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxkv import sparse
 from jaxkv.common import sum_dtype
-from jaxkv.sparse import (
-    RowSparse,
-    entry_counts,
-    from_merged,
-    merge_entries,
-    per_row,
-    put_rows,
-    take_rows,
-)
+from jaxkv.sparse import RowSparse, put_rows, take_rows
 from jaxkv.tracing import jaxprs
 
 
@@ -54,13 +47,13 @@ def with_dense(pending: Pending, grad: Any) -> Pending:
 
 def with_rows(pending: Pending, grad: RowSparse) -> Pending:
     """Adds a sparse gradient."""
-    plan, sums = merge_entries(grad)
+    plan, sums = sparse.merge_entries(grad)
     num_rows = grad.shape[0]
     before = take_rows(pending.listings, plan.ids)
     is_new = (plan.ids < num_rows) & (before == 0)
     places = pending.num_touched + jnp.cumsum(is_new, dtype=jnp.int32) - 1
     sums = _listed(before, take_rows(pending.sums, plan.ids)) + sums.astype(pending.sums.dtype)
-    counts = jnp.maximum(before + plan.sum(entry_counts(grad)), 1)
+    counts = jnp.maximum(before + plan.sum(sparse.entry_counts(grad)), 1)
     return Pending(
         sums=put_rows(pending.sums, plan.ids, sums),
         listings=put_rows(pending.listings, plan.ids, counts),
@@ -80,12 +73,12 @@ def listed_rows(pending: Pending, start: Any, size: int, factor: Any) -> RowSpar
     """The rows at `size` places of the list, times a factor."""
     ids, shape = listed_ids(pending, start, size), pending.sums.shape
     sums = take_rows(pending.sums, ids)
-    sums = jnp.where(per_row(ids < shape[0], sums), sums * factor, 0)
-    return from_merged(ids, sums, jnp.maximum(take_rows(pending.listings, ids), 1), shape)
+    sums = jnp.where(sparse.per_row(ids < shape[0], sums), sums * factor, 0)
+    return sparse.from_merged(ids, sums, jnp.maximum(take_rows(pending.listings, ids), 1), shape)
 
 
 def _listed(counts: jax.Array, sums: jax.Array) -> jax.Array:
-    return jnp.where(per_row(counts > 0, sums), sums, 0)
+    return jnp.where(sparse.per_row(counts > 0, sums), sums, 0)
 
 
 class AccumulateState(NamedTuple):

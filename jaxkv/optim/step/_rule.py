@@ -2,18 +2,20 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from jaxkv.common import check_choice
 from jaxkv.optim.settings import Number, Options
 from jaxkv.sparse import per_row
 
 Slots = dict[str, jax.Array]
 Change = tuple[jax.Array, Slots]
 SlotMaker = Callable[[jax.Array], jax.Array]
+Decay = Literal["after_clip", "before_clip", "decoupled", "in_rule"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -142,10 +144,13 @@ class Rule:
     step: Callable[[Step], Change]
     slots: Mapping[str, SlotMaker] = dataclasses.field(default_factory=dict)
     uses_weight: bool = False
-    decay: Literal["after_clip", "before_clip", "decoupled", "in_rule"] = "after_clip"
+    decay: Decay = "after_clip"
     scalars: Mapping[str, float] = dataclasses.field(default_factory=dict)
     advance: Callable[[Slots, jax.Array, Number], Slots] = lambda scalars, count, rate: scalars
     zero_gradient: ZeroGradient | None = None
+
+    def __post_init__(self) -> None:
+        check_choice("decay", self.decay, get_args(Decay))
 
 
 def filled(value: Number = 0, dtype: DTypeLike | None = None, rowwise: bool = False) -> SlotMaker:
