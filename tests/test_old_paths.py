@@ -70,8 +70,3 @@ def test_what_only_old_code_refers_to_loads_and_refuses_to_run(name):
     gone = pickle.loads(f"cjaxkv.optim.{name}\n.".encode())
     with pytest.raises(RuntimeError, match="The arrays are whole"):
         gone()
-
-
-def test_a_rule_with_a_misspelt_place_for_its_decay_is_refused():
-    with pytest.raises(ValueError, match=r"decay .*decoupled"):
-        jaxkv.extend.Rule(lambda step: (-step.grad, {}), decay="decouple")

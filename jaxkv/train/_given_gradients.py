@@ -46,17 +46,13 @@ def check_gradients(grads: Any, types: Any) -> None:
 def gradient_signature(grads: Any) -> dict[str, str]:
     """What the workers' gradients must have in common."""
     named = by_name(grads, is_row_sparse).items()
-    return {f"the gradient of params{name}": f"{_dtype(g)} {_kind(g)}" for name, g in named}
+    return {f"the gradient of params{k}": f"{jnp.result_type(g)} {_kind(g)}" for k, g in named}
 
 
 def most_entries(trees: Sequence[Any]) -> list[int]:
     """For each gradient, the most entries that it has in any tree."""
     by_leaf = zip(*(jax.tree.leaves(tree, is_row_sparse) for tree in trees), strict=True)
     return [max(len(entries(g)[0]) if is_row_sparse(g) else 0 for g in own) for own in by_leaf]
-
-
-def _dtype(grad: Any) -> Any:
-    return jnp.result_type(grad.values if is_row_sparse(grad) else grad)
 
 
 def _kind(grad: Any) -> str:

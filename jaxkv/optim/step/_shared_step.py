@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxkv.common import is_off, widen
+from jaxkv.common import is_off, shapes_by_name, widen
 from jaxkv.optim.settings import Options
 from jaxkv.sparse import per_row
 
@@ -65,6 +65,9 @@ def shared_step(
         and weight.dtype != block.weight.dtype,
     )
     change, slots = rule.step(step)
+    given, returned = shapes_by_name(step.slots), shapes_by_name(slots)
+    if not given.items() <= returned.items():
+        raise ValueError(f"A rule must return slots of the shapes {given}, but gave {returned}.")
     if rule.decay == "decoupled" and not is_off(context.decay):
         change = change - context.rate * context.decay * weight
     if context.update_scale is not None:
