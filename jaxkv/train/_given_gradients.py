@@ -32,8 +32,8 @@ def gradient_trees(grads: Any, skeleton: Skeleton) -> list[Any]:
     kinds = [[_kind(leaf) for leaf in structure.flatten_up_to(part)] for part in parts]
     if any(kind != kinds[0] for kind in kinds):
         raise ValueError(f"Each device's gradients must have the same kinds and shapes: {kinds}.")
-    # The caller may refill a host array before the step has read it.
-    return jax.tree.map(lambda x: x if isinstance(x, jax.Array) else np.array(x), parts)
+    # The caller may refill a host array before the step has read it. A mask stays, to be refused.
+    return jax.tree.map(lambda x: x if isinstance(x, jax.Array) else np.array(x, subok=True), parts)
 
 
 def check_gradients(grads: Any, types: Any) -> None:
