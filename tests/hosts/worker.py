@@ -11,10 +11,20 @@ import numpy as np
 
 from jaxkv.checkpoint import _stream
 from jaxkv.distributed import _chunks
+from jaxkv.servers import _remote_array
+
+
+def few_chunks(like, multiple=1):
+    """Joins chunks, since a catch-up history would otherwise take thousands of calls to servers."""
+    starts, stops = zip(*_chunks.chunk_bounds(like, multiple), strict=True)
+    starts = starts[:: max(len(starts) // 4, 1)]
+    return list(zip(starts, [*starts[1:], stops[-1]], strict=True))
+
 
 if __name__ == "__main__":
     directory, rank = Path(sys.argv[1]), int(os.environ.get("JAXKV_RANK", 0))
     scenarios = importlib.import_module(f"tests.hosts.scenarios.{sys.argv[2]}")
+    _stream.chunk_bounds = _remote_array.chunk_bounds = few_chunks
     for name in sys.argv[3:]:
         # So that small tables take many chunks and pieces, as large ones do.
         _chunks._CHUNK_BYTES = 2**20 if name == "store_calls" else 128
