@@ -29,6 +29,8 @@ def load() -> ModuleType:
 def start_on_loopback(directory: str | None = None) -> str:
     """Starts a Ray of this machine alone, which ends with this process. Returns its address."""
     os.environ.update(LOOPBACK_ENVIRONMENT)
+    # At Ray's default of 15, any busy process starves the servers, for which all workers wait.
+    os.environ.setdefault("RAY_worker_niceness", "0")
     context = load().init(
         address="local",
         include_dashboard=False,

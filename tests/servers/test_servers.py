@@ -31,6 +31,7 @@ def single(tmp_path_factory):
         "accumulating",
         "compressing",
         "told_to_shard",
+        "niceness",
         "sockets",
         "dead_server",
     )
@@ -43,6 +44,7 @@ def pair(tmp_path_factory):
     names = (
         "concurrent_pushes",
         "staleness",
+        "niceness",
         "disagreements",
         "sockets",
         "momentum",
@@ -203,6 +205,12 @@ def test_shard_is_said_to_have_no_effect(single):
     (warning,), weights = single.result("told_to_shard", 0)
     assert "`shard` has no effect" in warning
     assert weights.tolist() == [0, -1, 0]
+
+
+@pytest.mark.slow
+def test_servers_have_the_priority_of_their_workers(single, pair):
+    for server, worker in single.results("niceness") + pair.results("niceness"):
+        assert server <= worker
 
 
 @pytest.mark.slow

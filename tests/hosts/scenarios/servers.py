@@ -229,11 +229,19 @@ def told_to_shard(rank, directory):
     return [str(warning.message) for warning in told], state.kvstore.pull("params")
 
 
+def process_of_server_1(kv):
+    actor = settings_of(kv).servers.heartbeat.client._servers[1]
+    return sys.modules["ray"].get(actor.__ray_call__.remote(lambda _: os.getpid()))
+
+
+def niceness(rank, directory):
+    processes = process_of_server_1(store()), os.getpid()
+    return [os.getpriority(os.PRIO_PROCESS, process) for process in processes]
+
+
 def dead_server(rank, directory):
     kv = store(timeout=5, optimizer=jaxkv.sgd(1.0)).init("w", np.zeros(4, "f"))
-    kv.push("w", np.ones(4, "f")).barrier()
-    actor = settings_of(kv).servers.heartbeat.client._servers[1]
-    process = sys.modules["ray"].get(actor.__ray_call__.remote(lambda _: os.getpid()))
+    process = process_of_server_1(kv.push("w", np.ones(4, "f")).barrier())
     os.kill(process, signal.SIGSTOP)
     frozen = failure_of(kv.pull, "w")
     os.kill(process, signal.SIGKILL)
