@@ -154,9 +154,8 @@ def _match_gather(equation: Equation, row_axis: int) -> RowRead | None:
     result_axes = {axis: index_axes[partner] for axis, partner in paired}
     dropped = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
     kept = [axis for axis in range(len(shape)) if axis not in dropped]
-    for axis, offset in zip(kept, numbers.offset_dims, strict=True):
-        if sizes[axis] == shape[axis]:
-            result_axes[axis] = offset
+    offsets = zip(kept, numbers.offset_dims, strict=True)
+    result_axes |= {axis: offset for axis, offset in offsets if sizes[axis] == shape[axis]}
     if any(axis not in result_axes for axis in range(row_axis)):
         return None
     return _Gather(equation, index_axes, [result_axes[axis] for axis in range(row_axis)])
