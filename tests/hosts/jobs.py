@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-SECONDS = 900  # Only ends a job that hangs: the longest takes a minute on an idle machine.
+SECONDS = 900  # Only ends a job that hangs: the longest takes four minutes on a slow machine.
 _MARK = "JAXKV_TEST_MARK"
 
 
