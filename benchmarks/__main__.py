@@ -5,14 +5,14 @@ import os
 import shutil
 from collections.abc import Iterable
 
-from benchmarks import dense_rules, environments, peers, plot, report, trainer, variants
+from benchmarks import compiling, dense_rules, environments, peers, plot, report, trainer, variants
 from benchmarks.agreement import DisagreementError
 from benchmarks.lineup import LIBRARIES, RULES, Lineup
 from benchmarks.rounds import Rounds
 from benchmarks.workers import ALLOCATOR, WorkerError
-from benchmarks.workloads import WORKLOADS, Workload
+from benchmarks.workloads import WORKLOADS, Workload, drawn_workloads
 
-SECTIONS = ("peers", "scaling", "precision", "dense", "trainer")
+SECTIONS = ("peers", "drawn", "scaling", "widths", "precision", "compiling", "dense", "trainer")
 
 
 def _interpreter(text: str) -> str:
@@ -33,9 +33,11 @@ def _parse_arguments() -> argparse.Namespace:
 
     add_selection("--sections", SECTIONS, "parts of the report")
     add_selection("--workloads", WORKLOADS, "for peers")
-    add_selection("--contenders", LIBRARIES, "for peers")
+    add_selection("--contenders", LIBRARIES, "for peers and drawn")
     add_selection("--rules", RULES, "for all but dense; some tables use only the first")
     add_selection("--dense-rules", dense_rules.NAMESAKES, "for dense")
+    parser.add_argument("--seed", type=int, default=0, help="of the drawn shapes (0)")
+    parser.add_argument("--draws", type=int, default=16, help="how many shapes to draw (16)")
     parser.add_argument("--rounds", type=int, default=7, help="turns for each contender (7)")
     parser.add_argument("--turn-seconds", type=float, default=0.1, help="length of a turn (0.1)")
     parser.add_argument("--tiny", action="store_true", help="only check that everything runs")
@@ -79,18 +81,32 @@ def main() -> None:
         print("Tiny sizes: these times and verdicts mean nothing.\n")
     # Each section has a lineup of its own, so that finished workers give their memory back.
     with Lineup(pythons) as lineup:
-        _print_setup(lineup, rounds, names if "peers" in args.sections else ["jaxkv", "optax"])
+        _print_setup(
+            lineup, rounds, names if {"peers", "drawn"} & {*args.sections} else ["jaxkv", "optax"]
+        )
         if "peers" in args.sections:
             workloads = {key: sized(WORKLOADS[key]) for key in args.workloads}
-            results = peers.run(lineup, rounds, workloads, args.rules, names)
+            rules = dict.fromkeys(workloads, args.rules)
+            results = peers.run(lineup, rounds, workloads, rules, names)
             if args.plot:
                 plot.draw(results, args.plot)
+    if "drawn" in args.sections:
+        workloads = {k: sized(x) for k, x in drawn_workloads(args.seed, args.draws).items()}
+        rules = {key: [args.rules[i % len(args.rules)]] for i, key in enumerate(workloads)}
+        with Lineup(pythons) as lineup:
+            peers.run(lineup, rounds, workloads, rules, [x for x in names if x != "optax"])
     if "scaling" in args.sections:
         with Lineup(pythons) as lineup:
             variants.run_scaling(lineup, rounds, sized(variants.SCALING_WORKLOAD), args.rules)
+    if "widths" in args.sections:
+        with Lineup(pythons) as lineup:
+            variants.run_widths(lineup, rounds, sized(WORKLOADS["a"]), args.rules[0])
     if "precision" in args.sections:
         with Lineup(pythons) as lineup:
             variants.run_precision(lineup, rounds, sized(WORKLOADS["a"]), args.rules[0])
+    if "compiling" in args.sections:
+        counts = (2, 3) if args.tiny else (compiling.TABLES, compiling.MANY_TABLES)
+        compiling.run(args.rules, *counts)
     if "dense" in args.sections:
         dense_rules.run(rounds, args.dense_rules, 16 if args.tiny else dense_rules.WIDTH)
     if "trainer" in args.sections:

@@ -16,7 +16,8 @@ from benchmarks import report
 from benchmarks.contenders.base import LEARNING_RATE
 from benchmarks.contenders.with_jax import squared_error
 from benchmarks.rounds import Rounds, Samples
-from benchmarks.variants import SCALING_TARGET, SCALING_WORKLOAD
+from benchmarks.trainer import SCALING_TARGET
+from benchmarks.variants import SCALING_WORKLOAD
 from benchmarks.workers import Worker
 from benchmarks.workloads import BATCHES, WORKLOADS, Workload
 

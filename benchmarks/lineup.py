@@ -80,7 +80,7 @@ LIBRARIES = {
         "MXNet", "with_mxnet:Mxnet", list(RULES), _MXNET_SETTINGS, "mxnet", pools=False
     ),
     "optax": Library("Dense optax", "with_jax:Optax", ["adam", "adagrad", "sgd"]),
-    "floor": Library("Floor", "floor:Floor", list(RULES)),
+    "floor": Library("Floor", "floor:Floor", list(RULES), _BY_THREADS),
 }
 
 

@@ -1,6 +1,7 @@
 """A training step in jaxkv beside the same step in other libraries."""
 
 import contextlib
+import statistics
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -10,16 +11,9 @@ from benchmarks.lineup import LIBRARIES, RULES, Lineup
 from benchmarks.rounds import Rounds, Samples
 from benchmarks.workloads import Problem, Workload
 
-# How many times faster jaxkv should be: by library and rule, the factor and its workloads.
-TARGETS = {
-    ("torch", "adam"): (2, "abc"),
-    ("torch", "adagrad"): (2, "abc"),
-    ("torch", "sgd"): (1.5, "abc"),
-    ("fbgemm", "adagrad"): (2, "abc"),
-    ("fbgemm", "rowwise_adagrad"): (1.25, "abc"),
-    ("fbgemm", "sgd"): (1.25, "abc"),
-    ("optax", "adam"): (40, "ab"),
-}
+PEERS = ("torch", "fbgemm", "mxnet")
+CELL_TARGET, MEAN_TARGET = 1.5, 3  # Times faster than the fastest peer.
+FLOOR_TARGET, FLOOR_IDS = 1.5, 4096  # With fewer ids, a step's time is mostly that of calling it.
 
 
 @dataclass(frozen=True)
@@ -39,14 +33,14 @@ def run(
     lineup: Lineup,
     rounds: Rounds,
     workloads: Mapping[str, Workload],
-    rules: Sequence[str],
+    rules: Mapping[str, Sequence[str]],
     names: Sequence[str],
 ) -> Results:
-    """Checks and times the named libraries on each workload and rule, and prints the tables."""
+    """Checks and times the named libraries on each workload's rules, and prints the tables."""
     results = {}
     for key, workload in workloads.items():
         problem = workload.draw()
-        for rule in rules:
+        for rule in rules[key]:
             report.progress(f"workload {key}, {rule}")
             able = [name for name in names if rule in LIBRARIES[name].rules]
             able = [name for name in able if LIBRARIES[name].pools or problem.bag_size == 1]
@@ -60,6 +54,7 @@ def run(
     )
     _print_times(results, names)
     _print_speedups(results, names)
+    _print_targets(results, workloads)
     _print_compilation(results, names)
     _print_settings(results, names)
     return results
@@ -114,21 +109,38 @@ def _print_times(results: Results, names: Sequence[str]) -> None:
 
 def _print_speedups(results: Results, names: Sequence[str]) -> None:
     def describe(key: str, rule: str, name: str) -> str:
-        race = results[key, rule]
-        factor, applies_to = TARGETS.get((name, rule), (None, ""))
-        target = factor if key in applies_to else None
-        return report.ratio(race[name].seconds / race["jaxkv"].seconds, at_least=target)
-
-    def over_floor(key: str, rule: str, name: str) -> str:
-        return report.ratio(results[key, rule]["jaxkv"].seconds / results[key, rule][name].seconds)
+        return report.ratio(results[key, rule][name].seconds / results[key, rule]["jaxkv"].seconds)
 
     if "jaxkv" in names:
         caption = "The library's time over jaxkv's in the same round."
         others = [name for name in names if name not in ("jaxkv", "floor")]
         _print_by_library("Times faster than each library", caption, results, others, describe)
-    if {"jaxkv", "floor"} <= set(names):
-        caption = "jaxkv's time over that of only reading and writing back the rule's rows."
-        _print_by_library("Times the floor", caption, results, ["floor"], over_floor)
+
+
+def _print_targets(results: Results, workloads: Mapping[str, Workload]) -> None:
+    rows, speedups = [], []
+    for (key, rule), race in results.items():
+        if "jaxkv" not in race:
+            return
+        own, cells = race["jaxkv"].seconds, [key, RULES[rule], report.ABSENT, report.ABSENT]
+        if peers := [race[name].seconds for name in PEERS if name in race]:
+            speedups.append(min(peers, key=lambda seconds: seconds.median) / own)
+            cells[2] = report.ratio(speedups[-1], at_least=CELL_TARGET)
+        if "floor" in race:
+            is_judged = workloads[key].ids_per_table * len(workloads[key].rows) >= FLOOR_IDS
+            target = FLOOR_TARGET if is_judged else None
+            cells[3] = report.ratio(own / race["floor"].seconds, at_most=target)
+        rows.append(cells)
+    if speedups:
+        mean = statistics.geometric_mean(speedup.median for speedup in speedups)
+        judged = report.judged(f"{mean:.2f}", mean, at_least=MEAN_TARGET)
+        rows.append(["All", "Geometric mean", judged, report.ABSENT])
+    report.print_table(
+        "Beside the fastest peer and the floor",
+        "The floor only reads the distinct rows that the rule needs and writes them back.",
+        ["Workload", "Rule", "Times faster than the fastest peer", "Time over the floor's"],
+        rows,
+    )
 
 
 def _print_compilation(results: Results, names: Sequence[str]) -> None:

@@ -10,6 +10,7 @@ from pathlib import Path
 from benchmarks.rounds import Samples
 
 ABSENT = "-"
+_VECTOR_EXTENSIONS = ("sse4_2", "avx2", "f16c", "avx512f", "avx512_bf16", "asimd", "sve", "sve2")
 
 
 def progress(message: str) -> None:
@@ -38,11 +39,17 @@ def megabytes(num_bytes: float) -> str:
 
 def ratio(samples: Samples, at_least: float | None = None, at_most: float | None = None) -> str:
     """Formats the median and quartiles of a ratio, beside its target if it has one."""
-    text = _with_spread(samples)
+    return judged(_with_spread(samples), samples.median, at_least, at_most)
+
+
+def judged(
+    text: str, value: float, at_least: float | None = None, at_most: float | None = None
+) -> str:
+    """Adds to a figure's text whether it meets its target, if it has one."""
     if at_least is not None:
-        return f"{text}; target ≥ {at_least:g}: {_verdict(samples.median >= at_least)}"
+        return f"{text}; target ≥ {at_least:g}: {_verdict(value >= at_least)}"
     if at_most is not None:
-        return f"{text}; target ≤ {at_most:g}: {_verdict(samples.median <= at_most)}"
+        return f"{text}; target ≤ {at_most:g}: {_verdict(value <= at_most)}"
     return text
 
 
@@ -58,8 +65,10 @@ def hardware() -> str:
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 2**30
     processor = _search("/proc/cpuinfo", r"model name\s*: (.*)") or platform.machine()
     huge_pages = _search("/sys/kernel/mm/transparent_hugepage/enabled", r"\[(\w+)\]") or "none"
+    flags = (_search("/proc/cpuinfo", r"(?:flags|Features)\s*: (.*)") or "").split()
+    vectors = ", ".join(flag for flag in _VECTOR_EXTENSIONS if flag in flags) or "unknown vectors"
     return (
-        f"{processor}, {usable_cores()} cores, {memory:.0f} GiB, {platform.system()}, "
+        f"{processor} ({vectors}), {usable_cores()} cores, {memory:.0f} GiB, {platform.system()}, "
         f"transparent huge pages: {huge_pages}"
     )
 

@@ -16,11 +16,10 @@ from benchmarks import report
 from benchmarks.contenders.with_jax import make_optimizer, squared_error
 from benchmarks.lineup import RULES
 from benchmarks.rounds import Rounds, Samples
-from benchmarks.variants import SCALING_TARGET
 from benchmarks.workers import Worker
 from benchmarks.workloads import Workload
 
-OVERHEAD_TARGET = 1.2
+OVERHEAD_TARGET, SCALING_TARGET = 1.2, 1.5
 DEVICES = 4
 
 

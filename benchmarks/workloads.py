@@ -8,6 +8,7 @@ import numpy as np
 BATCHES = 128  # Enough that a row has left the caches by the time its batch comes round again.
 ZIPF_EXPONENT = 1.05
 _DISTINCT_INITIAL_ROWS = 1021
+_MOST_WEIGHTS, _MOST_IDS = 64 * 10**6, 2**17  # In a drawn workload. A dozen processes hold it.
 
 
 @dataclass(frozen=True)
@@ -124,3 +125,23 @@ WORKLOADS = {
     "c": Workload(tuple(round(n) for n in np.geomspace(10, 10**6, 26)), 16, 2048, zipf=True),
     "d": Workload((10**6,), 64, 1024 * 20, zipf=False, bag_size=20),
 }
+
+
+def drawn_workloads(seed: int, count: int) -> dict[str, Workload]:
+    """Shapes that nobody has tuned for. Every size is uniform in its logarithm."""
+    rng = np.random.default_rng(seed)
+
+    def between(least: int, most: int) -> int:
+        return round(float(np.exp(rng.uniform(np.log(least), np.log(most)))))
+
+    workloads: dict[str, Workload] = {}
+    while len(workloads) < count:
+        width, num_ids, zipf = between(8, 256), between(128, 65_536), bool(rng.integers(2))
+        bag_size = between(2, 50) if rng.integers(2) else 1
+        num_tables = between(2, 60) if rng.integers(2) else 1
+        most_rows = _MOST_WEIGHTS // (width * num_tables)
+        rows = tuple(sorted(between(most_rows // 100, most_rows) for _ in range(num_tables)))
+        if num_ids * num_tables <= _MOST_IDS:
+            workload = Workload(rows, width, num_ids + -num_ids % bag_size, zipf, bag_size)
+            workloads[f"{seed}.{len(workloads)}"] = workload
+    return workloads

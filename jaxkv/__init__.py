@@ -4,6 +4,7 @@
 from jaxkv import _released, compat, extend
 from jaxkv import nnx as nnx  # Not in `__all__`, where `import *` would hide Flax's `nnx`.
 from jaxkv.autodiff import explain, grad, value_and_grad
+from jaxkv.kernels import explain_kernels
 from jaxkv.optim import *
 from jaxkv.sparse import RowSparse, embedding_bag, hash_ids, lookup
 from jaxkv.store import KVStore, KVStoreBase, KVStoreError, WorkerError, allreduce, create
@@ -36,6 +37,7 @@ __all__ = [
     "dcasgd",
     "embedding_bag",
     "explain",
+    "explain_kernels",
     "extend",
     "ftml",
     "ftrl",

@@ -1,3 +1,4 @@
+import collections
 import os
 import subprocess
 import sys
@@ -9,7 +10,7 @@ from benchmarks import report
 from benchmarks.agreement import DisagreementError, check_agreement
 from benchmarks.rounds import Rounds, Samples
 from benchmarks.workers import ALLOCATOR, ROOT, Worker, WorkerError
-from benchmarks.workloads import BATCHES, WORKLOADS
+from benchmarks.workloads import BATCHES, WORKLOADS, drawn_workloads
 
 PROBLEM = WORKLOADS["c"].tiny().draw()
 
@@ -71,6 +72,18 @@ def test_concatenated_tables_serve_the_same_rows():
 
 def test_batches_differ():
     assert len(np.unique(PROBLEM.ids, axis=0)) == BATCHES
+
+
+def test_drawn_shapes_follow_the_seed_and_cover_their_ranges():
+    drawn = list(drawn_workloads(3, 400).values())
+    widths, ids = [x.width for x in drawn], [x.ids_per_table for x in drawn]
+
+    assert drawn[:5] == list(drawn_workloads(3, 5).values()) != list(drawn_workloads(4, 5).values())
+    assert 8 <= min(widths) < 10 and 240 < max(widths) <= 256 and {w % 2 for w in widths} == {0, 1}
+    assert 128 <= min(ids) < 150 and 60_000 < max(ids) < 65_600
+    assert min(len(x.rows) for x in drawn) == 1 and 50 < max(len(x.rows) for x in drawn) <= 60
+    assert len({(x.zipf, x.bag_size > 1) for x in drawn}) == 4
+    assert all(x.ids_per_table % x.bag_size == 0 for x in drawn)
 
 
 def test_rounds_alternate_and_report_seconds_per_step():
@@ -144,16 +157,22 @@ def run_benchmarks(arguments):
 @pytest.mark.slow
 def test_tiny_run_reports_every_section():
     result = run_benchmarks(
-        "--tiny --contenders jaxkv optax floor --workloads b d --rules adam --dense-rules lamb"
+        "--tiny --contenders jaxkv optax floor --workloads b d --rules adam --dense-rules lamb "
+        "--draws 2"
     )
 
     assert result.returncode == 0, result.stderr
-    sections = dict(part.split("\n", 1) for part in result.stdout.split("## ")[1:])
+    sections = collections.defaultdict(str)
+    for title, text in (part.split("\n", 1) for part in result.stdout.split("## ")[1:]):
+        sections[title] += text
     assert "| b | Adam | " in sections["Time of a step"]
-    assert "target ≥ 40" in sections["Times faster than each library"]
-    assert sections["Compile time and scratch memory"].count(" MB") == 4
-    assert "| d | Adam | " in sections["Times the floor"]
-    assert "target ≤ 1.5" in sections["Ten times the rows"]
+    assert "| 0.1 | Adam | " in sections["Time of a step"]
+    assert "| b | Adam | " in sections["Times faster than each library"]
+    assert sections["Compile time and scratch memory"].count(" MB") == 6
+    assert "| d | Adam | " in sections["Beside the fastest peer and the floor"]
+    assert "target ≤ 1.3" in sections["Ten times the rows"]
+    assert "| 37 | " in sections["Widths"]
+    assert "target ≤ 30" in sections["Compiling many tables"]
     assert "| bfloat16 | " in sections["Half precision"]
     assert "| lamb | " in sections["Dense gradients"]
 

@@ -9,8 +9,14 @@ import numpy as np
 
 from benchmarks.workloads import Problem
 
-LEARNING_RATE = 1e-3  # Plain SGD stays stable on a row that a batch lists 1,000 times.
+LEARNING_RATE = 1e-3
 ADAGRAD_EPSILON = 1e-7  # Negligible beside these gradients, under the square root or outside it.
+
+
+def learning_rate(problem: Problem, rule: str) -> float:
+    """Plain SGD would diverge on a row that a batch lists very often, so it gets less there."""
+    listings = max(np.bincount(ids).max() for ids in problem.ids[0]) * problem.bag_size
+    return min(LEARNING_RATE, 1 / float(listings)) if rule == "sgd" else LEARNING_RATE
 
 
 class Step(abc.ABC):

@@ -5,7 +5,7 @@ import functools
 import mxnet as mx
 import numpy as np
 
-from benchmarks.contenders.base import ADAGRAD_EPSILON, LEARNING_RATE, Contender, Step
+from benchmarks.contenders.base import ADAGRAD_EPSILON, Contender, Step, learning_rate
 from benchmarks.workloads import Problem
 
 _OPTIMIZERS = {
@@ -23,7 +23,7 @@ class _MxnetStep(Step):
         self._shape = self._table.shape
         self._ids = [mx.nd.array(batch[0], dtype="int32") for batch in problem.ids]
         self._target = mx.nd.array(problem.targets[0])
-        self._optimizer = _OPTIMIZERS[rule](learning_rate=LEARNING_RATE)
+        self._optimizer = _OPTIMIZERS[rule](learning_rate=learning_rate(problem, rule))
         self._state = self._optimizer.create_state(0, self._table)
 
     def __call__(self, batch: int) -> None:

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from benchmarks.contenders.base import ADAGRAD_EPSILON, LEARNING_RATE, Contender, Step
+from benchmarks.contenders.base import ADAGRAD_EPSILON, Contender, Step, learning_rate
 from benchmarks.workloads import Problem
 
 _OPTIMIZERS = {
@@ -25,7 +25,7 @@ class _TorchStep(Step):
             self._look_up = functools.partial(functional.embedding_bag, mode="sum")
         self._ids = [batch.unbind() for batch in ids]
         self._targets = torch.tensor(problem.targets).unbind()
-        self._optimizer = _OPTIMIZERS[rule](self._tables, lr=LEARNING_RATE)
+        self._optimizer = _OPTIMIZERS[rule](self._tables, lr=learning_rate(problem, rule))
 
     def __call__(self, batch: int) -> None:
         self._optimizer.zero_grad()

@@ -8,12 +8,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxkv.sparse import Notes, RowSparse, as_array, concatenate, no_entries, noted, type_of
+from jaxkv.sparse import Notes, as_array, concatenate, no_entries, noted, type_of
 from jaxkv.tracing import jaxprs
 
 from . import _interpreter
 from ._decisions import Decision, decide, plan_for, report_fallbacks
 from ._interpreter import BySite
+from ._lookups import gradient_of, tap_for
 from ._lost_changes import warning_of_lost_changes
 from ._trace import Trace, trace_call
 
@@ -94,21 +95,20 @@ def _differentiate(trace: Trace, decisions: Sequence[Decision], allow_int: bool)
     plan = plan_for(trace, decisions)
     dtypes = [type_of(leaf).dtype for leaf in trace.inputs]
     dense = {i: as_array(leaf) for i, leaf in enumerate(trace.inputs) if not decisions[i].sparse}
-    zeros = {s.key: jnp.zeros(s.stack + s.read.result_shape, dtypes[s.leaf]) for s in plan.sites}
-    taps = jax.tree.map(jaxprs.as_varying, zeros)
+    taps = {site.key: jaxprs.as_varying(tap_for(site, dtypes[site.leaf])) for site in plan.sites}
 
     def tapped(dense: dict[int, Any], taps: BySite) -> tuple[Any, _interpreter.Results]:
         inputs = [dense.get(i, leaf) for i, leaf in enumerate(trace.inputs)]
-        outputs, ids = _interpreter.run(plan, inputs, taps)
+        outputs, listings = _interpreter.run(plan, inputs, taps)
         outputs = [jnp.asarray(output) for output in outputs]  # A constant comes as a literal.
-        return trace.result.fill(outputs)[0], (outputs, ids)
+        return trace.result.fill(outputs)[0], (outputs, listings)
 
     differentiate = jax.grad(tapped, argnums=(0, 1), has_aux=True, allow_int=allow_int)
-    (gradients, cotangents), (outputs, ids) = differentiate(dense, taps)
+    (gradients, cotangents), (outputs, listings) = differentiate(dense, taps)
     for leaf, decision in enumerate(decisions):
         if decision.sparse:
             parts = [
-                RowSparse(ids[site.key], site.read.as_entries(cotangents[site.key]), decision.shape)
+                gradient_of(site, listings[site.key], cotangents[site.key], dtypes[leaf])
                 for site in plan.sites
                 if site.leaf == leaf
             ] or [no_entries(decision.shape, dtypes[leaf])]

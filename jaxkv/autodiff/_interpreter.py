@@ -1,9 +1,11 @@
 """Running a planned program so that its lookups can be differentiated one by one.
 
 A zero, the *tap*, is added to the result of each lookup. The gradient with respect to a tap is
-the gradient of the rows read, and the table itself is never differentiated.
+the gradient of the rows read, and the table itself is never differentiated. Rows that are only
+summed in bags are tapped after the sum.
 """
 
+import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -12,16 +14,26 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxkv import sparse
+from jaxkv import kernels, sparse
 from jaxkv.sparse import TableView
 from jaxkv.tracing import Equation, Var, jaxprs
 
-from ._plan import Cast, Copies, Gate, Identity, Lookup, Nested, Plan, Skip, make_plan
+from . import _lookups
+from ._lookups import Listing
+from ._plan import Cast, Copies, Gate, Identity, Lookup, Nested, Plan, Pool, Site, Skip, make_plan
 from ._row_reads import RowRead
 from ._trace import trace_call
 
 BySite = dict[int, jax.Array]
-Results = tuple[list[Any], BySite]
+Results = tuple[list[Any], dict[int, Any]]
+"""A program's outputs, and each site's `Listing`."""
+
+
+class _Unpooled(NamedTuple):
+    """A site's listing until its bags are summed, with a function of the factors that sums them."""
+
+    ids: jax.Array
+    pool: Callable[[Any], jax.Array] | None
 
 
 class _Table(NamedTuple):
@@ -69,14 +81,14 @@ def run(plan: Plan, inputs: Sequence[Any], taps: BySite) -> Results:
 def _run(plan: Plan, inputs: Sequence[Any], taps: BySite) -> Results:
     jaxpr, constants = jaxprs.open_program(plan.program)
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *inputs], strict=True))
-    ids: BySite = {}
+    ids: dict[int, Any] = {}
 
     def read(atoms: Sequence[Any]) -> list[Any]:
         return [values[atom] if isinstance(atom, Var) else atom.val for atom in atoms]
 
     for index, equation in enumerate(jaxpr.eqns):
         operands = read(equation.invars)
-        new_ids: BySite = {}
+        new_ids: dict[int, Any] = {}
         match plan.steps.get(index):
             case Identity():
                 results: list[Any] = [_pass_on(equation, _as_table(operands[0]))]
@@ -92,6 +104,9 @@ def _run(plan: Plan, inputs: Sequence[Any], taps: BySite) -> Results:
                 results = [None]
             case Lookup() as step:
                 results, new_ids = _run_lookup(equation, step, operands, taps)
+            case Pool(site):
+                factors = None if site.pooling is None else values.get(site.pooling.factors)
+                results, new_ids = _run_pool(equation, site, operands, ids[site.key], factors, taps)
             case Nested(bodies):
                 run_nested = _CONTROL_FLOW.get(equation.primitive.name, _run_call)
                 results, new_ids = run_nested(equation, bodies, operands, taps)
@@ -117,16 +132,36 @@ def _gated(table: _Table, spread: Equation, flags: Any) -> _Table:
 
 
 def _run_lookup(equation: Equation, step: Lookup, operands: list[Any], taps: BySite) -> Results:
-    table, read = _as_table(operands[0]), step.read
+    table, read, site = _as_table(operands[0]), step.read, step.site
+    is_pooled = site is not None and site.pooling is not None
     # JAX 0.10 makes a lookup with an `out_sharding` on a twin of the mesh that has `Auto` axes.
     with equation.ctx.manager:
         rows, ids, trained_ids = _read_rows(equation, read, table, operands[1:])
-        if step.site:
-            rows = rows + sparse.moved_to(sparse.mesh_of(rows), taps[step.site.key])
+        if site and not is_pooled:
+            rows = rows + sparse.moved_to(sparse.mesh_of(rows), taps[site.key])
         if table.casts or not table.is_plain:
             rows = read.restore_fill(table.cast(rows), ids)
+    if site is None:
+        return [rows], {}
     listed = jaxprs.as_varying(sparse.moved_to(table.mesh, trained_ids))
-    return [rows], {step.site.key: listed} if step.site else {}
+    if not is_pooled:
+        return [rows], {site.key: Listing(listed)}
+    may_pool = table.is_plain and kernels.may_apply("pooling bags", table.array, operands[1:])
+    pool = functools.partial(_lookups.pool, equation, read, table.array, operands[1:])
+    return [rows], {site.key: _Unpooled(listed, pool if may_pool else None)}
+
+
+def _run_pool(
+    equation: Equation, site: Site, operands: list[Any], bags: _Unpooled, factors: Any, taps: BySite
+) -> Results:
+    """Where a kernel pools, the rows that were worked out for `operands` are never used."""
+    if factors is not None:
+        shape, factors = site.read.ids_shape, _as_table(factors).whole()
+        factors = jnp.broadcast_to(jnp.reshape(factors, jnp.shape(factors)[: len(shape)]), shape)
+    sums = jaxprs.bind(equation, operands)[0] if bags.pool is None else bags.pool(factors)
+    sums = sums + sparse.moved_to(sparse.mesh_of(sums), taps[site.key])
+    factors = None if factors is None else jaxprs.as_varying(sparse.unsplit(factors))
+    return [sums], {site.key: Listing(bags.ids, factors)}
 
 
 def _read_rows(
@@ -134,10 +169,11 @@ def _read_rows(
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Returns the rows before any cast, their ids, and the ids that a gradient flows to."""
     indices, padding = [sparse.unsplit(index) for index in operands], read.table_shape[0]
-    trained_ids = ids = read.ids(indices)
     if table.is_plain:
-        rows = jaxprs.bind(equation, [table.array, *operands])[0]
-        return sparse.vectorized_gather(rows, read.table_shape[1:]), ids, trained_ids
+        rows = _lookups.gather(equation, read, sparse.as_array(table.array), operands)
+        ids = read.ids(indices) if table.casts else read.listed_ids(indices)
+        return rows, ids, ids
+    trained_ids = ids = read.ids(indices)
     if table.trained is not None:
         trained_ids = jnp.where(read.per_id(sparse.unsplit(table.trained)), ids, padding)
     rows = read.from_entries(sparse.rows_of(table.array, read.clamped_ids(indices).reshape(-1)))
@@ -182,13 +218,7 @@ def _run_scan(equation: Equation, bodies: list[Plan], operands: list[Any], taps:
 
 def _run_cond(equation: Equation, bodies: list[Plan], operands: list[Any], taps: BySite) -> Results:
     choice, *inputs = operands
-    padding = {
-        site.key: jaxprs.as_varying(
-            jnp.full(site.stack + site.read.ids_shape, site.read.table_shape[0], jnp.int32)
-        )
-        for body in bodies
-        for site in body.sites
-    }
+    padding = {site.key: _lookups.nothing_listed(site) for body in bodies for site in body.sites}
 
     def branch(body: Plan) -> Callable[[], Results]:
         def run_branch() -> Results:

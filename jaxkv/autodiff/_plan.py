@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jaxkv import tracing
 from jaxkv.tracing import Equation, Jaxpr, Var, jaxprs
 
+from ._bags import Pooling, find_pooling, sole_uses
 from ._row_reads import RowRead, match_row_read
 
 _IDENTITIES = ("copy", "name", "reshard", "sharding_constraint", "stop_gradient")
@@ -33,7 +34,8 @@ class Origin(NamedTuple):
     row_axis: int = 0
 
 
-class Site(NamedTuple):
+@dataclasses.dataclass
+class Site:
     """A lookup that a gradient flows through.
 
     Attributes:
@@ -41,12 +43,18 @@ class Site(NamedTuple):
         leaf: The leaf that is looked up.
         read: The operation.
         stack: The lengths of the scans between it and the plan that lists it.
+        pooling: How its rows are summed in bags, if that is all that becomes of them.
     """
 
     key: int
     leaf: int
     read: RowRead
     stack: tuple[int, ...] = ()
+    pooling: Pooling | None = None
+
+    def stacked(self, lengths: tuple[int, ...]) -> "Site":
+        """As an enclosing plan lists it. A call's plan may yet find that the same site pools."""
+        return dataclasses.replace(self, stack=lengths + self.stack) if lengths else self
 
 
 class Identity(NamedTuple):
@@ -92,23 +100,33 @@ class Lookup(NamedTuple):
     site: Site | None
 
 
+class Pool(NamedTuple):
+    """A step that sums the bags of a site's rows."""
+
+    site: Site
+
+
 class Nested(NamedTuple):
     """A step that takes a table into other programs."""
 
     bodies: list["Plan"]
 
 
-Step = Identity | Cast | Copies | Gate | Skip | Lookup | Nested
+Step = Identity | Cast | Copies | Gate | Skip | Lookup | Pool | Nested
 
 
 @dataclasses.dataclass
 class Plan:
-    """A program, with what each of its equations that use a table does with it."""
+    """A program, with what each of its equations that use a table does with it.
+
+    `returned_rows` has each site whose rows are only returned, by their output's number.
+    """
 
     program: Any
     steps: dict[int, Step] = dataclasses.field(default_factory=dict)
     sites: list[Site] = dataclasses.field(default_factory=list)
     outputs: list[Origin | None] = dataclasses.field(default_factory=list)
+    returned_rows: dict[int, Site] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass
@@ -148,6 +166,7 @@ class _Planner:
         origins: dict[Var, Origin | None] = dict(zip(jaxpr.invars, inputs, strict=True))
 
         makers = {var: equation for equation in jaxpr.eqns for var in equation.outvars}
+        looked_up: dict[Var, Site] = {}
 
         def origins_of(atoms: Sequence[Any]) -> list[Origin | None]:
             return [origins.get(atom) if isinstance(atom, Var) else None for atom in atoms]
@@ -163,6 +182,8 @@ class _Planner:
                 site = self._site(equation, read, first, live)
                 plan.steps[index] = Lookup(read, site)
                 plan.sites += [site] if site else []
+                if site and read.is_simple and not first.casts:
+                    looked_up[equation.outvars[0]] = site
             elif jaxprs.bodies_of(equation):
                 bodies = self._plan_bodies(
                     equation, origins_of(jaxprs.body_operands(equation)), live
@@ -170,9 +191,11 @@ class _Planner:
                 plan.steps[index] = Nested(bodies)
                 stack = (equation.params["length"],) if name == "scan" else ()
                 for body in bodies:
-                    plan.sites += [site._replace(stack=stack + site.stack) for site in body.sites]
+                    plan.sites += [site.stacked(stack) for site in body.sites]
                 if name in _INLINED:
                     origins.update(zip(equation.outvars, bodies[0].outputs, strict=True))
+                    for output, returned in bodies[0].returned_rows.items():
+                        looked_up[equation.outvars[output]] = returned
             else:
                 for origin in filter(None, operands):
                     self.note_whole_use(
@@ -180,6 +203,7 @@ class _Planner:
                     )
         plan.outputs = origins_of(jaxpr.outvars)
         _skip_spread_flags(jaxpr, plan.steps)
+        _plan_bags(jaxpr, plan, looked_up)
         return plan
 
     def note_whole_use(self, origin: Origin | None, is_live: bool, description: str) -> None:
@@ -277,6 +301,17 @@ def _skip_spread_flags(jaxpr: Jaxpr, steps: dict[int, Step]) -> None:
     for index, equation in enumerate(jaxpr.eqns):
         if unneeded.intersection(equation.outvars):
             steps[index] = Skip()
+
+
+def _plan_bags(jaxpr: Jaxpr, plan: Plan, looked_up: dict[Var, Site]) -> None:
+    uses = sole_uses(jaxpr)
+    for rows, site in looked_up.items():
+        if (use := uses.get(rows)) is not None and use >= len(jaxpr.eqns):
+            plan.returned_rows[use - len(jaxpr.eqns)] = site
+        elif pooling := find_pooling(jaxpr, uses, rows, len(site.read.ids_shape)):
+            if pooling.equation in plan.steps:  # The rows of one lookup weigh those of another.
+                continue
+            site.pooling, plan.steps[pooling.equation] = pooling, Pool(site)
 
 
 def _is_float_cast(equation: Equation) -> bool:

@@ -41,6 +41,24 @@ class RowRead(abc.ABC):
         """The rows that are read, before any are replaced by a fill value."""
         return self.ids(index_operands)
 
+    @property
+    def is_simple(self) -> bool:
+        """Whether it is `table[ids]`: one index a row, and a result with the ids' axes first."""
+        return False
+
+    @property
+    def fill(self) -> Any:
+        """What an id out of range reads, or None if it reads the nearest row."""
+        is_filled = self.params.get("mode") == lax.GatherScatterMode.FILL_OR_DROP
+        return self.params["fill_value"] if is_filled else None
+
+    def listed_ids(self, index_operands: Sequence[Any]) -> jax.Array:
+        """As `ids`, but int32 padding may be any id that is out of range, which saves a pass."""
+        is_clipped = self.params.get("mode") == lax.GatherScatterMode.CLIP
+        if self.is_simple and not is_clipped and index_operands[0].dtype == jnp.int32:
+            return jnp.asarray(index_operands[0]).reshape(self.ids_shape)
+        return self.ids(index_operands)
+
     def restore_fill(self, result: jax.Array, ids: jax.Array) -> jax.Array:
         """Fills in the out-of-range rows of a result that the equation itself did not make."""
         return result
@@ -75,6 +93,13 @@ class RowRead(abc.ABC):
 
 
 class _Gather(RowRead):
+    @property
+    def is_simple(self) -> bool:
+        has_one_index = tuple(self.params["dimension_numbers"].start_index_map) == (0,)
+        is_ordered = self.id_axes == tuple(range(len(self.id_axes)))
+        is_whole = self.result_shape == self.ids_shape + self.table_shape[1:]
+        return not self.row_axis and has_one_index and is_ordered and is_whole
+
     def ids(self, index_operands: Sequence[Any]) -> jax.Array:
         if self.params["mode"] == lax.GatherScatterMode.CLIP:
             return self.clamped_ids(index_operands)
@@ -98,10 +123,9 @@ class _Gather(RowRead):
         }
 
     def restore_fill(self, result: jax.Array, ids: jax.Array) -> jax.Array:
-        if self.params["mode"] != lax.GatherScatterMode.FILL_OR_DROP:
+        if self.fill is None:
             return result
-        fill = jnp.asarray(self.params["fill_value"], result.dtype)
-        return self.where(ids < self.table_shape[0], result, fill)
+        return self.where(ids < self.table_shape[0], result, jnp.asarray(self.fill, result.dtype))
 
 
 class _DynamicSlice(RowRead):

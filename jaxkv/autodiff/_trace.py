@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxkv.kernels import xla_only
 from jaxkv.sparse import TableView, as_own, refuse_wide_host_arrays
 
 
@@ -97,7 +98,9 @@ def trace_call(
 
     given = arguments.take(jax.tree.leaves(chosen))
     inputs = [as_own(leaf) for leaf in given]
-    program = jax.make_jaxpr(flat_fun)(*(x.type if isinstance(x, TableView) else x for x in inputs))
+    types = [x.type if isinstance(x, TableView) else x for x in inputs]
+    with xla_only():  # The plan must see the lookups of any `jaxkv.grad` inside.
+        program = jax.make_jaxpr(flat_fun)(*types)
     return Trace(program, given, inputs, arguments.take(names), arguments, *results[-1])
 
 

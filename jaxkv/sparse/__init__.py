@@ -3,7 +3,6 @@
 import importlib
 from typing import Any
 
-from ._cpu_loops import vectorized_arithmetic, vectorized_gather, vectorized_take
 from ._gradients import (
     aligned_leaves,
     as_dense,
@@ -36,14 +35,18 @@ from ._row_sparse import (
     entry_counts,
     from_merged,
     is_row_sparse,
+    listed,
     merge_entries,
     no_entries,
     noted,
     notes_of,
     refuse_final,
+    with_shortcuts,
 )
 from ._rows import add_rows, per_row, put_rows, replace_rows, take_rows, zero_after
 from ._sharding import mesh_of, moved_to, unsplit, varying_like
+from ._shortcuts import Shortcuts
+from ._stepping import RowStep, step_rows, step_unfused
 from ._view import TableView, as_array, as_own, rows_of, type_of
 
 __all__ = ["RowSparse", "embedding_bag", "explain", "grad", "hash_ids", "lookup", "value_and_grad"]

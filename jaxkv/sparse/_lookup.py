@@ -38,6 +38,12 @@ def lookup(table: jax.Array, ids: Any, padding_id: int | None = None) -> jax.Arr
         >>> lookup(jnp.array([10.0, 11.0, 12.0]), [2, -1, 0], padding_id=0).tolist()
         [12.0, 0.0, 0.0]
     """
+    rows, past_the_end = _rows_or_zeros(table, ids, padding_id)
+    return rows if past_the_end is None else jnp.where(per_row(past_the_end, rows), jnp.nan, rows)
+
+
+def _rows_or_zeros(table: Any, ids: Any, padding_id: Any) -> tuple[jax.Array, jax.Array | None]:
+    """The rows, and which ids are past the end if that is not known yet."""
     table, ids = _checked_table(table), as_ids(ids)
     num_rows = table.shape[0]
     if not is_traced([ids, padding_id]):
@@ -59,10 +65,10 @@ def lookup(table: jax.Array, ids: Any, padding_id: int | None = None) -> jax.Arr
         out_sharding=rows_sharding(table, row_ids),
     )
     if not is_traced(past_the_end):
-        return rows
+        return rows, None
     worst = jnp.max(jnp.where(past_the_end, ids, 0), initial=0)
     _check_in_range(~jnp.any(past_the_end), worst, num_rows)
-    return jnp.where(per_row(jnp.asarray(past_the_end), rows), jnp.nan, rows)
+    return rows, jnp.asarray(past_the_end)
 
 
 def embedding_bag(
@@ -96,7 +102,7 @@ def embedding_bag(
         raise ValueError(
             "embedding_bag pools the last axis of ids, but got a scalar. Use `lookup`."
         )
-    narrow_rows = lookup(table, ids)
+    narrow_rows, past_the_end = _rows_or_zeros(table, ids, None)
     rows = widen(narrow_rows)
     listed = jnp.asarray(ids >= 0)
     if weights is None:
@@ -111,6 +117,8 @@ def embedding_bag(
         weights = jnp.where(listed, weights, 0)
         rows = rows * per_row(weights, rows)
     pooled = jnp.sum(rows, axis=ids.ndim - 1)
+    if past_the_end is not None:  # After the sum, so that no bag's rows need be written out.
+        pooled += per_row(jnp.where(past_the_end.any(-1), jnp.nan, 0).astype(pooled.dtype), pooled)
     if combiner != "sum":
         total = per_row(jnp.sum(weights if combiner == "mean" else weights**2, axis=-1), pooled)
         safe_total = jnp.where(total == 0, 1, total)  # Keeps an empty bag's gradient finite.

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxkv import kernels
 from jaxkv.common import widen
 
 from ._rows import add_rows, per_row, take_rows
@@ -31,8 +32,23 @@ class Merge(NamedTuple):
     ids: jax.Array
     segments: jax.Array
 
-    def sum(self, values: jax.Array) -> jax.Array:
-        """Sums the entries' values by row, in float32 or wider. Padding gets zeros."""
+    def sum(self, values: jax.Array, bags: kernels.Bags | None = None) -> jax.Array:
+        """Sums the entries' values by row, in float32 or wider. Padding gets zeros.
+
+        `bags` may give the same values in a shorter form.
+        """
+
+        def natively(plan: Merge, _: jax.Array, bags: kernels.Bags) -> jax.Array:
+            uses = [kernels.List()]
+            return kernels.visit(kernels.Visit(len(plan.ids), plan.segments, bags, [], uses))
+
+        # A kernel's list is no longer than the entries.
+        if not kernels.is_stored(values.dtype) or len(values) < len(self.ids):
+            return self._sum(values)
+        operands = self, values, bags or kernels.Bags(values)
+        return kernels.run("summing repeats", lambda x, y, _: x._sum(y), natively, *operands)
+
+    def _sum(self, values: jax.Array) -> jax.Array:
         values, size = widen(values), len(self.ids)
         if len(values) != size:
             zeros = jnp.zeros((size, *values.shape[1:]), values.dtype)
@@ -45,9 +61,18 @@ class Merge(NamedTuple):
 @functools.partial(jax.jit, static_argnames="num_rows")
 def merge(ids: jax.Array, num_rows: int) -> Merge:
     """Plans the merge of a vector of ids in the internal form."""
-    size = ids.shape[0]
-    if size == 0:
+    if ids.shape[0] == 0:
         return Merge(ids, ids)
+    reference = functools.partial(_merge, num_rows=num_rows)
+    like = Merge._make(
+        jax.ShapeDtypeStruct((min(len(ids), n),), jnp.int32) for n in (num_rows, len(ids))
+    )
+    natively = functools.partial(kernels.merge, num_rows=num_rows)
+    return kernels.run(kernels.MERGING, reference, natively, ids, like=like)
+
+
+def _merge(ids: jax.Array, num_rows: int) -> Merge:
+    size = ids.shape[0]
     if num_rows <= size:  # One merged entry for each row of the table needs no election.
         rows = jnp.arange(num_rows, dtype=jnp.int32)
         touched = _first_positions(ids, num_rows) < size

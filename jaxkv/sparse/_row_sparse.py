@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxkv import kernels
 from jaxkv.common import sum_dtype, widen
 from jaxkv.tracing import is_traced, jaxprs
 
@@ -18,6 +19,7 @@ from ._ids import as_ids, pad_out_of_range
 from ._merge import Merge, merge
 from ._rows import add_rows, per_row, put_rows, take_rows
 from ._sharding import unsplit
+from ._shortcuts import Shortcuts, joined
 
 
 class Notes(NamedTuple):
@@ -68,7 +70,8 @@ class RowSparse:
         [5.0, 0.0, 4.0, 0.0]
     """
 
-    __slots__ = ("_notes", "_sealed_ids", "_shape", "_values")
+    __slots__ = ("_notes", "_sealed_ids", "_shape", "_shortcuts", "_values")
+    _shortcuts: Shortcuts  # Unset if there are none.
     __array_ufunc__ = None  # Makes `numpy_array + self` call `__radd__`.
 
     def __init__(self, indices: Any, values: Any, shape: Sequence[int]) -> None:
@@ -246,18 +249,48 @@ class RowSparse:
     def _mapped(self, linear: Callable[[jax.Array], jax.Array]) -> RowSparse:
         """These entries, after a cast or a scaling of their values."""
         rows = RowSparse.tree_unflatten(self._shape, (self._sealed_ids, linear(entries(self)[1])))
-        rows._notes = self._notes
+        rows._notes, rows._shortcuts = self._notes, _shortcuts_of(self).mapped(linear)
         return rows
 
     def _added_to(self, array: jax.Array) -> jax.Array:
         if not jnp.issubdtype(array.dtype, jnp.inexact) or jnp.iscomplexobj(self.values):
             array = array.astype(jnp.result_type(array, self.values))
-        if sum_dtype(array.dtype) == array.dtype:
-            return add_rows(array, *entries(self))
-        # A scatter-add would round to the narrow type after every entry.
-        plan, sums = merge_entries(self)
-        old = widen(take_rows(array, plan.ids))
-        return put_rows(array, plan.ids, old + sums.astype(old.dtype))
+        added = _shortcuts_of(self).added
+        if added and (result := added.take(array)) is not None:
+            return result
+        if not kernels.is_stored(array.dtype):
+            return _add(array, *entries(self))
+        operands = array, entries(self), listed(self)
+        return kernels.run("adding rows", lambda x, y, _: _add(x, *y), _add_natively, *operands)
+
+
+def _add(array: jax.Array, ids: jax.Array, values: jax.Array) -> jax.Array:
+    if sum_dtype(array.dtype) == array.dtype:
+        return add_rows(array, ids, values)
+    # A scatter-add would round to the narrow type after every entry.
+    plan = merge(ids, len(array))
+    old = widen(take_rows(array, plan.ids))
+    return put_rows(array, plan.ids, old + plan.sum(values).astype(old.dtype))
+
+
+def _add_natively(array: jax.Array, _: Any, listing: tuple[jax.Array, kernels.Bags]) -> jax.Array:
+    return kernels.visit(kernels.Visit(len(array), *listing, [array], [kernels.Add()]))
+
+
+def _shortcuts_of(rows: RowSparse) -> Shortcuts:
+    return getattr(rows, "_shortcuts", Shortcuts())
+
+
+def with_shortcuts(rows: RowSparse, shortcuts: Shortcuts) -> RowSparse:
+    """Tells a RowSparse that was just made its cheaper forms."""
+    rows._shortcuts = shortcuts
+    return rows
+
+
+def listed(rows: RowSparse) -> tuple[jax.Array, kernels.Bags]:
+    """`entries` in their cheapest form. Any id that is out of range is padding."""
+    ids, bags, _ = _shortcuts_of(rows)
+    return entries(rows)[0] if ids is None else ids, bags or kernels.Bags(rows.values)
 
 
 def notes_of(value: Any) -> Notes:
@@ -269,9 +302,9 @@ def noted(value: Any, notes: Notes) -> Any:
     """A RowSparse with other notes. Anything else comes back as it is."""
     if not isinstance(value, RowSparse):
         return value
-    value = jax.tree.map(lambda leaf: leaf, value)
-    value._notes = notes
-    return value
+    copy = jax.tree.map(lambda leaf: leaf, value)
+    copy._notes = notes
+    return with_shortcuts(copy, _shortcuts_of(value))
 
 
 def refuse_final(value: Any) -> None:
@@ -302,14 +335,17 @@ def merge_entries(rows: RowSparse) -> tuple[Merge, jax.Array]:
     """Returns the merge of `rows`' entries, and each merged entry's sum in float32 or wider."""
     ids, values = entries(rows)
     plan = merge(ids, rows.shape[0])
-    return plan, plan.sum(values)
+    return plan, plan.sum(values, _shortcuts_of(rows).bags)
 
 
 def concatenate(parts: Sequence[RowSparse]) -> RowSparse:
     """The sum of values of one shape, with every entry kept."""
     values = jnp.concatenate([entries(part)[1] for part in parts])
     sealed = jnp.concatenate([part._sealed_ids for part in parts])
-    return RowSparse.tree_unflatten(parts[0].shape, (sealed, values))
+    rows = RowSparse.tree_unflatten(parts[0].shape, (sealed, values))
+    if any(_shortcuts_of(part).bags for part in parts):
+        return with_shortcuts(rows, joined([listed(part) for part in parts]))
+    return rows
 
 
 def entry_counts(rows: RowSparse) -> jax.Array:

@@ -3,6 +3,8 @@
 import jax
 import jax.numpy as jnp
 
+from jaxkv import kernels
+
 
 def per_row(column: jax.Array, like: jax.Array) -> jax.Array:
     """Appends axes to `column`, which has one value a row, so that it broadcasts to `like`."""
@@ -13,13 +15,30 @@ def take_rows(table: jax.Array, ids: jax.Array) -> jax.Array:
     """Reads rows. Padding reads the last row, which costs less than filling in zeros."""
     if table.shape[0] == 0:
         return jnp.zeros(ids.shape + table.shape[1:], table.dtype)
-    return jnp.asarray(table).at[ids].get(mode="clip", wrap_negative_indices=False)
+    table, ids = jnp.asarray(table), jnp.asarray(ids)
+
+    def take(table: jax.Array, ids: jax.Array) -> jax.Array:
+        return table.at[ids].get(mode="clip", wrap_negative_indices=False)
+
+    if not kernels.is_stored(table.dtype):
+        return take(table, ids)
+    return kernels.run(kernels.LOOKING_UP, take, kernels.look_up, table, ids)
 
 
 def put_rows(table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
     """Overwrites rows, each listed at most once. Padding writes nothing."""
-    at = jnp.asarray(table).at[ids]
-    return at.set(rows.astype(table.dtype), mode="drop", wrap_negative_indices=False)
+    table, ids = jnp.asarray(table), jnp.asarray(ids)
+
+    def put(table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
+        return table.at[ids].set(rows.astype(table.dtype), mode="drop", wrap_negative_indices=False)
+
+    def natively(table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
+        bags, uses = kernels.Bags(rows), [kernels.Put()]
+        return kernels.visit(kernels.Visit(len(table), ids, bags, [table], uses, sums=False))
+
+    if not kernels.is_stored(table.dtype) or rows.shape != (ids.size, *table.shape[1:]):
+        return put(table, ids, rows)
+    return kernels.run("writing rows", put, natively, table, ids, rows)
 
 
 def add_rows(table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:

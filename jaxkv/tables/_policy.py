@@ -86,10 +86,15 @@ class Policy:
             return jax.tree.map_with_path(replace, params, grads), state
         update = optax.with_extra_args_support(self.optimizer).update
         update = functools.partial(update, row_ids=row_ids) if row_ids else update
-        with _explaining_stock_optax(grads):
-            step = functools.partial(checked_update, update, grads, params=params)
-            updates, state = update_if(finite, step, state)
-        return apply_updates(params, updates), state
+
+        def step(both: tuple[Any, Any]) -> tuple[None, tuple[Any, Any]]:
+            """Adds the updates where they are made, so that one kernel can do both."""
+            params, state = both
+            with _explaining_stock_optax(grads):
+                updates, state = checked_update(update, grads, state, params)
+            return None, (apply_updates(params, updates), state)
+
+        return update_if(finite, step, (params, state))[1]
 
     def spec(self, types: Any, tables: Collection[str] = ()) -> StateSpec:
         """The state spec for parameters of `types`. An updater counts as a stateless optimizer."""

@@ -107,10 +107,23 @@ def without_constants(
     function: Callable[..., list[Any]], *arguments: Any
 ) -> tuple[Callable[..., list[Any]], list[Any]]:
     """Returns a function that holds no tracer, and the arrays to pass it before its arguments."""
+    program, constants = program_without_constants(function, *arguments)
+    return core.jaxpr_as_fun(program), constants
+
+
+def program_without_constants(
+    function: Callable[..., list[Any]], *arguments: Any
+) -> tuple[Any, list[Any]]:
+    """The same as a program, whose inputs are those arrays and the leaves of the arguments."""
     jaxpr, constants = open_program(jax.make_jaxpr(function)(*arguments))
     # In some versions of JAX a jaxpr holds its constants, so it is traced again without them.
-    program = jax.make_jaxpr(lambda own, *rest: jax.core.eval_jaxpr(jaxpr, own, *rest))
-    return core.jaxpr_as_fun(program(list(constants), *arguments)), list(constants)
+    program = jax.make_jaxpr(lambda own, rest: jax.core.eval_jaxpr(jaxpr, own, *rest))
+    return program(list(constants), jax.tree.leaves(arguments)), list(constants)
+
+
+def call(program: Any, *operands: Any) -> list[Any]:
+    """Runs a closed program."""
+    return core.jaxpr_as_fun(program)(*operands)
 
 
 def as_varying(value: Any) -> Any:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxkv.common import warn
+from jaxkv.kernels import PRIMITIVE_NAME
 from jaxkv.tracing import NO_TAGS, Equation, Tags, all_tags, propagate
 
 _EXACT_IN_FLOAT32 = 2.0**24
@@ -51,10 +52,11 @@ def floats_used_as_ids(jitted: Any, arguments: Sequence[Any]) -> set[FloatIds]:
 
     def transfer(equation: Equation, operands: list[Tags]) -> Tags:
         name = equation.primitive.name
+        is_one_hot = name == "eq" and _POSITIONS in operands
         if name.startswith(("gather", "scatter", "dynamic_slice")):
             used.update(_sources(all_tags(equation, operands[1:]), "id"))
             operands = operands[:1]
-        elif name.endswith("callback") or (name == "eq" and _POSITIONS in operands):  # `one_hot`.
+        elif is_one_hot or name == PRIMITIVE_NAME or name.endswith("callback"):
             used.update(_sources(all_tags(equation, operands), "id"))
         return _result_tags(equation, operands)
 

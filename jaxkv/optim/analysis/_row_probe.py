@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxkv.common import by_name, is_trainable, map_with_name
+from jaxkv.kernels import xla_only
 from jaxkv.sparse import RowSparse
 from jaxkv.tracing import Equation, is_traced, jaxprs
 
@@ -149,7 +150,8 @@ class RowProbe:
 
     def _traced(self, sizes: Sizes, entries: int) -> Any:
         step = functools.partial(first_step, self._optimizer, sparse=self._sparse, entries=entries)
-        return jax.make_jaxpr(step)(resized(self._types, sizes))
+        with xla_only():
+            return jax.make_jaxpr(step)(resized(self._types, sizes))
 
 
 def _keeps_lists(equation: Equation) -> bool:

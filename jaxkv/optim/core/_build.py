@@ -23,7 +23,7 @@ from jaxkv.optim import catch_up
 from jaxkv.optim.analysis import CATCHES_UP, ROUNDED, as_final, omitting_rows, refuse_later_links
 from jaxkv.optim.catch_up import CatchUpState
 from jaxkv.optim.settings import NumberOrSchedule, Options
-from jaxkv.optim.step import Block, Context, Rule, Slots, rounds_weight, step_leaf
+from jaxkv.optim.step import Block, Context, Rule, Slots, rounds_weight, step_leaves
 from jaxkv.sparse import is_row_sparse
 
 
@@ -134,7 +134,7 @@ def build(
             stepped, backlogs = catch_up.step_leaves(structure, work, state.backlogs)
             state = state._replace(backlogs=backlogs)
         else:
-            stepped = [step_leaf(*job) for job in work]
+            stepped = step_leaves(work)
         updates, rounded = [], set()
         for (name, grad), (change, leaf) in zip(named.items(), stepped, strict=True):
             updates.append(_marked(change, grad, leaf.weight, options, is_idle))

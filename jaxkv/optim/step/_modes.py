@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -18,33 +18,66 @@ from ._rounds import PendingRows, first_round, fold_rows, map_rows
 from ._rule import Context
 from ._shared_step import Block, Rows, shared_step
 
+Job = tuple[Context, Any, Block]
+"""A leaf with its context and its gradient. None is no gradient."""
+
+
+def step_leaves(jobs: Sequence[Job]) -> list[tuple[Any, Block]]:
+    """Each leaf's update, and the leaf with its new state. Like tables are stepped together."""
+    lazy = {
+        index: _row_step(context, grad, leaf, leaf._replace(weight=None))
+        for index, (context, grad, leaf) in enumerate(jobs)
+        if _is_lazy(context, grad) and not isinstance(grad, PendingRows)
+    }
+    stepped = dict(zip(lazy, sparse.step_rows(list(lazy.values())), strict=True))
+    results = (stepped.get(index) or _step_alone(*job) for index, job in enumerate(jobs))
+    return [
+        (update, new._replace(weight=leaf.weight))
+        for (update, new), (_, _, leaf) in zip(results, jobs, strict=True)
+    ]
+
 
 def step_leaf(context: Context, grad: Any, leaf: Block) -> tuple[Any, Block]:
-    """Returns the leaf's update, and the leaf with its new state. None is no gradient."""
+    """`step_leaves` for one."""
+    return step_leaves([(context, grad, leaf)])[0]
+
+
+def _is_lazy(context: Context, grad: Any) -> bool:
+    return isinstance(grad, RowSparse) and context.options.sparse_mode != "dense"
+
+
+def _step_dtype(grad: Any, leaf: Block) -> jnp.dtype:
+    return sum_dtype(jnp.result_type((grad if leaf.weight is None else leaf.weight).dtype, float))
+
+
+def _row_step(context: Context, grad: RowSparse, leaf: Block, state: Block) -> sparse.RowStep:
+    """Makes any rule lazy: the listed rows are stepped as a block."""
+    counts = None
+    if context.options.decay_per == "entry":
+        counts = sparse.merge(grad.indices, grad.shape[0]).sum(sparse.entry_counts(grad))
+
+    def step(ids: jax.Array, sums: jax.Array, weight: Any, old: Block) -> tuple[jax.Array, Block]:
+        rows = Rows(sums.astype(_step_dtype(grad, leaf)), ids, ids < grad.shape[0], counts)
+        update, new = shared_step(context, rows, old._replace(weight=weight), leaf.exact_weight)
+        return update, new._replace(weight=None)
+
+    return sparse.RowStep(grad, leaf.weight, state, step)
+
+
+def _step_alone(context: Context, grad: Any, leaf: Block) -> tuple[Any, Block]:
+    """Steps a whole leaf, or accumulated rows in rounds."""
     if grad is None:
         return None, leaf
-    dtype = sum_dtype(jnp.result_type((grad if leaf.weight is None else leaf.weight).dtype, float))
-    if not isinstance(grad, RowSparse) or context.options.sparse_mode == "dense":
-        rows = _all_rows(grad, context.options, dtype)
+    if not _is_lazy(context, grad):
+        rows = _all_rows(grad, context.options, _step_dtype(grad, leaf))
         return shared_step(context, rows, leaf, leaf.exact_weight)
 
     def step(grad: RowSparse, state: Block, context: Context) -> tuple[RowSparse, Block]:
-        """Makes any rule lazy: reads the listed rows, steps them as a block, writes them back."""
-        plan, sums = sparse.merge_entries(grad)
-        by_entry = context.options.decay_per == "entry"
-        counts = plan.sum(sparse.entry_counts(grad)) if by_entry else None
-        rows = Rows(sums.astype(dtype), plan.ids, plan.ids < grad.shape[0], counts)
-        block = state._replace(weight=leaf.weight)
-        old = read_block(block, rows.ids)
-        update, new = shared_step(context, rows, old, leaf.exact_weight)
-        state = write_rows(block, rows.ids, old, new)._replace(weight=None)
-        return RowSparse(rows.ids, sparse.vectorized_arithmetic(update), grad.shape), state
+        return sparse.step_unfused(_row_step(context, grad, leaf, state))
 
     state = leaf._replace(weight=None)  # A loop that carried the weight would copy it.
-    if isinstance(grad, PendingRows):
-        grad, context = _with_whole_norms(lambda rows, own: step(rows, state, own), grad, context)
-    update, state = map_rows(functools.partial(step, context=context), grad, state)
-    return update, state._replace(weight=leaf.weight)
+    grad, context = _with_whole_norms(lambda rows, own: step(rows, state, own), grad, context)
+    return map_rows(functools.partial(step, context=context), grad, state)
 
 
 def _with_whole_norms(
@@ -75,7 +108,7 @@ def _with_whole_norms(
 
 def read_block(leaf: Block, ids: jax.Array) -> Block:
     """The weight and state of the rows `ids`."""
-    return jax.tree.map(lambda table: sparse.vectorized_take(table, ids), leaf)
+    return jax.tree.map(lambda table: sparse.take_rows(table, ids), leaf)
 
 
 def write_rows(leaf: Block, ids: jax.Array, old: Block, new: Block) -> Block:

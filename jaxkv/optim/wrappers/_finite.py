@@ -13,7 +13,7 @@ from jaxkv.optim.analysis import checked_update
 from jaxkv.optim.core import factory
 from jaxkv.optim.settings import check_transformation
 from jaxkv.optim.step import PendingRows, rounds, update_if
-from jaxkv.sparse import RowSparse, entries, gradient_leaves, is_row_sparse, noted, notes_of
+from jaxkv.sparse import RowSparse, gradient_leaves, is_row_sparse, listed, noted, notes_of
 
 
 def all_finite(grads: Any) -> jax.Array:
@@ -28,8 +28,13 @@ def all_finite(grads: Any) -> jax.Array:
 
 
 def _finite_entries(rows: RowSparse) -> jax.Array:
-    ids, values = entries(rows)
-    return jnp.all(_finite_rows(values) | (ids == rows.shape[0]))
+    ids, (values, sources, factors) = listed(rows)
+    if factors is not None:  # A bag's row stays finite if its largest number does.
+        largest = jnp.max(jnp.abs(values), axis=tuple(range(1, values.ndim)), initial=0)
+        finite = _finite_rows(values)[sources] & jnp.isfinite(largest[sources] * factors)
+    else:
+        finite = _finite_rows(values) if sources is None else _finite_rows(values)[sources]
+    return jnp.all(finite | (ids < 0) | (ids >= rows.shape[0]))
 
 
 def _finite_rows(values: jax.Array) -> jax.Array:

@@ -1,0 +1,58 @@
+"""Recognising lookups whose rows are only summed in bags, as in `table[ids].sum(axis=1)`.
+
+All rows of such a bag have one gradient, so neither they nor their gradients need be written out.
+"""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+
+from jaxkv.tracing import Jaxpr, Var, jaxprs
+
+
+class Pooling(NamedTuple):
+    """A float32 sum over the last axis of a lookup's ids.
+
+    Attributes:
+        equation: The number of the equation that sums.
+        factors: The variable that first multiplies the rows, by one number each; or None.
+    """
+
+    equation: int
+    factors: Any
+
+
+def sole_uses(jaxpr: Jaxpr) -> dict[Var, int | None]:
+    """The number of the equation that alone uses each variable. Outputs count on from those."""
+    users = [equation.invars for equation in jaxpr.eqns] + [[atom] for atom in jaxpr.outvars]
+    uses: dict[Var, int | None] = {}
+    for index, atoms in enumerate(users):
+        for atom in atoms:
+            if isinstance(atom, Var):
+                uses[atom] = None if atom in uses else index
+    return uses
+
+
+def find_pooling(
+    jaxpr: Jaxpr, uses: Mapping[Var, int | None], rows: Any, num_id_axes: int
+) -> Pooling | None:
+    """Follows a lookup's result through a cast to float32 and a product to its sum."""
+    shape, factors = jaxprs.shape_of(rows), None
+    while (index := uses.get(rows)) is not None and index < len(jaxpr.eqns) and all(shape):
+        equation = jaxpr.eqns[index]
+        name, result = equation.primitive.name, equation.outvars[:1]
+        if not result or getattr(result[0].aval, "dtype", None) != jnp.float32:
+            return None
+        if name == "reduce_sum" and tuple(equation.params["axes"]) == (num_id_axes - 1,):
+            return Pooling(index, factors)
+        if name == "mul" and factors is None and jaxprs.shape_of(result[0]) == shape:
+            (factors,) = (atom for atom in equation.invars if atom is not rows)
+            own = jaxprs.shape_of(factors)
+            is_per_row = len(own) == len(shape) and set(own[num_id_axes:]) <= {1}
+            if not is_per_row or not isinstance(factors, Var):
+                return None
+        elif name != "convert_element_type" or rows.aval.dtype.itemsize > 4:
+            return None
+        rows = result[0]
+    return None

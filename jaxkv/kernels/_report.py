@@ -1,0 +1,59 @@
+"""Saying whether native kernels are in use, and why."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from ._lookups import MERGING, merge
+from ._primitive import run
+from ._switch import Log, logging_to
+
+
+@dataclasses.dataclass(frozen=True)
+class KernelReport:
+    """Which path each kind of work on rows takes. Print it to read it.
+
+    Attributes:
+        paths: Each kind of work, with None if a kernel does it, or else the reason why XLA does.
+    """
+
+    paths: tuple[tuple[str, str | None], ...]
+
+    @property
+    def native(self) -> bool:
+        """Whether there is work on rows, and kernels do all of it."""
+        return bool(self.paths) and all(reason is None for _, reason in self.paths)
+
+    def __repr__(self) -> str:
+        lines = [
+            f"{work}: {'native kernel' if reason is None else f'XLA, because {reason}'}"
+            for work, reason in self.paths
+        ]
+        return "\n".join(lines) or "The program does no work on sparse rows."
+
+
+def explain_kernels(fun: Any = None, *args: Any, **kwargs: Any) -> KernelReport:
+    """Says whether native kernels or XLA do the work on rows, and why.
+
+    Args:
+        fun: A function to trace as `jax.jit` would, without running it. By default a small trial
+            on JAX's default device, which shows whether kernels can be used at all.
+        *args: The function's arguments.
+        **kwargs: Its keyword arguments.
+
+    Examples:
+        >>> [work for work, reason in explain_kernels().paths]
+        ['finding repeated ids']
+    """
+    log = Log()
+    with logging_to(log):
+        traceable = fun if hasattr(fun, "lower") else jax.jit(fun or _trial)
+        traceable.lower(*args, **kwargs)
+    return KernelReport(tuple(dict.fromkeys(log.entries)))
+
+
+def _trial() -> Any:
+    ids = jnp.zeros(1, jnp.int32)
+    return run(MERGING, lambda ids: (ids, ids), lambda ids: merge(ids, 2), ids)

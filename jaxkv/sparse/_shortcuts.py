@@ -1,0 +1,81 @@
+"""Cheaper forms of a RowSparse, which the code that made it knows and kernels can use.
+
+They are no part of its value. They last while the same Python object is handed on inside `jit`,
+and any tree function or compiled call drops them, which costs only speed.
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import get_opaque_trace_state
+
+from jaxkv.kernels import Bags
+
+
+@dataclasses.dataclass
+class Offer:
+    """Tells the kernel whether a `Sum` was used. An unused one could cost a copy of the table."""
+
+    is_taken: bool = False
+
+
+class Sum(NamedTuple):
+    """`table + update`, which the kernel that made the update can make on its way."""
+
+    table: jax.Array
+    result: jax.Array
+    offer: Offer
+    trace: Any
+
+    @classmethod
+    def of(cls, table: jax.Array, result: jax.Array, offer: Offer) -> "Sum":
+        return cls(table, result, offer, get_opaque_trace_state())
+
+    def take(self, table: jax.Array) -> jax.Array | None:
+        """The sum for this very table. Inside a later `cond`, the old table would be kept too."""
+        if table is not self.table or get_opaque_trace_state() != self.trace:
+            return None
+        self.offer.is_taken = True
+        return self.result
+
+
+class Shortcuts(NamedTuple):
+    """What is known of a RowSparse.
+
+    Attributes:
+        ids: Its int32 ids before they were sealed. Any that is out of range is padding.
+        bags: Its values, if the entries of a bag share a row.
+        added: Its sum with one table.
+    """
+
+    ids: jax.Array | None = None
+    bags: Bags | None = None
+    added: Sum | None = None
+
+    def mapped(self, linear: Callable[[jax.Array], jax.Array]) -> "Shortcuts":
+        """Those that hold after a cast or a scaling of the values."""
+        if self.bags is None:
+            return Shortcuts(self.ids)
+        values = linear(self.bags.values)
+        # A narrow type rounds each entry after its factor.
+        holds = self.bags.factors is None or values.dtype == self.bags.factors.dtype
+        return Shortcuts(self.ids, self.bags._replace(values=values) if holds else None)
+
+
+def joined(parts: Sequence[tuple[jax.Array, Bags]]) -> Shortcuts:
+    """The shortcuts of several lists of entries, one after another."""
+    ids = jnp.concatenate([ids for ids, _ in parts])
+    if len({bags.values.dtype for _, bags in parts}) > 1:
+        return Shortcuts(ids)
+    start, sources, factors = 0, [], []
+    for own_ids, bags in parts:
+        own = jnp.arange(len(own_ids), dtype=jnp.int32) if bags.sources is None else bags.sources
+        sources.append(start + own)
+        factors.append(jnp.ones(len(own), jnp.float32) if bags.factors is None else bags.factors)
+        start += len(bags.values)
+    values = jnp.concatenate([bags.values for _, bags in parts])
+    all_factors = None if all(x.factors is None for _, x in parts) else jnp.concatenate(factors)
+    return Shortcuts(ids, Bags(values, jnp.concatenate(sources), all_factors))

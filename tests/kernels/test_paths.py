@@ -1,0 +1,237 @@
+"""Which programs get kernels, that the others are right too, and that no table is copied."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax import lax
+from jax.sharding import AxisType, NamedSharding
+from numpy.testing import assert_allclose
+
+import jaxkv
+from jaxkv import RowSparse
+from tests.kernels.helpers import both, calls_in, make_step, paths
+from tests.train.plain_loop import step_program
+
+RNG = np.random.default_rng(0)
+TABLE = RNG.normal(size=(40, 8)).astype("float32")
+IDS = RNG.integers(12, size=(4, 6, 3)).astype("int32")
+OPTIMIZER = jaxkv.adagrad(0.1)  # Lazy and dense agree, so optax is an oracle.
+LARGE = jax.ShapeDtypeStruct((50_000, 8), jnp.float32)
+LARGE_BYTES = 4 * LARGE.size
+
+
+def loss_fn(table, ids):
+    return jnp.sum(jnp.tanh(table[ids].sum(1))) + jnp.sum(table[ids[0]] ** 2)
+
+
+step = make_step(loss_fn, OPTIMIZER)
+
+
+def trained(table, ids):
+    return step(table, OPTIMIZER.init(table), ids)[0]
+
+
+def trained_densely(table, ids):
+    dense = optax.adagrad(0.1)
+    return table + dense.update(jax.grad(loss_fn)(table, ids), dense.init(table))[0]
+
+
+def scratch_bytes(function, *arguments):
+    compiled = jax.jit(function, donate_argnums=(0, 1)).lower(*arguments).compile()
+    return compiled.memory_analysis().temp_size_in_bytes
+
+
+def test_kernels_load_here():
+    report = jaxkv.explain_kernels()
+
+    assert report.native, report
+    assert str(report) == "finding repeated ids: native kernel"
+
+
+def test_a_step_is_one_call_for_each_lookup_and_one_for_all_like_tables():
+    tables = [TABLE[: 20 + i] for i in range(5)]
+    many = make_step(lambda tables, ids: sum(jnp.sum(x[ids] ** 2) for x in tables), OPTIMIZER)
+
+    assert calls_in(jax.jit(many).lower(tables, OPTIMIZER.init(tables), IDS[0])) == 5 + 1
+
+
+def test_a_program_without_rows_is_reported_as_such():
+    report = jaxkv.explain_kernels(jnp.sin, 1.0)
+
+    assert not report.native
+    assert "no work on sparse rows" in str(report)
+
+
+def test_the_switch_turns_kernels_off_and_refuses_a_value_that_it_does_not_know(monkeypatch):
+    monkeypatch.setenv("JAXKV_KERNELS", "0")
+    assert set(paths(trained, TABLE, IDS[0]).values()) == {"JAXKV_KERNELS is 0"}
+    assert not calls_in(jax.jit(functools.partial(trained)).lower(TABLE, IDS[0]))
+
+    monkeypatch.setenv("JAXKV_KERNELS", "off")
+    with pytest.raises(ValueError, match="JAXKV_KERNELS is 'off'. Set it to 0"):
+        jaxkv.explain_kernels()
+
+
+TRANSFORMS = {
+    "scan": lambda f: lambda x: lax.scan(lambda x, ids: (f(x, ids), None), x, IDS)[0],
+    "while": lambda f: (
+        lambda x: lax.while_loop(
+            lambda c: c[0] < 3, lambda c: (c[0] + 1, f(c[1], jnp.asarray(IDS)[c[0]])), (0, x)
+        )[1]
+    ),
+    "vmap over ids": lambda f: lambda x: jax.vmap(jax.jit(f), (None, 0))(x, IDS),
+    "vmap over tables": lambda f: lambda x: jax.vmap(f, (2, None))(jnp.dstack([x, -x]), IDS[0]),
+    "jvp": lambda f: lambda x: jax.jvp(lambda x: jax.jit(f)(x, IDS[0]), (x,), (x,))[1],
+    "grad": lambda f: jax.grad(lambda x: jnp.sum(jax.jit(f)(x, IDS[0]) ** 2)),
+    "remat": lambda f: jax.grad(lambda x: jnp.sum(jax.checkpoint(f)(x, IDS[0]) ** 2)),
+    "third": lambda f: jax.grad(
+        lambda x: jnp.sum(jax.grad(lambda x: jnp.sum(f(x, IDS[0]) ** 2))(x) ** 2)
+    ),
+}
+
+
+@pytest.mark.parametrize("name", TRANSFORMS)
+def test_a_transformed_step_equals_dense_optax(name):
+    own, dense = (jax.jit(TRANSFORMS[name](f)) for f in (trained, trained_densely))
+
+    assert_allclose(own(TABLE), dense(TABLE), rtol=1e-4, atol=1e-5)
+    assert calls_in(own.lower(TABLE)) or name not in ("scan", "while")
+
+
+def test_adding_rows_can_be_transposed():
+    add = jax.jit(lambda table, values: table + RowSparse(IDS[0, 0], values, TABLE.shape))
+    to_table, to_values = jax.linear_transpose(add, TABLE, TABLE[:3])(TABLE)
+
+    assert_allclose(to_table, TABLE)
+    assert_allclose(to_values, TABLE[IDS[0, 0]])
+
+
+def test_a_gradient_of_a_gradient_is_still_sparse():
+    def penalty(table):
+        return jnp.sum(jax.jit(jaxkv.grad(loss_fn))(table, IDS[0]).todense() ** 2)
+
+    dense = jax.grad(lambda table: jnp.sum(jax.grad(loss_fn)(table, IDS[0]) ** 2))
+    rows = jax.jit(jaxkv.grad(penalty, sparse=True))(TABLE)
+
+    assert_allclose(rows.todense(), jax.jit(dense)(TABLE), rtol=1e-5, atol=1e-5)
+
+
+def test_an_export_and_other_platforms_get_plain_xla():
+    jitted = jax.jit(trained)
+    exported = jax.export.export(jitted)(TABLE, IDS[0])
+
+    assert calls_in(jitted.lower(TABLE, IDS[0]))
+    assert "jaxkv_" not in "".join(x for x in exported.mlir_module().split() if x[0] == "@")
+    assert_allclose(exported.call(TABLE, IDS[0]), trained_densely(TABLE, IDS[0]), atol=1e-6)
+    for platform in ["cuda", "tpu"]:
+        assert not calls_in(jitted.trace(TABLE, IDS[0]).lower(lowering_platforms=[platform]))
+
+
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_each_device_of_a_shard_map_has_kernels(check_vma):
+    mesh, each = jax.make_mesh((4,), ("x",), (AxisType.Auto,)), jax.P("x")
+    tables, ids = np.concatenate([TABLE * i for i in range(4)]), IDS.reshape(-1, 3)
+    mapped = jax.shard_map(trained, mesh=mesh, in_specs=each, out_specs=each, check_vma=check_vma)
+
+    assert jaxkv.explain_kernels(mapped, tables, ids).native
+    expected = jax.vmap(trained_densely)(tables.reshape(4, *TABLE.shape), IDS)
+    assert_allclose(jax.jit(mapped)(tables, ids), expected.reshape(tables.shape), atol=1e-6)
+
+
+def test_a_table_that_xla_splits_is_not_gathered_for_a_kernel():
+    split = NamedSharding(jax.make_mesh((4,), ("x",), (AxisType.Auto,)), jax.P("x"))
+    told = jax.jit(trained, out_shardings=split)
+
+    for function, table in [(trained, jax.device_put(TABLE, split)), (told, TABLE)]:
+        assert all("several devices" in x for x in paths(function, table, IDS[0]).values())
+
+
+def test_float64_is_left_to_xla_and_float32_beside_it_is_not():
+    with jax.enable_x64():
+        wide = TABLE.astype("float64")
+        assert "float64" in paths(trained, wide, IDS[0])["stepping rows"]
+        assert_allclose(jax.jit(trained)(wide, IDS[0]), trained_densely(wide, IDS[0]), atol=1e-14)
+        assert jaxkv.explain_kernels(trained, TABLE, IDS[0]).native
+
+
+def updated(table, state, ids):
+    return OPTIMIZER.update(jaxkv.grad(loss_fn)(table, ids), state, table)
+
+
+def scaled(table, state, ids):
+    updates, state = updated(table, state, ids)
+    return table + updates * 0.5, state
+
+
+def scaled_in_a_loop(table, state, ids):
+    """JAX prunes nothing inside a `while`."""
+    return lax.fori_loop(0, ids[0, 0] + 1, lambda _, x: scaled(*x, ids), (table, state))
+
+
+def applied_in_a_branch(table, state, ids):
+    updates, state = updated(table, state, ids)
+    return lax.cond(updates.values.sum() < 99, lambda x: x + updates, lambda x: x, table), state
+
+
+def applied_to_another_table(table, state, ids):
+    updates, state = updated(table, state, ids)
+    return table, state, (jnp.zeros(table.shape) + updates)[:12]
+
+
+def state_dropped(table, state, ids):
+    return table + updated(table, state, ids)[0], state
+
+
+@pytest.mark.parametrize(
+    "function",
+    [step, scaled, scaled_in_a_loop, applied_in_a_branch, applied_to_another_table, state_dropped],
+)
+def test_however_an_update_is_used_it_is_right_and_copies_no_table(function):
+    native, reference = both(function, TABLE, OPTIMIZER.init(TABLE), IDS[0])
+    allowed = 1.1 if function is applied_to_another_table else 0.1
+
+    jax.tree.map(functools.partial(assert_allclose, atol=1e-6), native, reference)
+    state = jax.eval_shape(OPTIMIZER.init, LARGE)
+    assert scratch_bytes(function, LARGE, state, IDS[0]) < allowed * LARGE_BYTES
+
+
+BAGS = {
+    "sum": lambda table, ids: table[ids].sum(1),
+    "mean of take": lambda table, ids: jnp.take(table, ids, axis=0).mean(1),
+    "mask": lambda table, ids: (table[ids] * (ids > 0)[..., None]).sum(1),
+    "embedding_bag": lambda table, ids: jaxkv.embedding_bag(table, ids, ids * 0.5, "sqrtn"),
+    "beside a lookup": lambda table, ids: table[ids].sum(1) * table[ids[:, 0]],
+}
+
+
+@pytest.mark.parametrize("name", BAGS)
+@pytest.mark.parametrize("in_trainer", [False, True])
+def test_the_rows_of_a_bag_are_never_written_out(name, in_trainer):
+    table, ids = jnp.zeros((5000, 128)), jnp.zeros((16, 100), jnp.int32)
+    optimizer = optax.chain(jaxkv.rowwise_adagrad(0.1))
+
+    def bag_loss(table, ids):
+        return jnp.sum(BAGS[name](table, ids) ** 2)
+
+    if in_trainer:
+        trainer = jaxkv.Trainer(bag_loss, optimizer, devices=jax.devices()[:1])
+        program, *arguments = step_program(trainer, trainer.init(table), ids)
+        used = program.lower(*arguments).compile().memory_analysis().temp_size_in_bytes
+    else:
+        used = scratch_bytes(make_step(bag_loss, optimizer), table, optimizer.init(table), ids)
+    assert used < ids.size * table[0].nbytes / 4
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize(
+    "optimizer", [jaxkv.adam(0.1), jaxkv.lamb(0.1), jaxkv.accumulate(jaxkv.sgd(0.1), 2)]
+)
+def test_a_narrow_table_is_stepped_in_place(dtype, optimizer):
+    table = jax.ShapeDtypeStruct(LARGE.shape, dtype)
+    state = jax.eval_shape(optimizer.init, table)
+
+    assert scratch_bytes(make_step(loss_fn, optimizer), table, state, IDS[0]) < 0.1 * LARGE_BYTES
