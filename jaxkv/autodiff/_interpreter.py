@@ -146,7 +146,7 @@ def _run_lookup(equation: Equation, step: Lookup, operands: list[Any], taps: ByS
     listed = jaxprs.as_varying(sparse.moved_to(table.mesh, trained_ids))
     if not is_pooled:
         return [rows], {site.key: Listing(listed)}
-    may_pool = table.is_plain and kernels.may_apply("pooling bags", table.array, operands[1:])
+    may_pool = table.is_plain and kernels.may_apply(_lookups.POOLING, table.array, operands[1:])
     pool = functools.partial(_lookups.pool, equation, read, table.array, operands[1:])
     return [rows], {site.key: _Unpooled(listed, pool if may_pool else None)}
 

@@ -14,6 +14,8 @@ from jaxkv.tracing import Equation, jaxprs
 from ._plan import Site
 from ._row_reads import RowRead
 
+POOLING = "pooling bags"
+
 
 class Listing(NamedTuple):
     """The rows that a site has read: their ids, and if it weighs its bags, their factors."""
@@ -52,7 +54,9 @@ def gather(equation: Equation, read: RowRead, table: jax.Array, indices: Any) ->
         return reference(table, *indices)
     own = jax.typeof(table)  # The equation may be that of a cast of the table.
     like = jax.ShapeDtypeStruct(read.result_shape, own.dtype, weak_type=own.weak_type)
-    return kernels.run(kernels.LOOKING_UP, reference, natively, table, *indices, like=like)
+    return kernels.run(
+        kernels.LOOKING_UP, reference, natively, table, *indices, like=like, reads_table=True
+    )
 
 
 def pool(equation: Equation, read: RowRead, table: Any, indices: Any, factors: Any) -> Any:
@@ -67,7 +71,8 @@ def pool(equation: Equation, read: RowRead, table: Any, indices: Any, factors: A
         return jnp.sum(rows, axis=len(read.ids_shape) - 1)
 
     like = jax.ShapeDtypeStruct(read.ids_shape[:-1] + read.table_shape[1:], jnp.float32)
-    return kernels.run("pooling bags", reference, natively, table, *indices, factors, like=like)
+    operands = table, *indices, factors
+    return kernels.run(POOLING, reference, natively, *operands, like=like, reads_table=True)
 
 
 def gradient_of(site: Site, listing: Listing, cotangent: jax.Array, dtype: Any) -> RowSparse:

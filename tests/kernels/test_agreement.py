@@ -14,8 +14,9 @@ from tests.kernels.helpers import bits, both, make_step, paths
 ROW_SHAPES = [(), (1,), (2,), (3,), (5,), (8,), (13,), (16,), (37,), (2, 3), (70,)]
 FLOATS = ["float32", "float16", "bfloat16"]
 INTEGERS = ["int32", "uint32", "int16", "uint8", "int64"]
-FUSED = ["sgd", "adam", "adamw", "adamax", "nadam", "adabelief", "rowwise_adam", "adagrad", "rowwise_adagrad"]
-FUSED += ["proximal_adagrad", "adadelta", "rmsprop", "ftrl", "ftml", "lion", "signum", "dcasgd"]
+FUSED = ["sgd", "adam", "adamw", "adamax", "nadam", "adabelief", "rowwise_adam", "adagrad", "lion"]
+FUSED += ["rowwise_adagrad", "proximal_adagrad", "adadelta", "rmsprop", "ftrl", "ftml", "signum"]
+FUSED += ["dcasgd"]
 UNFUSED = {"lamb": "across rows", "lars": "across rows", "sgld": "the rule"}
 OPTIONS = [
     {},

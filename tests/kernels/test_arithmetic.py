@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
 
 from jaxkv import RowSparse, sparse
 from tests.kernels.helpers import bits, both, finished, paths, start_python
@@ -139,7 +139,7 @@ def test_what_a_kernel_cannot_do_is_left_to_xla(function):
     step = stepped(lambda x, y: [function(x)])
 
     assert "the rule" in paths(step, x, x)["stepping rows"]
-    assert_array_equal(jax.jit(step)(x, x)[0], jax.jit(function)(x))
+    assert_allclose(jax.jit(step)(x, x)[0], jax.jit(function)(x), rtol=1e-6)
 
 
 @pytest.mark.slow

@@ -19,7 +19,7 @@ print(jaxkv.explain_kernels())
 """
 
 THREADS = """
-import hashlib, jax, jax.numpy as jnp, numpy as np, jaxkv
+import hashlib, os, jax, jax.numpy as jnp, numpy as np, jaxkv
 rng, optimizer = np.random.default_rng(0), jaxkv.rowwise_adagrad(0.1)
 tables = [rng.normal(size=(rows, 13)).astype("float32") for rows in (50, 9000, 90_000)]
 tables[0] *= 1e-38  # Threads could treat subnormal numbers differently.
@@ -31,8 +31,9 @@ def step(tables):
     return jaxkv.apply_updates(tables, updates), state, [(x.indices, x.values) for x in updates]
 
 assert jaxkv.explain_kernels(step, tables).native
-print(hashlib.sha256(b"".join(x.tobytes() for x in jax.tree.leaves(jax.jit(step)(tables)))).hexdigest())
-import os; print(len(os.listdir("/proc/self/task")))
+results = jax.tree.leaves(jax.jit(step)(tables))
+print(hashlib.sha256(b"".join(x.tobytes() for x in results)).hexdigest())
+print(len(os.listdir("/proc/self/task")))
 """
 
 

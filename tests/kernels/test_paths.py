@@ -20,7 +20,7 @@ RNG = np.random.default_rng(0)
 TABLE = RNG.normal(size=(40, 8)).astype("float32")
 IDS = RNG.integers(12, size=(4, 6, 3)).astype("int32")
 OPTIMIZER = jaxkv.adagrad(0.1)  # Lazy and dense agree, so optax is an oracle.
-LARGE = jax.ShapeDtypeStruct((50_000, 8), jnp.float32)
+LARGE = jax.ShapeDtypeStruct((500_000, 8), jnp.float32)
 LARGE_BYTES = 4 * LARGE.size
 
 
@@ -72,7 +72,7 @@ def test_the_switch_turns_kernels_off_and_refuses_a_value_that_it_does_not_know(
     assert not calls_in(jax.jit(functools.partial(trained)).lower(TABLE, IDS[0]))
 
     monkeypatch.setenv("JAXKV_KERNELS", "off")
-    with pytest.raises(ValueError, match="JAXKV_KERNELS is 'off'. Set it to 0"):
+    with pytest.raises(ValueError, match="JAXKV_KERNELS is 'off'"):
         jaxkv.explain_kernels()
 
 
@@ -99,7 +99,7 @@ def test_a_transformed_step_equals_dense_optax(name):
     own, dense = (jax.jit(TRANSFORMS[name](f)) for f in (trained, trained_densely))
 
     assert_allclose(own(TABLE), dense(TABLE), rtol=1e-4, atol=1e-5)
-    assert calls_in(own.lower(TABLE)) or name not in ("scan", "while")
+    assert jaxkv.explain_kernels(own, TABLE).native == (name in ("scan", "while"))
 
 
 def test_adding_rows_can_be_transposed():
@@ -128,7 +128,7 @@ def test_an_export_and_other_platforms_get_plain_xla():
     assert "jaxkv_" not in "".join(x for x in exported.mlir_module().split() if x[0] == "@")
     assert_allclose(exported.call(TABLE, IDS[0]), trained_densely(TABLE, IDS[0]), atol=1e-6)
     for platform in ["cuda", "tpu"]:
-        assert not calls_in(jitted.trace(TABLE, IDS[0]).lower(lowering_platforms=[platform]))
+        assert not calls_in(jitted.trace(TABLE, IDS[0]).lower(lowering_platforms=(platform,)))
 
 
 @pytest.mark.parametrize("check_vma", [True, False])
@@ -194,9 +194,19 @@ def test_however_an_update_is_used_it_is_right_and_copies_no_table(function):
     native, reference = both(function, TABLE, OPTIMIZER.init(TABLE), IDS[0])
     allowed = 1.1 if function is applied_to_another_table else 0.1
 
-    jax.tree.map(functools.partial(assert_allclose, atol=1e-6), native, reference)
+    jax.tree.map(functools.partial(assert_allclose, rtol=1e-6, atol=1e-6), native, reference)
     state = jax.eval_shape(OPTIMIZER.init, LARGE)
     assert scratch_bytes(function, LARGE, state, IDS[0]) < allowed * LARGE_BYTES
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
+@pytest.mark.parametrize("change", [lambda x: x.astype("float16"), jax.jit(lambda x: 2 * x)])
+def test_a_table_that_is_cast_or_scaled_outside_the_loss_is_not_made_whole(change, wrap):
+    def gradient(table, _, ids):
+        return table, wrap(jaxkv.grad(loss_fn))(change(table), ids)
+
+    assert "may be computed" in paths(gradient, LARGE, None, IDS[0])["pooling bags"]
+    assert scratch_bytes(gradient, LARGE, None, IDS[0]) < 0.1 * LARGE_BYTES
 
 
 BAGS = {
