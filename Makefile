@@ -16,14 +16,17 @@ BIN := $(VENV)/bin
 PYTEST_OPTIONS := -n logical --maxprocesses 8 --dist loadfile --no-loadscope-reorder
 
 # What a new JAX is likeliest to break. None of it needs Flax.
-CORE_TESTS := tests/sparse tests/autodiff tests/release tests/store tests/reducers tests/optim/analysis
+CORE_TESTS := tests/kernels tests/sparse tests/autodiff tests/release
+CORE_TESTS += tests/store tests/reducers tests/optim/analysis
 CORE_TESTS += $(patsubst %,tests/optim/wrappers/test_%.py,composition lazy)
 CORE_TESTS += $(patsubst %,tests/optim/catch_up/test_%.py,refusals stores)
 CORE_TESTS += tests/optim/step/test_precision.py tests/optim/rules/test_rules.py
 CORE_TESTS += tests/checkpoint/test_checkpoint.py tests/tables/test_costs.py
 CORE_TESTS += $(patsubst %,tests/train/test_%.py,batch_values trainer)
+SANITIZED_TESTS := $(patsubst %,tests/kernels/test_%.py,agreement arithmetic)
+SANITIZED_TESTS += tests/kernels/test_library.py::test_results_do_not_depend_on_the_number_of_threads
 
-.PHONY: example test test-slow test-newest lint docs check-install
+.PHONY: example test test-slow test-newest test-xla test-sanitized lint docs check-install
 .PHONY: benchmark benchmark-store benchmark-hosts benchmark-catch-up
 
 example: $(VENV)/installed-examples
@@ -41,6 +44,16 @@ test-newest: | $(BIN)/uv
 			--upgrade --upgrade-strategy eager --editable ".[test-core]"
 	$(NEWEST)/bin/python -c 'import jax; print("JAX", jax.__version__)'
 	$(NEWEST)/bin/python -m pytest $(PYTEST_OPTIONS) $(CORE_TESTS) $(ARGS)
+
+test-xla: $(VENV)/installed-test
+	JAXKV_KERNELS=0 $(BIN)/python -m pytest $(PYTEST_OPTIONS) $(filter-out tests/kernels,$(CORE_TESTS)) $(ARGS)
+
+# Python is not built with the sanitizers, so their runtimes come first. It frees little at its end.
+test-sanitized: RUNTIMES = $(foreach name,asan ubsan stdc++,$(shell $(CXX) -print-file-name=lib$(name).so))
+test-sanitized: $(VENV)/installed-test
+	CXX="$(CXX) -fsanitize=address,undefined -fno-sanitize-recover=all" \
+		LD_PRELOAD="$(RUNTIMES)" ASAN_OPTIONS=detect_leaks=0 \
+		$(BIN)/python -m pytest -n logical --maxprocesses 8 --capture=sys $(SANITIZED_TESTS) $(ARGS)
 
 test-slow: $(VENV)/installed-test
 	$(BIN)/python -m pytest -m slow -n 2 --dist loadfile $(ARGS)

@@ -15,6 +15,7 @@ nav:
       - optimizers.md
       - catch-up.md
       - precision.md
+      - kernels.md
       - composition.md
       - frameworks.md
   - Devices and hosts:

@@ -18,6 +18,7 @@ from ._switch import Declined
 
 _WIDEST = 8192  # A row's sums are on the stack, and XLA is quick enough on rows that long.
 _MOST_IDS = 2**30
+_MOST_TABLES = 32  # In one call. XLA's time to compile one grows with the square of its size.
 MERGE_BYTES = 32  # What merging one id costs, in the time that moving a byte takes.
 
 
@@ -41,7 +42,12 @@ def call_together(calls: Sequence[Call]) -> list[list[jax.Array]]:
     for index, call in enumerate(calls):
         groups[target_for(call.source)].append(index)
     results: dict[int, list[jax.Array]] = {}
-    for target, members in groups.items():
+    batches = [
+        (t, x[i : i + _MOST_TABLES])
+        for t, x in groups.items()
+        for i in range(0, len(x), _MOST_TABLES)
+    ]
+    for target, members in batches:
         operands: list[Any] = []
         types: list[Any] = []
         aliases: dict[int, int] = {}

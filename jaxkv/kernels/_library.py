@@ -62,7 +62,7 @@ def load(source: str, *flags: str) -> ctypes.CDLL:
 
 @functools.cache
 def _registered(source: str) -> str:
-    # The name is the same on every machine, since workers compare their programs.
+    # The name is the same on every machine, so that JAX's own cache of programs can be shared.
     name, library = f"jaxkv_{digest((source + _headers()).encode())}", load(source, *_KERNEL_FLAGS)
     execute = ctypes.cast(_runtime().jaxkv_execute, ctypes.c_void_p)
     ctypes.c_void_p.in_dll(library, "jaxkv_runtime").value = execute.value

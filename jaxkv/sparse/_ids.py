@@ -56,13 +56,18 @@ def as_ids(ids: Any, name: str = "ids") -> jax.Array | np.ndarray:
     return ids.astype(np.int32) if ids.dtype.itemsize < 4 else ids
 
 
-def pad_out_of_range(ids: jax.Array | np.ndarray, num_rows: int) -> jax.Array:
-    """Returns int32 ids in which everything outside `[0, num_rows)` is `num_rows`."""
+def checked_row_count(num_rows: int) -> int:
+    """Refuses a table whose ids would not fit in int32."""
     if num_rows > MAX_ROWS:
         raise ValueError(
             f"A table may have at most {MAX_ROWS} rows, but got {num_rows}. Split it into several."
         )
-    ids = jnp.asarray(ids)
+    return num_rows
+
+
+def pad_out_of_range(ids: jax.Array | np.ndarray, num_rows: int) -> jax.Array:
+    """Returns int32 ids in which everything outside `[0, num_rows)` is `num_rows`."""
+    ids, num_rows = jnp.asarray(ids), checked_row_count(num_rows)
     return jnp.where((ids >= 0) & (ids < num_rows), ids, num_rows).astype(jnp.int32)
 
 

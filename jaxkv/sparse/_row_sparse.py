@@ -15,7 +15,7 @@ from jaxkv import kernels
 from jaxkv.common import sum_dtype, widen
 from jaxkv.tracing import is_traced, jaxprs
 
-from ._ids import as_ids, pad_out_of_range
+from ._ids import as_ids, checked_row_count, pad_out_of_range
 from ._merge import Merge, merge
 from ._rows import add_rows, per_row, put_rows, take_rows
 from ._sharding import unsplit
@@ -84,7 +84,7 @@ class RowSparse:
                 f"RowSparse values have shape {values.shape}, but indices of shape {ids.shape} "
                 f"into an array of shape {shape} need {expected}. Give one whole row for each id."
             )
-        self._sealed_ids = _seal(pad_out_of_range(ids, shape[0]).reshape(-1), shape[0])
+        self._sealed_ids = _seal(ids, checked_row_count(shape[0]))
         self._values = values.reshape(ids.size, *shape[1:])
         self._shape, self._notes = shape, Notes()
 
@@ -365,10 +365,13 @@ def no_entries(shape: Sequence[int], dtype: DTypeLike) -> RowSparse:
     return RowSparse(np.zeros(0, np.int32), jnp.zeros((0, *shape[1:]), dtype), shape)
 
 
+@jax.jit  # The number of rows is not static, so that many tables share one trace.
 def _seal(ids: jax.Array, num_rows: int, repeats: ArrayLike = 0) -> jax.Array:
+    ids = ids.reshape(-1)
+    is_listed = (ids >= 0) & (ids < num_rows)
     # Zero stands for padding, so that `zeros_like` gives a value that touches nothing.
-    word = jnp.where(ids < num_rows, ids + 1, 0).astype(jnp.uint32)
-    words = jnp.stack([word, jnp.where(ids < num_rows, repeats, 0).astype(jnp.uint32)], axis=-1)
+    word = jnp.where(is_listed, ids + 1, 0).astype(jnp.uint32)
+    words = jnp.stack([word, jnp.where(is_listed, repeats, 0).astype(jnp.uint32)], axis=-1)
     return jax.random.wrap_key_data(words, impl="threefry2x32")
 
 

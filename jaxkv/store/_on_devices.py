@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from jaxkv.common import KVStoreError
 from jaxkv.distributed import Alone, ProcessGroup, SyncGroup, fingerprint, from_rank_0, sync_group
+from jaxkv.kernels import xla_only
 from jaxkv.optim.analysis import first_step
 from jaxkv.optim.catch_up import current, lags
 from jaxkv.reducers import AxisReducer, LocalReducer, WorkerReducer, place_of, rows_at
@@ -146,7 +147,8 @@ def _signature(policy: Policy, records: Records) -> dict[str, str]:
 def _digest(policy: Policy, key: Key, shape: tuple[int, ...], dtype: Any) -> str:
     """A key's first step shows what a `repr` hides: schedules, and closures."""
     step = jax.jit(lambda params: first_step(policy.optimizer, params))
-    traced = step.trace({key: jax.ShapeDtypeStruct(shape, dtype)})
+    with xla_only():  # Workers with and without a compiler must agree.
+        traced = step.trace({key: jax.ShapeDtypeStruct(shape, dtype)})
     return fingerprint(traced, traced.lower())
 
 

@@ -12,6 +12,7 @@ from jax.sharding import Mesh
 
 from jaxkv.common import is_function, map_nodes
 from jaxkv.distributed import ProcessGroup, SyncGroup, fingerprint, from_rank_0, setting_signature
+from jaxkv.kernels import xla_only
 
 from ._batches import batch_signature, host_batch, join_parts, place_batch
 from ._given_gradients import gradient_signature, most_entries
@@ -134,8 +135,9 @@ class Lockstep(Workers):
         key = jitted.__name__, structure, tuple((leaf.shape, leaf.dtype) for leaf in leaves)
         known = self._compiled.setdefault(jitted, {})
         if key not in known:
-            traced = jitted.trace(*arguments)
-            lowered = traced.lower()
+            with xla_only():  # One worker may have no compiler, and all must run the same program.
+                traced = jitted.trace(*arguments)
+                lowered = traced.lower()
             compiled = lowered.compile()
             # Only once, since workers may drop a program and compile it again at different times.
             if key not in self._compared:
@@ -162,5 +164,6 @@ class Lockstep(Workers):
 
 def _digest(make: Callable[[], Any]) -> bytes:
     """Equal on workers whose functions make equal parameters."""
-    traced = jax.jit(lambda: Skeleton.strip(make())[1]).trace()
+    with xla_only():
+        traced = jax.jit(lambda: Skeleton.strip(make())[1]).trace()
     return fingerprint(traced, traced.lower()).encode()

@@ -6,12 +6,11 @@
 namespace jaxkv::lax {
 
 // The compiler makes one vector instruction of each, where there is one.
-#define JAXKV_BY_LANE(name, function)                      \
-  inline JAXKV_INLINE F32 name(F32 x) {                    \
-    F32 result = {};                                       \
-    _Pragma("GCC unroll 8")                                \
-    for (int i = 0; i < kLanes; ++i) result[i] = function(x[i]); \
-    return result;                                         \
+#define JAXKV_BY_LANE(name, function)                                                    \
+  inline JAXKV_INLINE F32 name(F32 x) {                                                  \
+    F32 result = {};                                                                     \
+    _Pragma("GCC unroll 8") for (int i = 0; i < kLanes; ++i) result[i] = function(x[i]); \
+    return result;                                                                       \
   }
 JAXKV_BY_LANE(sqrt, __builtin_sqrtf)
 JAXKV_BY_LANE(floor, __builtin_floorf)

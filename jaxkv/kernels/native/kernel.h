@@ -59,11 +59,11 @@ struct Kernel {
 }  // namespace jaxkv
 
 // Makes a library an FFI handler. Whoever loads it points `jaxkv_runtime` at `jaxkv_execute`.
-#define JAXKV_EXPORT(...)                                                                \
-  extern "C" {                                                                           \
-  void* (*jaxkv_runtime)(void*, const jaxkv::Kernel*);                                   \
-  void* jaxkv_handler(void* frame) {                                                     \
-    static const jaxkv::Kernel kernel = __VA_ARGS__;                                     \
-    return jaxkv_runtime(frame, &kernel);                                                \
-  }                                                                                      \
+#define JAXKV_EXPORT(...)                              \
+  extern "C" {                                         \
+  void* (*jaxkv_runtime)(void*, const jaxkv::Kernel*); \
+  void* jaxkv_handler(void* frame) {                   \
+    static const jaxkv::Kernel kernel = __VA_ARGS__;   \
+    return jaxkv_runtime(frame, &kernel);              \
+  }                                                    \
   }

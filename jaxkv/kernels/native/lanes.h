@@ -74,7 +74,8 @@ inline JAXKV_INLINE U16 encode(F32 x, float16) {
 inline JAXKV_INLINE F32 decode(U16 bits, float16) {
   const U32 wide = __builtin_convertvector(bits, U32), size = wide & 0x7FFF;
   const U32 subnormal = U32(__builtin_convertvector(I32(size), F32) * 0x1p-24f);
-  const U32 normal = (size << 13) + (size >= 0x7C00 ? splat_bits(224 << 23) : splat_bits(112 << 23));
+  const U32 normal =
+      (size << 13) + (size >= 0x7C00 ? splat_bits(224 << 23) : splat_bits(112 << 23));
   return F32((size < 0x400 ? subnormal : normal) | (wide & 0x8000) << 16);
 }
 
@@ -95,8 +96,10 @@ constexpr int start_of(int chunk) {
 
 template <class T>
 inline JAXKV_INLINE F32 load(const T* row, int chunk) {
-  if constexpr (sizeof(T) == 4) return read<F32>(row + start_of(chunk));
-  else return decode(read<U16>(row + start_of(chunk)), T{});
+  if constexpr (sizeof(T) == 4)
+    return read<F32>(row + start_of(chunk));
+  else
+    return decode(read<U16>(row + start_of(chunk)), T{});
 }
 
 template <class T>
@@ -112,14 +115,18 @@ inline JAXKV_INLINE void store(T* row, int chunk, F32 x) {
 // For arrays with one number a row, which a kernel holds in every lane.
 template <class T>
 inline JAXKV_INLINE F32 load_one(const T* from) {
-  if constexpr (sizeof(T) == 4) return splat(*from);
-  else return decode(U16{} + from->bits, T{});
+  if constexpr (sizeof(T) == 4)
+    return splat(*from);
+  else
+    return decode(U16{} + from->bits, T{});
 }
 
 template <class T>
 inline JAXKV_INLINE void store_one(T* to, F32 x) {
-  if constexpr (sizeof(T) == 4) *to = x[0];
-  else to->bits = encode(x, T{})[0];
+  if constexpr (sizeof(T) == 4)
+    *to = x[0];
+  else
+    to->bits = encode(x, T{})[0];
 }
 
 // Calls `use(chunk, make(chunk))` for each chunk. `use` may overwrite what `make` has read.
@@ -164,7 +171,7 @@ inline JAXKV_INLINE void prefetch(const T* row) {
 
 // How many rows ahead to prefetch, if each takes this much memory.
 constexpr int rows_ahead(int64_t bytes) {
-  const int64_t rows = 4096 / (bytes + kCacheLine);
+  const int64_t rows = 8192 / (bytes + kCacheLine);
   return rows < 3 ? 3 : static_cast<int>(rows);
 }
 

@@ -59,7 +59,8 @@ class Merger {
     if (!slots) return false;
     memset(slots, 0, num_slots * sizeof *slots);
     entries[0] = {};
-    is_direct ? chain<true>(entries, count, slots, bits) : chain<false>(entries, count, slots, bits);
+    is_direct ? chain<true>(entries, count, slots, bits)
+              : chain<false>(entries, count, slots, bits);
 
     int64_t distinct = 0, num_vacant = 0;
     for (int64_t e = 1; e <= count; ++e) {
@@ -87,7 +88,7 @@ class Merger {
   }
 
  private:
-  static constexpr int64_t kSlotsPerEntry = 4;  // Fewer cost collisions; more cost cache.
+  static constexpr int64_t kSlotsPerEntry = 8;  // Fewer cost collisions; more cost cache.
 
   // Sixteen neighbours go together, since narrow rows share a cache line.
   static uint32_t owner(uint32_t id, uint32_t parts) {

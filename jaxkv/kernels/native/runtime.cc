@@ -5,13 +5,14 @@
 #include <sched.h>
 
 #include "merger.h"
+#include "pages.h"
 #include "xla/ffi/api/c_api.h"
 
 namespace jaxkv {
 namespace {
 
 constexpr int64_t kBytesPerThread = 1 << 17;  // Less is done before another thread has woken.
-constexpr int64_t kRangesPerThread = 8;       // So that a thread that comes late is not waited for.
+constexpr int64_t kTasksPerThread = 8;        // So that the threads end at about the same time.
 constexpr int kSpins = 1 << 14;
 
 struct Task {
@@ -77,13 +78,24 @@ int64_t threads_for(const XLA_FFI_CallFrame& frame, int64_t bytes) {
   int64_t wanted = bytes / kBytesPerThread, in_pool = 1;
   XLA_FFI_ThreadPool_NumThreads_Args args = {XLA_FFI_ThreadPool_NumThreads_Args_STRUCT_SIZE,
                                              nullptr, frame.ctx, &in_pool};
-  if (wanted < 2 || !succeeded(frame.api, frame.api->XLA_FFI_ThreadPool_NumThreads(&args))) return 1;
+  if (wanted < 2 || !succeeded(frame.api, frame.api->XLA_FFI_ThreadPool_NumThreads(&args)))
+    return 1;
   return in_pool < 1 ? 1 : in_pool < wanted ? in_pool : wanted;
 }
 
 Array unpack(void* argument) {
   const XLA_FFI_Buffer& buffer = *static_cast<XLA_FFI_Buffer*>(argument);
   return {buffer.data, buffer.rank ? buffer.dims[0] : 1};
+}
+
+void prepare_result(const XLA_FFI_Buffer& buffer, const Array* operands, int64_t num_operands) {
+  const bool is_narrow =
+      buffer.dtype == XLA_FFI_DataType_F16 || buffer.dtype == XLA_FFI_DataType_BF16;
+  int64_t bytes = is_narrow ? 2 : 4;
+  for (int64_t axis = 0; axis < buffer.rank; ++axis) bytes *= buffer.dims[axis];
+  bool is_in_place = false;
+  for (int64_t i = 0; i < num_operands; ++i) is_in_place |= operands[i].data == buffer.data;
+  prefer_huge_pages(buffer.data, bytes, is_in_place);
 }
 
 // Returns false if there was no memory.
@@ -95,11 +107,11 @@ bool execute(const XLA_FFI_CallFrame& frame, const Kernel& kernel) {
   int64_t num_ids = 0;
   for (int64_t table = 0; table < num_tables; ++table) num_ids += ids_of(table);
   const int64_t threads = threads_for(frame, num_ids * kernel.bytes_per_id);
-  // Each part of a merge reads all the ids, so there are no more of those than needed.
-  const int64_t wanted = threads == 1 || kernel.merges ? threads : threads * kRangesPerThread;
+  const int64_t wanted = threads == 1 ? 1 : threads * kTasksPerThread;
 
   const int64_t num_arrays = frame.args.size + frame.rets.size;
-  const int64_t size = sizeof(Job) + num_arrays * sizeof(Array) + (num_tables + wanted) * sizeof(Task);
+  const int64_t size =
+      sizeof(Job) + num_arrays * sizeof(Array) + (num_tables + wanted) * sizeof(Task);
   Job* job = static_cast<Job*>(calloc(1, size));
   if (!job) return false;
   job->kernel = &kernel;
@@ -107,10 +119,17 @@ bool execute(const XLA_FFI_CallFrame& frame, const Kernel& kernel) {
   job->results = job->operands + frame.args.size;
   job->tasks = reinterpret_cast<Task*>(job->operands + num_arrays);
   for (int64_t i = 0; i < frame.args.size; ++i) job->operands[i] = unpack(frame.args.args[i]);
-  for (int64_t i = 0; i < frame.rets.size; ++i) job->results[i] = unpack(frame.rets.rets[i]);
+  for (int64_t i = 0; i < frame.rets.size; ++i) {
+    job->results[i] = unpack(frame.rets.rets[i]);
+    const Array* own = job->operands + i / kernel.num_results * kernel.num_operands;
+    prepare_result(*static_cast<XLA_FFI_Buffer*>(frame.rets.rets[i]), own, kernel.num_operands);
+  }
   for (int64_t table = 0; table < num_tables && num_ids; ++table) {
-    const uint32_t parts = static_cast<uint32_t>((ids_of(table) * wanted + num_ids - 1) / num_ids);
-    for (uint32_t part = 0; part < parts; ++part) job->tasks[job->num_tasks++] = {table, part, parts};
+    uint32_t parts = static_cast<uint32_t>((ids_of(table) * wanted + num_ids - 1) / num_ids);
+    // Each part of a merge reads all the ids, so there are no more of those than threads.
+    if (kernel.merges && parts > threads) parts = static_cast<uint32_t>(threads);
+    for (uint32_t part = 0; part < parts; ++part)
+      job->tasks[job->num_tasks++] = {table, part, parts};
   }
 
   job->num_users = threads;
