@@ -34,7 +34,7 @@ def look_up(
     """
     width, dtype = checked_width(table.shape[1:], ids, table), table.dtype.name
     operands = [
-        as_numbers(len(table), np.float32(fill or 0).view(np.uint32)),
+        as_numbers(len(table), np.float32(0 if fill is None else fill).view(np.uint32)),
         flat_ids(ids, len(table)),
     ]
     operands += [table] if factors is None else [table, factors.reshape(-1)]

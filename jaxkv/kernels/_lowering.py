@@ -37,7 +37,7 @@ def _is_in_memory(table: Any) -> bool:
         if maker.name == "sdy.sharding_constraint":
             return _is_in_memory(maker.operands[0])
         return maker.name.removeprefix("stablehlo.") in _MAKE_ARRAYS
-    holder = table.owner.owner.operation
+    holder: Any = table.owner.owner.operation
     if holder.name != "func.func" or holder.attributes["sym_name"].value == "main":
         return True
     # The caller cannot be seen from here. But a function that returns the next table needs it all.

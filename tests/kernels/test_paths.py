@@ -245,3 +245,17 @@ def test_a_narrow_table_is_stepped_in_place(dtype, optimizer):
     state = jax.eval_shape(optimizer.init, table)
 
     assert scratch_bytes(make_step(loss_fn, optimizer), table, state, IDS[0]) < 0.1 * LARGE_BYTES
+
+
+def test_a_table_may_be_its_own_gradient_or_that_of_another():
+    backwards, optimizer = np.arange(40)[::-1], jaxkv.sgd(1.0)
+
+    def crossed(tables):
+        grads = [RowSparse(backwards, table, table.shape) for table in (tables[0], tables[0])]
+        return optax.apply_updates(
+            tables, optimizer.update(grads, optimizer.init(tables), tables)[0]
+        )
+
+    results = jax.jit(crossed, donate_argnums=0)([jnp.array(TABLE), jnp.array(2 * TABLE)])
+
+    assert_allclose(results, [TABLE - TABLE[::-1], 2 * TABLE - TABLE[::-1]])
