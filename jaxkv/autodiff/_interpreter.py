@@ -73,22 +73,22 @@ class _Table(NamedTuple):
 
 
 def run(plan: Plan, inputs: Sequence[Any], taps: BySite) -> Results:
-    """Returns the program's outputs, and the ids that each site has read."""
-    outputs, ids = _run(plan, inputs, taps)
-    return _as_arrays(outputs), ids
+    """Returns the program's outputs, and the rows that each site has read."""
+    outputs, listings = _run(plan, inputs, taps)
+    return _as_arrays(outputs), listings
 
 
 def _run(plan: Plan, inputs: Sequence[Any], taps: BySite) -> Results:
     jaxpr, constants = jaxprs.open_program(plan.program)
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *inputs], strict=True))
-    ids: dict[int, Any] = {}
+    listings: dict[int, Any] = {}
 
     def read(atoms: Sequence[Any]) -> list[Any]:
         return [values[atom] if isinstance(atom, Var) else atom.val for atom in atoms]
 
     for index, equation in enumerate(jaxpr.eqns):
         operands = read(equation.invars)
-        new_ids: dict[int, Any] = {}
+        found: dict[int, Any] = {}
         match plan.steps.get(index):
             case Identity():
                 results: list[Any] = [_pass_on(equation, _as_table(operands[0]))]
@@ -103,19 +103,21 @@ def _run(plan: Plan, inputs: Sequence[Any], taps: BySite) -> Results:
             case Skip():
                 results = [None]
             case Lookup() as step:
-                results, new_ids = _run_lookup(equation, step, operands, taps)
+                results, found = _run_lookup(equation, step, operands, taps)
             case Pool(site):
                 factors = None if site.pooling is None else values.get(site.pooling.factors)
-                results, new_ids = _run_pool(equation, site, operands, ids[site.key], factors, taps)
+                results, found = _run_pool(
+                    equation, site, operands, listings[site.key], factors, taps
+                )
             case Nested(bodies):
                 run_nested = _CONTROL_FLOW.get(equation.primitive.name, _run_call)
-                results, new_ids = run_nested(equation, bodies, operands, taps)
+                results, found = run_nested(equation, bodies, operands, taps)
             case _:
                 with equation.ctx.manager:
                     results = jaxprs.bind(equation, _as_arrays(operands))
         values.update(zip(equation.outvars, results, strict=True))
-        ids.update(new_ids)
-    return read(jaxpr.outvars), ids
+        listings.update(found)
+    return read(jaxpr.outvars), listings
 
 
 def _pass_on(equation: Equation, table: _Table) -> _Table:

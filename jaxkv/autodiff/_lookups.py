@@ -44,18 +44,22 @@ def tap_for(site: Site, dtype: Any) -> jax.Array:
 def gather(equation: Equation, read: RowRead, table: jax.Array, indices: Any) -> jax.Array:
     """The result of a lookup's equation."""
 
-    def natively(table: jax.Array, ids: jax.Array) -> jax.Array:
-        return kernels.look_up(table, ids.reshape(read.ids_shape), read.fill)
+    def natively(table: jax.Array, *indices: jax.Array) -> jax.Array:
+        if read.is_simple:
+            ids = indices[0]
+        else:
+            ids = read.clamped_ids(indices) if read.fill is None else read.ids(indices)
+        return read.from_entries(kernels.look_up(table, ids.reshape(-1), read.fill))
 
     def reference(*operands: Any) -> jax.Array:
         return jaxprs.bind(equation, operands)[0]
 
-    if not read.is_simple:
+    if equation.primitive.name != "gather":  # A slice is one run of rows, which XLA copies well.
         return reference(table, *indices)
     own = jax.typeof(table)  # The equation may be that of a cast of the table.
     like = jax.ShapeDtypeStruct(read.result_shape, own.dtype, weak_type=own.weak_type)
     return kernels.run(
-        kernels.LOOKING_UP, reference, natively, table, *indices, like=like, reads_table=True
+        kernels.LOOKING_UP, reference, natively, table, *indices, like=like, is_lookup=True
     )
 
 
@@ -72,7 +76,7 @@ def pool(equation: Equation, read: RowRead, table: Any, indices: Any, factors: A
 
     like = jax.ShapeDtypeStruct(read.ids_shape[:-1] + read.table_shape[1:], jnp.float32)
     operands = table, *indices, factors
-    return kernels.run(POOLING, reference, natively, *operands, like=like, reads_table=True)
+    return kernels.run(POOLING, reference, natively, *operands, like=like, is_lookup=True)
 
 
 def gradient_of(site: Site, listing: Listing, cotangent: jax.Array, dtype: Any) -> RowSparse:

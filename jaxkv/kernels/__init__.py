@@ -2,7 +2,8 @@
 
 from ._calls import is_stored
 from ._lookups import LOOKING_UP, MERGING, look_up, merge
-from ._primitive import PRIMITIVE_NAME, may_apply, run, run_with_options
+from ._primitive import may_apply, run, run_with_options
 from ._report import explain_kernels
+from ._surroundings import PRIMITIVE_NAME
 from ._switch import xla_only
-from ._visits import Add, Bags, List, Put, Visit, visit, visit_those_that_can
+from ._visits import Add, Bags, Merged, Put, Visit, visit, visit_those_that_can

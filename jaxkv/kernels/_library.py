@@ -39,7 +39,12 @@ def target_for(source: str) -> str:
         if not _failures:
             try:
                 return _registered(source)
-            except (OSError, ValueError, jax.errors.JaxRuntimeError) as error:
+            except (
+                OSError,
+                ValueError,
+                subprocess.SubprocessError,
+                jax.errors.JaxRuntimeError,
+            ) as error:
                 _failures.append(f"they could not be built or loaded: {error}")
                 warn(
                     f"jaxkv's native kernels are off, so steps on the CPU are slower: {error}\n"
@@ -100,5 +105,7 @@ def _compile(arguments: list[str], source: str) -> str:
     result = subprocess.run(command, input=source, capture_output=True, text=True, errors="replace")
     if result.returncode:
         lines = "\n".join(result.stderr.splitlines()[:_ERROR_LINES])
-        raise OSError(f"`{command[0]}` ended with status {result.returncode}. {lines}".strip())
+        raise subprocess.SubprocessError(
+            f"`{command[0]}` ended with status {result.returncode}. {lines}".strip()
+        )
     return result.stdout

@@ -16,11 +16,11 @@ from jax.interpreters import ad, batching, mlir, partial_eval
 from jaxkv.common import flatten, is_float
 from jaxkv.tracing import NO_TAGS, Equation, is_tracing, propagate
 
-from ._lowering import SEVERAL_DEVICES, is_split, obstacle_in
+from ._surroundings import PRIMITIVE_NAME, obstacle_for
 from ._switch import SWITCH, Declined, is_switched_off, is_xla_only, note, xla_only
 
-PRIMITIVE_NAME = "jaxkv_kernel"
-SWITCHED_OFF = f"{SWITCH} is 0"
+_SWITCHED_OFF = f"{SWITCH} is 0"
+_SEVERAL_DEVICES = "the program spans several devices outside `shard_map`"
 
 _primitive = core.Primitive(PRIMITIVE_NAME)
 _primitive.multiple_results = True
@@ -34,7 +34,8 @@ class _Work:
     reference: Callable[..., Sequence[Any]]
     native: Callable[..., Sequence[Any]]
     types: Sequence[Any]
-    reads_table: bool
+    read_tables: Sequence[int]
+    is_lookup: bool
 
     def __repr__(self) -> str:
         return repr(self.name)
@@ -45,8 +46,8 @@ def may_apply(name: str | None, *operands: Any) -> bool:
     if is_xla_only() or not is_tracing():
         return False
     meshes = [jax.sharding.get_abstract_mesh(), *(_mesh_of(x) for x in jax.tree.leaves(operands))]
-    are_split = any(not mesh.empty and is_split(mesh, mesh.manual_axes) for mesh in meshes)
-    obstacle = SWITCHED_OFF if is_switched_off() else SEVERAL_DEVICES if are_split else None
+    are_split = any(not mesh.empty and _is_split(mesh, mesh.manual_axes) for mesh in meshes)
+    obstacle = _SWITCHED_OFF if is_switched_off() else _SEVERAL_DEVICES if are_split else None
     if obstacle and name:
         note(name, obstacle)
     return not obstacle
@@ -58,7 +59,7 @@ def run(
     native: Callable[..., Any],
     *operands: Any,
     like: Any = None,
-    reads_table: bool = False,
+    is_lookup: bool = False,
 ) -> Any:
     """`reference(*operands)`, or the same from `native`, which may raise `Declined`.
 
@@ -68,7 +69,7 @@ def run(
         native: The same function, made of calls to kernels.
         *operands: Pytrees of arrays.
         like: The shapes and types of the result, which spare tracing `reference`.
-        reads_table: Whether the first operand is a table of which only some rows are read.
+        is_lookup: Whether the first operand is a table of which only some rows are read.
     """
     if not may_apply(name, operands):
         return reference(*operands)
@@ -82,7 +83,8 @@ def run(
         lambda _, *given: jax.tree.leaves(native(*given)),
         operands,
         types,
-        reads_table,
+        read_tables=operands[:is_lookup],
+        is_lookup=is_lookup,
     )
     return structure.unflatten(results)
 
@@ -93,11 +95,13 @@ def run_with_options(
     native: Callable[..., Sequence[Any]],
     operands: Sequence[Any],
     types: Sequence[Any],
-    reads_table: bool = False,
+    read_tables: Sequence[Any] = (),
+    is_lookup: bool = False,
 ) -> list[jax.Array]:
     """As `run` once `may_apply`, for a list of results that the program may use only some of.
 
     `native` gets a flag for each result before the operands, and may give None for the unused.
+    `read_tables` are the operands of which only some rows are read.
     """
     leaves, structure = flatten(tuple(operands))
     work = _Work(
@@ -105,13 +109,19 @@ def run_with_options(
         lambda *flat: reference(*structure.unflatten(flat)),
         lambda wanted, *flat: native(wanted, *structure.unflatten(flat)),
         types,
-        reads_table,
+        [i for i, leaf in enumerate(leaves) if any(leaf is table for table in read_tables)],
+        is_lookup,
     )
     return _primitive.bind(*map(jnp.asarray, leaves), work=work, wanted=(True,) * len(types))
 
 
 def _mesh_of(value: Any) -> Any:
     return jax.typeof(value).sharding.mesh
+
+
+def _is_split(mesh: Any, manual_axes: Any) -> bool:
+    """Whether XLA may split arrays over a mesh. It would gather them whole for a kernel."""
+    return any(size > 1 and axis not in manual_axes for axis, size in mesh.shape.items())
 
 
 def _chosen(results: Sequence[Any], wanted: Sequence[bool]) -> list[Any]:
@@ -208,8 +218,20 @@ def _prune(used: Sequence[bool], *others: Any) -> tuple[list[bool], Equation | N
     return [True] * len(equation.invars), pruned
 
 
+def _obstacle(module: Any, work: _Work) -> str | None:
+    if tuple(module.platforms) != ("cpu",):
+        return f"the program is for {' and '.join(module.platforms)}"
+    if module.lowering_parameters.for_export:
+        return "the program is exported"
+    axes = module.axis_context
+    is_mapped = isinstance(axes, mlir.SPMDAxisContext)
+    if _is_split(axes.mesh, axes.manual_axes) if is_mapped else axes.num_devices > 1:
+        return _SEVERAL_DEVICES
+    return next(filter(None, (obstacle_for(i, work.is_lookup) for i in work.read_tables)), None)
+
+
 def _lower(context: Any, *operands: Any, work: _Work, wanted: tuple[bool, ...]) -> Any:
-    obstacle = obstacle_in(context.module_context, operands[0] if work.reads_table else None)
+    obstacle = _obstacle(context.module_context, work)
 
     def lowered(*operands: Any) -> list[Any]:
         if obstacle:

@@ -43,13 +43,13 @@ class Visitor:
 
     def source(self, stores: Sequence[Store]) -> str:
         """The class, which writes each of `stores` to the result of the same position."""
-        targets, vacating = [], []
+        targets, padding = [], []
         for i, store in enumerate(stores):
             ctype = "int32_t" if store.dtype == "int32" else store.dtype
             name = self._member(f"{ctype}*", f"results[{i}].as<{ctype}>()")
             targets.append(f"{name} + {store.index}{' * kWidth' * store.is_wide}")
             if store.index == "place":
-                vacating.append(_vacating(store, targets[-1]))
+                padding.append(_padding_line(store, targets[-1]))
         pairs = list(zip(stores, targets, strict=True))
         narrow = [(self._name(s.value), s, target) for s, target in pairs if not s.is_wide]
         if wide := [(store, target) for store, target in pairs if store.is_wide]:
@@ -69,7 +69,7 @@ class Visitor:
                 "const uint32_t* numbers = operands[kNumbers].as<uint32_t>();",
                 *self._members,
                 *_method("fetch([[maybe_unused]] int64_t id)", self._fetches),
-                *_method("vacate([[maybe_unused]] int64_t place)", vacating),
+                *_method("vacate([[maybe_unused]] int64_t place)", padding),
                 *_method(
                     "visit([[maybe_unused]] int64_t id, [[maybe_unused]] int64_t place, "
                     "[[maybe_unused]] const F32* sums)",
@@ -146,7 +146,7 @@ class _Scope:
     names: dict[Expression, str]
 
 
-def _vacating(store: Store, target: str) -> str:
+def _padding_line(store: Store, target: str) -> str:
     """Padding has zeros, and the number of rows for its id."""
     if store.dtype == "int32":
         return f"*({target}) = numbers[0];"

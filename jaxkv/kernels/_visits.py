@@ -30,7 +30,7 @@ class Bags(NamedTuple):
     factors: jax.Array | None = None
 
 
-class List(NamedTuple):
+class Merged(NamedTuple):
     """A result that lists the merged rows. Padding has zeros, or as an id the number of rows."""
 
     output: int = 0
@@ -69,7 +69,7 @@ class Visit(NamedTuple):
     ids: jax.Array
     entries: Bags
     tables: Sequence[jax.Array]
-    uses: Sequence[List | Put | Add | None]
+    uses: Sequence[Merged | Put | Add | None]
     program: Any = None
     constants: Sequence[Any] = ()
     sums: bool = True
@@ -77,7 +77,7 @@ class Visit(NamedTuple):
 
 def visit(visit: Visit) -> jax.Array:
     """The result of a visit that has one."""
-    [[result]] = call_together([_visiting(visit)])
+    [[result]] = call_together([_call_for(visit)])
     return result
 
 
@@ -87,7 +87,7 @@ def visit_those_that_can(name: str, visits: Sequence[Visit]) -> list[list[Any] |
     reasons = []
     for index, visit in enumerate(visits):
         try:
-            calls |= {index: _visiting(visit)} if any(visit.uses) else {}
+            calls |= {index: _call_for(visit)} if any(visit.uses) else {}
         except Declined as reason:
             reasons.append(str(reason))
             note(name, str(reason))
@@ -100,11 +100,11 @@ def visit_those_that_can(name: str, visits: Sequence[Visit]) -> list[list[Any] |
     ]
 
 
-def _visiting(visit: Visit) -> Call:
+def _call_for(visit: Visit) -> Call:
     values, sources, factors = visit.entries
     width = checked_width(values.shape[1:], visit.ids, values, *visit.tables)
-    if not visit.num_rows:
-        raise Declined("the table is empty")
+    if not visit.num_rows or any(len(table) != visit.num_rows for table in visit.tables):
+        raise Declined("the table is empty, or its state has other rows")
     translator = Translator(min(visit.ids.size, visit.num_rows), values.shape[1:])
 
     def rows_of(table: jax.Array) -> Expression:
@@ -134,7 +134,7 @@ def _visiting(visit: Visit) -> Call:
     for use in uses:
         output, like = outputs[use.output]
         value, index = translator.expression(output, like), "place"
-        if not isinstance(use, List):
+        if not isinstance(use, Merged):
             like, index = visit.tables[use.table], "id"
             aliases[visitor.position(like)] = len(stores)
         elif not is_stored(like.dtype) and value is not ids:
@@ -151,6 +151,6 @@ def _visiting(visit: Visit) -> Call:
     options = as_flags(sources is not None, factors is not None, visit.sums)
     function = f"visit<{values.dtype.name}, {options}, Visitor>"
     cost = MERGE_BYTES + width * values.dtype.itemsize + visitor.bytes_per_row
-    lists = as_flags(any(isinstance(use, List) for use in uses))
+    lists = as_flags(any(isinstance(use, Merged) for use in uses))
     kernel = f"{len(operands)}, {len(stores)}, {cost}, true, {lists}, {function}"
     return Call(source_of("visit.h", width, kernel, body), operands, types, aliases)

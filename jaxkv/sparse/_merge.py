@@ -39,7 +39,7 @@ class Merge(NamedTuple):
         """
 
         def natively(plan: Merge, _: jax.Array, bags: kernels.Bags) -> jax.Array:
-            uses = [kernels.List()]
+            uses = [kernels.Merged()]
             return kernels.visit(kernels.Visit(len(plan.ids), plan.segments, bags, [], uses))
 
         # A kernel's list is no longer than the entries.

@@ -22,7 +22,7 @@ def take_rows(table: jax.Array, ids: jax.Array) -> jax.Array:
 
     if not kernels.is_stored(table.dtype):
         return take(table, ids)
-    return kernels.run(kernels.LOOKING_UP, take, kernels.look_up, table, ids, reads_table=True)
+    return kernels.run(kernels.LOOKING_UP, take, kernels.look_up, table, ids, is_lookup=True)
 
 
 def put_rows(table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:

@@ -73,6 +73,9 @@ def step_rows(steps: Sequence[RowStep]) -> list[tuple[RowSparse, Any]]:
         lambda wanted, *given: _joined(_fused(traced, given, _split(wanted, counts))),
         operands,
         _joined(types),
+        read_tables=[
+            x.weight for own, x in zip(traced, operands, strict=True) if _reads_weight(own, x)
+        ],
     )
     stepped = []
     for step, own, (ids, values, *rest) in zip(steps, traced, _split(results, counts), strict=True):
@@ -128,6 +131,13 @@ def _block_types(ids: jax.Array, values: jax.Array, num_rows: int, tables: Any) 
     return jax.tree.map(block, (ids, sums, *tables))
 
 
+def _reads_weight(traced: _Traced, given: _Operands) -> bool:
+    jaxpr, _ = jaxprs.open_program(traced.program)
+    rows = jaxpr.invars[-1 - len(given.state)]
+    atoms = [*jaxpr.outvars, *(atom for equation in jaxpr.eqns for atom in equation.invars)]
+    return given.weight is not None and any(atom is rows for atom in atoms)
+
+
 def _result_types(traced: _Traced, given: _Operands) -> list[jax.ShapeDtypeStruct]:
     like = [*traced.program.out_avals[:2], *given.state, *[given.weight] * bool(traced.addition)]
     return [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in like]
@@ -160,7 +170,7 @@ def _fused(
 def _visit(traced: _Traced, given: _Operands, wanted: Sequence[bool]) -> kernels.Visit:
     tables = jax.tree.leaves([given.weight, given.state])
     first_slot = len(tables) - len(given.state)
-    uses: list[Any] = [kernels.List(0), kernels.List(1)]
+    uses: list[Any] = [kernels.Merged(0), kernels.Merged(1)]
     uses += [kernels.Put(2 + i, first_slot + i) for i in range(len(given.state))]
     if traced.addition:
         uses.append(kernels.Add(1, 0) if traced.addition.is_taken else None)

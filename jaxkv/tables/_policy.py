@@ -10,11 +10,12 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxkv.common import KVStoreError
+from jaxkv.common import KVStoreError, holds
 from jaxkv.distributed import setting_signature
+from jaxkv.kernels import may_apply
 from jaxkv.optim.analysis import CATCHES_UP, ROUNDED, checked_update
 from jaxkv.optim.state import StateSpec
-from jaxkv.optim.step import apply_updates, update_if
+from jaxkv.optim.step import Pending, apply_updates, update_if
 from jaxkv.reducers import Compression
 from jaxkv.sparse import as_dense, coalesced, gradient_leaves, is_row_sparse
 
@@ -87,14 +88,20 @@ class Policy:
         update = optax.with_extra_args_support(self.optimizer).update
         update = functools.partial(update, row_ids=row_ids) if row_ids else update
 
-        def step(both: tuple[Any, Any]) -> tuple[None, tuple[Any, Any]]:
-            """Adds the updates where they are made, so that one kernel can do both."""
-            params, state = both
+        def updated(params: Any, state: Any) -> tuple[Any, Any]:
             with _explaining_stock_optax(grads):
-                updates, state = checked_update(update, grads, state, params)
-            return None, (apply_updates(params, updates), state)
+                return checked_update(update, grads, state, params)
 
-        return update_if(finite, step, (params, state))[1]
+        def applied(both: tuple[Any, Any]) -> tuple[None, tuple[Any, Any]]:
+            updates, state = updated(*both)
+            return None, (apply_updates(both[0], updates), state)
+
+        # One kernel can make and add an update if both happen in the same branch. But accumulated
+        # rows are added in a loop, for which XLA would copy the weights there.
+        if may_apply(None, params) and not holds(state, Pending):
+            return update_if(finite, applied, (params, state))[1]
+        updates, state = update_if(finite, functools.partial(updated, params), state)
+        return apply_updates(params, updates), state
 
     def spec(self, types: Any, tables: Collection[str] = ()) -> StateSpec:
         """The state spec for parameters of `types`. An updater counts as a stateless optimizer."""

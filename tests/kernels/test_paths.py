@@ -45,6 +45,12 @@ def scratch_bytes(function, *arguments):
     return compiled.memory_analysis().temp_size_in_bytes
 
 
+def scratch_of_trainer(loss_fn, optimizer, table, ids):
+    trainer = jaxkv.Trainer(loss_fn, optimizer, devices=jax.devices()[:1])
+    program, *arguments = step_program(trainer, trainer.init(table), ids)
+    return program.lower(*arguments).compile().memory_analysis().temp_size_in_bytes
+
+
 def test_kernels_load_here():
     report = jaxkv.explain_kernels()
 
@@ -186,10 +192,30 @@ def state_dropped(table, state, ids):
     return table + updated(table, state, ids)[0], state
 
 
-@pytest.mark.parametrize(
-    "function",
-    [step, scaled, scaled_in_a_loop, applied_in_a_branch, applied_to_another_table, state_dropped],
-)
+def loss_before(table, state, ids):
+    return loss_fn(table, ids), *step(table, state, ids)[:2]
+
+
+def loss_after(table, state, ids):
+    return *step(table, state, ids)[:2], jax.jit(loss_fn)(table, ids)
+
+
+def update_beside_its_rows(table, state, ids):
+    updates, state = updated(table, state, ids)
+    return table + updates, state, jaxkv.global_norm(updates) / jnp.sum(table[ids[0]] ** 2)
+
+
+def decayed_by_another(table, state, ids):
+    decaying = jaxkv.adagrad(0.1, weight_decay=0.1)
+    updates, state = decaying.update(jaxkv.grad(loss_fn)(table, ids), state, table * 0.5)
+    return table + updates, state
+
+
+USES = [step, scaled, scaled_in_a_loop, applied_in_a_branch, applied_to_another_table]
+USES += [state_dropped, loss_before, loss_after, update_beside_its_rows, decayed_by_another]
+
+
+@pytest.mark.parametrize("function", USES)
 def test_however_an_update_is_used_it_is_right_and_copies_no_table(function):
     native, reference = both(function, TABLE, OPTIMIZER.init(TABLE), IDS[0])
     allowed = 1.1 if function is applied_to_another_table else 0.1
@@ -205,8 +231,42 @@ def test_a_table_that_is_cast_or_scaled_outside_the_loss_is_not_made_whole(chang
     def gradient(table, _, ids):
         return table, wrap(jaxkv.grad(loss_fn))(change(table), ids)
 
-    assert "may be computed" in paths(gradient, LARGE, None, IDS[0])["pooling bags"]
+    assert "is computed" in paths(gradient, LARGE, None, IDS[0])["pooling bags"]
     assert scratch_bytes(gradient, LARGE, None, IDS[0]) < 0.1 * LARGE_BYTES
+
+
+INSIDE = {
+    "jit": lambda table, ids: jax.jit(jaxkv.grad(loss_fn))(table, ids[0]),
+    "remat": lambda table, ids: jaxkv.grad(jax.checkpoint(loss_fn))(table, ids[0]),
+    "map": lambda table, ids: lax.map(lambda own: jaxkv.grad(loss_fn)(table, own), ids),
+    "cond": lambda table, ids: jaxkv.grad(
+        lambda x: lax.cond(ids.sum() > 0, loss_fn, lambda *_: 0.0, x, ids[0])
+    )(table),
+    "vmap of an index": lambda table, ids: jaxkv.grad(
+        lambda x: jnp.sum(jax.vmap(lambda i: x[i])(ids.ravel()) ** 2)
+    )(table),
+}
+
+
+@pytest.mark.parametrize("name", INSIDE)
+def test_a_table_is_followed_into_calls_loops_and_branches(name):
+    native, reference = both(lambda *given: INSIDE[name](*given).values, TABLE, IDS)
+
+    assert_allclose(native, reference, rtol=1e-6, atol=1e-6)
+    assert jaxkv.explain_kernels(INSIDE[name], TABLE, IDS).native
+    assert calls_in(jax.jit(INSIDE[name]).lower(TABLE, IDS))
+
+
+IN_TRAINER = [jaxkv.adamw(0.1), jaxkv.lamb(0.1), jaxkv.adam(0.1, sparse_mode="catch_up")]
+IN_TRAINER += [jaxkv.accumulate(jaxkv.sgd(0.1), 2), jaxkv.apply_if_finite(jaxkv.adamw(0.1), 2)]
+IN_TRAINER += [jaxkv.lazy(optax.adamw(0.1))]
+
+
+@pytest.mark.parametrize("optimizer", IN_TRAINER)
+def test_a_trainer_copies_no_table(optimizer):
+    assert (
+        scratch_of_trainer(loss_fn, optimizer, jnp.zeros(LARGE.shape), IDS[0]) < 0.5 * LARGE_BYTES
+    )
 
 
 BAGS = {
@@ -228,9 +288,7 @@ def test_the_rows_of_a_bag_are_never_written_out(name, in_trainer):
         return jnp.sum(BAGS[name](table, ids) ** 2)
 
     if in_trainer:
-        trainer = jaxkv.Trainer(bag_loss, optimizer, devices=jax.devices()[:1])
-        program, *arguments = step_program(trainer, trainer.init(table), ids)
-        used = program.lower(*arguments).compile().memory_analysis().temp_size_in_bytes
+        used = scratch_of_trainer(bag_loss, optimizer, table, ids)
     else:
         used = scratch_bytes(make_step(bag_loss, optimizer), table, optimizer.init(table), ids)
     assert used < ids.size * table[0].nbytes / 4
