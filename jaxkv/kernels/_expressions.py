@@ -184,6 +184,9 @@ def _formula(equation: Equation, operands: Sequence[Expression], dtype: str) -> 
     elif name == "round" and given == "float32":
         is_even = params["rounding_method"] == lax.RoundingMethod.TO_NEAREST_EVEN
         formula = "lax::round({0})" if is_even else None
+    elif name == "reduce_precision" and given == "float32":
+        is_bfloat16 = (params["exponent_bits"], params["mantissa_bits"]) == (8, 7)
+        formula = "nearest_bfloat16({0})" if is_bfloat16 else None
     elif name == "integer_pow" and given == "float32" and 0 < params["y"] <= _MOST_FACTORS:
         formula = " * ".join(["{0}"] * params["y"])
     elif all(operand.dtype == given for operand in operands) and dtype in (given, "bool"):

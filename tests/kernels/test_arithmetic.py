@@ -53,6 +53,7 @@ def arithmetic(x, y):
 
 def rounding(x, y):
     functions = [jnp.abs, jnp.sign, jnp.floor, jnp.ceil, jnp.round, lax.stop_gradient]
+    functions.append(lambda x: lax.reduce_precision(x, exponent_bits=8, mantissa_bits=7))
     return [function(x) for function in functions] + [jnp.copysign(x, jnp.nan_to_num(y))]
 
 

@@ -46,9 +46,13 @@ inline JAXKV_INLINE F32 decode(U16 bits, bfloat16) {
   return F32(__builtin_convertvector(bits, U32) << 16);
 }
 
-inline JAXKV_INLINE U16 encode(F32 x, bfloat16) {
+inline JAXKV_INLINE F32 nearest_bfloat16(F32 x) {
   const U32 nearest_even = U32(x) + 0x7FFF + (U32(x) >> 16 & 1);
-  return __builtin_convertvector((x == x ? nearest_even : U32(x) | 0x400000) >> 16, U16);
+  return F32((x == x ? nearest_even : U32(x) | 0x400000) & 0xFFFF0000);
+}
+
+inline JAXKV_INLINE U16 encode(F32 x, bfloat16) {
+  return __builtin_convertvector(U32(nearest_bfloat16(x)) >> 16, U16);
 }
 
 #if defined(__AVX2__) && defined(__F16C__)  // The header of the intrinsics is slow to compile.
@@ -171,7 +175,7 @@ inline JAXKV_INLINE void prefetch(const T* row) {
 
 // How many rows ahead to prefetch, if each takes this much memory.
 constexpr int rows_ahead(int64_t bytes) {
-  const int64_t rows = 8192 / (bytes + kCacheLine);
+  const int64_t rows = 4096 / (bytes + kCacheLine);
   return rows < 3 ? 3 : static_cast<int>(rows);
 }
 

@@ -18,6 +18,8 @@ _EXPONENT_BITS = 0x7F800000
 
 def round_to_nearest(x: jax.Array, dtype: DTypeLike) -> jax.Array:
     """The nearest value of the narrow type `dtype`, as float32."""
+    if jnp.dtype(dtype) == jnp.bfloat16:  # Quicker, but it would flush a float16's subnormals.
+        return lax.reduce_precision(lax.stop_gradient(x), exponent_bits=8, mantissa_bits=7)
     return _round(x, dtype, jnp.round)
 
 
