@@ -54,7 +54,7 @@ def compare_moves(moves: Mapping[str, np.ndarray], touched: np.ndarray) -> None:
             raise DisagreementError(f"{name} has weights that are not finite.")
         if (move[~touched] != 0).any():
             raise DisagreementError(f"{name} changed rows that no batch looked up.")
-        if (np.abs(move[touched]) < 100 * ROUNDING).any():
+        if (np.abs(move[touched]).max(-1) < 100 * ROUNDING).any():  # One weight may swing back.
             raise DisagreementError(f"{name} did not move weights that a batch looked up.")
         if not np.allclose(move, moves[reference], rtol=RELATIVE_TOLERANCE, atol=ROUNDING):
             gap = np.abs(move - moves[reference]).max()
