@@ -52,7 +52,7 @@ def gather(equation: Equation, read: RowRead, table: jax.Array, indices: Any) ->
         return read.from_entries(kernels.look_up(table, ids.reshape(-1), read.fill))
 
     def reference(*operands: Any) -> jax.Array:
-        return jaxprs.bind(equation, operands)[0]
+        return _in_xla(equation, read, *operands)
 
     if equation.primitive.name != "gather":  # A slice is one run of rows, which XLA copies well.
         return reference(table, *indices)
@@ -70,13 +70,17 @@ def pool(equation: Equation, read: RowRead, table: Any, indices: Any, factors: A
         return kernels.look_up(table, ids.reshape(read.ids_shape), read.fill, factors, pools=True)
 
     def reference(table: jax.Array, ids: jax.Array, factors: Any) -> jax.Array:
-        rows = jaxprs.bind(equation, [table, ids])[0].astype(jnp.float32)
+        rows = _in_xla(equation, read, table, ids).astype(jnp.float32)
         rows = rows if factors is None else rows * sparse.per_row(factors, rows)
         return jnp.sum(rows, axis=len(read.ids_shape) - 1)
 
     like = jax.ShapeDtypeStruct(read.ids_shape[:-1] + read.table_shape[1:], jnp.float32)
     operands = table, *indices, factors
     return kernels.run(POOLING, reference, natively, *operands, like=like, is_lookup=True)
+
+
+def _in_xla(equation: Equation, read: RowRead, *operands: Any) -> jax.Array:
+    return sparse.vectorized_gather(jaxprs.bind(equation, operands)[0], read.table_shape[1:])
 
 
 def gradient_of(site: Site, listing: Listing, cotangent: jax.Array, dtype: Any) -> RowSparse:

@@ -3,6 +3,7 @@
 import importlib
 from typing import Any
 
+from ._cpu_loops import vectorized_gather
 from ._gradients import (
     aligned_leaves,
     as_dense,

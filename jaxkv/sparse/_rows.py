@@ -5,20 +5,26 @@ import jax.numpy as jnp
 
 from jaxkv import kernels
 
+from ._cpu_loops import vectorized_gather
+
 
 def per_row(column: jax.Array, like: jax.Array) -> jax.Array:
     """Appends axes to `column`, which has one value a row, so that it broadcasts to `like`."""
     return column.reshape(column.shape + (1,) * (like.ndim - column.ndim))
 
 
-def take_rows(table: jax.Array, ids: jax.Array) -> jax.Array:
-    """Reads rows. Padding reads the last row, which costs less than filling in zeros."""
+def take_rows(table: jax.Array, ids: jax.Array, vectorized: bool = False) -> jax.Array:
+    """Reads rows. Padding reads the last row, which costs less than filling in zeros.
+
+    `vectorized` is for the rows that an optimizer steps, whose gather XLA would leave scalar.
+    """
     if table.shape[0] == 0:
         return jnp.zeros(ids.shape + table.shape[1:], table.dtype)
     table, ids = jnp.asarray(table), jnp.asarray(ids)
 
     def take(table: jax.Array, ids: jax.Array) -> jax.Array:
-        return table.at[ids].get(mode="clip", wrap_negative_indices=False)
+        rows = table.at[ids].get(mode="clip", wrap_negative_indices=False)
+        return vectorized_gather(rows, table.shape[1:]) if vectorized else rows
 
     if not kernels.is_stored(table.dtype):
         return take(table, ids)

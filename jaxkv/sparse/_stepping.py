@@ -93,7 +93,8 @@ def step_unfused(step: RowStep) -> tuple[RowSparse, Any]:
 
 def _read(ids: jax.Array, values: jax.Array, num_rows: int, tables: Any) -> tuple[Any, ...]:
     plan = merge(ids, num_rows)
-    return plan.ids, plan.sum(values), *jax.tree.map(lambda x: take_rows(x, plan.ids), tables)
+    rows = jax.tree.map(lambda table: take_rows(table, plan.ids, vectorized=True), tables)
+    return plan.ids, plan.sum(values), *rows
 
 
 def _stepped(

@@ -60,7 +60,7 @@ inline void prefer_huge_pages(void* data, int64_t bytes, bool is_table) {
   constexpr int kCollapse = 25;  // MADV_COLLAPSE, which Linux has had since 6.1.
   // Moving a table costs one copy, so it waits until the table has stayed put for a few steps.
   // It is asked for again, at almost no cost, since another table may have got the same address.
-  constexpr uint64_t kFirstUse = 4, kPeriod = 4096;
+  constexpr uint64_t kFirstUse = 4, kPeriod = 128;
   if (bytes < kLarge) return;
   if (!is_table)
     advise(data, bytes, MADV_HUGEPAGE);

@@ -108,7 +108,7 @@ def _with_whole_norms(
 
 def read_block(leaf: Block, ids: jax.Array) -> Block:
     """The weight and state of the rows `ids`."""
-    return jax.tree.map(lambda table: sparse.take_rows(table, ids), leaf)
+    return jax.tree.map(lambda table: sparse.take_rows(table, ids, vectorized=True), leaf)
 
 
 def write_rows(leaf: Block, ids: jax.Array, old: Block, new: Block) -> Block:

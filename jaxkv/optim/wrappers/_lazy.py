@@ -125,7 +125,7 @@ def _step(spec: StateSpec, grads: _ByName, weights: _ByName | None, state: Any) 
                 f"A gradient has shape {grads[name].shape}, but its state has {table.shape}. "
                 "Call `init` on the weights that are being trained."
             )
-        return sparse.take_rows(table, merged[name][0].ids)
+        return sparse.take_rows(table, merged[name][0].ids, vectorized=True)
 
     def write(name: Any, table: Any, old: Any, new: Any) -> Any:
         return sparse.replace_rows(table, merged[name][0].ids, old, new) if name in merged else new
