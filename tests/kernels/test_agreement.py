@@ -202,3 +202,21 @@ def test_offsets_past_2_to_the_31_elements():
     assert_array_equal(np.flatnonzero(np.asarray(table)[:, -1]), [5, 2**24, num_rows - 1])
     assert_array_equal(np.asarray(table)[ids], -1)
     assert step(table, state)[2] == -6 * width
+
+
+def test_a_gradient_of_bags_is_finite_just_when_its_entries_are():
+    def loss_fn(table, ids, factors, scale):
+        rows = table.at[ids].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+        return jnp.sum((rows * factors[..., None]).sum(1) * scale)
+
+    finite = jax.jit(lambda *given: jaxkv.all_finite(jaxkv.grad(loss_fn)(*given)))
+    table, ids = np.ones((4, 2), "float32"), np.int32([[1, -1, 9]])
+
+    def is_finite(factors, scale):
+        return bool(finite(table, ids, np.float32([factors]), np.float32([scale])))
+
+    assert is_finite([1, 1, 1], [1, -1e30])
+    assert is_finite([1, np.nan, np.inf], [1, 1])  # Padding does not count.
+    assert not is_finite([1e30, 1, 1], [1, -1e30])
+    assert not is_finite([np.nan, 1, 1], [1, 1])
+    assert not is_finite([0, 1, 1], [1, np.inf])
