@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxkv import kernels, sparse
-from jaxkv.sparse import TableView
+from jaxkv.sparse import Request, TableView
 from jaxkv.tracing import Equation, Var, jaxprs
 
 from . import _lookups
@@ -23,6 +23,7 @@ from ._lookups import Listing
 from ._plan import Cast, Copies, Gate, Identity, Lookup, Nested, Plan, Pool, Site, Skip, make_plan
 from ._row_reads import RowRead
 from ._trace import trace_call
+from ._waves import Task, finish, in_waves
 
 BySite = dict[int, jax.Array]
 Results = tuple[list[Any], dict[int, Any]]
@@ -74,11 +75,11 @@ class _Table(NamedTuple):
 
 def run(plan: Plan, inputs: Sequence[Any], taps: BySite) -> Results:
     """Returns the program's outputs, and the rows that each site has read."""
-    outputs, listings = _run(plan, inputs, taps)
+    outputs, listings = finish(_run(plan, inputs, taps))
     return _as_arrays(outputs), listings
 
 
-def _run(plan: Plan, inputs: Sequence[Any], taps: BySite) -> Results:
+def _run(plan: Plan, inputs: Sequence[Any], taps: BySite) -> Task[Results]:
     jaxpr, constants = jaxprs.open_program(plan.program)
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *inputs], strict=True))
     listings: dict[int, Any] = {}
@@ -86,7 +87,8 @@ def _run(plan: Plan, inputs: Sequence[Any], taps: BySite) -> Results:
     def read(atoms: Sequence[Any]) -> list[Any]:
         return [values[atom] if isinstance(atom, Var) else atom.val for atom in atoms]
 
-    for index, equation in enumerate(jaxpr.eqns):
+    def run_equation(index: int) -> Task[None]:
+        equation = jaxpr.eqns[index]
         operands = read(equation.invars)
         found: dict[int, Any] = {}
         match plan.steps.get(index):
@@ -103,20 +105,23 @@ def _run(plan: Plan, inputs: Sequence[Any], taps: BySite) -> Results:
             case Skip():
                 results = [None]
             case Lookup() as step:
-                results, found = _run_lookup(equation, step, operands, taps)
+                results, found = yield from _run_lookup(equation, step, operands, taps)
             case Pool(site):
                 factors = None if site.pooling is None else values.get(site.pooling.factors)
                 results, found = _run_pool(
                     equation, site, operands, listings[site.key], factors, taps
                 )
-            case Nested(bodies):
-                run_nested = _CONTROL_FLOW.get(equation.primitive.name, _run_call)
+            case Nested(bodies) if run_nested := _CONTROL_FLOW.get(equation.primitive.name):
                 results, found = run_nested(equation, bodies, operands, taps)
+            case Nested(bodies):
+                results, found = yield from _run(bodies[0], operands, taps)
             case _:
                 with equation.ctx.manager:
                     results = jaxprs.bind(equation, _as_arrays(operands))
         values.update(zip(equation.outvars, results, strict=True))
         listings.update(found)
+
+    yield from in_waves(jaxpr.eqns, run_equation, values)
     return read(jaxpr.outvars), listings
 
 
@@ -133,12 +138,17 @@ def _gated(table: _Table, spread: Equation, flags: Any) -> _Table:
     return table._replace(trained=trained & taken.astype(bool))
 
 
-def _run_lookup(equation: Equation, step: Lookup, operands: list[Any], taps: BySite) -> Results:
+def _run_lookup(
+    equation: Equation, step: Lookup, operands: list[Any], taps: BySite
+) -> Task[Results]:
     table, read, site = _as_table(operands[0]), step.read, step.site
+    fetched = None
+    if isinstance(table.array, TableView) and table.array.is_remote:
+        [fetched] = yield [Request(table.array, read.clamped_ids(operands[1:]))]
     is_pooled = site is not None and site.pooling is not None
     # JAX 0.10 makes a lookup with an `out_sharding` on a twin of the mesh that has `Auto` axes.
     with equation.ctx.manager:
-        rows, ids, trained_ids = _read_rows(equation, read, table, operands[1:])
+        rows, ids, trained_ids = _read_rows(equation, read, table, operands[1:], fetched)
         if site and not is_pooled:
             rows = rows + sparse.moved_to(sparse.mesh_of(rows), taps[site.key])
         if table.casts or not table.is_plain:
@@ -167,7 +177,7 @@ def _run_pool(
 
 
 def _read_rows(
-    equation: Equation, read: RowRead, table: _Table, operands: list[Any]
+    equation: Equation, read: RowRead, table: _Table, operands: list[Any], fetched: Any
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Returns the rows before any cast, their ids, and the ids that a gradient flows to."""
     indices, padding = [sparse.unsplit(index) for index in operands], read.table_shape[0]
@@ -178,13 +188,11 @@ def _read_rows(
     trained_ids = ids = read.ids(indices)
     if table.trained is not None:
         trained_ids = jnp.where(read.per_id(sparse.unsplit(table.trained)), ids, padding)
-    rows = read.from_entries(sparse.rows_of(table.array, read.clamped_ids(indices).reshape(-1)))
+    if fetched is None:
+        fetched = sparse.rows_of(table.array, read.clamped_ids(indices).reshape(-1))
+    rows = read.from_entries(fetched)
     # A second differentiation must not reach the rows that the first leaves out.
     return read.where(trained_ids < padding, rows, lax.stop_gradient(rows)), ids, trained_ids
-
-
-def _run_call(equation: Equation, bodies: list[Plan], operands: list[Any], taps: BySite) -> Results:
-    return _run(bodies[0], operands, taps)
 
 
 def _run_remat(

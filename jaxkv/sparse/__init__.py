@@ -48,7 +48,7 @@ from ._rows import add_rows, per_row, put_rows, replace_rows, take_rows, zero_af
 from ._sharding import mesh_of, moved_to, unsplit, varying_like
 from ._shortcuts import Shortcuts
 from ._stepping import RowStep, step_rows, step_unfused
-from ._view import TableView, as_array, as_own, rows_of, type_of
+from ._view import Request, TableView, Unordered, as_array, as_own, rows_of, type_of
 
 __all__ = ["RowSparse", "embedding_bag", "explain", "grad", "hash_ids", "lookup", "value_and_grad"]
 

@@ -1,7 +1,8 @@
 """Tables that are not plain arrays, but can serve the lookups of an unmodified function."""
 
 import abc
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 
@@ -10,8 +11,35 @@ from jaxkv.tracing import jaxprs
 from ._rows import take_rows
 
 
+class Request(NamedTuple):
+    """A lookup that has yet to be served. Its ids may have any shape, and are all in range."""
+
+    view: "TableView"
+    ids: jax.Array
+
+
+class Unordered(NamedTuple):
+    """All of a table's rows, as they are stored.
+
+    Attributes:
+        rows: The rows in any order, and some padding among them.
+        ids: The id of each. That of padding is the number of rows or more.
+        ordered: Takes an array and its axis that runs over `rows`, and gives it by id.
+    """
+
+    rows: jax.Array
+    ids: jax.Array
+    ordered: Callable[[jax.Array, int], jax.Array]
+
+
 class TableView(abc.ABC):
-    """Stands for a table among the differentiated arguments. The function sees an array."""
+    """Stands for a table among the differentiated arguments. The function sees an array.
+
+    Attributes:
+        is_remote: Whether its rows must be fetched from elsewhere.
+    """
+
+    is_remote = False
 
     @property
     @abc.abstractmethod
@@ -25,6 +53,18 @@ class TableView(abc.ABC):
     @abc.abstractmethod
     def whole(self) -> jax.Array:
         """Reads the table, for any use but a lookup."""
+
+    def unordered(self) -> Unordered | None:
+        """The rows for work that treats each by itself, if that is cheaper than `whole`."""
+        return None
+
+    @classmethod
+    def rows_of_each(cls, requests: Sequence[Request]) -> list[jax.Array]:
+        """Serves several lookups of one model's remote tables. Each has its ids' axes first."""
+        return [
+            view.rows(ids.reshape(-1)).reshape(ids.shape + view.type.shape[1:])
+            for view, ids in requests
+        ]
 
 
 def type_of(leaf: Any) -> Any:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
@@ -21,7 +22,7 @@ from jaxkv.distributed import (
     split,
     to_host,
 )
-from jaxkv.sparse import TableView, as_array, rows_of, type_of
+from jaxkv.sparse import TableView, Unordered, as_array, rows_of, type_of
 
 from ._layout import RowLayout
 
@@ -124,6 +125,8 @@ class Shards(ChunkedLeaf):
 class ShardsView(TableView):
     """Serves lookups from a stored array, inside `jit`. Only ids and their rows travel."""
 
+    is_remote = True
+
     def __init__(self, stored: jax.Array | TableView, layout: RowLayout, mesh: Mesh) -> None:
         self._stored, self._layout, self._everywhere = stored, layout, replicated(mesh)
 
@@ -139,6 +142,15 @@ class ShardsView(TableView):
 
     def whole(self) -> jax.Array:
         return self._layout.from_stored(as_array(self._stored))
+
+    def unordered(self) -> Unordered:
+        layout = self._layout
+
+        def ordered(array: jax.Array, axis: int) -> jax.Array:
+            return jnp.moveaxis(layout.from_stored(jnp.moveaxis(array, axis, 0)), 0, axis)
+
+        ids = layout.ids(jnp.arange(layout.stored_rows, dtype=jnp.int32))
+        return Unordered(as_array(self._stored), ids, ordered)
 
 
 def is_shards(node: Any) -> bool:

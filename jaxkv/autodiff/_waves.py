@@ -1,0 +1,56 @@
+"""Running a program in waves, so that the lookups of remote tables can share one fetch.
+
+A lookup waits for its rows, and the equations that do not depend on it go ahead. When none is left,
+all the rows that were asked for are fetched together.
+"""
+
+import itertools
+from collections.abc import Callable, Container, Generator, Sequence
+from typing import Any, TypeVar
+
+import jax
+
+from jaxkv.sparse import Request
+from jaxkv.tracing import Equation, Var
+
+_Result = TypeVar("_Result")
+Task = Generator[list[Request], list[jax.Array], _Result]
+"""Work that yields the lookups that it waits for, and is sent their rows."""
+
+
+def finish(task: Task[_Result]) -> _Result:
+    """Serves a task until it is done."""
+    rows: Any = None
+    while True:
+        try:
+            requests = task.send(rows)
+        except StopIteration as done:
+            return done.value  # type: ignore[no-any-return]
+        rows = type(requests[0].view).rows_of_each(requests)
+
+
+def in_waves(
+    equations: Sequence[Equation], start: Callable[[int], Task[None]], known: Container[Var]
+) -> Task[None]:
+    """Runs `start` for the number of each equation, which must add its results to `known`."""
+    tasks: dict[int, Task[None]] = {}
+    left: Sequence[int] = range(len(equations))
+    answers: dict[int, Any] = {}
+    while True:
+        asked, unfinished, effects_wait = {}, [], False
+        for index in left:
+            equation = equations[index]
+            is_ready = all(atom in known for atom in equation.invars if isinstance(atom, Var))
+            if index not in tasks and is_ready and not (effects_wait and equation.effects):
+                tasks[index] = start(index)
+            try:
+                if index in tasks:
+                    asked[index] = tasks[index].send(answers.get(index))
+            except StopIteration:
+                continue
+            unfinished.append(index)
+            effects_wait |= bool(equation.effects)
+        if not (left := unfinished):
+            return
+        rows = iter((yield [request for own in asked.values() for request in own]))
+        answers = {index: list(itertools.islice(rows, len(own))) for index, own in asked.items()}
