@@ -1,9 +1,8 @@
 """Applying an update, for every kind of table."""
 
-import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
@@ -11,13 +10,14 @@ import jax.numpy as jnp
 import optax
 
 from jaxkv.common import KVStoreError, holds
+from jaxkv.cost import explaining_stock_optax
 from jaxkv.distributed import setting_signature
 from jaxkv.kernels import may_apply
-from jaxkv.optim.analysis import CATCHES_UP, ROUNDED, checked_update
+from jaxkv.optim.analysis import checked_update
 from jaxkv.optim.state import StateSpec
 from jaxkv.optim.step import Pending, apply_updates, update_if
 from jaxkv.reducers import Compression
-from jaxkv.sparse import as_dense, coalesced, gradient_leaves, is_row_sparse
+from jaxkv.sparse import as_dense, coalesced, is_row_sparse
 
 Updater = Callable[[Any, Any, jax.Array], Any]
 
@@ -89,7 +89,7 @@ class Policy:
         update = functools.partial(update, row_ids=row_ids) if row_ids else update
 
         def updated(params: Any, state: Any) -> tuple[Any, Any]:
-            with _explaining_stock_optax(grads):
+            with explaining_stock_optax(grads):
                 return checked_update(update, grads, state, params)
 
         def applied(both: tuple[Any, Any]) -> tuple[None, tuple[Any, Any]]:
@@ -131,20 +131,6 @@ class Policy:
     @functools.cached_property
     def _hash(self) -> int:  # Every eager push asks, and hashing an optimizer is slow.
         return hash((self.optimizer, self.updater, self.compression))
-
-
-@contextlib.contextmanager
-def _explaining_stock_optax(grads: Any) -> Iterator[None]:
-    try:
-        yield
-    except (TypeError, ValueError) as error:
-        is_refusal = error.args[:1] in ((ROUNDED,), (CATCHES_UP,))
-        if any(map(is_row_sparse, gradient_leaves(grads))) and not is_refusal:
-            error.add_note(
-                "Some gradients are sparse, which stock optax optimizers cannot take. If this is "
-                "one, use its namesake such as `jaxkv.adam`, `jaxkv.lazy`, or sparse=False."
-            )
-        raise
 
 
 def _unaliased(state: Any, params: Any) -> Any:
