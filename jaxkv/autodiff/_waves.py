@@ -35,7 +35,7 @@ def in_waves(
     """Runs `start` for the number of each equation, which must add its results to `known`."""
     tasks: dict[int, Task[None]] = {}
     left: Sequence[int] = range(len(equations))
-    answers: dict[int, Any] = {}
+    answers: dict[int, list[jax.Array]] = {}
     while True:
         asked, unfinished, effects_wait = {}, [], False
         for index in left:
@@ -45,7 +45,8 @@ def in_waves(
                 tasks[index] = start(index)
             try:
                 if index in tasks:
-                    asked[index] = tasks[index].send(answers.get(index))
+                    task = tasks[index]
+                    asked[index] = task.send(answers[index]) if index in answers else next(task)
             except StopIteration:
                 continue
             unfinished.append(index)

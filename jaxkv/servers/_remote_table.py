@@ -48,7 +48,7 @@ class RemoteTable(ExternalTable):
 
     def create(self, params: Any, is_function: bool) -> None:
         """On one worker: fills the servers from arrays, or by a function that each of them runs."""
-        make = exported(params) if is_function else None
+        make = exported(params, self.types, self.group.partitioner) if is_function else None
         arguments = self.number, shippable_types(self.types), self.group.partitioner, make
         self.group.call_all("init", "create", *arguments, once=True)
         if not is_function:

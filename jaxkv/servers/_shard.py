@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkv.common import KVStoreError, by_name, map_with_name
+from jaxkv.common import KVStoreError, by_name
 from jaxkv.distributed import capacity_for, placed_like, to_host
 from jaxkv.optim.catch_up import lags, settle
 from jaxkv.optim.state import Unapplied, relisted, with_backlogs_of, with_new_rows_up_to_date
@@ -37,13 +37,8 @@ class Shard:
         layouts = partitioner.split_layouts(types)
         row_ids = {name: functools.partial(x.ids_on, server) for name, x in layouts.items()}
 
-        def own_block(name: str, like: Any, array: Any) -> jax.Array:
-            array = jnp.array(array, like.dtype)
-            return layouts[name].block(array, server) if name in layouts else array
-
         def made(program: bytes) -> Any:
-            arrays = jax.tree.unflatten(self._structure, run_exported(program))
-            return map_with_name(own_block, types, arrays)
+            return jax.tree.unflatten(self._structure, run_exported(program, server, self._shapes))
 
         self._push = jax.jit(functools.partial(LocalTable.push, row_ids=row_ids), donate_argnums=0)
         self._table = LocalTable(make and jax.jit(functools.partial(made, make))(), None, Policy())

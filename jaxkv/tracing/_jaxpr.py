@@ -31,6 +31,12 @@ def bodies_of(equation: Equation) -> Sequence[Any]:
     return []
 
 
+def body_of_call(equation: Equation) -> Any:
+    """The program that gives an equation's values from its operands in one run, or None."""
+    calls = "jit", "closed_call", "remat2", "custom_jvp_call", "custom_vjp_call"
+    return called_programs(equation)[0] if equation.primitive.name in calls else None
+
+
 def called_programs(equation: Equation) -> Sequence[Any]:
     """The programs whose outputs may be an equation's results: its `bodies`, and the like."""
     for name in ("body_jaxpr", "call_jaxpr"):  # A `while`, and a function with its own derivative.
@@ -70,16 +76,39 @@ def scan_layout(equation: Equation) -> tuple[int, int]:
 
 def bind(equation: Equation, operands: Sequence[Any]) -> list[Any]:
     """Applies an equation to new operands, under its own name and source line."""
+    with equation.ctx.manager:
+        return bind_changed(equation, operands, {})
+
+
+def bind_changed(equation: Equation, operands: Sequence[Any], changes: dict[str, Any]) -> list[Any]:
+    """The same with some other parameters, and on the present mesh instead of its own."""
     primitive, source = equation.primitive, equation.source_info
     names = source_info_util.current_name_stack() + source.name_stack
-    with source_info_util.user_context(source.traceback, name_stack=names), equation.ctx.manager:
-        results = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
+    with source_info_util.user_context(source.traceback, name_stack=names):
+        params = primitive.get_bind_params({**equation.params, **changes})
+        results = primitive.bind(*operands, **params)
     return list(results) if primitive.multiple_results else [results]
 
 
 def source_line(equation: Equation) -> str:
     """Where the user's code made an equation; empty inside JAX's own compiled functions."""
     return source_info_util.summarize(equation.source_info)
+
+
+def describe(path: Sequence[Equation]) -> str:
+    """Names the innermost of some nested equations that the user's code called, and its line."""
+    for equation in reversed(path):
+        if line := source_line(equation):
+            name = equation.primitive.name
+            return f"`{equation.params['name'] if name == 'jit' else name}` at {line}"
+    return f"`{path[-1].primitive.name}` at an unknown line"
+
+
+def is_partitionable(draw: Equation) -> bool:
+    """Whether `jax_threefry_partitionable` is on, and was when an equation was made."""
+    with draw.ctx.manager:
+        was_on = jax.config.jax_threefry_partitionable  # type: ignore[attr-defined]
+    return was_on and jax.config.jax_threefry_partitionable  # type: ignore[attr-defined]
 
 
 def is_in_scope(equation: Equation, name: str) -> bool:
@@ -132,9 +161,20 @@ def as_varying(value: Any) -> Any:
     JAX sums the gradient of an unmarked value over the devices, which for rows of different ids
     is silently wrong.
     """
+    return _varying_over(value, jax.sharding.get_abstract_mesh().manual_axes)
+
+
+def varying_alike(values: Sequence[Any]) -> list[Any]:
+    """Marks all values as each device's own where one is, as `shard_map` asks of operands."""
     axes = jax.sharding.get_abstract_mesh().manual_axes
-    if not axes:
-        return value
-    varying = jax.typeof(value).manual_axis_type.varying
-    missing = tuple(axis for axis in axes if axis not in varying)
+    axes = [axis for axis in axes if any(axis in _varying_axes(value) for value in values)]
+    return [_varying_over(value, axes) for value in values]
+
+
+def _varying_over(value: Any, axes: Sequence[str]) -> Any:
+    missing = tuple(axis for axis in axes if axis not in _varying_axes(value))
     return jax.lax.pcast(value, missing, to="varying") if missing else value
+
+
+def _varying_axes(value: Any) -> frozenset[str]:
+    return jax.typeof(value).manual_axis_type.varying

@@ -10,20 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from jaxkv.tracing import Equation, Var, is_traced, jaxprs
+from jaxkv.tracing import Equation, Var, is_traced, jaxprs, rowwise
 
 
 def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-_ARITHMETIC = _names(
-    "abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil "
-    "clamp complex conj cos cosh digamma div eq erf erf_inv erfc exp exp2 expm1 floor ge gt imag "
-    "integer_pow is_finite le lgamma log log1p log2 logistic lt max min mul ne neg nextafter not "
-    "or pow real reduce_precision rem round rsqrt select_n shift_left shift_right_arithmetic "
-    "shift_right_logical sign sin sinh sqrt square stop_gradient sub tan tanh xor"
-)
 # These keep rows apart whenever their results still have the rows.
 _WITHIN_ROWS = _names(
     "argmax argmin bitcast_convert_type broadcast_in_dim concatenate convert_element_type copy "
@@ -85,7 +78,7 @@ def arithmetic_of(program: Any, is_trusted: IsTrusted = lambda _: False) -> list
         name = equation.primitive.name
         if any(_is_signed(atom) and jaxprs.shape_of(atom) for atom in equation.invars):
             continue  # Ids are compared with the number of rows.
-        found += [name, repr(equation.params.get("y"))] if name in _ARITHMETIC else []
+        found += [name, repr(equation.params.get("y"))] if name in rowwise.ARITHMETIC else []
         found += [repr(x) for x in map(jaxprs.literal_value, equation.invars) if x is not None]
     numbers = (x for x in _constants(program, is_trusted) if _is_concrete_float(x))
     return found + [repr(np.unique(np.asarray(x)).tolist()) for x in numbers]
@@ -130,7 +123,7 @@ def _keeps_rows_apart(equation: Equation, row_counts: Collection[int]) -> bool:
     sizes = {size for x in equation.invars for size in jaxprs.shape_of(x) if size in row_counts}
     if len(sizes) > 1 or any(len(x) > 1 for x in inputs) or any(len(x) != 1 for x in outputs):
         return False
-    if name in _ARITHMETIC or name in _WITHIN_ROWS:
+    if name in rowwise.ARITHMETIC or name in _WITHIN_ROWS:
         return True
     axis = next(filter(None, inputs))[0]
     if name in _ALONG_AN_AXIS:
