@@ -16,6 +16,7 @@ nav:
       - catch-up.md
       - precision.md
       - kernels.md
+      - cost.md
       - composition.md
       - frameworks.md
   - Devices and hosts:

@@ -4,6 +4,7 @@
 from jaxkv import _released, compat, extend
 from jaxkv import nnx as nnx  # Not in `__all__`, where `import *` would hide Flax's `nnx`.
 from jaxkv.autodiff import explain, grad, value_and_grad
+from jaxkv.cost import audit, jit
 from jaxkv.kernels import explain_kernels
 from jaxkv.optim import *
 from jaxkv.sparse import RowSparse, embedding_bag, hash_ids, lookup
@@ -30,6 +31,7 @@ __all__ = [
     "allreduce",
     "apply_if_finite",
     "apply_updates",
+    "audit",
     "clip_by_global_norm",
     "compat",
     "create",
@@ -44,6 +46,7 @@ __all__ = [
     "global_norm",
     "grad",
     "hash_ids",
+    "jit",
     "lamb",
     "lars",
     "lazy",

@@ -4,6 +4,7 @@ Thousands of tiny programs are compiled and run once, so tuning their machine co
 """
 
 import contextlib
+import functools
 import os
 
 import jax
@@ -33,6 +34,7 @@ def inspected_programs_are_the_users():
     """Tests compile ahead of time to read a program's buffers, which depend on the generator."""
     compile_lowered = jax.stages.Lowered.compile
 
+    @functools.wraps(compile_lowered)
     def compile_by_default(lowered, compiler_options=None, **keywords):
         options = {"xla_cpu_use_fusion_emitters": True} | (compiler_options or {})
         return compile_lowered(lowered, options, **keywords)

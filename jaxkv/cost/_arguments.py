@@ -1,0 +1,72 @@
+"""Telling a jitted function's static arguments from its arrays, as `jax.jit` does."""
+
+import functools
+import inspect
+import operator
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import jax
+
+from jaxkv.common import flatten
+
+
+class Call(NamedTuple):
+    """The arguments of a call. `leaves` are those of the arguments that are not static."""
+
+    leaves: list[Any]
+    structure: Any
+    static: tuple[tuple[int | str, Any], ...]
+
+    def signature(self) -> Hashable:
+        """Differs between calls that need different programs."""
+        leaves = [_describer(leaf.__class__)(leaf) for leaf in self.leaves]
+        return self.structure, self.static, tuple(leaves)
+
+    def arguments(self, move: Callable[[Any, Any], Any], places: dict[int, Any]) -> tuple[Any, Any]:
+        """The positional and keyword arguments, with `move(leaf, place)` for some leaves."""
+        leaves = (move(x, places[i]) if i in places else x for i, x in enumerate(self.leaves))
+        args, kwargs = self.structure.unflatten(leaves)
+        for place, value in self.static:
+            (args if isinstance(place, int) else kwargs)[place] = value
+        return args, kwargs
+
+
+class Statics:
+    """Where a function's static arguments are, whether given by position or by name."""
+
+    def __init__(self, function: Callable[..., Any], numbers: Any, names: Any) -> None:
+        self._numbers = {numbers} if isinstance(numbers, int) else set(numbers or ())
+        self._names = {names} if isinstance(names, str) else set(names or ())
+        if (numbers is None) != (names is None):  # Each of the two then implies the other.
+            for number, name in _either_way(function):
+                if number in self._numbers or name in self._names:
+                    self._numbers.add(number)
+                    self._names.add(name)
+
+    def split(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+        positional, named = list(args), dict(kwargs)
+        static: list[tuple[int | str, Any]] = []
+        for number in {x % len(args) for x in self._numbers if -len(args) <= x < len(args)}:
+            static.append((number, args[number]))
+            positional[number] = None
+        static += [(name, named.pop(name)) for name in self._names if name in named]
+        leaves, structure = flatten((positional, named))
+        return Call(leaves, structure, tuple(static))
+
+
+def _either_way(function: Callable[..., Any]) -> list[tuple[int, str]]:
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):  # Some built-in functions have no signature.
+        return []
+    return [(i, x.name) for i, x in enumerate(parameters) if x.kind is x.POSITIONAL_OR_KEYWORD]
+
+
+@functools.cache  # Even `isinstance` would be a good part of a call's time.
+def _describer(kind: Any) -> Callable[[Any], Any]:
+    if issubclass(kind, jax.core.Tracer):
+        return type
+    if issubclass(kind, jax.Array) or hasattr(kind, "committed"):
+        return operator.attrgetter("shape", "dtype", "sharding", "committed")
+    return lambda leaf: (kind, getattr(leaf, "shape", None), getattr(leaf, "dtype", None))

@@ -1,0 +1,163 @@
+"""`jax.jit` that keeps tables in place, and says when it cannot."""
+
+import functools
+import types
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import jax
+
+from jaxkv.common import warn
+from jaxkv.tracing import is_traced, is_tracing
+
+from . import _pins
+from ._arguments import Call, Statics
+from ._audit import UnreadableProgram, report_on
+from ._report import describe
+from ._stock_optax import explaining_stock_optax
+
+_MOST_SIGNATURES = 256  # Forgetting one costs a look at JAX's caches, and no compilation.
+
+
+def jit(fun: Callable[..., Any] | None = None, /, **options: Any) -> Any:
+    """`jax.jit` for a step that updates large tables.
+
+    It differs in three ways:
+
+    - A large table that is donated and returned is kept in row-major order. A TPU's compiler
+      would otherwise store a narrow table by columns, and copy it several times in each step.
+    - It warns, once, if the compiled step still copies a table. `audit` says more.
+    - An error that stock optax raises on a sparse gradient gets a note with the remedy.
+
+    Inside another transformation it only adds the note, since the outermost `jit` decides layouts
+    and donation.
+
+    Args:
+        fun: The function. Without it, the result is a decorator.
+        **options: Those of `jax.jit`, such as `donate_argnums`.
+
+    Returns:
+        A function that has `lower`, `trace`, `eval_shape` and `clear_cache`, as JAX's has.
+
+    Examples:
+        >>> @jit(donate_argnums=0)
+        ... def clear(table, ids):
+        ...     return table.at[ids].set(0.0)
+        >>> float(clear(jax.numpy.ones((100_000, 16)), jax.numpy.arange(3)).sum())
+        1599952.0
+    """
+    return functools.partial(jit, **options) if fun is None else Jitted(fun, options)
+
+
+class _Plan(NamedTuple):
+    """How calls of one signature are made. Unless `is_final`, the results have another one."""
+
+    function: Any
+    places: dict[int, Any]
+    is_final: bool = True
+
+
+class Jitted:
+    """What `jit` returns."""
+
+    def __init__(self, function: Callable[..., Any], options: dict[str, Any]) -> None:
+        functools.update_wrapper(self, function, updated=())
+
+        @functools.wraps(function, updated=())
+        def explained(*args: Any, **kwargs: Any) -> Any:
+            with explaining_stock_optax():
+                return function(*args, **kwargs)
+
+        self._function, self._explained, self._options = function, explained, options
+        self._plain: Any = jax.jit(explained, **options)
+        self._statics = Statics(function, *map(options.get, ("static_argnums", "static_argnames")))
+        self._plans: dict[Hashable, _Plan] = {}
+        self._last: tuple[Hashable, _Plan | None] = None, None
+        self._has_warned = False
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        call = self._statics.split(args, kwargs)
+        try:
+            hash(call.static)
+        except TypeError:  # JAX has the better error for that.
+            return self._plain(*args, **kwargs)
+        # Comparing shardings is much quicker than hashing them.
+        signature, (last, plan) = call.signature(), self._last
+        if signature != last:
+            plan = self._plans.get(signature)
+        is_new = plan is None
+        if plan is None:
+            if not any(map(_pins.is_large, call.leaves)):
+                plan, is_new = _Plan(self._plain, {}), False
+            elif jax.config.values["jax_disable_jit"] or is_tracing(call.leaves):
+                return self._plain(*args, **kwargs)
+            else:
+                plan = self._plan(call)
+            self._remember(signature, plan)
+        self._last = signature, plan
+        if misplaced := _pins.misplaced(call.leaves, plan.places):
+            if is_tracing():
+                return self._plain(*args, **kwargs)
+            args, kwargs = call.arguments(_pins.moved, misplaced)
+        if is_new and plan.is_final and not self._has_warned:
+            self._warn_of_copies(plan.function.trace(*args, **kwargs), len(call.leaves))
+        return plan.function(*args, **kwargs)
+
+    def trace(self, /, *args: Any, **kwargs: Any) -> jax.stages.Traced:
+        call = self._statics.split(args, kwargs)
+        return _traced(self._plan(call), call)
+
+    def lower(self, /, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
+        return self.trace(*args, **kwargs).lower()
+
+    def eval_shape(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._plain.eval_shape(*args, **kwargs)
+
+    def clear_cache(self) -> None:
+        self._plans, self._last = {}, (None, None)
+        self._plain.clear_cache()
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Jitted, (self._function, self._options)
+
+    def __repr__(self) -> str:
+        return f"jaxkv.jit({self._function!r})"
+
+    def _plan(self, call: Call) -> _Plan:
+        plain, leaves = _Plan(self._plain, {}), call.leaves
+        if is_traced(leaves) or not _pins.may_need_pins(leaves):
+            return plain
+        traced = _traced(plain, call)
+        if _pins.awaits_placement(traced, leaves, self._options.get("in_shardings")):
+            return plain._replace(is_final=False)
+        if not (pins := _pins.pins_for(traced, leaves, self._options.get("out_shardings"))):
+            return plain
+        options = self._options | {"out_shardings": pins.outputs}
+        return _Plan(jax.jit(self._explained, **options), pins.inputs)
+
+    def _remember(self, signature: Hashable, plan: _Plan) -> None:
+        if len(self._plans) >= _MOST_SIGNATURES:
+            self._plans.clear()
+        self._plans[signature] = plan
+
+    def _warn_of_copies(self, traced: Any, num_leaves: int) -> None:
+        if len(traced.jaxpr.in_avals) > num_leaves or is_traced(traced.jaxpr.consts):
+            return  # It closes over a value of an outer `vmap` or `grad`.
+        compiled = traced.lower().compile()  # The call that follows finds it in JAX's cache.
+        name = getattr(self._function, "__name__", "this function")
+        try:
+            copies = [x for x in report_on(compiled).findings if x.kind != "pass"]
+            problem = copies and f"Each call of `{name}` copies a whole table.\n{describe(copies)}"
+        except UnreadableProgram as error:  # Which is no reason not to run it.
+            problem = f"`{name}` was not checked for copies of tables. {error}"
+        if problem:
+            self._has_warned = True
+            warn(f"{problem}\nTo do without this check, use `jax.jit`.")
+
+
+def _traced(plan: _Plan, call: Call) -> jax.stages.Traced:
+    args, kwargs = call.arguments(_pins.as_if_moved, plan.places)
+    return plan.function.trace(*args, **kwargs)
