@@ -26,7 +26,8 @@ CORE_TESTS += $(patsubst %,tests/train/test_%.py,batch_values trainer)
 SANITIZED_TESTS := $(patsubst %,tests/kernels/test_%.py,agreement arithmetic)
 SANITIZED_TESTS += tests/kernels/test_library.py::test_results_do_not_depend_on_the_number_of_threads
 
-.PHONY: example test test-slow test-newest test-xla test-sanitized lint docs check-install
+.PHONY: example test test-slow test-newest test-xla test-sanitized lint docs
+.PHONY: check-install check-accelerators
 .PHONY: benchmark benchmark-store benchmark-hosts benchmark-catch-up
 
 example: $(VENV)/installed-examples
@@ -68,6 +69,9 @@ docs: $(VENV)/installed-docs
 
 check-install: | $(BIN)/uv
 	.ci/check-install $(BIN)/python "$$(.ci/find-python 3.11)"
+
+check-accelerators: | $(BIN)/uv
+	$(BIN)/python -m accelerators .venv-accelerators-$(VERSION) $(ARGS)
 
 benchmark: $(VENV)/installed-examples
 	$(BIN)/python -m benchmarks $(ARGS)

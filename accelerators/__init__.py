@@ -1,0 +1,1 @@
+"""Compiling the main steps for accelerators that the machine does not have."""

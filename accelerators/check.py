@@ -1,0 +1,60 @@
+"""Compiles the steps for one platform, audits them, and fails if one costs a whole table."""
+
+import contextlib
+import io
+import sys
+from pathlib import Path
+
+from jax.experimental import topologies
+
+import jaxkv
+
+from . import steps
+
+MOST_SCRATCH = 32e6
+# Only a TPU's layouts depend on the width.
+WIDTHS = {"gpu": [64, 100], "tpu": [8, 16, 32, 64, 100, 128, 256]}
+
+
+def four_chips(platform):
+    if platform == "tpu":
+        return topologies.get_topology_desc("v5e:2x2", "tpu").devices
+    h100 = Path(__file__).with_name("h100.txtpb").read_text()
+    return topologies.get_topology_desc(
+        "h100", "cuda", target_config=h100, topology="1x1x4"
+    ).devices
+
+
+def quiet_audit(lowered):
+    with contextlib.redirect_stdout(io.StringIO()):
+        return jaxkv.audit(lowered)
+
+
+def shown(name, chips, width, report, passed):
+    received = sum(collective.bytes for collective in report.collectives)
+    print(
+        f"{'ok' if passed else 'FAILED':6} {name:24} chips {chips}  width {width:3}  "
+        f"findings {len(report.findings):2}  scratch {report.scratch_bytes / 1e6:7.1f} MB  "
+        f"collectives {len(report.collectives):2} ({received / 1e6:.1f} MB)",
+        flush=True,
+    )
+    if not passed:
+        print(report, flush=True)
+    return passed
+
+
+def results(platform):
+    devices = four_chips(platform)
+    for name, chips, lower in steps.IN_PLACE:
+        for width in WIDTHS[platform]:
+            report = quiet_audit(lower(devices[:chips], width))
+            passed = report.ok and bool(report.tables) and report.scratch_bytes < MOST_SCRATCH
+            yield shown(name, chips, width, report, passed)
+    for cause, lower in steps.COSTLY.items():
+        report = quiet_audit(lower(devices[:1], 128))
+        is_found = cause in {finding.cause for finding in report.findings}
+        yield shown(f"control: {cause}", 1, 128, report, is_found)
+
+
+if __name__ == "__main__":
+    sys.exit(False in list(results(sys.argv[1])))

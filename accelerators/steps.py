@@ -1,0 +1,56 @@
+"""The steps that are compiled. Each takes devices and a width, and returns a `Lowered`."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import optax
+
+import jaxkv
+
+USERS, ITEMS, IDS = 4_000_000, 400_000, 4096  # At width 256, these nearly fill a TPU v5e.
+OPTIMIZER = jaxkv.adam(1e-2)
+BATCH = {
+    name: jax.ShapeDtypeStruct((IDS,), dtype)
+    for name, dtype in [("user", jnp.int32), ("item", jnp.int32), ("rating", jnp.float32)]
+}
+
+
+def loss_fn(params, batch):
+    users, items = params["users"][batch["user"]], params["items"][batch["item"]]
+    return jnp.mean((jnp.sum(users * items, -1) - batch["rating"]) ** 2)
+
+
+def make_params(width):
+    return {"users": jnp.ones((USERS, width)), "items": jnp.ones((ITEMS, width))}
+
+
+def own_loop(devices, width, shard=False, optimizer=OPTIMIZER, donate=(0, 1)):
+    """The README's step."""
+
+    @jaxkv.jit(donate_argnums=donate)
+    def step(params, state, batch):
+        loss, grads = jaxkv.value_and_grad(loss_fn)(params, batch)
+        updates, state = optimizer.update(grads, state, params)
+        return optax.apply_updates(params, updates), state, loss
+
+    def placed(x):
+        spec = jax.P("rows") if shard and x.ndim == 2 else jax.P()
+        sharding = jax.NamedSharding(jax.sharding.Mesh(devices, ("rows",)), spec)
+        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
+
+    params = jax.eval_shape(lambda: make_params(width))
+    state = jax.eval_shape(optimizer.init, params)
+    return step.lower(*jax.tree.map(placed, (params, state, BATCH)))
+
+
+# The name, the number of chips, and the step.
+IN_PLACE = [
+    ("jaxkv.jit", 1, own_loop),
+    ("jaxkv.jit, sharded", 4, functools.partial(own_loop, shard=True)),
+]
+# An audit that could not read a compiler's programs would pass them all, so these must fail.
+COSTLY = {
+    "no donation": functools.partial(own_loop, donate=()),
+    "dense mode": functools.partial(own_loop, optimizer=jaxkv.adam(1e-2, sparse_mode="dense")),
+}
