@@ -15,18 +15,20 @@ BIN := $(VENV)/bin
 # The tests of a file share compiled programs and servers, so each file goes to one process.
 PYTEST_OPTIONS := -n logical --maxprocesses 8 --dist loadfile --no-loadscope-reorder
 
-# What a new JAX is likeliest to break. None of it needs Flax.
-CORE_TESTS := tests/kernels tests/sparse tests/autodiff tests/release
-CORE_TESTS += tests/store tests/reducers tests/optim/analysis
-CORE_TESTS += $(patsubst %,tests/optim/wrappers/test_%.py,composition lazy)
-CORE_TESTS += $(patsubst %,tests/optim/catch_up/test_%.py,refusals stores)
-CORE_TESTS += tests/optim/step/test_precision.py tests/optim/rules/test_rules.py
-CORE_TESTS += tests/checkpoint/test_checkpoint.py tests/tables/test_costs.py
-CORE_TESTS += $(patsubst %,tests/train/test_%.py,batch_values trainer)
+# What another JAX is likeliest to break: the code that reads its jaxprs, its lowering and its
+# compiled programs, and a trainer that uses them all. None of it needs Flax.
+VERSION_TESTS := tests/tracing tests/cost tests/kernels/test_paths.py tests/tables/test_costs.py
+VERSION_TESTS += $(patsubst %,tests/autodiff/test_%.py,batched_branches explicit_axes finding_lookups grad)
+VERSION_TESTS += tests/optim/analysis tests/store/test_transformations.py
+VERSION_TESTS += tests/train/test_trainer.py
+# Each kind of work that has a kernel. `make test` already compares the kernels with XLA, and
+# leaves the work to XLA wherever there are several devices.
+ROW_TESTS := $(patsubst %,tests/sparse/test_%.py,cpu_loops lookup merge row_sparse)
+ROW_TESTS += tests/optim/step/test_precision.py
 SANITIZED_TESTS := $(patsubst %,tests/kernels/test_%.py,agreement arithmetic)
 SANITIZED_TESTS += tests/kernels/test_library.py::test_results_do_not_depend_on_the_number_of_threads
 
-.PHONY: example test test-slow test-newest test-xla test-sanitized lint docs
+.PHONY: example test test-slow test-version test-newest test-xla test-sanitized lint docs
 .PHONY: check-install check-accelerators
 .PHONY: benchmark benchmark-store benchmark-hosts benchmark-catch-up
 
@@ -36,6 +38,9 @@ example: $(VENV)/installed-examples
 test: $(VENV)/installed-test
 	$(BIN)/python -m pytest $(PYTEST_OPTIONS) $(ARGS)
 
+test-version: $(VENV)/installed-test
+	$(BIN)/python -m pytest $(PYTEST_OPTIONS) $(VERSION_TESTS) $(ARGS)
+
 # Flax may hold JAX back, so this has an environment without it, which is upgraded at every run.
 test-newest: NEWEST := .venv-newest-$(VERSION)
 test-newest: | $(BIN)/uv
@@ -44,10 +49,10 @@ test-newest: | $(BIN)/uv
 		$(BIN)/python -m pip --python $(NEWEST) install --quiet --no-compile \
 			--upgrade --upgrade-strategy eager --editable ".[test-core]"
 	$(NEWEST)/bin/python -c 'import jax; print("JAX", jax.__version__)'
-	$(NEWEST)/bin/python -m pytest $(PYTEST_OPTIONS) $(CORE_TESTS) $(ARGS)
+	$(NEWEST)/bin/python -m pytest $(PYTEST_OPTIONS) $(VERSION_TESTS) $(ARGS)
 
 test-xla: $(VENV)/installed-test
-	JAXKV_KERNELS=0 $(BIN)/python -m pytest $(PYTEST_OPTIONS) $(filter-out tests/kernels,$(CORE_TESTS)) $(ARGS)
+	JAXKV_KERNELS=0 $(BIN)/python -m pytest $(PYTEST_OPTIONS) $(ROW_TESTS) $(ARGS)
 
 # Python is not built with the sanitizers, so their runtimes come first. It frees little at its end.
 test-sanitized: RUNTIMES = $(foreach name,asan ubsan stdc++,$(shell $(CXX) -print-file-name=lib$(name).so))
