@@ -50,10 +50,11 @@ def awaits_placement(traced: Any, leaves: list[Any], in_shardings: Any) -> bool:
 
 def pins_for(traced: Any, leaves: list[Any], out_shardings: Any) -> Pins | None:
     """Pins each table that is donated and returned. Any other would be copied at every call."""
-    donated = [i for i, info in enumerate(jax.tree.leaves(traced.args_info)) if info.donated]
+    infos = jax.tree.leaves(traced.args_info)
+    donated = [i for i, info in enumerate(infos) if info.donated]
     waiting = collections.defaultdict(list)
     for i in (i for i in donated if _is_table_like(leaves[i])):
-        waiting[leaves[i].shape, leaves[i].dtype].append(i)
+        waiting[infos[i].shape, infos[i].dtype].append(i)
     results, structure = flatten(traced.out_info)
     outputs = _by_leaf(out_shardings, traced.out_info)
     inputs: dict[int, Any] = {}

@@ -34,6 +34,12 @@ def make_step(optimizer, loss_fn=fit, metric=lambda params, ids: 0.0, sparse="au
     return step
 
 
+def read_after_writing(table, ids):
+    """No order of operations can spare this a copy."""
+    new = table.at[ids].add(1.0)
+    return new, table[new[ids, 0].astype(int)]
+
+
 def arguments(optimizer):
     params = make_params()
     return params, optimizer.init(params), IDS

@@ -1,6 +1,7 @@
 """`audit` finds each cost of a whole table, names its cause, and passes steps that have none."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -24,9 +25,13 @@ def either_path(request, monkeypatch):
         monkeypatch.setenv("JAXKV_KERNELS", "0")
 
 
-def audited(optimizer=ADAM, donate=(0, 1), place=lambda tree: tree, **options):
+def lowered_step(optimizer=ADAM, donate=(0, 1), place=lambda tree: tree, **options):
     step = jax.jit(steps.make_step(optimizer, **options), donate_argnums=donate)
-    return jaxkv.audit(step, *place(jax.eval_shape(lambda: steps.arguments(optimizer))))
+    return step.lower(*place(jax.eval_shape(lambda: steps.arguments(optimizer))))
+
+
+def audited(*arguments, **options):
+    return jaxkv.audit(lowered_step(*arguments, **options))
 
 
 def summary(report):
@@ -158,7 +163,19 @@ def test_a_dense_mode_is_found():
     ids=["set_to_zero", "selective_transform", "metric"],
 )
 def test_a_copy_for_a_second_reader_is_found(options):
-    assert summary(audited(**options)) == {(TABLE, "copy", "old rows still read")}
+    compiled = lowered_step(**options).compile()
+    # From JAX 0.12.2 on, the compiler orders the read before the write instead.
+    copies = len(re.findall(rf"\[{ROWS},{WIDTH}\]\S* copy\(", compiled.as_text()))
+    found = [(x.table, x.kind, x.cause) for x in jaxkv.audit(compiled).findings]
+
+    assert copies or jax.__version_info__ >= (0, 12, 2)
+    assert found == [(TABLE, "copy", "old rows still read")] * copies
+
+
+def test_a_copy_for_a_read_that_must_follow_the_write_is_found():
+    report = jaxkv.audit(jax.jit(steps.read_after_writing, donate_argnums=0), TYPE, IDS)
+
+    assert summary(report) == {("table", "copy", "old rows still read")}
 
 
 @pytest.mark.usefixtures("either_path")

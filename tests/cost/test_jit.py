@@ -103,7 +103,7 @@ def test_a_copy_warns_once_at_the_callers_line():
 
 def test_a_later_signature_that_copies_warns_before_anything_is_donated():
     def step(table, ids, measures):
-        return add(table, ids), table[ids + 1] if measures else None
+        return steps.read_after_writing(table, ids) if measures else (add(table, ids), None)
 
     step = jaxkv.jit(step, donate_argnums=0, static_argnames="measures")
     table, _ = step(new_table(), IDS, False)
@@ -221,7 +221,7 @@ def test_a_table_that_arrives_by_columns_is_laid_out_by_rows():
     "place",
     [
         lambda x: x,
-        np.asarray,
+        lambda x: np.asarray(x, np.float64),
         by_columns,
         lambda x: jax.device_put(x, jax.devices()[2]),
         lambda x: jax.device_put(x, steps.sharded(x).sharding),
@@ -231,10 +231,11 @@ def test_a_table_that_arrives_by_columns_is_laid_out_by_rows():
 def test_a_table_is_pinned_wherever_it_comes_from(place):
     step, table = jaxkv.jit(add, donate_argnums=0), place(new_table())
     sharding = jnp.asarray(table).sharding
-    result = step(step(table, IDS), IDS)
+    for amount in 1, 2:
+        table = step(table, IDS)
 
-    assert (order_of(result), result.sharding) == (BY_COLUMNS, sharding)
-    np.testing.assert_array_equal(result, added(2))
+        assert (order_of(table), table.sharding) == (BY_COLUMNS, sharding)
+        np.testing.assert_array_equal(jnp.copy(table), added(amount))
 
 
 @pytest.mark.usefixtures("like_a_tpu")
