@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxkv.common import LARGE_TABLE
-from jaxkv.sparse import type_of
+from jaxkv.common import LARGE_TABLE, warn
+from jaxkv.sparse import TableView, as_array, type_of
+from jaxkv.tracing import if_computed
 
 from ._indexing import indexed_inputs, looked_up_inputs
 from ._plan import Plan, Usage, make_plan
@@ -72,13 +73,28 @@ def report_fallbacks(decisions: Sequence[Decision]) -> None:
             f"sparse=True cannot be met. {_reasons(refused)} Read only whole rows of a table, "
             "as in `table[ids]`, or pass 'auto' or False for this leaf."
         )
-    slow = [x for x in dense if x.wanted and x.indexed and math.prod(x.shape) >= LARGE_TABLE]
-    if slow:
+    if slow := [x for x in dense if _is_costly(x) and x.indexed]:
         warnings.warn(
             f"Each step will cost the whole table. {_reasons(slow)} Look up whole rows first and "
             "apply that operation to them, or pass sparse=False for this leaf to accept the cost.",
             stacklevel=3,
         )
+
+
+def read_whole(decision: Decision, leaf: Any) -> Any:
+    """A leaf with a dense gradient. Warns if it is sharded, unless `report_fallbacks` has."""
+    array, is_remote = as_array(leaf), isinstance(leaf, TableView) and leaf.is_remote
+    if not is_remote or not _is_costly(decision) or decision.indexed:
+        return array
+    message = (
+        f"Each step will put a sharded table together. {_reasons([decision])} Leave this leaf out "
+        "of `shard`, or pass sparse=False for it to accept the cost."
+    )
+    return if_computed(array, lambda: warn(message))
+
+
+def _is_costly(dense: Decision) -> bool:
+    return bool(dense.wanted) and math.prod(dense.shape) >= LARGE_TABLE
 
 
 def _reasons(decisions: Sequence[Decision]) -> str:

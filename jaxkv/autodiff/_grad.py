@@ -8,11 +8,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxkv.sparse import Notes, as_array, concatenate, no_entries, noted, type_of
+from jaxkv.sparse import Notes, concatenate, no_entries, noted, type_of
 from jaxkv.tracing import jaxprs
 
 from . import _interpreter
-from ._decisions import Decision, decide, plan_for, report_fallbacks
+from ._decisions import Decision, decide, plan_for, read_whole, report_fallbacks
+from ._deferred import Cause
 from ._interpreter import BySite
 from ._lookups import gradient_of, tap_for
 from ._lost_changes import warning_of_lost_changes
@@ -94,12 +95,12 @@ def _differentiate(trace: Trace, decisions: Sequence[Decision], allow_int: bool)
     """Returns `(loss, aux)` and the gradient."""
     plan = plan_for(trace, decisions)
     dtypes = [type_of(leaf).dtype for leaf in trace.inputs]
-    dense = {i: as_array(leaf) for i, leaf in enumerate(trace.inputs) if not decisions[i].sparse}
+    dense = {i: read_whole(x, trace.inputs[i]) for i, x in enumerate(decisions) if not x.sparse}
     taps = {site.key: jaxprs.as_varying(tap_for(site, dtypes[site.leaf])) for site in plan.sites}
 
     def tapped(dense: dict[int, Any], taps: BySite) -> tuple[Any, _interpreter.Results]:
         inputs = [dense.get(i, leaf) for i, leaf in enumerate(trace.inputs)]
-        outputs, listings = _interpreter.run(plan, inputs, taps)
+        outputs, listings = _interpreter.run(plan, inputs, taps, Cause((), set()))
         outputs = [jnp.asarray(output) for output in outputs]  # A constant comes as a literal.
         return trace.result.fill(outputs)[0], (outputs, listings)
 

@@ -3,8 +3,12 @@
 A zero, the *tap*, is added to the result of each lookup. The gradient with respect to a tap is
 the gradient of the rows read, and the table itself is never differentiated. Rows that are only
 summed in bags are tapped after the sum.
+
+The plan covers whole rows that are looked up. Any other work on a view is taken equation by
+equation, where no gradient flows through it, so that the view need not be read whole.
 """
 
+import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Sequence
@@ -16,13 +20,24 @@ from jax import lax
 
 from jaxkv import kernels, sparse
 from jaxkv.sparse import Request, TableView
-from jaxkv.tracing import Equation, Var, jaxprs
+from jaxkv.tracing import Equation, Var, jaxprs, passes_gradient
 
 from . import _lookups
+from ._across_rows import apply_deferred
+from ._deferred import Cause, Deferred
 from ._lookups import Listing
 from ._plan import Cast, Copies, Gate, Identity, Lookup, Nested, Plan, Pool, Site, Skip, make_plan
 from ._row_reads import RowRead
 from ._trace import trace_call
+from ._values import (
+    LazyTable,
+    as_arrays,
+    as_deferred,
+    as_table,
+    is_put_off,
+    is_uncopied_view,
+    may_enter,
+)
 from ._waves import Task, finish, in_waves
 
 BySite = dict[int, jax.Array]
@@ -37,49 +52,13 @@ class _Unpooled(NamedTuple):
     pool: Callable[[Any], jax.Array] | None
 
 
-class _Table(NamedTuple):
-    """A table whose casts and copies are put off, so that a lookup pays only for its rows.
-
-    Attributes:
-        array: The table as it came.
-        mesh: The mesh that it came on.
-        casts: The functions to apply to whatever is read from it.
-        trained: If it stands for a stack of copies, whether a gradient flows through each.
-    """
-
-    array: jax.Array | TableView
-    mesh: jax.sharding.AbstractMesh
-    casts: tuple[Callable[[jax.Array], jax.Array], ...] = ()
-    trained: jax.Array | None = None
-
-    @property
-    def is_plain(self) -> bool:
-        """Whether `array` has the form that the program's equations expect."""
-        return self.trained is None and not isinstance(self.array, TableView)
-
-    def then(self, cast: Callable[[jax.Array], jax.Array]) -> "_Table":
-        return self._replace(casts=(*self.casts, cast))
-
-    def cast(self, values: jax.Array) -> jax.Array:
-        for cast in self.casts:
-            values = cast(values)
-        return values
-
-    def whole(self) -> jax.Array:
-        values = self.cast(sparse.as_array(self.array))
-        if self.trained is None:
-            return values
-        copies = lax.broadcast(values, self.trained.shape)
-        return jnp.where(sparse.per_row(self.trained, copies), copies, lax.stop_gradient(copies))
-
-
-def run(plan: Plan, inputs: Sequence[Any], taps: BySite) -> Results:
+def run(plan: Plan, inputs: Sequence[Any], taps: BySite, cause: Cause) -> Results:
     """Returns the program's outputs, and the rows that each site has read."""
-    outputs, listings = finish(_run(plan, inputs, taps))
-    return _as_arrays(outputs), listings
+    outputs, listings = finish(_run(plan, inputs, taps, cause))
+    return as_arrays(outputs, cause), listings
 
 
-def _run(plan: Plan, inputs: Sequence[Any], taps: BySite) -> Task[Results]:
+def _run(plan: Plan, inputs: Sequence[Any], taps: BySite, around: Cause) -> Task[Results]:
     jaxpr, constants = jaxprs.open_program(plan.program)
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *inputs], strict=True))
     listings: dict[int, Any] = {}
@@ -89,35 +68,38 @@ def _run(plan: Plan, inputs: Sequence[Any], taps: BySite) -> Task[Results]:
 
     def run_equation(index: int) -> Task[None]:
         equation = jaxpr.eqns[index]
-        operands = read(equation.invars)
+        operands, cause = read(equation.invars), around.within(equation)
         found: dict[int, Any] = {}
         match plan.steps.get(index):
             case Identity():
-                results: list[Any] = [_pass_on(equation, _as_table(operands[0]))]
+                results: list[Any] = [_pass_on(equation, as_table(operands[0]))]
             case Cast(dtype):
-                results = [_as_table(operands[0]).then(operator.methodcaller("astype", dtype))]
+                results = [as_table(operands[0]).then(operator.methodcaller("astype", dtype))]
             case Copies(shape, old_axes):
-                table = _as_table(operands[0])
+                table = as_table(operands[0])
                 trained = True if table.trained is None else table.trained
                 results = [table._replace(trained=lax.broadcast_in_dim(trained, shape, old_axes))]
             case Gate(spread):
-                results = [_gated(_as_table(operands[2]), spread, *read(spread.invars))]
+                flags = as_arrays(read(spread.invars), cause)
+                results = [_gated(as_table(operands[2]), spread, *flags)]
             case Skip():
                 results = [None]
             case Lookup() as step:
+                operands[1:] = as_arrays(operands[1:], cause)
                 results, found = yield from _run_lookup(equation, step, operands, taps)
             case Pool(site):
                 factors = None if site.pooling is None else values.get(site.pooling.factors)
+                factors = None if factors is None else as_arrays([factors], cause)[0]
                 results, found = _run_pool(
                     equation, site, operands, listings[site.key], factors, taps
                 )
-            case Nested(bodies) if run_nested := _CONTROL_FLOW.get(equation.primitive.name):
-                results, found = run_nested(equation, bodies, operands, taps)
             case Nested(bodies):
-                results, found = yield from _run(bodies[0], operands, taps)
+                results, found = yield from _run_nested(equation, bodies, operands, taps, cause)
+            case _ if _may_put_off(equation, operands, plan.live):
+                results = yield from _evaluate(equation, operands, cause)
             case _:
                 with equation.ctx.manager:
-                    results = jaxprs.bind(equation, _as_arrays(operands))
+                    results = jaxprs.bind(equation, as_arrays(operands, cause))
         values.update(zip(equation.outvars, results, strict=True))
         listings.update(found)
 
@@ -125,14 +107,14 @@ def _run(plan: Plan, inputs: Sequence[Any], taps: BySite) -> Task[Results]:
     return read(jaxpr.outvars), listings
 
 
-def _pass_on(equation: Equation, table: _Table) -> _Table:
+def _pass_on(equation: Equation, table: LazyTable) -> LazyTable:
     if table.is_plain:
         return table._replace(array=jaxprs.bind(equation, [table.array])[0])
     # The other operations name or place an array that is never made.
     return table.then(lax.stop_gradient) if equation.primitive.name == "stop_gradient" else table
 
 
-def _gated(table: _Table, spread: Equation, flags: Any) -> _Table:
+def _gated(table: LazyTable, spread: Equation, flags: Any) -> LazyTable:
     trained = jnp.asarray(True if table.trained is None else table.trained)
     taken = lax.broadcast_in_dim(flags, trained.shape, spread.params["broadcast_dimensions"])
     return table._replace(trained=trained & taken.astype(bool))
@@ -141,7 +123,7 @@ def _gated(table: _Table, spread: Equation, flags: Any) -> _Table:
 def _run_lookup(
     equation: Equation, step: Lookup, operands: list[Any], taps: BySite
 ) -> Task[Results]:
-    table, read, site = _as_table(operands[0]), step.read, step.site
+    table, read, site = as_table(operands[0]), step.read, step.site
     fetched = None
     if isinstance(table.array, TableView) and table.array.is_remote:
         [fetched] = yield [Request(table.array, read.clamped_ids(operands[1:]))]
@@ -168,7 +150,7 @@ def _run_pool(
 ) -> Results:
     """Where a kernel pools, the rows that were worked out for `operands` are never used."""
     if factors is not None:
-        shape, factors = site.read.ids_shape, _as_table(factors).whole()
+        shape = site.read.ids_shape
         factors = jnp.broadcast_to(jnp.reshape(factors, jnp.shape(factors)[: len(shape)]), shape)
     sums = jaxprs.bind(equation, operands)[0] if bags.pool is None else bags.pool(factors)
     sums = sums + sparse.moved_to(sparse.mesh_of(sums), taps[site.key])
@@ -177,7 +159,7 @@ def _run_pool(
 
 
 def _read_rows(
-    equation: Equation, read: RowRead, table: _Table, operands: list[Any], fetched: Any
+    equation: Equation, read: RowRead, table: LazyTable, operands: list[Any], fetched: Any
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Returns the rows before any cast, their ids, and the ids that a gradient flows to."""
     indices, padding = [sparse.unsplit(index) for index in operands], read.table_shape[0]
@@ -196,24 +178,26 @@ def _read_rows(
 
 
 def _run_remat(
-    equation: Equation, bodies: list[Plan], operands: list[Any], taps: BySite
+    equation: Equation, bodies: list[Plan], operands: list[Any], taps: BySite, cause: Cause
 ) -> Results:
     prevent_cse = equation.params["prevent_cse"]
     return jax.checkpoint(
-        lambda: run(bodies[0], operands, taps),
+        lambda: run(bodies[0], operands, taps, cause),
         policy=equation.params["policy"],
         prevent_cse=any(prevent_cse) if isinstance(prevent_cse, tuple) else prevent_cse,
     )()
 
 
-def _run_scan(equation: Equation, bodies: list[Plan], operands: list[Any], taps: BySite) -> Results:
+def _run_scan(
+    equation: Equation, bodies: list[Plan], operands: list[Any], taps: BySite, cause: Cause
+) -> Results:
     (body,) = bodies
     num_constants, num_carried = jaxprs.scan_layout(equation)
-    constants, rest = operands[:num_constants], _as_arrays(operands[num_constants:])
+    constants, rest = operands[:num_constants], as_arrays(operands[num_constants:], cause)
 
     def step(carry: list[Any], slices: Results) -> tuple[list[Any], Results]:
         inputs, step_taps = slices
-        outputs, ids = run(body, [*constants, *carry, *inputs], step_taps)
+        outputs, ids = run(body, [*constants, *carry, *inputs], step_taps, cause)
         return outputs[:num_carried], (outputs[num_carried:], ids)
 
     scanned: tuple[list[Any], Results] = lax.scan(
@@ -226,13 +210,15 @@ def _run_scan(equation: Equation, bodies: list[Plan], operands: list[Any], taps:
     return [*carry, *stacked], ids
 
 
-def _run_cond(equation: Equation, bodies: list[Plan], operands: list[Any], taps: BySite) -> Results:
+def _run_cond(
+    equation: Equation, bodies: list[Plan], operands: list[Any], taps: BySite, cause: Cause
+) -> Results:
     choice, *inputs = operands
     padding = {site.key: _lookups.nothing_listed(site) for body in bodies for site in body.sites}
 
     def branch(body: Plan) -> Callable[[], Results]:
         def run_branch() -> Results:
-            outputs, ids = run(body, inputs, taps)
+            outputs, ids = run(body, inputs, taps, cause)
             return outputs, padding | ids
 
         return run_branch
@@ -253,18 +239,101 @@ def _run_cond(equation: Equation, bodies: list[Plan], operands: list[Any], taps:
 _CONTROL_FLOW = {"remat2": _run_remat, "scan": _run_scan, "cond": _run_cond}
 
 
-def _as_table(value: Any) -> _Table:
-    return value if isinstance(value, _Table) else _Table(value, sparse.mesh_of(value))
+def _run_nested(
+    equation: Equation, bodies: list[Plan], operands: list[Any], taps: BySite, cause: Cause
+) -> Task[Results]:
+    if run_control_flow := _CONTROL_FLOW.get(equation.primitive.name):
+        return run_control_flow(equation, bodies, operands, taps, cause)
+    return (yield from _run(bodies[0], operands, taps, cause))
 
 
-def _as_arrays(values: Sequence[Any]) -> list[Any]:
-    return [_as_table(value).whole() for value in values]
+def _may_put_off(equation: Equation, operands: Sequence[Any], live: set[Var]) -> bool:
+    """Whether an equation reads a view, and passes no gradient to its other operands.
+
+    The view itself gets none here, or it would have been given as an array.
+    """
+    if not any(map(is_put_off, operands)):
+        return False
+    pairs = zip(equation.invars, operands, strict=True)
+    others = [x for x, operand in pairs if isinstance(x, Var) and not is_put_off(operand)]
+    if not all(map(jaxprs.is_plain_array, [*others, *equation.outvars])):
+        return False
+    return not passes_gradient(equation, live) or live.isdisjoint(others)
+
+
+def _evaluate(equation: Equation, operands: list[Any], cause: Cause) -> Task[list[Any]]:
+    """Runs an equation that the plan has no step for."""
+    name = equation.primitive.name
+    if bodies := jaxprs.bodies_of(equation):
+        inputs = operands[len(operands) - len(jaxprs.body_operands(equation)) :]
+        inputs = inputs[: jaxprs.scan_layout(equation)[0]] if name == "scan" else inputs
+        plans = [_plan_without_gradient(body, inputs) for body in bodies]
+        return (yield from _run_nested(equation, plans, operands, {}, cause))[0]
+    if name == "while" or jaxprs.body_of_call(equation) is not None:
+        operands = [x if may_enter(x) else as_arrays([x], cause)[0] for x in operands]
+        if not any(map(is_put_off, operands)):
+            return jaxprs.bind(equation, operands)
+        return (_run_while if name == "while" else _run_custom)(equation, operands, cause)
+    operands = [as_deferred(operand, cause) for operand in operands]
+    return (yield from apply_deferred(equation, operands, cause))
+
+
+def _run_while(equation: Equation, operands: list[Any], cause: Cause) -> list[Any]:
+    params, first_carried = equation.params, jaxprs.carried_operands(equation).start
+
+    def function(program: Any, constants: list[Any]) -> Callable[[list[Any]], list[Any]]:
+        plan = _plan_without_gradient(program, constants)
+        return lambda carry: run(plan, [*constants, *carry], {}, cause)[0]
+
+    goes_on = function(params["cond_jaxpr"], operands[: params["cond_nconsts"]])
+    body = function(params["body_jaxpr"], operands[params["cond_nconsts"] : first_carried])
+
+    def turn(carry: list[Any]) -> list[Any]:
+        if not jaxprs.shape_of(jaxprs.open_program(params["cond_jaxpr"])[0].outvars[0]):
+            return body(carry)
+        # Under `vmap` each example has its own condition, and keeps its carry once that is false.
+        (flags,), pairs = goes_on(carry), zip(body(carry), carry, strict=True)
+        return [jnp.where(sparse.per_row(flags, old), new, old) for new, old in pairs]
+
+    first = as_arrays(operands[first_carried:], cause)
+    return lax.while_loop(lambda carry: jnp.any(goes_on(carry)[0]), turn, first)
+
+
+def _run_custom(equation: Equation, operands: list[Any], cause: Cause) -> list[Any]:
+    """A function with its own derivative. Whole tables are made only if that is ever taken."""
+    plan = _plan_without_gradient(jaxprs.body_of_call(equation), operands)
+    in_place: dict[int, Deferred] = {}
+
+    def from_rows() -> list[Any]:
+        outputs = [as_deferred(x, cause) for x in finish(_run(plan, operands, {}, cause))[0]]
+        in_place.update({i: x for i, x in enumerate(outputs) if getattr(x, "order", None)})
+        return as_arrays([x.stored if i in in_place else x for i, x in enumerate(outputs)], cause)
+
+    def from_tables() -> list[Any]:
+        outputs = jaxprs.bind(equation, as_arrays(operands, cause))
+        for index, like in in_place.items():
+            outputs[index] = like.aligned(outputs[index], like.axis, cause)
+        return outputs
+
+    (quick, own), (exact, others) = map(jaxprs.without_constants, (from_rows, from_tables))
+    both = jax.custom_jvp(lambda own, _: quick(*own))
+    both.defjvp(lambda values, tangents: jax.jvp(exact, values[1], tangents[1]))
+    results = both(own, others)
+    for index, like in in_place.items():
+        results[index] = dataclasses.replace(like, recipe=None, stored=results[index])
+    return results
+
+
+def _plan_without_gradient(program: Any, first_inputs: Sequence[Any]) -> Plan:
+    jaxpr, _ = jaxprs.open_program(program)
+    tables = [is_uncopied_view(value) for value in first_inputs]
+    tables += [False] * (len(jaxpr.invars) - len(tables))
+    return make_plan(program, tables, [False] * len(jaxpr.outvars))[0]
 
 
 def call_on_views(fun: Callable[..., Any], params: Any, *args: Any, **kwargs: Any) -> Any:
     """`fun(params, ...)`, in which a lookup of a `TableView` reads only its rows."""
     trace = trace_call(lambda *a, **k: (None, fun(*a, **k)), 0, True, (params, *args), kwargs)
-    views = [isinstance(leaf, TableView) for leaf in trace.inputs]
-    plan, _ = make_plan(trace.program, views, [False] * len(trace.program.out_avals))
-    outputs, _ = run(plan, trace.inputs, taps={})
+    plan = _plan_without_gradient(trace.program, trace.inputs)
+    outputs, _ = run(plan, trace.inputs, {}, Cause((), set()))
     return trace.result.fill(outputs)[1]

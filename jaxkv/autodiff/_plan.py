@@ -120,9 +120,11 @@ class Plan:
     """A program, with what each of its equations that use a table does with it.
 
     `returned_rows` has each site whose rows are only returned, by their output's number.
+    `live` has the variables that a gradient can flow back to.
     """
 
     program: Any
+    live: set[Var]
     steps: dict[int, Step] = dataclasses.field(default_factory=dict)
     sites: list[Site] = dataclasses.field(default_factory=list)
     outputs: list[Origin | None] = dataclasses.field(default_factory=list)
@@ -161,8 +163,8 @@ class _Planner:
         self, program: Any, inputs: Sequence[Origin | None], live_outputs: Sequence[bool]
     ) -> Plan:
         jaxpr: Jaxpr = jaxprs.open_program(program)[0]
-        plan = Plan(program)
         live = tracing.live_variables(jaxpr, live_outputs)
+        plan = Plan(program, live)
         origins: dict[Var, Origin | None] = dict(zip(jaxpr.invars, inputs, strict=True))
 
         makers = {var: equation for equation in jaxpr.eqns for var in equation.outvars}
@@ -245,12 +247,7 @@ class _Planner:
         return bodies
 
     def _describe(self, equation: Equation) -> str:
-        """Names the innermost operation around `equation` that the user's code called."""
-        for candidate in [equation, *reversed(self._enclosing)]:
-            if line := jaxprs.source_line(candidate):
-                name = candidate.primitive.name
-                return f"`{candidate.params['name'] if name == 'jit' else name}` at {line}"
-        return f"`{equation.primitive.name}` at an unknown line"
+        return jaxprs.describe([*self._enclosing, equation])
 
 
 def _hand_on(equation: Equation, origin: Origin | None) -> tuple[Step, Origin] | None:

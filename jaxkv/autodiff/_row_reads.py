@@ -157,10 +157,14 @@ def match_row_read(equation: Equation, row_axis: int) -> RowRead | None:
     shape, result = equation.invars[0].aval.shape, equation.outvars[0].aval.shape  # type: ignore[attr-defined]
     count = result[row_axis]
     whole_rows = result == (*shape[:row_axis], count, *shape[row_axis + 1 :])
-    # `w[:k]` and `w[k:]` split a dense matrix; they are not lookups.
-    if not whole_rows or (count > 1 and 2 * count >= shape[row_axis]):
+    if not whole_rows or not are_few(count, shape[row_axis]):
         return None
     return (_Slice if name == "slice" else _DynamicSlice)(equation, [row_axis], range(row_axis))
+
+
+def are_few(count: int, num_rows: int) -> bool:
+    """Whether a run of rows is a lookup, unlike `w[:k]` and `w[k:]` that split a dense matrix."""
+    return count <= 1 or 2 * count < num_rows
 
 
 def _match_gather(equation: Equation, row_axis: int) -> RowRead | None:

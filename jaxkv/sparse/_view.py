@@ -1,7 +1,7 @@
 """Tables that are not plain arrays, but can serve the lookups of an unmodified function."""
 
 import abc
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -25,11 +25,13 @@ class Unordered(NamedTuple):
         rows: The rows in any order, and some padding among them.
         ids: The id of each. That of padding is the number of rows or more.
         ordered: Takes an array and its axis that runs over `rows`, and gives it by id.
+        order: Equal for tables whose `ids` are the same, which can then be combined as they are.
     """
 
     rows: jax.Array
     ids: jax.Array
     ordered: Callable[[jax.Array, int], jax.Array]
+    order: Hashable = None
 
 
 class TableView(abc.ABC):

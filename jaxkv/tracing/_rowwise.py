@@ -30,9 +30,11 @@ ARITHMETIC = _names(
 # These name or place a whole array, which says nothing about some of its rows.
 _MARKS = _names("copy name sharding_constraint")
 ELEMENTWISE = ARITHMETIC | _MARKS | {"convert_element_type"}
-_REDUCTIONS = _names(
+REDUCTIONS = _names(
     "argmax argmin reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum reduce_xor"
 )
+# How these round depends on the order of their terms, which XLA picks by their shapes.
+ACCUMULATING = _names("cumlogsumexp cumprod cumsum dot_general reduce_prod reduce_sum scatter-add")
 _ALONG_AN_AXIS = _names("concatenate cumlogsumexp cummax cummin cumprod cumsum sort split top_k")
 _SCATTERS = _names("scatter scatter-add scatter-max scatter-min scatter-mul")
 _SHARDINGS = ("sharding", "out_sharding")
@@ -49,7 +51,7 @@ _RESULT_SIZES = {
 def operand_axes(equation: Equation, axis: int) -> Axes | None:
     """The operands' row axes if `axis` is that of the results. None if rows are mixed."""
     shapes = [shape_of(var) for var in equation.outvars]
-    if not shapes or axis >= min(map(len, shapes)) or _is_explicitly_split(equation):
+    if not shapes or axis >= min(map(len, shapes)) or is_explicitly_split(equation):
         return None
     axes = _matching_axes(equation, axis, shapes[0])
     if axes is None:
@@ -102,7 +104,7 @@ def _matching_axes(equation: Equation, axis: int, result: tuple[int, ...]) -> Ax
     first = shapes[0] if shapes else ()
     if name in ELEMENTWISE:  # Scalars and axes of size 1 are broadcast.
         return [axis if shape and shape[axis] == result[axis] else None for shape in shapes]
-    if name in _REDUCTIONS:
+    if name in REDUCTIONS:
         return [_others(first, params["axes"])[axis]]
     if name in _ALONG_AN_AXIS:
         along = params.get("dimension", params.get("axis", -1)) % len(result)
@@ -175,7 +177,7 @@ def _others(shape: Sequence[int], axes: Collection[int]) -> list[int]:
     return [axis for axis in range(len(shape)) if axis not in axes]
 
 
-def _is_explicitly_split(equation: Equation) -> bool:
+def is_explicitly_split(equation: Equation) -> bool:
     """Such a split is part of an array's type, and may not divide another number of rows."""
     shardings = (getattr(x.aval, "sharding", None) for x in [*equation.invars, *equation.outvars])
     return any(any(getattr(sharding, "spec", ())) for sharding in shardings)

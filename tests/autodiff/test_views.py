@@ -1,12 +1,15 @@
 """A `TableView` reads and differentiates as its array does."""
 
+import contextlib
+
 import chex
 import jax
+import numpy as np
 import pytest
 
 import jaxkv
 from jaxkv.autodiff import call_on_views
-from jaxkv.sparse._view import TableView
+from jaxkv.sparse._view import TableView, Unordered
 from tests.autodiff import test_finding_lookups as forms
 from tests.autodiff.test_batched_branches import per_example, three_ways
 from tests.sparse.helpers import IDS, TABLE, densify, is_sparse, normal, run, score
@@ -88,3 +91,50 @@ def test_calling_a_function_on_views(whole):
         return actual, predict({"table": table, "head": head}, ids, scale=2)
 
     chex.assert_trees_all_close(*run(both, TABLE, TABLE.T, forms.WILD_IDS))
+
+
+def counted(table, ids):
+    return jax.lax.while_loop(lambda x: x < 3, lambda x: x + 1 + table[ids[0], 0] ** 2, 0.0)
+
+
+def test_parts_of_rows_and_loops_read_only_rows_where_no_gradient_is_taken():
+    def reads(table, ids):
+        return table[ids, 1:], (2 * table.T)[:, ids], table[3, 1], counted(table, ids)
+
+    def both(table, ids):
+        view = UpsideDown(table)
+        actual = call_on_views(reads, view, ids)
+        assert not view.read_whole
+        return actual, reads(table, ids)
+
+    chex.assert_trees_all_close(*run(both, TABLE, forms.WILD_IDS))
+
+
+def test_a_view_that_only_notes_ids_stays_out_of_a_loop_that_might_never_end():
+    class Listening(UpsideDown):
+        def rows(self, ids):
+            jax.debug.callback(lambda _: None, ids)
+            return super().rows(ids)
+
+    view = Listening(jax.numpy.asarray(TABLE))
+
+    assert not jax.make_jaxpr(lambda ids: call_on_views(counted, view, ids))(IDS).effects
+    assert view.read_whole
+
+
+@pytest.mark.parametrize("order", ["upside down", None])
+def test_tables_in_the_same_order_are_combined_as_they_are(order):
+    class Remote(UpsideDown):
+        is_remote = True
+
+        def unordered(self):
+            return Unordered(self.stored, np.arange(len(self.stored))[::-1], jax.numpy.flip, order)
+
+    def best(tables):
+        return (tables[0] + tables[1]).argmax(axis=0)
+
+    tables = [normal(25_000, 4), normal(25_000, 4)[::-1]]
+    with contextlib.nullcontext() if order else pytest.warns(UserWarning, match="`add`"):
+        found = jax.jit(lambda x: call_on_views(best, [*map(Remote, x)]))(tables)
+
+    np.testing.assert_array_equal(found, best(tables))
