@@ -9,7 +9,7 @@ from jax import lax
 
 from jaxkv import kernels, sparse
 from jaxkv.sparse import RowSparse, Shortcuts
-from jaxkv.tracing import Equation, jaxprs
+from jaxkv.tracing import Equation, is_traced, jaxprs
 
 from ._plan import Site
 from ._row_reads import RowRead
@@ -94,7 +94,7 @@ def gradient_of(site: Site, listing: Listing, cotangent: jax.Array, dtype: Any) 
         values = values.astype(dtype)
     rows = RowSparse(ids, values, shape)
     if not kernels.may_apply(None, ids, values):
-        return rows
+        return _with_part(rows, ids, values, len(site.stack)) if is_traced(values) else rows
     # A narrow type rounds each entry after its factor.
     if site.pooling is not None and (factors is None or dtype == jnp.float32):
         count = math.prod(ids.shape[:-1])
@@ -102,3 +102,10 @@ def gradient_of(site: Site, listing: Listing, cotangent: jax.Array, dtype: Any) 
         shared = cotangent.reshape(count, *shape[1:]).astype(dtype)
         bags = kernels.Bags(shared, sources, None if factors is None else factors.reshape(-1))
     return sparse.with_shortcuts(rows, Shortcuts(ids.reshape(-1), bags))
+
+
+def _with_part(rows: RowSparse, ids: jax.Array, values: jax.Array, num_scans: int) -> RowSparse:
+    """The axes of scans go after the others, of which the first is most likely the batch's."""
+    scans = range(num_scans), range(ids.ndim - num_scans, ids.ndim)
+    part = sparse.Part(*(jnp.moveaxis(sparse.unsplit(x), *scans) for x in (ids, values)))
+    return sparse.with_shortcuts(rows, Shortcuts(parts=(part,)))

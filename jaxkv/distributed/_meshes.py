@@ -9,7 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-AXIS = "jaxkv"
+from jaxkv.sparse import OWNERS
+
+AXIS = OWNERS
 
 
 def mesh_over(devices: Sequence[Any]) -> Mesh:

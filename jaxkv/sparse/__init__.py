@@ -27,6 +27,7 @@ from ._ids import (
 )
 from ._lookup import embedding_bag, lookup
 from ._merge import merge
+from ._owners import OWNERS, TOTALS, is_owners_own, over_owners
 from ._row_sparse import (
     Notes,
     RowSparse,
@@ -41,12 +42,13 @@ from ._row_sparse import (
     no_entries,
     noted,
     notes_of,
+    parts_of,
     refuse_final,
     with_shortcuts,
 )
 from ._rows import add_rows, per_row, put_rows, replace_rows, take_rows, zero_after
 from ._sharding import mesh_of, moved_to, unsplit, varying_like
-from ._shortcuts import Shortcuts
+from ._shortcuts import Part, Shortcuts
 from ._stepping import RowStep, step_rows, step_unfused
 from ._view import Request, TableView, Unordered, as_array, as_own, rows_of, type_of
 

@@ -19,7 +19,7 @@ from ._ids import as_ids, checked_row_count, pad_out_of_range
 from ._merge import Merge, merge
 from ._rows import add_rows, per_row, put_rows, take_rows
 from ._sharding import unsplit
-from ._shortcuts import Shortcuts, joined
+from ._shortcuts import Part, Shortcuts, joined
 
 
 class Notes(NamedTuple):
@@ -289,8 +289,13 @@ def with_shortcuts(rows: RowSparse, shortcuts: Shortcuts) -> RowSparse:
 
 def listed(rows: RowSparse) -> tuple[jax.Array, kernels.Bags]:
     """`entries` in their cheapest form. Any id that is out of range is padding."""
-    ids, bags, _ = _shortcuts_of(rows)
+    ids, bags, *_ = _shortcuts_of(rows)
     return entries(rows)[0] if ids is None else ids, bags or kernels.Bags(rows.values)
+
+
+def parts_of(rows: RowSparse) -> tuple[Part, ...]:
+    """`entries` as the devices of a mesh hold them."""
+    return _shortcuts_of(rows).parts or (Part(*entries(rows), entry_counts(rows)),)
 
 
 def notes_of(value: Any) -> Notes:
@@ -345,6 +350,8 @@ def concatenate(parts: Sequence[RowSparse]) -> RowSparse:
     rows = RowSparse.tree_unflatten(parts[0].shape, (sealed, values))
     if any(_shortcuts_of(part).bags for part in parts):
         return with_shortcuts(rows, joined([listed(part) for part in parts]))
+    if any(_shortcuts_of(part).parts for part in parts):
+        return with_shortcuts(rows, Shortcuts(parts=sum(map(parts_of, parts), ())))
     return rows
 
 

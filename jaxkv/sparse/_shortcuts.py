@@ -1,4 +1,4 @@
-"""Cheaper forms of a RowSparse, which the code that made it knows and kernels can use.
+"""Cheaper forms of a RowSparse, which the code that made it knows and kernels or meshes can use.
 
 They are no part of its value. They last while the same Python object is handed on inside `jit`,
 and any tree function or compiled call drops them, which costs only speed.
@@ -42,6 +42,20 @@ class Sum(NamedTuple):
         return self.result
 
 
+class Part(NamedTuple):
+    """Some entries, in the shape of their lookup, and so split over devices as the batch is.
+
+    Attributes:
+        ids: Their int32 ids. Any that is out of range is padding.
+        values: A row for each id.
+        counts: How many times each counts as listed; None for once.
+    """
+
+    ids: jax.Array
+    values: jax.Array
+    counts: jax.Array | None = None
+
+
 class Shortcuts(NamedTuple):
     """What is known of a RowSparse.
 
@@ -49,16 +63,19 @@ class Shortcuts(NamedTuple):
         ids: Its int32 ids before they were sealed. Any that is out of range is padding.
         bags: Its values, if the entries of a bag share a row.
         added: Its sum with one table.
+        parts: Its entries before they were joined, which XLA does by moving them between devices.
     """
 
     ids: jax.Array | None = None
     bags: Bags | None = None
     added: Sum | None = None
+    parts: tuple[Part, ...] = ()
 
     def mapped(self, linear: Callable[[jax.Array], jax.Array]) -> "Shortcuts":
         """Those that hold after a cast or a scaling of the values."""
         if self.bags is None:
-            return Shortcuts(self.ids)
+            parts = tuple(part._replace(values=linear(part.values)) for part in self.parts)
+            return Shortcuts(self.ids, parts=parts)
         values = linear(self.bags.values)
         # A narrow type rounds each entry after its factor.
         holds = self.bags.factors is None or values.dtype == self.bags.factors.dtype

@@ -9,7 +9,7 @@ import optax
 
 from jaxkv.optim.rules import lars_rule, momentum_slots, trust_ratio
 from jaxkv.optim.settings import Number
-from jaxkv.optim.step import Slots, Step, safe_divide, safe_sqrt
+from jaxkv.optim.step import Slots, Step, safe_divide, safe_sqrt, whole_weight_squares
 from jaxkv.optim.wrappers import accumulate
 
 from ._shared import Shared
@@ -29,7 +29,7 @@ def lars(
     """The weight's norm covers every row, even in a lazy step."""
 
     def ratio(step: Step) -> jax.Array:
-        weight_norm = safe_sqrt(jnp.sum(step.whole_weight() ** 2))
+        weight_norm = safe_sqrt(whole_weight_squares(step))
         grad_norm = step.norm(step.unclipped_grad)
         return trust_ratio(weight_norm, grad_norm, eta, step.context.decay * weight_norm + eps)
 
@@ -72,7 +72,7 @@ def lbsgd(
         return 1 + (batch_scale - 1) * progress ** WARMUP_POWERS[warmup_strategy]
 
     def layer_ratio(step: Step) -> jax.Array:
-        weight_squares = jnp.sum(step.whole_weight() ** 2)
+        weight_squares = whole_weight_squares(step)
         grad_squares = safe_divide(step.norm(step.unclipped_grad), shared.rescale_grad) ** 2
         squared = weight_squares / (grad_squares + step.context.decay * weight_squares + 1e-18)
         return jnp.clip(safe_sqrt(squared), 0.01, 100)

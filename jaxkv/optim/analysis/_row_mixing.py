@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxkv.common import is_float
 from jaxkv.tracing import Equation, Var, is_traced, jaxprs, rowwise
 
 
@@ -63,6 +64,12 @@ def find_use_of_ids(
         if not is_harmless:
             return f"`{name}`"
     return None
+
+
+def uses_values(program: Any, entries: int, is_trusted: IsTrusted) -> bool:
+    """Whether any operation takes floats for each of a gradient's entries."""
+    simple = (e for e in _equations(program, is_trusted) if not jaxprs.inner_programs(e))
+    return any(_row_axes(x, [entries]) and is_float(x.aval) for e in simple for x in e.invars)
 
 
 def reads_entries(equation: Equation, entry_counts: Collection[int]) -> bool:

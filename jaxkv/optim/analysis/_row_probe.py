@@ -15,10 +15,18 @@ import jax.numpy as jnp
 
 from jaxkv.common import by_name, is_trainable, map_with_name
 from jaxkv.kernels import xla_only
-from jaxkv.sparse import RowSparse
+from jaxkv.optim.step import RULE
+from jaxkv.sparse import TOTALS, RowSparse
 from jaxkv.tracing import Equation, is_traced, jaxprs
 
-from ._row_mixing import arithmetic_of, axis_sizes, find_row_mixing, find_use_of_ids, reads_entries
+from ._row_mixing import (
+    arithmetic_of,
+    axis_sizes,
+    find_row_mixing,
+    find_use_of_ids,
+    reads_entries,
+    uses_values,
+)
 
 Sizes = Mapping[str, int]
 """Other numbers of rows for some leaves, by name."""
@@ -102,9 +110,18 @@ class RowProbe:
         """Whether the arithmetic is another when tables have these numbers of rows."""
         return resized(self._types, sizes) != self._types and self._differs(self._attempt(sizes))
 
-    def dense_dependence(self, other_sizes: Iterable[Sizes] = ()) -> str | None:
-        """Says how an update of dense gradients depends on other rows, their order or number."""
-        if self._marked is not None and (found := self.mixing(_keeps_lists)):
+    def dense_dependence(
+        self, other_sizes: Iterable[Sizes] = (), shares_totals: bool = False
+    ) -> str | None:
+        """Says how an update of dense gradients depends on other rows, their order or number.
+
+        With `shares_totals`, jaxkv's own norms and tests cover all the table's parts.
+        """
+
+        def is_trusted(equation: Equation) -> bool:
+            return _keeps_lists(equation) or (shares_totals and _is_total(equation))
+
+        if self._marked is not None and (found := self.mixing(is_trusted)):
             return f"combines an array's rows or goes by their order, in {found}"
         by_size = self._differs(self._marked) or any(map(self.goes_by_size, other_sizes))
         return _BY_SIZE if by_size else None
@@ -134,6 +151,26 @@ class RowProbe:
 
         return _BY_SIZE if differs(-1) and differs(1) else None
 
+    def needs_all_entries(self) -> bool:
+        """Whether it could tell if a RowSparse's entries were summed, and split by their rows."""
+        if (marked := self._marked) is None:
+            return True
+        rows = {*self._markers.values()}
+        entries = {self._entries, *rows}
+
+        def is_own(equation: Equation) -> bool:
+            is_scaling = equation.primitive.name in ("mul", "div") and _is_from_here(equation)
+            return is_scaling or _is_total(equation) or _is_own(equation)
+
+        def sees_sums(equation: Equation) -> bool:
+            return is_own(equation) or jaxprs.is_in_scope(equation, RULE)
+
+        return bool(
+            uses_values(marked, self._entries, sees_sums)
+            or find_use_of_ids(marked, entries, rows, is_own)
+            or find_row_mixing(marked, entries, is_own)
+        )
+
     @functools.cached_property
     def _marked(self) -> Any:
         return self._attempt(self._markers)
@@ -162,5 +199,12 @@ def _is_own(equation: Equation) -> bool:
     """Whether jaxkv made an equation, or has checked it as `lazy` does."""
     if jaxprs.is_in_scope(equation, jaxprs.CHECKED_ROWS):
         return True
-    is_own = jaxprs.source_line(equation).startswith(_PACKAGE)
-    return is_own and not jaxprs.is_in_scope(equation, jaxprs.ACROSS_ROWS)
+    return _is_from_here(equation) and not jaxprs.is_in_scope(equation, jaxprs.ACROSS_ROWS)
+
+
+def _is_from_here(equation: Equation) -> bool:
+    return jaxprs.source_line(equation).startswith(_PACKAGE)
+
+
+def _is_total(equation: Equation) -> bool:
+    return jaxprs.is_in_scope(equation, TOTALS)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxkv.common import flatten, holds, is_narrow, is_trainable
 from jaxkv.optim.settings import Options
 from jaxkv.optim.step import Block, Context, Rule, Slots, step_leaf
-from jaxkv.sparse import aligned_leaves, is_gradient_leaf
+from jaxkv.sparse import aligned_leaves, is_gradient_leaf, over_owners
 from jaxkv.tracing import is_traced
 
 from . import _exactness, _zero_gradient
@@ -90,7 +90,7 @@ def step_leaves(
     for name, (history, tree) in backlogs.items():
         leaf_lags = aligned_leaves(structure, tree, "the optimizer's state is for")
         members = [i for i, lag in enumerate(leaf_lags) if lag is not None]
-        now = history.now
+        after_reads = jnp.uint32(0)
         for i in members:
             context, grad, leaf = work[i]
             if leaf.weight is None:
@@ -106,8 +106,9 @@ def step_leaves(
             update, leaf, leaf_lags[i], zero = step_lagging(
                 context, grad, leaf, checked_lag(leaf_lags[i]), history
             )
-            results[i], now = (update, leaf), now + zero
+            results[i], after_reads = (update, leaf), after_reads + zero
         history, context = _exactness.with_one_eps(history, work[members[0]][0])
+        now = history.now + over_owners(after_reads)
         history = _zero_gradient.record_step(history._replace(now=now), context)
         new_backlogs[name] = Backlog(history, structure.unflatten(leaf_lags))
     for i, (context, grad, leaf) in enumerate(work):

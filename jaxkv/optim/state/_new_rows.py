@@ -49,7 +49,8 @@ def relisted(
     """`tree` in which `accumulate` lists its pending rows at the places where they now are.
 
     A list does not go by row, so it is wrong once rows have been repeated or split anew. One
-    that is right keeps its order, on which the last bits of a resumed run can depend.
+    that is right keeps its order, on which the last bits of a resumed run can depend. Each
+    shard of a table has a list of its own.
     """
 
     def read(field: Any) -> np.ndarray:
@@ -67,14 +68,19 @@ def relisted(
         if pending.listings is None:  # It is kept elsewhere, as on servers, and listed there.
             return pending
         counts, touched, count = map(read, (pending.listings, pending.touched, pending.num_touched))
-        if counts.ndim != 1 or count.ndim:  # A scalar's, or several under `vmap`.
+        if counts.ndim != 1 or count.ndim > 1:  # A scalar's, or several under `vmap`.
             return pending
-        rows = np.flatnonzero(counts > 0)
-        if count == len(rows) and np.array_equal(np.sort(touched[: len(rows)]), rows):
+        lists, lengths = touched.reshape(count.size, -1).copy(), []
+        for own, listed in zip(lists, counts.reshape(lists.shape), strict=True):
+            rows = np.flatnonzero(listed > 0)
+            lengths.append(len(rows))
+            if not np.array_equal(np.sort(own[: len(rows)]), rows):
+                own[:] = np.pad(rows, (0, len(own) - len(rows)))
+        if np.array_equal(lists.ravel(), touched) and np.array_equal(lengths, count.ravel()):
             return pending
         return pending._replace(
-            touched=written(pending.touched, np.pad(rows, (0, len(touched) - len(rows)))),
-            num_touched=written(pending.num_touched, len(rows)),
+            touched=written(pending.touched, lists.ravel()),
+            num_touched=written(pending.num_touched, np.reshape(lengths, count.shape)),
         )
 
     return map_nodes(Pending, relist, tree) if holds(tree, Pending) else tree

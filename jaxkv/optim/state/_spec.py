@@ -90,6 +90,21 @@ class StateSpec:
             return None
         return probe.sparse_dependence(may_mix_entries)
 
+    def suits_owners(self, sparse: Collection[str], sizes: Sizes, is_padded: bool) -> bool:
+        """Whether devices that each step `sizes` rows of the tables give the result of one.
+
+        `is_padded` tells if a table that is not among the `sparse` has rows of padding.
+        """
+        try:
+            tables = self._rows.keys() & sparse
+            return not (
+                RowProbe(self.optimizer, self.types, tables, sparse).needs_all_entries()
+                or self.probe.dense_dependence([sizes], shares_totals=not is_padded)
+                or not self.goes_by_row(sizes)
+            )
+        except (TypeError, ValueError):  # The step itself will say so, if that matters.
+            return False
+
     def is_lazy(self, sparse: Collection[str]) -> bool:
         """Whether a step with such gradients changes no other rows of them than it lists."""
         if holds(self.state_types, (CatchUpState, Pending)):

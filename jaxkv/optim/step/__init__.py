@@ -10,6 +10,7 @@ from ._pending import AccumulateState, Pending
 from ._precision import round_to_nearest
 from ._rounds import PendingRows
 from ._rule import (
+    RULE,
     Change,
     Context,
     Divisor,
@@ -23,5 +24,6 @@ from ._rule import (
     safe_sqrt,
     shrink,
     squares,
+    whole_weight_squares,
 )
 from ._shared_step import Block, Rows, rounds_weight, shared_step

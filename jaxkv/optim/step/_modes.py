@@ -100,7 +100,8 @@ def _with_whole_norms(
 
     for like in jax.eval_shape(parts_of, first_round(grad)):
         zero = jnp.zeros((), like.dtype)
-        totals.append(fold_rows(lambda rows, sum: sum + parts_of(rows)[len(totals)], grad, zero))
+        own = fold_rows(lambda rows, sum: sum + parts_of(rows)[len(totals)], grad, zero)
+        totals.append(sparse.over_owners(own))
     upcoming = itertools.cycle(totals)  # A round may be traced more than once.
     grad = grad.after(jnp.sum(jnp.stack(totals))) if totals else grad
     return grad, dataclasses.replace(context, over_rounds=lambda _: next(upcoming))

@@ -10,11 +10,15 @@ from jax.typing import DTypeLike
 
 from jaxkv.common import check_choice
 from jaxkv.optim.settings import Number, Options
-from jaxkv.sparse import per_row
+from jaxkv.sparse import TOTALS, over_owners, per_row
 
 Slots = dict[str, jax.Array]
 Change = tuple[jax.Array, Slots]
 SlotMaker = Callable[[jax.Array], jax.Array]
+RULE = (
+    "jaxkv_rule"  # The scope of a rule's step, which sees each row once, with its repeats summed.
+)
+
 Decay = Literal["after_clip", "before_clip", "decoupled", "in_rule"]
 
 
@@ -44,7 +48,7 @@ class Context:
     salt: int
     row_ids: Callable[[jax.Array], jax.Array]
     update_scale: Number = None
-    over_rounds: Callable[[jax.Array], jax.Array] = lambda total: total
+    over_rounds: Callable[[jax.Array], jax.Array] = over_owners
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,7 +93,7 @@ class Step:
         """The Euclidean norm of `x` over the real rows."""
         if self.touched is not None:
             x = jnp.where(per_row(self.touched, x), x, 0)
-        return safe_sqrt(self.context.over_rounds(jnp.sum(x * x)))
+        return safe_sqrt(self.context.over_rounds(_squares(x)))
 
     def debias(self, beta: Number, ahead: int = 0) -> jax.Array:
         """The factor `1 / (1 - beta^t)` that makes up for an average's start at zero."""
@@ -151,6 +155,16 @@ class Rule:
 
     def __post_init__(self) -> None:
         check_choice("decay", self.decay, get_args(Decay))
+
+
+def whole_weight_squares(step: Step) -> jax.Array:
+    """The sum of the squares of all the weight's rows, on whichever devices they are."""
+    return over_owners(_squares(step.whole_weight()))
+
+
+@jax.named_scope(TOTALS)
+def _squares(x: jax.Array) -> jax.Array:
+    return jnp.sum(x * x)
 
 
 def filled(value: Number = 0, dtype: DTypeLike | None = None, rowwise: bool = False) -> SlotMaker:

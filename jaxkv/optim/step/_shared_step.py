@@ -11,7 +11,7 @@ from jaxkv.optim.settings import Options
 from jaxkv.sparse import per_row
 
 from . import _noise, _precision
-from ._rule import Context, Slots, Step
+from ._rule import RULE, Context, Slots, Step
 
 
 class Block(NamedTuple):
@@ -64,7 +64,8 @@ def shared_step(
         and weight is not None
         and weight.dtype != block.weight.dtype,
     )
-    change, slots = rule.step(step)
+    with jax.named_scope(RULE):
+        change, slots = rule.step(step)
     given, returned = shapes_by_name(step.slots), shapes_by_name(slots)
     if not given.items() <= returned.items():
         raise ValueError(f"A rule must return slots of the shapes {given}, but gave {returned}.")

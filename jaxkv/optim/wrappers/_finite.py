@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from typing import Any
 
 import jax
@@ -13,37 +14,66 @@ from jaxkv.optim.analysis import checked_update
 from jaxkv.optim.core import factory
 from jaxkv.optim.settings import check_transformation
 from jaxkv.optim.step import PendingRows, rounds, update_if
-from jaxkv.sparse import RowSparse, gradient_leaves, is_row_sparse, listed, noted, notes_of
+from jaxkv.sparse import (
+    TOTALS,
+    RowSparse,
+    gradient_leaves,
+    is_row_sparse,
+    listed,
+    noted,
+    notes_of,
+    over_owners,
+    parts_of,
+)
 
 
 def all_finite(grads: Any) -> jax.Array:
     """Whether a tree of gradients holds no NaN and no infinity. Padding does not count."""
-    finite = jnp.asarray(True)
+    finite, flags = jnp.asarray(True), []
     for leaf in gradient_leaves(grads):
-        if is_row_sparse(leaf):
+        if rounds.is_pending(leaf):
             finite = rounds.fold_rows(lambda rows, ok: ok & _finite_entries(rows), leaf, finite)
+        elif is_row_sparse(leaf):
+            flags += _flags_of(leaf)
         else:
-            finite &= jnp.all(jnp.isfinite(leaf))
-    return finite
+            with jax.named_scope(TOTALS):
+                finite &= jnp.all(jnp.isfinite(leaf))
+    return over_owners(finite & _all_of(flags))
+
+
+def _all_of(flags: list[jax.Array]) -> jax.Array:
+    """Like arrays are joined first, since on a mesh each reduction is a collective."""
+    by_shape: dict[tuple[int, ...], Any] = {}
+    for own in flags:
+        by_shape[own.shape] = own & by_shape.get(own.shape, True)
+    return functools.reduce(operator.and_, map(jnp.all, by_shape.values()), jnp.asarray(True))
 
 
 def _finite_entries(rows: RowSparse) -> jax.Array:
+    return _all_of(_flags_of(rows))
+
+
+def _flags_of(rows: RowSparse) -> list[jax.Array]:
+    """For each entry, whether it is finite or padding."""
     ids, (values, sources, factors) = listed(rows)
-    if factors is not None:  # A bag's row stays finite if its largest number does.
+    if sources is None and factors is None:
+        flags = [(x.ids, _finite_rows(x.values, x.ids.ndim)) for x in parts_of(rows)]
+    elif factors is None:
+        flags = [(ids, _finite_rows(values)[sources])]
+    else:  # A bag's row stays finite if its largest number does.
         largest = jnp.max(jnp.abs(values), axis=tuple(range(1, values.ndim)), initial=0)
-        finite = _finite_rows(values)[sources] & jnp.isfinite(largest[sources] * factors)
-    else:
-        finite = _finite_rows(values) if sources is None else _finite_rows(values)[sources]
-    return jnp.all(finite | (ids < 0) | (ids >= rows.shape[0]))
+        flags = [(ids, _finite_rows(values)[sources] & jnp.isfinite(largest[sources] * factors))]
+    return [finite | (ids < 0) | (ids >= rows.shape[0]) for ids, finite in flags]
 
 
-def _finite_rows(values: jax.Array) -> jax.Array:
+def _finite_rows(values: jax.Array, num_axes: int = 1) -> jax.Array:
     """Whether each row is finite. On a CPU, a product is far quicker than reducing booleans."""
-    width = math.prod(values.shape[1:])
-    rows = values.reshape(len(values), width).astype(jnp.result_type(widen(values), float))
+    width = math.prod(values.shape[num_axes:])
+    rows = values.reshape(*values.shape[:num_axes], width)
+    rows = rows.astype(jnp.result_type(widen(values), float))
     # Small enough that finite numbers cannot add up to infinity.
     weights = jnp.full(width, 2.0 ** -(width.bit_length() + 1), rows.dtype)
-    return jnp.isfinite(jnp.matmul(rows, weights, precision="highest"))
+    return jnp.isfinite(jnp.tensordot(rows, weights, 1, precision="highest"))
 
 
 @factory
@@ -102,7 +132,7 @@ def _with_finiteness(grads: Any) -> tuple[Any, jax.Array]:
     for i, rows in enumerate(pending):
         new, finite = rounds.map_rows(lambda x, ok: (x, ok & _finite_entries(x)), rows, finite)
         pending[i] = noted(new, notes_of(rows))
-    return _with_pending(grads, pending), finite
+    return _with_pending(grads, pending), over_owners(finite)
 
 
 def _pending_among(grads: Any) -> list[Any]:

@@ -10,7 +10,15 @@ from jaxkv.common import sum_dtype, widen
 from jaxkv.optim.core import factory
 from jaxkv.optim.settings import Number
 from jaxkv.optim.step import rounds, safe_divide, safe_sqrt
-from jaxkv.sparse import gradient_leaves, is_row_sparse, map_gradients, merge_entries
+from jaxkv.sparse import (
+    TOTALS,
+    gradient_leaves,
+    is_owners_own,
+    is_row_sparse,
+    map_gradients,
+    merge_entries,
+    over_owners,
+)
 from jaxkv.tracing import jaxprs
 
 
@@ -22,18 +30,19 @@ def global_norm(updates: Any) -> jax.Array:
         >>> float(global_norm(RowSparse([1, 1], [3.0, 4.0], shape=(5,))))
         7.0
     """
-    total = jnp.zeros((), jnp.float32)
+    totals = [jnp.zeros((), jnp.float32)] * 2  # Of what every device has, and of its own rows.
     for leaf in gradient_leaves(updates):
         if is_row_sparse(leaf):
             start = jnp.zeros((), jax.eval_shape(_squares, jnp.zeros((), leaf.dtype)).dtype)
             own = rounds.fold_rows(lambda x, own: own + _squares(merge_entries(x)[1]), leaf, start)
         else:
             own = _squares(leaf)
-        total = total + own
-    return safe_sqrt(total)
+        totals[is_owners_own(own)] += own
+    return safe_sqrt(totals[0] + over_owners(totals[1]))
 
 
 @jax.named_scope(jaxprs.ACROSS_ROWS)
+@jax.named_scope(TOTALS)
 def _squares(values: jax.Array) -> jax.Array:
     return jnp.sum((jnp.abs(widen(values)) * 1.0) ** 2)  # Integers would wrap.
 
