@@ -22,7 +22,8 @@ _MOVED = {
     ("store", "store"): "_update=_backend",
     ("store", "tables"): "_layout",
     ("train", "checkpoint"): "_checkpoint=_save_restore",
-    ("train", "tables"): "_shards",
+    ("tables", "tables.mesh"): "_shards",
+    ("train", "tables.mesh"): "_shards",
 }
 # The modules of `optim` that only an earlier release's own code refers to.
 _GONE = "_absent_rows _chains _conditional _exactness _final _modes _noise _shared_step _trees"

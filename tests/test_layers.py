@@ -12,7 +12,17 @@ PACKAGE = Path(jaxkv.__file__).parent
 OPTIM = ["step", "catch_up", "analysis", "state", "core", "rules", "wrappers"]
 LAYERS = ["common", "tracing", "kernels", "sparse", "autodiff"]
 LAYERS += [*(f"optim.{part}" for part in OPTIM), "optim"]
-LAYERS += ["cost", "distributed", "checkpoint", "reducers", "tables", "servers", "store", "train"]
+LAYERS += [
+    "cost",
+    "distributed",
+    "checkpoint",
+    "reducers",
+    "tables",
+    "tables.mesh",
+    "servers",
+    "store",
+    "train",
+]
 LAYERS += ["compat", "compat.mxnet", "launch", ""]
 # A face may offer its own sub-packages.
 UPWARD = {("compat", "compat.mxnet")}

@@ -25,7 +25,7 @@ MOVED = {
     "store._layout.RowLayout": "tables.RowLayout",
     "store._reduce.allreduce": "allreduce",
     "train._checkpoint.restore": "restore",
-    "train._shards.Shards": "tables._shards.Shards",
+    "train._shards.Shards": "tables.mesh._shards.Shards",
 }
 
 

@@ -30,10 +30,14 @@ class MeshReducer(StepReducer):
             own = {key: [first] for key, first in Parts(values).firsts().items()}
             return AxisReducer(self.compression, axis_name=meshes.AXIS).reduce(own, residuals)
 
+        # Rows stay on their devices, since only the table knows where they must go.
+        rows = {key: [_unstacked(x.value)] for key, x in values.items() if is_row_sparse(x.value)}
+        dense = {key: own for key, own in values.items() if key not in rows}
         each, whole = split(self.mesh).spec, replicated(self.mesh).spec
-        return jax.shard_map(
+        sums, state = jax.shard_map(
             on_each_device, mesh=self.mesh, in_specs=each, out_specs=(whole, each), check_vma=False
-        )(values, state)
+        )(dense, state)
+        return sums | self._own_messages(rows, {})[0], state
 
     def with_residuals(self, state: Residuals | None, grads: Mapping[str, Any]) -> Any:
         """`state` with a residual for each of the dense `grads` that is compressed."""
@@ -86,6 +90,10 @@ class MeshReducer(StepReducer):
 
 def _stacked_parts(stacked: Any, divisor: Any) -> Parts:
     return Parts({name: Stacked(x) for name, x in by_name(stacked, is_row_sparse).items()}, divisor)
+
+
+def _unstacked(stacked: RowSparse) -> RowSparse:
+    return jax.tree.map(lambda x: x.reshape(len(x) * x.shape[1], *x.shape[2:]), stacked)  # type: ignore[no-any-return]
 
 
 @functools.partial(jax.jit, static_argnames="size")

@@ -28,12 +28,33 @@ def place_batch(batch: Any, mesh: Mesh) -> Any:
 
         return jax.tree.map_with_path(lambda path, leaf: fetch(_as_arrays(path, leaf)), batch)
     batch = host_batch(batch)
+    return jax.device_put(batch, jax.tree.map(lambda x: _sharding(x.shape, mesh), batch))
 
-    def sharding(leaf: Any) -> Any:
-        divides = np.ndim(leaf) > 0 and len(leaf) % mesh.size == 0
-        return split(mesh) if divides else replicated(mesh)
 
-    return jax.device_put(batch, jax.tree.map(sharding, batch))
+def abstract_batch(part: Any, mesh: Mesh, num_workers: int = 1) -> Any:
+    """The types and shardings of the whole batch, of which each worker has such a `part`."""
+
+    def abstract(leaf: Any) -> jax.ShapeDtypeStruct:
+        dtype = jax.dtypes.canonicalize_dtype(leaf.dtype, allow_extended_dtype=True)
+        is_joined = isinstance(leaf, jax.Array) and not leaf.is_fully_addressable
+        shape = (
+            leaf.shape
+            if is_joined or not leaf.shape
+            else (num_workers * leaf.shape[0], *leaf.shape[1:])
+        )
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=_sharding(shape, mesh, num_workers))
+
+    return jax.tree.map(abstract, host_batch(part))
+
+
+def _sharding(shape: tuple[int, ...], mesh: Mesh, num_workers: int = 1) -> NamedSharding:
+    """Each device's part if the batch divides, or else each worker's."""
+    if shape and shape[0] % mesh.size == 0:
+        return split(mesh)
+    if not shape or num_workers == 1:
+        return replicated(mesh)
+    by_worker = Mesh(mesh.devices.reshape(num_workers, -1), ("workers", "own"), mesh.axis_types * 2)
+    return NamedSharding(by_worker, PartitionSpec("workers"))
 
 
 def host_batch(batch: Any) -> Any:
@@ -52,8 +73,7 @@ def batch_signature(part: Any) -> dict[str, str]:
 
 def join_parts(part: Any, mesh: Mesh) -> Any:
     """The batch that is all workers' parts, one after another along the first axis."""
-    num_local = len(mesh.local_devices)
-    by_worker = Mesh(mesh.devices.reshape(-1, num_local), ("workers", "own"), mesh.axis_types * 2)
+    num_workers = mesh.size // len(mesh.local_devices)
 
     def join(leaf: Any) -> Any:
         if isinstance(leaf, jax.Array) and not leaf.is_fully_addressable:  # Joined by the caller.
@@ -63,11 +83,8 @@ def join_parts(part: Any, mesh: Mesh) -> Any:
             joined = join(data) if leaf.ndim else from_local(replicated(mesh), data, data.shape)
             return jax.random.wrap_key_data(joined, impl=jax.random.key_impl(leaf))
         leaf = np.asarray(as_typed_array(leaf))
-        if leaf.ndim == 0:
-            return from_local(replicated(mesh), leaf, ())
-        divides = len(leaf) % num_local == 0
-        sharding = split(mesh) if divides else NamedSharding(by_worker, PartitionSpec("workers"))
-        return from_local(sharding, leaf, (len(by_worker.devices) * len(leaf), *leaf.shape[1:]))
+        shape = (num_workers * len(leaf), *leaf.shape[1:]) if leaf.ndim else ()
+        return from_local(_sharding(shape, mesh, num_workers), leaf, shape)
 
     from_local = jax.make_array_from_process_local_data
     return jax.tree.map(join, part)
@@ -97,7 +114,7 @@ def cut_into_parts(batch: Any, mesh: Mesh) -> tuple[Any, Any]:
 
 
 def _as_arrays(path: Any, leaf: Any) -> Any:
-    if isinstance(leaf, jax.Array):
+    if isinstance(leaf, jax.Array | jax.ShapeDtypeStruct):
         return leaf
     pandas, name = sys.modules.get("pandas"), f"batch{jax.tree_util.keystr(path)}"
     if pandas and isinstance(leaf, pandas.DataFrame):

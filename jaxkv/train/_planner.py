@@ -8,12 +8,13 @@ import jax
 import optax
 
 from jaxkv.common import KVStoreError, by_name, is_function, types_of
-from jaxkv.distributed import meshes, type_signature
+from jaxkv.distributed import meshes, split, type_signature
 from jaxkv.reducers import CustomStoreReducer, MeshReducer, StepReducer
 from jaxkv.servers import AsyncGroup, RemoteTable
 from jaxkv.sparse import is_row_sparse
 from jaxkv.store import KVStore, settings_of
-from jaxkv.tables import MeshTable, Policy, Table, is_shards, placement, table_types
+from jaxkv.tables import Policy, Table
+from jaxkv.tables.mesh import Layouts, MeshTable, is_shards, placement, table_types, whole
 
 from ._state import Progress, Skeleton, TrainState
 from ._store_choice import is_custom
@@ -24,14 +25,14 @@ from ._workers import Workers
 class Planner:
     """Makes a first state, and corrects it once the kinds of the gradients are known.
 
-    `init` sees no batch. So with `shard=True` every leaf starts out split, with
+    `init` sees no batch. So every leaf that may be a table starts out laid out as one, with
     `update_on_kvstore=None` the weights start in the store, and compression has no residuals.
     """
 
     optimizer: optax.GradientTransformation
     store: Any
     update_on_kvstore: bool | None
-    shard: Any
+    layouts: Layouts
     workers: Workers
     reducer: StepReducer
 
@@ -46,29 +47,28 @@ class Planner:
 
     def first_state(self, params: Any, small: dict[str, Any]) -> TrainState:
         """`params` may also be a function that makes them, or a `Table` that holds them."""
-        skeleton, types, source = _described(params)
-        names = list(by_name(types))
-        if unknown := [name for name in self.reducer.uncompressed if name not in names]:
-            raise KVStoreError(
-                f"Compression excludes {unknown}, but the parameters are named {names}."
-            )
+        skeleton, types, source = self._described(params)
         table, store = source, self.store
         if not isinstance(source, Table):
             make = self._remote_table if self.has_servers else self._mesh_table
             table, store = make(types, source, is_function(params))
-        residuals: Any = None if self.reducer.compression is None else {}
-        small = meshes.copy_to_all(small, self._mesh) | {"skeleton": skeleton}
-        progress = Progress(**small, reducer_state=store if self._is_custom else residuals)
-        awaits = self.shard is True and self._mesh.size > 1 and isinstance(table, MeshTable)
-        home = None if self.update_on_kvstore is False else self.store
+        state = self._first(table, store, skeleton, meshes.copy_to_all(small, self._mesh))
         # Until the copies are done, they may still be reading the caller's host arrays.
-        return jax.block_until_ready(self._packed(table, progress, awaits, home))
+        return jax.block_until_ready(state)
+
+    def template(self, params: Any, small: dict[str, Any]) -> TrainState:
+        """The same of abstract arrays, for tables that are on the mesh."""
+        skeleton, types, _ = self._described(params)
+        table = MeshTable(*self.layouts.plan(types, self._policy), self._policy, self._mesh)
+        small = jax.eval_shape(meshes.fresh_copies, small)
+        small = jax.tree.map(lambda like: whole(like, self._mesh), small)
+        return self._first(table, self.store, skeleton, small)
 
     def planned(self, state: TrainState, find: Any, given: Any) -> tuple[Table, Progress]:
         """As `unpacked`, laid out for the gradients of `find(table, progress, given)`.
 
-        `state` stays valid. The gradients are traced once for each kind of `given`, and not at all
-        if there is nothing to decide.
+        `state` stays valid, and may be abstract. The gradients are traced once for each kind of
+        `given`, and not at all if there is nothing to decide.
         """
         table, progress = self.unpacked(state)
         if not isinstance(table, MeshTable):
@@ -86,11 +86,12 @@ class Planner:
         if may_leave and len(dense) < len(grads):
             self.updates_on_store = False
         if state.awaits_gradient:  # A leaf with no gradient stays as it is.
-            arrays = placement.unshard(table.arrays(), dense, self._mesh, self.workers.run)
+            arrays = self.layouts.corrected(table.arrays(), dense)
+            if not state.is_abstract:
+                arrays = placement.moved(table.arrays(), arrays, self._mesh, self.workers.run)
             table = table.with_arrays(*arrays)
         if isinstance(self.reducer, MeshReducer):
-            residuals = self.reducer.with_residuals(state.residuals, dense)
-            progress = progress._replace(reducer_state=residuals)
+            progress = progress._replace(reducer_state=self._residuals(self.reducer, state, dense))
         return table, progress
 
     def unpacked(self, state: TrainState) -> tuple[Table, Progress]:
@@ -108,6 +109,29 @@ class Planner:
         home = old.kvstore if self.has_servers else self.store if self.updates_on_store else None
         return self._packed(table, progress, old.awaits_gradient and not is_planned, home)
 
+    def _described(self, params: Any) -> tuple[Skeleton, Any, Any]:
+        skeleton, types, source = _described(params)
+        names = list(by_name(types))
+        if unknown := [name for name in self.reducer.uncompressed if name not in names]:
+            raise KVStoreError(
+                f"Compression excludes {unknown}, but the parameters are named {names}."
+            )
+        return skeleton, types, source
+
+    def _first(self, table: Table, store: Any, skeleton: Skeleton, small: Any) -> TrainState:
+        residuals: Any = None if self.reducer.compression is None else {}
+        carried = store if self._is_custom else residuals
+        progress = Progress(**small, skeleton=skeleton, reducer_state=carried)
+        awaits = isinstance(table, MeshTable) and self.layouts.are_open(table.params)
+        home = None if self.update_on_kvstore is False else self.store
+        return self._packed(table, progress, awaits, home)
+
+    def _residuals(self, reducer: MeshReducer, state: TrainState, dense: dict[str, Any]) -> Any:
+        if not state.is_abstract:
+            return reducer.with_residuals(state.residuals, dense)
+        types = jax.eval_shape(reducer.with_residuals, state.residuals, dense)
+        return jax.tree.map(lambda like: like.update(sharding=split(self._mesh)), types)
+
     def _packed(self, table: Table, progress: Progress, awaits: bool, home: Any) -> TrainState:
         step, model_state, loss_scale, key, skeleton, carried = progress
         store, residuals = (carried, None) if self._is_custom else (None, carried)
@@ -117,14 +141,14 @@ class Planner:
 
     def _mesh_table(self, types: Any, source: Any, is_made: bool) -> tuple[Table, Any]:
         mesh, run, store = self._mesh, self.workers.run, self.store
-        plan = placement.plan_params(types, self.shard, mesh)
+        plan, state_plan = self.layouts.plan(types, self._policy)
         if is_made:
             params = placement.make_params(source, plan, mesh, run)
         else:
             params = placement.place_params(source, plan, mesh)
         if isinstance(self.reducer, CustomStoreReducer):
             store, params = self.reducer.broadcast(store, params, self.optimizer)
-        opt_state = placement.make_opt_state(self._policy, params, mesh, run)
+        opt_state = placement.make_opt_state(self._policy, params, state_plan, mesh, run)
         return MeshTable(params, opt_state, self._policy, mesh), store
 
     def _remote_table(self, types: Any, source: Any, is_made: bool) -> tuple[Table, Any]:

@@ -6,7 +6,8 @@ from typing import Any
 
 import jax
 
-from jaxkv.tables import DeviceTable, placement
+from jaxkv.tables import DeviceTable
+from jaxkv.tables.mesh import placement
 from jaxkv.tracing import ProgramCache, fresh_jit
 
 from ._float_ids import FloatIds, floats_used_as_ids, warn_of_missing_ids

@@ -13,7 +13,8 @@ from jaxkv.distributed import split
 from jaxkv.reducers import SavedResidual
 from jaxkv.sparse import refuse_masked
 from jaxkv.store import KVStore, weights_of, with_weights
-from jaxkv.tables import Table, is_shards
+from jaxkv.tables import Table
+from jaxkv.tables.mesh import is_shards
 
 _SMALL = "step", "model_state", "key", "loss_scale", "kvstore"
 
@@ -79,7 +80,7 @@ class TrainState(Portable):
     # What compression has yet to send, by parameter name, with a first axis over the devices.
     residuals: dict[str, jax.Array] | None
     skeleton: Skeleton = dataclasses.field(metadata={"static": True})
-    # With `shard=True`, every leaf is split until a first gradient shows which are tables.
+    # Leaves are split and packed as tables, until a first gradient shows which are none.
     awaits_gradient: bool = dataclasses.field(metadata={"static": True})
 
     def replace(self, **changes: Any) -> Self:
@@ -90,6 +91,11 @@ class TrainState(Portable):
     def is_consumed(self) -> bool:
         """Whether a step has used this state up."""
         return getattr(self.step, "is_deleted", lambda: False)()
+
+    @property
+    def is_abstract(self) -> bool:
+        """Whether this is a template, which has no values."""
+        return isinstance(self.step, jax.ShapeDtypeStruct)
 
     def opened(self) -> Self:
         """This state with the weights and their optimizer state taken out of a built-in store."""

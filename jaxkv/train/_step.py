@@ -12,12 +12,14 @@ from jax import lax
 from jaxkv.autodiff import call_on_views
 from jaxkv.distributed import constrained, replicated
 from jaxkv.reducers import Parts, StepReducer
-from jaxkv.tables import Listen, Table, placement
+from jaxkv.tables import Listen, LocalTable, Table
+from jaxkv.tables.mesh import MeshTable, placement
 from jaxkv.tracing import ProgramCache
 
 from ._batches import spread
 from ._objective import Objective, Outcome
 from ._program import BATCHES, GRADIENTS, Program
+from ._room import RoomFinder
 from ._state import Progress
 
 Stepped = tuple[Any, tuple[Progress, dict[str, Any]]]
@@ -36,17 +38,24 @@ class TrainingStep:
         # A reducer that is not compiled runs in Python, between the programs of two stages.
         whole: Any = program if reducer.is_compiled else _uncompiled
         stage: Any = _uncompiled if reducer.is_compiled else program
-        self.program = whole(self._step, BATCHES, consumes=True)
+        self._stepping = whole(self._step, BATCHES, consumes=True)
         self._learning = whole(self._learn, GRADIENTS, consumes=True)
         self._differentiating = stage(self._differentiate, BATCHES)
         self._applying = stage(self._apply, None, consumes=True)
+        self._room = RoomFinder(self._gradients, run)
 
     def on_batch(self, table: Table, progress: Progress, batch: Any) -> Stepped:
-        listen = self._listener(None, progress)
-        return table.run(lambda x: self.program(x, progress, batch), batch, progress.step, listen)
+        table, listen = self._room.prepared(table, progress, batch), self._listener(None, progress)
+        return table.run(lambda x: self._stepping(x, progress, batch), batch, progress.step, listen)
 
     def on_gradients(self, table: Table, progress: Progress, parts: Parts) -> Stepped:
+        table = self._room.prepared(table, progress, parts)
         return table.run(lambda x: self._learning(x, progress, None, parts), parts, progress.step)
+
+    def usual(self, table: Table, progress: Progress, batch: Any) -> tuple[Any, ...]:
+        """The jitted step for a usual batch of these shapes, followed by its arguments."""
+        arguments = self._room.prepared(table, progress, batch, is_usual=True), progress, batch
+        return self._stepping.compiled_for(*arguments)[0], *arguments
 
     def call(self, fn: Any, table: Table, progress: Progress, batch: Any) -> Any:
         """`fn(params, batch)`."""
@@ -57,8 +66,14 @@ class TrainingStep:
     def gradient_types(self, table: Table, progress: Progress, given: Any) -> dict[str, Any]:
         """By name, one gradient of a step on a batch or on `Parts`."""
         if not isinstance(given, Parts):
-            given, _ = jax.eval_shape(self._differentiate, table, progress.bare(), given)
+            plain = LocalTable(table.types, None, table.policy)
+            given, _ = jax.eval_shape(self._differentiate, plain, progress.bare(), given)
         return jax.eval_shape(Parts.firsts, given)
+
+    def _gradients(self, table: Any, progress: Progress, given: Any) -> Any:
+        if not isinstance(given, Parts):
+            given, _ = self._differentiate(table, progress.bare(), given)
+        return self._reducer.mean(given, progress.reducer_state, True)[0]
 
     def _step(self, table: Any, progress: Progress, batch: Any) -> Stepped:
         parts, outcome = self._differentiating(table, progress.bare(), batch)
@@ -79,9 +94,11 @@ class TrainingStep:
         return Parts.of([grads]), outcome
 
     def _apply(self, table: Any, progress: Progress, outcome: Any, finite: Any, grads: Any) -> Any:
-        metrics = {"skipped": ~finite}
-        if grads is not None:
+        if grads is not None and isinstance(table, MeshTable):
+            table, finite = table.push_if_room(grads, finite)
+        elif grads is not None:
             table = table.push(grads, finite)
+        metrics = {"skipped": ~finite}
         if outcome is not None:
             progress, metrics = _after(progress, outcome, finite), outcome.metrics | metrics
         count = jnp.where(finite, optax.safe_increment(progress.step), progress.step)

@@ -12,8 +12,10 @@ from jaxkv.common import NON_NEGATIVE, POSITIVE, KVStoreError, check_number, sha
 from jaxkv.optim.wrappers import DynamicLossScale
 from jaxkv.store import KVStore, KVStoreBase
 from jaxkv.tables import ExternalTable, Table
+from jaxkv.tables.mesh import Layouts
 
 from . import _fit
+from ._abstract import abstract, as_maker
 from ._given_gradients import check_gradients, gradient_trees
 from ._objective import Objective
 from ._planner import Planner
@@ -44,6 +46,9 @@ class Trainer:
         sparse: As in `jaxkv.grad`.
         has_aux: Whether `loss_fn` also returns a dict.
         loss_scale: The loss scale to start from, for float16.
+        pack: Whether to store narrow rows side by side in rows of 128, which keeps a TPU from
+            copying the table. None does so on a TPU, for each large leaf with a sparse gradient.
+            True does so on any platform, and a pytree prefix of booleans picks the tables.
 
     Examples:
         >>> import jaxkv
@@ -65,6 +70,7 @@ class Trainer:
         has_aux: bool = False,
         *,
         loss_scale: DynamicLossScale | None = None,
+        pack: Any = None,
     ) -> None:
         if not (loss_fn is None or callable(loss_fn)):
             raise TypeError(f"loss_fn must be a function of (params, batch), but got {loss_fn!r}.")
@@ -78,7 +84,8 @@ class Trainer:
         self._store, self._loss_scale, self._mesh = store, loss_scale, workers.mesh
         self._devices = set(self._mesh.devices.flat)
         self._reducer = reducer = choose_reducer(store, bool(update_on_kvstore), self._mesh)
-        self._planner = Planner(optimizer, store, update_on_kvstore, shard, workers, reducer)
+        layouts = Layouts(self._mesh, shard, _checked_pack(pack, store))
+        self._planner = Planner(optimizer, store, update_on_kvstore, layouts, workers, reducer)
         part = workers.group.rank if self._planner.has_servers and workers.group.size > 1 else None
         objective = Objective(loss_fn, has_aux, sparse, self._mesh, part)
         self._step = TrainingStep(objective, reducer, workers.run)
@@ -86,6 +93,7 @@ class Trainer:
             "the optimizer": optimizer,
             "the compression": (reducer.compression, sorted(reducer.uncompressed)),
             "shard": shard,
+            "pack": pack,
             "sparse": sparse,
         }
 
@@ -106,22 +114,50 @@ class Trainer:
 
         Args:
             params: The parameters, or a function of no arguments that makes them. The function
-                is compiled, so that a sharded table is never whole on one device.
+                is compiled, and each device makes only its own part of a sharded table.
             key: If given, `loss_fn` is called with a fresh `key=` at each step.
             model_state: If given, `loss_fn` is called with `model_state=`, and returns the next
                 one under that name in its dict.
         """
-        _check_key(key)
-        small = {"model_state": model_state, "key": key, "loss_scale": self._loss_scale}
-        first = self._workers.start(self._settings, params, {"step": np.int32(0), **small})
+        first = self._workers.start(self._settings, params, self._small(key, model_state))
         return self._planner.first_state(*first)
+
+    def template(
+        self, params: Any, *, key: jax.Array | None = None, model_state: Any = None
+    ) -> TrainState:
+        """The state that `init` would return, of `jax.ShapeDtypeStruct`s. Nothing is allocated.
+
+        It serves as `like=` for `jaxkv.restore`, and as the state for `lower`. The arguments are
+        those of `init`, and may be abstract. Servers and a custom store restore into what they
+        hold, so with those this is `init`.
+        """
+        params = as_maker(params)
+        if self._planner.has_servers or is_custom(self._store) or isinstance(params, Table):
+            return self.init(params, key=key, model_state=model_state)
+        return self._planner.template(params, self._small(key, model_state))
+
+    def lower(self, state: TrainState, batch: Any) -> jax.stages.Lowered:
+        """The program that `step` runs on a usual batch of these shapes, for `jaxkv.audit`.
+
+        Nothing is run, and `state` stays valid. Both arguments may be abstract.
+        """
+        state = self._checked(state, may_be_abstract=True)
+        if is_custom(self._store) or isinstance(self._planner.unpacked(state)[0], ExternalTable):
+            raise KVStoreError(
+                "With servers or a custom store a step is not one program, so it cannot be "
+                'lowered. Lower a trainer with kvstore="device" to see the cost of the loss.'
+            )
+        batch = self._workers.abstract(batch)
+        table, progress = self._planner.planned(abstract(state), self._step.gradient_types, batch)
+        return self._workers.trace(*self._step.usual(table, progress, batch))[1]
 
     def step(self, state: TrainState, batch: Any) -> tuple[TrainState, dict[str, Any]]:
         """Takes one step, and consumes `state`.
 
         In one process it returns as soon as the step has been started. With other workers, servers
         or a custom store, it waits for the step's gradients, since they pass through the host or
-        could otherwise wait for a lost worker for ever.
+        could otherwise wait for a lost worker for ever. With sharded tables, it first waits for
+        a count of the batch's ids.
 
         Args:
             state: The state, which is valid afterwards only if this call raises.
@@ -225,6 +261,12 @@ class Trainer:
         self._workers.agree_on("set_learning_rate", {"the rate": repr(float(learning_rate))})
         return self._planner.repacked(state, table.with_learning_rate(learning_rate), progress)
 
+    def _small(self, key: Any, model_state: Any) -> dict[str, Any]:
+        """The first values of all but the table."""
+        _check_key(key)
+        scale = self._loss_scale
+        return {"step": np.int32(0), "model_state": model_state, "key": key, "loss_scale": scale}
+
     def _advance(self, step: Any, state: TrainState, given: Any) -> tuple[TrainState, Any]:
         table, progress = self._planner.planned(state, self._step.gradient_types, given)
         table, (progress, metrics) = step(table, progress, given)
@@ -241,13 +283,18 @@ class Trainer:
             )
         return self._planner.unpacked(self._checked(state))
 
-    def _checked(self, state: Any) -> TrainState:
+    def _checked(self, state: Any, may_be_abstract: bool = False) -> TrainState:
         if not isinstance(state, TrainState):
             raise TypeError(
                 f"Expected a state from `Trainer.init`, but got {type(state).__name__}."
             )
         if isinstance(state.step, jax.core.Tracer):
             raise TypeError("A Trainer compiles its own steps. Call it outside `jit` and `scan`.")
+        if state.is_abstract and not may_be_abstract:
+            raise TypeError(
+                "This state is a template, and has no values. Get one from `Trainer.init`, or from "
+                "`jaxkv.restore(path, like=template)`."
+            )
         if state.is_consumed:
             raise ValueError(
                 "This state was consumed by an earlier step. Use the one that the step returned, "
@@ -255,12 +302,20 @@ class Trainer:
             )
         is_on_servers = type(state.kvstore) is KVStore and state.kvstore.num_servers > 0
         is_elsewhere = is_on_servers != self._planner.has_servers
-        if is_elsewhere or state.step.sharding.device_set != self._devices:
+        if is_elsewhere or getattr(state.step.sharding, "device_set", None) != self._devices:
             raise ValueError(
                 "This state is on other devices than the trainer. Move it with `jaxkv.save`, and "
-                "`jaxkv.restore` with a template from this trainer's `init`."
+                "`jaxkv.restore` with this trainer's `template`."
             )
         return state
+
+
+def _checked_pack(pack: Any, store: KVStoreBase | None) -> Any:
+    if not is_custom(store):
+        return pack
+    if any(jax.tree.leaves(pack)):
+        raise KVStoreError("A custom store is handed whole tables, so it needs pack=False.")
+    return False
 
 
 def _check_key(key: Any) -> None:

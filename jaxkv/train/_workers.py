@@ -14,7 +14,7 @@ from jaxkv.common import is_function, map_nodes
 from jaxkv.distributed import ProcessGroup, SyncGroup, fingerprint, from_rank_0, setting_signature
 from jaxkv.kernels import xla_only
 
-from ._batches import batch_signature, host_batch, join_parts, place_batch
+from ._batches import abstract_batch, batch_signature, host_batch, join_parts, place_batch
 from ._given_gradients import gradient_signature, most_entries
 from ._state import Skeleton
 
@@ -41,6 +41,15 @@ class Workers(abc.ABC):
     def place(self, batch: Any, call: str, step: jax.Array) -> Any:
         """This worker's batch, as a program takes it. `call` may name the `last` or `next` step."""
         return place_batch(batch, self.mesh)
+
+    def abstract(self, batch: Any) -> Any:
+        """The shapes and shardings of what `place` gives. The batch may be abstract."""
+        return abstract_batch(batch, self.mesh)
+
+    def trace(self, jitted: Any, *arguments: Any) -> tuple[Any, jax.stages.Lowered]:
+        """The program that `run` would run, traced and lowered."""
+        traced = jitted.trace(*arguments)
+        return traced, traced.lower()
 
     def capacities(self, trees: list[Any], divisor: Any, step: jax.Array) -> list[int]:
         """For each given gradient, the most entries that any device has."""
@@ -124,20 +133,25 @@ class Lockstep(Workers):
             raise KeyboardInterrupt
         return join_parts(part, self.mesh)
 
+    def abstract(self, batch: Any) -> Any:
+        return abstract_batch(batch, self.mesh, self.group.size)
+
     def capacities(self, trees: list[Any], divisor: Any, step: jax.Array) -> list[int]:
         signature = {"batch_size": str(divisor), **gradient_signature(trees[0])}
         call = f"step {int(step) + 1} (apply_gradients)"
         notes = self.group.rendezvous(call, signature, json.dumps(most_entries(trees)).encode())
         return list(map(max, *map(json.loads, notes.values())))
 
+    def trace(self, jitted: Any, *arguments: Any) -> tuple[Any, jax.stages.Lowered]:
+        with xla_only():  # One worker may have no compiler, and all must run the same program.
+            return super().trace(jitted, *arguments)
+
     def run(self, jitted: Any, *arguments: Any) -> Any:
         leaves, structure = jax.tree.flatten(arguments)
         key = jitted.__name__, structure, tuple((leaf.shape, leaf.dtype) for leaf in leaves)
         known = self._compiled.setdefault(jitted, {})
         if key not in known:
-            with xla_only():  # One worker may have no compiler, and all must run the same program.
-                traced = jitted.trace(*arguments)
-                lowered = traced.lower()
+            traced, lowered = self.trace(jitted, *arguments)
             compiled = lowered.compile()
             # Only once, since workers may drop a program and compile it again at different times.
             if key not in self._compared:

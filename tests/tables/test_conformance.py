@@ -11,7 +11,8 @@ import pytest
 
 import jaxkv
 from jaxkv.distributed import _chunks, meshes
-from jaxkv.tables import WHOLE, LocalTable, MeshTable, Policy, placement
+from jaxkv.tables import WHOLE, LocalTable, Policy
+from jaxkv.tables.mesh import Layouts, MeshTable, placement
 from tests.hosts import model
 from tests.hosts.model import assert_close
 from tests.tables import conformance, file_table
@@ -25,11 +26,11 @@ def local(_, optimizer, params):
     return LocalTable(params, optimizer.init(params), Policy(optimizer))
 
 
-def on_mesh(shard, _, optimizer, params):
+def on_mesh(shard, pack, _, optimizer, params):
     mesh, policy = meshes.mesh_over(jax.devices()[:3]), Policy(optimizer)
-    plan = placement.plan_params(jax.eval_shape(lambda: params), shard, mesh)
+    plan, state_plan = Layouts(mesh, shard, pack).plan(jax.eval_shape(lambda: params), policy)
     params = placement.place_params(params, plan, mesh)
-    opt_state = placement.make_opt_state(policy, params, mesh, lambda f, *x: f(*x))
+    opt_state = placement.make_opt_state(policy, params, state_plan, mesh, lambda f, *x: f(*x))
     return MeshTable(params, opt_state, policy, mesh)
 
 
@@ -37,10 +38,13 @@ def in_files(directories, optimizer, params):
     return FileTable(directories.mktemp("table"), optimizer, params)
 
 
+THE_TABLE = {"table": True, "w": False, "b": False}
 TABLES = {
     "local": local,
-    "replicated": functools.partial(on_mesh, False),
-    "sharded": functools.partial(on_mesh, {"table": True, "w": False, "b": False}),
+    "replicated": functools.partial(on_mesh, False, False),
+    "sharded": functools.partial(on_mesh, THE_TABLE, False),
+    "packed": functools.partial(on_mesh, False, THE_TABLE),
+    "sharded and packed": functools.partial(on_mesh, THE_TABLE, THE_TABLE),
     "files": in_files,
 }
 

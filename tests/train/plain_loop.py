@@ -81,4 +81,4 @@ def bits(state):
 def step_program(trainer, state, batch):
     """The jitted step that a trainer would run, followed by its arguments."""
     arguments = *trainer._planner.unpacked(state), trainer._workers.place(batch, "", state.step)
-    return trainer._step.program.compiled_for(*arguments)[0], *arguments
+    return trainer._step.usual(*arguments)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jaxkv
-from jaxkv.tables._shards import Shards
+from jaxkv.tables.mesh._shards import Shards
 from tests.store.helpers import bytes_sent
 from tests.train import plain_loop
 

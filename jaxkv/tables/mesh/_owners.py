@@ -1,0 +1,92 @@
+"""A step in which each device runs the optimizer on the rows that it owns, and on no others."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.sharding import Mesh
+
+from jaxkv.distributed import replicated, split
+from jaxkv.sparse import OWNERS, Part, RowSparse, is_row_sparse, over_owners, parts_of
+from jaxkv.tables import Policy
+
+from . import _exchange
+from ._dealing import Deal, flattened
+from ._shards import closed, layouts_of, opened, specs_of, table_types
+
+Step = Callable[[Any, Mapping[str, Any], Any, Any], Any]
+"""Takes opened arrays, gradients, whether they are finite, and `row_ids`. Gives the next arrays."""
+
+
+def suit(policy: Policy, params: Any, grads: Mapping[str, Any]) -> bool:
+    """Whether there are rows to send to owners, and the optimizer gives the same result there."""
+    layouts = layouts_of(params)
+    if not _for_owners(grads, layouts):
+        return False
+    dense = {name for name, grad in grads.items() if not is_row_sparse(grad)}
+    is_padded = any(x.stored_rows > x.num_rows for name, x in layouts.items() if name in dense)
+    sizes = {name: layout.shard_rows for name, layout in layouts.items()}
+    sparse = (layouts.keys() | grads.keys()) - dense
+    return policy.spec(table_types(params), layouts).suits_owners(sparse, sizes, is_padded)
+
+
+def push(
+    step: Step, arrays: Any, grads: Mapping[str, Any], finite: Any, mesh: Mesh, room: int | None
+) -> tuple[Any, jax.Array]:
+    """The next arrays, and whether the step was taken: it is not if ids find no `room`."""
+    layouts, each, whole = layouts_of(arrays[0]), split(mesh).spec, replicated(mesh).spec
+    sent = _dealt(grads, layouts, mesh)
+    dense = {k: x.to_stored(grads[k]) for k, x in layouts.items() if k in grads and k not in sent}
+    shared = {name: grad for name, grad in grads.items() if name not in layouts}
+
+    def on_each_owner(arrays: Any, sent: Any, dense: Any, shared: Any, finite: Any) -> Any:
+        entries = {name: _flat(parts, grads[name].shape[1:]) for name, parts in sent.items()}
+        received, fits = _exchange.push(entries, layouts, room)
+        # Every device has the same answer, but only a sum makes JAX know that.
+        finite = finite & over_owners(fits) if room is not None else finite
+        owner = lax.axis_index(OWNERS)
+        row_ids = {name: functools.partial(x.ids_on, owner) for name, x in layouts.items()}
+        stepped = step(opened(arrays), received | dense | shared, finite, row_ids)
+        return closed(arrays, stepped), finite
+
+    specs = specs_of(arrays, mesh)
+    both: Any = {"in_specs": (specs, each, each, whole, whole), "out_specs": (specs, whole)}
+    mapped = jax.jit(jax.shard_map(on_each_owner, mesh=mesh, check_vma=True, **both))
+    return mapped(arrays, sent, dense, shared, jnp.asarray(finite))  # type: ignore[no-any-return]
+
+
+def room_needed(params: Any, grads: Mapping[str, Any], mesh: Mesh) -> jax.Array | None:
+    """The least room for a `push`. None if the gradients' shapes show that any will do."""
+    layouts = layouts_of(params)
+    ids = {k: [part.ids for part in own] for k, own in _dealt(grads, layouts, mesh).items()}
+    counts = {name: sum(x.size for x in own) // mesh.size for name, own in ids.items()}
+    if not _exchange.may_overflow(counts, layouts):
+        return None
+
+    def on_each_device(ids: Any) -> jax.Array:
+        return _exchange.room_needed({name: flattened(own) for name, own in ids.items()}, layouts)
+
+    specs: Any = {"in_specs": split(mesh).spec, "out_specs": replicated(mesh).spec}
+    return jax.shard_map(on_each_device, mesh=mesh, **specs)(ids)  # type: ignore[no-any-return]
+
+
+def _for_owners(grads: Mapping[str, Any], layouts: Mapping[str, Any]) -> dict[str, RowSparse]:
+    return {name: grad for name, grad in grads.items() if name in layouts and is_row_sparse(grad)}
+
+
+def _dealt(grads: Mapping[str, Any], layouts: Any, mesh: Mesh) -> dict[str, list[Part]]:
+    def dealt(part: Part) -> Part:
+        deal = Deal.of(part.ids, mesh.size)
+        counts = None if part.counts is None else deal.dealt(part.counts, 0)
+        return Part(deal.dealt(part.ids, -1), deal.dealt(part.values, 0), counts)
+
+    return {k: list(map(dealt, parts_of(x))) for k, x in _for_owners(grads, layouts).items()}
+
+
+def _flat(parts: list[Part], row_shape: tuple[int, ...]) -> Part:
+    counts = [jnp.ones_like(part.ids) if part.counts is None else part.counts for part in parts]
+    values = flattened([part.values for part in parts], row_shape)
+    return Part(flattened([part.ids for part in parts]), values, flattened(counts))

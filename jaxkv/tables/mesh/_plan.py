@@ -1,0 +1,124 @@
+"""Deciding which of a model's arrays are split, and which are packed.
+
+A *plan* is a tree of abstract arrays with their shardings, some of them in a `Shards`.
+"""
+
+import dataclasses
+from collections.abc import Collection
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+
+from jaxkv.common import LARGE_TABLE, by_name, is_trainable, map_with_name
+from jaxkv.distributed import meshes, replicated, split
+from jaxkv.optim.state import Role
+from jaxkv.tables import Policy
+
+from ._packing import LINE
+from ._shards import ListLengths, Shards, is_shards, layouts_of, map_shards, table_types
+
+
+@dataclasses.dataclass(frozen=True)
+class Layouts:
+    """A trainer's `shard` and `pack`. True, and None for `pack`, mean "if it is a table"."""
+
+    mesh: Mesh
+    shard: Any = False
+    pack: Any = None
+
+    def plan(self, types: Any, policy: Policy) -> tuple[Any, Any]:
+        """The plans of the parameters and of the optimizer's state, before any gradient is seen."""
+        mesh, pack = self.mesh, self.pack
+        if pack is None:
+            is_tpu = mesh.devices.flat[0].platform == "tpu"
+            pack = jax.tree.map(lambda like: is_tpu and like.size >= LARGE_TABLE, types)
+
+        def plan(name: str, like: Any, shards: bool, packs: bool) -> Any:
+            if not (like.ndim and like.size and is_trainable(like)):
+                return whole(like, mesh)
+            is_split = shards and mesh.size > 1
+            return Shards.planned(like, name, mesh, is_split, packs and _gains_by_packing(like))
+
+        picks = _picked("shard", self.shard, types), _picked("pack", pack, types)
+        params = map_with_name(plan, types, *picks)
+        return params, _plan_state(policy, params, mesh)
+
+    def are_open(self, params: Any) -> bool:
+        """Whether a gradient may yet show that one of these is laid out as a table, and is none."""
+        chosen = [leaf for leaf in jax.tree.leaves(params, is_shards) if is_shards(leaf)]
+        return any(self._forms(leaf) != (leaf.is_split, bool(leaf.packing)) for leaf in chosen)
+
+    def corrected(self, tree: Any, dense: Collection[str]) -> Any:
+        """The plan for `tree`, once the parameters named have shown a dense gradient."""
+
+        def correct(shards: Shards) -> Any:
+            is_split, is_packed = self._forms(shards)
+            if shards.table not in dense or (is_split and isinstance(shards, ListLengths)):
+                return shards
+            if isinstance(shards, ListLengths):
+                return whole(shards, self.mesh)
+            return Shards.planned(shards, shards.table, self.mesh, is_split, is_packed)
+
+        return map_shards(correct, tree)
+
+    def _forms(self, shards: Shards) -> tuple[bool, bool]:
+        """Whether an array stays split, and packed, if its gradient is dense."""
+        is_asked = self.pack is not None and self.pack is not True
+        return shards.is_split and self.shard is not True, bool(shards.packing) and is_asked
+
+
+def whole(like: Any, mesh: Mesh) -> jax.ShapeDtypeStruct:
+    """An abstract array of which every device has a copy."""
+    return jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=replicated(mesh))
+
+
+def _picked(option: str, choice: Any, types: Any) -> Any:
+    if not all(isinstance(flag, bool) for flag in jax.tree.leaves(choice)) or choice is None:
+        raise ValueError(
+            f"{option} must be True, False or a pytree prefix of them, not {choice!r}."
+        )
+    try:
+        return jax.tree.broadcast(choice, types)
+    except ValueError as error:
+        raise ValueError(
+            f"{option}={choice!r} is not a prefix of the parameters, {jax.tree.structure(types)}. "
+            "Give it the same keys and nesting."
+        ) from error
+
+
+def _gains_by_packing(like: Any) -> bool:
+    is_in_lines = like.ndim == 2 and like.shape[1] % LINE == 0
+    return like.ndim > 1 and not is_in_lines and bool(jnp.issubdtype(like.dtype, jnp.floating))
+
+
+def _plan_state(policy: Policy, params: Any, mesh: Mesh) -> Any:
+    """The state of a table is split as the table is, and packed if it has the table's shape."""
+    layouts, tables = layouts_of(params), by_name(params, is_shards)
+    spec = policy.spec(table_types(params), layouts)
+    if not spec.goes_by_row({name: layout.stored_rows for name, layout in layouts.items()}):
+        raise ValueError(
+            f"The optimizer's state for some of {list(layouts)} does not go row by row, so it "
+            "cannot be split. Pick only the tables, as in shard={'table': True, 'dense': False}."
+        )
+    packed = {k: x for k, x in tables.items() if is_shards(x) and x.packing}
+    types = jax.eval_shape(lambda x: meshes.fresh_copies(policy.init(x)), spec.types)
+    plan: list[Any] = []
+    for (name, like), owner, role in zip(
+        by_name(types).items(), spec.owners, spec.roles, strict=True
+    ):
+        if role is Role.LENGTH:  # It follows its list.
+            stored = jax.ShapeDtypeStruct((mesh.size,), like.dtype, sharding=split(mesh))
+            plan.append(ListLengths(stored, plan[-1].layout, plan[-1].table))
+            continue
+        # A state that is only packed need not go by row, and so is known by its name.
+        named = (k for k, x in packed.items() if k in name and x.shape == like.shape)
+        table = max((k for k in named if k not in layouts), key=len, default=None)
+        table = table if owner is None else owner
+        if table is None:
+            plan.append(whole(like, mesh))
+            continue
+        is_packed = table in packed and like.shape == packed[table].shape and is_trainable(like)
+        plan.append(Shards.planned(like, table, mesh, owner is not None, is_packed))
+    return jax.tree.unflatten(jax.tree.structure(types), plan)

@@ -1,0 +1,228 @@
+"""An array whose rows are split over the devices of a mesh, or packed into lines, or both."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+
+from jaxkv.checkpoint import ChunkedLeaf
+from jaxkv.common import map_nodes
+from jaxkv.distributed import all_gather, assemble, chunk_bounds, joined, replicated, split
+from jaxkv.tables import RowLayout
+
+from ._packed_calls import in_form
+from ._packing import Packed, Packing
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Shards(ChunkedLeaf):
+    """A table, or a part of its optimizer state, as `layout` stores it.
+
+    Attributes:
+        stored: The shards, one after another. Every device has a copy if there is only one.
+        layout: Where each row is.
+        table: The name of the parameter that this belongs to.
+        packing: How a shard's rows lie in the lines of `stored`, if they are packed.
+    """
+
+    stored: Any
+    layout: RowLayout = dataclasses.field(metadata={"static": True})
+    table: str = dataclasses.field(metadata={"static": True})
+    packing: Packing | None = dataclasses.field(default=None, metadata={"static": True})
+
+    @classmethod
+    def planned(cls, like: Any, table: str, mesh: Mesh, is_split: bool, is_packed: bool) -> Any:
+        """The abstract form of an array. It is plain if it is neither split nor packed."""
+        layout = RowLayout(like.shape[0], mesh.size if is_split else 1)
+        packing = Packing((layout.shard_rows, *like.shape[1:])) if is_packed else None
+        shape = (layout.stored_rows, *like.shape[1:])
+        shape = packing.lines_shape(layout.num_shards) if packing else shape
+        sharding = (split if is_split else replicated)(mesh)
+        stored = jax.ShapeDtypeStruct(shape, like.dtype, sharding=sharding)
+        return cls(stored, layout, table, packing) if is_split or is_packed else stored
+
+    @property
+    def shape(self) -> tuple[int, ...]:  # type: ignore[override]
+        """The shape of the table itself."""
+        like = self.packing.shard_shape if self.packing else self.stored.shape
+        return (self.layout.num_rows, *like[1:])
+
+    @property
+    def dtype(self) -> Any:  # type: ignore[override]
+        return self.stored.dtype
+
+    @property
+    def is_split(self) -> bool:
+        return self.layout.num_shards > 1
+
+    def storing(self, stored: Any) -> Self:
+        return dataclasses.replace(self, stored=stored)
+
+    def opened(self) -> Any:
+        """What an optimizer works on: the rows at their places, perhaps as a `Packed`."""
+        return Packed(self.stored, self.packing) if self.packing else self.stored
+
+    def closed(self, array: Any) -> Self:
+        """The inverse of `opened`, for other contents that may or may not be packed."""
+        array = in_form(self.packing, array)
+        return self.storing(array.lines if self.packing else array)
+
+    def by_place(self) -> Any:
+        """`opened`, but never packed."""
+        return in_form(None, self.opened())
+
+    def by_id(self) -> Any:
+        """The array that a plain run would have."""
+        return self.layout.from_stored(self.by_place())
+
+    def from_ids(self, array: Any) -> Self:
+        """The inverse of `by_id`, for other contents."""
+        return self.closed(self.layout.to_stored(in_form(None, array)))
+
+    def chunks(self) -> Iterator[np.ndarray]:
+        """The table, a few rows at a time. If it is split over workers, all must read them."""
+        layout, own = self.layout, self._own_shards()
+        for bounds in chunk_bounds(self, layout.num_shards):
+            blocks = [shard[layout.rows_between(number, *bounds)] for number, shard in own.items()]
+            if len(own) < layout.num_shards:
+                by_worker = all_gather(joined(), f"reading the table {self.table}", {}, blocks)
+                blocks = [block for blocks in by_worker for block in blocks]
+            yield layout.interleaved(blocks)
+
+    def from_chunks(self, chunks: Iterable[np.ndarray]) -> Self:
+        """These shards with other first rows. A worker keeps its devices' rows and no more."""
+        layout, like = self.layout, self._placed()
+        indices = like.sharding.addressable_devices_indices_map(like.shape).values()
+        shape = (layout.shard_rows, *self.shape[1:])
+        own, start = {self._number(index): np.zeros(shape, like.dtype) for index in indices}, 0
+        for chunk in chunks:
+            for number, shard in own.items():
+                rows = layout.rows_between(number, start, start + len(chunk))
+                shard[rows] = layout.block(chunk, number, start)
+            start += len(chunk)
+        if start < layout.num_rows:
+            for number, old in self._own_shards().items():
+                kept = slice(len(layout.ids_of(number, start)), None)
+                own[number][kept] = old[kept]
+
+        def part(index: Any) -> np.ndarray:
+            shard = own.pop(self._number(index)) if self.is_split else own[0]
+            return self.packing.pack(shard) if self.packing else shard
+
+        return self.storing(assemble(like.shape, like.sharding, part))
+
+    def _placed(self) -> Any:
+        if self.stored.sharding is None:
+            raise ValueError(
+                f"The template does not say which devices hold the table {self.table}. Make it "
+                "with `Trainer.template`, or give its ShapeDtypeStructs a `sharding`."
+            )
+        return self.stored
+
+    def _number(self, index: Any) -> int:
+        return (index[0].start or 0) * self.layout.num_shards // self.stored.shape[0]
+
+    def _own_shards(self) -> dict[int, np.ndarray]:
+        """The shards that this worker holds, by their numbers and in that order."""
+        stored = self.stored
+        if isinstance(stored, jax.ShapeDtypeStruct):
+            raise ValueError(
+                f"The table {self.table} is a ShapeDtypeStruct, and has no rows to give."
+            )
+        if not isinstance(stored, jax.Array) or stored.is_fully_replicated:
+            shards = dict(enumerate(np.split(np.asarray(stored), self.layout.num_shards)))
+        else:
+            shards = {self._number(x.index): np.asarray(x.data) for x in stored.addressable_shards}
+        unpack = self.packing.unpack if self.packing else np.asarray
+        return {number: unpack(shards[number]) for number in sorted(shards)}
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class ListLengths(Shards):
+    """The number of rows that `accumulate` has listed, which each shard counts for itself.
+
+    It is saved as their sum. `restore` counts them anew.
+    """
+
+    @property
+    def shape(self) -> tuple[int, ...]:  # type: ignore[override]
+        return ()
+
+    def opened(self) -> Any:
+        return self.stored[0] if len(self.stored) == 1 else self.stored
+
+    def closed(self, array: Any) -> Self:
+        return self.storing(jnp.broadcast_to(array, self.stored.shape))
+
+    def by_id(self) -> Any:
+        return self.stored.sum(dtype=self.dtype)
+
+    def from_ids(self, array: Any) -> Self:
+        return self.closed(array)
+
+    def chunks(self) -> Iterator[np.ndarray]:
+        each = dataclasses.replace(self.layout, num_rows=self.layout.num_shards)
+        yield np.asarray(Shards(self.stored, each, self.table).to_host().sum(), self.dtype)
+
+    def from_chunks(self, chunks: Iterable[np.ndarray]) -> Self:
+        like = self._placed()
+        return self.storing(assemble(like.shape, like.sharding, lambda _: np.zeros(1, like.dtype)))
+
+
+def is_shards(node: Any) -> bool:
+    """An `is_leaf` that keeps tree functions out of `Shards`."""
+    return isinstance(node, Shards)
+
+
+def is_split(node: Any) -> bool:
+    return is_shards(node) and node.is_split
+
+
+def map_shards(function: Any, tree: Any) -> Any:
+    """Applies `function` to the `Shards` in a tree, and leaves all else."""
+    return map_nodes(Shards, function, tree)
+
+
+def opened(tree: Any) -> Any:
+    """The tree with each `Shards` opened."""
+    return map_shards(lambda shards: shards.opened(), tree)
+
+
+def closed(like: Any, tree: Any) -> Any:
+    """The inverse of `opened`, for a tree of other contents."""
+
+    def close(old: Any, new: Any) -> Any:
+        return old.closed(new) if is_shards(old) else in_form(None, new)
+
+    return jax.tree.map(close, like, tree, is_leaf=is_shards)
+
+
+def table_types(tree: Any) -> Any:
+    """The shapes and dtypes of a tree's arrays, with a `Shards` as the table that it is."""
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), tree, is_leaf=is_shards)
+
+
+def shardings_of(tree: Any, mesh: Mesh) -> Any:
+    """The sharding that each array of a tree should have."""
+
+    def sharding(node: Any) -> NamedSharding | Shards:
+        own = split(mesh) if is_split(node) else replicated(mesh)
+        return node.storing(own) if is_shards(node) else own
+
+    return jax.tree.map(sharding, tree, is_leaf=is_shards)
+
+
+def specs_of(tree: Any, mesh: Mesh) -> Any:
+    """The same for `shard_map`."""
+    return jax.tree.map(lambda sharding: sharding.spec, shardings_of(tree, mesh))
+
+
+def layouts_of(params: Any) -> dict[str, RowLayout]:
+    """The layout of each split parameter, by name."""
+    return {x.table: x.layout for x in jax.tree.leaves(params, is_shards) if is_split(x)}

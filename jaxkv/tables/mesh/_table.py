@@ -1,0 +1,207 @@
+"""The table of a trainer on one device, many devices or synchronous hosts."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+import jax
+from jax.sharding import Mesh
+
+from jaxkv.common import LARGE_TABLE, warn
+from jaxkv.distributed import constrained, meshes, replicated, split
+from jaxkv.optim.catch_up import lags, settle
+from jaxkv.reducers import as_gradient
+from jaxkv.sparse import (
+    RowSparse,
+    concatenate,
+    from_merged,
+    is_row_sparse,
+    pad_out_of_range,
+    parts_of,
+)
+from jaxkv.tables import DeviceTable, LocalTable, Policy
+
+from . import _owners
+from ._dealing import to_all
+from ._lists import has_lists, relisted_since
+from ._packed_calls import call_on_packed
+from ._placement import place_params
+from ._shards import (
+    Shards,
+    closed,
+    is_shards,
+    is_split,
+    layouts_of,
+    map_shards,
+    opened,
+    shardings_of,
+    table_types,
+)
+from ._views import views_of
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class MeshTable(DeviceTable):
+    """Each array is replicated over a mesh, or is a `Shards`.
+
+    The optimizer runs on the stored arrays, with each id replaced by its place there.
+
+    Attributes:
+        room: How often the usual buckets of a push are doubled. None has room for any ids.
+    """
+
+    params: Any
+    opt_state: Any
+    policy: Policy = dataclasses.field(metadata={"static": True})
+    mesh: Mesh = dataclasses.field(metadata={"static": True})
+    room: int | None = dataclasses.field(default=None, metadata={"static": True})
+
+    @property
+    def types(self) -> Any:  # type: ignore[override]
+        return table_types(self.params)
+
+    @property
+    def is_sharded(self) -> bool:
+        return self.mesh.size > 1 and bool(layouts_of(self.params))
+
+    def views(self) -> Any:
+        return views_of(self.params, self.opt_state, self.mesh)
+
+    def room_needed(self, grads: Mapping[str, Any]) -> jax.Array | None:
+        """The least `room` for a push. None if the gradients' shapes show that any will do."""
+        grads = {name: as_gradient(grad) for name, grad in grads.items()}
+        return _owners.room_needed(self.params, grads, self.mesh)
+
+    def push(self, grads: Mapping[str, Any], finite: Any = True) -> Self:
+        return self.with_room(None).push_if_room(grads, finite)[0]
+
+    def push_if_room(self, grads: Mapping[str, Any], finite: Any = True) -> tuple[Self, Any]:
+        """Also tells whether the step was taken, which needs `finite` and enough `room`."""
+        layouts, grads = layouts_of(self.params), {k: as_gradient(x) for k, x in grads.items()}
+        grads |= {k: self._everywhere(x) for k, x in grads.items() if k not in layouts}
+        if _owners.suit(self.policy, self.params, grads):
+            # JAX refuses an optimizer whose shared state would differ between the owners.
+            with contextlib.suppress(TypeError, ValueError):
+                given = self.arrays(), grads, finite, self.mesh, self.room
+                arrays, is_taken = _owners.push(self._stepped, *given)
+                return self.with_arrays(*arrays), is_taken
+        return self._pushed_everywhere(grads, finite), finite
+
+    def reset(self, name: str, ids: Any, rows: Any) -> Self:
+        if layout := layouts_of(self.params).get(name):
+            ids = layout.places_or_padding(pad_out_of_range(ids, layout.num_rows))
+        return self._changed(lambda *x: self._local(x).reset(name, ids, rows).arrays())
+
+    def arrays(self) -> tuple[Any, Any]:
+        return self.params, self.opt_state
+
+    def with_arrays(self, params: Any, opt_state: Any) -> Self:
+        return dataclasses.replace(self, params=params, opt_state=opt_state)
+
+    def with_room(self, room: int | None) -> Self:
+        return dataclasses.replace(self, room=room)
+
+    def weights(self) -> Any:
+        """Sharded tables may fit on no device, and so come to the host."""
+
+        def copy(array: Any) -> Any:
+            if is_shards(array):
+                return array.to_host() if array.is_split else _unpacked(array)
+            return meshes.copy_to_all(array, self.mesh)
+
+        params = _settled(self, 0) if lags(self.opt_state) else self.params
+        return jax.tree.map(copy, params, is_leaf=is_shards)
+
+    def with_weights(self, weights: Any) -> Self:
+        # Until the copies are done, they may still be reading the caller's host arrays.
+        params = jax.block_until_ready(place_params(weights, self.params, self.mesh))
+        opt_state = _settled(self, 1) if lags(self.opt_state) else self.opt_state
+        return self.with_arrays(params, opt_state)
+
+    def _stepped(self, arrays: Any, grads: Mapping[str, Any], finite: Any, row_ids: Any) -> Any:
+        return call_on_packed(
+            lambda x: self._local(x).push(grads, finite, row_ids).arrays(), arrays
+        )
+
+    def _local(self, arrays: Any) -> LocalTable:
+        return LocalTable(arrays[0], arrays[1], self.policy)
+
+    def _pushed_everywhere(self, grads: dict[str, Any], finite: Any) -> Self:
+        """Every device gets every row's gradient, and XLA splits the optimizer's work."""
+        layouts, before = layouts_of(self.params), self.arrays()
+        by_id = self._needing_id_order(grads) if layouts else set()
+        as_is = {name: layouts[name] for name in grads if name in layouts and name not in by_id}
+        for name in filter(layouts.__contains__, grads):
+            grad = self._everywhere(grads[name]) if is_row_sparse(grads[name]) else grads[name]
+            grad = as_is[name].to_stored(grad) if name in as_is else grad
+            grads[name] = grad if is_row_sparse(grad) else constrained(grad, split(self.mesh))
+        arrays = map_shards(lambda x: x.by_id() if x.table in by_id else x.opened(), before)
+        row_ids = {name: layout.ids for name, layout in as_is.items()}
+        arrays = self._stepped(relisted_since(before, arrays), grads, finite, row_ids)
+
+        def close(old: Any, new: Any) -> Any:
+            return old.from_ids(new) if is_split(old) and old.table in by_id else closed(old, new)
+
+        arrays = jax.tree.map(close, before, arrays, is_leaf=is_shards)
+        return self._in_place(relisted_since(before, arrays))
+
+    def _everywhere(self, grad: Any) -> Any:
+        """Left split, rows would be added to zeros on each device and the tables summed."""
+        if self.mesh.size == 1 or not is_row_sparse(grad):
+            return constrained(grad, replicated(self.mesh))
+
+        def as_rows(ids: jax.Array, values: jax.Array, counts: Any) -> RowSparse:
+            rows = RowSparse(ids, values, grad.shape)
+            return rows if counts is None else from_merged(ids, values, counts, grad.shape)
+
+        # Joined first, the parts would each be split anew.
+        parts = [to_all(part, self.mesh) for part in parts_of(grad)]
+        return constrained(concatenate([as_rows(*part) for part in parts]), replicated(self.mesh))
+
+    def _changed(self, change: Callable[[Any, Any], Any]) -> Self:
+        """Applies a function of the weights and their state, with rows at their places."""
+        arrays = call_on_packed(lambda arrays: change(*arrays), opened(self.arrays()))
+        return self._in_place(closed(self.arrays(), arrays))
+
+    def _in_place(self, arrays: Any) -> Self:
+        """Each array stays where it was, and so can be updated in place."""
+        if self.mesh.size > 1:
+            arrays = jax.lax.with_sharding_constraint(arrays, shardings_of(arrays, self.mesh))
+        return self.with_arrays(*arrays)
+
+    def _needing_id_order(self, grads: Mapping[str, Any]) -> set[str]:
+        """The tables that the optimizer must see by id, which costs as much as a dense step."""
+        layouts = layouts_of(self.params)
+        sparse = {name for name, grad in grads.items() if is_row_sparse(grad)}
+        dense, listed = layouts.keys() & grads.keys() - sparse, layouts.keys() & sparse
+        # A stock optimizer's means over the leaf would count the padding.
+        needing = {name for name in dense if layouts[name].stored_rows != layouts[name].num_rows}
+        with contextlib.suppress(TypeError, ValueError):  # The step will raise it, and say more.
+            even = dense - needing
+            if even and self.policy.spec(self.types, even).probe.dense_dependence():
+                needing |= dense
+        if listed and (how := self.policy.spec(self.types, listed).sparse_mixing(sparse, True)):
+            warn(
+                f"Each step will cost the whole of the sharded {sorted(listed)}, since the "
+                f"optimizer {how}. Treat all rows alike, or use shard=False."
+            )
+            needing |= listed
+        elif has_lists(self.opt_state) and any(layouts[k].num_rows >= LARGE_TABLE for k in listed):
+            warn(
+                f"Each step will read a count for every row of the sharded {sorted(listed)}, since "
+                "`accumulate` is used with an optimizer that needs all rows on every device. Wrap "
+                "your own transformations in `jaxkv.lazy`, or use shard=False."
+            )
+        return needing
+
+
+_unpacked = jax.jit(Shards.by_id)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _settled(table: MeshTable, which: int) -> Any:
+    """The weights (0) or the optimizer's state (1), once every row has caught up."""
+    return table._changed(settle).arrays()[which]

@@ -1,0 +1,98 @@
+"""Serving a loss's lookups from split or packed tables, inside `jit`."""
+
+import collections
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+
+from jaxkv.common import by_name
+from jaxkv.distributed import split
+from jaxkv.optim.catch_up import current, lags
+from jaxkv.sparse import Request, TableView, Unordered, as_array, rows_of
+
+from . import _exchange
+from ._dealing import Deal, flattened
+from ._packed_calls import call_on_packed, in_form
+from ._shards import Shards, is_shards, layouts_of, map_shards, opened, specs_of
+
+
+def views_of(params: Any, opt_state: Any, mesh: Mesh) -> Any:
+    """A tree like the parameters, with a view for each that is not a plain, up-to-date array."""
+    arrays = params, opt_state if lags(opt_state) else None
+
+    def view(like: Any, by_place: Any) -> Any:
+        return ShardsView(like, by_place, arrays, mesh) if is_shards(like) else by_place
+
+    # Whatever is unpacked here is dead code, unless the loss reads it whole.
+    unpacked = current(*map_shards(lambda shards: shards.by_place(), arrays))
+    return jax.tree.map(view, params, unpacked, is_leaf=is_shards)
+
+
+class ShardsView(TableView):
+    """One table among a model's `arrays`. `by_place` is the same, unpacked and in stored order."""
+
+    def __init__(self, shards: Shards, by_place: Any, arrays: Any, mesh: Mesh) -> None:
+        self._shards, self._by_place, self._arrays, self._mesh = shards, by_place, arrays, mesh
+        self.is_remote = shards.is_split
+
+    @property
+    def type(self) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(self._shards.shape, self._shards.dtype)
+
+    def rows(self, ids: jax.Array) -> jax.Array:
+        if self.is_remote:
+            return self.rows_of_each([Request(self, ids)])[0]
+        return _read(self._arrays, {self._shards.table: ids})[self._shards.table]
+
+    def whole(self) -> jax.Array:
+        return self._shards.layout.from_stored(as_array(self._by_place))
+
+    def unordered(self) -> Unordered | None:
+        layout = self._shards.layout
+
+        def ordered(array: jax.Array, axis: int) -> jax.Array:
+            return jnp.moveaxis(layout.from_stored(jnp.moveaxis(array, axis, 0)), 0, axis)
+
+        ids = layout.ids(jnp.arange(layout.stored_rows, dtype=jnp.int32))
+        return Unordered(as_array(self._by_place), ids, ordered) if self.is_remote else None
+
+    @classmethod
+    def rows_of_each(cls, requests: Sequence[Request]) -> list[jax.Array]:
+        views: list[Any] = [request.view for request in requests]
+        mesh, arrays, names = views[0]._mesh, views[0]._arrays, [x._shards.table for x in views]
+        deals = [Deal.of(ids, mesh.size) for _, ids in requests]
+        dealt = [deal.dealt(ids, -1) for deal, (_, ids) in zip(deals, requests, strict=True)]
+
+        def on_each_device(arrays: Any, dealt: list[jax.Array]) -> list[jax.Array]:
+            return _pulled(arrays, names, dealt)
+
+        each = split(mesh).spec
+        specs: Any = {"in_specs": (specs_of(arrays, mesh), each), "out_specs": each}
+        pull = jax.jit(jax.shard_map(on_each_device, mesh=mesh, check_vma=False, **specs))
+        return [deal.undealt(rows) for deal, rows in zip(deals, pull(arrays, dealt), strict=True)]
+
+
+def _pulled(arrays: Any, names: Sequence[str], ids: Sequence[jax.Array]) -> list[jax.Array]:
+    """One device's rows for several lookups. Those of one table have their repeats in common."""
+    by_table: dict[str, list[jax.Array]] = collections.defaultdict(list)
+    starts = []
+    for name, own in zip(names, ids, strict=True):
+        starts.append(sum(earlier.size for earlier in by_table[name]))
+        by_table[name].append(own)
+    flat = {name: flattened(own) for name, own in by_table.items()}
+    rows = _exchange.pull(flat, layouts_of(arrays[0]), lambda asked: _read(arrays, asked))
+    return [
+        rows[name][start : start + own.size].reshape(own.shape + rows[name].shape[1:])
+        for name, own, start in zip(names, ids, starts, strict=True)
+    ]
+
+
+def _read(arrays: Any, places: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
+    def read(arrays: Any) -> dict[str, jax.Array]:
+        tables = by_name(current(*arrays))
+        return {name: rows_of(tables[name], own) for name, own in places.items()}
+
+    return {name: in_form(None, x) for name, x in call_on_packed(read, opened(arrays)).items()}

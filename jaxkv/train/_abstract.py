@@ -1,0 +1,24 @@
+"""Arrays that have a shape, a type and a place, but no values."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+
+def abstract(tree: Any) -> Any:
+    """A tree of arrays without their values."""
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), tree)
+
+
+def as_maker(params: Any) -> Any:
+    """Parameters of which some are abstract become a function that makes zeros for those."""
+    if not any(map(_is_abstract, jax.tree.leaves(params))):
+        return params
+    return lambda: jax.tree.map(
+        lambda x: jnp.zeros(x.shape, x.dtype) if _is_abstract(x) else x, params
+    )
+
+
+def _is_abstract(leaf: Any) -> bool:
+    return isinstance(leaf, jax.ShapeDtypeStruct)
