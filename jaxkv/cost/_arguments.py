@@ -1,12 +1,8 @@
 """Telling a jitted function's static arguments from its arrays, as `jax.jit` does."""
 
-import functools
 import inspect
-import operator
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
-
-import jax
 
 from jaxkv.common import flatten
 
@@ -18,10 +14,13 @@ class Call(NamedTuple):
     structure: Any
     static: tuple[tuple[int | str, Any], ...]
 
+    def shapes(self) -> Hashable:
+        """What a call has in common with its trace."""
+        return self.structure, self.static, tuple(getattr(x, "shape", ()) for x in self.leaves)
+
     def signature(self) -> Hashable:
         """Differs between calls that need different programs."""
-        leaves = [_describer(leaf.__class__)(leaf) for leaf in self.leaves]
-        return self.structure, self.static, tuple(leaves)
+        return self.shapes(), tuple(map(_placement, self.leaves))
 
     def arguments(self, move: Callable[[Any, Any], Any], places: dict[int, Any]) -> tuple[Any, Any]:
         """The positional and keyword arguments, with `move(leaf, place)` for some leaves."""
@@ -51,6 +50,14 @@ class Statics:
             static.append((number, args[number]))
             positional[number] = None
         static += [(name, named.pop(name)) for name in self._names if name in named]
+        for place, value in static:
+            try:
+                hash(value)
+            except TypeError:
+                raise ValueError(
+                    f"The static argument {place!r} must be hashable, but it is {value!r}. Pass a "
+                    "tuple or another immutable value, or do not make the argument static."
+                ) from None
         leaves, structure = flatten((positional, named))
         return Call(leaves, structure, tuple(static))
 
@@ -63,10 +70,5 @@ def _either_way(function: Callable[..., Any]) -> list[tuple[int, str]]:
     return [(i, x.name) for i, x in enumerate(parameters) if x.kind is x.POSITIONAL_OR_KEYWORD]
 
 
-@functools.cache  # Even `isinstance` would be a good part of a call's time.
-def _describer(kind: Any) -> Callable[[Any], Any]:
-    if issubclass(kind, jax.core.Tracer):
-        return type
-    if issubclass(kind, jax.Array) or hasattr(kind, "committed"):
-        return operator.attrgetter("shape", "dtype", "sharding", "committed")
-    return lambda leaf: (kind, getattr(leaf, "shape", None), getattr(leaf, "dtype", None))
+def _placement(leaf: Any) -> Hashable:
+    return tuple(getattr(leaf, name, None) for name in ("dtype", "sharding", "committed"))

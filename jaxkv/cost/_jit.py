@@ -58,50 +58,40 @@ class _Plan(NamedTuple):
 
 
 class Jitted:
-    """What `jit` returns."""
+    """What `jit` returns.
+
+    Looking at a call's arguments takes as long as a small step. So once all that was traced has
+    been checked, and if nothing is pinned, a call goes directly to JAX.
+    """
 
     def __init__(self, function: Callable[..., Any], options: dict[str, Any]) -> None:
         functools.update_wrapper(self, function, updated=())
+        statics = Statics(function, options.get("static_argnums"), options.get("static_argnames"))
+        unchecked: set[Hashable] = set()
 
         @functools.wraps(function, updated=())
-        def explained(*args: Any, **kwargs: Any) -> Any:
+        def watched(*args: Any, **kwargs: Any) -> Any:
             with explaining_stock_optax():
-                return function(*args, **kwargs)
+                results = function(*args, **kwargs)
+            unchecked.add(statics.split(args, kwargs).shapes())
+            return results
 
-        self._function, self._explained, self._options = function, explained, options
-        self._plain: Any = jax.jit(explained, **options)
-        self._statics = Statics(function, *map(options.get, ("static_argnums", "static_argnames")))
+        self._function, self._watched, self._options = function, watched, options
+        self._plain: Any = jax.jit(watched, **options)
+        self._statics, self._unchecked = statics, unchecked
         self._plans: dict[Hashable, _Plan] = {}
-        self._last: tuple[Hashable, _Plan | None] = None, None
-        self._has_warned = False
+        self._may_pin = self._has_warned = False
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        call = self._statics.split(args, kwargs)
-        try:
-            hash(call.static)
-        except TypeError:  # JAX has the better error for that.
-            return self._plain(*args, **kwargs)
-        # Comparing shardings is much quicker than hashing them.
-        signature, (last, plan) = call.signature(), self._last
-        if signature != last:
-            plan = self._plans.get(signature)
-        is_new = plan is None
-        if plan is None:
-            if not any(map(_pins.is_large, call.leaves)):
-                plan, is_new = _Plan(self._plain, {}), False
-            elif jax.config.values["jax_disable_jit"] or is_tracing(call.leaves):
-                return self._plain(*args, **kwargs)
-            else:
-                plan = self._plan(call)
-            self._remember(signature, plan)
-        self._last = signature, plan
-        if misplaced := _pins.misplaced(call.leaves, plan.places):
-            if is_tracing():
-                return self._plain(*args, **kwargs)
-            args, kwargs = call.arguments(_pins.moved, misplaced)
-        if is_new and plan.is_final and not self._has_warned:
-            self._warn_of_copies(plan.function.trace(*args, **kwargs), len(call.leaves))
-        return plan.function(*args, **kwargs)
+        if self._may_pin or self._unchecked or not self._plans:
+            return self._planned_call(args, kwargs)
+        results = self._plain(*args, **kwargs)
+        if self._unchecked:  # The call was traced anew. Donated arrays still have their types.
+            call = self._statics.split(args, kwargs)
+            if _can_be_planned(call):
+                self._warn_of_copies(self._plain, call, args, kwargs)
+                self._unchecked.discard(call.shapes())
+        return results
 
     def trace(self, /, *args: Any, **kwargs: Any) -> jax.stages.Traced:
         call = self._statics.split(args, kwargs)
@@ -114,7 +104,7 @@ class Jitted:
         return self._plain.eval_shape(*args, **kwargs)
 
     def clear_cache(self) -> None:
-        self._plans, self._last = {}, (None, None)
+        self._plans.clear()
         self._plain.clear_cache()
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
@@ -126,27 +116,49 @@ class Jitted:
     def __repr__(self) -> str:
         return f"jaxkv.jit({self._function!r})"
 
+    def _planned_call(self, args: Any, kwargs: dict[str, Any]) -> Any:
+        call = self._statics.split(args, kwargs)
+        plan = None if is_traced(call.leaves) else self._plans.get(call.signature())
+        is_new = plan is None
+        if plan is None:
+            if not _can_be_planned(call):
+                return self._plain(*args, **kwargs)
+            if len(self._plans) >= _MOST_SIGNATURES:
+                self._plans.clear()
+            plan = self._plans[call.signature()] = self._plan(call)
+        if misplaced := _pins.misplaced(call.leaves, plan.places):
+            if is_tracing():
+                return self._plain(*args, **kwargs)
+            args, kwargs = call.arguments(_pins.moved, misplaced)
+        if is_new and plan.is_final:
+            self._warn_of_copies(plan.function, call, args, kwargs)
+        results = plan.function(*args, **kwargs)
+        if self._unchecked:
+            self._unchecked.discard(call.shapes())
+        return results
+
     def _plan(self, call: Call) -> _Plan:
         plain, leaves = _Plan(self._plain, {}), call.leaves
+        # JAX does not trace anew for arrays that have only moved from the CPU to a TPU.
+        self._may_pin |= _pins.reorders(jax.default_backend())
         if is_traced(leaves) or not _pins.may_need_pins(leaves):
             return plain
+        self._may_pin = True
         traced = _traced(plain, call)
         if _pins.awaits_placement(traced, leaves, self._options.get("in_shardings")):
             return plain._replace(is_final=False)
         if not (pins := _pins.pins_for(traced, leaves, self._options.get("out_shardings"))):
             return plain
         options = self._options | {"out_shardings": pins.outputs}
-        return _Plan(jax.jit(self._explained, **options), pins.inputs)
+        return _Plan(jax.jit(self._watched, **options), pins.inputs)
 
-    def _remember(self, signature: Hashable, plan: _Plan) -> None:
-        if len(self._plans) >= _MOST_SIGNATURES:
-            self._plans.clear()
-        self._plans[signature] = plan
-
-    def _warn_of_copies(self, traced: Any, num_leaves: int) -> None:
-        if len(traced.jaxpr.in_avals) > num_leaves or is_traced(traced.jaxpr.consts):
+    def _warn_of_copies(self, function: Any, call: Call, args: Any, kwargs: Any) -> None:
+        if self._has_warned or not any(map(_pins.is_large, call.leaves)):
+            return
+        traced = function.trace(*args, **kwargs)
+        if len(traced.jaxpr.in_avals) > len(call.leaves) or is_traced(traced.jaxpr.consts):
             return  # It closes over a value of an outer `vmap` or `grad`.
-        compiled = traced.lower().compile()  # The call that follows finds it in JAX's cache.
+        compiled = traced.lower().compile()  # JAX's cache shares this with the call.
         name = getattr(self._function, "__name__", "this function")
         try:
             copies = [x for x in report_on(compiled).findings if x.kind != "pass"]
@@ -156,6 +168,13 @@ class Jitted:
         if problem:
             self._has_warned = True
             warn(f"{problem}\nTo do without this check, use `jax.jit`.")
+
+
+def _can_be_planned(call: Call) -> bool:
+    """Whether a call runs as a compiled program of its own, and not as a part of another."""
+    if jax.config.values["jax_disable_jit"] or is_traced(call.leaves):
+        return False
+    return not (any(map(_pins.is_large, call.leaves)) and is_tracing())
 
 
 def _traced(plan: _Plan, call: Call) -> jax.stages.Traced:

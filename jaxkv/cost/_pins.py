@@ -24,10 +24,15 @@ class Pins(NamedTuple):
     outputs: Any
 
 
+def reorders(platform: str) -> bool:
+    """Whether a platform's compiler may choose to store a table by columns."""
+    return platform in _PLATFORMS_THAT_REORDER
+
+
 def may_need_pins(leaves: list[Any]) -> bool:
     """Whether some table is, or will be, stored in another order than by rows."""
     return any(
-        _devices(x)[0].platform in _PLATFORMS_THAT_REORDER or not _is_in(x, _by_rows(x))
+        reorders(_devices(x)[0].platform) or not _is_in(x, _by_rows(x))
         for x in leaves
         if _is_table_like(x)
     )

@@ -101,16 +101,28 @@ def test_a_copy_warns_once_at_the_callers_line():
     assert [warning.filename for warning in seen] == [__file__]
 
 
-def test_a_later_signature_that_copies_warns_before_anything_is_donated():
+def test_a_first_call_warns_before_anything_is_donated():
+    table = new_table()
+    with pytest.raises(UserWarning, match="old rows still read"):
+        jaxkv.jit(steps.read_after_writing, donate_argnums=0)(table, IDS)
+
+    assert not table.is_deleted()
+
+
+@pytest.mark.parametrize(
+    "place", [lambda x: x, lambda x: jax.device_put(x, steps.sharded(x).sharding)]
+)
+def test_a_later_program_that_copies_warns_and_compiles_once(compiled_names, place):
     def step(table, ids, measures):
         return steps.read_after_writing(table, ids) if measures else (add(table, ids), None)
 
     step = jaxkv.jit(step, donate_argnums=0, static_argnames="measures")
-    table, _ = step(new_table(), IDS, False)
-    with pytest.raises(UserWarning, match="old rows still read"):
-        step(table, IDS, True)
+    table, _ = step(place(new_table()), IDS, False)
+    with pytest.warns(UserWarning, match="old rows still read"):
+        table, _ = step(table, IDS, True)
 
-    np.testing.assert_array_equal(table, added(1))
+    assert compiled_names.count("jit(step)") == 2
+    np.testing.assert_array_equal(table, added(2))
 
 
 def test_a_dense_step_that_copies_nothing_does_not_warn():
@@ -148,12 +160,38 @@ def test_arguments_may_be_static_and_named(statics):
         step(new_table(), IDS, [])
 
 
+@pytest.mark.parametrize(
+    "trace",
+    [
+        lambda step, *args: step.lower(*args),
+        lambda step, *args: step.eval_shape(*args),
+        lambda step, *args: jax.eval_shape(step, *args),
+    ],
+)
+def test_a_program_that_was_traced_earlier_is_still_checked(trace):
+    step = jaxkv.jit(add)
+    trace(step, new_table(), IDS)
+    step(new_table()[:100], IDS)
+    with pytest.warns(UserWarning, match="no donation"):
+        step(new_table(), IDS)
+
+
+def test_a_checked_call_goes_directly_to_jax(monkeypatch):
+    step = jaxkv.jit(add, donate_argnums=0)
+    step.lower(new_table(), IDS)
+    table = step(new_table(), IDS)
+    monkeypatch.delattr(step, "_statics")
+
+    np.testing.assert_array_equal(step(table, IDS), added(2))
+
+
+@pytest.mark.usefixtures("like_a_tpu")
 def test_changing_numbers_share_a_plan():
     step, table = jaxkv.jit(add, donate_argnums=0), new_table()
     for amount in range(4):
         table = step(table, IDS, float(amount))
 
-    assert len(step._plans) == 1
+    assert len(step._plans) == 2  # The first table is not yet placed.
 
 
 @pytest.mark.usefixtures("either_way")
@@ -172,6 +210,7 @@ def test_it_works_inside_other_transformations():
     assert jax.grad(lambda x: step(new_table(), IDS, x)[IDS].sum())(1.0) == IDS.size * WIDTH
     with jax.disable_jit():
         np.testing.assert_array_equal(jaxkv.jit(add)(table, IDS), added(1))
+    np.testing.assert_array_equal(jaxkv.jit(step, donate_argnums=0)(table, IDS), added(1))
 
 
 def test_it_has_what_a_jitted_function_has():
