@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec
 from jaxkv.sparse import as_ids, pad_out_of_range
 from jaxkv.tracing import Equation, jaxprs, rowwise
 
-from ._deferred import Cause, Deferred, Order, Recipe, row_by_row, wholes
+from ._deferred import Cause, Deferred, Order, Recipe, padded_with, row_by_row, wholes
 from ._row_reads import are_few
 from ._waves import Task
 
@@ -151,7 +151,9 @@ def _reduced(equation: Equation, table: Deferred) -> Any:
     if name in ("argmax", "argmin"):
         # The first of equals wins, and NaN counts as the best.
         best = jnp.expand_dims(_extreme(table, axes, name == "argmax"), table.axis)
-        ids = jnp.where((stored == best) | (stored != stored), _ids(table, stored), table.count)
+        assert table.order
+        ids = lax.broadcast_in_dim(table.order.ids(), stored.shape, [table.axis])
+        ids = jnp.where((stored == best) | (stored != stored), ids, table.count)
         return ids.min(table.axis).astype(equation.params["index_dtype"])
     neutral = ~np.zeros((), stored.dtype) if name == "reduce_and" else name == "reduce_prod"
     return rowwise.bind_anywhere(equation, [_masked(table, stored, table.axis, neutral)])[0]
@@ -177,13 +179,7 @@ def _range_of(dtype: Any) -> tuple[Any, Any]:
 
 def _masked(table: Deferred, array: jax.Array, axis: int, neutral: Any) -> jax.Array:
     """Replaces the padding of an array that is in the order of `table`."""
+    assert table.order
     if array.shape[axis] == table.count:
         return array
-    filler = lax.full_like(array, np.asarray(neutral, array.dtype))
-    return lax.select(_ids(table, array, axis) < table.count, array, filler)
-
-
-def _ids(table: Deferred, like: jax.Array, axis: int | None = None) -> jax.Array:
-    assert table.order
-    axes = [table.axis if axis is None else axis]
-    return lax.broadcast_in_dim(table.order.ids(), like.shape, axes)
+    return padded_with(neutral, array, axis, table.order.ids() < table.count)

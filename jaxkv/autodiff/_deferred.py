@@ -12,11 +12,12 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from jaxkv import sparse
-from jaxkv.common import LARGE_TABLE, warn
+from jaxkv.common import LARGE_TABLE, is_float, warn
 from jaxkv.sparse import Request, TableView
 from jaxkv.tracing import Equation, if_computed, jaxprs, rowwise
 
@@ -192,7 +193,7 @@ def row_by_row(
     stored: Sequence[Any] = [None] * len(equation.outvars)
     if first.order:
         aligned = [first.aligned(x, own, cause) for x, own in zip(operands, axes, strict=True)]
-        stored = rowwise.bind_rows(equation, aligned, axis, first.stored.shape[first.axis])
+        stored = _on_stored(equation, aligned, axes, axis, first)
         # If a later use wanted these split another way, XLA could move the whole table for it.
         stored = [first.split(result, axis) for result in stored]
     recipes = _recipes(equation, operands, axes, axis, cause)
@@ -200,6 +201,42 @@ def row_by_row(
         return None
     pairs = zip(recipes, stored, strict=True)
     return [Deferred(axis, first.count, recipe, first.order, own) for recipe, own in pairs]
+
+
+def _on_stored(
+    equation: Equation, operands: list[Any], axes: rowwise.Axes, axis: int, like: Deferred
+) -> Sequence[jax.Array]:
+    """Applies an equation to rows in the order of `like`. Their padding has no derivative."""
+    assert like.order
+    count = like.stored.shape[like.axis]
+
+    def plain(operands: list[Any]) -> list[jax.Array]:
+        return rowwise.bind_rows(equation, operands, axis, count)
+
+    def derivative(values: Any, tangents: Any) -> Any:
+        # Padding may have become NaN, which would spread even if multiplied by zero.
+        def safe(arrays: list[Any], axes: rowwise.Axes) -> list[Any]:
+            return [
+                padded_with(1, x, own, values[1]) if own is not None and is_float(x) else x
+                for x, own in zip(arrays, axes, strict=True)
+            ]
+
+        def masked(operands: list[Any]) -> list[jax.Array]:
+            return safe(plain(safe(operands, axes)), [axis] * len(equation.outvars))
+
+        return plain(values[0]), jax.jvp(masked, values[:1], tangents[:1])[1]
+
+    if count == like.count:
+        return plain(operands)
+    both = jax.custom_jvp(lambda operands, _: plain(operands))
+    both.defjvp(derivative)
+    return both(operands, like.order.ids() < like.count)  # type: ignore[no-any-return]
+
+
+def padded_with(filler: Any, array: jax.Array, axis: int, is_row: jax.Array) -> jax.Array:
+    """Fills in the places along an axis that hold no row."""
+    flags = lax.broadcast_in_dim(is_row, array.shape, [axis])
+    return lax.select(flags, array, lax.full_like(array, np.asarray(filler, array.dtype)))
 
 
 def _recipes(

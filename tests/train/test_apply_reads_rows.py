@@ -12,6 +12,7 @@ from jax import lax
 import jaxkv
 from jaxkv.autodiff import call_on_views
 from tests.store.helpers import bytes_sent
+from tests.tables.file_table import FileTable
 
 ROWS, WIDTH = 4003, 32  # Large enough to warn, and with padding on four devices.
 # Small whole numbers make every sum exact, and give many ties. No row is like padding.
@@ -123,6 +124,18 @@ def test_the_cost_of_lookups_does_not_grow_with_the_table():
     assert costs(each(LOOKUPS), IDS, ROWS) == costs(each(LOOKUPS), IDS, 10 * ROWS)
 
 
+def test_an_external_table_gives_only_the_rows_whose_parts_are_read(tmp_path):
+    optimizer = jaxkv.sgd(0.5)
+    table = FileTable(tmp_path, optimizer, {"table": TABLE})
+    trainer = jaxkv.Trainer(lambda p, i: p["table"][i].sum(), optimizer, devices=jax.devices()[:1])
+    fn = each({"columns": LOOKUPS["columns"]})
+
+    found = trainer.apply(fn, trainer.init(table), IDS)
+
+    chex.assert_trees_all_equal(found, fn(PARAMS, IDS))
+    assert [list(ids) for pull in table.pulls for ids in pull.values()] == [[0, 5, ROWS - 1]]
+
+
 def test_a_derivative_of_apply_follows_custom_rules():
     trainer, state = sharded()
 
@@ -178,6 +191,19 @@ def test_padding_that_becomes_nan_is_left_out():
         "mean": lambda t, q: unit(t).mean(0),
     }
     check(each(functions), QUERIES, rtol=1e-5)
+
+
+def test_padding_stays_out_of_a_derivative_of_apply():
+    trainer, state = sharded()
+
+    def fn(params, queries):
+        scores = queries @ unit(params["table"]).T
+        return jnp.log(top(queries @ params["table"].T)[0]).sum() + jnp.log(scores).mean()
+
+    found = jax.grad(lambda x: trainer.apply(fn, state, x))(1 + abs(jnp.asarray(QUERIES)))
+
+    expected = jax.grad(fn, 1)(jax.device_put(PARAMS), 1 + abs(QUERIES))
+    np.testing.assert_allclose(found, expected, rtol=1e-5, equal_nan=False)
 
 
 @pytest.mark.parametrize("row", [1, 2, ROWS - 1])
