@@ -13,7 +13,7 @@ from . import steps
 
 MOST_SCRATCH = 32e6
 # Only a TPU's layouts depend on the width.
-WIDTHS = {"gpu": [64, 100], "tpu": [8, 16, 32, 64, 100, 128, 256]}
+WIDTHS = {"gpu": [64, 256], "tpu": [8, 16, 32, 64, 100, 128, 256]}
 
 
 def four_chips(platform):

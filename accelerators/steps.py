@@ -8,10 +8,11 @@ import optax
 
 import jaxkv
 
-USERS, ITEMS, IDS = 4_000_000, 400_000, 4096  # At width 256, these nearly fill a TPU v5e.
+USERS, ITEMS = 4_000_000, 400_000  # At width 256, these nearly fill a TPU v5e.
+EXAMPLES = 2048  # Each has two ids.
 OPTIMIZER = jaxkv.adam(1e-2)
 BATCH = {
-    name: jax.ShapeDtypeStruct((IDS,), dtype)
+    name: jax.ShapeDtypeStruct((EXAMPLES,), dtype)
     for name, dtype in [("user", jnp.int32), ("item", jnp.int32), ("rating", jnp.float32)]
 }
 
@@ -44,10 +45,20 @@ def own_loop(devices, width, shard=False, optimizer=OPTIMIZER, donate=(0, 1)):
     return step.lower(*jax.tree.map(placed, (params, state, BATCH)))
 
 
+def trainer_step(devices, width, **options):
+    trainer = jaxkv.Trainer(loss_fn, OPTIMIZER, devices=devices, **options)
+    return trainer.lower(trainer.template(lambda: make_params(width)), BATCH)
+
+
 # The name, the number of chips, and the step.
 IN_PLACE = [
     ("jaxkv.jit", 1, own_loop),
     ("jaxkv.jit, sharded", 4, functools.partial(own_loop, shard=True)),
+    ("Trainer", 1, trainer_step),
+    ("Trainer, replicated", 4, trainer_step),
+    ("Trainer, sharded", 1, functools.partial(trainer_step, shard=True)),
+    ("Trainer, sharded", 4, functools.partial(trainer_step, shard=True)),
+    ("Trainer, sharded, packed", 4, functools.partial(trainer_step, shard=True, pack=True)),
 ]
 # An audit that could not read a compiler's programs would pass them all, so these must fail.
 COSTLY = {

@@ -85,8 +85,8 @@ class Tables:
                 met[writer] |= {x for x in origins if isinstance(x, int)}
 
         def alike(writer: Instruction, numbers: set[int]) -> set[int]:
-            sizes = {array.size for array in writer.arrays}
-            return {i for i in numbers if self._types[i].size in sizes}
+            sizes = [array.size for array in writer.arrays]  # Packing pads up to twice that.
+            return {i for i in numbers if any(n <= self._types[i].size <= 2 * n for n in sizes)}
 
         def shaped(writer: Instruction) -> set[int]:
             shapes = {array.shape for array in writer.arrays}

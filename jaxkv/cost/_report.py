@@ -95,7 +95,7 @@ def describe(findings: Iterable[Finding]) -> str:
         lines += textwrap.wrap(f"Likely cause: {cause}. {REMEDIES[cause]}", 96)
         for (table, kind), same in by_table.items():
             count = f"{len(same)} {_PLURALS[kind] if same[1:] else kind}"
-            places = ", ".join(dict.fromkeys(x.operation for x in same))
+            places = ", ".join(dict.fromkeys(x.operation.rpartition("/")[2] for x in same))
             lines.append(f"  {table}: {count}, {_spelled(sum(x.bytes for x in same))} ({places})")
     return "\n".join(lines)
 

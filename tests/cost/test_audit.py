@@ -250,6 +250,16 @@ def test_a_sharded_table_is_measured_on_one_device():
     assert [finding.bytes for finding in copied.findings] == [TABLE_BYTES // 4] * 3
 
 
+@pytest.mark.parametrize("options", [{}, {"shard": True}, {"shard": True, "pack": True}], ids=str)
+@pytest.mark.parametrize(("mode", "causes"), [("lazy", set()), ("dense", {"dense mode"})])
+def test_a_trainers_step_is_audited_in_each_layout(options, mode, causes):
+    trainer = jaxkv.Trainer(fit, jaxkv.adam(0.1, sparse_mode=mode), **options)
+    report = jaxkv.audit(trainer.lower(trainer.template(steps.make_params), IDS))
+
+    assert {finding.cause for finding in report.findings} == causes
+    assert ["['table']" in name for name in report.tables] == [True] * 3
+
+
 def test_a_table_is_large_though_its_shards_are_not():
     table = steps.sharded(np.ones((ROWS, 4), np.float32))
 
