@@ -1,6 +1,7 @@
 """The errors of stores and jobs, and warnings that point at the user's own line."""
 
 import inspect
+import math
 import warnings
 
 
@@ -22,3 +23,8 @@ def warn(message: str) -> None:
     while frame and frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES:
         frame, level = frame.f_back, level + 1
     warnings.warn(message, stacklevel=level)
+
+
+def is_table_like(shape: tuple[int, ...]) -> bool:
+    """Whether an array is large, and far longer than it is wide, unlike most layers."""
+    return math.prod(shape) >= LARGE_TABLE and shape[0] > 8 * math.prod(shape[1:])

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxkv.common import LARGE_TABLE, warn
+from jaxkv.common import is_table_like, warn
 
 from . import _draws, _jaxpr, _rowwise
 from ._jaxpr import Equation, Var
@@ -83,8 +83,7 @@ class Piecewise:
     def warn_if_whole(self, name: str) -> None:
         """Warns if the array looks like a table, and can only be made whole."""
         shape = np.shape(self._node.value)
-        is_table = math.prod(shape) >= LARGE_TABLE and shape[0] > 8 * math.prod(shape[1:])
-        if is_table and self.obstacle:
+        if is_table_like(shape) and self.obstacle:
             warn(
                 f"{name}, of shape {shape}, is made whole before it is split, because of "
                 f"{self.obstacle}. To make each part where it lives, use constants and draws from "

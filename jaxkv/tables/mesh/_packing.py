@@ -96,6 +96,8 @@ class Packed:
     def put(self, ids: jax.Array, rows: jax.Array) -> Self:
         """As `put_rows`. Rows of one line are joined first, by their bits."""
         (places, slots), dtype = self._locate(ids), self.lines.dtype
+        if self.packing.slots.num_shards == 1:
+            return self.holding(put_rows(self.lines, places, self._spread(rows, slots, 0)))
         plan = merge(places, len(self.lines))
 
         def joined(bits: jax.Array) -> jax.Array:

@@ -4,6 +4,7 @@ A *plan* is a tree of abstract arrays with their shardings, some of them in a `S
 """
 
 import dataclasses
+import math
 from collections.abc import Collection
 from typing import Any
 
@@ -11,13 +12,15 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from jaxkv.common import LARGE_TABLE, by_name, is_trainable, map_with_name
+from jaxkv.common import LARGE_TABLE, by_name, is_table_like, is_trainable, map_with_name, warn
 from jaxkv.distributed import meshes, replicated, split
 from jaxkv.optim.state import Role
 from jaxkv.tables import Policy
 
 from ._packing import LINE
 from ._shards import ListLengths, Shards, is_shards, layouts_of, map_shards, table_types
+
+_LARGE_LAYER = 10 * LARGE_TABLE
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,6 +62,8 @@ class Layouts:
                 return shards
             if isinstance(shards, ListLengths):
                 return whole(shards, self.mesh)
+            if shards.is_split and not is_split:
+                _warn_if_large(shards)
             return Shards.planned(shards, shards.table, self.mesh, is_split, is_packed)
 
         return map_shards(correct, tree)
@@ -72,6 +77,16 @@ class Layouts:
 def whole(like: Any, mesh: Mesh) -> jax.ShapeDtypeStruct:
     """An abstract array of which every device has a copy."""
     return jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=replicated(mesh))
+
+
+def _warn_if_large(shards: Shards) -> None:
+    """A dense layer is replicated without a word, but not what a user would take for a table."""
+    if math.prod(shards.shape) >= _LARGE_LAYER and is_table_like(shards.shape):
+        warn(
+            f"params{shards.table} has a dense gradient, so shard=True puts the whole of it, with "
+            "its optimizer state, on every device. To keep it split, pick it by name, as in "
+            "shard={'table': True, 'dense': False}."
+        )
 
 
 def _picked(option: str, choice: Any, types: Any) -> Any:

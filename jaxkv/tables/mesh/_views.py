@@ -57,7 +57,7 @@ class ShardsView(TableView):
             return jnp.moveaxis(layout.from_stored(jnp.moveaxis(array, axis, 0)), 0, axis)
 
         ids = layout.ids(jnp.arange(layout.stored_rows, dtype=jnp.int32))
-        return Unordered(as_array(self._by_place), ids, ordered) if self.is_remote else None
+        return Unordered(as_array(self._by_place), ids, ordered, layout) if self.is_remote else None
 
     @classmethod
     def rows_of_each(cls, requests: Sequence[Request]) -> list[jax.Array]:
