@@ -17,5 +17,5 @@ from ._group import (
     wait_for,
 )
 from ._membership import DEFAULT_TIMEOUT, RESTART, SECONDS_TO_START, Mailbox, Membership, membership
-from ._meshes import constrained, replicated, split
+from ._meshes import constrained, on_each_device, replicated, split
 from ._sync_group import SyncGroup, join, joined, start_coordinator, sync_group

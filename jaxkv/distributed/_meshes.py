@@ -1,7 +1,7 @@
 """Meshes of one axis, and the two ways in which an array lies on one."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -54,6 +54,16 @@ def fresh_copies(tree: Any) -> Any:
 def constrained(tree: Any, sharding: NamedSharding) -> Any:
     """Inside `jit`, tells XLA how to lay arrays out, if there are several devices."""
     return tree if sharding.mesh.size == 1 else jax.lax.with_sharding_constraint(tree, sharding)
+
+
+def on_each_device(
+    function: Callable[..., Any], mesh: Mesh, inputs: Any, outputs: Any, checks: bool = False
+) -> Any:
+    """`jax.shard_map`, compiled, since it would otherwise run each operation by itself."""
+    mapped = jax.shard_map(
+        function, mesh=mesh, in_specs=inputs, out_specs=outputs, check_vma=checks
+    )
+    return jax.jit(mapped)
 
 
 def joined_blocks(blocks: Sequence[jax.Array], mesh: Mesh) -> jax.Array:

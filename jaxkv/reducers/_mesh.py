@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxkv.common import by_name
-from jaxkv.distributed import constrained, meshes, replicated, split
+from jaxkv.distributed import constrained, meshes, on_each_device, replicated, split
 from jaxkv.optim.wrappers import all_finite
 from jaxkv.sparse import RowSparse, concatenate, is_row_sparse
 
@@ -26,7 +26,7 @@ class MeshReducer(StepReducer):
         if not any(isinstance(own, Stacked) for own in values.values()):
             return self._own_messages({key: [sum_list(own)] for key, own in values.items()}, state)
 
-        def on_each_device(values: Any, residuals: Residuals) -> Any:
+        def reduce_own(values: Any, residuals: Residuals) -> Any:
             own = {key: [first] for key, first in Parts(values).firsts().items()}
             return AxisReducer(self.compression, axis_name=meshes.AXIS).reduce(own, residuals)
 
@@ -34,9 +34,7 @@ class MeshReducer(StepReducer):
         rows = {key: [_unstacked(x.value)] for key, x in values.items() if is_row_sparse(x.value)}
         dense = {key: own for key, own in values.items() if key not in rows}
         each, whole = split(self.mesh).spec, replicated(self.mesh).spec
-        sums, state = jax.shard_map(
-            on_each_device, mesh=self.mesh, in_specs=each, out_specs=(whole, each), check_vma=False
-        )(dense, state)
+        sums, state = on_each_device(reduce_own, self.mesh, each, (whole, each))(dense, state)
         return sums | self._own_messages(rows, {})[0], state
 
     def with_residuals(self, state: Residuals | None, grads: Mapping[str, Any]) -> Any:

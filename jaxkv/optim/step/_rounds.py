@@ -71,6 +71,8 @@ class PendingRows(RowSparse):
 
     def including(self, ids: jax.Array) -> "PendingRows":
         """These rows, and zeros for those of `ids` that are not among them."""
+        # The factor may come from a norm of these rows, which must be read before any is written.
+        ids = ids + sparse.zero_after(self._factor).astype(ids.dtype)
         zeros = jnp.zeros((len(ids), *self.shape[1:]), self.dtype)
         return self.over(
             with_rows(self.pending, sparse.from_merged(ids, zeros, jnp.zeros_like(ids), self.shape))

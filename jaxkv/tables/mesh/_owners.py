@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import Mesh
 
-from jaxkv.distributed import replicated, split
-from jaxkv.sparse import OWNERS, Part, RowSparse, is_row_sparse, over_owners, parts_of
+from jaxkv.distributed import on_each_device, replicated, split
+from jaxkv.sparse import OWNERS, Part, RowSparse, is_row_sparse, parts_of
 from jaxkv.tables import Policy
 
 from . import _exchange
@@ -42,20 +42,20 @@ def push(
     dense = {k: x.to_stored(grads[k]) for k, x in layouts.items() if k in grads and k not in sent}
     shared = {name: grad for name, grad in grads.items() if name not in layouts}
 
-    def on_each_owner(arrays: Any, sent: Any, dense: Any, shared: Any, finite: Any) -> Any:
+    def exchange(sent: Any) -> Any:
         entries = {name: _flat(parts, grads[name].shape[1:]) for name, parts in sent.items()}
-        received, fits = _exchange.push(entries, layouts, room)
-        # Every device has the same answer, but only a sum makes JAX know that.
-        finite = finite & over_owners(fits) if room is not None else finite
+        return _exchange.push(entries, layouts, room)
+
+    def on_each_owner(arrays: Any, own: Any, shared: Any, finite: Any) -> Any:
         owner = lax.axis_index(OWNERS)
         row_ids = {name: functools.partial(x.ids_on, owner) for name, x in layouts.items()}
-        stepped = step(opened(arrays), received | dense | shared, finite, row_ids)
-        return closed(arrays, stepped), finite
+        return closed(arrays, step(opened(arrays), own | shared, finite, row_ids))
 
-    specs = specs_of(arrays, mesh)
-    both: Any = {"in_specs": (specs, each, each, whole, whole), "out_specs": (specs, whole)}
-    mapped = jax.jit(jax.shard_map(on_each_owner, mesh=mesh, check_vma=True, **both))
-    return mapped(arrays, sent, dense, shared, jnp.asarray(finite))  # type: ignore[no-any-return]
+    received, fits = on_each_device(exchange, mesh, each, (each, whole))(sent)
+    specs, is_taken = specs_of(arrays, mesh), fits & finite
+    # `over_owners` goes by the types that the check gives.
+    stepping = on_each_device(on_each_owner, mesh, (specs, each, whole, whole), specs, checks=True)
+    return stepping(arrays, received | dense, shared, is_taken), is_taken
 
 
 def room_needed(params: Any, grads: Mapping[str, Any], mesh: Mesh) -> jax.Array | None:
@@ -66,11 +66,10 @@ def room_needed(params: Any, grads: Mapping[str, Any], mesh: Mesh) -> jax.Array 
     if not _exchange.may_overflow(counts, layouts):
         return None
 
-    def on_each_device(ids: Any) -> jax.Array:
+    def count(ids: Any) -> jax.Array:
         return _exchange.room_needed({name: flattened(own) for name, own in ids.items()}, layouts)
 
-    specs: Any = {"in_specs": split(mesh).spec, "out_specs": replicated(mesh).spec}
-    return jax.shard_map(on_each_device, mesh=mesh, **specs)(ids)  # type: ignore[no-any-return]
+    return on_each_device(count, mesh, split(mesh).spec, replicated(mesh).spec)(ids)  # type: ignore[no-any-return]
 
 
 def _for_owners(grads: Mapping[str, Any], layouts: Mapping[str, Any]) -> dict[str, RowSparse]:

@@ -10,7 +10,7 @@ from jax import lax
 from jax.sharding import Mesh
 
 from jaxkv.common import by_name, flatten
-from jaxkv.distributed import constrained, meshes, replicated, split
+from jaxkv.distributed import constrained, meshes, on_each_device, replicated, split
 from jaxkv.sparse import OWNERS, per_row
 from jaxkv.tables import Policy, RowLayout
 from jaxkv.tracing import Piecewise, fill_in_chunks, in_pieces, is_tracing
@@ -121,10 +121,7 @@ def _made_by_owners(array: Piecewise, like: Shards, mesh: Mesh) -> jax.Array:
             return fill_in_chunks(lines_at, packing.slots.shard_rows)
         return fill_in_chunks(rows_at, layout.shard_rows)
 
-    if not like.is_split:
-        return own_part()
-    specs: Any = {"in_specs": (), "out_specs": split(mesh).spec}
-    return jax.shard_map(own_part, mesh=mesh, check_vma=False, **specs)()  # type: ignore[no-any-return]
+    return (on_each_device(own_part, mesh, (), split(mesh).spec) if like.is_split else own_part)()
 
 
 def _sent_to_owners(table: jax.Array, layout: RowLayout, mesh: Mesh) -> jax.Array:
@@ -138,5 +135,4 @@ def _sent_to_owners(table: jax.Array, layout: RowLayout, mesh: Mesh) -> jax.Arra
         return lax.all_to_all(by_owner, OWNERS, 0, 0, tiled=True)[: layout.shard_rows]
 
     blocks = RowLayout(layout.num_rows, count * count).pad(table)
-    each = split(mesh).spec
-    return jax.shard_map(exchange, mesh=mesh, in_specs=each, out_specs=each)(blocks)  # type: ignore[no-any-return]
+    return on_each_device(exchange, mesh, split(mesh).spec, split(mesh).spec)(blocks)  # type: ignore[no-any-return]

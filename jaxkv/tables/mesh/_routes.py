@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxkv.sparse import take_rows
+from jaxkv.sparse import MAX_ROWS, merge, pad_out_of_range, take_rows
 from jaxkv.tables import RowLayout
 
 _DEVIATIONS = 5  # Of a bucket's size from its mean, if ids are spread evenly.
@@ -53,15 +53,25 @@ class Route(NamedTuple):
 @functools.partial(jax.jit, static_argnums=1)
 def route(ids: jax.Array, layout: RowLayout) -> Route:
     """Plans the way of a vector of ids, of which any that is out of range is padding."""
-    count = layout.num_shards
-    is_row = (ids >= 0) & (ids < layout.num_rows)
-    places = jnp.where(is_row, layout.places(ids), layout.stored_rows)
-    # One sort brings both an id's repeats and an owner's ids together.
-    ordered, order = lax.sort_key_val(places, lax.iota(jnp.int32, len(ids)), is_stable=False)
-    is_first = ordered != jnp.concatenate([jnp.full(1, -1, jnp.int32), ordered])[:-1]
-    sizes = jnp.zeros(count, jnp.int32).at[ordered // layout.shard_rows].add(is_first, mode="drop")
-    numbers = jnp.cumsum(is_first, dtype=jnp.int32) - 1
-    numbers = jnp.zeros_like(order).at[order].set(numbers, unique_indices=True)
-    owners, rows = jnp.divmod(places, layout.shard_rows)
+    count, ids = layout.num_shards, pad_out_of_range(ids, layout.num_rows)
+
+    def owners_of(ids: jax.Array) -> jax.Array:
+        return jnp.where(ids < layout.num_rows, layout.locate(ids)[0], count)
+
+    distinct = merge(ids, layout.num_rows)
+    owners, order = _sorted(owners_of(distinct.ids), count)
+    sizes = jnp.zeros(count, jnp.int32).at[owners].add(1, mode="drop", indices_are_sorted=True)
     starts = jnp.cumsum(sizes, dtype=jnp.int32) - sizes
-    return Route(owners, rows, numbers - take_rows(starts, owners), jnp.max(sizes))
+    ranks = lax.iota(jnp.int32, len(order)) - take_rows(starts, owners)
+    ranks = jnp.zeros_like(order).at[order].set(ranks, unique_indices=True)
+    ranks = take_rows(ranks, distinct.segments)
+    return Route(owners_of(ids), layout.locate(ids)[1], ranks, jnp.max(sizes))
+
+
+def _sorted(owners: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
+    """The owners in order, and where each was. A CPU sorts one array far faster than a pair."""
+    size = max(len(owners), 1)
+    positions = lax.iota(jnp.int32, len(owners))
+    if (count + 1) * size > MAX_ROWS:
+        return lax.sort_key_val(owners, positions)
+    return jnp.divmod(lax.sort(owners * size + positions, is_stable=False), size)

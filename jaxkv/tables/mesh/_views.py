@@ -1,6 +1,7 @@
 """Serving a loss's lookups from split or packed tables, inside `jit`."""
 
 import collections
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from jaxkv.common import by_name
-from jaxkv.distributed import split
+from jaxkv.distributed import on_each_device, split
 from jaxkv.optim.catch_up import current, lags
 from jaxkv.sparse import Request, TableView, Unordered, as_array, rows_of
 
@@ -66,16 +67,13 @@ class ShardsView(TableView):
         deals = [Deal.of(ids, mesh.size) for _, ids in requests]
         dealt = [deal.dealt(ids, -1) for deal, (_, ids) in zip(deals, requests, strict=True)]
 
-        def on_each_device(arrays: Any, dealt: list[jax.Array]) -> list[jax.Array]:
-            return _pulled(arrays, names, dealt)
-
         each = split(mesh).spec
-        specs: Any = {"in_specs": (specs_of(arrays, mesh), each), "out_specs": each}
-        pull = jax.jit(jax.shard_map(on_each_device, mesh=mesh, check_vma=False, **specs))
+        specs = specs_of(arrays, mesh), each
+        pull = on_each_device(functools.partial(_pulled, names), mesh, specs, each)
         return [deal.undealt(rows) for deal, rows in zip(deals, pull(arrays, dealt), strict=True)]
 
 
-def _pulled(arrays: Any, names: Sequence[str], ids: Sequence[jax.Array]) -> list[jax.Array]:
+def _pulled(names: Sequence[str], arrays: Any, ids: Sequence[jax.Array]) -> list[jax.Array]:
     """One device's rows for several lookups. Those of one table have their repeats in common."""
     by_table: dict[str, list[jax.Array]] = collections.defaultdict(list)
     starts = []
