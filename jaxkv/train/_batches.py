@@ -27,8 +27,16 @@ def place_batch(batch: Any, mesh: Mesh) -> Any:
             return jax.device_put(leaf, *here) if is_elsewhere else leaf
 
         return jax.tree.map_with_path(lambda path, leaf: fetch(_as_arrays(path, leaf)), batch)
-    batch = host_batch(batch)
+    batch = jax.tree.map(_quickest_source, host_batch(batch))
     return jax.device_put(batch, jax.tree.map(lambda x: _sharding(x.shape, mesh), batch))
+
+
+def _quickest_source(leaf: Any) -> Any:
+    """JAX splits a CPU device's array with a compiled call, but a NumPy view of it directly."""
+    if not isinstance(leaf, jax.Array) or is_key(leaf) or leaf.weak_type:
+        return leaf
+    first, *others = leaf.sharding.device_set
+    return leaf if others or first.platform != "cpu" else np.asarray(leaf)
 
 
 def abstract_batch(part: Any, mesh: Mesh, num_workers: int = 1) -> Any:

@@ -59,8 +59,9 @@ def route(ids: jax.Array, layout: RowLayout) -> Route:
         return jnp.where(ids < layout.num_rows, layout.locate(ids)[0], count)
 
     distinct = merge(ids, layout.num_rows)
+    # Counted before the sort, which a program that needs only `fullest` then leaves out.
+    sizes = jnp.zeros(count, jnp.int32).at[owners_of(distinct.ids)].add(1, mode="drop")
     owners, order = _sorted(owners_of(distinct.ids), count)
-    sizes = jnp.zeros(count, jnp.int32).at[owners].add(1, mode="drop", indices_are_sorted=True)
     starts = jnp.cumsum(sizes, dtype=jnp.int32) - sizes
     ranks = lax.iota(jnp.int32, len(order)) - take_rows(starts, owners)
     ranks = jnp.zeros_like(order).at[order].set(ranks, unique_indices=True)
