@@ -107,11 +107,16 @@ def run_overhead(rounds: Rounds, workload: Workload, rules: Sequence[str]) -> No
 
 def run_scaling(rounds: Rounds, workload: Workload, rule: str) -> None:
     """Prints what ten times the rows cost on several devices, replicated and sharded."""
-    larger, rows = replace(workload, rows=(10 * workload.rows[0],)), []
-    for layout, shard in {"Replicated": False, "Sharded": True}.items():
-        report.progress(f"Trainer on {DEVICES} devices, {layout.lower()}")
-        loops = {"small": (workload, {"shard": shard}), "large": (larger, {"shard": shard})}
-        small, large = _time(rounds, DEVICES, rule, loops)
+    report.progress(f"Trainer on {DEVICES} devices")
+    larger = replace(workload, rows=(10 * workload.rows[0],))
+    layouts = {"Replicated": False, "Sharded": True}
+    loops = {
+        f"{layout}, {own}": (own, {"shard": shard})
+        for layout, shard in layouts.items()
+        for own in (workload, larger)
+    }
+    times, rows = _time(rounds, DEVICES, rule, loops), []
+    for layout, small, large in zip(layouts, times[::2], times[1::2], strict=True):
         growth = report.ratio(large / small, at_most=SCALING_TARGET)
         rows.append([layout, report.milliseconds(small), report.milliseconds(large), growth])
     report.print_table(

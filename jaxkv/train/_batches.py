@@ -35,8 +35,8 @@ def _quickest_source(leaf: Any) -> Any:
     """JAX splits a CPU device's array with a compiled call, but a NumPy view of it directly."""
     if not isinstance(leaf, jax.Array) or is_key(leaf) or leaf.weak_type:
         return leaf
-    first, *others = leaf.sharding.device_set
-    return leaf if others or first.platform != "cpu" else np.asarray(leaf)
+    devices: set[Any] = leaf.sharding.device_set
+    return np.asarray(leaf) if [device.platform for device in devices] == ["cpu"] else leaf
 
 
 def abstract_batch(part: Any, mesh: Mesh, num_workers: int = 1) -> Any:
