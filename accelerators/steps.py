@@ -11,6 +11,9 @@ import jaxkv
 USERS, ITEMS = 4_000_000, 400_000  # At width 256, these nearly fill a TPU v5e.
 EXAMPLES = 2048  # Each has two ids.
 OPTIMIZER = jaxkv.adam(1e-2)
+WRAPPED = jaxkv.accumulate(
+    optax.chain(jaxkv.clip_by_global_norm(1.0), jaxkv.adam(1e-2, sparse_mode="catch_up")), 2
+)
 BATCH = {
     name: jax.ShapeDtypeStruct((EXAMPLES,), dtype)
     for name, dtype in [("user", jnp.int32), ("item", jnp.int32), ("rating", jnp.float32)]
@@ -45,8 +48,8 @@ def own_loop(devices, width, shard=False, optimizer=OPTIMIZER, donate=(0, 1)):
     return step.lower(*jax.tree.map(placed, (params, state, BATCH)))
 
 
-def trainer_step(devices, width, **options):
-    trainer = jaxkv.Trainer(loss_fn, OPTIMIZER, devices=devices, **options)
+def trainer_step(devices, width, optimizer=OPTIMIZER, **options):
+    trainer = jaxkv.Trainer(loss_fn, optimizer, devices=devices, **options)
     return trainer.lower(trainer.template(lambda: make_params(width)), BATCH)
 
 
@@ -59,6 +62,7 @@ IN_PLACE = [
     ("Trainer, sharded", 1, functools.partial(trainer_step, shard=True)),
     ("Trainer, sharded", 4, functools.partial(trainer_step, shard=True)),
     ("Trainer, sharded, packed", 4, functools.partial(trainer_step, shard=True, pack=True)),
+    ("Trainer, wrapped", 4, functools.partial(trainer_step, optimizer=WRAPPED, shard=True)),
 ]
 # An audit that could not read a compiler's programs would pass them all, so these must fail.
 COSTLY = {

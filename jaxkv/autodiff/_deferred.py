@@ -17,7 +17,7 @@ from jax import lax
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from jaxkv import sparse
-from jaxkv.common import LARGE_TABLE, is_float, warn
+from jaxkv.common import LARGE_TABLE, is_float, is_table_like, warn
 from jaxkv.sparse import Request, TableView
 from jaxkv.tracing import Equation, if_computed, jaxprs, rowwise
 
@@ -42,7 +42,7 @@ class Cause(NamedTuple):
 
     def noted(self, array: jax.Array, table: tuple[int, ...]) -> jax.Array:
         """The array, with a warning if it is about as large as the sharded `table` or larger."""
-        if math.prod(table) < LARGE_TABLE or 4 * array.size <= 3 * math.prod(table):
+        if not is_table_like(table) or 4 * array.size <= 3 * math.prod(table):
             return array
         return if_computed(array, functools.partial(self._warn, array.shape, table))
 

@@ -102,7 +102,7 @@ def _arguments(compiled: jax.stages.Compiled, module: _hlo.Module) -> list[Argum
     parameters = module.entry.parameters
     return [
         Argument(
-            parameter.source or f"argument {number}",
+            (parameter.source or f"argument {number}") if info else "an array that is closed over",
             math.prod(info.shape) if info else parameter.arrays[0].size,
             bool(info and info.donated),
         )

@@ -11,7 +11,7 @@ from ._whole_work import Work
 REMEDIES = {
     "no donation": (
         "The caller keeps the old table, so the new one needs a buffer of its own. Pass "
-        "`donate_argnums` for the parameters and the optimizer's state."
+        "the parameters and the optimizer's state as arguments, and list them in `donate_argnums`."
     ),
     "unused donation": (
         "The table is donated, but its new value does not get its buffer. Donate all tables and "

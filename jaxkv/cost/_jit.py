@@ -46,6 +46,8 @@ def jit(fun: Callable[..., Any] | None = None, /, **options: Any) -> Any:
         >>> float(clear(jax.numpy.ones((100_000, 16)), jax.numpy.arange(3)).sum())
         1599952.0
     """
+    if not (fun is None or callable(fun)):
+        raise TypeError(f"Expected a function to compile, but got {type(fun).__name__}.")
     return functools.partial(jit, **options) if fun is None else Jitted(fun, options)
 
 

@@ -25,6 +25,7 @@ class Tables:
 
     A table is a large parameter of which some rows are looked up or changed, or which is combined
     with the dense form of some rows. So a dense layer is none, and a table's optimizer state is.
+    A very tall matrix that is updated in place is one too, however it is read.
 
     Attributes:
         numbers: The tables' numbers among the parameters.
@@ -38,7 +39,8 @@ class Tables:
         self._results, self._heirs = self._follow(module.entry, given), module.heirs
         self._indexed = {i for x, _ in walk(module.entry) for i in self._shown_by(x)}
         self._owners = self._owners_of_dense_rows()
-        self.numbers = self._indexed.union(*self._owners.values())
+        trained = {i for i in large if self._is_tall(i) and self.keeps_its_buffer(i)}
+        self.numbers = self._indexed.union(trained, *self._owners.values())
         self.densified = collections.defaultdict(list)
         for writer, owners in self._owners.items():
             for number in owners:

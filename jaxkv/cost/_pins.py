@@ -34,7 +34,7 @@ def may_need_pins(leaves: list[Any]) -> bool:
     return any(
         reorders(_devices(x)[0].platform) or not _is_in(x, _by_rows(x))
         for x in leaves
-        if _is_table_like(x)
+        if _may_go_by_column(x)
     )
 
 
@@ -44,7 +44,7 @@ def is_large(leaf: Any) -> bool:
 
 def awaits_placement(traced: Any, leaves: list[Any], in_shardings: Any) -> bool:
     """Whether JAX has yet to choose the devices of a table. A pin would have to name them."""
-    unplaced = [x for x in leaves if _is_table_like(x) and not is_placed(x)]
+    unplaced = [x for x in leaves if _may_go_by_column(x) and not is_placed(x)]
     if not unplaced:
         return False
     devices = {device for x in leaves if is_placed(x) for device in _devices(x)}
@@ -58,7 +58,7 @@ def pins_for(traced: Any, leaves: list[Any], out_shardings: Any) -> Pins | None:
     infos = jax.tree.leaves(traced.args_info)
     donated = [i for i, info in enumerate(infos) if info.donated]
     waiting = collections.defaultdict(list)
-    for i in (i for i in donated if _is_table_like(leaves[i])):
+    for i in (i for i in donated if _may_go_by_column(leaves[i])):
         waiting[infos[i].shape, infos[i].dtype].append(i)
     results, structure = flatten(traced.out_info)
     outputs = _by_leaf(out_shardings, traced.out_info)
@@ -109,7 +109,7 @@ def is_placed(leaf: Any) -> bool:
     return getattr(leaf, "committed", False)
 
 
-def _is_table_like(leaf: Any) -> bool:
+def _may_go_by_column(leaf: Any) -> bool:
     return is_large(leaf) and max(leaf.shape[:-1], default=0) > leaf.shape[-1]
 
 

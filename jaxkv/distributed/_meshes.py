@@ -1,7 +1,8 @@
 """Meshes of one axis, and the two ways in which an array lies on one."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -10,6 +11,7 @@ import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jaxkv.sparse import OWNERS
+from jaxkv.tracing import is_tracing
 
 AXIS = OWNERS
 
@@ -29,6 +31,14 @@ def replicated(mesh: Mesh) -> NamedSharding:
 def split(mesh: Mesh) -> NamedSharding:
     """One block of the first axis on each device."""
     return NamedSharding(mesh, PartitionSpec(mesh.axis_names))
+
+
+@contextlib.contextmanager
+def outside_explicit_mesh() -> Iterator[None]:
+    """Under a caller's mesh with `Explicit` axes, JAX would not let XLA lay arrays out."""
+    is_explicit = jax.sharding.get_abstract_mesh().explicit_axes and not is_tracing()
+    with jax.set_mesh(None) if is_explicit else contextlib.nullcontext():
+        yield
 
 
 def copy_to_all(tree: Any, mesh: Mesh) -> Any:
@@ -63,7 +73,12 @@ def on_each_device(
     mapped = jax.shard_map(
         function, mesh=mesh, in_specs=inputs, out_specs=outputs, check_vma=checks
     )
-    return jax.jit(mapped)
+
+    def on_own_mesh(*arguments: Any) -> Any:  # The caller may have set another.
+        with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+            return mapped(*arguments)
+
+    return jax.jit(on_own_mesh)
 
 
 def joined_blocks(blocks: Sequence[jax.Array], mesh: Mesh) -> jax.Array:

@@ -20,5 +20,15 @@ def as_maker(params: Any) -> Any:
     )
 
 
+def refuse_abstract(params: Any) -> None:
+    """A state that is made of such parameters would hold no weights."""
+    leaves = jax.tree.leaves(params)
+    if leaves and all(map(_is_abstract, leaves)):
+        raise TypeError(
+            "These parameters have shapes but no values. Give `init` arrays, or a function that "
+            "makes them. For a state without values, call `trainer.template`."
+        )
+
+
 def _is_abstract(leaf: Any) -> bool:
     return isinstance(leaf, jax.ShapeDtypeStruct)

@@ -9,13 +9,14 @@ import numpy as np
 import optax
 
 from jaxkv.common import NON_NEGATIVE, POSITIVE, KVStoreError, check_number, shapes_by_name
+from jaxkv.distributed import meshes
 from jaxkv.optim.wrappers import DynamicLossScale
 from jaxkv.store import KVStore, KVStoreBase
 from jaxkv.tables import ExternalTable, Table
 from jaxkv.tables.mesh import Layouts
 
 from . import _fit
-from ._abstract import abstract, as_maker
+from ._abstract import abstract, as_maker, refuse_abstract
 from ._given_gradients import check_gradients, gradient_trees
 from ._objective import Objective
 from ._planner import Planner
@@ -119,6 +120,7 @@ class Trainer:
             model_state: If given, `loss_fn` is called with `model_state=`, and returns the next
                 one under that name in its dict.
         """
+        refuse_abstract(params)
         first = self._workers.start(self._settings, params, self._small(key, model_state))
         return self._planner.first_state(*first)
 
@@ -136,6 +138,7 @@ class Trainer:
             return self.init(params, key=key, model_state=model_state)
         return self._planner.template(params, self._small(key, model_state))
 
+    @meshes.outside_explicit_mesh()
     def lower(self, state: TrainState, batch: Any) -> jax.stages.Lowered:
         """The program that `step` runs on a usual batch of these shapes, for `jaxkv.audit`.
 
@@ -151,6 +154,7 @@ class Trainer:
         table, progress = self._planner.planned(abstract(state), self._step.gradient_types, batch)
         return self._workers.trace(*self._step.usual(table, progress, batch))[1]
 
+    @meshes.outside_explicit_mesh()
     def step(self, state: TrainState, batch: Any) -> tuple[TrainState, dict[str, Any]]:
         """Takes one step, and consumes `state`.
 
@@ -171,6 +175,7 @@ class Trainer:
         batch = self._workers.place(batch, "step {next}", state.step)
         return self._advance(self._step.on_batch, state, batch)
 
+    @meshes.outside_explicit_mesh()
     def fit(
         self,
         state: TrainState,
@@ -209,6 +214,7 @@ class Trainer:
         state, table_of = self._checked(state), lambda state: self._planner.unpacked(state)[0]
         return _fit.fit(self.step, table_of, self._workers, state, batches, steps, progress, *tasks)
 
+    @meshes.outside_explicit_mesh()
     def apply_gradients(self, state: TrainState, grads: Any, batch_size: Any = 1) -> TrainState:
         """Steps on gradients computed elsewhere, and consumes `state`.
 
@@ -226,6 +232,7 @@ class Trainer:
         parts = self._reducer.given(trees, divisor, capacities)
         return self._advance(self._step.on_gradients, state, parts)[0]
 
+    @meshes.outside_explicit_mesh()
     def apply(self, fn: Callable[[Any, Any], Any], state: TrainState, batch: Any) -> Any:
         """Returns `fn(params, batch)`, compiled, reading only the rows that it looks up."""
         table, progress = self._planner.unpacked(self._checked(state))

@@ -326,3 +326,14 @@ def test_a_lowered_or_compiled_function_gives_the_same_report():
 def test_a_plain_function_is_refused():
     with pytest.raises(TypeError, match=r"needs a jitted function.*donate_argnums"):
         jaxkv.audit(fit, steps.make_params(), IDS)
+
+
+def test_a_table_that_is_read_by_a_product_is_checked_too():
+    def step(table, ids):
+        rows = jax.nn.one_hot(ids, len(table))
+        return table - jax.grad(lambda table: jnp.sum(jnp.sin(rows @ table)))(table)
+
+    table = jax.ShapeDtypeStruct((100_000, 16), jnp.float32)
+    report = jaxkv.audit(jax.jit(step, donate_argnums=0), table, jnp.arange(4))
+
+    assert {finding.cause for finding in report.findings} == {"whole table used"}

@@ -114,3 +114,14 @@ def test_a_template_cannot_be_stepped():
     trainer = make_trainer(mean_loss, jaxkv.adam(0.1))
     with pytest.raises(TypeError, match="is a template"):
         trainer.step(trainer.template(make_params()), make_batches(1)[0])
+
+
+def test_init_sends_abstract_parameters_to_template():
+    with pytest.raises(TypeError, match=r"call `trainer\.template`"):
+        jaxkv.Trainer(None, jaxkv.sgd(0.1)).init({"w": jax.ShapeDtypeStruct((3,), np.float32)})
+
+
+def test_a_model_may_have_no_parameters():
+    trainer = jaxkv.Trainer(None, jaxkv.sgd(0.1))
+
+    assert trainer.params(trainer.init(None)) is None

@@ -79,7 +79,7 @@ class PendingRows(RowSparse):
         )
 
     def after(self, result: jax.Array) -> "PendingRows":
-        """These rows, in an array that XLA takes to be written once `result` is there.
+        """These rows, in arrays that XLA takes to be written once `result` is there.
 
         Without that, it copies an array that one loop reads and a later one writes.
         """
@@ -89,7 +89,9 @@ class PendingRows(RowSparse):
             2, self.shape[0] + sparse.zero_after(result.astype(self.dtype)), jnp.int32
         )
         row = jnp.zeros((2, *self.shape[1:]), self.dtype)
-        return self.over(pending._replace(sums=sparse.put_rows(pending.sums, padding, row)))
+        sums = sparse.put_rows(pending.sums, padding, row)
+        touched = sparse.put_rows(pending.touched, padding, padding)
+        return self.over(pending._replace(sums=sums, touched=touched))
 
     @property
     def _sealed_ids(self) -> jax.Array:  # type: ignore[override]

@@ -20,10 +20,10 @@ from jaxkv.tables import RowLayout
 from ._routes import capacity, route
 
 ByName = Mapping[str, jax.Array]
-Layouts = Mapping[str, RowLayout]
+RowLayouts = Mapping[str, RowLayout]
 
 
-def pull(ids: ByName, layouts: Layouts, read: Callable[[ByName], ByName]) -> ByName:
+def pull(ids: ByName, layouts: RowLayouts, read: Callable[[ByName], ByName]) -> ByName:
     """The rows of this device's ids. `read` gives those of the rows that it owns.
 
     Ids that do not fit in their bucket take further rounds.
@@ -55,7 +55,7 @@ def pull(ids: ByName, layouts: Layouts, read: Callable[[ByName], ByName]) -> ByN
 
 
 def push(
-    entries: Mapping[str, Part], layouts: Layouts, room: int | None
+    entries: Mapping[str, Part], layouts: RowLayouts, room: int | None
 ) -> tuple[dict[str, RowSparse], jax.Array]:
     """The gradients of the rows that this device owns, and whether all devices' ids had room.
 
@@ -81,12 +81,12 @@ def push(
     return grads, jnp.all(all_fit > 0)
 
 
-def may_overflow(num_ids: Mapping[str, int], layouts: Layouts) -> bool:
+def may_overflow(num_ids: Mapping[str, int], layouts: RowLayouts) -> bool:
     """Whether devices with this many ids each can have more than the usual buckets hold."""
     return any(capacity(n, layouts[k]) < capacity(n, layouts[k], None) for k, n in num_ids.items())
 
 
-def room_needed(ids: ByName, layouts: Layouts) -> jax.Array:
+def room_needed(ids: ByName, layouts: RowLayouts) -> jax.Array:
     """The least `room` with which every device's ids fit."""
     rounds = [
         -(-route(own, layouts[name]).fullest // capacity(len(own), layouts[name]))

@@ -35,8 +35,11 @@ def suit(policy: Policy, params: Any, grads: Mapping[str, Any]) -> bool:
 
 def push(
     step: Step, arrays: Any, grads: Mapping[str, Any], finite: Any, mesh: Mesh, room: int | None
-) -> tuple[Any, jax.Array]:
-    """The next arrays, and whether the step was taken: it is not if ids find no `room`."""
+) -> tuple[Any, jax.Array] | None:
+    """The next arrays, and whether the step was taken: it is not if ids find no `room`.
+
+    None if JAX refuses the optimizer, as it does one whose shared state would differ by owner.
+    """
     layouts, each, whole = layouts_of(arrays[0]), split(mesh).spec, replicated(mesh).spec
     sent = _dealt(grads, layouts, mesh)
     dense = {k: x.to_stored(grads[k]) for k, x in layouts.items() if k in grads and k not in sent}
@@ -55,7 +58,10 @@ def push(
     specs, is_taken = specs_of(arrays, mesh), fits & finite
     # `over_owners` goes by the types that the check gives.
     stepping = on_each_device(on_each_owner, mesh, (specs, each, whole, whole), specs, checks=True)
-    return stepping(arrays, received | dense, shared, is_taken), is_taken
+    try:
+        return stepping(arrays, received | dense, shared, is_taken), is_taken
+    except (TypeError, ValueError):
+        return None
 
 
 def room_needed(params: Any, grads: Mapping[str, Any], mesh: Mesh) -> jax.Array | None:

@@ -33,10 +33,12 @@ class Layouts:
 
     def plan(self, types: Any, policy: Policy) -> tuple[Any, Any]:
         """The plans of the parameters and of the optimizer's state, before any gradient is seen."""
-        mesh, pack = self.mesh, self.pack
-        if pack is None:
+        mesh = self.mesh
+        if self.pack is None:
             is_tpu = mesh.devices.flat[0].platform == "tpu"
             pack = jax.tree.map(lambda like: is_tpu and like.size >= LARGE_TABLE, types)
+        else:
+            pack = _picked("pack", self.pack, types)
 
         def plan(name: str, like: Any, shards: bool, packs: bool) -> Any:
             if not (like.ndim and like.size and is_trainable(like)):
@@ -44,8 +46,7 @@ class Layouts:
             is_split = shards and mesh.size > 1
             return Shards.planned(like, name, mesh, is_split, packs and _gains_by_packing(like))
 
-        picks = _picked("shard", self.shard, types), _picked("pack", pack, types)
-        params = map_with_name(plan, types, *picks)
+        params = map_with_name(plan, types, _picked("shard", self.shard, types), pack)
         return params, _plan_state(policy, params, mesh)
 
     def are_open(self, params: Any) -> bool:

@@ -82,12 +82,9 @@ class MeshTable(DeviceTable):
         """Also tells whether the step was taken, which needs `finite` and enough `room`."""
         layouts, grads = layouts_of(self.params), {k: as_gradient(x) for k, x in grads.items()}
         grads |= {k: self._everywhere(x) for k, x in grads.items() if k not in layouts}
-        if _owners.suit(self.policy, self.params, grads):
-            # JAX refuses an optimizer whose shared state would differ between the owners.
-            with contextlib.suppress(TypeError, ValueError):
-                given = self.arrays(), grads, finite, self.mesh, self.room
-                arrays, is_taken = _owners.push(self._stepped, *given)
-                return self.with_arrays(*arrays), is_taken
+        given = self._stepped, self.arrays(), grads, finite, self.mesh, self.room
+        if _owners.suit(self.policy, self.params, grads) and (pushed := _owners.push(*given)):
+            return self.with_arrays(*pushed[0]), pushed[1]
         return self._pushed_everywhere(grads, finite), finite
 
     def reset(self, name: str, ids: Any, rows: Any) -> Self:
@@ -183,15 +180,16 @@ class MeshTable(DeviceTable):
             even = dense - needing
             if even and self.policy.spec(self.types, even).probe.dense_dependence():
                 needing |= dense
+        names = " and ".join(f"params{name}" for name in sorted(listed))
         if listed and (how := self.policy.spec(self.types, listed).sparse_mixing(sparse, True)):
             warn(
-                f"Each step will cost the whole of the sharded {sorted(listed)}, since the "
+                f"Each step will cost the whole of the sharded {names}, since the "
                 f"optimizer {how}. Treat all rows alike, or use shard=False."
             )
             needing |= listed
         elif has_lists(self.opt_state) and any(layouts[k].num_rows >= LARGE_TABLE for k in listed):
             warn(
-                f"Each step will read a count for every row of the sharded {sorted(listed)}, since "
+                f"Each step will read a count for every row of the sharded {names}, since "
                 "`accumulate` is used with an optimizer that needs all rows on every device. Wrap "
                 "your own transformations in `jaxkv.lazy`, or use shard=False."
             )

@@ -9,10 +9,11 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from jaxkv.common import by_name
+from jaxkv.common import by_name, is_table_like, warn
 from jaxkv.distributed import on_each_device, split
 from jaxkv.optim.catch_up import current, lags
 from jaxkv.sparse import Request, TableView, Unordered, as_array, rows_of
+from jaxkv.tracing import if_computed
 
 from . import _exchange
 from ._dealing import Deal, flattened
@@ -28,8 +29,20 @@ def views_of(params: Any, opt_state: Any, mesh: Mesh) -> Any:
         return ShardsView(like, by_place, arrays, mesh) if is_shards(like) else by_place
 
     # Whatever is unpacked here is dead code, unless the loss reads it whole.
-    unpacked = current(*map_shards(lambda shards: shards.by_place(), arrays))
+    state = map_shards(lambda shards: shards.by_place(), arrays[1])
+    unpacked = current(map_shards(_by_place, params), state)
     return jax.tree.map(view, params, unpacked, is_leaf=is_shards)
+
+
+def _by_place(shards: Shards) -> jax.Array:
+    """Warns if a program has to unpack a table."""
+    if not (shards.packing and is_table_like(shards.shape)):
+        return shards.by_place()
+    message = (
+        f"Each call will unpack a copy of params{shards.table}, since it reads every row. For many "
+        "such calls, take `trainer.params(state)` once and use that, or pass pack=False."
+    )
+    return if_computed(shards.by_place(), lambda: warn(message))
 
 
 class ShardsView(TableView):

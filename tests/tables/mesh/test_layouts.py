@@ -323,3 +323,16 @@ def test_a_compressed_store_owes_the_same_on_other_devices_and_can_grow(tmp_path
 
     # The four halves that were held back make two whole thresholds.
     assert restored.push("w", [jnp.zeros(3)] * 2).pull("w").tolist() == [2.0, 0.0, 0.0]
+
+
+@pytest.mark.parametrize("axis_type", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+def test_a_mesh_that_the_caller_has_set_changes_nothing(axis_type):
+    def loss(table, ids):
+        return jnp.sum(table[ids])
+
+    trainer, ids = jaxkv.Trainer(loss, jaxkv.sgd(1.0), shard=True), np.array([0, 2, 2, 4])
+    with jax.set_mesh(jax.make_mesh((4,), ("x",), axis_types=(axis_type,))):
+        state, _ = trainer.step(trainer.init(lambda: jnp.zeros(5)), ids)
+
+        assert float(trainer.apply(loss, state, ids)) == -6
+        assert trainer.params(state).tolist() == [-1, 0, -2, 0, -1]

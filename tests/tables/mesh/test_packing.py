@@ -143,3 +143,13 @@ def test_checkpoints_and_params_do_not_show_packing(tmp_path):
 def test_a_bad_choice_of_tables_is_refused(pack):
     with pytest.raises(ValueError, match="pack"):
         make_trainer(jaxkv.sgd(0.1), pack=pack).init(make_params(["table"]))
+
+
+def test_work_on_every_row_warns_that_it_unpacks_the_table():
+    trainer = jaxkv.Trainer(None, jaxkv.sgd(0.1), pack=True, devices=jax.devices()[:1])
+    state = trainer.init({"items": np.ones((20_000, 8), np.float32)})
+
+    assert trainer.apply(lambda params, ids: params["items"][ids].sum(), state, np.arange(2)) == 16
+    with pytest.warns(UserWarning, match=r"unpack a copy of params\['items'\]"):
+        scores = trainer.apply(lambda params, x: params["items"] @ x, state, np.ones(8, "f"))
+    np.testing.assert_array_equal(scores, np.full(20_000, 8))
