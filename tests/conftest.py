@@ -19,8 +19,10 @@ jax.config.update("jax_disable_most_optimizations", True)
 # JAX 0.10 still has an older code generator, which compiles in a third of the time. Setting
 # XLA_FLAGS, even to nothing, keeps to the default one.
 OLDER_GENERATOR = "--xla_cpu_use_fusion_emitters=false"
-if jax.__version_info__[:2] == (0, 10):
-    os.environ.setdefault("XLA_FLAGS", OLDER_GENERATOR)
+# The tests' processes already use every core, so splitting a compilation only adds work.
+FLAGS = ["--xla_cpu_parallel_codegen_split_count=1"]
+FLAGS += [OLDER_GENERATOR] if jax.__version_info__[:2] == (0, 10) else []
+os.environ.setdefault("XLA_FLAGS", " ".join(FLAGS))
 
 
 def pytest_ignore_collect(collection_path):
