@@ -10,6 +10,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxkv.common import as_typed_array, by_name, is_key, plain_data
 from jaxkv.distributed import constrained, replicated, split, type_signature
 from jaxkv.sparse import refuse_masked, refuse_wide_integers
+from jaxkv.tracing import is_traced
 
 from ._float_ids import MISSING_ID_ADVICE, warn_of_rounded_ids
 
@@ -33,7 +34,7 @@ def place_batch(batch: Any, mesh: Mesh) -> Any:
 
 def _quickest_source(leaf: Any) -> Any:
     """JAX splits a CPU device's array with a compiled call, but a NumPy view of it directly."""
-    if not isinstance(leaf, jax.Array) or is_key(leaf) or leaf.weak_type:
+    if not isinstance(leaf, jax.Array) or is_traced(leaf) or is_key(leaf) or leaf.weak_type:
         return leaf
     devices: set[Any] = leaf.sharding.device_set
     return np.asarray(leaf) if [device.platform for device in devices] == ["cpu"] else leaf

@@ -41,7 +41,7 @@ def trio(pair):
     return job
 
 
-@pytest.fixture(params=["pair", "trio"])
+@pytest.fixture(params=["pair", pytest.param("trio", marks=pytest.mark.slow)])
 def job(request):
     return request.getfixturevalue(request.param)
 
@@ -114,6 +114,7 @@ def test_given_gradients_are_summed_over_the_workers(job):
     assert_close(job.results("given_gradients"), [expected] * job.workers)
 
 
+@pytest.mark.slow
 def test_compression_equals_that_over_as_many_devices(trio):
     store = jaxkv.create("device").set_gradient_compression("2bit", 0.5)
     trainer = model.alone(jaxkv.sgd(0.01), store, devices=3)
@@ -163,6 +164,7 @@ def test_a_killed_worker_is_named_with_the_step(pair):
     assert "jaxkv.launch: rank 1 was killed by SIGKILL" in pair.done.stderr
 
 
+@pytest.mark.slow
 def test_a_restart_from_the_last_checkpoint_equals_an_unbroken_run(trio):
     assert_close(trio.results("resumed"), [model.with_optax(model.make_batches())] * 3)
 
@@ -170,7 +172,9 @@ def test_a_restart_from_the_last_checkpoint_equals_an_unbroken_run(trio):
 @pytest.mark.parametrize(
     ("trouble", "message"),
     [
-        ("stalls", "timed out after 4 s; rank 1 has not come to it"),
+        pytest.param(
+            "stalls", "timed out after 4 s; rank 1 has not come to it", marks=pytest.mark.slow
+        ),
         pytest.param("freezes", "timed out after 4 s; rank 1 is silent", marks=pytest.mark.slow),
         pytest.param("exits", "rank 1 has ended", marks=pytest.mark.slow),
     ],
@@ -198,6 +202,7 @@ wait $second
 
 
 @pytest.mark.skipif(not jobs.unshare(), reason="network namespaces are not permitted")
+@pytest.mark.slow
 def test_workers_in_separate_networks(tmp_path):
     def start(_, *script):
         return ["sh", "-c", TWO_NETWORKS, "sh", sys.executable, *script]

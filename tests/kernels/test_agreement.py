@@ -51,7 +51,13 @@ def assert_same(native, reference):
     jax.tree.map(lambda x, y: assert_array_equal(x, y, strict=True), native, reference)
 
 
-@pytest.mark.parametrize("seed", range(2 * (len(FUSED) + len(UNFUSED))))
+def seeds(kinds, times):
+    """The first seed of each kind is a quick test."""
+    later = range(kinds, times * kinds)
+    return [*range(kinds), *(pytest.param(seed, marks=pytest.mark.slow) for seed in later)]
+
+
+@pytest.mark.parametrize("seed", seeds(len(FUSED) + len(UNFUSED), times=2))
 def test_a_rule_steps_rows_as_in_xla(seed):
     rng, names = np.random.default_rng(seed), [*FUSED, *UNFUSED]
     name, dtype = names[seed % len(names)], FLOATS[seed % 3]
@@ -99,7 +105,7 @@ LOOKUPS = {
 }
 
 
-@pytest.mark.parametrize("seed", range(3 * len(LOOKUPS)))
+@pytest.mark.parametrize("seed", seeds(len(LOOKUPS), times=3))
 def test_a_lookup_and_its_gradient_are_those_of_jax(seed):
     rng = np.random.default_rng(seed)
     kind, dtype = list(LOOKUPS)[seed % len(LOOKUPS)], FLOATS[seed % 3]

@@ -47,6 +47,7 @@ def build(path):
     path.write_bytes(b"sound")
 
 
+@pytest.mark.slow
 def test_processes_that_start_together_share_a_cache_that_survives_damage(home):
     for process in [start_python("-W", "error", "-c", STEP) for _ in range(3)]:
         assert "native kernel" in finished(process)[0]

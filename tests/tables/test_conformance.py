@@ -50,7 +50,9 @@ TABLES = {
 
 
 @pytest.mark.parametrize("check", conformance.CHECKS)
-@pytest.mark.parametrize("kind", TABLES)
+@pytest.mark.parametrize(
+    "kind", [pytest.param(x, marks=pytest.mark.slow) if "packed" in x else x for x in TABLES]
+)
 def test_it_conforms(kind, check, tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.setattr(_chunks, "_CHUNK_BYTES", 32)
     conformance.CHECKS[check](functools.partial(TABLES[kind], tmp_path_factory), tmp_path)

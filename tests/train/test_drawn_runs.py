@@ -167,7 +167,7 @@ def outcome(seed, directory):
 
 @pytest.mark.parametrize(
     "seeds",
-    [range(8), *(pytest.param(range(n, n + 8), marks=pytest.mark.slow) for n in (8, 16, 24))],
+    [range(2), pytest.param(range(2, 32), marks=pytest.mark.slow)],
 )
 def test_each_draw_matches_or_is_refused(seeds, tmp_path):
     outcomes = [outcome(seed, tmp_path) for seed in seeds]

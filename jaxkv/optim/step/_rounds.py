@@ -74,24 +74,24 @@ class PendingRows(RowSparse):
         # The factor may come from a norm of these rows, which must be read before any is written.
         ids = ids + sparse.zero_after(self._factor).astype(ids.dtype)
         zeros = jnp.zeros((len(ids), *self.shape[1:]), self.dtype)
-        return self.over(
-            with_rows(self.pending, sparse.from_merged(ids, zeros, jnp.zeros_like(ids), self.shape))
-        )
+        rows = sparse.from_merged(ids, zeros, jnp.zeros_like(ids), self.shape)
+        pending, padding = with_rows(self.pending, rows), self._padding(self._factor)
+        # XLA copies a list that is written just once between two loops that read it.
+        touched = sparse.put_rows(pending.touched, padding, padding)
+        return self.over(pending._replace(touched=touched))
 
     def after(self, result: jax.Array) -> "PendingRows":
-        """These rows, in arrays that XLA takes to be written once `result` is there.
+        """These rows, in an array that XLA takes to be written once `result` is there.
 
         Without that, it copies an array that one loop reads and a later one writes.
         """
-        pending = self.pending
-        # Two entries, since XLA turns a scatter of one into an update that may not be in place.
-        padding = jnp.full(
-            2, self.shape[0] + sparse.zero_after(result.astype(self.dtype)), jnp.int32
-        )
+        pending, padding = self.pending, self._padding(result)
         row = jnp.zeros((2, *self.shape[1:]), self.dtype)
-        sums = sparse.put_rows(pending.sums, padding, row)
-        touched = sparse.put_rows(pending.touched, padding, padding)
-        return self.over(pending._replace(sums=sums, touched=touched))
+        return self.over(pending._replace(sums=sparse.put_rows(pending.sums, padding, row)))
+
+    def _padding(self, result: jax.Array) -> jax.Array:
+        """Ids of no row, which wait for `result`. XLA may not scatter a single one in place."""
+        return jnp.full(2, self.shape[0] + sparse.zero_after(result.astype(self.dtype)), jnp.int32)
 
     @property
     def _sealed_ids(self) -> jax.Array:  # type: ignore[override]

@@ -37,6 +37,7 @@ def halfway():
 @pytest.mark.parametrize(
     ("first", "second"), [("replicated", "sharded"), ("sharded", "one device")]
 )
+@pytest.mark.slow
 def test_a_run_resumes_in_another_layout(first, second, halfway, tmp_path):
     first, second = TRAINERS[first], TRAINERS[second]
     state = trained(first, first.init(runs.initial_params()), HALVES[0])

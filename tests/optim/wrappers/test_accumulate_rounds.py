@@ -47,11 +47,16 @@ def frozen_table():
     return jaxkv.partition({0: optax.set_to_zero(), 1: optax.sgd(0.1)}, {"table": 0, "bias": 1})
 
 
+def catching_up():
+    return jaxkv.sgd(0.1, 0.9, weight_decay=0.5, sparse_mode="catch_up")
+
+
 INNER = {
     "clipped": lambda: optax.chain(jaxkv.clip_by_global_norm(1.0), jaxkv.sgd(9.0, 0.9)),
     "norms": lambda: jaxkv.lamb(0.1, weight_decay=0.1),
     "entries": lambda: jaxkv.sgd(0.1, weight_decay=0.5, decay_per="entry"),
-    "catching up": lambda: jaxkv.sgd(0.1, 0.9, weight_decay=0.5, sparse_mode="catch_up"),
+    "catching up": catching_up,
+    "clipped, catching up": lambda: optax.chain(jaxkv.clip_by_global_norm(1.0), catching_up()),
     "lazy and finite": lambda: jaxkv.apply_if_finite(jaxkv.lazy(optax.adamw(0.1)), 1),
     "frozen": lambda: jaxkv.apply_if_finite(frozen_table(), 1),
     "nested": lambda: jaxkv.accumulate(jaxkv.adam(0.1), 3),
@@ -66,6 +71,7 @@ def test_rounds_equal_one_step_on_the_joined_batches(name):
 
 
 @pytest.mark.parametrize("name", sorted(INNER.keys() - {"dense"}))
+@pytest.mark.slow
 def test_rounds_stay_in_place(name):
     tx = jaxkv.accumulate(INNER[name](), 2)
     params = {"table": jax.ShapeDtypeStruct((2_000_000, 16), "f"), "bias": START["bias"]}

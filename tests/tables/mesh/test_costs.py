@@ -49,6 +49,7 @@ def test_slots_never_travel():
     assert received(audited(ADAM, shard=True)) == received(audited(jaxkv.sgd(0.1), shard=True))
 
 
+@pytest.mark.slow
 def test_like_tables_share_their_collectives():
     one, many = (audited(jaxkv.sgd(0.1), tables=count, shard=True) for count in (1, 26))
 

@@ -73,7 +73,7 @@ def expected_of_every_optimizer():
 
 
 # One device has nothing to split and no store, so one case stands for its four.
-QUICK = [(1, True, True), (2, False, True), (3, False, False), (3, True, True), (4, True, False)]
+QUICK = [(1, True, True), (2, False, True), (3, True, False)]
 SLOW = [
     pytest.param(*layout, marks=pytest.mark.slow)
     for layout in itertools.product([2, 3, 4], [False, True], [False, True])

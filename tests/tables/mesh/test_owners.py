@@ -195,6 +195,7 @@ def large_only(params):
     ],
     ids=["entries", "accumulated", "mask by size"],
 )
+@pytest.mark.slow
 def test_an_optimizer_that_owners_would_change_gets_every_entry(optimizer):
     params, batches = make_params(["table"]), runs.hard_batches()[:4]
 

@@ -122,6 +122,7 @@ def test_narrow_weights_are_those_of_a_plain_run(multi_precision):
     assert_close(packed, plain)
 
 
+@pytest.mark.slow
 def test_checkpoints_and_params_do_not_show_packing(tmp_path):
     optimizer, params = jaxkv.accumulate(jaxkv.adam(0.1), 2), make_params(["table"])
     batches = runs.hard_batches()[-2:] * 2
