@@ -1,6 +1,5 @@
 """Rows that are made alone have the bits that they have in the whole array."""
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -60,7 +59,7 @@ MAKERS = {
     "uniform": lambda: random.uniform(random.PRNGKey(3), SHAPE, jnp.bfloat16, -0.3, 0.7),
     "initializers": lambda: initializers.lecun_normal()(random.split(key())[1], SHAPE),
     "flax": flax_embeddings,
-    "equinox": lambda: eqx.nn.Embedding(*SHAPE, key=key()),
+    "equinox": lambda: pytest.importorskip("equinox").nn.Embedding(*SHAPE, key=key()),
     "unit rows": lambda: unit_rows(jax.nn.relu(normal()) + 1),
     "transposed": lambda: random.uniform(key(), (WIDTH, ROWS)).T,
     "a row set": lambda: random.uniform(key(), SHAPE).at[0].set(0).at[-1].set(jnp.arange(8.0)),
