@@ -181,6 +181,7 @@ def test_tiny_run_reports_every_section():
     ("arguments", "message"),
     [("--rounds 1", "at least 2"), ("--torch-python no/such/python", "neither a program")],
 )
+@pytest.mark.slow
 def test_bad_options_are_refused(arguments, message):
     result = run_benchmarks(arguments)
 

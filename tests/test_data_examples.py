@@ -51,6 +51,7 @@ def test_word2vec_beats_counts_and_lists_neighbours(run):
         ("word2vec.py", ["--speeches=10", "--words", "Zebra"], "Zebra"),
     ],
 )
+@pytest.mark.slow
 def test_a_bad_option_is_refused_before_training(run, capsys, name, arguments, cause):
     with pytest.raises(SystemExit, match="2"):
         run(name, *arguments)

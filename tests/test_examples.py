@@ -20,6 +20,7 @@ def run_example(name, *arguments, cwd, env=None):
     )
 
 
+@pytest.mark.slow
 def test_movielens_beats_biases_alone_and_plots(tmp_path):
     result = run_example("movielens.py", cwd=tmp_path)
 
@@ -33,6 +34,7 @@ def test_movielens_beats_biases_alone_and_plots(tmp_path):
 
 
 @pytest.mark.parametrize("option", ["--epochs=0", "--plot=missing/curve.png"])
+@pytest.mark.slow
 def test_movielens_refuses_a_bad_option_before_training(tmp_path, option):
     result = run_example("movielens.py", option, cwd=tmp_path)
 

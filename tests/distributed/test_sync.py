@@ -222,6 +222,7 @@ JAXKV_RANK=0 "$@" && wait $second
 
 
 @pytest.mark.skipif(not jobs.unshare(), reason="JAX's own start listens on every address")
+@pytest.mark.slow
 def test_a_runtime_that_is_already_initialised_is_joined(tmp_path):
     def start(_, *script):
         return ["sh", "-c", BY_HAND, "sh", sys.executable, *script]

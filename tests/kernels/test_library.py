@@ -60,6 +60,7 @@ def test_processes_that_start_together_share_a_cache_that_survives_damage(home):
 
 
 @pytest.mark.parametrize("compiler", ["no-such-compiler", "c++ -fsyntax-only -Dint64_t=}"])
+@pytest.mark.slow
 def test_without_a_working_compiler_there_is_one_warning_and_the_same_result(compiler):
     output, errors = finished(start_python("-W", "always", "-c", STEP, CXX=compiler))
 

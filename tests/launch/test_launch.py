@@ -26,6 +26,7 @@ def script(tmp_path):
     return tmp_path / "script.py"
 
 
+@pytest.mark.slow
 def test_a_failure_is_named_and_stops_all(script):
     done = jobs.run(jobs.launcher(2, script, "fail", "-n", "--flag"))
     assert done.returncode == 1

@@ -226,6 +226,7 @@ def test_all_listens_on_loopback(single, pair):
     assert set() < single.result("sockets", 0) | pair.result("sockets", 0) <= LOOPBACK
 
 
+@pytest.mark.slow
 def test_concurrent_and_repeated_pushes_are_each_applied_once(pair):
     ids, tables = zip(*pair.results("concurrent_pushes"), strict=True)
     expected = -(np.bincount(np.ravel(ids)) + 2)

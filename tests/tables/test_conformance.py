@@ -47,11 +47,12 @@ TABLES = {
     "sharded and packed": functools.partial(on_mesh, THE_TABLE, THE_TABLE),
     "files": in_files,
 }
+QUICK = ("local", "replicated", "files")
 
 
 @pytest.mark.parametrize("check", conformance.CHECKS)
 @pytest.mark.parametrize(
-    "kind", [pytest.param(x, marks=pytest.mark.slow) if "packed" in x else x for x in TABLES]
+    "kind", [x if x in QUICK else pytest.param(x, marks=pytest.mark.slow) for x in TABLES]
 )
 def test_it_conforms(kind, check, tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.setattr(_chunks, "_CHUNK_BYTES", 32)

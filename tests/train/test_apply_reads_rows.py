@@ -120,6 +120,7 @@ def test_lookups_anywhere_and_of_parts_of_rows():
     check(each(LOOKUPS), WILD_IDS)
 
 
+@pytest.mark.slow
 def test_the_cost_of_lookups_does_not_grow_with_the_table():
     assert costs(each(LOOKUPS), IDS, ROWS) == costs(each(LOOKUPS), IDS, 10 * ROWS)
 

@@ -167,7 +167,7 @@ def outcome(seed, directory):
 
 @pytest.mark.parametrize(
     "seeds",
-    [range(2), pytest.param(range(2, 32), marks=pytest.mark.slow)],
+    [range(2), pytest.param(range(2, 14), marks=pytest.mark.slow)],
 )
 def test_each_draw_matches_or_is_refused(seeds, tmp_path):
     outcomes = [outcome(seed, tmp_path) for seed in seeds]

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 from jax.sharding import Mesh, PartitionSpec
 
 import jaxkv
@@ -59,6 +60,7 @@ def test_partitioned_rules_with_master_weights_equal_the_dense_mode():
     runs.assert_close(train("catch_up"), train("dense"))
 
 
+@pytest.mark.slow
 def test_a_masked_table_whose_gradient_is_sparse_then_dense_then_none():
     params = {"decayed": jnp.ones(4), "masked": jnp.ones(4)}
     grads = [jaxkv.RowSparse([row], [1.0], (4,)) for row in (0, 1)]

@@ -97,6 +97,7 @@ def check_batch(name, numeric, static, dtype, sparse, steps=3):
 @pytest.mark.parametrize(
     "static", product(centered=[UNSET, False, True], multi_precision=[UNSET, False, True]), ids=str
 )
+@pytest.mark.slow
 def test_rmsprop_over_the_product_of_its_options(static, dtype, sparse):
     numeric = product(
         clip_gradient=[UNSET, 0.4, 0.5],

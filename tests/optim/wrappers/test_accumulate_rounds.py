@@ -65,6 +65,7 @@ INNER = {
 
 
 @pytest.mark.parametrize("name", INNER)
+@pytest.mark.slow
 def test_rounds_equal_one_step_on_the_joined_batches(name):
     found = train(jaxkv.accumulate(INNER[name](), 2), gradients())
     chex.assert_trees_all_close(found, train(INNER[name](), means()), atol=1e-5)
@@ -88,6 +89,7 @@ def test_rounds_stay_in_place(name):
 
 
 @pytest.mark.parametrize("wrap", [jax.jit, lambda step: step], ids=["compiled", "eager"])
+@pytest.mark.slow
 def test_any_order_of_sizes_equals_multi_steps(wrap):
     dense = [grads | {"table": grads["table"].todense()} for grads in gradients()]
     found = train(jaxkv.accumulate(jaxkv.adagrad(0.1), 2), gradients(), wrap)
@@ -145,6 +147,7 @@ def test_rounds_inside_shard_map():
     chex.assert_trees_all_close(found, train(INNER["clipped"](), means()), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_rounds_leak_no_tracer():
     tx, grads = jaxkv.accumulate(INNER["norms"](), 2), list(gradients())[1]
     with jax.checking_leaks():

@@ -291,5 +291,6 @@ def test_each_wrapper_stays_in_place(name):
 @pytest.mark.parametrize(
     ("in_scan", "dtype"), [(False, jnp.float32), (True, jnp.float32), (True, jnp.float16)]
 )
+@pytest.mark.slow
 def test_nested_wrappers_stay_in_place(in_scan, dtype):
     assert scratch_megabytes(nested(), in_scan, dtype) < 16

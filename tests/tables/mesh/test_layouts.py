@@ -1,7 +1,6 @@
 """Any number of devices, replicated or sharded, trains and resumes as one device does."""
 
 import functools
-import itertools
 
 import chex
 import jax
@@ -72,17 +71,16 @@ def expected_of_every_optimizer():
     return plain_loop(EVERY_OPTIMIZER, make_params(OPTIMIZERS), make_batches(3))
 
 
-# One device has nothing to split and no store, so one case stands for its four.
-QUICK = [(1, True, True), (2, False, True), (3, True, False)]
-SLOW = [
-    pytest.param(*layout, marks=pytest.mark.slow)
-    for layout in itertools.product([2, 3, 4], [False, True], [False, True])
-    if layout not in QUICK
-]
+# The next test tries every layout with one optimizer.
+QUICK = [(1, True, True)]
+SLOW = [(2, False, True), (3, True, False), (4, True, True)]
 
 
 @pytest.mark.usefixtures("only_owners_step")
-@pytest.mark.parametrize(("devices", "shard", "update_on_kvstore"), QUICK + SLOW)
+@pytest.mark.parametrize(
+    ("devices", "shard", "update_on_kvstore"),
+    QUICK + [pytest.param(*x, marks=pytest.mark.slow) for x in SLOW],
+)
 def test_every_optimizer_gives_the_plain_loops_weights(
     devices, shard, update_on_kvstore, expected_of_every_optimizer
 ):

@@ -26,7 +26,7 @@ def nothing_passes_through_the_host(monkeypatch):
     monkeypatch.setattr(Shards, "from_chunks", lambda *_: pytest.fail("A table was on the host."))
 
 
-@pytest.mark.usefixtures("nothing_passes_through_the_host")
+@pytest.mark.usefixtures("nothing_passes_through_the_host", "full_optimisation")
 @pytest.mark.parametrize(("devices", "pack"), [(4, False), (3, True), (1, True)])
 def test_parts_have_the_bits_of_the_whole(devices, pack):
     def make():

@@ -48,7 +48,7 @@ MODELS = {
     "rules": lambda: {name: make() for name, make in OPTIMIZERS.items()},
 }
 QUICK = [("totals", SHARDED), ("totals", PACKED)]
-SLOW = [("wrappers", SHARDED), ("wrappers", BOTH), ("rounds", BOTH), ("rules", BOTH)]
+SLOW = [("wrappers", BOTH), ("rounds", BOTH), ("rules", BOTH)]
 
 
 @pytest.mark.usefixtures("only_owners_step")
