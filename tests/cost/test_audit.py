@@ -252,6 +252,7 @@ def test_a_sharded_table_is_measured_on_one_device():
 
 @pytest.mark.parametrize("options", [{}, {"shard": True}, {"shard": True, "pack": True}], ids=str)
 @pytest.mark.parametrize(("mode", "causes"), [("lazy", set()), ("dense", {"dense mode"})])
+@pytest.mark.slow
 def test_a_trainers_step_is_audited_in_each_layout(options, mode, causes):
     trainer = jaxkv.Trainer(fit, jaxkv.adam(0.1, sparse_mode=mode), **options)
     report = jaxkv.audit(trainer.lower(trainer.template(steps.make_params), IDS))

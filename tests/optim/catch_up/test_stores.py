@@ -50,6 +50,7 @@ def test_a_run_resumes_in_another_layout(first, second, halfway, tmp_path):
     runs.assert_close(second.params(state), RUN_STOCK(halfway, HALVES[1])[0], atol=1e-5)
 
 
+@pytest.mark.slow
 def test_apply_sees_current_rows_and_set_params_leaves_no_debt(halfway):
     trainer, ids = TRAINERS["sharded"], np.arange(runs.ROWS)
     state = trained(trainer, trainer.init(runs.initial_params()), HALVES[0])

@@ -145,6 +145,7 @@ def test_converges(name):
     assert_allclose(table, target, atol=0.05)
 
 
+@pytest.mark.slow
 def test_half_precision_tracks_float32(name):
     # Multiples of 1/16 are exact in all three types, so the runs see the same numbers.
     start, values = np.round(START * 16) / 16, np.round(normal(1, (5, *VALUES.shape)) * 16) / 16

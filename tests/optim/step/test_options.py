@@ -109,6 +109,7 @@ def test_rmsprop_over_the_product_of_its_options(static, dtype, sparse):
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.slow
 def test_the_product_of_the_shared_options(name):
     numeric = product(
         clip_gradient=[UNSET, 0.4],

@@ -36,6 +36,7 @@ def test_bytes_exchanged_follow_the_batch_and_not_the_table(shard):
     assert 1 <= received(large) / ((2 if shard else 4) * own_rows) <= 1.5
 
 
+@pytest.mark.slow
 def test_sixteen_devices_each_receive_and_hold_about_what_four_do():
     command = [sys.executable, "-m", "tests.tables.mesh.audited", "4", "16"]
     env = os.environ | {"JAX_NUM_CPU_DEVICES": "16"}

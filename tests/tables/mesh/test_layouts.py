@@ -101,6 +101,7 @@ def expected_of_adam():
 @pytest.mark.parametrize("update_on_kvstore", [True, False])
 @pytest.mark.parametrize("shard", [False, True])
 @pytest.mark.parametrize("devices", [2, 3, 4])
+@pytest.mark.slow
 def test_every_layout_gives_the_plain_loops_weights(
     devices, shard, update_on_kvstore, expected_of_adam
 ):
@@ -125,6 +126,7 @@ def test_every_layout_gives_the_plain_loops_weights(
     ids=["master", "stochastic", "dense mode", "decay per entry", "chain"],
 )
 @pytest.mark.usefixtures("only_owners_step")
+@pytest.mark.slow
 def test_shared_options_and_wrappers_hold_on_shards(optimizer, dtype):
     params, batches = make_params(dtype=dtype), make_batches(3)
     trainer = make_trainer(optimizer, 3, shard=True)
