@@ -6,9 +6,11 @@ from jaxkv import nnx as nnx  # Not in `__all__`, where `import *` would hide Fl
 from jaxkv.autodiff import explain, grad, value_and_grad
 from jaxkv.cost import audit, jit
 from jaxkv.kernels import explain_kernels
+from jaxkv.keys import hash_ids
 from jaxkv.optim import *
-from jaxkv.sparse import RowSparse, embedding_bag, hash_ids, lookup
+from jaxkv.sparse import RowSparse, embedding_bag, lookup
 from jaxkv.store import KVStore, KVStoreBase, KVStoreError, WorkerError, allreduce, create
+from jaxkv.tables import averaged
 from jaxkv.train import Trainer, TrainState, restore, save
 
 __all__ = [
@@ -32,11 +34,13 @@ __all__ = [
     "apply_if_finite",
     "apply_updates",
     "audit",
+    "averaged",
     "clip_by_global_norm",
     "compat",
     "create",
     "current",
     "dcasgd",
+    "ema",
     "embedding_bag",
     "explain",
     "explain_kernels",

@@ -18,6 +18,7 @@ _MOVED = {
     ("optim", "optim.rules"): "_adagrad _adam _adam_relatives _leader _rmsprop _sgd _sign",
     ("optim", "optim.wrappers"): "_accumulate _finite _lazy _loss_scale _norms _partition",
     ("sparse", "autodiff"): "_explain _grad _verdicts=_decisions",
+    ("sparse", "keys"): "_hashing",
     ("store", "reducers"): "_compression _reduce=_sums",
     ("store", "store"): "_update=_backend",
     ("store", "tables"): "_layout",

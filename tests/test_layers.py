@@ -10,8 +10,8 @@ import jaxkv
 
 PACKAGE = Path(jaxkv.__file__).parent
 OPTIM = ["step", "catch_up", "analysis", "state", "core", "rules", "wrappers"]
-LAYERS = ["common", "tracing", "kernels", "sparse", "autodiff"]
-LAYERS += [*(f"optim.{part}" for part in OPTIM), "optim"]
+LAYERS = ["common", "tracing", "rowwise", "kernels", "sparse", "autodiff.deferred", "autodiff"]
+LAYERS += [*(f"optim.{part}" for part in OPTIM), "optim", "keys"]
 LAYERS += [
     "cost",
     "distributed",

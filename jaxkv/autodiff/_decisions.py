@@ -1,20 +1,21 @@
 """Deciding which leaves get a row-sparse gradient, and saying why."""
 
-import math
-import warnings
+import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 
-from jaxkv.common import LARGE_TABLE, warn
-from jaxkv.sparse import TableView, as_array, type_of
-from jaxkv.tracing import if_computed
+from jaxkv.common import is_function
+from jaxkv.rowwise import Claim
+from jaxkv.sparse import type_of
 
 from ._indexing import indexed_inputs, looked_up_inputs
 from ._plan import Plan, Usage, make_plan
+from ._rewriting import can_be_table, rewritten, usage_in
 from ._trace import Trace
+
+_CHOICES = (True, False, "auto", "rewrite")
 
 
 class Decision(NamedTuple):
@@ -37,91 +38,76 @@ class Decision(NamedTuple):
     indexed: bool
 
 
-def decide(trace: Trace, sparse: Any) -> list[Decision]:
-    """Returns a decision for each input of `trace`."""
-    wanted = _wanted_by_leaf(trace, sparse)
-    types = [type_of(leaf) for leaf in trace.inputs]
-    is_table = [aval.ndim > 0 and jnp.issubdtype(aval.dtype, jnp.floating) for aval in types]
-    _, usage = make_plan(trace.program, is_table, _live_outputs(trace))
+def decide(trace: Trace, sparse: Any) -> tuple[Trace, list[Decision]]:
+    """Returns the trace with its lookups moved as `sparse` asks, and a decision for each input."""
+    wanted, usage = _wanted_by_leaf(trace, sparse), usage_in(trace)
+    leaves = range(len(wanted))
     # Dense zeros would let weight decay move a frozen table.
     for leaf in looked_up_inputs(trace.program):
         usage[leaf].looked_up_without_gradient = True
     indexed = {leaf for leaf in indexed_inputs(trace.program) if usage[leaf].dense_uses}
-    return [
-        Decision(
+
+    def may_move(leaf: int) -> bool:
+        is_last_resort = wanted[leaf] is True and bool(usage[leaf].dense_uses)
+        return can_be_table(trace, leaf) and (wanted[leaf] == "rewrite" or is_last_resort)
+
+    def helps(claim: Claim) -> bool:
+        own = usage[claim.input]
+        return bool(own.dense_uses) or claim.is_of_part or own.read_without_gradient
+
+    trace, moved, failed = rewritten(trace, list(filter(may_move, leaves)), helps)
+    now = usage_in(trace) if moved else usage
+
+    def decision(leaf: int) -> Decision:
+        own = usage[leaf]
+        if leaf in moved or (now[leaf].dense_uses and not own.dense_uses):
+            own = dataclasses.replace(now[leaf], looked_up_without_gradient=True)
+        elif own.dense_uses:  # Rewriting tells which use it cannot move a lookup past.
+            own = failed.get(leaf, own)
+        return Decision(
             trace.names[leaf],
-            types[leaf].shape,
-            *_decide_leaf(usage[leaf], is_table[leaf], wanted[leaf]),
+            type_of(trace.inputs[leaf]).shape,
+            *_decide_leaf(own, can_be_table(trace, leaf), wanted[leaf]),
             wanted=wanted[leaf],
-            indexed=bool(usage[leaf].lookups) or leaf in indexed,
+            indexed=bool(own.lookups) or leaf in indexed,
         )
-        for leaf in range(len(types))
-    ]
+
+    return trace, list(map(decision, leaves))
 
 
 def plan_for(trace: Trace, decisions: Sequence[Decision]) -> Plan:
     """The plan that taps the lookups of the sparse leaves alone."""
     tables = [decision.sparse for decision in decisions]
-    return make_plan(trace.program, tables, _live_outputs(trace))[0]
-
-
-def report_fallbacks(decisions: Sequence[Decision]) -> None:
-    """Raises for leaves that had to be sparse, and warns once about large tables that are not."""
-    dense = [decision for decision in decisions if not decision.sparse]
-    if refused := [decision for decision in dense if decision.wanted is True]:
-        raise ValueError(
-            f"sparse=True cannot be met. {_reasons(refused)} Read only whole rows of a table, "
-            "as in `table[ids]`, or pass 'auto' or False for this leaf."
-        )
-    if slow := [x for x in dense if _is_costly(x) and x.indexed]:
-        warnings.warn(
-            f"Each step will cost the whole table. {_reasons(slow)} Look up whole rows first and "
-            "apply that operation to them, or pass sparse=False for this leaf to accept the cost.",
-            stacklevel=3,
-        )
-
-
-def read_whole(decision: Decision, leaf: Any) -> Any:
-    """A leaf with a dense gradient. Warns if it is sharded, unless `report_fallbacks` has."""
-    array, is_remote = as_array(leaf), isinstance(leaf, TableView) and leaf.is_remote
-    if not is_remote or not _is_costly(decision) or decision.indexed:
-        return array
-    message = (
-        f"Each step will put a sharded table together. {_reasons([decision])} Leave this leaf out "
-        "of `shard`, or pass sparse=False for it to accept the cost."
-    )
-    return if_computed(array, lambda: warn(message))
-
-
-def _is_costly(dense: Decision) -> bool:
-    return bool(dense.wanted) and math.prod(dense.shape) >= LARGE_TABLE
-
-
-def _reasons(decisions: Sequence[Decision]) -> str:
-    return " ".join(f"{v.name} gets a dense gradient: {v.reason}." for v in decisions)
+    return make_plan(trace.program, tables, trace.live_outputs)[0]
 
 
 def _decide_leaf(usage: Usage, is_table: bool, wanted: bool | str) -> tuple[bool, str]:
     if not wanted:
         return False, "sparse=False"
+    if not is_table and usage.lookups:
+        return False, f"it is not a float array, though it is looked up by {usage.lookups[0]}"
     if not is_table:
         return False, "it is not a float array with rows"
     if usage.dense_uses:
         return False, f"it is used by {usage.dense_uses[0]}, which is not a row lookup"
     if usage.lookups:
         return True, "it is looked up by " + ", ".join(dict.fromkeys(usage.lookups))
-    if usage.read_without_gradient and not usage.looked_up_without_gradient and wanted == "auto":
+    if usage.read_without_gradient and not usage.looked_up_without_gradient and wanted is not True:
         return False, "it is never looked up, and no gradient flows to it"
     return True, "no gradient flows to it, so it lists no rows"
 
 
 def _wanted_by_leaf(trace: Trace, sparse: Any) -> list[bool | str]:
-    for choice in [None] if sparse is None else jax.tree.leaves(sparse):
-        if not isinstance(choice, bool | str) or choice not in (True, False, "auto"):
-            raise ValueError(
-                f"sparse must be 'auto', True, False or a pytree prefix of them, not {choice!r}."
-            )
     structure = trace.arguments.structure
+    if is_function(sparse):  # Views are no arrays, so it sees shapes and dtypes.
+        types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in map(type_of, trace.inputs)]
+        sparse = sparse(trace.arguments.fill(types))
+    for choice in [None] if sparse is None else jax.tree.leaves(sparse):
+        if not isinstance(choice, bool | str) or choice not in _CHOICES:
+            raise ValueError(
+                "sparse must be 'auto', 'rewrite', True, False, a pytree prefix of them, or a "
+                f"function that gives one, not {choice!r}."
+            )
     try:
         by_leaf = jax.tree.broadcast(sparse, structure.unflatten([0] * structure.num_leaves))
     except ValueError as error:
@@ -130,7 +116,3 @@ def _wanted_by_leaf(trace: Trace, sparse: Any) -> list[bool | str]:
             "Give it the same keys and nesting."
         ) from error
     return trace.arguments.take(jax.tree.leaves(by_leaf))
-
-
-def _live_outputs(trace: Trace) -> list[bool]:
-    return [i < trace.num_loss_outputs for i in range(len(trace.program.out_avals))]

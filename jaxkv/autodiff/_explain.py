@@ -10,9 +10,15 @@ from ._trace import trace_call
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Explanation:
-    """What `explain` found. Each of `leaves` has a `name`, `shape`, `sparse` and `reason`."""
+    """What `explain` found.
+
+    Attributes:
+        leaves: For each differentiated leaf, its `name`, `shape`, `sparse` and `reason`.
+        labels: A tree like the gradient, of `"sparse"` and `"dense"`, for `jaxkv.partition`.
+    """
 
     leaves: tuple[Decision, ...]
+    labels: Any = dataclasses.field(default=None, compare=False)
 
     def __repr__(self) -> str:
         labels = [f"{leaf.name} {leaf.shape}" for leaf in self.leaves]
@@ -38,4 +44,8 @@ def explain(
     Returns:
         A report to print, with a line for each differentiated leaf.
     """
-    return Explanation(tuple(decide(trace_call(fun, argnums, has_aux, args, kwargs), sparse)))
+    trace, decisions = decide(trace_call(fun, argnums, has_aux, args, kwargs), sparse)
+    # A leaf that is no array has no gradient, but `partition` needs a label for it all the same.
+    kinds = iter("sparse" if decision.sparse else "dense" for decision in decisions)
+    labels = [next(kinds) if is_taken else "dense" for is_taken in trace.arguments.taken]
+    return Explanation(tuple(decisions), trace.arguments.structure.unflatten(labels))

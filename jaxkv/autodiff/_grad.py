@@ -2,22 +2,36 @@
 
 import functools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jaxkv.sparse import Notes, concatenate, no_entries, noted, type_of
-from jaxkv.tracing import jaxprs
+from jaxkv.sparse import (
+    Notes,
+    Readers,
+    RowSparse,
+    after,
+    concatenate,
+    in_shape,
+    no_entries,
+    noted,
+    type_of,
+    with_readers,
+)
+from jaxkv.tracing import is_traced, jaxprs
 
 from . import _interpreter
-from ._decisions import Decision, decide, plan_for, read_whole, report_fallbacks
-from ._deferred import Cause
+from ._costs import read_whole, report_costs
+from ._decisions import Decision, decide, plan_for
 from ._interpreter import BySite
 from ._lookups import gradient_of, tap_for
 from ._lost_changes import warning_of_lost_changes
+from ._plan import Site
+from ._read_order import outputs_to_wait_for
 from ._trace import Trace, trace_call
+from .deferred import Cause
 
 
 def value_and_grad(
@@ -38,9 +52,13 @@ def value_and_grad(
         argnums: The positional argument or arguments to differentiate.
         has_aux: Whether `fun` returns a pair of the scalar and anything else.
         allow_int: Whether integer leaves get a trivial gradient instead of an error.
-        sparse: `"auto"`, True, False, or a pytree prefix of these over the differentiated
-            argument (over their tuple if `argnums` is one). `"auto"` warns when a large table is
-            looked up but needs a dense gradient, True raises, and False asks for a dense one.
+        sparse: `"auto"` gives a sparse gradient to the leaves that are only looked up.
+            `"rewrite"` first moves lookups ahead of any row-wise work, so that `f(table)[ids]`
+            costs what `f(table[ids])` does. Both warn when a large table is looked up but needs
+            a gradient as large as itself. True rewrites a leaf that would be dense, and raises
+            if that does not help. False asks for a dense gradient. It may also be a pytree
+            prefix of these over the differentiated argument (over their tuple if `argnums` is
+            one), or a function from that argument to such a prefix.
 
     Returns:
         A function with `fun`'s arguments that returns its result and the gradient.
@@ -51,9 +69,9 @@ def value_and_grad(
     @functools.wraps(fun)
     def value_and_grad_fun(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
         trace = trace_call(warning_of_lost_changes(fun, argnums), argnums, has_aux, args, kwargs)
-        decisions = decide(trace, sparse)
-        report_fallbacks(decisions)
-        result, gradients = _differentiate(trace, decisions, allow_int)
+        trace, decisions = decide(trace, sparse)
+        reported = report_costs(trace, decisions)
+        result, gradients = _differentiate(trace, decisions, reported, allow_int)
         return result if has_aux else result[0], gradients
 
     return value_and_grad_fun
@@ -91,11 +109,17 @@ def without_value(both: Callable[..., tuple[Any, Any]], has_aux: bool) -> Callab
     return grad_fun
 
 
-def _differentiate(trace: Trace, decisions: Sequence[Decision], allow_int: bool) -> tuple[Any, Any]:
+def _differentiate(
+    trace: Trace, decisions: Sequence[Decision], reported: set[int], allow_int: bool
+) -> tuple[Any, Any]:
     """Returns `(loss, aux)` and the gradient."""
     plan = plan_for(trace, decisions)
     dtypes = [type_of(leaf).dtype for leaf in trace.inputs]
-    dense = {i: read_whole(x, trace.inputs[i]) for i, x in enumerate(decisions) if not x.sparse}
+    dense = {
+        i: read_whole(x, trace.inputs[i], i in reported)
+        for i, x in enumerate(decisions)
+        if not x.sparse
+    }
     taps = {site.key: jaxprs.as_varying(tap_for(site, dtypes[site.leaf])) for site in plan.sites}
 
     def tapped(dense: dict[int, Any], taps: BySite) -> tuple[Any, _interpreter.Results]:
@@ -106,14 +130,26 @@ def _differentiate(trace: Trace, decisions: Sequence[Decision], allow_int: bool)
 
     differentiate = jax.grad(tapped, argnums=(0, 1), has_aux=True, allow_int=allow_int)
     (gradients, cotangents), (outputs, listings) = differentiate(dense, taps)
-    for leaf, decision in enumerate(decisions):
-        if decision.sparse:
-            parts = [
-                gradient_of(site, listings[site.key], cotangents[site.key], dtypes[leaf])
-                for site in plan.sites
-                if site.leaf == leaf
-            ] or [no_entries(decision.shape, dtypes[leaf])]
-            rows = concatenate(parts) if len(parts) > 1 else parts[0]
-            gradients[leaf] = noted(rows, Notes(table=weakref.ref(trace.given[leaf])))
+    tables = [leaf for leaf, decision in enumerate(decisions) if decision.sparse]
+    awaited = outputs_to_wait_for(trace.program, tables) if is_traced(outputs) else {}
+    results = [[output] for output in outputs] + [jax.tree.leaves((gradients, cotangents))]
+
+    def results_for(indices: Iterable[int]) -> list[Any]:
+        return [result for index in sorted(indices) for result in results[index]]
+
+    readers = Readers(results_for({0}.union(*awaited.values())))
+
+    def entries(site: Site) -> RowSparse:
+        listing = listings[site.key]
+        if site.leaf in awaited:
+            listing = listing._replace(ids=after(listing.ids, results_for(awaited[site.leaf])))
+        return gradient_of(site, listing, cotangents[site.key], dtypes[site.leaf])
+
+    for leaf in tables:
+        shape, parts = decisions[leaf].shape, [entries(x) for x in plan.sites if x.leaf == leaf]
+        parts = parts or [no_entries(shape, dtypes[leaf])]
+        rows = in_shape(concatenate(parts) if len(parts) > 1 else parts[0], shape)
+        rows = noted(rows, Notes(table=weakref.ref(trace.given[leaf])))
+        gradients[leaf] = with_readers(rows, readers) if is_traced(outputs) else rows
     ordered = [gradients[leaf] for leaf in range(len(decisions))]
     return trace.result.fill(outputs), trace.arguments.fill(ordered, keep_others=False)

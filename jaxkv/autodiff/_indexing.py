@@ -1,12 +1,15 @@
 """Spotting arrays that are indexed like tables after other work has been done on them."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+import math
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
+from jaxkv.common import is_table_like
 from jaxkv.tracing import NO_TAGS, Equation, Tags, all_tags, jaxprs, propagate
 
+from ._plan import IDENTITIES
 from ._row_reads import match_row_read
 
 _MAKE_ACTIVATIONS = ("dot_general", "conv_general_dilated", "gather")
@@ -23,6 +26,78 @@ def indexed_inputs(program: Any) -> set[int]:
     This is a heuristic, and decides only whether to warn.
     """
     return _reaching(program, _picks_small_part, _changed_forms)
+
+
+def indexed_twice(program: Any) -> dict[int, str]:
+    """The inputs of which much is looked up, and from that a small part, as in `stack[0][ids]`.
+
+    This too decides only whether to warn. It describes the second lookup of each.
+    """
+    found: dict[int, str] = {}
+
+    def follow(equation: Equation, operands: list[Tags]) -> Tags:
+        if not any(operands) or not all(map(jaxprs.is_plain_array, equation.invars)):
+            return NO_TAGS
+        parts = [tag for tag in operands[0] if isinstance(tag, _Part)]
+        if parts and _picks_rows_of(equation, parts):
+            found.update({part.leaf: jaxprs.describe([equation]) for part in parts})
+        if match_row_read(equation, 0) is None:
+            return _changed_forms(equation, operands)
+        shape = jaxprs.shape_of(equation.outvars[0])
+        leaves = (x for x in operands[0] if not isinstance(x, _Part) and program.in_avals[x].shape)
+        rows = (_Part(leaf, _long_axis(program.in_avals[leaf].shape, shape)) for leaf in leaves)
+        return frozenset(part for part in rows if part.rows)
+
+    propagate(program, [frozenset([leaf]) for leaf in range(len(program.in_avals))], follow)
+    return found
+
+
+def looked_up_after_work(program: Any, leaves: Collection[int]) -> dict[int, str]:
+    """The leaves from which any work, such as a graph's, makes as many rows, which are looked up.
+
+    This too decides only whether to warn. It describes the lookup of each.
+    """
+    found: dict[int, str] = {}
+    shapes = [aval.shape for aval in program.in_avals]
+
+    def follow(equation: Equation, operands: list[Tags]) -> Tags:
+        if not any(operands) or not equation.outvars or not _floats(equation.outvars[0]):
+            return NO_TAGS
+        if _picks_small_part(equation) and _gathers_rows(equation):
+            rows = jaxprs.shape_of(equation.invars[0])[0]
+            parts = (x for x in operands[0] if isinstance(x, _Part) and 2 * rows > x.rows)
+            found.update({part.leaf: jaxprs.describe([equation]) for part in parts})
+        if (name := equation.primitive.name) in (*IDENTITIES, "convert_element_type"):
+            return NO_TAGS if name == "stop_gradient" else operands[0]
+        longest = max(jaxprs.shape_of(equation.outvars[0]), default=0)
+        tags = all_tags(equation, operands)
+        parts = (x if isinstance(x, _Part) else _Part(x, shapes[x][0]) for x in tags)
+        return frozenset(part for part in parts if 2 * longest > part.rows)
+
+    tables = [x in leaves and is_table_like(shape) for x, shape in enumerate(shapes)]
+    propagate(program, [frozenset([x] if flag else []) for x, flag in enumerate(tables)], follow)
+    return found
+
+
+class _Part(NamedTuple):
+    """Tags a lookup's result that has so many rows."""
+
+    leaf: int
+    rows: int
+
+
+def _long_axis(table: Sequence[int], result: Sequence[int]) -> int:
+    """The number of rows in a part that is a table: a field of a stack, or a table reordered."""
+    if len(table) > 1 and table[1] > table[0] and table[1] > math.prod(table[2:]):
+        return table[1] if len(table) > 2 or table[1] > 8 * table[0] else 0
+    return max((size for size in result[:1] if 2 * size >= table[0]), default=0)
+
+
+def _picks_rows_of(equation: Equation, parts: Sequence[_Part]) -> bool:
+    if equation.primitive.name != "gather" or not _picks_small_part(equation):
+        return False
+    shape, numbers = jaxprs.shape_of(equation.invars[0]), equation.params["dimension_numbers"]
+    return any(shape[axis] == part.rows for axis in numbers.start_index_map for part in parts)
 
 
 def looked_up_inputs(program: Any) -> set[int]:

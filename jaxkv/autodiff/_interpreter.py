@@ -20,13 +20,12 @@ from jax import lax
 
 from jaxkv import kernels, sparse
 from jaxkv.sparse import Request, TableView
-from jaxkv.tracing import Equation, Var, jaxprs, passes_gradient
+from jaxkv.tracing import Equation, Var, control_flow, jaxprs, passes_gradient
 
 from . import _lookups
-from ._across_rows import apply_deferred
-from ._deferred import Cause, Deferred
 from ._lookups import Listing
 from ._plan import Cast, Copies, Gate, Identity, Lookup, Nested, Plan, Pool, Site, Skip, make_plan
+from ._rewriting import for_reading
 from ._row_reads import RowRead
 from ._trace import trace_call
 from ._values import (
@@ -38,7 +37,7 @@ from ._values import (
     is_uncopied_view,
     may_enter,
 )
-from ._waves import Task, finish, in_waves
+from .deferred import Cause, Deferred, Task, apply_deferred, finish, in_waves
 
 BySite = dict[int, jax.Array]
 Results = tuple[list[Any], dict[int, Any]]
@@ -125,6 +124,8 @@ def _run_lookup(
 ) -> Task[Results]:
     table, read, site = as_table(operands[0]), step.read, step.site
     fetched = None
+    if read.is_stacked and not table.is_plain:
+        table = table._replace(array=sparse.flattened(table.array), is_flattened=True)
     if isinstance(table.array, TableView) and table.array.is_remote:
         [fetched] = yield [Request(table.array, read.clamped_ids(operands[1:]))]
     is_pooled = site is not None and site.pooling is not None
@@ -180,12 +181,7 @@ def _read_rows(
 def _run_remat(
     equation: Equation, bodies: list[Plan], operands: list[Any], taps: BySite, cause: Cause
 ) -> Results:
-    prevent_cse = equation.params["prevent_cse"]
-    return jax.checkpoint(
-        lambda: run(bodies[0], operands, taps, cause),
-        policy=equation.params["policy"],
-        prevent_cse=any(prevent_cse) if isinstance(prevent_cse, tuple) else prevent_cse,
-    )()
+    return control_flow.remat(equation, lambda: run(bodies[0], operands, taps, cause))
 
 
 def _run_scan(
@@ -200,13 +196,8 @@ def _run_scan(
         outputs, ids = run(body, [*constants, *carry, *inputs], step_taps, cause)
         return outputs[:num_carried], (outputs[num_carried:], ids)
 
-    scanned: tuple[list[Any], Results] = lax.scan(
-        step,
-        rest[:num_carried],
-        (rest[num_carried:], {site.key: taps[site.key] for site in body.sites}),
-        **{name: equation.params[name] for name in ("length", "reverse", "unroll")},
-    )
-    carry, (stacked, ids) = scanned
+    slices = rest[num_carried:], {site.key: taps[site.key] for site in body.sites}
+    carry, (stacked, ids) = control_flow.scan(equation, step, rest[:num_carried], slices)
     return [*carry, *stacked], ids
 
 
@@ -223,17 +214,7 @@ def _run_cond(
 
         return run_branch
 
-    branches = [branch(body) for body in bodies]
-    platforms = equation.params.get("branches_platforms")
-    if platforms is None:
-        return lax.switch(choice, branches)
-    # A plain switch would compile the branches of other platforms too.
-    by_platform = {
-        name: function
-        for names, function in zip(platforms, branches, strict=True)
-        for name in names or ["default"]
-    }
-    return lax.platform_dependent(**by_platform)
+    return control_flow.cond(equation, choice, [branch(body) for body in bodies])
 
 
 _CONTROL_FLOW = {"remat2": _run_remat, "scan": _run_scan, "cond": _run_cond}
@@ -334,6 +315,6 @@ def _plan_without_gradient(program: Any, first_inputs: Sequence[Any]) -> Plan:
 def call_on_views(fun: Callable[..., Any], params: Any, *args: Any, **kwargs: Any) -> Any:
     """`fun(params, ...)`, in which a lookup of a `TableView` reads only its rows."""
     trace = trace_call(lambda *a, **k: (None, fun(*a, **k)), 0, True, (params, *args), kwargs)
-    plan = _plan_without_gradient(trace.program, trace.inputs)
+    plan = _plan_without_gradient(for_reading(trace).program, trace.inputs)
     outputs, _ = run(plan, trace.inputs, {}, Cause((), set()))
     return trace.result.fill(outputs)[1]

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxkv import kernels, sparse
+from jaxkv.common import LARGE_TABLE
 from jaxkv.sparse import RowSparse, Shortcuts
 from jaxkv.tracing import Equation, is_traced, jaxprs
 
@@ -49,17 +50,27 @@ def gather(equation: Equation, read: RowRead, table: jax.Array, indices: Any) ->
             ids = indices[0]
         else:
             ids = read.clamped_ids(indices) if read.fill is None else read.ids(indices)
+        table = sparse.flat_table(table) if read.is_stacked else table
         return read.from_entries(kernels.look_up(table, ids.reshape(-1), read.fill))
 
     def reference(*operands: Any) -> jax.Array:
         return _in_xla(equation, read, *operands)
 
-    if equation.primitive.name != "gather":  # A slice is one run of rows, which XLA copies well.
+    if equation.primitive.name != "gather" and _may_be_copied(table):
+        # XLA would read a slice again for each of its users, some of them after the table's write.
+        return read.from_entries(sparse.take_rows(table, read.clamped_ids(indices).reshape(-1)))
+    if equation.primitive.name != "gather":
         return reference(table, *indices)
     own = jax.typeof(table)  # The equation may be that of a cast of the table.
     like = jax.ShapeDtypeStruct(read.result_shape, own.dtype, weak_type=own.weak_type)
     return kernels.run(
         kernels.LOOKING_UP, reference, natively, table, *indices, like=like, is_lookup=True
+    )
+
+
+def _may_be_copied(table: jax.Array) -> bool:
+    return (
+        is_traced(table) and table.size >= LARGE_TABLE and not sparse.mesh_of(table).explicit_axes
     )
 
 

@@ -14,7 +14,7 @@ from jaxkv.tracing import Equation, Jaxpr, Var, jaxprs
 from ._bags import Pooling, find_pooling, sole_uses
 from ._row_reads import RowRead, match_row_read
 
-_IDENTITIES = ("copy", "name", "reshard", "sharding_constraint", "stop_gradient")
+IDENTITIES = ("copy", "name", "reshard", "sharding_constraint", "stop_gradient")
 _INLINED = ("jit", "closed_call")
 
 
@@ -139,6 +139,7 @@ class Usage:
     dense_uses: list[str] = dataclasses.field(default_factory=list)
     looked_up_without_gradient: bool = False
     read_without_gradient: bool = False
+    reads: list[RowRead] = dataclasses.field(default_factory=list)  # Those of `lookups`.
 
 
 def make_plan(
@@ -221,7 +222,12 @@ class _Planner:
         if origin.stopped or not tracing.passes_gradient(equation, live):
             usage.looked_up_without_gradient = True
             return None
+        if usage.reads and usage.reads[0].is_stacked != read.is_stacked:  # A gradient has one form.
+            usage.dense_uses.append(
+                usage.lookups[0] if read.is_stacked else self._describe(equation)
+            )
         usage.lookups.append(self._describe(equation))
+        usage.reads.append(read)
         return Site(next(self._keys), origin.leaf, read)
 
     def _plan_bodies(
@@ -255,7 +261,7 @@ def _hand_on(equation: Equation, origin: Origin | None) -> tuple[Step, Origin] |
     name, params = equation.primitive.name, equation.params
     if origin is None:
         return None
-    if name in _IDENTITIES:
+    if name in IDENTITIES:
         return Identity(), origin._replace(stopped=origin.stopped or name == "stop_gradient")
     if _is_float_cast(equation):
         dtype = params["new_dtype"]

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxkv.sparse import as_ids, pad_out_of_range
-from jaxkv.tracing import Equation
+from jaxkv.rowwise import are_few
+from jaxkv.sparse import as_ids, flat_shape, pad_out_of_range
+from jaxkv.tracing import Equation, jaxprs
 
 
 class RowRead(abc.ABC):
@@ -19,6 +20,8 @@ class RowRead(abc.ABC):
     The operand may be copies of the table, stacked along leading axes. `copy_axes` then has the
     axis of the result that runs over each of those.
     """
+
+    is_stacked = False
 
     def __init__(
         self, equation: Equation, index_axes: Sequence[int], copy_axes: Sequence[int]
@@ -128,6 +131,24 @@ class _Gather(RowRead):
         return self.where(ids < self.table_shape[0], result, jnp.asarray(self.fill, result.dtype))
 
 
+class _StackGather(RowRead):
+    """`stack[fields, ids]` as rewriting makes it, which reads the stack as one table."""
+
+    is_stacked = True
+
+    def __init__(self, equation: Equation) -> None:
+        super().__init__(equation, [0], [])
+        self._rows, self.table_shape = self.table_shape[1], flat_shape(self.table_shape)
+
+    def ids(self, index_operands: Sequence[Any]) -> jax.Array:
+        is_listed = pad_out_of_range(index_operands[0][:, 1], self._rows) < self._rows
+        return jnp.where(is_listed, self.clamped_ids(index_operands), self.table_shape[0])
+
+    def clamped_ids(self, index_operands: Sequence[Any]) -> jax.Array:
+        fields, rows = jnp.unstack(index_operands[0], axis=1)
+        return fields * self._rows + jnp.clip(rows, 0, self._rows - 1)
+
+
 class _DynamicSlice(RowRead):
     def ids(self, index_operands: Sequence[Any]) -> jax.Array:
         count = self.ids_shape[-1]
@@ -150,6 +171,8 @@ def match_row_read(equation: Equation, row_axis: int) -> RowRead | None:
     The axes before `row_axis` run over copies of the table.
     """
     name = equation.primitive.name
+    if name == "gather" and not row_axis and _reads_stack(equation):
+        return _StackGather(equation)
     if name == "gather":
         return _match_gather(equation, row_axis)
     if name not in ("slice", "dynamic_slice"):
@@ -162,9 +185,15 @@ def match_row_read(equation: Equation, row_axis: int) -> RowRead | None:
     return (_Slice if name == "slice" else _DynamicSlice)(equation, [row_axis], range(row_axis))
 
 
-def are_few(count: int, num_rows: int) -> bool:
-    """Whether a run of rows is a lookup, unlike `w[:k]` and `w[k:]` that split a dense matrix."""
-    return count <= 1 or 2 * count < num_rows
+def _reads_stack(gather: Equation) -> bool:
+    """A transformation may have changed a gather since rewriting made it."""
+    numbers, shape = gather.params["dimension_numbers"], jaxprs.shape_of(gather.invars[0])
+    return (
+        tuple(numbers.start_index_map) == tuple(numbers.collapsed_slice_dims) == (0, 1)
+        and jaxprs.shape_of(gather.outvars[0])[1:] == shape[2:]
+        and len(jaxprs.shape_of(gather.invars[1])) == 2
+        and jaxprs.is_in_scope(gather, jaxprs.STACKED_ROWS)
+    )
 
 
 def _match_gather(equation: Equation, row_axis: int) -> RowRead | None:

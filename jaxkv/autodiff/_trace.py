@@ -61,6 +61,11 @@ class Trace:
     result: Partition
     num_loss_outputs: int
 
+    @property
+    def live_outputs(self) -> list[bool]:
+        """For each output, whether a gradient starts there."""
+        return [i < self.num_loss_outputs for i in range(len(self.program.out_avals))]
+
 
 def trace_call(
     fun: Callable[..., Any],

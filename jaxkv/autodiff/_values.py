@@ -10,7 +10,7 @@ from jax import lax
 from jaxkv import sparse
 from jaxkv.sparse import TableView
 
-from ._deferred import Cause, Deferred, of_view
+from .deferred import Cause, Deferred, of_view
 
 
 class LazyTable(NamedTuple):
@@ -21,17 +21,19 @@ class LazyTable(NamedTuple):
         mesh: The mesh that it came on.
         casts: The functions to apply to whatever is read from it.
         trained: If it stands for a stack of copies, whether a gradient flows through each.
+        is_flattened: Whether `array` has stacked tables as one.
     """
 
     array: jax.Array | TableView
     mesh: jax.sharding.AbstractMesh
     casts: tuple[Callable[[jax.Array], jax.Array], ...] = ()
     trained: jax.Array | None = None
+    is_flattened: bool = False
 
     @property
     def is_plain(self) -> bool:
         """Whether `array` has the form that the program's equations expect."""
-        return self.trained is None and not isinstance(self.array, TableView)
+        return self.trained is None and not (self.is_flattened or isinstance(self.array, TableView))
 
     def then(self, cast: Callable[[jax.Array], jax.Array]) -> "LazyTable":
         return self._replace(casts=(*self.casts, cast))

@@ -62,7 +62,10 @@ def commit(data: Path, arrays: dict[str, Entry]) -> bool:
         if withdraw(data):
             raise
         return False
-    sync(data.parent)
+    try:
+        sync(data.parent)
+    except FileNotFoundError:  # It was a staging directory, and has been revoked since.
+        return False
     return True
 
 

@@ -1,19 +1,33 @@
 """A plain note for the errors that stock optax raises on a `RowSparse`."""
 
 import contextlib
-import traceback
 from collections.abc import Iterator
 from typing import Any
 
-from jaxkv.optim.analysis import CATCHES_UP, ROUNDED
-from jaxkv.sparse import RowSparse, gradient_leaves, is_row_sparse
+from jaxkv.optim.analysis import (
+    AVERAGED,
+    CATCHES_UP,
+    ROUNDED,
+    is_from_rows_in_optax,
+    optax_functions,
+)
+from jaxkv.sparse import gradient_leaves, is_row_sparse
 
 _NOTE = (
     "Some gradients are sparse, which stock optax optimizers cannot take. If this is one, use its "
     "namesake such as `jaxkv.adam`, `jaxkv.lazy`, or sparse=False."
 )
-# Arithmetic on a RowSparse fails on the type of its ids, and pairing it with a state on its class.
-_SYMPTOMS = ("key<fry>", str(RowSparse), f"{RowSparse.__name__}(")
+_BY_LABEL = "`jaxkv.partition`, for which a RowSparse is one leaf and stock optimizers work"
+_INSTEAD = {
+    "partition": _BY_LABEL,
+    "masked": f"{_BY_LABEL}, or the `mask` of `jaxkv.adamw`",
+    "ema": "`jaxkv.ema(optimizer, decay)` for an average of the weights",
+    "MultiSteps": "`jaxkv.accumulate`",
+    "apply_every": "`jaxkv.accumulate`",
+    "apply_if_finite": "`jaxkv.apply_if_finite`",
+    "clip_by_global_norm": "`jaxkv.clip_by_global_norm`",
+    "global_norm": "`jaxkv.global_norm`",
+}
 
 
 @contextlib.contextmanager
@@ -26,16 +40,16 @@ def explaining_stock_optax(grads: Any = None) -> Iterator[None]:
     try:
         yield
     except (TypeError, ValueError) as error:
-        is_explained = error.args[:1] in ((ROUNDED,), (CATCHES_UP,))
-        is_explained |= _NOTE in getattr(error, "__notes__", ())
+        is_explained = error.args[:1] in ((ROUNDED,), (CATCHES_UP,), (AVERAGED,))
+        is_explained |= any(note.startswith(_NOTE) for note in getattr(error, "__notes__", ()))
         has_rows = any(map(is_row_sparse, gradient_leaves(grads)))
-        if (has_rows or _is_from_rows_in_optax(error)) and not is_explained:
-            error.add_note(_NOTE)
+        if (has_rows or is_from_rows_in_optax(error)) and not is_explained:
+            error.add_note(" ".join([_NOTE, *_remedies(optax_functions(error))]))
         raise
 
 
-def _is_from_rows_in_optax(error: Exception) -> bool:
-    frames = traceback.walk_tb(error.__traceback__)
-    modules = (frame.f_globals.get("__name__", "") for frame, _ in frames)
-    is_in_optax = any(module.startswith("optax.") for module in modules)
-    return is_in_optax and any(symptom in str(error) for symptom in _SYMPTOMS)
+def _remedies(functions: list[str]) -> Iterator[str]:
+    if "partition" in functions:  # It is made of `masked`.
+        functions = [name for name in functions if name != "masked"]
+    known = (name for name in dict.fromkeys(functions) if name in _INSTEAD)
+    return (f"In place of `optax.{name}`, use {_INSTEAD[name]}." for name in known)

@@ -26,8 +26,8 @@ class Store:
 class Visitor:
     """Gathers the source of a kernel, and the operands and numbers that it must be called with."""
 
-    def __init__(self, operands: list[Any], numbers: list[int]) -> None:
-        self.operands, self.numbers = operands, numbers
+    def __init__(self, operands: list[Any], num_rows: int) -> None:
+        self.operands, self.numbers, self._num_rows = operands, [num_rows], num_rows
         self.bytes_per_row = 0
         self._members: list[str] = []
         self._fetches: list[str] = []
@@ -90,7 +90,7 @@ class Visitor:
 
     def _pointer(self, table: Any) -> str:
         if id(table) not in self._sources:
-            dtype, width = table.dtype.name, table.size // len(table)
+            dtype, width = table.dtype.name, table.size // self._num_rows
             name = self._member(f"const {dtype}*", f"{self._operand(table)}.as<{dtype}>()")
             self._fetches.append(f"prefetch<{width}>({name} + id * {width});")
             self.bytes_per_row += max(width * table.dtype.itemsize, 64)

@@ -1,5 +1,6 @@
 """The kernels that visit each distinct row once, and do with it what a traced function says."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -57,7 +58,8 @@ class Visit(NamedTuple):
         num_rows: The rows of each table.
         ids: The id of each entry.
         entries: Their values.
-        tables: The arrays whose rows the function reads or writes.
+        tables: The arrays whose rows the function reads or writes. Stacked tables have them along
+            two axes, since XLA copies what is reshaped for a kernel inside a `cond`.
         uses: The results, each made from an output of the function. None gives None.
         program: The traced function of `constants`, the merged ids, their sums, and the rows of
             each table, in blocks of `min(len(ids), num_rows)` rows. By default it gives the sums.
@@ -100,15 +102,22 @@ def visit_those_that_can(name: str, visits: Sequence[Visit]) -> list[list[Any] |
     ]
 
 
+def _row_shape(table: jax.Array, num_rows: int) -> tuple[int, ...]:
+    for axes in 1, 2:
+        if math.prod(table.shape[:axes]) == num_rows:
+            return table.shape[axes:]
+    raise Declined("the table's state has other rows")
+
+
 def _call_for(visit: Visit) -> Call:
     values, sources, factors = visit.entries
     width = checked_width(values.shape[1:], visit.ids, values, *visit.tables)
-    if not visit.num_rows or any(len(table) != visit.num_rows for table in visit.tables):
-        raise Declined("the table is empty, or its state has other rows")
+    if not visit.num_rows:
+        raise Declined("the table is empty")
     translator = Translator(min(visit.ids.size, visit.num_rows), values.shape[1:])
 
     def rows_of(table: jax.Array) -> Expression:
-        varies = translator.varies((translator.size, *table.shape[1:]))
+        varies = translator.varies((translator.size, *_row_shape(table, visit.num_rows)))
         load = (
             "load_one({source} + id)"
             if varies == "by row"
@@ -130,7 +139,7 @@ def _call_for(visit: Visit) -> Call:
 
     operands = [None, flat_ids(visit.ids, visit.num_rows), *jax.tree.leaves(visit.entries)]
     stores: list[Store] = []
-    visitor, types, aliases = Visitor(operands, [visit.num_rows]), [], {}
+    visitor, types, aliases = Visitor(operands, visit.num_rows), [], {}
     for use in uses:
         output, like = outputs[use.output]
         value, index = translator.expression(output, like), "place"
@@ -143,7 +152,8 @@ def _call_for(visit: Visit) -> Call:
             value = Expression(
                 "{0} + {1}", "float32", rows[use.table].varies, (rows[use.table], value)
             )
-        is_wide = translator.varies((translator.size, *like.shape[1:])) == "by column"
+        row = like.shape[1:] if isinstance(use, Merged) else _row_shape(like, visit.num_rows)
+        is_wide = translator.varies((translator.size, *row)) == "by column"
         stores.append(Store(value, like.dtype.name, is_wide, index))
         types.append(jax.ShapeDtypeStruct(like.shape, like.dtype))
     body = visitor.source(stores)

@@ -21,6 +21,7 @@ __all__ = [
     "clip_by_global_norm",
     "current",
     "dcasgd",
+    "ema",
     "ftml",
     "ftrl",
     "global_norm",

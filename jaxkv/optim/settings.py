@@ -28,6 +28,7 @@ class SharedOptions(TypedDict, total=False):
     multi_precision: bool | Literal["stochastic"]
     sparse_mode: Literal["lazy", "dense", "catch_up"]
     update_scale: NumberOrSchedule | None
+    max_norm: Number
 
 
 class AllOptions(SharedOptions, total=False):
@@ -48,6 +49,12 @@ class Options(NamedTuple):
     multi_precision: bool | str = True
     sparse_mode: str = "lazy"
     update_scale: NumberOrSchedule | None = None
+    max_norm: Number = None
+
+    @property
+    def bounds_weights(self) -> bool:
+        """Whether a step's result is bounded, for which it must read the weights."""
+        return self.clip_weights is not None or self.max_norm is not None
 
 
 FINITE = Range("a finite number", math.isfinite)
@@ -75,7 +82,14 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(["bias_correction", "keep_warm_start"], (True, False)),
 }
 _MAY_BE_SCHEDULES = ("learning_rate", "weight_decay", "update_scale")
-_MAY_BE_NONE = ("momentum", "weight_decay", "clip_gradient", "clip_weights", "update_scale")
+_MAY_BE_NONE = (
+    "momentum",
+    "weight_decay",
+    "clip_gradient",
+    "clip_weights",
+    "update_scale",
+    "max_norm",
+)
 
 
 def check_setting(name: str, value: Any) -> None:

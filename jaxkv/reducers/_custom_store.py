@@ -13,7 +13,18 @@ import optax
 from jaxkv.common import KVStoreError, by_name, flatten, is_trainable
 from jaxkv.distributed import meshes, replicated
 from jaxkv.optim.wrappers import all_finite
-from jaxkv.sparse import as_dense, concatenate, entries, entry_counts, from_merged, is_row_sparse
+from jaxkv.sparse import (
+    as_dense,
+    as_flat,
+    concatenate,
+    entries,
+    entry_counts,
+    flat_table,
+    from_merged,
+    in_shape,
+    is_row_sparse,
+    is_stacked,
+)
 from jaxkv.tracing import live_variables
 
 from ._message import Message, divided
@@ -113,8 +124,10 @@ def _refuse_coupling(optimizer: optax.GradientTransformation, params: Any) -> No
 @jax.jit
 def _listed_rows(total: jax.Array, pushed: Sequence[Any]) -> Any:
     """Makes a dense answer sparse again: the rows listed here, and those that others added to."""
-    listed, rows = concatenate(pushed), len(total)
+    listed, shape = concatenate(pushed), total.shape
+    total, listed = flat_table(total) if is_stacked(listed) else total, as_flat(listed)
+    rows = len(total)
     counts = jax.ops.segment_sum(entry_counts(listed), entries(listed)[0], rows)
     touched = (counts > 0) | jnp.any(total != 0, axis=tuple(range(1, total.ndim)))
     ids = jnp.where(touched, jnp.arange(rows), rows)
-    return from_merged(ids, total, jnp.maximum(counts, 1), listed.shape)
+    return in_shape(from_merged(ids, total, jnp.maximum(counts, 1), listed.shape), shape)

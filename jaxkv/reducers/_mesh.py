@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxkv.common import by_name
 from jaxkv.distributed import constrained, meshes, on_each_device, replicated, split
 from jaxkv.optim.wrappers import all_finite
-from jaxkv.sparse import RowSparse, concatenate, is_row_sparse
+from jaxkv.sparse import RowSparse, as_flat, concatenate, in_shape, is_row_sparse
 
 from ._reducer import AxisReducer, Messages, Parts, Residuals, Stacked, StepReducer
 from ._sums import sum_list
@@ -98,6 +98,7 @@ def _unstacked(stacked: RowSparse) -> RowSparse:
 def _as_block(grad: Any, size: int) -> Any:
     if is_row_sparse(grad):
         missing = size - len(grad.values)
-        zeros = jnp.zeros((missing, *grad.shape[1:]), grad.dtype)
-        grad = concatenate([grad, RowSparse(jnp.full(missing, -1), zeros, grad.shape)])
+        zeros = jnp.zeros((missing, *grad.values.shape[1:]), grad.dtype)
+        padding = RowSparse(jnp.full(missing, -1), zeros, as_flat(grad).shape)
+        grad = concatenate([grad, in_shape(padding, grad.shape)])
     return jax.tree.map(lambda x: x[None], grad)

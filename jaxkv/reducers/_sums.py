@@ -10,7 +10,15 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxkv.common import widen
-from jaxkv.sparse import RowSparse, concatenate, entries, is_row_sparse, no_entries
+from jaxkv.sparse import (
+    RowSparse,
+    as_flat,
+    concatenate,
+    entries,
+    in_shape,
+    is_row_sparse,
+    no_entries,
+)
 
 Value = jax.Array | RowSparse
 
@@ -51,8 +59,8 @@ def sum_over_axis(value: Value, axis_name: Hashable) -> Value:
     """The sum of one value over an axis. A dense sum is left in float32 or wider."""
     if not isinstance(value, RowSparse):
         return lax.psum(widen(value), axis_name)
-    if entries(value)[0].size == 0:
-        return no_entries(value.shape, value.dtype)
+    if entries(flat := as_flat(value))[0].size == 0:
+        return in_shape(no_entries(flat.shape, value.dtype), value.shape)  # type: ignore[no-any-return]
     # Gathering the leaves as they are keeps the count of entries that is stored with each id.
     return jax.tree.map(lambda leaf: gather_over_axis(leaf, axis_name), value)
 

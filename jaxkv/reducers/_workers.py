@@ -94,5 +94,8 @@ def _describe(message: Message, is_compiled: bool) -> str:
         kinds.append(f"{len(message.words)} compressed values")
     if (rows := message.rows) is not None:
         count, dtype = f"{len(rows.ids)} ", rows.values.dtype
-        kinds.append(f"{count}rows of {dtype}" if is_compiled else f"rows of {sum_dtype(dtype)}")
+        kind = "single rows" if rows.is_stacked else "rows"
+        kinds.append(
+            f"{count}{kind} of {dtype}" if is_compiled else f"{kind} of {sum_dtype(dtype)}"
+        )
     return f"{' and '.join(kinds)} for shape {message.shape}"

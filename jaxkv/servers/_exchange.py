@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxkv.reducers import Message
-from jaxkv.tables import Wanted
+from jaxkv.tables import Source, Wanted
 
 from ._group import AsyncGroup
 from ._partitioner import check_sparse_push
@@ -48,25 +48,34 @@ def pull_from_servers(
     partitioner = group.partitioner
     asked: list[dict[int, Any]] = [{} for _ in range(partitioner.num_servers)]
     for table, wanted in requests.items():
-        parts = [partitioner.split_request(x, wanted.get(k)) for k, x in table.leaf_types.items()]
-        for server, own in enumerate(asked):
-            own[table.number] = [part[server] for part in parts]
-    is_needed = [any(x is not None for table in own.values() for x in table) for own in asked]
-    calls = [(own,) if needed else None for own, needed in zip(asked, is_needed, strict=True)]
+        for own in asked:
+            own[table.number] = {}
+        for key, ids in wanted.items():
+            source, like = _source(table, key)
+            for own, part in zip(asked, partitioner.split_request(source, like, ids), strict=True):
+                own[table.number] |= {} if part is None else {source: part}
+    calls = [(own,) if any(own.values()) else None for own in asked]
     answers = group.start(what, "pull", calls)
 
-    def arrive() -> list[dict[str, np.ndarray]]:
+    def arrive() -> list[dict[Any, np.ndarray]]:
         by_server = [answer for answer in answers() if answer is not None]
+
+        def joined(index: int, source: Source, like: Any, ids: Any) -> np.ndarray:
+            blocks = [own[index][source] for own in by_server if source in own[index]]
+            return partitioner.join_answers(source, like, ids, blocks)
+
         return [
-            {
-                name: partitioner.join_answers(like, wanted[name], [x[t][i] for x in by_server])
-                for i, (name, like) in enumerate(table.leaf_types.items())
-                if name in wanted
-            }
-            for t, (table, wanted) in enumerate(requests.items())
+            {key: joined(index, *_source(table, key), ids) for key, ids in wanted.items()}
+            for index, (table, wanted) in enumerate(requests.items())
         ]
 
     return arrive
+
+
+def _source(table: Any, key: Any) -> tuple[Source, Any]:
+    """What a key of `Wanted` stands for, and the type of its parameter."""
+    source = key if isinstance(key, Source) else Source(key, is_flat=False)
+    return source, table.leaf_types[source.name]
 
 
 def _begin(tables: Collection[Any], step: int | None, call: str) -> tuple[AsyncGroup, str]:
@@ -80,4 +89,8 @@ def _begin(tables: Collection[Any], step: int | None, call: str) -> tuple[AsyncG
 
 def _kind(name: str, message: Message) -> Hashable:
     arrays = message.dense, message.words, message.rows and message.rows.values
-    return name, *(x is None or x.dtype.name for x in arrays)
+    return (
+        name,
+        message.rows and message.rows.is_stacked,
+        *(x is None or x.dtype.name for x in arrays),
+    )

@@ -11,7 +11,7 @@ import numpy as np
 from jaxkv.common import KVStoreError, by_name
 from jaxkv.optim.state import StateSpec
 from jaxkv.reducers import Compression, HostRows, Message
-from jaxkv.tables import WHOLE, Policy, RowLayout
+from jaxkv.tables import WHOLE, Policy, RowLayout, Source
 
 _select = jax.jit(Compression.select, static_argnums=(0, 2, 3))
 
@@ -44,28 +44,35 @@ class Partitioner:
         parts = [self._dense_part(message, layout, server) for server in range(self.num_servers)]
         if rows is None:
             return parts
+        layout = layout.of_stack(rows.shape) if rows.is_stacked else layout
         rows = rows.merged(layout.places(rows.ids))
         owners, ids = layout.locate(rows.ids)
         starts = np.searchsorted(owners, np.arange(self.num_servers + 1))
         return [
-            part.replace(rows=HostRows(ids[a:b], rows.counts[a:b], rows.values[a:b], part.shape))
+            part.replace(
+                rows=HostRows(
+                    ids[a:b], rows.counts[a:b], rows.values[a:b], part.shape, rows.is_stacked
+                )
+            )
             for part, (a, b) in zip(parts, itertools.pairwise(starts), strict=True)
         ]
 
-    def split_request(self, like: Any, wanted: Any) -> list[Any]:
+    def split_request(self, source: Source, like: Any, wanted: Any) -> list[Any]:
         """What to ask each server for: nothing (None), `WHOLE`, or some of its rows."""
-        layout = self.layout(like)
+        layout = source.layout(self.layout(like), like)
         if wanted is None or wanted is WHOLE or layout.num_shards == 1:
             return [wanted if s < layout.num_shards else None for s in range(self.num_servers)]
         owners, rows = layout.locate(wanted)
         return [rows[owners == server] for server in range(self.num_servers)]
 
-    def join_answers(self, like: Any, wanted: Any, blocks: Sequence[np.ndarray]) -> np.ndarray:
+    def join_answers(
+        self, source: Source, like: Any, wanted: Any, blocks: Sequence[np.ndarray]
+    ) -> np.ndarray:
         """The rows that were wanted, from the answers of those that `split_request` asked."""
-        layout = self.layout(like)
+        layout = source.layout(self.layout(like), like)
         if wanted is WHOLE or layout.num_shards == 1:
             return layout.interleaved(blocks)
-        rows = np.empty((len(wanted), *like.shape[1:]), like.dtype)
+        rows = np.empty((len(wanted), *source.shape(like)[1:]), like.dtype)
         owners, _ = layout.locate(wanted)
         for server, block in enumerate(blocks):
             rows[owners == server] = block

@@ -73,7 +73,7 @@ class Server:
             self._shards[table].push(checked[table])
             self._shards[table].set_clock(rank, clock)
 
-    def pull(self, requests: Mapping[int, Request]) -> list[list[np.ndarray | None]]:
+    def pull(self, requests: Mapping[int, Request]) -> list[dict[Any, np.ndarray]]:
         return [self._shard(table).pull(wanted) for table, wanted in requests.items()]
 
     def take_snapshot(self, rank: int, table: int) -> None:

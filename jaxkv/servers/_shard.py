@@ -1,7 +1,7 @@
 """One server's rows of a table."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -13,7 +13,7 @@ from jaxkv.distributed import capacity_for, placed_like, to_host
 from jaxkv.optim.catch_up import lags, settle
 from jaxkv.optim.state import Unapplied, relisted, with_backlogs_of, with_new_rows_up_to_date
 from jaxkv.reducers import HostRows, Message
-from jaxkv.tables import LocalTable, Policy
+from jaxkv.tables import LocalTable, Policy, Source
 
 from ._partitioner import Partitioner
 from ._shipping import run_exported
@@ -21,8 +21,8 @@ from ._shipping import run_exported
 Clock = tuple[int, float]
 """A worker's last rendezvous, and its pushes since. All start level after a rendezvous."""
 
-Request = Sequence[Any]
-"""For each parameter: nothing (None), `WHOLE`, or some rows."""
+Request = Mapping[Source, Any]
+"""For each array that is read, `WHOLE` or some rows."""
 
 
 class Shard:
@@ -75,9 +75,9 @@ class Shard:
     def push(self, checked: dict[str, Message]) -> None:
         self._table = self._push(self._table, checked)
 
-    def pull(self, request: Request) -> list[np.ndarray | None]:
-        arrays = enumerate(zip(jax.tree.leaves(self._table.params), request, strict=True))
-        return [None if ids is None else self._read(i, array, ids) for i, (array, ids) in arrays]
+    def pull(self, request: Request) -> dict[Source, np.ndarray]:
+        arrays = dict(zip(self._names, jax.tree.leaves(self._table.params), strict=True))
+        return {x: self._read(x, arrays[x.name], ids) for x, ids in request.items()}
 
     def reset(self, index: int, ids: np.ndarray, rows: np.ndarray) -> None:
         extra = self._capacity("reset", index, len(ids)) - len(ids)
@@ -132,14 +132,20 @@ class Shard:
         capacity = self._capacity("push", index, len(rows.ids))
         return message.replace(rows=HostRows.joined([rows], capacity))
 
-    def _read(self, index: int, array: jax.Array, wanted: Any) -> np.ndarray:
+    def _read(self, source: Source, array: jax.Array, wanted: Any) -> np.ndarray:
         ids = None if isinstance(wanted, str) else wanted
-        if not self._lags:
-            return np.array(array) if ids is None else np.asarray(array).take(ids, axis=0)
+        if self._lags and ids is not None:
+            capacity = self._capacity("pull", self._names.index(source.name), len(ids))
+            padded = np.pad(ids, (0, capacity - len(ids)))
+            return np.asarray(_pull_rows(self._table, source, padded))[: len(ids)]
         if ids is None:
-            return np.array(_pull(self._table, self._names[index]))
-        padded = np.pad(ids, (0, self._capacity("pull", index, len(ids)) - len(ids)))
-        return np.asarray(_pull(self._table, self._names[index], padded))[: len(ids)]
+            return np.array(_pull(self._table, source.name) if self._lags else array)
+        return np.asarray(array).reshape(source.shape(array)).take(ids, axis=0)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _pull_rows(table: LocalTable, source: Source, ids: jax.Array) -> jax.Array:
+    return source.rows_in(by_name(table.views())[source.name], ids)
 
 
 _pull = jax.jit(LocalTable.pull, static_argnums=1)

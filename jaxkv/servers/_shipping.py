@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxkv.common import LARGE_TABLE, by_name, flatten_with_path
-from jaxkv.tracing import Piecewise, fill_in_chunks, in_pieces
+from jaxkv.rowwise import Piecewise, fill_in_chunks, in_pieces
 
 from ._partitioner import Partitioner
 

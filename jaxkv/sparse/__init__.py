@@ -3,6 +3,7 @@
 import importlib
 from typing import Any
 
+from ._bags import embedding_bag
 from ._cpu_loops import vectorized_gather
 from ._gradients import (
     aligned_leaves,
@@ -16,7 +17,6 @@ from ._gradients import (
     map_gradients,
     refuse_views,
 )
-from ._hashing import hash_ids
 from ._ids import (
     MAX_ROWS,
     as_ids,
@@ -25,14 +25,12 @@ from ._ids import (
     refuse_wide_host_arrays,
     refuse_wide_integers,
 )
-from ._lookup import embedding_bag, lookup
+from ._lookup import lookup
 from ._merge import merge
 from ._owners import OWNERS, TOTALS, is_owners_own, over_owners
 from ._row_sparse import (
     Notes,
     RowSparse,
-    coalesced,
-    concatenate,
     entries,
     entry_counts,
     from_merged,
@@ -44,19 +42,31 @@ from ._row_sparse import (
     notes_of,
     parts_of,
     refuse_final,
+    with_readers,
     with_shortcuts,
 )
-from ._rows import add_rows, per_row, put_rows, replace_rows, take_rows, zero_after
+from ._rows import add_rows, after, per_row, put_rows, replace_rows, take_rows, zero_after
 from ._sharding import mesh_of, moved_to, unsplit, varying_like
-from ._shortcuts import Part, Shortcuts
+from ._shortcuts import Part, Readers, Shortcuts
+from ._stacks import (
+    as_flat,
+    as_stacked,
+    by_field,
+    coalesced,
+    concatenate,
+    flat_shape,
+    flat_table,
+    in_shape,
+    is_stacked,
+)
 from ._stepping import RowStep, step_rows, step_unfused
-from ._view import Request, TableView, Unordered, as_array, as_own, rows_of, type_of
+from ._view import Request, TableView, Unordered, as_array, as_own, flattened, rows_of, type_of
 
 __all__ = ["RowSparse", "embedding_bag", "explain", "grad", "hash_ids", "lookup", "value_and_grad"]
 
 
 def __getattr__(name: str) -> Any:
-    """`grad` and its kin are also known by this path, though they are a layer above."""
+    """`grad`, its kin and `hash_ids` are also known by this path, though they are layers above."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module("jaxkv.autodiff"), name)
+    return getattr(importlib.import_module("jaxkv"), name)

@@ -1,21 +1,19 @@
 """Lookups that know about padding."""
 
 import functools
-from typing import Any, Literal
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental import checkify
 
-from jaxkv.common import widen
 from jaxkv.tracing import is_traced
 
 from ._ids import as_ids, pad_out_of_range
 from ._rows import per_row
 from ._sharding import rows_sharding
 
-_COMBINERS = ("sum", "mean", "sqrtn")
 _PAST_THE_END = "Id {} is past the end of a table of {} rows."
 
 
@@ -38,11 +36,11 @@ def lookup(table: jax.Array, ids: Any, padding_id: int | None = None) -> jax.Arr
         >>> lookup(jnp.array([10.0, 11.0, 12.0]), [2, -1, 0], padding_id=0).tolist()
         [12.0, 0.0, 0.0]
     """
-    rows, past_the_end = _rows_or_zeros(table, ids, padding_id)
+    rows, past_the_end = rows_or_zeros(table, ids, padding_id)
     return rows if past_the_end is None else jnp.where(per_row(past_the_end, rows), jnp.nan, rows)
 
 
-def _rows_or_zeros(table: Any, ids: Any, padding_id: Any) -> tuple[jax.Array, jax.Array | None]:
+def rows_or_zeros(table: Any, ids: Any, padding_id: Any) -> tuple[jax.Array, jax.Array | None]:
     """The rows, and which ids are past the end if that is not known yet."""
     table, ids = _checked_table(table), as_ids(ids)
     num_rows = table.shape[0]
@@ -69,62 +67,6 @@ def _rows_or_zeros(table: Any, ids: Any, padding_id: Any) -> tuple[jax.Array, ja
     worst = jnp.max(jnp.where(past_the_end, ids, 0), initial=0)
     _check_in_range(~jnp.any(past_the_end), worst, num_rows)
     return rows, jnp.asarray(past_the_end)
-
-
-def embedding_bag(
-    table: jax.Array,
-    ids: Any,
-    weights: Any = None,
-    combiner: Literal["sum", "mean", "sqrtn"] = "sum",
-) -> jax.Array:
-    """Looks up bags of ids and pools each, in float32 or wider.
-
-    Args:
-        table: A float array of rank 1 or more.
-        ids: Integer ids whose last axis is the bag. Pad bags with negative ids.
-        weights: One factor for each id; 1 by default.
-        combiner: `"sum"` gives the weighted sum. `"mean"` divides it by the sum of the weights,
-            and `"sqrtn"` by the root of the sum of their squares. Padding does not count, and
-            where the divisor is zero, as in an empty bag, the result is zeros.
-
-    Returns:
-        An array of shape `ids.shape[:-1] + table.shape[1:]`, of the table's type.
-
-    Examples:
-        >>> table = jnp.array([1.0, 2.0, 4.0])
-        >>> embedding_bag(table, [[0, 2], [1, -1], [-1, -1]], combiner="mean").tolist()
-        [2.5, 2.0, 0.0]
-    """
-    if combiner not in _COMBINERS:
-        raise ValueError(f"Unknown combiner {combiner!r}. Choose one of {_COMBINERS}.")
-    ids = as_ids(ids)
-    if ids.ndim == 0:
-        raise ValueError(
-            "embedding_bag pools the last axis of ids, but got a scalar. Use `lookup`."
-        )
-    narrow_rows, past_the_end = _rows_or_zeros(table, ids, None)
-    rows = widen(narrow_rows)
-    listed = jnp.asarray(ids >= 0)
-    if weights is None:
-        weights = listed.astype(rows.dtype)
-    else:
-        weights = jnp.asarray(weights).astype(rows.dtype)
-        if weights.shape != ids.shape:
-            raise ValueError(
-                f"weights have shape {weights.shape}, but ids have {ids.shape}. "
-                "Give one weight for each id."
-            )
-        weights = jnp.where(listed, weights, 0)
-        rows = rows * per_row(weights, rows)
-    pooled = jnp.sum(rows, axis=ids.ndim - 1)
-    if past_the_end is not None:  # After the sum, so that no bag's rows need be written out.
-        pooled += per_row(jnp.where(past_the_end.any(-1), jnp.nan, 0).astype(pooled.dtype), pooled)
-    if combiner != "sum":
-        total = per_row(jnp.sum(weights if combiner == "mean" else weights**2, axis=-1), pooled)
-        safe_total = jnp.where(total == 0, 1, total)  # Keeps an empty bag's gradient finite.
-        divisor = safe_total if combiner == "mean" else jnp.sqrt(safe_total)
-        pooled = pooled / divisor * (total != 0).astype(pooled.dtype)
-    return pooled.astype(narrow_rows.dtype)
 
 
 @functools.partial(jax.jit, static_argnums=2)

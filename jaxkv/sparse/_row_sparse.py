@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -17,9 +18,9 @@ from jaxkv.tracing import is_traced, jaxprs
 
 from ._ids import as_ids, checked_row_count, pad_out_of_range
 from ._merge import Merge, merge
-from ._rows import add_rows, per_row, put_rows, take_rows
+from ._rows import add_rows, as_table, per_row, put_rows, take_rows
 from ._sharding import unsplit
-from ._shortcuts import Part, Shortcuts, joined
+from ._shortcuts import Part, Readers, Shortcuts, joined
 
 
 class Notes(NamedTuple):
@@ -32,12 +33,14 @@ class Notes(NamedTuple):
         omits_rows: Tells whether an earlier link would have moved the rows that are not listed.
         promises_dense: Whether an earlier link promised the result of a dense run.
         table: A weak reference to the array that was differentiated.
+        has_fields: Whether each entry is a whole field of stacked tables, and not one row.
     """
 
     final: str | None = None
     omits_rows: Callable[[], bool] | None = None
     promises_dense: bool = False
     table: Callable[[], Any] | None = None
+    has_fields: bool = False
 
 
 class _FinalShape(tuple[int, ...]):
@@ -47,6 +50,12 @@ class _FinalShape(tuple[int, ...]):
     """
 
     final: str
+
+
+class _GradientShape(tuple[int, ...]):
+    """The static part of a traced gradient. Caches keep it, so it must keep no tracer alive."""
+
+    readers: Callable[[], Readers | None]
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -146,7 +155,7 @@ class RowSparse:
 
     def coalesce(self) -> RowSparse:
         """Sums repeats: the result lists each touched row once, in order, and then padding."""
-        ids, sums = entries(coalesced(self))
+        ids, sums = entries(distinct_rows(self))
         merged = RowSparse(ids, sums.astype(self.dtype), self.shape)
         return noted(merged, self._notes)
 
@@ -180,7 +189,7 @@ class RowSparse:
             refuse_final(self)
             refuse_final(other)
             notes = Notes._make(a or b for a, b in zip(self._notes, other._notes, strict=True))
-            return noted(concatenate([self, other]), notes)
+            return noted(joined_entries([self, other]), notes)
         return self._added_to(jnp.asarray(other))
 
     __radd__ = __add__
@@ -225,10 +234,13 @@ class RowSparse:
     def tree_flatten_with_keys(self) -> tuple[Iterable[tuple[Any, Any]], tuple[Any, ...]]:
         key, final = jax.tree_util.GetAttrKey, self._notes.final
         children = (key("indices"), self._sealed_ids), (key("values"), self._values)
-        if final is None:
-            return children, self._shape
-        shape = _FinalShape(self._shape)
-        shape.final = final
+        shape: Any = self._shape
+        if final is not None:
+            shape = _FinalShape(shape)
+            shape.final = final
+        elif readers := shortcuts_of(self).readers:
+            shape = _GradientShape(shape)
+            shape.readers = weakref.ref(readers)
         return children, shape
 
     @classmethod
@@ -236,6 +248,8 @@ class RowSparse:
         self = object.__new__(cls)
         self._sealed_ids, self._values = children
         self._shape, self._notes = tuple(shape), Notes(getattr(shape, "final", None))
+        if isinstance(shape, _GradientShape):
+            self._shortcuts = Shortcuts(readers=shape.readers())
         return self
 
     def _scaled(self, operation: Callable[[Any, Any], Any], scalar: Any) -> RowSparse:
@@ -249,19 +263,29 @@ class RowSparse:
     def _mapped(self, linear: Callable[[jax.Array], jax.Array]) -> RowSparse:
         """These entries, after a cast or a scaling of their values."""
         rows = RowSparse.tree_unflatten(self._shape, (self._sealed_ids, linear(entries(self)[1])))
-        rows._notes, rows._shortcuts = self._notes, _shortcuts_of(self).mapped(linear)
+        rows._notes, rows._shortcuts = self._notes, shortcuts_of(self).mapped(linear)
         return rows
 
     def _added_to(self, array: jax.Array) -> jax.Array:
         if not jnp.issubdtype(array.dtype, jnp.inexact) or jnp.iscomplexobj(self.values):
             array = array.astype(jnp.result_type(array, self.values))
-        added = _shortcuts_of(self).added
+        added = shortcuts_of(self).added
         if added and (result := added.take(array)) is not None:
             return result
+        (ids, values), listing = entries(self), listed(self)
+        if readers := shortcuts_of(self).readers:
+            ids, listing = readers.before(ids), (readers.before(listing[0]), listing[1])
+        num_rows = self.shape[0]  # `array` may be stacked tables with so many in all.
+
+        def add(array: jax.Array, entries: Any, _: Any) -> jax.Array:
+            return _add(as_table(array, num_rows), *entries).reshape(array.shape)
+
+        def natively(array: jax.Array, _: Any, listing: tuple[jax.Array, kernels.Bags]) -> Any:
+            return kernels.visit(kernels.Visit(num_rows, *listing, [array], [kernels.Add()]))
+
         if not kernels.is_stored(array.dtype):
-            return _add(array, *entries(self))
-        operands = array, entries(self), listed(self)
-        return kernels.run("adding rows", lambda x, y, _: _add(x, *y), _add_natively, *operands)
+            return add(array, (ids, values), listing)
+        return kernels.run("adding rows", add, natively, array, (ids, values), listing)
 
 
 def _add(array: jax.Array, ids: jax.Array, values: jax.Array) -> jax.Array:
@@ -273,11 +297,7 @@ def _add(array: jax.Array, ids: jax.Array, values: jax.Array) -> jax.Array:
     return put_rows(array, plan.ids, old + plan.sum(values).astype(old.dtype))
 
 
-def _add_natively(array: jax.Array, _: Any, listing: tuple[jax.Array, kernels.Bags]) -> jax.Array:
-    return kernels.visit(kernels.Visit(len(array), *listing, [array], [kernels.Add()]))
-
-
-def _shortcuts_of(rows: RowSparse) -> Shortcuts:
+def shortcuts_of(rows: RowSparse) -> Shortcuts:
     return getattr(rows, "_shortcuts", Shortcuts())
 
 
@@ -287,15 +307,20 @@ def with_shortcuts(rows: RowSparse, shortcuts: Shortcuts) -> RowSparse:
     return rows
 
 
+def with_readers(rows: RowSparse, readers: Readers) -> RowSparse:
+    """Tells a gradient that was just made what else has read its table."""
+    return with_shortcuts(rows, shortcuts_of(rows)._replace(readers=readers))
+
+
 def listed(rows: RowSparse) -> tuple[jax.Array, kernels.Bags]:
     """`entries` in their cheapest form. Any id that is out of range is padding."""
-    ids, bags, *_ = _shortcuts_of(rows)
+    ids, bags, *_ = shortcuts_of(rows)
     return entries(rows)[0] if ids is None else ids, bags or kernels.Bags(rows.values)
 
 
 def parts_of(rows: RowSparse) -> tuple[Part, ...]:
     """`entries` as the devices of a mesh hold them."""
-    return _shortcuts_of(rows).parts or (Part(*entries(rows), entry_counts(rows)),)
+    return shortcuts_of(rows).parts or (Part(*entries(rows), entry_counts(rows)),)
 
 
 def notes_of(value: Any) -> Notes:
@@ -309,7 +334,7 @@ def noted(value: Any, notes: Notes) -> Any:
         return value
     copy = jax.tree.map(lambda leaf: leaf, value)
     copy._notes = notes
-    return with_shortcuts(copy, _shortcuts_of(value))
+    return with_shortcuts(copy, shortcuts_of(value))
 
 
 def refuse_final(value: Any) -> None:
@@ -340,17 +365,17 @@ def merge_entries(rows: RowSparse) -> tuple[Merge, jax.Array]:
     """Returns the merge of `rows`' entries, and each merged entry's sum in float32 or wider."""
     ids, values = entries(rows)
     plan = merge(ids, rows.shape[0])
-    return plan, plan.sum(values, _shortcuts_of(rows).bags)
+    return plan, plan.sum(values, shortcuts_of(rows).bags)
 
 
-def concatenate(parts: Sequence[RowSparse]) -> RowSparse:
-    """The sum of values of one shape, with every entry kept."""
+def joined_entries(parts: Sequence[RowSparse]) -> RowSparse:
+    """`concatenate` for plain rows."""
     values = jnp.concatenate([entries(part)[1] for part in parts])
     sealed = jnp.concatenate([part._sealed_ids for part in parts])
     rows = RowSparse.tree_unflatten(parts[0].shape, (sealed, values))
-    if any(_shortcuts_of(part).bags for part in parts):
+    if any(shortcuts_of(part).bags for part in parts):
         return with_shortcuts(rows, joined([listed(part) for part in parts]))
-    if any(_shortcuts_of(part).parts for part in parts):
+    if any(shortcuts_of(part).parts for part in parts):
         return with_shortcuts(rows, Shortcuts(parts=sum(map(parts_of, parts), ())))
     return rows
 
@@ -411,8 +436,8 @@ def _checked_scalar(scalar: Any) -> Any:
     return scalar
 
 
-def coalesced(rows: RowSparse) -> RowSparse:
-    """The distinct rows in order, with their sums in float32 or wider."""
+def distinct_rows(rows: RowSparse) -> RowSparse:
+    """`coalesced` for plain rows."""
     plan, sums = merge_entries(rows)
     order = jnp.argsort(plan.ids)
     counts = plan.sum(entry_counts(rows))

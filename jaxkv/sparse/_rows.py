@@ -1,9 +1,13 @@
 """Reading and writing whole rows by id. Ids are in the internal form of `_ids`."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
 from jaxkv import kernels
+from jaxkv.common import LARGE_TABLE, is_key
 
 from ._cpu_loops import vectorized_gather
 
@@ -11,6 +15,11 @@ from ._cpu_loops import vectorized_gather
 def per_row(column: jax.Array, like: jax.Array) -> jax.Array:
     """Appends axes to `column`, which has one value a row, so that it broadcasts to `like`."""
     return column.reshape(column.shape + (1,) * (like.ndim - column.ndim))
+
+
+def as_table(array: Any, num_rows: int) -> Any:
+    """A table as it is, or stacked tables that have so many rows in all as one table."""
+    return array if len(array) == num_rows else array.reshape(num_rows, *array.shape[2:])
 
 
 def take_rows(table: jax.Array, ids: jax.Array, vectorized: bool = False) -> jax.Array:
@@ -23,6 +32,9 @@ def take_rows(table: jax.Array, ids: jax.Array, vectorized: bool = False) -> jax
     table, ids = jnp.asarray(table), jnp.asarray(ids)
 
     def take(table: jax.Array, ids: jax.Array) -> jax.Array:
+        if ids.shape == (1,) and table.size >= LARGE_TABLE:
+            # XLA makes a slice of one row, and may read that again after the table is written.
+            return take(table, jnp.append(ids, 0))[:1]
         rows = table.at[ids].get(mode="clip", wrap_negative_indices=False)
         return vectorized_gather(rows, table.shape[1:]) if vectorized else rows
 
@@ -62,6 +74,19 @@ def zero_after(result: jax.Array) -> jax.Array:
     """
     first = result.ravel()[:1]
     return jnp.any(jnp.isnan(first) & (first == 0)).astype(jnp.uint32)
+
+
+def after(ids: jax.Array, results: Sequence[Any]) -> jax.Array:
+    """The same int32 ids, which XLA takes to depend on every number in `results`."""
+    return ids + _zero_after_all(
+        [x for x in results if not is_key(x) and x.dtype != jax.dtypes.float0]
+    )
+
+
+@jax.jit
+def _zero_after_all(results: list[jax.Array]) -> jax.Array:
+    floats = (jnp.real(x).astype(jnp.float32) for x in results)
+    return jnp.int32(sum(jnp.any(jnp.isnan(x) & (x == 0)).astype(jnp.int32) for x in floats))
 
 
 def replace_rows(table: jax.Array, ids: jax.Array, old: jax.Array, new: jax.Array) -> jax.Array:

@@ -1,7 +1,7 @@
 """Cheaper forms of a RowSparse, which the code that made it knows and kernels or meshes can use.
 
 They are no part of its value. They last while the same Python object is handed on inside `jit`,
-and any tree function or compiled call drops them, which costs only speed.
+and a tree function or compiled call drops them, which costs only speed.
 """
 
 import dataclasses
@@ -13,6 +13,8 @@ import jax.numpy as jnp
 from jax.extend.core import get_opaque_trace_state
 
 from jaxkv.kernels import Bags
+
+from ._rows import after
 
 
 @dataclasses.dataclass
@@ -42,6 +44,17 @@ class Sum(NamedTuple):
         return self.result
 
 
+class Readers:
+    """The results of a function that has read a table, while they are being traced."""
+
+    def __init__(self, results: Sequence[Any]) -> None:
+        self._results, self._trace = results, get_opaque_trace_state()
+
+    def before(self, ids: jax.Array) -> jax.Array:
+        """The same ids, so that rows are written there only once the results have been made."""
+        return after(ids, self._results) if get_opaque_trace_state() == self._trace else ids
+
+
 class Part(NamedTuple):
     """Some entries, in the shape of their lookup, and so split over devices as the batch is.
 
@@ -64,12 +77,15 @@ class Shortcuts(NamedTuple):
         bags: Its values, if the entries of a bag share a row.
         added: Its sum with one table.
         parts: Its entries before they were joined, which XLA does by moving them between devices.
+        readers: For a gradient, the results of its function. These alone last through
+            `jax.tree.map`, with which a stock optimizer makes the zeros that freeze a table.
     """
 
     ids: jax.Array | None = None
     bags: Bags | None = None
     added: Sum | None = None
     parts: tuple[Part, ...] = ()
+    readers: Readers | None = None
 
     def mapped(self, linear: Callable[[jax.Array], jax.Array]) -> "Shortcuts":
         """Those that hold after a cast or a scaling of the values."""

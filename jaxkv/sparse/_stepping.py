@@ -18,8 +18,9 @@ from jaxkv.tracing import jaxprs
 from ._ids import pad_out_of_range
 from ._merge import merge
 from ._row_sparse import RowSparse, entries, listed, with_shortcuts
-from ._rows import replace_rows, take_rows
+from ._rows import as_table, replace_rows, take_rows
 from ._shortcuts import Offer, Shortcuts, Sum
+from ._stacks import flat_shape, in_shape
 
 _NAME = "stepping rows"
 
@@ -28,7 +29,7 @@ class RowStep(NamedTuple):
     """One table's step.
 
     Attributes:
-        grad: Its gradient.
+        grad: Its gradient. For stacked tables, it is that of them all as one table.
         weight: The table, or None if it is not at hand.
         state: A pytree of arrays with the same rows.
         function: Takes the merged ids, their sums in float32 or wider, and those rows of `weight`
@@ -93,7 +94,7 @@ def step_unfused(step: RowStep) -> tuple[RowSparse, Any]:
 
 def _read(ids: jax.Array, values: jax.Array, num_rows: int, tables: Any) -> tuple[Any, ...]:
     plan = merge(ids, num_rows)
-    rows = jax.tree.map(lambda table: take_rows(table, plan.ids, vectorized=True), tables)
+    rows = jax.tree.map(lambda x: take_rows(as_table(x, num_rows), plan.ids, True), tables)
     return plan.ids, plan.sum(values), *rows
 
 
@@ -102,7 +103,11 @@ def _stepped(
 ) -> tuple[jax.Array, jax.Array, Any]:
     ids, sums, weight_rows, old = _read(ids, values, num_rows, (weight, state))
     update, new = function(ids, sums, weight_rows, old)
-    return ids, update, jax.tree.map(lambda x, *rows: replace_rows(x, ids, *rows), state, old, new)
+
+    def written(table: jax.Array, old: jax.Array, new: jax.Array) -> jax.Array:
+        return replace_rows(as_table(table, num_rows), ids, old, new).reshape(table.shape)
+
+    return ids, update, jax.tree.map(written, state, old, new)
 
 
 def _trace(step: RowStep) -> tuple[_Traced, _Operands]:
@@ -129,7 +134,12 @@ def _block_types(ids: jax.Array, values: jax.Array, num_rows: int, tables: Any) 
     size = min(len(ids), num_rows)
     sums = jax.ShapeDtypeStruct(values.shape, sum_dtype(values.dtype))
     block = lambda x: jax.ShapeDtypeStruct((size, *x.shape[1:]), x.dtype)  # noqa: E731
+    tables = jax.tree.map(lambda x: x if len(x) == num_rows else _flat_type(x), tables)
     return jax.tree.map(block, (ids, sums, *tables))
+
+
+def _flat_type(stack: jax.Array) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(flat_shape(stack.shape), stack.dtype)
 
 
 def _reads_weight(traced: _Traced, given: _Operands) -> bool:
@@ -152,7 +162,8 @@ def _reference(traced: _Traced, given: _Operands) -> list[jax.Array]:
     num_rows = traced.shape[0]
     ids = pad_out_of_range(given.ids, num_rows)
     ids, update, state = _stepped(ids, given.values, num_rows, given.weight, given.state, function)
-    added = [given.weight + RowSparse(ids, update, traced.shape)] if traced.addition else []
+    rows = RowSparse(ids, update, traced.shape)
+    added = [given.weight + in_shape(rows, given.weight.shape)] if traced.addition else []
     return [ids, update, *state, *added]
 
 

@@ -9,6 +9,7 @@ import jax
 from jaxkv.tracing import jaxprs
 
 from ._rows import take_rows
+from ._stacks import flat_table
 
 
 class Request(NamedTuple):
@@ -60,6 +61,10 @@ class TableView(abc.ABC):
         """The rows for work that treats each by itself, if that is cheaper than `whole`."""
         return None
 
+    def flattened(self) -> "TableView | jax.Array":
+        """The tables that are stacked in this one, as one table."""
+        return flat_table(self.whole())  # type: ignore[no-any-return]
+
     @classmethod
     def rows_of_each(cls, requests: Sequence[Request]) -> list[jax.Array]:
         """Serves several lookups of one model's remote tables. Each has its ids' axes first."""
@@ -77,6 +82,11 @@ def type_of(leaf: Any) -> Any:
 def rows_of(leaf: Any, ids: jax.Array) -> jax.Array:
     """Rows of an array or a view."""
     return leaf.rows(ids) if isinstance(leaf, TableView) else take_rows(leaf, ids)
+
+
+def flattened(leaf: Any) -> Any:
+    """An array or a view of stacked tables, as one table."""
+    return leaf.flattened() if isinstance(leaf, TableView) else flat_table(leaf)
 
 
 def as_array(leaf: Any) -> Any:
@@ -98,6 +108,9 @@ class _VaryingView(TableView):
 
     def whole(self) -> jax.Array:
         return jaxprs.as_varying(self._view.whole())
+
+    def flattened(self) -> Any:
+        return as_own(self._view.flattened())
 
 
 def as_own(leaf: Any) -> Any:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxkv.common import KVStoreError, is_float
-from jaxkv.sparse import RowSparse, entries, refuse_masked, refuse_wide_integers
+from jaxkv.sparse import RowSparse, as_flat, entries, refuse_masked, refuse_wide_integers
 from jaxkv.tables import Policy
 
 from ._base import Key
@@ -166,7 +166,7 @@ def _as_value(key: Key, value: Any) -> Any:
     if isinstance(value, RowSparse):
         if value.values.ndim != len(value.shape):
             try:
-                entries(value)
+                entries(as_flat(value))
             except ValueError as error:
                 raise KVStoreError(str(error)) from None
     elif not isinstance(value, jax.Array):

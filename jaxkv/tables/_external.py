@@ -14,6 +14,7 @@ from jaxkv.reducers import Message, as_message
 
 from ._policy import Policy
 from ._pulled_rows import WHOLE, PulledRows, Wanted, wanted_by
+from ._source import Source
 from ._table import Listen, Table
 
 
@@ -72,10 +73,14 @@ class ExternalTable(Table):
         if not self._is_lazy:
             self.forget_prefetch()
         elif (prefetch := self._prefetch) is not None:  # A worker always sees its own steps.
+            pushed = {
+                Source(name, True) if rows.is_stacked else name: rows.ids
+                for name, rows in ((name, messages[name].rows) for name in sparse)
+            }
             for name, ids in prefetch.rows.wanted.items():
-                if ids is WHOLE or name not in sparse:
+                if ids is WHOLE or name not in pushed:
                     prefetch.stale[name] = ids
-                elif len(both := np.intersect1d(ids, messages[name].rows.ids)):
+                elif len(both := np.intersect1d(ids, pushed[name])):
                     prefetch.stale[name] = np.union1d(prefetch.stale.get(name, both), both)
         return self
 

@@ -8,7 +8,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkv.sparse import RowSparse, entries, entry_counts, from_merged
+from jaxkv.sparse import (
+    RowSparse,
+    as_flat,
+    as_stacked,
+    entries,
+    entry_counts,
+    from_merged,
+    is_stacked,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +40,10 @@ class RowLayout:
     def stored_rows(self) -> int:
         """The number of rows in the stored array."""
         return self.shard_rows * self.num_shards
+
+    def of_stack(self, shape: Sequence[int]) -> "StackLayout":
+        """The layout of the single rows, if this is that of the fields of stacked tables."""
+        return StackLayout(self.num_rows * shape[1], self.num_shards, shape[1])
 
     def locate(self, ids: Any) -> tuple[Any, Any]:
         """The shard of each id, and its row there."""
@@ -84,6 +96,9 @@ class RowLayout:
 
     def to_stored(self, table: Any) -> Any:
         """The stored form of a table, or of its gradient."""
+        if is_stacked(table):
+            flat = self.of_stack(table.shape).to_stored(as_flat(table))
+            return as_stacked(flat, (self.stored_rows, *table.shape[1:]))
         if isinstance(table, RowSparse):
             (ids, values), shape = entries(table), (self.stored_rows, *table.shape[1:])
             return from_merged(self.places_or_padding(ids), values, entry_counts(table), shape)
@@ -94,3 +109,26 @@ class RowLayout:
         """The table of a stored array."""
         shards = stored.reshape(self.num_shards, self.shard_rows, *stored.shape[1:])
         return shards.swapaxes(0, 1).reshape(stored.shape)[: self.num_rows]
+
+
+@dataclasses.dataclass(frozen=True)
+class StackLayout(RowLayout):
+    """Where the single rows of stacked tables are, when whole fields are dealt. It maps ids."""
+
+    field_rows: int
+
+    @property
+    def shard_rows(self) -> int:
+        return self._fields.shard_rows * self.field_rows
+
+    def locate(self, ids: Any) -> tuple[Any, Any]:
+        shards, fields = self._fields.locate(ids // self.field_rows)
+        return shards, fields * self.field_rows + ids % self.field_rows
+
+    def ids_on(self, shard: Any, rows: Any) -> Any:
+        fields = self._fields.ids_on(shard, rows // self.field_rows)
+        return fields * self.field_rows + rows % self.field_rows
+
+    @property
+    def _fields(self) -> RowLayout:
+        return RowLayout(self.num_rows // self.field_rows, self.num_shards)

@@ -13,7 +13,7 @@ from jaxkv.common import KVStoreError, holds
 from jaxkv.cost import explaining_stock_optax
 from jaxkv.distributed import setting_signature
 from jaxkv.kernels import may_apply
-from jaxkv.optim.analysis import checked_update
+from jaxkv.optim.analysis import checked_update, is_empty, with_arrays_if_needed
 from jaxkv.optim.state import StateSpec
 from jaxkv.optim.step import Pending, apply_updates, update_if
 from jaxkv.reducers import Compression
@@ -90,7 +90,8 @@ class Policy:
 
         def updated(params: Any, state: Any) -> tuple[Any, Any]:
             with explaining_stock_optax(grads):
-                return checked_update(update, grads, state, params)
+                step = functools.partial(checked_update, update, state=state, params=params)
+                return with_arrays_if_needed(step, grads, [is_empty])  # type: ignore[no-any-return]
 
         def applied(both: tuple[Any, Any]) -> tuple[None, tuple[Any, Any]]:
             updates, state = updated(*both)

@@ -15,11 +15,13 @@ from jaxkv.common import map_with_name
 from jaxkv.reducers import as_message
 from jaxkv.sparse import TableView
 
+from ._source import Source
+
 WHOLE = "whole"
 """Asks for all of an array, where a pull otherwise gives ids."""
 
-Wanted = dict[str, Any]
-"""By an array's name, `WHOLE` or ids."""
+Wanted = dict[Any, Any]
+"""By an array's name, `WHOLE` or ids. Single rows of stacked tables go by a flat `Source`."""
 
 
 # Programs find their rows by a ticket, so that they hold no table and serve any of its shapes.
@@ -124,7 +126,7 @@ class StandIn:
 class _View(TableView):
     """Reads through a callback, which also works for a lookup inside a loop or a branch."""
 
-    def __init__(self, table: StandIn, name: str, like: jax.ShapeDtypeStruct) -> None:
+    def __init__(self, table: StandIn, name: Any, like: jax.ShapeDtypeStruct) -> None:
         self._table, self._name, self._like = table, name, like
 
     @property
@@ -139,6 +141,10 @@ class _View(TableView):
             return jnp.zeros_like(like)
         read = functools.partial(serve, like)
         return jax.pure_callback(read, like, ticket, ids, vmap_method="sequential")
+
+    def flattened(self) -> "_View":
+        source = Source(self._name, is_flat=True)
+        return _View(self._table, source, self._like.update(shape=source.shape(self._like)))
 
     def whole(self) -> jax.Array:
         assert self._table.is_listening  # Which saw to it that the array is among the wholes.

@@ -1,12 +1,10 @@
 """Reading traced programs, and keeping compiled ones."""
 
+from . import _control_flow as control_flow
 from . import _jaxpr as jaxprs
-from . import _rowwise as rowwise
 from ._dataflow import NO_TAGS, Tags, all_tags, propagate
 from ._jaxpr import Equation, Jaxpr, Var
 from ._liveness import live_body_outputs, live_variables, passes_gradient
 from ._notices import if_computed
-from ._pieces import Piecewise, fill_in_chunks, in_pieces
 from ._program_cache import ProgramCache, fresh_jit
-from ._rowwise import ELEMENTWISE
 from ._tracers import is_traced, is_tracing

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax.extend import core, source_info_util
+from jax.interpreters import partial_eval
 
 Jaxpr = core.Jaxpr
 Equation = core.JaxprEqn
@@ -15,6 +16,8 @@ Var = core.Var
 ACROSS_ROWS = "jaxkv_across_rows"  # jaxkv's code that does not, or that calls a user's.
 CHECKED_ROWS = "jaxkv_checked_rows"  # A user's code that `lazy` has checked.
 ROW_LISTS = "jaxkv_row_lists"  # Keeps a list of ids, which each shard of a table has for itself.
+# And of the lookups that read single rows of tables that are stacked in one array.
+STACKED_ROWS = "jaxkv_stacked_rows"
 
 
 def open_program(program: Any) -> tuple[Jaxpr, Sequence[Any]]:
@@ -82,12 +85,24 @@ def bind(equation: Equation, operands: Sequence[Any]) -> list[Any]:
 
 def bind_changed(equation: Equation, operands: Sequence[Any], changes: dict[str, Any]) -> list[Any]:
     """The same with some other parameters, and on the present mesh instead of its own."""
-    primitive, source = equation.primitive, equation.source_info
-    names = source_info_util.current_name_stack() + source.name_stack
-    with source_info_util.user_context(source.traceback, name_stack=names):
+    primitive = equation.primitive
+    with at_line_of(equation):
         params = primitive.get_bind_params({**equation.params, **changes})
         results = primitive.bind(*operands, **params)
     return list(results) if primitive.multiple_results else [results]
+
+
+def at_line_of(equation: Equation) -> Any:
+    """A context in which new equations get this one's source line and scopes."""
+    names = source_info_util.current_name_stack() + equation.source_info.name_stack
+    return source_info_util.user_context(equation.source_info.traceback, name_stack=names)
+
+
+def located(path: Sequence[Equation]) -> Equation:
+    """The innermost of some nested equations, with a line of the user's if it has none."""
+    if len(path) == 1 or source_line(path[-1]):
+        return path[-1]
+    return path[-1].replace(source_info=located(path[:-1]).source_info)
 
 
 def source_line(equation: Equation) -> str:
@@ -150,6 +165,14 @@ def program_without_constants(
     return program(list(constants), jax.tree.leaves(arguments)), list(constants)
 
 
+def without_dead_code(function: Callable[..., list[Any]], types: Sequence[Any]) -> Any:
+    """The closed program of a function, without the work that no result depends on."""
+    program = jax.make_jaxpr(function)(*types)
+    jaxpr, constants = open_program(program)
+    pruned, _ = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)
+    return core.ClosedJaxpr(pruned, constants)
+
+
 def call(program: Any, *operands: Any) -> list[Any]:
     """Runs a closed program."""
     return core.jaxpr_as_fun(program)(*operands)
@@ -169,6 +192,12 @@ def varying_alike(values: Sequence[Any]) -> list[Any]:
     axes = jax.sharding.get_abstract_mesh().manual_axes
     axes = [axis for axis in axes if any(axis in _varying_axes(value) for value in values)]
     return [_varying_over(value, axes) for value in values]
+
+
+def varying_as(value: Any, aval: Any) -> Any:
+    """Marks a value as each device's own where a type does."""
+    axes = jax.sharding.get_abstract_mesh().manual_axes
+    return _varying_over(value, [axis for axis in axes if axis in aval.manual_axis_type.varying])
 
 
 def _varying_over(value: Any, axes: Sequence[str]) -> Any:

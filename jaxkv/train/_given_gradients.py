@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxkv.common import by_name
-from jaxkv.sparse import check_gradient, entries, is_gradient_leaf, is_row_sparse
+from jaxkv.sparse import as_flat, check_gradient, entries, is_gradient_leaf, is_row_sparse
 
 from ._objective import without_trivial
 from ._state import Skeleton
@@ -52,10 +52,12 @@ def gradient_signature(grads: Any) -> dict[str, str]:
 def most_entries(trees: Sequence[Any]) -> list[int]:
     """For each gradient, the most entries that it has in any tree."""
     by_leaf = zip(*(jax.tree.leaves(tree, is_row_sparse) for tree in trees), strict=True)
-    return [max(len(entries(g)[0]) if is_row_sparse(g) else 0 for g in own) for own in by_leaf]
+    return [
+        max(len(entries(as_flat(g))[0]) if is_row_sparse(g) else 0 for g in own) for own in by_leaf
+    ]
 
 
 def _kind(grad: Any) -> str:
     if grad is None:
         return "None"
-    return f"RowSparse{grad.shape}" if is_row_sparse(grad) else f"dense{jnp.shape(grad)}"
+    return f"RowSparse{as_flat(grad).shape}" if is_row_sparse(grad) else f"dense{jnp.shape(grad)}"

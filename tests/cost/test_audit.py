@@ -1,7 +1,6 @@
 """`audit` finds each cost of a whole table, names its cause, and passes steps that have none."""
 
 import functools
-import re
 
 import jax
 import jax.numpy as jnp
@@ -159,17 +158,21 @@ def test_a_dense_mode_is_found():
         },
         {"optimizer": optax.selective_transform(ADAM, freeze_mask={"table": True, "dense": False})},
         {"metric": lambda params, ids: fit(params, ids + 1)},
+        {"loss_fn": lambda params, ids: jnp.sum(params["table"][ids] @ params["dense"])},
+        {"loss_fn": lambda params, ids: fit(params, ids[0])},
+        {
+            "loss_fn": lambda params, ids: (
+                jnp.take(params["table"], ids, 0).sum() ** 2
+                + jnp.take(params["table"], ids + 1, 0).sum()
+            )
+        },
     ],
-    ids=["set_to_zero", "selective_transform", "metric"],
+    ids=["set_to_zero", "selective_transform", "metric", "linear", "one row", "partly linear"],
 )
-def test_a_copy_for_a_second_reader_is_found(options):
-    compiled = lowered_step(**options).compile()
-    # From JAX 0.12.2 on, the compiler orders the read before the write instead.
-    copies = len(re.findall(rf"\[{ROWS},{WIDTH}\]\S* copy\(", compiled.as_text()))
-    found = [(x.table, x.kind, x.cause) for x in jaxkv.audit(compiled).findings]
+def test_a_table_with_a_second_reader_stays_in_place(options):
+    report = audited(**options)
 
-    assert copies or jax.__version_info__ >= (0, 12, 2)
-    assert found == [(TABLE, "copy", "old rows still read")] * copies
+    assert report.ok and TABLE in report.tables
 
 
 def test_a_copy_for_a_read_that_must_follow_the_write_is_found():

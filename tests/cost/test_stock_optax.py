@@ -1,7 +1,9 @@
-"""The note on stock optax's errors appears once, and only where sparse rows may be the cause."""
+"""Stock optax works on the leaves that it is given, or its error gets a note with the remedy."""
 
+import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 import pytest
 
@@ -38,3 +40,67 @@ def test_other_errors_get_no_note():
 
     assert notes_on(lambda: jax.random.key(0) * 2.0) == []
     assert notes_on(lambda: adam.update(TABLE.T, adam.init(TABLE))) == []
+
+
+PARAMS = {"items": jnp.ones((100, 4)), "positions": jnp.ones((50, 4)), "unused": jnp.ones((4, 2))}
+LABELS = {"items": "table", "positions": "rest", "unused": "rest"}
+
+
+def loss_fn(params, ids):
+    return jnp.mean((params["items"][ids] + params["positions"][: len(ids)]) ** 2)
+
+
+def test_a_stock_optimizer_trains_whatever_kind_of_gradient_its_leaves_get():
+    optimizer = jaxkv.partition({"table": jaxkv.sgd(0.1), "rest": optax.adamw(0.1)}, LABELS)
+    stock = optax.partition({"table": optax.sgd(0.1), "rest": optax.adamw(0.1)}, LABELS)
+    trainer = jaxkv.Trainer(loss_fn, optimizer, devices=jax.devices()[:1])
+    state, expected, stock_state = trainer.init(PARAMS), PARAMS, stock.init(PARAMS)
+
+    @jax.jit
+    def stock_step(params, state, ids):
+        updates, state = stock.update(jax.grad(loss_fn)(params, ids), state, params)
+        return optax.apply_updates(params, updates), state
+
+    for ids in np.arange(30), np.arange(20):  # Only the shorter slice counts as a lookup.
+        state, _ = trainer.step(state, ids)
+        expected, stock_state = stock_step(expected, stock_state, ids)
+
+    chex.assert_trees_all_close(trainer.params(state), expected, rtol=1e-6)
+
+
+def test_a_large_table_under_a_stock_optimizer_warns():
+    optimizer, table = jaxkv.partition({0: optax.sgd(0.1)}, 0), jnp.ones((50_000, 2))
+    grad = jaxkv.RowSparse([1], jnp.ones((1, 2)), table.shape)
+
+    with pytest.warns(UserWarning, match="whole of params.*stock optax"):
+        jax.jit(optimizer.update).lower(grad, optimizer.init(table))
+
+
+def by_name(params):
+    return jax.tree.map_with_path(lambda path, _: LABELS[path[0].key], params)
+
+
+def all_matrices(params):
+    return jax.tree.map(lambda leaf: leaf.ndim > 1, params)
+
+
+SGD = jaxkv.sgd(0.1)
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "remedy"),
+    [
+        (optax.multi_transform({"table": SGD, "rest": SGD}, by_name), "jaxkv.partition"),
+        (optax.chain(SGD, optax.ema(0.9)), "jaxkv.ema"),
+        (optax.chain(optax.masked(SGD, all_matrices)), "jaxkv.partition"),
+    ],
+)
+def test_an_error_names_the_call_to_use(optimizer, remedy):
+    def update(params, ids):
+        return optimizer.update(jaxkv.grad(loss_fn)(params, ids), optimizer.init(params), params)
+
+    trainer, ids = jaxkv.Trainer(loss_fn, optimizer), np.arange(4)
+    with pytest.raises((TypeError, ValueError), match=remedy):
+        jaxkv.jit(update)(PARAMS, ids)
+    with pytest.raises((TypeError, ValueError), match=remedy):
+        trainer.step(trainer.init(PARAMS), ids)

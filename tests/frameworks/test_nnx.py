@@ -265,3 +265,13 @@ def test_the_trainer_warns_that_a_whole_module_s_changes_are_lost(fresh):
 
     with pytest.warns(UserWarning, match=LOST):
         trainer.step(trainer.init(fresh()), BATCHES[0])
+
+
+def test_a_module_that_works_on_its_table_is_rewritten():
+    def loss(model):
+        return jnp.sum(jnp.tanh(model.embedding[...])[IDS] ** 2)
+
+    grads = jaxkv.nnx.grad(loss, sparse="rewrite")(small())
+
+    assert len(sparse_paths(grads)) == 1
+    assert_close(densified(grads), nnx.grad(loss)(small()))

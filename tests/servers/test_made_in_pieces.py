@@ -31,9 +31,9 @@ def test_servers_hold_the_bits_of_the_whole():
 
 
 def test_a_table_that_cannot_be_made_in_pieces_is_made_whole_with_a_warning():
-    make = lambda: {"items": jnp.arange(160_008.0).reshape(-1, 8)[::-1]}  # noqa: E731
+    make = lambda: {"items": jnp.arange(160_008.0).reshape(-1, 8).sort(axis=0)}  # noqa: E731
 
-    with pytest.warns(UserWarning, match=r"params\['items'\].*`rev`"):
+    with pytest.warns(UserWarning, match=r"params\['items'\].*`sort`"):
         blocks = blocks_of(make, 2)
 
     np.testing.assert_array_equal(blocks[1][0], make()["items"][1::2])

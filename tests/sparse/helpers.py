@@ -39,10 +39,12 @@ def densify(tree):
         if not is_sparse(leaf):
             return np.asarray(leaf)
         dense = np.zeros(leaf.shape, np.float64)
+        if leaf.values.ndim < dense.ndim:  # The single rows of stacked tables.
+            dense = dense.reshape(-1, *leaf.values.shape[1:])
         for row, value in zip(np.asarray(leaf.indices), np.asarray(leaf.values), strict=True):
-            if 0 <= row < leaf.shape[0]:
+            if 0 <= row < len(dense):
                 dense[row] += value.astype(np.float64)
-        return dense.astype(leaf.dtype)
+        return dense.astype(leaf.dtype).reshape(leaf.shape)
 
     return jax.tree.map(densify_leaf, tree, is_leaf=is_sparse)
 

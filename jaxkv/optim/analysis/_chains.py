@@ -22,11 +22,11 @@ _CHAIN = optax.chain(optax.identity()).update.__code__
 _NAMED_CHAIN = optax.named_chain(("link", optax.identity())).update.__code__
 
 
-def refuse_later_links(rounded: Collection[str]) -> None:
+def refuse_later_links(rounded: Collection[str], error: str = ROUNDED) -> None:
     """Refuses a chain that goes on to change the dense updates of the leaves named."""
     for links, variables in _running_chains():
         if links and any(changed_finals(functools.partial(_rest, links, variables, rounded))):
-            raise ValueError(ROUNDED)
+            raise ValueError(error)
 
 
 def _running_chains() -> Iterator[tuple[list[tuple[Any, Any]], dict[str, Any]]]:

@@ -29,6 +29,10 @@ CATCHES_UP = (
     'With sparse_mode="catch_up" an update includes the steps that its rows missed, and the steps '
     f"of absent rows are recorded, so it cannot be changed after the optimizer. {_REMEDY}"
 )
+AVERAGED = (
+    "jaxkv.ema follows the weights by their updates, so these cannot be changed after it. Put the "
+    "whole optimizer inside it, as in `jaxkv.ema(optax.chain(...), decay)`."
+)
 
 _NAME = "jaxkv_rounded_update"
 _KEPT, _CHANGED, _FLAG = (frozenset([tag]) for tag in ("kept", "changed", "flag"))

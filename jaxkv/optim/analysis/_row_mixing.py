@@ -4,31 +4,18 @@ Rows are followed by their number: any axis whose size is in `row_counts` runs o
 not known to keep rows apart counts as mixing them, since a refusal is better than a wrong number.
 """
 
-import math
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import numpy as np
 
+from jaxkv import rowwise
 from jaxkv.common import is_float
-from jaxkv.tracing import Equation, Var, is_traced, jaxprs, rowwise
+from jaxkv.tracing import Equation, Var, is_traced, jaxprs
 
-
-def _names(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
-# These keep rows apart whenever their results still have the rows.
-_WITHIN_ROWS = _names(
-    "argmax argmin bitcast_convert_type broadcast_in_dim concatenate convert_element_type copy "
-    "dot_general dynamic_slice name pvary random_bits random_fold_in random_split random_unwrap "
-    "random_wrap reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum slice split "
-    "squeeze stack tile top_k transpose unstack"
-)
-_ALONG_AN_AXIS = _names("cumlogsumexp cummax cummin cumprod cumsum rev sort")
 # jaxkv's own functions that only seem to go by place; see their docstrings.
 _HARMLESS_CALLS = ("row_places", "zero_after")
-_ID_PLUMBING = _names("broadcast_in_dim convert_element_type reshape select_n squeeze")
+_ID_PLUMBING = ("broadcast_in_dim", "convert_element_type", "reshape", "select_n", "squeeze")
 
 IsTrusted = Callable[[Equation], bool]
 
@@ -130,25 +117,7 @@ def _keeps_rows_apart(equation: Equation, row_counts: Collection[int]) -> bool:
     sizes = {size for x in equation.invars for size in jaxprs.shape_of(x) if size in row_counts}
     if len(sizes) > 1 or any(len(x) > 1 for x in inputs) or any(len(x) != 1 for x in outputs):
         return False
-    if name in rowwise.ARITHMETIC or name in _WITHIN_ROWS:
-        return True
-    axis = next(filter(None, inputs))[0]
-    if name in _ALONG_AN_AXIS:
-        return axis not in params.get("dimensions", [params.get("dimension", params.get("axis"))])
-    if name == "reshape":
-        before, after = jaxprs.shape_of(equation.invars[0]), jaxprs.shape_of(equation.outvars[0])
-        is_aligned = math.prod(before[:axis]) == math.prod(after[: outputs[0][0]])
-        return is_aligned and params["dimensions"] is None
-    if name == "pad":
-        return not any(params["padding_config"][axis])
-    if name == "dynamic_update_slice":
-        return bool(inputs[1])
-    if name.startswith(("gather", "scatter")):
-        numbers = params["dimension_numbers"]
-        if not inputs[0] or axis in numbers.operand_batching_dims:
-            return True
-        return not inputs[1] and (name == "gather" or bool(inputs[2]))
-    return False
+    return rowwise.operand_axes(equation, outputs[0][0]) == [next(iter(x), None) for x in inputs]
 
 
 def _row_axes(atom: Any, row_counts: Collection[int]) -> list[int]:

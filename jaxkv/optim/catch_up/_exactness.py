@@ -79,6 +79,7 @@ def _requirements(rule: Rule, options: Options) -> Iterator[tuple[Any, str]]:
     )
     assert rule.zero_gradient is not None
     yield options.clip_weights is None, "clip_weights, which acts at every step. Leave it out."
+    yield options.max_norm is None, "max_norm, which acts at every step. Leave it out."
     yield (
         options.multi_precision != "stochastic",
         "weights that are rounded at every step. Use multi_precision=True.",

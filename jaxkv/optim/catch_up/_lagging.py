@@ -19,7 +19,16 @@ from jaxkv.optim.step import (
     step_leaf,
     write_rows,
 )
-from jaxkv.sparse import RowSparse, entries, entry_counts, merge, put_rows, take_rows, zero_after
+from jaxkv.sparse import (
+    RowSparse,
+    by_field,
+    entries,
+    entry_counts,
+    merge,
+    put_rows,
+    take_rows,
+    zero_after,
+)
 
 from ._history import LONGEST_LAG, History, spans_of
 from ._span import Span
@@ -100,6 +109,7 @@ def step_lagging(
         The leaf's update, new state and lag, and a `zero_after` its reads of `history`.
     """
     if isinstance(grad, RowSparse):
+        grad = by_field(grad, 'sparse_mode="catch_up" keeps one step number for each field')
         return _step_rows(context, grad, leaf, lag, history)
     # None leaves a leaf out of the step, so it must not catch up on it later.
     new = settle_leaf(leaf, lag, history)

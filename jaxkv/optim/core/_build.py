@@ -268,14 +268,14 @@ def _checked_leaf(name: str, grad: Any, leaf: Block, context: Context) -> Block:
         leaf = leaf._replace(weight=_as_weight(leaf.weight))
     elif (
         rule.uses_weight
-        or options.clip_weights is not None
+        or options.bounds_weights
         or not is_off(context.decay)
         or leaf.master is not None
         or options.multi_precision == "stochastic"
     ):
         raise ValueError(
-            "This optimizer reads the weights, for its rule, weight decay, clip_weights or mixed "
-            "precision. Pass them: `update(grads, state, params)`."
+            "This optimizer reads the weights, for its rule, weight decay, clip_weights, max_norm "
+            "or mixed precision. Pass them: `update(grads, state, params)`."
         )
     like = jax.ShapeDtypeStruct(grad.shape, sum_dtype(jnp.result_type(grad.dtype, float)))
     expected = {slot: jax.eval_shape(make, like).shape for slot, make in rule.slots.items()}

@@ -24,6 +24,8 @@ Shared keyword options:
         a `weight_decay` of its own.
     decay_per: `"entry"` adds that coupled decay once for each time a row is listed.
     clip_weights: A bound on the size of the updated weights.
+    max_norm: After a step, each touched row that is longer than this is scaled back to it. A dense
+        gradient touches every row, and each number of a vector is a row.
     multi_precision: For float16 and bfloat16 weights, True keeps a float32 master copy,
         `"stochastic"` rounds stochastically, and False rounds to nearest.
     sparse_mode: `"lazy"`, `"dense"`, or `"catch_up"`, which gives the dense result at the cost of

@@ -17,13 +17,12 @@ from jaxkv.sparse import RowSparse
 from ._rounds import PendingRows, first_round, fold_rows, map_rows
 from ._rule import Context
 from ._shared_step import Block, Rows, shared_step
-
-Job = tuple[Context, Any, Block]
-"""A leaf with its context and its gradient. None is no gradient."""
+from ._stacks import Job, flattened, restacked
 
 
 def step_leaves(jobs: Sequence[Job]) -> list[tuple[Any, Block]]:
     """Each leaf's update, and the leaf with its new state. Like tables are stepped together."""
+    given, jobs = jobs, [flattened(*job) for job in jobs]
     lazy = {
         index: _row_step(context, grad, leaf, leaf._replace(weight=None))
         for index, (context, grad, leaf) in enumerate(jobs)
@@ -32,8 +31,8 @@ def step_leaves(jobs: Sequence[Job]) -> list[tuple[Any, Block]]:
     stepped = dict(zip(lazy, sparse.step_rows(list(lazy.values())), strict=True))
     results = (stepped.get(index) or _step_alone(*job) for index, job in enumerate(jobs))
     return [
-        (update, new._replace(weight=leaf.weight))
-        for (update, new), (_, _, leaf) in zip(results, jobs, strict=True)
+        restacked(update, new, leaf, getattr(grad, "shape", None))
+        for (update, new), (_, grad, leaf) in zip(results, given, strict=True)
     ]
 
 

@@ -81,7 +81,7 @@ def shared_step(
 def rounds_weight(options: Options, weight: Any) -> bool:
     """Whether the optimizer rounds a weight itself, and does not leave that to `apply_updates`."""
     is_narrow = weight is not None and _precision.is_narrow(weight.dtype)
-    return is_narrow and (bool(options.multi_precision) or options.clip_weights is not None)
+    return is_narrow and (bool(options.multi_precision) or options.bounds_weights)
 
 
 def _clip_and_decay(grad: jax.Array, weight: Any, context: Context, rows: Rows) -> jax.Array:
@@ -97,18 +97,29 @@ def _clip_and_decay(grad: jax.Array, weight: Any, context: Context, rows: Rows) 
     return decayed(grad, "after_clip")
 
 
+def _within_norm(weight: jax.Array, bound: Any, row_axes: int) -> jax.Array:
+    """Scales each row that is longer than `bound` back to it."""
+    if weight.ndim <= row_axes:
+        return jnp.clip(weight, -bound, bound)
+    squares = jnp.sum(weight * weight, axis=tuple(range(row_axes, weight.ndim)), keepdims=True)
+    is_long = squares > bound * bound
+    return jnp.where(is_long, weight * (bound / jnp.sqrt(jnp.where(is_long, squares, 1))), weight)
+
+
 def _land(
     change: jax.Array, weight: Any, block: Block, context: Context, rows: Rows
 ) -> tuple[jax.Array, Any]:
     """Bounds and rounds the new weight. Returns the update that gives it, and the new master."""
     options = context.options
     narrow = rounds_weight(options, block.weight)
-    if not narrow and options.clip_weights is None:
+    if not narrow and not options.bounds_weights:
         return change, None
     exact, dtype, bound = weight + change, block.weight.dtype, None
     if options.clip_weights is not None:
         bound = _precision.representable_bound(options.clip_weights, dtype)
         exact = jnp.clip(exact, -bound, bound)
+    if options.max_norm is not None:
+        exact = _within_norm(exact, options.max_norm, context.row_axes)
     if not narrow:
         stored = exact
     elif options.multi_precision == "stochastic":

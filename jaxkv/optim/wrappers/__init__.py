@@ -1,6 +1,7 @@
 """Transformations that go before or around an optimizer."""
 
 from ._accumulate import accumulate
+from ._ema import EmaState, averaged, ema
 from ._finite import all_finite, apply_if_finite
 from ._lazy import lazy
 from ._loss_scale import DynamicLossScale

@@ -65,6 +65,7 @@ def accumulate(
         return sparse.noted(rows, sparse.notes_of(last))
 
     def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
+        grads = jax.tree.map(_by_field, grads, is_leaf=is_row_sparse)
         named_grads, structure = flatten_with_path(grads, sparse.is_gradient_leaf)
         gathered = sparse.aligned_leaves(structure, state.pending, "the optimizer's state is for")
         is_due = state.mini_step + 1 >= every
@@ -100,6 +101,10 @@ def _check_size(name: str, value: Any) -> None:
             f"array. With optax.inject_hyperparams, list {name!r} in static_args."
         )
     check_count(name, value, least=1)
+
+
+def _by_field(grad: Any) -> Any:
+    return sparse.by_field(grad, "`accumulate` keeps one count for each field")
 
 
 def _gathered(name: str, pending: Any, grad: Any, is_due: jax.Array) -> Any:

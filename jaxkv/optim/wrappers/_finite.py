@@ -17,6 +17,7 @@ from jaxkv.optim.step import PendingRows, rounds, update_if
 from jaxkv.sparse import (
     TOTALS,
     RowSparse,
+    as_flat,
     gradient_leaves,
     is_row_sparse,
     listed,
@@ -30,7 +31,7 @@ from jaxkv.sparse import (
 def all_finite(grads: Any) -> jax.Array:
     """Whether a tree of gradients holds no NaN and no infinity. Padding does not count."""
     finite, flags = jnp.asarray(True), []
-    for leaf in gradient_leaves(grads):
+    for leaf in map(as_flat, gradient_leaves(grads)):
         if rounds.is_pending(leaf):
             finite = rounds.fold_rows(lambda rows, ok: ok & _finite_entries(rows), leaf, finite)
         elif is_row_sparse(leaf):

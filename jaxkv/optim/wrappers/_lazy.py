@@ -67,6 +67,8 @@ def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformation:
                 sparse.check_gradient(name, grad, weights[name])
         structure = jax.tree.structure(outer.unflatten(0 if k in trained else None for k in given))
         spec = spec_of(structure, _types_of(leaves))
+        if any(map(sparse.is_stacked, leaves)):
+            return _on_single_rows(update, spec, grads, state, params)
         check_sizes(spec, tuple(map(_rows_seen, leaves)))
         _refuse_changing_finals(tx, spec.types, leaves)
         changes, state = _step_in_rounds(spec, trained, weights, state)
@@ -83,6 +85,41 @@ def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformation:
         return outer.unflatten(map(update_of, given, given.values())), state
 
     return optax.GradientTransformation(init, update)
+
+
+def _on_single_rows(update: Any, spec: StateSpec, grads: Any, state: Any, params: Any) -> Any:
+    """Calls `update` with each row of stacked tables as a field, so that masks see one rank."""
+    named, (tables, structure) = common.by_name(grads, is_row_sparse), common.flatten(state)
+    shapes = {name: grad.shape for name, grad in named.items() if sparse.is_stacked(grad)}
+    for owner, table in zip(spec.owners, tables, strict=False):
+        if owner in shapes and table.shape[:2] != shapes[owner][:2]:
+            del shapes[owner]
+
+    def apart(name: str, array: Any) -> Any:
+        return sparse.flat_table(array)[:, None] if name in shapes else array
+
+    def gradient(name: str, grad: Any) -> Any:
+        if name not in shapes:
+            return sparse.by_field(grad, "the optimizer keeps one number for each field")
+        fields, rows, *row = grad.shape
+        ids, counts = grad.indices, sparse.entry_counts(grad)
+        own = sparse.from_merged(ids, grad.values[:, None], counts, (fields * rows, 1, *row))
+        return sparse.noted(own, sparse.notes_of(grad))
+
+    def stacked(name: str, change: Any) -> Any:
+        if name not in shapes:
+            return change
+        ids, counts, shape = change.indices, sparse.entry_counts(change), shapes[name]
+        flat = sparse.from_merged(ids, change.values[:, 0], counts, sparse.flat_shape(shape))
+        return sparse.as_stacked(sparse.noted(flat, sparse.notes_of(change)), shape)
+
+    changes, new = update(
+        common.map_with_name(gradient, grads, is_leaf=is_row_sparse),
+        structure.unflatten(map(apart, spec.owners, tables)),
+        common.map_with_name(apart, params),
+    )
+    new = jax.tree.map(lambda x, old: jnp.reshape(x, jnp.shape(old)), new, state)
+    return common.map_with_name(stacked, changes, is_leaf=is_row_sparse), new
 
 
 def _step_in_rounds(spec: StateSpec, grads: _ByName, weights: _ByName | None, state: Any) -> Any:

@@ -12,6 +12,7 @@ from jaxkv.optim.settings import Number
 from jaxkv.optim.step import rounds, safe_divide, safe_sqrt
 from jaxkv.sparse import (
     TOTALS,
+    as_flat,
     gradient_leaves,
     is_owners_own,
     is_row_sparse,
@@ -31,7 +32,7 @@ def global_norm(updates: Any) -> jax.Array:
         7.0
     """
     totals = [jnp.zeros((), jnp.float32)] * 2  # Of what every device has, and of its own rows.
-    for leaf in gradient_leaves(updates):
+    for leaf in map(as_flat, gradient_leaves(updates)):
         if is_row_sparse(leaf):
             start = jnp.zeros((), jax.eval_shape(_squares, jnp.zeros((), leaf.dtype)).dtype)
             own = rounds.fold_rows(lambda x, own: own + _squares(merge_entries(x)[1]), leaf, start)
@@ -54,6 +55,8 @@ def clip_by_global_norm(max_norm: Number) -> optax.GradientTransformation:
     Narrow gradients come out as float32, since scaling them down could underflow. Placed before
     an optimizer, this sees gradients that are still multiplied by its `loss_scale`.
     """
+    if max_norm is None:
+        raise TypeError("max_norm must be a number of 0 or more, but got None.")
 
     def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
         norm = global_norm(updates)

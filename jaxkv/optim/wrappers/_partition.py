@@ -7,6 +7,7 @@ import jax
 import optax
 
 from jaxkv.common import is_function
+from jaxkv.optim.analysis import is_cheap, with_arrays_if_needed
 from jaxkv.optim.core import factory
 from jaxkv.optim.settings import check_transformation
 from jaxkv.sparse import like_params
@@ -22,7 +23,8 @@ def partition(
     """Like `optax.partition`, with a RowSparse counted as one leaf.
 
     Args:
-        transforms: The optimizer for each label. Stock optax ones suit dense gradients only.
+        transforms: The optimizer for each label. A stock optax one is given dense gradients, with
+            a warning if that costs the whole of a large table.
         param_labels: A pytree prefix of labels, or a function from the parameters to one. The
             function should go by paths, shapes and types, not by values.
         mask_compatible_extra_args: As in optax.
@@ -40,7 +42,7 @@ def partition(
     def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
         like = like_params(grads)
         labels = labels_of(like if params is None else params)
-        parts = transforms
+        parts = {label: _taking_rows(tx) for label, tx in transforms.items()}
         if mask_compatible_extra_args:  # optax would compare them with the inside of a RowSparse.
             structure: Any = jax.tree.structure(like)
             names = [name for name in extra if jax.tree.structure(extra[name]) == structure]
@@ -48,6 +50,17 @@ def partition(
         return optax.partition(parts, lambda _: labels).update(grads, state, params, **extra)
 
     return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _taking_rows(tx: optax.GradientTransformation) -> optax.GradientTransformation:
+    """`tx`, which is given arrays if it fails on a RowSparse."""
+    own = optax.with_extra_args_support(tx).update
+
+    def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
+        tries = is_cheap, lambda _: True
+        return with_arrays_if_needed(lambda x: own(x, state, params, **extra), grads, tries)  # type: ignore[no-any-return]
+
+    return optax.GradientTransformationExtraArgs(tx.init, update)
 
 
 def _masking(

@@ -19,8 +19,8 @@ from jaxkv.tables import RowLayout
 
 from ._routes import capacity, route
 
-ByName = Mapping[str, jax.Array]
-RowLayouts = Mapping[str, RowLayout]
+ByName = Mapping[Any, jax.Array]
+RowLayouts = Mapping[Any, RowLayout]
 
 
 def pull(ids: ByName, layouts: RowLayouts, read: Callable[[ByName], ByName]) -> ByName:

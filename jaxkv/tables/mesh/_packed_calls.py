@@ -12,9 +12,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxkv import rowwise
 from jaxkv.common import flatten, holds
 from jaxkv.kernels import xla_only
-from jaxkv.tracing import NO_TAGS, Equation, Tags, Var, all_tags, jaxprs, propagate, rowwise
+from jaxkv.sparse import flat_shape
+from jaxkv.tracing import NO_TAGS, Equation, Tags, Var, all_tags, jaxprs, propagate
 
 from ._packing import Packed, Packing
 
@@ -78,9 +80,12 @@ def _on_lines(equation: Equation, operands: list[Any]) -> list[Any] | None:
         forms = _result_forms(equation, operands)
         branches = [functools.partial(_run_to, forms, x, operands[1:]) for x in params["branches"]]
         return lax.switch(first, branches)  # type: ignore[no-any-return]
-    if name in rowwise.ELEMENTWISE or name == "pvary":
+    if name in rowwise.ELEMENTWISE:
         return _run_elementwise(equation, operands)
-    if not (is_packed(first) and _is_by_whole_rows(equation)):
+    if name == "reshape" and params["dimensions"] is None:
+        reshaped = first.reshaped(jaxprs.shape_of(equation.outvars[0]))
+        return None if reshaped is None else [reshaped]
+    if not (is_packed(first) and not first.packing.is_stack and _is_by_whole_rows(equation)):
         return None
     ids = _plain(operands[1]).reshape(-1)
     if name == "gather":
@@ -143,8 +148,10 @@ def _result_forms(equation: Equation, operands: Sequence[Any]) -> _Forms:
     def kept(tags: Tags, results: Sequence[Any]) -> Tags:
         return frozenset(tag for tag in tags if tag[0] in map(jaxprs.shape_of, results))
 
-    def transfer(inner: Equation, tags: list[Tags]) -> Tags:
-        return kept(all_tags(inner, tags), inner.outvars)
+    def transfer(inner: Equation, operands: list[Tags]) -> Tags:
+        tags, shapes = all_tags(inner, operands), list(map(jaxprs.shape_of, inner.outvars))
+        flat = {tag for tag in tags if tag[1].is_stack and flat_shape(tag[0]) in shapes}
+        return kept(tags, inner.outvars) | flat
 
     tags = [frozenset([(x.shape, x.packing)]) if is_packed(x) else NO_TAGS for x in operands]
     by_branch = [propagate(branch, tags, transfer) for branch in equation.params["branches"]]

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxkv.sparse import add_rows, merge, put_rows, take_rows
+from jaxkv.sparse import add_rows, flat_shape, merge, put_rows, take_rows
 from jaxkv.tables import RowLayout
 
 LINE = 128
@@ -24,13 +24,26 @@ class Packing:
 
     Attributes:
         shard_shape: The shape of one shard. Each starts on a new line.
+        is_stack: Whether its rows are along the first two axes, as those of stacked tables are.
     """
 
     shard_shape: tuple[int, ...]
+    is_stack: bool = False
+
+    @classmethod
+    def of(cls, shard_shape: tuple[int, ...]) -> Self:
+        """No gradient has shown yet whether an array is a stack, so this goes by its shape."""
+        is_stack = len(shard_shape) > 2 and shard_shape[1] > 8 * math.prod(shard_shape[2:])
+        return cls(shard_shape, is_stack)
+
+    @property
+    def flat(self) -> "Packing":
+        """The packing of the same lines as one table."""
+        return Packing(flat_shape(self.shard_shape)) if self.is_stack else self
 
     @property
     def width(self) -> int:
-        return math.prod(self.shard_shape[1:])
+        return math.prod(self.flat.shard_shape[1:])
 
     @property
     def slot_width(self) -> int:
@@ -41,22 +54,22 @@ class Packing:
     @property
     def slots(self) -> RowLayout:
         """A line's slots take a shard's rows in turn, as shards take a table's."""
-        return RowLayout(self.shard_shape[0], max(LINE // self.slot_width, 1))
+        return RowLayout(self.flat.shard_shape[0], max(LINE // self.slot_width, 1))
 
     def lines_shape(self, num_shards: int) -> tuple[int, int]:
         return num_shards * self.slots.shard_rows, self.slots.num_shards * self.slot_width
 
     def pack(self, rows: Any) -> Any:
         """The lines of whole shards."""
-        size = self.shard_shape[0]
-        shards = rows.reshape(len(rows) // size, size, self.width)
+        size = self.slots.num_rows
+        shards = rows.reshape(len(rows) // self.shard_shape[0], size, self.width)
         gaps = (0, 0), (0, self.slots.stored_rows - size), (0, self.slot_width - self.width)
         return rows.__array_namespace__().pad(shards, gaps).reshape(self.lines_shape(len(shards)))
 
     def unpack(self, lines: Any) -> Any:
         """The inverse of `pack`."""
         shards = lines.reshape(-1, self.slots.stored_rows, self.slot_width)
-        return shards[:, : self.shard_shape[0], : self.width].reshape(-1, *self.shard_shape[1:])
+        return shards[:, : self.slots.num_rows, : self.width].reshape(-1, *self.shard_shape[1:])
 
 
 @jax.tree_util.register_dataclass
@@ -77,6 +90,15 @@ class Packed:
 
     def holding(self, lines: jax.Array) -> Self:
         return dataclasses.replace(self, lines=lines)
+
+    def reshaped(self, shape: tuple[int, ...]) -> "Packed | None":
+        """The same lines as stacked tables or as one table, if they have `shape` so."""
+        shards = self.shape[0] // self.packing.shard_shape[0]
+        other = Packing.of((shape[0] // shards, *shape[1:])) if shape else self.packing
+        forms = (
+            Packed(self.lines, x) for x in (other, self.packing.flat) if x.flat == self.packing.flat
+        )
+        return next((form for form in forms if form.shape == shape), None)
 
     def take(self, ids: jax.Array) -> jax.Array:
         """As `take_rows`."""

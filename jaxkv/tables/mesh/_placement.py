@@ -11,9 +11,10 @@ from jax.sharding import Mesh
 
 from jaxkv.common import by_name, flatten
 from jaxkv.distributed import constrained, meshes, on_each_device, replicated, split
+from jaxkv.rowwise import Piecewise, fill_in_chunks, in_pieces
 from jaxkv.sparse import OWNERS, per_row
 from jaxkv.tables import Policy, RowLayout
-from jaxkv.tracing import Piecewise, fill_in_chunks, in_pieces, is_tracing
+from jaxkv.tracing import is_tracing
 
 from ._lists import relisted_since
 from ._packed_calls import call_on_packed

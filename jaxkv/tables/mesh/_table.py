@@ -15,8 +15,10 @@ from jaxkv.optim.catch_up import lags, settle
 from jaxkv.reducers import as_gradient
 from jaxkv.sparse import (
     RowSparse,
+    as_flat,
     concatenate,
     from_merged,
+    in_shape,
     is_row_sparse,
     pad_out_of_range,
     parts_of,
@@ -150,13 +152,16 @@ class MeshTable(DeviceTable):
         if self.mesh.size == 1 or not is_row_sparse(grad):
             return constrained(grad, replicated(self.mesh))
 
+        shape, grad = grad.shape, as_flat(grad)
+
         def as_rows(ids: jax.Array, values: jax.Array, counts: Any) -> RowSparse:
             rows = RowSparse(ids, values, grad.shape)
             return rows if counts is None else from_merged(ids, values, counts, grad.shape)
 
         # Joined first, the parts would each be split anew.
         parts = [to_all(part, self.mesh) for part in parts_of(grad)]
-        return constrained(concatenate([as_rows(*part) for part in parts]), replicated(self.mesh))
+        rows = concatenate([as_rows(*part) for part in parts])
+        return in_shape(constrained(rows, replicated(self.mesh)), shape)
 
     def _changed(self, change: Callable[[Any, Any], Any]) -> Self:
         """Applies a function of the weights and their state, with rows at their places."""

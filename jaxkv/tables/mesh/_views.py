@@ -1,6 +1,7 @@
 """Serving a loss's lookups from split or packed tables, inside `jit`."""
 
 import collections
+import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,13 +13,14 @@ from jax.sharding import Mesh
 from jaxkv.common import by_name, is_table_like, warn
 from jaxkv.distributed import on_each_device, split
 from jaxkv.optim.catch_up import current, lags
-from jaxkv.sparse import Request, TableView, Unordered, as_array, rows_of
+from jaxkv.sparse import Request, TableView, Unordered, as_array
+from jaxkv.tables import Source
 from jaxkv.tracing import if_computed
 
 from . import _exchange
 from ._dealing import Deal, flattened
 from ._packed_calls import call_on_packed, in_form
-from ._shards import Shards, is_shards, layouts_of, map_shards, opened, specs_of
+from ._shards import Shards, is_shards, map_shards, opened, specs_of
 
 
 def views_of(params: Any, opt_state: Any, mesh: Mesh) -> Any:
@@ -45,38 +47,52 @@ def _by_place(shards: Shards) -> jax.Array:
     return if_computed(shards.by_place(), lambda: warn(message))
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
 class ShardsView(TableView):
     """One table among a model's `arrays`. `by_place` is the same, unpacked and in stored order."""
 
-    def __init__(self, shards: Shards, by_place: Any, arrays: Any, mesh: Mesh) -> None:
-        self._shards, self._by_place, self._arrays, self._mesh = shards, by_place, arrays, mesh
-        self.is_remote = shards.is_split
+    shards: Shards
+    by_place: Any
+    arrays: Any
+    mesh: Mesh
+    is_flat: bool = False
+
+    @property
+    def is_remote(self) -> bool:  # type: ignore[override]
+        return self.shards.is_split
+
+    @property
+    def source(self) -> Source:
+        return Source(self.shards.table, self.is_flat)
 
     @property
     def type(self) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct(self._shards.shape, self._shards.dtype)
+        return jax.ShapeDtypeStruct(self.source.shape(self.shards), self.shards.dtype)
 
     def rows(self, ids: jax.Array) -> jax.Array:
         if self.is_remote:
             return self.rows_of_each([Request(self, ids)])[0]
-        return _read(self._arrays, {self._shards.table: ids})[self._shards.table]
+        return _read(self.arrays, {self.source: ids})[self.source]
 
     def whole(self) -> jax.Array:
-        return self._shards.layout.from_stored(as_array(self._by_place))
+        return self.shards.layout.from_stored(as_array(self.by_place)).reshape(self.type.shape)
+
+    def flattened(self) -> "ShardsView":
+        return dataclasses.replace(self, is_flat=True)
 
     def unordered(self) -> Unordered | None:
-        layout = self._shards.layout
+        layout = self.shards.layout
 
         def ordered(array: jax.Array, axis: int) -> jax.Array:
             return jnp.moveaxis(layout.from_stored(jnp.moveaxis(array, axis, 0)), 0, axis)
 
         ids = layout.ids(jnp.arange(layout.stored_rows, dtype=jnp.int32))
-        return Unordered(as_array(self._by_place), ids, ordered, layout) if self.is_remote else None
+        return Unordered(as_array(self.by_place), ids, ordered, layout) if self.is_remote else None
 
     @classmethod
     def rows_of_each(cls, requests: Sequence[Request]) -> list[jax.Array]:
         views: list[Any] = [request.view for request in requests]
-        mesh, arrays, names = views[0]._mesh, views[0]._arrays, [x._shards.table for x in views]
+        mesh, arrays, names = views[0].mesh, views[0].arrays, [view.source for view in views]
         deals = [Deal.of(ids, mesh.size) for _, ids in requests]
         dealt = [deal.dealt(ids, -1) for deal, (_, ids) in zip(deals, requests, strict=True)]
 
@@ -86,24 +102,26 @@ class ShardsView(TableView):
         return [deal.undealt(rows) for deal, rows in zip(deals, pull(arrays, dealt), strict=True)]
 
 
-def _pulled(names: Sequence[str], arrays: Any, ids: Sequence[jax.Array]) -> list[jax.Array]:
+def _pulled(names: Sequence[Source], arrays: Any, ids: Sequence[jax.Array]) -> list[jax.Array]:
     """One device's rows for several lookups. Those of one table have their repeats in common."""
-    by_table: dict[str, list[jax.Array]] = collections.defaultdict(list)
+    by_table: dict[Source, list[jax.Array]] = collections.defaultdict(list)
     starts = []
     for name, own in zip(names, ids, strict=True):
         starts.append(sum(earlier.size for earlier in by_table[name]))
         by_table[name].append(own)
     flat = {name: flattened(own) for name, own in by_table.items()}
-    rows = _exchange.pull(flat, layouts_of(arrays[0]), lambda asked: _read(arrays, asked))
+    tables = by_name(arrays[0], is_shards)
+    layouts = {x: x.layout(tables[x.name].layout, tables[x.name]) for x in by_table}
+    rows = _exchange.pull(flat, layouts, lambda asked: _read(arrays, asked))
     return [
         rows[name][start : start + own.size].reshape(own.shape + rows[name].shape[1:])
         for name, own, start in zip(names, ids, starts, strict=True)
     ]
 
 
-def _read(arrays: Any, places: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
-    def read(arrays: Any) -> dict[str, jax.Array]:
+def _read(arrays: Any, places: Mapping[Source, jax.Array]) -> dict[Source, jax.Array]:
+    def read(arrays: Any) -> dict[Source, jax.Array]:
         tables = by_name(current(*arrays))
-        return {name: rows_of(tables[name], own) for name, own in places.items()}
+        return {source: source.rows_in(tables[source.name], own) for source, own in places.items()}
 
     return {name: in_form(None, x) for name, x in call_on_packed(read, opened(arrays)).items()}

@@ -22,7 +22,7 @@ BAD_VALUES = {
     **dict.fromkeys(["learning_rate", "weight_decay", "decoupled_weight_decay"], NEGATIVE),
     **dict.fromkeys(["eps", "eps_root", "initial_accumulator_value", "initial_scale"], NEGATIVE),
     **dict.fromkeys(["l1", "l2", "beta", "compensation", "trust_coefficient"], NEGATIVE),
-    **dict.fromkeys(["clip_gradient", "clip_weights"], NOT_A_BOUND),
+    **dict.fromkeys(["clip_gradient", "clip_weights", "max_norm"], NOT_A_BOUND),
     **dict.fromkeys(["nesterov", "centered", "eps_in_sqrt", "bias_correction"], NOT_A_FLAG),
     **dict.fromkeys(["mu_dtype", "accumulator_dtype"], NOT_A_FLOAT_TYPE),
     "keep_warm_start": NOT_A_FLAG,

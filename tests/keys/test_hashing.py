@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from jaxkv.sparse._hashing import hash_ids
+from jaxkv import hash_ids
 
 ROWS = 2**31 - 1
 TEXTS = [
@@ -155,7 +155,7 @@ def test_regular_ids_spread_evenly_and_salts_are_unrelated(make):
         (["a", np.nan], "nan"),
         ([True, 2], "True"),
         (np.ones(2, bool), "bool"),
-        ([[1, 2], [3]], "list"),
+        ([[1, 2], 3], "lists beside"),
         ({1, 2}, "set"),
         (np.array(["2020-01-01"], "datetime64[ns]"), "datetime64"),
         (np.ma.array([1, 2], mask=[0, 1]), "masked"),
@@ -196,3 +196,38 @@ def test_refuses_traced_values(wrap):
 def test_refuses_bad_options(name, value, error):
     with pytest.raises(error, match=f"{name}.*{value}"):
         hash_ids([1], **{"num_rows": 10, name: value})
+
+
+@pytest.mark.parametrize(
+    ("values", "padding"),
+    [
+        ([5, -1, 7], -1),
+        (np.array([5, 0, 7]), [0, 9]),
+        ([5, None, 7], None),
+        ([5, np.nan, 7], [None, ""]),
+        (pd.Series([5, None, 7], dtype="Int64"), None),
+        (np.ma.array([5, 6, 7], mask=[0, 1, 0]), None),
+    ],
+)
+def test_padding_becomes_minus_one(values, padding):
+    first, last = hash_ids([5, 7], ROWS).tolist()
+
+    assert hash_ids(values, ROWS, padding=padding).tolist() == [first, -1, last]
+
+
+def test_ragged_lists_are_padded():
+    a, b = hash_ids(["a", "b"], ROWS).tolist()
+    lists = [["a", "b"], [], np.array(["b"])]
+
+    assert hash_ids(lists, ROWS).tolist() == [[a, b], [-1, -1], [b, -1]]
+    assert hash_ids(pd.Series(lists), ROWS, length=3)[:, 1:].tolist() == [[b, -1], *[[-1, -1]] * 2]
+    with pytest.raises(ValueError, match="length=1, but got a list of 2"):
+        hash_ids(lists, ROWS, length=1)
+
+
+def test_a_minus_one_keeps_its_row_with_a_warning():
+    with pytest.warns(UserWarning, match="padding=-1"):
+        rows = hash_ids([[5, -1, -1]], ROWS)
+
+    assert rows.tolist() == hash_ids([[5, -1, 2**64 - 1]], ROWS, padding=[]).tolist()
+    assert rows.min() >= 0

@@ -6,15 +6,20 @@ Trained tables depend on these results, so the algorithm must never change.
 from numbers import Integral
 from typing import Any
 
-import jax
 import numpy as np
+
+from jaxkv.common import warn
+
+from ._raw_ids import raw_ids, unhashable
 
 _GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
 _WORD_BYTES = 8
 _MASK_OF_FIRST_BYTES = np.array([256**count - 1 for count in range(_WORD_BYTES + 1)], np.uint64)
 
 
-def hash_ids(values: Any, num_rows: int, salt: int = 0) -> np.ndarray:
+def hash_ids(
+    values: Any, num_rows: int, salt: int = 0, *, padding: Any = (), length: int | None = None
+) -> np.ndarray:
     """Maps strings and 64-bit integers to rows of a table, on the host.
 
     A value's row depends only on the value, `num_rows` and `salt`: not on the container, the
@@ -34,30 +39,59 @@ def hash_ids(values: Any, num_rows: int, salt: int = 0) -> np.ndarray:
     which NumPy's string arrays drop, make no difference.
 
     Args:
-        values: A `str`, `bytes` or integer, or a list, array or pandas Series of them.
+        values: A `str`, `bytes` or integer, or a list, array or pandas Series of them. Lists of
+            different lengths are padded with -1.
         num_rows: The number of rows in the table, from 1 to 2**31 - 1.
         salt: An integer from 0 to 2**64 - 1. Each salt gives an unrelated mapping.
+        padding: A value, or several, that become -1. None covers every missing value, such as NaN.
+            By default a -1 is hashed as any id is, with a warning if it looks like padding.
+        length: The length to pad lists to, so that every batch has one shape.
 
     Returns:
-        An int32 NumPy array with the shape of `values` and entries in `[0, num_rows)`.
+        An int32 NumPy array with the shape of `values` and entries in `[0, num_rows)`, or -1
+        for padding, which `lookup` and `embedding_bag` skip.
 
     Raises:
-        TypeError: If `values` is traced or holds floats, booleans or missing values, or if
-            `num_rows` or `salt` is not an integer.
-        ValueError: If an id needs more than 64 bits, or `num_rows` or `salt` is out of range.
+        TypeError: If `values` is traced or holds floats, booleans or missing values that are not
+            padding, or if an option is not an integer.
+        ValueError: If an id needs more than 64 bits, a list is longer than `length`, or an option
+            is out of range.
 
     Examples:
         >>> hash_ids(["apple", "pear", "apple"], 1000).tolist()
         [457, 754, 457]
         >>> int(hash_ids(2**40, 1000))
         765
+        >>> hash_ids([["apple", None], ["pear"]], 1000, padding=None, length=3).tolist()
+        [[457, -1, -1], [754, -1, -1]]
     """
     _check_option("num_rows", num_rows, low=1, bits=31)
     _check_option("salt", salt, low=0, bits=64)
-    array = _as_host_array(values)
+    if length is not None:
+        _check_option("length", length, low=0, bits=31)
+    marks = list(padding) if isinstance(padding, list | tuple | set | np.ndarray) else [padding]
+    present = raw_ids(marks, allows_missing=True, length=None).values
+    ids = raw_ids(values, len(present) < len(marks), length)
     seed = _mix(np.array([salt], np.uint64) + _GOLDEN_RATIO)
-    rows = _mix(_digest(array.ravel(), seed)) % np.uint64(num_rows)
-    return rows.astype(np.int32).reshape(array.shape)
+    digests = _digest(ids.values, seed)
+    rows = (_mix(digests) % np.uint64(num_rows)).astype(np.int32)
+    if len(present):
+        rows[np.isin(digests, _digest(present, seed))] = -1
+    elif isinstance(padding, tuple) and not padding:
+        # In one column of ids, a row for "missing" does no harm. Padding is in lists, or ends one.
+        first = 0 if ids.is_given.ndim > 1 else max(len(digests) - 1, 1)
+        _warn_of_padding(ids.values[first:][digests[first:] == _digest(np.array([-1]), seed)])
+    result = np.full(ids.is_given.shape, -1, np.int32)
+    result[ids.is_given] = rows
+    return result
+
+
+def _warn_of_padding(suspects: np.ndarray) -> None:
+    if np.any(suspects == -1):  # And not 2**64 - 1.
+        warn(
+            "hash_ids gives the id -1 a real row, which is then read and trained. If it is "
+            "padding, pass padding=-1. If it is an id like any other, pass padding=[]."
+        )
 
 
 def _check_option(name: str, value: Any, low: int, bits: int) -> None:
@@ -70,27 +104,6 @@ def _check_option(name: str, value: Any, low: int, bits: int) -> None:
 
 def _is_integer_type(kind: type) -> bool:
     return issubclass(kind, Integral) and not issubclass(kind, bool | np.timedelta64)
-
-
-def _as_host_array(values: Any) -> np.ndarray:
-    if np.ma.isMaskedArray(values) and np.ma.is_masked(values):
-        raise _unhashable("masked entries")
-    try:
-        # NumPy's inference would turn [1, "a"] into strings and [-1, 2**63] into floats.
-        return np.asarray(values, dtype=None if hasattr(values, "__array__") else object)
-    except jax.errors.TracerArrayConversionError:
-        raise TypeError(
-            "hash_ids runs on the host, but got a traced value. Call it before jit, where 64-bit "
-            "ids are still whole, and pass in the rows it returns."
-        ) from None
-
-
-def _unhashable(what: str) -> TypeError:
-    return TypeError(
-        f"hash_ids takes str, bytes and integers in a rectangular array, but got {what}. Replace "
-        "missing values (None, NaN) with an id of their own, and read integer ids as integers: "
-        "a float has already lost the low digits of a large id."
-    )
 
 
 def _mix(x: np.ndarray) -> np.ndarray:
@@ -110,7 +123,7 @@ def _digest(values: np.ndarray, seed: np.ndarray) -> np.ndarray:
     if values.dtype.kind in "iu":
         return _mix(values.astype(np.uint64) ^ _keys(seed, 1))
     if values.dtype.kind not in "OSUT":
-        raise _unhashable(f"{values.dtype} values")
+        raise unhashable(f"{values.dtype} values")
 
     items = values.tolist()
     kinds = set(map(type, items))
@@ -129,7 +142,7 @@ def _digest_items(items: list[Any], kind: type, seed: np.ndarray) -> np.ndarray:
     if _is_integer_type(kind):
         return _digest(_as_uint64(items), seed)
     if not issubclass(kind, str | bytes):
-        raise _unhashable(f"{items[0]!r} of type {kind.__name__}")
+        raise unhashable(f"{items[0]!r} of type {kind.__name__}")
 
     bounds = np.zeros(len(items) + 1, np.int64)
     np.cumsum(np.fromiter(map(len, items), np.int64, len(items)), out=bounds[1:])

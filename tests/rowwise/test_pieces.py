@@ -9,7 +9,7 @@ from jax.extend.random import threefry2x32_p
 from jax.nn import initializers
 from jax.sharding import PartitionSpec as P
 
-from jaxkv.tracing import fill_in_chunks, in_pieces
+from jaxkv.rowwise import fill_in_chunks, in_pieces
 
 ROWS, WIDTH = SHAPE = 1003, 8
 IDS = np.array([0, 1, 2, 3, 500, 1002, 1001, 0, 499, 777], np.int32)
@@ -62,6 +62,7 @@ MAKERS = {
     "equinox": lambda: pytest.importorskip("equinox").nn.Embedding(*SHAPE, key=key()),
     "unit rows": lambda: unit_rows(jax.nn.relu(normal()) + 1),
     "transposed": lambda: random.uniform(key(), (WIDTH, ROWS)).T,
+    "reversed and added to": lambda: random.uniform(key(), SHAPE)[::-1].at[0].add(1),
     "a row set": lambda: random.uniform(key(), SHAPE).at[0].set(0).at[-1].set(jnp.arange(8.0)),
     "rows set": lambda: [
         jnp.ones(SHAPE).at[1:501].set(random.uniform(key(), (500, 8))).at[:, 2].set(5),
@@ -122,10 +123,10 @@ def without_partitionable_bits():
         (lambda: jax.pure_callback(np.ones, jax.ShapeDtypeStruct(SHAPE, "f"), 1), "callback"),
         (lambda: normal() / (1 + normal().max()), "reduce_max"),
         (lambda: jnp.cumsum(normal(), axis=0), "cumsum"),
-        (lambda: normal()[::-1], "rev"),
+        (lambda: jnp.sort(normal(), axis=0), "sort"),
         (lambda: normal((8, ROWS)).reshape(SHAPE), "reshape"),
         (lambda: normal().at[0, 1].set(0), "scatter"),
-        (lambda: normal().at[0].add(1), "scatter"),
+        (lambda: normal().at[0].max(1), "scatter"),
         (lambda: 1.0, "no rows"),
     ],
 )
@@ -138,10 +139,10 @@ def test_only_a_large_table_with_an_obstacle_warns():
         jax.eval_shape(lambda: in_pieces(lambda: change(normal(shape)))[0].warn_if_whole("items"))
 
     check((20_000, 8), jnp.tanh)
-    check((2_000, 8), jnp.flipud)
-    check((1_000, 1_000), jnp.flipud)
+    check((2_000, 8), lambda x: jnp.cumsum(x, axis=0))
+    check((1_000, 1_000), lambda x: jnp.cumsum(x, axis=0))
     with pytest.warns(UserWarning, match=r"items, of shape \(20000, 8\).*test_pieces.py"):
-        check((20_000, 8), jnp.flipud)
+        check((20_000, 8), lambda x: jnp.cumsum(x, axis=0))
 
 
 @pytest.mark.usefixtures("full_optimisation")

@@ -6,11 +6,15 @@ rows in any order. What is not listed here counts as mixing rows.
 """
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from . import _jaxpr
-from ._jaxpr import Equation, shape_of
+from jaxkv.common import is_key
+from jaxkv.tracing import Equation, jaxprs
+
+from ._custom import Analysis
+
+shape_of = jaxprs.shape_of
 
 Axes = list[int | None]
 """For each operand, its row axis, or None if all rows share the whole of it."""
@@ -28,7 +32,7 @@ ARITHMETIC = _names(
     "shift_right_logical sign sin sinh sqrt square stop_gradient sub tan tanh xor"
 )
 # These name or place a whole array, which says nothing about some of its rows.
-_MARKS = _names("copy name sharding_constraint")
+_MARKS = _names("copy name pvary sharding_constraint")
 ELEMENTWISE = ARITHMETIC | _MARKS | {"convert_element_type"}
 REDUCTIONS = _names(
     "argmax argmin reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum reduce_xor"
@@ -37,6 +41,7 @@ REDUCTIONS = _names(
 ACCUMULATING = _names("cumlogsumexp cumprod cumsum dot_general reduce_prod reduce_sum scatter-add")
 _ALONG_AN_AXIS = _names("concatenate cumlogsumexp cummax cummin cumprod cumsum sort split top_k")
 _SCATTERS = _names("scatter scatter-add scatter-max scatter-min scatter-mul")
+_BY_KEY = _names("random_bits random_fold_in random_split random_unwrap random_wrap")
 _SHARDINGS = ("sharding", "out_sharding")
 # The parameter that has a size for each axis of the result.
 _RESULT_SIZES = {
@@ -72,15 +77,19 @@ def result_axis(equation: Equation, operand: int, axis: int) -> int | None:
     return None
 
 
-def bind_rows(equation: Equation, operands: Sequence[Any], axis: int, count: int) -> list[Any]:
-    """Applies an equation that is row-wise along `axis` to operands of `count` rows."""
-    name, changes = equation.primitive.name, {}
+def bind_rows(equation: Equation, operands: Sequence[Any], sizes: Mapping[int, int]) -> list[Any]:
+    """Applies an equation that is row-wise along some axes to operands of other `sizes` there."""
+    name, params = equation.primitive.name, equation.params
+    changes: dict[str, Any] = {}
+    if name == "custom_jvp_call":
+        return _CALLS.bind_custom(equation, operands, sizes)
     if key := _RESULT_SIZES.get(name):
-        changes[key] = with_size(equation.params[key], axis, count)
+        changes[key] = tuple(sizes.get(axis, size) for axis, size in enumerate(params[key]))
     elif name == "gather":
-        own = (operand_axes(equation, axis) or [None])[0]
-        assert own is not None
-        changes["slice_sizes"] = with_size(equation.params["slice_sizes"], own, count)
+        offsets = [axis for axis in sizes if axis in params["dimension_numbers"].offset_dims]
+        own = {(operand_axes(equation, axis) or [None])[0]: sizes[axis] for axis in offsets}
+        changes["slice_sizes"] = tuple(own.get(*pair) for pair in enumerate(params["slice_sizes"]))
+        changes |= {"indices_are_sorted": False, "unique_indices": False}
     return bind_anywhere(equation, operands, **changes)
 
 
@@ -89,7 +98,7 @@ def bind_anywhere(equation: Equation, operands: Sequence[Any], **changes: Any) -
     if equation.primitive.name in _MARKS:
         return list(operands)
     unplaced = {key: None for key in _SHARDINGS if key in equation.params}
-    return _jaxpr.bind_changed(equation, _jaxpr.varying_alike(operands), unplaced | changes)
+    return jaxprs.bind_changed(equation, jaxprs.varying_alike(operands), unplaced | changes)
 
 
 def with_size(shape: Sequence[int], axis: int, size: int) -> tuple[int, ...]:
@@ -111,7 +120,15 @@ def _matching_axes(equation: Equation, axis: int, result: tuple[int, ...]) -> Ax
         return None if axis == along else [axis] * len(shapes)
     if name in _SCATTERS:
         return _scatter_axes(params["dimension_numbers"], first, axis)
+    if name in _BY_KEY:  # Other generators make all rows from the first row's key.
+        keys: list[Any] = [x.aval for x in [*equation.invars, *equation.outvars] if is_key(x.aval)]
+        key = keys[-1 if name == "random_fold_in" else 0]  # One key may be folded with many ids.
+        has_own_keys = str(key.dtype) == "key<fry>" and axis < key.ndim
+        is_shared = [not shape or shape[axis:][:1] != result[axis:][:1] for shape in shapes]
+        return [None if flag else axis for flag in is_shared] if has_own_keys else None
     match name:
+        case "custom_jvp_call":
+            return _CALLS.custom_axes(equation, axis)
         case "iota" if axis != params["dimension"]:
             return []
         case "broadcast_in_dim" if len(shapes) == 1:
@@ -159,14 +176,21 @@ def _product_axes(numbers: Any, shapes: Sequence[tuple[int, ...]], axis: int) ->
 
 
 def _gather_axes(numbers: Any, shape: tuple[int, ...], axis: int) -> Axes | None:
-    if axis not in numbers.offset_dims:
-        return None
+    if axis not in numbers.offset_dims:  # Each row has indices of its own.
+        own = axis - sum(offset < axis for offset in numbers.offset_dims)
+        paired = zip(
+            numbers.start_indices_batching_dims, numbers.operand_batching_dims, strict=True
+        )
+        return [dict(paired).get(own), own]
     window = _others(shape, [*numbers.collapsed_slice_dims, *numbers.operand_batching_dims])
-    own = window[numbers.offset_dims.index(axis)]
-    return None if own in numbers.start_index_map else [own]
+    return [window[numbers.offset_dims.index(axis)]]
 
 
 def _scatter_axes(numbers: Any, shape: tuple[int, ...], axis: int) -> Axes | None:
+    if axis in numbers.operand_batching_dims:
+        own = numbers.scatter_indices_batching_dims[numbers.operand_batching_dims.index(axis)]
+        rank = own + 1 + len(numbers.update_window_dims)
+        return [axis, own, _others(range(rank), numbers.update_window_dims)[own]]
     window = _others(shape, [*numbers.inserted_window_dims, *numbers.operand_batching_dims])
     if axis not in window or axis in numbers.scatter_dims_to_operand_dims:
         return None
@@ -181,3 +205,6 @@ def is_explicitly_split(equation: Equation) -> bool:
     """Such a split is part of an array's type, and may not divide another number of rows."""
     shardings = (getattr(x.aval, "sharding", None) for x in [*equation.invars, *equation.outvars])
     return any(any(getattr(sharding, "spec", ())) for sharding in shardings)
+
+
+_CALLS = Analysis(operand_axes, bind_rows)

@@ -13,9 +13,9 @@ import numpy as np
 from jax import lax
 from jax.extend.random import threefry2x32_p
 
-from . import _jaxpr
-from ._jaxpr import Equation
-from ._rowwise import with_size
+from jaxkv.tracing import Equation, jaxprs
+
+from ._axes import with_size
 
 Wide = tuple[Any, Any]
 """The upper and lower words of 64-bit numbers, for which JAX has no type by default."""
@@ -26,7 +26,7 @@ def why_not_by_position(draw: Equation) -> str | None:
     key: Any = draw.invars[0].aval
     if str(key.dtype) != "key<fry>":
         return "a generator other than threefry2x32"
-    if not _jaxpr.is_partitionable(draw):
+    if not jaxprs.is_partitionable(draw):
         return "jax_threefry_partitionable off"
     return "several keys or streams" if key.shape or len(draw.outvars) > 1 else None
 
@@ -35,9 +35,9 @@ def drawn_rows(draw: Equation, key: jax.Array, axis: int, ids: jax.Array) -> jax
     """The result of a `random_bits` at the places `ids` of an axis."""
     words, width = jax.random.key_data(key), draw.params["bit_width"]
     positions = _positions(draw.params["shape"], axis, ids)
-    hashes = threefry2x32_p.bind(*_jaxpr.varying_alike([words[0], words[1], *positions]))
+    hashes = threefry2x32_p.bind(*jaxprs.varying_alike([words[0], words[1], *positions]))
     # JAX 0.10 forgets that the hashes are each device's own if the positions are.
-    first, second, _ = _jaxpr.varying_alike([*hashes, ids])
+    first, second, _ = jaxprs.varying_alike([*hashes, ids])
     if width == 64:
         return first.astype(np.uint64) << np.uint64(32) | second.astype(np.uint64)
     return (first ^ second).astype(f"uint{width}")

@@ -16,10 +16,10 @@ import numpy as np
 from jax import lax
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
-from jaxkv import sparse
+from jaxkv import rowwise, sparse
 from jaxkv.common import LARGE_TABLE, is_float, is_table_like, warn
 from jaxkv.sparse import Request, TableView
-from jaxkv.tracing import Equation, if_computed, jaxprs, rowwise
+from jaxkv.tracing import Equation, if_computed, jaxprs
 
 from ._waves import Task
 
@@ -211,7 +211,7 @@ def _on_stored(
     count = like.stored.shape[like.axis]
 
     def plain(operands: list[Any]) -> list[jax.Array]:
-        return rowwise.bind_rows(equation, operands, axis, count)
+        return rowwise.bind_rows(equation, operands, {axis: count})
 
     def derivative(values: Any, tangents: Any) -> Any:
         # Padding may have become NaN, which would spread even if multiplied by zero.
@@ -260,7 +260,7 @@ def _recipes(
                 parts.append((yield from operand.rows(ids)))
             else:
                 parts.append(operand if own is None else jnp.take(operand, ids, own, mode="clip"))
-        return rowwise.bind_rows(equation, parts, axis, len(ids))[index]  # type: ignore[no-any-return]
+        return rowwise.bind_rows(equation, parts, {axis: len(ids)})[index]  # type: ignore[no-any-return]
 
     def whole(index: int, cause: Cause) -> jax.Array:
         return jaxprs.bind(equation, wholes(operands, cause))[index]  # type: ignore[no-any-return]

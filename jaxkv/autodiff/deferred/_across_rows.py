@@ -9,11 +9,11 @@ import numpy as np
 from jax import lax
 from jax.sharding import PartitionSpec
 
+from jaxkv import rowwise
 from jaxkv.sparse import as_ids, pad_out_of_range
-from jaxkv.tracing import Equation, jaxprs, rowwise
+from jaxkv.tracing import Equation, jaxprs
 
 from ._deferred import Cause, Deferred, Order, Recipe, padded_with, row_by_row, wholes
-from ._row_reads import are_few
 from ._waves import Task
 
 
@@ -41,7 +41,7 @@ def _gather(equation: Equation, table: Deferred, indices: Any) -> Task[Any]:
     """Fetches the rows that the windows span, and gathers from those."""
     indexed = list(equation.params["dimension_numbers"].start_index_map)
     size = equation.params["slice_sizes"][table.axis]
-    if table.axis not in indexed or not are_few(size, table.count):
+    if table.axis not in indexed or not rowwise.are_few(size, table.count):
         return None
     if not all(jaxprs.shape_of(equation.outvars[0])):
         return jnp.zeros_like(equation.outvars[0].aval)  # type: ignore[arg-type]
@@ -64,7 +64,7 @@ def _gather(equation: Equation, table: Deferred, indices: Any) -> Task[Any]:
 
 def _dynamic_slice(equation: Equation, table: Deferred, *starts: Any) -> Task[Any]:
     size = equation.params["slice_sizes"][table.axis]
-    if not are_few(size, table.count):
+    if not rowwise.are_few(size, table.count):
         return None
     start = jnp.asarray(starts[table.axis])
     first = jnp.clip(as_ids(start), 0, table.count - size).astype(np.int32)
@@ -86,7 +86,7 @@ def _slice(equation: Equation, table: Deferred) -> Task[Any]:
     def rows(ids: jax.Array) -> Task[jax.Array]:
         return columns((yield from table.rows(int(start) + int(step) * ids)))
 
-    if are_few(count, table.count):
+    if rowwise.are_few(count, table.count):
         return (yield from rows(lax.iota(np.int32, count)))
     if (order := table.order) is None:
         return None

@@ -1,0 +1,108 @@
+"""Telling the user of a large table that is looked up, and has a gradient as large as itself."""
+
+import math
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from jaxkv.common import LARGE_TABLE, warn
+from jaxkv.sparse import TableView, as_array
+from jaxkv.tracing import if_computed
+
+from ._decisions import Decision
+from ._indexing import indexed_twice, looked_up_after_work
+from ._plan import Usage
+from ._rewriting import can_be_table, rewritten, usage_in
+from ._trace import Trace
+
+_REWRITE = 'Pass sparse="rewrite", which looks the rows up before that work'
+_BY_HAND = "Look up whole rows first and apply that operation to them"
+_REAL = "Look up the real and imaginary parts in two float tables"
+_FEWER = "Look up only the rows that the batch needs"
+
+
+def report_costs(trace: Trace, decisions: Sequence[Decision]) -> set[int]:
+    """Raises for leaves that had to be sparse, and warns once of the others. Returns those."""
+    if refused := [x for x in decisions if not x.sparse and x.wanted is True]:
+        raise ValueError(
+            f"sparse=True cannot be met. {' '.join(map(_is_dense, refused))} Read only whole rows "
+            "of a table, as in `table[ids]`, or pass 'auto' or False for this leaf."
+        )
+    large = {leaf: x for leaf, x in enumerate(decisions) if _is_large(x)}
+    if not large:
+        return set()
+    usage, faults = usage_in(trace), {}
+    worked_on = looked_up_after_work(trace.program, large)
+    twice = indexed_twice(trace.program) if any(usage[leaf].reads for leaf in large) else {}
+    for leaf, decision in large.items():
+        if leaf in worked_on and _lists_all_rows(usage[leaf]):
+            twice[leaf] = worked_on[leaf]
+        if decision.sparse and (cause := _why_as_large(decision, usage[leaf], twice.get(leaf))):
+            faults[leaf] = f"{decision.name} gets a gradient as large as itself: {cause}."
+    dense = [leaf for leaf, x in large.items() if not x.sparse and _has_gradient(usage[leaf])]
+    untried = [
+        x for x in [*faults, *dense] if large[x].wanted != "rewrite" and can_be_table(trace, x)
+    ]
+    _, gains, failed = rewritten(trace, untried, lambda x: x.is_by_rows or large[x.input].indexed)
+    for leaf in dense:
+        if large[leaf].indexed or leaf in {*worked_on, *gains, *failed}:
+            faults[leaf] = _is_dense(large[leaf])
+
+    def remedy(leaf: int) -> str:
+        if not can_be_table(trace, leaf):
+            return _REAL
+        return (
+            _REWRITE
+            if leaf in gains and not _lists_all_rows(gains[leaf])
+            else _FEWER
+            if large[leaf].sparse
+            else _BY_HAND
+        )
+
+    if faults:
+        advice = ". ".join(dict.fromkeys(map(remedy, faults)))
+        warnings.warn(
+            f"Each step will cost the whole table. {' '.join(faults.values())} {advice}, or pass "
+            "sparse=False for this leaf to accept the cost.",
+            stacklevel=3,
+        )
+    return set(faults)
+
+
+def read_whole(decision: Decision, leaf: Any, is_reported: bool) -> Any:
+    """A leaf with a dense gradient. Warns if it is sharded, unless that `is_reported`."""
+    array, is_remote = as_array(leaf), isinstance(leaf, TableView) and leaf.is_remote
+    if not is_remote or not _is_large(decision) or is_reported:
+        return array
+    message = (
+        f"Each step will put a sharded table together. {_is_dense(decision)} Leave this leaf out "
+        "of `shard`, or pass sparse=False for it to accept the cost."
+    )
+    return if_computed(array, lambda: warn(message))
+
+
+def _is_large(decision: Decision) -> bool:
+    return bool(decision.wanted) and math.prod(decision.shape) >= LARGE_TABLE
+
+
+def _has_gradient(usage: Usage) -> bool:
+    return bool(usage.lookups or usage.dense_uses)
+
+
+def _lists_all_rows(usage: Usage) -> bool:
+    return any(math.prod(read.ids_shape) >= read.table_shape[0] for read in usage.reads)
+
+
+def _is_dense(decision: Decision) -> str:
+    return f"{decision.name} gets a dense gradient: {decision.reason}."
+
+
+def _why_as_large(decision: Decision, usage: Usage, second_lookup: str | None) -> str | None:
+    """A batch may well have more ids than a table has rows. Its cost is then the batch's."""
+    if second_lookup and usage.reads:
+        return f"it lists all that {usage.lookups[0]} reads, of which {second_lookup} uses little"
+    for read, description in zip(usage.reads, usage.lookups, strict=True):
+        rows = read.table_shape[0]
+        if any(0.99 * rows <= size <= rows for size in read.ids_shape) and not read.is_stacked:
+            return f"{description} reads as many rows as it has"
+    return None

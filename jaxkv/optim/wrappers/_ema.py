@@ -1,0 +1,194 @@
+"""An exponential moving average of the weights, at the cost of the rows touched.
+
+The state holds the *gap*, which is the average minus the weights. While a row is absent its weights
+stay as they are, so its gap is only multiplied by `decay` at each step. That is done when it is
+next needed.
+"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxkv import sparse
+from jaxkv.common import flatten_with_path, is_trainable, sum_dtype, widen
+from jaxkv.optim.analysis import AVERAGED, as_final, checked_update, refuse_later_links
+from jaxkv.optim.catch_up import lags
+from jaxkv.optim.core import factory
+from jaxkv.optim.settings import check_transformation
+from jaxkv.optim.step import round_to_nearest, rounds
+from jaxkv.sparse import RowSparse, is_row_sparse, per_row
+
+
+class Gap(NamedTuple):
+    """The average of one leaf.
+
+    Attributes:
+        values: The average minus the weights, in float32 or wider.
+        steps: The step at which they were that, for each vector along the last axis. A stack of
+            tables thus has a number for each row, as a table has.
+    """
+
+    values: jax.Array
+    steps: jax.Array
+
+    def at(self, count: jax.Array, decay: jax.Array) -> jax.Array:
+        """The gap after step `count`, if the weights have not moved since."""
+        missed = jnp.maximum((count - self.steps).astype(jnp.int32), 0).astype(self.values.dtype)
+        return self.values * per_row(decay.astype(missed.dtype) ** missed, self.values)
+
+
+class EmaState(NamedTuple):
+    """The state of `ema`.
+
+    Attributes:
+        count: The number of steps taken, as uint32.
+        decay: The setting, which `averaged` needs too.
+        gaps: A tree like the parameters, with a `Gap` for each float array.
+        inner_state: The optimizer's state.
+    """
+
+    count: jax.Array  # type: ignore[assignment]  # Optax's name; it hides `tuple.count`.
+    decay: jax.Array
+    gaps: Any
+    inner_state: Any
+
+
+@factory
+def ema(optimizer: optax.GradientTransformation, decay: float) -> optax.GradientTransformation:
+    """Keeps a moving average of the weights that `optimizer` trains. Read it with `averaged`.
+
+    The average starts at the first weights, and takes `decay * average + (1 - decay) * weights`
+    after every step. That holds for absent rows too, though a step costs only the rows touched.
+    The updates are the optimizer's own, so no transformation may change them afterwards.
+
+    Args:
+        optimizer: The optimizer. One with `sparse_mode="catch_up"` is refused.
+        decay: A fixed number in [0, 1).
+
+    Examples:
+        >>> import jaxkv
+        >>> optimizer, table = ema(jaxkv.sgd(1.0), 0.75), jnp.zeros(2)
+        >>> grad = RowSparse([0], [-4.0], table.shape)
+        >>> updates, state = optimizer.update(grad, optimizer.init(table), table)
+        >>> averaged(optax.apply_updates(table, updates), state).tolist()
+        [1.0, 0.0]
+    """
+    check_transformation("optimizer", optimizer)
+    if isinstance(decay, jax.core.Tracer):
+        raise TypeError(
+            "The decay of jaxkv.ema cannot change while rows are absent, so it must be a fixed "
+            "number. With optax.inject_hyperparams, list 'decay' in static_args."
+        )
+    inner = optax.with_extra_args_support(optimizer)
+
+    def init(params: Any) -> EmaState:
+        if lags(inner_state := inner.init(params)):
+            raise ValueError(
+                'jaxkv.ema has no exact form around sparse_mode="catch_up", under which absent '
+                'rows keep moving. Use the default lazy mode, or sparse_mode="dense".'
+            )
+        gaps = jax.tree.map(lambda x: _no_gap(x) if is_trainable(x) else None, params)
+        return EmaState(jnp.uint32(0), jnp.asarray(float(decay), float), gaps, inner_state)
+
+    def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
+        if params is None:
+            raise ValueError(
+                "jaxkv.ema reads the weights. Pass them: `update(grads, state, params)`."
+            )
+        updates, inner_state = checked_update(
+            lambda *x: inner.update(*x, **extra), grads, state.inner_state, params
+        )
+        named, structure = flatten_with_path(updates, sparse.is_gradient_leaf)
+        weights = sparse.aligned_leaves(structure, params, "the parameters have")
+        gaps = sparse.aligned_leaves(structure, state.gaps, "the optimizer's state is for")
+        count, changes, dense = state.count + 1, [], set()
+        for i, (path, change) in enumerate(named):
+            if sparse.has_gradient(change) and gaps[i] is not None:
+                change, gaps[i] = _followed(change, weights[i], gaps[i], count, decay)
+                change = as_final(change, sparse.notes_of(change).final or AVERAGED)
+                dense |= set() if is_row_sparse(change) else {jax.tree_util.keystr(path)}
+            changes.append(change)
+        if dense:
+            refuse_later_links(dense, AVERAGED)
+        new_state = EmaState(
+            count, jnp.full_like(state.decay, decay), structure.unflatten(gaps), inner_state
+        )
+        return structure.unflatten(changes), new_state
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def averaged(params: Any, state: Any) -> Any:
+    """The average that `ema` keeps of `params`, in the optimizer's `state`."""
+    gaps = dict(gaps_in(state))
+    if not gaps:
+        raise ValueError(
+            "This state holds no average. Wrap the optimizer in `jaxkv.ema`, and pass the "
+            "parameters first and the state second."
+        )
+
+    def average(path: Any, weight: Any) -> Any:
+        if path not in gaps:
+            return weight
+        gap, own = gaps.pop(path)
+        if jnp.shape(weight) != gap.values.shape:
+            raise _mismatch(path, gap)
+        weight = jnp.asarray(weight)
+        return (widen(weight) + gap.at(own.count, own.decay)).astype(weight.dtype)
+
+    result = jax.tree.map_with_path(average, params)
+    for path, (gap, _) in gaps.items():
+        raise _mismatch(path, gap)
+    return result
+
+
+def gaps_in(state: Any) -> Iterator[tuple[Any, tuple[Gap, EmaState]]]:
+    """Each leaf's path and gap. Under `partition`, a state has only some of the leaves."""
+    for node in jax.tree.leaves(state, lambda node: isinstance(node, EmaState)):
+        if isinstance(node, EmaState):
+            yield from gaps_in(node.inner_state)
+            for path, gap in jax.tree.leaves_with_path(node.gaps, lambda x: isinstance(x, Gap)):
+                yield path, (gap, node)
+
+
+def _mismatch(path: Any, gap: Gap) -> ValueError:
+    return ValueError(
+        f"The state has an average of shape {gap.values.shape} for "
+        f"params{jax.tree_util.keystr(path)}, which the parameters do not have. Pass the tree "
+        "that `init` was called on."
+    )
+
+
+def _no_gap(weight: Any) -> Gap:
+    values = jnp.zeros_like(weight, sum_dtype(jnp.result_type(weight)))
+    return Gap(values, jnp.zeros(values.shape[: max(values.ndim - 1, 1)], jnp.uint32))
+
+
+def _followed(update: Any, weight: Any, gap: Gap, count: jax.Array, decay: Any) -> tuple[Any, Gap]:
+    """A leaf's update, with repeats summed, and its gap once that is applied."""
+    weight = jnp.asarray(weight)
+
+    def moved(change: jax.Array, old: jax.Array, gap: Gap) -> Gap:
+        exact = widen(old) + change.astype(gap.values.dtype)
+        new = exact if exact.dtype == old.dtype else round_to_nearest(exact, old.dtype)
+        values = decay * (gap.at(count - 1, jnp.asarray(decay)) - (new - widen(old)))
+        return Gap(values.astype(gap.values.dtype), jnp.broadcast_to(count, gap.steps.shape))
+
+    def step(rows: RowSparse, gap: Gap) -> sparse.RowStep:
+        def follow(ids: jax.Array, sums: jax.Array, old: jax.Array, gap: Gap) -> tuple[Any, Gap]:
+            # XLA copies the weights unless what is added to them depends on what was read.
+            return jnp.where(per_row(ids < rows.shape[0], sums), sums, old), moved(sums, old, gap)
+
+        return sparse.RowStep(rows, weight, gap, follow)
+
+    if not is_row_sparse(update):
+        return update, moved(jnp.asarray(update), weight, gap)
+    if rounds.is_pending(update):
+        return update, rounds.fold_rows(lambda *x: sparse.step_unfused(step(*x))[1], update, gap)
+    if weight.ndim < 3:  # Its steps are counted by field.
+        update = sparse.by_field(update, "it is averaged by field")
+    [(merged, new)] = sparse.step_rows([step(sparse.as_flat(update), gap)])
+    return sparse.noted(sparse.in_shape(merged, weight.shape), sparse.notes_of(update)), new

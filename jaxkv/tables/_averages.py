@@ -1,0 +1,31 @@
+"""Reading the averages of `ema`, wherever its state is kept."""
+
+from typing import Any
+
+import jax
+
+from jaxkv.checkpoint import ChunkedLeaf, Portable
+from jaxkv.common import map_nodes
+from jaxkv.optim import wrappers
+
+
+def averaged(params: Any, state: Any) -> Any:
+    """The moving average that `jaxkv.ema` keeps, at the cost of the whole tables.
+
+    Args:
+        params: The present weights. For a trainer, they are `trainer.params(state)`.
+        state: The optimizer's state, or a `TrainState`.
+
+    Returns:
+        A tree like `params`, of the same types. Leaves that are not averaged come as they are.
+    """
+    if isinstance(state, Portable):
+        state = map_nodes(wrappers.EmaState, _on_host, state.to_portable())
+    return wrappers.averaged(params, state)
+
+
+def _on_host(state: wrappers.EmaState) -> wrappers.EmaState:
+    """The averages' arrays are read, and no other part of the optimizer's state."""
+    own = map_nodes(ChunkedLeaf, lambda leaf: leaf.to_host(), state._replace(inner_state=None))
+    inner = map_nodes(wrappers.EmaState, _on_host, state.inner_state)
+    return jax.device_get(own)._replace(inner_state=inner)  # type: ignore[no-any-return]

@@ -1,0 +1,27 @@
+"""What a lookup reads rows of."""
+
+from typing import Any, NamedTuple
+
+import jax
+
+from jaxkv.sparse import flat_shape, flattened, rows_of
+
+from ._layout import RowLayout
+
+
+class Source(NamedTuple):
+    """A parameter by its name, or if it `is_flat`, the tables stacked in it as one table."""
+
+    name: str
+    is_flat: bool
+
+    def shape(self, like: Any) -> tuple[int, ...]:
+        """Its shape, given the parameter's type."""
+        return flat_shape(like.shape) if self.is_flat else tuple(like.shape)
+
+    def layout(self, layout: RowLayout, like: Any) -> RowLayout:
+        """Its layout, given the parameter's."""
+        return layout.of_stack(like.shape) if self.is_flat else layout
+
+    def rows_in(self, parameter: Any, ids: jax.Array) -> jax.Array:
+        return rows_of(flattened(parameter) if self.is_flat else parameter, ids)

@@ -1,0 +1,153 @@
+"""`sparse="rewrite"` gives `jax.grad`'s gradient, as rows wherever the work keeps rows apart."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import jaxkv
+from tests.autodiff import programs
+from tests.autodiff.programs import FIELDS, MIXING, ROW_WISE, STACKINGS, WIDTH, normalize
+from tests.sparse.helpers import checked_grad, is_sparse, listed, normal
+
+ROWS = 40
+
+
+def slow_after(count, cases):
+    marks = [() if i < count else pytest.mark.slow for i in range(len(cases))]
+    return [pytest.param(case, marks=mark) for case, mark in zip(cases, marks, strict=True)]
+
+
+def scratch_of(loss, rows, is_stack):
+    optimizer = jaxkv.adagrad(0.1)
+
+    def step(params, state, ids):
+        updates, state = optimizer.update(jaxkv.grad(loss, sparse="rewrite")(params, ids), state)
+        return optax.apply_updates(params, updates), state
+
+    table = jax.ShapeDtypeStruct((*[FIELDS] * is_stack, rows, WIDTH), np.float32)
+    params = programs.params_of(1) | {"table": table}
+    arguments = params, jax.eval_shape(optimizer.init, params), programs.ids_of(rows)
+    compiled = jax.jit(step, donate_argnums=(0, 1)).lower(*arguments).compile()
+    return compiled.memory_analysis().temp_size_in_bytes
+
+
+def has_single_rows(gradient):
+    return is_sparse(gradient) and gradient.values.shape[1:] == (WIDTH,)
+
+
+def check(works, read="index", nesting="plain", stacking=None):
+    loss = programs.loss_of(works, read, nesting, stacking)
+    params = programs.params_of(ROWS, stacking is not None)
+    gradient = checked_grad(loss, params, programs.ids_of(ROWS), sparse="rewrite")["table"]
+    assert has_single_rows(gradient) == MIXING.keys().isdisjoint(works)
+    return loss
+
+
+@pytest.mark.parametrize("seed", slow_after(4, range(20)))
+def test_drawn_programs(seed):
+    works, *_, stacking = drawn = programs.drawn(seed)
+    loss = check(*drawn)
+    if MIXING.keys().isdisjoint(works):  # One column of the table would take 16 MB.
+        assert scratch_of(loss, 4_000_000, stacking is not None) < 100_000
+
+
+@pytest.mark.parametrize("work", [*ROW_WISE, *MIXING])
+def test_each_piece_of_work(work):
+    check([work])
+
+
+@pytest.mark.parametrize("stacking", slow_after(4, list(STACKINGS)))
+def test_each_way_to_read_a_stack(stacking):
+    check(["set", "add", "update"] if "vmap" in stacking else ["scale"], stacking=stacking)
+
+
+def test_a_low_rank_change_of_a_frozen_table():
+    frozen, params = normal(ROWS, 6), {"a": normal(ROWS, 2, seed=1), "b": normal(2, 6, seed=2)}
+
+    def loss(params, ids):
+        return jnp.sum((frozen + params["a"] @ params["b"])[ids] ** 2)
+
+    gradients = checked_grad(loss, params, np.array([3, 9, 3]), sparse="rewrite")
+
+    assert listed(gradients["a"]) == [3, 3, 9] and not is_sparse(gradients["b"])
+
+
+@pytest.mark.parametrize(("work", "rows"), [("zeros first", [1, 4]), ("set", [2, 5])])
+def test_a_padding_row_touches_nothing(work, rows):
+    gradient = jaxkv.grad(programs.loss_of([work]), sparse="rewrite")
+
+    assert listed(gradient(programs.params_of(ROWS), np.array([0, 2, 0, 5]))["table"]) == rows
+
+
+@pytest.mark.parametrize(
+    ("sparse", "expected"),
+    [("auto", False), (True, True), (lambda p: {"a": "rewrite", "b": False}, True)],
+)
+def test_only_the_leaves_that_ask_are_rewritten(sparse, expected):
+    params = {"a": normal(ROWS, 2), "b": normal(ROWS, 2)}
+
+    gradients = checked_grad(lambda p: normalize(p["a"])[np.arange(3)].sum(), params, sparse=sparse)
+
+    assert is_sparse(gradients["a"]) == expected
+
+
+def test_labels_are_ready_for_partition():
+    params = {"table": normal(ROWS, 2), "layer": {"w": normal(2)}}
+
+    def loss(p):
+        return jnp.sum((2 * p["table"])[np.arange(3)] @ p["layer"]["w"])
+
+    assert jaxkv.explain(loss, params).labels == {"table": "dense", "layer": {"w": "dense"}}
+    labels = jaxkv.explain(loss, params, sparse="rewrite").labels
+    assert labels == {"table": "sparse", "layer": {"w": "dense"}}
+
+
+LARGE = jax.ShapeDtypeStruct((100_000, 4), np.float32)
+STACK = jax.ShapeDtypeStruct((8, 100_000, 4), np.float32)
+IDS = np.arange(8)
+
+
+def over_a_graph(table):
+    edges = jnp.arange(3 * len(table)) % len(table)
+    return jax.ops.segment_sum(table[edges], edges[::-1], len(table))
+
+
+MOVABLE = {
+    "frozen": (LARGE, lambda t: (jnp.ones(t.shape) + t)[IDS]),
+    "low rank": (LARGE, lambda t: (jnp.ones((len(t), 32)) + t @ jnp.ones((4, 32)))[IDS]),
+    "by field": (STACK, lambda s: sum(s[f][IDS] for f in range(8))),
+    "vmap": (STACK, lambda s: jax.vmap(lambda t: t[IDS])(s)),
+}
+FIXED = {
+    "complex": (LARGE.update(dtype=np.complex64), lambda t: t[IDS].real),
+    "penalised": (LARGE, lambda t: (jnp.ones(t.shape) + t)[IDS] + jnp.sum(t**2)),
+    "mixed": (LARGE, lambda t: (1 + jnp.cumsum(t, 0) @ jnp.ones((4, 32)))[IDS]),
+    "graph": (LARGE, lambda t: over_a_graph(t)[IDS]),
+}
+
+
+def differentiate(like, read, sparse):
+    return jax.eval_shape(jaxkv.grad(lambda x: jnp.sum(read(x) ** 2), sparse=sparse), like)
+
+
+@pytest.mark.parametrize("case", MOVABLE.values(), ids=MOVABLE.keys())
+def test_auto_warns_with_the_line_and_names_rewriting(case):
+    with pytest.warns(UserWarning, match=r'whole table.*test_rewriting.py:\d+.*sparse="rewrite"'):
+        differentiate(*case, "auto")
+
+    assert differentiate(*case, "rewrite").values.size < 300
+    assert not is_sparse(differentiate(*case, False))
+
+
+@pytest.mark.parametrize("sparse", ["auto", "rewrite"])
+@pytest.mark.parametrize("case", FIXED.values(), ids=FIXED.keys())
+def test_what_rewriting_cannot_help_warns_of_another_remedy(case, sparse):
+    with pytest.warns(UserWarning, match=r"whole table.*test_rewriting.py:\d+.*Look up"):
+        differentiate(*case, sparse)
+
+
+def test_true_keeps_a_gradient_of_whole_fields_and_warns():
+    with pytest.warns(UserWarning, match="as large as itself"):
+        assert differentiate(*MOVABLE["by field"], True).values.shape == STACK.shape

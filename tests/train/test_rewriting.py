@@ -1,0 +1,120 @@
+"""A rewritten model trains as its twin written by hand, wherever its tables are."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import jaxkv
+from tests.sparse.helpers import normal
+from tests.tables.mesh.runs import assert_close, make_trainer, on_one_device, stepped
+from tests.train.test_stores import Wrapping
+
+FIELDS, ROWS, WIDTH = 3, 50, 4
+BATCHES = list(np.random.default_rng(0).integers(0, ROWS, (4, 8, FIELDS), np.int32))
+
+
+def unit(rows):
+    return rows / jnp.linalg.norm(rows, axis=-1, keepdims=True)
+
+
+def make_params():
+    return {"stack": normal(FIELDS, ROWS, WIDTH), "items": normal(ROWS - 1, WIDTH, seed=1)}
+
+
+def predict(params, ids):
+    fields = jax.vmap(lambda table, own: unit(table)[own], (0, 1))(params["stack"], ids)
+    items = jnp.concatenate([jnp.zeros((1, WIDTH)), 2 * params["items"]])[ids[:, 0]]
+    return jnp.sum(fields.sum(0) * items, -1)
+
+
+def predict_by_hand(params, ids):
+    fields = unit(params["stack"][ids + ROWS * np.arange(FIELDS)[None]])
+    return jnp.sum(fields.sum(1) * 2 * jaxkv.lookup(params["items"], ids[:, 0] - 1), -1)
+
+
+def loss_of(predict):
+    return lambda params, ids: jnp.mean((predict(params, ids) - 1) ** 2)
+
+
+def flat(params):
+    return params | {"stack": params["stack"].reshape(-1, WIDTH)}
+
+
+def assert_trained_as_by_hand(optimizer, params, scores):
+    expected = on_one_device(optimizer, flat(make_params()), BATCHES, loss_of(predict_by_hand))
+    assert_close(flat(params), expected)
+    assert_close(scores, predict_by_hand(expected, BATCHES[0]))
+
+
+def trained(trainer):
+    state = stepped(trainer, trainer.init(make_params()), BATCHES)
+    return trainer.params(state), trainer.apply(predict, state, BATCHES[0])
+
+
+ADAM = jaxkv.adam(0.05)
+slow = pytest.mark.slow
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"devices": 1},
+        {"shard": True, "pack": True},
+        pytest.param({}, marks=slow),
+        pytest.param({"shard": True}, marks=slow),
+        pytest.param({"devices": 1, "pack": True}, marks=slow),
+        pytest.param({"devices": 2, "kvstore": Wrapping()}, marks=slow),
+    ],
+    ids=lambda options: ",".join(options),
+)
+def test_every_placement(options):
+    trainer = make_trainer(ADAM, loss=loss_of(predict), sparse="rewrite", **options)
+
+    assert_trained_as_by_hand(ADAM, *trained(trainer))
+
+
+OPTIMIZERS = {
+    "clipped": optax.chain(jaxkv.clip_by_global_norm(0.1), jaxkv.sgd(0.5, max_norm=1.5)),
+    "lazy": jaxkv.apply_if_finite(jaxkv.lazy(optax.adagrad(0.1)), 2),
+    "dense mode": jaxkv.adam(0.05, sparse_mode="dense"),
+    "catching up": jaxkv.sgd(0.1, momentum=0.9, weight_decay=0.1, sparse_mode="catch_up"),
+    "accumulating": jaxkv.accumulate(jaxkv.adagrad(0.1), 2),
+    "averaging": jaxkv.ema(jaxkv.adamw(0.05), 0.5),
+}
+
+
+@slow
+@pytest.mark.parametrize("options", [{"devices": 1}, {"shard": True}], ids=str)
+@pytest.mark.parametrize("optimizer", OPTIMIZERS.values(), ids=OPTIMIZERS.keys())
+def test_every_kind_of_optimizer_steps_a_stack_by_single_rows(optimizer, options):
+    trainer = make_trainer(optimizer, loss=loss_of(predict), sparse="rewrite", **options)
+
+    assert_trained_as_by_hand(optimizer, *trained(trainer))
+
+
+def test_a_row_wise_rule_keeps_a_number_for_each_field_and_warns_of_the_cost():
+    optimizer, ids = jaxkv.rowwise_adagrad(0.1), BATCHES[0]
+
+    def update(stack, sparse):
+        grad = jaxkv.grad(lambda s: jnp.sum(s[1][ids] ** 2), sparse=sparse)(stack)
+        updates, state = optimizer.update(grad, optimizer.init(stack))
+        return updates.todense(), state
+
+    stack = make_params()["stack"]
+    assert_close(*(jax.jit(update, static_argnums=1)(stack, x) for x in ("rewrite", "auto")))
+    large = jax.ShapeDtypeStruct((FIELDS, 20_000, WIDTH), np.float32)
+    with pytest.warns(UserWarning, match="whole of the stacked tables.*row-wise rule"):
+        jax.jit(update, static_argnums=1).lower(large, "rewrite")
+
+
+@pytest.mark.parametrize("options", [{"devices": 1}, {"shard": True}], ids=str)
+def test_a_step_costs_only_its_rows(options):
+    shapes = {"stack": (4, 400_000, WIDTH), "items": (400_000, WIDTH)}
+    trainer = make_trainer(ADAM, loss=loss_of(predict), sparse="rewrite", **options)
+    template = trainer.template(lambda: {name: jnp.ones(x) for name, x in shapes.items()})
+
+    report = jaxkv.audit(trainer.lower(template, np.ones((8, 4), np.int32)))
+
+    assert report.ok and report.scratch_bytes < 100_000
