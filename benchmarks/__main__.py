@@ -5,7 +5,17 @@ import os
 import shutil
 from collections.abc import Iterable
 
-from benchmarks import compiling, dense_rules, environments, peers, plot, report, trainer, variants
+from benchmarks import (
+    compiling,
+    dense_rules,
+    environments,
+    peers,
+    plot,
+    report,
+    rewriting,
+    trainer,
+    variants,
+)
 from benchmarks.agreement import DisagreementError
 from benchmarks.lineup import LIBRARIES, RULES, Lineup
 from benchmarks.rounds import Rounds
@@ -13,6 +23,7 @@ from benchmarks.workers import ALLOCATOR, WorkerError
 from benchmarks.workloads import WORKLOADS, Workload, drawn_workloads
 
 SECTIONS = ("peers", "drawn", "scaling", "widths", "precision", "compiling", "dense", "trainer")
+SECTIONS += ("rewriting",)
 
 
 def _interpreter(text: str) -> str:
@@ -112,6 +123,8 @@ def main() -> None:
     if "trainer" in args.sections:
         trainer.run_overhead(rounds, sized(WORKLOADS["a"]), args.rules)
         trainer.run_scaling(rounds, sized(variants.SCALING_WORKLOAD), args.rules[0])
+    if "rewriting" in args.sections:
+        rewriting.run(rounds, sized(WORKLOADS["a"]))
 
 
 if __name__ == "__main__":
