@@ -90,6 +90,7 @@ benchmark-hosts: $(VENV)/installed-examples $(VENV)/installed-ray
 benchmark-catch-up: $(VENV)/installed-examples
 	$(BIN)/python -m benchmarks.catch_up $(ARGS)
 	$(BIN)/python -m benchmarks.sparse_modes
+	$(BIN)/python -m benchmarks.retrieval_modes
 
 # uv comes last, so a set-up that was cut short is done again.
 $(BIN)/uv:

@@ -114,17 +114,16 @@ class TwinLoops:
 def run(rounds: Rounds, workload: Workload) -> None:
     """Prints each model's two times, after checking that the twins agree."""
     rows = []
-    for model in MODELS:
-        report.progress(f"Rewriting {model}")
-        with Worker(f"{__name__}:TwinLoops", env={"JAX_PLATFORMS": "cpu"}) as worker:
+    with Worker(f"{__name__}:TwinLoops", env={"JAX_PLATFORMS": "cpu"}) as worker:
+        timers = {x: lambda n, x=x: worker.call("run", twin=x, steps=n) for x in Twins._fields}
+        for model in MODELS:
+            report.progress(f"Rewriting {model}")
             given = {"model": model, "workload": vars(workload)}
-            np.testing.assert_allclose(
-                *(worker.call("load", twin=twin, **given) for twin in Twins._fields), rtol=1e-4
-            )
-            timers = {x: lambda n, x=x: worker.call("run", twin=x, steps=n) for x in Twins._fields}
+            losses = [worker.call("load", twin=twin, **given) for twin in timers]
+            np.testing.assert_allclose(*losses, rtol=1e-4)
             ours, twin = rounds.run(timers).values()
-        times = map(report.milliseconds, (twin, ours))
-        rows.append([model, *times, report.ratio(ours / twin, at_most=TARGET)])
+            times = map(report.milliseconds, (twin, ours))
+            rows.append([model, *times, report.ratio(ours / twin, at_most=TARGET)])
     report.print_table(
         "Rewritten lookups",
         f"Milliseconds for a step of Adam on {workload}.",

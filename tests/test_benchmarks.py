@@ -175,6 +175,7 @@ def test_tiny_run_reports_every_section():
     assert "target ≤ 30" in sections["Compiling many tables"]
     assert "| bfloat16 | " in sections["Half precision"]
     assert "| lamb | " in sections["Dense gradients"]
+    assert "stacked tables" in sections["Rewritten lookups"]
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Short forms of the flight and word2vec examples, in this process, where warnings are errors."""
+"""Short forms of the examples on real data, in this process, where warnings are errors."""
 
 import re
 import runpy
@@ -41,6 +41,14 @@ def test_word2vec_beats_counts_and_lists_neighbours(run):
     assert scores["word2vec"] > scores["counts"] > 50
     assert "receipts" in re.search(r"  treasury: (.*)", out)[1].split(", ")
     assert "100%" in err
+
+
+@pytest.mark.slow
+def test_two_towers_recall_more_than_popularity(run):
+    out, _ = run("retrieval.py", "--epochs=2")
+
+    popularity, towers = map(float, re.findall(r"Recall@20 (\S+)", out))
+    assert 0.03 < 1.5 * popularity < towers < 0.3
 
 
 @pytest.mark.parametrize(

@@ -22,9 +22,9 @@ REMEDIES = {
         "the table, or use `Trainer`, or make the width a multiple of 128."
     ),
     "old rows still read": (
-        "The table is written while its old rows may still be read. Look up rows for a metric in "
-        "the updated table, or in another function. To freeze a table, read it through "
-        "`jax.lax.stop_gradient`, or leave it out of the parameters that are updated."
+        "The table is written while its old rows may still be read. Return a metric from the "
+        "function that `jaxkv.grad` differentiates, with has_aux=True, or look its rows up in the "
+        "updated table."
     ),
     "dense gradient": (
         "The gradient is as large as the table. Use `jaxkv.grad`, and read only whole rows of the "

@@ -10,6 +10,7 @@ import jaxkv
 from tests.hosts import jobs, model
 from tests.hosts.jobs import Job
 from tests.hosts.model import assert_close
+from tests.train import twins
 
 COMMON = "store_calls", "replicated", "sharded", "given_gradients"
 LOOPBACK = {"0100007F", "0000000000000000FFFF00000100007F"}
@@ -36,7 +37,7 @@ def trio(pair):
     directory = pair.directory / "trio"
     directory.mkdir()
     (directory / "latest").symlink_to(pair.directory / "latest")
-    job = Job(directory, 3, "sync", "resumed", *COMMON, "compressed_trainer")
+    job = Job(directory, 3, "sync", "resumed", *COMMON, "compressed_trainer", "rewritten")
     assert job.done.returncode == 0, job.done.stderr
     return job
 
@@ -44,6 +45,13 @@ def trio(pair):
 @pytest.fixture(params=["pair", pytest.param("trio", marks=pytest.mark.slow)])
 def job(request):
     return request.getfixturevalue(request.param)
+
+
+@pytest.mark.slow
+def test_a_rewritten_model_trains_as_its_twin(trio):
+    params, scores = zip(*trio.results("rewritten"), strict=True)
+
+    twins.assert_trained_as_by_hand(jaxkv.adam(0.05), params[-1], np.concatenate(scores))
 
 
 def test_every_call_of_the_store(job):

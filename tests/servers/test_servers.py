@@ -14,6 +14,7 @@ from tests.hosts.jobs import Job
 from tests.hosts.model import assert_close
 from tests.hosts.scenarios import servers
 from tests.tables import conformance
+from tests.train import twins
 
 
 @pytest.fixture(scope="module")
@@ -24,6 +25,7 @@ def single(tmp_path_factory):
         "large_table",
         "store_calls",
         *training,
+        "rewritten",
         "order_of_exchanges",
         "class_in_the_script",
         "refusals",
@@ -76,6 +78,11 @@ def test_one_worker_trains_as_one_process_does(single):
     outputs = trainer.apply(model.predict, state, batches[0])
     expected = trainer.params(state), history["loss"], outputs, True
     assert_close(single.result("lazy_training", 0), expected)
+
+
+@pytest.mark.slow
+def test_a_rewritten_model_trains_as_its_twin(single):
+    twins.assert_trained_as_by_hand(jaxkv.adam(0.05), *single.result("rewritten", 0))
 
 
 @pytest.mark.slow

@@ -24,6 +24,7 @@ from tests.hosts import model
 from tests.hosts.model import failure_of
 from tests.hosts.scenarios.sync import sockets  # noqa: F401
 from tests.tables import conformance
+from tests.train import twins
 
 
 def store(servers=2, **options):
@@ -82,6 +83,11 @@ def lazy_training(rank, directory):
     state, metrics = trainer.step(state, batches[0] | {"target": batches[0]["target"] * np.nan})
     outputs = trainer.apply(model.predict, state, batches[0])
     return trainer.params(state), history["loss"], outputs, metrics["skipped"]
+
+
+def rewritten(rank, directory):
+    loss_fn = twins.loss_of(twins.predict)
+    return twins.trained(trainer_for(jaxkv.adam(0.05), loss_fn=loss_fn, sparse="rewrite"))
 
 
 def order_of_exchanges(rank, directory):

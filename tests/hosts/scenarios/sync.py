@@ -19,6 +19,7 @@ from jaxkv.reducers import WorkerReducer
 from tests.hosts import model
 from tests.hosts.model import failure_of
 from tests.reducers import conformance
+from tests.train import twins
 
 EARLY = jnp.ones(3)  # Scripts make arrays before they make their store.
 
@@ -86,6 +87,12 @@ def replicated(rank, directory):
     batches = parts(model.make_batches())
     state, history = trainer.fit(trainer.init(model.make_params(rank)), batches, progress=False)
     return trainer.params(state), history["loss"], trainer.apply(model.predict, state, batches[0])
+
+
+def rewritten(rank, directory):
+    loss_fn, optimizer = twins.loss_of(twins.predict), jaxkv.adam(0.05)
+    trainer = jaxkv.Trainer(loss_fn, optimizer, "dist_sync", shard=True, sparse="rewrite")
+    return twins.trained(trainer, lambda batch: np.split(batch, jax.process_count())[rank])
 
 
 def sharded(rank, directory):
