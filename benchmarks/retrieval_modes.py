@@ -40,7 +40,7 @@ def recall_of_factors(
 ) -> float:
     trainer, params = jaxkv.Trainer(_ranking_loss, optimizer), retrieval.init_params(data, seed)
     del params["watched"]
-    state, _ = trainer.fit(trainer.init(params), _triples(data, epochs, seed))
+    state, _ = trainer.fit(trainer.init(params), _triples(data, epochs, seed), progress=False)
     params = trainer.params(state)
     return retrieval.recall(lambda batch: params["users"][batch["user"]] @ params["items"].T, data)
 

@@ -128,7 +128,8 @@ def recall_of_towers(
     data: Dataset, optimizer: optax.GradientTransformation, epochs: int, seed: int = 0
 ) -> float:
     trainer = jaxkv.Trainer(loss_fn, optimizer, devices=jax.devices()[:1], sparse="rewrite")
-    state, _ = trainer.fit(trainer.init(init_params(data, seed)), batches(data, epochs, seed))
+    state, steps = trainer.init(init_params(data, seed)), len(data.train.users) // BATCH_SIZE
+    state, _ = trainer.fit(state, batches(data, epochs, seed), steps=epochs * steps)
     params, score = trainer.params(state), jax.jit(score_all)
     return recall(lambda batch: score(params, batch), data)
 

@@ -31,8 +31,8 @@ def store(servers=2, **options):
     return jaxkv.create("dist_async", num_servers=servers, **options)
 
 
-def trainer_for(optimizer, servers=2, loss_fn=model.loss_fn):
-    return jaxkv.Trainer(loss_fn, optimizer, store(servers))
+def trainer_for(optimizer, servers=2, loss_fn=model.loss_fn, **options):
+    return jaxkv.Trainer(loss_fn, optimizer, store(servers), **options)
 
 
 def number_of(kv):
