@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from jaxkv.common import LARGE_TABLE, warn
+from jaxkv.common import LARGE_TABLE, is_table_like, warn
 from jaxkv.sparse import TableView, as_array
 from jaxkv.tracing import if_computed
 
@@ -40,9 +40,7 @@ def report_costs(trace: Trace, decisions: Sequence[Decision]) -> set[int]:
         if decision.sparse and (cause := _why_as_large(decision, usage[leaf], twice.get(leaf))):
             faults[leaf] = f"{decision.name} gets a gradient as large as itself: {cause}."
     dense = [leaf for leaf, x in large.items() if not x.sparse and _has_gradient(usage[leaf])]
-    untried = [
-        x for x in [*faults, *dense] if large[x].wanted != "rewrite" and can_be_table(trace, x)
-    ]
+    untried = [x for x in [*faults, *dense] if can_be_table(trace, x)]
     _, gains, failed = rewritten(trace, untried, lambda x: x.is_by_rows or large[x.input].indexed)
     for leaf in dense:
         if large[leaf].indexed or leaf in {*worked_on, *gains, *failed}:
@@ -51,13 +49,10 @@ def report_costs(trace: Trace, decisions: Sequence[Decision]) -> set[int]:
     def remedy(leaf: int) -> str:
         if not can_be_table(trace, leaf):
             return _REAL
-        return (
-            _REWRITE
-            if leaf in gains and not _lists_all_rows(gains[leaf])
-            else _FEWER
-            if large[leaf].sparse
-            else _BY_HAND
-        )
+        is_new = large[leaf].wanted != "rewrite"
+        if is_new and leaf in gains and not _lists_all_rows(gains[leaf]):
+            return _REWRITE
+        return _FEWER if large[leaf].sparse else _BY_HAND
 
     if faults:
         advice = ". ".join(dict.fromkeys(map(remedy, faults)))
@@ -90,7 +85,7 @@ def _has_gradient(usage: Usage) -> bool:
 
 
 def _lists_all_rows(usage: Usage) -> bool:
-    return any(math.prod(read.ids_shape) >= read.table_shape[0] for read in usage.reads)
+    return sum(math.prod(read.ids_shape) / read.table_shape[0] for read in usage.reads) > 0.99
 
 
 def _is_dense(decision: Decision) -> str:
@@ -101,8 +96,10 @@ def _why_as_large(decision: Decision, usage: Usage, second_lookup: str | None) -
     """A batch may well have more ids than a table has rows. Its cost is then the batch's."""
     if second_lookup and usage.reads:
         return f"it lists all that {usage.lookups[0]} reads, of which {second_lookup} uses little"
+    runs = [x.ids_shape[-1] for x in usage.reads if "start_indices" in x.params]
+    if runs and sum(runs) >= decision.shape[0] and is_table_like(decision.shape):
+        return f"{usage.lookups[0]} and other slices read as many rows as it has"
     for read, description in zip(usage.reads, usage.lookups, strict=True):
-        rows = read.table_shape[0]
-        if any(0.99 * rows <= size <= rows for size in read.ids_shape) and not read.is_stacked:
+        if read.ids_shape == read.table_shape[:1] and is_table_like(read.table_shape):
             return f"{description} reads as many rows as it has"
     return None

@@ -69,7 +69,7 @@ def decide(trace: Trace, sparse: Any) -> tuple[Trace, list[Decision]]:
             type_of(trace.inputs[leaf]).shape,
             *_decide_leaf(own, can_be_table(trace, leaf), wanted[leaf]),
             wanted=wanted[leaf],
-            indexed=bool(own.lookups) or leaf in indexed,
+            indexed=bool(usage[leaf].lookups or leaf in moved) or leaf in indexed,
         )
 
     return trace, list(map(decision, leaves))

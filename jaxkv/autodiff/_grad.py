@@ -131,7 +131,10 @@ def _differentiate(
     differentiate = jax.grad(tapped, argnums=(0, 1), has_aux=True, allow_int=allow_int)
     (gradients, cotangents), (outputs, listings) = differentiate(dense, taps)
     tables = [leaf for leaf, decision in enumerate(decisions) if decision.sparse]
-    awaited = outputs_to_wait_for(trace.program, tables) if is_traced(outputs) else {}
+    # Whoever gives a remote view orders its writes, and may need the ids before any weight.
+    local = [x for x in tables if not getattr(trace.given[x], "is_remote", False)]
+    local = local if is_traced(outputs) else []
+    awaited = outputs_to_wait_for(trace.program, local) if local else {}
     results = [[output] for output in outputs] + [jax.tree.leaves((gradients, cotangents))]
 
     def results_for(indices: Iterable[int]) -> list[Any]:
@@ -150,6 +153,6 @@ def _differentiate(
         parts = parts or [no_entries(shape, dtypes[leaf])]
         rows = in_shape(concatenate(parts) if len(parts) > 1 else parts[0], shape)
         rows = noted(rows, Notes(table=weakref.ref(trace.given[leaf])))
-        gradients[leaf] = with_readers(rows, readers) if is_traced(outputs) else rows
+        gradients[leaf] = with_readers(rows, readers if leaf in local else None)
     ordered = [gradients[leaf] for leaf in range(len(decisions))]
     return trace.result.fill(outputs), trace.arguments.fill(ordered, keep_others=False)

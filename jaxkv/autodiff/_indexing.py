@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
-from jaxkv.common import is_table_like
+from jaxkv.common import LARGE_TABLE, is_stack_like, is_table_like
 from jaxkv.tracing import NO_TAGS, Equation, Tags, all_tags, jaxprs, propagate
 
 from ._plan import IDENTITIES
@@ -46,7 +46,8 @@ def indexed_twice(program: Any) -> dict[int, str]:
         shape = jaxprs.shape_of(equation.outvars[0])
         leaves = (x for x in operands[0] if not isinstance(x, _Part) and program.in_avals[x].shape)
         rows = (_Part(leaf, _long_axis(program.in_avals[leaf].shape, shape)) for leaf in leaves)
-        return frozenset(part for part in rows if part.rows)
+        again = (x for x in parts if x.rows in shape[1:])  # As in `stack[0][1][ids]`.
+        return frozenset(part for part in (*rows, *again) if part.rows)
 
     propagate(program, [frozenset([leaf]) for leaf in range(len(program.in_avals))], follow)
     return found
@@ -58,24 +59,32 @@ def looked_up_after_work(program: Any, leaves: Collection[int]) -> dict[int, str
     This too decides only whether to warn. It describes the lookup of each.
     """
     found: dict[int, str] = {}
-    shapes = [aval.shape for aval in program.in_avals]
 
     def follow(equation: Equation, operands: list[Tags]) -> Tags:
         if not any(operands) or not equation.outvars or not _floats(equation.outvars[0]):
             return NO_TAGS
         if _picks_small_part(equation) and _gathers_rows(equation):
             rows = jaxprs.shape_of(equation.invars[0])[0]
-            parts = (x for x in operands[0] if isinstance(x, _Part) and 2 * rows > x.rows)
-            found.update({part.leaf: jaxprs.describe([equation]) for part in parts})
+            read = (x for x in operands[0] if isinstance(x, _Part) and 2 * rows > x.rows)
+            found.update({part.leaf: jaxprs.describe([equation]) for part in read})
         if (name := equation.primitive.name) in (*IDENTITIES, "convert_element_type"):
             return NO_TAGS if name == "stop_gradient" else operands[0]
-        longest = max(jaxprs.shape_of(equation.outvars[0]), default=0)
-        tags = all_tags(equation, operands)
-        parts = (x if isinstance(x, _Part) else _Part(x, shapes[x][0]) for x in tags)
-        return frozenset(part for part in parts if 2 * longest > part.rows)
+        shape, tags = jaxprs.shape_of(equation.outvars[0]), all_tags(equation, operands)
+        parts = [x if isinstance(x, _Part) else _Part(x, tables[x]) for x in tags]
+        if name == "dot_general":  # A layer's input is no graph, and has other rows.
+            return frozenset(part for part in parts if part.rows in shape)
+        if name in ("scatter-add", "slice") and _floats(equation.outvars[0]) >= LARGE_TABLE // 8:
+            parts = [part._replace(rows=min(part.rows, max(shape))) for part in parts]
+        return frozenset(part for part in parts if 2 * max(shape, default=0) > part.rows)
 
-    tables = [x in leaves and is_table_like(shape) for x, shape in enumerate(shapes)]
-    propagate(program, [frozenset([x] if flag else []) for x, flag in enumerate(tables)], follow)
+    shapes = {leaf: program.in_avals[leaf].shape for leaf in leaves}
+    tables = {
+        x: own[is_stack_like(own)]
+        for x, own in shapes.items()
+        if is_table_like(own) or is_stack_like(own)
+    }
+    inputs = [frozenset([x] if x in tables else []) for x in range(len(program.in_avals))]
+    propagate(program, inputs, follow)
     return found
 
 
@@ -86,8 +95,10 @@ class _Part(NamedTuple):
     rows: int
 
 
-def _long_axis(table: Sequence[int], result: Sequence[int]) -> int:
+def _long_axis(table: tuple[int, ...], result: Sequence[int]) -> int:
     """The number of rows in a part that is a table: a field of a stack, or a table reordered."""
+    if is_stack_like(table[1:]):
+        return table[2]
     if len(table) > 1 and table[1] > table[0] and table[1] > math.prod(table[2:]):
         return table[1] if len(table) > 2 or table[1] > 8 * table[0] else 0
     return max((size for size in result[:1] if 2 * size >= table[0]), default=0)

@@ -60,6 +60,7 @@ def run(
     *operands: Any,
     like: Any = None,
     is_lookup: bool = False,
+    is_write: bool = False,
 ) -> Any:
     """`reference(*operands)`, or the same from `native`, which may raise `Declined`.
 
@@ -70,6 +71,7 @@ def run(
         *operands: Pytrees of arrays.
         like: The shapes and types of the result, which spare tracing `reference`.
         is_lookup: Whether the first operand is a table of which only some rows are read.
+        is_write: Whether it is one that changes in place. XLA would copy a reshaped one for that.
     """
     if not may_apply(name, operands):
         return reference(*operands)
@@ -83,7 +85,7 @@ def run(
         lambda _, *given: jax.tree.leaves(native(*given)),
         operands,
         types,
-        read_tables=operands[:is_lookup],
+        read_tables=operands[: is_lookup or is_write],
         is_lookup=is_lookup,
     )
     return structure.unflatten(results)

@@ -69,7 +69,8 @@ def hash_ids(
     _check_option("salt", salt, low=0, bits=64)
     if length is not None:
         _check_option("length", length, low=0, bits=31)
-    marks = list(padding) if isinstance(padding, list | tuple | set | np.ndarray) else [padding]
+    own = padding.tolist() if isinstance(padding, np.ndarray) else padding
+    marks = list(own) if isinstance(own, list | tuple | set | frozenset) else [own]
     present = raw_ids(marks, allows_missing=True, length=None).values
     ids = raw_ids(values, len(present) < len(marks), length)
     seed = _mix(np.array([salt], np.uint64) + _GOLDEN_RATIO)

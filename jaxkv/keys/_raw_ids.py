@@ -19,6 +19,8 @@ class RawIds(NamedTuple):
 
 def raw_ids(values: Any, allows_missing: bool, length: int | None) -> RawIds:
     """Pads ragged lists, and the last axis to `length`. Missing values may count as padding."""
+    if isinstance(values, list | tuple) and values and all(map(_is_list, values)):
+        values = [own.tolist() if np.ma.isMaskedArray(own) else own for own in values]
     try:
         # NumPy's inference would turn [1, "a"] into strings and [-1, 2**63] into floats.
         array = np.asarray(values, dtype=None if hasattr(values, "__array__") else object)
@@ -39,6 +41,10 @@ def raw_ids(values: Any, allows_missing: bool, length: int | None) -> RawIds:
         if allows_missing:
             ids = _without(ids, _are_missing(ids.values))
         if not (ids.values.dtype == object and ids.values.size and _is_list(ids.values[0])):
+            # A column whose lists are all missing must keep the shape that other batches have.
+            is_column = ids.is_given.ndim == 1 and (ids.is_given.size or hasattr(values, "isna"))
+            if length is not None and is_column and not ids.is_given.any():
+                ids = ids._replace(is_given=ids.is_given[:, None])
             return ids if length is None else _padded(ids, length)
         ids = _unnested(ids)
 
@@ -54,7 +60,7 @@ def unhashable(what: str) -> TypeError:
     return TypeError(
         f"hash_ids takes str, bytes and integers, or lists of them, but got {what}. Pass "
         "padding=None to turn missing values (None, NaN) into -1, and read integer ids as "
-        "integers: a float has already lost the low digits of a large id."
+        "integers (in pandas, 'Int64'): a float has already lost the low digits of a large id."
     )
 
 

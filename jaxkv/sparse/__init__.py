@@ -42,6 +42,7 @@ from ._row_sparse import (
     notes_of,
     parts_of,
     refuse_final,
+    shortcuts_of,
     with_readers,
     with_shortcuts,
 )

@@ -132,7 +132,8 @@ class RowSparse:
     @property
     def indices(self) -> jax.Array:
         """The int32 id of each entry. Padding reads as `shape[0]`."""
-        return _unseal(self._sealed_ids, self._shape[0])
+        ids, own = _unseal(self._sealed_ids, self._shape[0]), shortcuts_of(self)
+        return own.readers.before(ids) if own.waits and own.readers else ids
 
     @property
     def values(self) -> jax.Array:
@@ -249,7 +250,7 @@ class RowSparse:
         self._sealed_ids, self._values = children
         self._shape, self._notes = tuple(shape), Notes(getattr(shape, "final", None))
         if isinstance(shape, _GradientShape):
-            self._shortcuts = Shortcuts(readers=shape.readers())
+            self._shortcuts = Shortcuts(readers=shape.readers(), waits=True)
         return self
 
     def _scaled(self, operation: Callable[[Any, Any], Any], scalar: Any) -> RowSparse:
@@ -272,9 +273,6 @@ class RowSparse:
         added = shortcuts_of(self).added
         if added and (result := added.take(array)) is not None:
             return result
-        (ids, values), listing = entries(self), listed(self)
-        if readers := shortcuts_of(self).readers:
-            ids, listing = readers.before(ids), (readers.before(listing[0]), listing[1])
         num_rows = self.shape[0]  # `array` may be stacked tables with so many in all.
 
         def add(array: jax.Array, entries: Any, _: Any) -> jax.Array:
@@ -284,8 +282,8 @@ class RowSparse:
             return kernels.visit(kernels.Visit(num_rows, *listing, [array], [kernels.Add()]))
 
         if not kernels.is_stored(array.dtype):
-            return add(array, (ids, values), listing)
-        return kernels.run("adding rows", add, natively, array, (ids, values), listing)
+            return add(array, entries(self), None)
+        return kernels.run("adding rows", add, natively, array, entries(self), listed(self))
 
 
 def _add(array: jax.Array, ids: jax.Array, values: jax.Array) -> jax.Array:
@@ -297,7 +295,7 @@ def _add(array: jax.Array, ids: jax.Array, values: jax.Array) -> jax.Array:
     return put_rows(array, plan.ids, old + plan.sum(values).astype(old.dtype))
 
 
-def shortcuts_of(rows: RowSparse) -> Shortcuts:
+def shortcuts_of(rows: Any) -> Shortcuts:
     return getattr(rows, "_shortcuts", Shortcuts())
 
 
@@ -307,9 +305,11 @@ def with_shortcuts(rows: RowSparse, shortcuts: Shortcuts) -> RowSparse:
     return rows
 
 
-def with_readers(rows: RowSparse, readers: Readers) -> RowSparse:
-    """Tells a gradient that was just made what else has read its table."""
-    return with_shortcuts(rows, shortcuts_of(rows)._replace(readers=readers))
+def with_readers(value: Any, readers: Readers | None) -> Any:
+    """Tells a gradient or an update that was just made what else has read its table."""
+    if readers is None or not isinstance(value, RowSparse):
+        return value
+    return with_shortcuts(value, shortcuts_of(value)._replace(readers=readers))
 
 
 def listed(rows: RowSparse) -> tuple[jax.Array, kernels.Bags]:

@@ -56,7 +56,7 @@ def put_rows(table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
 
     if not kernels.is_stored(table.dtype) or rows.shape != (ids.size, *table.shape[1:]):
         return put(table, ids, rows)
-    return kernels.run("writing rows", put, natively, table, ids, rows)
+    return kernels.run("writing rows", put, natively, table, ids, rows, is_write=True)
 
 
 def add_rows(table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
@@ -78,6 +78,7 @@ def zero_after(result: jax.Array) -> jax.Array:
 
 def after(ids: jax.Array, results: Sequence[Any]) -> jax.Array:
     """The same int32 ids, which XLA takes to depend on every number in `results`."""
+    results = [x for x in results if isinstance(x, jax.core.Tracer)]
     return ids + _zero_after_all(
         [x for x in results if not is_key(x) and x.dtype != jax.dtypes.float0]
     )

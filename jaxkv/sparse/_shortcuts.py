@@ -77,8 +77,9 @@ class Shortcuts(NamedTuple):
         bags: Its values, if the entries of a bag share a row.
         added: Its sum with one table.
         parts: Its entries before they were joined, which XLA does by moving them between devices.
-        readers: For a gradient, the results of its function. These alone last through
-            `jax.tree.map`, with which a stock optimizer makes the zeros that freeze a table.
+        readers: For a gradient or its update, the results of the function. These alone last
+            through `jax.tree.map`, with which optax makes the zeros that freeze a table.
+        waits: Whether it came that way, so that its ids must wait for the readers.
     """
 
     ids: jax.Array | None = None
@@ -86,6 +87,7 @@ class Shortcuts(NamedTuple):
     added: Sum | None = None
     parts: tuple[Part, ...] = ()
     readers: Readers | None = None
+    waits: bool = False
 
     def mapped(self, linear: Callable[[jax.Array], jax.Array]) -> "Shortcuts":
         """Those that hold after a cast or a scaling of the values."""

@@ -37,6 +37,9 @@ class StackedRows(RowSparse):
     def indices(self) -> jax.Array:
         return as_flat(self).indices  # type: ignore[no-any-return]
 
+    def __repr__(self) -> str:
+        return f"{super().__repr__()[:-1]}, ids=field * {self.shape[1]} + row)"
+
     def coalesce(self) -> RowSparse:
         return as_stacked(as_flat(self).coalesce(), self.shape)
 
@@ -109,8 +112,9 @@ def by_field(value: Any, reason: str) -> Any:
     if math.prod(value.shape) >= LARGE_TABLE:
         message = (
             f"Each step will cost the whole of the stacked tables of shape {value.shape}, since "
-            f"{reason}. Store them as one table of shape {flat_shape(value.shape)} or as one for "
-            "each field, or pass sparse=False for this leaf to accept the cost."
+            f"{reason}. All rows of a field that is read then count as touched. Store them as one "
+            f"table of shape {flat_shape(value.shape)} or as one for each field, or pass "
+            "sparse=False for this leaf to accept the cost."
         )
         sums = if_computed(sums, lambda: warn(message))
     is_touched = jnp.zeros(fields, bool).at[value.indices // rows].set(True, mode="drop")

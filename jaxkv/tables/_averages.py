@@ -1,5 +1,6 @@
 """Reading the averages of `ema`, wherever its state is kept."""
 
+import sys
 from typing import Any
 
 import jax
@@ -21,6 +22,12 @@ def averaged(params: Any, state: Any) -> Any:
     """
     if isinstance(state, Portable):
         state = map_nodes(wrappers.EmaState, _on_host, state.to_portable())
+    if nnx := sys.modules.get("flax.nnx"):  # Its optimizer wraps the state's arrays in variables.
+        state = map_nodes(
+            nnx.Variable,
+            lambda variable: jax.tree.flatten(variable, lambda x: x is not variable)[0][0],
+            state,
+        )
     return wrappers.averaged(params, state)
 
 

@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 from jaxkv.autodiff import value_and_grad, warning_of_lost_changes
 from jaxkv.common import shapes_by_name, widen
 from jaxkv.optim.wrappers import all_finite
-from jaxkv.sparse import has_gradient, is_gradient_leaf
+from jaxkv.sparse import after, has_gradient, is_gradient_leaf
 
 from ._batches import cut_into_parts, spread
 from ._state import Progress
@@ -85,7 +85,9 @@ class Objective:
             grads = progress.loss_scale.unscale(grads)
             metrics["loss_scale"] = progress.loss_scale.loss_scale
         model_state = _next_model_state(progress.model_state, metrics)
-        return grads, Outcome(metrics, model_state, all_finite([metrics["loss"], grads]))
+        # The tables are written only after this flag, and so after all that the metrics read.
+        is_read = after(jnp.int32(0), jax.tree.leaves((metrics, model_state)) * self.has_aux) == 0
+        return grads, Outcome(metrics, model_state, all_finite([metrics["loss"], grads]) & is_read)
 
     def _checked(self, result: Any) -> tuple[Any, Mapping[str, Any]]:
         is_pair = isinstance(result, tuple) and len(result) == 2

@@ -117,6 +117,7 @@ def over_a_graph(table):
 MOVABLE = {
     "frozen": (LARGE, lambda t: (jnp.ones(t.shape) + t)[IDS]),
     "low rank": (LARGE, lambda t: (jnp.ones((len(t), 32)) + t @ jnp.ones((4, 32)))[IDS]),
+    "cut up": (LARGE, lambda t: sum(t[x : x + 25_000][IDS] for x in range(0, len(t), 25_000))),
     "by field": (STACK, lambda s: sum(s[f][IDS] for f in range(8))),
     "vmap": (STACK, lambda s: jax.vmap(lambda t: t[IDS])(s)),
 }
@@ -124,6 +125,7 @@ FIXED = {
     "complex": (LARGE.update(dtype=np.complex64), lambda t: t[IDS].real),
     "penalised": (LARGE, lambda t: (jnp.ones(t.shape) + t)[IDS] + jnp.sum(t**2)),
     "mixed": (LARGE, lambda t: (1 + jnp.cumsum(t, 0) @ jnp.ones((4, 32)))[IDS]),
+    "pooled": (LARGE, lambda t: jax.ops.segment_sum(t, jnp.arange(len(t)) // 5, 20_000)[IDS]),
     "graph": (LARGE, lambda t: over_a_graph(t)[IDS]),
 }
 
@@ -146,6 +148,20 @@ def test_auto_warns_with_the_line_and_names_rewriting(case):
 def test_what_rewriting_cannot_help_warns_of_another_remedy(case, sparse):
     with pytest.warns(UserWarning, match=r"whole table.*test_rewriting.py:\d+.*Look up"):
         differentiate(*case, sparse)
+
+
+NO_TABLES = {
+    "classifier": ((64, 5000), lambda w: jax.nn.log_softmax(jnp.ones((8, 64)) @ w)[IDS, IDS]),
+    "all positions": ((512, 768), lambda w: w[np.arange(512)]),
+    "a large batch": ((1030, 100), lambda w: w[np.arange(1024)]),
+    "a graph's layer": ((5000, 32), lambda w: jnp.tanh(jnp.ones((3000, 5000)) @ w)[IDS]),
+}
+
+
+@pytest.mark.parametrize("sparse", ["auto", "rewrite"])
+@pytest.mark.parametrize(("shape", "read"), NO_TABLES.values(), ids=NO_TABLES.keys())
+def test_a_weight_that_is_needed_whole_gets_no_warning(shape, read, sparse):
+    assert differentiate(jax.ShapeDtypeStruct(shape, np.float32), read, sparse).shape == shape
 
 
 def test_true_keeps_a_gradient_of_whole_fields_and_warns():

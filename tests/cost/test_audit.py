@@ -157,6 +157,8 @@ def test_a_dense_mode_is_found():
             )
         },
         {"optimizer": optax.selective_transform(ADAM, freeze_mask={"table": True, "dense": False})},
+        {"optimizer": optax.chain(ADAM, optax.freeze({"table": True, "dense": False}))},
+        {"optimizer": jaxkv.ema(optax.set_to_zero(), 0.9)},
         {"metric": lambda params, ids: fit(params, ids + 1)},
         {"loss_fn": lambda params, ids: jnp.sum(params["table"][ids] @ params["dense"])},
         {"loss_fn": lambda params, ids: fit(params, ids[0])},
@@ -167,7 +169,16 @@ def test_a_dense_mode_is_found():
             )
         },
     ],
-    ids=["set_to_zero", "selective_transform", "metric", "linear", "one row", "partly linear"],
+    ids=[
+        "set_to_zero",
+        "selective_transform",
+        "freeze",
+        "ema",
+        "metric",
+        "linear",
+        "one row",
+        "partly linear",
+    ],
 )
 def test_a_table_with_a_second_reader_stays_in_place(options):
     report = audited(**options)

@@ -91,6 +91,7 @@ SGD = jaxkv.sgd(0.1)
     ("optimizer", "remedy"),
     [
         (optax.multi_transform({"table": SGD, "rest": SGD}, by_name), "jaxkv.partition"),
+        (jaxkv.partition({0: optax.chain(optax.clip_by_global_norm(1), SGD)}, 0), "jaxkv.clip"),
         (optax.chain(SGD, optax.ema(0.9)), "jaxkv.ema"),
         (optax.chain(optax.masked(SGD, all_matrices)), "jaxkv.partition"),
     ],

@@ -267,6 +267,16 @@ def test_the_trainer_warns_that_a_whole_module_s_changes_are_lost(fresh):
         trainer.step(trainer.init(fresh()), BATCHES[0])
 
 
+def test_the_average_is_read_from_an_optimizer():
+    model = small()
+    optimizer = nnx.Optimizer(model, jaxkv.ema(jaxkv.sgd(1.0), 0.75), wrt=nnx.Param)
+    optimizer.update(model, jaxkv.nnx.grad(squares)(model))
+
+    average = jaxkv.averaged(nnx.state(model, nnx.Param), optimizer.opt_state)
+
+    assert average["embedding"][...][:2].tolist() == [[1, 0], [0, 0.5]]
+
+
 def test_a_module_that_works_on_its_table_is_rewritten():
     def loss(model):
         return jnp.sum(jnp.tanh(model.embedding[...])[IDS] ** 2)

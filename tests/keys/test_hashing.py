@@ -221,6 +221,9 @@ def test_ragged_lists_are_padded():
 
     assert hash_ids(lists, ROWS).tolist() == [[a, b], [-1, -1], [b, -1]]
     assert hash_ids(pd.Series(lists), ROWS, length=3)[:, 1:].tolist() == [[b, -1], *[[-1, -1]] * 2]
+    assert hash_ids(pd.Series([None, None]), ROWS, padding=None, length=3).shape == (2, 3)
+    masked = [np.ma.array(["a", "b"], mask=[0, 1])]
+    assert hash_ids(masked, ROWS, padding=None).tolist() == [[a, -1]]
     with pytest.raises(ValueError, match="length=1, but got a list of 2"):
         hash_ids(lists, ROWS, length=1)
 

@@ -76,10 +76,16 @@ def test_a_row_wise_rule_keeps_a_number_for_each_field_and_warns_of_the_cost():
         jax.jit(update, static_argnums=1).lower(large, "rewrite")
 
 
-@pytest.mark.parametrize("options", [{"devices": 1}, {"shard": True}], ids=str)
-def test_a_step_costs_only_its_rows(options):
+@pytest.mark.parametrize(
+    ("optimizer", "options"),
+    [
+        (ADAM, {"shard": True}),
+        *((x, {"devices": 1}) for x in (ADAM, OPTIMIZERS["lazy"], OPTIMIZERS["averaging"])),
+    ],
+)
+def test_a_step_costs_only_its_rows(optimizer, options):
     shapes = {"stack": (4, 400_000, WIDTH), "items": (400_000, WIDTH)}
-    trainer = make_trainer(ADAM, loss=loss_of(predict), sparse="rewrite", **options)
+    trainer = make_trainer(optimizer, loss=loss_of(predict), sparse="rewrite", **options)
     template = trainer.template(lambda: {name: jnp.ones(x) for name, x in shapes.items()})
 
     report = jaxkv.audit(trainer.lower(template, np.ones((8, 4), np.int32)))

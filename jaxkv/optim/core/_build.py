@@ -165,6 +165,7 @@ def _marked(change: Any, grad: Any, weight: Any, options: Options, is_idle: bool
     elif promises_dense and not is_idle and is_row_sparse(change):
         change = as_final(change, CATCHES_UP)
     change = omitting_rows(change, grad, not is_idle)
+    change = sparse.with_readers(change, sparse.shortcuts_of(grad).readers)
     notes = sparse.notes_of(change)._replace(promises_dense=True)
     return sparse.noted(change, notes) if promises_dense else change
 

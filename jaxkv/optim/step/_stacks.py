@@ -6,6 +6,7 @@ from typing import Any
 import jax
 
 from jaxkv import sparse
+from jaxkv.common import is_stack_like
 
 from ._rule import Context
 from ._shared_step import Block
@@ -18,10 +19,9 @@ def flattened(context: Context, grad: Any, leaf: Block) -> Job:
     """A job whose gradient has plain rows."""
     if sparse.is_stacked(grad) and any(x.shape[:2] != grad.shape[:2] for x in leaf.slots.values()):
         grad = sparse.by_field(grad, "a row-wise rule keeps one number for each field")
-    if sparse.notes_of(grad).has_fields:
-        context = dataclasses.replace(context, row_axes=2)
     if not sparse.is_stacked(grad):
-        return context, grad, leaf
+        has_fields = sparse.notes_of(grad).has_fields or is_stack_like(getattr(grad, "shape", ()))
+        return dataclasses.replace(context, row_axes=1 + has_fields), grad, leaf
     rows, field_ids = grad.shape[1], context.row_ids
 
     def row_ids(places: jax.Array) -> jax.Array:

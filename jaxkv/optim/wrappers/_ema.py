@@ -123,7 +123,7 @@ def ema(optimizer: optax.GradientTransformation, decay: float) -> optax.Gradient
 
 def averaged(params: Any, state: Any) -> Any:
     """The average that `ema` keeps of `params`, in the optimizer's `state`."""
-    gaps = dict(gaps_in(state))
+    gaps = {_without_variable(path): found for path, found in gaps_in(state)}
     if not gaps:
         raise ValueError(
             "This state holds no average. Wrap the optimizer in `jaxkv.ema`, and pass the "
@@ -131,7 +131,7 @@ def averaged(params: Any, state: Any) -> Any:
         )
 
     def average(path: Any, weight: Any) -> Any:
-        if path not in gaps:
+        if (path := _without_variable(path)) not in gaps:
             return weight
         gap, own = gaps.pop(path)
         if jnp.shape(weight) != gap.values.shape:
@@ -152,6 +152,11 @@ def gaps_in(state: Any) -> Iterator[tuple[Any, tuple[Gap, EmaState]]]:
             yield from gaps_in(node.inner_state)
             for path, gap in jax.tree.leaves_with_path(node.gaps, lambda x: isinstance(x, Gap)):
                 yield path, (gap, node)
+
+
+def _without_variable(path: Any) -> Any:
+    """Flax NNX wraps a weight in a variable in some trees, and not in others."""
+    return path[:-1] if path[-1:] == (jax.tree_util.GetAttrKey("value"),) else path
 
 
 def _mismatch(path: Any, gap: Gap) -> ValueError:

@@ -6,9 +6,10 @@ from typing import Any
 import jax
 import optax
 
-from jaxkv.common import is_function
+from jaxkv.common import holds, is_function
 from jaxkv.optim.analysis import is_cheap, with_arrays_if_needed
-from jaxkv.optim.core import factory
+from jaxkv.optim.catch_up import CatchUpState
+from jaxkv.optim.core import OptimizerState, factory
 from jaxkv.optim.settings import check_transformation
 from jaxkv.sparse import like_params
 
@@ -57,7 +58,8 @@ def _taking_rows(tx: optax.GradientTransformation) -> optax.GradientTransformati
     own = optax.with_extra_args_support(tx).update
 
     def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
-        tries = is_cheap, lambda _: True
+        # An array would make a jaxkv optimizer behind a stock link move its absent rows.
+        tries = [] if holds(state, (OptimizerState, CatchUpState)) else [is_cheap, lambda _: True]
         return with_arrays_if_needed(lambda x: own(x, state, params, **extra), grads, tries)  # type: ignore[no-any-return]
 
     return optax.GradientTransformationExtraArgs(tx.init, update)

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxkv.common import is_stack_like
 from jaxkv.sparse import add_rows, flat_shape, merge, put_rows, take_rows
 from jaxkv.tables import RowLayout
 
@@ -33,8 +34,7 @@ class Packing:
     @classmethod
     def of(cls, shard_shape: tuple[int, ...]) -> Self:
         """No gradient has shown yet whether an array is a stack, so this goes by its shape."""
-        is_stack = len(shard_shape) > 2 and shard_shape[1] > 8 * math.prod(shard_shape[2:])
-        return cls(shard_shape, is_stack)
+        return cls(shard_shape, is_stack_like(shard_shape))
 
     @property
     def flat(self) -> "Packing":
