@@ -23,11 +23,7 @@ def averaged(params: Any, state: Any) -> Any:
     if isinstance(state, Portable):
         state = map_nodes(wrappers.EmaState, _on_host, state.to_portable())
     if nnx := sys.modules.get("flax.nnx"):  # Its optimizer wraps the state's arrays in variables.
-        state = map_nodes(
-            nnx.Variable,
-            lambda variable: jax.tree.flatten(variable, lambda x: x is not variable)[0][0],
-            state,
-        )
+        state = map_nodes(nnx.Variable, lambda x: next(iter(jax.tree.leaves(x)), None), state)
     return wrappers.averaged(params, state)
 
 

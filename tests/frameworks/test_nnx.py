@@ -270,11 +270,12 @@ def test_the_trainer_warns_that_a_whole_module_s_changes_are_lost(fresh):
 def test_the_average_is_read_from_an_optimizer():
     model = small()
     optimizer = nnx.Optimizer(model, jaxkv.ema(jaxkv.sgd(1.0), 0.75), wrt=nnx.Param)
-    optimizer.update(model, jaxkv.nnx.grad(squares)(model))
+    for _ in range(2):
+        optimizer.update(model, jaxkv.nnx.grad(squares)(model))
 
     average = jaxkv.averaged(nnx.state(model, nnx.Param), optimizer.opt_state)
 
-    assert average["embedding"][...][:2].tolist() == [[1, 0], [0, 0.5]]
+    assert average["embedding"][...][:2].tolist() == [[1, 0], [0, 0.625]]
 
 
 def test_a_module_that_works_on_its_table_is_rewritten():

@@ -46,7 +46,7 @@ class EmaState(NamedTuple):
     Attributes:
         count: The number of steps taken, as uint32.
         decay: The setting, which `averaged` needs too.
-        gaps: A tree like the parameters, with a `Gap` for each float array.
+        gaps: A `Gap` of two trees like the parameters, with None for what is no float array.
         inner_state: The optimizer's state.
     """
 
@@ -90,7 +90,12 @@ def ema(optimizer: optax.GradientTransformation, decay: float) -> optax.Gradient
                 'jaxkv.ema has no exact form around sparse_mode="catch_up", under which absent '
                 'rows keep moving. Use the default lazy mode, or sparse_mode="dense".'
             )
-        gaps = jax.tree.map(lambda x: _no_gap(x) if is_trainable(x) else None, params)
+        gaps = Gap(
+            *(
+                jax.tree.map(lambda x, i=i: _no_gap(x)[i] if is_trainable(x) else None, params)
+                for i in (0, 1)
+            )
+        )
         return EmaState(jnp.uint32(0), jnp.asarray(float(decay), float), gaps, inner_state)
 
     def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
@@ -103,19 +108,21 @@ def ema(optimizer: optax.GradientTransformation, decay: float) -> optax.Gradient
         )
         named, structure = flatten_with_path(updates, sparse.is_gradient_leaf)
         weights = sparse.aligned_leaves(structure, params, "the parameters have")
-        gaps = sparse.aligned_leaves(structure, state.gaps, "the optimizer's state is for")
+        parts = (
+            sparse.aligned_leaves(structure, x, "the optimizer's state is for") for x in state.gaps
+        )
+        gaps = list(map(Gap, *parts))
         count, changes, dense = state.count + 1, [], set()
         for i, (path, change) in enumerate(named):
-            if sparse.has_gradient(change) and gaps[i] is not None:
+            if sparse.has_gradient(change) and gaps[i].values is not None:
                 change, gaps[i] = _followed(change, weights[i], gaps[i], count, decay)
                 change = as_final(change, sparse.notes_of(change).final or AVERAGED)
                 dense |= set() if is_row_sparse(change) else {jax.tree_util.keystr(path)}
             changes.append(change)
         if dense:
             refuse_later_links(dense, AVERAGED)
-        new_state = EmaState(
-            count, jnp.full_like(state.decay, decay), structure.unflatten(gaps), inner_state
-        )
+        trees = Gap(*(structure.unflatten(gap[i] for gap in gaps) for i in (0, 1)))
+        new_state = EmaState(count, jnp.full_like(state.decay, decay), trees, inner_state)
         return structure.unflatten(changes), new_state
 
     return optax.GradientTransformationExtraArgs(init, update)
@@ -150,8 +157,12 @@ def gaps_in(state: Any) -> Iterator[tuple[Any, tuple[Gap, EmaState]]]:
     for node in jax.tree.leaves(state, lambda node: isinstance(node, EmaState)):
         if isinstance(node, EmaState):
             yield from gaps_in(node.inner_state)
-            for path, gap in jax.tree.leaves_with_path(node.gaps, lambda x: isinstance(x, Gap)):
-                yield path, (gap, node)
+            values, steps = (
+                jax.tree.leaves_with_path(node.gaps.values),
+                jax.tree.leaves(node.gaps.steps),
+            )
+            for (path, own), last in zip(values, steps, strict=True):
+                yield path, (Gap(own, last), node)
 
 
 def _without_variable(path: Any) -> Any:
