@@ -6,7 +6,7 @@ from jaxkv import nnx as nnx  # Not in `__all__`, where `import *` would hide Fl
 from jaxkv.autodiff import explain, grad, value_and_grad
 from jaxkv.cost import audit, jit
 from jaxkv.kernels import explain_kernels
-from jaxkv.keys import hash_ids
+from jaxkv.keys import Vocabulary, hash_ids, to_keys
 from jaxkv.optim import *
 from jaxkv.sparse import RowSparse, embedding_bag, lookup
 from jaxkv.store import KVStore, KVStoreBase, KVStoreError, WorkerError, allreduce, create
@@ -21,6 +21,7 @@ __all__ = [
     "RowSparse",
     "TrainState",
     "Trainer",
+    "Vocabulary",
     "WorkerError",
     "accumulate",
     "adabelief",
@@ -69,6 +70,7 @@ __all__ = [
     "sgd",
     "sgld",
     "signum",
+    "to_keys",
     "value_and_grad",
 ]
 

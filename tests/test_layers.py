@@ -11,7 +11,7 @@ import jaxkv
 PACKAGE = Path(jaxkv.__file__).parent
 OPTIM = ["step", "catch_up", "analysis", "state", "core", "rules", "wrappers"]
 LAYERS = ["common", "tracing", "rowwise", "kernels", "sparse", "autodiff.deferred", "autodiff"]
-LAYERS += [*(f"optim.{part}" for part in OPTIM), "optim", "keys"]
+LAYERS += [*(f"optim.{part}" for part in OPTIM), "optim"]
 LAYERS += [
     "cost",
     "distributed",
@@ -19,8 +19,10 @@ LAYERS += [
     "reducers",
     "tables",
     "tables.mesh",
+    "keys",
     "servers",
     "store",
+    "train.vocabularies",
     "train",
 ]
 LAYERS += ["compat", "compat.mxnet", "launch", ""]

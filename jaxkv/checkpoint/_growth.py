@@ -26,17 +26,26 @@ WHICH_TO_USE = (
 
 @dataclasses.dataclass(frozen=True)
 class Growth:
-    """An array that has more rows, along `axis`, in the template than in the checkpoint."""
+    """An array that has more rows, along `axis`, in the template than in the checkpoint.
+
+    Attributes:
+        keeps_last: It has a vocabulary's rows, of which the last is that of all unknown keys.
+        is_count: It counts each row's pending gradients.
+    """
 
     how: How
     axis: int
     saved_rows: int
     rows: int
+    keeps_last: bool = False
+    is_count: bool = False
 
     def obstacle(self, is_abstract: bool) -> str | None:
         """Says why the array cannot grow in this way, if it cannot."""
         if not self.how:
             return "grow=True takes the new rows from the template"
+        if self.keeps_last:
+            return None
         if self.how != "repeat":
             no_values = "a ShapeDtypeStruct has no new rows to give; pass an array"
             return no_values if is_abstract else None
@@ -52,13 +61,17 @@ class Growth:
 
     def whole(self, saved: np.ndarray) -> np.ndarray:
         """All the rows that come from the checkpoint."""
+        if self.keeps_last:
+            return np.concatenate(list(self._with_last_row_last(iter([saved]))))
         return self._repeated(saved, 0, self.rows) if self.how == "repeat" else saved
 
     def chunks(
         self, saved: Iterator[np.ndarray], again: Callable[[], Iterator[np.ndarray]]
     ) -> Iterator[np.ndarray]:
         """`whole`, a few rows at a time. `again` reads the saved array from its start."""
-        if self.how != "repeat":
+        if self.keeps_last:
+            yield from self._with_last_row_last(saved)
+        elif self.how != "repeat":
             yield from saved
         elif len(first := next(saved)) == self.saved_rows:  # A small table is read only once.
             like = jax.ShapeDtypeStruct((self.rows, *first.shape[1:]), first.dtype)
@@ -67,6 +80,19 @@ class Growth:
             yield from itertools.chain([first], saved)
             for _ in range(1, self.rows // self.saved_rows):
                 yield from again()
+
+    def _with_last_row_last(self, saved: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
+        """The rows between are copies of it, until a key gets them."""
+        chunk = next(saved)
+        for following in saved:
+            yield chunk
+            chunk = following
+        yield chunk[:-1]
+        filler = np.zeros_like(chunk[-1]) if self.is_count else chunk[-1]
+        like = jax.ShapeDtypeStruct((self.rows - self.saved_rows, *chunk.shape[1:]), chunk.dtype)
+        for start, stop in chunk_bounds(like):
+            yield np.broadcast_to(filler, (stop - start, *chunk.shape[1:]))
+        yield chunk[-1:]
 
     def _repeated(self, saved: np.ndarray, start: int, stop: int) -> np.ndarray:
         return saved.take(np.arange(start, stop) % self.saved_rows, self.axis)
@@ -89,6 +115,11 @@ def plan(
                 f"grow names {key!r}, which is no key, field or index of the template. Its arrays "
                 f"are named like {list(leaves)[:_NAMES_SHOWN]}."
             )
+    vocabularies = {
+        (entries[name].shape[0], leaf.shape[0])
+        for name, leaf in leaves.items()
+        if leaf.ends_in_unknown_row and name in entries
+    }
     growths = {}
     for name, leaf in leaves.items():
         axis = leaf.row_axis if leaf.any_shape else 0
@@ -96,7 +127,9 @@ def plan(
             continue
         saved, shape = entries[name].shape[axis:], tuple(leaf.shape)[axis:]
         if saved and shape and saved[1:] == shape[1:] and saved[0] < shape[0]:
-            growths[name] = Growth(_how(grow, name), axis, saved[0], shape[0])
+            how, sizes = _how(grow, name), (saved[0], shape[0])
+            keeps_last = how is True and axis == 0 and sizes in vocabularies
+            growths[name] = Growth(how, axis, *sizes, keeps_last, name.endswith(".listings"))
     return growths
 
 

@@ -36,6 +36,7 @@ class HostLeaf(abc.ABC):
         any_shape: Accept a saved array of any shape, and fit it in `from_host`.
         row_axis: With `any_shape`, the axis that goes by a table's rows, if one does.
         optional: A checkpoint may lack this leaf, and a template may lack it once saved.
+        ends_in_unknown_row: It is a vocabulary, whose tables keep their last row last as they grow.
     """
 
     __slots__ = ()
@@ -45,6 +46,7 @@ class HostLeaf(abc.ABC):
     any_shape: ClassVar[bool] = False
     row_axis: ClassVar[int | None] = None
     optional: bool = False
+    ends_in_unknown_row: bool = False
 
     @abc.abstractmethod
     def to_host(self) -> np.ndarray:

@@ -1,5 +1,6 @@
 """What every layer needs: errors, warnings, checks of arguments, dtypes and pytrees."""
 
+from ._bits import mix32
 from ._checks import NON_NEGATIVE, POSITIVE, Range, check_choice, check_count, check_number, is_off
 from ._dtypes import as_typed_array, is_float, is_key, is_narrow, plain_data, sum_dtype, widen
 from ._errors import LARGE_TABLE, KVStoreError, WorkerError, is_stack_like, is_table_like, warn
@@ -13,6 +14,7 @@ from ._trees import (
     is_trainable,
     map_nodes,
     map_with_name,
+    picked,
     shapes_by_name,
     types_of,
 )

@@ -52,6 +52,21 @@ def is_function(value: Any) -> bool:
     return callable(value) and all(map(callable, jax.tree.leaves(value)))
 
 
+def picked(option: str, choice: Any, types: Any) -> Any:
+    """A boolean for each parameter, from the pytree prefix that an option was given."""
+    if not all(isinstance(flag, bool) for flag in jax.tree.leaves(choice)) or choice is None:
+        raise ValueError(
+            f"{option} must be True, False or a pytree prefix of them, not {choice!r}."
+        )
+    try:
+        return jax.tree.broadcast(choice, types)
+    except ValueError as error:
+        raise ValueError(
+            f"{option}={choice!r} is not a prefix of the parameters, {jax.tree.structure(types)}. "
+            "Give it the same keys and nesting."
+        ) from error
+
+
 def holds(tree: Any, kind: type | tuple[type, ...]) -> bool:
     """Whether a tree has a node of some type."""
     is_kind = lambda node: isinstance(node, kind)  # noqa: E731

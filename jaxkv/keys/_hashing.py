@@ -1,4 +1,4 @@
-"""Mapping strings and 64-bit integers to rows, on the host.
+"""Mapping strings and 64-bit integers to rows or to keys, on the host.
 
 Trained tables depend on these results, so the algorithm must never change.
 """
@@ -10,11 +10,14 @@ import numpy as np
 
 from jaxkv.common import warn
 
-from ._raw_ids import raw_ids, unhashable
+from ._raw_ids import RawIds, raw_ids, unhashable
+from ._slots import PADDING_KEY
 
 _GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
 _WORD_BYTES = 8
 _MASK_OF_FIRST_BYTES = np.array([256**count - 1 for count in range(_WORD_BYTES + 1)], np.uint64)
+_PADDING = np.uint64(int(PADDING_KEY[0]) | int(PADDING_KEY[1]) << 32)
+_SEED = np.array([0xE220A8397B1DCDAF], np.uint64)  # What the salt 0 gives.
 
 
 def hash_ids(
@@ -67,12 +70,7 @@ def hash_ids(
     """
     _check_option("num_rows", num_rows, low=1, bits=31)
     _check_option("salt", salt, low=0, bits=64)
-    if length is not None:
-        _check_option("length", length, low=0, bits=31)
-    own = padding.tolist() if isinstance(padding, np.ndarray) else padding
-    marks = list(own) if isinstance(own, list | tuple | set | frozenset) else [own]
-    present = raw_ids(marks, allows_missing=True, length=None).values
-    ids = raw_ids(values, len(present) < len(marks), length)
+    ids, present = _given(values, padding, length)
     seed = _mix(np.array([salt], np.uint64) + _GOLDEN_RATIO)
     digests = _digest(ids.values, seed)
     rows = (_mix(digests) % np.uint64(num_rows)).astype(np.int32)
@@ -87,6 +85,59 @@ def hash_ids(
     return result
 
 
+def to_keys(values: Any, *, padding: Any = (), length: int | None = None) -> np.ndarray:
+    """Turns strings and 64-bit integers into the keys that a `Vocabulary` takes, on the host.
+
+    An integer's key is its 64 bits, so -1 and 2**64 - 1 are one id. A text's is its digest in
+    `hash_ids` with no salt, which is the same in every release. Two of a billion texts share a key
+    with a chance of 3%.
+
+    Args:
+        values: As for `hash_ids`. Lists of different lengths are padded.
+        padding: A value, or several, that get no row. None covers every missing value, such as NaN.
+            Any other value is an id, -1 too.
+        length: The length to pad lists to, so that every batch has one shape.
+
+    Returns:
+        A uint32 NumPy array with the shape of `values` and a last axis of 2: the low and the high
+        half of each key. Padding has one fixed key, and a value that would get it is refused.
+
+    Examples:
+        >>> to_keys([7, 2**32 + 5]).tolist()
+        [[7, 0], [5, 1]]
+    """
+    is_plain = type(values) is np.ndarray and values.dtype.kind in "iu"
+    if is_plain and length is None and isinstance(padding, tuple) and not padding:
+        keys = _checked_keys(values.astype("<u8", order="C"))
+    else:
+        ids, present = _given(values, padding, length)
+        own = _digest(ids.values, _SEED, keeps_integers=True)
+        is_padding = np.isin(own, _digest(present, _SEED, keeps_integers=True))
+        keys = np.full(ids.is_given.shape, _PADDING, "<u8")
+        _checked_keys(own[~is_padding])
+        keys[ids.is_given] = np.where(is_padding, _PADDING, own)
+    return keys[..., None].view("<u4")
+
+
+def _checked_keys(keys: np.ndarray) -> np.ndarray:
+    if (keys == _PADDING).any():
+        raise ValueError(
+            f"One of these ids has the key {_PADDING}, which stands for padding. If they are keys "
+            "already, pass them on as they are. If not, give that id another value."
+        )
+    return keys
+
+
+def _given(values: Any, padding: Any, length: int | None) -> tuple[RawIds, np.ndarray]:
+    """The ids, and those values of `padding` that are not missing ones."""
+    if length is not None:
+        _check_option("length", length, low=0, bits=31)
+    own = padding.tolist() if isinstance(padding, np.ndarray) else padding
+    marks = list(own) if isinstance(own, list | tuple | set | frozenset) else [own]
+    present = raw_ids(marks, allows_missing=True, length=None).values
+    return raw_ids(values, len(present) < len(marks), length), present
+
+
 def _warn_of_padding(suspects: np.ndarray) -> None:
     if np.any(suspects == -1):  # And not 2**64 - 1.
         warn(
@@ -96,7 +147,7 @@ def _warn_of_padding(suspects: np.ndarray) -> None:
 
 
 def _check_option(name: str, value: Any, low: int, bits: int) -> None:
-    expected = f"hash_ids needs {name} to be an integer from {low} to 2**{bits} - 1, got {value!r}."
+    expected = f"Expected {name} to be an integer from {low} to 2**{bits} - 1, got {value!r}."
     if not _is_integer_type(type(value)):
         raise TypeError(f"{expected} Pass a Python or NumPy integer.")
     if not low <= int(value) < 2**bits:
@@ -117,31 +168,34 @@ def _keys(seed: np.ndarray, count: int) -> np.ndarray:
     return _mix(seed + np.arange(count, dtype=np.uint64) * _GOLDEN_RATIO)
 
 
-def _digest(values: np.ndarray, seed: np.ndarray) -> np.ndarray:
+def _digest(values: np.ndarray, seed: np.ndarray, keeps_integers: bool = False) -> np.ndarray:
     """Returns the 64-bit digest of each entry of a flat array."""
     if values.size == 0:
         return np.zeros(0, np.uint64)
     if values.dtype.kind in "iu":
-        return _mix(values.astype(np.uint64) ^ _keys(seed, 1))
+        bits = values.astype(np.uint64)
+        return bits if keeps_integers else _mix(bits ^ _keys(seed, 1))
     if values.dtype.kind not in "OSUT":
         raise unhashable(f"{values.dtype} values")
 
     items = values.tolist()
     kinds = set(map(type, items))
     if len(kinds) == 1:
-        return _digest_items(items, kinds.pop(), seed)
+        return _digest_items(items, kinds.pop(), seed, keeps_integers)
     digests = np.empty(len(items), np.uint64)
     kind_ids = np.fromiter(map(id, map(type, items)), np.uintp, len(items))
     for kind in kinds:
         chosen = kind_ids == id(kind)
-        digests[chosen] = _digest_items(values[chosen].tolist(), kind, seed)
+        digests[chosen] = _digest_items(values[chosen].tolist(), kind, seed, keeps_integers)
     return digests
 
 
-def _digest_items(items: list[Any], kind: type, seed: np.ndarray) -> np.ndarray:
+def _digest_items(
+    items: list[Any], kind: type, seed: np.ndarray, keeps_integers: bool
+) -> np.ndarray:
     """Returns the digests of Python objects that are all of type `kind`."""
     if _is_integer_type(kind):
-        return _digest(_as_uint64(items), seed)
+        return _digest(_as_uint64(items), seed, keeps_integers)
     if not issubclass(kind, str | bytes):
         raise unhashable(f"{items[0]!r} of type {kind.__name__}")
 
@@ -161,7 +215,7 @@ def _as_uint64(integers: list[Any]) -> np.ndarray:
     for extreme in (exact.min(), exact.max()):
         if not -(2**63) <= extreme < 2**64:
             raise ValueError(
-                f"hash_ids takes integers of at most 64 bits, but got {extreme}. "
+                f"An integer id has at most 64 bits, but got {extreme}. "
                 "Convert wider ids to strings."
             )
     return (exact & (2**64 - 1)).astype(np.uint64)

@@ -26,8 +26,8 @@ def raw_ids(values: Any, allows_missing: bool, length: int | None) -> RawIds:
         array = np.asarray(values, dtype=None if hasattr(values, "__array__") else object)
     except jax.errors.TracerArrayConversionError:
         raise TypeError(
-            "hash_ids runs on the host, but got a traced value. Call it before jit, where 64-bit "
-            "ids are still whole, and pass in the rows it returns."
+            "Raw ids are read on the host, but got a traced value. Call hash_ids or to_keys before "
+            "jit, where 64-bit ids are still whole, and pass in what it returns."
         ) from None
     ids = RawIds(array.ravel(), np.ones(array.shape, bool))
     if np.ma.isMaskedArray(values) and np.ma.is_masked(values):
@@ -58,9 +58,9 @@ def _without(ids: RawIds, is_padding: np.ndarray) -> RawIds:
 
 def unhashable(what: str) -> TypeError:
     return TypeError(
-        f"hash_ids takes str, bytes and integers, or lists of them, but got {what}. Pass "
-        "padding=None to turn missing values (None, NaN) into -1, and read integer ids as "
-        "integers (in pandas, 'Int64'): a float has already lost the low digits of a large id."
+        f"Raw ids are str, bytes and integers, or lists of them, but got {what}. Pass padding=None "
+        "to hash_ids or to_keys to make padding of missing values (None, NaN), and read integer "
+        "ids as integers (in pandas, 'Int64'): a float has already lost a large id's low digits."
     )
 
 
@@ -92,7 +92,7 @@ def _padded(ids: RawIds, length: int) -> RawIds:
     if not is_given.ndim or is_given[..., length:].any():
         found = f"a list of {is_given.shape[-1]}" if is_given.ndim else "a single value"
         raise ValueError(
-            f"hash_ids pads lists to length={length}, but got {found}. Raise `length`, or cut the "
+            f"Lists are padded to length={length}, but got {found}. Raise `length`, or cut the "
             "lists to the ids that you want to keep."
         )
     gaps = [(0, 0)] * (is_given.ndim - 1) + [(0, max(length - is_given.shape[-1], 0))]

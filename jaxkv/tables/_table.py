@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import jax
@@ -11,7 +11,14 @@ import numpy as np
 
 from jaxkv.common import by_name, map_with_name, types_of
 from jaxkv.optim.catch_up import current, settle
-from jaxkv.optim.state import Unapplied, reset_rows, unapplied, with_learning_rate
+from jaxkv.optim.state import (
+    Unapplied,
+    reset_rows,
+    stored_rows,
+    unapplied,
+    with_learning_rate,
+    with_stored_rows,
+)
 from jaxkv.reducers import as_gradient
 from jaxkv.sparse import as_array, rows_of
 
@@ -92,6 +99,14 @@ class DeviceTable(Table):
     def views(self) -> Any:
         """A tree like the parameters, of arrays and `TableView`s, for a loss to read."""
 
+    @abc.abstractmethod
+    def stored_rows(self, name: str, ids: Any) -> list[jax.Array]:
+        """Some rows as they are stored, and then those of each array of their optimizer state."""
+
+    @abc.abstractmethod
+    def with_stored_rows(self, name: str, ids: Any, rows: Sequence[jax.Array]) -> Self:
+        """Puts back what `stored_rows` gave. Padding changes nothing."""
+
     def pull(self, name: str, ids: Any = None) -> Any:
         view = by_name(self.views())[name]
         return as_array(view) if ids is None else rows_of(view, ids)
@@ -123,6 +138,13 @@ class LocalTable(DeviceTable):
 
     def reset(self, name: str, ids: Any, rows: Any) -> Self:
         return self.with_arrays(*reset_rows(self.policy.optimizer, *self.arrays(), name, ids, rows))
+
+    def stored_rows(self, name: str, ids: Any) -> list[jax.Array]:
+        return stored_rows(self.policy.optimizer, *self.arrays(), name, ids)
+
+    def with_stored_rows(self, name: str, ids: Any, rows: Sequence[jax.Array]) -> Self:
+        arrays = with_stored_rows(self.policy.optimizer, *self.arrays(), name, ids, rows)
+        return self.with_arrays(*arrays)
 
     def arrays(self) -> tuple[Any, Any]:
         return self.params, self.opt_state

@@ -149,6 +149,7 @@ def _as_arrays(path: Any, leaf: Any) -> Any:
     elif array.dtype.kind in "OSUTMm":
         raise TypeError(
             f"{name} has dtype {array.dtype}, which JAX cannot hold. "
-            "Map strings to rows with `jaxkv.hash_ids`, fill in missing values, or leave it out."
+            "Map strings to rows with `vocabularies` or `jaxkv.hash_ids`, fill in missing "
+            "values, or leave it out."
         )
     return array

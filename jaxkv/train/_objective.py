@@ -10,6 +10,7 @@ from jax.sharding import Mesh
 
 from jaxkv.autodiff import value_and_grad, warning_of_lost_changes
 from jaxkv.common import shapes_by_name, widen
+from jaxkv.kernels import xla_only
 from jaxkv.optim.wrappers import all_finite
 from jaxkv.sparse import after, has_gradient, is_gradient_leaf
 
@@ -59,22 +60,22 @@ class Objective:
         model_state = jax.tree.map(_shared, outcomes.model_state)
         return spread(grads, self.mesh), Outcome(metrics, model_state, jnp.all(outcomes.finite))
 
+    def traced(self, types: Any, progress: Progress, batch: Any, in_parts: bool) -> Any:
+        """The program of the loss, from the parameters and the batch or one part of it."""
+        if in_parts:
+            parts, _ = cut_into_parts(batch, self.mesh)
+            batch = jax.tree.map(lambda x: x[0] if x.ndim else x, parts)
+        with xla_only():
+            return jax.make_jaxpr(self._bound(progress, None))(types, batch)
+
     def _differentiate(
         self, table: Any, progress: Progress, batch: Any, part: Any
     ) -> tuple[Any, Outcome]:
         """Each `part` of a batch gets a random key of its own."""
-        inputs = {}
-        if self.loss_fn is None:
-            raise TypeError("This trainer has no loss_fn. Give it one, or call `apply_gradients`.")
-        watched = warning_of_lost_changes(self.loss_fn)
-        if progress.key is not None:
-            key = jax.random.fold_in(progress.key, progress.step)
-            inputs["key"] = key if part is None else jax.random.fold_in(key, part)
-        if progress.model_state is not None:
-            inputs["model_state"] = progress.model_state
+        loss_fn = self._bound(progress, part)
 
         def scaled_loss(params: Any) -> tuple[Any, dict[str, Any]]:
-            loss, aux = self._checked(watched(progress.skeleton.fill(params), batch, **inputs))
+            loss, aux = self._checked(loss_fn(params, batch))
             scaled = loss if progress.loss_scale is None else progress.loss_scale.scale(loss)
             return scaled, {**aux, "loss": loss}
 
@@ -88,6 +89,18 @@ class Objective:
         # The tables are written only after this flag, and so after all that the metrics read.
         is_read = after(jnp.int32(0), jax.tree.leaves((metrics, model_state)) * self.has_aux) == 0
         return grads, Outcome(metrics, model_state, all_finite([metrics["loss"], grads]) & is_read)
+
+    def _bound(self, progress: Progress, part: Any) -> Callable[[Any, Any], Any]:
+        """The loss as a function of the parameters' arrays and a batch."""
+        if self.loss_fn is None:
+            raise TypeError("This trainer has no loss_fn. Give it one, or call `apply_gradients`.")
+        inputs, watched = {}, warning_of_lost_changes(self.loss_fn)
+        if progress.key is not None:
+            key = jax.random.fold_in(progress.key, progress.step)
+            inputs["key"] = key if part is None else jax.random.fold_in(key, part)
+        if progress.model_state is not None:
+            inputs["model_state"] = progress.model_state
+        return lambda params, batch: watched(progress.skeleton.fill(params), batch, **inputs)
 
     def _checked(self, result: Any) -> tuple[Any, Mapping[str, Any]]:
         is_pair = isinstance(result, tuple) and len(result) == 2

@@ -100,7 +100,8 @@ class Planner:
         if not isinstance(table := state.stored_params, Table):
             table = MeshTable(table, state.stored_opt_state, self._policy, self._mesh)
         small = state.step, state.model_state, state.loss_scale, state.key, state.skeleton
-        return table, Progress(*small, state.kvstore if self._is_custom else state.residuals)
+        carried = state.kvstore if self._is_custom else state.residuals
+        return table, Progress(*small, carried, state.vocabularies)
 
     def repacked(
         self, old: TrainState, table: Table, progress: Progress, is_planned: bool = False
@@ -133,10 +134,10 @@ class Planner:
         return jax.tree.map(lambda like: like.update(sharding=split(self._mesh)), types)
 
     def _packed(self, table: Table, progress: Progress, awaits: bool, home: Any) -> TrainState:
-        step, model_state, loss_scale, key, skeleton, carried = progress
+        step, model_state, loss_scale, key, skeleton, carried, vocabularies = progress
         store, residuals = (carried, None) if self._is_custom else (None, carried)
         params, opt_state = table.arrays() if isinstance(table, MeshTable) else (table, None)
-        rest = key, params, opt_state, residuals, skeleton, awaits
+        rest = key, params, opt_state, residuals, skeleton, awaits, vocabularies
         return TrainState(step, model_state, loss_scale, store, *rest).moved_into(home)
 
     def _mesh_table(self, types: Any, source: Any, is_made: bool) -> tuple[Table, Any]:

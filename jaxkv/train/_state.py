@@ -16,7 +16,7 @@ from jaxkv.store import KVStore, weights_of, with_weights
 from jaxkv.tables import Table
 from jaxkv.tables.mesh import is_shards
 
-_SMALL = "step", "model_state", "key", "loss_scale", "kvstore"
+_SMALL = "step", "model_state", "key", "loss_scale", "kvstore", "vocabularies"
 
 
 @jax.tree_util.register_static
@@ -52,6 +52,7 @@ class Progress(NamedTuple):
     key: Any
     skeleton: Skeleton
     reducer_state: Any
+    vocabularies: Any = None
 
     def bare(self) -> "Progress":
         """Without the reducer's state, which may be a custom store that no program can take."""
@@ -68,6 +69,7 @@ class TrainState(Portable):
         model_state: What the loss function last returned under that name, or None.
         loss_scale: The present `DynamicLossScale`, or None.
         kvstore: The store, if it holds the weights or is a custom one; otherwise None.
+        vocabularies: Each present `Vocabulary` by any of its columns, or None.
     """
 
     step: jax.Array
@@ -82,6 +84,7 @@ class TrainState(Portable):
     skeleton: Skeleton = dataclasses.field(metadata={"static": True})
     # Leaves are split and packed as tables, until a first gradient shows which are none.
     awaits_gradient: bool = dataclasses.field(metadata={"static": True})
+    vocabularies: Any = None
 
     def replace(self, **changes: Any) -> Self:
         """A copy with some fields changed."""

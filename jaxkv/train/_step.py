@@ -21,6 +21,7 @@ from ._objective import Objective, Outcome
 from ._program import BATCHES, GRADIENTS, Program
 from ._room import RoomFinder
 from ._state import Progress
+from .vocabularies import admitted, settled, tables_looked_up, with_found_rows, with_planned_rows
 
 Stepped = tuple[Any, tuple[Progress, dict[str, Any]]]
 """The next table, with the next progress and the metrics."""
@@ -67,15 +68,37 @@ class TrainingStep:
         """By name, one gradient of a step on a batch or on `Parts`."""
         if not isinstance(given, Parts):
             plain = LocalTable(table.types, None, table.policy)
-            given, _ = jax.eval_shape(self._differentiate, plain, progress.bare(), given)
+            given = jax.eval_shape(self._parts, plain, progress.bare(), given)
         return jax.eval_shape(Parts.firsts, given)
 
     def _gradients(self, table: Any, progress: Progress, given: Any) -> Any:
         if not isinstance(given, Parts):
-            given, _ = self._differentiate(table, progress.bare(), given)
+            given = self._parts(table, progress.bare(), given)
         return self._reducer.mean(given, progress.reducer_state, True)[0]
 
+    def _parts(self, table: Any, progress: Progress, batch: Any) -> Parts:
+        """Gradients that have the shapes and the ids of a step's."""
+        if progress.vocabularies:
+            batch, _ = with_planned_rows(progress.vocabularies, batch, self._mesh)
+        return self._differentiate(table, progress, batch)[0]
+
     def _step(self, table: Any, progress: Progress, batch: Any) -> Stepped:
+        if not (vocabularies := progress.vocabularies):
+            return self._step_on_rows(table, progress, batch)
+        batch, plans = with_planned_rows(vocabularies, batch, self._mesh)
+        tables = self._tables_of(table.types, progress, batch)
+        table, admission = admitted(table, vocabularies, plans, tables)
+        table, (progress, metrics) = self._step_on_rows(table, progress, batch)
+        given = table, vocabularies, admission, ~metrics["skipped"], self._mesh
+        table, vocabularies, counts = settled(*given)
+        progress = progress._replace(vocabularies=constrained(vocabularies, replicated(self._mesh)))
+        return table, (progress, metrics | self._readable_everywhere(counts))
+
+    def _tables_of(self, types: Any, progress: Progress, batch: Any) -> list[list[str]]:
+        program = self._objective.traced(types, progress, batch, self._reducer.takes_parts())
+        return tables_looked_up(program, types, batch, progress.vocabularies)
+
+    def _step_on_rows(self, table: Any, progress: Progress, batch: Any) -> Stepped:
         parts, outcome = self._differentiating(table, progress.bare(), batch)
         return self._learn(table, progress, outcome, parts)
 
@@ -106,6 +129,8 @@ class TrainingStep:
         return table, progress, self._readable_everywhere(metrics)
 
     def _call(self, table: Any, progress: Progress, fn: Any, batch: Any) -> Any:
+        if progress.vocabularies:
+            batch = with_found_rows(progress.vocabularies, batch, self._mesh)
         fill, batch = progress.skeleton.fill, spread(batch, self._mesh)
         return self._readable_everywhere(call_on_views(lambda x: fn(fill(x), batch), table.views()))
 

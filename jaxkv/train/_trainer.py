@@ -1,7 +1,7 @@
 """The same training program on one device, many devices or many hosts."""
 
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -10,6 +10,7 @@ import optax
 
 from jaxkv.common import NON_NEGATIVE, POSITIVE, KVStoreError, check_number, shapes_by_name
 from jaxkv.distributed import meshes
+from jaxkv.keys import Vocabulary
 from jaxkv.optim.wrappers import DynamicLossScale
 from jaxkv.store import KVStore, KVStoreBase
 from jaxkv.tables import ExternalTable, Table
@@ -23,6 +24,7 @@ from ._planner import Planner
 from ._state import Progress, Skeleton, TrainState
 from ._step import TrainingStep
 from ._store_choice import choose_reducer, choose_store, choose_workers, is_custom
+from .vocabularies import RefusalWatch, Vocabularies
 
 
 class Trainer:
@@ -50,6 +52,11 @@ class Trainer:
         pack: Whether to store narrow rows side by side in rows of 128, which keeps a TPU from
             copying the table. None does so on a TPU, for each large leaf with a sparse gradient.
             True does so on any platform, and a pytree prefix of booleans picks the tables.
+        vocabularies: A `Vocabulary` for each column of a batch that holds raw ids, or for a tuple
+            of columns that share one. The loss sees their rows, and a row that a key gets starts
+            afresh in each table that the loss looks up with it. The metrics gain
+            `"user/rows_in_use"`, `"user/admitted"`, `"user/evicted"` and `"user/refused"`, for the
+            first column's name.
 
     Examples:
         >>> import jaxkv
@@ -72,6 +79,7 @@ class Trainer:
         *,
         loss_scale: DynamicLossScale | None = None,
         pack: Any = None,
+        vocabularies: Mapping[Any, Vocabulary] | None = None,
     ) -> None:
         if not (loss_fn is None or callable(loss_fn)):
             raise TypeError(f"loss_fn must be a function of (params, batch), but got {loss_fn!r}.")
@@ -81,6 +89,10 @@ class Trainer:
             raise TypeError(f"loss_scale must be a jaxkv.DynamicLossScale, but got {loss_scale!r}.")
         is_sharded = any(jax.tree.leaves(shard))
         store = choose_store(kvstore, update_on_kvstore, devices, optimizer, is_sharded)
+        self._vocabularies, self._refusals = (
+            _checked_vocabularies(vocabularies, store),
+            RefusalWatch(),
+        )
         self._workers = workers = choose_workers(store, devices)
         self._store, self._loss_scale, self._mesh = store, loss_scale, workers.mesh
         self._devices = set(self._mesh.devices.flat)
@@ -96,6 +108,7 @@ class Trainer:
             "shard": shard,
             "pack": pack,
             "sparse": sparse,
+            "the vocabularies": repr(self._vocabularies),
         }
 
     @property
@@ -150,7 +163,7 @@ class Trainer:
                 "With servers or a custom store a step is not one program, so it cannot be "
                 'lowered. Lower a trainer with kvstore="device" to see the cost of the loss.'
             )
-        batch = self._workers.abstract(batch)
+        batch = self._workers.abstract(_with_keys(state, batch))
         table, progress = self._planner.planned(abstract(state), self._step.gradient_types, batch)
         return self._workers.trace(*self._step.usual(table, progress, batch))[1]
 
@@ -172,8 +185,11 @@ class Trainer:
             and `"loss_scale"` if there is one.
         """
         state = self._checked(state)
-        batch = self._workers.place(batch, "step {next}", state.step)
-        return self._advance(self._step.on_batch, state, batch)
+        batch = self._workers.place(_with_keys(state, batch), "step {next}", state.step)
+        following, metrics = self._advance(self._step.on_batch, state, batch)
+        if state.vocabularies:
+            self._refusals.see(state.vocabularies, following.vocabularies, batch, metrics)
+        return following, metrics
 
     @meshes.outside_explicit_mesh()
     def fit(
@@ -236,6 +252,7 @@ class Trainer:
     def apply(self, fn: Callable[[Any, Any], Any], state: TrainState, batch: Any) -> Any:
         """Returns `fn(params, batch)`, compiled, reading only the rows that it looks up."""
         table, progress = self._planner.unpacked(self._checked(state))
+        batch = _with_keys(state, batch, needs_all=False)
         batch = self._workers.place(batch, "apply after step {last}", state.step)
         return self._workers.local(self._step.call(fn, table, progress, batch))
 
@@ -271,8 +288,8 @@ class Trainer:
     def _small(self, key: Any, model_state: Any) -> dict[str, Any]:
         """The first values of all but the table."""
         _check_key(key)
-        scale = self._loss_scale
-        return {"step": np.int32(0), "model_state": model_state, "key": key, "loss_scale": scale}
+        own = {"loss_scale": self._loss_scale, "vocabularies": self._vocabularies}
+        return {"step": np.int32(0), "model_state": model_state, "key": key, **own}
 
     def _advance(self, step: Any, state: TrainState, given: Any) -> tuple[TrainState, Any]:
         table, progress = self._planner.planned(state, self._step.gradient_types, given)
@@ -315,6 +332,21 @@ class Trainer:
                 "`jaxkv.restore` with this trainer's `template`."
             )
         return state
+
+
+def _with_keys(state: TrainState, batch: Any, needs_all: bool = True) -> Any:
+    return state.vocabularies.with_keys(batch, needs_all) if state.vocabularies else batch
+
+
+def _checked_vocabularies(given: Any, store: KVStoreBase | None) -> Vocabularies | None:
+    if given is None or given == {}:
+        return None
+    if is_custom(store) or (isinstance(store, KVStore) and store.num_servers):
+        raise KVStoreError(
+            'Vocabularies need all workers to give a key the same row, which "dist_async" and a '
+            'custom store cannot ensure. Use "dist_sync", or map the ids with `jaxkv.hash_ids`.'
+        )
+    return Vocabularies.checked(given)
 
 
 def _checked_pack(pack: Any, store: KVStoreBase | None) -> Any:

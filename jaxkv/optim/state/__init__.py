@@ -1,5 +1,13 @@
 """The state spec, and the changes to any optimizer's state that are not steps."""
 
-from ._new_rows import relisted, reset_rows, with_backlogs_of, with_new_rows_up_to_date
+from ._new_rows import (
+    first_state_of_rows,
+    relisted,
+    reset_rows,
+    stored_rows,
+    with_backlogs_of,
+    with_new_rows_up_to_date,
+    with_stored_rows,
+)
 from ._shared import Unapplied, unapplied, with_learning_rate
 from ._spec import Role, StateSpec

@@ -1,15 +1,17 @@
 """Keeping an optimizer's state right when rows start afresh, or join it from elsewhere."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
-from jaxkv.common import holds, map_nodes, map_with_name, types_of
+from jaxkv.common import by_name, flatten, holds, map_nodes, map_with_name, types_of
 from jaxkv.optim.catch_up import Backlog, Lag, lags
-from jaxkv.optim.step import Pending
+from jaxkv.optim.step import LISTED_WITHOUT_ENTRIES, Pending
+from jaxkv.rowwise import in_pieces
 from jaxkv.sparse import put_rows, take_rows
 
 from ._spec import Role, StateSpec
@@ -72,7 +74,7 @@ def relisted(
             return pending
         lists, lengths = touched.reshape(count.size, -1).copy(), []
         for own, listed in zip(lists, counts.reshape(lists.shape), strict=True):
-            rows = np.flatnonzero(listed > 0)
+            rows = np.flatnonzero(listed)
             lengths.append(len(rows))
             if not np.array_equal(np.sort(own[: len(rows)]), rows):
                 own[:] = np.pad(rows, (0, len(own) - len(rows)))
@@ -86,6 +88,24 @@ def relisted(
     return map_nodes(Pending, relist, tree) if holds(tree, Pending) else tree
 
 
+def stored_rows(optimizer: Any, params: Any, state: Any, name: str, ids: jax.Array) -> list[Any]:
+    """Some rows of one table as they are stored, and then those of each array of their state."""
+    leaves = jax.tree.leaves(state)
+    own = [leaves[index] for index in _by_row(optimizer, params, state, name)]
+    return [take_rows(array, ids) for array in (by_name(params)[name], *own)]
+
+
+def with_stored_rows(
+    optimizer: Any, params: Any, state: Any, name: str, ids: jax.Array, rows: Sequence[Any]
+) -> tuple[Any, Any]:
+    """The inverse of `stored_rows`, for distinct ids. Padding changes nothing."""
+    leaves, structure = flatten(state)
+    for index, own in zip(_by_row(optimizer, params, state, name), rows[1:], strict=True):
+        leaves[index] = put_rows(leaves[index], ids, own)
+    params = map_with_name(lambda own, x: put_rows(x, ids, rows[0]) if own == name else x, params)
+    return params, structure.unflatten(leaves)
+
+
 def reset_rows(
     optimizer: Any, params: Any, state: Any, name: str, ids: jax.Array, rows: jax.Array
 ) -> tuple[Any, Any]:
@@ -93,29 +113,51 @@ def reset_rows(
 
     They count as up to date, and a gradient that is pending for one becomes zero.
     """
-    params = map_with_name(lambda own, x: put_rows(x, ids, rows) if own == name else x, params)
+    indices, (leaves, structure) = _by_row(optimizer, params, state, name), flatten(state)
+    fresh: Any = first_state_of_rows(optimizer, types_of(params), name, indices, ids, rows)
+    numbered = structure.unflatten(range(len(leaves)))
+    for node in jax.tree.leaves(numbered, lambda node: isinstance(node, Pending | Backlog)):
+        if isinstance(node, Pending) and node.listings in fresh:
+            is_listed = take_rows(leaves[node.listings], ids) != 0
+            fresh[node.listings] = jnp.where(is_listed, LISTED_WITHOUT_ENTRIES, 0)
+        elif isinstance(node, Backlog):
+            lags = jax.tree.leaves(node.lags, lambda node: isinstance(node, Lag))
+            for index in fresh.keys() & {lag.last_step for lag in lags}:
+                fresh[index] = jnp.full_like(fresh[index], leaves[node.history.now])
+    return with_stored_rows(optimizer, params, state, name, ids, [rows, *fresh.values()])
+
+
+def first_state_of_rows(
+    optimizer: Any, types: Any, name: str, indices: Sequence[int], ids: jax.Array, rows: jax.Array
+) -> dict[int, jax.Array]:
+    """The rows `ids` of some arrays of a new state, by their numbers, if the weights are `rows`.
+
+    `init` sees the real shapes, by which its masks may go, but no whole array is ever made.
+    """
+
+    def state_of(id: jax.Array, row: jax.Array) -> list[jax.Array]:
+        def weights(own: str, like: Any) -> jax.Array:
+            return lax.broadcast(row, like.shape[:1]) if own == name else jnp.zeros_like(like)
+
+        pieces = in_pieces(lambda: optimizer.init(map_with_name(weights, types)))
+        if obstacle := next(filter(None, (pieces[index].obstacle for index in indices)), None):
+            raise ValueError(
+                f"The optimizer's first state for a row of params{name} cannot be made by itself, "
+                f"because of {obstacle}. Use an optimizer that treats each row alike."
+            )
+        return [pieces[index].rows(id[None])[0] for index in indices]
+
+    rows = jnp.asarray(rows, by_name(types)[name].dtype)
+    return (
+        dict(zip(indices, jax.jit(jax.vmap(state_of))(ids, rows), strict=True)) if indices else {}
+    )
+
+
+def _by_row(optimizer: Any, params: Any, state: Any, name: str) -> list[int]:
+    """The numbers of the state's arrays that have an entry for each row of a table."""
     if state is None:
-        return params, None
+        return []
     spec = StateSpec(optimizer, types_of(params), [name])
     if not spec.goes_by_row():
         raise ValueError(f"Cannot reset rows of {name}: its optimizer state is not kept by row.")
-    fresh = jax.tree.map(_joining, optimizer.init(params), state, is_leaf=_is_running)
-
-    def reset(old: Any, new: Any, role: Role) -> Any:
-        return put_rows(old, ids, take_rows(new, ids)) if role is Role.ROWS else old
-
-    leaves = map(reset, jax.tree.leaves(state), jax.tree.leaves(fresh), spec.roles)
-    return params, jax.tree.unflatten(jax.tree.structure(state), leaves)
-
-
-def _is_running(node: Any) -> bool:
-    return isinstance(node, Pending | Backlog)
-
-
-def _joining(new: Any, old: Any) -> Any:
-    """A part of a new state, as it must be to join a run that is under way."""
-    if isinstance(new, Pending):  # A row that is on the list must stay counted.
-        return new._replace(listings=old.listings)
-    if isinstance(new, Backlog):
-        return _with_last_steps(lambda steps: jnp.full_like(steps, old.history.now), new)
-    return new
+    return [index for index, role in enumerate(spec.roles) if role is Role.ROWS]

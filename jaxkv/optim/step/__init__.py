@@ -6,7 +6,7 @@ from ._apply import apply_updates
 from ._conditional import update_if
 from ._modes import read_block, step_leaf, step_leaves, write_rows
 from ._noise import normal
-from ._pending import AccumulateState, Pending
+from ._pending import LISTED_WITHOUT_ENTRIES, AccumulateState, Pending
 from ._precision import round_to_nearest
 from ._rounds import PendingRows
 from ._rule import (

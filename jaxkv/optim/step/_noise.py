@@ -8,6 +8,7 @@ import math
 import jax
 import jax.numpy as jnp
 
+from jaxkv.common import mix32
 from jaxkv.sparse import per_row
 
 from ._rule import Context
@@ -25,15 +26,8 @@ def normal(context: Context, ids: jax.Array, like: jax.Array, seed: jax.Array | 
 
 def dither(context: Context, ids: jax.Array, like: jax.Array) -> jax.Array:
     """Uniform draws in [0, 1) for rounding, from a hash: JAX's generator would double the step."""
-    stream = _mix(_mix(context.count.astype(jnp.uint32)) ^ jnp.uint32(context.salt))
-    rows = _mix(_mix(context.row_ids(ids).astype(jnp.uint32)) + stream)
+    stream = mix32(mix32(context.count.astype(jnp.uint32)) ^ jnp.uint32(context.salt))
+    rows = mix32(mix32(context.row_ids(ids).astype(jnp.uint32)) + stream)
     columns = jnp.arange(math.prod(like.shape[1:]), dtype=jnp.uint32)
-    columns = _mix(columns).reshape((1, *like.shape[1:]) if like.ndim else ())
-    return (_mix(per_row(rows, like) ^ columns) >> 8).astype(jnp.float32) * 2.0**-24
-
-
-def _mix(x: jax.Array) -> jax.Array:
-    """The 32-bit finaliser of MurmurHash3."""
-    x = (x ^ (x >> 16)) * jnp.uint32(0x85EBCA6B)
-    x = (x ^ (x >> 13)) * jnp.uint32(0xC2B2AE35)
-    return x ^ (x >> 16)
+    columns = mix32(columns).reshape((1, *like.shape[1:]) if like.ndim else ())
+    return (mix32(per_row(rows, like) ^ columns) >> 8).astype(jnp.float32) * 2.0**-24

@@ -10,6 +10,9 @@ from jaxkv.common import sum_dtype
 from jaxkv.sparse import RowSparse, put_rows, take_rows
 from jaxkv.tracing import jaxprs
 
+LISTED_WITHOUT_ENTRIES = -1
+"""The count of a row that was reset, and must not be put on the list a second time."""
+
 
 class Pending(NamedTuple):
     """One leaf's gradients so far.
@@ -54,7 +57,7 @@ def with_rows(pending: Pending, grad: RowSparse) -> Pending:
     is_new = (plan.ids < num_rows) & (before == 0)
     places = pending.num_touched + jnp.cumsum(is_new, dtype=jnp.int32) - 1
     sums = _listed(before, take_rows(pending.sums, plan.ids)) + sums.astype(pending.sums.dtype)
-    counts = jnp.maximum(before + plan.sum(sparse.entry_counts(grad)), 1)
+    counts = jnp.maximum(jnp.maximum(before, 0) + plan.sum(sparse.entry_counts(grad)), 1)
     return Pending(
         sums=put_rows(pending.sums, plan.ids, sums),
         listings=put_rows(pending.listings, plan.ids, counts),

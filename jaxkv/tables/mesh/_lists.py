@@ -37,6 +37,6 @@ def _is_pending(node: Any) -> bool:
 
 
 def _listed(counts: jax.Array, num_shards: int) -> tuple[jax.Array, jax.Array]:
-    flags = counts.reshape(num_shards, -1) > 0
+    flags = counts.reshape(num_shards, -1) != 0
     rows = jax.vmap(functools.partial(jnp.flatnonzero, size=flags.shape[1]))(flags)
     return rows.reshape(-1).astype(jnp.int32), flags.sum(axis=1, dtype=jnp.int32)

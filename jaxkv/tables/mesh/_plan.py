@@ -12,7 +12,15 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from jaxkv.common import LARGE_TABLE, by_name, is_table_like, is_trainable, map_with_name, warn
+from jaxkv.common import (
+    LARGE_TABLE,
+    by_name,
+    is_table_like,
+    is_trainable,
+    map_with_name,
+    picked,
+    warn,
+)
 from jaxkv.distributed import meshes, replicated, split
 from jaxkv.optim.state import Role
 from jaxkv.tables import Policy
@@ -38,7 +46,7 @@ class Layouts:
             is_tpu = mesh.devices.flat[0].platform == "tpu"
             pack = jax.tree.map(lambda like: is_tpu and like.size >= LARGE_TABLE, types)
         else:
-            pack = _picked("pack", self.pack, types)
+            pack = picked("pack", self.pack, types)
 
         def plan(name: str, like: Any, shards: bool, packs: bool) -> Any:
             if not (like.ndim and like.size and is_trainable(like)):
@@ -46,7 +54,7 @@ class Layouts:
             is_split = shards and mesh.size > 1
             return Shards.planned(like, name, mesh, is_split, packs and _gains_by_packing(like))
 
-        params = map_with_name(plan, types, _picked("shard", self.shard, types), pack)
+        params = map_with_name(plan, types, picked("shard", self.shard, types), pack)
         return params, _plan_state(policy, params, mesh)
 
     def are_open(self, params: Any) -> bool:
@@ -88,20 +96,6 @@ def _warn_if_large(shards: Shards) -> None:
             "its optimizer state, on every device. To keep it split, pick it by name, as in "
             "shard={'table': True, 'dense': False}."
         )
-
-
-def _picked(option: str, choice: Any, types: Any) -> Any:
-    if not all(isinstance(flag, bool) for flag in jax.tree.leaves(choice)) or choice is None:
-        raise ValueError(
-            f"{option} must be True, False or a pytree prefix of them, not {choice!r}."
-        )
-    try:
-        return jax.tree.broadcast(choice, types)
-    except ValueError as error:
-        raise ValueError(
-            f"{option}={choice!r} is not a prefix of the parameters, {jax.tree.structure(types)}. "
-            "Give it the same keys and nesting."
-        ) from error
 
 
 def _gains_by_packing(like: Any) -> bool:

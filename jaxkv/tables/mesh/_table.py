@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import jax
@@ -90,9 +90,19 @@ class MeshTable(DeviceTable):
         return self._pushed_everywhere(grads, finite), finite
 
     def reset(self, name: str, ids: Any, rows: Any) -> Self:
-        if layout := layouts_of(self.params).get(name):
-            ids = layout.places_or_padding(pad_out_of_range(ids, layout.num_rows))
-        return self._changed(lambda *x: self._local(x).reset(name, ids, rows).arrays())
+        places = self._places(name, ids)
+        return self._changed(lambda *x: self._local(x).reset(name, places, rows).arrays())
+
+    def stored_rows(self, name: str, ids: Any) -> list[jax.Array]:
+        places, arrays = self._places(name, ids), opened(self.arrays())
+        rows = call_on_packed(lambda x: self._local(x).stored_rows(name, places), arrays)
+        return constrained(rows, replicated(self.mesh))  # type: ignore[no-any-return]
+
+    def with_stored_rows(self, name: str, ids: Any, rows: Sequence[jax.Array]) -> Self:
+        places = self._places(name, ids)
+        return self._changed(
+            lambda *x: self._local(x).with_stored_rows(name, places, rows).arrays()
+        )
 
     def arrays(self) -> tuple[Any, Any]:
         return self.params, self.opt_state
@@ -119,6 +129,10 @@ class MeshTable(DeviceTable):
         params = jax.block_until_ready(place_params(weights, self.params, self.mesh))
         opt_state = _settled(self, 1) if lags(self.opt_state) else self.opt_state
         return self.with_arrays(params, opt_state)
+
+    def _places(self, name: str, ids: Any) -> Any:
+        layout = layouts_of(self.params).get(name)
+        return layout.places_or_padding(pad_out_of_range(ids, layout.num_rows)) if layout else ids
 
     def _stepped(self, arrays: Any, grads: Mapping[str, Any], finite: Any, row_ids: Any) -> Any:
         return call_on_packed(

@@ -1,0 +1,12 @@
+"""Scrambling integers."""
+
+from typing import Any
+
+import numpy as np
+
+
+def mix32(x: Any) -> Any:
+    """The 32-bit finaliser of MurmurHash3, for a NumPy or JAX array of uint32."""
+    x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
+    x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
+    return x ^ (x >> 16)

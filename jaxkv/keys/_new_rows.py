@@ -1,0 +1,96 @@
+"""Starting the rows of new keys afresh, and taking that back if the step is skipped.
+
+Most batches have few new keys, and how many is not known while tracing. So the work is a loop over
+short chunks of them, which costs nothing if there are none.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxkv.common import by_name
+from jaxkv.sparse import MAX_ROWS, zero_after
+from jaxkv.tables import DeviceTable
+
+from ._first_rows import Initializer, first_rows
+
+_LEAST_CHUNK, _MOST_CHUNKS = 128, 32
+
+Backup = dict[str, list[jax.Array]]
+"""For each table, what its new rows held before: the weights, and then their optimizer state."""
+
+
+class NewRows(NamedTuple):
+    """A batch's keys and rows. The first `number` positions in `fresh` are those of new keys."""
+
+    keys: jax.Array
+    rows: jax.Array
+    fresh: jax.Array
+    number: jax.Array
+
+    @property
+    def chunk_size(self) -> int:
+        return min(len(self.rows), max(_LEAST_CHUNK, len(self.rows) // _MOST_CHUNKS))
+
+    @property
+    def capacity(self) -> int:
+        return -(-len(self.rows) // self.chunk_size) * self.chunk_size
+
+    def in_chunks(self, function: Callable[..., Any], carry: Any) -> Any:
+        """Folds `function(start, keys, ids, carry)` over the chunks, whose ids end in padding."""
+
+        def turn(chunk: jax.Array, carry: Any) -> Any:
+            start = chunk * self.chunk_size
+            places = start + lax.iota(jnp.int32, self.chunk_size)
+            own = self.fresh.at[places].get(mode="clip")
+            ids = jnp.where(places < self.number, self.rows.at[own].get(mode="clip"), MAX_ROWS)
+            return function(start, self.keys.at[own].get(mode="clip"), ids, carry)
+
+        return lax.fori_loop(jnp.int32(0), -(-self.number // self.chunk_size), turn, carry)
+
+
+def with_new_rows(
+    table: DeviceTable, names: Sequence[str], initializer: Initializer, new: NewRows
+) -> tuple[Any, Backup]:
+    """Resets the new rows of the tables named. The backup costs nothing unless it is used."""
+    types = by_name(table.types)
+
+    def reset(start: jax.Array, keys: jax.Array, ids: jax.Array, carry: Any) -> Any:
+        table, backup = carry[0], dict(carry[1])
+        for name in names:
+            old = table.stored_rows(name, ids)
+            pairs = zip(backup[name], old, strict=True)
+            backup[name] = [lax.dynamic_update_slice_in_dim(*x, start, 0) for x in pairs]
+            later = ids + sum(zero_after(x.astype(jnp.float32)) for x in old).astype(jnp.int32)  # type: ignore[union-attr]
+            table = table.reset(name, later, first_rows(initializer, keys, name, types[name]))
+        return table, backup
+
+    def blank(name: str) -> list[jax.Array]:
+        ids = jax.ShapeDtypeStruct((new.capacity,), jnp.int32)
+        like = jax.eval_shape(lambda table, ids: table.stored_rows(name, ids), table, ids)
+        return [lax.empty(x.shape, x.dtype) for x in like]
+
+    return new.in_chunks(reset, (table, {name: blank(name) for name in names}))  # type: ignore[no-any-return]
+
+
+def with_old_rows(table: DeviceTable, backup: Backup, new: NewRows, is_taken: jax.Array) -> Any:
+    """Takes `with_new_rows` back, unless the step `is_taken`."""
+
+    def reinstate(start: jax.Array, _: jax.Array, ids: jax.Array, table: Any) -> Any:
+        for name, arrays in backup.items():
+            old = [lax.dynamic_slice_in_dim(x, start, new.chunk_size) for x in arrays]
+            table = table.with_stored_rows(name, ids, old)
+        return table
+
+    return new._replace(number=jnp.where(is_taken, 0, new.number)).in_chunks(reinstate, table)
+
+
+def check_table(vocabulary: str, num_rows: int, name: str, shape: tuple[int, ...]) -> None:
+    if shape[:1] < (num_rows,):
+        raise ValueError(
+            f"params{name}, of shape {shape}, counts as a table of {vocabulary}, which needs "
+            f"{num_rows:,} rows. Give the table as many, or the vocabulary fewer."
+        )

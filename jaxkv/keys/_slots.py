@@ -1,0 +1,92 @@
+"""How a directory's keys lie in one vector of int32 *words*.
+
+First comes a *head* for each bucket of hashes, and then an *entry* of five words for each row. A
+head, and an entry's `NEXT`, hold the position of an entry, or 0 at the end of a chain. Chains never
+overflow, and a key is next to its scores, so finding and counting it takes two reads of memory.
+"""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxkv.common import mix32
+
+LOW, HIGH, NEXT, SEEN, COUNT = range(FIELDS := 5)
+MOST_ROWS = 2**28  # So that positions fit in int32.
+MOST = 2**31 - 1
+PADDING_KEY = np.array([0x7F4A7C15, 0xD1B54A32], np.uint32)
+SAMPLES_PER_KEY, LEAST_SAMPLES = 8, 1024
+FORGET = -1
+"""As a count in a plan, makes a key as good as unseen, and so the first to be evicted."""
+
+
+class Plan(NamedTuple):
+    """What a batch would change. Each vector has a number for each of its keys.
+
+    Attributes:
+        rows: The key's row, or -1.
+        is_new: Whether it gets that row now.
+        counts: At a key's first listing, how often it has been seen with this batch. Elsewhere 0.
+        fresh: The first listings of the keys that get a row, and then the number of keys.
+        tally: How many distinct keys are admitted, evicted and refused.
+    """
+
+    rows: jax.Array
+    is_new: jax.Array
+    counts: jax.Array
+    fresh: jax.Array
+    tally: jax.Array
+
+
+@dataclasses.dataclass(frozen=True)
+class Slots:
+    """The positions of `capacity` rows. The methods take NumPy and JAX arrays alike."""
+
+    capacity: int
+
+    @property
+    def buckets(self) -> int:
+        return 2 ** (2 * self.capacity - 1).bit_length()
+
+    @property
+    def num_words(self) -> int:
+        return self.buckets + FIELDS * self.capacity
+
+    @property
+    def numbers(self) -> tuple[int, ...]:
+        """What the kernels are told."""
+        return self.capacity, self.buckets, *PADDING_KEY.tolist(), SAMPLES_PER_KEY, LEAST_SAMPLES
+
+    def head_of(self, low: Any, high: Any) -> Any:
+        hashes = mix32(
+            low.astype(np.uint32) ^ mix32(high.astype(np.uint32) + np.uint32(0x9E3779B9))
+        )
+        return (hashes & np.uint32(self.buckets - 1)).astype(np.int32)
+
+    def entry_of(self, rows: Any) -> Any:
+        return self.buckets + FIELDS * rows
+
+    def row_of(self, entries: Any) -> Any:
+        return (entries - self.buckets) // FIELDS
+
+    def most_samples(self, num_keys: int) -> int:
+        """A sample has room for the batch's own keys, which cannot be evicted."""
+        return min(self.capacity, (SAMPLES_PER_KEY + 1) * num_keys + LEAST_SAMPLES)
+
+    def entries_in(self, words: np.ndarray) -> np.ndarray:
+        return words[self.buckets :].reshape(self.capacity, FIELDS)
+
+    def linked(self, entries: np.ndarray) -> np.ndarray:
+        """The words of a directory that has these entries in its first rows."""
+        words = np.zeros(self.num_words, np.int32)
+        own = self.entries_in(words)[: len(entries)]
+        own[:] = entries
+        heads = self.head_of(own[:, LOW], own[:, HIGH])
+        order = np.argsort(heads)
+        heads, places = heads[order], self.entry_of(order)
+        is_last = np.diff(heads, append=-1) != 0
+        own[order, NEXT] = np.where(np.roll(is_last, 1), 0, np.roll(places, 1))
+        words[heads[is_last]] = places[is_last]
+        return words

@@ -1,0 +1,82 @@
+"""Giving a batch's keys their rows before a step, and keeping that only if the step is taken."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+
+from jaxkv import keys
+from jaxkv.distributed import on_each_device, replicated
+from jaxkv.keys import Assignment, Backup, NewRows, Vocabulary
+from jaxkv.tables import DeviceTable
+
+from ._columns import Vocabularies
+
+
+class Admission(NamedTuple):
+    """For each vocabulary, what the batch changes and what it overwrote. None if it has no keys."""
+
+    assignments: list[Assignment | None]
+    backups: list[Backup]
+
+
+def with_found_rows(vocabularies: Vocabularies, batch: Any, mesh: Mesh) -> Any:
+    """The batch with the rows that its keys have already."""
+    pairs = zip(vocabularies.members, vocabularies.keys_in(batch), strict=True)
+    return vocabularies.with_rows(batch, [_everywhere(Vocabulary.find, mesh)(*x) for x in pairs])
+
+
+def with_planned_rows(
+    vocabularies: Vocabularies, batch: Any, mesh: Mesh
+) -> tuple[Any, list[Assignment | None]]:
+    """The batch with the rows that its keys will have, and how they come to."""
+    pairs = zip(vocabularies.members, vocabularies.keys_in(batch), strict=True)
+    plans = [_everywhere(keys.planned, mesh)(x, own) if len(own) else None for x, own in pairs]
+    rows = [plan.rows.rows if plan else jnp.zeros(0, jnp.int32) for plan in plans]
+    return vocabularies.with_rows(batch, rows), plans
+
+
+def admitted(
+    table: DeviceTable,
+    vocabularies: Vocabularies,
+    plans: list[Assignment | None],
+    tables: Sequence[Sequence[str]],
+) -> tuple[Any, Admission]:
+    """The table in which each vocabulary's new rows have started afresh."""
+    backups: list[Backup] = [{} for _ in plans]
+    for i, (vocabulary, plan) in enumerate(zip(vocabularies.members, plans, strict=True)):
+        if plan:
+            new = _new_rows(plan)
+            table, backups[i] = keys.with_new_rows(table, tables[i], vocabulary.initializer, new)
+    return table, Admission(plans, backups)
+
+
+def settled(
+    table: DeviceTable, vocabularies: Vocabularies, admission: Admission, is_taken: Any, mesh: Mesh
+) -> tuple[Any, Vocabularies, dict[str, jax.Array]]:
+    """The table and the vocabularies after the step, and their metrics."""
+    members, metrics = [], {}
+    for name, own, plan, backup in zip(
+        vocabularies.names, vocabularies.members, *admission, strict=True
+    ):
+        tally = jnp.zeros(len(keys.TALLY), jnp.int32)
+        if plan:
+            table = keys.with_old_rows(table, backup, _new_rows(plan), is_taken)
+            own = _everywhere(keys.committed, mesh)(own, plan, is_taken)
+            tally = jnp.where(is_taken, plan.rows.tally, 0)
+        members.append(own)
+        metrics[f"{name}/rows_in_use"] = own.size
+        metrics |= {f"{name}/{kind}": count for kind, count in zip(keys.TALLY, tally, strict=True)}
+    return table, vocabularies.holding(members), metrics
+
+
+def _new_rows(plan: Assignment) -> NewRows:
+    return NewRows(plan.keys, plan.rows.rows, plan.rows.fresh, plan.rows.tally[0])
+
+
+def _everywhere(function: Any, mesh: Mesh) -> Any:
+    """Each device has a whole vocabulary and sees all keys, so all give a key the same row."""
+    spec = replicated(mesh).spec
+    return function if mesh.size == 1 else on_each_device(function, mesh, spec, spec)
