@@ -46,7 +46,7 @@ plugins:
             heading_level: 3
             members_order: source
             # Only jaxkv and JAX call these.
-            filters: ["!^_", "!^tree_", "!^(opened|moved_into|saving_group|(to|from)_portable)$"]
+            filters: ["!^_", "!^tree_", "!^(opened|with_keys|moved_into|saving_group|(to|from)_portable)$"]
             merge_init_into_class: true
             show_root_heading: true
             show_source: false

@@ -19,6 +19,7 @@ LAYERS += [
     "reducers",
     "tables",
     "tables.mesh",
+    "tables.offload",
     "keys",
     "servers",
     "store",

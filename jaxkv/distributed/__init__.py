@@ -2,7 +2,7 @@
 
 from . import _membership as environment
 from . import _meshes as meshes
-from ._arrays import assemble, parts_of, placed_like, to_host
+from ._arrays import assemble, from_chunks, parts_of, placed_like, to_host
 from ._chunks import aligned, capacity_for, chunk_bounds
 from ._collectives import SMALL_BYTES, all_gather, all_sum, from_rank_0
 from ._group import (

@@ -1,10 +1,13 @@
 """Moving arrays between the host and devices, one shard at a time."""
 
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.sharding import Sharding, make_single_device_sharding
 
 from ._collectives import chunks_from
@@ -50,6 +53,22 @@ def placed_like(host: np.ndarray, like: Any) -> jax.Array:
         with jax.default_device(next(iter(sharding.device_set))):
             return _copy_to(host, None)
     return assemble(host.shape, sharding, lambda index: host[index])
+
+
+def from_chunks(like: Any, chunks: Iterable[np.ndarray]) -> jax.Array:
+    """An array laid out as `like` from all its rows, with no second copy of them on the host."""
+    array, start = None, 0
+    for chunk in chunks:
+        if chunk.shape == like.shape:
+            array = placed_like(chunk, like)
+            continue
+        array = jnp.zeros(like.shape, like.dtype, device=like.sharding) if array is None else array
+        array, start = _written(array, chunk, start).block_until_ready(), start + len(chunk)
+    assert array is not None
+    return array
+
+
+_written = jax.jit(functools.partial(lax.dynamic_update_slice_in_dim, axis=0), donate_argnums=0)
 
 
 def assemble(shape: tuple[int, ...], sharding: Sharding, part: Callable[[Any], Any]) -> jax.Array:

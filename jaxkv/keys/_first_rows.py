@@ -49,7 +49,7 @@ def _hashed(key: jax.Array, counts: Any, stream: int) -> jax.Array:
 def _fold_in(key: jax.Array, data: Any) -> jax.Array:
     """Two rounds of a Feistel network, so that different keys stay different."""
     low = key[0] ^ mix32(key[1] + mix32(jnp.asarray(data, jnp.uint32) + np.uint32(1)))
-    return jnp.stack([low, key[1] ^ mix32(low + np.uint32(0x9E3779B9))], axis=-1)
+    return jnp.stack([low, key[1] ^ mix32(mix32(low) + np.uint32(1))], axis=-1)
 
 
 def _counts(shape: tuple[int, ...]) -> jax.Array:

@@ -1,6 +1,7 @@
 """Tables whose rows no compiled program holds, such as those on servers."""
 
 import abc
+import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,7 +13,6 @@ import numpy as np
 from jaxkv.common import by_name, map_with_name
 from jaxkv.reducers import Message, as_message
 
-from ._policy import Policy
 from ._pulled_rows import WHOLE, PulledRows, Wanted, wanted_by
 from ._source import Source
 from ._table import Listen, Table
@@ -26,6 +26,23 @@ class _Prefetch(NamedTuple):
     stale: Wanted
 
 
+@dataclasses.dataclass
+class Feeding:
+    """What an external table keeps from one step to the next.
+
+    Attributes:
+        batches: The batch that `feed` gave last, and the next.
+        is_lazy: Whether the last push changed no other rows than it listed.
+        capacities: The sizes to which the last program's rows were padded.
+    """
+
+    prefetch: _Prefetch | None = None
+    batches: Sequence[Any] = ()
+    is_lazy: bool = False
+    capacities: dict[Any, int] = dataclasses.field(default_factory=dict)
+    lazy_by_kind: dict[Any, bool] = dataclasses.field(default_factory=dict)
+
+
 class ExternalTable(Table):
     """A handle: its methods take effect where the rows are, and return the same table.
 
@@ -33,9 +50,9 @@ class ExternalTable(Table):
     says how rows are fetched and how messages are applied, and gets the rest from here.
     """
 
-    _prefetch: _Prefetch | None = None
-    _fed: Sequence[Any] = ()  # The batch that `feed` gave last, and the next.
-    _is_lazy = False
+    @functools.cached_property
+    def feeding(self) -> Feeding:
+        return Feeding()
 
     @abc.abstractmethod
     def start_pull(self, wanted: Wanted, step: int | None = None) -> Callable[[], dict[str, Any]]:
@@ -43,18 +60,25 @@ class ExternalTable(Table):
 
     @abc.abstractmethod
     def send(self, messages: Mapping[str, Message], step: int | None = None) -> None:
-        """Has one step taken on messages of NumPy arrays. It need not wait for that."""
+        """Has one step taken on `outgoing` messages. It need not wait for that."""
 
     def may_run_ahead(self) -> bool:
         """Whether the rows for the next step may be read before this one's push."""
         return True
+
+    def meanwhile(self, wait: Callable[[], None]) -> None:
+        """Called while a program runs. `wait` ends the pull for the next batch."""
+
+    def outgoing(self, messages: Mapping[str, Message]) -> Mapping[str, Message]:
+        """A push as `send` takes it."""
+        return jax.tree.map(np.asarray, messages)  # type: ignore[no-any-return]
 
     def rest(self) -> None:
         """Called when `feed` has run out of batches."""
 
     def forget_prefetch(self) -> None:
         """To be called when rows change by any means but a push."""
-        self._prefetch = None
+        self.feeding.prefetch = None
 
     def pull(self, name: str, ids: Any = None) -> Any:
         return self.start_pull({name: WHOLE if ids is None else np.asarray(ids)})()[name]
@@ -66,43 +90,56 @@ class ExternalTable(Table):
     def push(self, grads: Mapping[str, Any], finite: Any = True, step: int | None = None) -> Self:
         if not finite:
             return self
-        messages = jax.tree.map(np.asarray, {name: as_message(g) for name, g in grads.items()})
+        messages = self.outgoing({name: as_message(grad) for name, grad in grads.items()})
         self.send(messages, step)
         sparse = frozenset(name for name, message in messages.items() if message.is_sparse)
-        self._is_lazy = bool(self._fed) and self._steps_lazily(self.policy, sparse)
-        if not self._is_lazy:
+        self.feeding.is_lazy = bool(self.feeding.batches) and self._steps_lazily(sparse)
+        if not self.feeding.is_lazy:
             self.forget_prefetch()
-        elif (prefetch := self._prefetch) is not None:  # A worker always sees its own steps.
+        elif (prefetch := self.feeding.prefetch) is not None:  # A worker always sees its own steps.
             pushed = {
-                Source(name, True) if rows.is_stacked else name: rows.ids
+                Source(name, True) if rows.is_stacked else name: np.asarray(rows.ids)
                 for name, rows in ((name, messages[name].rows) for name in sparse)
             }
-            for name, ids in prefetch.rows.wanted.items():
-                if ids is WHOLE or name not in pushed:
-                    prefetch.stale[name] = ids
-                elif len(both := np.intersect1d(ids, pushed[name])):
-                    prefetch.stale[name] = np.union1d(prefetch.stale.get(name, both), both)
+            prefetch.stale.update(
+                {k: x for k, x in prefetch.rows.wanted.items() if k not in pushed}
+            )
+            self.mark_stale(pushed)
         return self
 
-    def run(self, program: Any, batch: Any, step: Any, listen: Listen | None = None) -> Any:
-        def rows_for(batch: Any, ahead: int) -> PulledRows:
-            wanted = wanted_by(lambda x: listen(x, batch, ahead), self.types) if listen else {}
-            return PulledRows(lambda x: self.start_pull(x, step + ahead), self.types, wanted)
+    def mark_stale(self, changed: Wanted) -> None:
+        """Notes that these rows must be pulled again, if they have been for the next batch."""
+        prefetch = self.feeding.prefetch
+        assert prefetch is not None
+        for name, ids in changed.items():
+            wanted = prefetch.rows.wanted.get(name, WHOLE)
+            if wanted is not WHOLE and len(both := wanted[np.isin(wanted, ids)]):
+                known = prefetch.stale.get(name)
+                prefetch.stale[name] = both if known is None else np.union1d(known, both)
 
-        step = int(step) + 1
-        if (prefetch := self._prefetch) is not None and prefetch.batch is batch:
-            rows, self._prefetch = prefetch.rows, None
-            rows.request(prefetch.stale)
+    def run(self, program: Any, batch: Any, step: Any, listen: Listen | None = None) -> Any:
+        def wanted_for(batch: Any, ahead: int) -> Wanted:
+            return wanted_by(lambda x: listen(x, batch, ahead), self.types) if listen else {}
+
+        feeding, step = self.feeding, int(step) + 1
+        if (prefetch := feeding.prefetch) is not None and prefetch.batch is batch:
+            rows, wanted, feeding.prefetch = prefetch.rows, prefetch.stale, None
         else:
-            rows = rows_for(batch, 0)
-            rows.request(rows.wanted)
+            wanted = wanted_for(batch, 0)
+            rows = PulledRows(self.types, wanted)
+        start_pull = lambda wanted: self.start_pull(wanted, step)  # noqa: E731
+        rows.request(wanted, start_pull)
         rows.wait()
-        if len(self._fed) == 2 and self._fed[0] is batch and self._is_lazy and self.may_run_ahead():
-            upcoming = rows_for(self._fed[1], 1)
+        meanwhile: Any = lambda: None  # noqa: E731
+        is_fed = len(feeding.batches) == 2 and feeding.batches[0] is batch
+        if is_fed and feeding.is_lazy and self.may_run_ahead():
+            upcoming = PulledRows(self.types, wanted_for(feeding.batches[1], 1))
             wholes = {name: ids for name, ids in upcoming.wanted.items() if ids is WHOLE}
-            upcoming.request({k: ids for k, ids in upcoming.wanted.items() if k not in wholes})
-            self._prefetch = _Prefetch(self._fed[1], upcoming, wholes)
-        held, result = rows.run(program)
+            by_rows = {name: ids for name, ids in upcoming.wanted.items() if name not in wholes}
+            upcoming.request(by_rows, lambda wanted: self.start_pull(wanted, step + 1))
+            feeding.prefetch = _Prefetch(feeding.batches[1], upcoming, wholes)
+            meanwhile = functools.partial(self.meanwhile, upcoming.wait)
+        held, result = rows.run(program, start_pull, feeding.capacities, meanwhile)
         if held.pushed is not None:
             self.push(held.pushed[0], held.pushed[1], step)
         return self, result
@@ -112,19 +149,20 @@ class ExternalTable(Table):
         try:
             upcoming = list(itertools.islice(batches, 1))
             while upcoming:
-                batch, self._fed = upcoming[0], upcoming
+                batch, self.feeding.batches = upcoming[0], upcoming
                 try:
                     upcoming = list(itertools.islice(batches, 1))
                 except Exception:  # The batch before a failure still counts.
                     yield batch
                     raise
-                self._fed = [batch, *upcoming]
+                self.feeding.batches = [batch, *upcoming]
                 yield batch
             self.rest()
         finally:
-            self._fed, self._prefetch = (), None
+            self.feeding.batches, self.feeding.prefetch = (), None
 
-    @functools.cached_property
-    def _steps_lazily(self) -> Callable[[Policy, frozenset[str]], bool]:
-        types = self.types  # A cache that held the table would keep its rows for longer.
-        return functools.cache(lambda policy, sparse: policy.spec(types).is_lazy(sparse))
+    def _steps_lazily(self, sparse: frozenset[str]) -> bool:
+        known, kind = self.feeding.lazy_by_kind, (self.policy, sparse)
+        if kind not in known:
+            known[kind] = self.policy.spec(self.types).is_lazy(sparse)
+        return known[kind]

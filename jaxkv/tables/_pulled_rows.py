@@ -12,8 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxkv.common import map_with_name
+from jaxkv.distributed import aligned, capacity_for
 from jaxkv.reducers import as_message
-from jaxkv.sparse import TableView
+from jaxkv.sparse import MAX_ROWS, TableView, take_rows
 
 from ._source import Source
 
@@ -22,7 +23,7 @@ WHOLE = "whole"
 
 Wanted = dict[Any, Any]
 """By an array's name, `WHOLE` or ids. Single rows of stacked tables go by a flat `Source`."""
-
+StartPull = Callable[[Wanted], Callable[[], Any]]
 
 # Programs find their rows by a ticket, so that they hold no table and serve any of its shapes.
 _serving: dict[int, Callable[[str, np.ndarray], Any]] = {}
@@ -32,16 +33,16 @@ _tickets = itertools.cycle(range(2**16))
 class PulledRows:
     """Some rows of a table, each id once and in order. Any not `wanted` is pulled when read."""
 
-    def __init__(self, start_pull: Callable[[Wanted], Any], types: Any, wanted: Wanted) -> None:
-        self._start_pull, self._types, self.wanted = start_pull, types, wanted
+    def __init__(self, types: Any, wanted: Wanted) -> None:
+        self._types, self.wanted = types, wanted
         self._rows: dict[str, tuple[np.ndarray, np.ndarray]] = {}
         self._wholes: dict[str, np.ndarray] = {}
         self._arriving: list[tuple[Wanted, Callable[[], Any]]] = []
         self._failure: Exception | None = None
 
-    def request(self, wanted: Wanted) -> None:
+    def request(self, wanted: Wanted, start_pull: StartPull) -> None:
         """Asks for rows, which will be put over any that are here."""
-        self._arriving.append((wanted, self._start_pull(wanted)))
+        self._arriving.append((wanted, start_pull(wanted)))
 
     def wait(self) -> None:
         while self._arriving:
@@ -49,9 +50,13 @@ class PulledRows:
             for name, rows in arrive().items():
                 self._add(name, wanted[name], rows)
 
-    def run(self, program: Callable[[Any], Any]) -> Any:
-        """Runs a program to its end, on a `StandIn` that reads these rows."""
-        result = _run(program, self._read, self._types, self._wholes)
+    def run(
+        self, program: Any, start_pull: StartPull, capacities: dict[Any, int], meanwhile: Any
+    ) -> Any:
+        """Runs a program to its end, on a `StandIn` that holds these rows."""
+        held = {name: _padded(*own, capacities, name) for name, own in self._rows.items()}
+        serve = functools.partial(self._read, start_pull)
+        result = _run(program, serve, self._types, self._wholes, held, meanwhile)
         if self._failure is not None:
             raise self._failure
         return result
@@ -60,16 +65,21 @@ class PulledRows:
         if ids is WHOLE:
             self._wholes[name] = rows
             return
-        if name in self._rows:  # `unique` keeps the first of a repeat, which is the new one.
+        if name in self._rows and self._holds(name, ids).all():
+            known, old = self._rows[name]
+            old = old if old.flags.writeable else old.copy()
+            old[np.searchsorted(known, ids)] = rows
+            ids, rows = known, old
+        elif name in self._rows:  # `unique` keeps the first of a repeat, which is the new one.
             old_ids, old_rows = self._rows[name]
             ids, first = np.unique(np.concatenate([ids, old_ids]), return_index=True)
             rows = np.concatenate([rows, old_rows]).take(first, axis=0)
         self._rows[name] = ids, rows
 
-    def _read(self, name: str, ids: np.ndarray) -> np.ndarray | None:
+    def _read(self, start_pull: StartPull, name: str, ids: np.ndarray) -> np.ndarray | None:
         try:
             if len(missing := ids[~self._holds(name, ids)]):
-                self.request({name: np.unique(missing)})
+                self.request({name: np.unique(missing)}, start_pull)
                 self.wait()
             if len(ids):
                 known, rows = self._rows[name]
@@ -85,11 +95,26 @@ class PulledRows:
         return known.take(np.searchsorted(known, ids), mode="clip") == ids
 
 
+def _padded(ids: np.ndarray, rows: np.ndarray, capacities: dict[Any, int], name: Any) -> Any:
+    """In a size that recurs, with some to spare, since each size is compiled anew."""
+    count, before = len(ids), capacities.get(name, 0)
+    size = capacities[name] = capacity_for(count if count <= before else count + count // 8, before)
+    padded = np.full(size, MAX_ROWS, np.int32), aligned((size, *rows.shape[1:]), rows.dtype)
+    padded[0][:count], padded[1][:count], padded[1][count:] = ids, rows, 0
+    return padded
+
+
+def _distinct(parts: list[np.ndarray]) -> np.ndarray:
+    """`np.unique`, which takes several times as long as sorting."""
+    ids = np.sort(np.concatenate(parts))
+    return ids[np.append(True, ids[1:] != ids[:-1])] if len(ids) else ids
+
+
 def wanted_by(program: Callable[[Any], Any], types: Any) -> Wanted:
     """What a program reads, as far as that does not depend on the weights."""
     heard = collections.defaultdict(list)
-    table, _ = _run(program, lambda name, ids: heard[name].append(ids.copy()), types, None)
-    rows = {name: np.unique(np.concatenate(ids)) for name, ids in heard.items()}
+    table, _ = _run(program, lambda name, ids: heard[name].append(ids.copy()), types, None, {})
+    rows = {name: _distinct(ids) for name, ids in heard.items()}
     return rows | dict.fromkeys(table.wholes, WHOLE)
 
 
@@ -100,6 +125,7 @@ class StandIn:
 
     Attributes:
         wholes: The arrays that are read whole, by name.
+        rows: For each of the `sources`, the sorted ids of the rows that are here, and those rows.
         pushed: The messages of a push and whether to send them, once there has been one.
         types: The parameters' structure, and their shapes and dtypes.
         is_listening: Whether all reads as zeros, and is only noted. XLA drops all but the ids.
@@ -107,7 +133,9 @@ class StandIn:
 
     ticket: Any
     wholes: dict[str, Any]
+    rows: list[Any]
     pushed: Any
+    sources: tuple[Any, ...] = dataclasses.field(metadata={"static": True})
     types: Any = dataclasses.field(metadata={"static": True})
     is_listening: bool = dataclasses.field(metadata={"static": True})
 
@@ -120,11 +148,11 @@ class StandIn:
 
     def push(self, grads: Mapping[str, Any], finite: Any = True) -> "StandIn":
         messages = {name: as_message(grad) for name, grad in grads.items()}
-        return dataclasses.replace(self, wholes={}, pushed=(messages, finite))
+        return dataclasses.replace(self, wholes={}, rows=[], sources=(), pushed=(messages, finite))
 
 
 class _View(TableView):
-    """Reads through a callback, which also works for a lookup inside a loop or a branch."""
+    """Reads the rows that were pulled. Others, as those that weights choose, take a callback."""
 
     def __init__(self, table: StandIn, name: Any, like: jax.ShapeDtypeStruct) -> None:
         self._table, self._name, self._like = table, name, like
@@ -139,8 +167,17 @@ class _View(TableView):
         if self._table.is_listening:
             jax.debug.callback(functools.partial(serve, None), ticket, ids)
             return jnp.zeros_like(like)
-        read = functools.partial(serve, like)
-        return jax.pure_callback(read, like, ticket, ids, vmap_method="sequential")
+
+        def from_host() -> jax.Array:
+            read = functools.partial(serve, like)
+            return jax.pure_callback(read, like, ticket, ids, vmap_method="sequential")  # type: ignore[no-any-return]
+
+        if self._name not in self._table.sources:
+            return from_host()
+        known, rows = self._table.rows[self._table.sources.index(self._name)]
+        places = jnp.searchsorted(known, ids, method="scan_unrolled")
+        are_here = jnp.all(take_rows(known, places) == ids)
+        return jax.lax.cond(are_here, lambda: take_rows(rows, places), from_host)  # type: ignore[no-any-return]
 
     def flattened(self) -> "_View":
         source = Source(self._name, is_flat=True)
@@ -157,13 +194,21 @@ def _serve(name: str, like: Any, ticket: Any, ids: Any) -> Any:
     return np.zeros(like.shape, like.dtype) if like is not None and rows is None else rows
 
 
-def _run(program: Any, serve: Any, types: Any, wholes: dict[str, Any] | None) -> Any:
+def _run(
+    program: Any, serve: Any, types: Any, wholes: Any, held: Any, meanwhile: Any = lambda: None
+) -> Any:
     """Without `wholes`, the program only listens."""
     leaves, structure = jax.tree.flatten(types)
     _serving[ticket := next(_tickets)] = serve
-    table = StandIn(np.int32(ticket), wholes or {}, None, (structure, (*leaves,)), wholes is None)
+    sources = tuple(sorted(held, key=str))
+    rows, static = (
+        [held[name] for name in sources],
+        (sources, (structure, (*leaves,)), wholes is None),
+    )
     try:
-        result = jax.block_until_ready(program(table))
+        result = program(StandIn(np.int32(ticket), wholes or {}, rows, None, *static))
+        meanwhile()
+        result = jax.block_until_ready(result)
         jax.effects_barrier()
         return result
     finally:

@@ -1,6 +1,6 @@
 """All that depends on how a JAX version lays out its traced programs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
@@ -169,8 +169,15 @@ def without_dead_code(function: Callable[..., list[Any]], types: Sequence[Any]) 
     """The closed program of a function, without the work that no result depends on."""
     program = jax.make_jaxpr(function)(*types)
     jaxpr, constants = open_program(program)
-    pruned, _ = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)
-    return core.ClosedJaxpr(pruned, constants)
+    kept, _ = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)
+    return core.ClosedJaxpr(kept, constants)
+
+
+def pruned(program: Any, outputs: Collection[int]) -> tuple[Any, list[int]]:
+    """The closed program of only some outputs, and the numbers of the inputs that it takes."""
+    jaxpr, constants = open_program(program)
+    kept, used = partial_eval.dce_jaxpr(jaxpr, [i in outputs for i in range(len(jaxpr.outvars))])
+    return core.ClosedJaxpr(kept, constants), [index for index, flag in enumerate(used) if flag]
 
 
 def call(program: Any, *operands: Any) -> list[Any]:

@@ -17,11 +17,14 @@ from ._float_ids import MISSING_ID_ADVICE, warn_of_rounded_ids
 
 def place_batch(batch: Any, mesh: Mesh) -> Any:
     """Turns pandas objects into arrays, checks host integers, and sends each device its part."""
+    here, leaves = set(mesh.devices.flat), jax.tree.leaves(batch)
+    if mesh.size == 1 and all(
+        isinstance(x, jax.Array) and x.sharding.device_set == here for x in leaves
+    ):
+        return batch
+    if all(isinstance(x, jax.Array) and x.sharding == _sharding(x.shape, mesh) for x in leaves):
+        return batch
     if mesh.size == 1:
-        here = {mesh.devices.item()}
-        leaves = jax.tree.leaves(batch)
-        if all(isinstance(x, jax.Array) and x.sharding.device_set == here for x in leaves):
-            return batch
 
         def fetch(leaf: Any) -> Any:  # `jit` moves host arrays faster than `device_put` does.
             is_elsewhere = isinstance(leaf, jax.Array) and leaf.sharding.device_set != here

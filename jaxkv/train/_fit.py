@@ -79,8 +79,9 @@ def fit(
     fed: Iterator[Any] = itertools.islice(batches, steps)
     if isinstance(table := table_of(state), ExternalTable):
         # On the device a batch is a copy, and `step` leaves it the object that the table knows.
-        placed = (place_batch(batch, workers.mesh) for batch in fed)
-        fed = table.feed(jax.device_put(batch, replicated(workers.mesh)) for batch in placed)
+        placed = (place_batch(state.with_keys(batch), workers.mesh) for batch in fed)
+        fed = table.feed(_kept(batch, workers.mesh) for batch in placed)
+    del table  # It would keep the first state's arrays alive.
     workers.begin_fit()
     try:
         with (
@@ -113,6 +114,10 @@ def fit(
         vars(error)["state"] = state
         error.add_note(f"The state after {done} steps of this `fit` is this exception's `.state`.")
         raise
+
+
+def _kept(batch: Any, mesh: Any) -> Any:
+    return jax.device_put(batch, replicated(mesh)) if mesh.size == 1 else batch
 
 
 class _History:

@@ -1,7 +1,9 @@
 """Planning: what is a table and where it lives, and how a `TrainState` holds that."""
 
 import dataclasses
+import weakref
 from collections.abc import Hashable
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -15,6 +17,7 @@ from jaxkv.sparse import is_row_sparse
 from jaxkv.store import KVStore, settings_of
 from jaxkv.tables import Policy, Table
 from jaxkv.tables.mesh import Layouts, MeshTable, is_shards, placement, table_types, whole
+from jaxkv.tables.offload import Folder, Host, OffloadedTable, Shared, host_mesh
 
 from ._state import Progress, Skeleton, TrainState
 from ._store_choice import is_custom
@@ -35,6 +38,7 @@ class Planner:
     layouts: Layouts
     workers: Workers
     reducer: StepReducer
+    offload: bool | Path = False
 
     def __post_init__(self) -> None:
         store, choice = self.store, self.update_on_kvstore
@@ -44,24 +48,34 @@ class Planner:
         # A custom store that updates answers with new weights, which replace the old ones.
         self._policy = Policy() if self._is_custom and choice else Policy(self.optimizer)
         self._gradients: dict[Hashable, Any] = {}
+        self._shared = Shared(self._policy, self._mesh)
+        self._folder: Any = lambda: None  # Only states keep it, and with it the folder's lock.
 
     def first_state(self, params: Any, small: dict[str, Any]) -> TrainState:
         """`params` may also be a function that makes them, or a `Table` that holds them."""
         skeleton, types, source = self._described(params)
         table, store = source, self.store
-        if not isinstance(source, Table):
+        if self.offload:
+            host = self._host()
+            arrays = host.first_arrays(types, source, is_function(params), self._policy)
+            table = OffloadedTable(*arrays, host, self._shared)
+        elif not isinstance(source, Table):
             make = self._remote_table if self.has_servers else self._mesh_table
             table, store = make(types, source, is_function(params))
-        state = self._first(table, store, skeleton, meshes.copy_to_all(small, self._mesh))
+        state = self._first(table, store, skeleton, self._placed(small, meshes.copy_to_all))
         # Until the copies are done, they may still be reading the caller's host arrays.
         return jax.block_until_ready(state)
 
     def template(self, params: Any, small: dict[str, Any]) -> TrainState:
         """The same of abstract arrays, for tables that are on the mesh."""
         skeleton, types, _ = self._described(params)
-        table = MeshTable(*self.layouts.plan(types, self._policy), self._policy, self._mesh)
+        if self.offload:
+            host = self._host()
+            table: Table = OffloadedTable(*host.template(types, self._policy), host, self._shared)
+        else:
+            table = MeshTable(*self.layouts.plan(types, self._policy), self._policy, self._mesh)
         small = jax.eval_shape(meshes.fresh_copies, small)
-        small = jax.tree.map(lambda like: whole(like, self._mesh), small)
+        small = self._placed(small, lambda own, mesh: jax.tree.map(lambda x: whole(x, mesh), own))
         return self._first(table, self.store, skeleton, small)
 
     def planned(self, state: TrainState, find: Any, given: Any) -> tuple[Table, Progress]:
@@ -71,6 +85,8 @@ class Planner:
         `given`, and not at all if there is nothing to decide.
         """
         table, progress = self.unpacked(state)
+        if isinstance(table, OffloadedTable) and state.awaits_gradient:
+            return table.planned(find(table, progress, given)), progress
         if not isinstance(table, MeshTable):
             _check_optimizer(table.policy, self._policy)
             return table, progress
@@ -97,7 +113,11 @@ class Planner:
     def unpacked(self, state: TrainState) -> tuple[Table, Progress]:
         """What a step takes."""
         state = state.opened()
-        if not isinstance(table := state.stored_params, Table):
+        if state.host:
+            table: Any = OffloadedTable(
+                state.stored_params, state.stored_opt_state, state.host, self._shared
+            )
+        elif not isinstance(table := state.stored_params, Table):
             table = MeshTable(table, state.stored_opt_state, self._policy, self._mesh)
         small = state.step, state.model_state, state.loss_scale, state.key, state.skeleton
         carried = state.kvstore if self._is_custom else state.residuals
@@ -109,6 +129,22 @@ class Planner:
         """The inverse of `unpacked`, for the successor of `old`."""
         home = old.kvstore if self.has_servers else self.store if self.updates_on_store else None
         return self._packed(table, progress, old.awaits_gradient and not is_planned, home)
+
+    def _host(self) -> Host:
+        if not isinstance(self.offload, Path):
+            return Host(None)
+        folder = self._folder() or Folder(self.offload)
+        self._folder = weakref.ref(folder)
+        return Host(folder)
+
+    def _placed(self, small: dict[str, Any], place: Any) -> dict[str, Any]:
+        """A vocabulary lives where its tables do."""
+        own = (
+            place(small["vocabularies"], host_mesh() if self.offload else self._mesh)
+            if small["vocabularies"]
+            else None
+        )
+        return place(small | {"vocabularies": None}, self._mesh) | {"vocabularies": own}  # type: ignore[no-any-return]
 
     def _described(self, params: Any) -> tuple[Skeleton, Any, Any]:
         skeleton, types, source = _described(params)
@@ -124,6 +160,7 @@ class Planner:
         carried = store if self._is_custom else residuals
         progress = Progress(**small, skeleton=skeleton, reducer_state=carried)
         awaits = isinstance(table, MeshTable) and self.layouts.are_open(table.params)
+        awaits |= isinstance(table, OffloadedTable)
         home = None if self.update_on_kvstore is False else self.store
         return self._packed(table, progress, awaits, home)
 
@@ -136,8 +173,9 @@ class Planner:
     def _packed(self, table: Table, progress: Progress, awaits: bool, home: Any) -> TrainState:
         step, model_state, loss_scale, key, skeleton, carried, vocabularies = progress
         store, residuals = (carried, None) if self._is_custom else (None, carried)
-        params, opt_state = table.arrays() if isinstance(table, MeshTable) else (table, None)
-        rest = key, params, opt_state, residuals, skeleton, awaits, vocabularies
+        is_open, host = isinstance(table, MeshTable | OffloadedTable), getattr(table, "host", None)
+        params, opt_state = table.arrays() if is_open else (table, None)
+        rest = key, params, opt_state, residuals, skeleton, awaits, vocabularies, host
         return TrainState(step, model_state, loss_scale, store, *rest).moved_into(home)
 
     def _mesh_table(self, types: Any, source: Any, is_made: bool) -> tuple[Table, Any]:

@@ -85,6 +85,7 @@ class TrainState(Portable):
     # Leaves are split and packed as tables, until a first gradient shows which are none.
     awaits_gradient: bool = dataclasses.field(metadata={"static": True})
     vocabularies: Any = None
+    host: Any = dataclasses.field(default=None, metadata={"static": True})  # If it is offloaded.
 
     def replace(self, **changes: Any) -> Self:
         """A copy with some fields changed."""
@@ -99,6 +100,10 @@ class TrainState(Portable):
     def is_abstract(self) -> bool:
         """Whether this is a template, which has no values."""
         return isinstance(self.step, jax.ShapeDtypeStruct)
+
+    def with_keys(self, batch: Any, needs_all: bool = True) -> Any:
+        """A batch with keys in place of the raw ids in the vocabularies' columns."""
+        return self.vocabularies.with_keys(batch, needs_all) if self.vocabularies else batch
 
     def opened(self) -> Self:
         """This state with the weights and their optimizer state taken out of a built-in store."""

@@ -10,10 +10,12 @@ import optax
 from jax import lax
 
 from jaxkv.autodiff import call_on_views
+from jaxkv.common import types_of
 from jaxkv.distributed import constrained, replicated
 from jaxkv.reducers import Parts, StepReducer
 from jaxkv.tables import Listen, LocalTable, Table
 from jaxkv.tables.mesh import MeshTable, placement
+from jaxkv.tables.offload import OffloadedTable
 from jaxkv.tracing import ProgramCache
 
 from ._batches import spread
@@ -21,7 +23,17 @@ from ._objective import Objective, Outcome
 from ._program import BATCHES, GRADIENTS, Program
 from ._room import RoomFinder
 from ._state import Progress
-from .vocabularies import admitted, settled, tables_looked_up, with_found_rows, with_planned_rows
+from .vocabularies import (
+    admit_on_host,
+    admitted,
+    committed,
+    found_on_host,
+    settle_on_host,
+    tables_looked_up,
+    taken_back,
+    with_found_rows,
+    with_planned_rows,
+)
 
 Stepped = tuple[Any, tuple[Progress, dict[str, Any]]]
 """The next table, with the next progress and the metrics."""
@@ -43,9 +55,11 @@ class TrainingStep:
         self._learning = whole(self._learn, GRADIENTS, consumes=True)
         self._differentiating = stage(self._differentiate, BATCHES)
         self._applying = stage(self._apply, None, consumes=True)
-        self._room = RoomFinder(self._gradients, run)
+        self._room, self._tables = RoomFinder(self._gradients, run), ProgramCache()
 
     def on_batch(self, table: Table, progress: Progress, batch: Any) -> Stepped:
+        if progress.vocabularies and isinstance(table, OffloadedTable):
+            return self._admitting_on_host(table, progress, batch)
         table, listen = self._room.prepared(table, progress, batch), self._listener(None, progress)
         return table.run(lambda x: self._stepping(x, progress, batch), batch, progress.step, listen)
 
@@ -61,6 +75,9 @@ class TrainingStep:
     def call(self, fn: Any, table: Table, progress: Progress, batch: Any) -> Any:
         """`fn(params, batch)`."""
         fn, progress = jax.tree_util.Partial(fn), progress.bare()
+        if progress.vocabularies and isinstance(table, OffloadedTable):
+            batch = found_on_host(progress.vocabularies, batch)
+            progress = progress._replace(vocabularies=None)
         reads = batch, progress.step, self._listener(fn, progress)
         return table.run(lambda x: (x, self._calling(x, progress, fn, batch)), *reads)[1]
 
@@ -68,8 +85,37 @@ class TrainingStep:
         """By name, one gradient of a step on a batch or on `Parts`."""
         if not isinstance(given, Parts):
             plain = LocalTable(table.types, None, table.policy)
-            given = jax.eval_shape(self._parts, plain, progress.bare(), given)
+            given = jax.eval_shape(self._parts, plain, types_of(progress.bare()), given)
         return jax.eval_shape(Parts.firsts, given)
+
+    def _admitting_on_host(self, table: OffloadedTable, progress: Progress, batch: Any) -> Stepped:
+        """`_step`, in which only the work on rows is the device's."""
+        vocabularies, rest = progress.vocabularies, progress._replace(vocabularies=None)
+        leaves, structure = jax.tree.flatten((progress, batch, table.types))
+        types = tuple([(leaf.shape, leaf.dtype) for leaf in leaves])
+        find = functools.partial(self._tables_on_host, table.types, progress, batch)
+        tables = self._tables.get(structure, types, find, None)
+        rows, admission = admit_on_host(table, vocabularies, batch, tables)
+
+        def listen(held: Any, own: Any, ahead: int) -> Any:
+            own = found_on_host(vocabularies, own) if ahead else rows
+            return self._listener(None, rest)(held, own, ahead)
+
+        program = lambda x: self._stepping(x, rest, rows)  # noqa: E731
+        table, (rest, metrics) = table.run(program, batch, progress.step, listen)
+        vocabularies, counts = settle_on_host(
+            table, vocabularies, admission, not metrics["skipped"]
+        )
+        return table, (rest._replace(vocabularies=vocabularies), metrics | counts)
+
+    def _tables_on_host(self, types: Any, progress: Progress, batch: Any) -> list[list[str]]:
+        def find(progress: Progress, batch: Any) -> None:
+            rows = with_found_rows(progress.vocabularies, batch, self._mesh)
+            found.extend(self._tables_of(types, progress, rows))
+
+        found: list[list[str]] = []
+        jax.eval_shape(find, *types_of((progress, batch)))
+        return found
 
     def _gradients(self, table: Any, progress: Progress, given: Any) -> Any:
         if not isinstance(given, Parts):
@@ -89,8 +135,8 @@ class TrainingStep:
         tables = self._tables_of(table.types, progress, batch)
         table, admission = admitted(table, vocabularies, plans, tables)
         table, (progress, metrics) = self._step_on_rows(table, progress, batch)
-        given = table, vocabularies, admission, ~metrics["skipped"], self._mesh
-        table, vocabularies, counts = settled(*given)
+        table = taken_back(table, admission, is_taken := ~metrics["skipped"])
+        vocabularies, counts = committed(vocabularies, admission, is_taken, self._mesh)
         progress = progress._replace(vocabularies=constrained(vocabularies, replicated(self._mesh)))
         return table, (progress, metrics | self._readable_everywhere(counts))
 

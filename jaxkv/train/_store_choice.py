@@ -1,6 +1,8 @@
 """Which store, workers and reducer a trainer's arguments call for."""
 
+import os
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -71,6 +73,21 @@ def choose_store(
             "over `num_servers` of them. Leave `shard` out, and give `jaxkv.create` that number."
         )
     return kvstore if update_on_kvstore is False else with_optimizer(kvstore, optimizer)
+
+
+def checked_offload(
+    offload: Any, kvstore: Any, update_on_kvstore: Any, is_sharded: bool, pack: Any
+) -> bool | Path:
+    """Offloaded tables are the host's, so no other option may place them."""
+    if not isinstance(offload, bool | str | os.PathLike) or offload == "":
+        raise TypeError(f"offload must be True, False or a folder, but got {offload!r}.")
+    needs_store = not (kvstore is None or kvstore in ("device", "local")) or update_on_kvstore
+    if offload and (needs_store or is_sharded or any(jax.tree.leaves(pack))):
+        raise KVStoreError(
+            "`offload` keeps the tables on this host, so leave out kvstore, update_on_kvstore, "
+            'shard and pack. To keep them on the hosts of a cluster, use kvstore="dist_async".'
+        )
+    return offload if isinstance(offload, bool) else Path(offload).expanduser().absolute()
 
 
 def choose_workers(store: KVStoreBase | None, devices: Any) -> Workers:

@@ -23,7 +23,7 @@ from ._objective import Objective
 from ._planner import Planner
 from ._state import Progress, Skeleton, TrainState
 from ._step import TrainingStep
-from ._store_choice import choose_reducer, choose_store, choose_workers, is_custom
+from ._store_choice import checked_offload, choose_reducer, choose_store, choose_workers, is_custom
 from .vocabularies import RefusalWatch, Vocabularies
 
 
@@ -57,6 +57,9 @@ class Trainer:
             afresh in each table that the loss looks up with it. The metrics gain
             `"user/rows_in_use"`, `"user/admitted"`, `"user/evicted"` and `"user/refused"`, for the
             first column's name.
+        offload: True keeps each table that has a sparse gradient, and its optimizer state, in the
+            host's memory. A folder keeps them in files there, as scratch space. Only a batch's
+            rows go to the devices.
 
     Examples:
         >>> import jaxkv
@@ -80,6 +83,7 @@ class Trainer:
         loss_scale: DynamicLossScale | None = None,
         pack: Any = None,
         vocabularies: Mapping[Any, Vocabulary] | None = None,
+        offload: bool | str | os.PathLike[str] = False,
     ) -> None:
         if not (loss_fn is None or callable(loss_fn)):
             raise TypeError(f"loss_fn must be a function of (params, batch), but got {loss_fn!r}.")
@@ -88,6 +92,8 @@ class Trainer:
         if not isinstance(loss_scale, DynamicLossScale | None):
             raise TypeError(f"loss_scale must be a jaxkv.DynamicLossScale, but got {loss_scale!r}.")
         is_sharded = any(jax.tree.leaves(shard))
+        offload = checked_offload(offload, kvstore, update_on_kvstore, is_sharded, pack)
+        kvstore = None if offload else kvstore
         store = choose_store(kvstore, update_on_kvstore, devices, optimizer, is_sharded)
         self._vocabularies, self._refusals = (
             _checked_vocabularies(vocabularies, store),
@@ -98,7 +104,9 @@ class Trainer:
         self._devices = set(self._mesh.devices.flat)
         self._reducer = reducer = choose_reducer(store, bool(update_on_kvstore), self._mesh)
         layouts = Layouts(self._mesh, shard, _checked_pack(pack, store))
-        self._planner = Planner(optimizer, store, update_on_kvstore, layouts, workers, reducer)
+        self._planner = Planner(
+            optimizer, store, update_on_kvstore, layouts, workers, reducer, offload
+        )
         part = workers.group.rank if self._planner.has_servers and workers.group.size > 1 else None
         objective = Objective(loss_fn, has_aux, sparse, self._mesh, part)
         self._step = TrainingStep(objective, reducer, workers.run)
@@ -160,10 +168,10 @@ class Trainer:
         state = self._checked(state, may_be_abstract=True)
         if is_custom(self._store) or isinstance(self._planner.unpacked(state)[0], ExternalTable):
             raise KVStoreError(
-                "With servers or a custom store a step is not one program, so it cannot be "
-                'lowered. Lower a trainer with kvstore="device" to see the cost of the loss.'
+                "With servers, `offload` or a custom store a step is not one program, so it cannot "
+                "be lowered. Lower a trainer without them to see the cost of the loss."
             )
-        batch = self._workers.abstract(_with_keys(state, batch))
+        batch = self._workers.abstract(state.with_keys(batch))
         table, progress = self._planner.planned(abstract(state), self._step.gradient_types, batch)
         return self._workers.trace(*self._step.usual(table, progress, batch))[1]
 
@@ -185,7 +193,7 @@ class Trainer:
             and `"loss_scale"` if there is one.
         """
         state = self._checked(state)
-        batch = self._workers.place(_with_keys(state, batch), "step {next}", state.step)
+        batch = self._workers.place(state.with_keys(batch), "step {next}", state.step)
         following, metrics = self._advance(self._step.on_batch, state, batch)
         if state.vocabularies:
             self._refusals.see(state.vocabularies, following.vocabularies, batch, metrics)
@@ -252,7 +260,7 @@ class Trainer:
     def apply(self, fn: Callable[[Any, Any], Any], state: TrainState, batch: Any) -> Any:
         """Returns `fn(params, batch)`, compiled, reading only the rows that it looks up."""
         table, progress = self._planner.unpacked(self._checked(state))
-        batch = _with_keys(state, batch, needs_all=False)
+        batch = state.with_keys(batch, needs_all=False)
         batch = self._workers.place(batch, "apply after step {last}", state.step)
         return self._workers.local(self._step.call(fn, table, progress, batch))
 
@@ -293,7 +301,12 @@ class Trainer:
 
     def _advance(self, step: Any, state: TrainState, given: Any) -> tuple[TrainState, Any]:
         table, progress = self._planner.planned(state, self._step.gradient_types, given)
-        table, (progress, metrics) = step(table, progress, given)
+        try:
+            table, (progress, metrics) = step(table, progress, given)
+        except BaseException:
+            if getattr(table, "has_changed", False):
+                state.step.delete()
+            raise
         self._workers.pace(metrics["skipped"])
         if isinstance(table, ExternalTable):  # Its rows have moved on, so `state` is used up too.
             state.step.delete()
@@ -325,17 +338,15 @@ class Trainer:
                 "as in `state, metrics = trainer.step(state, batch)`, or start again with `init`."
             )
         is_on_servers = type(state.kvstore) is KVStore and state.kvstore.num_servers > 0
-        is_elsewhere = is_on_servers != self._planner.has_servers
+        is_elsewhere = is_on_servers != self._planner.has_servers or bool(state.host) != bool(
+            self._planner.offload
+        )
         if is_elsewhere or getattr(state.step.sharding, "device_set", None) != self._devices:
             raise ValueError(
                 "This state is on other devices than the trainer. Move it with `jaxkv.save`, and "
                 "`jaxkv.restore` with this trainer's `template`."
             )
         return state
-
-
-def _with_keys(state: TrainState, batch: Any, needs_all: bool = True) -> Any:
-    return state.vocabularies.with_keys(batch, needs_all) if state.vocabularies else batch
 
 
 def _checked_vocabularies(given: Any, store: KVStoreBase | None) -> Vocabularies | None:

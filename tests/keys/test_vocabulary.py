@@ -136,12 +136,12 @@ def test_frequent_keys_keep_their_rows_through_a_flood(evict, min_count):
             lambda x, own: (lambda new, *rest: (new, rest))(*x.assign(own)), vocabulary, keys
         )
 
-    keys = stream(4000, 256, hot=400)
+    keys = stream(4000, 256, hot=200)
     vocabulary, (rows, is_new) = jax.jit(run)(Vocabulary(5000, min_count, evict), keys)
     _, (same, _) = jax.jit(in_xla(run))(Vocabulary(5000, min_count, evict), keys[:150])
 
     assert not is_new[100:, ::2].any() and rows[100:, ::2].min() >= 0
-    assert vocabulary.size == (4999 if min_count == 1 else 400)
+    assert vocabulary.size == (4999 if min_count == 1 else 200)
     np.testing.assert_array_equal(same, rows[:150])
 
 

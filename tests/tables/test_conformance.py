@@ -13,6 +13,7 @@ import jaxkv
 from jaxkv.distributed import _chunks, meshes
 from jaxkv.tables import WHOLE, LocalTable, Policy
 from jaxkv.tables.mesh import Layouts, MeshTable, placement
+from jaxkv.tables.offload import Folder, Host, OffloadedTable, Shared
 from tests.hosts import model
 from tests.hosts.model import assert_close
 from tests.tables import conformance, file_table
@@ -38,6 +39,16 @@ def in_files(directories, optimizer, params):
     return FileTable(directories.mktemp("table"), optimizer, params)
 
 
+def offloaded(has_folder, directories, optimizer, params):
+    host, policy = (
+        Host(Folder(directories.mktemp("table")) if has_folder else None),
+        Policy(optimizer),
+    )
+    arrays = host.first_arrays(jax.eval_shape(lambda: params), params, False, policy)
+    table = OffloadedTable(*arrays, host, Shared(policy, meshes.mesh_over(jax.devices()[:1])))
+    return table.planned(conformance.named(conformance.gradients(0)))
+
+
 THE_TABLE = {"table": True, "w": False, "b": False}
 TABLES = {
     "local": local,
@@ -46,6 +57,8 @@ TABLES = {
     "packed": functools.partial(on_mesh, False, THE_TABLE),
     "sharded and packed": functools.partial(on_mesh, THE_TABLE, THE_TABLE),
     "files": in_files,
+    "offloaded": functools.partial(offloaded, False),
+    "offloaded to files": functools.partial(offloaded, True),
 }
 QUICK = ("local", "replicated", "files")
 

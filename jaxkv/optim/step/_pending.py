@@ -76,9 +76,10 @@ def listed_ids(pending: Pending, start: Any, size: int) -> jax.Array:
 def listed_rows(pending: Pending, start: Any, size: int, factor: Any) -> RowSparse:
     """The rows at `size` places of the list, times a factor."""
     ids, shape = listed_ids(pending, start, size), pending.sums.shape
-    sums = take_rows(pending.sums, ids)
+    counts, sums = take_rows(pending.listings, ids), take_rows(pending.sums, ids)
+    ids = jnp.where(counts == LISTED_WITHOUT_ENTRIES, shape[0], ids)
     sums = jnp.where(sparse.per_row(ids < shape[0], sums), sums * factor, 0)
-    return sparse.from_merged(ids, sums, jnp.maximum(take_rows(pending.listings, ids), 1), shape)
+    return sparse.from_merged(ids, sums, jnp.maximum(counts, 1), shape)
 
 
 def _listed(counts: jax.Array, sums: jax.Array) -> jax.Array:

@@ -13,7 +13,7 @@ from jaxkv.optim.analysis import checked_update
 from jaxkv.optim.core import factory
 from jaxkv.optim.settings import check_transformation
 from jaxkv.optim.step import AccumulateState, Pending, PendingRows, pending_rows, rounds, update_if
-from jaxkv.sparse import RowSparse, is_row_sparse
+from jaxkv.sparse import is_row_sparse
 from jaxkv.tracing import is_traced
 
 _LEAST_ROUND = 4096  # Rows. This many cost little.
@@ -146,11 +146,13 @@ def _emptied(pending: Pending, mean: Any, update: Any) -> tuple[Any, Pending]:
     if not is_row_sparse(mean):
         return update, jax.tree.map(jnp.zeros_like, pending)
     if not isinstance(mean, PendingRows):
-        return update, pending._replace(listings=_cleared(pending.listings, mean), num_touched=none)
+        return update, pending._replace(
+            listings=_cleared(pending, 0, len(mean.values)), num_touched=none
+        )
     pending = mean.pending
 
     def clear(start: jax.Array, counts: jax.Array) -> jax.Array:
-        return _cleared(counts, mean.over(pending._replace(listings=counts)).part(start, size))
+        return _cleared(pending._replace(listings=counts), start, size)
 
     # XLA copies the counts unless it knows that the optimizer has read them by then.
     read = sparse.take_rows((update if rounds.is_pending(update) else mean).pending.sums, none)
@@ -163,6 +165,9 @@ def _emptied(pending: Pending, mean: Any, update: Any) -> tuple[Any, Pending]:
     return update, emptied._replace(num_touched=none)
 
 
-def _cleared(counts: jax.Array, rows: RowSparse) -> jax.Array:
+def _cleared(pending: Pending, start: Any, size: int) -> jax.Array:
+    """The counts, with zeros for the rows at `size` places of the list."""
+    ids = pending_rows.listed_ids(pending, start, size)
     # XLA copies an array unless the write that clears it depends on the read before it.
-    return sparse.put_rows(counts, rows.indices, jnp.minimum(sparse.entry_counts(rows), 0))
+    zeros = jnp.minimum(jnp.abs(sparse.take_rows(pending.listings, ids)), 0)
+    return sparse.put_rows(pending.listings, ids, zeros)

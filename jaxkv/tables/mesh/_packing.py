@@ -6,6 +6,7 @@ copies a table that is stored by column at every step. It keeps lines as they ar
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import Any, Self
 
 import jax
@@ -14,7 +15,8 @@ from jax import lax
 
 from jaxkv.common import is_stack_like
 from jaxkv.sparse import add_rows, flat_shape, merge, put_rows, take_rows
-from jaxkv.tables import RowLayout
+from jaxkv.tables import RowLayout, Stored, is_stored, plain
+from jaxkv.tracing import Equation, jaxprs
 
 LINE = 128
 
@@ -74,18 +76,33 @@ class Packing:
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Packed:
+class Packed(Stored):
     """An array of one or more shards, held in lines. Rows are read and written by whole lines."""
 
     lines: jax.Array
     packing: Packing = dataclasses.field(metadata={"static": True})
 
     @property
-    def shape(self) -> tuple[int, ...]:
+    def shape(self) -> tuple[int, ...]:  # type: ignore[override]
         size, *row = self.packing.shard_shape
         return (len(self.lines) // self.packing.slots.shard_rows * size, *row)
 
-    def unpacked(self) -> jax.Array:
+    @property
+    def dtype(self) -> Any:  # type: ignore[override]
+        return self.lines.dtype
+
+    @property
+    def has_rows(self) -> bool:
+        return not self.packing.is_stack
+
+    def like(self, value: Any) -> Any:
+        return in_form(self.packing, value)
+
+    def mapped(self, equation: Equation, operands: Sequence[Any]) -> list[Any]:
+        lines = [self.like(x).lines if is_stored(x) or jnp.ndim(x) else x for x in operands]
+        return [self.holding(result) for result in jaxprs.bind(equation, lines)]
+
+    def plain(self) -> jax.Array:
         return self.packing.unpack(self.lines)  # type: ignore[no-any-return]
 
     def holding(self, lines: jax.Array) -> Self:
@@ -101,7 +118,6 @@ class Packed:
         return next((form for form in forms if form.shape == shape), None)
 
     def take(self, ids: jax.Array) -> jax.Array:
-        """As `take_rows`."""
         places, slots = self._locate(jnp.clip(ids, 0, self.shape[0] - 1))
         rows, half = take_rows(self.lines, places), self.packing.slots.num_shards // 2
         while half:  # Halving, since a TPU would pad a new axis over the slots to a line.
@@ -110,13 +126,12 @@ class Packed:
         return rows[:, : self.packing.width].reshape(len(ids), *self.shape[1:])
 
     def add(self, ids: jax.Array, rows: jax.Array) -> Self:
-        """As `add_rows`."""
         places, slots = self._locate(ids)
         # Adding 0.0 would change a neighbour's -0.0.
         return self.holding(add_rows(self.lines, places, self._spread(rows, slots, -0.0)))
 
     def put(self, ids: jax.Array, rows: jax.Array) -> Self:
-        """As `put_rows`. Rows of one line are joined first, by their bits."""
+        """Rows of one line are joined first, by their bits."""
         (places, slots), dtype = self._locate(ids), self.lines.dtype
         if self.packing.slots.num_shards == 1:
             return self.holding(put_rows(self.lines, places, self._spread(rows, slots, 0)))
@@ -149,3 +164,12 @@ class Packed:
             halves = jnp.where(is_right, blank, rows), jnp.where(is_right, rows, blank)
             rows = jnp.concatenate(halves, axis=1)
         return rows
+
+
+def in_form(packing: Packing | None, value: Any) -> Any:
+    """An array or a `Packed`, with this packing or with none."""
+    if packing is None:
+        return plain(value)
+    if isinstance(value, Packed) and value.packing == packing:
+        return value
+    return Packed(packing.pack(jnp.asarray(plain(value))), packing)

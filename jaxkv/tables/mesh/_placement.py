@@ -13,11 +13,10 @@ from jaxkv.common import by_name, flatten
 from jaxkv.distributed import constrained, meshes, on_each_device, replicated, split
 from jaxkv.rowwise import Piecewise, fill_in_chunks, in_pieces
 from jaxkv.sparse import OWNERS, per_row
-from jaxkv.tables import Policy, RowLayout
+from jaxkv.tables import Policy, RowLayout, call_on_stored
 from jaxkv.tracing import is_tracing
 
 from ._lists import relisted_since
-from ._packed_calls import call_on_packed
 from ._packing import Packing
 from ._shards import Shards, closed, is_shards, opened, shardings_of
 
@@ -67,7 +66,7 @@ def make_opt_state(policy: Policy, params: Any, plan: Any, mesh: Mesh, run: Run)
     """Initialises an optimizer for the stored parameters."""
 
     def init_opt_state(params: Any) -> Any:
-        state = call_on_packed(lambda x: meshes.fresh_copies(policy.init(x)), opened(params))
+        state = call_on_stored(lambda x: meshes.fresh_copies(policy.init(x)), opened(params))
         return closed(plan, state)
 
     return run(jax.jit(init_opt_state, out_shardings=shardings_of(plan, mesh)), params)

@@ -14,8 +14,7 @@ from jaxkv.common import map_nodes
 from jaxkv.distributed import all_gather, assemble, chunk_bounds, joined, replicated, split
 from jaxkv.tables import RowLayout
 
-from ._packed_calls import in_form
-from ._packing import Packed, Packing
+from ._packing import Packed, Packing, in_form
 
 
 @jax.tree_util.register_dataclass

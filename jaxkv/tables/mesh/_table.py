@@ -23,12 +23,11 @@ from jaxkv.sparse import (
     pad_out_of_range,
     parts_of,
 )
-from jaxkv.tables import DeviceTable, LocalTable, Policy
+from jaxkv.tables import DeviceTable, LocalTable, Policy, call_on_stored
 
 from . import _owners
 from ._dealing import to_all
 from ._lists import has_lists, relisted_since
-from ._packed_calls import call_on_packed
 from ._placement import place_params
 from ._shards import (
     Shards,
@@ -95,7 +94,7 @@ class MeshTable(DeviceTable):
 
     def stored_rows(self, name: str, ids: Any) -> list[jax.Array]:
         places, arrays = self._places(name, ids), opened(self.arrays())
-        rows = call_on_packed(lambda x: self._local(x).stored_rows(name, places), arrays)
+        rows = call_on_stored(lambda x: self._local(x).stored_rows(name, places), arrays)
         return constrained(rows, replicated(self.mesh))  # type: ignore[no-any-return]
 
     def with_stored_rows(self, name: str, ids: Any, rows: Sequence[jax.Array]) -> Self:
@@ -135,7 +134,7 @@ class MeshTable(DeviceTable):
         return layout.places_or_padding(pad_out_of_range(ids, layout.num_rows)) if layout else ids
 
     def _stepped(self, arrays: Any, grads: Mapping[str, Any], finite: Any, row_ids: Any) -> Any:
-        return call_on_packed(
+        return call_on_stored(
             lambda x: self._local(x).push(grads, finite, row_ids).arrays(), arrays
         )
 
@@ -179,7 +178,7 @@ class MeshTable(DeviceTable):
 
     def _changed(self, change: Callable[[Any, Any], Any]) -> Self:
         """Applies a function of the weights and their state, with rows at their places."""
-        arrays = call_on_packed(lambda arrays: change(*arrays), opened(self.arrays()))
+        arrays = call_on_stored(lambda arrays: change(*arrays), opened(self.arrays()))
         return self._in_place(closed(self.arrays(), arrays))
 
     def _in_place(self, arrays: Any) -> Self:

@@ -14,12 +14,12 @@ from jaxkv.common import by_name, is_table_like, warn
 from jaxkv.distributed import on_each_device, split
 from jaxkv.optim.catch_up import current, lags
 from jaxkv.sparse import Request, TableView, Unordered, as_array
-from jaxkv.tables import Source
+from jaxkv.tables import Source, call_on_stored
 from jaxkv.tracing import if_computed
 
 from . import _exchange
 from ._dealing import Deal, flattened
-from ._packed_calls import call_on_packed, in_form
+from ._packing import in_form
 from ._shards import Shards, is_shards, map_shards, opened, specs_of
 
 
@@ -124,4 +124,4 @@ def _read(arrays: Any, places: Mapping[Source, jax.Array]) -> dict[Source, jax.A
         tables = by_name(current(*arrays))
         return {source: source.rows_in(tables[source.name], own) for source, own in places.items()}
 
-    return {name: in_form(None, x) for name, x in call_on_packed(read, opened(arrays)).items()}
+    return {name: in_form(None, x) for name, x in call_on_stored(read, opened(arrays)).items()}

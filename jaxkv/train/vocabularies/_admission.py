@@ -53,23 +53,29 @@ def admitted(
     return table, Admission(plans, backups)
 
 
-def settled(
-    table: DeviceTable, vocabularies: Vocabularies, admission: Admission, is_taken: Any, mesh: Mesh
-) -> tuple[Any, Vocabularies, dict[str, jax.Array]]:
-    """The table and the vocabularies after the step, and their metrics."""
+def taken_back(table: DeviceTable, admission: Admission, is_taken: Any) -> Any:
+    """The table with what its new rows held before, unless the step `is_taken`."""
+    for plan, backup in zip(*admission, strict=True):
+        table = keys.with_old_rows(table, backup, _new_rows(plan), is_taken) if plan else table
+    return table
+
+
+def committed(
+    vocabularies: Vocabularies, admission: Admission, is_taken: Any, mesh: Mesh
+) -> tuple[Vocabularies, dict[str, jax.Array]]:
+    """The vocabularies after the step, and their metrics."""
     members, metrics = [], {}
-    for name, own, plan, backup in zip(
-        vocabularies.names, vocabularies.members, *admission, strict=True
+    for name, own, plan in zip(
+        vocabularies.names, vocabularies.members, admission.assignments, strict=True
     ):
         tally = jnp.zeros(len(keys.TALLY), jnp.int32)
         if plan:
-            table = keys.with_old_rows(table, backup, _new_rows(plan), is_taken)
             own = _everywhere(keys.committed, mesh)(own, plan, is_taken)
             tally = jnp.where(is_taken, plan.rows.tally, 0)
         members.append(own)
         metrics[f"{name}/rows_in_use"] = own.size
         metrics |= {f"{name}/{kind}": count for kind, count in zip(keys.TALLY, tally, strict=True)}
-    return table, vocabularies.holding(members), metrics
+    return vocabularies.holding(members), metrics
 
 
 def _new_rows(plan: Assignment) -> NewRows:

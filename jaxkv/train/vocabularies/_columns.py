@@ -85,6 +85,14 @@ class Vocabularies(Mapping[Columns, Vocabulary]):
                 changes[name], own = own[: math.prod(shape)].reshape(shape), own[math.prod(shape) :]
         return _replaced(batch, changes) if changes else batch
 
+    def columns_in(self, batch: Any) -> dict[str, Any]:
+        """Those of its columns that a batch has."""
+        present = _columns_of(batch)
+        return {name: present[name] for name in itertools.chain(*self.columns) if name in present}
+
+    def with_columns(self, batch: Any, columns: dict[str, Any]) -> Any:
+        return _replaced(batch, columns) if columns else batch
+
     def marked(self, batch: Any, mark: Callable[[int | None], Any]) -> Any:
         """A tree like the batch, of `mark(number of its vocabulary)` for each array."""
         own = {

@@ -1,4 +1,4 @@
-"""A model on raw ids, and an oracle: a plain loop in which a key's every admission has a new row."""
+"""A model on raw ids, and an oracle: a plain loop that never uses a row twice."""
 
 import functools
 

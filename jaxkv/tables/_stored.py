@@ -1,12 +1,13 @@
-"""Running an optimizer on packed arrays, while it sees plain ones.
+"""Running an optimizer on arrays that are stored in another form, while it sees plain ones.
 
 The function is traced for the plain shapes, and each operation that reads or writes rows is then
-done on lines. Any other unpacks its operands, which only a pass over the whole table does.
+left to the form. Any other makes its operands plain, which only a pass over the whole table does.
 """
 
+import abc
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -18,39 +19,69 @@ from jaxkv.kernels import xla_only
 from jaxkv.sparse import flat_shape
 from jaxkv.tracing import NO_TAGS, Equation, Tags, Var, all_tags, jaxprs, propagate
 
-from ._packing import Packed, Packing
-
 _CALLS = ("jit", "closed_call", "custom_jvp_call")
-_Forms = Sequence[Packing | None]
+_Forms = Sequence["Stored | None"]
 
 
-def is_packed(node: Any) -> bool:
-    return isinstance(node, Packed)
+class Stored(abc.ABC):
+    """A pytree that stands for an array in a program."""
+
+    shape: tuple[int, ...]
+    dtype: Any
+
+    @abc.abstractmethod
+    def plain(self) -> jax.Array:
+        """The whole array."""
+
+    @abc.abstractmethod
+    def like(self, value: Any) -> Self:
+        """Another array of this shape, plain or stored, in this one's form."""
+
+    @abc.abstractmethod
+    def reshaped(self, shape: tuple[int, ...]) -> "Stored | None":
+        """The same in another shape, if that costs nothing."""
+
+    @abc.abstractmethod
+    def take(self, ids: jax.Array) -> jax.Array:
+        """As `take_rows`."""
+
+    @abc.abstractmethod
+    def put(self, ids: jax.Array, rows: jax.Array) -> Self:
+        """As `put_rows`."""
+
+    @abc.abstractmethod
+    def add(self, ids: jax.Array, rows: jax.Array) -> Self:
+        """As `add_rows`."""
+
+    @property
+    def has_rows(self) -> bool:
+        """Whether those three work along its first axis."""
+        return True
+
+    def mapped(self, equation: Equation, operands: Sequence[Any]) -> list[Any] | None:
+        """The results of elementwise work on arrays of this shape, if the form can do that."""
+        return None
 
 
-def call_on_packed(function: Callable[[Any], Any], tree: Any) -> Any:
-    """`function(tree)`. Results that are a `Packed` of the tree with other contents stay packed."""
-    if not holds(tree, Packed):
+def is_stored(node: Any) -> bool:
+    return isinstance(node, Stored)
+
+
+def call_on_stored(function: Callable[[Any], Any], tree: Any) -> Any:
+    """`function(tree)`. Results that are a `Stored` of the tree with other contents stay so."""
+    if not holds(tree, Stored):
         return function(tree)
-    leaves, structure = flatten(tree, is_packed)
-    types = jax.eval_shape(lambda: list(map(_plain, leaves)))
+    leaves, structure = flatten(tree, is_stored)
+    types = jax.eval_shape(lambda: list(map(plain, leaves)))
     with xla_only():
         trace = jax.make_jaxpr(lambda x: function(structure.unflatten(x)), return_shape=True)
         program, like = trace(types)
     return jax.tree.unflatten(jax.tree.structure(like), _run(program, leaves))
 
 
-def in_form(packing: Packing | None, value: Any) -> Any:
-    """An array or a `Packed`, with this packing or with none."""
-    if packing is None:
-        return _plain(value)
-    if is_packed(value) and value.packing == packing:
-        return value
-    return Packed(packing.pack(jnp.asarray(_plain(value))), packing)
-
-
-def _plain(value: Any) -> Any:
-    return value.unpacked() if is_packed(value) else value
+def plain(value: Any) -> Any:
+    """An array as it is, or the whole of a `Stored`."""
+    return value.plain() if is_stored(value) else value
 
 
 def _run(program: Any, inputs: Sequence[Any]) -> list[Any]:
@@ -62,15 +93,15 @@ def _run(program: Any, inputs: Sequence[Any]) -> list[Any]:
 
     for equation in jaxpr.eqns:
         operands = read(equation.invars)
-        results = _on_lines(equation, operands) if any(map(is_packed, operands)) else None
+        results = _in_form(equation, operands) if any(map(is_stored, operands)) else None
         if results is None:
-            results = jaxprs.bind(equation, list(map(_plain, operands)))
+            results = jaxprs.bind(equation, list(map(plain, operands)))
         values.update(zip(equation.outvars, results, strict=True))
     return read(jaxpr.outvars)
 
 
-def _on_lines(equation: Equation, operands: list[Any]) -> list[Any] | None:
-    """The results of an equation that has a packed operand, unless that must be unpacked."""
+def _in_form(equation: Equation, operands: list[Any]) -> list[Any] | None:
+    """The results of an equation that has a stored operand, unless that must be made plain."""
     name, params, first = equation.primitive.name, equation.params, operands[0]
     if name in _CALLS:
         return _run(jaxprs.called_programs(equation)[0], operands)
@@ -85,12 +116,12 @@ def _on_lines(equation: Equation, operands: list[Any]) -> list[Any] | None:
     if name == "reshape" and params["dimensions"] is None:
         reshaped = first.reshaped(jaxprs.shape_of(equation.outvars[0]))
         return None if reshaped is None else [reshaped]
-    if not (is_packed(first) and not first.packing.is_stack and _is_by_whole_rows(equation)):
+    if not (is_stored(first) and first.has_rows and _is_by_whole_rows(equation)):
         return None
-    ids = _plain(operands[1]).reshape(-1)
+    ids = plain(operands[1]).reshape(-1)
     if name == "gather":
         return [first.take(ids).reshape(jaxprs.shape_of(equation.outvars[0]))]
-    rows = jnp.reshape(_plain(operands[2]), (len(ids), *first.shape[1:]))
+    rows = jnp.reshape(plain(operands[2]), (len(ids), *first.shape[1:]))
     return [first.put(ids, rows) if name == "scatter" else first.add(ids, rows)]
 
 
@@ -119,22 +150,22 @@ def _is_by_whole_rows(equation: Equation) -> bool:
 
 
 def _run_elementwise(equation: Equation, operands: list[Any]) -> list[Any] | None:
-    like = next(filter(is_packed, operands))
+    like = next(filter(is_stored, operands))
     shapes = {jaxprs.shape_of(atom) for atom in equation.invars}
     if not shapes <= {like.shape, ()} or equation.primitive.name == "sharding_constraint":
         return None
-    lines = [in_form(like.packing, x).lines if is_packed(x) or jnp.ndim(x) else x for x in operands]
-    return [like.holding(result) for result in jaxprs.bind(equation, lines)]
+    return like.mapped(equation, operands)  # type: ignore[no-any-return]
 
 
 def _run_to(forms: _Forms, program: Any, inputs: Sequence[Any]) -> list[Any]:
-    return [in_form(*pair) for pair in zip(forms, _run(program, inputs), strict=True)]
+    pairs = zip(forms, _run(program, inputs), strict=True)
+    return [plain(value) if form is None else form.like(value) for form, value in pairs]
 
 
 def _run_while(equation: Equation, operands: list[Any]) -> list[Any]:
     params = equation.params
     start, stop = params["cond_nconsts"], jaxprs.carried_operands(equation).start
-    forms = [x.packing if is_packed(x) else None for x in operands[stop:]]
+    forms = [x if is_stored(x) else None for x in operands[stop:]]
     return lax.while_loop(
         lambda carry: _run(params["cond_jaxpr"], [*operands[:start], *carry])[0],
         lambda carry: _run_to(forms, params["body_jaxpr"], [*operands[start:stop], *carry]),
@@ -143,18 +174,26 @@ def _run_while(equation: Equation, operands: list[Any]) -> list[Any]:
 
 
 def _result_forms(equation: Equation, operands: Sequence[Any]) -> _Forms:
-    """A result of a `cond` is packed if a packed operand leads to it, in its shape."""
+    """A result of a `cond` has the form of a stored operand that leads to it, in its shape."""
 
-    def kept(tags: Tags, results: Sequence[Any]) -> Tags:
-        return frozenset(tag for tag in tags if tag[0] in map(jaxprs.shape_of, results))
+    def transfer(inner: Equation, given: list[Tags]) -> Tags:
+        shapes = set(map(jaxprs.shape_of, inner.outvars))
+        own = ((index, operands[index].shape) for index in all_tags(inner, given))
+        return frozenset(
+            i for i, x in own if x in shapes or (len(x) > 2 and flat_shape(x) in shapes)
+        )
 
-    def transfer(inner: Equation, operands: list[Tags]) -> Tags:
-        tags, shapes = all_tags(inner, operands), list(map(jaxprs.shape_of, inner.outvars))
-        flat = {tag for tag in tags if tag[1].is_stack and flat_shape(tag[0]) in shapes}
-        return kept(tags, inner.outvars) | flat
+    def form_of(result: Any, *reached: Tags) -> Any:
+        forms = (operands[index] for index in sorted(NO_TAGS.union(*reached)))
+        return next(
+            (
+                form
+                for form in forms
+                if (form.shape, form.dtype) == (result.aval.shape, result.aval.dtype)
+            ),
+            None,
+        )
 
-    tags = [frozenset([(x.shape, x.packing)]) if is_packed(x) else NO_TAGS for x in operands]
+    tags = [frozenset([i]) if is_stored(x) else NO_TAGS for i, x in enumerate(operands)]
     by_branch = [propagate(branch, tags, transfer) for branch in equation.params["branches"]]
-    reached = zip(equation.outvars, *by_branch, strict=True)
-    found = (sorted(kept(NO_TAGS.union(*own), [result]), key=repr) for result, *own in reached)
-    return [own[0][1] if own else None for own in found]
+    return list(map(form_of, equation.outvars, *by_branch))

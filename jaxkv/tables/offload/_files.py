@@ -1,0 +1,211 @@
+"""Arrays in files, and compiled programs that read and write some of their rows.
+
+XLA cannot change a mapped file in place. So in a program such an array is a number that names a
+*version* of it. A write makes a new version, which notes the rows written, and a read looks through
+the versions before it. The files change only once the program has ended.
+"""
+
+import dataclasses
+import itertools
+import math
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Self
+
+import jax
+import numpy as np
+
+from jaxkv.checkpoint import ChunkedLeaf
+from jaxkv.common import is_table_like, warn
+from jaxkv.distributed import chunk_bounds
+from jaxkv.tables import Stored
+from jaxkv.tracing import if_computed
+
+from ._folder import File, Folder
+
+_NUMBER = jax.ShapeDtypeStruct((), np.int32)
+_numbers = itertools.count()
+_in_use: weakref.WeakValueDictionary[int, "_Version"] = weakref.WeakValueDictionary()
+
+
+class FileArray(ChunkedLeaf):
+    """A table, or a part of its optimizer state. That of a template has no `file`."""
+
+    def __init__(self, folder: Folder, like: Any, file: File | None = None) -> None:
+        self.folder, self.file, self.shape, self.dtype = folder, file, like.shape, like.dtype
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        if self.file is None:
+            raise ValueError("This table is part of a template, and has no rows to give.")
+        return np.array(self.file.array, dtype, copy=copy)
+
+    def chunks(self) -> Iterator[np.ndarray]:
+        array = np.asarray(self)
+        assert self.file is not None
+        self.file.expect("MADV_SEQUENTIAL")
+        yield from (array[start:stop] for start, stop in chunk_bounds(self))
+        self.file.expect("MADV_RANDOM")
+
+    def from_chunks(self, chunks: Iterable[np.ndarray]) -> Self:
+        def all_rows() -> Iterator[np.ndarray]:
+            done = 0
+            for chunk in chunks:
+                done += len(chunk)
+                yield chunk
+            if done < self.shape[0]:
+                yield np.asarray(self)[done:]
+
+        return type(self)(self.folder, self, self.folder.mapped(self, all_rows()))
+
+
+@dataclasses.dataclass(eq=False)
+class _Version:
+    """An array with some writes over it, each of sorted ids and their rows.
+
+    Attributes:
+        alive: All versions of one call, which last as long as it does.
+    """
+
+    array: np.ndarray
+    writes: tuple[tuple[np.ndarray, np.ndarray], ...]
+    alive: list["_Version"]
+
+    def numbered(self) -> np.int32:
+        _in_use[number := next(_numbers) % 2**31] = self
+        self.alive.append(self)
+        return np.int32(number)
+
+    def take(self, shape: tuple[int, ...], ids: np.ndarray) -> np.ndarray:
+        rows = self.array.reshape(shape).take(ids, axis=0, mode="clip")
+        ids = ids.clip(0, shape[0] - 1)
+        for written, values in self.writes:
+            places = np.searchsorted(written, ids).clip(max=len(written) - 1)
+            is_written = written[places] == ids
+            rows[is_written] = values[places[is_written]]
+        return rows
+
+    def written(
+        self, shape: tuple[int, ...], ids: np.ndarray, rows: np.ndarray, adds: bool
+    ) -> Self:
+        (real,) = np.nonzero((ids >= 0) & (ids < shape[0]))
+        distinct, firsts, places = np.unique(ids[real], return_index=True, return_inverse=True)
+        values = rows[real[firsts]]
+        if adds:
+            values += self.take(shape, distinct)
+            repeats = np.delete(np.arange(len(real)), firsts)
+            np.add.at(values, places[repeats], rows[real[repeats]])
+        writes = (*self.writes, (distinct, values)) if len(real) else self.writes
+        return dataclasses.replace(self, writes=writes)
+
+    def whole(self) -> np.ndarray:
+        return self.applied(self.array.copy())
+
+    def applied(self, array: np.ndarray) -> np.ndarray:
+        for ids, values in self.writes:
+            array.reshape(-1, *values.shape[1:])[ids] = values
+        return array
+
+    def is_by_rows_of(self, shape: tuple[int, ...]) -> bool:
+        """Whether its writes are of such rows. Those of stacked tables may be of whole fields."""
+        return all(values.shape[1:] == shape[1:] for _, values in self.writes)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Versioned(Stored):
+    """An array in a file, inside a program."""
+
+    number: jax.Array
+    shape: tuple[int, ...] = dataclasses.field(metadata={"static": True})
+    dtype: Any = dataclasses.field(metadata={"static": True})
+
+    def plain(self) -> jax.Array:
+        like = jax.ShapeDtypeStruct(self.shape, self.dtype)
+        whole = _call(lambda x: _in_use[int(x)].whole().reshape(self.shape), like, self.number)
+        message = (
+            f"An array of shape {self.shape} is read whole from its file into memory, as for "
+            'sparse_mode="dense". Use a lazy optimizer or "catch_up", or offload=True.'
+        )
+        return if_computed(whole, lambda: warn(message)) if is_table_like(self.shape) else whole
+
+    def like(self, value: Any) -> "Versioned":
+        if isinstance(value, Versioned):
+            return value
+
+        def keep(number: Any, array: Any) -> np.int32:
+            return _Version(np.array(array), (), _in_use[int(number)].alive).numbered()
+
+        return dataclasses.replace(self, number=_call(keep, _NUMBER, self.number, value))
+
+    def reshaped(self, shape: tuple[int, ...]) -> "Versioned | None":
+        is_by_rows = len(shape) and math.prod(shape) == math.prod(self.shape)
+        return dataclasses.replace(self, shape=shape) if is_by_rows else None
+
+    def take(self, ids: jax.Array) -> jax.Array:
+        def read(number: Any, ids: Any) -> np.ndarray:
+            return self._version(number).take(self.shape, np.asarray(ids))
+
+        return _call(
+            read, jax.ShapeDtypeStruct((len(ids), *self.shape[1:]), self.dtype), self.number, ids
+        )
+
+    def put(self, ids: jax.Array, rows: jax.Array) -> Self:
+        return self._written(ids, rows, adds=False)
+
+    def add(self, ids: jax.Array, rows: jax.Array) -> Self:
+        return self._written(ids, rows, adds=True)
+
+    def _written(self, ids: jax.Array, rows: jax.Array, adds: bool) -> Self:
+        def write(number: Any, ids: Any, rows: Any) -> np.int32:
+            return (
+                self._version(number)
+                .written(self.shape, np.asarray(ids), np.asarray(rows), adds)
+                .numbered()
+            )
+
+        return dataclasses.replace(self, number=_call(write, _NUMBER, self.number, ids, rows))
+
+    def _version(self, number: Any) -> _Version:
+        version = _in_use[int(number)]
+        return (
+            version
+            if version.is_by_rows_of(self.shape)
+            else _Version(version.whole(), (), version.alive)
+        )
+
+
+def _call(function: Any, like: Any, *arguments: Any) -> jax.Array:
+    return jax.pure_callback(function, like, *arguments)  # type: ignore[no-any-return]
+
+
+def call_on_files(program: Any, inputs: Sequence[Any], homes: Sequence[Any]) -> list[Any]:
+    """Runs a program on flat arrays. A result whose home is a `FileArray` is written to that."""
+    alive: list[_Version] = []
+
+    def versioned(x: FileArray) -> Versioned:
+        return Versioned(_Version(np.asarray(x), (), alive).numbered(), x.shape, x.dtype)  # type: ignore[arg-type]
+
+    try:
+        results = program(*(versioned(x) if isinstance(x, FileArray) else x for x in inputs))
+        results = jax.block_until_ready(results)
+        changes = {
+            index: _change(results[index], home)
+            for index, home in enumerate(homes)
+            if isinstance(home, FileArray)
+        }
+    finally:
+        alive.clear()
+    for index, version in changes.items():
+        target, results[index] = np.asarray(homes[index]), homes[index]
+        if version.array is not target:
+            target[...] = version.array.reshape(target.shape)
+        version.applied(target)
+    return results  # type: ignore[no-any-return]
+
+
+def _change(result: Any, home: FileArray) -> _Version:
+    """What to write to a file. One that comes from another file is read before any is written."""
+    if not isinstance(result, Versioned):
+        return _Version(np.asarray(result), (), [])
+    version = _in_use[int(result.number)]
+    return version if version.array is np.asarray(home) else _Version(version.whole(), (), [])

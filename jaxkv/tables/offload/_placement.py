@@ -1,0 +1,166 @@
+"""Where each array of an offloaded model lives, and making it there a few rows at a time."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from jaxkv.common import LARGE_TABLE, by_name, flatten, is_trainable, map_with_name
+from jaxkv.distributed import chunk_bounds, from_chunks, meshes, replicated
+from jaxkv.optim.state import Role, first_state_of_rows
+from jaxkv.rowwise import fill_in_chunks, in_pieces
+from jaxkv.tables import Policy
+
+from ._files import FileArray
+from ._folder import Folder
+from ._programs import Part, traced
+
+
+def host_mesh() -> Mesh:
+    """JAX's CPU device, whose arrays are in the host's memory."""
+    try:
+        return meshes.mesh_over(jax.local_devices(backend="cpu")[:1])
+    except RuntimeError as error:
+        raise RuntimeError(
+            "`offload` needs JAX's CPU backend. Add cpu to JAX_PLATFORMS."
+        ) from error
+
+
+@dataclasses.dataclass(frozen=True)
+class Host:
+    """The host's memory, with a `folder` for the tables or without.
+
+    Before any gradient is seen, all arrays are on the host, and the large ones in the folder.
+
+    Attributes:
+        resident: The numbers of the arrays, of the parameters and then the state, on the device.
+    """
+
+    folder: Folder | None
+    resident: tuple[int, ...] = ()
+
+    def template(self, types: Any, policy: Policy) -> tuple[Any, Any]:
+        """The abstract parameters and optimizer state."""
+        arrays = types, jax.eval_shape(lambda x: meshes.fresh_copies(policy.init(x)), types)
+        large = {name for name, x in by_name(types).items() if math.prod(x.shape) >= LARGE_TABLE}
+        leaves, structure = flatten(arrays)
+        rows = arrays_by_row(types, policy, large)
+        return structure.unflatten(self._like(x, i in rows) for i, x in enumerate(leaves))  # type: ignore[no-any-return]
+
+    def first_arrays(
+        self, types: Any, source: Any, is_made: bool, policy: Policy
+    ) -> tuple[Any, Any]:
+        """From the parameters, or from a function that `is_made` them."""
+        like, like_state = self.template(types, policy)
+        with jax.default_device(host_mesh().devices.item()):
+            params = _made(source, like) if is_made else jax.tree.map(filled, like, source)
+            return params, _first_state(params, like_state, policy)
+
+    def corrected(self, arrays: Any, policy: Policy, tables: Collection[str], mesh: Mesh) -> Any:
+        """The arrays once `tables` are known to be those that have sparse gradients."""
+        (leaves, structure), rows = (
+            flatten(arrays),
+            arrays_by_row(types_in(arrays[0]), policy, tables),
+        )
+
+        def place(index: int, leaf: Any) -> Any:
+            if index in self.resident:
+                return meshes.copy_to_all(np.asarray(leaf), mesh)
+            like = self._like(leaf, index in rows)
+            is_there = isinstance(like, FileArray) == isinstance(leaf, FileArray)
+            return leaf if is_there else filled(like, leaf)
+
+        return structure.unflatten(map(place, range(len(leaves)), leaves))
+
+    def _like(self, like: Any, is_by_row: bool) -> Any:
+        """Counts and lists of rows stay in memory. They take 4 bytes a row."""
+        if self.folder and is_by_row and is_trainable(like) and math.prod(like.shape):
+            return FileArray(self.folder, like)
+        return jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=replicated(host_mesh()))
+
+
+def types_in(tree: Any) -> Any:
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), tree)
+
+
+def arrays_by_row(types: Any, policy: Policy, names: Collection[str]) -> dict[int, str]:
+    """The numbers of some parameters and of their state by row, each with the parameter's name."""
+    params = by_name(types)
+    names = [name for name in names if params[name].shape and is_trainable(params[name])]
+    spec = policy.spec(types, names)
+    found = {index: name for index, name in enumerate(params) if name in names}
+    state = zip(spec.owners, spec.roles, jax.tree.leaves(spec.state_types), strict=True)
+    for index, (owner, role, like) in enumerate(state, start=len(params)):
+        if role in (Role.ROWS, Role.IDS) and like.shape[0] == params[owner].shape[0]:
+            found[index] = owner
+    return found
+
+
+def filled(like: Any, array: Any) -> Any:
+    """A copy of an array in the place of `like`."""
+    if not like.shape:
+        return from_chunks(like, [np.asarray(array, like.dtype)])
+    rows = np.asarray(array) if isinstance(array, FileArray | list) else array
+    return _holding(like, (np.asarray(rows[a:b], like.dtype) for a, b in chunk_bounds(like)))
+
+
+def _holding(like: Any, chunks: Iterator[np.ndarray]) -> Any:
+    return like.from_chunks(chunks) if isinstance(like, FileArray) else from_chunks(like, chunks)
+
+
+def _in_chunks(rows_at: Callable[..., jax.Array], like: Any, *arrays: Any) -> Iterator[np.ndarray]:
+    """`rows_at(ids, *rows)` for all ids, with those rows of `arrays`."""
+
+    def chunk(size: int, start: jax.Array, *rows: jax.Array) -> jax.Array:
+        return fill_in_chunks(lambda x: rows_at(start + x, *(own[x] for own in rows)), size)
+
+    make = jax.jit(chunk, static_argnums=0)
+    for start, stop in chunk_bounds(max([like, *arrays], key=lambda x: math.prod(x.shape))):
+        given = (np.asarray(array)[start:stop] for array in arrays)
+        yield np.asarray(make(stop - start, np.int32(start), *given), like.dtype)
+
+
+def _made(make: Callable[[], Any], like: Any) -> Any:
+    names, streamed = list(by_name(like)), set()
+
+    def others() -> list[Any]:
+        pieces = dict(zip(names, in_pieces(make), strict=True))
+        for name, own in by_name(like).items():
+            pieces[name].warn_if_whole(f"params{name}")
+            if math.prod(own.shape) >= LARGE_TABLE and not pieces[name].obstacle:
+                streamed.add(name)
+        return [None if name in streamed else piece.whole for name, piece in pieces.items()]
+
+    wholes = dict(zip(names, jax.jit(others)(), strict=True))
+
+    def array(name: str, own: Any) -> Any:
+        if name not in streamed:
+            return filled(own, wholes.pop(name))
+        index = names.index(name)
+        return _holding(own, _in_chunks(lambda ids: in_pieces(make)[index].rows(ids), own))
+
+    return map_with_name(array, like)
+
+
+def _first_state(params: Any, like: Any, policy: Policy) -> Any:
+    """The arrays in files are made by rows, and all others by one program."""
+    types, named, (leaves, structure) = types_in(params), by_name(params), flatten(like)
+    in_files = [name for name, x in named.items() if isinstance(x, FileArray)]
+    for index, name in arrays_by_row(types, policy, in_files).items():
+        if (own := index - len(named)) >= 0 and isinstance(leaves[own], FileArray):
+            rows_at = functools.partial(_state_rows, policy, types, name, own)
+            leaves[own] = _holding(leaves[own], _in_chunks(rows_at, leaves[own], named[name]))
+    program, _ = traced(lambda x: meshes.fresh_copies(policy.init(x)), [params])
+    rest = [index for index, leaf in enumerate(leaves) if not isinstance(leaf, FileArray)]
+    part, inputs = Part(program, rest, 0, replicated(host_mesh())), list(named.values())
+    made = part.run(part.fetch(inputs), inputs)
+    return structure.unflatten(made.get(index, leaf) for index, leaf in enumerate(leaves))
+
+
+def _state_rows(policy: Policy, types: Any, name: str, index: int, ids: Any, rows: Any) -> Any:
+    return first_state_of_rows(policy.optimizer, types, name, [index], ids, rows)[index]
