@@ -11,6 +11,7 @@ from benchmarks import (
     environments,
     peers,
     plot,
+    raw_ids,
     report,
     rewriting,
     trainer,
@@ -23,7 +24,7 @@ from benchmarks.workers import ALLOCATOR, WorkerError
 from benchmarks.workloads import WORKLOADS, Workload, drawn_workloads
 
 SECTIONS = ("peers", "drawn", "scaling", "widths", "precision", "compiling", "dense", "trainer")
-SECTIONS += ("rewriting",)
+SECTIONS += ("rewriting", "raw", "offload")
 
 
 def _interpreter(text: str) -> str:
@@ -125,6 +126,14 @@ def main() -> None:
         trainer.run_scaling(rounds, sized(variants.SCALING_WORKLOAD), args.rules[0])
     if "rewriting" in args.sections:
         rewriting.run(rounds, sized(WORKLOADS["a"]))
+    rules = [rule for rule in ("adam", "rowwise_adagrad") if rule in args.rules] or args.rules
+    if "raw" in args.sections:
+        peer = (
+            (pythons["torchrec"] or environments.prepare("torchrec")) if "torch" in names else None
+        )
+        raw_ids.run_raw_ids(rounds, sized(WORKLOADS["b"]), rules, peer)
+    if "offload" in args.sections:
+        raw_ids.run_offload(rounds, sized(WORKLOADS["b"]), rules)
 
 
 if __name__ == "__main__":

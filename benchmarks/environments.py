@@ -11,6 +11,11 @@ PEER_PYTHON = (3, 11)  # The last for which MXNet's NumPy has wheels.
 # For each environment, the arguments of successive `pip install` calls.
 INSTALLS = {
     "torch": [["torch==2.13.0", "numpy"], ["--no-deps", "fbgemm-gpu-cpu==1.8.0"]],
+    "torchrec": [
+        ["torch==2.13.0", "numpy", "cloudpickle", "importlib_metadata", "orjson", "pyvers", "tqdm"],
+        ["lightning-utilities", "pyre-extensions", "tensordict", "torchmetrics==1.0.3"],
+        ["--no-deps", "fbgemm-gpu-cpu==1.8.0", "torchrec==1.8.0"],
+    ],
     "mxnet": [["mxnet==1.9.1", "numpy==1.23.5"]],
 }
 

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxkv.common import mix32
+from jaxkv.sparse import after
 
 from . import _slots
 from ._slots import COUNT, HIGH, LOW, MOST, NEXT, SEEN, Plan, Slots
@@ -67,6 +68,7 @@ def commit(
     fresh: Any,
     is_taken: Any,
 ) -> jax.Array:
+    fresh = after(fresh, [rows, counts])  # XLA copies the words unless all reads come first.
     is_new, own = is_taken & (fresh < len(keys)), _read(rows, fresh)
     entries = slots.entry_of(own)
     words = _unlinked(slots, words, entries, is_new & (own < totals[0]))

@@ -19,19 +19,22 @@ class Part:
     """Some results of a program, and only the work that those need.
 
     Attributes:
-        writes: The numbers of those results. The first results replace the first inputs.
+        writes: The numbers of those results. The first results replace the first inputs, `arrays`.
         reads: The numbers of the inputs that it needs.
     """
 
     def __init__(
-        self, program: Any, writes: Collection[int], num_arrays: int, place: Sharding
+        self, program: Any, writes: Collection[int], arrays: Sequence[Any], place: Sharding
     ) -> None:
-        jaxpr, _ = jaxprs.open_program(program)
+        jaxpr, num_arrays = jaxprs.open_program(program)[0], len(arrays)
         is_same = lambda i: i < num_arrays and jaxpr.outvars[i] is jaxpr.invars[i]  # noqa: E731
         self.writes, self._place = [i for i in sorted(writes) if not is_same(i)], place
         pruned, self.reads = jaxprs.pruned(program, self.writes)
         self._num_arrays = num_arrays
-        donated = [k for k, i in enumerate(self.reads) if i < num_arrays and i in self.writes]
+        replaced = {
+            i for i in self.writes if i < num_arrays and not isinstance(arrays[i], FileArray)
+        }
+        donated = [position for position, i in enumerate(self.reads) if i in replaced]
 
         def run(*inputs: Any) -> list[Any]:
             return call_on_stored(lambda own: jaxprs.call(pruned, *own), inputs)  # type: ignore[no-any-return]

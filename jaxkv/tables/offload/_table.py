@@ -52,7 +52,7 @@ class OffloadedTable(ExternalTable):
         dense = [name for name, x in named.items() if name not in tables and x.shape]
         resident = {*arrays_by_row(self.types, self.policy, dense), *map([*named].index, dense)}
         program, _ = traced(self._flat(_push), [self._leaves, grads])
-        needed = Part(program, resident, len(self._leaves), replicated(self._shared.mesh)).reads
+        needed = Part(program, resident, self._leaves, replicated(self._shared.mesh)).reads
         # Rows that lag are read through a history, which only the host has.
         is_apart = not lags(opt_state) and arrays_by_row(
             self.types, self.policy, tables
@@ -65,15 +65,15 @@ class OffloadedTable(ExternalTable):
         """Runs a function that is its own key in a cache, and returns its result."""
         given, structure = flatten(arguments)
         inputs, count = [*self._leaves, *given], len(self._leaves)
-        types = tuple([(x.shape, x.dtype) for x in inputs])
+        types = tuple([(type(x), x.shape, x.dtype) for x in inputs])
 
         def make() -> tuple[list[Part], Any]:
             program, (_, result) = traced(self._flat(change), [self._leaves, *arguments])
             rest = set(range(len(program.out_avals))) - {*self.host.resident}
             sides = (self.host.resident, self._shared.mesh), (rest, host_mesh())
-            return [Part(program, own, count, replicated(mesh)) for own, mesh in sides], flatten(
-                result
-            )[1]
+            return [
+                Part(program, own, self._leaves, replicated(mesh)) for own, mesh in sides
+            ], flatten(result)[1]
 
         kind = change, structure, self._structure, self.host.resident
         parts, result = self._shared.programs.get(kind, types, make, None)
