@@ -140,7 +140,7 @@ def run_raw_ids(
             )
     report.print_table(
         "Raw ids",
-        f"Milliseconds for `Trainer.step` with the host's work, on {workload}, with a full vocabulary.",
+        f"Milliseconds for a step with the host's work, on {workload}. The vocabulary is full.",
         ["Rule", "New keys a step", "Hashed", "Raw", "Ratio", "TorchRec", "Times faster"],
         rows,
     )

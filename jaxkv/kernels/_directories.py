@@ -28,6 +28,11 @@ def commit_keys(numbers: Sequence[int], *operands: jax.Array) -> jax.Array:
     return _call("commit", numbers, operands, [words], {2: 0})[0]
 
 
+def blanks(types: Sequence[jax.ShapeDtypeStruct], keys: jax.Array) -> list[jax.Array]:
+    """Arrays of any contents, which a CPU's `lax.empty` would spend time on filling."""
+    return _call("leave_blank", [0], [keys], list(types), {})
+
+
 def _call(
     function: str,
     numbers: Sequence[int],

@@ -1,6 +1,6 @@
 """The first weights of a key, which depend only on the key and the table's name.
 
-An initializer gets a key of a generator that hashes each position. JAX's default one takes four
+An initializer gets a key of a generator that hashes each position. JAX's default one takes three
 times as long on a CPU, which would be most of a step with many new keys.
 """
 
@@ -22,7 +22,7 @@ Initializer = Callable[[jax.Array, tuple[int, ...], Any], Any]
 
 def small_normal(key: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
     """`jax.nn.initializers.normal(0.01)`, as a function that can be pickled."""
-    return 0.01 * jax.random.normal(key, shape, dtype)
+    return jax.nn.initializers.normal(0.01)(key, shape, dtype)
 
 
 def first_rows(initializer: Initializer, keys: jax.Array, name: str, like: Any) -> jax.Array:

@@ -79,7 +79,9 @@ def hash_ids(
     elif isinstance(padding, tuple) and not padding:
         # In one column of ids, a row for "missing" does no harm. Padding is in lists, or ends one.
         first = 0 if ids.is_given.ndim > 1 else max(len(digests) - 1, 1)
-        _warn_of_padding(ids.values[first:][digests[first:] == _digest(np.array([-1]), seed)])
+        _warn_of_padding(ids.values[first:])
+    if len(rows) == ids.is_given.size:
+        return rows.reshape(ids.is_given.shape)
     result = np.full(ids.is_given.shape, -1, np.int32)
     result[ids.is_given] = rows
     return result
@@ -134,12 +136,12 @@ def _given(values: Any, padding: Any, length: int | None) -> tuple[RawIds, np.nd
         _check_option("length", length, low=0, bits=31)
     own = padding.tolist() if isinstance(padding, np.ndarray) else padding
     marks = list(own) if isinstance(own, list | tuple | set | frozenset) else [own]
-    present = raw_ids(marks, allows_missing=True, length=None).values
+    present = raw_ids(marks, allows_missing=True, length=None).values if marks else np.zeros(0)
     return raw_ids(values, len(present) < len(marks), length), present
 
 
 def _warn_of_padding(suspects: np.ndarray) -> None:
-    if np.any(suspects == -1):  # And not 2**64 - 1.
+    if suspects.dtype.kind in "iO" and np.any(suspects == -1):
         warn(
             "hash_ids gives the id -1 a real row, which is then read and trained. If it is "
             "padding, pass padding=-1. If it is an id like any other, pass padding=[]."

@@ -4,6 +4,7 @@ Most batches have few new keys, and how many is not known while tracing. So the 
 short chunks of them, which costs nothing if there are none.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxkv import kernels
 from jaxkv.common import by_name
 from jaxkv.sparse import MAX_ROWS, zero_after
 from jaxkv.tables import DeviceTable
@@ -68,12 +70,16 @@ def with_new_rows(
             table = table.reset(name, later, first_rows(initializer, keys, name, types[name]))
         return table, backup
 
-    def blank(name: str) -> list[jax.Array]:
-        ids = jax.ShapeDtypeStruct((new.capacity,), jnp.int32)
-        like = jax.eval_shape(lambda table, ids: table.stored_rows(name, ids), table, ids)
-        return [lax.empty(x.shape, x.dtype) for x in like]
-
-    return new.in_chunks(reset, (table, {name: blank(name) for name in names}))  # type: ignore[no-any-return]
+    ids = jax.ShapeDtypeStruct((new.capacity,), jnp.int32)
+    like = jax.eval_shape(lambda x, ids: {k: x.stored_rows(k, ids) for k in names}, table, ids)
+    blank = kernels.run(
+        "making room for old rows",
+        lambda _: jax.tree.map(lambda x: lax.empty(x.shape, x.dtype), like),
+        functools.partial(kernels.blanks, jax.tree.leaves(like)),
+        new.rows,
+        like=like,
+    )
+    return new.in_chunks(reset, (table, blank))  # type: ignore[no-any-return]
 
 
 def with_old_rows(table: DeviceTable, backup: Backup, new: NewRows, is_taken: jax.Array) -> Any:

@@ -17,7 +17,7 @@ LOW, HIGH, NEXT, SEEN, COUNT = range(FIELDS := 5)
 MOST_ROWS = 2**28  # So that positions fit in int32.
 MOST = 2**31 - 1
 PADDING_KEY = np.array([0x7F4A7C15, 0xD1B54A32], np.uint32)
-SAMPLES_PER_KEY, LEAST_SAMPLES = 8, 1024
+SAMPLES_PER_KEY, LEAST_SAMPLES = 5, 1024
 FORGET = -1
 """As a count in a plan, makes a key as good as unseen, and so the first to be evicted."""
 
@@ -72,8 +72,7 @@ class Slots:
         return (entries - self.buckets) // FIELDS
 
     def most_samples(self, num_keys: int) -> int:
-        """A sample has room for the batch's own keys, which cannot be evicted."""
-        return min(self.capacity, (SAMPLES_PER_KEY + 1) * num_keys + LEAST_SAMPLES)
+        return min(self.capacity, SAMPLES_PER_KEY * num_keys + LEAST_SAMPLES)
 
     def entries_in(self, words: np.ndarray) -> np.ndarray:
         return words[self.buckets :].reshape(self.capacity, FIELDS)

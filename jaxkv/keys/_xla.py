@@ -95,7 +95,9 @@ def _victims(
 ) -> tuple[jax.Array, jax.Array]:
     """The least used of a sample, which takes one row from each of equal runs of all rows."""
     size, clock = totals[0], totals[1].astype(jnp.uint32)
-    count = jnp.minimum(size, _slots.SAMPLES_PER_KEY * needed + _slots.LEAST_SAMPLES + distinct)
+    # It must have enough rows besides those of the batch's own keys.
+    count = jnp.maximum(_slots.SAMPLES_PER_KEY * needed + _slots.LEAST_SAMPLES, needed + distinct)
+    count = jnp.minimum(count, size)
     gap, longer = jnp.divmod(size, jnp.maximum(count, 1))
     places = lax.iota(jnp.int32, slots.most_samples(len(present)))
     gaps = jnp.maximum(gap + (places < longer).astype(jnp.int32), 1).astype(jnp.uint32)

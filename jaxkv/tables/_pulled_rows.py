@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import functools
 import itertools
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -14,7 +15,8 @@ import numpy as np
 from jaxkv.common import map_with_name
 from jaxkv.distributed import aligned, capacity_for
 from jaxkv.reducers import as_message
-from jaxkv.sparse import MAX_ROWS, TableView, take_rows
+from jaxkv.sparse import MAX_ROWS, TableView, merge, take_rows
+from jaxkv.tracing import Var, jaxprs
 
 from ._source import Source
 
@@ -27,6 +29,7 @@ StartPull = Callable[[Wanted], Callable[[], Any]]
 
 # Programs find their rows by a ticket, so that they hold no table and serve any of its shapes.
 _serving: dict[int, Callable[[str, np.ndarray], Any]] = {}
+_HEARD = "jaxkv_heard_"
 _tickets = itertools.cycle(range(2**16))
 
 
@@ -114,6 +117,8 @@ def wanted_by(program: Callable[[Any], Any], types: Any) -> Wanted:
     """What a program reads, as far as that does not depend on the weights."""
     heard = collections.defaultdict(list)
     table, _ = _run(program, lambda name, ids: heard[name].append(ids.copy()), types, None, {})
+    for name, ids in zip(table.sources, table.rows, strict=True):
+        heard[name].append(np.asarray(ids))
     rows = {name: _distinct(ids) for name, ids in heard.items()}
     return rows | dict.fromkeys(table.wholes, WHOLE)
 
@@ -138,6 +143,28 @@ class StandIn:
     sources: tuple[Any, ...] = dataclasses.field(metadata={"static": True})
     types: Any = dataclasses.field(metadata={"static": True})
     is_listening: bool = dataclasses.field(metadata={"static": True})
+
+    @functools.cached_property
+    def listened(self) -> list[Any]:
+        """While a listening program is traced, what each of its lookups reads."""
+        return []
+
+    def having_heard(self, read: Callable[[], Any]) -> "StandIn":
+        """Runs `read` for its lookups' ids, which become `rows`.
+
+        A callback takes longer than the rest of a step. So only the lookups inside a loop or a
+        branch keep theirs.
+        """
+        jaxpr, constants = jaxprs.open_program(jax.make_jaxpr(lambda: [read(), None][1])())
+        values, sources, heard = dict(zip(jaxpr.constvars, constants, strict=True)), [], []
+        for equation in jaxpr.eqns:
+            operands = [values[x] if isinstance(x, Var) else x.val for x in equation.invars]
+            if equation.outvars:
+                values.update(zip(equation.outvars, jaxprs.bind(equation, operands), strict=True))
+            elif found := re.search(rf"{_HEARD}(\d+)", str(equation.source_info.name_stack)):
+                sources.append(self.listened[int(found[1])])
+                heard.append(operands[-1])
+        return dataclasses.replace(self, rows=heard, sources=tuple(sources))
 
     def views(self) -> Any:
         def view(name: str, like: Any) -> Any:
@@ -165,7 +192,9 @@ class _View(TableView):
         like = jax.ShapeDtypeStruct((len(ids), *self._like.shape[1:]), self._like.dtype)
         ticket, serve = self._table.ticket, functools.partial(_serve, self._name)
         if self._table.is_listening:
-            jax.debug.callback(functools.partial(serve, None), ticket, ids)
+            self._table.listened.append(self._name)
+            with jax.named_scope(f"{_HEARD}{len(self._table.listened) - 1}"):
+                jax.debug.callback(functools.partial(serve, None), ticket, ids)
             return jnp.zeros_like(like)
 
         def from_host() -> jax.Array:
@@ -175,8 +204,13 @@ class _View(TableView):
         if self._name not in self._table.sources:
             return from_host()
         known, rows = self._table.rows[self._table.sources.index(self._name)]
-        places = jnp.searchsorted(known, ids, method="scan_unrolled")
-        are_here = jnp.all(take_rows(known, places) == ids)
+        # On a CPU, merging the two lists is ten times as quick as a binary search.
+        count, segments = len(known), merge(jnp.concatenate([known, ids]), MAX_ROWS).segments
+        firsts = jnp.full(len(segments) + 1, count, jnp.int32)
+        places = firsts.at[segments[:count]].set(jnp.arange(count, dtype=jnp.int32))[
+            segments[count:]
+        ]
+        are_here = jnp.all(places < count)
         return jax.lax.cond(are_here, lambda: take_rows(rows, places), from_host)  # type: ignore[no-any-return]
 
     def flattened(self) -> "_View":

@@ -186,10 +186,10 @@ class TrainingStep:
     def _listen(self, table: Any, progress: Progress, fn: Any, steps_ahead: Any, batch: Any) -> Any:
         progress = progress._replace(step=progress.step + steps_ahead)
         if fn is None:
-            self._differentiate(table, progress, batch)
+            read = functools.partial(self._differentiate, table, progress, batch)
         else:
-            self._call(table, progress, fn, batch)
-        return table, progress.step
+            read = functools.partial(self._call, table, progress, fn, batch)
+        return table.having_heard(read), None
 
     def _readable_everywhere(self, tree: Any) -> Any:
         """A worker can read only what its own devices hold."""

@@ -82,8 +82,8 @@ inline uint64_t select(uint64_t* values, int64_t count, int64_t rank) {
 template <Eviction kEviction>
 int32_t choose_victims(const Directory& own, const Batch& batch, int32_t needed, int32_t distinct,
                        int32_t* victims, uint64_t* scores) {
-  const int64_t wanted =
-      int64_t{needed} * own.numbers[kSamplesPerKey] + own.numbers[kLeastSamples] + distinct;
+  int64_t wanted = int64_t{needed} * own.numbers[kSamplesPerKey] + own.numbers[kLeastSamples];
+  if (wanted < needed + distinct) wanted = needed + distinct;
   const int32_t count = wanted < own.size ? static_cast<int32_t>(wanted) : own.size;
   if (!count) return 0;
   const uint32_t gap = own.size / count, longer = own.size % count, salt = mix(own.clock);
@@ -170,6 +170,9 @@ void plan(const Share& share) {
   for (int32_t i = 0; i < own.count; ++i) rows[i] = rows[firsts[i]], is_new[i] = is_new[firsts[i]];
   tally[0] = unused + evicted, tally[1] = evicted, tally[2] = missing - tally[0];
 }
+
+// Leaves its results as they are in memory.
+inline void leave_blank(const Share&) {}
 
 // Further operands: a plan's rows, counts and fresh positions, and whether to do anything at all.
 inline void commit(const Share& share) {
