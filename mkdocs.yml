@@ -22,7 +22,9 @@ nav:
   - Devices and hosts:
       - kvstore.md
       - trainer.md
+      - raw-ids.md
       - sharding.md
+      - offload.md
       - checkpoints.md
       - hosts.md
   - Reference:

@@ -51,6 +51,14 @@ def test_two_towers_recall_more_than_popularity(run):
     assert 0.03 < 1.5 * popularity < towers < 0.3
 
 
+@pytest.mark.slow
+def test_a_vocabulary_beats_hashing_on_a_stream(run):
+    out, _ = run("raw_ids.py", "--days=40", "--rows=2000")
+
+    hashed, raw = map(float, re.findall(r"held-out AUC (\S+)", out))
+    assert 0.65 < hashed < raw < 0.85 and " and 0 evicted" not in out
+
+
 @pytest.mark.parametrize(
     "name, arguments, cause",
     [

@@ -11,6 +11,7 @@ from tests.hosts import jobs, model
 from tests.hosts.jobs import Job
 from tests.hosts.model import assert_close
 from tests.train import twins
+from tests.train.vocabularies import stream
 
 COMMON = "store_calls", "replicated", "sharded", "given_gradients"
 LOOPBACK = {"0100007F", "0000000000000000FFFF00000100007F"}
@@ -37,7 +38,9 @@ def trio(pair):
     directory = pair.directory / "trio"
     directory.mkdir()
     (directory / "latest").symlink_to(pair.directory / "latest")
-    job = Job(directory, 3, "sync", "resumed", *COMMON, "compressed_trainer", "rewritten")
+    job = Job(
+        directory, 3, "sync", "resumed", *COMMON, "compressed_trainer", "rewritten", "raw_ids"
+    )
     assert job.done.returncode == 0, job.done.stderr
     return job
 
@@ -52,6 +55,14 @@ def test_a_rewritten_model_trains_as_its_twin(trio):
     params, scores = zip(*trio.results("rewritten"), strict=True)
 
     twins.assert_trained_as_by_hand(jaxkv.adam(0.05), params[-1], np.concatenate(scores))
+
+
+@pytest.mark.slow
+def test_all_workers_give_a_key_the_same_row(trio):
+    (params, known), *others = trio.results("raw_ids")
+
+    stream.assert_matches_oracle(params, known, jaxkv.adam(0.01), stream.make_batches())
+    assert all(own == known for _, own in others)
 
 
 def test_every_call_of_the_store(job):

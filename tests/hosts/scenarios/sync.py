@@ -20,6 +20,7 @@ from tests.hosts import model
 from tests.hosts.model import failure_of
 from tests.reducers import conformance
 from tests.train import twins
+from tests.train.vocabularies import stream
 
 EARLY = jnp.ones(3)  # Scripts make arrays before they make their store.
 
@@ -93,6 +94,19 @@ def rewritten(rank, directory):
     loss_fn, optimizer = twins.loss_of(twins.predict), jaxkv.adam(0.05)
     trainer = jaxkv.Trainer(loss_fn, optimizer, "dist_sync", shard=True, sparse="rewrite")
     return twins.trained(trainer, lambda batch: np.split(batch, jax.process_count())[rank])
+
+
+def raw_ids(rank, directory):
+    def part(batch):
+        return {name: np.split(x, jax.process_count())[rank] for name, x in batch.items()}
+
+    trainer = stream.make_trainer(jaxkv.adam(0.01), kvstore="dist_sync", shard=True)
+    batches = stream.make_batches()
+    state, known = stream.trained(trainer, trainer.init(stream.make_params()), batches[:4], part)
+    jaxkv.save(directory / "raw", state)
+    state = jaxkv.restore(directory / "raw", trainer.template(stream.make_params))
+    state, later = stream.trained(trainer, state, batches[4:], part)
+    return trainer.params(state), known + later
 
 
 def sharded(rank, directory):

@@ -47,7 +47,10 @@ def loss_fn(params, batch):
 
 
 def make_trainer(optimizer, devices=1, rows=ROWS, **options):
-    options = {"vocabularies": vocabularies(rows), "devices": jax.devices()[:devices]} | options
+    options = {
+        "vocabularies": vocabularies(rows),
+        "devices": jax.local_devices()[:devices],
+    } | options
     return jaxkv.Trainer(loss_fn, optimizer, **options)
 
 
