@@ -92,7 +92,8 @@ def main() -> None:
         logits = history["logits"].ravel()
         print(f"{name}: held-out AUC {roc_auc_score(late[: len(logits)], logits):.4f}")
     print(
-        f"{history['ids/admitted'].sum():,} keys were admitted, and {history['ids/evicted'].sum():,} evicted"
+        f"{history['ids/admitted'].sum():,} keys were admitted, "
+        f"and {history['ids/evicted'].sum():,} evicted"
     )
 
 

@@ -20,7 +20,8 @@ Grow = How | Mapping[str | int, How]
 _NAMES_SHOWN = 8
 WHICH_TO_USE = (
     'To grow a hashed table, give it a whole multiple of its rows and pass grow="repeat". '
-    "grow=True is only for ids that are row numbers: it would move most hashed ids to other rows."
+    "grow=True is only for ids that are row numbers, or that a vocabulary maps to them: it would "
+    "move most hashed ids to other rows."
 )
 
 
@@ -98,6 +99,24 @@ class Growth:
         return saved.take(np.arange(start, stop) % self.saved_rows, self.axis)
 
 
+class TableMark(HostLeaf):
+    """Says by its shape, which the index has, whether a leaf is a table of a vocabulary."""
+
+    any_shape, optional, dtype = True, True, np.dtype(np.uint8)
+
+    def __init__(self, table: str, is_keyed: bool) -> None:
+        self.table, self.shape = table, (1 + is_keyed,)
+
+    def to_host(self) -> np.ndarray:
+        return np.zeros(self.shape, self.dtype)
+
+    def from_host(self, saved: np.ndarray) -> bool:
+        return len(saved) > 1
+
+    def missing(self) -> bool:
+        return False
+
+
 def checked(grow: Any) -> Grow:
     """`grow` as True, False, "repeat" or a dict of these."""
     if isinstance(grow, Mapping):
@@ -115,11 +134,7 @@ def plan(
                 f"grow names {key!r}, which is no key, field or index of the template. Its arrays "
                 f"are named like {list(leaves)[:_NAMES_SHOWN]}."
             )
-    vocabularies = {
-        (entries[name].shape[0], leaf.shape[0])
-        for name, leaf in leaves.items()
-        if leaf.ends_in_unknown_row and name in entries
-    }
+    keyed = _keyed(entries, leaves)
     growths = {}
     for name, leaf in leaves.items():
         axis = leaf.row_axis if leaf.any_shape else 0
@@ -128,9 +143,29 @@ def plan(
         saved, shape = entries[name].shape[axis:], tuple(leaf.shape)[axis:]
         if saved and shape and saved[1:] == shape[1:] and saved[0] < shape[0]:
             how, sizes = _how(grow, name), (saved[0], shape[0])
-            keeps_last = how is True and axis == 0 and sizes in vocabularies
+            is_keyed = any(key in name and sizes == own for key, own in keyed)
+            keeps_last = how is True and axis == 0 and is_keyed
             growths[name] = Growth(how, axis, *sizes, keeps_last, name.endswith(".listings"))
     return growths
+
+
+def _keyed(
+    entries: Mapping[str, Entry], leaves: Mapping[str, HostLeaf]
+) -> list[tuple[str, tuple[int, int]]]:
+    """For each table of a vocabulary: what its arrays' names hold, and its old and new rows.
+
+    A trainer marks them. Otherwise, they are the arrays that have a vocabulary's sizes.
+    """
+    both = {name: leaf for name, leaf in leaves.items() if name in entries}
+    marks = (x for name, x in both.items() if entries[name].shape == (2,))
+    tables = {x.table: x.table.partition("]")[2] for x in marks if isinstance(x, TableMark)}
+    tables = tables or {name: "" for name, leaf in both.items() if leaf.ends_in_unknown_row}
+    return [
+        (key, (entries[name].shape[0], leaf.shape[0]))
+        for table, key in tables.items()
+        for name, leaf in both.items()
+        if name.endswith(table) and leaf.shape and not isinstance(leaf, TableMark)
+    ]
 
 
 def _checked(how: Any) -> How:

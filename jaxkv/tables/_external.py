@@ -1,6 +1,7 @@
 """Tables whose rows no compiled program holds, such as those on servers."""
 
 import abc
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -132,8 +133,13 @@ class ExternalTable(Table):
         rows.wait()
         meanwhile: Any = lambda: None  # noqa: E731
         is_fed = len(feeding.batches) == 2 and feeding.batches[0] is batch
+        upcoming = None
         if is_fed and feeding.is_lazy and self.may_run_ahead():
-            upcoming = PulledRows(self.types, wanted_for(feeding.batches[1], 1))
+            with contextlib.suppress(
+                TypeError, ValueError, LookupError
+            ):  # For its own step to raise.
+                upcoming = PulledRows(self.types, wanted_for(feeding.batches[1], 1))
+        if upcoming is not None:
             wholes = {name: ids for name, ids in upcoming.wanted.items() if ids is WHOLE}
             by_rows = {name: ids for name, ids in upcoming.wanted.items() if name not in wholes}
             upcoming.request(by_rows, lambda wanted: self.start_pull(wanted, step + 1))

@@ -116,6 +116,9 @@ def _in_form(equation: Equation, operands: list[Any]) -> list[Any] | None:
     if name == "reshape" and params["dimensions"] is None:
         reshaped = first.reshaped(jaxprs.shape_of(equation.outvars[0]))
         return None if reshaped is None else [reshaped]
+    if name == "dynamic_slice" and is_stored(first) and first.has_rows:  # For a single id.
+        is_one_row = tuple(params["slice_sizes"]) == (1, *first.shape[1:])
+        return [first.take(jnp.reshape(operands[1], 1))] if is_one_row else None
     if not (is_stored(first) and first.has_rows and _is_by_whole_rows(equation)):
         return None
     ids = plain(operands[1]).reshape(-1)

@@ -128,7 +128,8 @@ class Planner:
     ) -> TrainState:
         """The inverse of `unpacked`, for the successor of `old`."""
         home = old.kvstore if self.has_servers else self.store if self.updates_on_store else None
-        return self._packed(table, progress, old.awaits_gradient and not is_planned, home)
+        state = self._packed(table, progress, old.awaits_gradient and not is_planned, home)
+        return state.replace(keyed=old.keyed) if old.keyed else state
 
     def _host(self) -> Host:
         if not isinstance(self.offload, Path):

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from jaxkv.autodiff import differentiable
-from jaxkv.checkpoint import Portable
+from jaxkv.checkpoint import Portable, TableMark
 from jaxkv.common import flatten, shapes_by_name
 from jaxkv.distributed import split
 from jaxkv.reducers import SavedResidual
@@ -86,10 +86,16 @@ class TrainState(Portable):
     awaits_gradient: bool = dataclasses.field(metadata={"static": True})
     vocabularies: Any = None
     host: Any = dataclasses.field(default=None, metadata={"static": True})  # If it is offloaded.
+    # The parameters that steps have looked up with a vocabulary's rows.
+    keyed: frozenset[str] = dataclasses.field(default=frozenset(), metadata={"static": True})
 
     def replace(self, **changes: Any) -> Self:
         """A copy with some fields changed."""
         return dataclasses.replace(self, **changes)
+
+    def become(self, other: Self) -> None:
+        """Takes the arrays of a state of the same values, since its own have been used up."""
+        vars(self).update(vars(other))
 
     @property
     def is_consumed(self) -> bool:
@@ -129,6 +135,10 @@ class TrainState(Portable):
             )
         params, opt_state = params.arrays() if isinstance(params, Table) else (params, opt_state)
         saved = {"params": params, "opt_state": opt_state, "residuals": self._saved_residuals()}
+        names = self._shapes() if self.vocabularies else ()
+        saved["keyed"] = {
+            name: TableMark(f"['params']{name}", name in self.keyed) for name in names
+        }
         return saved | {name: getattr(state, name) for name in _SMALL}
 
     def from_portable(self, tree: Any) -> Self:
@@ -138,6 +148,7 @@ class TrainState(Portable):
         residuals = {name: value for name, value in tree["residuals"].items() if value is not None}
         return self.replace(
             **{name: tree[name] for name in _SMALL},
+            keyed=frozenset(name for name, is_keyed in tree["keyed"].items() if is_keyed),
             stored_params=params,
             stored_opt_state=opt_state,
             residuals=None if self.residuals is None else residuals,

@@ -30,6 +30,7 @@ from .vocabularies import (
     found_on_host,
     settle_on_host,
     tables_looked_up,
+    take_back_on_host,
     taken_back,
     with_found_rows,
     with_planned_rows,
@@ -55,6 +56,7 @@ class TrainingStep:
         self._learning = whole(self._learn, GRADIENTS, consumes=True)
         self._differentiating = stage(self._differentiate, BATCHES)
         self._applying = stage(self._apply, None, consumes=True)
+        self.keyed: frozenset[str] = frozenset()  # The vocabularies' tables, as found so far.
         self._room, self._tables = RoomFinder(self._gradients, run), ProgramCache()
 
     def on_batch(self, table: Table, progress: Progress, batch: Any) -> Stepped:
@@ -102,7 +104,13 @@ class TrainingStep:
             return self._listener(None, rest)(held, own, ahead)
 
         program = lambda x: self._stepping(x, rest, rows)  # noqa: E731
-        table, (rest, metrics) = table.run(program, batch, progress.step, listen)
+        try:
+            table, (rest, metrics) = table.run(program, batch, progress.step, listen)
+        except BaseException:
+            if not table.has_stepped:
+                take_back_on_host(table, admission)
+                table.is_as_given = True
+            raise
         vocabularies, counts = settle_on_host(
             table, vocabularies, admission, not metrics["skipped"]
         )
@@ -142,7 +150,9 @@ class TrainingStep:
 
     def _tables_of(self, types: Any, progress: Progress, batch: Any) -> list[list[str]]:
         program = self._objective.traced(types, progress, batch, self._reducer.takes_parts())
-        return tables_looked_up(program, types, batch, progress.vocabularies)
+        tables = tables_looked_up(program, types, batch, progress.vocabularies)
+        self.keyed = self.keyed.union(*tables)
+        return tables
 
     def _step_on_rows(self, table: Any, progress: Progress, batch: Any) -> Stepped:
         parts, outcome = self._differentiating(table, progress.bare(), batch)

@@ -281,7 +281,10 @@ class Trainer:
         weights = self._workers.agreed("set_params", "params", Skeleton.strip(params)[1])
         if (found := shapes_by_name(weights)) != (expected := shapes_by_name(table.types)):
             raise ValueError(f"Expected parameters of the shapes {expected}, but got {found}.")
-        return self._planner.repacked(state, table.with_weights(weights), progress)
+        following = self._planner.repacked(state, table.with_weights(weights), progress)
+        if getattr(table, "has_changed", False):  # Its rows have caught up in place.
+            state.become(self._planner.repacked(state, table, progress))
+        return following
 
     def set_learning_rate(self, state: TrainState, learning_rate: float) -> TrainState:
         """Returns `state` with another rate. Nothing is compiled again.
@@ -304,13 +307,17 @@ class Trainer:
         try:
             table, (progress, metrics) = step(table, progress, given)
         except BaseException:
-            if getattr(table, "has_changed", False):
+            if getattr(table, "is_as_given", False):
+                state.become(self._planner.repacked(state, table, progress, is_planned=True))
+            elif getattr(table, "has_changed", False):
                 state.step.delete()
             raise
         self._workers.pace(metrics["skipped"])
         if isinstance(table, ExternalTable):  # Its rows have moved on, so `state` is used up too.
             state.step.delete()
         state = self._planner.repacked(state, table, progress, is_planned=True)
+        if not self._step.keyed <= state.keyed:
+            state = state.replace(keyed=state.keyed | self._step.keyed)
         return state, self._workers.local(metrics)
 
     def _reachable(self, call: str, state: TrainState) -> tuple[Table, Progress]:
@@ -336,6 +343,11 @@ class Trainer:
             raise ValueError(
                 "This state was consumed by an earlier step. Use the one that the step returned, "
                 "as in `state, metrics = trainer.step(state, batch)`, or start again with `init`."
+            )
+        if self._vocabularies and not state.vocabularies:
+            raise ValueError(
+                "This state has no vocabularies, so raw ids would be read as rows. Use one from "
+                "this trainer's `init`."
             )
         is_on_servers = type(state.kvstore) is KVStore and state.kvstore.num_servers > 0
         is_elsewhere = is_on_servers != self._planner.has_servers or bool(state.host) != bool(

@@ -123,8 +123,8 @@ class Versioned(Stored):
         like = jax.ShapeDtypeStruct(self.shape, self.dtype)
         whole = _call(lambda x: _in_use[int(x)].whole().reshape(self.shape), like, self.number)
         message = (
-            f"An array of shape {self.shape} is read whole from its file into memory, as for "
-            'sparse_mode="dense". Use a lazy optimizer or "catch_up", or offload=True.'
+            f"An array of shape {self.shape} is read whole from its file into memory. If that is "
+            'for sparse_mode="dense", use "lazy" or "catch_up". Otherwise use offload=True.'
         )
         return if_computed(whole, lambda: warn(message)) if is_table_like(self.shape) else whole
 

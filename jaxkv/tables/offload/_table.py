@@ -31,11 +31,14 @@ class OffloadedTable(ExternalTable):
 
     Attributes:
         has_changed: Whether the arrays that it was made of have been used up.
+        has_stepped: Whether a push has begun.
+        is_as_given: Whether all changes have been taken back.
     """
 
     def __init__(self, params: Any, opt_state: Any, host: Host, shared: "Shared") -> None:
         self._leaves, self._structure = flatten((params, opt_state))
         self.host, self._shared, self.has_changed = host, shared, False
+        self.has_stepped = self.is_as_given = False
         self.policy, self.feeding, self.types = shared.policy, shared.feeding, types_in(params)
 
     def arrays(self) -> tuple[Any, Any]:
@@ -49,6 +52,9 @@ class OffloadedTable(ExternalTable):
         """Laid out for gradients of these types. It raises what a step with them would."""
         named, (params, opt_state) = by_name(self.types), self.arrays()
         tables = [name for name, grad in grads.items() if is_row_sparse(grad)]
+        tables += [
+            name for name, x in named.items() if name not in grads and is_table_like(x.shape)
+        ]
         dense = [name for name, x in named.items() if name not in tables and x.shape]
         resident = {*arrays_by_row(self.types, self.policy, dense), *map([*named].index, dense)}
         program, _ = traced(self._flat(_push), [self._leaves, grads])
@@ -95,6 +101,7 @@ class OffloadedTable(ExternalTable):
         return messages
 
     def send(self, messages: Mapping[str, Message], step: int | None = None) -> None:
+        self.has_stepped = True
         self.changed(_push, messages)
 
     def reset(self, name: str, ids: Any, rows: Any) -> Self:

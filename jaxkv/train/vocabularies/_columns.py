@@ -58,6 +58,12 @@ class Vocabularies(Mapping[Columns, Vocabulary]):
                 f"vocabularies names the columns {missing}, but the batch has {list(present)}. A "
                 "batch must be a dict, a DataFrame, a named tuple or a dataclass that has them."
             )
+        for name in named:
+            if are_keys(present.get(name)) and present[name].ndim == 1:
+                raise ValueError(
+                    f"The column {name!r} is two uint32 numbers, which may be two ids or one key. "
+                    "Give ids as int64, or a key in a list: `jaxkv.to_keys([id])`."
+                )
         raw = [name for name in named if name in present and not are_keys(present[name])]
         return (
             _replaced(batch, {name: _as_keys(name, present[name]) for name in raw})

@@ -33,13 +33,17 @@ def admit_on_host(
     return vocabularies.with_columns(batch, jax.device_get(rows)), admission
 
 
+def take_back_on_host(table: OffloadedTable, admission: Any) -> None:
+    table.forget_prefetch()
+    table.changed(_take_back, admission)
+
+
 def settle_on_host(
     table: OffloadedTable, vocabularies: Vocabularies, admission: Any, is_taken: bool
 ) -> tuple[Vocabularies, dict[str, Any]]:
     """The next vocabularies, and their metrics."""
     if not is_taken:
-        table.forget_prefetch()
-        table.changed(_take_back, admission)
+        take_back_on_host(table, admission)
     return _commit(vocabularies, admission._replace(backups=None), np.bool_(is_taken))  # type: ignore[no-any-return]
 
 

@@ -1,31 +1,24 @@
 """Finding, in a traced loss, the tables that are looked up with each vocabulary's rows."""
 
-from collections.abc import Iterable, Iterator
+import itertools
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 
 from jaxkv import rowwise
 from jaxkv.common import by_name, is_trainable
 from jaxkv.keys import check_table
-from jaxkv.tracing import NO_TAGS, Equation, Tags, all_tags, jaxprs, propagate
+from jaxkv.tracing import NO_TAGS, Equation, Tags, jaxprs, propagate
 
 from ._columns import Vocabularies
+from ._ids import Ids, ids_after, one_hot_in, rows_in
 
-_MOVE_ROWS = "concatenate", "dynamic_slice", "pad", "reshape", "rev", "slice", "split", "tile"
-_ARITHMETIC = rowwise.ARITHMETIC - {"clamp", "max", "min", "select_n", "stop_gradient"}
-
-
-class _Ids(NamedTuple):
-    """Tags the rows that a vocabulary gave: as they are, after `"arithmetic"`, or `"one-hot"`."""
-
-    vocabulary: int
-    form: str = "plain"
+_MOVE_ROWS = "concatenate", "dynamic_slice", "pad", "rev", "slice", "split", "tile"
 
 
 class _Axis(NamedTuple):
-    """Tags an array whose `axis` goes by a parameter's axis `own`, unless the rows `are_moved`."""
+    """Tags an `axis`, from the end, that goes by a parameter's `own`, unless rows `are_moved`."""
 
     name: str
     own: int
@@ -51,13 +44,13 @@ def tables_looked_up(
                         f"params{name} is looked up with two vocabularies, which would give one "
                         f"row to two keys. Let the columns share one: {{{(*both,)}: vocabulary}}."
                     )
-        return frozenset([*_ids_after(equation, operands), *_axes_after(equation, operands)])
+        return frozenset([*ids_after(equation, operands), *_axes_after(equation, operands)])
 
     inputs = [
-        frozenset(_Axis(name, axis, axis) for axis in range(min(x.ndim, 2)) if is_trainable(x))
+        frozenset(_Axis(name, axis, axis - x.ndim) for axis in range(x.ndim) if is_trainable(x))
         for name, x in params.items()
     ]
-    marks = vocabularies.marked(batch, lambda x: NO_TAGS if x is None else frozenset([_Ids(x)]))
+    marks = vocabularies.marked(batch, lambda x: frozenset([Ids(x)]))
     propagate(program, [*inputs, *jax.tree.leaves(marks)], transfer)
     tables = [[x for x in params if found.get(x) == i] for i in range(len(vocabularies))]
     for column, vocabulary, names in zip(
@@ -73,75 +66,76 @@ def tables_looked_up(
     return tables
 
 
-def _of(kind: type, tags: Iterable[Any]) -> list[Any]:
-    return [tag for tag in tags if isinstance(tag, kind)]
+def _axes(atom: Any, tags: Tags) -> list[_Axis]:
+    """With axes counted from the start. A scan hands its body no first axis."""
+    ndim = len(jaxprs.shape_of(atom))
+    return [
+        x._replace(axis=x.axis + ndim) for x in tags if isinstance(x, _Axis) and x.axis >= -ndim
+    ]
 
 
-def _lookups(equation: Equation, operands: list[Tags]) -> Iterator[tuple[list[_Ids], list[_Axis]]]:
+def _lookups(equation: Equation, operands: list[Tags]) -> Iterator[tuple[list[Ids], list[_Axis]]]:
     """The ids with which an equation reads, and the axes along which it does."""
     name, params = equation.primitive.name, equation.params
+
+    def along(position: int, axes: Any) -> list[_Axis]:
+        return [x for x in _axes(equation.invars[position], operands[position]) if x.axis in axes]
+
     if name == "gather":
         indexed = params["dimension_numbers"].start_index_map
-        yield _of(_Ids, operands[1]), [x for x in _of(_Axis, operands[0]) if x.axis in indexed]
+        for ids in rows_in(operands[1]):
+            is_part = ids.span and ids.span[0] == -1
+            yield [ids], along(0, indexed[slice(*(ids.span or ())[1:])] if is_part else indexed)
     elif name == "dynamic_slice":
-        for tag in _of(_Axis, operands[0]):
-            yield _of(_Ids, operands[1 + tag.axis]), [tag]
+        for axis, tags in enumerate(operands[1:]):
+            yield rows_in(tags), along(0, [axis])
     elif name == "dot_general":
         for side, summed in enumerate(params["dimension_numbers"][0]):
-            ids = [_Ids(x.vocabulary) for x in _of(_Ids, operands[1 - side]) if x.form == "one-hot"]
-            yield ids, [x for x in _of(_Axis, operands[side]) if x.axis in summed]
+            yield one_hot_in(operands[1 - side]), along(side, summed)
+    elif name in ("mul", "select_n"):  # As a cross-entropy picks a class.
+        last = [len(jaxprs.shape_of(equation.outvars[0])) - 1]
+        for side, other in itertools.permutations(range(len(operands)), 2):
+            if not one_hot_in(operands[side]):
+                yield one_hot_in(operands[other]), along(side, last)
 
 
 def _checked(
-    equation: Equation, ids: list[_Ids], axes: list[_Axis], vocabularies: Vocabularies
+    equation: Equation, ids: list[Ids], axes: list[_Axis], vocabularies: Vocabularies
 ) -> Iterator[tuple[int, str]]:
     """Each vocabulary's number with a table that this lookup reads by its rows."""
-    for number in {tag.vocabulary for tag in ids if tag.form != "one-hot"}:
-        for name in {tag.name for tag in axes}:
-            is_direct = any(x.name == name and not (x.own or x.are_moved) for x in axes)
-            if not is_direct or _Ids(number) not in ids:
-                raise ValueError(
-                    f"{jaxprs.describe([equation])} reads params{name} with the rows of the column "
-                    f"{vocabularies.names[number]!r}, but a key's row there is not that row of the "
-                    "parameter, so it could not start afresh. Give each table an array of its own, "
-                    "and do no arithmetic on the rows: `jaxkv.lookup` reads zeros for -1."
-                )
-            yield number, name
-
-
-def _ids_after(equation: Equation, operands: list[Tags]) -> list[_Ids]:
-    name, result = equation.primitive.name, equation.outvars[0]
-    is_read = name in ("gather", "dynamic_slice")
-    ids = _of(_Ids, operands[0] if is_read else all_tags(equation, operands))
-    if not ids or not jaxprs.is_plain_array(result):
-        return []
-    if jnp.issubdtype(result.aval.dtype, jnp.integer):  # type: ignore[attr-defined]
-        return [x._replace(form="arithmetic") if name in _ARITHMETIC else x for x in ids]
-    sizes = [getattr(atom.aval, "size", 1) for atom in (*equation.invars, result)]
-    if (
-        name == "eq"
-        and min(sizes[:-1]) > 1
-        and sizes[-1] > max(sizes[:-1])
-        and sum(map(bool, operands)) == 1
-    ):
-        return [x._replace(form="one-hot") for x in ids if x.form == "plain"]
-    return [x for x in ids if x.form == "one-hot" and name != "dot_general"]
+    for tag, name in itertools.product(ids, {axis.name for axis in axes}):
+        assert tag.vocabulary is not None
+        is_direct = any(x.name == name and not (x.own or x.are_moved) for x in axes)
+        if not is_direct or tag.form != "plain":
+            remedy = (
+                "Index with the column itself. Do no arithmetic on it (`jaxkv.lookup` reads zeros "
+                "for -1), and do not join it with other columns first."
+                if is_direct
+                else "Give each table an array of its own, with the rows along its first axis."
+            )
+            raise ValueError(
+                f"{jaxprs.describe([equation])} reads params{name} with the rows of the column "
+                f"{vocabularies.names[tag.vocabulary]!r}, but a key's row there is not that row of "
+                f"the parameter, so it could not start afresh. {remedy}"
+            )
+        yield tag.vocabulary, name
 
 
 def _axes_after(equation: Equation, operands: list[Tags]) -> Iterator[_Axis]:
     name, result = equation.primitive.name, jaxprs.shape_of(equation.outvars[0])
     for position, (atom, tags) in enumerate(zip(equation.invars, operands, strict=True)):
-        for tag in _of(_Axis, tags):
-            shape = jaxprs.shape_of(atom)
-            if tag.axis >= len(shape):  # A scan hands its body one slice.
-                continue
-            if (axis := rowwise.result_axis(equation, position, tag.axis)) is not None:
-                yield tag._replace(axis=axis)
-            elif (
-                name in _MOVE_ROWS
-                and tag.axis < len(result)
-                and 2 * result[tag.axis] > shape[tag.axis]
-            ):
-                yield tag._replace(are_moved=True)
+        if not (own := _axes(atom, tags)):
+            continue
+        shape = jaxprs.shape_of(atom)
+        kept = [rowwise.result_axis(equation, position, axis) for axis in range(len(shape))]
+        for tag in own:
+            if (axis := kept[tag.axis]) is not None:
+                yield tag._replace(axis=axis - len(result))
+            elif name == "reshape":
+                new = (x for x in range(len(result)) if x not in kept)
+                yield from (tag._replace(axis=x - len(result), are_moved=True) for x in new)
+            elif name in _MOVE_ROWS and len(result) == len(shape):
+                if 2 * result[tag.axis] > shape[tag.axis]:
+                    yield tag._replace(axis=tag.axis - len(result), are_moved=True)
             elif result == shape and name not in ("dot_general", "gather"):
-                yield tag
+                yield tag._replace(axis=tag.axis - len(result))

@@ -246,3 +246,14 @@ def test_four_gigabytes_train_and_save_in_under_one(tmp_path):
 
     assert done.returncode == 0, done.stderr
     assert float(done.stdout) < 1e9 / 2**30
+
+
+@slow
+def test_accumulating_reads_no_whole_file(tmp_path):
+    optimizer = jaxkv.accumulate(jaxkv.sgd(1.0), 2)
+    trainer = jaxkv.Trainer(lambda table, ids: table[ids].sum(), optimizer, offload=tmp_path)
+
+    # Reading so large a table whole would warn.
+    state, _ = trainer.fit(trainer.init(np.zeros((2**17, 8))), np.int32([[0], [1]]), progress=False)
+
+    assert trainer.params(state)[:3, 0].tolist() == [-0.5, -0.5, 0]

@@ -134,6 +134,10 @@ def reading(read, rows=9, **vocabularies):
 FRAME = pd.DataFrame({"a": ["x", "y", "x"], "b": [1, 2, 3]})
 
 
+def joined(x):
+    return jnp.stack([x["a"], x["b"]], 1)
+
+
 @pytest.mark.parametrize(
     "read",
     [
@@ -144,6 +148,10 @@ FRAME = pd.DataFrame({"a": ["x", "y", "x"], "b": [1, 2, 3]})
             jax.lax.stop_gradient(p["t"])[x["a"], x["b"]] + p["w"][jnp.sum(x["a"] >= 0)].sum()
         ),
         lambda p, x: jax.nn.one_hot(x["a"], 9) @ p["t"] @ p["w"],
+        lambda p, x: optax.softmax_cross_entropy(p["w"][:3] @ p["t"].T, jax.nn.one_hot(x["a"], 9)),
+        lambda p, x: p["t"][joined(x)[:, 0]] + p["w"][joined(x)[:, 1]],
+        lambda p, x: p["t"][joined(x).astype(float)[:, 0].astype(int)],
+        lambda p, x: p["t"][jnp.concatenate([x["a"], x["b"]])] + p["w"][jnp.argmin(x["a"]), 0],
     ],
 )
 def test_only_the_tables_that_are_read_by_the_rows_start_afresh(read):
@@ -167,6 +175,18 @@ def plain(p, x):
         (lambda: reading(plain, rows=10), FRAME, ValueError, r"\['t'\].*needs 10 rows"),
         (lambda: reading(lambda p, x: p["t"][x["a"] + 1]), FRAME, ValueError, "no arithmetic"),
         (lambda: reading(lambda p, x: p["t"][::-1][x["a"]]), FRAME, ValueError, "not that row"),
+        *[
+            (lambda read=read: reading(read), FRAME, ValueError, "not that row")
+            for read in (
+                lambda p, x: p["t"][jnp.stack([x["a"], x["a"] + 4])],
+                lambda p, x: p["t"][x["b"], x["a"]],
+                lambda p, x: p["t"][0, x["a"]],
+                lambda p, x: p["t"].reshape(27, 3)[x["a"]],
+                lambda p, x: jax.lax.map(lambda layer: layer[x["a"]], p["t"]),
+                lambda p, x: p["t"][joined(x).reshape(-1)[1::2]],
+            )
+        ],
+        (lambda: reading(plain), {"a": np.uint32([1, 2])}, ValueError, "two ids or one key"),
         (lambda: reading(lambda p, x: p["t"][x["b"]]), FRAME, ValueError, "looks up no parameter"),
         (
             lambda: reading(
@@ -185,6 +205,34 @@ def test_bad_input_is_refused_and_the_state_stays(make, batch, error, words):
         trainer.step(state, batch)
 
     assert not state.is_consumed and state.vocabularies["a"].size == 0
+
+
+def test_growth_goes_by_which_tables_were_looked_up_and_not_by_their_sizes(tmp_path):
+    def start(rows):
+        trainer = jaxkv.Trainer(
+            lambda p, x: plain(p, x).sum(), jaxkv.sgd(1.0), vocabularies={"a": Vocabulary(rows, 2)}
+        )
+        return trainer, trainer.init({"t": np.zeros(rows + 3), "w": np.arange(rows, dtype="f")})
+
+    trainer, state = start(4)
+    jaxkv.save(tmp_path, trainer.step(state, {"a": ["unknown"]})[0])
+    trainer, state = start(6)
+    params = trainer.params(jaxkv.restore(tmp_path, state, grow=True))
+
+    assert (params["t"][-1], params["w"].tolist()) == (-1, [0, 1, 2, 3, 4, 5])
+
+
+@pytest.mark.slow
+def test_a_bad_batch_leaves_an_offloaded_run_where_it_was():
+    trainer = make_trainer(ADAM, offload=True)
+    good, _ = trainer.fit(trainer.init(make_params()), BATCHES[:3], progress=False)
+    bad = {name: x[:-1] if name == "user" else x for name, x in BATCHES[3].items()}
+
+    with pytest.raises((TypeError, ValueError)) as caught:
+        trainer.fit(trainer.init(make_params()), [*BATCHES[:3], bad], progress=False)
+
+    assert caught.value.state.step == good.step
+    chex.assert_trees_all_equal(trainer.params(caught.value.state), trainer.params(good))
 
 
 def test_bad_arguments_are_refused():
