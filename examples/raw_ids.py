@@ -31,7 +31,7 @@ def load_flights(days: int) -> tuple[np.ndarray, np.ndarray]:
     """
     frame = rdatasets.data("nycflights13", "flights").dropna(subset="arr_delay")
     frame["date"] = pd.to_datetime(frame[["year", "month", "day"]])
-    frame = frame[frame["date"].dt.dayofyear <= days].sort_values(["date", "sched_dep_time"])
+    frame = frame[frame["date"].dt.day_of_year <= days].sort_values(["date", "sched_dep_time"])
     own = frame.astype(str)
     ids = [
         "plane " + own["tailnum"],

@@ -52,9 +52,7 @@ def job(request):
 
 @pytest.mark.slow
 def test_a_rewritten_model_trains_as_its_twin(trio):
-    params, scores = zip(*trio.results("rewritten"), strict=True)
-
-    twins.assert_trained_as_by_hand(jaxkv.adam(0.05), params[-1], np.concatenate(scores))
+    twins.assert_trained_as_by_hand(jaxkv.adam(0.05), *trio.result("rewritten", 2))
 
 
 @pytest.mark.slow
