@@ -37,8 +37,7 @@ def local_path(path: str | os.PathLike[str]) -> Path:
     if not text:
         raise ValueError("The checkpoint's path is empty. Name a directory.")
     local = Path(text).expanduser().resolve()
-    # pathlib turns "gs://b" into "gs:/b", and Orbax turns "/gs/b" into "gs://b".
-    if re.match(r"[a-z][a-z0-9+]+:/", text) or os.fspath(_orbax_path(local)) != str(local):
+    if re.match(r"[a-z][a-z0-9+]+:/", text):  # pathlib turns "gs://b" into "gs:/b".
         raise ValueError(
             f"Checkpoints are local files, and {text} names remote storage. Use a local "
             "directory, and copy it to or from there."
@@ -102,7 +101,9 @@ def _orbax_path(path: Path) -> Any:
     load()  # etils comes with Orbax.
     from etils import epath
 
-    return epath.Path(path)
+    # It takes "/gs/b" for "gs://b", but not the same folder by another name.
+    is_misread = os.fspath(epath.Path(path)) != str(path)
+    return epath.Path(f"/proc/self/root{path}" if is_misread else path)
 
 
 def _handler() -> Any:
@@ -134,7 +135,9 @@ def _on_any_process() -> Any:
     class OnAnyProcess(base):
         async def serialize(self, values: Any, infos: Any, args: Any) -> list[Any]:
             for value, info in zip(values, infos, strict=True):
-                files = {"driver": "file", "path": f"{info.parent_dir / info.name}/"}
+                files: Any = {"driver": "file", "path": f"{info.parent_dir / info.name}/"}
+                # Lustre may have no locks, and only one writer knows this directory.
+                files["file_io_locking"] = {"mode": "none"}
                 chunks = {"name": "regular", "configuration": {"chunk_shape": value.shape}}
                 metadata = {"shape": value.shape, "data_type": "uint8", "chunk_grid": chunks}
                 # By default it would be cut into equal parts, of one byte if its length is prime.

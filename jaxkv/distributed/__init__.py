@@ -1,5 +1,6 @@
 """Process groups, synchronous workers, and arrays that span devices and hosts."""
 
+from . import _gpus as gpus
 from . import _membership as environment
 from . import _meshes as meshes
 from ._arrays import assemble, from_chunks, parts_of, placed_like, to_host

@@ -38,7 +38,8 @@ def parts_of(array: jax.Array) -> Iterator[tuple[tuple[slice, ...], np.ndarray]]
         if array.is_fully_addressable:
             yield index, np.asarray(own[device])
             continue
-        for chunk in chunks_from(joined(), device.process_index, own.get(device), like):
+        rank = joined().connection.processes.index(device.process_index)
+        for chunk in chunks_from(joined(), rank, own.get(device), like):
             yield (slice(start, start + len(chunk)), *index[1:]), chunk
             start += len(chunk)
 

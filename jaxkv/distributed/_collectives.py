@@ -103,21 +103,20 @@ def _bounds(arrays: Sequence[np.ndarray], lengths: Sequence[int]) -> list[int]:
 
 
 def _run(group: SyncGroup, operation: str, block: Any) -> jax.Array:
-    mesh = _one_device_each()
+    mesh = _one_device_each(group.connection)
     blocks = joined_blocks([jax.device_put(block, mesh.local_devices[0])], mesh)
-    program = _program(operation, blocks.shape, blocks.dtype)
+    program = _program(mesh, operation, blocks.shape, blocks.dtype)
     return group.wait(lambda: program(blocks).addressable_data(0).block_until_ready())
 
 
 @functools.cache
-def _one_device_each() -> Mesh:
+def _one_device_each(connection: Any) -> Mesh:
     by_process = {device.process_index: device for device in reversed(jax.devices())}
-    return mesh_over([by_process[rank] for rank in sorted(by_process)])
+    return mesh_over([by_process[process] for process in connection.processes])
 
 
 @functools.cache
-def _program(operation: str, shape: tuple[int, ...], dtype: Any) -> Any:
-    mesh = _one_device_each()
+def _program(mesh: Mesh, operation: str, shape: tuple[int, ...], dtype: Any) -> Any:
     collective: Any = jax.lax.psum if operation == "sum" else jax.lax.all_gather
     on_each = jax.shard_map(
         lambda block: collective(block, AXIS),

@@ -16,8 +16,9 @@ from typing import Any, NoReturn
 
 import jax
 
-from jaxkv.common import WorkerError
+from jaxkv.common import WorkerError, keeping_sigterm
 
+from . import _addresses
 from ._heartbeat import PERIOD, Heartbeat
 from ._membership import RESTART, SECONDS_TO_START, Membership
 
@@ -32,6 +33,7 @@ class Connection:
     Attributes:
         call: What the last rendezvous was for.
         num_pushes: How many pushes to a store have been made.
+        processes: For each rank, JAX's `process_index`, which a TPU slice assigns by itself.
         timeouts: Those that stores were given, in order.
     """
 
@@ -43,15 +45,37 @@ class Connection:
         self.timeouts: list[float] = []
         patience = max(timeout, SECONDS_TO_START)
         self._others = [rank for rank in range(self.size) if rank != self.rank]
-        self._owns_runtime = not jax.distributed.is_initialized()
-        self._client = _runtime.reach(member, patience)
-        self._heartbeat, self._is_in_collective = Heartbeat(member, self._client), False
+        self._timeout, self._is_in_collective, self._lost = timeout, False, threading.Event()
         self._tasks: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         threading.Thread(target=self._work, name="jaxkv-waiter", daemon=True).start()
+        self._client, seen = _runtime.given_client(), ""
+        self._owns_runtime = self._client is None
+        with keeping_sigterm():
+            if self._owns_runtime:
+                address = _runtime.address_of_coordinator(member)
+                seen = _addresses.resolved(address)
+                self._client = _runtime.new_client(member, address, patience, self._lost.set)
+                self._connect(address, patience)
+        self._heartbeat = Heartbeat(member, self._client)
         atexit.register(self._leave)  # After JAX's own, and so run before it.
-        self.exchange("the start", b"started", patience)
+        notes = self.exchange("the start", f"at {seen}".encode(), patience)
         if self._owns_runtime:
-            self.wait(lambda: _runtime.start_devices(member, self._client), patience)
+            own = _addresses.own_address([note.decode()[3:] or seen for note in notes], self.rank)
+            self.wait(lambda: _runtime.start_devices(self._client, own), patience)
+        notes = self.exchange("the start", f"process {jax.process_index()}".encode(), patience)
+        self.processes = [int(note.split()[1]) for note in notes]
+
+    def _connect(self, address: str, timeout: float) -> None:
+        """Waits for all workers to connect. The client's own timeout would end the process."""
+        is_done = threading.Event()
+        self._tasks.put(self._client.connect)
+        self._tasks.put(is_done.set)
+        if not is_done.wait(timeout):
+            atexit.register(_exit_at_once)
+            raise WorkerError(
+                f"The start failed: not all {self.size} workers have come to the coordinator at "
+                f"{address} in {timeout:g} s. Check that each has started, and can reach that."
+            )
 
     def exchange(self, call: str, note: bytes, timeout: float) -> list[bytes]:
         """Posts a note at the next rendezvous, and returns those of all ranks."""
@@ -114,6 +138,8 @@ class Connection:
     def _look_for_endings(self, outcome: Any) -> None:
         heartbeat = self._heartbeat
         heartbeat.watching = True
+        if self._lost.is_set() and outcome.empty():
+            self._fail(self._loss_of_coordinator())
         for rank in self._others:
             if ending := heartbeat.ending(rank):
                 status = heartbeat.status(rank)
@@ -143,12 +169,18 @@ class Connection:
         heartbeat.watching = True
         deadline = time.monotonic() + _SECONDS_TO_FIND_CAUSE
         while time.monotonic() < deadline:
+            if self._lost.is_set():
+                self._fail(self._loss_of_coordinator(), error)
             for rank in self._others:
                 if ending := heartbeat.ending(rank) or (heartbeat.is_silent(rank) and "is gone"):
                     self._fail(f"rank {rank} {ending}", error)
             time.sleep(PERIOD / 2)
         self._note_failure(f"rank {self.rank} met an error at {self.call}: {error}")
         raise error
+
+    def _loss_of_coordinator(self) -> str:
+        ending = self.rank and self._heartbeat.ending(0)
+        return f"rank 0 {ending}" if ending else "rank 0 is gone, and the coordinator with it"
 
     def _fail(self, reason: str, cause: Exception | None = None) -> NoReturn:
         failure = f"{self.call} failed: {reason.rstrip('.')}."
@@ -170,10 +202,17 @@ class Connection:
         if not jax.distributed.is_initialized() and not self._owns_runtime:  # Shut down by hand.
             return
         skips_barrier = self._owns_runtime or self._heartbeat.own.failure is not None
-        self._heartbeat.leave(waits_for_others=skips_barrier and self._runtime.hosts_coordinator())
-        if self._is_in_collective:  # Python would crash if it ended around that thread.
-            sys.stdout.flush()
-            sys.stderr.flush()
-            os._exit(1)
+        if not self._lost.is_set():
+            is_host = skips_barrier and self._runtime.hosts_coordinator()
+            self._heartbeat.leave(max([self._timeout, *self.timeouts]) if is_host else None)
+        if self._is_in_collective:
+            _exit_at_once()
         if skips_barrier:
             self._runtime.abandon()
+
+
+def _exit_at_once() -> None:
+    """Python would crash if it ended around a thread that waits inside XLA."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(1)

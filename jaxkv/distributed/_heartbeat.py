@@ -59,22 +59,29 @@ class Heartbeat:
     def has_lost_coordinator(self) -> bool:
         return time.monotonic() - self._last_post > PERIOD * _BEATS_OF_SILENCE
 
-    def leave(self, waits_for_others: bool) -> None:
-        """Says goodbye, and stops the thread."""
+    def leave(self, timeout: float | None) -> None:
+        """Says goodbye, and stops the thread.
+
+        The coordinator's host first waits for the others, or for a `timeout` of their silence. A
+        healthy worker is silent too while one long call holds its interpreter.
+        """
         self.own, self.watching = self.own._replace(has_left=True), True
         patience = time.monotonic() + 2 * PERIOD * _BEATS_OF_SILENCE
 
         def is_needed() -> bool:
-            if self.has_lost_coordinator() or (self.own.failure and time.monotonic() > patience):
+            if self.own.failure and time.monotonic() > patience:
                 return False
-            gone = (self.status(r).has_left or self.is_silent(r) for r in self._others)
-            return not self._posted.has_left or (waits_for_others and not all(gone))
+            if timeout is None:
+                return not (self._posted.has_left or self.has_lost_coordinator())
+            seen = self._seen.values()
+            gone = (status.has_left or misses * PERIOD > timeout for status, misses in seen)
+            return not (self._posted.has_left and all(gone))
 
         while is_needed():
             time.sleep(PERIOD / 10)
         self._stopped.set()
         self._thread.join(PERIOD * _BEATS_OF_SILENCE)
-        if waits_for_others:  # They abort if the coordinator goes before they have exited.
+        if timeout is not None:  # They log errors if the coordinator goes before they have exited.
             time.sleep(PERIOD * _BEATS_OF_SILENCE)
 
     def _run(self) -> None:

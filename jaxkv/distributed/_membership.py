@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import re
 import time
 from pathlib import Path
 
@@ -14,11 +15,13 @@ SECONDS_TO_START = 60.0  # Processes start far less evenly than they step.
 RESTART = "Start all workers again from the last checkpoint."
 RANK, SIZE, COORDINATOR = "JAXKV_RANK", "JAXKV_NUM_WORKERS", "JAXKV_COORDINATOR"
 NAME, MAILBOX = "JAXKV_JOB", "JAXKV_MAILBOX"
-_RANK_AND_SIZE = (
-    (RANK, SIZE),
-    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
-    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
-)
+LOCAL_RANK, LOCAL_SIZE = "JAXKV_LOCAL_RANK", "JAXKV_LOCAL_NUM_WORKERS"
+# Open MPI comes before Slurm, as in JAX: under `mpirun`, Slurm's tasks are Open MPI's daemons.
+_RANK_AND_SIZE = {
+    None: (RANK, SIZE),
+    "ompi": ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    "slurm": ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,13 +54,20 @@ class Mailbox:
 
 @dataclasses.dataclass(frozen=True)
 class Membership:
-    """A worker's number, and what it needs to find the others."""
+    """A worker's number, and what it needs to find the others.
+
+    Attributes:
+        scheduler: JAX's name for the scheduler that gave the rank, if one did.
+        local: Its number among the workers of its host, and how many those are.
+    """
 
     rank: int
     size: int
     coordinator: str | None
     name: str | None
     mailbox: Mailbox | None
+    scheduler: str | None = None
+    local: tuple[int, int] = (0, 1)
 
     def tell_launcher(self, note: str) -> None:
         if self.mailbox is not None:
@@ -84,22 +94,47 @@ class Membership:
 def membership() -> Membership:
     """Reads the environment. A process that nothing started as a worker is a job of one."""
     get = os.environ.get
-    rank, size = _rank_and_size()
-    slurm_step = get("SLURM_JOB_ID") and f"slurm-{get('SLURM_JOB_ID')}.{get('SLURM_STEP_ID')}"
+    scheduler, rank, size = _rank_and_size()
+    name = get("SLURM_JOB_ID") and f"slurm-{get('SLURM_JOB_ID')}.{get('SLURM_STEP_ID')}"
+    if scheduler == "ompi":  # The hosts of one `mpirun` may be in different steps.
+        own = get("PMIX_NAMESPACE") or get("OMPI_MCA_ess_base_jobid")
+        name = f"ompi-{get('SLURM_JOB_ID', '')}-{own}" if own else name
     mailbox = Mailbox(Path(os.environ[MAILBOX])) if get(MAILBOX) else None
-    return Membership(rank, size, get(COORDINATOR), get(NAME) or slurm_step, mailbox)
-
-
-def _rank_and_size() -> tuple[int, int]:
+    coordinator = get(COORDINATOR) or get("JAX_COORDINATOR_ADDRESS")
     if jax.distributed.is_initialized():
-        return jax.process_index(), jax.process_count()
-    for rank_name, size_name in _RANK_AND_SIZE:
+        return Membership(
+            jax.process_index(), jax.process_count(), coordinator, get(NAME) or name, mailbox
+        )
+    return Membership(
+        rank, size, coordinator, get(NAME) or name, mailbox, scheduler, _local(scheduler)
+    )
+
+
+def _rank_and_size() -> tuple[str | None, int, int]:
+    for scheduler, (rank_name, size_name) in _RANK_AND_SIZE.items():
         if size_name in os.environ or RANK in os.environ:
             rank, size = os.environ.get(rank_name, ""), os.environ.get(size_name, "")
-            if not (rank.isdecimal() and size.isdecimal() and int(rank) < int(size)):
+            if rank.isdecimal() and size.isdecimal() and int(rank) < int(size):
+                return scheduler, int(rank), int(size)
+            if not jax.distributed.is_initialized():
                 raise KVStoreError(
                     f"{rank_name}={rank!r} and {size_name}={size!r} do not describe a worker. Set "
                     "the second to the number of workers, and the first to one below it."
                 )
-            return int(rank), int(size)
-    return 0, 1
+    return None, 0, 1
+
+
+def _local(scheduler: str | None) -> tuple[int, int]:
+    get = os.environ.get
+    if scheduler == "slurm":  # A list such as "4(x2),3" has the tasks of each node.
+        runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", get("SLURM_STEP_TASKS_PER_NODE", ""))
+        sizes = [int(size) for size, times in runs for _ in range(int(times or 1))]
+        rank, node = int(get("SLURM_LOCALID", 0)), int(get("SLURM_NODEID", 0))
+        return rank, max([rank + 1, *sizes[node : node + 1]])
+    names = (
+        ("OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE")
+        if scheduler
+        else (LOCAL_RANK, LOCAL_SIZE)
+    )
+    rank = int(get(names[0], 0))
+    return rank, max(rank + 1, int(get(names[1], 1)))

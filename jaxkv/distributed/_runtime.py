@@ -6,39 +6,56 @@ leave a job without waiting for a worker that is gone.
 """
 
 import ctypes
-import math
-import socket
+from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax._src import distributed, xla_bridge
+from jax._src import clusters, distributed, xla_bridge
 from jax.extend import backend
 from jaxlib import _jax
 
 from jaxkv.common import KVStoreError
 
+from . import _addresses, _gpus
 from ._membership import COORDINATOR, Membership
 
 # JAX would abort every worker when one falls silent. A job's own heartbeats say which one it was.
-_NEVER_SECONDS = 10**7
+_NEVER_SECONDS = 10**6
 
 
 def coordinator(address: str, num_workers: int) -> Any:
     """Starts a coordinator, which serves for as long as it is kept."""
-    return _jax.get_distributed_runtime_service(
-        address, num_workers, heartbeat_timeout=_NEVER_SECONDS
+    never = {"heartbeat_timeout": _NEVER_SECONDS, "cluster_register_timeout": _NEVER_SECONDS}
+    return _jax.get_distributed_runtime_service(address, num_workers, **never, **_credentials())
+
+
+def given_client() -> Any:
+    """The client of a runtime that the program has started itself, or None."""
+    return distributed.global_state.client
+
+
+def address_of_coordinator(member: Membership) -> str:
+    """The address that was given, or the one that JAX derives from a scheduler's variables."""
+    if member.coordinator:
+        return member.coordinator
+    for known in clusters.ClusterEnv._cluster_types:
+        if known.name == member.scheduler and known.is_env_present():
+            return str(
+                known.auto_detect_unset_distributed_params(None, 1, 0, [], known.name, 60)[0]
+            )
+    raise KVStoreError(
+        f"This is one of {member.size} workers, but it cannot find the others. Call "
+        f"`jax.distributed.initialize()` first, or set {COORDINATOR} to rank 0's host:port."
     )
 
 
-def reach(member: Membership, timeout: float) -> Any:
-    """Returns a client of the coordinator, once all workers have connected."""
-    if jax.distributed.is_initialized():
-        return distributed.global_state.client
-    if member.coordinator is None:
-        raise KVStoreError(
-            f"This is one of {member.size} workers, but it cannot find the others. Call "
-            f"`jax.distributed.initialize()` first, or set {COORDINATOR} to rank 0's host:port."
-        )
+def new_client(
+    member: Membership, address: str, timeout: float, on_loss: Callable[[], None]
+) -> Any:
+    """A client that has yet to connect. `on_loss` is called if the coordinator goes away.
+
+    `jax.distributed.initialize` would end the process then, and would take over SIGTERM.
+    """
     if xla_bridge.backends_are_initialized():
         if jax.default_backend() != "cpu":
             raise KVStoreError(
@@ -46,37 +63,34 @@ def reach(member: Membership, timeout: float) -> Any:
                 "before making any array."
             )
         backend.clear_backends()  # Arrays made so far stay usable.
+    _gpus.claim(*member.local)
+    state = distributed.global_state
     if member.mailbox is not None:
-        member.wait_for_all(timeout)  # A connection that times out aborts the process.
-        state = distributed.global_state
-        state.client = _jax.get_distributed_runtime_client(
-            member.coordinator,
-            member.rank,
-            heartbeat_timeout=_NEVER_SECONDS,
-            shutdown_on_destruction=False,
-            use_compression=False,
-        )
-        state.client.connect()
-        state.coordinator_address = member.coordinator
-        state.process_id, state.num_processes = member.rank, member.size
-        return state.client
-    jax.distributed.initialize(
-        member.coordinator,
-        member.size,
+        member.wait_for_all(timeout)
+    elif member.rank == 0:
+        state.service = coordinator(_addresses.bind_address(address), member.size)
+    else:
+        _addresses.wait_for_coordinator(address, timeout)
+    state.client = _jax.get_distributed_runtime_client(
+        address,
         member.rank,
-        cluster_detection_method="deactivate",
-        initialization_timeout=math.ceil(timeout),
-        heartbeat_timeout_seconds=_NEVER_SECONDS,
-        coordinator_bind_address=member.coordinator,
+        init_timeout=_NEVER_SECONDS,
+        heartbeat_timeout=_NEVER_SECONDS,
+        missed_heartbeat_callback=lambda *_: on_loss(),
+        shutdown_on_destruction=False,
+        use_compression=False,
+        **_credentials(),
     )
-    return distributed.global_state.client
+    state.coordinator_address = address
+    state.process_id, state.num_processes = member.rank, member.size
+    return state.client
 
 
-def start_devices(member: Membership, client: Any) -> None:
-    """Makes all workers' devices known to JAX, given a `client` from `reach`."""
+def start_devices(client: Any, own_address: str) -> None:
+    """Makes all workers' devices known to JAX."""
     if jax.config.jax_cpu_collectives_implementation == "gloo":  # type: ignore[attr-defined]
         # Left alone, Gloo listens on whatever address the host's name has.
-        gloo = _jax.make_gloo_tcp_collectives(client, _address_towards(str(member.coordinator)))
+        gloo = _jax.make_gloo_tcp_collectives(client, own_address)
         backend.register_backend_factory(
             "cpu", lambda: xla_bridge.make_cpu_client(gloo), priority=0, fail_quietly=False
         )
@@ -98,12 +112,7 @@ def abandon() -> None:
         setattr(state, name, None)
 
 
-def _address_towards(coordinator: str) -> str:
-    """This host's address on the route to the coordinator. Nothing is sent."""
-    host, _, port = coordinator.rpartition(":")
-    family, kind, _, _, address = socket.getaddrinfo(
-        host.strip("[]"), port, type=socket.SOCK_DGRAM
-    )[0]
-    with socket.socket(family, kind) as probe:
-        probe.connect(address)
-        return probe.getsockname()[0]
+def _credentials() -> dict[str, Any]:
+    """The settings of mutual TLS in JAX's configuration, which has them from 0.12 on."""
+    read = getattr(distributed, "_get_mtls_kwargs", None)
+    return read(None, None, None, None, None) if read else {}  # type: ignore[no-any-return]

@@ -1,5 +1,6 @@
 """Running a job's workers, and ending them all if one fails."""
 
+import collections
 import contextlib
 import os
 import secrets
@@ -10,35 +11,40 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from jaxkv.distributed import Mailbox, environment, start_coordinator
+from jaxkv.distributed import Mailbox, environment, gpus, start_coordinator
 from jaxkv.servers import LOOPBACK_ENVIRONMENT
 
 from ._processes import Child, adopt_orphans, kill_orphans, say, stop
 
-_SECONDS_OF_GRACE = 5.0  # For the other workers to say where they were.
+DEFAULT_GRACE = 300.0
+_ENDING = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
+_WARNING = signal.SIGUSR1, signal.SIGUSR2
+_SECONDS_AFTER_FAILURE = 5.0  # For the other workers to say where they were.
 _POLL_SECONDS = 0.05
 _MOST_SOCKET_DIRECTORY = 20  # Ray's sockets go below it, and such a path has 107 bytes at most.
 
 
-def run_job(num_workers: int, command: Sequence[str]) -> int:
+def run_job(num_workers: int, command: Sequence[str], grace: float = DEFAULT_GRACE) -> int:
     """Runs `python *command` as each worker, and returns the job's exit status."""
-    received: list[int] = []
-    for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
+    pending: collections.deque[int] = collections.deque()
+    for number in *_ENDING, *_WARNING:
         if signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, lambda number, _: received.append(number))
+            signal.signal(number, lambda number, _: pending.append(number))
     adopt_orphans()
     parent = None if len(tempfile.gettempdir()) <= _MOST_SOCKET_DIRECTORY else "/tmp"
     with tempfile.TemporaryDirectory(prefix="jaxkv-", dir=parent) as directory:
         job = _Job(num_workers, Mailbox(Path(directory)))
         try:
             job.start(command)
-            while not received and job.goes_on():
+            while job.goes_on():
+                while pending:
+                    job.forward(pending.popleft(), grace)
                 time.sleep(_POLL_SECONDS)
         finally:
-            job.stop(received[0] if received else signal.SIGTERM)
-    if received:
-        say(f"stopped all workers on {signal.Signals(received[0]).name}")
-        return 128 + received[0]
+            job.stop()
+    if job.ended_by:
+        say(f"stopped all workers on {signal.Signals(job.ended_by).name}")
+        return 128 + job.ended_by
     for failure in job.failures:
         say(failure)
     return 1 if job.failures else 0
@@ -47,11 +53,13 @@ def run_job(num_workers: int, command: Sequence[str]) -> int:
 class _Job:
     def __init__(self, num_workers: int, mailbox: Mailbox) -> None:
         self.failures: list[str] = []
+        self.ended_by: int | None = None
         self._num_workers, self._mailbox, self._deadline = num_workers, mailbox, float("inf")
         self._running: dict[int, Child] = {}
         self._children: list[Child] = []
         self._ray: Child | None = None
-        self._env = dict(os.environ)
+        local = environment.LOCAL_RANK, environment.LOCAL_SIZE
+        self._env = {name: value for name, value in os.environ.items() if name not in local}
         if "RAY_ADDRESS" not in os.environ:
             token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
             self._env = token | self._env | LOOPBACK_ENVIRONMENT
@@ -66,7 +74,7 @@ class _Job:
             environment.MAILBOX: str(self._mailbox.path),
         }
         for rank in range(self._num_workers):
-            env = self._env | shared | {environment.RANK: str(rank)}
+            env = self._env | shared | {environment.RANK: str(rank)} | self._gpus_of(rank)
             self._running[rank] = Child(f"rank {rank}", command, env)
             self._children.append(self._running[rank])
 
@@ -92,21 +100,38 @@ class _Job:
             return False
         return bool(self._running) and time.monotonic() < self._deadline
 
-    def stop(self, number: int) -> None:
-        stop(list(self._running.values()), number)
+    def forward(self, number: int, grace: float) -> None:
+        """Passes a signal on. One that ends the job starts the `grace`; a second Ctrl-C ends it."""
+        for worker in self._running.values():
+            worker.signal(number)
+        if number == self.ended_by == signal.SIGINT:
+            self._deadline = 0
+        elif number in _ENDING and not self.ended_by:
+            self.ended_by, self._deadline = number, time.monotonic() + grace
+
+    def stop(self) -> None:
+        stop(list(self._running.values()), signal.SIGKILL if self.ended_by else signal.SIGTERM)
         if self._ray is not None:
             stop([self._ray], signal.SIGKILL)  # It holds nothing that must be written.
         kill_orphans()
         for child in self._children:
             child.drain(seconds=1.0)
 
+    def _gpus_of(self, rank: int) -> dict[str, str]:
+        """A worker sees no GPU but its own, whenever it starts JAX."""
+        names, chosen = gpus.visible(), gpus.chosen()
+        own = gpus.share_of(chosen or list(range(len(names))), rank, self._num_workers)
+        if own and max(own) < len(names):
+            return {gpus.VISIBLE: ",".join(names[x] for x in own), gpus.CHOSEN: ""}
+        return {gpus.CHOSEN: ",".join(map(str, own))} if own else {}
+
     def _note_failure(self, rank: int, failure: str) -> None:
         self.failures.append(failure)
         has_joined = self._mailbox.read(f"asynchronous-{rank}") is not None
         if has_joined and self._running:
             say(f"the asynchronous job goes on without rank {rank}")
-        else:
-            self._deadline = min(self._deadline, time.monotonic() + _SECONDS_OF_GRACE)
+        elif not self.ended_by:  # One worker may end long before another has saved.
+            self._deadline = min(self._deadline, time.monotonic() + _SECONDS_AFTER_FAILURE)
 
 
 def _free_address() -> str:

@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import IO, Any
 
 _SECONDS_TO_STOP = 3.0
-_SECONDS_AFTER_CTRL_C = 10.0  # A script may want to save.
 _SET_CHILD_SUBREAPER = 36
 _printing = threading.Lock()
 
@@ -100,9 +99,7 @@ def stop(children: Sequence[Child], number: int) -> None:
     for child in children:
         if child.process.poll() is None:
             child.signal(number)
-    deadline = time.monotonic() + (
-        _SECONDS_AFTER_CTRL_C if number == signal.SIGINT else _SECONDS_TO_STOP
-    )
+    deadline = time.monotonic() + _SECONDS_TO_STOP
     for child in children:
         with contextlib.suppress(subprocess.TimeoutExpired):
             child.process.wait(max(deadline - time.monotonic(), 0))

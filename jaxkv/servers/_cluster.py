@@ -1,15 +1,17 @@
 """All that depends on Ray: finding or starting it, its actors, and how calls are handed to it."""
 
 import functools
+import importlib
 import logging
 import os
 import pickle
+import zlib
 from types import ModuleType
 from typing import Any
 
 import jax
 
-from jaxkv.common import RAY, KVStoreError
+from jaxkv.common import RAY, KVStoreError, keeping_sigterm
 from jaxkv.distributed import Membership, environment
 
 from ._server import Server
@@ -19,7 +21,8 @@ LOOPBACK_ENVIRONMENT = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_O
 _LOOPBACK = "127.0.0.1"
 _OBJECT_STORE_BYTES = 512 * 2**20  # Only messages pass through it; tables are in the actors.
 _RETRIES = 3
-_QUIET: dict[str, Any] = {"logging_level": logging.ERROR}
+_UNDER_UV = "RAY_ENABLE_UV_RUN_RUNTIME_ENV"
+_LEAST_BYTES = 256 * 2**20  # What a server takes with no table.
 
 
 def load() -> ModuleType:
@@ -31,17 +34,27 @@ def start_on_loopback(directory: str | None = None) -> str:
     os.environ.update(LOOPBACK_ENVIRONMENT)
     # At Ray's default of 15, any busy process starves the servers, for which all workers wait.
     os.environ.setdefault("RAY_worker_niceness", "0")
-    context = load().init(
-        address="local",
+    context = _init(
+        "local",
         include_dashboard=False,
         num_cpus=1,  # Ray starts a spare process for each, and servers reserve none.
         num_gpus=0,
         object_store_memory=_OBJECT_STORE_BYTES,
         _node_ip_address=_LOOPBACK,
         _temp_dir=directory,
-        **_QUIET,
     )
     return context.address_info["gcs_address"]
+
+
+def _init(address: str, **options: Any) -> Any:
+    """Ray reads some variables only when it is imported, which the program may have done."""
+    ray, constants = load(), importlib.import_module("ray._private.ray_constants")
+    if options.get("_node_ip_address") == _LOOPBACK:  # Or Ray takes that for the outside address.
+        vars(constants)["ENABLE_RAY_CLUSTER"] = False
+    if _UNDER_UV not in os.environ:  # Ray would upload the working directory, checkpoints and all.
+        vars(constants)[_UNDER_UV] = False
+    with keeping_sigterm():
+        return ray.init(address, logging_level=logging.ERROR, **options)
 
 
 def connect(member: Membership) -> ModuleType:
@@ -59,9 +72,9 @@ def connect(member: Membership) -> ModuleType:
     if ray.is_initialized():
         return ray
     if address is not None:
-        ray.init(address, **_QUIET)
+        _init(address)
     elif member.mailbox is not None:
-        ray.init(member.mailbox.ask_for_ray(), _node_ip_address=_LOOPBACK, **_QUIET)
+        _init(member.mailbox.ask_for_ray(), _node_ip_address=_LOOPBACK)
     elif member.size == 1:
         start_on_loopback()
     else:
@@ -80,7 +93,7 @@ def server(member: Membership, index: int) -> Any:
         shared = {"name": name, "namespace": "jaxkv", "lifetime": "detached", "get_if_exists": True}
     actor = _actor_class().options(
         num_cpus=0,
-        scheduling_strategy="SPREAD",
+        scheduling_strategy=_on_own_node(member, index),
         max_task_retries=_RETRIES,
         enable_task_events=False,
         **shared,
@@ -88,15 +101,49 @@ def server(member: Membership, index: int) -> Any:
     return actor.remote(index, member.size, jax.config.read("jax_enable_x64"))
 
 
+def _on_own_node(member: Membership, index: int) -> Any:
+    """Servers take the nodes in turn. Ray's own "SPREAD" often puts two on one.
+
+    A node with no CPUs, such as a head, is not meant for work. Each job starts at another node.
+    """
+    alive = [node for node in load().nodes() if node["Alive"]]
+    ids = sorted(x["NodeID"] for x in [x for x in alive if x["Resources"].get("CPU")] or alive)
+    first = zlib.crc32(str(member.name or os.getpid()).encode())
+    strategies = importlib.import_module("ray.util.scheduling_strategies")
+    return strategies.NodeAffinitySchedulingStrategy(ids[(first + index) % len(ids)], soft=True)
+
+
+class _Reservation:
+    """A placement group that tells Ray's scheduler how much of its node's memory a server holds.
+
+    The tables' sizes are known only once they are made, so each server keeps its own up to date.
+    """
+
+    def __init__(self) -> None:
+        self._group, self._bytes = None, 0
+
+    def cover(self, table_bytes: int) -> None:
+        if self._bytes == (needed := _LEAST_BYTES + table_bytes):
+            return
+        ray, self._bytes = load(), needed
+        if self._group is not None:
+            ray.util.remove_placement_group(self._group)
+        here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
+        self._group = ray.util.placement_group([{"memory": needed}], bundle_label_selector=[here])
+
+
 @functools.cache
 def _actor_class() -> Any:
     class ParameterServer:
         def __init__(self, *arguments: Any) -> None:
-            self._server = Server(*arguments)
+            self._server, self._reservation = Server(*arguments), _Reservation()
 
         def serve(self, call: Any) -> Any:
             ticket, method, arguments = unwrap(call)
-            return wrap(method, self._server.serve(ticket, method, *arguments))
+            answer = self._server.serve(ticket, method, *arguments)
+            if method in ("release", "shard"):
+                self._reservation.cover(self._server.num_bytes())
+            return wrap(method, answer)
 
     return load().remote(ParameterServer)
 

@@ -23,7 +23,7 @@ class AsyncGroup(ProcessGroup):
         self.heartbeat, self.partitioner = heartbeat(), Partitioner(num_servers)
         self.rank, self.size = self.heartbeat.rank, self.heartbeat.size
         self.timeout, self.max_staleness = timeout or DEFAULT_TIMEOUT, max_staleness
-        self._least_patience = 0.0
+        self._least_patience, self.gpus = 0.0, self.heartbeat.gpus
         self.heartbeat.start_servers(num_servers, self.timeout)
 
     def start(self, what: str, method: str, arguments: list[Any], once: bool = False) -> Answers:

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 
 from jaxkv.common import WorkerError
-from jaxkv.distributed import DEFAULT_TIMEOUT, SECONDS_TO_START, membership
+from jaxkv.distributed import DEFAULT_TIMEOUT, SECONDS_TO_START, gpus, membership
 
 from ._client import Client
 from ._registry import Presence
@@ -30,6 +30,7 @@ class Heartbeat:
     def __init__(self) -> None:
         self.member = membership()
         self.rank, self.size, self.arrivals = self.member.rank, self.member.size, 0
+        self.gpus = gpus.claim(*self.member.local) or []
         self.client, self.timeout = Client(self.member), DEFAULT_TIMEOUT
         self.released: collections.deque[int] = collections.deque()
         self._seen: dict[int, tuple[Presence, int]] = {}

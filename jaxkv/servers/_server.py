@@ -48,6 +48,10 @@ class Server:
                 del answers[next(iter(answers))]
         return answers[number]
 
+    def num_bytes(self) -> int:
+        """The size of all that it holds of tables and their state."""
+        return sum(shard.num_bytes() for shard in self._shards.values())
+
     def registry(self, method: str, *arguments: Any) -> Any:
         return getattr(self._registry, method)(*arguments)
 

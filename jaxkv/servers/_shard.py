@@ -52,6 +52,9 @@ class Shard:
         self._table = LocalTable(params, jax.tree.map(jnp.asarray, policy.init(params)), policy)
         self._lags = lags(self._table.opt_state)
 
+    def num_bytes(self) -> int:
+        return sum(array.nbytes for array in jax.tree.leaves(self._table))
+
     def set_clock(self, rank: int, clock: Clock) -> None:
         self._clocks[rank] = clock
 

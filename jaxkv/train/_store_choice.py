@@ -92,11 +92,14 @@ def checked_offload(
 
 def choose_workers(store: KVStoreBase | None, devices: Any) -> Workers:
     """With the devices that a step runs on. Of several workers, each uses the like of `devices`."""
-    listed = _listed(devices)
     group = backend_for(settings_of(store)).group() if isinstance(store, KVStore) else Alone()
+    listed = _listed(devices)
     if isinstance(group, SyncGroup):
         return Lockstep(meshes.mesh_over(_on_every_worker(group, listed)), group)
-    listed = listed[:1] if isinstance(group, AsyncGroup) else listed
+    if isinstance(group, AsyncGroup):
+        # JAX may have started on all the host's GPUs before the store was made.
+        own = [x for x in listed if x.platform == "gpu" and x.local_hardware_id in group.gpus]
+        listed = (own if own and devices is None else listed)[:1]
     return Independent(meshes.mesh_over(listed), group)
 
 
@@ -129,7 +132,7 @@ def _on_every_worker(group: SyncGroup, listed: list[Any]) -> list[Any]:
     everyones = jax.devices()
     local = jax.local_devices()
     if len({device.process_index for device in listed}) > 1:
-        listed = [device for device in listed if device.process_index == group.rank]
+        listed = [device for device in listed if device.process_index == jax.process_index()]
     # A device that was listed before the job started is known by its position.
     own = [device if device in everyones else local[device.id] for device in listed]
     if not own or not set(own) <= set(local):
