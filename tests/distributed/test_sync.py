@@ -14,7 +14,6 @@ from tests.train import twins
 from tests.train.vocabularies import stream
 
 COMMON = "store_calls", "replicated", "sharded", "given_gradients"
-LOOPBACK = {"0100007F", "0000000000000000FFFF00000100007F"}
 
 
 @pytest.fixture(scope="module")
@@ -163,7 +162,7 @@ def test_a_disagreement_is_named_on_every_worker(pair, case, message):
 
 @pytest.mark.skipif(not jobs.unshare(), reason="other programs' sockets would be listed too")
 def test_all_listens_on_loopback(pair):
-    assert set() < pair.result("sockets", 0) <= LOOPBACK
+    assert set() < pair.result("sockets", 0) <= jobs.LOOPBACK
 
 
 def test_a_worker_that_runs_out_of_batches_is_named(pair):
@@ -202,8 +201,12 @@ def test_a_worker_that_never_comes_is_named_with_the_step(tmp_path, trouble, mes
     assert done.returncode == 1
 
 
+# As on Debian, rank 0's name is a loopback address to itself.
 TWO_NETWORKS = """
 set -e
+named() { echo "$1 first" > "$DIRECTORY/hosts-$1"; }
+named 127.0.1.1; named 192.0.2.1
+knowing='mount --bind "$DIRECTORY/hosts-$0" /etc/hosts; exec "$@"'
 unshare -n sleep 600 & other=$!
 trap 'kill $other' EXIT
 while [ "$(readlink /proc/$other/ns/net)" = "$(readlink /proc/$$/ns/net)" ]; do sleep 0.05; done
@@ -211,9 +214,9 @@ there="nsenter --net=/proc/$other/ns/net"
 ip link add near type veth peer name far netns $other
 ip address add 192.0.2.1/24 dev near; ip link set near up
 $there sh -c 'ip link set lo up; ip address add 192.0.2.2/24 dev far; ip link set far up'
-export JAXKV_NUM_WORKERS=2 JAXKV_COORDINATOR=192.0.2.1:7000
-JAXKV_RANK=1 $there "$@" & second=$!
-JAXKV_RANK=0 "$@"
+export JAXKV_NUM_WORKERS=2 JAXKV_COORDINATOR=first:7000
+JAXKV_RANK=1 $there unshare -m sh -ec "$knowing" 192.0.2.1 "$@" & second=$!
+JAXKV_RANK=0 unshare -m sh -ec "$knowing" 127.0.1.1 "$@"
 wait $second
 """
 
@@ -222,7 +225,16 @@ wait $second
 @pytest.mark.slow
 def test_workers_in_separate_networks(tmp_path):
     def start(_, *script):
-        return ["sh", "-c", TWO_NETWORKS, "sh", sys.executable, *script]
+        return [
+            "env",
+            f"DIRECTORY={tmp_path}",
+            "sh",
+            "-c",
+            TWO_NETWORKS,
+            "sh",
+            sys.executable,
+            *script,
+        ]
 
     job = Job(tmp_path, 2, "sync", "sharded", "sockets", start=start)
     assert job.done.returncode == 0, job.done.stderr

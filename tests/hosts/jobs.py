@@ -5,6 +5,7 @@ import functools
 import os
 import pickle
 import secrets
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -12,6 +13,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 SECONDS = 900  # Only ends a job that hangs: the longest takes four minutes on a slow machine.
 _MARK = "JAXKV_TEST_MARK"
+LOOPBACK = {"0100007F", "0000000000000000FFFF00000100007F"}  # As /proc/net/tcp writes it.
 
 
 @functools.cache
@@ -49,6 +51,21 @@ def survivors(env):
 
 def launcher(workers, script, *arguments):
     return [sys.executable, "-m", "jaxkv.launch", "-n", *map(str, [workers, script, *arguments])]
+
+
+def scheduler(variables):
+    """Starts workers as a scheduler does: each with `variables(rank)`, and none watching another."""
+
+    def start(workers, *script):
+        python = shlex.join(map(str, [sys.executable, *script]))
+        lines = [
+            f"(env TEST_RANK={rank} {shlex.join(f'{k}={v}' for k, v in variables(rank).items())} "
+            f'{python}; echo "rank {rank} ended with $?") &'
+            for rank in range(workers)
+        ]
+        return ["sh", "-c", "\n".join([*lines, "wait"])]
+
+    return start
 
 
 def run(command, env=None):

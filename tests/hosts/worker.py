@@ -22,7 +22,8 @@ def few_chunks(like, multiple=1):
 
 
 if __name__ == "__main__":
-    directory, rank = Path(sys.argv[1]), int(os.environ.get("JAXKV_RANK", 0))
+    directory = Path(sys.argv[1])
+    rank = int(os.environ.get("JAXKV_RANK") or os.environ.get("TEST_RANK", 0))
     scenarios = importlib.import_module(f"tests.hosts.scenarios.{sys.argv[2]}")
     _stream.chunk_bounds = _remote_array.chunk_bounds = few_chunks
     for name in sys.argv[3:]:

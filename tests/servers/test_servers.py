@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 import jaxkv
-from tests.distributed.test_sync import LOOPBACK
 from tests.hosts import jobs, model
 from tests.hosts.jobs import Job
 from tests.hosts.model import assert_close
@@ -230,7 +229,7 @@ def test_a_frozen_or_killed_server_is_named(single):
 @pytest.mark.skipif(not jobs.unshare(), reason="other programs' sockets would be listed too")
 @pytest.mark.slow
 def test_all_listens_on_loopback(single, pair):
-    assert set() < single.result("sockets", 0) | pair.result("sockets", 0) <= LOOPBACK
+    assert set() < single.result("sockets", 0) | pair.result("sockets", 0) <= jobs.LOOPBACK
 
 
 @pytest.mark.slow

@@ -35,7 +35,8 @@ def sharding_trainer(mode):
 
 
 def parts(batches):
-    return [model.part(batch, jax.process_index(), jax.process_count()) for batch in batches]
+    store = jaxkv.create("dist_sync")
+    return [model.part(batch, store.rank, store.num_workers) for batch in batches]
 
 
 def store_calls(rank, directory):
