@@ -45,7 +45,7 @@ class Connection:
         self.timeouts: list[float] = []
         patience = max(timeout, SECONDS_TO_START)
         self._others = [rank for rank in range(self.size) if rank != self.rank]
-        self._timeout, self._is_in_collective, self._lost = timeout, False, threading.Event()
+        self._timeout, self._is_in_collective = timeout, False
         self._tasks: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         threading.Thread(target=self._work, name="jaxkv-waiter", daemon=True).start()
         self._client, seen = _runtime.given_client(), ""
@@ -54,7 +54,7 @@ class Connection:
             if self._owns_runtime:
                 address = _runtime.address_of_coordinator(member)
                 seen = _addresses.resolved(address)
-                self._client = _runtime.new_client(member, address, patience, self._lost.set)
+                self._client = _runtime.new_client(member, address, patience)
                 self._connect(address, patience)
         self._heartbeat = Heartbeat(member, self._client)
         atexit.register(self._leave)  # After JAX's own, and so run before it.
@@ -138,8 +138,6 @@ class Connection:
     def _look_for_endings(self, outcome: Any) -> None:
         heartbeat = self._heartbeat
         heartbeat.watching = True
-        if self._lost.is_set() and outcome.empty():
-            self._fail(self._loss_of_coordinator())
         for rank in self._others:
             if ending := heartbeat.ending(rank):
                 status = heartbeat.status(rank)
@@ -152,7 +150,7 @@ class Connection:
     def _time_out(self, timeout: float, is_rendezvous: bool) -> NoReturn:
         heartbeat, waited = self._heartbeat, f"timed out after {timeout:g} s"
         if heartbeat.has_lost_coordinator():
-            self._fail(f"{waited}; the coordinator, which is rank 0 or the launcher, is silent")
+            self._fail(f"{waited}; the coordinator, beside rank 0 or the launcher, is silent")
         gone = filter(heartbeat.is_silent, self._others)
         silent = [f"rank {r} is silent (killed or frozen)" for r in gone]
         late = [
@@ -169,18 +167,12 @@ class Connection:
         heartbeat.watching = True
         deadline = time.monotonic() + _SECONDS_TO_FIND_CAUSE
         while time.monotonic() < deadline:
-            if self._lost.is_set():
-                self._fail(self._loss_of_coordinator(), error)
             for rank in self._others:
                 if ending := heartbeat.ending(rank) or (heartbeat.is_silent(rank) and "is gone"):
                     self._fail(f"rank {rank} {ending}", error)
             time.sleep(PERIOD / 2)
         self._note_failure(f"rank {self.rank} met an error at {self.call}: {error}")
         raise error
-
-    def _loss_of_coordinator(self) -> str:
-        ending = self.rank and self._heartbeat.ending(0)
-        return f"rank 0 {ending}" if ending else "rank 0 is gone, and the coordinator with it"
 
     def _fail(self, reason: str, cause: Exception | None = None) -> NoReturn:
         failure = f"{self.call} failed: {reason.rstrip('.')}."
@@ -202,9 +194,8 @@ class Connection:
         if not jax.distributed.is_initialized() and not self._owns_runtime:  # Shut down by hand.
             return
         skips_barrier = self._owns_runtime or self._heartbeat.own.failure is not None
-        if not self._lost.is_set():
-            is_host = skips_barrier and self._runtime.hosts_coordinator()
-            self._heartbeat.leave(max([self._timeout, *self.timeouts]) if is_host else None)
+        is_host = skips_barrier and self._runtime.hosts_coordinator()
+        self._heartbeat.leave(max([self._timeout, *self.timeouts]) if is_host else None)
         if self._is_in_collective:
             _exit_at_once()
         if skips_barrier:

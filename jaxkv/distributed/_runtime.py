@@ -1,12 +1,14 @@
 """Starting, reaching and leaving `jax.distributed`.
 
-This is the one module that uses JAX's private API. The public one cannot reach the coordinator's
-table of notes, choose the address that Gloo listens on, run the coordinator outside a worker, or
-leave a job without waiting for a worker that is gone.
+Only this module, and the program that it starts, use JAX's private API. The public one cannot reach
+the coordinator's table of notes, choose the address that Gloo listens on, run the coordinator
+outside a worker, or leave a job without waiting for a worker that is gone.
 """
 
 import ctypes
-from collections.abc import Callable
+import json
+import subprocess
+import sys
 from typing import Any
 
 import jax
@@ -16,17 +18,33 @@ from jaxlib import _jax
 
 from jaxkv.common import KVStoreError
 
-from . import _addresses, _gpus
+from . import _addresses, _coordinator, _gpus
 from ._membership import COORDINATOR, Membership
 
 # JAX would abort every worker when one falls silent. A job's own heartbeats say which one it was.
 _NEVER_SECONDS = 10**6
 
 
+_coordinators: list[subprocess.Popen[bytes]] = []
+
+
 def coordinator(address: str, num_workers: int) -> Any:
-    """Starts a coordinator, which serves for as long as it is kept."""
+    """Starts a coordinator in this process, which serves for as long as it is kept."""
+    return _jax.get_distributed_runtime_service(address, num_workers, **_service_options())
+
+
+def _start_coordinator_apart(address: str, num_workers: int) -> None:
+    settings = json.dumps([[address, num_workers], _service_options()])
+    command = [sys.executable, "-P", _coordinator.__file__, settings]
+    quiet: dict[str, Any] = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    process = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True, **quiet)
+    _coordinators.append(process)
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(process))  # It must see this process end.
+
+
+def _service_options() -> dict[str, Any]:
     never = {"heartbeat_timeout": _NEVER_SECONDS, "cluster_register_timeout": _NEVER_SECONDS}
-    return _jax.get_distributed_runtime_service(address, num_workers, **never, **_credentials())
+    return never | _credentials()
 
 
 def given_client() -> Any:
@@ -49,12 +67,10 @@ def address_of_coordinator(member: Membership) -> str:
     )
 
 
-def new_client(
-    member: Membership, address: str, timeout: float, on_loss: Callable[[], None]
-) -> Any:
-    """A client that has yet to connect. `on_loss` is called if the coordinator goes away.
+def new_client(member: Membership, address: str, timeout: float) -> Any:
+    """A client that has yet to connect.
 
-    `jax.distributed.initialize` would end the process then, and would take over SIGTERM.
+    `jax.distributed.initialize` would end the process with rank 0, and would take over SIGTERM.
     """
     if xla_bridge.backends_are_initialized():
         if jax.default_backend() != "cpu":
@@ -67,16 +83,15 @@ def new_client(
     state = distributed.global_state
     if member.mailbox is not None:
         member.wait_for_all(timeout)
-    elif member.rank == 0:
-        state.service = coordinator(_addresses.bind_address(address), member.size)
     else:
+        if member.rank == 0:
+            _start_coordinator_apart(_addresses.bind_address(address), member.size)
         _addresses.wait_for_coordinator(address, timeout)
     state.client = _jax.get_distributed_runtime_client(
         address,
         member.rank,
         init_timeout=_NEVER_SECONDS,
         heartbeat_timeout=_NEVER_SECONDS,
-        missed_heartbeat_callback=lambda *_: on_loss(),
         shutdown_on_destruction=False,
         use_compression=False,
         **_credentials(),
@@ -98,8 +113,8 @@ def start_devices(client: Any, own_address: str) -> None:
 
 
 def hosts_coordinator() -> bool:
-    """Whether the other workers would lose their coordinator with this process."""
-    return distributed.global_state.service is not None
+    """Whether the other workers may lose their coordinator with this process."""
+    return bool(_coordinators) or distributed.global_state.service is not None
 
 
 def abandon() -> None:

@@ -110,7 +110,7 @@ def _on_own_node(member: Membership, index: int) -> Any:
     ids = sorted(x["NodeID"] for x in [x for x in alive if x["Resources"].get("CPU")] or alive)
     first = zlib.crc32(str(member.name or os.getpid()).encode())
     strategies = importlib.import_module("ray.util.scheduling_strategies")
-    return strategies.NodeAffinitySchedulingStrategy(ids[(first + index) % len(ids)], soft=True)
+    return strategies.NodeAffinitySchedulingStrategy(ids[(first + index) % len(ids)], soft=False)
 
 
 class _Reservation:

@@ -15,12 +15,13 @@ NO_LOCKS = """
 #include <fcntl.h>
 extern "C" int flock(int, int) { return errno = ENOSYS, -1; }
 static int control(const char* name, int file, int command, void* argument) {
-  if (command == F_SETLK || command == F_SETLKW || command == F_OFD_SETLK || command == F_OFD_SETLKW)
-    return errno = ENOSYS, -1;
+  if (command == F_SETLK || command == F_SETLKW) return errno = ENOSYS, -1;
+  if (command == F_OFD_SETLK || command == F_OFD_SETLKW) return errno = ENOSYS, -1;
   return ((int (*)(int, int, ...))dlsym(RTLD_NEXT, name))(file, command, argument);
 }
 #define REPLACE(name) extern "C" int name(int file, int command, ...) { \\
-  va_list rest; va_start(rest, command); return control(#name, file, command, va_arg(rest, void*)); }
+  va_list rest; va_start(rest, command); \\
+  return control(#name, file, command, va_arg(rest, void*)); }
 REPLACE(fcntl) REPLACE(fcntl64)
 """
 

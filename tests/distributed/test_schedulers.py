@@ -53,7 +53,7 @@ class TestJobs:
 
     def test_the_loss_of_rank_0_is_an_error_that_a_script_can_catch(self, under_mpirun):
         assert "WorkerError" in (error := under_mpirun.result("rank_0_is_killed", 1))
-        assert "rank 0 is gone" in error
+        assert "rank 0 is silent" in error
         assert "rank 1 ended with 0" in under_mpirun.done.stdout, under_mpirun.done.stderr
 
     def test_ranks_count_whatever_the_order_of_processes(self, reordered):

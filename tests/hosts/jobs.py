@@ -8,6 +8,7 @@ import secrets
 import shlex
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
@@ -49,12 +50,19 @@ def survivors(env):
     return found
 
 
+def assert_all_end(env):
+    deadline = time.monotonic() + 10
+    while survivors(env) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    assert survivors(env) == []
+
+
 def launcher(workers, script, *arguments):
     return [sys.executable, "-m", "jaxkv.launch", "-n", *map(str, [workers, script, *arguments])]
 
 
 def scheduler(variables):
-    """Starts workers as a scheduler does: each with `variables(rank)`, and none watching another."""
+    """Starts workers as a scheduler does: each with `variables(rank)`, and with no watcher."""
 
     def start(workers, *script):
         python = shlex.join(map(str, [sys.executable, *script]))
@@ -74,7 +82,7 @@ def run(command, env=None):
     done = subprocess.run(
         [*unshare(), *map(str, command)], env=env, capture_output=True, text=True, timeout=SECONDS
     )
-    assert survivors(env) == []
+    assert_all_end(env)
     return done
 
 

@@ -2,7 +2,6 @@
 
 import signal
 import subprocess
-import time
 
 import pytest
 
@@ -45,10 +44,7 @@ def test_a_signal_to_the_launcher_stops_all(script, number, mode):
         assert all("ready" in launcher.stdout.readline() for _ in range(2))
         launcher.send_signal(number)
         assert launcher.wait(jobs.SECONDS) == (130 if number == signal.SIGINT else -number)
-    deadline = time.monotonic() + 10
-    while jobs.survivors(env) and time.monotonic() < deadline:
-        time.sleep(0.05)
-    assert jobs.survivors(env) == []
+    jobs.assert_all_end(env)
 
 
 SAVING = """

@@ -41,6 +41,7 @@ def outlives_the_coordinators_host(rank, directory):
 
 def rank_0_is_killed(rank, directory):
     kv = jaxkv.create("dist_sync").init("w", np.zeros(1, "f")).barrier()
+    jaxkv.create("dist_sync", timeout=4)
     if rank == 0:
         os.kill(os.getpid(), signal.SIGKILL)
     return failure_of(kv.push, "w", np.ones(1, "f"))
