@@ -1,8 +1,11 @@
 """Calls to the servers, each of which ends within a timeout."""
 
 import collections
+import functools
 import itertools
 import secrets
+import threading
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,6 +15,7 @@ from jaxkv.distributed import RESTART, Membership
 from . import _cluster
 
 _CALLS_IN_FLIGHT = 8
+_SECONDS_HELD = 0.002  # About the cost of the call that holding a push may save.
 
 Answers = Callable[[], list[Any]]
 
@@ -25,6 +29,9 @@ class Client:
         self._servers: list[Any] = []
         self._tickets = itertools.count()
         self._in_flight: collections.deque[Answers] = collections.deque()
+        self._held: tuple[str, float, list[Any]] | None = None
+        self._sending, self._has_held = threading.RLock(), threading.Event()
+        threading.Thread(target=self._send_soon, name="jaxkv-pushes", daemon=True).start()
 
     @property
     def num_servers(self) -> int:
@@ -52,32 +59,74 @@ class Client:
             once: Whether the call must not take effect again if Ray sends it again.
         """
         ticket = (self.identity, next(self._tickets)) if once else None
-        calls = {
-            index: self._servers[index].serve.remote(_cluster.wrap(method, (ticket, method, own)))
-            for index, own in enumerate(arguments)
-            if own is not None
-        }
-        count = len(arguments)  # So that waiting does not keep the arguments alive.
+        calls = [
+            [] if own is None else [_cluster.wrap(method, (ticket, method, own))]
+            for own in arguments
+        ]
+        with self._sending:
+            if method == "pull" and self._held and len(self._held[2]) == len(calls):
+                calls = [[push, *own] for push, own in zip(self._held[2], calls, strict=True)]
+                self._held, answers = None, self._send(what, timeout, calls)
+                self._in_flight.append(answers)  # A pull's answers may never be asked for.
+                return answers
+            self._send_held()
+            return self._send(what, timeout, calls)
 
-        def answers() -> list[Any]:
-            found = {i: self._answer(what, timeout, i, call) for i, call in calls.items()}
-            return [found.get(index) for index in range(count)]
+    def push(self, what: str, timeout: float, arguments: Sequence[Any]) -> None:
+        """Pushes to the first servers, and waits only when many calls have followed, or at `flush`.
 
-        return answers
-
-    def leave_running(self, answers: Answers) -> None:
-        """Waits for a call only when many have followed it, or at `flush`."""
-        self._in_flight.append(answers)
-        if len(self._in_flight) > _CALLS_IN_FLIGHT:
+        A call costs more than its bytes, so the push is held for a moment, to go with a pull.
+        """
+        ticket = self.identity, next(self._tickets)
+        calls = [_cluster.wrap("push", (ticket, "push", own), is_held=True) for own in arguments]
+        with self._sending:
+            self._send_held()
+            self._held = what, timeout, calls
+            if not all(isinstance(call, bytes) for call in calls):  # The caller may change arrays.
+                self._send_held()
+        self._has_held.set()
+        while len(self._in_flight) > _CALLS_IN_FLIGHT:
             self._in_flight.popleft()()
 
     def flush(self) -> None:
+        self._send_held()
         while self._in_flight:
             self._in_flight.popleft()()
 
     def stop_servers(self) -> None:
         for server in self._servers:
             self._ray.kill(server)
+
+    def _send(self, what: str, timeout: float, calls: list[list[Any]]) -> Answers:
+        """Each server runs its list of calls, and answers the last."""
+        sent = [
+            server.serve.remote(*own) if own else None
+            for server, own in zip(self._servers, calls, strict=False)
+        ]
+
+        @functools.cache
+        def answers() -> list[Any]:
+            return [
+                self._answer(what, timeout, i, x) if x is not None else None
+                for i, x in enumerate(sent)
+            ]
+
+        return answers
+
+    def _send_held(self) -> None:
+        with self._sending:
+            if self._held is not None:
+                what, timeout, calls = self._held
+                self._in_flight.append(self._send(what, timeout, [[call] for call in calls]))
+                self._held = None
+
+    def _send_soon(self) -> None:
+        while self._has_held.wait():
+            self._has_held.clear()
+            held = self._held
+            time.sleep(_SECONDS_HELD)
+            if held is self._held and self.is_connected:
+                self._send_held()
 
     def _answer(self, what: str, timeout: float, index: int, call: Any) -> Any:
         errors = self._ray.exceptions

@@ -18,6 +18,8 @@ from ._server import Server
 
 # Without these Ray looks for an outside address to listen on, and reports its use.
 LOOPBACK_ENVIRONMENT = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+# A step's rows travel sooner inside a call than through Ray's object store.
+LOOPBACK_ENVIRONMENT["RAY_max_direct_call_object_size"] = str(4 * 2**20)
 _LOOPBACK = "127.0.0.1"
 _OBJECT_STORE_BYTES = 512 * 2**20  # Only messages pass through it; tables are in the actors.
 _RETRIES = 3
@@ -138,9 +140,9 @@ def _actor_class() -> Any:
         def __init__(self, *arguments: Any) -> None:
             self._server, self._reservation = Server(*arguments), _Reservation()
 
-        def serve(self, call: Any) -> Any:
-            ticket, method, arguments = unwrap(call)
-            answer = self._server.serve(ticket, method, *arguments)
+        def serve(self, *calls: Any) -> Any:
+            for ticket, method, arguments in map(unwrap, calls):
+                answer = self._server.serve(ticket, method, *arguments)
             if method in ("release", "shard"):
                 self._reservation.cover(self._server.num_bytes())
             return wrap(method, answer)
@@ -149,14 +151,14 @@ def _actor_class() -> Any:
 
 
 _FREQUENT = "push", "pull"  # These hold only arrays and numbers, which plain pickle can take.
-_SMALL_BYTES = 64 * 1024
+_SMALL_BYTES, _MOST_HELD_BYTES = 64 * 1024, 4 * 2**20
 
 
-def wrap(method: str, message: Any) -> Any:
+def wrap(method: str, message: Any, is_held: bool = False) -> Any:
     """Ray passes bytes on much sooner than objects, but can share large arrays without a copy."""
     if method in _FREQUENT:
         size = sum(getattr(leaf, "nbytes", 0) for leaf in jax.tree.leaves(message))
-        if size <= _SMALL_BYTES:
+        if size <= (_MOST_HELD_BYTES if is_held else _SMALL_BYTES):
             return pickle.dumps(message, protocol=5)
     return message
 

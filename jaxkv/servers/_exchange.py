@@ -30,11 +30,11 @@ def push_to_servers(messages: Mapping[Any, Mapping[str, Message]], step: int | N
         parts = [split(own[name]) if name in own else None for name in table.leaf_types]
         for server in servers:
             pushes[server][table.number] = [part and part[server] for part in parts], clocks[table]
-    answers = group.start(what, "push", [(group.rank, own) for own in pushes], once=True)
+    calls = [(group.rank, own) for own in pushes]
     if new:
-        answers()
+        group.start(what, "push", calls, once=True)()
     else:
-        group.heartbeat.client.leave_running(answers)
+        group.heartbeat.client.push(what, group.timeout, calls)
     for table in messages:
         table.kinds.add(kinds[table])
         table.staleness.count_push(clocks[table])

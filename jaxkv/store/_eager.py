@@ -15,6 +15,8 @@ from jaxkv.tracing import ProgramCache, fresh_jit, is_tracing
 from ._backend import Record, Records, Settings, pushed
 from ._base import Key
 
+_SMALL_BYTES = 2**18
+
 
 def push_eagerly(settings: Settings, records: Records, values: dict[Key, list[Any]]) -> Records:
     """Brings the values to their keys, and updates the keys of each place in one call."""
@@ -25,7 +27,7 @@ def push_eagerly(settings: Settings, records: Records, values: dict[Key, list[An
         record = records[key]
         may_cross = record.residual is None or len(record.residual) == len(parts)
         devices = settings.type == "device" and may_cross and _one_device_each(parts)
-        if devices and not is_tracing():
+        if devices and not is_tracing() and not _is_quicker_on_host(devices, parts[0], record):
             total, residual = _sum_across(devices, parts, policy, record)
             parts = [total]
             if residual is not None:  # It stays with the devices, so the rest goes to them all.
@@ -112,6 +114,12 @@ def _one_device_each(parts: Sequence[Any]) -> tuple[Any, ...] | None:
     is_one_each = len(devices) == len(set(devices)) == len(parts)
     is_one_platform = len({device.platform for device in devices}) == 1
     return devices if is_one_each and is_one_platform and parts[0].size else None
+
+
+def _is_quicker_on_host(devices: Any, part: jax.Array, record: Record) -> bool:
+    """CPU devices share their memory, so a collective of small values costs only its start."""
+    is_small = record.residual is None and part.nbytes <= _SMALL_BYTES
+    return is_small and devices[0].platform == "cpu"
 
 
 _mesh_over = functools.cache(meshes.mesh_over)

@@ -100,6 +100,7 @@ def test_calls_leave_the_old_store_as_it_was():
 @pytest.mark.parametrize(("kind", "collectives"), [("local", 0), ("device", 1)])
 @pytest.mark.parametrize("count", [3, 4])
 def test_only_the_device_store_sums_with_a_collective(kind, collectives, count, monkeypatch):
+    monkeypatch.setattr(_eager, "_SMALL_BYTES", 0)
     used, original = [], _eager.collective_sum
     monkeypatch.setattr(_eager, "collective_sum", lambda *a: used.append(a[0]) or original(*a))
     parts, home = draw(1, count), jax.devices()[3]
