@@ -15,7 +15,7 @@ from jaxkv.distributed import RESTART, Membership
 from . import _cluster
 
 _CALLS_IN_FLIGHT = 8
-_SECONDS_HELD = 0.002  # About the cost of the call that holding a push may save.
+_SECONDS_HELD = 0.005  # The most that a push waits for a pull to go with.
 
 Answers = Callable[[], list[Any]]
 
