@@ -15,13 +15,15 @@ import time
 _MOST_SECONDS_ALONE = 3600.0  # A host that loses power closes no connection.
 
 
-def has_peers() -> bool:
-    """Whether this process has any TCP connection."""
+def tcp_sockets(are_listening: bool) -> list[int]:
+    """The descriptors of this process's listening sockets, or of its connections."""
+    found = []
     for number in map(int, os.listdir("/dev/fd")):
         with contextlib.suppress(OSError), socket.fromfd(number, socket.AF_INET6, 0) as copy:
-            if isinstance(copy.getpeername(), tuple):
-                return True
-    return False
+            listens = bool(copy.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN))
+            if isinstance(copy.getsockname(), tuple) and listens == are_listening:
+                found.append(number)
+    return found
 
 
 if __name__ == "__main__":
@@ -30,10 +32,14 @@ if __name__ == "__main__":
 
     from jaxlib import _jax
 
-    arguments, options = json.loads(sys.argv[1])
+    rank_0, arguments, options = json.loads(sys.argv[1])
     service = _jax.get_distributed_runtime_service(*arguments, **options)
-    sys.stdin.read()  # It ends with rank 0.
+    while os.getppid() == rank_0:
+        time.sleep(0.05)
+    unused = socket.socket(socket.AF_UNIX)
+    for number in tcp_sockets(are_listening=True):  # The job's next run needs the port.
+        os.dup2(unused.fileno(), number)
     deadline = time.monotonic() + _MOST_SECONDS_ALONE
-    while has_peers() and time.monotonic() < deadline:
+    while tcp_sockets(are_listening=False) and time.monotonic() < deadline:
         time.sleep(0.05)
     os._exit(0)

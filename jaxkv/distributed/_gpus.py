@@ -6,8 +6,6 @@ from pathlib import Path
 import jax
 
 VISIBLE, CHOSEN = "CUDA_VISIBLE_DEVICES", "JAX_LOCAL_DEVICE_IDS"
-# With any of these, Slurm has shown each task only its own GPUs.
-_BOUND = "SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND", "SLURM_TRES_BIND", "SLURM_NTASKS_PER_GPU"
 
 
 def visible() -> list[str]:
@@ -31,7 +29,7 @@ def share_of(numbers: list[int], local_rank: int, local_size: int) -> list[int]:
 def claim(local_rank: int, local_size: int) -> list[int] | None:
     """Keeps JAX to this worker's GPUs, if it has yet to start. Returns those, or None for all."""
     own = chosen()
-    if own is None and local_size > 1 and not any(name in os.environ for name in _BOUND):
+    if own is None and local_size > 1 and jax.config.read("jax_cuda_visible_devices") == "all":
         own = share_of(list(range(len(visible()))), local_rank, local_size) or None
     for option in ("jax_cuda_visible_devices", "jax_rocm_visible_devices") if own else ():
         jax.config.update(option, ",".join(map(str, own or ())))

@@ -16,6 +16,8 @@ RESTART = "Start all workers again from the last checkpoint."
 RANK, SIZE, COORDINATOR = "JAXKV_RANK", "JAXKV_NUM_WORKERS", "JAXKV_COORDINATOR"
 NAME, MAILBOX = "JAXKV_JOB", "JAXKV_MAILBOX"
 LOCAL_RANK, LOCAL_SIZE = "JAXKV_LOCAL_RANK", "JAXKV_LOCAL_NUM_WORKERS"
+# With any of these, Slurm shows each task only its own GPUs.
+_SLURM_BINDINGS = "SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND", "SLURM_TRES_BIND", "SLURM_NTASKS_PER_GPU"
 # Open MPI comes before Slurm, as in JAX: under `mpirun`, Slurm's tasks are Open MPI's daemons.
 _RANK_AND_SIZE = {
     None: (RANK, SIZE),
@@ -58,7 +60,7 @@ class Membership:
 
     Attributes:
         scheduler: JAX's name for the scheduler that gave the rank, if one did.
-        local: Its number among the workers of its host, and how many those are.
+        local: Its number among the workers that see the same GPUs, and how many those are.
     """
 
     rank: int
@@ -126,6 +128,9 @@ def _rank_and_size() -> tuple[str | None, int, int]:
 
 def _local(scheduler: str | None) -> tuple[int, int]:
     get = os.environ.get
+    bindings = [os.environ[name] for name in _SLURM_BINDINGS if name in os.environ]
+    if scheduler == "slurm" and bindings and not any("none" in x for x in bindings):
+        return 0, 1
     if scheduler == "slurm":  # A list such as "4(x2),3" has the tasks of each node.
         runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", get("SLURM_STEP_TASKS_PER_NODE", ""))
         sizes = [int(size) for size, times in runs for _ in range(int(times or 1))]

@@ -5,8 +5,10 @@ the coordinator's table of notes, choose the address that Gloo listens on, run t
 outside a worker, or leave a job without waiting for a worker that is gone.
 """
 
+import contextlib
 import ctypes
 import json
+import os
 import subprocess
 import sys
 from typing import Any
@@ -34,12 +36,12 @@ def coordinator(address: str, num_workers: int) -> Any:
 
 
 def _start_coordinator_apart(address: str, num_workers: int) -> None:
-    settings = json.dumps([[address, num_workers], _service_options()])
+    settings = json.dumps([os.getpid(), [address, num_workers], _service_options()])
     command = [sys.executable, "-P", _coordinator.__file__, settings]
     quiet: dict[str, Any] = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    process = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True, **quiet)
+    process = subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True, **quiet)
     _coordinators.append(process)
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(process))  # It must see this process end.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(process))  # Or Python warns that it still runs.
 
 
 def _service_options() -> dict[str, Any]:
@@ -58,12 +60,12 @@ def address_of_coordinator(member: Membership) -> str:
         return member.coordinator
     for known in clusters.ClusterEnv._cluster_types:
         if known.name == member.scheduler and known.is_env_present():
-            return str(
-                known.auto_detect_unset_distributed_params(None, 1, 0, [], known.name, 60)[0]
-            )
+            with contextlib.suppress(RuntimeError):  # Open MPI 5 names no host.
+                found = known.auto_detect_unset_distributed_params(None, 1, 0, [], known.name, 60)
+                return str(found[0])
     raise KVStoreError(
-        f"This is one of {member.size} workers, but it cannot find the others. Call "
-        f"`jax.distributed.initialize()` first, or set {COORDINATOR} to rank 0's host:port."
+        f"This is one of {member.size} workers, but it cannot find the others. Set "
+        f"{COORDINATOR} to rank 0's host:port, or call `jax.distributed.initialize` first."
     )
 
 

@@ -84,9 +84,10 @@ class _Job:
             arguments = ["-m", "jaxkv.launch._ray", str(self._mailbox.path)]
             self._ray = Child("ray", arguments, self._env, is_tied=False)
             self._children.append(self._ray)
-        if self._ray is not None and (ending := self._ray.ending()):
+        ending = self._ray and self._ray.ending()
+        if ending and f"Ray {ending}" not in self.failures:
             self.failures.append(f"Ray {ending}")
-            return False
+            self._end_soon()
         for rank, worker in list(self._running.items()):
             if ending := worker.ending():
                 del self._running[rank]
@@ -103,7 +104,8 @@ class _Job:
     def forward(self, number: int, grace: float) -> None:
         """Passes a signal on. One that ends the job starts the `grace`; a second Ctrl-C ends it."""
         for worker in self._running.values():
-            worker.signal(number)
+            # A warning would end a worker's children, which have no handler for it.
+            (worker.signal if number in _ENDING else worker.process.send_signal)(number)
         if number == self.ended_by == signal.SIGINT:
             self._deadline = 0
         elif number in _ENDING and not self.ended_by:
@@ -130,7 +132,11 @@ class _Job:
         has_joined = self._mailbox.read(f"asynchronous-{rank}") is not None
         if has_joined and self._running:
             say(f"the asynchronous job goes on without rank {rank}")
-        elif not self.ended_by:  # One worker may end long before another has saved.
+        else:
+            self._end_soon()
+
+    def _end_soon(self) -> None:
+        if not self.ended_by:  # After a signal, one process may end long before another has saved.
             self._deadline = min(self._deadline, time.monotonic() + _SECONDS_AFTER_FAILURE)
 
 

@@ -1,7 +1,6 @@
 """Calls to the servers, each of which ends within a timeout."""
 
 import collections
-import functools
 import itertools
 import secrets
 import threading
@@ -66,9 +65,8 @@ class Client:
         with self._sending:
             if method == "pull" and self._held and len(self._held[2]) == len(calls):
                 calls = [[push, *own] for push, own in zip(self._held[2], calls, strict=True)]
-                self._held, answers = None, self._send(what, timeout, calls)
-                self._in_flight.append(answers)  # A pull's answers may never be asked for.
-                return answers
+                self._held = None
+                return self._also_at_flush(self._send(what, timeout, calls))
             self._send_held()
             return self._send(what, timeout, calls)
 
@@ -104,7 +102,6 @@ class Client:
             for server, own in zip(self._servers, calls, strict=False)
         ]
 
-        @functools.cache
         def answers() -> list[Any]:
             return [
                 self._answer(what, timeout, i, x) if x is not None else None
@@ -112,6 +109,17 @@ class Client:
             ]
 
         return answers
+
+    def _also_at_flush(self, answers: Answers) -> Answers:
+        """A pull's answers may never be asked for. Once they are, nothing here must keep them."""
+        unasked = [answers]
+        self._in_flight.append(lambda: [wait() for wait in unasked])
+
+        def ask() -> list[Any]:
+            unasked.clear()
+            return answers()
+
+        return ask
 
     def _send_held(self) -> None:
         with self._sending:

@@ -75,6 +75,10 @@ def test_slurm_says_how_many_workers_share_a_host(monkeypatch, node, size):
     for name, value in (SLURM | here).items():
         monkeypatch.setenv(name, value)
     assert membership().local == (1, size)
+    monkeypatch.setenv("SLURM_GPUS_PER_TASK", "2")
+    assert membership().local == (0, 1)
+    monkeypatch.setenv("SLURM_GPU_BIND", "none")
+    assert membership().local == (1, size)
 
 
 @pytest.mark.parametrize("workers", [1, 2, 3, 8, 11])

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 import jaxkv
-from jaxkv.distributed import _runtime
+from jaxkv.distributed import _addresses, _runtime
 from tests.hosts.model import failure_of
 
 from .sync import replicated, sharded, sockets, store_calls
@@ -44,4 +44,6 @@ def rank_0_is_killed(rank, directory):
     jaxkv.create("dist_sync", timeout=4)
     if rank == 0:
         os.kill(os.getpid(), signal.SIGKILL)
-    return failure_of(kv.push, "w", np.ones(1, "f"))
+    failure = failure_of(kv.push, "w", np.ones(1, "f"))
+    _addresses.bind_address("127.0.0.2:7000")  # It raises unless a restart could have the port.
+    return failure
