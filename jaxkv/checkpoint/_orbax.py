@@ -36,6 +36,7 @@ def local_path(path: str | os.PathLike[str]) -> Path:
     text = os.fspath(path)
     if not text:
         raise ValueError("The checkpoint's path is empty. Name a directory.")
+    load()  # Its absence must be found before anything is written.
     local = Path(text).expanduser().resolve()
     if re.match(r"[a-z][a-z0-9+]+:/", text):  # pathlib turns "gs://b" into "gs:/b".
         raise ValueError(

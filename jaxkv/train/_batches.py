@@ -22,7 +22,9 @@ def place_batch(batch: Any, mesh: Mesh) -> Any:
         isinstance(x, jax.Array) and x.sharding.device_set == here for x in leaves
     ):
         return batch
-    if all(isinstance(x, jax.Array) and x.sharding == _sharding(x.shape, mesh) for x in leaves):
+    if not is_traced(leaves) and all(
+        isinstance(x, jax.Array) and x.sharding == _sharding(x.shape, mesh) for x in leaves
+    ):
         return batch
     if mesh.size == 1:
 
