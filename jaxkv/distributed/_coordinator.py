@@ -19,10 +19,14 @@ def tcp_sockets(are_listening: bool) -> list[int]:
     """The descriptors of this process's listening sockets, or of its connections."""
     found = []
     for number in map(int, os.listdir("/dev/fd")):
-        with contextlib.suppress(OSError), socket.fromfd(number, socket.AF_INET6, 0) as copy:
-            listens = bool(copy.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN))
-            if isinstance(copy.getsockname(), tuple) and listens == are_listening:
-                found.append(number)
+        with contextlib.suppress(OSError):  # It is no socket, or has been closed since.
+            view = socket.socket(fileno=number)
+            try:
+                listens = bool(view.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN))
+                if view.family in (socket.AF_INET, socket.AF_INET6) and listens == are_listening:
+                    found.append(number)
+            finally:
+                view.detach()
     return found
 
 

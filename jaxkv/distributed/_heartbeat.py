@@ -66,13 +66,16 @@ class Heartbeat:
         healthy worker is silent too while one long call holds its interpreter.
         """
         self.own, self.watching = self.own._replace(has_left=True), True
-        patience = time.monotonic() + 2 * PERIOD * _BEATS_OF_SILENCE
+        self._last_post = time.monotonic()  # This worker's own silence is not the coordinator's.
+        patience = self._last_post + 2 * PERIOD * _BEATS_OF_SILENCE
 
         def is_needed() -> bool:
             if self.own.failure and time.monotonic() > patience:
                 return False
             if timeout is None:
                 return not (self._posted.has_left or self.has_lost_coordinator())
+            if time.monotonic() - self._last_post > timeout:
+                return False
             seen = self._seen.values()
             gone = (status.has_left or misses * PERIOD > timeout for status, misses in seen)
             return not (self._posted.has_left and all(gone))
