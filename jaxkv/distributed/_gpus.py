@@ -31,6 +31,7 @@ def claim(local_rank: int, local_size: int) -> list[int] | None:
     own = chosen()
     if own is None and local_size > 1 and jax.config.read("jax_cuda_visible_devices") == "all":
         own = share_of(list(range(len(visible()))), local_rank, local_size) or None
-    for option in ("jax_cuda_visible_devices", "jax_rocm_visible_devices") if own else ():
-        jax.config.update(option, ",".join(map(str, own or ())))
+    if own:
+        for option in "jax_cuda_visible_devices", "jax_rocm_visible_devices":
+            jax.config.update(option, ",".join(map(str, own)))
     return own

@@ -91,8 +91,8 @@ def to_keys(values: Any, *, padding: Any = (), length: int | None = None) -> np.
     """Turns strings and 64-bit integers into the keys that a `Vocabulary` takes, on the host.
 
     An integer's key is its 64 bits, so -1 and 2**64 - 1 are one id. A text's is its digest in
-    `hash_ids` with no salt, which is the same in every release. Two of a billion texts share a key
-    with a chance of 3%.
+    `hash_ids` with no salt, which is the same in every release. Among a billion texts, the chance
+    of any collision is 3%.
 
     Args:
         values: As for `hash_ids`. Lists of different lengths are padded.

@@ -135,9 +135,8 @@ class ExternalTable(Table):
         is_fed = len(feeding.batches) == 2 and feeding.batches[0] is batch
         upcoming = None
         if is_fed and feeding.is_lazy and self.may_run_ahead():
-            with contextlib.suppress(
-                TypeError, ValueError, LookupError
-            ):  # For its own step to raise.
+            # A bad batch must fail in its own step, and not in the one before.
+            with contextlib.suppress(TypeError, ValueError, LookupError):
                 upcoming = PulledRows(self.types, wanted_for(feeding.batches[1], 1))
         if upcoming is not None:
             wholes = {name: ids for name, ids in upcoming.wanted.items() if ids is WHOLE}
