@@ -13,7 +13,7 @@ package = Path(jaxkv.__file__).resolve().parent
 assert package.is_relative_to(Path(sys.prefix).resolve()), f"jaxkv came from {package}."
 assert (package / "py.typed").is_file()
 assert jaxkv.explain_kernels().native, jaxkv.explain_kernels()
-for extra in ["flax", "orbax", "pandas", "ray"]:
+for extra in ["flax", "pandas", "ray", "tensorstore"]:
     assert importlib.util.find_spec(extra) is None, f"{extra} was installed."
 
 

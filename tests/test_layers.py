@@ -15,6 +15,7 @@ LAYERS += [*(f"optim.{part}" for part in OPTIM), "optim"]
 LAYERS += [
     "cost",
     "distributed",
+    "checkpoint.storage",
     "checkpoint",
     "reducers",
     "tables",

@@ -2,4 +2,5 @@
 
 from ._growth import TableMark
 from ._protocol import ChunkedLeaf, HostLeaf, Portable
-from ._save_restore import check_can_save, restore, save
+from ._save_restore import checked_path, restore, restore_noted, save, save_noted
+from .storage import Source, exists

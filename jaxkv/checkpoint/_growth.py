@@ -1,18 +1,17 @@
 """Restoring into a template whose tables have more rows than the saved ones."""
 
 import dataclasses
-import itertools
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, Literal
 
 import jax
 import numpy as np
 
-from jaxkv.distributed import chunk_bounds
+from jaxkv.distributed import Box, boxes
 
-from ._index import Entry
 from ._protocol import HostLeaf
+from .storage import Entry, Source
 
 How = bool | Literal["repeat"]
 Grow = How | Mapping[str | int, How]
@@ -60,43 +59,37 @@ class Growth:
             "any other size, hashed ids move to other rows"
         )
 
-    def whole(self, saved: np.ndarray) -> np.ndarray:
+    def applied(self, saved: Source) -> Source:
         """All the rows that come from the checkpoint."""
-        if self.keeps_last:
-            return np.concatenate(list(self._with_last_row_last(iter([saved]))))
-        return self._repeated(saved, 0, self.rows) if self.how == "repeat" else saved
+        if not (self.keeps_last or self.how == "repeat"):
+            return saved
+        shape = (*saved.shape[: self.axis], self.rows, *saved.shape[self.axis + 1 :])
+        # Pieces start with the saved ones, unless those are too small to be worth their cost.
+        piece = (
+            saved.piece
+            if len(saved.pieces()) > 1
+            else boxes.piece_shape(shape, saved.dtype.itemsize)
+        )
+        return Source(shape, saved.dtype, piece, lambda own: (self._read(saved, x) for x in own))
 
-    def chunks(
-        self, saved: Iterator[np.ndarray], again: Callable[[], Iterator[np.ndarray]]
-    ) -> Iterator[np.ndarray]:
-        """`whole`, a few rows at a time. `again` reads the saved array from its start."""
-        if self.keeps_last:
-            yield from self._with_last_row_last(saved)
-        elif self.how != "repeat":
-            yield from saved
-        elif len(first := next(saved)) == self.saved_rows:  # A small table is read only once.
-            like = jax.ShapeDtypeStruct((self.rows, *first.shape[1:]), first.dtype)
-            yield from (self._repeated(first, *bounds) for bounds in chunk_bounds(like))
+    def _read(self, saved: Source, box: Box) -> np.ndarray:
+        """With `keeps_last`, the new rows are copies of the last, until a key gets them."""
+        axis, count = self.axis, self.saved_rows
+        rows = np.arange(box[axis].start, box[axis].stop)
+        origins = np.minimum(rows, count - 1) if self.keeps_last else rows % count
+        first, last = int(origins[0]), int(origins[-1])
+        if len(rows) >= count and not self.keeps_last:
+            spans, places = [range(count)], origins
         else:
-            yield from itertools.chain([first], saved)
-            for _ in range(1, self.rows // self.saved_rows):
-                yield from again()
-
-    def _with_last_row_last(self, saved: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
-        """The rows between are copies of it, until a key gets them."""
-        chunk = next(saved)
-        for following in saved:
-            yield chunk
-            chunk = following
-        yield chunk[:-1]
-        filler = np.zeros_like(chunk[-1]) if self.is_count else chunk[-1]
-        like = jax.ShapeDtypeStruct((self.rows - self.saved_rows, *chunk.shape[1:]), chunk.dtype)
-        for start, stop in chunk_bounds(like):
-            yield np.broadcast_to(filler, (stop - start, *chunk.shape[1:]))
-        yield chunk[-1:]
-
-    def _repeated(self, saved: np.ndarray, start: int, stop: int) -> np.ndarray:
-        return saved.take(np.arange(start, stop) % self.saved_rows, self.axis)
+            spans = (
+                [range(first, count), range(last + 1)] if last < first else [range(first, last + 1)]
+            )
+            places = (origins - first) % count
+        parts = saved.read([(*box[:axis], span, *box[axis + 1 :]) for span in spans])
+        values = np.concatenate(list(parts), axis).take(places, axis)
+        if self.keeps_last and self.is_count:
+            values[(rows >= count - 1) & (rows < self.rows - 1)] = 0
+        return values
 
 
 class TableMark(HostLeaf):

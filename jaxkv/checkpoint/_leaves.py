@@ -1,7 +1,6 @@
 """How each kind of leaf travels to and from the host, and which saved arrays fit it."""
 
-import zlib
-from collections.abc import Iterator
+import functools
 from typing import Any
 
 import jax
@@ -9,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxkv.common import is_key, plain_data
-from jaxkv.distributed import placed_like, to_host
+from jaxkv.distributed import Scattered, placed_like, to_host
 
 from ._growth import Growth
 from ._hidden import refuse_hidden_arrays
-from ._index import Entry, as_bytes
 from ._protocol import HostLeaf
+from .storage import Entry, Source
 
 _NUMBER_KINDS: dict[type, Any] = {
     bool: jnp.bool_,
@@ -55,6 +54,22 @@ class _DeviceLeaf(HostLeaf):
         return jax.random.key_data(key)
 
     def to_host(self) -> np.ndarray:
+        return to_host(plain_data(self._checked()))
+
+    def scattered(self) -> Scattered | None:
+        return Scattered(self._checked()) if self._has_rows() else None
+
+    def from_source(self, source: Source) -> Any:
+        if not self._has_rows():
+            return super().from_source(source)
+        is_grown = source.shape != self.shape
+        like = self._checked() if is_grown else self.value
+        return Scattered(like).filled(source.pieces(), source.read, keeps_rest=is_grown)
+
+    def _has_rows(self) -> bool:
+        return bool(self.shape) and not is_key(self.value)
+
+    def _checked(self) -> jax.Array:
         value = self.value
         if not isinstance(value, jax.Array):
             raise TypeError(f"{self._name} is a ShapeDtypeStruct, which has no values to save.")
@@ -63,7 +78,7 @@ class _DeviceLeaf(HostLeaf):
                 f"{self._name} was deleted, probably by donating it to a step. Use the value "
                 "that the step returned."
             )
-        return to_host(plain_data(value))
+        return value
 
     def from_host(self, saved: np.ndarray) -> jax.Array:
         array = placed_like(saved, self.value)
@@ -91,22 +106,10 @@ def as_host_leaf(value: Any, name: str) -> HostLeaf | None:
     return None
 
 
-def contents(name: str, leaf: HostLeaf, entries: dict[str, Entry]) -> Iterator[np.ndarray]:
-    """Yields the bytes of a leaf, and then adds its entry to `entries`."""
-    checksum, shape = 0, None
-    for chunk in leaf.chunks():
-        shape = chunk.shape if shape is None else (shape[0] + len(chunk), *chunk.shape[1:])
-        dtype, content = chunk.dtype, as_bytes(chunk)
-        checksum = zlib.crc32(content.data, checksum)
-        yield content
-    assert shape is not None
-    if not (leaf.any_shape or shape == tuple(leaf.shape)) or dtype.newbyteorder("=") != leaf.dtype:
-        raise ValueError(
-            f"{name} declares {np.dtype(leaf.dtype)} of shape {leaf.shape}, but its to_host "
-            f"returned {dtype} of shape {shape}, which it could not restore."
-        )
+def entry_of(leaf: HostLeaf, shape: tuple[int, ...], piece: tuple[int, ...]) -> Entry:
+    """What the index says of a leaf, as yet without checksums."""
     weak = _is_number(leaf) or (isinstance(leaf, _DeviceLeaf) and _is_weak(leaf.value))
-    entries[name] = Entry(shape, _dtype_name(leaf), checksum, weak, leaf.optional)
+    return Entry(shape, _dtype_name(leaf), weak, leaf.optional, piece, [])
 
 
 def difference(entry: Entry, leaf: HostLeaf, growth: Growth | None) -> str | None:
@@ -127,13 +130,13 @@ def difference(entry: Entry, leaf: HostLeaf, growth: Growth | None) -> str | Non
     return "; ".join(problems) or None
 
 
-def restored(leaf: HostLeaf, entry: Entry, saved: np.ndarray) -> Any:
+def restored(leaf: HostLeaf, entry: Entry, source: Source) -> Any:
     """Returns what replaces a leaf of the template, given a saved array that fits it."""
-    if not leaf.any_shape and saved.shape != tuple(leaf.shape):
-        saved = np.concatenate([saved, leaf.to_host()[len(saved) :]])
-    if saved.dtype != leaf.dtype and not _is_number(leaf):
-        saved = np.array(saved.item(), leaf.dtype)  # Unlike astype, this refuses to wrap around.
-    value = leaf.from_host(saved)
+    if source.dtype != leaf.dtype and not _is_number(leaf):
+        # Unlike astype, this refuses to wrap around.
+        value = leaf.from_host(np.array(source.whole().item(), leaf.dtype))
+    else:
+        value = leaf.from_source(source)
     return _weakly_typed(value) if entry.weak and isinstance(leaf, _DeviceLeaf) else value
 
 
@@ -167,6 +170,9 @@ def _weakly_typed(array: jax.Array) -> jax.Array:
     A weak float32 times a bfloat16 is a bfloat16, so losing this would change a resumed run.
     """
     number = np.zeros((), array.dtype).item()
-    if jnp.result_type(number) != array.dtype:
-        return array
-    return jnp.vectorize(lambda value: jax.lax.full_like(number, value))(array)
+    return _like_numbers(number, array) if jnp.result_type(number) == array.dtype else array
+
+
+@functools.partial(jax.jit, donate_argnums=1)
+def _like_numbers(number: Any, array: jax.Array) -> jax.Array:
+    return jnp.vectorize(lambda value: jax.lax.full_like(number, value))(array)  # type: ignore[no-any-return]

@@ -6,7 +6,9 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from jaxkv.distributed import ProcessGroup
+from jaxkv.distributed import ProcessGroup, Scattered
+
+from .storage import Source
 
 
 class Portable(abc.ABC):
@@ -22,8 +24,8 @@ class Portable(abc.ABC):
     def from_portable(self, tree: Any) -> Self:
         """Returns a node laid out like this one, given its `to_portable()` pytree restored."""
 
-    def saving_group(self) -> ProcessGroup | None:
-        """Those who save and restore this node together, if its arrays do not show that."""
+    def saving_group(self, restores: bool) -> ProcessGroup | None:
+        """Those who save or restore this node together, if its arrays do not show that."""
         return None
 
 
@@ -52,13 +54,20 @@ class HostLeaf(abc.ABC):
     def to_host(self) -> np.ndarray:
         """Returns the array to save."""
 
-    @abc.abstractmethod
     def from_host(self, saved: np.ndarray) -> Any:
         """Returns what replaces this leaf of a template. It may keep or change `saved`."""
+        raise NotImplementedError(f"{type(self).__name__} must define from_host or from_source.")
 
-    def chunks(self) -> Iterator[np.ndarray]:
-        """Yields the array to save, whole or a few rows at a time."""
-        yield self.to_host()
+    def scattered(self) -> Scattered | None:
+        """The array to save, if it can be read from its devices piece by piece."""
+        return None
+
+    def from_source(self, source: Source) -> Any:
+        """As `from_host`. If there are too few rows, the others stay as they are in this leaf."""
+        saved = source.whole()
+        if not self.any_shape and saved.shape != tuple(self.shape):
+            saved = np.concatenate([saved, self.to_host()[len(saved) :]])
+        return self.from_host(saved)
 
     def missing(self) -> Any:
         """Returns what replaces this leaf of a template if it is optional and was not saved."""
@@ -69,15 +78,20 @@ class ChunkedLeaf(HostLeaf):
     """A leaf that may not fit on one host, and so travels a few rows at a time."""
 
     @abc.abstractmethod
-    def chunks(self) -> Iterator[np.ndarray]: ...
+    def chunks(self) -> Iterator[np.ndarray]:
+        """Yields the array to save, a few rows at a time."""
 
     @abc.abstractmethod
     def from_chunks(self, chunks: Iterable[np.ndarray]) -> Any:
-        """As `from_host`. If there are too few rows, the others stay as they are in this leaf."""
+        """As `from_source`, for consecutive rows."""
+
+    def from_source(self, source: Source) -> Any:
+        return self.from_chunks(source.chunks())
 
     def to_host(self) -> np.ndarray:
         if not self.shape:
-            return next(self.chunks())
+            (scalar,) = self.chunks()
+            return scalar
         whole, start = np.empty(self.shape, self.dtype), 0
         for chunk in self.chunks():
             whole[start : start + len(chunk)] = chunk

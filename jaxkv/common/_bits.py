@@ -1,5 +1,7 @@
-"""Scrambling integers."""
+"""Hashes and checksums."""
 
+import json
+import zlib
 from typing import Any
 
 import numpy as np
@@ -10,3 +12,8 @@ def mix32(x: Any) -> Any:
     x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
     x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
     return x ^ (x >> 16)
+
+
+def json_checksum(value: Any) -> int:
+    """A CRC-32 of values and not of text, which survives a change of line endings or spaces."""
+    return zlib.crc32(json.dumps(value, sort_keys=True, separators=(",", ":")).encode())

@@ -50,7 +50,7 @@ def _version(distribution: str) -> str | None:
 
 
 FLAX = Extra("flax", "flax.nnx", "flax", "jaxkv.nnx needs Flax")
-ORBAX = Extra(
-    "checkpoint", "orbax.checkpoint", "orbax-checkpoint", "jaxkv.save and jaxkv.restore need Orbax"
+TENSORSTORE = Extra(
+    "checkpoint", "tensorstore", "tensorstore", "jaxkv.save and jaxkv.restore need TensorStore"
 )
 RAY = Extra("ray", "ray", "ray", 'A "dist_async" store needs Ray')

@@ -1,13 +1,11 @@
 """Moving arrays between the host and devices, one shard at a time."""
 
-import functools
-from collections.abc import Callable, Iterable, Iterator
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.sharding import Sharding, make_single_device_sharding
 
 from ._collectives import chunks_from
@@ -20,12 +18,12 @@ def to_host(array: jax.Array) -> np.ndarray:
         return np.asarray(array.addressable_data(0))
     # np.asarray would keep its copy alive for as long as the array lives.
     host = np.empty(array.shape, array.dtype)
-    for index, part in parts_of(array):
+    for index, part in _parts_of(array):
         host[index] = part
     return host
 
 
-def parts_of(array: jax.Array) -> Iterator[tuple[tuple[slice, ...], np.ndarray]]:
+def _parts_of(array: jax.Array) -> Iterator[tuple[tuple[slice, ...], np.ndarray]]:
     """Yields every part of a split array once, in order, with its place in the whole."""
     own = {shard.device: shard.data for shard in array.addressable_shards}
     holders: dict[tuple[int, ...], Any] = {
@@ -46,43 +44,35 @@ def parts_of(array: jax.Array) -> Iterator[tuple[tuple[slice, ...], np.ndarray]]
 
 def placed_like(host: np.ndarray, like: Any) -> jax.Array:
     """Returns `host` with the sharding of `like`. It may have more axes, which stay whole."""
-    sharding = like.sharding
-    if sharding is None:
-        return _copy_to(host, None)
-    if isinstance(like, jax.Array) and not like.committed and len(sharding.device_set) == 1:
+    with placing_like(like) as sharding:
+        if sharding is None:
+            return copy_to(host, None)
+        return assemble(host.shape, sharding, lambda index: host[index])
+
+
+@contextlib.contextmanager
+def placing_like(like: Any) -> Iterator[Sharding | None]:
+    """Gives the sharding for an array like this one. With None, it goes to the default device."""
+    sharding = getattr(like, "sharding", None)
+    if isinstance(like, jax.Array) and not like.committed and len(like.sharding.device_set) == 1:
         # Committed to one device, it could no longer meet arrays on a mesh under jit.
-        with jax.default_device(next(iter(sharding.device_set))):
-            return _copy_to(host, None)
-    return assemble(host.shape, sharding, lambda index: host[index])
-
-
-def from_chunks(like: Any, chunks: Iterable[np.ndarray]) -> jax.Array:
-    """An array laid out as `like` from all its rows, with no second copy of them on the host."""
-    array, start = None, 0
-    for chunk in chunks:
-        if chunk.shape == like.shape:
-            array = placed_like(chunk, like)
-            continue
-        array = jnp.zeros(like.shape, like.dtype, device=like.sharding) if array is None else array
-        array, start = _written(array, chunk, start).block_until_ready(), start + len(chunk)
-    assert array is not None
-    return array
-
-
-_written = jax.jit(functools.partial(lax.dynamic_update_slice_in_dim, axis=0), donate_argnums=0)
+        with jax.default_device(*like.sharding.device_set):
+            yield None
+    else:
+        yield sharding
 
 
 def assemble(shape: tuple[int, ...], sharding: Sharding, part: Callable[[Any], Any]) -> jax.Array:
     """The array of which each local device holds `part(index)`."""
     kind = sharding.memory_kind
     shards = [
-        _copy_to(part(index), make_single_device_sharding(device, memory_kind=kind))
+        copy_to(part(index), make_single_device_sharding(device, memory_kind=kind))
         for device, index in sharding.addressable_devices_indices_map(shape).items()
     ]
     return jax.make_array_from_single_device_arrays(shape, sharding, shards)
 
 
-def _copy_to(host: np.ndarray, sharding: Sharding | None) -> jax.Array:
+def copy_to(host: np.ndarray, sharding: Sharding | None) -> jax.Array:
     # A CPU device may adopt NumPy's memory. Donation cannot reuse such a buffer, and replicas
     # would share it, so the device copies it. Waiting keeps one such spare alive at a time.
     adopted = jax.device_put(host, sharding)

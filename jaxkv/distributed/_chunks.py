@@ -5,9 +5,14 @@ from typing import Any
 
 import numpy as np
 
-_CHUNK_BYTES = 32 * 2**20
+_CHUNK_BYTES = 16 * 2**20
 
 _LEAST_CAPACITY = 64
+
+
+def chunk_bytes() -> int:
+    """The most that is read, written or sent at once."""
+    return _CHUNK_BYTES
 
 
 def chunk_bounds(like: Any, multiple: int = 1) -> list[tuple[int, int]]:

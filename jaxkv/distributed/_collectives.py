@@ -1,4 +1,4 @@
-"""Sums and gathers over the workers, of values that each holds by itself."""
+"""Sums, gathers and exchanges over the workers, of values that each holds by itself."""
 
 import functools
 import itertools
@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 from jaxkv.common import KVStoreError, as_typed_array, is_key
 from jaxkv.tracing import is_traced
 
-from ._chunks import aligned, capacity_for, chunk_bounds
+from ._chunks import aligned, capacity_for, chunk_bounds, chunk_bytes
 from ._group import Signature, type_signature
 from ._meshes import AXIS, joined_blocks, mesh_over, replicated, split
 from ._sync_group import SyncGroup
@@ -55,6 +55,38 @@ def all_gather(
     ]
 
 
+def all_to_all(group: SyncGroup, call: str, sent: Sequence[Sequence[np.ndarray]]) -> np.ndarray:
+    """Sends each worker its arrays. Returns the bytes of those for this one, by rank."""
+    none = np.zeros(0, np.uint8)
+    outgoing = [np.concatenate([none, *map(_bytes, arrays)]) for arrays in sent]
+    kept, outgoing[group.rank] = outgoing[group.rank], none
+    own = np.array(list(map(len, outgoing)), np.int64)
+    message: list[Any] = [own, *outgoing] if own.sum() <= SMALL_BYTES else [own]
+    notes = list(group.rendezvous(call, {}, b"".join(message)).values())
+    sizes = np.array([np.frombuffer(note, np.int64, group.size) for note in notes])
+    if sizes.sum(axis=1).max() <= SMALL_BYTES:
+        starts = own.nbytes + sizes[:, : group.rank].sum(axis=1)
+        incoming = [[np.frombuffer(x, np.uint8)[at:]] for x, at in zip(notes, starts, strict=True)]
+    else:
+        # All blocks are padded to the longest, so turns keep the memory bounded.
+        width = capacity_for(min(int(sizes.max()), 2 * chunk_bytes() // group.size), 0, 16)
+        incoming = [[none] for _ in notes]
+        for start in range(0, sizes.max(), width):
+            block = aligned((group.size, width), np.uint8)
+            for row, content in zip(block, outgoing, strict=True):
+                part = content[start : start + width]
+                row[: len(part)], row[len(part) :] = part, 0
+            rows = np.asarray(_run(group, "swap", block.view(np.uint32))).view(np.uint8)
+            for parts, row, size in zip(incoming, rows, sizes[:, group.rank], strict=True):
+                parts += [row] * int(start < size)
+    received = [
+        (np.concatenate(parts[1:]) if len(parts) > 2 else parts[-1])[:size]
+        for parts, size in zip(incoming, sizes[:, group.rank], strict=True)
+    ]
+    received[group.rank] = kept
+    return np.concatenate(received)
+
+
 def all_sum(group: SyncGroup, value: jax.Array | np.ndarray) -> jax.Array:
     """The sum of each worker's `value`, of rank 1 or more. All have agreed on its shape."""
     return _run(group, "sum", value)
@@ -87,8 +119,12 @@ def _from_first(group: SyncGroup, value: Any) -> Any:
     return np.concatenate(list(chunks_from(group, 0, value, value)))
 
 
+def _bytes(array: np.ndarray) -> np.ndarray:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
 def _padded_bytes(array: np.ndarray) -> np.ndarray:
-    content = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+    content = _bytes(array)
     missing = -len(content) % 8
     return np.append(content, np.zeros(missing, np.uint8)) if missing else content
 
@@ -117,12 +153,13 @@ def _one_device_each(connection: Any) -> Mesh:
 
 @functools.cache
 def _program(mesh: Mesh, operation: str, shape: tuple[int, ...], dtype: Any) -> Any:
-    collective: Any = jax.lax.psum if operation == "sum" else jax.lax.all_gather
+    swap = functools.partial(jax.lax.all_to_all, split_axis=0, concat_axis=0, tiled=True)
+    collective: Any = {"sum": jax.lax.psum, "gather": jax.lax.all_gather, "swap": swap}[operation]
     on_each = jax.shard_map(
         lambda block: collective(block, AXIS),
         mesh=mesh,
         in_specs=split(mesh).spec,
-        out_specs=replicated(mesh).spec,
+        out_specs=(split if operation == "swap" else replicated)(mesh).spec,
         check_vma=False,
     )
     blocks = jax.ShapeDtypeStruct(shape, dtype, sharding=split(mesh))

@@ -8,6 +8,7 @@ from ._vocabulary import (
     Vocabulary,
     are_keys,
     committed,
+    keys_of,
     may_refuse,
     planned,
     warn_of_refusals,

@@ -6,6 +6,7 @@ in between needs no copy to go back to.
 
 import dataclasses
 import functools
+from collections.abc import Iterator
 from typing import Any, Self
 
 import jax
@@ -13,13 +14,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxkv import kernels
-from jaxkv.checkpoint import HostLeaf
-from jaxkv.distributed import placed_like, to_host
+from jaxkv.checkpoint import HostLeaf, Source
+from jaxkv.distributed import Box, Buffer, Holding, Scattered, boxes, chunk_bounds, meshes, to_host
 
 from . import _xla
-from ._slots import FIELDS, HIGH, LOW, MOST, NEXT, Plan, Slots
+from ._slots import COUNT, FIELDS, HIGH, LOW, MOST, SEEN, Plan, Slots
 
 _NAME = "finding the rows of keys"
+_SAVED = np.array([LOW, HIGH, SEEN, COUNT])
 
 
 @jax.tree_util.register_dataclass
@@ -77,26 +79,51 @@ class Directory:
         totals = self.totals + jnp.minimum(jnp.where(is_taken, gains, 0), MOST - self.totals)
         return dataclasses.replace(self, words=words, totals=totals)
 
-    def entries(self) -> np.ndarray:
-        """The entries of the rows in use, on the host."""
+    def entries(self) -> "_Entries":
+        """Each row's key, time and count, to be read a few at a time. Unused rows have zeros."""
         if isinstance(self.words, jax.ShapeDtypeStruct | jax.core.Tracer):
             raise TypeError(
                 "This vocabulary is a template or is traced, so it has no keys to give."
             )
-        words, totals = (
-            to_host(x) if isinstance(x, jax.Array) else x for x in (self.words, self.totals)
-        )
-        return np.array(self.slots.entries_in(words)[: totals[0]])
+        return _Entries(self, self.slots.capacity)
 
-    def keys(self) -> np.ndarray:
-        return np.ascontiguousarray(self.entries()[:, [LOW, HIGH]]).view(np.uint32)
+    def keys(self) -> Iterator[np.ndarray]:
+        """Those of the rows in use, on the host and a few at a time."""
+        entries, totals = self.entries(), self.totals
+        size = int((to_host(totals) if isinstance(totals, jax.Array) else totals)[0])
+        bounds = chunk_bounds(jax.ShapeDtypeStruct((size, FIELDS), np.int32))
+        for chunk in entries.read([boxes.of_rows(*own, entries.shape) for own in bounds]):
+            yield np.ascontiguousarray(chunk[:, [LOW, HIGH]]).view(np.uint32)
+
+
+class _Entries(Scattered):
+    """A directory's words as a table without the chains. It may have rows past the last entry."""
+
+    def __init__(self, directory: Directory, num_rows: int) -> None:
+        super().__init__(directory.words, (num_rows, FIELDS - 1))
+        self._slots = directory.slots
+
+    def holdings(self, device: Any, stored: Box) -> list[Holding]:
+        if len(stored[0]) < self._slots.num_words:
+            raise ValueError("A vocabulary is split over devices. Give each device a whole copy.")
+        return [Holding(device, boxes.whole(self.shape))]
+
+    def get(self, buffer: Buffer, holding: Holding, box: Box) -> np.ndarray:
+        entries = buffer[self._words(box)].reshape(-1, FIELDS)[:, _SAVED[box[1]]]
+        return np.pad(entries, [(0, len(box[0]) - len(entries)), (0, 0)])
+
+    def put(self, buffer: Buffer, holding: Holding, box: Box, values: np.ndarray) -> None:
+        entries = np.array(buffer[self._words(box)]).reshape(-1, FIELDS)
+        entries[:, _SAVED[box[1]]] = values[: len(entries)]
+        buffer[self._words(box)] = entries.reshape(-1)
+
+    def _words(self, box: Box) -> Box:
+        rows = (min(row, self._slots.capacity) for row in (box[0].start, box[0].stop))
+        return (range(*map(self._slots.entry_of, rows)),)
 
 
 class SavedEntries(HostLeaf):
-    """A directory's words in a checkpoint: each row's key, time and count, with zeros if unused.
-
-    The chains are made anew, so a directory of more rows can take them.
-    """
+    """A directory's words in a checkpoint. The chains are made anew, so that it can grow."""
 
     any_shape, dtype = True, np.dtype(np.int32)
 
@@ -104,17 +131,21 @@ class SavedEntries(HostLeaf):
         self._directory, self.shape = directory, (num_rows, FIELDS - 1)
         self.ends_in_unknown_row = is_of_tables
 
-    def to_host(self) -> np.ndarray:
-        entries = np.delete(self._directory.entries(), NEXT, axis=1)
-        return np.pad(entries, [(0, self.shape[0] - len(entries)), (0, 0)])
+    def scattered(self) -> Scattered:
+        self._directory.entries()  # Refuses a template.
+        return _Entries(self._directory, self.shape[0])
 
-    def from_host(self, saved: np.ndarray) -> np.ndarray:
-        if len(saved) > self.shape[0] or saved.shape[1:] != self.shape[1:]:
+    def to_host(self) -> np.ndarray:
+        return np.concatenate(list(self.scattered().chunks()))
+
+    def from_source(self, source: Source) -> jax.Array:
+        if source.shape[0] > self.shape[0] or source.shape[1:] != self.shape[1:]:
             raise ValueError(
                 "The template's vocabulary has fewer rows than the saved one, so keys would be "
                 "lost. A vocabulary can only grow."
             )
-        return saved
+        entries = _Entries(self._directory, self.shape[0])
+        return entries.filled(source.pieces(), source.read, keeps_rest=False)
 
 
 def portable(directory: Directory, num_rows: int, is_of_tables: bool) -> dict[str, Any]:
@@ -125,8 +156,10 @@ def restored(like: Directory, saved: dict[str, Any]) -> Directory:
     """The inverse of `portable`."""
     totals = saved["totals"]
     size = (to_host(totals) if isinstance(totals, jax.Array) else totals)[0]
-    words = like.slots.linked(np.insert(saved["entries"][:size], NEXT, 0, axis=1))
+    with meshes.outside_explicit_mesh():
+        words = _relinked(like.slots, saved["entries"], size)
     is_on_host = isinstance(like.words, np.ndarray)
-    return dataclasses.replace(
-        like, words=words if is_on_host else placed_like(words, like.words), totals=totals
-    )
+    return dataclasses.replace(like, words=np.array(words) if is_on_host else words, totals=totals)
+
+
+_relinked = jax.jit(_xla.relinked, static_argnums=0, donate_argnums=1)

@@ -73,19 +73,3 @@ class Slots:
 
     def most_samples(self, num_keys: int) -> int:
         return min(self.capacity, SAMPLES_PER_KEY * num_keys + LEAST_SAMPLES)
-
-    def entries_in(self, words: np.ndarray) -> np.ndarray:
-        return words[self.buckets :].reshape(self.capacity, FIELDS)
-
-    def linked(self, entries: np.ndarray) -> np.ndarray:
-        """The words of a directory that has these entries in its first rows."""
-        words = np.zeros(self.num_words, np.int32)
-        own = self.entries_in(words)[: len(entries)]
-        own[:] = entries
-        heads = self.head_of(own[:, LOW], own[:, HIGH])
-        order = np.argsort(heads)
-        heads, places = heads[order], self.entry_of(order)
-        is_last = np.diff(heads, append=-1) != 0
-        own[order, NEXT] = np.where(np.roll(is_last, 1), 0, np.roll(places, 1))
-        words[heads[is_last]] = places[is_last]
-        return words

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from collections.abc import Iterator
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -148,7 +149,7 @@ class Vocabulary(Portable):
         For integer ids, `keys.view(np.int64)[:, 0]` gives them back. A text cannot be had
         from its key.
         """
-        keys = self._rows.keys()
+        keys = np.concatenate(list(keys_of(self)))
         return keys, np.arange(len(keys), dtype=np.int32)
 
     def reset(
@@ -244,6 +245,11 @@ def committed(vocabulary: Vocabulary, assignment: Assignment, is_taken: Any) -> 
         assert assignment.waiting_keys is not None and assignment.waiting is not None
         new._waiting = new._waiting.committed(assignment.waiting_keys, assignment.waiting, is_taken)
     return new
+
+
+def keys_of(vocabulary: Vocabulary) -> Iterator[np.ndarray]:
+    """The keys of the rows in use, in the rows' order and a few at a time."""
+    return vocabulary._rows.keys()
 
 
 def may_refuse(vocabulary: Vocabulary, num_keys: int, size: int | None = None) -> bool:

@@ -12,6 +12,8 @@ from jaxkv.sparse import after
 from . import _slots
 from ._slots import COUNT, HIGH, LOW, MOST, NEXT, SEEN, Plan, Slots
 
+_LINKED_AT_ONCE = 4096
+
 
 def located(slots: Slots, keys: jax.Array, words: jax.Array) -> jax.Array:
     """The row of each key, or -1."""
@@ -80,6 +82,20 @@ def commit(
             words, slots.entry_of(rows) + field, values, is_taken & (counts != 0) & (rows >= 0)
         )
     return words  # type: ignore[no-any-return]
+
+
+def relinked(slots: Slots, words: jax.Array, size: jax.Array) -> jax.Array:
+    """Makes the chains of the first `size` entries, in words that have none."""
+    count = min(slots.capacity, _LINKED_AT_ONCE)
+
+    def link(turn: jax.Array, words: jax.Array) -> jax.Array:
+        rows = turn * count + lax.iota(jnp.int32, count)
+        entries = slots.entry_of(rows)
+        halves = jnp.stack([_read(words, entries + LOW), _read(words, entries + HIGH)], axis=1)
+        keys = lax.bitcast_convert_type(halves, jnp.uint32)
+        return _linked(slots, words, entries, keys, rows < size)
+
+    return lax.fori_loop(jnp.int32(0), -(-size // count), link, words)  # type: ignore[no-any-return]
 
 
 def _first_listings(keys: jax.Array) -> jax.Array:

@@ -64,6 +64,12 @@ class AsyncGroup(ProcessGroup):
         )
         return {rank: message for rank, (_, message) in notes.items()}
 
+    def patient(self) -> "AsyncGroup":
+        """For waiting on a worker that may send tables, each of whose own waits has the timeout."""
+        patient = copy.copy(self)
+        patient._least_patience = DEFAULT_TIMEOUT
+        return patient
+
     def once(self, call: str, signature: Signature, task: Callable[[], None]) -> None:
         """Has the first worker run `task` when all are here, and lets them go on when it has."""
         servers = {"num_servers": str(self.partitioner.num_servers)}
@@ -73,8 +79,8 @@ class AsyncGroup(ProcessGroup):
                 f"{call} failed: rank {self.rank} was silent for so long that the others made "
                 "this call without it. Let it end, or raise `timeout`."
             )
-        # The task may send tables, and each of its own waits has the timeout.
-        leader, patient = min(present), copy.copy(self)
-        patient._least_patience = DEFAULT_TIMEOUT
-        if leader not in patient.together(call, task if leader == self.rank else lambda: None):
+        leader = min(present)
+        if leader not in self.patient().together(
+            call, task if leader == self.rank else lambda: None
+        ):
             raise WorkerError(f"{call} failed: rank {leader} was lost while it did the work.")

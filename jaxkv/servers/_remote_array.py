@@ -39,7 +39,7 @@ class RemoteArray(ChunkedLeaf):
         group.call_all("a snapshot", "drop_snapshot", group.rank, self._table, self._index)
 
     def from_chunks(self, chunks: Iterable[np.ndarray]) -> None:
-        """Only the first worker sends. Each server makes its own lists of ids from the counts."""
+        """Only the first worker reads. Each server makes its own lists of ids from the counts."""
         if self._group.leads():
             self.stage(chunks)
 

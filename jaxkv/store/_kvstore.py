@@ -298,10 +298,10 @@ class KVStore(KVStoreBase, Portable):
             restored[key] = backend.record(old, table)
         return self._with(self._settings, restored)
 
-    def saving_group(self) -> ProcessGroup | None:
+    def saving_group(self, restores: bool) -> ProcessGroup | None:
         group = self._backend.group()
-        if self._settings.servers:  # Any one worker can save what they hold.
-            return Alone(group.timeout)
+        if servers := self._settings.servers:  # Any one worker can save what they hold.
+            return servers.patient() if restores else Alone(group.timeout)
         return group if group.size > 1 else None
 
     @property

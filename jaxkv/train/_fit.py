@@ -14,7 +14,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxkv.checkpoint import check_can_save, save
+from jaxkv.checkpoint import checked_path, save
 from jaxkv.common import check_count, warn
 from jaxkv.distributed import replicated
 from jaxkv.tables import ExternalTable, Table
@@ -45,7 +45,7 @@ def fit(
     is_path = isinstance(checkpoint, str | os.PathLike)
     _check_task("checkpoint", checkpoint, checkpoint_every, is_path, "a path")
     if checkpoint is not None:
-        check_can_save(checkpoint)
+        checked_path(checkpoint)
     if isinstance(batches, Mapping) or hasattr(batches, "columns") or inspect.isroutine(batches):
         raise TypeError(
             f"fit takes an iterable of batches, but got one {type(batches).__name__}. Pass a list "

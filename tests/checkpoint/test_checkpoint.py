@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import re
+import shutil
 import sys
 from pathlib import Path
 
@@ -17,6 +18,8 @@ from jax.sharding import PartitionSpec as P
 import jaxkv
 from jaxkv import restore, save
 from jaxkv.checkpoint._protocol import HostLeaf, Portable
+from jaxkv.distributed import _chunks
+from tests.checkpoint import format_1
 
 Pair = collections.namedtuple("Pair", "first second")
 
@@ -24,6 +27,11 @@ Pair = collections.namedtuple("Pair", "first second")
 @pytest.fixture
 def path(tmp_path):
     return tmp_path / "checkpoint"
+
+
+@pytest.fixture(params=[2**24, 12], ids=["whole", "in pieces"])
+def any_size(request, monkeypatch):
+    monkeypatch.setattr(_chunks, "_CHUNK_BYTES", request.param)
 
 
 def over(count, *axes, axis_type=AxisType.Auto):
@@ -76,16 +84,20 @@ def test_bare_leaves_and_trees_without_data(path, tree):
     assert_identical(restore(path, like=jax.tree.map(lambda x: x * 0, tree)), tree)
 
 
-def test_an_array_of_prime_length_is_stored_in_few_pieces(path, monkeypatch):
-    monkeypatch.setattr("jaxkv.checkpoint._stream._PIECE_BYTES", 35)
-    save(path, np.arange(101, dtype=np.int32))
-    assert len(list(path.glob("*/*/bytes/c/*"))) == 12
-    assert restore(path, like=np.zeros(101, np.int32)).tolist() == list(range(101))
+def test_every_kind_of_leaf_comes_back_from_many_pieces(path, monkeypatch):
+    monkeypatch.setattr(_chunks, "_CHUNK_BYTES", 7)
+    save(path, every_kind(1))
+    assert_identical(restore(path, like=every_kind(0)), every_kind(1))
 
 
-def test_a_piece_of_prime_length_takes_no_more_room_than_its_bytes(path):
-    save(path, np.ones(2_000_003, np.uint8))
-    assert [file.stat().st_size for file in path.glob("*/*/bytes/c/*")] == [2_000_003]
+@pytest.mark.parametrize("shape", [(101,), (2, 7, 5), (1, 1, 101)])
+def test_pieces_are_small_and_even_whatever_the_shape(path, monkeypatch, shape):
+    monkeypatch.setattr(_chunks, "_CHUNK_BYTES", 64)
+    array = jnp.arange(np.prod(shape), dtype=jnp.int32).reshape(shape)
+    save(path, array)
+    sizes = [file.stat().st_size - 4 for file in path.glob("*/0/c.*")]
+    assert max(sizes) <= 64 and sum(sizes) < 1.3 * array.nbytes
+    assert_identical(restore(path, like=jnp.zeros_like(array)), array)
 
 
 def test_big_endian_values_are_kept(path):
@@ -136,7 +148,7 @@ def test_weak_types_follow_the_saved_arrays(path):
     ],
 )
 @pytest.mark.parametrize("abstract", [False, True])
-def test_arrays_take_the_sharding_of_the_template(path, sharding, abstract):
+def test_arrays_take_the_sharding_of_the_template(path, sharding, abstract, any_size):
     tree = [
         np.arange(24.0, dtype="f4").reshape(12, 2),
         jax.random.split(jax.random.key(0), (12, 2)),
@@ -167,7 +179,7 @@ def test_a_table_is_never_whole_on_one_device(path, monkeypatch):
     np.testing.assert_array_equal(np.asarray(restored)[:, 0], [1] * 8 + [0] * 4)
 
 
-def test_an_uncommitted_array_can_still_join_a_mesh(path):
+def test_an_uncommitted_array_can_still_join_a_mesh(path, any_size):
     tree = [jnp.ones(4), jax.device_put(np.ones(4, "f4"), over(4, "x")), jax.random.key(0)]
     save(path, tree)
     added = jax.jit(lambda a, b, key: (a + b, key))(*restore(path, like=tree))[0]
@@ -175,8 +187,8 @@ def test_an_uncommitted_array_can_still_join_a_mesh(path):
 
 
 @pytest.mark.parametrize("sharding", [None, over(4), over(4, "x")])
-def test_restored_arrays_are_updated_in_place_when_donated(path, sharding):
-    like = [jax.device_put(np.ones((256, 16), np.float32), sharding)] * 2
+def test_restored_arrays_are_updated_in_place_when_donated(path, sharding, any_size):
+    like = [jax.device_put(np.ones((8, 2), np.float32), sharding)] * 2
     save(path, like)
     restored = restore(path, like=like)
     before = pointers(restored)
@@ -302,8 +314,8 @@ def test_saving_under_jit_is_refused(path):
         jax.jit(lambda x: save(path, x))(1.0)
 
 
-def test_without_orbax_the_error_names_the_extra(path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "orbax.checkpoint", None)
+def test_without_tensorstore_the_error_names_the_extra(path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "tensorstore", None)
     for call in [save, restore]:
         with pytest.raises(ImportError, match=re.escape("jaxkv[checkpoint]")):
             call(path, 1)
@@ -397,3 +409,32 @@ def test_version_1_stays_readable():
     restored = restore(Path(__file__).parent / "checkpoints" / "version_1", like=like)
     assert_identical(restored, version_1_tree())
     assert restored["rows"].todense().tolist() == [0, 0, 3, 0]
+
+
+def test_a_run_goes_on_from_version_1_and_replaces_it(path):
+    shutil.copytree(Path(__file__).parent / "checkpoints" / "version_1_trainer", path)
+    trainer = format_1.trainer_on(3)
+    like = trainer.template(format_1.PARAMS)
+    for file in path.glob("*/*/bytes/c/0"):
+        content = file.read_bytes()
+        for damaged in content[:-1], bytes([content[0] ^ 1]) + content[1:]:
+            file.write_bytes(damaged)
+            with pytest.raises(ValueError, match="is damaged"):
+                restore(path, like=like)
+        file.write_bytes(content)
+    save(path, restore(path, like=like))
+    resumed = format_1.trained(trainer, restore(path, like=like), format_1.BATCHES[5:])
+    unbroken = format_1.trained(trainer, trainer.init(format_1.PARAMS), format_1.BATCHES)
+
+    assert not list(path.rglob("bytes"))
+    for name, weights in trainer.params(unbroken).items():
+        np.testing.assert_allclose(trainer.params(resumed)[name], weights, rtol=1e-5, atol=1e-7)
+
+
+def test_an_array_in_pinned_memory_travels_whole(path, monkeypatch):
+    monkeypatch.setattr(_chunks, "_CHUNK_BYTES", 8)
+    pinned = over(2, "x").with_memory_kind("pinned_host")
+    save(path, array := jax.device_put(np.arange(8.0, dtype="f4"), pinned))
+    restored = restore(path, like=array)
+    assert restored.sharding == pinned
+    assert_identical(restored, array)

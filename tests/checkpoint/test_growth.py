@@ -10,7 +10,7 @@ import pytest
 
 import jaxkv
 from jaxkv import restore, save
-from jaxkv.checkpoint import _orbax, _stream
+from jaxkv.checkpoint.storage import _zarr
 from jaxkv.distributed import _chunks
 from tests.hosts.scenarios import checkpoints as hashed
 
@@ -56,21 +56,20 @@ def test_masters_repeat_into_a_template_of_shapes(tmp_path):
 @pytest.mark.parametrize("chunk_bytes", [16, 64])
 def test_a_sharded_table_streams(tmp_path, monkeypatch, chunk_bytes):
     monkeypatch.setattr(_chunks, "_CHUNK_BYTES", chunk_bytes)
-    monkeypatch.setattr(_stream, "_PIECE_BYTES", 33)
     trainer = jaxkv.Trainer(hashed.loss_fn, jaxkv.sgd(1.0), devices=jax.devices()[:3], shard=True)
     table = np.arange(14, dtype="f").reshape(7, 2)
     save(tmp_path, trainer.init({"a": table, "b": -table}))
     like = trainer.init(dict.fromkeys("ab", np.zeros((28, 2), "f")))
     like = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), like)
-    sizes, take, reads, read = [], _stream.Reader._take, [], _orbax.read
-    monkeypatch.setattr(_stream.Reader, "_take", lambda *a: sizes.append(a[-1]) or take(*a))
-    monkeypatch.setattr(_orbax, "read", lambda *a: reads.append(a) or read(*a))
+    sizes, verified = [], _zarr._Array.verified
+    watched = lambda *given: sizes.append(given[-1].nbytes) or verified(*given)  # noqa: E731
+    monkeypatch.setattr(_zarr._Array, "verified", watched)
     grown = trainer.params(restore(tmp_path, like, grow="repeat"))
 
     np.testing.assert_array_equal(grown["a"], np.tile(table, (4, 1)))
     np.testing.assert_array_equal(grown["b"], np.tile(-table, (4, 1)))
     assert max(sizes) <= chunk_bytes
-    assert chunk_bytes < table.nbytes or len(reads) == len(set(reads))
+    assert sum(sizes) <= 2 * 4 * table.nbytes + 8  # The counts of steps.
 
 
 def test_what_a_store_has_yet_to_send_repeats(tmp_path):

@@ -9,8 +9,7 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from jaxkv.checkpoint import _stream
-from jaxkv.distributed import _chunks
+from jaxkv.distributed import _chunks, boxes
 from jaxkv.servers import _remote_array
 
 
@@ -21,15 +20,21 @@ def few_chunks(like, multiple=1):
     return list(zip(starts, [*starts[1:], stops[-1]], strict=True))
 
 
+def few_pieces(shape, itemsize, workers=1, cut=boxes.piece_shape):
+    """The same for the files of a checkpoint."""
+    piece = cut(shape, itemsize, workers)
+    return (-(-shape[0] // 5), *shape[1:]) if shape and shape[0] > 32 * piece[0] else piece
+
+
 if __name__ == "__main__":
     directory = Path(sys.argv[1])
     rank = int(os.environ.get("JAXKV_RANK") or os.environ.get("TEST_RANK", 0))
     scenarios = importlib.import_module(f"tests.hosts.scenarios.{sys.argv[2]}")
-    _stream.chunk_bounds = _remote_array.chunk_bounds = few_chunks
+    _remote_array.chunk_bounds = few_chunks
+    boxes.piece_shape = few_pieces
     for name in sys.argv[3:]:
         # So that small tables take many chunks and pieces, as large ones do.
         _chunks._CHUNK_BYTES = 2**20 if name == "store_calls" else 128
-        _stream._PIECE_BYTES = 256 if sys.argv[2] == "sync" else 2**15
         result = getattr(scenarios, name)(rank, directory)
         result = jax.tree.map(lambda x: np.asarray(x) if isinstance(x, jax.Array) else x, result)
         (directory / f"{name}-{rank}.pickle").write_bytes(pickle.dumps(result))

@@ -15,7 +15,7 @@ settings = dict(jax.config.values)
 import jaxkv
 
 assert {name: jax.config.values[name] for name in settings} == settings
-assert not {"flax", "orbax.checkpoint", "pandas", "ray"} & set(sys.modules)
+assert not {"flax", "tensorstore", "pandas", "ray"} & set(sys.modules)
 """
 
 

@@ -9,12 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
-from jaxkv.checkpoint import ChunkedLeaf
+from jaxkv.checkpoint import ChunkedLeaf, Source
 from jaxkv.common import map_nodes
-from jaxkv.distributed import all_gather, assemble, chunk_bounds, joined, replicated, split
+from jaxkv.distributed import Scattered, replicated, split
 from jaxkv.tables import RowLayout
 
 from ._packing import Packed, Packing, in_form
+from ._pieces import ScatteredShards
 
 
 @jax.tree_util.register_dataclass
@@ -83,62 +84,27 @@ class Shards(ChunkedLeaf):
         """The inverse of `by_id`, for other contents."""
         return self.closed(self.layout.to_stored(in_form(None, array)))
 
+    def scattered(self) -> Scattered | None:
+        return ScatteredShards(self.stored, self.shape, self.layout, self.packing)
+
     def chunks(self) -> Iterator[np.ndarray]:
         """The table, a few rows at a time. If it is split over workers, all must read them."""
-        layout, own = self.layout, self._own_shards()
-        for bounds in chunk_bounds(self, layout.num_shards):
-            blocks = [shard[layout.rows_between(number, *bounds)] for number, shard in own.items()]
-            if len(own) < layout.num_shards:
-                by_worker = all_gather(joined(), f"reading the table {self.table}", {}, blocks)
-                blocks = [block for blocks in by_worker for block in blocks]
-            yield layout.interleaved(blocks)
+        return ScatteredShards(self.stored, self.shape, self.layout, self.packing).chunks()
 
     def from_chunks(self, chunks: Iterable[np.ndarray]) -> Self:
         """These shards with other first rows. A worker keeps its devices' rows and no more."""
-        layout, like = self.layout, self._placed()
-        indices = like.sharding.addressable_devices_indices_map(like.shape).values()
-        shape = (layout.shard_rows, *self.shape[1:])
-        own, start = {self._number(index): np.zeros(shape, like.dtype) for index in indices}, 0
-        for chunk in chunks:
-            for number, shard in own.items():
-                rows = layout.rows_between(number, start, start + len(chunk))
-                shard[rows] = layout.block(chunk, number, start)
-            start += len(chunk)
-        if start < layout.num_rows:
-            for number, old in self._own_shards().items():
-                kept = slice(len(layout.ids_of(number, start)), None)
-                own[number][kept] = old[kept]
+        return self.storing(self._placed().from_chunks(chunks))
 
-        def part(index: Any) -> np.ndarray:
-            shard = own.pop(self._number(index)) if self.is_split else own[0]
-            return self.packing.pack(shard) if self.packing else shard
+    def from_source(self, source: Source) -> Self:
+        return self.storing(self._placed().filled(source.pieces(), source.read))
 
-        return self.storing(assemble(like.shape, like.sharding, part))
-
-    def _placed(self) -> Any:
-        if self.stored.sharding is None:
+    def _placed(self) -> Scattered:
+        if getattr(self.stored, "sharding", None) is None:
             raise ValueError(
                 f"The template does not say which devices hold the table {self.table}. Make it "
                 "with `Trainer.template`, or give its ShapeDtypeStructs a `sharding`."
             )
-        return self.stored
-
-    def _number(self, index: Any) -> int:
-        return (index[0].start or 0) * self.layout.num_shards // self.stored.shape[0]
-
-    def _own_shards(self) -> dict[int, np.ndarray]:
-        """The shards that this worker holds, by their numbers and in that order."""
-        stored = self.stored
-        if isinstance(stored, jax.ShapeDtypeStruct):
-            raise ValueError(
-                f"The table {self.table} is a ShapeDtypeStruct, and has no rows to give."
-            )
-        if not isinstance(stored, jax.Array) or stored.is_fully_replicated:
-            shards = dict(enumerate(np.split(np.asarray(stored), self.layout.num_shards)))
-        else:
-            shards = {self._number(x.index): np.asarray(x.data) for x in stored.addressable_shards}
-        unpack = self.packing.unpack if self.packing else np.asarray
-        return {number: unpack(shards[number]) for number in sorted(shards)}
+        return self.scattered() or Scattered(self.stored)
 
 
 @jax.tree_util.register_dataclass
@@ -165,13 +131,18 @@ class ListLengths(Shards):
     def from_ids(self, array: Any) -> Self:
         return self.closed(array)
 
+    def scattered(self) -> None:
+        return None
+
     def chunks(self) -> Iterator[np.ndarray]:
         each = dataclasses.replace(self.layout, num_rows=self.layout.num_shards)
         yield np.asarray(Shards(self.stored, each, self.table).to_host().sum(), self.dtype)
 
     def from_chunks(self, chunks: Iterable[np.ndarray]) -> Self:
-        like = self._placed()
-        return self.storing(assemble(like.shape, like.sharding, lambda _: np.zeros(1, like.dtype)))
+        return self.storing(self._placed().from_chunks([np.zeros(self.stored.shape, self.dtype)]))
+
+    def from_source(self, source: Source) -> Self:
+        return self.from_chunks([])
 
 
 def is_shards(node: Any) -> bool:

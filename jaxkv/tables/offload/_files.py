@@ -40,11 +40,9 @@ class FileArray(ChunkedLeaf):
         return np.array(self.file.array, dtype, copy=copy)
 
     def chunks(self) -> Iterator[np.ndarray]:
-        array = np.asarray(self)
+        np.asarray(self)  # Refuses a template.
         assert self.file is not None
-        self.file.expect("MADV_SEQUENTIAL")
-        yield from (array[start:stop] for start, stop in chunk_bounds(self))
-        self.file.expect("MADV_RANDOM")
+        return itertools.starmap(self.file.rows, chunk_bounds(self))
 
     def from_chunks(self, chunks: Iterable[np.ndarray]) -> Self:
         def all_rows() -> Iterator[np.ndarray]:

@@ -73,17 +73,19 @@ class File:
     """An array in a file, which is deleted when this is."""
 
     def __init__(self, folder: Folder, path: Path, like: Any) -> None:
-        self._folder = folder
+        self._folder, self._path = folder, path
         with path.open("r+b") as file:
             self._pages = mmap.mmap(file.fileno(), 0)
         self.array = np.frombuffer(self._pages, np.uint8).view(like.dtype).reshape(like.shape)
-        self.expect("MADV_RANDOM")
+        if hasattr(mmap, "MADV_RANDOM"):  # Reading ahead would slow a step's lookups down.
+            self._pages.madvise(mmap.MADV_RANDOM)
         weakref.finalize(self, _delete, path)
 
-    def expect(self, access: str) -> None:
-        """Reading ahead speeds up a pass over the file, and would slow a step's lookups down."""
-        if hasattr(mmap, access):
-            self._pages.madvise(getattr(mmap, access))
+    def rows(self, start: int, stop: int) -> np.ndarray:
+        """For a pass over the file. Through the mapping, it would all stay in this process."""
+        like, row_bytes = self.array[start:stop], self.array[0].nbytes
+        content = np.fromfile(self._path, np.uint8, like.nbytes, offset=start * row_bytes)
+        return content.view(like.dtype).reshape(like.shape)
 
 
 def _delete(path: Path) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxkv.common import LARGE_TABLE, by_name, flatten, is_trainable, map_with_name
-from jaxkv.distributed import chunk_bounds, from_chunks, meshes, replicated
+from jaxkv.distributed import Scattered, chunk_bounds, meshes, placed_like, replicated
 from jaxkv.optim.state import Role, first_state_of_rows
 from jaxkv.rowwise import fill_in_chunks, in_pieces
 from jaxkv.tables import Policy
@@ -104,13 +104,13 @@ def arrays_by_row(types: Any, policy: Policy, names: Collection[str]) -> dict[in
 def filled(like: Any, array: Any) -> Any:
     """A copy of an array in the place of `like`."""
     if not like.shape:
-        return from_chunks(like, [np.asarray(array, like.dtype)])
+        return placed_like(np.asarray(array, like.dtype), like)
     rows = np.asarray(array) if isinstance(array, FileArray | list) else array
     return _holding(like, (np.asarray(rows[a:b], like.dtype) for a, b in chunk_bounds(like)))
 
 
 def _holding(like: Any, chunks: Iterator[np.ndarray]) -> Any:
-    return like.from_chunks(chunks) if isinstance(like, FileArray) else from_chunks(like, chunks)
+    return (like if isinstance(like, FileArray) else Scattered(like)).from_chunks(chunks)
 
 
 def _in_chunks(rows_at: Callable[..., jax.Array], like: Any, *arrays: Any) -> Iterator[np.ndarray]:

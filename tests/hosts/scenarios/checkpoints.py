@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxkv
-from jaxkv.checkpoint import _directory, _orbax
+from jaxkv.checkpoint.storage import _directory, _zarr
 from tests.hosts.model import assert_close, failure_of
 
 ROWS = 19
@@ -100,15 +100,15 @@ def overlaps(rank, directory):
     def overtake():
         jaxkv.save(path, outsider)
 
-    for module, name in (_directory, "check_shared"), (_orbax, "write"):
+    for module, name in (_directory, "check_shared"), (_zarr.Writer, "write"):
         path = directory / name
         for start in "first", "again":
             with interfering(module, name, rank == 1, overtake):
                 ending = failure_of(jaxkv.save, path, kv)
             found[name, start] = ending, step_at(path), len(os.listdir(path))
             kv.barrier()  # Or the next save's files could be counted.
-    with interfering(_orbax, "write", rank == 1, delete_unfinished):
+    with interfering(_zarr.Writer, "write", rank == 1, delete_unfinished):
         deleted = failure_of(jaxkv.save, path, kv), step_at(path)
     jaxkv.save(path, kv)
-    with interfering(_orbax, "read", rank == 1, overtake):
+    with interfering(_zarr.Arrays, "read", rank == 1, overtake):
         return found, deleted, step_at(path)

@@ -15,7 +15,7 @@ import optax
 import pytest
 
 import jaxkv
-from jaxkv.tables.mesh._shards import Shards
+from jaxkv.distributed import Buffer
 from tests.tables.mesh.audited import WIDTH, audited, received
 
 ADAM = jaxkv.adam(0.1)
@@ -153,27 +153,21 @@ def test_init_save_and_restore_keep_a_device_to_its_quarter(
 ):
     rows, peaks = 100_001, collections.defaultdict(list)
     before = bytes_by_device()
-    chunks, from_chunks = Shards.chunks, Shards.from_chunks
 
     def measure(stage):
         peaks[stage].append(max((bytes_by_device() - before).values()))
 
-    def watched_chunks(shards):
-        for chunk in chunks(shards):
-            measure("save")
-            yield chunk
-
-    def watched_from_chunks(shards, parts):
-        filled = from_chunks(shards, parts)
-        measure("restore")
-        return filled
+    def watch(stage, method):
+        call = getattr(Buffer, method)
+        monkeypatch.setattr(Buffer, method, lambda *given: [call(*given), measure(stage)][0])
 
     trainer = jaxkv.Trainer(loss_fn, jaxkv.adam(0.1), shard=True)
     state = trainer.init(lambda: jax.random.normal(jax.random.key(0), (rows, WIDTH)))
     measure("init")
     expected = trainer.params(state)
-    monkeypatch.setattr(Shards, "chunks", watched_chunks)
-    monkeypatch.setattr(Shards, "from_chunks", watched_from_chunks)
+    monkeypatch.setattr("jaxkv.distributed._chunks._CHUNK_BYTES", rows * WIDTH // 4)
+    watch("save", "__getitem__")
+    watch("restore", "__setitem__")
     jaxkv.save(tmp_path / "run", state)
     template = trainer.template(lambda: jnp.zeros((rows, WIDTH)))
     del state

@@ -13,9 +13,16 @@ import numpy as np
 import pytest
 
 from jaxkv import restore, save
-from jaxkv.checkpoint import _orbax as orbax
-from jaxkv.checkpoint._index import DamagedCheckpointError
-from tests.checkpoint.test_safety import INDEX, assert_no_leftovers, python, saved_step, tree_at
+from jaxkv.checkpoint.storage import DamagedCheckpointError
+from jaxkv.checkpoint.storage._zarr import Arrays, Writer
+from jaxkv.common import TENSORSTORE
+from tests.checkpoint.storage.test_safety import (
+    INDEX,
+    assert_no_leftovers,
+    python,
+    saved_step,
+    tree_at,
+)
 
 fcntl = pytest.importorskip("fcntl")
 STARTS = ["missing", "empty", "checkpoint"]
@@ -28,22 +35,25 @@ def no_locks(monkeypatch):
 
 @pytest.fixture
 def plain_pieces(monkeypatch):
-    """Stands in for Orbax and the disk, so that hundreds of saves take a second."""
+    """Stands in for TensorStore and the disk, so that hundreds of saves take a second."""
 
-    def write(piece, content):
-        piece.mkdir()
-        with contextlib.suppress(FileExistsError):
-            piece.mkdir(parents=True)  # Like TensorStore, this brings deleted directories back.
-        (piece / "bytes").write_bytes(content.tobytes())
+    def write(writer, number, entry, box, values):
+        with writer._attempt():
+            (piece := writer._data / str(number)).mkdir()
+            with contextlib.suppress(FileExistsError):
+                piece.mkdir(parents=True)  # Like TensorStore, this brings deleted directories back.
+            (piece / "bytes").write_bytes(values.tobytes())
 
-    def read(path, piece):
+    def read(arrays, name, pieces):
+        array = arrays._arrays[name]
         try:
-            return np.frombuffer((path / piece / "bytes").read_bytes(), np.uint8)
+            content = (array._folder / "bytes").read_bytes()
         except FileNotFoundError as error:
-            raise DamagedCheckpointError.at(path, piece) from error
+            raise DamagedCheckpointError.at(arrays._path, name) from error
+        yield np.ndarray(array._entry.shape, array._entry.dtype, content)
 
-    monkeypatch.setattr(orbax, "write", write)
-    monkeypatch.setattr(orbax, "read", read)
+    monkeypatch.setattr(Writer, "write", write)
+    monkeypatch.setattr(Arrays, "read", read)
     monkeypatch.setattr(os, "fsync", lambda _: None)
 
 
@@ -92,7 +102,7 @@ class SlowSave(threading.Thread):
 
 @pytest.fixture
 def slow_save(monkeypatch, plain_pieces):
-    orbax.load()  # A save that stopped while importing it would block the others.
+    TENSORSTORE.load()  # A save that stopped while importing it would block the others.
 
     def pausing(call):
         def wrapper(*args, **kwargs):
@@ -170,7 +180,7 @@ def until_it_writes(slow):
 
 
 def failing(code):
-    def write(piece, content):
+    def write(*_):
         raise OSError(code, os.strerror(code))
 
     return write
@@ -181,7 +191,7 @@ def test_a_failed_save_leaves_a_running_one_alone(tmp_path, monkeypatch, slow_sa
     path = prepared(tmp_path / "c", start)
     slow = until_it_writes(slow_save(path, 1))
     with monkeypatch.context() as patch, pytest.raises(OSError, match="No checkpoint was lost"):
-        patch.setattr(orbax, "write", failing(errno.EIO))
+        patch.setattr(Writer, "write", failing(errno.EIO))
         save(path, tree_at(2))
     slow.finish()
     assert saved_step(path) == 1
@@ -207,7 +217,7 @@ def test_leftovers_go_first_if_the_disk_lacks_room(tmp_path, monkeypatch, slow_s
 def test_leftovers_that_use_up_a_quota_fail_only_one_save(tmp_path, monkeypatch, slow_save):
     path = prepared(tmp_path / "c", "checkpoint")
     stopped = until_it_writes(slow_save(path, 1))
-    monkeypatch.setattr(orbax, "write", failing(errno.EDQUOT))
+    monkeypatch.setattr(Writer, "write", failing(errno.EDQUOT))
     with pytest.raises(OSError, match="Free some space"):
         save(path, tree_at(2))
     assert_no_leftovers(path)
@@ -216,14 +226,14 @@ def test_leftovers_that_use_up_a_quota_fail_only_one_save(tmp_path, monkeypatch,
 
 
 def test_a_save_tries_again_in_the_room_that_leftovers_took(tmp_path, monkeypatch, slow_save):
-    path, write = prepared(tmp_path / "c", "checkpoint"), orbax.write
+    path, write = prepared(tmp_path / "c", "checkpoint"), Writer.write
     until_it_writes(slow_save(path, 1))
 
     def within_quota(*arguments):
         is_full = len(list(path.glob("*.draft"))) > 1
         (failing(errno.EDQUOT) if is_full else write)(*arguments)
 
-    monkeypatch.setattr(orbax, "write", within_quota)
+    monkeypatch.setattr(Writer, "write", within_quota)
     save(path, tree_at(2))
     assert saved_step(path) == 2
 
@@ -236,14 +246,14 @@ def test_what_an_earlier_release_left_is_deleted(tmp_path):
 
 
 def saving_before_reads(monkeypatch, path, steps):
-    read, steps = orbax.read, iter(steps)
+    read, steps = Arrays.read, iter(steps)
 
     def after_a_save(*args):
         for step in itertools.islice(steps, 1):
             save(path, tree_at(step))
         return read(*args)
 
-    monkeypatch.setattr(orbax, "read", after_a_save)
+    monkeypatch.setattr(Arrays, "read", after_a_save)
 
 
 def test_a_restore_whose_data_is_deleted_reads_the_new_checkpoint(tmp_path, monkeypatch):

@@ -5,7 +5,7 @@ import os
 import pytest
 
 from jaxkv import restore, save
-from jaxkv.checkpoint import check_can_save
+from jaxkv.checkpoint import checked_path
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs POSIX names")
 
@@ -16,13 +16,12 @@ pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs POSIX names")
         ("runs\\7", "holds a backslash"),
         ("runs\\7/latest", "holds a backslash"),
         ("run.__lock", "ends in '.__lock'"),
-        ("logs:/latest", "ends in 'gs:'"),
         ("caf\udce9/latest", "not valid UTF-8"),
     ],
     ids=ascii,
 )
 def test_a_name_that_would_be_misread_is_refused(tmp_path, name, fault):
-    for call in [save, restore, lambda path, _: check_can_save(path)]:
+    for call in [save, restore, lambda path, _: checked_path(path)]:
         with pytest.raises(ValueError, match=f"{fault}.*Use another name"):
             call(tmp_path / name, 1)
     assert not list(tmp_path.iterdir())
@@ -44,7 +43,7 @@ def test_it_is_the_resolved_path_that_counts(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     "name",
-    [" !\"#$%&'()*+,-.:;<=>?@[]^_`{|}~\t\n😀.", "x" * 255, "a.orbax-checkpoint-tmp/a.__lock\n"],
+    [" !\"#$%&'()*+,-.:;<=>?@[]^_`{|}~\t\n😀.", "x" * 255, "logs:/a.__lock\n"],
     ids=["punctuation", "longest", "near misses"],
 )
 def test_other_odd_names_round_trip(tmp_path, name):

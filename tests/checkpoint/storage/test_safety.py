@@ -217,9 +217,19 @@ def test_damage_to_any_file_is_reported_or_harmless(path, damage):
             assert "is damaged" in str(error) or f"holds no {INDEX}" in str(error)
             reported.add(file)
         file.write_bytes(content)
-    chunks = set(path.glob("*/*/bytes/c/0"))
-    assert len(chunks) == 1
+    chunks = set(path.glob("*/*/c*"))
+    assert len(chunks) == 2
     assert reported >= {path / INDEX, *chunks}
+
+
+def test_files_that_have_changed_places_are_reported(path):
+    save(path, [np.zeros(3), np.ones(3)])
+    first, second = path.glob("*/*/c.0")
+    contents = first.read_bytes(), second.read_bytes()
+    first.write_bytes(contents[1])
+    second.write_bytes(contents[0])
+    with pytest.raises(ValueError, match=r"damaged: a piece of the array \[0\]"):
+        restore(path, like=[np.zeros(3)] * 2)
 
 
 def test_the_index_is_checked_by_value(path):
@@ -237,11 +247,11 @@ def test_the_index_is_checked_by_value(path):
 
 def test_a_newer_version_is_neither_read_nor_replaced(path):
     path.mkdir()
-    (path / INDEX).write_text('{"version": 2}')
+    (path / INDEX).write_text('{"version": 3}')
     for call in [restore, save]:
-        with pytest.raises(ValueError, match=r"format version 2.*Upgrade jaxkv"):
+        with pytest.raises(ValueError, match=r"format version 3.*Upgrade jaxkv"):
             call(path, 1)
-    assert (path / INDEX).read_text() == '{"version": 2}'
+    assert (path / INDEX).read_text() == '{"version": 3}'
 
 
 @pytest.mark.parametrize("name", ["", "notes.txt", INDEX, "jaxkv-data-mine/notes.txt"])

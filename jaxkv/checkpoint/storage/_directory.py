@@ -4,12 +4,12 @@ import contextlib
 import errno
 import os
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 from . import _drafts as drafts
 from ._files import locked, sync
-from ._index import DATA_NAME, INDEX_NAME, DamagedCheckpointError, Entry, Index, read_index
+from ._index import DATA_NAME, INDEX_NAME, DamagedCheckpointError, Index, exists, read_index
 
 _NO_ROOM = errno.ENOSPC, errno.EDQUOT
 _SPARE_BYTES = 16 * 2**20  # For the index and the pieces' own small files.
@@ -19,25 +19,23 @@ class LeftoversDeletedError(OSError):
     """A save ran out of room, and has since made some."""
 
 
-def read(path: Path, timeout: float | None, use: Callable[[Index], None]) -> str | None:
-    """Calls `use` on the checkpoint. Returns its data's name, or None if a save took that away."""
-    if not (path / INDEX_NAME).is_file():
+@contextlib.contextmanager
+def opened(path: Path, timeout: float | None) -> Iterator[Index | None]:
+    """Keeps saves from this host waiting. Gives the index, or None if a save got in the way."""
+    if not exists(path):
         reason = f"it holds no {INDEX_NAME}" if path.exists() else "the path does not exist"
         raise FileNotFoundError(
             f"There is no jaxkv checkpoint at {path}: {reason}. Pass the directory that was "
             "given to jaxkv.save."
         )
     with locked(path, False, timeout):
-        data = None
+        index = None
         try:
             index = read_index(path)
-            data = index.data
-            use(index)
         except (DamagedCheckpointError, OSError):
-            if is_replaced(path, data):
-                return None
-            raise
-        return data
+            if not is_replaced(path, None):
+                raise
+        yield index
 
 
 def is_replaced(path: Path, data: str | None) -> bool:
@@ -46,9 +44,7 @@ def is_replaced(path: Path, data: str | None) -> bool:
 
 
 @contextlib.contextmanager
-def replacing(
-    path: Path, arrays: dict[str, Entry], size: int, timeout: float | None
-) -> Iterator[Path]:
+def replacing(path: Path, index: Index, size: int, timeout: float | None) -> Iterator[Path]:
     """Yields a directory to fill with about `size` bytes, then makes that the checkpoint."""
     is_first = not path.exists()
     with _explained(path), contextlib.nullcontext() if is_first else _turn(path, timeout):
@@ -62,9 +58,9 @@ def replacing(
                 root = cleanup.enter_context(drafts.staged(path)) if is_first else path
                 data = cleanup.enter_context(drafts.drafted(root))
                 yield data
-                is_saved = drafts.commit(data, arrays)
+                is_saved = drafts.commit(data, index)
                 if is_saved and is_first:
-                    is_saved = _publish(data, path, arrays, timeout)
+                    is_saved = _publish(data, path, index, timeout)
         except OSError as error:
             if error.errno not in _NO_ROOM or not earlier:
                 raise
@@ -83,7 +79,7 @@ def replacing(
             )
 
 
-def _publish(data: Path, path: Path, arrays: dict[str, Entry], timeout: float | None) -> bool:
+def _publish(data: Path, path: Path, index: Index, timeout: float | None) -> bool:
     """Moves a first checkpoint from its staging directory. False if the save was revoked."""
     staging = data.parent
     try:
@@ -107,7 +103,7 @@ def _publish(data: Path, path: Path, arrays: dict[str, Entry], timeout: float | 
             (moved / INDEX_NAME).unlink()
         except FileNotFoundError:
             return False
-        return drafts.commit(moved, arrays)
+        return drafts.commit(moved, index)
 
 
 @contextlib.contextmanager

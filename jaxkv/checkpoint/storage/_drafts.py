@@ -7,6 +7,7 @@ effect by renaming that. Taking a save's draft or staging directory away *revoke
 """
 
 import contextlib
+import dataclasses
 import hashlib
 import os
 import re
@@ -16,7 +17,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from ._files import sync
-from ._index import DATA_NAME, DATA_PREFIX, INDEX_NAME, Entry, Index, encode_index, read_index
+from ._index import DATA_NAME, DATA_PREFIX, INDEX_NAME, Index, encode_index, read_index
 
 _SUFFIX = ".draft"
 DRAFT_NAME = re.compile(DATA_NAME.pattern + re.escape(_SUFFIX))
@@ -49,13 +50,14 @@ def staged(path: Path) -> Iterator[Path]:
         shutil.rmtree(staging, ignore_errors=True)
 
 
-def commit(data: Path, arrays: dict[str, Entry]) -> bool:
+def commit(data: Path, index: Index) -> bool:
     """Makes `data` the checkpoint of its parent directory. False if the save was revoked."""
     draft = _draft_of(data)
     try:
         with draft.open("r+b") as file:  # Other modes would bring a revoked draft back.
-            file.write(encode_index(Index(data.name, arrays)))
-        for written in [*data.rglob("*"), data, draft, data.parent]:
+            file.write(encode_index(dataclasses.replace(index, data=data.name)))
+        # TensorStore has synced each array's files, on the host that wrote them.
+        for written in [data, draft, data.parent]:
             sync(written)
         os.replace(draft, data.parent / INDEX_NAME)
     except OSError:

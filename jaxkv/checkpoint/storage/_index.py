@@ -5,13 +5,14 @@ from __future__ import annotations
 import dataclasses
 import json
 import re
-import zlib
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-VERSION = 1
+from jaxkv.common import json_checksum
+
+VERSION = 2
 INDEX_NAME = "jaxkv-checkpoint.json"
 DATA_PREFIX = "jaxkv-data-"
 DATA_NAME = re.compile(DATA_PREFIX + "[0-9a-f]{16}")
@@ -30,13 +31,19 @@ class DamagedCheckpointError(ValueError):
 
 @dataclasses.dataclass(frozen=True)
 class Entry:
-    """What the index records of one array."""
+    """What the index records of one array.
+
+    Attributes:
+        piece: The shape of the part of it that one file holds. Format 1 has none.
+        checksums: Each file's, or in format 1 that of the whole array.
+    """
 
     shape: tuple[int, ...]
     dtype: str
-    crc32: int
     weak: bool
     optional: bool
+    piece: tuple[int, ...]
+    checksums: list[int]
 
     @property
     def stored_dtype(self) -> np.dtype:
@@ -45,22 +52,23 @@ class Entry:
 
 @dataclasses.dataclass(frozen=True)
 class Index:
-    """The name of the directory that holds the data, and the arrays in their stored order."""
+    """The name of the directory that holds the data, the arrays in their order, and JSON notes."""
 
     data: str
     arrays: dict[str, Entry]
+    notes: dict[str, Any]
+    version: int = VERSION
 
 
-def as_bytes(array: np.ndarray) -> np.ndarray:
-    """Returns the stored form of an array. Bytes serve for dtypes that Orbax does not know."""
-    native = np.ascontiguousarray(array, array.dtype.newbyteorder("="))
-    return native.reshape(-1).view(np.uint8)
+def exists(path: Path) -> bool:
+    """Whether a save has completed at `path`."""
+    return (path / INDEX_NAME).is_file()
 
 
 def encode_index(index: Index) -> bytes:
-    arrays = [{"name": name, **dataclasses.asdict(entry)} for name, entry in index.arrays.items()]
-    fields = {"version": VERSION, "data": index.data, "arrays": arrays}
-    return json.dumps({**fields, "crc32": _fields_checksum(fields)}, indent=1).encode() + b"\n"
+    arrays = [{"name": name, **vars(entry)} for name, entry in index.arrays.items()]
+    fields = {"version": VERSION, "data": index.data, "arrays": arrays, "notes": index.notes}
+    return json.dumps({**fields, "crc32": json_checksum(fields)}, indent=1).encode() + b"\n"
 
 
 def read_index(path: Path) -> Index:
@@ -79,17 +87,13 @@ def read_index(path: Path) -> Index:
             f"versions up to {VERSION}. Upgrade jaxkv."
         )
     recorded = fields.pop("crc32", None)
-    if recorded != _fields_checksum(fields) or not DATA_NAME.fullmatch(fields["data"]):
+    if recorded != json_checksum(fields) or not DATA_NAME.fullmatch(fields["data"]):
         raise DamagedCheckpointError.at(path, f"{INDEX_NAME} fails its checksum")
-    arrays = {
-        item["name"]: Entry(
-            tuple(item["shape"]), item["dtype"], item["crc32"], item["weak"], item["optional"]
-        )
-        for item in fields["arrays"]
-    }
-    return Index(fields["data"], arrays)
+    arrays = {item["name"]: _entry(item, version) for item in fields["arrays"]}
+    return Index(fields["data"], arrays, fields.get("notes", {}), version)
 
 
-def _fields_checksum(fields: dict[str, Any]) -> int:
-    # Covering values and not text lets an index survive a change of line endings or indentation.
-    return zlib.crc32(json.dumps(fields, sort_keys=True, separators=(",", ":")).encode())
+def _entry(item: dict[str, Any], version: int) -> Entry:
+    piece, checksums = ((), [item["crc32"]]) if version == 1 else (item["piece"], item["checksums"])
+    flags = item["weak"], item["optional"]
+    return Entry(tuple(item["shape"]), item["dtype"], *flags, tuple(piece), checksums)

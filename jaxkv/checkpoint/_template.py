@@ -1,0 +1,68 @@
+"""Refusing a template that does not fit a checkpoint."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+from ._growth import WHICH_TO_USE, Growth
+from ._leaves import difference
+from ._protocol import HostLeaf
+from .storage import Entry, Reader
+
+_MOST_PROBLEMS_LISTED = 30
+_LAG = re.compile(r"(?P<lag>.*\.backlogs\['[^']*'\]\.lags(?P<table>.*))\.at_most", re.DOTALL)
+_SOME_LEAVES = (
+    "To restore only some leaves, pass partial=True and name no others, as in "
+    "`like={'params': params}` for a trainer's weights."
+)
+
+
+def check_template(
+    path: Path,
+    entries: Mapping[str, Entry],
+    leaves: Mapping[str, HostLeaf],
+    growths: Mapping[str, Growth],
+    is_partial: bool,
+) -> None:
+    unused = [name for name, entry in entries.items() if name not in leaves and not entry.optional]
+    found = (
+        {} if is_partial else dict.fromkeys(unused, "in the checkpoint, but not in the template")
+    )
+    for name, leaf in leaves.items():
+        if name not in entries:
+            if not leaf.optional:
+                found[name] = "in the template, but not in the checkpoint"
+        elif problem := difference(entries[name], leaf, growths.get(name)):
+            found[name] = problem
+    if not found:
+        return
+    lines = [f"  {name or 'the root'}: {problem}" for name, problem in sorted(found.items())]
+    if len(lines) > _MOST_PROBLEMS_LISTED:
+        lines[_MOST_PROBLEMS_LISTED:] = [f"  and {len(lines) - _MOST_PROBLEMS_LISTED} more"]
+    is_undecided = any(not growths[name].how for name in found.keys() & growths.keys())
+    advice = f" {WHICH_TO_USE}" if is_undecided else f" {_SOME_LEAVES}" if unused else ""
+    if is_partial and found.keys() - entries.keys():
+        lines.append(f"Its other arrays are named like {unused[-_MOST_PROBLEMS_LISTED:]}.")
+    raise ValueError(
+        f"The template does not match the checkpoint at {path}. Build `like` the way the saved "
+        f"tree was built.{advice}\n" + "\n".join(lines)
+    )
+
+
+def refuse_lagging_weights(path: Path, reader: Reader, leaves: Mapping[str, HostLeaf]) -> None:
+    """Without the optimizer's state, rows that have yet to catch up would pass for current."""
+    entries = reader.index.arrays
+    for match in filter(None, map(_LAG.fullmatch, entries.keys() - leaves.keys())):
+        rows = entries[f"{match['lag']}.last_step"].shape
+        tables = [
+            name
+            for name in sorted(leaves.keys() & entries.keys())
+            if name.endswith(match["table"]) and entries[name].shape[:1] == rows
+            if "float" in entries[name].dtype and not entries[name].optional
+        ]
+        if tables and reader.source(match[0]).whole().any():
+            raise ValueError(
+                f'{tables[0]} was saved at {path} by an optimizer with sparse_mode="catch_up", so '
+                "its rows are out of date without that optimizer's state. Restore the whole state, "
+                "and take the weights from `trainer.params(state)` or `jaxkv.settle`."
+            )

@@ -1,0 +1,8 @@
+"""A checkpoint's files: their formats, and replacing them atomically on any file system."""
+
+from ._directory import LeftoversDeletedError, check_replaceable
+from ._index import DamagedCheckpointError, Entry, Index, exists, read_index
+from ._reader import Reader
+from ._source import Source
+from ._workers import read_together, write_together
+from ._zarr import Writer, local_path

@@ -1,0 +1,125 @@
+"""Making all workers end a save or a restore alike, when saves from elsewhere overlap it."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from jaxkv.distributed import ProcessGroup, Signature
+
+from . import _directory as directory
+from . import _drafts as drafts
+from ._index import DamagedCheckpointError, Index
+from ._reader import Reader
+from ._zarr import Writer
+
+_MOST_READS = 20
+
+
+def write_together(
+    path: Path,
+    group: ProcessGroup,
+    signature: Signature,
+    size: int,
+    index: Index,
+    write: Callable[[Writer], None],
+) -> None:
+    """Replaces the checkpoint with about `size` bytes. `write` adds its arrays to the `index`."""
+    with contextlib.ExitStack() as commit:
+
+        def begin() -> str:
+            replacing = directory.replacing(path, index, size, group.timeout)
+            return os.path.relpath(commit.enter_context(replacing), path.parent)
+
+        def fill() -> Any:
+            with Writer(data, goes_on=group.size > 1) as writer:
+                write(writer)
+            return writer.checksums
+
+        data = path.parent / group.together("save", str if group.rank else begin, signature)[0]
+        is_shared = functools.partial(directory.check_shared, path, data)
+        if group.size == 1 or _unless_revoked(group, data, is_shared):
+            entries = index.arrays.values()
+            written = [piece for own in _unless_revoked(group, data, fill) for piece in own]
+            checksums = [entry.checksums for entry in entries]
+            for number, _, checksum in sorted(written):
+                checksums[number].append(checksum)
+        group.together("save", commit.close)
+
+
+def _unless_revoked(group: ProcessGroup, data: Path, task: Callable[[], Any]) -> list[Any]:
+    """Each worker's result. There are none if one failed because another save took `data` away."""
+    failures: list[OSError] = []
+
+    def attempt() -> list[Any]:
+        try:
+            return [task()]
+        except OSError as error:
+            failures.append(error)
+            return []
+
+    def withdraw() -> str:  # Rank 0 alone decides, so that all end alike.
+        return "own fault" if group.rank == 0 and drafts.withdraw(data) else ""
+
+    def fail() -> None:
+        if failures:
+            raise failures.pop()
+
+    if all(results := group.together("save", attempt).values()):
+        return [result for (result,) in results]
+    if group.together("save", withdraw)[0]:
+        group.together("save", fail)
+    failures.clear()  # Through its traceback, an error held here would keep the arrays alive.
+    return []
+
+
+def read_together(path: Path, group: ProcessGroup, read: Callable[[Reader], None]) -> None:
+    """Calls `read` until every worker has read the same checkpoint to its end."""
+    for _ in range(_MOST_READS):
+        with contextlib.ExitStack() as lock:
+            if _read_once(path, group, read, lock):
+                return
+    raise OSError(
+        f"Could not read {path}: saves replaced it during each of {_MOST_READS} tries. Save less "
+        "often, or give each save a path of its own."
+    )
+
+
+def _read_once(
+    path: Path, group: ProcessGroup, read: Callable[[Reader], None], lock: contextlib.ExitStack
+) -> bool:
+    readers: list[Reader] = []
+
+    def begin() -> str | None:
+        if (index := lock.enter_context(directory.opened(path, group.timeout))) is None:
+            return None
+        readers.append(Reader(path, index, goes_on=group.size > 1))
+        return index.data
+
+    def attempt() -> list[str] | None:
+        try:
+            read(readers[0])
+        except (DamagedCheckpointError, OSError) as error:
+            readers[0].failure = readers[0].failure or error
+        failure = readers[0].failure
+        return None if failure is None else [type(failure).__name__, str(failure)]
+
+    def is_replaced() -> bool:
+        data = found[group.rank]
+        return any(group.together("restore", lambda: directory.is_replaced(path, data)).values())
+
+    found = group.together("restore", begin)
+    if None in found.values():
+        return False
+    if len(set(found.values())) > 1:
+        if is_replaced():
+            return False
+        raise ValueError(f"The workers found different checkpoints at {path}. Give them one.")
+    failures = list(filter(None, group.together("restore", attempt).values()))
+    if not failures or is_replaced():
+        return not failures
+    kind, message = failures[0]
+    is_damaged = kind == DamagedCheckpointError.__name__
+    raise readers[0].failure or (DamagedCheckpointError if is_damaged else OSError)(message)

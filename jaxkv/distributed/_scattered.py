@@ -1,0 +1,292 @@
+"""Reading and filling an array that lies on devices, one piece at a time."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import make_single_device_sharding
+
+from . import _boxes as boxes
+from ._arrays import copy_to, placing_like
+from ._boxes import Box
+from ._chunks import chunk_bounds, chunk_bytes
+from ._collectives import all_to_all
+from ._meshes import outside_explicit_mesh
+from ._sync_group import joined
+
+Read = Callable[[Sequence[Box]], Iterable[np.ndarray]]
+
+
+class Buffer:
+    """What one device stores, indexed by boxes. A large one never comes to the host whole."""
+
+    def __init__(self, array: Any) -> None:
+        self.array = array
+
+    @outside_explicit_mesh()
+    def __getitem__(self, box: Box) -> np.ndarray:
+        """A copy, since a view of a CPU device's memory would keep a step from reusing that."""
+        array = self.array
+        if isinstance(array, np.ndarray) or not _is_sliced(array.nbytes, array.sharding):
+            return np.array(np.asarray(array)[boxes.index_of(box)])
+        return np.asarray(_slice(array, self._beside(_corner(box)), boxes.shape_of(box)))
+
+    @outside_explicit_mesh()
+    def __setitem__(self, box: Box, values: np.ndarray) -> None:
+        if isinstance(self.array, np.ndarray):
+            self.array[boxes.index_of(box)] = values
+        else:
+            given = self._beside((values, _corner(box)))
+            self.array = _update(self.array, *given).block_until_ready()
+
+    def _beside(self, tree: Any) -> Any:
+        return jax.device_put(tree, self.array.sharding if self.array.committed else None)
+
+
+class Holding(NamedTuple):
+    """The elements that a device has, and the row of its buffer at which they start."""
+
+    device: Any
+    box: Box
+    start: int = 0
+
+
+class Scattered:
+    """An array on the devices of one or more workers, who must all make the same calls.
+
+    A subclass describes an array that is stored in another form than it is read in.
+
+    Attributes:
+        stored: The array as JAX has it. To be filled, it may be a `ShapeDtypeStruct`.
+        shape: The shape that it is read in.
+    """
+
+    def __init__(self, stored: Any, shape: tuple[int, ...] | None = None) -> None:
+        self.stored, self.dtype = stored, np.dtype(stored.dtype)
+        self.shape = stored.shape if shape is None else shape
+        self._sharding = sharding = getattr(stored, "sharding", None)
+        is_local = sharding is None or sharding.is_fully_addressable or sharding.is_fully_replicated
+        self._group = None if is_local else joined()
+
+    def holdings(self, device: Any, stored: Box) -> list[Holding]:
+        """What is in a device's part of the stored array."""
+        return [Holding(device, stored)]
+
+    def get(self, buffer: Buffer, holding: Holding, box: Box) -> np.ndarray:
+        """Some consecutive elements of a holding, by their places in it."""
+        return buffer[_shifted(box, holding.start)]
+
+    def put(self, buffer: Buffer, holding: Holding, box: Box, values: np.ndarray) -> None:
+        buffer[_shifted(box, holding.start)] = values
+
+    def chunks(self) -> Iterator[np.ndarray]:
+        """All rows on every worker, a few at a time."""
+        return self.read([boxes.of_rows(a, b, self.shape) for a, b in chunk_bounds(self)])
+
+    def read(self, pieces: Sequence[Box]) -> Iterator[np.ndarray]:
+        """The same pieces on every worker."""
+        workers = self._group.size if self._group else 1
+        return (self._gathered([box] * workers) for box in pieces)
+
+    def shares(self, pieces: Sequence[Box], rank: int, workers: int) -> Iterator[tuple[Box, Any]]:
+        """This worker's share of the pieces, with their values. Each piece goes to one worker."""
+        if self._group is None:
+            own = boxes.share(pieces, rank, workers)
+            yield from zip(own, self.read(own), strict=True)
+            return
+        shares: list[Any] = [boxes.share(pieces, other, workers) for other in range(workers)]
+        if pieces and not self._is_on_all(pieces[0]):  # Then most pieces need not travel.
+            holders = [self._rank(self._overlaps(box, self._distinct)[0][0]) for box in pieces]
+            shares = [
+                [x for x, y in zip(pieces, holders, strict=True) if y == n] for n in range(workers)
+            ]
+        for wanted in itertools.zip_longest(*shares):
+            values = self._gathered(wanted)
+            if wanted[rank] is not None:
+                yield wanted[rank], values
+
+    def filled(self, pieces: Sequence[Box], read: Read, keeps_rest: bool = True) -> jax.Array:
+        """A new stored array with its first rows from `read`. A worker reads its share of them."""
+        buffers, group = self._new_buffers(), self._group
+        if group and pieces and self._is_on_all(pieces[0]) and self._distinct == self._all:
+            shares = [boxes.share(pieces, rank, group.size) for rank in range(group.size)]
+            own = iter(read(shares[group.rank]))
+            for offered in itertools.zip_longest(*shares):
+                self._deal(buffers, offered, next(own, None))
+        else:
+            needed = [box for box in pieces if self._overlaps(box, self._own)]
+            for box, values in zip(needed, read(needed), strict=True):
+                self._put_own(buffers, box, values)
+        done = pieces[-1][0].stop if pieces else 0
+        return self._finished(buffers, done if keeps_rest else self.shape[0])
+
+    def from_chunks(self, chunks: Iterable[np.ndarray]) -> jax.Array:
+        """As `filled`, from consecutive rows that every worker has."""
+        buffers, done = self._new_buffers(), 0
+        for chunk in chunks:
+            for box in boxes.pieces(chunk.shape, boxes.piece_shape(chunk.shape, chunk.itemsize)):
+                values = np.asarray(chunk[boxes.index_of(box)], self.dtype)
+                self._put_own(buffers, _shifted(box, done), values)
+            done += len(chunk)
+        return self._finished(buffers, done)
+
+    @functools.cached_property
+    def _parts(self) -> dict[Any, Box]:
+        """Each device's part of the stored array. None stands for the host, or for no sharding."""
+        shape = self.stored.shape
+        if self._sharding is None:
+            return {None: boxes.whole(shape)}
+        return {
+            device: tuple(range(size)[axis] for size, axis in zip(shape, index, strict=True))
+            for device, index in self._sharding.devices_indices_map(shape).items()
+        }
+
+    @functools.cached_property
+    def _all(self) -> list[Holding]:
+        return [holding for part in self._parts.items() for holding in self.holdings(*part)]
+
+    @functools.cached_property
+    def _own(self) -> list[Holding]:
+        return [holding for holding in self._all if _is_here(holding.device)]
+
+    @functools.cached_property
+    def _distinct(self) -> list[Holding]:
+        """One of each set of copies."""
+        return list({x.box: x for x in (self._all if self._group else self._own)}.values())
+
+    @functools.cached_property
+    def _buffers(self) -> dict[Any, Buffer]:
+        if isinstance(self.stored, jax.Array):
+            return {shard.device: Buffer(shard.data) for shard in self.stored.addressable_shards}
+        if isinstance(self.stored, jax.ShapeDtypeStruct):
+            raise ValueError("A table is a ShapeDtypeStruct, and has no rows to give.")
+        return {None: Buffer(np.asarray(self.stored))}
+
+    def _rank(self, holding: Holding) -> int:
+        group = self._group
+        return group.connection.processes.index(holding.device.process_index) if group else 0
+
+    def _is_on_all(self, box: Box) -> bool:
+        assert self._group is not None
+        return len({self._rank(x) for x, *_ in self._overlaps(box, self._all)}) == self._group.size
+
+    def _overlaps(
+        self, box: Box | None, among: Iterable[Holding]
+    ) -> list[tuple[Holding, Box, Box]]:
+        """The holdings that have some of a box, with the place of that in the box and in each."""
+        found = ((holding, box and boxes.overlap(box, holding.box)) for holding in among)
+        return [(holding, *both) for holding, both in found if both]
+
+    def _gathered(self, wanted: Sequence[Box | None]) -> Any:
+        """What this worker wants, given what each does."""
+        group, here = self._group, [x for x in self._distinct if _is_here(x.device)]
+        sent = [
+            [self.get(self._buffers[x.device], x, own) for x, _, own in self._overlaps(box, here)]
+            for box in wanted
+        ]
+        box = wanted[group.rank if group else 0]
+        parts = self._overlaps(box, self._distinct)
+        blocks: Any = sent[0]
+        if group:
+            parts.sort(key=lambda part: self._rank(part[0]))
+            blocks = self._unpacked(all_to_all(group, "reading a table", sent), parts)
+        if box is None or len(parts) == 1:
+            return box and blocks[0]
+        values = np.empty(boxes.shape_of(box), self.dtype)
+        for (_, place, _), block in zip(parts, blocks, strict=True):
+            values[boxes.index_of(place)] = block
+        return values
+
+    def _deal(self, buffers: dict[Any, Buffer], offered: Sequence[Box | None], values: Any) -> None:
+        """Sends the piece that this worker has read to its holders, and takes in the others'."""
+        group = self._group
+        assert group is not None
+        sent: list[list[np.ndarray]] = [[] for _ in offered]
+        for holding, place, _ in self._overlaps(offered[group.rank], self._all):
+            sent[self._rank(holding)].append(values[boxes.index_of(place)])
+        parts = [part for box in offered for part in self._overlaps(box, self._own)]
+        blocks = self._unpacked(all_to_all(group, "filling a table", sent), parts)
+        for (holding, _, own), block in zip(parts, blocks, strict=True):
+            self.put(buffers[holding.device], holding, own, block)
+
+    def _unpacked(self, content: np.ndarray, parts: Sequence[Any]) -> list[np.ndarray]:
+        shapes = [boxes.shape_of(own) for *_, own in parts]
+        blocks = np.split(content.view(self.dtype), np.cumsum([*map(math.prod, shapes)], dtype=int))
+        return list(map(np.reshape, blocks, shapes))
+
+    def _put_own(self, buffers: dict[Any, Buffer], box: Box, values: np.ndarray) -> None:
+        for holding, place, own in self._overlaps(box, self._own):
+            self.put(buffers[holding.device], holding, own, values[boxes.index_of(place)])
+
+    def _new_buffers(self) -> dict[Any, Buffer]:
+        def zeros(device: Any) -> Any:
+            shape = boxes.shape_of(self._parts[device])
+            if not _is_sliced(math.prod(shape) * self.dtype.itemsize, self._sharding):
+                return np.zeros(shape, self.dtype)
+            with placing_like(self.stored) as sharding, outside_explicit_mesh():
+                return _zeros(shape, self.dtype, sharding and _on(device, sharding))()
+
+        return {device: Buffer(zeros(device)) for device in filter(_is_here, self._parts)}
+
+    def _finished(self, buffers: dict[Any, Buffer], done: int) -> jax.Array:
+        """The rows from `done` on are those that are stored now."""
+        rest = self.shape[0] - done, *self.shape[1:]
+        for box in boxes.pieces(rest, boxes.piece_shape(rest, self.dtype.itemsize)):
+            for holding, _, own in self._overlaps(_shifted(box, done), self._own):
+                values = self.get(self._buffers[holding.device], holding, own)
+                self.put(buffers[holding.device], holding, own, values)
+        with placing_like(self.stored) as sharding:
+            arrays = [
+                x.array
+                if isinstance(x.array, jax.Array)
+                else copy_to(x.array, sharding and _on(device, sharding))
+                for device, x in buffers.items()
+            ]
+        if sharding is None:
+            return arrays[0]
+        return jax.make_array_from_single_device_arrays(self.stored.shape, sharding, arrays)
+
+
+def _is_here(device: Any) -> bool:
+    return device is None or device.process_index == jax.process_index()
+
+
+def _on(device: Any, like: Any) -> Any:
+    return make_single_device_sharding(device, memory_kind=like.memory_kind)
+
+
+def _is_sliced(size: int, sharding: Any) -> bool:
+    """Whether a buffer is worth compiled programs, and is in memory that they can work on."""
+    if size <= chunk_bytes() or sharding is None:
+        return size > chunk_bytes()
+    device = next(iter(sharding.addressable_devices))
+    return sharding.memory_kind in (None, device.default_memory().kind)
+
+
+def _shifted(box: Box, rows: int) -> Box:
+    return range(box[0].start + rows, box[0].stop + rows), *box[1:]
+
+
+def _corner(box: Box) -> np.ndarray:
+    return np.array([axis.start for axis in box], np.uint32)
+
+
+@functools.lru_cache(maxsize=64)
+def _zeros(shape: tuple[int, ...], dtype: np.dtype, sharding: Any) -> Any:
+    return jax.jit(lambda: jnp.zeros(shape, dtype), out_shardings=sharding)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _slice(array: jax.Array, corner: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    return lax.dynamic_slice(array, jnp.unstack(corner), shape)
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def _update(array: jax.Array, values: jax.Array, corner: jax.Array) -> jax.Array:
+    return lax.dynamic_update_slice(array, values, jnp.unstack(corner))

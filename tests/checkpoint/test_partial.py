@@ -1,0 +1,68 @@
+"""Restoring only some of what was saved."""
+
+import jax
+import numpy as np
+import pytest
+
+import jaxkv
+from jaxkv import restore, save
+
+PARAMS = {"table": np.ones((9, 2), np.float32), "w": np.ones(2, np.float32)}
+BATCHES = [{"id": np.array(ids)} for ids in ([5, 3], [3, 7], [1, 1])]
+
+
+def loss_fn(params, batch):
+    return ((params["table"][batch["id"]] @ params["w"]) ** 2).sum()
+
+
+def saved(path, optimizer, **options):
+    trainer = jaxkv.Trainer(loss_fn, optimizer, devices=jax.devices()[:2], **options)
+    return trainer, trainer.fit(trainer.init(PARAMS), BATCHES, checkpoint=path, progress=False)[0]
+
+
+def test_only_the_named_leaves_are_read(tmp_path):
+    trainer, state = saved(tmp_path, jaxkv.adam(0.1), shard=True)
+    names = list(jaxkv.checkpoint.storage.read_index(tmp_path).arrays)
+    for file in tmp_path.glob("*/*/c*"):
+        if not names[int(file.parent.name)].startswith("['params']"):
+            file.unlink()
+
+    for like in PARAMS, jax.eval_shape(lambda: PARAMS):
+        weights = restore(tmp_path, like={"params": like}, partial=True)["params"]
+        jax.tree.map(np.testing.assert_array_equal, weights, trainer.params(state))
+    with pytest.raises(ValueError, match="is damaged"):
+        restore(tmp_path, like=trainer.template(PARAMS))
+
+
+def test_another_optimizer_goes_on_with_the_weights_and_the_vocabulary(tmp_path):
+    vocabularies = {"id": jaxkv.Vocabulary(9)}
+    trainer, state = saved(tmp_path, jaxkv.adam(0.1), vocabularies=vocabularies)
+    found = restore(tmp_path, {"params": PARAMS, "vocabularies": vocabularies}, partial=True)
+    tuner = jaxkv.Trainer(loss_fn, jaxkv.sgd(0.1), vocabularies=found["vocabularies"])
+
+    _, metrics = tuner.step(tuner.init(found["params"]), BATCHES[1])
+
+    assert metrics["id/admitted"] == 0
+    assert float(metrics["loss"]) == pytest.approx(
+        float(trainer.apply(loss_fn, state, BATCHES[1])), 1e-6
+    )
+
+
+def test_a_leaf_that_was_not_saved_is_refused(tmp_path):
+    save(tmp_path, {"params": PARAMS, "step": 1})
+    with pytest.raises(ValueError, match=r"(?s)\['w'\]: in the template.*like.*\['params'\]\['w"):
+        restore(tmp_path, like=PARAMS, partial=True)
+    with pytest.raises(ValueError, match="pass partial=True"):
+        restore(tmp_path, like={"params": PARAMS})
+
+
+def test_rows_that_have_yet_to_catch_up_are_refused(tmp_path):
+    trainer, state = saved(tmp_path, jaxkv.adam(0.1, sparse_mode="catch_up"))
+    with pytest.raises(ValueError, match=r"\['params'\]\['table'\].*out of date.*settle"):
+        restore(tmp_path, like={"params": PARAMS}, partial=True)
+    dense = restore(tmp_path, like={"params": {"w": PARAMS["w"]}}, partial=True)["params"]
+    np.testing.assert_array_equal(dense["w"], trainer.params(state)["w"])
+
+    save(tmp_path, jaxkv.settle(state.stored_params, state.stored_opt_state))
+    (weights,) = restore(tmp_path, like=(PARAMS,), partial=True)
+    np.testing.assert_allclose(weights["table"], trainer.params(state)["table"], rtol=1e-6)
