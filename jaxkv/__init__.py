@@ -8,13 +8,17 @@ from jaxkv.cost import audit, jit
 from jaxkv.kernels import explain_kernels
 from jaxkv.keys import Vocabulary, hash_ids, to_keys
 from jaxkv.optim import *
+from jaxkv.serving import ExportedModel, export, load
 from jaxkv.sparse import RowSparse, embedding_bag, lookup
 from jaxkv.store import KVStore, KVStoreBase, KVStoreError, WorkerError, allreduce, create
 from jaxkv.tables import averaged
-from jaxkv.train import Trainer, TrainState, restore, save
+from jaxkv.train import Callback, EarlyStopping, Trainer, TrainState, restore, save
 
 __all__ = [
+    "Callback",
     "DynamicLossScale",
+    "EarlyStopping",
+    "ExportedModel",
     "KVStore",
     "KVStoreBase",
     "KVStoreError",
@@ -45,6 +49,7 @@ __all__ = [
     "embedding_bag",
     "explain",
     "explain_kernels",
+    "export",
     "extend",
     "ftml",
     "ftrl",
@@ -57,6 +62,7 @@ __all__ = [
     "lazy",
     "lazy_adam",
     "lion",
+    "load",
     "lookup",
     "nadam",
     "partition",

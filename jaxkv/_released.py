@@ -23,6 +23,7 @@ _MOVED = {
     ("store", "store"): "_update=_backend",
     ("store", "tables"): "_layout",
     ("train", "checkpoint"): "_checkpoint=_save_restore",
+    ("train.vocabularies", "keys"): "_columns",
     ("tables", "tables.mesh"): "_shards",
     ("train", "tables.mesh"): "_shards",
 }

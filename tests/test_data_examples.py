@@ -59,6 +59,15 @@ def test_a_vocabulary_beats_hashing_on_a_stream(run):
     assert 0.65 < hashed < raw < 0.85 and " and 0 evicted" not in out
 
 
+@pytest.mark.slow
+def test_a_job_is_killed_resumed_stopped_early_and_served(run):
+    out, _ = run("train_and_serve.py", "--ratings=20000")
+
+    before, after = map(float, re.findall(r"test RMSE (\S+)", out))
+    assert 0.8 < before < 1 and after == pytest.approx(before, abs=2e-3)
+    assert re.search(r"(?s)killed by SIGTERM.*Went on from step [1-9].*stopped early", out)
+
+
 @pytest.mark.parametrize(
     "name, arguments, cause",
     [

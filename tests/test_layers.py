@@ -24,6 +24,9 @@ LAYERS += [
     "keys",
     "servers",
     "store",
+    "batches",
+    "serving",
+    "train.fit",
     "train.vocabularies",
     "train",
 ]

@@ -137,6 +137,10 @@ def _restore(path: Path, see: Callable[[Notes], None], grow: Grow, partial: bool
     return rebuild(values | missing)
 
 
+def notes_at(path: Path) -> Notes:
+    return storage.read_index(path).notes
+
+
 def checked_path(path: str | os.PathLike[str]) -> Path:
     """Raises now if `save` would refuse `path`, and not after hours of training."""
     if (path := storage.local_path(path)).exists():

@@ -5,6 +5,7 @@ from ._checks import NON_NEGATIVE, POSITIVE, Range, check_choice, check_count, c
 from ._dtypes import as_typed_array, is_float, is_key, is_narrow, plain_data, sum_dtype, widen
 from ._errors import LARGE_TABLE, KVStoreError, WorkerError, is_stack_like, is_table_like, warn
 from ._extras import FLAX, RAY, TENSORSTORE
+from ._private import checkify_rules, job_runtime
 from ._signals import keeping_sigterm
 from ._trees import (
     by_name,

@@ -1,6 +1,6 @@
 """Starting, reaching and leaving `jax.distributed`.
 
-Only this module, and the program that it starts, use JAX's private API. The public one cannot reach
+This module, and the program that it starts, use JAX's private API. The public one cannot reach
 the coordinator's table of notes, choose the address that Gloo listens on, run the coordinator
 outside a worker, or leave a job without waiting for a worker that is gone.
 """
@@ -14,14 +14,14 @@ import sys
 from typing import Any
 
 import jax
-from jax._src import clusters, distributed, xla_bridge
 from jax.extend import backend
-from jaxlib import _jax
 
-from jaxkv.common import KVStoreError
+from jaxkv.common import KVStoreError, job_runtime
 
 from . import _addresses, _coordinator, _gpus
 from ._membership import COORDINATOR, Membership
+
+clusters, distributed, xla_bridge, _jax = job_runtime()
 
 # JAX would abort every worker when one falls silent. A job's own heartbeats say which one it was.
 _NEVER_SECONDS = 10**6

@@ -1,15 +1,13 @@
 """Looking up bags of ids, and pooling each."""
 
-import functools
 from typing import Any, Literal, NamedTuple, get_args
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental import checkify
 
 from jaxkv.common import widen
-from jaxkv.tracing import is_traced
+from jaxkv.tracing import checked_zeros, is_traced
 
 from ._ids import MAX_ROWS, as_ids
 from ._lookup import rows_or_zeros
@@ -119,12 +117,13 @@ def _ragged(ids: Any, offsets: Any) -> tuple[_RaggedBags, Any]:
             f"With offsets, ids and offsets must be vectors, but have the shapes {ids.shape} and "
             f"{offsets.shape}. Give the start of each bag, and then the end of the last."
         )
-    count, size = len(ids), len(offsets) - 1
+    count, size = ids.shape[0], offsets.shape[0] - 1
     xp: Any = jnp if is_traced(offsets) else np  # Concrete ids can be checked inside a trace too.
     offsets = xp.asarray(offsets)
     are_in_order = xp.all(offsets[1:] >= offsets[:-1]) & (offsets[0] >= 0) & (offsets[-1] <= count)
     if is_traced(are_in_order):
-        _check_order(are_in_order, count)
+        faults = (~are_in_order).astype(jnp.int32)
+        are_in_order = checked_zeros(faults, _DISORDERED.format(count)) == 0
     elif not are_in_order:
         raise ValueError(f"{_DISORDERED.format(count)} Make them with `np.cumsum([0, *lengths])`.")
     starts = jnp.zeros(count, jnp.int32).at[offsets].add(1, mode="drop")
@@ -137,12 +136,6 @@ def _ragged(ids: Any, offsets: Any) -> tuple[_RaggedBags, Any]:
         xp.asarray(ids) if ids.dtype.kind == "i" else xp.minimum(ids, MAX_ROWS).astype(np.int32)
     )
     return _RaggedBags(segments, size, are_in_order), xp.where(is_in_a_bag, signed, -1)
-
-
-@functools.partial(jax.jit, static_argnums=1)
-def _check_order(are_in_order: jax.Array, count: int) -> None:
-    """Traced once, as the check of a lookup's ids is."""
-    checkify.debug_check(are_in_order, _DISORDERED.format(count))
 
 
 def _summed(bags: Any, rows: jax.Array, listed: jax.Array, weights: Any, combiner: str) -> Any:

@@ -1,14 +1,12 @@
 """Lookups that know about padding."""
 
-import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental import checkify
 
-from jaxkv.tracing import is_traced
+from jaxkv.tracing import checked_zeros, is_traced
 
 from ._ids import as_ids, pad_out_of_range
 from ._rows import per_row
@@ -64,15 +62,8 @@ def rows_or_zeros(table: Any, ids: Any, padding_id: Any) -> tuple[jax.Array, jax
     )
     if not is_traced(past_the_end):
         return rows, None
-    worst = jnp.max(jnp.where(past_the_end, ids, 0), initial=0)
-    _check_in_range(~jnp.any(past_the_end), worst, num_rows)
-    return rows, jnp.asarray(past_the_end)
-
-
-@functools.partial(jax.jit, static_argnums=2)
-def _check_in_range(is_in_range: jax.Array, worst: jax.Array, num_rows: int) -> None:
-    """Traced once, since each trace writes a new number into programs that workers compare."""
-    checkify.debug_check(is_in_range, _PAST_THE_END.format("{}", num_rows), worst)
+    faults = checked_zeros(jnp.where(past_the_end, ids, 0), _PAST_THE_END.format("{}", num_rows))
+    return rows, faults > 0
 
 
 def _differs(ids: Any, padding_id: Any) -> Any:

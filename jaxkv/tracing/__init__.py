@@ -2,6 +2,7 @@
 
 from . import _control_flow as control_flow
 from . import _jaxpr as jaxprs
+from ._checks import checked_zeros
 from ._dataflow import NO_TAGS, Tags, all_tags, propagate
 from ._jaxpr import Equation, Jaxpr, Var
 from ._liveness import live_body_outputs, live_variables, passes_gradient

@@ -4,5 +4,6 @@ from jaxkv.checkpoint import restore, save
 
 from ._state import TrainState
 from ._trainer import Trainer
+from .fit import Callback, EarlyStopping
 
-__all__ = ["TrainState", "Trainer", "restore", "save"]
+__all__ = ["Callback", "EarlyStopping", "TrainState", "Trainer", "restore", "save"]

@@ -9,12 +9,12 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from jaxkv.autodiff import value_and_grad, warning_of_lost_changes
+from jaxkv.batches import cut_into_parts, spread
 from jaxkv.common import shapes_by_name, widen
 from jaxkv.kernels import xla_only
 from jaxkv.optim.wrappers import all_finite
 from jaxkv.sparse import after, has_gradient, is_gradient_leaf
 
-from ._batches import cut_into_parts, spread
 from ._state import Progress
 
 _RESERVED_METRICS = ("loss", "skipped", "loss_scale", "evaluation")

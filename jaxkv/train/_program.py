@@ -6,11 +6,10 @@ from typing import Any
 
 import jax
 
+from jaxkv.batches import FloatIds, floats_used_as_ids, warn_of_missing_ids
 from jaxkv.tables import DeviceTable
 from jaxkv.tables.mesh import placement
 from jaxkv.tracing import ProgramCache, fresh_jit
-
-from ._float_ids import FloatIds, floats_used_as_ids, warn_of_missing_ids
 
 BATCHES, GRADIENTS = "Batches", "Gradients"
 

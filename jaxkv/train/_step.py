@@ -10,15 +10,16 @@ import optax
 from jax import lax
 
 from jaxkv.autodiff import call_on_views
-from jaxkv.common import types_of
+from jaxkv.batches import spread
+from jaxkv.common import by_name, types_of
 from jaxkv.distributed import constrained, replicated
 from jaxkv.reducers import Parts, StepReducer
+from jaxkv.sparse import is_row_sparse
 from jaxkv.tables import Listen, LocalTable, Table
 from jaxkv.tables.mesh import MeshTable, placement
 from jaxkv.tables.offload import OffloadedTable
 from jaxkv.tracing import ProgramCache
 
-from ._batches import spread
 from ._objective import Objective, Outcome
 from ._program import BATCHES, GRADIENTS, Program
 from ._room import RoomFinder
@@ -57,6 +58,7 @@ class TrainingStep:
         self._differentiating = stage(self._differentiate, BATCHES)
         self._applying = stage(self._apply, None, consumes=True)
         self.keyed: frozenset[str] = frozenset()  # The vocabularies' tables, as found so far.
+        self.sparse: set[str] = set()  # The parameters that have had a sparse gradient.
         self._room, self._tables = RoomFinder(self._gradients, run), ProgramCache()
 
     def on_batch(self, table: Table, progress: Progress, batch: Any) -> Stepped:
@@ -170,6 +172,7 @@ class TrainingStep:
             stacked, outcome = self._objective.of_each_part(table, progress, batch)
             return self._reducer.of_devices(stacked), outcome
         grads, outcome = self._objective.of_whole_batch(table, progress, batch)
+        self.sparse |= {k for k, x in by_name(grads, is_row_sparse).items() if is_row_sparse(x)}
         return Parts.of([grads]), outcome
 
     def _apply(self, table: Any, progress: Progress, outcome: Any, finite: Any, grads: Any) -> Any:

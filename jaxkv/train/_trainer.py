@@ -1,30 +1,33 @@
 """The same training program on one device, many devices or many hosts."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 import optax
 
+from jaxkv.batches import place_batch
 from jaxkv.common import NON_NEGATIVE, POSITIVE, KVStoreError, check_number, shapes_by_name
-from jaxkv.distributed import meshes
-from jaxkv.keys import Vocabulary
+from jaxkv.distributed import meshes, replicated
+from jaxkv.keys import Vocabularies, Vocabulary
 from jaxkv.optim.wrappers import DynamicLossScale
+from jaxkv.serving import export_together
 from jaxkv.store import KVStore, KVStoreBase
 from jaxkv.tables import ExternalTable, Table
 from jaxkv.tables.mesh import Layouts
 
-from . import _fit
+from . import fit as fitting
 from ._abstract import abstract, as_maker, refuse_abstract
+from ._exporting import streamed_weights
 from ._given_gradients import check_gradients, gradient_trees
 from ._objective import Objective
 from ._planner import Planner
 from ._state import Progress, Skeleton, TrainState
 from ._step import TrainingStep
 from ._store_choice import checked_offload, choose_reducer, choose_store, choose_workers, is_custom
-from .vocabularies import RefusalWatch, Vocabularies
+from .vocabularies import RefusalWatch
 
 
 class Trainer:
@@ -211,6 +214,8 @@ class Trainer:
         evaluate_every: int | None = None,
         checkpoint: str | os.PathLike[str] | None = None,
         checkpoint_every: int | None = None,
+        resume: bool = False,
+        callbacks: Iterable[fitting.Callback | Callable[[int, dict[str, Any]], Any]] = (),
     ) -> tuple[TrainState, dict[str, Any]]:
         """Takes a step on each batch, and consumes `state`.
 
@@ -222,21 +227,29 @@ class Trainer:
         Args:
             state: The state to start from.
             batches: Any iterable of batches.
-            steps: The most steps to take.
+            steps: The most batches to consume, those before a resume included.
             progress: Whether to show a progress bar.
             evaluate: A function from a state to a number or a dict of them, called at the end.
             evaluate_every: Also evaluate at this interval.
-            checkpoint: A path at which to `save` the state at the end.
+            checkpoint: A path at which to `save` the state at the end. SIGTERM then saves after
+                the present step, and goes on to do what it would have done.
             checkpoint_every: Also save at this interval, over the previous checkpoint.
+            resume: Go on from the checkpoint, if there is one, past the batches that had been
+                consumed. Pass all the batches again. An iterator with `get_state` and `set_state`
+                is set to its saved position, and any other is read up to there.
+            callbacks: Each is a `Callback`, or a function that serves as one's `on_step`.
 
         Returns:
-            The last state, and a dict with a NumPy array over the steps for each metric. With
-            `evaluate`, its `"evaluation"` is such a dict too: `"step"`, and the function's
-            entries or its `"value"`.
+            The last state, and a dict with a NumPy array for each metric, over the steps that
+            were taken now. With `evaluate`, its `"evaluation"` is such a dict too: `"step"`, and
+            the function's entries or its `"value"`.
         """
         tasks = evaluate, evaluate_every, checkpoint, checkpoint_every
-        state, table_of = self._checked(state), lambda state: self._planner.unpacked(state)[0]
-        return _fit.fit(self.step, table_of, self._workers, state, batches, steps, progress, *tasks)
+        options = fitting.Options(steps, progress, *tasks, resume, callbacks)
+        unapplied = lambda state: self._planner.unpacked(state)[0].unapplied()  # noqa: E731
+        workers = self._workers
+        run = fitting.Run(self.step, unapplied, self._prefetched, workers.group, workers.wishes)
+        return fitting.fit(run, self._checked(state), batches, options)
 
     @meshes.outside_explicit_mesh()
     def apply_gradients(self, state: TrainState, grads: Any, batch_size: Any = 1) -> TrainState:
@@ -272,6 +285,33 @@ class Trainer:
         table, _ = self._planner.unpacked(self._checked(state))
         return state.skeleton.fill(self._workers.local(table.weights()))
 
+    @meshes.outside_explicit_mesh()
+    def export(
+        self,
+        path: str | os.PathLike[str],
+        state: TrainState,
+        quantize: str | None = None,
+        *,
+        tables: Any = None,
+    ) -> None:
+        """Writes the up-to-date weights, the vocabularies and the model state, for `jaxkv.load`.
+
+        No table is gathered in one place, and `state` stays valid. The arguments are those of
+        `jaxkv.export`. What has had a sparse gradient in this trainer's steps is a table too.
+        """
+        table, progress = self._planner.unpacked(self._checked(state))
+
+        def apply(fn: Any, batch: Any) -> Any:
+            batch = self._workers.place(batch, "export", state.step)
+            return self._step.call(fn, table, progress._replace(vocabularies=None), batch)
+
+        params, group = (
+            state.skeleton.fill(streamed_weights(table, apply)),
+            self._workers.wishes.group,
+        )
+        rest = self._step.sparse | state.keyed, state.vocabularies, state.model_state
+        export_together(path, group, params, quantize, tables, *rest)
+
     def set_params(self, state: TrainState, params: Any) -> TrainState:
         """Returns `state` with a copy of other parameters, and its optimizer state as it was.
 
@@ -295,6 +335,17 @@ class Trainer:
         table, progress = self._reachable("set_learning_rate", state)
         self._workers.agree_on("set_learning_rate", {"the rate": repr(float(learning_rate))})
         return self._planner.repacked(state, table.with_learning_rate(learning_rate), progress)
+
+    def _prefetched(self, state: TrainState, batches: Iterator[Any]) -> Iterator[Any]:
+        """Lets the rows of an external table travel while the step before is computed."""
+        table, mesh = self._planner.unpacked(state)[0], self._mesh
+        if not isinstance(table, ExternalTable):
+            return batches
+        # On the device a batch is a copy, and `step` leaves it the object that the table knows.
+        placed = (place_batch(state.with_keys(batch), mesh) for batch in batches)
+        return table.feed(
+            jax.device_put(x, replicated(mesh)) if mesh.size == 1 else x for x in placed
+        )
 
     def _small(self, key: Any, model_state: Any) -> dict[str, Any]:
         """The first values of all but the table."""

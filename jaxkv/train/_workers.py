@@ -10,13 +10,14 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
+from jaxkv.batches import abstract_batch, batch_signature, host_batch, join_parts, place_batch
 from jaxkv.common import is_function, map_nodes
 from jaxkv.distributed import ProcessGroup, SyncGroup, fingerprint, from_rank_0, setting_signature
 from jaxkv.kernels import xla_only
 
-from ._batches import abstract_batch, batch_signature, host_batch, join_parts, place_batch
 from ._given_gradients import gradient_signature, most_entries
 from ._state import Skeleton
+from .fit import Wishes
 
 _CPU_STEPS_IN_FLIGHT = 2
 
@@ -25,7 +26,7 @@ class Workers(abc.ABC):
     """The defaults are for a worker that waits for no other."""
 
     def __init__(self, mesh: Mesh, group: ProcessGroup) -> None:
-        self.mesh, self.group = mesh, group
+        self.mesh, self.group, self.wishes = mesh, group, Wishes()
 
     def start(self, settings: Mapping[str, Any], params: Any, small: Any) -> tuple[Any, Any]:
         """The parameters or their function, and the other first values, that all start from."""
@@ -66,17 +67,6 @@ class Workers(abc.ABC):
     def pace(self, result: jax.Array) -> None:
         """Called with a result of each step that has been started."""
 
-    def begin_fit(self) -> None:
-        """Called at the start of each `fit`."""
-
-    def defers_interrupt(self) -> bool:
-        """Takes a Ctrl-C in `fit`, if it must wait for a step at which all workers can stop."""
-        return False
-
-    def saves_at_intervals(self) -> bool:
-        """Whether this worker takes part in the checkpoints in the middle of a `fit`."""
-        return self.group.leads()
-
 
 class Independent(Workers):
     """A process by itself, or one whose steps reach servers in any order with others'."""
@@ -107,7 +97,7 @@ class Lockstep(Workers):
         super().__init__(mesh, group)
         self._compiled: MutableMapping[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
         self._compared: set[Any] = set()
-        self._is_interrupted = False
+        self.wishes = Wishes(group)
 
     def start(self, settings: Mapping[str, Any], params: Any, small: Any) -> tuple[Any, Any]:
         is_made = is_function(params)
@@ -126,10 +116,12 @@ class Lockstep(Workers):
         self.group.rendezvous(call, signature)
 
     def place(self, batch: Any, call: str, step: jax.Array) -> Any:
-        part, note = host_batch(batch), b"interrupted" * self._is_interrupted
+        part = host_batch(batch)
         call = call.format(last=int(step), next=int(step) + 1)
-        if any(self.group.rendezvous(call, batch_signature(part), note).values()):
-            self._is_interrupted = False
+        notes = self.group.rendezvous(call, batch_signature(part), self.wishes.note())
+        self.wishes.hear(notes.values())
+        if self.wishes.agreed("interrupt"):
+            self.wishes.forget("interrupt")
             raise KeyboardInterrupt
         return join_parts(part, self.mesh)
 
@@ -164,16 +156,6 @@ class Lockstep(Workers):
 
     def local(self, tree: Any) -> Any:
         return map_nodes(jax.Array, lambda array: array.addressable_data(0), tree)
-
-    def begin_fit(self) -> None:
-        self._is_interrupted = False
-
-    def defers_interrupt(self) -> bool:
-        is_first, self._is_interrupted = not self._is_interrupted, True
-        return is_first
-
-    def saves_at_intervals(self) -> bool:
-        return True
 
 
 def _digest(make: Callable[[], Any]) -> bytes:

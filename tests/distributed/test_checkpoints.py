@@ -3,6 +3,7 @@
 import pytest
 
 from tests.hosts.jobs import Job
+from tests.hosts.model import assert_close
 from tests.hosts.scenarios.checkpoints import assert_repeats
 
 pytestmark = pytest.mark.slow
@@ -10,7 +11,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(scope="module")
 def pair(tmp_path_factory):
-    names = "grown_on_hosts", "overlaps"
+    names = "grown_on_hosts", "overlaps", "shared_evenly", "any_sharding", "exported_from_hosts"
     return Job(tmp_path_factory.mktemp("pair"), 2, "checkpoints", *names, devices=2)
 
 
@@ -19,10 +20,30 @@ def test_a_table_that_is_split_over_workers_repeats(pair):
         assert_repeats(grown, unbroken, 3)
 
 
-def test_a_table_on_servers_repeats(tmp_path):
-    job = Job(tmp_path, 1, "checkpoints", "grown_on_servers")
+def test_a_table_on_servers_is_exported_and_repeats(tmp_path):
+    job = Job(tmp_path, 1, "checkpoints", "grown_on_servers", "exported_from_servers")
+    assert_close(*job.result("exported_from_servers", 0))
     for unbroken, grown in job.result("grown_on_servers", 0):
         assert_repeats(grown, unbroken, 3)
+
+
+def test_each_worker_writes_and_reads_half_of_a_sharded_table(pair):
+    for written, read, _ in pair.results("shared_evenly"):
+        assert 0.49 < written < 0.55 and 0.49 < read < 0.55
+
+
+def test_all_workers_hear_of_damage_that_one_has_found(pair):
+    for *_, failure in pair.results("shared_evenly"):
+        assert "DamagedCheckpointError" in failure and "['params']" in failure
+
+
+def test_arrays_move_between_any_shardings_and_local_ones_are_rank_0s(pair):
+    assert pair.results("any_sharding") == [[True] * 5] * 2
+
+
+def test_an_export_has_the_rows_of_all_workers_up_to_date(pair):
+    for found, expected in pair.results("exported_from_hosts"):
+        assert_close(found, expected)
 
 
 def test_all_workers_return_from_a_save_that_was_overtaken(pair):

@@ -41,6 +41,14 @@ def environment(devices=1, **more):
     }
 
 
+def sharing_compilations(folder):
+    """Variables with which processes compile each program only once between them."""
+    return {
+        "JAX_COMPILATION_CACHE_DIR": str(folder / "compiled"),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    }
+
+
 def survivors(env):
     found = []
     for process in Path("/proc").glob("[0-9]*"):

@@ -34,7 +34,7 @@ if __name__ == "__main__":
     boxes.piece_shape = few_pieces
     for name in sys.argv[3:]:
         # So that small tables take many chunks and pieces, as large ones do.
-        _chunks._CHUNK_BYTES = 2**20 if name == "store_calls" else 128
+        _chunks._CHUNK_BYTES = 2**20 if name in ("store_calls", "shared_evenly") else 128
         result = getattr(scenarios, name)(rank, directory)
         result = jax.tree.map(lambda x: np.asarray(x) if isinstance(x, jax.Array) else x, result)
         (directory / f"{name}-{rank}.pickle").write_bytes(pickle.dumps(result))

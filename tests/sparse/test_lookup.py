@@ -155,3 +155,35 @@ def test_a_long_half_precision_bag_is_pooled_in_float32():
 def test_bad_bags_are_named(ids, options, message):
     with pytest.raises(ValueError, match=message):
         jaxkv.embedding_bag(TABLE, ids, **options)
+
+
+def ragged(table, ids):
+    return jaxkv.embedding_bag(table, ids.reshape(-1), offsets=jnp.array([0, 1]) * ids.shape[0])
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        jaxkv.lookup,
+        jaxkv.embedding_bag,
+        ragged,
+        jax.vmap(jaxkv.lookup, (None, 0)),
+        jax.grad(lambda table, ids: jaxkv.lookup(table, ids).sum()),
+    ],
+)
+def test_an_exported_read_is_serialized_for_any_batch_size(read):
+    like = jax.ShapeDtypeStruct(jax.export.symbolic_shape("batch, 2"), np.int32)
+    data = jax.export.export(jax.jit(read))(TABLE, like).serialize()
+    for ids in np.int32([[1, -1]]), np.int32([[0, 4321], [2, 2]]):
+        found = jax.export.deserialize(data).call(TABLE, ids)
+        np.testing.assert_array_equal(found, jax.jit(read)(TABLE, ids))
+
+
+def test_checkify_finds_bad_offsets_and_tells_the_members_of_a_vmap_apart():
+    pool = checkify.checkify(jax.jit(lambda x: jaxkv.embedding_bag(TABLE, [0, 1], offsets=x)))
+    assert pool(jnp.array([0, 2]))[0].get() is None
+    assert "must not decrease" in pool(jnp.array([2, 0]))[0].get()
+    error, _ = jax.vmap(checkify.checkify(jax.jit(jaxkv.lookup)), (None, 0))(
+        TABLE, jnp.array([1, 4321])
+    )
+    assert "index 1: Id 4321" in error.get() and "index 0" not in error.get()

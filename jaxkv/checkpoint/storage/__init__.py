@@ -1,6 +1,7 @@
 """A checkpoint's files: their formats, and replacing them atomically on any file system."""
 
 from ._directory import LeftoversDeletedError, check_replaceable
+from ._files import sync
 from ._index import DamagedCheckpointError, Entry, Index, exists, read_index
 from ._reader import Reader
 from ._source import Source

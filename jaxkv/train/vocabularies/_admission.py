@@ -9,10 +9,8 @@ from jax.sharding import Mesh
 
 from jaxkv import keys
 from jaxkv.distributed import on_each_device, replicated
-from jaxkv.keys import Assignment, Backup, NewRows, Vocabulary
+from jaxkv.keys import Assignment, Backup, NewRows, Vocabularies, Vocabulary
 from jaxkv.tables import DeviceTable
-
-from ._columns import Vocabularies
 
 
 class Admission(NamedTuple):

@@ -7,11 +7,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxkv.keys import Vocabularies
 from jaxkv.tables import LocalTable
 from jaxkv.tables.offload import OffloadedTable, host_mesh
 
 from ._admission import admitted, committed, taken_back, with_found_rows, with_planned_rows
-from ._columns import Vocabularies
 
 
 def found_on_host(vocabularies: Vocabularies, batch: Any) -> Any:

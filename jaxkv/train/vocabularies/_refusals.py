@@ -3,9 +3,7 @@
 import weakref
 from typing import Any
 
-from jaxkv.keys import may_refuse, warn_of_refusals
-
-from ._columns import Vocabularies
+from jaxkv.keys import Vocabularies, may_refuse, warn_of_refusals
 
 
 class RefusalWatch:

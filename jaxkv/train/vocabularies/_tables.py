@@ -8,10 +8,9 @@ import jax
 
 from jaxkv import rowwise
 from jaxkv.common import by_name, is_trainable
-from jaxkv.keys import check_table
+from jaxkv.keys import Vocabularies, check_table
 from jaxkv.tracing import NO_TAGS, Equation, Tags, jaxprs, propagate
 
-from ._columns import Vocabularies
 from ._ids import Ids, ids_after, one_hot_in, rows_in
 
 _MOVE_ROWS = "concatenate", "dynamic_slice", "pad", "rev", "slice", "split", "tile"

@@ -1,10 +1,13 @@
-"""Growing a hashed table, and overlapping saves. Each scenario takes a rank and a directory."""
+"""Checkpoints and exports of several processes. Each scenario takes a rank and a directory."""
 
 import fcntl
 import os
+import re
 import shutil
+from pathlib import Path
 from unittest import mock
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -57,6 +60,76 @@ def assert_repeats(grown, table, copies):
 def grown_on_hosts(rank, directory):
     trainer = trainer_for("dist_sync", shard=True)
     return saved_halfway(trainer, directory / "half"), resumed(trainer, directory / "half", 3)
+
+
+def bytes_moved(call):
+    """What a call has this process read and write."""
+
+    def counts():
+        return np.array(re.findall(r"[rw]char: (\d+)", Path("/proc/self/io").read_text()), int)
+
+    before, result = counts(), call()
+    return result, counts() - before
+
+
+def shared_evenly(rank, directory):
+    """The parts of a table's size that this worker writes and reads."""
+    table = np.random.default_rng(0).normal(size=(200_001, 13)).astype("f")
+    trainer = jaxkv.Trainer(None, jaxkv.sgd(0.1), "dist_sync", shard=True, pack=True)
+    state, path = trainer.init(table), directory / "even"
+    jaxkv.save(path, state)
+    like = jaxkv.restore(path, state)  # Compiling reads files too.
+    _, (_, written) = bytes_moved(lambda: jaxkv.save(path, state))
+    restored, (read, _) = bytes_moved(lambda: jaxkv.restore(path, like))
+    np.testing.assert_array_equal(trainer.params(restored), table)
+    alone = jaxkv.restore(path, {"params": table * 0}, partial=True)["params"]
+    np.testing.assert_array_equal(alone, table)
+    trainer.kvstore.barrier()
+    if rank == 0:
+        max(path.glob("*/*/c.*.0"), key=lambda file: int(file.name.split(".")[1])).unlink()
+    trainer.kvstore.barrier()
+    return written / table.nbytes, read / table.nbytes, failure_of(jaxkv.restore, path, like)
+
+
+def any_sharding(rank, directory):
+    """Arrays that a user has split, and one that differs between the workers."""
+    store, mesh = (
+        jaxkv.create("dist_sync"),
+        jax.sharding.Mesh(np.reshape(jax.devices(), (2, -1)), "ab"),
+    )
+    array, specs = (
+        np.arange(480.0, dtype="f").reshape(12, 4, 10),
+        [("a",), (None, "a"), ("b", "a"), ()],
+    )
+
+    def placed(spec):
+        sharding = jax.NamedSharding(mesh, jax.P(*spec))
+        return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
+
+    jaxkv.save(directory / "any", [*map(placed, specs), array + rank])
+    like = [*map(placed, specs[1:] + specs[:1]), array]
+    *found, own = jaxkv.restore(directory / "any", like)
+    for shard in (shard for leaf in found for shard in leaf.addressable_shards):
+        np.testing.assert_array_equal(shard.data, array[shard.index])
+    jaxkv.export(directory / "any.safetensors", found)
+    store.barrier()
+    return [
+        np.array_equal(x, array) for x in [own, *jaxkv.load(directory / "any.safetensors").params()]
+    ]
+
+
+def exported(trainer, path):
+    state = trained(trainer, trainer.init(np.ones((ROWS, 2), "f")), BATCHES)
+    trainer.export(path, state)
+    return jaxkv.load(path).params(), trainer.params(state)
+
+
+def exported_from_hosts(rank, directory):
+    return exported(trainer_for("dist_sync", shard=True), directory / "model")
+
+
+def exported_from_servers(rank, directory):
+    return exported(trainer_for(jaxkv.create("dist_async", num_servers=2)), directory / "model")
 
 
 def grown_on_servers(rank, directory):

@@ -1,4 +1,4 @@
-"""A trainer's vocabularies, and the columns of a batch that each one serves."""
+"""A model's vocabularies, and the columns of a batch that each one serves."""
 
 import collections
 import dataclasses
@@ -12,7 +12,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkv.keys import Vocabulary, are_keys, to_keys
+from ._hashing import to_keys
+from ._vocabulary import Vocabulary, are_keys
 
 Columns = str | tuple[str, ...]
 

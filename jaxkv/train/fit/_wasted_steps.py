@@ -8,8 +8,6 @@ import numpy as np
 from jaxkv.common import warn
 from jaxkv.optim.state import Unapplied
 
-from ._state import TrainState
-
 _FIRST_LOOK, _LONGEST_GAP = 32, 1024  # Steps. A look at the optimizer's state waits for the device.
 
 _BAD_LOSS = (
@@ -33,7 +31,7 @@ _DROPPED = (
 class WastedSteps:
     """Warns at the first such batch, and again at the end with the counts."""
 
-    def __init__(self, state: TrainState, read: Callable[[TrainState], Unapplied]) -> None:
+    def __init__(self, state: Any, read: Callable[[Any], Unapplied]) -> None:
         self._read, self._dropped_before = read, read(state).dropped
         scale = state.loss_scale
         self._least_scale = None if scale is None else float(scale.min_loss_scale)
@@ -41,7 +39,7 @@ class WastedSteps:
         self._first_cause: str | None = None
         self._has_told_of_dropped = False
 
-    def see(self, metrics: Mapping[str, Any], is_last: bool) -> None:
+    def see(self, metrics: Mapping[str, Any], number: int, is_last: bool) -> None:
         """Takes the metrics of each step in turn. `is_last` says that `conclude` follows now."""
         self._num_seen += 1
         if not metrics["skipped"]:
@@ -55,16 +53,16 @@ class WastedSteps:
         if self._first_cause is None:
             self._first_cause = cause = _BAD_GRADIENT if is_finite else _BAD_LOSS
             if not is_last:
-                warn(f"`fit` skipped its batch number {self._num_seen}, because {cause}.")
+                warn(f"`fit` skipped its batch number {number}, because {cause}.")
 
-    def look_at(self, state: TrainState, done: int) -> None:
+    def look_at(self, state: Any, done: int) -> None:
         """Looks now and then for steps that the optimizer has dropped."""
         is_time = done % _LONGEST_GAP == 0 or (done >= _FIRST_LOOK and done.bit_count() == 1)
         if is_time and not self._has_told_of_dropped and (count := self._num_dropped(state)):
             self._has_told_of_dropped = True
             warn(f"The optimizer dropped {count} of the first {done} steps, because {_DROPPED}.")
 
-    def conclude(self, state: TrainState) -> None:
+    def conclude(self, state: Any) -> None:
         """Gives the counts, once the metrics of all steps have been seen."""
         total, problems = self._num_seen, []
         if count := self._num_skipped:
@@ -85,5 +83,5 @@ class WastedSteps:
         if problems:
             warn(" ".join(problems))
 
-    def _num_dropped(self, state: TrainState) -> int:
+    def _num_dropped(self, state: Any) -> int:
         return self._read(state).dropped - self._dropped_before

@@ -1,0 +1,226 @@
+"""The time and memory of saving, restoring, exporting and loading, and the cost of a callback."""
+
+import argparse
+import os
+import re
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxkv
+from benchmarks.report import (
+    hardware,
+    judged,
+    megabytes,
+    milliseconds,
+    print_table,
+    progress,
+    ratio,
+)
+from benchmarks.rounds import Rounds, Samples
+from benchmarks.workers import Worker
+
+WIDTH, BATCH_SIZE = 64, 4096
+PLACEMENTS = "One device", "Sharded over 4", "With a vocabulary", "In files"
+
+
+def loss_fn(table: jax.Array, batch: Any) -> jax.Array:
+    return jnp.sum(table[batch["id"]] ** 2)
+
+
+def maker(rows: int) -> Callable[[], jax.Array]:
+    return lambda: jax.random.normal(jax.random.key(0), (rows, WIDTH))
+
+
+def batch_of(rows: int, seed: int = 0) -> dict[str, np.ndarray]:
+    return {"id": np.random.default_rng(seed).integers(rows, size=BATCH_SIZE, dtype=np.int32)}
+
+
+def seconds_of(call: Callable[[], Any]) -> float:
+    start = time.perf_counter()
+    result = jax.block_until_ready(call())
+    seconds = time.perf_counter() - start
+    del result
+    return seconds
+
+
+class Fresh:
+    """What needs a process of its own."""
+
+    def memory(self, folder: str, rows: int, placement: str) -> list[int]:
+        """The most bytes that saving, exporting and restoring each hold besides the state."""
+        options: dict[str, Any] = {"devices": jax.devices()[:1]}
+        if placement == "Sharded over 4":
+            options = {"shard": True}
+        elif placement == "In files":
+            options["offload"] = f"{folder}/rows"
+        elif placement == "With a vocabulary":
+            full, *_ = jaxkv.Vocabulary(rows).assign(jaxkv.to_keys(np.arange(rows - 1)))
+            options["vocabularies"] = {"id": full}
+        trainer, path = jaxkv.Trainer(loss_fn, jaxkv.adam(0.1), **options), f"{folder}/memory"
+        state, _ = jax.block_until_ready(trainer.step(trainer.init(maker(rows)), batch_of(rows)))
+        like = trainer.template(maker(rows))
+        calls = [
+            lambda: jaxkv.save(path, state),
+            lambda: trainer.export(f"{path}.safetensors", state, quantize="int8"),
+            lambda: jaxkv.restore(path, like),
+        ]
+        return list(map(_further_memory, calls))
+
+    def first_scores(self, path: str, rows: int) -> float:
+        batch = batch_of(rows)
+        jnp.zeros(1).block_until_ready()  # Starts the backend.
+        return seconds_of(lambda: jaxkv.load(path).apply(loss_fn, batch))
+
+
+def _further_memory(call: Callable[[], Any]) -> int:
+    def status(name: str) -> int:
+        return 1024 * int(re.findall(rf"{name}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+    before, result = status("VmRSS"), jax.block_until_ready(call())
+    arrays = [leaf for leaf in jax.tree.leaves(result) if isinstance(leaf, jax.Array)]
+    return status("VmHWM") - before - sum(array.nbytes for array in arrays)
+
+
+def fresh() -> Worker:
+    # An empty value gives the system's allocator, as users have it.
+    return Worker(
+        "benchmarks.checkpoints:Fresh", env={"JAX_NUM_CPU_DEVICES": "4", "GLIBC_TUNABLES": ""}
+    )
+
+
+def beside_orbax(folder: Path, rows: int, rounds: int) -> None:
+    import orbax.checkpoint as ocp
+
+    trainer = jaxkv.Trainer(loss_fn, jaxkv.adam(0.1), devices=jax.devices()[:1])
+    like = trainer.template(maker(rows))
+    # Zeros, as in a new optimizer's state, would compress to nothing.
+    draw = lambda x: jax.random.normal(jax.random.key(1), x.shape) if x.ndim else x  # noqa: E731
+    state = jax.block_until_ready(jax.tree.map(draw, trainer.init(maker(rows))))
+    arrays, types, orbax = jax.tree.leaves(state), jax.tree.leaves(like), ocp.StandardCheckpointer()
+
+    def save_plainly() -> None:
+        with (folder / "plain").open("wb") as file:
+            file.writelines(np.asarray(array).data for array in arrays)
+            file.flush()
+            os.fsync(file.fileno())
+
+    calls = {
+        ("Save", "jaxkv"): lambda: jaxkv.save(folder / "jaxkv", state),
+        ("Save", "Orbax"): lambda: (
+            orbax.save(folder / "orbax", arrays, force=True),
+            orbax.wait_until_finished(),
+        ),
+        ("Save", "plain"): save_plainly,
+        ("Restore", "jaxkv"): lambda: jaxkv.restore(folder / "jaxkv", like),
+        ("Restore", "Orbax"): lambda: orbax.restore(folder / "orbax", types),
+        ("Restore", "plain"): lambda: np.fromfile(folder / "plain", np.uint8),
+    }
+    timers = {name: lambda _, call=call: seconds_of(call) for name, call in calls.items()}
+    times = Rounds(rounds, 0).run(timers)
+    print_table(
+        "Beside Orbax",
+        f"Milliseconds for {megabytes(sum(x.nbytes for x in arrays))}, read from the page cache.",
+        ["Call", "jaxkv", "Orbax", "One plain file", "Over Orbax"],
+        [
+            [
+                call,
+                *(milliseconds(times[call, own]) for own in ("jaxkv", "Orbax", "plain")),
+                ratio(times[call, "jaxkv"] / times[call, "Orbax"], at_most=1.2),
+            ]
+            for call in ("Save", "Restore")
+        ],
+    )
+
+
+def memory(folder: Path, rows: int, rounds: int) -> None:
+    lines = []
+    for placement in PLACEMENTS:
+        found = []
+        for size in rows // 4, 10 * (rows // 4):
+            with fresh() as worker:
+                found += worker.call("memory", folder=str(folder), rows=size, placement=placement)
+        cells = [
+            f"{megabytes(a)}, {megabytes(b)}" for a, b in zip(found[:3], found[3:], strict=True)
+        ]
+        lines.append([placement, *cells, judged("", max(found) / 1e6, at_most=512)[2:]])
+    caption = f"Peak memory besides the state, for {rows // 4:,} rows and ten times as many."
+    print_table("Host memory", caption, ["Table", "Save", "Export", "Restore", "In MB"], lines)
+
+
+def serving(folder: Path, rows: int, rounds: int) -> None:
+    sizes, lines = (rows // 4, 10 * (rows // 4)), []
+    for kind in None, "float16", "int8", "int4":
+        paths = [folder / f"{size}.safetensors" for size in sizes]
+        for path, size in zip(paths, sizes, strict=True):
+            jaxkv.export(path, maker(size)(), kind)
+        times: list[list[float]] = [[], []]
+        for _ in range(rounds):
+            for own, path, size in zip(times, paths, sizes, strict=True):
+                with fresh() as worker:
+                    own.append(worker.call("first_scores", path=str(path), rows=size))
+        small, large = (Samples(tuple(own)) for own in times)
+        share = paths[1].stat().st_size / (sizes[1] * WIDTH * 4)
+        size_cell = judged(f"{share:.3f}", share, at_most=0.3 if kind == "int8" else None)
+        cells = milliseconds(small), milliseconds(large), ratio(large / small, at_most=1.2)
+        lines.append([str(kind), size_cell, *cells])
+    caption = "Milliseconds from `load` to the first scores, in a new process, with compiling."
+    header = ["quantize", "Size over float32", *(f"{size:,} rows" for size in sizes), "Ratio"]
+    print_table("Exports", caption, header, lines)
+
+
+def callbacks(folder: Path, rows: int, rounds: int) -> None:
+    rows, lines = rows // 2, []
+    for count in 256, BATCH_SIZE:
+        trainer = jaxkv.Trainer(loss_fn, jaxkv.adam(0.1), devices=jax.devices()[:1])
+        states, losses = [trainer.init(maker(rows))], []
+        batches = [{"id": batch_of(rows, seed)["id"][:count]} for seed in range(64)]
+
+        def timer(
+            *own: Any, trainer: Any = trainer, states: Any = states, batches: Any = batches
+        ) -> Any:
+            def run(steps: int) -> float:
+                start, fed = time.perf_counter(), (batches[i % 64] for i in range(steps))
+                states[0], _ = trainer.fit(states[0], fed, progress=False, callbacks=own)
+                return time.perf_counter() - start
+
+            return run
+
+        log = lambda step, metrics, own=losses: own.append(float(metrics["loss"]))  # noqa: E731
+        plain, logged = Rounds(4 * rounds, 0.3).run({0: timer(), 1: timer(log)}).values()
+        lines.append(
+            [
+                str(count),
+                milliseconds(plain),
+                milliseconds(logged),
+                ratio(logged / plain, at_most=1.05),
+            ]
+        )
+    header = ["Ids a step", "Without", "With a callback", "Ratio"]
+    print_table("Callbacks", "Milliseconds for a step of `fit`.", header, lines)
+
+
+def main() -> None:
+    sections = {x.__name__: x for x in (beside_orbax, memory, serving, callbacks)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--sections", nargs="+", choices=sections, default=list(sections))
+    parser.add_argument("--rows", type=int, default=2_604_167, help="default: 2 GB under Adam")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--folder", help="on the disk to measure; default: the temporary one")
+    args = parser.parse_args()
+    print(f"{hardware()}; JAX {jax.__version__}\n")
+    for name in args.sections:
+        progress(name)
+        with tempfile.TemporaryDirectory(dir=args.folder) as folder:
+            sections[name](Path(folder).resolve(), args.rows, args.rounds)
+
+
+if __name__ == "__main__":
+    main()

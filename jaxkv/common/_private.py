@@ -1,0 +1,20 @@
+"""The one place that imports JAX's private modules. Each is imported only when it is needed."""
+
+from typing import Any
+
+
+def checkify_rules() -> dict[Any, Any] | None:
+    """How `checkify` treats each primitive, or None if this JAX keeps that elsewhere."""
+    try:
+        from jax._src.checkify import error_checks
+    except ImportError:
+        return None
+    return error_checks
+
+
+def job_runtime() -> tuple[Any, Any, Any, Any]:
+    """What finds a cluster, holds a job's connection, starts the devices, and runs all three."""
+    from jax._src import clusters, distributed, xla_bridge
+    from jaxlib import _jax
+
+    return clusters, distributed, xla_bridge, _jax

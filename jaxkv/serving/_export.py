@@ -1,0 +1,252 @@
+"""Writing parameters and vocabularies to a file, a few rows at a time."""
+
+import collections
+import dataclasses
+import os
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxkv.checkpoint import ChunkedLeaf, Portable, group_of, refuse_hidden_arrays
+from jaxkv.common import by_name, check_choice, holds, is_key, picked, plain_data, warn
+from jaxkv.distributed import ProcessGroup, Scattered, boxes, chunk_bounds, to_host
+from jaxkv.keys import Vocabularies, Vocabulary
+from jaxkv.optim.catch_up import current
+from jaxkv.sparse import TableView, refuse_masked
+from jaxkv.tracing import is_traced
+
+from . import _quantize, _safetensors, _structure
+from ._keys import sorted_keys
+
+FILE_NAME = "model.safetensors"
+_LEAST_ROWS = 1000
+
+
+@dataclasses.dataclass(frozen=True)
+class ReadByRows:
+    """An array whose rows must be asked for. `read` takes a range of them, or None for a scalar."""
+
+    shape: tuple[int, ...]
+    dtype: Any
+    read: Callable[[Any], Any]
+
+
+def export(
+    path: str | os.PathLike[str],
+    params: Any,
+    quantize: str | None = None,
+    *,
+    tables: Any = None,
+    vocabularies: Mapping[Any, Vocabulary] | None = None,
+    opt_state: Any = None,
+    model_state: Any = None,
+) -> None:
+    """Writes a model to one safetensors file, for `load`. For a trainer, use `Trainer.export`.
+
+    A file already at `path` is replaced atomically. Workers that hold an array together all make
+    this call, and rank 0 writes.
+
+    Args:
+        path: The file. If it is a directory, the file is `model.safetensors` in it.
+        params: Any pytree of arrays.
+        quantize: How tables are stored: None for their own bits, `"float16"`, or `"int8"` or
+            `"int4"` with a scale and an offset for each row. All other arrays keep their bits, as
+            do tables that would get no smaller.
+        tables: A pytree prefix of booleans that picks the tables. By default they are the arrays
+            that have a vocabulary's rows, and those with at least 1000 rows and more than 8 times
+            as many rows as columns.
+        vocabularies: A `Vocabulary` for each column of raw ids, as a `Trainer` takes them.
+        opt_state: Needed with `sparse_mode="catch_up"`, to bring all rows up to date. It is not
+            written.
+        model_state: Further arrays, such as running statistics, which are never quantized.
+
+    Raises:
+        ValueError: A table holds a number that cannot be quantized. Nothing is written.
+    """
+    if holds(params, Portable):
+        raise TypeError(
+            "export takes parameters, but got a trainer's state, a store or a vocabulary. Call "
+            "`trainer.export(path, state)`, pull the store's values, or pass `vocabularies=`."
+        )
+    group = group_of((params, vocabularies and [*vocabularies.values()]), restores=False)
+    params = params if opt_state is None else current(params, opt_state)
+    own = Vocabularies.checked(vocabularies) if vocabularies else None
+    export_together(path, group, params, quantize, tables, (), own, model_state)
+
+
+def export_together(
+    path: str | os.PathLike[str],
+    group: ProcessGroup,
+    params: Any,
+    quantize: str | None,
+    tables: Any,
+    known_tables: Collection[str],
+    vocabularies: Vocabularies | None,
+    model_state: Any,
+) -> None:
+    """`params` may hold `ChunkedLeaf`s and `ReadByRows`."""
+    if quantize is not None:
+        check_choice("quantize", quantize, _quantize.KINDS)
+    file, contents = file_at(path), _Contents()
+    members = zip(vocabularies.columns, vocabularies.members, strict=True) if vocabularies else ()
+    listed = [contents.add_vocabulary(*member) for member in members]
+    sizes = [vocabulary["num_rows"] for vocabulary in listed]
+    kinds = dict.fromkeys(_quantized(params, quantize, tables, known_tables, sizes), quantize)
+    description = {
+        "params": contents.add_tree("params", params, kinds),
+        "model_state": contents.add_tree("model_state", model_state, {}),
+        "vocabularies": listed,
+    }
+    chunks = ((encode, chunk) for read, encode in contents.streams for chunk in read())
+
+    def write() -> None:
+        try:
+            if group.rank == 0:
+                parts = (part for encode, chunk in chunks for part in encode(chunk))
+                _safetensors.write(file, contents.tensors, description, parts)
+        except OSError as error:
+            reason = f"Could not export to {file}: {error.strerror}. No earlier export was lost."
+            raise OSError(error.errno, reason) from error
+        finally:
+            if group.size > 1:  # Every worker's rows are needed, and are given, to the end.
+                collections.deque(chunks, maxlen=0)
+
+    signature = {name: f"{x.dtype}{list(x.shape)}" for name, x in contents.tensors.items()}
+    group.rendezvous("export", signature)
+    group.together("export", write)
+
+
+def file_at(path: str | os.PathLike[str]) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"The first argument is the export's path, not {type(path).__name__}.")
+    if not os.fspath(path) or re.match(r"[a-z][a-z0-9+]+:/", os.fspath(path)):
+        raise ValueError(f"An export is a local file, but its path is {path!r}. Name a file.")
+    local = Path(path).expanduser().resolve()
+    return local / FILE_NAME if local.is_dir() else local
+
+
+def is_array(leaf: Any) -> bool:
+    kinds = jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct
+    return isinstance(leaf, kinds | ChunkedLeaf | TableView | ReadByRows)
+
+
+class _Contents:
+    """The tensors of a file, and for each array how to read it and to encode what is read."""
+
+    def __init__(self) -> None:
+        self.tensors: dict[str, Any] = {}
+        self.streams: list[tuple[Callable[[], Iterator[Any]], Callable[[Any], Any]]] = []
+
+    def add_tree(self, root: str, tree: Any, kinds: Mapping[str, str | None]) -> dict[str, Any]:
+        """Returns its description."""
+        arrays, numbers = {}, {}
+        paths = (path for path, _ in jax.tree.leaves_with_path(tree, is_array))
+        for path, (name, leaf) in zip(paths, by_name(tree, is_array).items(), strict=True):
+            keys = (jax.tree_util.keystr(path, simple=True, separator="."),)
+            label = ".".join(filter(None, keys if root == "params" else (root, *keys))) or root
+            if is_array(leaf):
+                arrays[name] = self._add_array(root + name, label, leaf, kinds.get(name))
+            elif type(leaf) in (bool, int, float):
+                numbers[name] = leaf
+            else:
+                refuse_hidden_arrays(leaf, root + name)
+        structure = _structure.described(tree, is_array)
+        return {"structure": structure, "arrays": arrays, "numbers": numbers}
+
+    def add_vocabulary(self, columns: Any, vocabulary: Vocabulary) -> dict[str, Any]:
+        size = int(_whole(vocabulary.size))
+        types = {"keys": np.uint64, "rows": np.int32}
+        names = [
+            self._add(f"vocabulary.{columns[0]}:{part}", jax.ShapeDtypeStruct((size,), dtype))
+            for part, dtype in types.items()
+        ]
+        self.streams.append(
+            (lambda: sorted_keys(vocabulary, size), lambda x: zip(names, x, strict=True))
+        )
+        return {"columns": list(columns), "num_rows": vocabulary.num_rows, "tensors": names}
+
+    def _add_array(self, name: str, label: str, leaf: Any, kind: str | None) -> dict[str, Any]:
+        refuse_masked(leaf, name)
+        if isinstance(leaf, jax.ShapeDtypeStruct) or is_traced(leaf):
+            raise TypeError(f"{name} has no values to export. Pass arrays, outside `jit`.")
+        impl = (
+            str(jax.random.key_impl(leaf)) if isinstance(leaf, jax.Array) and is_key(leaf) else None
+        )
+        leaf = plain_data(leaf) if impl else leaf
+        shape, dtype = _type_of(leaf)
+        if (stored := _safetensors.dtype_name(dtype)) is None:
+            raise TypeError(f"{name} has dtype {dtype}, which safetensors lacks. Cast it.")
+        types = _quantize.stored_types(kind, shape, dtype)
+        names = list(map(self._add, (label, f"{label}:scale_offset"), types))
+        encode = lambda x: zip(names, _quantize.encoded(kind, x, name), strict=True)  # noqa: E731
+        self.streams.append((lambda: _chunks(leaf), encode))
+        return {"shape": shape, "dtype": stored, "quantize": kind, "key": impl, "tensors": names}
+
+    def _add(self, name: str, like: Any) -> str:
+        while name in (*self.tensors, "__metadata__", _safetensors.CHECKSUMS):
+            name += "'"
+        self.tensors[name] = like
+        return name
+
+
+def _quantized(
+    params: Any, kind: str | None, tables: Any, known: Collection[str], sizes: Collection[int]
+) -> list[str]:
+    types = {k: _type_of(x) for k, x in by_name(params, is_array).items() if is_array(x)}
+    if tables is None:
+        names = [
+            k for k, (x, _) in types.items() if k in known or _is_long(x) or (x and x[0] in sizes)
+        ]
+        # Stacked tables of single numbers have no rows to share a scale.
+        names = [k for k in names if len(x := types[k][0]) != 2 or not _is_long(x[::-1])]
+    else:
+        marks = picked("tables", tables, jax.tree.map(lambda _: 0, params, is_leaf=is_array))
+        names = [name for name, flag in by_name(marks).items() if flag and name in types]
+    names = [name for name in names if jnp.issubdtype(types[name][1], jnp.floating)]
+    names = [name for name in names if _quantize.is_smaller(kind, *types[name])]
+    if kind and not names:
+        warn(
+            f"quantize={kind!r} changes nothing, since no array is a table that it would make "
+            "smaller. If one is, pick it with `tables=`."
+        )
+    return names
+
+
+def _is_long(shape: tuple[int, ...]) -> bool:
+    """Stacked tables have their rows along the second axis."""
+    rows = max(shape[: max(len(shape) - 1, 1)], default=0)
+    return rows >= _LEAST_ROWS and (len(shape) == 1 or rows > 8 * shape[-1])
+
+
+def _type_of(leaf: Any) -> tuple[tuple[int, ...], Any]:
+    like = leaf.type if isinstance(leaf, TableView) else leaf
+    return tuple(like.shape), like.dtype.newbyteorder("=") if isinstance(
+        like, np.ndarray
+    ) else like.dtype
+
+
+def _whole(array: Any) -> np.ndarray:
+    return to_host(array) if isinstance(array, jax.Array) else np.asarray(array)
+
+
+def _chunks(leaf: Any) -> Iterator[np.ndarray]:
+    """Consecutive elements, of whole rows."""
+    shape, dtype = _type_of(leaf)
+    if isinstance(leaf, TableView):
+        leaf = ReadByRows(shape, dtype, lambda x, view=leaf: view.rows(jnp.arange(x.start, x.stop)))  # type: ignore[misc]
+    if isinstance(leaf, ReadByRows):
+        ranges: Any = (range(*x) for x in chunk_bounds(leaf) if x[1]) if shape else [None]
+        return (_whole(leaf.read(rows)) for rows in ranges)
+    scattered = leaf.scattered() if isinstance(leaf, ChunkedLeaf) else Scattered(leaf)
+    if scattered is None:
+        return leaf.chunks()  # type: ignore[no-any-return]
+    if not shape:
+        return iter([_whole(leaf)])
+    width = shape[-1:] if len(shape) > 1 else ()
+    piece = boxes.piece_shape(shape[: len(shape) - len(width)], dtype.itemsize * max(width or (1,)))
+    return scattered.read(boxes.pieces(shape, (*piece, *(max(x, 1) for x in width))))

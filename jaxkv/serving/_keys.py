@@ -1,0 +1,69 @@
+"""A vocabulary in an export: its keys in order, and the row of each."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from jaxkv.distributed import chunk_bytes
+from jaxkv.keys import Vocabulary, are_keys, keys_of, to_keys
+
+from ._safetensors import MappedFile
+
+_SAMPLES_PER_PASS = 256
+
+
+def sorted_keys(vocabulary: Vocabulary, size: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Runs of keys and their rows. Each pass over the vocabulary sorts one range of keys."""
+    passes, bounds = -(-size // (chunk_bytes() // 4)), np.zeros(0, np.uint64)
+    if passes > 1:
+        stride = max(size // (passes * _SAMPLES_PER_PASS), 1)
+        sample = np.sort(
+            np.concatenate([_numbers(x)[::stride].copy() for x in keys_of(vocabulary)])
+        )
+        bounds = sample[np.arange(1, passes) * len(sample) // passes]
+    for number in range(passes):
+        keys, rows, start = [], [], 0
+        for chunk in map(_numbers, keys_of(vocabulary)):
+            places = np.flatnonzero(bounds.searchsorted(chunk, "right") == number)
+            keys.append(chunk[places])
+            rows.append((start + places).astype(np.int32))
+            start += len(chunk)
+        order = np.argsort(joined := np.concatenate(keys))
+        yield joined[order], np.concatenate(rows)[order]
+
+
+class ExportedVocabulary:
+    """A vocabulary in a mapped file. It only finds.
+
+    Attributes:
+        num_rows: The rows of its tables.
+    """
+
+    def __init__(self, file: MappedFile, num_rows: int, tensors: list[str]) -> None:
+        self._file, self.num_rows, (self._keys, self._rows) = file, num_rows, tensors
+        self._shape = file.unverified(self._keys).shape
+
+    def find(self, ids: Any) -> np.ndarray:
+        """The int32 row of each raw id or key, or -1."""
+        self._file.look_for_changes()
+        wanted = _numbers(np.asarray(ids) if are_keys(ids) else to_keys(ids))
+        if not self._shape[0]:
+            return np.full(wanted.shape, -1, np.int32)
+        # A search may pass through damaged keys. It is right if the two that it ends between are.
+        after = self._file.unverified(self._keys).searchsorted(wanted)
+        places = np.clip([after - 1, after], 0, self._shape[0] - 1)
+        is_found = self._file.rows(self._keys, places, self._shape)[1] == wanted
+        return np.where(is_found, self._file.rows(self._rows, places[1:], self._shape)[0], -1)
+
+    def items(self) -> tuple[np.ndarray, np.ndarray]:
+        """As `Vocabulary.items`."""
+        self._file.look_for_changes()
+        every = slice(0, self._shape[0])
+        keys, rows = (self._file.rows(x, every, self._shape) for x in (self._keys, self._rows))
+        order = np.argsort(rows)
+        return keys[order].view(np.uint32).reshape(-1, 2), rows[order]
+
+
+def _numbers(keys: np.ndarray) -> np.ndarray:
+    return np.ascontiguousarray(keys).view(np.uint64)[..., 0]

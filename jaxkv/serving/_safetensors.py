@@ -1,0 +1,204 @@
+"""A safetensors file that is written as a stream, and whose every block has a checksum.
+
+The safetensors library needs all tensors in memory to write them, and cannot gather rows.
+"""
+
+import contextlib
+import json
+import math
+import mmap
+import os
+import secrets
+import time
+import weakref
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxkv.checkpoint import sync
+from jaxkv.common import json_checksum
+from jaxkv.distributed import chunk_bytes
+
+VERSION = 1
+CHECKSUMS = "jaxkv:crc32"
+_BLOCK = 4096
+_SECONDS_TO_BE_DEAD = 600
+_VERIFIED_AT_ONCE = 8 * 2**20
+_NAMES = "BOOL U8 I8 U16 I16 U32 I32 U64 I64 F16 F32 F64 C64".split()  # noqa: SIM905
+DTYPES = dict(zip(_NAMES, map(np.dtype, "?BbHhIiQqefdF"), strict=True)) | {
+    "BF16": np.dtype(jnp.bfloat16),
+    "F8_E4M3": np.dtype(jnp.float8_e4m3fn),
+    "F8_E5M2": np.dtype(jnp.float8_e5m2),
+}
+
+
+def dtype_name(dtype: Any) -> str | None:
+    return next((name for name, own in DTYPES.items() if own == dtype), None)
+
+
+def write(
+    path: Path,
+    tensors: Mapping[str, Any],
+    description: Any,
+    parts: Iterable[tuple[str, np.ndarray]],
+) -> None:
+    """Replaces `path` atomically. `parts` has each tensor's elements in order, under its name."""
+    sizes = {name: math.prod(x.shape) * x.dtype.itemsize for name, x in tensors.items()}
+    count = -(-sum(sizes.values()) // _BLOCK)
+    count += count % 2
+    header: dict[str, Any] = {
+        "__metadata__": {"jaxkv_version": str(VERSION), "jaxkv": json.dumps(description)},
+        CHECKSUMS: {"dtype": "U32", "shape": [count], "data_offsets": [0, 4 * count]},
+    }
+    places, end = {}, 4 * count
+    for name in sorted(tensors, key=lambda name: -tensors[name].dtype.itemsize):  # All are aligned.
+        like, places[name], end = tensors[name], end, end + sizes[name]
+        types = {"dtype": dtype_name(like.dtype), "shape": list(like.shape)}
+        header[name] = types | {"data_offsets": [places[name], end]}
+    header["__metadata__"]["crc32"] = str(json_checksum(header))
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    start = 8 + len(text)
+    with _replacing(path) as draft, draft.open("x+b") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for name, part in parts:
+            file.seek(start + places[name])
+            part = np.ascontiguousarray(part, tensors[name].dtype)
+            places[name] += file.write(part.reshape(-1).view(np.uint8).data)
+        _write_checksums(file, start, count)
+
+
+@contextlib.contextmanager
+def _replacing(path: Path) -> Iterator[Path]:
+    stem = f".jaxkv-partial-{zlib.crc32(os.fsencode(path.name)):08x}-"
+    draft = path.with_name(stem + secrets.token_hex(8))
+    for other in path.parent.glob(f"{stem}*"):
+        with contextlib.suppress(OSError):
+            if other.stat().st_mtime < time.time() - _SECONDS_TO_BE_DEAD:  # Its export was killed.
+                other.unlink()
+    try:
+        yield draft
+        sync(draft)
+        os.replace(draft, path)
+        sync(path.parent)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _write_checksums(file: BinaryIO, start: int, count: int) -> None:
+    checksums, done = np.zeros(count, np.uint32), 0
+    file.seek(start + checksums.nbytes)
+    while data := memoryview(file.read(-(-chunk_bytes() // _BLOCK) * _BLOCK)):
+        found = [zlib.crc32(data[at : at + _BLOCK]) for at in range(0, len(data), _BLOCK)]
+        checksums[done : done + len(found)], done = found, done + len(found)
+    file.seek(start)
+    file.write(checksums.data)
+
+
+class MappedFile:
+    """A block is verified when it is first read, so that opening a large file costs nothing.
+
+    Attributes:
+        description: What `write` was given.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.path, self._descriptor = path, os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._descriptor)
+        self._status = os.fstat(self._descriptor)
+        if self._status.st_size < 8:
+            raise self.damaged("it is cut short")
+        self._pages = mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ)
+        self._start = 8 + int.from_bytes(self._pages[:8], "little")
+        header = self._checked_header()
+        self.description = json.loads(header.pop("__metadata__")["jaxkv"])
+        self._places = {name: item["data_offsets"] for name, item in header.items()}
+        size = self._start + max(end for _, end in self._places.values())
+        if size != len(self._pages):
+            fault = "is cut short" if size > len(self._pages) else "is too long"
+            raise self.damaged(f"it {fault}, with {len(self._pages):,} bytes for {size:,}")
+        self._tensors = {
+            name: np.ndarray(
+                x["shape"], DTYPES[x["dtype"]], self._pages, self._start + x["data_offsets"][0]
+            )
+            for name, x in header.items()
+        }
+        self._checksums = self._tensors[CHECKSUMS]
+        self._data = memoryview(self._pages)[self._start + self._checksums.nbytes :]
+        self._is_verified = np.zeros(len(self._checksums), bool)
+        if size <= _VERIFIED_AT_ONCE:
+            self.verify()
+
+    def damaged(self, reason: str) -> ValueError:
+        return ValueError(
+            f"The export at {self.path} is damaged: {reason}. Copy it again, or export the model "
+            "again."
+        )
+
+    def look_for_changes(self) -> None:
+        """A copy over the file changes it under the mapping. A new export does not."""
+        now, then = os.fstat(self._descriptor), self._status
+        if (now.st_size, now.st_mtime_ns) != (then.st_size, then.st_mtime_ns):
+            raise ValueError(
+                f"The export at {self.path} has been overwritten or damaged since `load`. Load it "
+                "again. To replace a file that is in use, rename the new one over it."
+            )
+
+    def verify(self) -> None:
+        self._verify(np.arange(len(self._checksums)))
+
+    def unverified(self, name: str) -> np.ndarray:
+        return self._tensors[name]
+
+    def rows(self, name: str, ids: np.ndarray | slice, shape: tuple[int, ...]) -> np.ndarray:
+        """Some rows, all in range, of a tensor that is taken to have `shape`."""
+        tensor = self._tensors[name].reshape(shape)
+        size, first = tensor[:1].nbytes, self._places[name][0] - self._checksums.nbytes
+        if isinstance(ids, slice):
+            stop = -(-(first + ids.stop * size) // _BLOCK)
+            self._verify(np.arange((first + ids.start * size) // _BLOCK, stop))
+            return tensor[ids]
+        starts = first + ids.reshape(-1, 1).astype(np.int64) * size
+        steps = np.append(np.arange(0, size, _BLOCK), size - 1)
+        self._verify((starts + steps).reshape(-1) // _BLOCK)
+        return tensor.take(ids, axis=0)
+
+    def _verify(self, blocks: np.ndarray) -> None:
+        if not len(blocks := blocks[~self._is_verified[blocks]]):
+            return
+        blocks, data = np.unique(blocks), self._data
+        found = [zlib.crc32(data[at : at + _BLOCK]) for at in (blocks * _BLOCK).tolist()]
+        if len(wrong := blocks[self._checksums[blocks] != found]):
+            at = self._checksums.nbytes + int(wrong[0]) * _BLOCK
+            names = [x for x, (a, b) in self._places.items() if a < at + _BLOCK and b > at]
+            raise self.damaged(f"a block of {', '.join(names) or CHECKSUMS} fails its checksum")
+        self._is_verified[blocks] = True
+
+    def _checked_header(self) -> dict[str, Any]:
+        if self._pages[8:9] != b"{" or self._start > min(len(self._pages), 10**8):
+            raise self.damaged("it is cut short, or is no safetensors file")
+        try:
+            header = json.loads(self._pages[8 : self._start])
+            metadata = dict(header.get("__metadata__", {}))
+            version = int(metadata.get("jaxkv_version", 0))
+        except (ValueError, TypeError, RecursionError) as error:
+            raise self.damaged("its header cannot be read") from error
+        recorded = metadata.pop("crc32", None)
+        if not version:
+            raise ValueError(
+                f"{self.path} is damaged, or was not written by `jaxkv.export`. Read other "
+                "safetensors files with the safetensors package."
+            )
+        if version > VERSION:
+            raise ValueError(
+                f"The export at {self.path} is damaged, or has format version {version}, while "
+                f"this jaxkv knows versions up to {VERSION}. Upgrade jaxkv."
+            )
+        if recorded != str(json_checksum(header | {"__metadata__": metadata})):
+            raise self.damaged("its header fails its checksum")
+        return header  # type: ignore[no-any-return]

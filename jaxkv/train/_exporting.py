@@ -1,0 +1,44 @@
+"""A trainer's up-to-date weights, in a form that an export reads a few rows at a time."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxkv.common import by_name, map_with_name
+from jaxkv.optim.catch_up import lags
+from jaxkv.serving import ReadByRows
+from jaxkv.tables import ExternalTable, Table
+from jaxkv.tables.mesh import MeshTable
+from jaxkv.tables.offload import OffloadedTable
+
+
+def streamed_weights(table: Table, apply: Callable[[Any, Any], Any]) -> Any:
+    """`apply(fn, batch)` calls a function of the parameters. Rows catch up as they are read."""
+    if isinstance(table, MeshTable | OffloadedTable) and not lags(table.arrays()[1]):
+        return table.arrays()[0]
+
+    def read(name: str, rows: range | None) -> Any:
+        if isinstance(table, ExternalTable):
+            return table.pull(name, rows and np.arange(rows.start, rows.stop, dtype=np.int32))
+        return apply(_Rows(name, rows and len(rows)), np.int32(rows.start if rows else 0))
+
+    def streamed(name: str, like: Any) -> ReadByRows:
+        return ReadByRows(like.shape, like.dtype, functools.partial(read, name))
+
+    return map_with_name(streamed, table.types)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Rows:
+    """Equal ones share a compiled program."""
+
+    name: str
+    count: Any
+
+    def __call__(self, params: Any, start: Any) -> Any:
+        array = by_name(params)[self.name]
+        return array if self.count is None else array[start + jnp.arange(self.count)]

@@ -1,0 +1,56 @@
+"""An export scores as its trainer does, from wherever the tables are kept."""
+
+import jax
+import numpy as np
+import pytest
+
+import jaxkv
+from jaxkv.distributed import _chunks
+from tests.train.vocabularies import stream
+
+PLACEMENTS = {
+    "one device": lambda folder: {},
+    "sharded and packed": lambda folder: {
+        "devices": jax.devices()[:3],
+        "shard": True,
+        "pack": True,
+    },
+    "in files": lambda folder: {"offload": folder},
+}
+PARAMS = {"table": np.random.default_rng(0).normal(size=(41, 5)).astype("f"), "offset": 0.5}
+
+
+def loss_fn(params, ids):
+    return ((params["table"][ids] + params["offset"]) ** 2).sum()
+
+
+@pytest.mark.parametrize("mode", ["lazy", "catch_up"])
+@pytest.mark.parametrize("placement", PLACEMENTS)
+def test_it_holds_the_weights_brought_up_to_date(tmp_path, monkeypatch, placement, mode):
+    options = {"devices": jax.devices()[:1]} | PLACEMENTS[placement](tmp_path / "rows")
+    optimizer = jaxkv.sgd(0.1, weight_decay=0.5, sparse_mode=mode)
+    trainer = jaxkv.Trainer(loss_fn, optimizer, **options)
+    state, _ = trainer.fit(trainer.init(PARAMS), np.arange(9).reshape(3, 3), progress=False)
+    expected = trainer.params(state)
+    monkeypatch.setattr(_chunks, "_CHUNK_BYTES", 300)
+
+    trainer.export(tmp_path, state)
+    found = jaxkv.load(tmp_path).params()
+    trainer.export(tmp_path, state, quantize="int8")
+
+    for name in PARAMS:
+        np.testing.assert_allclose(found[name], expected[name], rtol=1e-6)
+    assert np.array_equal(found["table"][20], PARAMS["table"][20]) == (mode == "lazy")
+    assert jaxkv.load(tmp_path).quantized == {"['table']": "int8"}
+    assert not state.is_consumed
+
+
+def test_raw_ids_score_as_in_the_trainer(tmp_path):
+    trainer, (*batches, unseen) = stream.make_trainer(jaxkv.sgd(0.1)), stream.make_batches(4)
+    state, _ = trainer.fit(trainer.init(stream.make_params()), batches, progress=False)
+    trainer.export(tmp_path / "model", state)
+
+    scores = jaxkv.load(tmp_path / "model").apply(stream.predict, unseen)
+
+    np.testing.assert_allclose(scores, trainer.apply(stream.predict, state, unseen), rtol=1e-5)
+    assert len(np.unique(scores)) > 3

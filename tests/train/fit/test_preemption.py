@@ -1,0 +1,52 @@
+"""A real script, killed at random steps and run again each time, equals an unbroken run.
+
+It has skipped steps, accumulation, raw ids that are evicted, sharding and early stopping.
+"""
+
+import random
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+
+from jaxkv.checkpoint.storage import read_index
+from tests.hosts import jobs
+
+pytestmark = pytest.mark.slow
+SCRIPT = Path(__file__).with_name("script.py")
+
+
+def contents(folder):
+    """Checksums of every array of both checkpoints, and the bytes of the export."""
+    arrays = [read_index(folder / name).arrays for name in ("last", "best")]
+    return arrays, (folder / "model").read_bytes()
+
+
+def position(folder):
+    (count,) = {worker["calls"][0][0] for worker in read_index(folder / "last").notes["fit"]}
+    return count
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_it_ends_with_the_same_bits(tmp_path, workers):
+    def run(folder, *signalling):
+        env = jobs.environment(devices=2 // workers, **jobs.sharing_compilations(tmp_path))
+        command = [sys.executable, SCRIPT] if workers == 1 else jobs.launcher(workers, SCRIPT)
+        return jobs.run([*command, folder, *signalling], env)
+
+    done = run(unbroken := tmp_path / "unbroken")
+    assert done.returncode == 0, done.stderr
+    assert position(unbroken) == 20
+
+    rng, folder = random.Random(workers), tmp_path / "broken"
+    first, second, third = rng.randrange(1, 8), rng.randrange(11, 15), rng.randrange(16, 19)
+    plan = [("SIGTERM", first, first + 1), ("SIGKILL", second, 10), ("SIGTERM", third, third + 1)]
+    for name, when, saved in [*plan, ("SIGKILL", f"{third + 1}+", third + 1)]:
+        done = run(folder, name, rng.randrange(workers), when)
+        assert done.returncode == -signal.Signals[name] or f"killed by {name}" in done.stderr
+        assert position(folder) == saved, done.stderr
+    done = run(folder)
+
+    assert done.returncode == 0, done.stderr
+    assert contents(folder) == contents(unbroken)

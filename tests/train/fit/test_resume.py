@@ -1,0 +1,251 @@
+"""A script that is run again goes on where it was. Batch `i` adds 1 to row `i`."""
+
+import contextlib
+import os
+import signal
+import time
+
+import jax
+import numpy as np
+import pytest
+
+import jaxkv
+from jaxkv.train.fit import _checkpoints, _signals
+
+SIZE = 20
+BATCHES = [np.array([i]) for i in range(SIZE)]
+ONCE = [1] * SIZE
+
+
+def loss_fn(table, ids):
+    """A negative id makes a step that is skipped."""
+    return -table[ids].sum() / (ids[0] >= 0)
+
+
+def trainer_for(**options):
+    return jaxkv.Trainer(loss_fn, jaxkv.sgd(1.0), devices=jax.devices()[:1], **options)
+
+
+@pytest.fixture(scope="module")
+def trainer():
+    return trainer_for()
+
+
+def fit(trainer, batches, path, state=None, **options):
+    options = {"checkpoint": path, "checkpoint_every": 4, "resume": True} | options
+    state = state or trainer.init(np.zeros(SIZE, np.float32))
+    return trainer.fit(state, batches, progress=False, **options)
+
+
+def counts(trainer, state):
+    return np.asarray(trainer.params(state)).tolist()
+
+
+def saved_step(path):
+    return jaxkv.restore(path, {"step": 0}, partial=True)["step"]
+
+
+def until(count, batches=BATCHES, action=None):
+    for number, batch in enumerate(batches):
+        if number == count and action is None:
+            raise OSError("The machine is gone.")
+        if number == count:
+            action()
+        yield batch
+
+
+def terminate():
+    signal.raise_signal(signal.SIGTERM)
+
+
+@contextlib.contextmanager
+def handling_sigterm(handler):
+    usual = signal.signal(signal.SIGTERM, handler)
+    try:
+        yield
+        assert signal.getsignal(signal.SIGTERM) is handler
+    finally:
+        signal.signal(signal.SIGTERM, usual)
+
+
+def leave(*_):
+    raise SystemExit(143)
+
+
+class Counter:
+    """An iterator that can be set to a position, and tells what it has read."""
+
+    def __init__(self, fails_at=None):
+        self.next, self.read, self.fails_at = np.int64(0), [], fails_at
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        if self.next in (self.fails_at, SIZE):
+            raise StopIteration if self.next == SIZE else OSError
+        self.read.append(self.next)
+        self.next += 1
+        return BATCHES[self.next - 1]
+
+    def get_state(self):
+        return {"next": self.next, 3: (b"\xff",)}
+
+    def set_state(self, state):
+        assert state[3] == (b"\xff",)
+        self.next = state["next"]
+
+
+def test_intervals_and_the_limit_count_from_the_first_batch(trainer, tmp_path):
+    options = {"steps": 17, "evaluate": lambda state: state.step, "evaluate_every": 5}
+    with pytest.raises(OSError):
+        fit(trainer, until(11), tmp_path, **options)
+    state, history = fit(trainer, BATCHES, tmp_path, **options)
+
+    assert counts(trainer, state) == [1] * 17 + [0] * 3
+    assert len(history["loss"]) == 9
+    np.testing.assert_equal(history["evaluation"], {"step": [10, 15, 17], "value": [10, 15, 17]})
+
+    state, history = fit(trainer, BATCHES, tmp_path, **options)
+    assert (state.step, len(history["loss"]), history["evaluation"]["value"]) == (17, 0, [17])
+
+
+@pytest.mark.filterwarnings("ignore:`fit` skipped")
+def test_skipped_steps_count_as_consumed(trainer, tmp_path):
+    batches = [np.array([-1]), np.array([-1]), *BATCHES]
+    with pytest.raises(OSError):
+        fit(trainer, until(9, batches), tmp_path)
+    assert counts(trainer, fit(trainer, batches, tmp_path)[0]) == ONCE
+
+
+@pytest.mark.parametrize("offload", [False, True], ids=["plain", "reading ahead"])
+def test_a_source_with_a_state_reads_no_batch_again(tmp_path, offload):
+    trainer = trainer_for(offload=offload)
+    with pytest.raises(OSError):
+        fit(trainer, Counter(fails_at=11), tmp_path)
+    state, _ = fit(trainer, source := Counter(), tmp_path)
+    assert (counts(trainer, state), source.read) == (ONCE, list(range(8, SIZE)))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("kind", ["dataset", "loader"])
+def test_grain_goes_on_in_its_shuffled_order(trainer, tmp_path, kind):
+    grain, read = pytest.importorskip("grain"), []
+
+    class Noting(grain.transforms.Map):
+        def map(self, batch):
+            read.append(batch[0])
+            return batch
+
+    def source():
+        one_by_one = grain.ReadOptions(0, 0)
+        if kind == "dataset":
+            shuffled = grain.MapDataset.source(BATCHES).shuffle(seed=0).map(Noting())
+            return shuffled.to_iter_dataset(one_by_one)
+        order = grain.samplers.IndexSampler(SIZE, shuffle=True, num_epochs=1, seed=0)
+        own = {"operations": [Noting()], "read_options": one_by_one}
+        return grain.DataLoader(data_source=BATCHES, sampler=order, **own)
+
+    fit(trainer, source(), tmp_path, steps=7)
+    state, _ = fit(trainer, source(), tmp_path)
+    assert counts(trainer, state) == ONCE
+    assert sorted(read) == list(range(SIZE)) != read
+
+
+def test_a_state_that_cannot_be_saved_is_replayed(trainer, tmp_path):
+    source = Counter()
+    source.get_state = object
+    with pytest.warns(UserWarning, match="cannot be saved, so resume=True will read"):
+        fit(trainer, source, tmp_path, steps=3)
+    assert counts(trainer, fit(trainer, Counter(), tmp_path)[0]) == ONCE
+
+
+@pytest.mark.parametrize("source", ["list", "shared iterator", "shared state"])
+@pytest.mark.parametrize("crash", [3, 14, 19])
+def test_a_script_may_call_fit_for_each_epoch(trainer, tmp_path, crash, source):
+    def script(crash):
+        shared = Counter(crash) if source == "shared state" else until(crash)
+        state = trainer.init(np.zeros(SIZE, np.float32))
+        for start in range(0, SIZE, 5):
+            own = until(crash and crash - start, BATCHES[start : start + 5])
+            state, _ = fit(trainer, own if source == "list" else shared, tmp_path, state, steps=5)
+        return counts(trainer, state)
+
+    with pytest.raises(OSError):
+        script(crash)
+    assert script(None) == script(None) == ONCE
+
+
+def test_a_state_that_was_restored_by_hand_is_no_new_epoch(trainer, tmp_path):
+    state, _ = fit(trainer, BATCHES, tmp_path, steps=6)
+    state, _ = fit(trainer, BATCHES, tmp_path, jaxkv.restore(tmp_path, state))
+    assert counts(trainer, state) == ONCE
+
+
+def test_a_large_state_makes_room_for_the_restored_one(trainer, tmp_path, monkeypatch):
+    monkeypatch.setattr(_checkpoints, "_FREED_BYTES", 0)
+    fit(trainer, BATCHES, tmp_path, steps=6)
+    other = trainer.init(np.zeros(SIZE + 1, np.float32))
+    with pytest.raises(ValueError, match="does not match"):
+        fit(trainer, BATCHES, tmp_path, other)
+    first = trainer.init(np.zeros(SIZE, np.float32))
+    assert counts(trainer, fit(trainer, BATCHES, tmp_path, first)[0]) == ONCE
+    assert first.stored_params.is_deleted() and not other.is_consumed
+
+
+def test_what_cannot_be_resumed_is_refused(trainer, tmp_path):
+    state, _ = fit(trainer, BATCHES, tmp_path)
+    with pytest.raises(ValueError, match="after 20 batches, but there are only 3"):
+        fit(trainer, BATCHES[:3], tmp_path)
+    with pytest.raises(ValueError, match="the path as `checkpoint`"):
+        trainer.fit(state, BATCHES, resume=True)
+    jaxkv.save(tmp_path, state)
+    with pytest.raises(ValueError, match="does not say how many batches"):
+        fit(trainer, BATCHES, tmp_path)
+
+
+@pytest.mark.parametrize("every", [4, None])
+def test_without_resume_a_later_checkpoint_gets_a_warning_first(trainer, tmp_path, every):
+    fit(trainer, BATCHES, tmp_path, steps=9)
+    with pytest.raises(UserWarning, match=r"from step 9, with an earlier.*resume=True"):
+        fit(trainer, iter(BATCHES[:5]), tmp_path, resume=False, checkpoint_every=every)
+    assert saved_step(tmp_path) == 9
+    fit(trainer, BATCHES, tmp_path, resume=False, checkpoint_every=None)
+    assert saved_step(tmp_path) == SIZE
+
+
+def test_sigterm_saves_and_then_runs_the_users_handler(trainer, tmp_path):
+    seen = []
+    with handling_sigterm(lambda *_: seen.append(saved_step(tmp_path))):
+        state, _ = fit(trainer, until(6, action=terminate), tmp_path)
+    assert (seen, counts(trainer, state)) == ([7], ONCE)
+
+
+def test_sigterm_saves_though_it_has_ended_the_loader_too(trainer, tmp_path):
+    def fail():
+        terminate()
+        raise EOFError
+
+    with handling_sigterm(leave), pytest.raises(SystemExit):
+        fit(trainer, until(6, action=fail), tmp_path)
+    assert saved_step(tmp_path) == 6
+    assert counts(trainer, fit(trainer, BATCHES, tmp_path)[0]) == ONCE
+
+
+def test_sigterm_does_not_wait_for_a_batch_that_never_comes(trainer, tmp_path, monkeypatch):
+    monkeypatch.setattr(_signals, "_SECONDS_FOR_A_BATCH", 0.01)
+    monkeypatch.setattr(signal, "raise_signal", leave)
+
+    def stall():
+        os.kill(os.getpid(), signal.SIGTERM)
+        time.sleep(60)
+
+    with handling_sigterm(signal.SIG_DFL), pytest.raises(SystemExit):
+        fit(trainer, until(6, action=stall), tmp_path)
+    assert saved_step(tmp_path) == 6
+
+
+def test_without_a_checkpoint_sigterm_is_left_alone(trainer):
+    with handling_sigterm(leave), pytest.raises(SystemExit) as caught:
+        trainer.fit(trainer.init(np.zeros(SIZE, "f")), until(2, action=terminate), progress=False)
+    assert caught.value.state.step == 2
