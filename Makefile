@@ -31,7 +31,7 @@ SANITIZED_TESTS += tests/kernels/test_library.py::test_results_do_not_depend_on_
 
 .PHONY: example test test-slow test-version test-newest test-xla test-sanitized lint docs
 .PHONY: check-install check-accelerators
-.PHONY: benchmark benchmark-store benchmark-hosts benchmark-catch-up
+.PHONY: benchmark benchmark-store benchmark-hosts benchmark-catch-up benchmark-checkpoints
 
 example: $(VENV)/installed-examples
 	$(BIN)/python examples/movielens.py $(ARGS)
@@ -92,6 +92,9 @@ benchmark-catch-up: $(VENV)/installed-examples
 	$(BIN)/python -m benchmarks.catch_up $(ARGS)
 	$(BIN)/python -m benchmarks.sparse_modes
 	$(BIN)/python -m benchmarks.retrieval_modes
+
+benchmark-checkpoints: $(VENV)/installed-test
+	$(BIN)/python -m benchmarks.checkpoints $(ARGS)
 
 # uv comes last, so a set-up that was cut short is done again.
 $(BIN)/uv:

@@ -10,28 +10,12 @@ exclude_docs: |
 
 nav:
   - Home: index.md
-  - Gradients and optimizers:
-      - sparse-gradients.md
-      - optimizers.md
-      - catch-up.md
-      - precision.md
-      - kernels.md
-      - cost.md
-      - composition.md
-      - frameworks.md
-  - Devices and hosts:
-      - kvstore.md
-      - trainer.md
-      - raw-ids.md
-      - sharding.md
-      - offload.md
-      - checkpoints.md
-      - hosts.md
-  - Reference:
-      - api.md
-      - performance.md
-      - migration.md
-      - architecture.md
+  - Begin: [getting-started.md, choosing.md, frameworks.md]
+  - Write a step: [sparse-gradients.md, optimizers.md, composition.md, catch-up.md, precision.md]
+  - Run a job: [trainer.md, raw-ids.md, resuming.md, checkpoints.md, serving.md]
+  - Scale up: [sharding.md, offload.md, hosts.md, kvstore.md]
+  - Go faster: [cost.md, kernels.md, accelerators.md, performance.md]
+  - Look up: [api.md, migration.md, formats.md, architecture.md]
 
 validation:
   omitted_files: warn

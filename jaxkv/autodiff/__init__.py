@@ -1,4 +1,17 @@
-"""Finding the lookups in a traced function, and differentiating them by rows."""
+"""Finding the lookups in a traced function, and differentiating them by rows.
+
+1. `autodiff/_trace` turns the loss into a jaxpr of the differentiated leaves.
+2. `tracing/_liveness` marks what a gradient can flow back to. Anything unknown counts as live.
+3. `_plan` follows each table through casts and control flow, and sorts its uses into row reads and
+   all else. `_decisions` makes a leaf sparse if only row reads carry a gradient.
+4. `_interpreter` runs the jaxpr with a zero added to each lookup's result. JAX differentiates with
+   respect to those zeros, which gives the rows' gradients. Where `_bags` finds that rows are only
+   summed, the zero is added to their sum.
+
+A `TableView` can stand for an array in all of this. That is how rows that are sharded, on servers
+or waiting to catch up serve an unchanged loss. `autodiff/deferred` puts off row-wise work on a
+view, and reduces or ranks the result where the rows are stored.
+"""
 
 from ._explain import explain
 from ._grad import grad, value_and_grad, without_value

@@ -259,7 +259,8 @@ class Trainer:
             state: The state. Its `step` does not rise if a gradient is not finite.
             grads: A tree like the parameters, or a list with one for each device, which are
                 summed. None leaves a parameter as it is.
-            batch_size: What the sum is divided by.
+            batch_size: What the sum is divided by, after any compression. Each tree of a list is
+                compressed by itself, unless there is only one device.
         """
         check_number("batch_size", batch_size, POSITIVE)
         trees = gradient_trees(grads, self._checked(state).skeleton)

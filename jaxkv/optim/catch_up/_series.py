@@ -3,7 +3,7 @@
 The distance is a sum over steps of `rate * m / (a * sqrt(v) + eps)`, with another `a` in each. It
 has no closed form in `v`, but times `sqrt(v) + knee` it is smooth and nearly constant, so a few
 Chebyshev terms hold it for every `v` from zero to infinity. The knee is the `sqrt(v)` at which
-epsilon starts to matter. docs/catch-up.md gives the error.
+epsilon starts to matter. The package's docstring gives the error.
 """
 
 import jax

@@ -1,4 +1,14 @@
-"""What a rule is, and one step of it on one leaf: whole, or on the touched rows."""
+"""What a rule is, and one step of it on one leaf: whole, or on the touched rows.
+
+A `Rule` is a function on dense float32 arrays. In `optim/step`, `_shared_step` puts the shared
+options and mixed precision around it, and `_modes` feeds it a whole leaf or the touched rows.
+`optim/core` maps that over a tree.
+
+`accumulate` cannot know while tracing how many rows a step holds. So it hands on `PendingRows`, a
+`RowSparse` whose rows stay in the state's table-sized arrays. Code that consumes a gradient goes
+through `fold_rows` and `map_rows` in `optim/step/_rounds`, which loop over such a value and call
+once on any other.
+"""
 
 from . import _pending as pending_rows
 from . import _rounds as rounds
