@@ -1,6 +1,8 @@
 """The time and memory of saving, restoring, exporting and loading, and the cost of a callback."""
 
 import argparse
+import ctypes
+import functools
 import os
 import re
 import tempfile
@@ -83,6 +85,7 @@ def _further_memory(call: Callable[[], Any]) -> int:
     def status(name: str) -> int:
         return 1024 * int(re.findall(rf"{name}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
+    ctypes.CDLL(None).malloc_trim(0)  # Or this call could reuse what the last one has freed.
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
     before, result = status("VmRSS"), jax.block_until_ready(call())
     arrays = [leaf for leaf in jax.tree.leaves(result) if isinstance(leaf, jax.Array)]
@@ -177,32 +180,22 @@ def serving(folder: Path, rows: int, rounds: int) -> None:
 
 
 def callbacks(folder: Path, rows: int, rounds: int) -> None:
-    rows, lines = rows // 2, []
+    trainer, lines = jaxkv.Trainer(loss_fn, jaxkv.adam(0.1), devices=jax.devices()[:1]), []
+    state, losses = trainer.init(maker(rows // 2)), []
+
+    def timer(batches: list[Any], callbacks: list[Any], _: int) -> float:
+        nonlocal state
+        start = time.perf_counter()
+        state, _ = trainer.fit(state, batches, progress=False, callbacks=callbacks)
+        return (time.perf_counter() - start) / len(batches)
+
+    kinds = [], [lambda step, metrics: losses.append(float(metrics["loss"]))]
     for count in 256, BATCH_SIZE:
-        trainer = jaxkv.Trainer(loss_fn, jaxkv.adam(0.1), devices=jax.devices()[:1])
-        states, losses = [trainer.init(maker(rows))], []
-        batches = [{"id": batch_of(rows, seed)["id"][:count]} for seed in range(64)]
-
-        def timer(
-            *own: Any, trainer: Any = trainer, states: Any = states, batches: Any = batches
-        ) -> Any:
-            def run(steps: int) -> float:
-                start, fed = time.perf_counter(), (batches[i % 64] for i in range(steps))
-                states[0], _ = trainer.fit(states[0], fed, progress=False, callbacks=own)
-                return time.perf_counter() - start
-
-            return run
-
-        log = lambda step, metrics, own=losses: own.append(float(metrics["loss"]))  # noqa: E731
-        plain, logged = Rounds(4 * rounds, 0.3).run({0: timer(), 1: timer(log)}).values()
-        lines.append(
-            [
-                str(count),
-                milliseconds(plain),
-                milliseconds(logged),
-                ratio(logged / plain, at_most=1.05),
-            ]
-        )
+        batches = [{"id": batch_of(rows // 2, seed)["id"][:count]} for seed in range(512)]
+        timers = {len(own): functools.partial(timer, batches, own) for own in kinds}
+        plain, logged = Rounds(4 * rounds, 0).run(timers).values()
+        cells = milliseconds(plain), milliseconds(logged), ratio(logged / plain, at_most=1.05)
+        lines.append([str(count), *cells])
     header = ["Ids a step", "Without", "With a callback", "Ratio"]
     print_table("Callbacks", "Milliseconds for a step of `fit`.", header, lines)
 

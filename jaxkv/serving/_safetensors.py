@@ -25,7 +25,7 @@ from jaxkv.distributed import chunk_bytes
 
 VERSION = 1
 CHECKSUMS = "jaxkv:crc32"
-_BLOCK = 4096
+_BLOCK = 1024  # Small, since a row is verified with all of its blocks.
 _SECONDS_TO_BE_DEAD = 600
 _VERIFIED_AT_ONCE = 8 * 2**20
 _NAMES = "BOOL U8 I8 U16 I16 U32 I32 U64 I64 F16 F32 F64 C64".split()  # noqa: SIM905
@@ -49,7 +49,7 @@ def write(
     """Replaces `path` atomically. `parts` has each tensor's elements in order, under its name."""
     sizes = {name: math.prod(x.shape) * x.dtype.itemsize for name, x in tensors.items()}
     count = -(-sum(sizes.values()) // _BLOCK)
-    count += count % 2
+    count += count % 2  # So that the tensors after the checksums are aligned.
     header: dict[str, Any] = {
         "__metadata__": {"jaxkv_version": str(VERSION), "jaxkv": json.dumps(description)},
         CHECKSUMS: {"dtype": "U32", "shape": [count], "data_offsets": [0, 4 * count]},
@@ -91,13 +91,13 @@ def _replacing(path: Path) -> Iterator[Path]:
 
 
 def _write_checksums(file: BinaryIO, start: int, count: int) -> None:
-    checksums, done = np.zeros(count, np.uint32), 0
-    file.seek(start + checksums.nbytes)
-    while data := memoryview(file.read(-(-chunk_bytes() // _BLOCK) * _BLOCK)):
-        found = [zlib.crc32(data[at : at + _BLOCK]) for at in range(0, len(data), _BLOCK)]
-        checksums[done : done + len(found)], done = found, done + len(found)
-    file.seek(start)
-    file.write(checksums.data)
+    step = -(-chunk_bytes() // _BLOCK)
+    for first in range(0, count, step):
+        file.seek(start + 4 * count + first * _BLOCK)
+        data = memoryview(file.read(step * _BLOCK))
+        places = range(0, min(step, count - first) * _BLOCK, _BLOCK)
+        file.seek(start + 4 * first)
+        file.write(np.array([zlib.crc32(data[at : at + _BLOCK]) for at in places], np.uint32).data)
 
 
 class MappedFile:
@@ -150,7 +150,9 @@ class MappedFile:
             )
 
     def verify(self) -> None:
-        self._verify(np.arange(len(self._checksums)))
+        step = -(-chunk_bytes() // _BLOCK)
+        for first in range(0, len(self._checksums), step):
+            self._verify(np.arange(first, min(first + step, len(self._checksums))))
 
     def unverified(self, name: str) -> np.ndarray:
         return self._tensors[name]

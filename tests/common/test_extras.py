@@ -10,7 +10,7 @@ import pytest
 import jaxkv
 from jaxkv.common import _extras
 
-EXTRAS = [_extras.FLAX, _extras.ORBAX, _extras.RAY]
+EXTRAS = [_extras.FLAX, _extras.RAY, _extras.TENSORSTORE]
 FAKE = _extras.Extra("fake", "jaxkv_fake.part", "jaxkv-fake", "This needs Fake")
 
 

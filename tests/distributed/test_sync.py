@@ -112,7 +112,7 @@ def test_catching_up_needs_nothing_more(pair):
 
 def test_a_checkpoint_that_all_wrote_goes_on_in_one_process(job):
     path, batches = job.directory / "sharded", model.make_batches()
-    assert len(list(path.glob("*/*/bytes"))) >= job.workers
+    assert list(path.glob(f"*/*/c.{job.workers - 1}.0"))
     trainer = model.alone(model.with_momentum("dense"))
     state = jaxkv.restore(path, trainer.init(model.make_params(3)))
     state, _ = trainer.fit(state, batches[3:], progress=False)
