@@ -2,9 +2,10 @@
 
 import abc
 import collections
+import contextlib
 import json
 import weakref
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 import jax
@@ -144,7 +145,12 @@ class Lockstep(Workers):
         known = self._compiled.setdefault(jitted, {})
         if key not in known:
             traced, lowered = self.trace(jitted, *arguments)
-            compiled = lowered.compile()
+            with (
+                _uncached()
+                if self.mesh.devices.flat[0].platform == "cpu"
+                else contextlib.nullcontext()
+            ):
+                compiled = lowered.compile()
             # Only once, since workers may drop a program and compile it again at different times.
             if key not in self._compared:
                 # A rendezvous also helps Gloo, which has a short timeout of its own to connect.
@@ -156,6 +162,21 @@ class Lockstep(Workers):
 
     def local(self, tree: Any) -> Any:
         return map_nodes(jax.Array, lambda array: array.addressable_data(0), tree)
+
+
+@contextlib.contextmanager
+def _uncached() -> Iterator[None]:
+    """Keeps a program out of JAX's compilation cache, where only rank 0 would find it on a CPU.
+
+    Loaded from there, it can wait in its collectives for ever on one that has been compiled.
+    """
+    name = "jax_persistent_cache_min_compile_time_secs"
+    usual = getattr(jax.config, name)
+    jax.config.update(name, float("inf"))
+    try:
+        yield
+    finally:
+        jax.config.update(name, usual)
 
 
 def _digest(make: Callable[[], Any]) -> bytes:

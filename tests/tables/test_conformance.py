@@ -10,12 +10,13 @@ import optax
 import pytest
 
 import jaxkv
-from jaxkv.distributed import _chunks, meshes
+from jaxkv.distributed import _chunks, boxes, meshes
 from jaxkv.tables import WHOLE, LocalTable, Policy
 from jaxkv.tables.mesh import Layouts, MeshTable, placement
 from jaxkv.tables.offload import Folder, Host, OffloadedTable, Shared
 from tests.hosts import model
 from tests.hosts.model import assert_close
+from tests.hosts.worker import few_pieces
 from tests.tables import conformance, file_table
 from tests.tables.file_table import FileTable
 
@@ -69,6 +70,7 @@ QUICK = ("local", "replicated", "files")
 )
 def test_it_conforms(kind, check, tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.setattr(_chunks, "_CHUNK_BYTES", 32)
+    monkeypatch.setattr(boxes, "piece_shape", few_pieces)
     conformance.CHECKS[check](functools.partial(TABLES[kind], tmp_path_factory), tmp_path)
 
 

@@ -2,9 +2,7 @@
 
 import fcntl
 import os
-import re
 import shutil
-from pathlib import Path
 from unittest import mock
 
 import jax
@@ -62,14 +60,10 @@ def grown_on_hosts(rank, directory):
     return saved_halfway(trainer, directory / "half"), resumed(trainer, directory / "half", 3)
 
 
-def bytes_moved(call):
-    """What a call has this process read and write."""
-
-    def counts():
-        return np.array(re.findall(r"[rw]char: (\d+)", Path("/proc/self/io").read_text()), int)
-
-    before, result = counts(), call()
-    return result, counts() - before
+def bytes_moved(owner, method, call):
+    """The size of the pieces that pass through a method during a call."""
+    with mock.patch.object(owner, method, autospec=True, side_effect=getattr(owner, method)) as spy:
+        return call(), sum(given.args[-1].nbytes for given in spy.call_args_list)
 
 
 def shared_evenly(rank, directory):
@@ -77,10 +71,9 @@ def shared_evenly(rank, directory):
     table = np.random.default_rng(0).normal(size=(200_001, 13)).astype("f")
     trainer = jaxkv.Trainer(None, jaxkv.sgd(0.1), "dist_sync", shard=True, pack=True)
     state, path = trainer.init(table), directory / "even"
-    jaxkv.save(path, state)
-    like = jaxkv.restore(path, state)  # Compiling reads files too.
-    _, (_, written) = bytes_moved(lambda: jaxkv.save(path, state))
-    restored, (read, _) = bytes_moved(lambda: jaxkv.restore(path, like))
+    like = trainer.template(table)
+    _, written = bytes_moved(_zarr.Writer, "write", lambda: jaxkv.save(path, state))
+    restored, read = bytes_moved(_zarr._Array, "verified", lambda: jaxkv.restore(path, like))
     np.testing.assert_array_equal(trainer.params(restored), table)
     alone = jaxkv.restore(path, {"params": table * 0}, partial=True)["params"]
     np.testing.assert_array_equal(alone, table)
@@ -95,7 +88,7 @@ def any_sharding(rank, directory):
     """Arrays that a user has split, and one that differs between the workers."""
     store, mesh = (
         jaxkv.create("dist_sync"),
-        jax.sharding.Mesh(np.reshape(jax.devices(), (2, -1)), "ab"),
+        jax.sharding.Mesh(np.reshape(jax.devices(), (2, -1)), ("a", "b")),
     )
     array, specs = (
         np.arange(480.0, dtype="f").reshape(12, 4, 10),
