@@ -5,6 +5,7 @@ Thousands of tiny programs are compiled and run once, so tuning their machine co
 
 import contextlib
 import functools
+import gc
 import os
 
 import jax
@@ -23,6 +24,15 @@ OLDER_GENERATOR = "--xla_cpu_use_fusion_emitters=false"
 FLAGS = ["--xla_cpu_parallel_codegen_split_count=1"]
 FLAGS += [OLDER_GENERATOR] if jax.__version_info__[:2] == (0, 10) else []
 os.environ.setdefault("XLA_FLAGS", " ".join(FLAGS))
+# Tracing makes millions of objects, and looking for cycles so often takes 5% of the time.
+gc.set_threshold(50_000)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("exhaustive"):
+            item.add_marker("slow")
 
 
 def pytest_ignore_collect(collection_path):

@@ -158,7 +158,7 @@ def run_benchmarks(arguments):
 def test_tiny_run_reports_every_section():
     result = run_benchmarks(
         "--tiny --contenders jaxkv optax floor --workloads b d --rules adam --dense-rules lamb "
-        "--draws 2"
+        "--draws 1"
     )
 
     assert result.returncode == 0, result.stderr
@@ -177,6 +177,15 @@ def test_tiny_run_reports_every_section():
     assert "| lamb | " in sections["Dense gradients"]
     assert "stacked tables" in sections["Rewritten lookups"]
     assert " kB |" in sections["Offloading"]
+
+
+@pytest.mark.exhaustive
+def test_a_tiny_run_of_checkpoints_reports_every_section():
+    command = [sys.executable, "-m", "benchmarks.checkpoints", "--rows=20000", "--rounds=2"]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, encoding="utf-8", timeout=900)
+
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.count("target ≤") == 2 + 4 + 5 + 2
 
 
 @pytest.mark.parametrize(

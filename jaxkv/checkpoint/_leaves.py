@@ -108,7 +108,7 @@ def as_host_leaf(value: Any, name: str) -> HostLeaf | None:
 
 def entry_of(leaf: HostLeaf, shape: tuple[int, ...], piece: tuple[int, ...]) -> Entry:
     """What the index says of a leaf, as yet without checksums."""
-    weak = _is_number(leaf) or (isinstance(leaf, _DeviceLeaf) and _is_weak(leaf.value))
+    weak = is_number(leaf) or (isinstance(leaf, _DeviceLeaf) and _is_weak(leaf.value))
     return Entry(shape, _dtype_name(leaf), weak, leaf.optional, piece, [])
 
 
@@ -132,7 +132,7 @@ def difference(entry: Entry, leaf: HostLeaf, growth: Growth | None) -> str | Non
 
 def restored(leaf: HostLeaf, entry: Entry, source: Source) -> Any:
     """Returns what replaces a leaf of the template, given a saved array that fits it."""
-    if source.dtype != leaf.dtype and not _is_number(leaf):
+    if source.dtype != leaf.dtype and not is_number(leaf):
         # Unlike astype, this refuses to wrap around.
         value = leaf.from_host(np.array(source.whole().item(), leaf.dtype))
     else:
@@ -142,7 +142,7 @@ def restored(leaf: HostLeaf, entry: Entry, source: Source) -> Any:
 
 def _converts(entry: Entry, leaf: HostLeaf) -> bool:
     """Whether a Python number meets a scalar of its kind, as when jit made a counter an array."""
-    if entry.shape or not (entry.weak or _is_number(leaf)):
+    if entry.shape or not (entry.weak or is_number(leaf)):
         return False
     return any(
         jnp.issubdtype(np.dtype(entry.dtype), kind) and jnp.issubdtype(leaf.dtype, kind)
@@ -150,7 +150,7 @@ def _converts(entry: Entry, leaf: HostLeaf) -> bool:
     )
 
 
-def _is_number(leaf: HostLeaf) -> bool:
+def is_number(leaf: HostLeaf) -> bool:
     return isinstance(leaf, _NumpyLeaf) and type(leaf.value) in _NUMBER_KINDS
 
 

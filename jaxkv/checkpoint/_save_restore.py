@@ -13,7 +13,7 @@ from . import _growth as growing
 from . import storage
 from ._growth import Grow
 from ._hidden import warn_of_hidden_arrays
-from ._leaves import restored
+from ._leaves import is_number, restored
 from ._template import check_template, refuse_lagging_weights
 from ._trees import group_of, named_leaves
 from ._writing import write
@@ -99,7 +99,16 @@ def restore(
         {'step': 7, 'table': array([1, 2, 1, 2])}
     """
     grow = growing.checked(grow)
-    return restore_noted(path, like, lambda notes: None, grow, partial)  # type: ignore[no-any-return]
+    read: Any = functools.partial(
+        restore_noted, path, see=lambda _: None, grow=grow, partial=partial
+    )
+    given = like.get("vocabularies") if partial and isinstance(like, dict) else None
+    if type(given) is not dict:
+        return read(like)  # type: ignore[no-any-return]
+    # A trainer takes a vocabulary under a tuple of columns, and saves it under the first.
+    names = {key: key[0] if isinstance(key, tuple) else key for key in given}
+    tree = read(like | {"vocabularies": {names[key]: x for key, x in given.items()}})  # type: ignore[operator]
+    return tree | {"vocabularies": {key: tree["vocabularies"][x] for key, x in names.items()}}  # type: ignore[no-any-return]
 
 
 def restore_noted(
@@ -124,7 +133,13 @@ def _restore(path: Path, see: Callable[[Notes], None], grow: Grow, partial: bool
         values.clear()
         entries = reader.index.arrays
         growths = growing.plan(entries, leaves, grow)
-        check_template(path, entries, leaves, growths, partial)
+        if partial:  # A trainer saves no settings of a model, such as Equinox's rate of dropout.
+            unsaved = (
+                name for name in leaves.keys() - entries.keys() if name.startswith("['params']")
+            )
+            values.update({x: leaves[x].value for x in unsaved if is_number(leaves[x])})  # type: ignore[attr-defined]
+        needed = {name: leaf for name, leaf in leaves.items() if name not in values}
+        check_template(path, entries, needed, growths, tree.others if partial else None)
         refuse_lagging_weights(path, reader, leaves)
         see(reader.index.notes)
         for name in filter(leaves.__contains__, entries):

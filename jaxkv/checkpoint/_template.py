@@ -1,7 +1,7 @@
 """Refusing a template that does not fit a checkpoint."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from ._growth import WHICH_TO_USE, Growth
@@ -22,8 +22,10 @@ def check_template(
     entries: Mapping[str, Entry],
     leaves: Mapping[str, HostLeaf],
     growths: Mapping[str, Growth],
-    is_partial: bool,
+    others: Collection[str] | None,
 ) -> None:
+    """For a partial template, `others` names its leaves that hold no data."""
+    is_partial = others is not None
     unused = [name for name, entry in entries.items() if name not in leaves and not entry.optional]
     found = (
         {} if is_partial else dict.fromkeys(unused, "in the checkpoint, but not in the template")
@@ -34,13 +36,22 @@ def check_template(
                 found[name] = "in the template, but not in the checkpoint"
         elif problem := difference(entries[name], leaf, growths.get(name)):
             found[name] = problem
+    for name in others or ():
+        if any(saved.startswith(name) for saved in unused):
+            found[name] = "arrays in the checkpoint, but a function or the like in the template"
     if not found:
         return
     lines = [f"  {name or 'the root'}: {problem}" for name, problem in sorted(found.items())]
     if len(lines) > _MOST_PROBLEMS_LISTED:
         lines[_MOST_PROBLEMS_LISTED:] = [f"  and {len(lines) - _MOST_PROBLEMS_LISTED} more"]
     is_undecided = any(not growths[name].how for name in found.keys() & growths.keys())
-    advice = f" {WHICH_TO_USE}" if is_undecided else f" {_SOME_LEAVES}" if unused else ""
+    advice = (
+        f" {WHICH_TO_USE}"
+        if is_undecided
+        else f" {_SOME_LEAVES}"
+        if unused and not is_partial
+        else ""
+    )
     if is_partial and found.keys() - entries.keys():
         lines.append(f"Its other arrays are named like {unused[-_MOST_PROBLEMS_LISTED:]}.")
     raise ValueError(

@@ -1,4 +1,4 @@
 """Writing a trained model to one file, and scoring with that file in another process."""
 
-from ._export import ReadByRows, export, export_together
+from ._export import Model, ReadByRows, export, export_together
 from ._model import ExportedModel, load

@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -36,6 +36,21 @@ class ReadByRows:
     read: Callable[[Any], Any]
 
 
+class Model(NamedTuple):
+    """What is exported. `params` may hold `ChunkedLeaf`s and `ReadByRows`.
+
+    Attributes:
+        sparse: The parameters that are known to be looked up.
+        keyed: Those that are known to be looked up with a vocabulary's rows.
+    """
+
+    params: Any
+    vocabularies: Vocabularies | None
+    model_state: Any
+    sparse: Collection[str] = ()
+    keyed: Collection[str] = ()
+
+
 def export(
     path: str | os.PathLike[str],
     params: Any,
@@ -58,8 +73,8 @@ def export(
             `"int4"` with a scale and an offset for each row. All other arrays keep their bits, as
             do tables that would get no smaller.
         tables: A pytree prefix of booleans that picks the tables. By default they are the arrays
-            that have a vocabulary's rows, and those with at least 1000 rows and more than 8 times
-            as many rows as columns.
+            that have a vocabulary's rows, and those with more than 8 times as many rows as columns
+            and at least 1,000 rows, or 10,000 if other tables are known.
         vocabularies: A `Vocabulary` for each column of raw ids, as a `Trainer` takes them.
         opt_state: Needed with `sparse_mode="catch_up"`, to bring all rows up to date. It is not
             written.
@@ -76,31 +91,31 @@ def export(
     group = group_of((params, vocabularies and [*vocabularies.values()]), restores=False)
     params = params if opt_state is None else current(params, opt_state)
     own = Vocabularies.checked(vocabularies) if vocabularies else None
-    export_together(path, group, params, quantize, tables, (), own, model_state)
+    export_together(path, group, Model(params, own, model_state), quantize, tables)
 
 
 def export_together(
     path: str | os.PathLike[str],
     group: ProcessGroup,
-    params: Any,
+    model: Model,
     quantize: str | None,
     tables: Any,
-    known_tables: Collection[str],
-    vocabularies: Vocabularies | None,
-    model_state: Any,
 ) -> None:
-    """`params` may hold `ChunkedLeaf`s and `ReadByRows`."""
+    params, vocabularies, model_state = model.params, model.vocabularies, model.model_state
     if quantize is not None:
         check_choice("quantize", quantize, _quantize.KINDS)
     file, contents = file_at(path), _Contents()
     members = zip(vocabularies.columns, vocabularies.members, strict=True) if vocabularies else ()
     listed = [contents.add_vocabulary(*member) for member in members]
     sizes = [vocabulary["num_rows"] for vocabulary in listed]
-    kinds = dict.fromkeys(_quantized(params, quantize, tables, known_tables, sizes), quantize)
+    kinds = dict.fromkeys(
+        _quantized(params, quantize, tables, {*model.sparse, *model.keyed}, sizes), quantize
+    )
     description = {
         "params": contents.add_tree("params", params, kinds),
         "model_state": contents.add_tree("model_state", model_state, {}),
         "vocabularies": listed,
+        "keyed": sorted(model.keyed),
     }
     chunks = ((encode, chunk) for read, encode in contents.streams for chunk in read())
 
@@ -127,7 +142,7 @@ def file_at(path: str | os.PathLike[str]) -> Path:
     if not os.fspath(path) or re.match(r"[a-z][a-z0-9+]+:/", os.fspath(path)):
         raise ValueError(f"An export is a local file, but its path is {path!r}. Name a file.")
     local = Path(path).expanduser().resolve()
-    return local / FILE_NAME if local.is_dir() else local
+    return local / FILE_NAME if local.is_dir() or os.fspath(path).endswith("/") else local
 
 
 def is_array(leaf: Any) -> bool:
@@ -199,8 +214,11 @@ def _quantized(
 ) -> list[str]:
     types = {k: _type_of(x) for k, x in by_name(params, is_array).items() if is_array(x)}
     if tables is None:
+        least = _LEAST_ROWS * (10 if known or sizes else 1)  # Beside known tables, more are layers.
         names = [
-            k for k, (x, _) in types.items() if k in known or _is_long(x) or (x and x[0] in sizes)
+            k
+            for k, (x, _) in types.items()
+            if k in known or _is_long(x, least) or (x and x[0] in sizes)
         ]
         # Stacked tables of single numbers have no rows to share a scale.
         names = [k for k in names if len(x := types[k][0]) != 2 or not _is_long(x[::-1])]
@@ -217,10 +235,10 @@ def _quantized(
     return names
 
 
-def _is_long(shape: tuple[int, ...]) -> bool:
+def _is_long(shape: tuple[int, ...], least: int = _LEAST_ROWS) -> bool:
     """Stacked tables have their rows along the second axis."""
     rows = max(shape[: max(len(shape) - 1, 1)], default=0)
-    return rows >= _LEAST_ROWS and (len(shape) == 1 or rows > 8 * shape[-1])
+    return rows >= least and (len(shape) == 1 or rows > 8 * shape[-1])
 
 
 def _type_of(leaf: Any) -> tuple[tuple[int, ...], Any]:

@@ -14,25 +14,29 @@ import numpy as np
 from jaxkv.autodiff import call_on_views
 from jaxkv.batches import floats_used_as_ids, host_batch, warn_of_missing_ids
 from jaxkv.checkpoint import exists
-from jaxkv.common import LARGE_TABLE, by_name, is_table_like, map_with_name, warn
+from jaxkv.common import LARGE_TABLE, by_name, is_stack_like, is_table_like, map_with_name, warn
 from jaxkv.distributed import chunk_bounds
 from jaxkv.keys import Vocabularies
 from jaxkv.sparse import TableView, flat_shape
-from jaxkv.tracing import ProgramCache, fresh_jit
+from jaxkv.tracing import ProgramCache, fresh_jit, is_tracing
 
 from . import _quantize, _structure
 from ._export import file_at, is_array
 from ._keys import ExportedVocabulary
+from ._misread_ids import warn_of_misread_ids
 from ._safetensors import DTYPES, MappedFile
 
 
-def load(path: str | os.PathLike[str], like: Any = None) -> "ExportedModel":
+def load(
+    path: str | os.PathLike[str], like: Any = None, *, model_state_like: Any = None
+) -> "ExportedModel":
     """Maps a file that `export` wrote. It runs no code from the file, and reads no table.
 
     Args:
         path: What `export` was given.
         like: The parameters' tree, if that has other nodes than dicts, lists and tuples. Its arrays
             may be `jax.ShapeDtypeStruct`s.
+        model_state_like: The same for the model state.
 
     Raises:
         FileNotFoundError: There is no export at `path`.
@@ -51,7 +55,7 @@ def load(path: str | os.PathLike[str], like: Any = None) -> "ExportedModel":
         if os.path.isdir(path) and exists(file.parent):
             advice = "That is a checkpoint, which `jaxkv.restore` reads."
         raise FileNotFoundError(f"There is no export at {file}. {advice}")
-    return ExportedModel(MappedFile(file), like)
+    return ExportedModel(MappedFile(file), like, model_state_like)
 
 
 class ExportedModel:
@@ -62,8 +66,9 @@ class ExportedModel:
         quantized: How each quantized table is stored, by its `jax.tree_util.keystr`.
     """
 
-    def __init__(self, file: MappedFile, like: Any) -> None:
-        self._file, self._params = file, _Tree(file, file.description["params"])
+    def __init__(self, file: MappedFile, like: Any, model_state_like: Any) -> None:
+        self._file, self._params = file, _Tree(file, "params", "like")
+        self._model_state_like = model_state_like
         self._fill = self._params.filler(like)
         listed = file.description["vocabularies"]
         members = [ExportedVocabulary(file, x["num_rows"], x["tensors"]) for x in listed]
@@ -76,21 +81,27 @@ class ExportedModel:
 
     @functools.cached_property
     def model_state(self) -> Any:
-        """As NumPy arrays. One that is not of dicts, lists and tuples is a dict by `keystr`."""
+        """What the trainer's state had under this name, as NumPy arrays."""
         self._file.look_for_changes()
-        tree = _Tree(self._file, self._file.description["model_state"])
-        arrays = {name: array.whole() for name, array in tree.arrays.items()}
-        return arrays if tree.structure is None else tree.filler(None)(arrays)
+        tree = _Tree(self._file, "model_state", "model_state_like")
+        return tree.filler(self._model_state_like)({k: x.whole() for k, x in tree.arrays.items()})
 
     def apply(self, fn: Callable[[Any, Any], Any], batch: Any) -> Any:
         """Returns `fn(params, batch)`, compiled, reading only the rows that it looks up.
 
-        The batch is as for `Trainer.apply`, raw ids included. It is compiled for each `fn` and each
-        shape of batch. A table that `fn` reads whole is put on the device once, with a warning.
+        The batch is as for `Trainer.apply`, raw ids included, but a list of numbers is an array.
+        It is compiled for each `fn` and each shape of batch. A table that `fn` reads whole is put
+        on the device once, with a warning.
         """
+        if not callable(fn) or is_tracing():
+            raise TypeError(
+                "Call `apply(fn, batch)` with a function of (params, batch), and outside `jit`. It "
+                "compiles that function itself."
+            )
         self._file.look_for_changes()
         own = self._vocabularies
         batch = own.with_keys(batch, needs_all=False)
+        batch = jax.tree.map(_as_array, batch, is_leaf=_is_list_of_numbers)
         rows = {name: own[name].find(keys) for name, keys in own.columns_in(batch).items()}
         batch, fn = host_batch(own.with_columns(batch, rows)), jax.tree_util.Partial(fn)
         leaves, structure = jax.tree.flatten((fn, batch))
@@ -130,12 +141,19 @@ class ExportedModel:
         while wholes is None or wholes.keys() != needed:
             wholes = {name: self._whole(name) for name in sorted(needed)}
             jitted.trace(wholes, fn, batch)
+        types = {name: wholes.get(name, array.type) for name, array in arrays.items()}
+        keyed = self._file.description["keyed"]
+        warn_of_misread_ids(
+            lambda x, y: fn(self._fill(x), y), types, keyed, self._vocabularies, batch
+        )
         return jitted, wholes, floats_used_as_ids(jitted, (wholes, fn, batch))
 
     def _whole(self, name: str) -> jax.Array:
         if name not in self._on_device:
             array = self._params.arrays[name]
-            if is_table_like(array.type.shape):
+            if not array.is_small and (
+                is_table_like(shape := array.type.shape) or is_stack_like(shape)
+            ):
                 warn(
                     f"All of params{name} is read from {self._file.path} and kept on the device, "
                     "since it is used in another way than by a lookup."
@@ -143,6 +161,14 @@ class ExportedModel:
             with jax.ensure_compile_time_eval():
                 self._on_device[name] = jax.device_put(array.whole())
         return self._on_device[name]
+
+
+def _is_list_of_numbers(node: Any) -> bool:
+    return type(node) is list and all(type(x) in (bool, int, float) for x in jax.tree.leaves(node))
+
+
+def _as_array(leaf: Any) -> Any:
+    return np.array(leaf) if type(leaf) is list else leaf
 
 
 class _Array:
@@ -175,20 +201,20 @@ class _Array:
 
 
 class _Tree:
-    def __init__(self, file: MappedFile, described: Mapping[str, Any]) -> None:
-        self._path, self.structure, self._numbers = (
-            file.path,
-            described["structure"],
-            described["numbers"],
-        )
+    """`root` is its name in the file, and `option` that of `load`'s argument for its template."""
+
+    def __init__(self, file: MappedFile, root: str, option: str) -> None:
+        described, self._option = file.description[root], option
+        self._subject = f"The {root} of the export at {file.path}"
+        self.structure, self._numbers = described["structure"], described["numbers"]
         self.arrays = {name: _Array(file, x) for name, x in described["arrays"].items()}
 
     def filler(self, like: Any) -> Callable[[Mapping[str, Any]], Any]:
         """A function from the arrays by name to the tree."""
         if like is None and self.structure is None:
             raise ValueError(
-                f"The parameters at {self._path} are not plain dicts, lists and tuples, and a file "
-                "holds no code. Pass a tree like them: `load(path, like=jax.eval_shape(make))`."
+                f"{self._subject} are not plain dicts, lists and tuples, and a file holds no code. "
+                f"Give `load` such a tree as `{self._option}=`. Its arrays need no values."
             )
         if like is None:
             return lambda arrays: _structure.rebuilt(self.structure, map(arrays.get, self.arrays))
@@ -206,8 +232,8 @@ class _Tree:
                 )
         if problems:
             raise ValueError(
-                f"`like` does not match the export at {self._path}: {'; '.join(problems[:8])}. "
-                "Build it the way the exported parameters were built."
+                f"{self._subject} do not match `{self._option}`: {'; '.join(problems[:8])}. Build "
+                "that the way the exported tree was built."
             )
         rest = map_with_name(
             lambda name, x: 0 if name in self.arrays else self._numbers.get(name, x), like

@@ -13,7 +13,7 @@ from jaxkv.common import NON_NEGATIVE, POSITIVE, KVStoreError, check_number, sha
 from jaxkv.distributed import meshes, replicated
 from jaxkv.keys import Vocabularies, Vocabulary
 from jaxkv.optim.wrappers import DynamicLossScale
-from jaxkv.serving import export_together
+from jaxkv.serving import Model, export_together
 from jaxkv.store import KVStore, KVStoreBase
 from jaxkv.tables import ExternalTable, Table
 from jaxkv.tables.mesh import Layouts
@@ -248,7 +248,7 @@ class Trainer:
         options = fitting.Options(steps, progress, *tasks, resume, callbacks)
         unapplied = lambda state: self._planner.unpacked(state)[0].unapplied()  # noqa: E731
         workers = self._workers
-        run = fitting.Run(self.step, unapplied, self._prefetched, workers.group, workers.wishes)
+        run = fitting.Run(self.step, unapplied, self._prefetched, workers.group, workers.requests)
         return fitting.fit(run, self._checked(state), batches, options)
 
     @meshes.outside_explicit_mesh()
@@ -306,12 +306,9 @@ class Trainer:
             batch = self._workers.place(batch, "export", state.step)
             return self._step.call(fn, table, progress._replace(vocabularies=None), batch)
 
-        params, group = (
-            state.skeleton.fill(streamed_weights(table, apply)),
-            self._workers.wishes.group,
-        )
-        rest = self._step.sparse | state.keyed, state.vocabularies, state.model_state
-        export_together(path, group, params, quantize, tables, *rest)
+        params = state.skeleton.fill(streamed_weights(table, apply))
+        model = Model(params, state.vocabularies, state.model_state, self._step.sparse, state.keyed)
+        export_together(path, self._workers.lockstep, model, quantize, tables)
 
     def set_params(self, state: TrainState, params: Any) -> TrainState:
         """Returns `state` with a copy of other parameters, and its optimizer state as it was.

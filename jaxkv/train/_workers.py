@@ -13,12 +13,19 @@ from jax.sharding import Mesh
 
 from jaxkv.batches import abstract_batch, batch_signature, host_batch, join_parts, place_batch
 from jaxkv.common import is_function, map_nodes
-from jaxkv.distributed import ProcessGroup, SyncGroup, fingerprint, from_rank_0, setting_signature
+from jaxkv.distributed import (
+    Alone,
+    ProcessGroup,
+    SyncGroup,
+    fingerprint,
+    from_rank_0,
+    setting_signature,
+)
 from jaxkv.kernels import xla_only
 
 from ._given_gradients import gradient_signature, most_entries
 from ._state import Skeleton
-from .fit import Wishes
+from .fit import Requests
 
 _CPU_STEPS_IN_FLIGHT = 2
 
@@ -26,8 +33,12 @@ _CPU_STEPS_IN_FLIGHT = 2
 class Workers(abc.ABC):
     """The defaults are for a worker that waits for no other."""
 
-    def __init__(self, mesh: Mesh, group: ProcessGroup) -> None:
-        self.mesh, self.group, self.wishes = mesh, group, Wishes()
+    def __init__(
+        self, mesh: Mesh, group: ProcessGroup, lockstep: ProcessGroup | None = None
+    ) -> None:
+        """`lockstep` are those of the `group` who make every call together."""
+        self.mesh, self.group, self.lockstep = mesh, group, lockstep or Alone()
+        self.requests = Requests(self.lockstep)
 
     def start(self, settings: Mapping[str, Any], params: Any, small: Any) -> tuple[Any, Any]:
         """The parameters or their function, and the other first values, that all start from."""
@@ -95,10 +106,9 @@ class Lockstep(Workers):
     group: SyncGroup
 
     def __init__(self, mesh: Mesh, group: SyncGroup) -> None:
-        super().__init__(mesh, group)
+        super().__init__(mesh, group, group)
         self._compiled: MutableMapping[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
         self._compared: set[Any] = set()
-        self.wishes = Wishes(group)
 
     def start(self, settings: Mapping[str, Any], params: Any, small: Any) -> tuple[Any, Any]:
         is_made = is_function(params)
@@ -119,10 +129,10 @@ class Lockstep(Workers):
     def place(self, batch: Any, call: str, step: jax.Array) -> Any:
         part = host_batch(batch)
         call = call.format(last=int(step), next=int(step) + 1)
-        notes = self.group.rendezvous(call, batch_signature(part), self.wishes.note())
-        self.wishes.hear(notes.values())
-        if self.wishes.agreed("interrupt"):
-            self.wishes.forget("interrupt")
+        notes = self.group.rendezvous(call, batch_signature(part), self.requests.note())
+        self.requests.hear(notes.values())
+        if self.requests.agreed("interrupt"):
+            self.requests.forget("interrupt")
             raise KeyboardInterrupt
         return join_parts(part, self.mesh)
 

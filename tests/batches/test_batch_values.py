@@ -109,6 +109,7 @@ def test_in_a_matrix_only_the_column_of_ids_counts(num_devices):
         trained_rows(loss_fn, np.array([[1, 0], [np.nan, 0]]), num_devices)
 
 
+@pytest.mark.slow
 def test_many_shapes_warn_once_and_only_the_last_programs_are_kept(monkeypatch):
     monkeypatch.setattr(_program_cache, "MOST_PROGRAMS", 10)
     trainer = make_trainer(lambda table, ids: table[ids].sum(), jaxkv.sgd(1.0))

@@ -33,7 +33,10 @@ def halfway(tmp_path_factory):
     return path, hashed.saved_halfway(hashed.trainer_for(devices=jax.devices()[:1]), path)
 
 
-@pytest.mark.parametrize(("devices", "shard"), [(1, False), (2, False), (4, True)])
+@pytest.mark.parametrize(
+    ("devices", "shard"),
+    [(1, False), *(pytest.param(*x, marks=pytest.mark.slow) for x in [(2, False), (4, True)])],
+)
 def test_all_state_repeats_in_the_middle_of_an_accumulated_step(halfway, devices, shard):
     path, expected = halfway
     trainer = hashed.trainer_for(devices=jax.devices()[:devices], shard=shard)

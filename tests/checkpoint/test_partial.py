@@ -7,12 +7,19 @@ import pytest
 import jaxkv
 from jaxkv import restore, save
 
-PARAMS = {"table": np.ones((9, 2), np.float32), "w": np.ones(2, np.float32)}
-BATCHES = [{"id": np.array(ids)} for ids in ([5, 3], [3, 7], [1, 1])]
+PARAMS = {
+    "table": np.ones((9, 2), np.float32),
+    "w": np.ones(2, np.float32),
+    "bias": np.ones(9, "f"),
+}
+BATCHES = [
+    dict.fromkeys(["id", "other", "third"], np.array(ids)) for ids in ([5, 3], [3, 7], [1, 1])
+]
 
 
 def loss_fn(params, batch):
-    return ((params["table"][batch["id"]] @ params["w"]) ** 2).sum()
+    rows = params["table"][batch["id"]] + params["table"][batch["other"]]
+    return ((rows @ params["w"]) ** 2 + params["bias"][batch["third"]]).sum()
 
 
 def saved(path, optimizer, **options):
@@ -35,7 +42,7 @@ def test_only_the_named_leaves_are_read(tmp_path):
 
 
 def test_another_optimizer_goes_on_with_the_weights_and_the_vocabulary(tmp_path):
-    vocabularies = {"id": jaxkv.Vocabulary(9)}
+    vocabularies = {("id", "other"): jaxkv.Vocabulary(9), "third": jaxkv.Vocabulary(9)}
     trainer, state = saved(tmp_path, jaxkv.adam(0.1), vocabularies=vocabularies)
     found = restore(tmp_path, {"params": PARAMS, "vocabularies": vocabularies}, partial=True)
     tuner = jaxkv.Trainer(loss_fn, jaxkv.sgd(0.1), vocabularies=found["vocabularies"])
@@ -52,13 +59,16 @@ def test_a_leaf_that_was_not_saved_is_refused(tmp_path):
     save(tmp_path, {"params": PARAMS, "step": 1})
     with pytest.raises(ValueError, match=r"(?s)\['w'\]: in the template.*like.*\['params'\]\['w"):
         restore(tmp_path, like=PARAMS, partial=True)
+    with pytest.raises(ValueError, match="but a function or the like in the template"):
+        restore(tmp_path, like={"params": lambda: PARAMS}, partial=True)
+    assert restore(tmp_path, like={"params": {"rate": 0.5}}, partial=True)["params"]["rate"] == 0.5
     with pytest.raises(ValueError, match="pass partial=True"):
         restore(tmp_path, like={"params": PARAMS})
 
 
 def test_rows_that_have_yet_to_catch_up_are_refused(tmp_path):
     trainer, state = saved(tmp_path, jaxkv.adam(0.1, sparse_mode="catch_up"))
-    with pytest.raises(ValueError, match=r"\['params'\]\['table'\].*out of date.*settle"):
+    with pytest.raises(ValueError, match=r"\['params'\]\['(table|bias)'\].*out of date.*settle"):
         restore(tmp_path, like={"params": PARAMS}, partial=True)
     dense = restore(tmp_path, like={"params": {"w": PARAMS["w"]}}, partial=True)["params"]
     np.testing.assert_array_equal(dense["w"], trainer.params(state)["w"])

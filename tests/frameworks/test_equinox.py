@@ -87,6 +87,7 @@ def test_a_step_with_adam_is_in_place(fresh):
 
 
 @pytest.mark.parametrize("layout", helpers.LAYOUTS)
+@pytest.mark.slow
 def test_the_trainer_matches_dense(fresh, dense, layout):
     model, state = fresh()
     sparse = eqx.tree_at(lambda m: m.embed.weight, jax.tree.map(lambda _: "auto", model), True)

@@ -172,6 +172,7 @@ def test_an_empty_batch_changes_nothing_and_leaves_other_tables_their_kernel(sha
 
 
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.slow
 def test_tables_stepped_together_keep_their_own_rows_and_settings(seed):
     rng = np.random.default_rng(seed)
     tables = [eighths(rng, (rng.integers(1, 3000), pick(rng, [8, 13]))) for _ in range(5)]

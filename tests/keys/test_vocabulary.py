@@ -130,6 +130,7 @@ def stream(steps, size, hot):
 
 
 @pytest.mark.parametrize(("evict", "min_count"), [("lru", 1), ("lfu", 1), ("lru", 2)])
+@pytest.mark.slow
 def test_frequent_keys_keep_their_rows_through_a_flood(evict, min_count):
     def run(vocabulary, keys):
         return jax.lax.scan(

@@ -11,7 +11,7 @@ EXAMPLE = jobs.ROOT / "examples" / "movielens_trainer.py"
 
 
 def errors(command):
-    done = jobs.run(command, jobs.environment(JAX_DISABLE_MOST_OPTIMIZATIONS="0"))
+    done = jobs.run([*command, "--epochs=6"], jobs.environment(JAX_DISABLE_MOST_OPTIMIZATIONS="0"))
     assert done.returncode == 0, done.stderr
     return [float(error) for error in re.findall(r"Held-out RMSE: (\S+)", done.stdout)]
 

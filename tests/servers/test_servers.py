@@ -15,6 +15,8 @@ from tests.hosts.scenarios import servers
 from tests.tables import conformance
 from tests.train import twins
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def single(tmp_path_factory):
@@ -60,7 +62,6 @@ def restarted(pair):
     return Job(pair.directory, 2, "servers", "momentum_resumed", "one_is_killed")
 
 
-@pytest.mark.slow
 def test_every_call_gives_what_a_local_store_gives(single):
     found, saved, restored = single.result("store_calls", 0)
     local, expected = servers.calls_on(jaxkv.create("device"))
@@ -70,7 +71,6 @@ def test_every_call_gives_what_a_local_store_gives(single):
     assert_close(jaxkv.restore(single.directory / "store", blank).pull(3), saved)
 
 
-@pytest.mark.slow
 def test_one_worker_trains_as_one_process_does(single):
     trainer, batches = model.alone(model.lazy_optimizer()), model.make_batches()
     state, history = trainer.fit(trainer.init(model.make_params()), batches, progress=False)
@@ -79,12 +79,10 @@ def test_one_worker_trains_as_one_process_does(single):
     assert_close(single.result("lazy_training", 0), expected)
 
 
-@pytest.mark.slow
 def test_a_rewritten_model_trains_as_its_twin(single):
     twins.assert_trained_as_by_hand(jaxkv.adam(0.05), *single.result("rewritten", 0))
 
 
-@pytest.mark.slow
 def test_fit_pulls_for_the_next_step_before_this_one_is_pushed(single):
     order = single.result("order_of_exchanges", 0)
     for step in 2, 3:  # Only the answer to the first push tells that pulling ahead is safe.
@@ -99,7 +97,6 @@ sys.exit(subprocess.call(sys.argv[1:]))
 """
 
 
-@pytest.mark.slow
 @pytest.mark.skipif(not jobs.unshare(), reason="Ray may look for an outside address")
 def test_workers_join_a_cluster_that_is_already_running(tmp_path):
     def start(*job):
@@ -111,7 +108,6 @@ def test_workers_join_a_cluster_that_is_already_running(tmp_path):
         assert joined == given
 
 
-@pytest.mark.slow
 def test_a_checkpoint_goes_on_with_other_servers_or_none(single):
     batches = model.make_batches()
     expected, saved = model.with_optax(batches), model.with_optax(batches[:3])
@@ -122,30 +118,25 @@ def test_a_checkpoint_goes_on_with_other_servers_or_none(single):
     assert_close(trainer.params(trainer.fit(state, batches[3:], progress=False)[0]), expected)
 
 
-@pytest.mark.slow
 def test_rows_that_the_weights_choose_are_pulled_too(single):
     trainer = jaxkv.Trainer(servers.hard_loss, jaxkv.sgd(0.05))
     expected = model.trained(trainer, model.make_params(), servers.HARD_BATCHES)
     assert_close(single.result("unforeseen_rows", 0), expected)
 
 
-@pytest.mark.slow
 def test_a_change_of_rate_reaches_the_servers_and_keeps_their_state(single):
     expected = np.array([0, -0.1 - 0.01 * 1.5, 0]), np.arange(3)
     assert_close(single.result("other_trainer_calls", 0), expected)
 
 
-@pytest.mark.slow
 def test_a_model_whose_class_the_servers_cannot_import(single):
     assert single.result("class_in_the_script", 0).tolist() == [0, -1, -2, 3]
 
 
-@pytest.mark.slow
 def test_a_save_does_not_wait_for_ever_for_another(single):
     assert "another worker is still saving" in single.result("refusals", 0)["lock"]
 
 
-@pytest.mark.slow
 def test_a_worker_never_holds_the_table(single):
     read, growth = single.result("large_table", 0)
     assert read.tolist() == [1, -1, -1]
@@ -165,19 +156,16 @@ def test_a_worker_never_holds_the_table(single):
         ("stock", r"server 0 refused step 1 \(a push\)"),
     ],
 )
-@pytest.mark.slow
 def test_what_is_refused_leaves_the_servers_serving(single, case, message):
     found = single.result("refusals", 0)
     assert re.match(f"KVStoreError: .*{message}", found[case]), found[case]
     assert np.unique(found["after"]).tolist() == [-1]
 
 
-@pytest.mark.slow
 def test_a_servers_refusal_of_stock_optax_names_the_remedy(single):
     assert "stock optax optimizers cannot take" in single.result("refusals", 0)["stock"]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("check", conformance.CHECKS)
 @pytest.mark.parametrize("num_servers", [1, 2])
 def test_a_table_on_servers_conforms(single, num_servers, check):
@@ -188,7 +176,6 @@ def test_a_table_on_servers_conforms(single, num_servers, check):
     )
 
 
-@pytest.mark.slow
 def test_several_servers_accumulate_and_save_what_is_pending(single):
     found, warning = single.result("accumulating", 0)
     trainer, batches = model.alone(servers.ACCUMULATING), model.make_batches(8)
@@ -200,26 +187,22 @@ def test_several_servers_accumulate_and_save_what_is_pending(single):
     assert "The last 3 gradients were accumulated" in warning
 
 
-@pytest.mark.slow
 def test_gradients_are_compressed_before_they_are_divided_as_on_devices(single):
     expected = [servers.compressed_gradients(jaxkv.create("device"), x) for x in ("2bit", "1bit")]
     assert_close(single.result("compressing", 0), expected)
 
 
-@pytest.mark.slow
 def test_shard_is_said_to_have_no_effect(single):
     (warning,), weights = single.result("told_to_shard", 0)
     assert "`shard` has no effect" in warning
     assert weights.tolist() == [0, -1, 0]
 
 
-@pytest.mark.slow
 def test_servers_have_the_priority_of_their_workers(single, pair):
     for server, worker in single.results("niceness") + pair.results("niceness"):
         assert server <= worker
 
 
-@pytest.mark.slow
 def test_a_frozen_or_killed_server_is_named(single):
     frozen, killed = single.result("dead_server", 0)
     assert frozen.startswith("WorkerError: step 2 (a pull) failed: timed out after 5 s; server 1")
@@ -227,12 +210,10 @@ def test_a_frozen_or_killed_server_is_named(single):
 
 
 @pytest.mark.skipif(not jobs.unshare(), reason="other programs' sockets would be listed too")
-@pytest.mark.slow
 def test_all_listens_on_loopback(single, pair):
     assert set() < single.result("sockets", 0) | pair.result("sockets", 0) <= jobs.LOOPBACK
 
 
-@pytest.mark.slow
 def test_concurrent_and_repeated_pushes_are_each_applied_once(pair):
     ids, tables = zip(*pair.results("concurrent_pushes"), strict=True)
     expected = -(np.bincount(np.ravel(ids)) + 2)
@@ -260,20 +241,17 @@ def test_a_worker_may_push_once_and_leave(pair):
     assert pair.done.returncode == 0, pair.done.stderr
 
 
-@pytest.mark.slow
 def test_momentum_survives_a_restart_of_everything(restarted):
     velocities = np.cumsum(0.9 ** np.arange(12))
     assert_close(restarted.results("momentum_resumed"), [np.full(3, -0.1 * velocities.sum())] * 2)
 
 
-@pytest.mark.slow
 def test_the_job_outlives_a_killed_worker(restarted):
     assert restarted.result("one_is_killed", 1).tolist() == [6, 6]
     assert "rank 0 was killed by SIGKILL" in restarted.done.stderr
     assert restarted.done.returncode == 1
 
 
-@pytest.mark.slow
 def test_a_frozen_worker_that_comes_back_does_not_undo_the_others_work(tmp_path):
     failure, value = Job(tmp_path, 2, "servers", "comes_back").results("comes_back")
     assert failure.startswith("WorkerError: init failed: rank 0 was silent for so long")

@@ -154,6 +154,25 @@ def test_a_vocabulary_finds_what_it_found_before(path, monkeypatch, size):
     np.testing.assert_equal(model.vocabularies["a"].items(), vocabulary.items())
 
 
+def test_a_model_state_of_another_kind_needs_its_own_template(path):
+    export(path, np.ones(2), model_state=Model(np.arange(2), 0.5))
+    with pytest.raises(ValueError, match="model_state_like="):
+        _ = load(path).model_state
+    found = load(path, model_state_like=Model(np.zeros(2), 0.0)).model_state
+    assert (found.table.tolist(), found.activation) == ([0, 1], 0.5)
+
+
+def test_a_request_may_have_lists_but_is_not_traced(path):
+    export(f"{path}/", {"table": np.arange(4.0)})
+    model = load(path / "model.safetensors")
+    found = model.apply(
+        lambda p, x: p["table"][x["id"]] * x["w"] * 2, {"id": [3, 1], "w": [1, 0.5]}
+    )
+    assert found.tolist() == [6, 1]
+    with pytest.raises(TypeError, match="outside `jit`"):
+        jax.jit(lambda ids: model.apply(look_up, ids))(np.array([1]))
+
+
 def test_a_loop_of_ones_own_passes_the_state_that_catches_up(path):
     optimizer, table = jaxkv.sgd(0.5, weight_decay=1.0, sparse_mode="catch_up"), jnp.ones(3)
     updates, state = optimizer.update(

@@ -54,3 +54,11 @@ def test_raw_ids_score_as_in_the_trainer(tmp_path):
 
     np.testing.assert_allclose(scores, trainer.apply(stream.predict, state, unseen), rtol=1e-5)
     assert len(np.unique(scores)) > 3
+
+    def by_other_columns(params, batch):
+        hidden = params["users"][batch["user"]] @ params["mix"]
+        return hidden[batch["position"]] + (2 * params["items"])[batch["candidate"]]
+
+    request = {"user": [1, 2], "position": [0, 1], "candidate": [1, 2]}
+    with pytest.warns(UserWarning, match=r"params\['items'\].*batch\['candidate'\], which no"):
+        jaxkv.load(tmp_path / "model").apply(by_other_columns, request)

@@ -167,7 +167,10 @@ def outcome(seed, directory):
 
 @pytest.mark.parametrize(
     "seeds",
-    [range(2), pytest.param(range(2, 14), marks=pytest.mark.slow)],
+    [
+        pytest.param(range(4), marks=pytest.mark.slow),
+        pytest.param(range(4, 14), marks=pytest.mark.exhaustive),
+    ],
 )
 def test_each_draw_matches_or_is_refused(seeds, tmp_path):
     outcomes = [outcome(seed, tmp_path) for seed in seeds]

@@ -52,9 +52,9 @@ OPTIMIZERS = {
 }
 
 
-@slow
 @pytest.mark.parametrize("options", [{"devices": 1}, {"shard": True}], ids=str)
 @pytest.mark.parametrize("optimizer", OPTIMIZERS.values(), ids=OPTIMIZERS.keys())
+@pytest.mark.exhaustive
 def test_every_kind_of_optimizer_steps_a_stack_by_single_rows(optimizer, options):
     trainer = make_trainer(optimizer, loss=loss_of(predict), sparse="rewrite", **options)
 

@@ -1,6 +1,6 @@
 """A checkpoint's files: their formats, and replacing them atomically on any file system."""
 
-from ._directory import LeftoversDeletedError, check_replaceable
+from ._directory import LeftoversDeletedError, check_replaceable, has_checkpoint
 from ._files import sync
 from ._index import DamagedCheckpointError, Entry, Index, exists, read_index
 from ._reader import Reader

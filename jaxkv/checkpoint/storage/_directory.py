@@ -132,6 +132,17 @@ def _lacks_room(path: Path, size: int) -> bool:
     return shutil.disk_usage(path if path.exists() else path.parent).free < size + _SPARE_BYTES
 
 
+def has_checkpoint(path: Path) -> bool:
+    """Refuses data that has been committed and has lost its index."""
+    if exists(path):
+        return True
+    names = os.listdir(path) if path.is_dir() else []
+    is_orphaned = any(DATA_NAME.fullmatch(x) and f"{x}.draft" not in names for x in names)
+    if is_orphaned and not exists(path):
+        raise DamagedCheckpointError.at(path, f"{INDEX_NAME} is missing")
+    return False
+
+
 def check_shared(path: Path, data: Path) -> None:
     """Refuses to write where this worker does not see the directory that rank 0 has just made."""
     with contextlib.suppress(OSError):  # Listing makes a network file system look again.

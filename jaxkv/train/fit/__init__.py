@@ -2,4 +2,4 @@
 
 from ._callbacks import Callback, EarlyStopping
 from ._loop import Options, Run, fit
-from ._wishes import Wishes
+from ._requests import Requests

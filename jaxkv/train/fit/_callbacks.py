@@ -17,11 +17,13 @@ from jaxkv.common import NON_NEGATIVE, check_choice, check_count, check_number
 class Callback:
     """Watches a `fit`. Override what you need, and return True from a method to end the `fit`.
 
-    A `step` is the number of batches that the call has had, those before a resume included.
+    A `step` counts on from the `state.step` that the call began with, by one for each batch. So it
+    keeps rising through several calls, and through a resume.
     """
 
-    def on_start(self, state: Any) -> None:
+    def on_start(self, state: Any) -> bool | None:
         """Called with the state that `fit` was given, before `set_state`."""
+        return None
 
     def on_step(self, step: int, metrics: dict[str, Any]) -> bool | None:
         """Called for each step, in order, with its metrics as NumPy values.
@@ -34,6 +36,9 @@ class Callback:
     def on_evaluation(self, step: int, results: dict[str, Any], state: Any) -> bool | None:
         """Called with what `evaluate` returned, and the state that it was given."""
         return None
+
+    def on_checkpoint(self, step: int) -> None:
+        """Called before `fit` saves. The process may end after that, so flush any log here."""
 
     def get_state(self) -> Any:
         """What a checkpoint should keep for this callback, as JSON values."""
@@ -50,7 +55,8 @@ class Callback:
 class EarlyStopping(Callback):
     """Ends a `fit` after `patience` evaluations in a row without a new best.
 
-    It keeps its count through a resume, and over calls of `fit` that continue one run.
+    It keeps its count through a resume, and over calls of `fit` that continue one run. Once it has
+    stopped a run, later calls with it take no step.
 
     Args:
         metric: An entry of what `evaluate` returns, or `"value"` if that is a number.
@@ -89,11 +95,10 @@ class EarlyStopping(Callback):
         """Whether its patience has run out."""
         return self._waited >= self._patience
 
-    def on_start(self, state: Any) -> None:
+    def on_start(self, state: Any) -> bool:
         if int(state.step) < self._trained:  # This is another run.
             self.best_value, self.best_step, self._waited, self._trained = None, None, 0, 0
-        elif self.stopped:
-            self._waited = 0
+        return self.stopped
 
     def on_evaluation(self, step: int, results: dict[str, Any], state: Any) -> bool:
         metric, mode = self._goal
@@ -112,11 +117,13 @@ class EarlyStopping(Callback):
         return self.stopped
 
     def get_state(self) -> Any:
-        return [self._goal, self.best_value, self.best_step, self._waited, self._trained]
+        best = {"best_value": self.best_value, "best_step": self.best_step}
+        return {"goal": self._goal, **best, "waited": self._waited, "trained": self._trained}
 
     def set_state(self, saved: Any) -> None:
-        if saved[0] == self._goal:
-            _, self.best_value, self.best_step, self._waited, self._trained = saved
+        if saved["goal"] == self._goal:
+            self.best_value, self.best_step = saved["best_value"], saved["best_step"]
+            self._waited, self._trained = saved["waited"], saved["trained"]
 
     def stays_stopped(self) -> bool:
         return self.stopped
@@ -181,10 +188,15 @@ def _check(callback: Any, evaluates: bool, checkpoint: Path | None) -> None:
     if isinstance(callback, EarlyStopping):
         if not evaluates:
             raise ValueError("EarlyStopping watches evaluations. Pass `evaluate` to `fit`.")
-        if callback._best is not None and checked_path(callback._best) == checkpoint:
+        best = None if callback._best is None else checked_path(callback._best)
+        if (
+            best
+            and checkpoint
+            and (best.is_relative_to(checkpoint) or checkpoint.is_relative_to(best))
+        ):
             raise ValueError(
-                f"`best` and `checkpoint` are both {checkpoint}, so later states would replace the "
-                "best one. Give each a path of its own."
+                f"`best` is {best} and `checkpoint` is {checkpoint}, so one would replace or hold "
+                "the other. Give each a directory of its own, as in run/best and run/latest."
             )
 
 

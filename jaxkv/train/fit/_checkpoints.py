@@ -5,6 +5,7 @@ has a position for each of those calls, and a new run passes over the calls that
 """
 
 import dataclasses
+import logging
 import weakref
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,7 +13,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxkv.checkpoint import exists, notes_at, restore, restore_noted, save_noted
+from jaxkv.checkpoint import exists, has_checkpoint, notes_at, restore, restore_noted, save_noted
 from jaxkv.common import warn
 from jaxkv.distributed import ProcessGroup
 
@@ -21,29 +22,48 @@ from ._feed import Position
 _FREED_BYTES = 64 * 2**20
 
 
-class Record(NamedTuple):
-    """One worker's part of a checkpoint's notes. Its fields are part of the format.
+class Call(NamedTuple):
+    """How far one call has come. The fields of this and of `Record` are part of the format.
 
     Attributes:
-        calls: The position of each call so far. The last is that of the call that saved.
-        is_evaluated: Whether the callbacks have seen an evaluation at that position.
-        stop: The step at which a callback ends that call, and the callback's name.
-        callbacks: Their states.
+        first_step: The `state.step` that it began with.
+        evaluations: For each so far, its batch and those of its results that are numbers.
     """
 
-    calls: list[Position]
+    position: Position
+    first_step: int
+    evaluations: list[Any]
+
+
+class Record(NamedTuple):
+    """One worker's part of a checkpoint's notes.
+
+    Attributes:
+        calls: The last is the one that saved.
+        is_evaluated: Whether that call has made an evaluation at its position.
+        stop: The batch after which a callback ends that call, and the callback's name.
+        callbacks: Their states.
+        metrics: The names of a step's metrics.
+    """
+
+    calls: list[Call]
     is_evaluated: bool
     stop: list[Any] | None
     callbacks: dict[str, Any]
+    metrics: list[str]
 
 
-class _Finished(NamedTuple):
-    calls: list[Position]
+class _Ended(NamedTuple):
+    """The last call with a path in this process, and the step of the state that it left."""
+
+    record: Record
+    is_finished: bool
     step: int
     step_array: weakref.ref[Any]
 
 
-_finished: dict[Path, _Finished] = {}
+_ended: dict[Path, _Ended] = {}
+_log = logging.getLogger("jaxkv")
 
 
 @dataclasses.dataclass
@@ -53,43 +73,69 @@ class Checkpoints:
     Attributes:
         job: All workers.
         savers: Those among them who save together.
-        earlier: The positions of this run's earlier calls.
+        earlier: This run's earlier calls.
+        is_on_disk: Whether the checkpoint has all that `resumed` returned.
     """
 
     path: Path
     resumes: bool
     job: ProcessGroup
     savers: ProcessGroup
-    earlier: list[Position] = dataclasses.field(default_factory=list)
+    earlier: list[Call] = dataclasses.field(default_factory=list)
+    is_on_disk: bool = True
     _later_step: int = 0
+    _doubt: tuple[int, int] | None = None
 
     def resumed(self, state: Any) -> tuple[Any, Record | None]:
-        """The state to go on with, and what was saved by this call or a later one."""
-        if not any(self.job.together("resume", lambda: exists(self.path)).values()):
+        """The state to go on with, and what was recorded by this call or a later one."""
+        is_saved = any(self.job.together("resume", lambda: has_checkpoint(self.path)).values())
+        last, step = _ended.get(self.path), int(state.step)
+        is_left = last is not None and last.step_array() is state.step
+        if last and is_left and not last.is_finished:  # As after Ctrl-C, or from `error.state`.
+            self.earlier, self.is_on_disk = last.record.calls[:-1], False
+            return state, last.record
+        if not is_saved:
             return state, None
-        self.earlier = _calls_before(self.path, state)
-        notes: dict[str, Any] = {}
-        if self.earlier:  # An earlier call has restored the state already, or has saved it.
-            record = self._own_record(notes_at(self.path))
+        if last and last.is_finished and (is_left or step > last.step):
+            self.earlier, record = last.record.calls, self._own_record(notes_at(self.path))
+            # An earlier call has restored the state already, or has saved it.
             if len(record.calls) != len(self.earlier) + 1:
                 return state, record if len(record.calls) > len(self.earlier) else None
+        elif last and last.is_finished and step != last.record.calls[0].first_step:
+            self._doubt = step, last.step
+        return self._restored(state)
+
+    def _restored(self, state: Any) -> tuple[Any, Record]:
+        notes: dict[str, Any] = {}
 
         def see(found: Mapping[str, Any]) -> None:
             self._refuse_unless_of_fit(found)
             notes.update(found)
             _free_tables(state)
 
-        restored = restore_noted(self.path, state, see)
+        try:
+            restored = restore_noted(self.path, state, see)
+        except ValueError as error:
+            error.add_note(
+                "`fit` restores into the state that it is given. For a new run, use a new path."
+            )
+            raise
+        record = self._own_record(notes)
         if len(notes["fit"]) != self.job.size or self.savers.size != self.job.size:
             warn(
                 f"The checkpoint at {self.path} has no position for each of these "
                 f"{self.job.size} workers, so each passes over as many batches as the saving "
                 "worker had had. Some examples may be missed, or be trained on twice."
             )
-        return restored, self._own_record(notes)
+        if self.job.rank == 0 and not self.earlier:
+            call = f" of `fit` number {len(record.calls)}" * (len(record.calls) > 1)
+            batches = record.calls[-1].position.batches
+            _log.warning("Resuming from %s, after batch %d%s.", self.path, batches, call)
+        return restored, record
 
     def look_for_later(self, state: Any, first_save: int | None) -> None:
         """Warns now if this call's first save, after so many steps, would lose training."""
+        _ended.pop(self.path, None)
         if self.job.leads() and exists(self.path):
             try:
                 self._later_step = restore(self.path, {"step": 0}, partial=True)["step"]
@@ -98,22 +144,22 @@ class Checkpoints:
             if first_save is not None:
                 self._warn_if_later(int(state.step) + first_save)
 
-    def save(self, state: Any, position: Position, *rest: Any) -> None:
-        """`rest` completes a `Record`."""
+    def save(self, state: Any, record: Record) -> None:
         if self._later_step:
             self._warn_if_later(int(state.step))
             self._later_step = 0
-        record = Record([*self.earlier, position], *rest)._asdict()
-        records = self.savers.together("save", lambda: record)
+        records = self.savers.together("save", record._asdict)
         save_noted(self.path, state, {"fit": list(records.values())})
 
-    def finish(self, state: Any, position: Position) -> None:
-        """Makes a later call with the state that this one returns count as the next."""
-        if self.resumes:
-            step = int(state.step), weakref.ref(state.step)
-            _finished[self.path] = _Finished([*self.earlier, position], *step)
-        else:
-            _finished.pop(self.path, None)
+    def end(self, state: Any, record: Record, is_finished: bool, has_stepped: bool) -> None:
+        """A call with this state will be the next one, or go on with this if it was cut short."""
+        _ended[self.path] = _Ended(record, is_finished, int(state.step), weakref.ref(state.step))
+        if is_finished and self._doubt and (not has_stepped or len(set(self._doubt)) > 1):
+            warn(
+                f"`fit` was given a state at step {self._doubt[0]} that its last call did not "
+                f"return. It took that for a restart, and went on from the checkpoint at "
+                f"{self.path}. To train on from another state, use another path."
+            )
 
     def _warn_if_later(self, step: int) -> None:
         if step < (later := self._later_step):
@@ -128,8 +174,10 @@ class Checkpoints:
         self._refuse_unless_of_fit(notes)
         is_own = len(notes["fit"]) == self.job.size == self.savers.size
         record = Record(**notes["fit"][self.job.rank if is_own else 0])
-        calls = [Position(*call) for call in record.calls]
-        return record._replace(calls=calls if is_own else [x._replace(source=None) for x in calls])
+        calls = [Call(Position(*call[0]), call[1], call[2]) for call in record.calls]
+        if not is_own:
+            calls = [x._replace(position=x.position._replace(source=None)) for x in calls]
+        return record._replace(calls=calls)
 
     def _refuse_unless_of_fit(self, notes: Mapping[str, Any]) -> None:
         if "fit" not in notes:
@@ -138,13 +186,6 @@ class Checkpoints:
                 "since `jaxkv.save` or an earlier release wrote it. Get its state with "
                 "`jaxkv.restore`, and `fit` that on the remaining batches, with a new checkpoint."
             )
-
-
-def _calls_before(path: Path, state: Any) -> list[Position]:
-    """A state that is behind the one last returned, or is a restored copy, starts a run anew."""
-    last = _finished.get(path)
-    goes_on = last and (last.step_array() is state.step or int(state.step) > last.step)
-    return last.calls if last and goes_on else []
 
 
 def _free_tables(state: Any) -> None:

@@ -90,14 +90,20 @@ class Feed:
     def _next(self, count: int | None) -> Iterator[Any]:
         if self._iterator is None:
             self._iterator = iter(self._batches)
-        return itertools.islice(self._iterator, count)
+        return itertools.islice(_going_on(self._iterator), count)
 
     def _source(self) -> Any:
         """What can save and set its position, as Grain's iterators can."""
-        if _has_state(self._batches):
+        if _has_state(self._batches) and not isinstance(self._batches, Iterator):
             return self._batches
-        self._next(0)
-        return self._iterator if _has_state(self._iterator) else None
+        self._next(0)  # First, since an iterator's `__iter__` may rewind it.
+        return next(filter(_has_state, (self._batches, self._iterator)), None)
+
+
+def _going_on(iterator: Iterator[Any]) -> Iterator[Any]:
+    """Never calls `iter` again, which may rewind."""
+    while (batch := next(iterator, _NONE)) is not _NONE:
+        yield batch
 
 
 def _has_state(source: Any) -> bool:

@@ -21,9 +21,11 @@ class History:
         self._in_flight: collections.deque[dict[str, Any]] = collections.deque()
         self._evaluations: list[dict[str, Any]] = []
         self._num_skipped = 0
+        self.names = ["loss", "skipped"]  # Of the metrics, for a call that takes no step.
 
     def add(self, metrics: dict[str, Any]) -> None:
         self._in_flight.append(metrics)
+        self.names = list(metrics)
 
     def fetch(self, everything: bool = False, is_last: bool = False) -> None:
         """Brings the metrics that are due to the host."""
@@ -43,7 +45,7 @@ class History:
     def as_arrays(self) -> dict[str, Any]:
         self.fetch(everything=True, is_last=True)
         steps = self._finished
-        empty = {"loss": np.zeros(0, np.float32), "skipped": np.zeros(0, bool)}
+        empty = {x: np.zeros(0, bool if x == "skipped" else np.float32) for x in self.names}
         history = jax.tree.map(_stack, *steps) if steps else empty
         if self._evaluations:
             history["evaluation"] = jax.tree.map(_stack, *self._evaluations)

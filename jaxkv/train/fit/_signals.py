@@ -7,7 +7,7 @@ import threading
 from collections.abc import Iterator
 from typing import Any, Self
 
-from ._wishes import Wishes
+from ._requests import Requests
 
 _SECONDS_FOR_A_BATCH = 5.0  # After SIGTERM. The program that makes the batches may have ended.
 
@@ -17,8 +17,8 @@ class _Handler:
 
     number: signal.Signals
 
-    def __init__(self, wishes: Wishes) -> None:
-        self._wishes, self._process = wishes, os.getpid()
+    def __init__(self, requests: Requests) -> None:
+        self._requests, self._process = requests, os.getpid()
         self._usual: Any = None
 
     def __enter__(self) -> Self:
@@ -63,8 +63,8 @@ class Interrupts(_Handler):
         self._holding = True
 
     def _handle(self, *arguments: Any) -> None:
-        if self._wishes.group.size > 1 and "interrupt" not in self._wishes.own:
-            self._wishes.own["interrupt"] = True
+        if self._requests.group.size > 1 and "interrupt" not in self._requests.own:
+            self._requests.own["interrupt"] = True
         elif self._holding:
             self._held = arguments
         else:
@@ -76,7 +76,7 @@ class _StalledError(BaseException):
 
 
 class Termination(_Handler):
-    """Turns SIGTERM into a wish, which `pass_on` or the end of the `fit` fulfils.
+    """Turns SIGTERM into a request, which `pass_on` or the end of the `fit` fulfils.
 
     Attributes:
         awaits_batch: Set while the loop is in the user's iterator.
@@ -88,7 +88,7 @@ class Termination(_Handler):
 
     def pass_on(self) -> None:
         """Does what SIGTERM would have done. If that returns, the `fit` goes on."""
-        self._wishes.forget("terminate")
+        self._requests.forget("terminate")
         if callable(self._usual):
             self._usual(self.number, None)
             return
@@ -102,7 +102,7 @@ class Termination(_Handler):
             self._timer.cancel()
             self._timer.join()
         super().__exit__()
-        if "terminate" in self._wishes.own or self._wishes.agreed("terminate"):
+        if "terminate" in self._requests.own or self._requests.agreed("terminate"):
             self.pass_on()
 
     def _replaces(self, usual: Any) -> bool:
@@ -112,10 +112,10 @@ class Termination(_Handler):
         if os.getpid() != self._process:  # A loader's forked process has nothing to save.
             self.pass_on()
             return
-        self._wishes.own["terminate"] = True
+        self._requests.own["terminate"] = True
         if self._is_overdue and self.awaits_batch:
             raise _StalledError
-        is_final = self._usual == signal.SIG_DFL and self._wishes.group.size == 1
+        is_final = self._usual == signal.SIG_DFL and self._requests.group.size == 1
         if is_final and not self._is_over and (self._timer is None or self._is_overdue):
             self._is_overdue, self._timer = (
                 False,

@@ -120,7 +120,7 @@ def slow_save(monkeypatch, plain_pieces):
 
 
 @pytest.mark.parametrize("start", STARTS)
-@pytest.mark.parametrize("stride", [6, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("stride", [6, pytest.param(1, marks=pytest.mark.exhaustive)])
 def test_two_saves_may_stop_for_each_other_anywhere(tmp_path, slow_save, start, stride):
     for ahead in itertools.count():
         for behind in itertools.count(ahead % stride, stride):

@@ -63,6 +63,7 @@ def test_apply_sees_current_rows_and_set_params_leaves_no_debt(halfway):
     runs.assert_close(trainer.params(state), expected, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_grown_rows_owe_none_of_the_saved_steps(tmp_path):
     trainer, params = TRAINERS["sharded"], runs.initial_params()
     fewer = params | {"table": params["table"][: runs.UNTOUCHED]}

@@ -97,7 +97,7 @@ def check_batch(name, numeric, static, dtype, sparse, steps=3):
 @pytest.mark.parametrize(
     "static", product(centered=[UNSET, False, True], multi_precision=[UNSET, False, True]), ids=str
 )
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_rmsprop_over_the_product_of_its_options(static, dtype, sparse):
     numeric = product(
         clip_gradient=[UNSET, 0.4, 0.5],
@@ -109,7 +109,7 @@ def test_rmsprop_over_the_product_of_its_options(static, dtype, sparse):
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_product_of_the_shared_options(name):
     numeric = product(
         clip_gradient=[UNSET, 0.4],

@@ -79,7 +79,7 @@ SLOW = [(2, False, True), (3, True, False), (4, True, True)]
 @pytest.mark.usefixtures("only_owners_step")
 @pytest.mark.parametrize(
     ("devices", "shard", "update_on_kvstore"),
-    QUICK + [pytest.param(*x, marks=pytest.mark.slow) for x in SLOW],
+    QUICK + [pytest.param(*x, marks=pytest.mark.exhaustive) for x in SLOW],
 )
 def test_every_optimizer_gives_the_plain_loops_weights(
     devices, shard, update_on_kvstore, expected_of_every_optimizer

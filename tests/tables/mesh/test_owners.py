@@ -47,13 +47,18 @@ MODELS = {
     },
     "rules": lambda: {name: make() for name, make in OPTIMIZERS.items()},
 }
-QUICK = [("totals", SHARDED), ("totals", PACKED)]
-SLOW = [("wrappers", BOTH), ("rounds", BOTH), ("rules", BOTH)]
 
 
 @pytest.mark.usefixtures("only_owners_step")
 @pytest.mark.parametrize(
-    ("model", "options"), QUICK + [pytest.param(*case, marks=pytest.mark.slow) for case in SLOW]
+    ("model", "options"),
+    [
+        ("totals", SHARDED),
+        pytest.param("totals", PACKED, marks=pytest.mark.slow),
+        pytest.param("wrappers", BOTH, marks=pytest.mark.slow),
+        pytest.param("rounds", BOTH, marks=pytest.mark.exhaustive),
+        pytest.param("rules", BOTH, marks=pytest.mark.exhaustive),
+    ],
 )
 def test_hard_batches_give_one_devices_weights(model, options, monkeypatch):
     if model == "rounds":  # One owner then takes more rounds than the others.
@@ -70,6 +75,7 @@ def test_hard_batches_give_one_devices_weights(model, options, monkeypatch):
 
 @pytest.mark.usefixtures("only_owners_step")
 @pytest.mark.parametrize("options", [SHARDED, BOTH])
+@pytest.mark.slow
 def test_empty_and_tiny_batches_count_as_steps(options):
     optimizer, params = jaxkv.adam(0.1), make_params(["table"])
     batches = [runs.batch_of(ids) for ids in ([], [ROWS - 1], [])]

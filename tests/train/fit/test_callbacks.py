@@ -57,6 +57,14 @@ def test_it_sees_each_event_once_and_in_order_through_a_resume(trainer, tmp_path
         assert log.events == [1, 2, [2, -2, 2], 3, 4, [4, -4, 4], 5, 6, [6, -6, 6], 7, [7, -7, 7]]
 
 
+def test_steps_keep_rising_over_calls_and_a_log_can_be_flushed_before_a_save(trainer, tmp_path):
+    log, state = Log(), None
+    log.on_checkpoint = lambda step: log.events.append(-step)
+    for _ in range(2):
+        state, _ = fit(trainer, BATCHES[:2], tmp_path, state, callbacks=[log])
+    assert log.events == [1, 2, -2, 3, 4, -4]
+
+
 def test_it_sees_a_step_only_once_later_ones_have_started(trainer):
     started, lags = [], []
     batches = (started.append(batch) or batch for batch in BATCHES)
@@ -104,10 +112,10 @@ def test_one_object_counts_over_the_calls_of_a_run_and_starts_anew_with_the_next
     options = {"evaluate": lambda state: {"auc": state.step / 2}, "progress": False}
     for _ in range(2):
         state, stops = trainer.init(np.zeros(SIZE, np.float32)), []
-        for batch in BATCHES[:3]:
+        for batch in BATCHES[:5]:
             state, _ = trainer.fit(state, [batch], callbacks=[stopping], **options)
             stops.append(stopping.stopped)
-        assert (stops, stopping.best_value) == ([False, False, True], 0.5)
+        assert (stops.index(True), stopping.best_value, state.step) == (2, 0.5, 3)
 
 
 @pytest.mark.parametrize(
@@ -118,7 +126,11 @@ def test_one_object_counts_over_the_calls_of_a_run_and_starts_anew_with_the_next
         (lambda _: {"callbacks": [EarlyStopping()]}, ValueError, "Pass `evaluate`"),
         (lambda _: {"callbacks": [EarlyStopping("auc")], **EVALUATING}, ValueError, "'auc'"),
         (lambda _: {"callbacks": [EarlyStopping(mode="maximum")]}, ValueError, "mode must be"),
-        (lambda x: {"callbacks": [EarlyStopping(best=x)], **EVALUATING}, ValueError, "of its own"),
+        (
+            lambda x: {"callbacks": [EarlyStopping(best=x / "best")], **EVALUATING},
+            ValueError,
+            "of its own",
+        ),
     ],
 )
 def test_bad_callbacks_are_refused(trainer, tmp_path, options, error, message):

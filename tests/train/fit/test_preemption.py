@@ -24,7 +24,7 @@ def contents(folder):
 
 
 def position(folder):
-    (count,) = {worker["calls"][0][0] for worker in read_index(folder / "last").notes["fit"]}
+    (count,) = {worker["calls"][0][0][0] for worker in read_index(folder / "last").notes["fit"]}
     return count
 
 
@@ -40,9 +40,13 @@ def test_it_ends_with_the_same_bits(tmp_path, workers):
     assert position(unbroken) == 20
 
     rng, folder = random.Random(workers), tmp_path / "broken"
-    first, second, third = rng.randrange(1, 8), rng.randrange(11, 15), rng.randrange(16, 19)
-    plan = [("SIGTERM", first, first + 1), ("SIGKILL", second, 10), ("SIGTERM", third, third + 1)]
-    for name, when, saved in [*plan, ("SIGKILL", f"{third + 1}+", third + 1)]:
+    first, second = rng.randrange(1, 8), rng.randrange(11, 15)
+    # The last is in the middle of the next save.
+    for name, when, saved in (
+        ("SIGTERM", first, first + 1),
+        ("SIGKILL", second, 10),
+        ("SIGKILL", "12+", 10),
+    ):
         done = run(folder, name, rng.randrange(workers), when)
         assert done.returncode == -signal.Signals[name] or f"killed by {name}" in done.stderr
         assert position(folder) == saved, done.stderr

@@ -75,10 +75,12 @@ def leave(*_):
 class Counter:
     """An iterator that can be set to a position, and tells what it has read."""
 
-    def __init__(self, fails_at=None):
+    def __init__(self, fails_at=None, rewinds=False):
+        self.rewinds = rewinds
         self.next, self.read, self.fails_at = np.int64(0), [], fails_at
 
     def __iter__(self):
+        self.next *= not self.rewinds
         return self
 
     def __next__(self):
@@ -123,7 +125,7 @@ def test_a_source_with_a_state_reads_no_batch_again(tmp_path, offload):
     trainer = trainer_for(offload=offload)
     with pytest.raises(OSError):
         fit(trainer, Counter(fails_at=11), tmp_path)
-    state, _ = fit(trainer, source := Counter(), tmp_path)
+    state, _ = fit(trainer, source := Counter(rewinds=True), tmp_path)
     assert (counts(trainer, state), source.read) == (ONCE, list(range(8, SIZE)))
 
 
@@ -176,6 +178,34 @@ def test_a_script_may_call_fit_for_each_epoch(trainer, tmp_path, crash, source):
     assert script(None) == script(None) == ONCE
 
 
+def test_a_call_that_is_passed_over_returns_its_own_evaluations(trainer, tmp_path, caplog):
+    def script():
+        state, found = trainer.init(np.zeros(SIZE, np.float32)), []
+        for _ in range(3):
+            options = {"evaluate": lambda state: state.step, "evaluate_every": 4}
+            state, history = fit(trainer, BATCHES[:5], tmp_path, state, **options)
+            found.append(history["evaluation"]["value"].tolist())
+        return found
+
+    assert script() == [[4, 5], [9, 10], [14, 15]]
+    assert script() == [[4, 5], [9, 10], [15]]
+    assert caplog.messages == [f"Resuming from {tmp_path}, after batch 5 of `fit` number 3."]
+
+
+@pytest.mark.parametrize("crash", [2, 7])
+def test_the_state_of_a_failed_call_goes_on_where_that_was(trainer, tmp_path, crash):
+    with pytest.raises(OSError) as caught:
+        fit(trainer, until(crash), tmp_path)
+    state, history = fit(trainer, BATCHES, tmp_path, caught.value.state)
+    assert (counts(trainer, state), len(history["loss"])) == (ONCE, SIZE - crash)
+
+
+def test_a_state_that_is_not_the_last_calls_gets_a_warning(trainer, tmp_path):
+    state, _ = fit(trainer, BATCHES, tmp_path)
+    with pytest.warns(UserWarning, match="that its last call did not return"):
+        fit(trainer, BATCHES, tmp_path, jax.tree.map(jax.numpy.copy, state))
+
+
 def test_a_state_that_was_restored_by_hand_is_no_new_epoch(trainer, tmp_path):
     state, _ = fit(trainer, BATCHES, tmp_path, steps=6)
     state, _ = fit(trainer, BATCHES, tmp_path, jaxkv.restore(tmp_path, state))
@@ -201,6 +231,9 @@ def test_what_cannot_be_resumed_is_refused(trainer, tmp_path):
         trainer.fit(state, BATCHES, resume=True)
     jaxkv.save(tmp_path, state)
     with pytest.raises(ValueError, match="does not say how many batches"):
+        fit(trainer, BATCHES, tmp_path)
+    (tmp_path / "jaxkv-checkpoint.json").unlink()
+    with pytest.raises(ValueError, match=r"damaged: .*json is missing"):
         fit(trainer, BATCHES, tmp_path)
 
 

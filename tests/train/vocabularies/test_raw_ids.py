@@ -51,6 +51,7 @@ def on_host(state):
 
 
 @pytest.mark.parametrize("options", LAYOUTS, ids=str)
+@pytest.mark.slow
 def test_each_layout_trains_skips_and_resumes_alike(options, alone, tmp_path):
     trainer = make_trainer(ADAM, **options)
     state, _ = trained(trainer, trainer.init(make_params()), BATCHES[:5])

@@ -4,31 +4,31 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
-from jaxkv.distributed import Alone, ProcessGroup
+from jaxkv.distributed import ProcessGroup
 
 
-class Wishes:
+class Requests:
     """What each worker asks for. It travels with every step's rendezvous, and so costs no other.
 
     The names are `"interrupt"`, `"terminate"`, `"callbacks"`, and `"stop"` for a step and a
-    callback's name. Of several wishes with one name, the least holds.
+    callback's name. Of several requests with one name, the least holds.
 
     Attributes:
         group: Those who must agree. A worker that waits for no other is alone in it.
-        own: This worker's wishes.
+        own: This worker's requests.
     """
 
-    def __init__(self, group: ProcessGroup | None = None) -> None:
-        self.group = group or Alone()
+    def __init__(self, group: ProcessGroup) -> None:
+        self.group = group
         self.own: dict[str, Any] = {}
         self._heard: dict[str, Any] = {}
 
     def agreed(self, name: str) -> Any:
-        """A wish that all workers know of, or None."""
+        """A request that all workers know of, or None."""
         return (self._heard if self.group.size > 1 else self.own).get(name)
 
     def forget(self, *names: str) -> None:
-        """Drops some wishes, or all."""
+        """Drops some requests, or all."""
         for name in names or [*self.own, *self._heard]:
             self.own.pop(name, None)
             self._heard.pop(name, None)
@@ -39,10 +39,10 @@ class Wishes:
     def hear(self, notes: Iterable[bytes]) -> None:
         """Takes every worker's `note`."""
         self._heard = {}
-        for name, wish in (
+        for name, request in (
             item for note in filter(None, notes) for item in json.loads(note).items()
         ):
-            self._heard[name] = min(wish, self._heard.get(name, wish))
+            self._heard[name] = min(request, self._heard.get(name, request))
 
     def share(self, call: str) -> None:
         """Exchanges the notes between two steps."""
