@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-_CHUNK_BYTES = 16 * 2**20
+_CHUNK_BYTES = 8 * 2**20  # The allocator keeps a few of these for each thread.
 
 _LEAST_CAPACITY = 64
 

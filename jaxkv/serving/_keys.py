@@ -15,7 +15,7 @@ _SAMPLES_PER_PASS = 256
 
 def sorted_keys(vocabulary: Vocabulary, size: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Runs of keys and their rows. Each pass over the vocabulary sorts one range of keys."""
-    passes, bounds = -(-size // (chunk_bytes() // 4)), np.zeros(0, np.uint64)
+    passes, bounds = -(-size // (chunk_bytes() // 2)), np.zeros(0, np.uint64)
     if passes > 1:
         stride = max(size // (passes * _SAMPLES_PER_PASS), 1)
         sample = np.sort(
