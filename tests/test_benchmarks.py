@@ -158,7 +158,7 @@ def run_benchmarks(arguments):
 def test_tiny_run_reports_every_section():
     result = run_benchmarks(
         "--tiny --contenders jaxkv optax floor --workloads b d --rules adam --dense-rules lamb "
-        "--draws 1"
+        "--draws 2"
     )
 
     assert result.returncode == 0, result.stderr

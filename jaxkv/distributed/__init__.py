@@ -14,7 +14,7 @@ from . import _meshes as meshes
 from ._arrays import assemble, placed_like, to_host
 from ._boxes import Box
 from ._chunks import aligned, capacity_for, chunk_bounds, chunk_bytes
-from ._collectives import SMALL_BYTES, all_gather, all_sum, from_rank_0
+from ._collectives import SMALL_BYTES, all_gather, all_sum, compiling_alike, from_rank_0
 from ._group import (
     Alone,
     ByRank,

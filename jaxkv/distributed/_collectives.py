@@ -1,5 +1,6 @@
 """Sums, gathers and exchanges over the workers, of values that each holds by itself."""
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Iterator, Sequence
@@ -109,6 +110,27 @@ def from_rank_0(group: SyncGroup, call: str, name: str, tree: Any) -> Any:
     return jax.tree.map(lambda leaf: _from_first(group, leaf), tree)
 
 
+@contextlib.contextmanager
+def compiling_alike(mesh: Mesh) -> Iterator[None]:
+    """For a program with collectives. On CPUs, they wait for ever if the workers' copies differ.
+
+    Copies differ by the lines that called them, and if one comes from JAX's compilation cache,
+    where only rank 0 finds it.
+    """
+    alike = {
+        "jax_traceback_in_locations_limit": 0,
+        "jax_persistent_cache_min_compile_time_secs": float("inf"),
+    }
+    usual = {name: getattr(jax.config, name) for name in alike}
+    try:
+        for name, value in alike.items() if mesh.devices.flat[0].platform == "cpu" else ():
+            jax.config.update(name, value)
+        yield
+    finally:
+        for name, value in usual.items():
+            jax.config.update(name, value)
+
+
 def _from_first(group: SyncGroup, value: Any) -> Any:
     """Rank 0's `value`, on the host unless it is a random key. All have agreed on its type."""
     if is_key(value):
@@ -163,4 +185,5 @@ def _program(mesh: Mesh, operation: str, shape: tuple[int, ...], dtype: Any) -> 
         check_vma=False,
     )
     blocks = jax.ShapeDtypeStruct(shape, dtype, sharding=split(mesh))
-    return jax.jit(on_each).lower(blocks).compile()
+    with compiling_alike(mesh):
+        return jax.jit(on_each).lower(blocks).compile()

@@ -1,7 +1,6 @@
 """Writing parameters and vocabularies to a file, a few rows at a time."""
 
 import collections
-import dataclasses
 import os
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -9,31 +8,22 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxkv.checkpoint import ChunkedLeaf, Portable, group_of, refuse_hidden_arrays
-from jaxkv.common import by_name, check_choice, holds, is_key, picked, plain_data, warn
-from jaxkv.distributed import ProcessGroup, Scattered, boxes, chunk_bounds, to_host
+from jaxkv.checkpoint import Portable, group_of, refuse_hidden_arrays
+from jaxkv.common import by_name, check_choice, holds, is_key, plain_data
+from jaxkv.distributed import ProcessGroup
 from jaxkv.keys import Vocabularies, Vocabulary
 from jaxkv.optim.catch_up import current
-from jaxkv.sparse import TableView, refuse_masked
+from jaxkv.sparse import refuse_masked
 from jaxkv.tracing import is_traced
 
 from . import _quantize, _safetensors, _structure
+from ._arrays import chunks_of, is_array, on_host, type_of
 from ._keys import sorted_keys
+from ._tables import tables_to_quantize
 
 FILE_NAME = "model.safetensors"
-_LEAST_ROWS = 1000
-
-
-@dataclasses.dataclass(frozen=True)
-class ReadByRows:
-    """An array whose rows must be asked for. `read` takes a range of them, or None for a scalar."""
-
-    shape: tuple[int, ...]
-    dtype: Any
-    read: Callable[[Any], Any]
 
 
 class Model(NamedTuple):
@@ -108,9 +98,8 @@ def export_together(
     members = zip(vocabularies.columns, vocabularies.members, strict=True) if vocabularies else ()
     listed = [contents.add_vocabulary(*member) for member in members]
     sizes = [vocabulary["num_rows"] for vocabulary in listed]
-    kinds = dict.fromkeys(
-        _quantized(params, quantize, tables, {*model.sparse, *model.keyed}, sizes), quantize
-    )
+    chosen = tables_to_quantize(params, quantize, tables, {*model.sparse, *model.keyed}, sizes)
+    kinds = dict.fromkeys(chosen, quantize)
     description = {
         "params": contents.add_tree("params", params, kinds),
         "model_state": contents.add_tree("model_state", model_state, {}),
@@ -145,11 +134,6 @@ def file_at(path: str | os.PathLike[str]) -> Path:
     return local / FILE_NAME if local.is_dir() or os.fspath(path).endswith("/") else local
 
 
-def is_array(leaf: Any) -> bool:
-    kinds = jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct
-    return isinstance(leaf, kinds | ChunkedLeaf | TableView | ReadByRows)
-
-
 class _Contents:
     """The tensors of a file, and for each array how to read it and to encode what is read."""
 
@@ -174,7 +158,7 @@ class _Contents:
         return {"structure": structure, "arrays": arrays, "numbers": numbers}
 
     def add_vocabulary(self, columns: Any, vocabulary: Vocabulary) -> dict[str, Any]:
-        size = int(_whole(vocabulary.size))
+        size = int(on_host(vocabulary.size))
         types = {"keys": np.uint64, "rows": np.int32}
         names = [
             self._add(f"vocabulary.{columns[0]}:{part}", jax.ShapeDtypeStruct((size,), dtype))
@@ -193,13 +177,13 @@ class _Contents:
             str(jax.random.key_impl(leaf)) if isinstance(leaf, jax.Array) and is_key(leaf) else None
         )
         leaf = plain_data(leaf) if impl else leaf
-        shape, dtype = _type_of(leaf)
+        shape, dtype = type_of(leaf)
         if (stored := _safetensors.dtype_name(dtype)) is None:
             raise TypeError(f"{name} has dtype {dtype}, which safetensors lacks. Cast it.")
         types = _quantize.stored_types(kind, shape, dtype)
         names = list(map(self._add, (label, f"{label}:scale_offset"), types))
         encode = lambda x: zip(names, _quantize.encoded(kind, x, name), strict=True)  # noqa: E731
-        self.streams.append((lambda: _chunks(leaf), encode))
+        self.streams.append((lambda: chunks_of(leaf), encode))
         return {"shape": shape, "dtype": stored, "quantize": kind, "key": impl, "tensors": names}
 
     def _add(self, name: str, like: Any) -> str:
@@ -207,64 +191,3 @@ class _Contents:
             name += "'"
         self.tensors[name] = like
         return name
-
-
-def _quantized(
-    params: Any, kind: str | None, tables: Any, known: Collection[str], sizes: Collection[int]
-) -> list[str]:
-    types = {k: _type_of(x) for k, x in by_name(params, is_array).items() if is_array(x)}
-    if tables is None:
-        least = _LEAST_ROWS * (10 if known or sizes else 1)  # Beside known tables, more are layers.
-        names = [
-            k
-            for k, (x, _) in types.items()
-            if k in known or _is_long(x, least) or (x and x[0] in sizes)
-        ]
-        # Stacked tables of single numbers have no rows to share a scale.
-        names = [k for k in names if len(x := types[k][0]) != 2 or not _is_long(x[::-1])]
-    else:
-        marks = picked("tables", tables, jax.tree.map(lambda _: 0, params, is_leaf=is_array))
-        names = [name for name, flag in by_name(marks).items() if flag and name in types]
-    names = [name for name in names if jnp.issubdtype(types[name][1], jnp.floating)]
-    names = [name for name in names if _quantize.is_smaller(kind, *types[name])]
-    if kind and not names:
-        warn(
-            f"quantize={kind!r} changes nothing, since no array is a table that it would make "
-            "smaller. If one is, pick it with `tables=`."
-        )
-    return names
-
-
-def _is_long(shape: tuple[int, ...], least: int = _LEAST_ROWS) -> bool:
-    """Stacked tables have their rows along the second axis."""
-    rows = max(shape[: max(len(shape) - 1, 1)], default=0)
-    return rows >= least and (len(shape) == 1 or rows > 8 * shape[-1])
-
-
-def _type_of(leaf: Any) -> tuple[tuple[int, ...], Any]:
-    like = leaf.type if isinstance(leaf, TableView) else leaf
-    return tuple(like.shape), like.dtype.newbyteorder("=") if isinstance(
-        like, np.ndarray
-    ) else like.dtype
-
-
-def _whole(array: Any) -> np.ndarray:
-    return to_host(array) if isinstance(array, jax.Array) else np.asarray(array)
-
-
-def _chunks(leaf: Any) -> Iterator[np.ndarray]:
-    """Consecutive elements, of whole rows."""
-    shape, dtype = _type_of(leaf)
-    if isinstance(leaf, TableView):
-        leaf = ReadByRows(shape, dtype, lambda x, view=leaf: view.rows(jnp.arange(x.start, x.stop)))  # type: ignore[misc]
-    if isinstance(leaf, ReadByRows):
-        ranges: Any = (range(*x) for x in chunk_bounds(leaf) if x[1]) if shape else [None]
-        return (_whole(leaf.read(rows)) for rows in ranges)
-    scattered = leaf.scattered() if isinstance(leaf, ChunkedLeaf) else Scattered(leaf)
-    if scattered is None:
-        return leaf.chunks()  # type: ignore[no-any-return]
-    if not shape:
-        return iter([_whole(leaf)])
-    width = shape[-1:] if len(shape) > 1 else ()
-    piece = boxes.piece_shape(shape[: len(shape) - len(width)], dtype.itemsize * max(width or (1,)))
-    return scattered.read(boxes.pieces(shape, (*piece, *(max(x, 1) for x in width))))

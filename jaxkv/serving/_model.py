@@ -21,7 +21,8 @@ from jaxkv.sparse import TableView, flat_shape
 from jaxkv.tracing import ProgramCache, fresh_jit, is_tracing
 
 from . import _quantize, _structure
-from ._export import file_at, is_array
+from ._arrays import is_array
+from ._export import file_at
 from ._keys import ExportedVocabulary
 from ._misread_ids import warn_of_misread_ids
 from ._safetensors import DTYPES, MappedFile

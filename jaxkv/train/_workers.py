@@ -2,10 +2,9 @@
 
 import abc
 import collections
-import contextlib
 import json
 import weakref
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
 import jax
@@ -17,6 +16,7 @@ from jaxkv.distributed import (
     Alone,
     ProcessGroup,
     SyncGroup,
+    compiling_alike,
     fingerprint,
     from_rank_0,
     setting_signature,
@@ -154,12 +154,8 @@ class Lockstep(Workers):
         key = jitted.__name__, structure, tuple((leaf.shape, leaf.dtype) for leaf in leaves)
         known = self._compiled.setdefault(jitted, {})
         if key not in known:
-            traced, lowered = self.trace(jitted, *arguments)
-            with (
-                _uncached()
-                if self.mesh.devices.flat[0].platform == "cpu"
-                else contextlib.nullcontext()
-            ):
+            with compiling_alike(self.mesh):
+                traced, lowered = self.trace(jitted, *arguments)
                 compiled = lowered.compile()
             # Only once, since workers may drop a program and compile it again at different times.
             if key not in self._compared:
@@ -172,21 +168,6 @@ class Lockstep(Workers):
 
     def local(self, tree: Any) -> Any:
         return map_nodes(jax.Array, lambda array: array.addressable_data(0), tree)
-
-
-@contextlib.contextmanager
-def _uncached() -> Iterator[None]:
-    """Keeps a program out of JAX's compilation cache, where only rank 0 would find it on a CPU.
-
-    Loaded from there, it can wait in its collectives for ever on one that has been compiled.
-    """
-    name = "jax_persistent_cache_min_compile_time_secs"
-    usual = getattr(jax.config, name)
-    jax.config.update(name, float("inf"))
-    try:
-        yield
-    finally:
-        jax.config.update(name, usual)
 
 
 def _digest(make: Callable[[], Any]) -> bytes:

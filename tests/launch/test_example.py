@@ -11,7 +11,7 @@ EXAMPLE = jobs.ROOT / "examples" / "movielens_trainer.py"
 
 
 def errors(command):
-    done = jobs.run([*command, "--epochs=6"], jobs.environment(JAX_DISABLE_MOST_OPTIMIZATIONS="0"))
+    done = jobs.run(command, jobs.environment(JAX_DISABLE_MOST_OPTIMIZATIONS="0"))
     assert done.returncode == 0, done.stderr
     return [float(error) for error in re.findall(r"Held-out RMSE: (\S+)", done.stdout)]
 
@@ -28,7 +28,10 @@ def test_sharded_tables_learn_well(alone):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("store", "margin"), [("dist_sync", 2e-4), ("dist_async", 0.01)])
+@pytest.mark.parametrize(
+    ("store", "margin"),
+    [("dist_sync", 2e-4), pytest.param("dist_async", 0.01, marks=pytest.mark.exhaustive)],
+)
 def test_two_workers_do_as_well(alone, store, margin):
     found = errors(jobs.launcher(2, EXAMPLE, f"--kvstore={store}"))
     assert found == pytest.approx([alone] * 2, abs=margin)
