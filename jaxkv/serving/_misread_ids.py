@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from jaxkv.common import warn
 from jaxkv.kernels import xla_only
@@ -26,7 +27,7 @@ def warn_of_misread_ids(
         {_ROWS}
         if any(leaf is column for column in mapped)
         else {("ids", jax.tree_util.keystr(path))}
-        if leaf.dtype.kind in "iu"
+        if jnp.issubdtype(leaf.dtype, jnp.integer)
         else set()
         for path, leaf in jax.tree.leaves_with_path(batch)
     ]

@@ -173,6 +173,13 @@ def test_a_request_may_have_lists_but_is_not_traced(path):
         jax.jit(lambda ids: model.apply(look_up, ids))(np.array([1]))
 
 
+def test_a_request_may_hold_a_random_key(path):
+    export(path, logits := jnp.arange(4.0))
+    key = jax.random.key(0)
+    drawn = load(path).apply(lambda own, key: jax.random.categorical(key, own), key)
+    assert drawn == jax.random.categorical(key, logits)
+
+
 def test_a_loop_of_ones_own_passes_the_state_that_catches_up(path):
     optimizer, table = jaxkv.sgd(0.5, weight_decay=1.0, sparse_mode="catch_up"), jnp.ones(3)
     updates, state = optimizer.update(
