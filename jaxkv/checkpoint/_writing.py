@@ -51,9 +51,9 @@ def _cut(
     entry, pieces = entry_of(leaf, shape, piece), boxes.pieces(shape, piece)
     if scattered is not None:
         return entry, scattered.shares(pieces, rank, workers)
-    own = set(boxes.share(pieces, rank, workers))
+    own = boxes.share(pieces, rank, workers)
     if isinstance(leaf, ChunkedLeaf):
-        values = boxes.recut(leaf.chunks(), pieces)
-    else:  # Copies, since the array may be a view of memory that the next step reuses.
-        values = (np.array(array[boxes.index_of(box)], array.dtype) for box in pieces)
-    return entry, (pair for pair in zip(pieces, values, strict=True) if pair[0] in own)
+        every, wanted = zip(pieces, boxes.recut(leaf.chunks(), pieces), strict=True), set(own)
+        return entry, (pair for pair in every if pair[0] in wanted)
+    # Copies, since the array may be a view of memory that the next step reuses.
+    return entry, ((box, np.array(array[boxes.index_of(box)], array.dtype)) for box in own)

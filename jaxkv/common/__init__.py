@@ -1,7 +1,16 @@
 """What every layer needs: errors, warnings, checks of arguments, dtypes and pytrees."""
 
-from ._bits import json_checksum, mix32
-from ._checks import NON_NEGATIVE, POSITIVE, Range, check_choice, check_count, check_number, is_off
+from ._bits import as_bytes, json_checksum, mix32
+from ._checks import (
+    NON_NEGATIVE,
+    POSITIVE,
+    Range,
+    check_choice,
+    check_count,
+    check_number,
+    is_off,
+    is_url,
+)
 from ._dtypes import as_typed_array, is_float, is_key, is_narrow, plain_data, sum_dtype, widen
 from ._errors import LARGE_TABLE, KVStoreError, WorkerError, is_stack_like, is_table_like, warn
 from ._extras import FLAX, RAY, TENSORSTORE

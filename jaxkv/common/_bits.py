@@ -1,4 +1,4 @@
-"""Hashes and checksums."""
+"""Hashes, checksums and bytes."""
 
 import json
 import zlib
@@ -17,3 +17,8 @@ def mix32(x: Any) -> Any:
 def json_checksum(value: Any) -> int:
     """A CRC-32 of values and not of text, which survives a change of line endings or spaces."""
     return zlib.crc32(json.dumps(value, sort_keys=True, separators=(",", ":")).encode())
+
+
+def as_bytes(array: Any, dtype: Any = None) -> np.ndarray:
+    """An array's elements, cast to any `dtype`, as a vector of bytes. It copies only if it must."""
+    return np.ascontiguousarray(array, dtype).reshape(-1).view(np.uint8)

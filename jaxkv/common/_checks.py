@@ -1,6 +1,7 @@
 """Checks of single arguments, whose errors say what was expected."""
 
 import math
+import re
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
@@ -54,3 +55,8 @@ def check_count(name: str, value: Any, least: int) -> None:
 def is_off(value: Any) -> bool:
     """Whether a setting is known to be off without looking at an array."""
     return value is None or (isinstance(value, int | float) and value == 0)
+
+
+def is_url(path: str) -> bool:
+    """One slash is enough, since pathlib turns "gs://b" into "gs:/b"."""
+    return bool(re.match(r"[a-z][a-z0-9+]+:/", path))

@@ -11,7 +11,7 @@ from . import _boxes as boxes
 from . import _gpus as gpus
 from . import _membership as environment
 from . import _meshes as meshes
-from ._arrays import assemble, placed_like, to_host
+from ._arrays import placed_like, to_host
 from ._boxes import Box
 from ._chunks import aligned, capacity_for, chunk_bounds, chunk_bytes
 from ._collectives import SMALL_BYTES, all_gather, all_sum, compiling_alike, from_rank_0

@@ -1,7 +1,7 @@
 """Moving arrays between the host and devices, one shard at a time."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -47,7 +47,12 @@ def placed_like(host: np.ndarray, like: Any) -> jax.Array:
     with placing_like(like) as sharding:
         if sharding is None:
             return copy_to(host, None)
-        return assemble(host.shape, sharding, lambda index: host[index])
+    kind = sharding.memory_kind
+    shards = [
+        copy_to(host[index], make_single_device_sharding(device, memory_kind=kind))
+        for device, index in sharding.addressable_devices_indices_map(host.shape).items()
+    ]
+    return jax.make_array_from_single_device_arrays(host.shape, sharding, shards)
 
 
 @contextlib.contextmanager
@@ -60,16 +65,6 @@ def placing_like(like: Any) -> Iterator[Sharding | None]:
             yield None
     else:
         yield sharding
-
-
-def assemble(shape: tuple[int, ...], sharding: Sharding, part: Callable[[Any], Any]) -> jax.Array:
-    """The array of which each local device holds `part(index)`."""
-    kind = sharding.memory_kind
-    shards = [
-        copy_to(part(index), make_single_device_sharding(device, memory_kind=kind))
-        for device, index in sharding.addressable_devices_indices_map(shape).items()
-    ]
-    return jax.make_array_from_single_device_arrays(shape, sharding, shards)
 
 
 def copy_to(host: np.ndarray, sharding: Sharding | None) -> jax.Array:

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxkv.common import KVStoreError, as_typed_array, is_key
+from jaxkv.common import KVStoreError, as_bytes, as_typed_array, is_key
 from jaxkv.tracing import is_traced
 
 from ._chunks import aligned, capacity_for, chunk_bounds, chunk_bytes
@@ -59,7 +59,7 @@ def all_gather(
 def all_to_all(group: SyncGroup, call: str, sent: Sequence[Sequence[np.ndarray]]) -> np.ndarray:
     """Sends each worker its arrays. Returns the bytes of those for this one, by rank."""
     none = np.zeros(0, np.uint8)
-    outgoing = [np.concatenate([none, *map(_bytes, arrays)]) for arrays in sent]
+    outgoing = [np.concatenate([none, *map(as_bytes, arrays)]) for arrays in sent]
     kept, outgoing[group.rank] = outgoing[group.rank], none
     own = np.array(list(map(len, outgoing)), np.int64)
     message: list[Any] = [own, *outgoing] if own.sum() <= SMALL_BYTES else [own]
@@ -141,12 +141,8 @@ def _from_first(group: SyncGroup, value: Any) -> Any:
     return np.concatenate(list(chunks_from(group, 0, value, value)))
 
 
-def _bytes(array: np.ndarray) -> np.ndarray:
-    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-
-
 def _padded_bytes(array: np.ndarray) -> np.ndarray:
-    content = _bytes(array)
+    content = as_bytes(array)
     missing = -len(content) % 8
     return np.append(content, np.zeros(missing, np.uint8)) if missing else content
 

@@ -2,7 +2,6 @@
 
 import collections
 import os
-import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,7 +10,7 @@ import jax
 import numpy as np
 
 from jaxkv.checkpoint import Portable, group_of, refuse_hidden_arrays
-from jaxkv.common import by_name, check_choice, holds, is_key, plain_data
+from jaxkv.common import by_name, check_choice, holds, is_key, is_url, plain_data
 from jaxkv.distributed import ProcessGroup
 from jaxkv.keys import Vocabularies, Vocabulary
 from jaxkv.optim.catch_up import current
@@ -128,7 +127,7 @@ def export_together(
 def file_at(path: str | os.PathLike[str]) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"The first argument is the export's path, not {type(path).__name__}.")
-    if not os.fspath(path) or re.match(r"[a-z][a-z0-9+]+:/", os.fspath(path)):
+    if not os.fspath(path) or is_url(os.fspath(path)):
         raise ValueError(f"An export is a local file, but its path is {path!r}. Name a file.")
     local = Path(path).expanduser().resolve()
     return local / FILE_NAME if local.is_dir() or os.fspath(path).endswith("/") else local

@@ -20,7 +20,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxkv.checkpoint import sync
-from jaxkv.common import json_checksum
+from jaxkv.common import as_bytes, json_checksum
 from jaxkv.distributed import chunk_bytes
 
 VERSION = 1
@@ -68,8 +68,7 @@ def write(
         file.write(len(text).to_bytes(8, "little") + text)
         for name, part in parts:
             file.seek(start + places[name])
-            part = np.ascontiguousarray(part, tensors[name].dtype)
-            places[name] += file.write(part.reshape(-1).view(np.uint8).data)
+            places[name] += file.write(as_bytes(part, tensors[name].dtype).data)
         _write_checksums(file, start, count)
 
 

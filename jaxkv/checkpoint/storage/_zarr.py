@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxkv.common import TENSORSTORE
+from jaxkv.common import TENSORSTORE, is_url
 from jaxkv.distributed import Box, boxes, chunk_bytes
 
 from ._index import DamagedCheckpointError, Entry, Index
@@ -37,7 +37,7 @@ def local_path(path: str | os.PathLike[str]) -> Path:
         raise ValueError("The checkpoint's path is empty. Name a directory.")
     TENSORSTORE.load()  # Its absence must be found before anything is written.
     local = Path(text).expanduser().resolve()
-    if re.match(r"[a-z][a-z0-9+]+:/", text):  # pathlib turns "gs://b" into "gs:/b".
+    if is_url(text):
         raise ValueError(
             f"Checkpoints are local files, and {text} names remote storage. Use a local "
             "directory, and copy it to or from there."

@@ -14,6 +14,8 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from jaxkv.common import as_bytes
+
 if sys.platform != "win32":
     import fcntl
 
@@ -47,9 +49,7 @@ class Folder:
         try:
             with path.open("xb") as file:
                 for chunk in chunks:
-                    file.write(
-                        np.ascontiguousarray(chunk, like.dtype).reshape(-1).view(np.uint8).data
-                    )
+                    file.write(as_bytes(chunk, like.dtype).data)
                 file.flush()
                 os.fsync(file.fileno())  # A network file system tells of a full disk only now.
             return File(self, path, like)
