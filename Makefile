@@ -29,7 +29,7 @@ VERSION_TESTS += tests/train/vocabularies/test_raw_ids.py::test_only_the_tables_
 ROW_TESTS := $(patsubst %,tests/sparse/test_%.py,bags lookup row_sparse) tests/kernels/reference
 ROW_TESTS += tests/optim/step/test_precision.py
 SANITIZED_TESTS := $(patsubst %,tests/kernels/test_%.py,agreement arithmetic)
-SANITIZED_TESTS += tests/kernels/cuda/test_runs.py
+SANITIZED_TESTS += tests/kernels/cuda/test_runs.py tests/keys
 SANITIZED_TESTS += tests/kernels/cpu/test_library.py::test_results_do_not_depend_on_the_number_of_threads
 
 .PHONY: example test test-slow test-version test-newest test-xla test-sanitized lint docs

@@ -44,10 +44,12 @@ class Directory:
         return cls(jnp.zeros(slots.num_words, jnp.int32), totals, slots, evict)
 
     def find(self, keys: jax.Array) -> jax.Array:
+        self._check()
         return kernels.find_keys(self.slots, keys, self.words, self.totals)
 
     def plan(self, keys: jax.Array, is_wanted: jax.Array) -> Plan:
         """Finds a row for each key that has none, if it `is_wanted` at its first listing."""
+        self._check()
         return kernels.plan_keys(self.slots, self.evict, keys, self.words, self.totals, is_wanted)
 
     def committed(self, keys: jax.Array, plan: Plan, is_taken: jax.Array) -> Self:
@@ -72,6 +74,15 @@ class Directory:
         bounds = chunk_bounds(jax.ShapeDtypeStruct((size, FIELDS), np.int32))
         for chunk in entries.read([boxes.of_rows(*own, entries.shape) for own in bounds]):
             yield np.ascontiguousarray(chunk[:, [LOW, HIGH]]).view(np.uint32)
+
+    def _check(self) -> None:
+        """A kernel takes the number of words on trust."""
+        found = [(x.shape, x.dtype) for x in (self.words, self.totals)]
+        if found != [((self.slots.num_words,), np.int32), ((5,), np.int32)]:
+            raise ValueError(
+                f"This vocabulary's arrays have been changed, to {found}. Leave it out of a "
+                "`jax.tree.map` that casts, cuts or stacks them."
+            )
 
 
 class _Entries(Scattered):

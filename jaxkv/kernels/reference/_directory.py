@@ -1,6 +1,10 @@
-"""Finding and changing the rows of keys in XLA, for any platform, as the kernels do."""
+"""Finding and changing the rows of keys in XLA, for any platform, as the kernels do.
 
-from typing import Any
+Users can change a vocabulary's arrays, so no link is trusted. One that leads to no entry, or back
+to an earlier one, ends its chain.
+"""
+
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +19,17 @@ from ._slots import COUNT, HIGH, LOW, MOST, NEXT, SEEN, Plan, Slots
 _LINKED_AT_ONCE = 4096
 
 
+class _Trail(NamedTuple):
+    """For Brent's test of cycles: each walk's entry at the last turn that was a power of two."""
+
+    turn: Any
+    marks: jax.Array
+
+    @classmethod
+    def new(cls, like: jax.Array) -> "_Trail":
+        return cls(jnp.int32(1), jnp.zeros_like(like))
+
+
 def located(slots: Slots, keys: jax.Array, words: jax.Array) -> jax.Array:
     """The row of each key, or -1."""
     low, high = _halves(keys)
@@ -24,17 +39,20 @@ def located(slots: Slots, keys: jax.Array, words: jax.Array) -> jax.Array:
         return (entries > 0) & differs
 
     def follow(carry: Any) -> Any:
-        entries = jnp.where(carry[1], _read(words, carry[0] + NEXT), carry[0])
-        return entries, is_passed(entries)
+        entries, is_walking, trail = carry
+        following, trail = _followed(slots, words, entries + NEXT, trail)
+        entries = jnp.where(is_walking, following, entries)
+        return entries, is_passed(entries), trail
 
-    first = _read(words, slots.head_of(low, high))
-    entries, _ = lax.while_loop(lambda x: jnp.any(x[1]), follow, (first, is_passed(first)))
+    first, trail = _followed(slots, words, slots.head_of(low, high), _Trail.new(low))
+    entries, *_ = lax.while_loop(lambda x: jnp.any(x[1]), follow, (first, is_passed(first), trail))
     return jnp.where(entries > 0, slots.row_of(entries), -1)
 
 
 def plan(
     slots: Slots, evict: str | None, keys: jax.Array, words: jax.Array, totals: Any, is_wanted: Any
 ) -> Plan:
+    totals = totals.at[0].set(jnp.clip(totals[0], 0, slots.capacity))
     count, size = len(keys), totals[0]
     firsts, rows = _first_listings(keys), located(slots, keys, words)
     is_key = jnp.any(keys != _slots.PADDING_KEY[None], axis=1)
@@ -95,6 +113,7 @@ def relinked(slots: Slots, words: jax.Array, size: jax.Array) -> jax.Array:
         keys = lax.bitcast_convert_type(halves, jnp.uint32)
         return _linked(slots, words, entries, keys, rows < size)
 
+    size = jnp.clip(size, 0, slots.capacity)
     return lax.fori_loop(jnp.int32(0), -(-size // count), link, words)  # type: ignore[no-any-return]
 
 
@@ -135,14 +154,23 @@ def _unlinked(slots: Slots, words: jax.Array, entries: jax.Array, is_evicted: An
     words = _write(words, entries + COUNT, -1 - links, is_evicted)
 
     def step(carry: Any) -> Any:
-        words, links, is_walking = carry
-        here = _read(words, links)
+        words, links, is_walking, trail = carry
+        here, trail = _followed(slots, words, links, trail)
         is_walking &= here > 0
         is_gone = is_walking & (_read(words, here + COUNT) < 0)
         words = _write(words, links, _read(words, here + NEXT), is_gone)
-        return words, jnp.where(is_walking & ~is_gone, here + NEXT, links), is_walking
+        return words, jnp.where(is_walking & ~is_gone, here + NEXT, links), is_walking, trail
 
-    return lax.while_loop(lambda x: jnp.any(x[2]), step, (words, links, is_evicted))[0]  # type: ignore[no-any-return]
+    first = words, links, is_evicted, _Trail.new(links)
+    return lax.while_loop(lambda x: jnp.any(x[2]), step, first)[0]  # type: ignore[no-any-return]
+
+
+def _followed(slots: Slots, words: Any, links: Any, trail: _Trail) -> tuple[jax.Array, _Trail]:
+    """The entries that some links lead to, or 0."""
+    entries, (turn, marks) = _read(words, links), trail
+    is_entry = (entries >= slots.entry_of(0)) & (entries <= slots.entry_of(slots.capacity - 1))
+    entries = jnp.where(is_entry & (entries != marks), entries, 0)
+    return entries, _Trail(turn + 1, jnp.where(turn & (turn - 1), marks, entries))
 
 
 def _linked(slots: Slots, words: Any, entries: Any, keys: Any, is_new: Any) -> jax.Array:

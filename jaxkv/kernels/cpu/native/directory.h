@@ -24,7 +24,8 @@ inline uint32_t mix(uint32_t x) {
 
 inline uint32_t hash_of(Key key) { return mix(key.low ^ mix(key.high + 0x9e3779b9u)); }
 
-// Operands: numbers, the keys, the words, and the number of rows in use with the clock.
+// Operands: numbers, the keys, the words, and the number of rows in use with the clock. Users can
+// change the last two, so no link is trusted: one that leads to no entry ends its chain.
 struct Directory {
   const uint32_t* numbers;
   const Key* keys;
@@ -37,13 +38,31 @@ struct Directory {
         words(words),
         count(static_cast<int32_t>(share.operands[kIds].length)),
         size(share.operands[3].as<int32_t>()[0]),
-        clock(share.operands[3].as<int32_t>()[1]) {}
+        clock(share.operands[3].as<int32_t>()[1]) {
+    const int32_t capacity = numbers[kCapacity];
+    size = size < 0 ? 0 : size < capacity ? size : capacity;
+  }
 
   int32_t head_of(uint32_t hash) const { return hash & (numbers[kBuckets] - 1); }
   int32_t entry_of(int32_t row) const { return numbers[kBuckets] + row * kFields; }
   int32_t row_of(int32_t entry) const { return (entry - numbers[kBuckets]) / kFields; }
   Key key_at(int32_t entry) const {
     return {uint32_t(words[entry + kLow]), uint32_t(words[entry + kHigh])};
+  }
+  int32_t entry_at(int32_t link) const {
+    const uint32_t offset = uint32_t(words[link]) - numbers[kBuckets];
+    return offset <= (numbers[kCapacity] - 1) * kFields ? words[link] : 0;
+  }
+  // The first link, from `link` on, whose entry `is_wanted`; or -1. Brent's test ends a cycle.
+  template <typename Test>
+  int32_t link_to(int32_t link, Test is_wanted) const {
+    for (uint32_t turn = 1, mark = 0;; ++turn) {
+      const int32_t entry = entry_at(link);
+      if (!entry || uint32_t(entry) == mark) return -1;
+      if (is_wanted(entry)) return link;
+      if (!(turn & (turn - 1))) mark = entry;
+      link = entry + kNext;
+    }
   }
   void fetch(int32_t word) const { __builtin_prefetch(words + word); }
   void fetch_entry(int32_t entry) const { fetch(entry), fetch(entry + kFields - 1); }
@@ -138,20 +157,32 @@ void plan(const Share& share) {
     distinct += !slot, slot = slot ? slot : i + 1;
     ++counts[firsts[i] = slot - 1];
   }
-  for (int32_t k = 0; k < distinct; ++k) own.fetch_entry(links[k] = own.words[links[k]]);
-  for (int32_t left = distinct, kept; left; left = kept) {
+  const auto found = [&](int32_t i, int32_t entry) {
+    const int32_t before = own.words[entry + kCount];
+    rows[i] = own.row_of(entry);
+    counts[i] += before < kMost - counts[i] ? before : kMost - counts[i];
+  };
+  // All chains are walked abreast, which hides the wait for memory. Few outlast these rounds.
+  constexpr int kRounds = 8;
+  int32_t left = distinct;
+  for (int32_t k = 0; k < distinct; ++k) own.fetch_entry(links[k] = own.entry_at(links[k]));
+  for (int32_t round = 0, kept; left && round < kRounds; ++round, left = kept) {
     kept = 0;
     for (int32_t k = 0; k < left; ++k) {
       const int32_t i = searching[k], entry = links[k];
       if (!entry) continue;
       if (own.key_at(entry) == own.keys[i]) {
-        const int32_t before = own.words[entry + kCount];
-        rows[i] = own.row_of(entry);
-        counts[i] += before < kMost - counts[i] ? before : kMost - counts[i];
+        found(i, entry);
       } else {
-        searching[kept] = i, own.fetch_entry(links[kept++] = own.words[entry + kNext]);
+        searching[kept] = i, own.fetch_entry(links[kept++] = own.entry_at(entry + kNext));
       }
     }
+  }
+  for (int32_t k = 0; k < left; ++k) {
+    const Key key = own.keys[searching[k]];
+    const auto has_key = [&](int32_t entry) { return own.key_at(entry) == key; };
+    const int32_t link = own.link_to(own.head_of(hash_of(key)), has_key);
+    if (link >= 0) found(searching[k], own.words[link]);
   }
 
   int32_t missing = 0, evicted = 0, *victims = share.results[7].as<int32_t>();
@@ -192,9 +223,9 @@ inline void commit(const Share& share) {
     const Key key = own.keys[fresh[k]];
     const int32_t row = rows[fresh[k]], entry = own.entry_of(row), head = own.head_of(hash_of(key));
     if (row < own.size) {
-      int32_t link = own.head_of(hash_of(own.key_at(entry)));
-      while (words[link] && words[link] != entry) link = words[link] + kNext;
-      words[link] = words[entry + kNext];
+      const auto is_own = [&](int32_t other) { return other == entry; };
+      const int32_t link = own.link_to(own.head_of(hash_of(own.key_at(entry))), is_own);
+      if (link >= 0) words[link] = words[entry + kNext];
     }
     words[entry + kLow] = key.low, words[entry + kHigh] = key.high;
     words[entry + kNext] = words[head], words[head] = entry;
