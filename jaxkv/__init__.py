@@ -6,7 +6,7 @@ from jaxkv import nnx as nnx  # Not in `__all__`, where `import *` would hide Fl
 from jaxkv.autodiff import explain, grad, value_and_grad
 from jaxkv.cost import audit, jit
 from jaxkv.kernels import explain_kernels
-from jaxkv.keys import Vocabulary, hash_ids, to_keys
+from jaxkv.keys import Keys, Vocabulary, hash_ids, to_keys
 from jaxkv.optim import *
 from jaxkv.serving import ExportedModel, export, load
 from jaxkv.sparse import RowSparse, embedding_bag, lookup
@@ -22,6 +22,7 @@ __all__ = [
     "KVStore",
     "KVStoreBase",
     "KVStoreError",
+    "Keys",
     "RowSparse",
     "TrainState",
     "Trainer",

@@ -12,7 +12,7 @@ PACKAGE = Path(jaxkv.__file__).parent
 OPTIM = ["step", "catch_up", "analysis", "state", "core", "rules", "wrappers"]
 LAYERS = ["common", "tracing", "rowwise"]
 LAYERS += [*(f"kernels.{part}" for part in ["core", "reference", "cpu", "cuda"]), "kernels"]
-LAYERS += ["sparse", "autodiff.deferred", "autodiff"]
+LAYERS += ["sparse", "batches", "autodiff.deferred", "autodiff"]
 LAYERS += [*(f"optim.{part}" for part in OPTIM), "optim"]
 LAYERS += [
     "cost",
@@ -23,10 +23,10 @@ LAYERS += [
     "tables",
     "tables.mesh",
     "tables.offload",
+    "keys.uses",
     "keys",
     "servers",
     "store",
-    "batches",
     "serving",
     "train.fit",
     "train.vocabularies",

@@ -1,12 +1,18 @@
-"""Checking a user's batch, and getting it to the devices."""
+"""Reading a user's batch, in whatever containers it comes.
 
-from ._float_ids import FloatIds, floats_used_as_ids, warn_of_missing_ids
-from ._placement import (
-    abstract_batch,
-    batch_signature,
-    cut_into_parts,
-    host_batch,
-    join_parts,
-    place_batch,
-    spread,
+- `_batch`: Walks a batch, and makes arrays of its columns.
+- `_containers`: The one adapter, from any container to a `Column`. `_arrow` reads Arrow's buffers.
+- `_column`, `_keys`: What is read, and the type of ids that have been turned into keys.
+"""
+
+from ._batch import (
+    MISSING_ID_ADVICE,
+    column_name,
+    explaining_gaps,
+    named_error,
+    read_batch,
+    stand_in_batch,
 )
+from ._column import Column, Texts
+from ._containers import read_column
+from ._keys import INTEGERS, TEXT, Keys, is_keys, looks_like_keys

@@ -93,15 +93,19 @@ class Growth:
 
 
 class TableMark(HostLeaf):
-    """Says by its shape, which the index has, whether a leaf is a table of a vocabulary."""
+    """Says whether a leaf is a table of a vocabulary, by being longer than one byte.
+
+    Its bytes are the start of that vocabulary's names. Those that 81e6be5 wrote are zeros.
+    """
 
     any_shape, optional, dtype = True, True, np.dtype(np.uint8)
 
-    def __init__(self, table: str, is_keyed: bool) -> None:
-        self.table, self.shape = table, (1 + is_keyed,)
+    def __init__(self, table: str, vocabulary: str | None) -> None:
+        self.table, self._text = table, (vocabulary or "\0").encode()
+        self.shape = (len(self._text),)
 
     def to_host(self) -> np.ndarray:
-        return np.zeros(self.shape, self.dtype)
+        return np.frombuffer(self._text, self.dtype)
 
     def from_host(self, saved: np.ndarray) -> bool:
         return len(saved) > 1
@@ -150,7 +154,7 @@ def _keyed(
     A trainer marks them. Otherwise, they are the arrays that have a vocabulary's sizes.
     """
     both = {name: leaf for name, leaf in leaves.items() if name in entries}
-    marks = (x for name, x in both.items() if entries[name].shape == (2,))
+    marks = (x for name, x in both.items() if entries[name].shape > (1,))
     tables = {x.table: x.table.partition("]")[2] for x in marks if isinstance(x, TableMark)}
     tables = tables or {name: "" for name, leaf in both.items() if leaf.ends_in_unknown_row}
     return [

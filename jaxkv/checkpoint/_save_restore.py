@@ -14,7 +14,7 @@ from . import storage
 from ._growth import Grow
 from ._hidden import warn_of_hidden_arrays
 from ._leaves import is_number, restored
-from ._template import check_template, refuse_lagging_weights
+from ._template import check_template, refuse_lagging_weights, refuse_tables_without_keys
 from ._trees import group_of, named_leaves
 from ._writing import write
 
@@ -80,7 +80,8 @@ def restore(
             For a model with both kinds, name each table that grows by a key, field or index on its
             path, as in `{"words": "repeat", "items": True}`. That covers its optimizer state too.
         partial: Lets the template leave out some of what was saved, which is then not read. Of a
-            trainer's state, `like={"params": params}` gives the weights alone.
+            trainer's state, `like={"params": params}` gives the weights alone. A table of a
+            vocabulary is refused unless the template has `"vocabularies"` too.
 
     Raises:
         FileNotFoundError: There is no checkpoint at `path`.
@@ -141,6 +142,7 @@ def _restore(path: Path, see: Callable[[Notes], None], grow: Grow, partial: bool
         needed = {name: leaf for name, leaf in leaves.items() if name not in values}
         check_template(path, entries, needed, growths, tree.others if partial else None)
         refuse_lagging_weights(path, reader, leaves)
+        refuse_tables_without_keys(path, reader, leaves)
         see(reader.index.notes)
         for name in filter(leaves.__contains__, entries):
             source = reader.source(name)

@@ -1,5 +1,6 @@
 """Refusing a template that does not fit a checkpoint."""
 
+import ast
 import re
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -11,6 +12,7 @@ from .storage import Entry, Reader
 
 _MOST_PROBLEMS_LISTED = 30
 _LAG = re.compile(r"(?P<lag>.*\.backlogs\['[^']*'\]\.lags(?P<table>.*))\.at_most", re.DOTALL)
+_MARK = re.compile(r"(?P<state>.*)\['keyed(?P<is_state>_state)?'\]\[(?P<name>['\"].*)\]", re.DOTALL)
 _SOME_LEAVES = (
     "To restore only some leaves, pass partial=True and name no others, as in "
     "`like={'params': params}` for a trainer's weights."
@@ -58,6 +60,23 @@ def check_template(
         f"The template does not match the checkpoint at {path}. Build `like` the way the saved "
         f"tree was built.{advice}\n" + "\n".join(lines)
     )
+
+
+def refuse_tables_without_keys(path: Path, reader: Reader, leaves: Mapping[str, HostLeaf]) -> None:
+    """Without its vocabulary, a table's rows belong to no id, and would count as untrained."""
+    entries = reader.index.arrays
+    for match in filter(None, map(_MARK.fullmatch, sorted(entries.keys() - leaves.keys()))):
+        if not entries[match[0]].optional or entries[match[0]].shape <= (1,):
+            continue
+        root = "model_state" if match["is_state"] else "params"
+        table = f"{match['state']}[{root!r}]{ast.literal_eval(match['name'])}"
+        owner = reader.source(match[0]).whole().tobytes().decode().strip("\0") or "['vocabularies']"
+        if table in leaves and not any(name.startswith(match["state"] + owner) for name in leaves):
+            raise ValueError(
+                f"{table} was saved at {path} as a table of {owner}, without which its rows belong "
+                'to no id. Add `"vocabularies": vocabularies` to the template, and give the restored '
+                "ones to the new trainer."
+            )
 
 
 def refuse_lagging_weights(path: Path, reader: Reader, leaves: Mapping[str, HostLeaf]) -> None:

@@ -23,6 +23,7 @@ from ._trees import (
     holds,
     is_function,
     is_trainable,
+    labels_of,
     map_nodes,
     map_with_name,
     picked,

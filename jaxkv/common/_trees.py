@@ -25,6 +25,20 @@ def by_name(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> dict[str
     return {name: leaf for name, leaf in places.items() if leaf is not None or is_given(None)}
 
 
+def labels_of(root: str, tree: Any, is_leaf: Any = None) -> dict[str, str]:
+    """For each leaf's name its *label*, by which users and exports know it, as in `mlp.0.w`."""
+    paths, labels = (path for path, _ in jax.tree.leaves_with_path(tree, is_leaf)), {}
+    taken: set[str] = set()
+    for name, path in zip(by_name(tree, is_leaf), paths, strict=True):
+        keys = (jax.tree_util.keystr(path, simple=True, separator="."),)
+        label = ".".join(filter(None, keys if root == "params" else (root, *keys))) or root
+        while label in taken:
+            label += "'"
+        labels[name] = label
+        taken.add(label)
+    return labels
+
+
 def map_with_name(function: Callable[..., Any], tree: Any, *rest: Any, is_leaf: Any = None) -> Any:
     """As `jax.tree.map`, with each leaf's name as the first argument."""
     names = iter(by_name(tree, is_leaf))

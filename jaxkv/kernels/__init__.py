@@ -7,6 +7,7 @@
 | `_rows` | Writing and adding rows |
 | `_stepping` | Merging, a rule and writing back, in one pass |
 | `_directories` | A vocabulary's plan and commit |
+| `_texts` | The digests of strings, on the host and outside any program |
 
 An operation takes the tasks of many tables, and puts them in one equation of `_primitive`. Its
 lowering picks a platform's `Backend` or the reference, since only then are the platform, the
@@ -31,6 +32,6 @@ from ._primitive import lower_with
 from ._report import explain_kernels
 from ._rows import add_entries, add_rows, put_rows, replace_rows
 from ._stepping import Offered, Step, Stepped, step, step_unfused
-from ._surroundings import PRIMITIVE_NAME
+from ._texts import digest_texts
 
 lower_with(backend_for)

@@ -5,19 +5,34 @@ same rows. Its `plan` only reads, and `committed` only writes. A step plans, res
 while it keeps their old contents, and trains. If it is taken, it commits; if it is skipped, it puts
 the old rows back. So neither case needs a copy of a table or of the vocabulary. A checkpoint has
 each row's key and scores, and the chains are made anew on restoring.
+
+What a vocabulary has learnt on the host, such as its kind of id and its tables, is its `Record`.
+`uses` proves what a function does with its rows, for training and serving alike.
 """
 
-from ._columns import Vocabularies
+from jaxkv.batches import Keys
+
+from ._columns import Vocabularies, column_keys
+from ._first_rows import Likeness, small_normal
+from ._functions import Checked, check_limits, checked_function, labelled, rows_of
 from ._hashing import hash_ids, to_keys
-from ._new_rows import Backup, NewRows, check_table, with_new_rows, with_old_rows
+from ._new_rows import Backup, NewRows, with_new_rows, with_new_state, with_old_rows
+from ._record import Record
 from ._vocabulary import (
     TALLY,
     Assignment,
     Vocabulary,
-    are_keys,
+    check_initializers,
+    check_labels,
     committed,
+    initializer_of,
+    is_used,
     keys_of,
+    likenesses_of,
     may_refuse,
     planned,
+    record_of,
+    recorded,
+    size_on_host,
     warn_of_refusals,
 )

@@ -1,19 +1,21 @@
 """A model's vocabularies, and the columns of a batch that each one serves."""
 
 import collections
-import dataclasses
+import functools
 import itertools
 import math
-import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ._hashing import to_keys
-from ._vocabulary import Vocabulary, are_keys
+from jaxkv.batches import Keys, column_name, is_keys, looks_like_keys, read_batch
+
+from ._hashing import keys_of_column
+from ._record import Record
+from ._vocabulary import EITHER_KEYS_OR_IDS, Vocabulary
 
 Columns = str | tuple[str, ...]
 
@@ -30,6 +32,11 @@ class Vocabularies(Mapping[Columns, Vocabulary]):
         self._groups, self.members = tuple(groups), tuple(members)
         self.columns = [x if isinstance(x, tuple) else (x,) for x in groups]
         self.names = [columns[0] for columns in self.columns]
+
+    @functools.cached_property
+    def numbers(self) -> dict[str, int]:
+        """For each column, the position of its vocabulary."""
+        return {name: i for i, columns in enumerate(self.columns) for name in columns}
 
     @classmethod
     def checked(cls, given: Any) -> Self:
@@ -50,62 +57,57 @@ class Vocabularies(Mapping[Columns, Vocabulary]):
     def holding(self, members: Sequence[Any]) -> Self:
         return type(self)(self._groups, members)
 
+    @property
+    def records(self) -> list[Record]:
+        return [member._record for member in self.members]
+
     def with_keys(self, batch: Any, needs_all: bool) -> Any:
-        """On the host, turns the raw ids of a batch into keys."""
-        present = _columns_of(batch)
-        named = list(itertools.chain(*self.columns))
-        if needs_all and (missing := [name for name in named if name not in present]):
+        """On the host, reads a batch and turns its raw ids into keys."""
+        numbers, records, found = self.numbers, self.records, set()
+
+        def read(name: str, values: Any) -> Keys:
+            found.add(name)
+            return column_keys(values, records[numbers[name]])
+
+        batch = read_batch(batch, numbers, read)
+        if needs_all and (missing := [name for name in numbers if name not in found]):
+            paths = (path for path, _ in jax.tree.leaves_with_path(batch, is_keys))
+            present = [name for name in map(column_name, paths) if name is not None]
             raise ValueError(
-                f"vocabularies names the columns {missing}, but the batch has {list(present)}. A "
-                "batch must be a dict, a DataFrame, a named tuple or a dataclass that has them."
+                f"vocabularies names the columns {missing}, but the batch has {present}. Put them "
+                "in a table, a dict or a named tuple, at any depth."
             )
-        for name in named:
-            if are_keys(present.get(name)) and present[name].ndim == 1:
-                raise ValueError(
-                    f"The column {name!r} is two uint32 numbers, which may be two ids or one key. "
-                    "Give ids as int64, or a key in a list: `jaxkv.to_keys([id])`."
-                )
-        raw = [name for name in named if name in present and not are_keys(present[name])]
-        return (
-            _replaced(batch, {name: _as_keys(name, present[name]) for name in raw})
-            if raw
-            else batch
-        )
+        return batch
+
+    def columns_in(self, batch: Any) -> dict[str, Any]:
+        """Those of its columns that a batch has."""
+        pairs = jax.tree.leaves_with_path(batch, is_keys)
+        present = {column_name(path): leaf for path, leaf in pairs}
+        return {name: present[name] for name in self.numbers if name in present}
+
+    def with_columns(self, batch: Any, columns: Mapping[str, Any]) -> Any:
+        replace = lambda path, leaf: columns.get(column_name(path), leaf)  # noqa: E731
+        return jax.tree.map_with_path(replace, batch, is_leaf=is_keys) if columns else batch
 
     def keys_in(self, batch: Any) -> list[jax.Array]:
         """For each vocabulary, the keys of all its columns as one vector."""
-        present, none = _columns_of(batch), np.zeros((0, 2), np.uint32)
-        parts = ([present[x].reshape(-1, 2) for x in own if x in present] for own in self.columns)
-        return [jnp.concatenate(own or [none]) for own in parts]
+        present, none = self.columns_in(batch), np.zeros((0, 2), np.uint32)
+        parts = ([present[x].array for x in own if x in present] for own in self.columns)
+        return [jnp.concatenate([x.reshape(-1, 2) for x in own or [none]]) for own in parts]
 
     def count_in(self, batch: Any) -> list[int]:
         """The lengths of those vectors."""
-        present = _columns_of(batch)
-        return [sum(present[name].size // 2 for name in own) for own in self.columns]
+        present = self.columns_in(batch)
+        return [sum(math.prod(present[name].shape[:-1]) for name in own) for own in self.columns]
 
     def with_rows(self, batch: Any, rows: Sequence[jax.Array]) -> Any:
         """The batch with the rows of what `keys_in` gave in place of its keys."""
-        present, changes = _columns_of(batch), {}
+        present, changes = self.columns_in(batch), {}
         for columns, own in zip(self.columns, rows, strict=True):
             for name in filter(present.__contains__, columns):
                 shape = present[name].shape[:-1]
                 changes[name], own = own[: math.prod(shape)].reshape(shape), own[math.prod(shape) :]
-        return _replaced(batch, changes) if changes else batch
-
-    def columns_in(self, batch: Any) -> dict[str, Any]:
-        """Those of its columns that a batch has."""
-        present = _columns_of(batch)
-        return {name: present[name] for name in itertools.chain(*self.columns) if name in present}
-
-    def with_columns(self, batch: Any, columns: dict[str, Any]) -> Any:
-        return _replaced(batch, columns) if columns else batch
-
-    def marked(self, batch: Any, mark: Callable[[int | None], Any]) -> Any:
-        """A tree like the batch, of `mark(number of its vocabulary)` for each array."""
-        own = {
-            name: mark(number) for number, columns in enumerate(self.columns) for name in columns
-        }
-        return _replaced(jax.tree.map(lambda _: mark(None), batch), own)
+        return self.with_columns(batch, changes)
 
     def __getitem__(self, key: Columns) -> Vocabulary:
         for columns, member in zip(self.columns, self.members, strict=True):
@@ -135,28 +137,12 @@ class Vocabularies(Mapping[Columns, Vocabulary]):
         return cls(groups, members)
 
 
-def _as_keys(name: str, values: Any) -> Any:
-    try:
-        if isinstance(values, jax.ShapeDtypeStruct):
-            return jax.ShapeDtypeStruct((*values.shape, 2), np.uint32)
-        return to_keys(values)
-    except (TypeError, ValueError) as error:
-        raise type(error)(f"In the column {name!r} of the batch: {error}") from None
-
-
-def _columns_of(batch: Any) -> Mapping[Any, Any]:
-    if isinstance(batch, Mapping):
-        return batch
-    if isinstance(batch, getattr(sys.modules.get("pandas"), "DataFrame", ())):
-        return dict(batch.items())  # type: ignore[union-attr]
-    if dataclasses.is_dataclass(batch):
-        return {field.name: getattr(batch, field.name) for field in dataclasses.fields(batch)}
-    return batch._asdict() if hasattr(batch, "_asdict") else {}  # type: ignore[no-any-return]
-
-
-def _replaced(batch: Any, changes: dict[str, Any]) -> Any:
-    if hasattr(batch, "_asdict"):
-        return batch._replace(**changes)
-    if dataclasses.is_dataclass(batch):
-        return dataclasses.replace(batch, **changes)  # type: ignore[type-var]
-    return {**_columns_of(batch), **changes}
+def column_keys(values: Any, record: Record) -> Keys:
+    """The keys of a vocabulary's column, which may be abstract."""
+    if looks_like_keys(values):
+        raise TypeError(f"it is {EITHER_KEYS_OR_IDS}")
+    if isinstance(values, jax.ShapeDtypeStruct):
+        return Keys(jax.ShapeDtypeStruct((*values.shape, 2), np.uint32))
+    keys = keys_of_column(values, record.padding)
+    record.check_kinds(keys.kinds, "it")
+    return keys

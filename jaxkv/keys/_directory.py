@@ -14,7 +14,17 @@ import numpy as np
 
 from jaxkv import kernels
 from jaxkv.checkpoint import HostLeaf, Source
-from jaxkv.distributed import Box, Buffer, Holding, Scattered, boxes, chunk_bounds, meshes, to_host
+from jaxkv.distributed import (
+    Box,
+    Buffer,
+    Holding,
+    Scattered,
+    boxes,
+    chunk_bounds,
+    meshes,
+    placed_like,
+    to_host,
+)
 from jaxkv.kernels.reference import COUNT, FIELDS, HIGH, LOW, MOST, SEEN, Plan, Slots
 from jaxkv.kernels.reference import directory as reference
 
@@ -59,6 +69,9 @@ class Directory:
         totals = self.totals + jnp.minimum(jnp.where(is_taken, gains, 0), MOST - self.totals)
         return dataclasses.replace(self, words=words, totals=totals)
 
+    def size_on_host(self) -> int:
+        return int(on_host(self.totals)[0])
+
     def entries(self) -> "_Entries":
         """Each row's key, time and count, to be read a few at a time. Unused rows have zeros."""
         if isinstance(self.words, jax.ShapeDtypeStruct | jax.core.Tracer):
@@ -69,8 +82,7 @@ class Directory:
 
     def keys(self) -> Iterator[np.ndarray]:
         """Those of the rows in use, on the host and a few at a time."""
-        entries, totals = self.entries(), self.totals
-        size = int((to_host(totals) if isinstance(totals, jax.Array) else totals)[0])
+        entries, size = self.entries(), self.size_on_host()
         bounds = chunk_bounds(jax.ShapeDtypeStruct((size, FIELDS), np.int32))
         for chunk in entries.read([boxes.of_rows(*own, entries.shape) for own in bounds]):
             yield np.ascontiguousarray(chunk[:, [LOW, HIGH]]).view(np.uint32)
@@ -137,6 +149,19 @@ class SavedEntries(HostLeaf):
         return entries.filled(source.pieces(), source.read, keeps_rest=False)
 
 
+def on_host(array: Any) -> np.ndarray:
+    return to_host(array) if isinstance(array, jax.Array) else np.asarray(array)
+
+
+def beside(totals: Any, array: Any) -> Any:
+    """An array in the same place as a directory's totals, which all its devices have."""
+    if isinstance(totals, np.ndarray):
+        return array
+    if isinstance(totals, jax.ShapeDtypeStruct):
+        return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=totals.sharding)
+    return placed_like(on_host(array), totals)
+
+
 def portable(directory: Directory, num_rows: int, is_of_tables: bool) -> dict[str, Any]:
     return {"entries": SavedEntries(directory, num_rows, is_of_tables), "totals": directory.totals}
 
@@ -144,9 +169,8 @@ def portable(directory: Directory, num_rows: int, is_of_tables: bool) -> dict[st
 def restored(like: Directory, saved: dict[str, Any]) -> Directory:
     """The inverse of `portable`."""
     totals = saved["totals"]
-    size = (to_host(totals) if isinstance(totals, jax.Array) else totals)[0]
     with meshes.outside_explicit_mesh():
-        words = _relinked(like.slots, saved["entries"], size)
+        words = _relinked(like.slots, saved["entries"], on_host(totals)[0])
     is_on_host = isinstance(like.words, np.ndarray)
     return dataclasses.replace(like, words=np.array(words) if is_on_host else words, totals=totals)
 

@@ -7,7 +7,7 @@ times as long on a CPU, which would be most of a step with many new keys.
 import math
 import zlib
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.extend.random
@@ -15,31 +15,77 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxkv.common import mix32
+from jaxkv.common import is_float, mix32
+from jaxkv.rowwise import BY_POSITION, in_pieces
+from jaxkv.tracing import is_traced
 
 Initializer = Callable[[jax.Array, tuple[int, ...], Any], Any]
+
+_SMALL = 0.01
 
 
 def small_normal(key: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
     """`jax.nn.initializers.normal(0.01)`, as a function that can be pickled."""
-    return jax.nn.initializers.normal(0.01)(key, shape, dtype)
+    return jax.nn.initializers.normal(_SMALL)(key, shape, dtype)
 
 
-def first_rows(initializer: Initializer, keys: jax.Array, name: str, like: Any) -> jax.Array:
+class Likeness(NamedTuple):
+    """What a table's rows were like as the model made them. Each field is like one row.
+
+    Attributes:
+        blank: What a row holds while no id owns it.
+    """
+
+    mean: Any
+    spread: Any
+    blank: Any
+
+    @classmethod
+    def measured(cls, sample: np.ndarray, is_constant: bool, is_trained: bool) -> "Likeness":
+        """Zeros that are to be trained are only a placeholder."""
+        first, zeros = sample[0], np.zeros_like(sample[0])
+        if is_trained and is_float(sample) and not sample.any():
+            return cls(zeros, np.full_like(zeros, _SMALL), zeros)
+        if is_constant or not is_float(sample):
+            return cls(first, zeros, first) if is_constant else cls(zeros, zeros, zeros)
+        wide = sample.astype(np.float64)
+        return cls(wide.mean(0).astype(sample.dtype), wide.std(0).astype(sample.dtype), zeros)
+
+
+def first_rows(maker: Initializer | Likeness, keys: jax.Array, name: str, like: Any) -> jax.Array:
     """A row of the table `like` for each key."""
-    shape = (1, *like.shape[1:])
 
     def row_of(key: jax.Array) -> jax.Array:
         seed = _fold_in(key, np.uint32(zlib.crc32(name.encode())))
-        row = initializer(jax.random.wrap_key_data(seed, impl=_GENERATOR), shape, like.dtype)
-        if jnp.shape(row) != shape:
-            raise ValueError(
-                f"A vocabulary's initializer was asked for a row of params{name} in the shape "
-                f"{shape}, but gave {jnp.shape(row)}. It must be like those of jax.nn.initializers."
-            )
-        return jnp.asarray(row, like.dtype)[0]
+        key = jax.random.wrap_key_data(seed, impl=_GENERATOR)
+        if not isinstance(maker, Likeness):
+            return jnp.asarray(_drawn(maker, key, name, like), like.dtype)[0]
+        if not is_float(like):
+            return jnp.asarray(maker.mean, like.dtype)
+        noise = jax.random.normal(key, like.shape[1:], like.dtype)
+        return jnp.asarray(maker.mean + noise * maker.spread, like.dtype)
 
     return jax.vmap(row_of)(keys)
+
+
+def _drawn(initializer: Initializer, key: jax.Array, name: str, like: Any) -> Any:
+    """The first row of what it would make for the whole table, whose shape may set its scale."""
+    shape = (1, *like.shape[1:])
+    if jnp.shape(row := initializer(key, shape, like.dtype)) != shape:
+        raise ValueError(
+            f"A vocabulary's initializer was asked for a row of params{name} in the shape "
+            f"{shape}, but gave {jnp.shape(row)}. It must be like those of jax.nn.initializers."
+        )
+    if initializer is small_normal or not is_traced(row):  # NumPy would make the whole table.
+        return row
+    (table,) = in_pieces(lambda: initializer(key, like.shape, like.dtype))
+    if table.obstacle:
+        raise ValueError(
+            f"A vocabulary's initializer cannot make one row of params{name} by itself, because of "
+            f"{table.obstacle}. Use one that draws each number alone, or leave it out: new rows are "
+            "then like those that the model made."
+        )
+    return table.rows(jnp.zeros(1, jnp.int32))
 
 
 def _hashed(key: jax.Array, counts: Any, stream: int) -> jax.Array:
@@ -60,17 +106,18 @@ def _split(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     return jnp.stack([_hashed(key, _counts(shape), stream) for stream in (1, 2)], axis=-1)
 
 
-def _random_bits(key: jax.Array, width: int, shape: tuple[int, ...]) -> jax.Array:
-    bits = _hashed(key, _counts(shape), 0).astype(f"uint{width}")
-    return bits if width < 64 else bits << 32 | _hashed(key, _counts(shape), 3).astype(bits.dtype)
+def _bits_at(key: jax.Array, width: int, positions: jax.Array) -> jax.Array:
+    bits = _hashed(key, positions, 0).astype(f"uint{width}")
+    return bits if width < 64 else bits << 32 | _hashed(key, positions, 3).astype(bits.dtype)
 
 
 _GENERATOR: Any = jax.extend.random.define_prng_impl(
     key_shape=(2,),
     seed=lambda seed: jnp.stack([seed.astype(jnp.uint32), jnp.uint32(0)]),
     split=_split,
-    random_bits=_random_bits,
+    random_bits=lambda key, width, shape: _bits_at(key, width, _counts(shape)),
     fold_in=_fold_in,
     name="jaxkv_rows",
     tag="rows",
 )
+BY_POSITION["key<rows>"] = _bits_at

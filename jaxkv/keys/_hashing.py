@@ -4,24 +4,23 @@ Trained tables depend on these results, so the algorithm must never change.
 """
 
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxkv.common import warn
-from jaxkv.kernels.reference import PADDING_KEY
+from jaxkv import kernels
+from jaxkv.batches import INTEGERS, TEXT, Column, Keys, Texts, named_error, read_column
+from jaxkv.kernels.reference import GOLDEN_RATIO, PADDING_KEY, mix64
 
-from ._raw_ids import RawIds, raw_ids, unhashable
+from ._padding import NO_ID, Padding
 
-_GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
-_WORD_BYTES = 8
-_MASK_OF_FIRST_BYTES = np.array([256**count - 1 for count in range(_WORD_BYTES + 1)], np.uint64)
 _PADDING = np.uint64(int(PADDING_KEY[0]) | int(PADDING_KEY[1]) << 32)
-_SEED = np.array([0xE220A8397B1DCDAF], np.uint64)  # What the salt 0 gives.
+_SEED = 0xE220A8397B1DCDAF  # What the salt 0 gives.
+_EXACT_IN_FLOAT64 = 2.0**53
 
 
 def hash_ids(
-    values: Any, num_rows: int, salt: int = 0, *, padding: Any = (), length: int | None = None
+    values: Any, num_rows: int, salt: int = 0, *, padding: Any = NO_ID, length: int | None = None
 ) -> np.ndarray:
     """Maps strings and 64-bit integers to rows of a table, on the host.
 
@@ -29,7 +28,7 @@ def hash_ids(
     integer width, the rest of the batch, the process or the release. Different values may share
     a row. The hash is not cryptographic.
 
-    All arithmetic is modulo 2**64, so -1 and 2**64 - 1 are the same id. With `mix` the finaliser
+    All arithmetic is modulo 2**64, so -2 and 2**64 - 2 are the same id. With `mix` the finaliser
     of SplitMix64 and `G = 0x9E3779B97F4A7C15`:
 
         key(k) = mix(mix(salt + G) + k * G)
@@ -42,12 +41,13 @@ def hash_ids(
     which NumPy's string arrays drop, make no difference.
 
     Args:
-        values: A `str`, `bytes` or integer, or a list, array or pandas Series of them. Lists of
-            different lengths are padded with -1.
+        values: A `str`, `bytes` or integer, or any column of them that a batch may have. Lists of
+            different lengths are padded with -1. Whole numbers below 2**53 in float64, as pandas
+            gives integers with gaps, are those integers.
         num_rows: The number of rows in the table, from 1 to 2**31 - 1.
         salt: An integer from 0 to 2**64 - 1. Each salt gives an unrelated mapping.
-        padding: A value, or several, that become -1. None covers every missing value, such as NaN.
-            By default a -1 is hashed as any id is, with a warning if it looks like padding.
+        padding: A value, or several, that become -1. None stands for every missing value: None,
+            NaN and null. The default is -1 and None, and with `()` every value is an id.
         length: The length to pad lists to, so that every batch has one shape.
 
     Returns:
@@ -55,8 +55,8 @@ def hash_ids(
         for padding, which `lookup` and `embedding_bag` skip.
 
     Raises:
-        TypeError: If `values` is traced or holds floats, booleans or missing values that are not
-            padding, or if an option is not an integer.
+        TypeError: If `values` is traced or holds other floats, booleans or missing values that are
+            not padding, or if an option is not an integer.
         ValueError: If an id needs more than 64 bits, a list is longer than `length`, or an option
             is out of range.
 
@@ -65,87 +65,173 @@ def hash_ids(
         [457, 754, 457]
         >>> int(hash_ids(2**40, 1000))
         765
-        >>> hash_ids([["apple", None], ["pear"]], 1000, padding=None, length=3).tolist()
+        >>> hash_ids([["apple", None], ["pear"]], 1000, length=3).tolist()
         [[457, -1, -1], [754, -1, -1]]
     """
     _check_option("num_rows", num_rows, low=1, bits=31)
     _check_option("salt", salt, low=0, bits=64)
-    ids, present = _given(values, padding, length)
-    seed = _mix(np.array([salt], np.uint64) + _GOLDEN_RATIO)
-    digests = _digest(ids.values, seed)
-    rows = (_mix(digests) % np.uint64(num_rows)).astype(np.int32)
-    if len(present):
-        rows[np.isin(digests, _digest(present, seed))] = -1
-    elif isinstance(padding, tuple) and not padding:
-        # In one column of ids, a row for "missing" does no harm. Padding is in lists, or ends one.
-        first = 0 if ids.is_given.ndim > 1 else max(len(digests) - 1, 1)
-        _warn_of_padding(ids.values[first:])
-    if len(rows) == ids.is_given.size:
-        return rows.reshape(ids.is_given.shape)
-    result = np.full(ids.is_given.shape, -1, np.int32)
-    result[ids.is_given] = rows
-    return result
+    seed = mix64(np.array([salt], np.uint64) + GOLDEN_RATIO)
+    try:
+        ids = _read(values, padding, length, int(seed[0]))
+    except (TypeError, ValueError) as error:
+        raise named_error(error, "In hash_ids") from None
+    digests = np.where(ids.is_text, ids.numbers, mix64(ids.numbers ^ mix64(seed)))
+    rows = (mix64(digests) % np.uint64(num_rows)).astype(np.int32)
+    rows[ids.is_padding] = -1
+    return ids.column.filled(rows, -1)
 
 
-def to_keys(values: Any, *, padding: Any = (), length: int | None = None) -> np.ndarray:
+def to_keys(values: Any, *, padding: Any = NO_ID, length: int | None = None) -> Keys:
     """Turns strings and 64-bit integers into the keys that a `Vocabulary` takes, on the host.
 
-    An integer's key is its 64 bits, so -1 and 2**64 - 1 are one id. A text's is its digest in
+    An integer's key is its 64 bits, so -2 and 2**64 - 2 are one id. A text's is its digest in
     `hash_ids` with no salt, which is the same in every release. Among a billion texts, the chance
     of any collision is 3%.
 
     Args:
         values: As for `hash_ids`. Lists of different lengths are padded.
-        padding: A value, or several, that get no row. None covers every missing value, such as NaN.
-            Any other value is an id, -1 too.
+        padding: A value, or several, that get no row, as for `hash_ids`.
         length: The length to pad lists to, so that every batch has one shape.
 
     Returns:
-        A uint32 NumPy array with the shape of `values` and a last axis of 2: the low and the high
-        half of each key. Padding has one fixed key, and a value that would get it is refused.
+        A key for each value. Padding has one fixed key, and an id that would get it is refused.
 
     Examples:
         >>> to_keys([7, 2**32 + 5]).tolist()
         [[7, 0], [5, 1]]
     """
-    is_plain = type(values) is np.ndarray and values.dtype.kind in "iu"
-    if is_plain and length is None and isinstance(padding, tuple) and not padding:
-        keys = _checked_keys(values.astype("<u8", order="C"))
-    else:
-        ids, present = _given(values, padding, length)
-        own = _digest(ids.values, _SEED, keeps_integers=True)
-        is_padding = np.isin(own, _digest(present, _SEED, keeps_integers=True))
-        keys = np.full(ids.is_given.shape, _PADDING, "<u8")
-        _checked_keys(own[~is_padding])
-        keys[ids.is_given] = np.where(is_padding, _PADDING, own)
-    return keys[..., None].view("<u4")
+    try:
+        return keys_of_column(values, padding, length)
+    except (TypeError, ValueError) as error:
+        raise named_error(error, "In to_keys") from None
 
 
-def _checked_keys(keys: np.ndarray) -> np.ndarray:
+def keys_of_column(values: Any, padding: Any, length: int | None = None) -> Keys:
+    """`to_keys`, whose errors do not say what was read."""
+    if isinstance(values, Keys) and length is None:
+        return values
+    column, keys, is_text, is_padding = _read(values, padding, length, _SEED)
     if (keys == _PADDING).any():
         raise ValueError(
-            f"One of these ids has the key {_PADDING}, which stands for padding. If they are keys "
-            "already, pass them on as they are. If not, give that id another value."
+            f"an id has the key {_PADDING}, which stands for padding. If these are keys already, "
+            "wrap their uint32 halves in `jaxkv.Keys`. If not, give that id another value."
         )
-    return keys
+    if is_padding.any():
+        keys[is_padding] = _PADDING
+    if isinstance(is_text, bool):
+        kinds = set() if is_padding.all() else {TEXT if is_text else INTEGERS}
+    else:
+        kinds = {TEXT if flag else INTEGERS for flag in np.unique(is_text[~is_padding])}
+    halves = column.filled(keys.astype("<u8", copy=False), _PADDING)[..., None].view("<u4")
+    return Keys(halves, frozenset(kinds))
 
 
-def _given(values: Any, padding: Any, length: int | None) -> tuple[RawIds, np.ndarray]:
-    """The ids, and those values of `padding` that are not missing ones."""
-    if length is not None:
-        _check_option("length", length, low=0, bits=31)
-    own = padding.tolist() if isinstance(padding, np.ndarray) else padding
-    marks = list(own) if isinstance(own, list | tuple | set | frozenset) else [own]
-    present = raw_ids(marks, allows_missing=True, length=None).values if marks else np.zeros(0)
-    return raw_ids(values, len(present) < len(marks), length), present
+def checked_padding(padding: Any) -> Padding:
+    """From a user's value, or several."""
+    if isinstance(padding, Padding):
+        return padding
+    marks = read_column(list(padding) if isinstance(padding, set | frozenset) else padding)
+    keys = _numbers(marks.values, _SEED)[0]
+    return Padding(tuple(sorted(set(keys.tolist()))), marks.is_missing, False)
 
 
-def _warn_of_padding(suspects: np.ndarray) -> None:
-    if suspects.dtype.kind in "iO" and np.any(suspects == -1):
-        warn(
-            "hash_ids gives the id -1 a real row, which is then read and trained. If it is "
-            "padding, pass padding=-1. If it is an id like any other, pass padding=[]."
+class _Ids(NamedTuple):
+    """For each value of a column: an integer's bits or a text's digest, and what it is."""
+
+    column: Column
+    numbers: np.ndarray
+    is_text: bool | np.ndarray
+    is_padding: np.ndarray
+
+
+def _read(values: Any, padding: Any, length: int | None, seed: int) -> _Ids:
+    if isinstance(values, Keys):
+        raise TypeError("these are keys already. Pass the raw ids.")
+    padding, column = checked_padding(padding), read_column(values)
+    if column.is_missing and not padding.has_missing:
+        raise TypeError(
+            "it has missing values (None, NaN or null), and `padding` lacks None, which stands for "
+            "them. Add None to it, or fill them in."
         )
+    numbers, is_text, is_minus_one = _numbers(column.values, seed)
+    is_padding = np.zeros(len(numbers), bool) | (is_minus_one if padding.has_minus_one else False)
+    if padding.keys:
+        keys = numbers if seed == _SEED else _numbers(column.values, _SEED)[0]
+        is_padding |= np.isin(keys, np.array(padding.keys, np.uint64))
+    return _Ids(column if length is None else _padded(column, length), numbers, is_text, is_padding)
+
+
+def _numbers(values: np.ndarray | Texts, seed: int) -> tuple[np.ndarray, Any, Any]:
+    """A new array of them; which are of text; and which are a signed -1."""
+    if isinstance(values, Texts):
+        parts = values.buffers, values.homes, values.starts, values.lengths
+        return kernels.digest_texts(*parts, seed), True, False
+    if values.dtype == object:
+        return _of_objects(values, seed)
+    if values.dtype == np.float64 or not values.size:
+        values = _whole(values.astype(np.float64))
+    if values.dtype.kind not in "iu":
+        raise _not_ids(f"{values.dtype} values")
+    return values.astype(np.uint64), False, values.dtype.kind == "i" and values == -1
+
+
+def _whole(values: np.ndarray) -> np.ndarray:
+    is_exact = (np.abs(values) < _EXACT_IN_FLOAT64) & (values == np.floor(values))
+    if not is_exact.all():
+        raise _not_ids(f"the float {values[~is_exact][0]}")
+    return values.astype(np.int64)
+
+
+def _of_objects(values: np.ndarray, seed: int) -> tuple[np.ndarray, Any, Any]:
+    """Python's objects of several types, or integers that fit no one of NumPy's."""
+    results = np.zeros(len(values), np.uint64), *np.zeros((2, len(values)), bool)
+    kinds = np.fromiter(map(id, map(type, values)), np.uintp, len(values))
+    for is_own in (kinds == kind for kind in np.unique(kinds)):
+        items = values[is_own]
+        if _is_integer_type(type(items[0])):
+            found = _as_uint64(items), False, items == -1
+        elif isinstance(items[0], str | bytes | float | np.floating):
+            found = _numbers(read_column(items.tolist()).values, seed)
+        else:
+            raise _not_ids(f"{items[0]!r} of type {type(items[0]).__name__}")
+        for result, own in zip(results, found, strict=True):
+            result[is_own] = own
+    return results  # type: ignore[return-value]
+
+
+def _as_uint64(integers: np.ndarray) -> np.ndarray:
+    exact = np.fromiter(map(int, integers), object, len(integers))
+    for extreme in (exact.min(), exact.max()):
+        if not -(2**63) <= extreme < 2**64:
+            raise ValueError(
+                f"an integer id has at most 64 bits, but got {extreme}. Convert wider ids to text."
+            )
+    return (exact & (2**64 - 1)).astype(np.uint64)
+
+
+def _not_ids(what: str) -> TypeError:
+    return TypeError(
+        f"raw ids are str, bytes and integers, or lists of them, but got {what}. Only float64 holds "
+        "whole numbers exactly, and only below 2**53. Read ids as integers (in pandas, "
+        "dtype='Int64') or as text."
+    )
+
+
+def _padded(column: Column, length: int) -> Column:
+    _check_option("length", length, low=0, bits=31)
+    is_given = column.mask()
+    # A column whose lists are all missing must keep the shape that other batches have.
+    if is_given.ndim == 1 and is_given.size and not is_given.any():
+        is_given = is_given[:, None]
+    if not is_given.ndim or is_given[..., length:].any():
+        found = f"a list of {is_given.shape[-1]}" if is_given.ndim else "a single value"
+        raise ValueError(
+            f"lists are padded to length={length}, but got {found}. Raise `length`, or cut the "
+            "lists to the ids that you want to keep."
+        )
+    gaps = [(0, 0)] * (is_given.ndim - 1) + [(0, max(length - is_given.shape[-1], 0))]
+    is_given = np.pad(is_given[..., :length], gaps)
+    return column._replace(shape=is_given.shape, is_given=is_given)
 
 
 def _check_option(name: str, value: Any, low: int, bits: int) -> None:
@@ -158,88 +244,3 @@ def _check_option(name: str, value: Any, low: int, bits: int) -> None:
 
 def _is_integer_type(kind: type) -> bool:
     return issubclass(kind, Integral) and not issubclass(kind, bool | np.timedelta64)
-
-
-def _mix(x: np.ndarray) -> np.ndarray:
-    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return x ^ (x >> np.uint64(31))
-
-
-def _keys(seed: np.ndarray, count: int) -> np.ndarray:
-    return _mix(seed + np.arange(count, dtype=np.uint64) * _GOLDEN_RATIO)
-
-
-def _digest(values: np.ndarray, seed: np.ndarray, keeps_integers: bool = False) -> np.ndarray:
-    """Returns the 64-bit digest of each entry of a flat array."""
-    if values.size == 0:
-        return np.zeros(0, np.uint64)
-    if values.dtype.kind in "iu":
-        bits = values.astype(np.uint64)
-        return bits if keeps_integers else _mix(bits ^ _keys(seed, 1))
-    if values.dtype.kind not in "OSUT":
-        raise unhashable(f"{values.dtype} values")
-
-    items = values.tolist()
-    kinds = set(map(type, items))
-    if len(kinds) == 1:
-        return _digest_items(items, kinds.pop(), seed, keeps_integers)
-    digests = np.empty(len(items), np.uint64)
-    kind_ids = np.fromiter(map(id, map(type, items)), np.uintp, len(items))
-    for kind in kinds:
-        chosen = kind_ids == id(kind)
-        digests[chosen] = _digest_items(values[chosen].tolist(), kind, seed, keeps_integers)
-    return digests
-
-
-def _digest_items(
-    items: list[Any], kind: type, seed: np.ndarray, keeps_integers: bool
-) -> np.ndarray:
-    """Returns the digests of Python objects that are all of type `kind`."""
-    if _is_integer_type(kind):
-        return _digest(_as_uint64(items), seed, keeps_integers)
-    if not issubclass(kind, str | bytes):
-        raise unhashable(f"{items[0]!r} of type {kind.__name__}")
-
-    bounds = np.zeros(len(items) + 1, np.int64)
-    np.cumsum(np.fromiter(map(len, items), np.int64, len(items)), out=bounds[1:])
-    if issubclass(kind, bytes):
-        return _digest_texts(b"".join(items), bounds, seed)
-    data = "".join(items).encode("utf-8", "surrogatepass")
-    if len(data) != bounds[-1]:
-        starts_character = np.frombuffer(data + b"\0", np.uint8) & 0xC0 != 0x80
-        bounds = np.flatnonzero(starts_character)[bounds]
-    return _digest_texts(data, bounds, seed)
-
-
-def _as_uint64(integers: list[Any]) -> np.ndarray:
-    exact = np.fromiter(map(int, integers), object, len(integers))
-    for extreme in (exact.min(), exact.max()):
-        if not -(2**63) <= extreme < 2**64:
-            raise ValueError(
-                f"An integer id has at most 64 bits, but got {extreme}. "
-                "Convert wider ids to strings."
-            )
-    return (exact & (2**64 - 1)).astype(np.uint64)
-
-
-def _digest_texts(data: bytes, bounds: np.ndarray, seed: np.ndarray) -> np.ndarray:
-    """Returns the digest of each text `data[bounds[i]:bounds[i + 1]]`.
-
-    The words of all texts lie end to end, so one long text does not pad the others.
-    """
-    word_counts = -(-np.diff(bounds) // _WORD_BYTES)
-    word_bounds = np.concatenate([[0], np.cumsum(word_counts)])
-    text_of_word = np.repeat(np.arange(len(word_counts)), word_counts)
-    positions = np.arange(word_bounds[-1]) - word_bounds[text_of_word]
-    offsets = bounds[text_of_word] + _WORD_BYTES * positions
-
-    padded = data + bytes(_WORD_BYTES)
-    word_at_offset = np.ndarray(len(data) + 1, "<u8", buffer=padded, strides=(1,))
-    bytes_in_word = np.minimum(bounds[1:][text_of_word] - offsets, _WORD_BYTES)
-    words = word_at_offset[offsets] & _MASK_OF_FIRST_BYTES[bytes_in_word]
-
-    keys = _keys(seed, int(word_counts.max()) + 1)
-    running_sum = np.zeros(len(words) + 1, np.uint64)
-    np.cumsum(_mix(words ^ keys[positions + 1]) * (words != 0), out=running_sum[1:])
-    return keys[:1] + np.diff(running_sum[word_bounds])

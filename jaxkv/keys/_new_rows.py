@@ -4,7 +4,7 @@ Most batches have few new keys, and how many is not known while tracing. So the 
 short chunks of them, which costs nothing if there are none.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -12,16 +12,19 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxkv import kernels
-from jaxkv.common import by_name
-from jaxkv.sparse import MAX_ROWS, zero_after
+from jaxkv.common import by_name, map_with_name
+from jaxkv.sparse import MAX_ROWS, put_rows, zero_after
 from jaxkv.tables import DeviceTable
 
-from ._first_rows import Initializer, first_rows
+from ._first_rows import Initializer, Likeness, first_rows
 
 _LEAST_CHUNK, _MOST_CHUNKS = 128, 32
 
 Backup = dict[str, list[jax.Array]]
 """For each table, what its new rows held before: the weights, and then their optimizer state."""
+
+Makers = Mapping[str, Initializer | Likeness]
+"""For each table by name, what makes its new rows."""
 
 
 class NewRows(NamedTuple):
@@ -53,11 +56,11 @@ class NewRows(NamedTuple):
         return lax.fori_loop(jnp.int32(0), -(-self.number // self.chunk_size), turn, carry)
 
 
-def with_new_rows(
-    table: DeviceTable, names: Sequence[str], initializer: Initializer, new: NewRows
-) -> tuple[Any, Backup]:
+def with_new_rows(table: DeviceTable, makers: Makers, new: NewRows) -> tuple[Any, Backup]:
     """Resets the new rows of the tables named. The backup costs nothing unless it is used."""
-    types = by_name(table.types)
+    types, names = by_name(table.types), list(makers)
+    if not names:
+        return table, {}
 
     def reset(start: jax.Array, keys: jax.Array, ids: jax.Array, carry: Any) -> Any:
         table, backup = carry[0], dict(carry[1])
@@ -66,7 +69,7 @@ def with_new_rows(
             pairs = zip(backup[name], old, strict=True)
             backup[name] = [lax.dynamic_update_slice_in_dim(*x, start, 0) for x in pairs]
             later = ids + sum(zero_after(x.astype(jnp.float32)) for x in old).astype(jnp.int32)  # type: ignore[union-attr]
-            table = table.reset(name, later, first_rows(initializer, keys, name, types[name]))
+            table = table.reset(name, later, first_rows(makers[name], keys, name, types[name]))
         return table, backup
 
     ids = jax.ShapeDtypeStruct((new.capacity,), jnp.int32)
@@ -86,9 +89,15 @@ def with_old_rows(table: DeviceTable, backup: Backup, new: NewRows, is_taken: ja
     return new._replace(number=jnp.where(is_taken, 0, new.number)).in_chunks(reinstate, table)
 
 
-def check_table(vocabulary: str, num_rows: int, name: str, shape: tuple[int, ...]) -> None:
-    if shape[:1] < (num_rows,):
-        raise ValueError(
-            f"params{name}, of shape {shape}, counts as a table of {vocabulary}, which needs "
-            f"{num_rows:,} rows. Give the table as many, or the vocabulary fewer."
-        )
+def with_new_state(model_state: Any, makers: Makers, new: NewRows) -> Any:
+    """The same for a model state, whose arrays are plain ones."""
+
+    def reset(_: jax.Array, keys: jax.Array, ids: jax.Array, state: Any) -> Any:
+        def one(name: str, array: jax.Array) -> jax.Array:
+            if name not in makers:
+                return array
+            return put_rows(array, ids, first_rows(makers[name], keys, name, array))
+
+        return map_with_name(one, state)
+
+    return new.in_chunks(reset, model_state) if makers else model_state

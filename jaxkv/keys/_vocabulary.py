@@ -1,8 +1,9 @@
 """A row of its own for each raw id."""
 
 import copy
+import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -10,16 +11,23 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxkv.batches import Keys, looks_like_keys
 from jaxkv.checkpoint import Portable
-from jaxkv.common import by_name, check_choice, check_count, picked, warn
+from jaxkv.common import by_name, check_choice, check_count, labels_of, picked, warn
 from jaxkv.kernels.reference import FORGET, MOST_ROWS, PADDING_KEY, Plan
 from jaxkv.tables import LocalTable, Policy
 from jaxkv.tracing import is_traced
 
 from . import _directory
 from ._directory import Directory
-from ._first_rows import Initializer, small_normal
-from ._new_rows import NewRows, check_table, with_new_rows
+from ._first_rows import Initializer, Likeness, small_normal
+from ._hashing import checked_padding, to_keys
+from ._new_rows import NewRows, with_new_rows
+from ._padding import NO_ID
+from ._record import Record, SavedRecord
+from .uses import check_table
+
+_KEYS_AT_ONCE = 2**20
 
 
 class Assignment(NamedTuple):
@@ -29,6 +37,14 @@ class Assignment(NamedTuple):
     rows: Plan
     waiting_keys: jax.Array | None = None
     waiting: Plan | None = None
+
+
+class _Settings(NamedTuple):
+    """A dict of initializers is kept as pairs, which can be hashed."""
+
+    min_count: int
+    initializer: Any
+    tables: tuple[str, ...] | None = None
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -45,8 +61,14 @@ class Vocabulary(Portable):
         evict: Which keys lose their rows once all are in use: `"lru"` for those seen longest ago,
             or `"lfu"` for those seen least often. They are picked from a large sample, and never
             from the present batch. With None, new keys are refused, with a warning.
-        initializer: Makes a key's first weights, as those of `jax.nn.initializers` do. It is seeded
-            by the key and the table's name. The default is `normal(0.01)`.
+        initializer: Makes a key's first weights, as those of `jax.nn.initializers` do, or is a dict
+            of those by table. It is seeded by the key and the table's name. Without one, a
+            `Trainer` makes new rows like those that the model made, and `reset` uses
+            `normal(0.01)`.
+        tables: The names of all arrays that have a row for each id, as an export spells them:
+            `"items"`, `"tower.embed.weight"` or `"model_state.counts"`. By default they are found
+            by tracing the loss, which refuses any use of rows that it cannot prove safe.
+        padding: The values of its columns that are no id, as for `to_keys`.
 
     Examples:
         >>> import jaxkv
@@ -60,22 +82,51 @@ class Vocabulary(Portable):
         num_rows: int,
         min_count: int = 1,
         evict: str | None = "lru",
-        initializer: Initializer = small_normal,
+        initializer: Initializer | Mapping[str, Initializer] | None = None,
+        *,
+        tables: Sequence[str] | None = None,
+        padding: Any = NO_ID,
     ) -> None:
         check_count("num_rows", num_rows, least=2)
         check_count("min_count", min_count, least=1)
         if evict is not None:
             check_choice("evict", evict, ("lru", "lfu", None))
-        if not callable(initializer):
-            raise TypeError(
-                f"initializer must be like `jax.nn.initializers.normal(0.01)`, not {initializer!r}."
-            )
         if num_rows > (most := MOST_ROWS // min(min_count, 2)):
             raise ValueError(f"Such a vocabulary has at most {most:,} rows. Use several.")
-        self._settings = int(min_count), initializer
+        self._settings = _Settings(int(min_count), *_checked(initializer, tables))
+        self._record = Record(padding=checked_padding(padding))
+        self._likenesses: dict[str, Likeness] = {}
         self._rows = Directory.empty(int(num_rows) - 1, evict)
         # Twice the room, so that a sample finds the places of keys that wait no more.
         self._waiting = Directory.empty(2 * int(num_rows), "lru") if min_count > 1 else None
+
+    @classmethod
+    def from_keys(cls, ids: Any, num_rows: int | None = None, **options: Any) -> Self:
+        """A vocabulary in which `ids[k]` has row `k`, for a table that is trained already.
+
+        Args:
+            ids: Distinct raw ids, or their keys, in the order of the table's rows.
+            num_rows: By default one more than there are ids, for the unknown row.
+            **options: Those of `Vocabulary`. With `evict=None` these ids keep their rows for good,
+                so a frozen table or a constant array may be read at them.
+
+        Examples:
+            >>> import jaxkv
+            >>> Vocabulary.from_keys(["b", "a"]).find(jaxkv.to_keys(["a", "c"])).tolist()
+            [1, -1]
+        """
+        keys = to_keys(ids, padding=options.get("padding", NO_ID))
+        if keys.ndim != 2:
+            raise ValueError(
+                f"from_keys takes a vector of ids, but got the shape {keys.shape[:-1]}."
+            )
+        self = cls(len(keys) + 1 if num_rows is None else num_rows, **options)
+        _check_first_keys(keys, self.num_rows)
+        for start in range(0, len(keys), _KEYS_AT_ONCE):
+            self._rows = _admit(self._rows, keys.array[start : start + _KEYS_AT_ONCE])
+        record = self._record.having_seen(keys.kinds, "`ids`", lambda: False)
+        self._record = dataclasses.replace(record, is_pinned=self.evict is None)
+        return self
 
     @property
     def num_rows(self) -> int:
@@ -85,7 +136,7 @@ class Vocabulary(Portable):
     @property
     def min_count(self) -> int:
         """As it was given."""
-        return self._settings[0]
+        return self._settings.min_count
 
     @property
     def evict(self) -> str | None:
@@ -93,9 +144,15 @@ class Vocabulary(Portable):
         return self._rows.evict
 
     @property
-    def initializer(self) -> Initializer:
+    def initializer(self) -> Any:
         """As it was given."""
-        return self._settings[1]
+        own = self._settings.initializer
+        return dict(own) if isinstance(own, tuple) else own
+
+    @property
+    def tables(self) -> tuple[str, ...] | None:
+        """As they were given."""
+        return self._settings.tables
 
     @property
     def size(self) -> jax.Array:
@@ -143,14 +200,14 @@ class Vocabulary(Portable):
             return jnp.zeros(keys.shape[:-1], jnp.int32)
         return _find(self._rows, keys.reshape(-1, 2)).reshape(keys.shape[:-1])  # type: ignore[no-any-return]
 
-    def items(self) -> tuple[np.ndarray, np.ndarray]:
-        """The keys that have a row, as `uint32[size, 2]`, and those rows, on the host.
+    def items(self) -> tuple[Keys, np.ndarray]:
+        """The keys that have a row, and those rows, on the host.
 
         For integer ids, `keys.view(np.int64)[:, 0]` gives them back. A text cannot be had
         from its key.
         """
         keys = np.concatenate(list(keys_of(self)))
-        return keys, np.arange(len(keys), dtype=np.int32)
+        return Keys(keys, self._record.kinds), np.arange(len(keys), dtype=np.int32)
 
     def reset(
         self,
@@ -160,7 +217,7 @@ class Vocabulary(Portable):
         keys: Any,
         rows: Any,
         is_new: Any,
-        tables: Any = True,
+        tables: Any = None,
     ) -> tuple[Any, Any]:
         """Starts the rows that `assign` has just given out afresh, in a loop of your own.
 
@@ -173,14 +230,23 @@ class Vocabulary(Portable):
             keys: What `assign` was given.
             rows: What it returned.
             is_new: The same.
-            tables: A pytree prefix of booleans that picks the tables of this vocabulary.
+            tables: A pytree prefix of booleans that picks the tables of this vocabulary. By default
+                they are those that it names, or else all parameters.
 
         Returns:
             The next parameters and optimizer state.
         """
-        names = [name for name, flag in by_name(picked("tables", tables, params)).items() if flag]
+        labels, arrays = labels_of("params", params), by_name(params)
+        if tables is None and self.tables is not None:
+            check_labels("this vocabulary", self.tables, list(labels.values()))
+            names = [name for name, label in labels.items() if label in self.tables]
+        else:
+            flags = by_name(picked("tables", True if tables is None else tables, params))
+            names = [name for name, flag in flags.items() if flag]
+        check_initializers("this vocabulary", self, [labels[name] for name in names])
         for name in names:
-            check_table("this vocabulary", self.num_rows, name, jnp.shape(by_name(params)[name]))
+            check_table("this vocabulary", self.num_rows, labels[name], jnp.shape(arrays[name]))
+        makers = tuple((name, initializer_of(self, labels[name]) or small_normal) for name in names)
         keys, rows, is_new = checked_keys(keys), jnp.asarray(rows), jnp.asarray(is_new)
         if not keys.shape[:-1] == rows.shape == is_new.shape:
             raise ValueError(
@@ -188,41 +254,115 @@ class Vocabulary(Portable):
                 f"of shape {is_new.shape}. Pass what one call of `assign` took and gave."
             )
         table, given = LocalTable(params, opt_state, Policy(optimizer)), (keys, rows, is_new)
-        return _reset(table, self.initializer, tuple(names), *given).arrays()  # type: ignore[no-any-return]
+        return _reset(table, makers, *given).arrays()  # type: ignore[no-any-return]
 
     def __repr__(self) -> str:
-        return f"Vocabulary({self.num_rows}, min_count={self.min_count}, evict={self.evict!r})"
+        options = f"min_count={self.min_count}, evict={self.evict!r}"
+        options += f", tables={list(self.tables)}" if self.tables is not None else ""
+        options += f", padding={self._record.padding}" if self._record.padding != NO_ID else ""
+        return f"Vocabulary({self.num_rows}, {options})"
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        vars(self).update(fields)
+        if "_record" not in fields:  # A pickle of 81e6be5.
+            self._settings, self._likenesses = _Settings(*fields["_settings"]), {}
+            self._record = Record().of_release(_has_minus_one(self))
 
     def tree_flatten_with_keys(self) -> tuple[Any, Any]:
-        key = jax.tree_util.GetAttrKey
-        return ((key("_rows"), self._rows), (key("_waiting"), self._waiting)), self._settings
+        keys, (children, static) = map(jax.tree_util.GetAttrKey, _CHILDREN), self.tree_flatten()
+        return tuple(zip(keys, children, strict=True)), static
 
     def tree_flatten(self) -> tuple[Any, Any]:
-        return (self._rows, self._waiting), self._settings
+        return (self._rows, self._waiting, self._likenesses), (self._settings, self._record)
 
     @classmethod
-    def tree_unflatten(cls, settings: Any, children: Any) -> Self:
+    def tree_unflatten(cls, static: Any, children: Any) -> Self:
         self = object.__new__(cls)
-        self._settings, (self._rows, self._waiting) = settings, children
+        (self._settings, self._record), (self._rows, self._waiting, self._likenesses) = (
+            static,
+            children,
+        )
         return self
 
     def to_portable(self) -> Any:
         waiting = self._waiting and _directory.portable(self._waiting, 2 * self.num_rows, False)
-        return {"rows": _directory.portable(self._rows, self.num_rows, True), "waiting": waiting}
+        rows = _directory.portable(self._rows, self.num_rows, True)
+        return {
+            "rows": rows,
+            "waiting": waiting,
+            "record": SavedRecord(self._record, self._likenesses),
+        }
 
     def from_portable(self, tree: Any) -> Self:
-        waiting = self._waiting and _directory.restored(self._waiting, tree["waiting"])
-        return self.tree_unflatten(
-            self._settings, (_directory.restored(self._rows, tree["rows"]), waiting)
-        )
+        new = copy.copy(self)
+        new._rows = _directory.restored(self._rows, tree["rows"])
+        new._waiting = self._waiting and _directory.restored(self._waiting, tree["waiting"])
+        if tree["record"] is None:
+            return recorded(new, self._record.of_release(_has_minus_one(new)), {})
+        record, likenesses = tree["record"]
+        return recorded(new, record.resumed_as(self._record, self.evict), likenesses)
 
 
+_CHILDREN = "_rows", "_waiting", "_likenesses"
 TALLY = "admitted", "evicted", "refused"
+
+
+def record_of(vocabulary: Vocabulary) -> Record:
+    return vocabulary._record
+
+
+def likenesses_of(vocabulary: Vocabulary) -> dict[str, Likeness]:
+    """By label, for the tables that have been measured."""
+    return vocabulary._likenesses
+
+
+def recorded(
+    vocabulary: Vocabulary, record: Record, likenesses: Mapping[str, Likeness] | None = None
+) -> Vocabulary:
+    """The vocabulary with another record, and perhaps with other likenesses from the host."""
+    new, totals = copy.copy(vocabulary), vocabulary._rows.totals
+    new._record = record
+    if likenesses is not None:
+        new._likenesses = jax.tree.map(lambda x: _directory.beside(totals, x), dict(likenesses))
+    return new
+
+
+def is_used(vocabulary: Vocabulary) -> bool:
+    """Whether it has seen any key. This waits for its arrays."""
+    directories = filter(None, [vocabulary._rows, vocabulary._waiting])
+    return any(directory.size_on_host() for directory in directories)
+
+
+def size_on_host(vocabulary: Vocabulary) -> int:
+    return vocabulary._rows.size_on_host()
+
+
+def initializer_of(
+    vocabulary: Vocabulary, label: str, is_state: bool = False
+) -> Initializer | None:
+    """A single initializer is for weights, and not for counts and the like in the model state."""
+    own = vocabulary.initializer
+    return own.get(label) if isinstance(own, dict) else None if is_state else own  # type: ignore[no-any-return]
+
+
+def check_labels(subject: str, tables: Sequence[str], labels: Sequence[str]) -> None:
+    if unknown := [label for label in tables if label not in labels]:
+        raise ValueError(f"`tables=` of {subject} names {unknown}, but the arrays are {labels}.")
+
+
+def check_initializers(subject: str, vocabulary: Vocabulary, tables: Sequence[str]) -> None:
+    own = vocabulary.initializer
+    if isinstance(own, dict) and (unknown := [label for label in own if label not in tables]):
+        raise ValueError(
+            f"`initializer=` of {subject} names {unknown}, but its tables are {tables}."
+        )
 
 
 def planned(vocabulary: Vocabulary, keys: jax.Array) -> Assignment:
     """The first half of `assign`, for a vector of keys. It changes nothing."""
     rows, waiting, every = vocabulary._rows, vocabulary._waiting, jnp.ones(len(keys), bool)
+    for key in np.array(vocabulary._record.padding.keys, "<u8")[:, None].view("<u4"):
+        keys = jnp.where(jnp.all(keys == key[None], 1)[:, None], PADDING_KEY[None], keys)
     if waiting is None:
         return Assignment(keys, rows.plan(keys, every))
     missing = jnp.where((rows.find(keys) < 0)[:, None], keys, PADDING_KEY[None])
@@ -269,20 +409,64 @@ def warn_of_refusals(subject: str, num_rows: int, evict: str | None, refused: An
 
 
 def checked_keys(keys: Any) -> jax.Array:
-    if not are_keys(keys):
-        found = (
-            f"{keys.dtype} of shape {keys.shape}" if hasattr(keys, "dtype") else type(keys).__name__
-        )
+    if isinstance(keys, Keys):
+        return jnp.asarray(Keys(keys.array).array)
+    if looks_like_keys(keys):
+        raise TypeError(f"A vocabulary takes `jaxkv.Keys`, but got {EITHER_KEYS_OR_IDS}")
+    raise TypeError(
+        f"A vocabulary takes `jaxkv.Keys`, but got {type(keys).__name__}. Call `jaxkv.to_keys` on "
+        "the ids first, outside `jit`."
+    )
+
+
+EITHER_KEYS_OR_IDS = (
+    "uint32 with a last axis of 2, which may be stored keys or pairs of ids. Wrap keys in "
+    "`jaxkv.Keys(array)`. For ids, call `jaxkv.to_keys(array)` or cast them to int64."
+)
+
+
+def _checked(initializer: Any, tables: Any) -> tuple[Any, tuple[str, ...] | None]:
+    is_dict = isinstance(initializer, Mapping)
+    if initializer is not None and not all(
+        map(callable, initializer.values() if is_dict else [initializer])
+    ):
         raise TypeError(
-            f"A vocabulary takes keys, which are uint32 with a last axis of 2, but got {found}. "
-            "Call `jaxkv.to_keys` on the ids first, outside `jit`."
+            "initializer must be like `jax.nn.initializers.normal(0.01)`, or a dict of those by "
+            f"table, not {initializer!r}."
         )
-    return jnp.asarray(keys)
+    if tables is not None:
+        names = [tables] if isinstance(tables, str) else tables
+        if not isinstance(names, list | tuple) or not all(isinstance(x, str) for x in names):
+            raise TypeError(f"tables must be a list of names, like ['items'], not {tables!r}.")
+        tables = tuple(dict.fromkeys(names))
+    return tuple(initializer.items()) if is_dict else initializer, tables
 
 
-def are_keys(values: Any) -> bool:
-    is_array = isinstance(values, np.ndarray | jax.Array | jax.ShapeDtypeStruct)
-    return is_array and values.dtype == np.uint32 and values.shape[-1:] == (2,)
+def _check_first_keys(keys: Keys, num_rows: int) -> None:
+    if len(keys) >= num_rows:
+        raise ValueError(
+            f"{len(keys):,} ids need {len(keys) + 1:,} rows, since the last is for unknown ids, but "
+            f"num_rows is {num_rows:,}. Add a row to the table."
+        )
+    if len(gaps := np.flatnonzero((np.asarray(keys) == PADDING_KEY).all(1))):
+        raise ValueError(
+            f"ids[{gaps[0]}] is missing or is padding, which gets no row. Drop it and its row, or "
+            "pass `padding=None` if it is -1 and an id."
+        )
+    numbers = keys.view(np.uint64)[:, 0]
+    order = np.argsort(numbers, kind="stable")
+    if len(repeats := np.flatnonzero(np.diff(numbers[order]) == 0)):
+        first, second = order[repeats[0] :][:2]
+        raise ValueError(f"ids[{first}] and ids[{second}] are the same id. Drop one, and its row.")
+
+
+def _has_minus_one(vocabulary: Vocabulary) -> bool:
+    return any((keys == np.uint32(2**32 - 1)).all(1).any() for keys in keys_of(vocabulary))
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def _admit(rows: Directory, keys: jax.Array) -> Directory:
+    return rows.committed(keys, rows.plan(keys, jnp.ones(len(keys), bool)), jnp.asarray(True))
 
 
 @jax.jit
@@ -294,10 +478,10 @@ def _assign(vocabulary: Vocabulary, keys: jax.Array) -> tuple[Vocabulary, Plan]:
 _find = jax.jit(Directory.find)
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
-def _reset(table: Any, initializer: Any, names: Any, keys: Any, rows: Any, is_new: Any) -> Any:
+@functools.partial(jax.jit, static_argnums=1)
+def _reset(table: Any, makers: Any, keys: Any, rows: Any, is_new: Any) -> Any:
     if not rows.size:
         return table
     (fresh,) = jnp.nonzero(is_new.reshape(-1), size=rows.size, fill_value=rows.size)
     new = NewRows(keys.reshape(-1, 2), rows.reshape(-1), fresh, jnp.sum(is_new, dtype=jnp.int32))
-    return with_new_rows(table, names, initializer, new)[0]
+    return with_new_rows(table, dict(makers), new)[0]

@@ -29,6 +29,7 @@ from ._axes import (
     with_size,
 )
 from ._claims import Claim
+from ._draws import BY_POSITION
 from ._pieces import Piecewise, fill_in_chunks, in_pieces
 from ._rewrite import Rewriter
 from ._windows import are_few

@@ -4,7 +4,7 @@ JAX's default generator hashes the key with each element's position, so no eleme
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -20,13 +20,16 @@ from ._axes import with_size
 Wide = tuple[Any, Any]
 """The upper and lower words of 64-bit numbers, for which JAX has no type by default."""
 
+BY_POSITION: dict[str, Callable[[jax.Array, int, jax.Array], jax.Array]] = {}
+"""Other such generators, by their keys' dtype: the bits for a key's data, a width and positions."""
+
 
 def why_not_by_position(draw: Equation) -> str | None:
     """What keeps a `random_bits` from being a function of each element's position."""
     key: Any = draw.invars[0].aval
-    if str(key.dtype) != "key<fry>":
+    if str(key.dtype) not in ("key<fry>", *BY_POSITION):
         return "a generator other than threefry2x32"
-    if not jaxprs.is_partitionable(draw):
+    if str(key.dtype) == "key<fry>" and not jaxprs.is_partitionable(draw):
         return "jax_threefry_partitionable off"
     return "several keys or streams" if key.shape or len(draw.outvars) > 1 else None
 
@@ -35,6 +38,8 @@ def drawn_rows(draw: Equation, key: jax.Array, axis: int, ids: jax.Array) -> jax
     """The result of a `random_bits` at the places `ids` of an axis."""
     words, width = jax.random.key_data(key), draw.params["bit_width"]
     positions = _positions(draw.params["shape"], axis, ids)
+    if bits_at := BY_POSITION.get(str(key.dtype)):
+        return bits_at(words, width, positions[1])
     hashes = threefry2x32_p.bind(*jaxprs.varying_alike([words[0], words[1], *positions]))
     # JAX 0.10 forgets that the hashes are each device's own if the positions are.
     first, second, _ = jaxprs.varying_alike([*hashes, ids])

@@ -10,9 +10,9 @@ import jax
 import numpy as np
 
 from jaxkv.checkpoint import Portable, group_of, refuse_hidden_arrays
-from jaxkv.common import by_name, check_choice, holds, is_key, is_url, plain_data
+from jaxkv.common import by_name, check_choice, holds, is_key, is_url, labels_of, plain_data
 from jaxkv.distributed import ProcessGroup
-from jaxkv.keys import Vocabularies, Vocabulary
+from jaxkv.keys import Vocabularies, Vocabulary, check_labels, record_of
 from jaxkv.optim.catch_up import current
 from jaxkv.sparse import refuse_masked
 from jaxkv.tracing import is_traced
@@ -95,15 +95,20 @@ def export_together(
         check_choice("quantize", quantize, _quantize.KINDS)
     file, contents = file_at(path), _Contents()
     members = zip(vocabularies.columns, vocabularies.members, strict=True) if vocabularies else ()
+    labels = labels_of("params", params, is_array)
+    every = [*labels.values(), *labels_of("model_state", model_state, is_array).values()]
+    declared = [x for own in (vocabularies or {}).values() for x in own.tables or ()]
+    check_labels("a vocabulary", declared, every)
+    keyed = {*model.keyed, *(name for name, label in labels.items() if label in declared)}
     listed = [contents.add_vocabulary(*member) for member in members]
     sizes = [vocabulary["num_rows"] for vocabulary in listed]
-    chosen = tables_to_quantize(params, quantize, tables, {*model.sparse, *model.keyed}, sizes)
+    chosen = tables_to_quantize(params, quantize, tables, {*model.sparse, *keyed}, sizes)
     kinds = dict.fromkeys(chosen, quantize)
     description = {
         "params": contents.add_tree("params", params, kinds),
         "model_state": contents.add_tree("model_state", model_state, {}),
         "vocabularies": listed,
-        "keyed": sorted(model.keyed),
+        "keyed": sorted(keyed),
     }
     chunks = ((encode, chunk) for read, encode in contents.streams for chunk in read())
 
@@ -143,12 +148,10 @@ class _Contents:
     def add_tree(self, root: str, tree: Any, kinds: Mapping[str, str | None]) -> dict[str, Any]:
         """Returns its description."""
         arrays, numbers = {}, {}
-        paths = (path for path, _ in jax.tree.leaves_with_path(tree, is_array))
-        for path, (name, leaf) in zip(paths, by_name(tree, is_array).items(), strict=True):
-            keys = (jax.tree_util.keystr(path, simple=True, separator="."),)
-            label = ".".join(filter(None, keys if root == "params" else (root, *keys))) or root
+        labels = labels_of(root, tree, is_array)
+        for name, leaf in by_name(tree, is_array).items():
             if is_array(leaf):
-                arrays[name] = self._add_array(root + name, label, leaf, kinds.get(name))
+                arrays[name] = self._add_array(root + name, labels[name], leaf, kinds.get(name))
             elif type(leaf) in (bool, int, float):
                 numbers[name] = leaf
             else:
@@ -166,7 +169,8 @@ class _Contents:
         self.streams.append(
             (lambda: sorted_keys(vocabulary, size), lambda x: zip(names, x, strict=True))
         )
-        return {"columns": list(columns), "num_rows": vocabulary.num_rows, "tensors": names}
+        facts = {"record": record_of(vocabulary).described(), "tables": vocabulary.tables}
+        return {"columns": list(columns), "num_rows": vocabulary.num_rows, "tensors": names} | facts
 
     def _add_array(self, name: str, label: str, leaf: Any, kind: str | None) -> dict[str, Any]:
         refuse_masked(leaf, name)

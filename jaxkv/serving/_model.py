@@ -12,11 +12,19 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxkv.autodiff import call_on_views
-from jaxkv.batches import floats_used_as_ids, host_batch, warn_of_missing_ids
+from jaxkv.batches import explaining_gaps
 from jaxkv.checkpoint import exists
-from jaxkv.common import LARGE_TABLE, by_name, is_stack_like, is_table_like, map_with_name, warn
+from jaxkv.common import (
+    LARGE_TABLE,
+    by_name,
+    is_stack_like,
+    is_table_like,
+    map_with_name,
+    types_of,
+    warn,
+)
 from jaxkv.distributed import chunk_bounds
-from jaxkv.keys import Vocabularies
+from jaxkv.keys import Vocabularies, check_limits, checked_function, rows_of
 from jaxkv.sparse import TableView, flat_shape
 from jaxkv.tracing import ProgramCache, fresh_jit, is_tracing
 
@@ -24,7 +32,6 @@ from . import _quantize, _structure
 from ._arrays import is_array
 from ._export import file_at
 from ._keys import ExportedVocabulary
-from ._misread_ids import warn_of_misread_ids
 from ._safetensors import DTYPES, MappedFile
 
 
@@ -72,7 +79,7 @@ class ExportedModel:
         self._model_state_like = model_state_like
         self._fill = self._params.filler(like)
         listed = file.description["vocabularies"]
-        members = [ExportedVocabulary(file, x["num_rows"], x["tensors"]) for x in listed]
+        members = [ExportedVocabulary(file, x) for x in listed]
         self._vocabularies = Vocabularies([tuple(x["columns"]) for x in listed], members)
         self.vocabularies: Mapping[Any, Any] = self._vocabularies
         self.quantized = {name: x.kind for name, x in self._params.arrays.items() if x.kind}
@@ -90,7 +97,7 @@ class ExportedModel:
     def apply(self, fn: Callable[[Any, Any], Any], batch: Any) -> Any:
         """Returns `fn(params, batch)`, compiled, reading only the rows that it looks up.
 
-        The batch is as for `Trainer.apply`, raw ids included, but a list of numbers is an array.
+        The batch is as for `Trainer.apply`, raw ids included.
         It is compiled for each `fn` and each shape of batch. A table that `fn` reads whole is put
         on the device once, with a warning.
         """
@@ -102,17 +109,17 @@ class ExportedModel:
         self._file.look_for_changes()
         own = self._vocabularies
         batch = own.with_keys(batch, needs_all=False)
-        batch = jax.tree.map(_as_array, batch, is_leaf=_is_list_of_numbers)
         rows = {name: own[name].find(keys) for name, keys in own.columns_in(batch).items()}
-        batch, fn = host_batch(own.with_columns(batch, rows)), jax.tree_util.Partial(fn)
+        batch, fn = own.with_columns(batch, rows), jax.tree_util.Partial(fn)
         leaves, structure = jax.tree.flatten((fn, batch))
         kind: Any = structure, *(getattr(leaf, "dtype", type(leaf)) for leaf in leaves)
         make = functools.partial(self._program, fn, batch)
-        with self._lock:
+        with self._lock, explaining_gaps(batch):
             shapes = tuple(map(np.shape, leaves))
-            jitted, wholes, float_ids = self._programs.get(kind, shapes, make, "Batches")
-        if float_ids:
-            warn_of_missing_ids(batch, float_ids)
+            jitted, wholes, uses = self._programs.get(kind, shapes, make, "Batches")
+            if uses.float_ids:
+                uses.float_ids.check(batch)
+        check_limits(own, uses.limits, rows)
         result = jax.block_until_ready(jitted(wholes, fn, batch))
         if self._damage is not None:
             raise self._damage
@@ -130,7 +137,7 @@ class ExportedModel:
 
     def _program(self, fn: Any, batch: Any) -> tuple[Any, dict[str, jax.Array], Any]:
         """Whole arrays are arguments, since constants would be compiled in. A trace finds them."""
-        arrays = self._params.arrays
+        arrays, uses = self._params.arrays, self._uses(fn, batch)
         needed = {name for name, x in arrays.items() if x.is_small} | self._on_device.keys()
 
         def call(wholes: dict[str, Any], fn: Any, batch: Any) -> Any:
@@ -142,12 +149,33 @@ class ExportedModel:
         while wholes is None or wholes.keys() != needed:
             wholes = {name: self._whole(name) for name in sorted(needed)}
             jitted.trace(wholes, fn, batch)
-        types = {name: wholes.get(name, array.type) for name, array in arrays.items()}
-        keyed = self._file.description["keyed"]
-        warn_of_misread_ids(
-            lambda x, y: fn(self._fill(x), y), types, keyed, self._vocabularies, batch
-        )
-        return jitted, wholes, floats_used_as_ids(jitted, (wholes, fn, batch))
+        return jitted, wholes, uses
+
+    def _uses(self, fn: Any, batch: Any) -> Any:
+        """The arrays go by their labels, which the file has as the names of their tensors."""
+        arrays, own, facts = self._params.arrays, self._vocabularies, []
+        types = {x.label: _View(self, x, list).type for x in arrays.values() if not x.key}
+        for name, member, record in zip(own.names, own.members, own.records, strict=True):
+            rows = rows_of(name, member.num_rows, member.tables, record)
+            rows = rows._replace(
+                is_complete=bool(rows.tables) and not record.is_of_release,
+                is_trusted=rows.is_trusted or record.is_of_release,
+                is_used=not record.is_of_release and not member.is_empty,
+                states=functools.partial(self._state_tables, rows.tables),
+            )
+            facts.append(rows)
+
+        def function(params: Any, _: None, __: None, batch: Any) -> tuple[Any, None]:
+            named = {k: self._whole(k) if x.key else params[x.label] for k, x in arrays.items()}
+            return fn(self._fill(named), batch), None
+
+        keyed = [f"[{arrays[name].label!r}]" for name in self._file.description["keyed"]]
+        given = types, None, None, types_of(batch)
+        return checked_function(function, given, own, facts, keyed).uses
+
+    def _state_tables(self, tables: list[str]) -> list[Any]:
+        arrays = _Tree(self._file, "model_state", "model_state_like").arrays.values()
+        return [array.whole() for array in arrays if array.label in tables]
 
     def _whole(self, name: str) -> jax.Array:
         if name not in self._on_device:
@@ -164,19 +192,12 @@ class ExportedModel:
         return self._on_device[name]
 
 
-def _is_list_of_numbers(node: Any) -> bool:
-    return type(node) is list and all(type(x) in (bool, int, float) for x in jax.tree.leaves(node))
-
-
-def _as_array(leaf: Any) -> Any:
-    return np.array(leaf) if type(leaf) is list else leaf
-
-
 class _Array:
     """One array of a file, as it was before it was quantized."""
 
     def __init__(self, file: MappedFile, described: Mapping[str, Any]) -> None:
         self._file, self._tensors = file, described["tensors"]
+        self.label = self._tensors[0]
         self.kind, self.key = described["quantize"], described["key"]
         self.type = jax.ShapeDtypeStruct(tuple(described["shape"]), DTYPES[described["dtype"]])
         self.is_small = bool(self.key) or math.prod(self.type.shape) < LARGE_TABLE

@@ -9,12 +9,11 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from jaxkv.autodiff import value_and_grad, warning_of_lost_changes
-from jaxkv.batches import cut_into_parts, spread
-from jaxkv.common import shapes_by_name, widen
-from jaxkv.kernels import xla_only
+from jaxkv.common import shapes_by_name, types_of, widen
 from jaxkv.optim.wrappers import all_finite
 from jaxkv.sparse import after, has_gradient, is_gradient_leaf
 
+from ._placement import cut_into_parts, spread
 from ._state import Progress
 
 _RESERVED_METRICS = ("loss", "skipped", "loss_scale", "evaluation")
@@ -60,13 +59,22 @@ class Objective:
         model_state = jax.tree.map(_shared, outcomes.model_state)
         return spread(grads, self.mesh), Outcome(metrics, model_state, jnp.all(outcomes.finite))
 
-    def traced(self, types: Any, progress: Progress, batch: Any, in_parts: bool) -> Any:
-        """The program of the loss, from the parameters and the batch or one part of it."""
-        if in_parts:
-            parts, _ = cut_into_parts(batch, self.mesh)
-            batch = jax.tree.map(lambda x: x[0] if x.ndim else x, parts)
-        with xla_only():
-            return jax.make_jaxpr(self._bound(progress, None))(types, batch)
+    def unbound(self, progress: Progress, batch: Any, in_parts: bool) -> tuple[Any, ...]:
+        """The loss as `checked_function` takes it, and the types of its last three arguments."""
+
+        def function(params: Any, model_state: Any, others: Any, batch: Any) -> tuple[Any, Any]:
+            own = progress._replace(model_state=model_state, step=others[0], key=others[1])
+            loss, aux = self._checked(self._bound(own, None)(params, batch))
+            metrics = dict(aux)
+            return (loss, metrics), metrics.pop("model_state", None)
+
+        def first_part(batch: Any) -> Any:
+            return jax.tree.map(
+                lambda x: x[0] if x.ndim else x, cut_into_parts(batch, self.mesh)[0]
+            )
+
+        batch = jax.eval_shape(first_part, batch) if in_parts else batch
+        return function, *types_of((progress.model_state, (progress.step, progress.key), batch))
 
     def _differentiate(
         self, table: Any, progress: Progress, batch: Any, part: Any

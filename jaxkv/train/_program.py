@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 
-from jaxkv.batches import FloatIds, floats_used_as_ids, warn_of_missing_ids
 from jaxkv.tables import DeviceTable
 from jaxkv.tables.mesh import placement
 from jaxkv.tracing import ProgramCache, fresh_jit
@@ -31,13 +30,10 @@ class Program:
     consumes: bool = False
 
     def __call__(self, *arguments: Any) -> Any:
-        jitted, float_ids = self.compiled_for(*arguments)
-        if float_ids:
-            warn_of_missing_ids(arguments[-1], float_ids)
-        return self.run(jitted, *arguments)
+        return self.run(self.compiled_for(*arguments), *arguments)
 
-    def compiled_for(self, *arguments: Any) -> tuple[Any, set[FloatIds]]:
-        """The jitted function for these arguments, and the floats that it uses as ids."""
+    def compiled_for(self, *arguments: Any) -> Any:
+        """The jitted function for these arguments."""
         leaves, structure = jax.tree.flatten(arguments[-1])
         functions = [jax.tree.structure(x) for x in arguments if type(x) is jax.tree_util.Partial]
         dtypes = [getattr(leaf, "dtype", type(leaf)) for leaf in leaves]
@@ -45,9 +41,5 @@ class Program:
         donates = self.consumes and isinstance(arguments[0], DeviceTable)
         kind: Any = self.function.__name__, donates, structure, *functions, *dtypes
         shapes = tuple([getattr(leaf, "shape", ()) for leaf in leaves])
-
-        def make() -> tuple[Any, set[FloatIds]]:
-            jitted = fresh_jit(self.function, donate_argnums=(0, 1) if donates else ())
-            return jitted, floats_used_as_ids(jitted, arguments) if self.what == BATCHES else set()
-
+        make = lambda: fresh_jit(self.function, donate_argnums=(0, 1) if donates else ())  # noqa: E731
         return self.cache.get(kind, shapes, make, self.what)

@@ -7,8 +7,9 @@ import jax
 import numpy as np
 
 from jaxkv.autodiff import differentiable
+from jaxkv.batches import read_batch
 from jaxkv.checkpoint import Portable, TableMark
-from jaxkv.common import flatten, shapes_by_name
+from jaxkv.common import flatten, labels_of, shapes_by_name
 from jaxkv.distributed import split
 from jaxkv.reducers import SavedResidual
 from jaxkv.sparse import refuse_masked
@@ -108,8 +109,10 @@ class TrainState(Portable):
         return isinstance(self.step, jax.ShapeDtypeStruct)
 
     def with_keys(self, batch: Any, needs_all: bool = True) -> Any:
-        """A batch with keys in place of the raw ids in the vocabularies' columns."""
-        return self.vocabularies.with_keys(batch, needs_all) if self.vocabularies else batch
+        """A batch of arrays, with keys in place of the raw ids in the vocabularies' columns."""
+        if not self.vocabularies:
+            return read_batch(batch)
+        return self.vocabularies.with_keys(batch, needs_all)
 
     def opened(self) -> Self:
         """This state with the weights and their optimizer state taken out of a built-in store."""
@@ -135,10 +138,8 @@ class TrainState(Portable):
             )
         params, opt_state = params.arrays() if isinstance(params, Table) else (params, opt_state)
         saved = {"params": params, "opt_state": opt_state, "residuals": self._saved_residuals()}
-        names = self._shapes() if self.vocabularies else ()
-        saved["keyed"] = {
-            name: TableMark(f"['params']{name}", name in self.keyed) for name in names
-        }
+        saved["keyed"] = self._marks("params", params, self.keyed)
+        saved["keyed_state"] = self._marks("model_state", self.model_state, None)
         return saved | {name: getattr(state, name) for name in _SMALL}
 
     def from_portable(self, tree: Any) -> Self:
@@ -161,6 +162,19 @@ class TrainState(Portable):
     def _shapes(self) -> dict[str, tuple[int, ...]]:
         params = self.opened().stored_params
         return shapes_by_name(params.types if isinstance(params, Table) else params, is_shards)
+
+    def _marks(self, root: str, tree: Any, keyed: frozenset[str] | None) -> dict[str, TableMark]:
+        """For each array of a tree, whose table it is. A template cannot know that."""
+        if not self.vocabularies:
+            return {}
+        pairs = zip(self.vocabularies.names, self.vocabularies.records, strict=True)
+        owners = {label: f"[{name!r}]" for name, record in pairs for label in record.tables}
+        marks = {}
+        for name, label in labels_of(root, tree, is_shards).items():
+            is_keyed = label in owners if keyed is None else name in keyed
+            owner = f"['vocabularies']{owners.get(label, '')}" if is_keyed else None
+            marks[name] = TableMark(f"[{root!r}]{name}", owner)
+        return marks
 
     def _saved_residuals(self) -> dict[str, SavedResidual]:
         """One for every parameter, since a template has none until it has been planned."""

@@ -10,7 +10,6 @@ import optax
 from jax import lax
 
 from jaxkv.autodiff import call_on_views
-from jaxkv.batches import spread
 from jaxkv.common import by_name, types_of
 from jaxkv.distributed import constrained, replicated
 from jaxkv.reducers import Parts, StepReducer
@@ -21,6 +20,7 @@ from jaxkv.tables.offload import OffloadedTable
 from jaxkv.tracing import ProgramCache
 
 from ._objective import Objective, Outcome
+from ._placement import spread
 from ._program import BATCHES, GRADIENTS, Program
 from ._room import RoomFinder
 from ._state import Progress
@@ -29,11 +29,12 @@ from .vocabularies import (
     admitted,
     committed,
     found_on_host,
+    new_state_on_host,
     settle_on_host,
-    tables_looked_up,
     take_back_on_host,
     taken_back,
     with_found_rows,
+    with_new_state,
     with_planned_rows,
 )
 
@@ -57,9 +58,8 @@ class TrainingStep:
         self._learning = whole(self._learn, GRADIENTS, consumes=True)
         self._differentiating = stage(self._differentiate, BATCHES)
         self._applying = stage(self._apply, None, consumes=True)
-        self.keyed: frozenset[str] = frozenset()  # The vocabularies' tables, as found so far.
         self.sparse: set[str] = set()  # The parameters that have had a sparse gradient.
-        self._room, self._tables = RoomFinder(self._gradients, run), ProgramCache()
+        self._room = RoomFinder(self._gradients, run)
 
     def on_batch(self, table: Table, progress: Progress, batch: Any) -> Stepped:
         if progress.vocabularies and isinstance(table, OffloadedTable):
@@ -74,7 +74,7 @@ class TrainingStep:
     def usual(self, table: Table, progress: Progress, batch: Any) -> tuple[Any, ...]:
         """The jitted step for a usual batch of these shapes, followed by its arguments."""
         arguments = self._room.prepared(table, progress, batch, is_usual=True), progress, batch
-        return self._stepping.compiled_for(*arguments)[0], *arguments
+        return self._stepping.compiled_for(*arguments), *arguments
 
     def call(self, fn: Any, table: Table, progress: Progress, batch: Any) -> Any:
         """`fn(params, batch)`."""
@@ -95,11 +95,10 @@ class TrainingStep:
     def _admitting_on_host(self, table: OffloadedTable, progress: Progress, batch: Any) -> Stepped:
         """`_step`, in which only the work on rows is the device's."""
         vocabularies, rest = progress.vocabularies, progress._replace(vocabularies=None)
-        leaves, structure = jax.tree.flatten((progress, batch, table.types))
-        types = tuple([(leaf.shape, leaf.dtype) for leaf in leaves])
-        find = functools.partial(self._tables_on_host, table.types, progress, batch)
-        tables = self._tables.get(structure, types, find, None)
-        rows, admission = admit_on_host(table, vocabularies, batch, tables)
+        rows, admission = admit_on_host(table, vocabularies, batch)
+        rest = rest._replace(
+            model_state=new_state_on_host(rest.model_state, vocabularies, admission)
+        )
 
         def listen(held: Any, own: Any, ahead: int) -> Any:
             own = found_on_host(vocabularies, own) if ahead else rows
@@ -113,19 +112,10 @@ class TrainingStep:
                 take_back_on_host(table, admission)
                 table.is_as_given = True
             raise
-        vocabularies, counts = settle_on_host(
-            table, vocabularies, admission, not metrics["skipped"]
-        )
+        is_taken = not metrics["skipped"]
+        vocabularies, counts = settle_on_host(table, vocabularies, admission, is_taken)
+        rest = rest if is_taken else rest._replace(model_state=progress.model_state)
         return table, (rest._replace(vocabularies=vocabularies), metrics | counts)
-
-    def _tables_on_host(self, types: Any, progress: Progress, batch: Any) -> list[list[str]]:
-        def find(progress: Progress, batch: Any) -> None:
-            rows = with_found_rows(progress.vocabularies, batch, self._mesh)
-            found.extend(self._tables_of(types, progress, rows))
-
-        found: list[list[str]] = []
-        jax.eval_shape(find, *types_of((progress, batch)))
-        return found
 
     def _gradients(self, table: Any, progress: Progress, given: Any) -> Any:
         if not isinstance(given, Parts):
@@ -142,19 +132,18 @@ class TrainingStep:
         if not (vocabularies := progress.vocabularies):
             return self._step_on_rows(table, progress, batch)
         batch, plans = with_planned_rows(vocabularies, batch, self._mesh)
-        tables = self._tables_of(table.types, progress, batch)
-        table, admission = admitted(table, vocabularies, plans, tables)
-        table, (progress, metrics) = self._step_on_rows(table, progress, batch)
+        table, admission = admitted(table, vocabularies, plans)
+        old, new = progress.model_state, with_new_state(progress.model_state, vocabularies, plans)
+        table, (progress, metrics) = self._step_on_rows(
+            table, progress._replace(model_state=new), batch
+        )
         table = taken_back(table, admission, is_taken := ~metrics["skipped"])
+        if new is not old:
+            kept = jax.tree.map(functools.partial(lax.select, is_taken), progress.model_state, old)
+            progress = progress._replace(model_state=constrained(kept, replicated(self._mesh)))
         vocabularies, counts = committed(vocabularies, admission, is_taken, self._mesh)
         progress = progress._replace(vocabularies=constrained(vocabularies, replicated(self._mesh)))
         return table, (progress, metrics | self._readable_everywhere(counts))
-
-    def _tables_of(self, types: Any, progress: Progress, batch: Any) -> list[list[str]]:
-        program = self._objective.traced(types, progress, batch, self._reducer.takes_parts())
-        tables = tables_looked_up(program, types, batch, progress.vocabularies)
-        self.keyed = self.keyed.union(*tables)
-        return tables
 
     def _step_on_rows(self, table: Any, progress: Progress, batch: Any) -> Stepped:
         parts, outcome = self._differentiating(table, progress.bare(), batch)

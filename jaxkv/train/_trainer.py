@@ -8,7 +8,7 @@ import jax
 import numpy as np
 import optax
 
-from jaxkv.batches import place_batch
+from jaxkv.batches import Keys, explaining_gaps
 from jaxkv.common import NON_NEGATIVE, POSITIVE, KVStoreError, check_number, shapes_by_name
 from jaxkv.distributed import meshes, replicated
 from jaxkv.keys import Vocabularies, Vocabulary
@@ -22,7 +22,9 @@ from . import fit as fitting
 from ._abstract import abstract, as_maker, refuse_abstract
 from ._exporting import streamed_weights
 from ._given_gradients import check_gradients, gradient_trees
+from ._inspection import Inspector
 from ._objective import Objective
+from ._placement import place_batch
 from ._planner import Planner
 from ._state import Progress, Skeleton, TrainState
 from ._step import TrainingStep
@@ -57,7 +59,7 @@ class Trainer:
             True does so on any platform, and a pytree prefix of booleans picks the tables.
         vocabularies: A `Vocabulary` for each column of a batch that holds raw ids, or for a tuple
             of columns that share one. The loss sees their rows, and a row that a key gets starts
-            afresh in each table that the loss looks up with it. The metrics gain
+            afresh in each of the vocabulary's tables. The metrics gain
             `"user/rows_in_use"`, `"user/admitted"`, `"user/evicted"` and `"user/refused"`, for the
             first column's name.
         offload: True keeps each table that has a sparse gradient, and its optimizer state, in the
@@ -113,6 +115,7 @@ class Trainer:
         part = workers.group.rank if self._planner.has_servers and workers.group.size > 1 else None
         objective = Objective(loss_fn, has_aux, sparse, self._mesh, part)
         self._step = TrainingStep(objective, reducer, workers.run)
+        self._inspector = Inspector(objective, self._planner, reducer.takes_parts())
         self._settings = {
             "the optimizer": optimizer,
             "the compression": (reducer.compression, sorted(reducer.uncompressed)),
@@ -175,7 +178,8 @@ class Trainer:
                 "be lowered. Lower a trainer without them to see the cost of the loss."
             )
         batch = self._workers.abstract(state.with_keys(batch))
-        table, progress = self._planner.planned(abstract(state), self._step.gradient_types, batch)
+        state = self._inspector.as_after_start(abstract(state), batch)
+        table, progress = self._planner.planned(state, self._step.gradient_types, batch)
         return self._workers.trace(*self._step.usual(table, progress, batch))[1]
 
     @meshes.outside_explicit_mesh()
@@ -189,14 +193,18 @@ class Trainer:
 
         Args:
             state: The state, which is valid afterwards only if this call raises.
-            batch: A pytree of NumPy, JAX or pandas arrays. A DataFrame becomes a dict of columns.
+            batch: A tree of columns, or a table of pandas, polars or Arrow, which becomes a dict.
+                A column is an array, a series, or a list of numbers, strings or lists.
 
         Returns:
             The next state, and metrics: `"loss"`, `"skipped"`, the entries of `loss_fn`'s dict,
             and `"loss_scale"` if there is one.
         """
         state = self._checked(state)
-        batch = self._workers.place(state.with_keys(batch), "step {next}", state.step)
+        given = state.with_keys(batch)
+        batch = self._workers.place(given, "step {next}", state.step)
+        with explaining_gaps(given):
+            self._inspector.before_step(state, given, batch)
         following, metrics = self._advance(self._step.on_batch, state, batch)
         if state.vocabularies:
             self._refusals.see(state.vocabularies, following.vocabularies, batch, metrics)
@@ -273,9 +281,11 @@ class Trainer:
     @meshes.outside_explicit_mesh()
     def apply(self, fn: Callable[[Any, Any], Any], state: TrainState, batch: Any) -> Any:
         """Returns `fn(params, batch)`, compiled, reading only the rows that it looks up."""
-        table, progress = self._planner.unpacked(self._checked(state))
-        batch = state.with_keys(batch, needs_all=False)
-        batch = self._workers.place(batch, "apply after step {last}", state.step)
+        given = self._checked(state).with_keys(batch, needs_all=False)
+        batch = self._workers.place(given, "apply after step {last}", state.step)
+        with explaining_gaps(given):
+            self._inspector.before_call(fn, state, given, batch)
+        table, progress = self._planner.unpacked(state)
         return self._workers.local(self._step.call(fn, table, progress, batch))
 
     def params(self, state: TrainState) -> Any:
@@ -339,11 +349,18 @@ class Trainer:
         table, mesh = self._planner.unpacked(state)[0], self._mesh
         if not isinstance(table, ExternalTable):
             return batches
-        # On the device a batch is a copy, and `step` leaves it the object that the table knows.
-        placed = (place_batch(state.with_keys(batch), mesh) for batch in batches)
-        return table.feed(
-            jax.device_put(x, replicated(mesh)) if mesh.size == 1 else x for x in placed
-        )
+
+        def placed(batch: Any) -> Any:
+            # On the device a batch is a copy, and `step` leaves it the object that the table knows.
+            given, own = state.with_keys(batch), state.vocabularies
+            batch = place_batch(given, mesh)
+            batch = jax.device_put(batch, replicated(mesh)) if mesh.size == 1 else batch
+            if not own:
+                return batch
+            pairs = zip(own.columns_in(batch).items(), own.columns_in(given).values(), strict=True)
+            return own.with_columns(batch, {k: Keys(x.array, y.kinds) for (k, x), y in pairs})
+
+        return table.feed(map(placed, batches))
 
     def _small(self, key: Any, model_state: Any) -> dict[str, Any]:
         """The first values of all but the table."""
@@ -365,8 +382,6 @@ class Trainer:
         if isinstance(table, ExternalTable):  # Its rows have moved on, so `state` is used up too.
             state.step.delete()
         state = self._planner.repacked(state, table, progress, is_planned=True)
-        if not self._step.keyed <= state.keyed:
-            state = state.replace(keyed=state.keyed | self._step.keyed)
         return state, self._workers.local(metrics)
 
     def _reachable(self, call: str, state: TrainState) -> tuple[Table, Progress]:
@@ -407,6 +422,8 @@ class Trainer:
                 "This state is on other devices than the trainer. Move it with `jaxkv.save`, and "
                 "`jaxkv.restore` with this trainer's `template`."
             )
+        if state.vocabularies and not state.is_abstract:
+            self._inspector.after_growth(state)
         return state
 
 

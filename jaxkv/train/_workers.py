@@ -10,7 +10,6 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
-from jaxkv.batches import abstract_batch, batch_signature, host_batch, join_parts, place_batch
 from jaxkv.common import is_function, map_nodes
 from jaxkv.distributed import (
     Alone,
@@ -24,6 +23,7 @@ from jaxkv.distributed import (
 from jaxkv.kernels import without_kernels, xla_only
 
 from ._given_gradients import gradient_signature, most_entries
+from ._placement import abstract_batch, batch_signature, join_parts, place_batch
 from ._state import Skeleton
 from .fit import Requests
 
@@ -127,14 +127,13 @@ class Lockstep(Workers):
         self.group.rendezvous(call, signature)
 
     def place(self, batch: Any, call: str, step: jax.Array) -> Any:
-        part = host_batch(batch)
         call = call.format(last=int(step), next=int(step) + 1)
-        notes = self.group.rendezvous(call, batch_signature(part), self.requests.note())
+        notes = self.group.rendezvous(call, batch_signature(batch), self.requests.note())
         self.requests.hear(notes.values())
         if self.requests.agreed("interrupt"):
             self.requests.forget("interrupt")
             raise KeyboardInterrupt
-        return join_parts(part, self.mesh)
+        return join_parts(batch, self.mesh)
 
     def abstract(self, batch: Any) -> Any:
         return abstract_batch(batch, self.mesh, self.group.size)

@@ -1,4 +1,4 @@
-"""Batches that would be misread are refused, or warned of."""
+"""Batches that would be misread are refused."""
 
 import gc
 import weakref
@@ -60,9 +60,14 @@ def test_masks_are_refused_everywhere_unless_they_hide_nothing():
     assert trained_rows(indexing, np.ma.masked_equal([1, 3], 0)) == [1, 3]
 
 
-def test_whole_numbers_that_float32_changes_warn():
+def test_whole_numbers_that_float32_changes_warn_and_are_refused_as_ids():
     with pytest.warns(UserWarning, match="above 2..24.*pass them as integers"):
-        trained_rows(indexing, np.array([2.0**24 + 1, 0.5]))
+        assert trained_rows(lambda table, x: table[1] * x[0], np.array([2.0**24 + 1])) == [1]
+    with pytest.raises(ValueError, match="too large to have kept their last digits"):
+        trained_rows(lambda table, x: indexing(table, x % 5), np.float32([2**24 + 1, 0]))
+    assert trained_rows(lambda table, x: indexing(table, jnp.clip(x, 0, 4)), np.float32([1e9])) == [
+        4
+    ]
     exact_or_not_whole = np.array([2.0**24 + 2, 2.0**24 + 0.5, 1e30])
     assert trained_rows(lambda table, x: table[1] * x[0], exact_or_not_whole) == [1]
 
@@ -78,12 +83,17 @@ def test_whole_numbers_that_float32_changes_warn():
         (lambda t, x: jax.lax.map(lambda one: t[one.astype(int)], x).sum(), np.array, 1),
     ],
 )
-def test_a_nan_that_becomes_an_id_warns_in_any_batch(loss_fn, place, num_devices):
+def test_a_nan_that_becomes_an_id_is_refused_in_any_batch(loss_fn, place, num_devices):
     trainer = make_trainer(loss_fn, jaxkv.sgd(1.0), num_devices)
     state, _ = trainer.step(trainer.init(np.zeros(5, np.float32)), place([1.0, 2.0]))
-    with pytest.warns(UserWarning, match="holds NaN.*cast to integer ids") as caught:
+    with pytest.raises(ValueError, match=r"missing values.*cast to integer ids"):
         trainer.step(state, place([1.0, np.nan]))
-    assert caught[0].filename == __file__
+    assert not state.is_consumed
+
+
+def test_gaps_are_named_when_they_make_floats_of_an_index():
+    with pytest.raises(TypeError, match=r"(?s)float.*batch\['id'\] has missing values"):
+        trained_rows(lambda table, batch: table[batch["id"]].sum(), {"id": [1, None]})
 
 
 @pytest.mark.parametrize(
@@ -105,7 +115,7 @@ def test_in_a_matrix_only_the_column_of_ids_counts(num_devices):
         return jnp.sum(table[x[:, 0].astype(int)] * (1 + jnp.nan_to_num(x[:, 1])))
 
     assert trained_rows(loss_fn, np.array([[1, np.nan], [2, 0]]), num_devices) == [1, 2]
-    with pytest.warns(UserWarning, match="holds NaN"):
+    with pytest.raises(ValueError, match="missing values"):
         trained_rows(loss_fn, np.array([[1, 0], [np.nan, 0]]), num_devices)
 
 

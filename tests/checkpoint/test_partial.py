@@ -55,6 +55,18 @@ def test_another_optimizer_goes_on_with_the_weights_and_the_vocabulary(tmp_path)
     )
 
 
+def test_a_table_is_refused_without_its_own_vocabulary(tmp_path):
+    vocabularies = {("id", "other"): jaxkv.Vocabulary(9), "third": jaxkv.Vocabulary(9)}
+    saved(tmp_path, jaxkv.sgd(0.1), vocabularies=vocabularies)
+    third = {"vocabularies": {"third": vocabularies["third"]}}
+
+    for rest in {}, third:
+        with pytest.raises(ValueError, match=r"table of \['vocabularies'\]\['(id|third)'\]"):
+            restore(tmp_path, {"params": PARAMS} | rest, partial=True)
+    some = {"params": {name: PARAMS[name] for name in ("bias", "w")}}
+    assert set(restore(tmp_path, some | third, partial=True)["params"]) == {"bias", "w"}
+
+
 def test_a_leaf_that_was_not_saved_is_refused(tmp_path):
     save(tmp_path, {"params": PARAMS, "step": 1})
     with pytest.raises(ValueError, match=r"(?s)\['w'\]: in the template.*like.*\['params'\]\['w"):

@@ -42,7 +42,7 @@ def twin(value, num_rows=ROWS, salt=0):
 
 def test_the_mapping_is_frozen():
     values = [0, 1, -1, 2**63, "", "a", "user:123456789", "東京", b"\xff\x00\x01"]
-    assert hash_ids(values, ROWS).tolist() == [
+    assert hash_ids(values, ROWS, padding=()).tolist() == [
         13672505,
         1548593844,
         458347598,
@@ -53,7 +53,17 @@ def test_the_mapping_is_frozen():
         585475824,
         1808684002,
     ]
-    assert hash_ids(values, 1000, salt=7).tolist() == [671, 890, 921, 641, 176, 287, 309, 606, 484]
+    assert hash_ids(values, 1000, salt=7, padding=()).tolist() == [
+        671,
+        890,
+        921,
+        641,
+        176,
+        287,
+        309,
+        606,
+        484,
+    ]
 
 
 @pytest.mark.parametrize(("num_rows", "salt"), [(ROWS, 0), (1024, 1), (1, 5), (77, 2**64 - 1)])
@@ -102,9 +112,9 @@ def test_pandas_integers_keep_every_bit(dtype):
 
 
 def test_jax_arrays_and_ranges():
-    expected = [twin(value) for value in range(-2, 3)]
-    assert hash_ids(jnp.arange(-2, 3), ROWS).tolist() == expected
-    assert hash_ids(range(-2, 3), ROWS).tolist() == expected
+    expected = [twin(value) for value in range(3, 8)]
+    assert hash_ids(jnp.arange(3, 8), ROWS).tolist() == expected
+    assert hash_ids(range(3, 8), ROWS).tolist() == expected
 
 
 def test_trailing_nuls_are_ignored_because_numpy_drops_them():
@@ -148,20 +158,16 @@ def test_regular_ids_spread_evenly_and_salts_are_unrelated(make):
 @pytest.mark.parametrize(
     ("values", "named"),
     [
-        (1.0, "float"),
-        (np.ones(2), "float64"),
-        ([1, 2.0], "2.0"),
-        (["a", None], "None of type"),
-        (["a", np.nan], "nan"),
+        (1.5, "float 1.5"),
+        (np.array([2.0**53]), "float 9007"),
+        ([1, np.inf], "inf"),
+        (np.ones(2, "f"), "float32"),
+        ([np.ones(1, "f"), [1, 2]], "float32"),
         ([True, 2], "True"),
         (np.ones(2, bool), "bool"),
         ([[1, 2], 3], "lists beside"),
         ({1, 2}, "set"),
         (np.array(["2020-01-01"], "datetime64[ns]"), "datetime64"),
-        (np.ma.array([1, 2], mask=[0, 1]), "masked"),
-        (pd.Series([1, None], dtype="Int64"), "missing"),
-        (pd.Series(["a", None], dtype="string"), "<NA>"),
-        (pd.Series(["a", None], dtype="category"), "nan"),
     ],
 )
 def test_refuses_what_is_not_an_id(values, named):
@@ -228,9 +234,30 @@ def test_ragged_lists_are_padded():
         hash_ids(lists, ROWS, length=1)
 
 
-def test_a_minus_one_keeps_its_row_with_a_warning():
-    with pytest.warns(UserWarning, match="padding=-1"):
-        rows = hash_ids([[5, -1, -1]], ROWS)
+GAPS = [
+    [5, None, 7],
+    [5, np.nan, 7.0],
+    np.array([5, np.nan, 7]),
+    np.ma.array([5, 6, 7], mask=[0, 1, 0]),
+    pd.Series([5, None, 7], dtype="Int64"),
+    pd.Series([5, None, 7], dtype="category"),
+    pd.Series([5, pd.NA, 7], dtype=object),
+]
 
-    assert rows.tolist() == hash_ids([[5, -1, 2**64 - 1]], ROWS, padding=[]).tolist()
-    assert rows.min() >= 0
+
+@pytest.mark.parametrize("values", [*GAPS, [5, -1, 7], np.int8([5, -1, 7]), [5.0, -1.0, 7.0]])
+def test_minus_one_and_missing_values_are_padding_by_default(values):
+    assert hash_ids(values, ROWS).tolist() == [twin(5), -1, twin(7)]
+
+
+@pytest.mark.parametrize("values", GAPS)
+def test_missing_values_are_refused_unless_they_are_padding(values):
+    with pytest.raises(TypeError, match=r"missing values.*lacks None"):
+        hash_ids(values, ROWS, padding=-1)
+
+
+def test_minus_one_can_be_an_id_and_its_unsigned_twin_always_was():
+    assert hash_ids([-1, 2**64 - 1], ROWS).tolist() == [-1, twin(-1)]
+    for padding in (), None, "a":
+        assert hash_ids([-1], ROWS, padding=padding).tolist() == [twin(-1)]
+    assert hash_ids(["a", "b"], ROWS, salt=5, padding="a").tolist() == [-1, twin("b", salt=5)]

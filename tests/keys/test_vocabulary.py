@@ -40,7 +40,7 @@ def rows_by_key(vocabulary):
 
 
 def number_of(value):
-    return to_keys([value]).view(np.uint64).item()
+    return to_keys([value], padding=()).view(np.uint64).item()
 
 
 def test_keys_never_change():
@@ -65,11 +65,32 @@ def test_keys_do_not_depend_on_the_container():
     assert to_keys(9).tolist() == to_keys(np.array(9)).tolist() == [9, 0]
 
 
+def test_keys_keep_their_type_through_indexing_joining_and_jit():
+    keys, vocabulary = to_keys([[5, 6], [7, 8]]), Vocabulary.from_keys([5, 6, 7, 8])
+    mask, stored = np.array([[False, True], [True, False]]), np.asarray(keys)
+
+    for own, rows in [
+        (keys[1], [2, 3]),
+        (keys[:, 0], [0, 2]),
+        (keys[mask], [1, 2]),
+        (keys[..., 1, :], [1, 3]),
+        (np.concatenate(list(keys)), [0, 1, 2, 3]),
+        (np.stack([keys[1], keys[0]], axis=1)[0], [2, 0]),
+        (jax.jit(lambda x, i: x[i])(keys, 1), [2, 3]),
+        (jaxkv.Keys(stored).reshape(-1, 2)[3:], [3]),
+    ]:
+        assert vocabulary.find(own).tolist() == rows
+    assert keys[..., 0].tolist() == keys.view(np.int64)[..., 0].tolist() == [[5, 6], [7, 8]]
+    assert type(keys[0, :, ::-1]) is type(keys[0, 0, :1]) is np.ndarray
+
+
 @pytest.mark.parametrize(
     ("call", "error", "words"),
     [
-        (lambda: to_keys([1.0]), TypeError, "float"),
-        (lambda: to_keys(["a", None]), TypeError, "padding=None"),
+        (lambda: to_keys([1.5]), TypeError, "float"),
+        (lambda: to_keys(["a", None], padding=()), TypeError, "lacks None"),
+        (lambda: Vocabulary(9).find(np.ones((3, 2), "u4")), TypeError, r"Keys\(array\).*int64"),
+        (lambda: jaxkv.Keys(np.ones((3, 2), int)), TypeError, "to_keys"),
         (lambda: to_keys(PADDING_KEY.view(np.uint64)), ValueError, "stands for padding"),
         (lambda: to_keys([PADDING_KEY.view(np.uint64).item()]), ValueError, "stands for padding"),
         (lambda: Vocabulary(9).assign(np.arange(4)), TypeError, "to_keys"),
@@ -118,7 +139,7 @@ def test_a_small_vocabulary_is_a_dictionary_that_evicts_exactly(evict, min_count
         for key in gone:
             del counts[key]
     everything = [table.get(number_of(value), -1) for value in POOL]
-    assert vocabulary.find(to_keys(POOL)).tolist() == everything
+    assert vocabulary.find(to_keys(POOL, padding=())).tolist() == everything
     assert vocabulary.counts["admitted"] - vocabulary.counts["evicted"] == len(table)
 
 

@@ -78,11 +78,13 @@ def test_ids_hash_to_the_same_rows(options):
     texts = [value for value in rows if isinstance(value, str)]
     integers = [value for value in rows if isinstance(value, int) and value < 2**63]
 
-    assert {value: int(jaxkv.hash_ids(value, num_rows, salt)) for value in rows} == rows
+    assert {value: int(jaxkv.hash_ids(value, num_rows, salt, padding=())) for value in rows} == rows
     for values, batch in [
         (texts, texts),
         (texts, np.array(texts)),
         (texts, [text.encode() for text in texts]),
         (integers, np.array(integers)),
     ]:
-        assert jaxkv.hash_ids(batch, num_rows, salt).tolist() == [rows[x] for x in values]
+        assert jaxkv.hash_ids(batch, num_rows, salt, padding=()).tolist() == [
+            rows[x] for x in values
+        ]

@@ -151,7 +151,8 @@ def test_a_vocabulary_finds_what_it_found_before(path, monkeypatch, size):
     np.testing.assert_array_equal(found, expected % 400)
     np.testing.assert_array_equal(model.vocabularies["a"].find(ids), expected)
     assert model.vocabularies["a"].find(ids[0]) == expected[0]
-    np.testing.assert_equal(model.vocabularies["a"].items(), vocabulary.items())
+    for exported, own in zip(model.vocabularies["a"].items(), vocabulary.items(), strict=True):
+        np.testing.assert_array_equal(exported, own)
 
 
 def test_a_model_state_of_another_kind_needs_its_own_template(path):

@@ -59,6 +59,6 @@ def test_raw_ids_score_as_in_the_trainer(tmp_path):
         hidden = params["users"][batch["user"]] @ params["mix"]
         return hidden[batch["position"]] + (2 * params["items"])[batch["candidate"]]
 
-    request = {"user": [1, 2], "position": [0, 1], "candidate": [1, 2]}
-    with pytest.warns(UserWarning, match=r"params\['items'\].*batch\['candidate'\], which no"):
+    request = {"user": ["a", "b"], "position": [0, 1], "candidate": [1, 2]}
+    with pytest.raises(ValueError, match=r"vocabulary 'item'.*batch\['candidate'\], which no"):
         jaxkv.load(tmp_path / "model").apply(by_other_columns, request)

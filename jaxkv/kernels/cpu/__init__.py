@@ -4,6 +4,7 @@ Each row belongs to one thread, by a hash of its id. That thread finds the row's
 and steps the row, so there are no locks, and the number of threads changes no result.
 
 - `_lookups`, `_visits`, `_directories`: Put a kernel's source and operands together.
+- `_texts`: The digests of strings, which Python calls for.
 - `_visitor`: Prints a rule's graph.
 - `_calls`, `_library`: Build a kernel, and make one call for all the tables that share it.
 - `native/runtime.cc`, `merger.h`, `pages.h`: The one library that knows XLA: threads, finding
@@ -21,6 +22,7 @@ from jaxkv.kernels.core import Backend, Declined, Lookup, Visit
 from . import _directories
 from ._calls import call_together
 from ._lookups import call_to_look_up, call_to_merge
+from ._texts import digest_texts
 from ._visits import call_to_visit
 
 # XLA cannot work in place on one of a call's several results, and then runs their users in turn.

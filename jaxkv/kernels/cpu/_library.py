@@ -20,6 +20,11 @@ def target_for(source: str) -> str:
     return _builds.once(_registered, source)
 
 
+def host_library(header: str) -> ctypes.CDLL:
+    """The functions of a header that Python calls itself."""
+    return _builds.once(compiled_cpp, f'#include "{header}"\n', NATIVE)
+
+
 def _registered(source: str) -> str:
     runtime = _builds.once(xla_library, "runtime.cc", NATIVE)
     library = compiled_cpp(source, NATIVE, *_KERNEL_FLAGS)

@@ -20,3 +20,4 @@ from ._slots import (
     Plan,
     Slots,
 )
+from ._texts import GOLDEN_RATIO, digest_texts, mix64

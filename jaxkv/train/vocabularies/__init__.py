@@ -1,6 +1,20 @@
 """What a trainer does with raw ids: from a batch's columns to rows that start afresh."""
 
-from ._admission import admitted, committed, taken_back, with_found_rows, with_planned_rows
-from ._on_host import admit_on_host, found_on_host, settle_on_host, take_back_on_host
+from ._admission import (
+    admitted,
+    committed,
+    taken_back,
+    with_found_rows,
+    with_new_state,
+    with_planned_rows,
+)
+from ._measuring import blanked, measured
+from ._on_host import (
+    admit_on_host,
+    found_on_host,
+    new_state_on_host,
+    settle_on_host,
+    take_back_on_host,
+)
 from ._refusals import RefusalWatch
-from ._tables import tables_looked_up
+from ._starting import Start, left_alone

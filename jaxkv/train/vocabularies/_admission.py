@@ -1,6 +1,5 @@
 """Giving a batch's keys their rows before a step, and keeping that only if the step is taken."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -8,8 +7,9 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from jaxkv import keys
+from jaxkv.common import labels_of
 from jaxkv.distributed import on_each_device, replicated
-from jaxkv.keys import Assignment, Backup, NewRows, Vocabularies, Vocabulary
+from jaxkv.keys import Assignment, Backup, Keys, NewRows, Vocabularies, Vocabulary
 from jaxkv.tables import DeviceTable
 
 
@@ -22,7 +22,7 @@ class Admission(NamedTuple):
 
 def with_found_rows(vocabularies: Vocabularies, batch: Any, mesh: Mesh) -> Any:
     """The batch with the rows that its keys have already."""
-    pairs = zip(vocabularies.members, vocabularies.keys_in(batch), strict=True)
+    pairs = zip(vocabularies.members, map(Keys, vocabularies.keys_in(batch)), strict=True)
     return vocabularies.with_rows(batch, [_everywhere(Vocabulary.find, mesh)(*x) for x in pairs])
 
 
@@ -40,15 +40,23 @@ def admitted(
     table: DeviceTable,
     vocabularies: Vocabularies,
     plans: list[Assignment | None],
-    tables: Sequence[Sequence[str]],
 ) -> tuple[Any, Admission]:
     """The table in which each vocabulary's new rows have started afresh."""
     backups: list[Backup] = [{} for _ in plans]
     for i, (vocabulary, plan) in enumerate(zip(vocabularies.members, plans, strict=True)):
         if plan:
-            new = _new_rows(plan)
-            table, backups[i] = keys.with_new_rows(table, tables[i], vocabulary.initializer, new)
+            makers = _makers(vocabulary, "params", table.types)
+            table, backups[i] = keys.with_new_rows(table, makers, _new_rows(plan))
     return table, Admission(plans, backups)
+
+
+def with_new_state(model_state: Any, vocabularies: Vocabularies, plans: list[Any]) -> Any:
+    """The same for the tables in a model state."""
+    for vocabulary, plan in zip(vocabularies.members, plans, strict=True):
+        if plan:
+            makers = _makers(vocabulary, "model_state", model_state)
+            model_state = keys.with_new_state(model_state, makers, _new_rows(plan))
+    return model_state
 
 
 def taken_back(table: DeviceTable, admission: Admission, is_taken: Any) -> Any:
@@ -74,6 +82,16 @@ def committed(
         metrics[f"{name}/rows_in_use"] = own.size
         metrics |= {f"{name}/{kind}": count for kind, count in zip(keys.TALLY, tally, strict=True)}
     return vocabularies.holding(members), metrics
+
+
+def _makers(vocabulary: Vocabulary, root: str, tree: Any) -> dict[str, Any]:
+    record, likenesses = keys.record_of(vocabulary), keys.likenesses_of(vocabulary)
+    return {
+        name: keys.initializer_of(vocabulary, label, root != "params")
+        or likenesses.get(label, keys.small_normal)
+        for name, label in labels_of(root, tree).items()
+        if label in record.tables and label not in record.frozen
+    }
 
 
 def _new_rows(plan: Assignment) -> NewRows:

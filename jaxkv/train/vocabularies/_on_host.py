@@ -1,17 +1,23 @@
 """Raw ids for offloaded tables, whose vocabularies and new rows are the host's work."""
 
-import dataclasses
-from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
+from jaxkv.common import labels_of
 from jaxkv.keys import Vocabularies
 from jaxkv.tables import LocalTable
 from jaxkv.tables.offload import OffloadedTable, host_mesh
 
-from ._admission import admitted, committed, taken_back, with_found_rows, with_planned_rows
+from ._admission import (
+    admitted,
+    committed,
+    taken_back,
+    with_found_rows,
+    with_new_state,
+    with_planned_rows,
+)
 
 
 def found_on_host(vocabularies: Vocabularies, batch: Any) -> Any:
@@ -20,17 +26,24 @@ def found_on_host(vocabularies: Vocabularies, batch: Any) -> Any:
     return vocabularies.with_columns(batch, jax.device_get(rows))
 
 
-def admit_on_host(
-    table: OffloadedTable, vocabularies: Vocabularies, batch: Any, tables: Sequence[Sequence[str]]
-) -> tuple[Any, Any]:
+def admit_on_host(table: OffloadedTable, vocabularies: Vocabularies, batch: Any) -> tuple[Any, Any]:
     """Starts new rows afresh. Returns the batch with its rows, and what `settle_on_host` needs."""
-    names = tuple(map(tuple, tables))
-    rows, admission = table.changed(_Admit(names), vocabularies, vocabularies.columns_in(batch))
-    for own, plan in zip(names, admission.assignments, strict=True):
+    rows, admission = table.changed(_admit, vocabularies, vocabularies.columns_in(batch))
+    for record, plan in zip(vocabularies.records, admission.assignments, strict=True):
         if plan and table.feeding.prefetch:
             new = np.asarray(plan.rows.rows)[np.asarray(plan.rows.is_new) > 0]
-            table.mark_stale(dict.fromkeys(own, np.unique(new)))
+            labels = labels_of("params", table.types).items()
+            table.mark_stale({name: np.unique(new) for name, x in labels if x in record.tables})
     return vocabularies.with_columns(batch, jax.device_get(rows)), admission
+
+
+def new_state_on_host(model_state: Any, vocabularies: Vocabularies, admission: Any) -> Any:
+    """The model state with its new rows started afresh. The given one stays valid."""
+    labels = set(labels_of("model_state", model_state).values())
+    if all(labels.isdisjoint(record.tables) for record in vocabularies.records):
+        return model_state
+    new = _with_new_state(jax.device_get(model_state), vocabularies, admission.assignments)
+    return jax.device_put(new, jax.tree.map(lambda x: x.sharding, model_state))
 
 
 def take_back_on_host(table: OffloadedTable, admission: Any) -> None:
@@ -47,20 +60,17 @@ def settle_on_host(
     return _commit(vocabularies, admission._replace(backups=None), np.bool_(is_taken))  # type: ignore[no-any-return]
 
 
-@dataclasses.dataclass(frozen=True)
-class _Admit:
-    tables: tuple[tuple[str, ...], ...]
-
-    def __call__(self, table: LocalTable, vocabularies: Vocabularies, columns: Any) -> Any:
-        rows, plans = with_planned_rows(vocabularies, columns, host_mesh())
-        table, admission = admitted(table, vocabularies, plans, self.tables)
-        return table, (rows, admission)
+def _admit(table: LocalTable, vocabularies: Vocabularies, columns: Any) -> tuple[LocalTable, Any]:
+    rows, plans = with_planned_rows(vocabularies, columns, host_mesh())
+    table, admission = admitted(table, vocabularies, plans)
+    return table, (rows, admission)
 
 
 def _take_back(table: LocalTable, admission: Any) -> tuple[LocalTable, None]:
     return taken_back(table, admission, False), None
 
 
+_with_new_state = jax.jit(with_new_state)
 _find = jax.jit(lambda own, columns: with_found_rows(own, columns, host_mesh()))
 _commit = jax.jit(
     lambda own, plans, flag: committed(own, plans, flag, host_mesh()), donate_argnums=0

@@ -55,8 +55,7 @@ def make_trainer(optimizer, devices=1, rows=ROWS, **options):
 
 
 def numbers(ids):
-    keys = ids if ids.dtype == np.uint32 else to_keys(ids)
-    return keys.view(np.uint64)[..., 0]
+    return to_keys(ids).view(np.uint64)[..., 0]
 
 
 def rows_by_key(state):
@@ -91,7 +90,7 @@ def first_weights(dtype):
     """By table and key."""
     columns = (batch[name] for batch in make_batches(12) for name in ("user", "item", "history"))
     known = np.unique(np.concatenate([numbers(column).ravel() for column in columns]))
-    keys, params = known[:, None].view(np.uint32), make_params(len(known) + 1, dtype)
+    keys, params = jaxkv.Keys(known[:, None].view(np.uint32)), make_params(len(known) + 1, dtype)
     del params["mix"]
     vocabulary, rows, is_new = Vocabulary(len(known) + 1).assign(keys)
     params, _ = vocabulary.reset(None, params, None, keys, rows, is_new)

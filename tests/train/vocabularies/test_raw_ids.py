@@ -145,14 +145,12 @@ def joined(x):
         lambda p, x: (jnp.tanh(p["t"]) @ p["w"])[x["a"]],
         lambda p, x: jax.lax.map(lambda i: p["t"][i], x["a"]) + p["w"][x["b"]],
         lambda p, x: jnp.take_along_axis(p["w"][:3] @ p["t"].T, x["a"][:, None], axis=1),
-        lambda p, x: (
-            jax.lax.stop_gradient(p["t"])[x["a"], x["b"]] + p["w"][jnp.sum(x["a"] >= 0)].sum()
-        ),
+        lambda p, x: p["t"][x["a"], x["b"]] + p["w"][jnp.sum(x["a"] >= 0)].sum(),
         lambda p, x: jax.nn.one_hot(x["a"], 9) @ p["t"] @ p["w"],
         lambda p, x: optax.softmax_cross_entropy(p["w"][:3] @ p["t"].T, jax.nn.one_hot(x["a"], 9)),
         lambda p, x: p["t"][joined(x)[:, 0]] + p["w"][joined(x)[:, 1]],
         lambda p, x: p["t"][joined(x).astype(float)[:, 0].astype(int)],
-        lambda p, x: p["t"][jnp.concatenate([x["a"], x["b"]])] + p["w"][jnp.argmin(x["a"]), 0],
+        lambda p, x: p["t"][jnp.concatenate([x["a"], x["a"]])] + p["w"][jnp.argmin(x["a"]), 0],
     ],
 )
 def test_only_the_tables_that_are_read_by_the_rows_start_afresh(read):
@@ -170,14 +168,13 @@ def plain(p, x):
 @pytest.mark.parametrize(
     ("make", "batch", "error", "words"),
     [
-        (lambda: reading(plain), {"a": np.ones(2)}, TypeError, "column 'a'.*float"),
-        (lambda: reading(plain), {"a": ["x", None]}, TypeError, "column 'a'.*padding=None"),
+        (lambda: reading(plain), {"a": np.ones(2, "f")}, TypeError, r"\['a'\].*float32"),
         (lambda: reading(plain), {"b": np.arange(2)}, ValueError, r"columns \['a'\].*has \['b'\]"),
-        (lambda: reading(plain, rows=10), FRAME, ValueError, r"\['t'\].*needs 10 rows"),
-        (lambda: reading(lambda p, x: p["t"][x["a"] + 1]), FRAME, ValueError, "no arithmetic"),
-        (lambda: reading(lambda p, x: p["t"][::-1][x["a"]]), FRAME, ValueError, "not that row"),
+        (lambda: reading(plain, rows=10), FRAME, ValueError, "'t'.*needs 10 rows"),
+        (lambda: reading(lambda p, x: p["t"][x["a"] + 1]), FRAME, ValueError, "tables="),
+        (lambda: reading(lambda p, x: p["t"][::-1][x["a"]]), FRAME, ValueError, "tables="),
         *[
-            (lambda read=read: reading(read), FRAME, ValueError, "not that row")
+            (lambda read=read: reading(read), FRAME, ValueError, "tables=")
             for read in (
                 lambda p, x: p["t"][jnp.stack([x["a"], x["a"] + 4])],
                 lambda p, x: p["t"][x["b"], x["a"]],
@@ -187,7 +184,7 @@ def plain(p, x):
                 lambda p, x: p["t"][joined(x).reshape(-1)[1::2]],
             )
         ],
-        (lambda: reading(plain), {"a": np.uint32([1, 2])}, ValueError, "two ids or one key"),
+        (lambda: reading(plain), {"a": np.uint32([1, 2])}, TypeError, "keys or pairs of ids"),
         (lambda: reading(lambda p, x: p["t"][x["b"]]), FRAME, ValueError, "looks up no parameter"),
         (
             lambda: reading(

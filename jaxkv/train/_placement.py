@@ -1,6 +1,5 @@
-"""Getting a user's batch ready for a compiled step."""
+"""Getting a batch that has been read to the devices."""
 
-import sys
 from typing import Any
 
 import jax
@@ -9,14 +8,11 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxkv.common import as_typed_array, by_name, is_key, plain_data
 from jaxkv.distributed import constrained, replicated, split, type_signature
-from jaxkv.sparse import refuse_masked, refuse_wide_integers
 from jaxkv.tracing import is_traced
-
-from ._float_ids import MISSING_ID_ADVICE, warn_of_rounded_ids
 
 
 def place_batch(batch: Any, mesh: Mesh) -> Any:
-    """Turns pandas objects into arrays, checks host integers, and sends each device its part."""
+    """Sends each device its part."""
     here, leaves = set(mesh.devices.flat), jax.tree.leaves(batch)
     if mesh.size == 1 and all(
         isinstance(x, jax.Array) and x.sharding.device_set == here for x in leaves
@@ -32,8 +28,8 @@ def place_batch(batch: Any, mesh: Mesh) -> Any:
             is_elsewhere = isinstance(leaf, jax.Array) and leaf.sharding.device_set != here
             return jax.device_put(leaf, *here) if is_elsewhere else leaf
 
-        return jax.tree.map_with_path(lambda path, leaf: fetch(_as_arrays(path, leaf)), batch)
-    batch = jax.tree.map(_quickest_source, host_batch(batch))
+        return jax.tree.map(fetch, batch)
+    batch = jax.tree.map(_quickest_source, batch)
     return jax.device_put(batch, jax.tree.map(lambda x: _sharding(x.shape, mesh), batch))
 
 
@@ -58,7 +54,7 @@ def abstract_batch(part: Any, mesh: Mesh, num_workers: int = 1) -> Any:
         )
         return jax.ShapeDtypeStruct(shape, dtype, sharding=_sharding(shape, mesh, num_workers))
 
-    return jax.tree.map(abstract, host_batch(part))
+    return jax.tree.map(abstract, part)
 
 
 def _sharding(shape: tuple[int, ...], mesh: Mesh, num_workers: int = 1) -> NamedSharding:
@@ -69,11 +65,6 @@ def _sharding(shape: tuple[int, ...], mesh: Mesh, num_workers: int = 1) -> Named
         return replicated(mesh)
     by_worker = Mesh(mesh.devices.reshape(num_workers, -1), ("workers", "own"), mesh.axis_types * 2)
     return NamedSharding(by_worker, PartitionSpec("workers"))
-
-
-def host_batch(batch: Any) -> Any:
-    """The batch with checked NumPy arrays for all but its JAX arrays."""
-    return jax.tree.map_with_path(_as_arrays, batch)
 
 
 def batch_signature(part: Any) -> dict[str, str]:
@@ -125,36 +116,3 @@ def cut_into_parts(batch: Any, mesh: Mesh) -> tuple[Any, Any]:
 
     axes = jax.tree.map(lambda x: 0 if x.ndim else None, batch)
     return spread(jax.tree.map(cut, batch), mesh), axes
-
-
-def _as_arrays(path: Any, leaf: Any) -> Any:
-    if isinstance(leaf, jax.Array | jax.ShapeDtypeStruct):
-        return leaf
-    pandas, name = sys.modules.get("pandas"), f"batch{jax.tree_util.keystr(path)}"
-    if pandas and isinstance(leaf, pandas.DataFrame):
-        if leaf.columns.has_duplicates:
-            repeated = list(leaf.columns[leaf.columns.duplicated()].unique())
-            raise ValueError(
-                f"{name} is a DataFrame in which the column names {repeated} repeat, so it cannot "
-                "become a dict of columns. Rename or drop the repeats."
-            )
-        key = jax.tree_util.DictKey
-        return {label: _as_arrays((*path, key(label)), leaf[label]) for label in leaf.columns}
-    refuse_masked(leaf, name)
-    array = np.array(leaf)  # A copy, since the caller may refill it before the step has run.
-    if getattr(getattr(leaf, "dtype", None), "kind", "") in ("i", "u") and array.dtype.kind == "f":
-        raise ValueError(
-            f"{name} is an integer column with missing values, which would turn it into inexact "
-            f"floats. {MISSING_ID_ADVICE}"
-        )
-    if array.dtype.kind in "iu":
-        refuse_wide_integers(array, name)
-    elif array.dtype.kind == "f":
-        warn_of_rounded_ids(array, name)
-    elif array.dtype.kind in "OSUTMm":
-        raise TypeError(
-            f"{name} has dtype {array.dtype}, which JAX cannot hold. "
-            "Map strings to rows with `vocabularies` or `jaxkv.hash_ids`, fill in missing "
-            "values, or leave it out."
-        )
-    return array

@@ -1,0 +1,197 @@
+"""From a batch as a user brings it to a tree of arrays."""
+
+import contextlib
+from collections.abc import Callable, Container, Iterator, Mapping
+from numbers import Number
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxkv.common import flatten_with_path, warn
+from jaxkv.sparse import refuse_masked, refuse_wide_integers
+
+from ._column import Column, Texts
+from ._containers import as_numpy, is_column, is_dense, opened, read_column
+from ._keys import Keys
+
+Path = tuple[Any, ...]
+
+MISSING_ID_ADVICE = (
+    "Give the column a vocabulary, or fill in -1 and read with `jaxkv.lookup`, for which that is "
+    "padding; `table[-1]` is the last row."
+)
+_EXACT_IN_FLOAT32, _WIDEST_ID = 2.0**24, 2.0**64
+
+
+def read_batch(
+    batch: Any, id_columns: Container[Any] = (), read_ids: Callable[[Any, Any], Any] | None = None
+) -> Any:
+    """A batch with dicts for its tables, and with arrays of NumPy or JAX for their columns.
+
+    Args:
+        batch: A tree of columns and tables. If it needs no change, it is returned itself.
+        id_columns: The names, at any depth, of the columns that hold raw ids.
+        read_ids: Takes such a name and its column, and gives what replaces that.
+    """
+    paths: dict[Any, Path] = {}
+
+    def read(path: Path, value: Any) -> Any:
+        if read_ids is None or (name := column_name(path)) not in id_columns:
+            return _as_array(value, path)
+        if paths.setdefault(name, path) != path:
+            raise ValueError(
+                f"the name {name!r} also stands at {_spelt(paths[name])}, so it is not clear "
+                "which column its vocabulary is for. Rename one, and list both if they share it."
+            )
+        return read_ids(name, value)
+
+    return _mapped(read, batch, (), id_columns)
+
+
+def stand_in_batch(batch: Any, id_columns: Container[Any]) -> Any:
+    """As `read_batch`, for code that only traces. Row 0 stands for whatever must be a raw id."""
+
+    def read(path: Path, value: Any) -> Any:
+        is_listed = column_name(path) in id_columns
+        if isinstance(value, Keys):
+            return np.zeros(value.shape[:-1], np.int32)
+        if isinstance(value, jax.Array) or not (is_listed or is_column(value)):
+            return value
+        column = read_column(value)
+        is_text = isinstance(column.values, Texts)
+        if is_listed or is_text or column.values.dtype.kind in "iuO":  # type: ignore[union-attr]
+            with contextlib.suppress(TypeError, ValueError):
+                if not is_listed and column.is_given is None:
+                    return _as_array(value, path)
+            return np.zeros(column.shape, np.int32)
+        return _as_array(value, path)
+
+    return _mapped(read, batch, (), id_columns)
+
+
+def column_name(path: Path) -> Any:
+    """The key or field under which a column stands, or None."""
+    last = path[-1] if path else None
+    if isinstance(last, jax.tree_util.DictKey):
+        return last.key
+    return last.name if isinstance(last, jax.tree_util.GetAttrKey) else None
+
+
+def named_error(error: Exception, subject: str) -> Exception:
+    """An error of the adapter, which does not know what it was reading, with that in front."""
+    return (TypeError if isinstance(error, TypeError) else ValueError)(f"{subject}: {error}")
+
+
+@contextlib.contextmanager
+def explaining_gaps(batch: Any) -> Iterator[None]:
+    """JAX refuses floats as an index, but cannot tell that gaps made floats of a column."""
+    try:
+        yield
+    except TypeError as error:
+        for path, leaf in jax.tree.leaves_with_path(batch):
+            if isinstance(leaf, np.ndarray) and leaf.dtype == np.float64 and np.isnan(leaf).any():
+                error.add_note(
+                    f"{_spelt(path)} has missing values, so it came as floats with NaN. Are they "
+                    f"ids? {MISSING_ID_ADVICE}"
+                )
+        raise
+
+
+def _mapped(read: Callable[[Path, Any], Any], tree: Any, root: Path, ids: Container[Any]) -> Any:
+    def is_leaf(path: Path, node: Any) -> bool:
+        if column_name((*root, *path)) in ids:
+            return not isinstance(node, Mapping)
+        return isinstance(node, Keys) or (type(node) is list and _holds_values(node))
+
+    pairs, structure = flatten_with_path(tree, is_leaf, is_leaf_takes_path=True)
+    leaves = [_read_leaf(read, leaf, (*root, *path), ids) for path, leaf in pairs]
+    is_same = all(new is old for new, (_, old) in zip(leaves, pairs, strict=True))
+    return tree if is_same else structure.unflatten(leaves)
+
+
+def _read_leaf(read: Callable[[Path, Any], Any], leaf: Any, path: Path, ids: Container[Any]) -> Any:
+    try:
+        leaf = leaf if isinstance(leaf, jax.Array | np.ndarray | Keys) else opened(leaf)
+        if not isinstance(leaf, dict):
+            return read(path, leaf)
+    except (TypeError, ValueError) as error:
+        is_named = str(error).startswith(_spelt(path))
+        raise (error if is_named else named_error(error, f"In {_spelt(path)}")) from None
+    return _mapped(read, leaf, path, ids)
+
+
+def _holds_values(items: list[Any]) -> bool:
+    """A list of numbers or strings, at any depth, is a column. A list of arrays is a tree."""
+    pending = [iter(items)]
+    has_items = False
+    while pending:
+        for item in pending[-1]:
+            has_items = True
+            if isinstance(item, list):
+                pending.append(iter(item))
+                break
+            if item is not None:
+                return isinstance(item, Number | str | bytes | np.generic)
+        else:
+            pending.pop()
+    return has_items
+
+
+def _as_array(value: Any, path: Path) -> Any:
+    if isinstance(value, jax.Array | jax.ShapeDtypeStruct | Keys):
+        return value
+    name = _spelt(path)
+    refuse_masked(value, name)
+    # A copy, since the caller may refill it before the step has run.
+    array = np.array(as_numpy(value) if is_dense(value) else _filled(read_column(value)))
+    if array.dtype.kind in "iu":
+        refuse_wide_integers(array, name)
+    elif array.dtype.kind == "f":
+        _warn_of_rounding(array, name)
+    elif array.dtype.kind in "OSUTMm":
+        raise _not_numbers(f"dtype {array.dtype}")
+    return array
+
+
+def _filled(column: Column) -> np.ndarray:
+    """Gaps become NaN, as in pandas, so that a column is the same in every container."""
+    values = column.values
+    if isinstance(values, Texts):
+        raise _not_numbers("text")
+    if values.dtype == object and all(isinstance(x, Number) for x in values):
+        values = np.array(values.tolist())
+    if column.is_given is None or values.dtype.kind not in "biuf":
+        return column.filled(values, None)
+    if values.dtype.kind != "f" and not column.is_missing:
+        raise ValueError(
+            "its lists of integers have different lengths. If they are ids, give the column a "
+            "vocabulary, or pad them with -1. If they are weights, make them floats."
+        )
+    return column.filled(values if values.dtype.kind == "f" else values.astype(float), np.nan)
+
+
+def _not_numbers(what: str) -> TypeError:
+    return TypeError(
+        f"it has {what}, which JAX cannot hold. Map ids to rows with `vocabularies` or "
+        "`jaxkv.hash_ids`, and convert or leave out any other such column."
+    )
+
+
+def _warn_of_rounding(values: np.ndarray, name: str) -> None:
+    """Warns if JAX's conversion of host floats to float32 changes a whole number."""
+    if values.itemsize <= 4:
+        return
+    large = values[np.abs(values) > _EXACT_IN_FLOAT32]
+    if not len(large) or jax.dtypes.canonicalize_dtype(values.dtype) == values.dtype:
+        return
+    whole = large[(np.abs(large) <= _WIDEST_ID) & (large == np.floor(large))]
+    if np.any(whole.astype(np.float32) != whole):
+        warn(
+            f"{name} holds whole numbers above 2**24 as {values.dtype}, and JAX rounds them to "
+            "float32. If they are ids, pass them as integers. If not, cast them to float32 yourself."
+        )
+
+
+def _spelt(path: Path) -> str:
+    return f"batch{jax.tree_util.keystr(path)}"

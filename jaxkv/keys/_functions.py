@@ -1,0 +1,112 @@
+"""Checking a function of the parameters and a batch, for a trainer and for a loaded model alike."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxkv.batches import column_name
+from jaxkv.common import by_name, flatten, labels_of
+from jaxkv.kernels import xla_only
+from jaxkv.tracing import jaxprs, live_variables
+
+from ._columns import Vocabularies
+from ._record import Record
+from .uses import Array, Rows, Uses, uses_of
+
+
+class Checked(NamedTuple):
+    """What was found.
+
+    Attributes:
+        frozen: The labels of the parameters that are read, but that the first result's gradient
+            cannot reach, and those of the model state that is handed on as it is.
+        is_news: Whether the state has yet to take on these tables.
+    """
+
+    uses: Uses
+    frozen: set[str]
+    is_news: bool = False
+
+
+def labelled(params: Any, model_state: Any = None) -> dict[str, Any]:
+    """The arrays of both trees by their labels."""
+    trees = {"params": params, "model_state": model_state}
+    return {
+        label: array
+        for root, tree in trees.items()
+        for label, array in zip(labels_of(root, tree).values(), jax.tree.leaves(tree), strict=True)
+    }
+
+
+def rows_of(
+    name: Any, num_rows: int, declared: Collection[str] | None, record: Record, **facts: Any
+) -> Rows:
+    """What the analysis is told of a vocabulary. `facts` replace what the record says."""
+    is_declared = declared is not None
+    known = Rows(name, num_rows, record.tables, is_declared, is_declared, record.is_pinned)
+    known = known._replace(**facts)
+    return known._replace(tables=[*dict.fromkeys([*(declared or ()), *known.tables])])
+
+
+def checked_function(
+    function: Callable[[Any, Any, Any, Any], tuple[Any, Any]],
+    arguments: tuple[Any, Any, Any, Any],
+    vocabularies: Vocabularies | None,
+    rows: Sequence[Rows],
+    keyed: Collection[str],
+) -> Checked:
+    """Traces a function, and raises unless it uses the vocabularies' rows safely.
+
+    Args:
+        function: Returns its results, and the next model state or None.
+        arguments: The types of the parameters, the model state, anything else, and a batch of rows.
+        vocabularies: Those of the batch's columns.
+        rows: What is known of each.
+        keyed: The names of parameters that are some vocabulary's tables.
+    """
+    params, model_state, others, batch = arguments
+    counts = []
+
+    def flat(*given: Any) -> list[Any]:
+        own = function(*given)
+        parts = [[x for x in jax.tree.leaves(part) if isinstance(x, jax.Array)] for part in own]
+        counts.extend(map(len, parts))
+        return [*parts[0], *parts[1]]
+
+    with xla_only():
+        program = jax.make_jaxpr(flat)(*arguments)
+    arrays, numbers = labelled(params, model_state), vocabularies.numbers if vocabularies else {}
+    paths = (path for path, _ in jax.tree.leaves_with_path(batch))
+    columns = zip(by_name(batch), map(numbers.get, map(column_name, paths)), strict=True)
+    inputs = [*map(Array, arrays), *[Array(None)] * flatten(others)[1].num_leaves]
+    inputs += [Array(name, True, number) for name, number in columns]
+    labels = [label for name, label in labels_of("params", params).items() if name in keyed]
+    uses = uses_of(program, inputs, rows, labels, range(counts[0], sum(counts)))
+    jaxpr = jaxprs.open_program(program)[0]
+    if not rows:
+        return Checked(uses, set())
+    live = live_variables(jaxpr, [i == 0 for i in range(len(jaxpr.outvars))])
+    read = {id(atom) for equation in jaxpr.eqns for atom in equation.invars}
+    kept, num_params = set(map(id, jaxpr.outvars[counts[0] :])), len(jax.tree.leaves(params))
+    frozen = {
+        label
+        for i, (label, var) in enumerate(zip(arrays, jaxpr.invars, strict=False))
+        if id(var) in read and (var not in live if i < num_params else id(var) in kept)
+    }
+    return Checked(uses, frozen)
+
+
+def check_limits(
+    vocabularies: Vocabularies, limits: Sequence[int | None], rows: Mapping[str, Any]
+) -> None:
+    """An array with no place for unknown ids serves a batch that has none. `rows` are by column."""
+    for name, own in rows.items():
+        limit, own = limits[vocabularies.numbers[name]], np.asarray(own)
+        if limit is not None and np.any((own < 0) | (own >= limit)):
+            raise ValueError(
+                f"The column {name!r} has padding or an id that `from_keys` was not given, and an "
+                f"array of only {limit:,} rows is read at its rows. Give that array all "
+                f"{vocabularies[name].num_rows:,} rows. The last is for unknown ids."
+            )

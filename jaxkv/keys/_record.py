@@ -1,0 +1,120 @@
+"""What a vocabulary has learnt or been told, and keeps in checkpoints and exports."""
+
+import dataclasses
+import json
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+import numpy as np
+
+from jaxkv.batches import INTEGERS, TEXT
+from jaxkv.checkpoint import HostLeaf
+
+from ._directory import on_host
+from ._first_rows import Likeness
+from ._padding import NO_ID, Padding
+
+EITHER = "either"
+_AS_TEXT = (
+    "To read a file's ids as text, pass `dtype={column: str}` to pandas, "
+    "`schema_overrides={column: pl.String}` to polars, or `column_types` to pyarrow."
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Record:
+    """It is static, so a step compiles anew when it changes. After the first step it seldom does.
+
+    Attributes:
+        kind: Of its ids: `INTEGERS`, `TEXT`, `EITHER` if it got some unchecked, or None so far.
+        is_pinned: Whether its first ids have the rows that a user gave them, for good.
+        tables: The labels of those that steps have found.
+        frozen: Those of them that are not trained, and so are never changed.
+        cleared_rows: Its `num_rows` when the rows that no id owns were last made blank.
+        is_of_release: Whether 81e6be5 stored it, which measured and cleared nothing.
+    """
+
+    kind: str | None = None
+    padding: Padding = NO_ID
+    is_pinned: bool = False
+    tables: tuple[str, ...] = ()
+    frozen: tuple[str, ...] = ()
+    cleared_rows: int | None = None
+    is_of_release: bool = False
+
+    @property
+    def kinds(self) -> frozenset[str]:
+        """As `Keys.kinds`."""
+        return frozenset([self.kind]) & {INTEGERS, TEXT}  # type: ignore[return-value]
+
+    def check_kinds(self, kinds: frozenset[str], subject: str) -> None:
+        """17 and "17" have different keys, so one id would have two rows or none."""
+        if self.kinds and kinds - self.kinds:
+            (other,) = kinds - self.kinds
+            raise TypeError(
+                f"{subject} holds {other}, but its vocabulary's ids are {self.kind}, and 17 is "
+                f"another id than '17'. Convert these to {self.kind}, or train on text. {_AS_TEXT}"
+            )
+
+    def having_seen(self, kinds: frozenset[str], subject: str, is_used: Callable[[], bool]) -> Self:
+        """With the kind of its first ids. If it has others already, theirs is not known."""
+        if self.kind is not None or not kinds:
+            return self
+        if is_used():
+            return dataclasses.replace(self, kind=EITHER)
+        if len(kinds) > 1:
+            raise TypeError(
+                f"{subject} holds both integers and text, and 17 is another id than '17'. Convert "
+                f"all to one kind. {_AS_TEXT}"
+            )
+        return dataclasses.replace(self, kind=min(kinds))
+
+    def of_release(self, has_minus_one: bool) -> "Record":
+        """For keys that 81e6be5 stored, with no record. This one is their template's."""
+        is_id = has_minus_one and self.padding == NO_ID
+        padding = Padding(has_minus_one=False) if is_id else self.padding
+        return Record(EITHER, padding, self.is_pinned, is_of_release=True)
+
+    def resumed_as(self, template: "Record", evict: str | None) -> Self:
+        """A template's `padding` counts only if it was given."""
+        padding = self.padding if template.padding == NO_ID else template.padding
+        return dataclasses.replace(self, padding=padding, is_pinned=self.is_pinned and not evict)
+
+    def described(self) -> dict[str, Any]:
+        """For JSON."""
+        return dataclasses.asdict(self)
+
+    @classmethod
+    def from_described(cls, fields: Mapping[str, Any]) -> Self:
+        padding = Padding(**{**fields["padding"], "keys": tuple(fields["padding"]["keys"])})
+        lists: Any = {name: tuple(fields[name]) for name in ("tables", "frozen")}
+        return cls(**{**fields, "padding": padding, **lists})
+
+
+class SavedRecord(HostLeaf):
+    """A record and the likenesses of the tables, as the bytes of JSON. A template knows neither."""
+
+    any_shape, optional, dtype = True, True, np.dtype(np.uint8)
+    shape = (0,)
+
+    def __init__(self, record: Record, likenesses: Mapping[str, Likeness]) -> None:
+        self._record, self._likenesses = record, likenesses
+
+    def to_host(self) -> np.ndarray:
+        likenesses = {
+            label: {"dtype": str(own.mean.dtype), "rows": [on_host(x).tolist() for x in own]}
+            for label, own in self._likenesses.items()
+        }
+        text = json.dumps({"record": self._record.described(), "likenesses": likenesses})
+        return np.frombuffer(text.encode(), np.uint8)
+
+    def from_host(self, saved: np.ndarray) -> tuple[Record, dict[str, Likeness]]:
+        fields = json.loads(saved.tobytes())
+        likenesses = {
+            label: Likeness(*(np.array(row, own["dtype"]) for row in own["rows"]))
+            for label, own in fields["likenesses"].items()
+        }
+        return Record.from_described(fields["record"]), likenesses
+
+    def missing(self) -> None:
+        return None

@@ -1,0 +1,229 @@
+"""What is known of the arrays of a traced function."""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxkv.tracing import Equation
+
+Where = tuple[Equation, ...]
+"""An equation, after the calls that it is in."""
+
+
+class Axis:
+    """Stands for all axes whose places line up. A set of a union-find, with notes."""
+
+    def __init__(self, *notes: Any) -> None:
+        self._parent, self._notes = self, list(notes)
+
+    @property
+    def root(self) -> "Axis":
+        while self._parent._parent is not self._parent:
+            self._parent = self._parent._parent
+        return self._parent
+
+    @property
+    def notes(self) -> list[Any]:
+        return self.root._notes
+
+
+def unified(*axes: Axis | None) -> Axis | None:
+    """None stands for an axis along which all is the same, which lines up with any."""
+    roots = list({axis.root: None for axis in axes if axis})
+    for other in roots[1:]:
+        roots[0]._notes += other._notes
+        other._parent = roots[0]
+    return roots[0] if roots else None
+
+
+class Link(NamedTuple):
+    """Axes that are made from others in an unknown order.
+
+    Attributes:
+        kept: How many of the first source's first places are those of the result.
+    """
+
+    sources: list[Axis]
+    results: list[Axis]
+    where: Where
+    kept: int = 0
+
+
+# Notes. Each matters only if its axis turns out to be a vocabulary's.
+
+
+class Owner(NamedTuple):
+    """The axis of a parameter, or of a part of the model state."""
+
+    label: str
+    axis: int
+
+
+class Constant(NamedTuple):
+    """The axis of a constant array."""
+
+    value: Any
+    axis: int
+
+
+class Doubt(NamedTuple):
+    """A use that is not known to be safe. `what` goes on from the equation's description."""
+
+    where: Where
+    what: str
+
+
+class Read(NamedTuple):
+    """An index along an axis of `size`.
+
+    Attributes:
+        how: `"rows"`, `"shifted"` rows, an `"unmapped"` column, or a row that ids without a row
+            are `"clipped"` or `"sent"` to.
+        detail: That column's name, or that row.
+    """
+
+    where: Where
+    size: int
+    how: str
+    detail: Any = None
+
+
+# Cases: what some of an array's elements may be.
+
+
+class Source(NamedTuple):
+    """Where numbers come from. `leaf` names one of the batch."""
+
+    kind: str
+    leaf: str = ""
+
+
+COLUMN, NAN, CAST_NAN, ROUNDED = "column", "nan", "cast nan", "rounded"
+CONSTANT, DRAWN, PADDING = Source("constant"), Source("drawn"), Source("padding")
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    """One of the first `count` places along an axis, plus `shift`.
+
+    Attributes:
+        origin: `"mapped"` by a vocabulary, `"found"` by a search such as `argmax`, or `"iota"`.
+    """
+
+    axis: Axis
+    count: int
+    origin: str
+    shift: int = 0
+
+
+@dataclasses.dataclass(frozen=True)
+class Changed:
+    """Made from the number of a place along an axis."""
+
+    axis: Axis
+    is_mapped: bool
+    where: Where = dataclasses.field(compare=False)
+
+
+@dataclasses.dataclass(frozen=True)
+class Number:
+    """A known number. None stands for NaN, which is not equal to itself."""
+
+    value: Any
+    sources: frozenset[Source] = frozenset()
+
+
+@dataclasses.dataclass(frozen=True)
+class Other:
+    """Any number that does not depend on a row's."""
+
+    sources: frozenset[Source] = frozenset()
+
+
+Case = Row | Changed | Number | Other
+Mask = np.ndarray | None
+"""Where a case may occur, broadcast to the array's shape. None is everywhere."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Value:
+    """An array.
+
+    Attributes:
+        masks: One for each case. Arrays that share this very list were made element by element from
+            one array, so that wherever one is in its case `i`, so is the other.
+        is_generic: It depends on no input. Each use then gets axes of its own, so that one `arange`
+            may serve two vocabularies.
+    """
+
+    axes: tuple[Axis | None, ...]
+    cases: Sequence[Case] = (Other(),)
+    masks: list[Mask] = dataclasses.field(default_factory=lambda: [None])
+    is_generic: bool = False
+
+    @classmethod
+    def of(cls, axes: Iterable[Axis | None], pairs: Iterable[tuple[Case, Mask]]) -> "Value":
+        """From cases with their masks, which may repeat or be empty."""
+        merged: dict[Case, Mask] = {}
+        for case, mask in pairs:
+            if mask is None or mask.any():
+                known = merged.get(case, mask)
+                both = None if mask is None or known is None else mask | known
+                merged[case] = None if both is None or both.all() else both
+        return cls(tuple(axes), list(merged), list(merged.values())) if merged else cls(tuple(axes))
+
+    @property
+    def pairs(self) -> list[tuple[Case, Mask]]:
+        return list(zip(self.cases, self.masks, strict=True))
+
+    def instance(self) -> "Value":
+        """A generic value with new axes."""
+        new: dict[Axis, Axis] = {}
+
+        def renamed(axis: Axis) -> Axis:
+            return new.setdefault(axis.root, Axis(*axis.notes))
+
+        cases = [
+            dataclasses.replace(x, axis=renamed(x.axis)) if isinstance(x, Row | Changed) else x
+            for x in self.cases
+        ]
+        return Value(tuple(axis and renamed(axis) for axis in self.axes), cases, self.masks)
+
+
+def is_mapped(case: Case) -> bool:
+    """Whether it comes of a vocabulary's rows."""
+    return case.origin == "mapped" if isinstance(case, Row) else getattr(case, "is_mapped", False)
+
+
+def sources_of(cases: Iterable[Case], *kinds: str) -> frozenset[Source]:
+    """Those of some kinds, or all."""
+    every = (source for case in cases for source in getattr(case, "sources", ()))
+    return frozenset(source for source in every if not kinds or source.kind in kinds)
+
+
+def doubt(cases: Iterable[Case], where: Where) -> None:
+    """Notes that the numbers of rows among these cases have been used as numbers."""
+    for case in cases:
+        if isinstance(case, Row | Changed):
+            own = case.where if isinstance(case, Changed) else where
+            case.axis.notes.append(Doubt(own, "uses the number of a row, which is not its id"))
+
+
+@dataclasses.dataclass
+class Facts:
+    """What is gathered besides the notes.
+
+    Attributes:
+        float_ids: The `CAST_NAN` and `ROUNDED` sources that reach an index.
+    """
+
+    links: list[Link] = dataclasses.field(default_factory=list)
+    float_ids: set[Source] = dataclasses.field(default_factory=set)
+
+    def made_from(self, sources: Iterable[Axis | None], where: Where, kept: int = 0) -> Axis:
+        """A new axis, linked to these."""
+        result = Axis()
+        self.links.append(Link([axis or Axis() for axis in sources], [result], where, kept))
+        return result

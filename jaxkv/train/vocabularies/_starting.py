@@ -1,0 +1,124 @@
+"""Taking on the tables that a loss has been found to use, before its first step."""
+
+import dataclasses
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from jaxkv import keys
+from jaxkv.common import by_name, is_float, labels_of
+from jaxkv.distributed import to_host
+from jaxkv.kernels import xla_only
+from jaxkv.keys import Likeness, Vocabulary
+from jaxkv.tracing import NO_TAGS, Equation, Tags, all_tags, propagate
+
+from ._measuring import Span, blanked, measured
+
+
+@dataclasses.dataclass
+class Start:
+    """Gathers the work for all vocabularies, so that it takes two programs at most.
+
+    Attributes:
+        types: The parameters'.
+        model_state: Its arrays.
+        run: Runs a function of `_measuring` on the table, and returns its result. With None the
+            table is abstract.
+    """
+
+    types: Any
+    model_state: Any
+    run: Callable[[Any, Mapping[str, Span]], Any] | None
+
+    def __post_init__(self) -> None:
+        self._names = {label: name for name, label in labels_of("params", self.types).items()}
+        self._arrays = keys.labelled(self.types, self.model_state)
+
+    def begun(self, members: list[Vocabulary], fresh: list[list[str]]) -> list[Vocabulary]:
+        """The vocabularies once they know what their `fresh` tables' rows are like.
+
+        In those tables, the rows that no id owns become blank.
+        """
+        sizes = [
+            keys.size_on_host(x) if self.run and own else 0
+            for x, own in zip(members, fresh, strict=True)
+        ]
+        spans = {}
+        for vocabulary, size, labels in zip(members, sizes, fresh, strict=True):
+            last = vocabulary.num_rows - 1  # If all rows are owned, there are no others to go by.
+            for label in (x for x in labels if not self._fits(vocabulary, x)):
+                spans[label] = Span.sampled(size if size < last else 0, last, last)
+        samples = self._samples(spans)
+        results, blanks = [], {}
+        for vocabulary, size, labels in zip(members, sizes, fresh, strict=True):
+            record, known = keys.record_of(vocabulary), dict(keys.likenesses_of(vocabulary))
+            for label in labels:
+                is_weights, stop = label in self._names, self._arrays[label].shape[0] - 1
+                sample, is_constant = samples.get(label, (None, False))
+                own = (
+                    known[label]
+                    if sample is None
+                    else Likeness.measured(sample, is_constant, is_weights)
+                )
+                if not (is_weights and record.is_of_release):
+                    known[label] = own
+                if is_weights and size < stop and not (is_constant and stop < vocabulary.num_rows):
+                    blank = to_host(own.blank) if isinstance(own.blank, jax.Array) else own.blank
+                    blanks[self._names[label]] = Span(np.int32(size), np.int32(stop), blank)
+            if labels:
+                rows = None if record.is_of_release else vocabulary.num_rows
+                known = {label: x for label, x in known.items() if label in record.tables}
+                record = dataclasses.replace(record, cleared_rows=rows)
+                vocabulary = keys.recorded(vocabulary, record, known)
+            results.append(vocabulary)
+        if blanks and self.run:
+            self.run(blanked, blanks)
+        return results
+
+    def _fits(self, vocabulary: Vocabulary, label: str) -> bool:
+        """A restored vocabulary has measured its tables, but may serve other ones now."""
+        own, like = keys.likenesses_of(vocabulary).get(label), self._arrays[label]
+        return bool(own) and (own.mean.shape, own.mean.dtype) == (like.shape[1:], like.dtype)  # type: ignore[union-attr]
+
+    def _samples(self, spans: Mapping[str, Span]) -> dict[str, tuple[np.ndarray, bool]]:
+        if self.run is None:
+            likes = {label: self._arrays[label] for label in spans}
+            return {k: (np.zeros((1, *x.shape[1:]), x.dtype), True) for k, x in likes.items()}
+        named = {self._names[label]: span for label, span in spans.items() if label in self._names}
+        found = jax.device_get(self.run(measured, named)) if named else {}
+
+        def of_state(label: str, span: Span) -> tuple[np.ndarray, bool]:
+            array = to_host(self._arrays[label])
+            return array[span.detail], bool(
+                (array[span.start : span.stop] == array[span.start]).all()
+            )
+
+        return {
+            label: found[self._names[label]] if label in self._names else of_state(label, span)
+            for label, span in spans.items()
+        }
+
+
+def left_alone(optimizer: optax.GradientTransformation, types: Any) -> Collection[str]:
+    """The labels of the parameters whose updates depend on no gradient, as with `set_to_zero`."""
+
+    def updates(grads: Any, state: Any, params: Any) -> Any:
+        return optimizer.update(grads, state, params)[0]
+
+    def transfer(equation: Equation, operands: list[Tags]) -> Tags:
+        is_flag = all(getattr(x.aval, "dtype", None) == jnp.bool_ for x in equation.outvars)
+        return NO_TAGS if is_flag else all_tags(equation, operands)
+
+    grads = jax.tree.map(lambda x: x if is_float(x) else None, types)
+    with xla_only():
+        state = jax.eval_shape(optimizer.init, types)
+        program, result = jax.make_jaxpr(updates, return_shape=True)(grads, state, types)
+    inputs = [frozenset([0] * is_float(x)) for x in jax.tree.leaves((grads, state))]
+    outputs = propagate(program, inputs + [NO_TAGS] * len(jax.tree.leaves(types)), transfer)
+    moved = [name for name, tags in zip(by_name(result), outputs, strict=True) if tags]
+    labels = labels_of("params", types).items()
+    return {label for name, label in labels if not any(x.startswith(name) for x in moved)}
