@@ -22,7 +22,7 @@ PYTEST_OPTIONS := -n logical --maxprocesses 8 --dist loadfile --no-loadscope-reo
 VERSION_TESTS := tests/tracing tests/rowwise tests/cost tests/kernels/test_paths.py tests/tables/mesh/test_costs.py
 VERSION_TESTS += $(patsubst %,tests/autodiff/test_%.py,batched_branches explicit_axes finding_lookups grad)
 VERSION_TESTS += tests/optim/analysis tests/store/test_transformations.py
-VERSION_TESTS += tests/train/test_trainer.py
+VERSION_TESTS += tests/train/test_trainer.py tests/keys/uses
 VERSION_TESTS += tests/train/vocabularies/test_raw_ids.py::test_only_the_tables_that_are_read_by_the_rows_start_afresh
 # Each kind of work that has a kernel. `make test` already compares the kernels with XLA, and
 # leaves the work to XLA wherever there are several devices.
@@ -106,7 +106,7 @@ check-install: | $(BIN)/uv
 check-accelerators: | $(BIN)/uv
 	$(BIN)/python -m accelerators .venv-accelerators-$(VERSION) $(ARGS)
 
-benchmark: $(VENV)/installed-examples
+benchmark: $(VENV)/installed-benchmarks
 	$(BIN)/python -m benchmarks $(ARGS)
 
 benchmark-store: $(VENV)/installed-examples

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 from benchmarks import (
     compiling,
+    containers,
     dense_rules,
     environments,
     peers,
@@ -24,7 +25,7 @@ from benchmarks.workers import ALLOCATOR, WorkerError
 from benchmarks.workloads import WORKLOADS, Workload, drawn_workloads
 
 SECTIONS = ("peers", "drawn", "scaling", "widths", "precision", "compiling", "dense", "trainer")
-SECTIONS += ("rewriting", "raw", "offload")
+SECTIONS += ("rewriting", "raw", "containers", "offload")
 
 
 def _interpreter(text: str) -> str:
@@ -132,6 +133,8 @@ def main() -> None:
             (pythons["torchrec"] or environments.prepare("torchrec")) if "torch" in names else None
         )
         raw_ids.run_raw_ids(rounds, sized(WORKLOADS["b"]), rules, peer)
+    if "containers" in args.sections:
+        containers.run(rounds, args.seed, args.tiny)
     if "offload" in args.sections:
         raw_ids.run_offload(rounds, sized(WORKLOADS["b"]), rules)
 

@@ -176,6 +176,7 @@ def test_tiny_run_reports_every_section():
     assert "| bfloat16 | " in sections["Half precision"]
     assert "| lamb | " in sections["Dense gradients"]
     assert "stacked tables" in sections["Rewritten lookups"]
+    assert "| Text | polars | " in sections["Containers"]
     assert " kB |" in sections["Offloading"]
 
 

@@ -189,7 +189,8 @@ def _warn_of_rounding(values: np.ndarray, name: str) -> None:
     if np.any(whole.astype(np.float32) != whole):
         warn(
             f"{name} holds whole numbers above 2**24 as {values.dtype}, and JAX rounds them to "
-            "float32. If they are ids, pass them as integers. If not, cast them to float32 yourself."
+            "float32. If they are ids, pass them as integers. If not, cast them to float32 "
+            "yourself."
         )
 
 

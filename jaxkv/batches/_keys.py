@@ -17,7 +17,7 @@ class Keys:
     `np.asarray(keys)` gives an array to store, and `Keys(array)` takes that back.
 
     Attributes:
-        array: `uint32` with the shape of the ids and a last axis of 2: each key's low and high half.
+        array: `uint32` with the shape of the ids and a last axis of 2, the low half first.
         kinds: Which of `"integers"` and `"text"` the ids were, if that is known. It stays on the
             host, and does not pass through `jit`.
 
@@ -26,6 +26,9 @@ class Keys:
         >>> keys[1:].view(np.int64).tolist()
         [[4294967301]]
     """
+
+    array: Any
+    kinds: frozenset[str]
 
     def __init__(self, array: Any, kinds: frozenset[str] = frozenset()) -> None:
         if isinstance(array, Keys):

@@ -74,8 +74,8 @@ def refuse_tables_without_keys(path: Path, reader: Reader, leaves: Mapping[str, 
         if table in leaves and not any(name.startswith(match["state"] + owner) for name in leaves):
             raise ValueError(
                 f"{table} was saved at {path} as a table of {owner}, without which its rows belong "
-                'to no id. Add `"vocabularies": vocabularies` to the template, and give the restored '
-                "ones to the new trainer."
+                'to no id. Add `"vocabularies": vocabularies` to the template, and give the '
+                "restored ones to the new trainer."
             )
 
 

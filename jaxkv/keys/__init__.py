@@ -12,6 +12,8 @@ What a vocabulary has learnt on the host, such as its kind of id and its tables,
 
 from jaxkv.batches import Keys
 
+from ._arguments import check_initializers, check_labels, initializer_of
+from ._assignment import TALLY, Assignment, committed, may_refuse, planned, warn_of_refusals
 from ._columns import Vocabularies, column_keys
 from ._first_rows import Likeness, small_normal
 from ._functions import Checked, check_limits, checked_function, labelled, rows_of
@@ -19,20 +21,12 @@ from ._hashing import hash_ids, to_keys
 from ._new_rows import Backup, NewRows, with_new_rows, with_new_state, with_old_rows
 from ._record import Record
 from ._vocabulary import (
-    TALLY,
-    Assignment,
     Vocabulary,
-    check_initializers,
-    check_labels,
-    committed,
-    initializer_of,
     is_used,
     keys_of,
     likenesses_of,
-    may_refuse,
-    planned,
     record_of,
     recorded,
     size_on_host,
-    warn_of_refusals,
 )
+from .uses import Rows

@@ -13,9 +13,10 @@ import numpy as np
 
 from jaxkv.batches import Keys, column_name, is_keys, looks_like_keys, read_batch
 
+from ._arguments import EITHER_KEYS_OR_IDS
 from ._hashing import keys_of_column
 from ._record import Record
-from ._vocabulary import EITHER_KEYS_OR_IDS, Vocabulary
+from ._vocabulary import Vocabulary
 
 Columns = str | tuple[str, ...]
 

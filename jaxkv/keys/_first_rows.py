@@ -82,8 +82,8 @@ def _drawn(initializer: Initializer, key: jax.Array, name: str, like: Any) -> An
     if table.obstacle:
         raise ValueError(
             f"A vocabulary's initializer cannot make one row of params{name} by itself, because of "
-            f"{table.obstacle}. Use one that draws each number alone, or leave it out: new rows are "
-            "then like those that the model made."
+            f"{table.obstacle}. Use one that draws each number alone, or leave it out: new rows "
+            "are then like those that the model made."
         )
     return table.rows(jnp.zeros(1, jnp.int32))
 

@@ -67,7 +67,7 @@ def checked_function(
         keyed: The names of parameters that are some vocabulary's tables.
     """
     params, model_state, others, batch = arguments
-    counts = []
+    counts: list[int] = []
 
     def flat(*given: Any) -> list[Any]:
         own = function(*given)

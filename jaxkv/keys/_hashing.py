@@ -211,8 +211,8 @@ def _as_uint64(integers: np.ndarray) -> np.ndarray:
 
 def _not_ids(what: str) -> TypeError:
     return TypeError(
-        f"raw ids are str, bytes and integers, or lists of them, but got {what}. Only float64 holds "
-        "whole numbers exactly, and only below 2**53. Read ids as integers (in pandas, "
+        f"raw ids are str, bytes and integers, or lists of them, but got {what}. Only float64 "
+        "holds whole numbers exactly, and only below 2**53. Read ids as integers (in pandas, "
         "dtype='Int64') or as text."
     )
 

@@ -4,21 +4,30 @@ import copy
 import dataclasses
 import functools
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxkv.batches import Keys, looks_like_keys
+from jaxkv.batches import Keys
 from jaxkv.checkpoint import Portable
-from jaxkv.common import by_name, check_choice, check_count, labels_of, picked, warn
-from jaxkv.kernels.reference import FORGET, MOST_ROWS, PADDING_KEY, Plan
+from jaxkv.common import by_name, check_choice, check_count, labels_of, picked
+from jaxkv.kernels.reference import MOST_ROWS, Plan
 from jaxkv.tables import LocalTable, Policy
 from jaxkv.tracing import is_traced
 
 from . import _directory
+from ._arguments import (
+    Settings,
+    check_first_keys,
+    check_initializers,
+    check_labels,
+    checked_keys,
+    initializer_of,
+)
+from ._assignment import TALLY, committed, may_refuse, planned, warn_of_refusals
 from ._directory import Directory
 from ._first_rows import Initializer, Likeness, small_normal
 from ._hashing import checked_padding, to_keys
@@ -28,23 +37,6 @@ from ._record import Record, SavedRecord
 from .uses import check_table
 
 _KEYS_AT_ONCE = 2**20
-
-
-class Assignment(NamedTuple):
-    """What a vector of keys would change: in the rows, and in the counts of keys that wait."""
-
-    keys: jax.Array
-    rows: Plan
-    waiting_keys: jax.Array | None = None
-    waiting: Plan | None = None
-
-
-class _Settings(NamedTuple):
-    """A dict of initializers is kept as pairs, which can be hashed."""
-
-    min_count: int
-    initializer: Any
-    tables: tuple[str, ...] | None = None
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -93,7 +85,7 @@ class Vocabulary(Portable):
             check_choice("evict", evict, ("lru", "lfu", None))
         if num_rows > (most := MOST_ROWS // min(min_count, 2)):
             raise ValueError(f"Such a vocabulary has at most {most:,} rows. Use several.")
-        self._settings = _Settings(int(min_count), *_checked(initializer, tables))
+        self._settings = Settings.checked(min_count, initializer, tables)
         self._record = Record(padding=checked_padding(padding))
         self._likenesses: dict[str, Likeness] = {}
         self._rows = Directory.empty(int(num_rows) - 1, evict)
@@ -121,7 +113,7 @@ class Vocabulary(Portable):
                 f"from_keys takes a vector of ids, but got the shape {keys.shape[:-1]}."
             )
         self = cls(len(keys) + 1 if num_rows is None else num_rows, **options)
-        _check_first_keys(keys, self.num_rows)
+        check_first_keys(keys, self.num_rows)
         for start in range(0, len(keys), _KEYS_AT_ONCE):
             self._rows = _admit(self._rows, keys.array[start : start + _KEYS_AT_ONCE])
         record = self._record.having_seen(keys.kinds, "`ids`", lambda: False)
@@ -243,10 +235,11 @@ class Vocabulary(Portable):
         else:
             flags = by_name(picked("tables", True if tables is None else tables, params))
             names = [name for name, flag in flags.items() if flag]
-        check_initializers("this vocabulary", self, [labels[name] for name in names])
+        check_initializers("this vocabulary", self.initializer, [labels[name] for name in names])
         for name in names:
             check_table("this vocabulary", self.num_rows, labels[name], jnp.shape(arrays[name]))
-        makers = tuple((name, initializer_of(self, labels[name]) or small_normal) for name in names)
+        own = (initializer_of(self.initializer, labels[name]) or small_normal for name in names)
+        makers = tuple(zip(names, own, strict=True))
         keys, rows, is_new = checked_keys(keys), jnp.asarray(rows), jnp.asarray(is_new)
         if not keys.shape[:-1] == rows.shape == is_new.shape:
             raise ValueError(
@@ -265,7 +258,7 @@ class Vocabulary(Portable):
     def __setstate__(self, fields: dict[str, Any]) -> None:
         vars(self).update(fields)
         if "_record" not in fields:  # A pickle of 81e6be5.
-            self._settings, self._likenesses = _Settings(*fields["_settings"]), {}
+            self._settings, self._likenesses = Settings(*fields["_settings"]), {}
             self._record = Record().of_release(_has_minus_one(self))
 
     def tree_flatten_with_keys(self) -> tuple[Any, Any]:
@@ -278,10 +271,8 @@ class Vocabulary(Portable):
     @classmethod
     def tree_unflatten(cls, static: Any, children: Any) -> Self:
         self = object.__new__(cls)
-        (self._settings, self._record), (self._rows, self._waiting, self._likenesses) = (
-            static,
-            children,
-        )
+        self._settings, self._record = static
+        self._rows, self._waiting, self._likenesses = children
         return self
 
     def to_portable(self) -> Any:
@@ -293,7 +284,7 @@ class Vocabulary(Portable):
             "record": SavedRecord(self._record, self._likenesses),
         }
 
-    def from_portable(self, tree: Any) -> Self:
+    def from_portable(self, tree: Any) -> Any:
         new = copy.copy(self)
         new._rows = _directory.restored(self._rows, tree["rows"])
         new._waiting = self._waiting and _directory.restored(self._waiting, tree["waiting"])
@@ -304,7 +295,6 @@ class Vocabulary(Portable):
 
 
 _CHILDREN = "_rows", "_waiting", "_likenesses"
-TALLY = "admitted", "evicted", "refused"
 
 
 def record_of(vocabulary: Vocabulary) -> Record:
@@ -337,127 +327,9 @@ def size_on_host(vocabulary: Vocabulary) -> int:
     return vocabulary._rows.size_on_host()
 
 
-def initializer_of(
-    vocabulary: Vocabulary, label: str, is_state: bool = False
-) -> Initializer | None:
-    """A single initializer is for weights, and not for counts and the like in the model state."""
-    own = vocabulary.initializer
-    return own.get(label) if isinstance(own, dict) else None if is_state else own  # type: ignore[no-any-return]
-
-
-def check_labels(subject: str, tables: Sequence[str], labels: Sequence[str]) -> None:
-    if unknown := [label for label in tables if label not in labels]:
-        raise ValueError(f"`tables=` of {subject} names {unknown}, but the arrays are {labels}.")
-
-
-def check_initializers(subject: str, vocabulary: Vocabulary, tables: Sequence[str]) -> None:
-    own = vocabulary.initializer
-    if isinstance(own, dict) and (unknown := [label for label in own if label not in tables]):
-        raise ValueError(
-            f"`initializer=` of {subject} names {unknown}, but its tables are {tables}."
-        )
-
-
-def planned(vocabulary: Vocabulary, keys: jax.Array) -> Assignment:
-    """The first half of `assign`, for a vector of keys. It changes nothing."""
-    rows, waiting, every = vocabulary._rows, vocabulary._waiting, jnp.ones(len(keys), bool)
-    for key in np.array(vocabulary._record.padding.keys, "<u8")[:, None].view("<u4"):
-        keys = jnp.where(jnp.all(keys == key[None], 1)[:, None], PADDING_KEY[None], keys)
-    if waiting is None:
-        return Assignment(keys, rows.plan(keys, every))
-    missing = jnp.where((rows.find(keys) < 0)[:, None], keys, PADDING_KEY[None])
-    seen = waiting.plan(missing, every)
-    plan = rows.plan(keys, seen.counts >= vocabulary.min_count)
-    is_admitted = (plan.is_new > 0) & (seen.counts > 0)
-    return Assignment(
-        keys,
-        plan._replace(counts=jnp.where(is_admitted, seen.counts, plan.counts)),
-        missing,
-        seen._replace(counts=jnp.where(is_admitted, FORGET, seen.counts)),
-    )
-
-
-def committed(vocabulary: Vocabulary, assignment: Assignment, is_taken: Any) -> Vocabulary:
-    """The second half, which changes nothing either unless `is_taken`."""
-    new, is_taken = copy.copy(vocabulary), jnp.asarray(is_taken)
-    new._rows = new._rows.committed(assignment.keys, assignment.rows, is_taken)
-    if new._waiting is not None:
-        assert assignment.waiting_keys is not None and assignment.waiting is not None
-        new._waiting = new._waiting.committed(assignment.waiting_keys, assignment.waiting, is_taken)
-    return new
-
-
 def keys_of(vocabulary: Vocabulary) -> Iterator[np.ndarray]:
     """The keys of the rows in use, in the rows' order and a few at a time."""
     return vocabulary._rows.keys()
-
-
-def may_refuse(vocabulary: Vocabulary, num_keys: int, size: int | None = None) -> bool:
-    """Whether a batch may find no room, if at most `size` rows are in use."""
-    if vocabulary.evict is not None:
-        return num_keys >= vocabulary.num_rows
-    return size is None or size + num_keys >= vocabulary.num_rows
-
-
-def warn_of_refusals(subject: str, num_rows: int, evict: str | None, refused: Any) -> None:
-    if np.any(refused):
-        cause = "one batch has more keys than that" if evict else "it is full and has evict=None"
-        warn(
-            f"{subject} of {num_rows:,} rows refuses new keys, since {cause}. They get the row -1, "
-            f"and count as 'refused'. Give it more rows{'' if evict else ', or let it evict'}."
-        )
-
-
-def checked_keys(keys: Any) -> jax.Array:
-    if isinstance(keys, Keys):
-        return jnp.asarray(Keys(keys.array).array)
-    if looks_like_keys(keys):
-        raise TypeError(f"A vocabulary takes `jaxkv.Keys`, but got {EITHER_KEYS_OR_IDS}")
-    raise TypeError(
-        f"A vocabulary takes `jaxkv.Keys`, but got {type(keys).__name__}. Call `jaxkv.to_keys` on "
-        "the ids first, outside `jit`."
-    )
-
-
-EITHER_KEYS_OR_IDS = (
-    "uint32 with a last axis of 2, which may be stored keys or pairs of ids. Wrap keys in "
-    "`jaxkv.Keys(array)`. For ids, call `jaxkv.to_keys(array)` or cast them to int64."
-)
-
-
-def _checked(initializer: Any, tables: Any) -> tuple[Any, tuple[str, ...] | None]:
-    is_dict = isinstance(initializer, Mapping)
-    if initializer is not None and not all(
-        map(callable, initializer.values() if is_dict else [initializer])
-    ):
-        raise TypeError(
-            "initializer must be like `jax.nn.initializers.normal(0.01)`, or a dict of those by "
-            f"table, not {initializer!r}."
-        )
-    if tables is not None:
-        names = [tables] if isinstance(tables, str) else tables
-        if not isinstance(names, list | tuple) or not all(isinstance(x, str) for x in names):
-            raise TypeError(f"tables must be a list of names, like ['items'], not {tables!r}.")
-        tables = tuple(dict.fromkeys(names))
-    return tuple(initializer.items()) if is_dict else initializer, tables
-
-
-def _check_first_keys(keys: Keys, num_rows: int) -> None:
-    if len(keys) >= num_rows:
-        raise ValueError(
-            f"{len(keys):,} ids need {len(keys) + 1:,} rows, since the last is for unknown ids, but "
-            f"num_rows is {num_rows:,}. Add a row to the table."
-        )
-    if len(gaps := np.flatnonzero((np.asarray(keys) == PADDING_KEY).all(1))):
-        raise ValueError(
-            f"ids[{gaps[0]}] is missing or is padding, which gets no row. Drop it and its row, or "
-            "pass `padding=None` if it is -1 and an id."
-        )
-    numbers = keys.view(np.uint64)[:, 0]
-    order = np.argsort(numbers, kind="stable")
-    if len(repeats := np.flatnonzero(np.diff(numbers[order]) == 0)):
-        first, second = order[repeats[0] :][:2]
-        raise ValueError(f"ids[{first}] and ids[{second}] are the same id. Drop one, and its row.")
 
 
 def _has_minus_one(vocabulary: Vocabulary) -> bool:

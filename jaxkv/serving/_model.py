@@ -4,7 +4,7 @@ import functools
 import math
 import os
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import jax
@@ -154,7 +154,7 @@ class ExportedModel:
     def _uses(self, fn: Any, batch: Any) -> Any:
         """The arrays go by their labels, which the file has as the names of their tensors."""
         arrays, own, facts = self._params.arrays, self._vocabularies, []
-        types = {x.label: _View(self, x, list).type for x in arrays.values() if not x.key}
+        types = {x.label: _View(self, x, lambda: None).type for x in arrays.values() if not x.key}
         for name, member, record in zip(own.names, own.members, own.records, strict=True):
             rows = rows_of(name, member.num_rows, member.tables, record)
             rows = rows._replace(
@@ -173,7 +173,7 @@ class ExportedModel:
         given = types, None, None, types_of(batch)
         return checked_function(function, given, own, facts, keyed).uses
 
-    def _state_tables(self, tables: list[str]) -> list[Any]:
+    def _state_tables(self, tables: Collection[str]) -> list[Any]:
         arrays = _Tree(self._file, "model_state", "model_state_like").arrays.values()
         return [array.whole() for array in arrays if array.label in tables]
 

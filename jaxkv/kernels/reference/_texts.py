@@ -1,4 +1,4 @@
-"""The 64-bit digest of a text, on the host. Trained tables depend on it, so it must never change."""
+"""The 64-bit digest of a text, on the host. Trained tables depend on it: never change it."""
 
 from collections.abc import Sequence
 

@@ -1,8 +1,8 @@
 """Proving what a traced function does with a vocabulary's rows.
 
 Which row an id gets is chance, so nothing may depend on it but the tables' contents. The proof is a
-type inference. Axes whose places must line up are unified, as in a product, and an index unifies the
-axis that it reads with the one that it counts along. A parameter whose first axis ends up as the
+type inference. Axes whose places must line up are unified, as in a product, and an index unifies
+the axis that it reads with the one that it counts along. A parameter whose first axis ends up as a
 vocabulary's is one of its tables. An operation with no rule here leaves a *doubt*.
 
 - `_facts`: Axes, what is noted on them, and what an array's elements may be.

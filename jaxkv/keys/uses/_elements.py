@@ -41,7 +41,7 @@ from ._reads import read
 
 _COMPARISONS = {name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
 _MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}
-_FUNCTIONS = _COMPARISONS | {
+_FUNCTIONS: dict[str, Any] = _COMPARISONS | {
     "abs": np.abs,
     "add": np.add,
     "and": np.bitwise_and,
@@ -114,8 +114,8 @@ def _results(facts: Facts, where: Where, cases: Sequence[Case]) -> list[Case]:
     if len(numbers) == len(cases) and (known := _computed(where, numbers)):
         return [known]
     is_rows = any(isinstance(x, Row) for x in cases) and not any(type(x) is Changed for x in cases)
-    if is_rows and (known := _of_rows(facts, where, cases)):
-        return [known]
+    if is_rows and (kept := _of_rows(facts, where, cases)):
+        return [kept]
     changed: list[Case] = [_changed(x, where) for x in cases if isinstance(x, Row | Changed)]
     if any(map(is_mapped, changed)):
         return changed

@@ -1,4 +1,4 @@
-"""Floats of a batch that are cast to an index, where a NaN or a rounded number picks another row."""
+"""A batch's floats that are cast to an index, where a NaN or a rounded one picks another row."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -65,8 +65,8 @@ class FloatIds:
         for kind, name in sorted(self._known[key]):
             if kind == CAST_NAN:
                 raise ValueError(
-                    f"batch{name} has missing values, and is cast to integer ids, which turns a NaN "
-                    f"into the id of a real row. {MISSING_ID_ADVICE}"
+                    f"batch{name} has missing values, and is cast to integer ids, which turns a "
+                    f"NaN into the id of a real row. {MISSING_ID_ADVICE}"
                 )
             raise ValueError(
                 f"batch{name} is cast to integer ids, but holds floats that are too large to have "

@@ -226,4 +226,5 @@ def _blurred(old: Value, new: Value, where: Where, result: int) -> Value:
 
 
 def _is_same(a: Value, b: Value) -> bool:
-    return list(a.cases) == list(b.cases) and all(map(np.array_equal, a.masks, b.masks))
+    masks: Any = zip(a.masks, b.masks, strict=True)
+    return list(a.cases) == list(b.cases) and all(np.array_equal(*both) for both in masks)

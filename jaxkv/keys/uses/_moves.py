@@ -171,10 +171,8 @@ def _sliced(
 def _joined(facts: Facts, where: Where, operands: Sequence[Value]) -> Value:
     equation = where[-1]
     is_stack = equation.primitive.name == "stack"
-    axis, shape = (
-        equation.params["axis" if is_stack else "dimension"],
-        equation.outvars[0].aval.shape,
-    )  # type: ignore[attr-defined]
+    axis = equation.params["axis" if is_stack else "dimension"]
+    shape = jaxprs.shape_of(equation.outvars[0])
     sizes = [1 if is_stack else jaxprs.shape_of(atom)[axis] for atom in equation.invars]
     axes, _ = lined_up(where, operands)
     sources = [None if is_stack else operand.axes[axis] for operand in operands]

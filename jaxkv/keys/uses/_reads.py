@@ -74,7 +74,7 @@ def gather(facts: Facts, where: Where, operands: Sequence[Value]) -> Value:
         own[partner] = unified(own[partner], array.axes[axis])
     dropped = *numbers.collapsed_slice_dims, *numbers.operand_batching_dims
     windows = [axis for axis in range(len(shape)) if axis not in dropped]
-    places = {}
+    places: dict[int, int] = {}
     for place, axis in zip(numbers.offset_dims, windows, strict=True):
         is_first = axis not in numbers.start_index_map
         own.insert(place, cut(facts, where, array.axes[axis], shape[axis], sizes[axis], is_first))

@@ -174,17 +174,17 @@ def _refuse_unmapped(
                 raise _unmapped(note, f"{label!r}, which has a vocabulary's rows,")
             for own in (x for x in unplaced if shapes[label][0] >= x.num_rows):
                 raise ValueError(
-                    f"{label!r} is read at batch{note.detail}, which no vocabulary maps, and may be "
-                    f"a table of the vocabulary {own.name!r}. Say which are, with `tables=` of the "
-                    "Vocabulary."
+                    f"{label!r} is read at batch{note.detail}, which no vocabulary maps, and may "
+                    f"be a table of the vocabulary {own.name!r}. Say which are, with `tables=` of "
+                    "the Vocabulary."
                 )
 
 
 def _unmapped(read: Read, subject: str) -> ValueError:
     return ValueError(
-        f"{jaxprs.describe(read.where)} reads or compares {subject} with batch{read.detail}, which no "
-        "vocabulary maps, so raw ids would be taken for row numbers. Pass them under a name that "
-        "`vocabularies` lists. Columns in one tuple, as in `('item', 'history')`, share one."
+        f"{jaxprs.describe(read.where)} reads or compares {subject} with batch{read.detail}, which "
+        "no vocabulary maps, so raw ids would be taken for row numbers. Pass them under a name "
+        "that `vocabularies` lists. Columns in one tuple, as in `('item', 'history')`, share one."
     )
 
 
@@ -225,8 +225,8 @@ class _Verdict:
                 f"jaxkv cannot prove that the rows of {self._subject} are used safely. "
                 f"{jaxprs.describe(where) + ' ' if where else ''}{what}. Index a table with the "
                 "column as it is: `jaxkv.lookup` reads zeros for -1, and `rows >= 0` is the mask. "
-                "If this use is right for any way of giving rows to ids, name all arrays that have a "
-                "row for each id with `tables=` of the Vocabulary."
+                "If this use is right for any way of giving rows to ids, name all arrays that have "
+                "a row for each id with `tables=` of the Vocabulary."
             )
         return min((x.size for x in short), default=None) if rows.is_pinned else None
 
@@ -245,8 +245,9 @@ class _Verdict:
             check_table(self._subject, rows.num_rows, label, self._shapes[label])
             if rows.is_complete and label not in rows.tables and not rows.is_pinned:
                 raise ValueError(
-                    f"{label!r} is read at the rows of {self._subject}, but is not among its tables, "
-                    f"{list(rows.tables)}, so its rows belong to no id. Name it in `tables=`."
+                    f"{label!r} is read at the rows of {self._subject}, but is not among its "
+                    f"tables, {list(rows.tables)}, so its rows belong to no id. Name it in "
+                    "`tables=`."
                 )
 
     def _check_read(self, read: Read) -> None:
@@ -255,15 +256,15 @@ class _Verdict:
             raise _unmapped(read, f"the rows of {self._subject}")
         if read.how == "shifted":
             raise ValueError(
-                f"{place} reads a table of {self._subject} at its rows plus a number, which are the "
-                "rows of other ids. `tables=` cannot make that right. Index with the column itself: "
-                "`jaxkv.lookup` reads zeros for -1."
+                f"{place} reads a table of {self._subject} at its rows plus a number, which are "
+                "the rows of other ids. `tables=` cannot make that right. Index with the column "
+                "itself: `jaxkv.lookup` reads zeros for -1."
             )
         if read.how == "clipped":
             raise ValueError(
                 f"{place} clips -1 to 0, so that padding and ids without a row in {self._subject} "
-                "would read and train another id's row. `tables=` cannot make that right. Read with "
-                '`table[rows]` or `jaxkv.lookup`, and not with mode="clip".'
+                "would read and train another id's row. `tables=` cannot make that right. Read "
+                'with `table[rows]` or `jaxkv.lookup`, and not with mode="clip".'
             )
 
     def _check_constants(self) -> None:

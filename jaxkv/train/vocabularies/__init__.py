@@ -16,5 +16,6 @@ from ._on_host import (
     settle_on_host,
     take_back_on_host,
 )
+from ._recording import unfrozen, with_kinds, with_tables
 from ._refusals import RefusalWatch
 from ._starting import Start, left_alone

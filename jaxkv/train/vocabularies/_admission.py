@@ -87,7 +87,7 @@ def committed(
 def _makers(vocabulary: Vocabulary, root: str, tree: Any) -> dict[str, Any]:
     record, likenesses = keys.record_of(vocabulary), keys.likenesses_of(vocabulary)
     return {
-        name: keys.initializer_of(vocabulary, label, root != "params")
+        name: keys.initializer_of(vocabulary.initializer, label, root != "params")
         or likenesses.get(label, keys.small_normal)
         for name, label in labels_of(root, tree).items()
         if label in record.tables and label not in record.frozen

@@ -164,7 +164,7 @@ KINDS = ROWS, TABLES, READS
 
 
 def composed(rows, table, read):
-    """A loss that reads `deep` plainly and `wide` in these ways, and whether it must be accepted."""
+    """A loss that reads `deep` plainly and `wide` in these ways, and whether it is a safe one."""
     parts = [kind[name] for kind, name in zip(KINDS, (rows, table, read), strict=True)]
     (_, use), (_, change), (_, take) = parts
 

@@ -175,7 +175,7 @@ def test_a_constant_is_read_only_at_the_rows_of_given_ids(placement, tmp_path):
         (lambda: Vocabulary.from_keys([3, "3"]), "both integers and text"),
         (lambda: Vocabulary(9, tables=[0]), "list of names"),
         (lambda: Vocabulary(9, tables=["tabel"]), r"\['tabel'\].*arrays are \['table'\]"),
-        (lambda: Vocabulary(9, initializer={"t": initializers.ones}), r"\['t'\].*are \['table'\]"),
+        (lambda: Vocabulary(9, initializer={"t": initializers.ones}), r"\['t'\].*has \['table'\]"),
         (lambda: Vocabulary(9, initializer=initializers.orthogonal()), "one row.*by itself"),
     ],
 )
