@@ -45,9 +45,13 @@ def chunks_of(value: Any) -> Chunks:
     import nanoarrow
 
     try:
-        stream = nanoarrow.c_array_stream(value)
-        schema = stream.get_schema()
-        arrays = list(stream) or [nanoarrow.c_array([], schema)]
+        if hasattr(value, "__arrow_c_array__"):  # Quicker than a stream of one.
+            arrays = [nanoarrow.c_array(value)]
+            schema = arrays[0].schema
+        else:
+            stream = nanoarrow.c_array_stream(value)
+            schema = stream.get_schema()
+            arrays = list(stream) or [nanoarrow.c_array([], schema)]
         return Chunks(schema, [(x, slice(0, x.length)) for x in arrays])
     except RuntimeError as error:
         raise TypeError(

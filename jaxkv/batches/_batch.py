@@ -21,6 +21,7 @@ MISSING_ID_ADVICE = (
     "Give the column a vocabulary, or fill in -1 and read with `jaxkv.lookup`, for which that is "
     "padding; `table[-1]` is the last row."
 )
+_ARRAYS = np.ndarray, Keys, jax.Array
 _EXACT_IN_FLOAT32, _WIDEST_ID = 2.0**24, 2.0**64
 
 
@@ -112,7 +113,7 @@ def _mapped(read: Callable[[Path, Any], Any], tree: Any, root: Path, ids: Contai
 
 def _read_leaf(read: Callable[[Path, Any], Any], leaf: Any, path: Path, ids: Container[Any]) -> Any:
     try:
-        leaf = leaf if isinstance(leaf, jax.Array | np.ndarray | Keys) else opened(leaf)
+        leaf = leaf if isinstance(leaf, _ARRAYS) else opened(leaf)
         if not isinstance(leaf, dict):
             return read(path, leaf)
     except (TypeError, ValueError) as error:

@@ -1,7 +1,9 @@
 """The one place that knows users' containers. It imports no library that they have not."""
 
 import collections
+import contextlib
 import itertools
+import struct
 import sys
 from collections.abc import Mapping, Sequence
 from numbers import Integral
@@ -16,16 +18,16 @@ from ._column import Column, Texts
 
 def opened(value: Any) -> Any:
     """A table as a dict of its columns. Anything else is left for `read_column`."""
-    if isinstance(value, _class("pandas", "DataFrame")):
-        fields = list(value.items())
-    elif isinstance(value, Mapping):
-        return dict(value)
-    else:
-        is_foreign = _arrow.is_arrow(value) and not _is_pandas(value)
-        value = _arrow.chunks_of(value) if is_foreign else value
-        if not (isinstance(value, _arrow.Chunks) and value.is_table):
+    if type(value) is _arrow.Chunks:
+        if not value.is_table:
             return value
         fields = _arrow.fields_of(value)
+    elif isinstance(value, _class("pandas", "DataFrame")):
+        fields = list(value.items())
+    elif _arrow.is_arrow(value) and not _is_pandas(value):
+        return opened(_arrow.chunks_of(value))
+    else:
+        return dict(value) if isinstance(value, Mapping) else value
     if len(columns := dict(fields)) < len(fields):
         counts = collections.Counter(name for name, _ in fields)
         raise ValueError(
@@ -125,10 +127,12 @@ def _without_nan(column: Column) -> Column:
 
 def _of_objects(items: Sequence[Any]) -> Column:
     """NumPy's own inference would turn [1, "a"] into strings, and [-1, 2**63] into floats."""
-    kinds = set(map(type, items))
-    if not kinds:
+    if not items:
         return Column.flat(np.zeros(0))
-    if all(issubclass(x, str) for x in kinds) or all(issubclass(x, bytes) for x in kinds):
+    if (values := _of_one_kind(items)) is not None:
+        return Column.flat(values)
+    kinds = set(map(type, items))
+    if all(issubclass(x, bytes) for x in kinds):
         return Column.flat(Texts.of(items))
     if all(_is_integer(x) for x in kinds):
         try:
@@ -151,6 +155,18 @@ def _of_objects(items: Sequence[Any]) -> Column:
         raise TypeError("it has lists beside single values. Make each of them a list.")
     lengths = np.fromiter(map(len, items), np.intp, len(items))
     return _of_objects(list(itertools.chain.from_iterable(items))).in_lists(lengths)
+
+
+def _of_one_kind(items: Sequence[Any]) -> np.ndarray | Texts | None:
+    """Joining strings and packing integers fail on anything else, which saves a pass over types."""
+    with contextlib.suppress(TypeError, struct.error):
+        if isinstance(items[0], str):
+            return Texts.of(items)
+        if type(items[0]) is int:
+            values = np.frombuffer(struct.pack(f"{len(items)}q", *items), np.int64)
+            small = np.flatnonzero(values.view(np.uint64) < 2).tolist()  # They may be booleans.
+            return None if bool in {type(items[i]) for i in small} else values
+    return None
 
 
 def _of_arrays(items: Sequence[Any], kinds: set[type]) -> Column:

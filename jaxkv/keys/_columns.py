@@ -82,8 +82,10 @@ class Vocabularies(Mapping[Columns, Vocabulary]):
 
     def columns_in(self, batch: Any) -> dict[str, Any]:
         """Those of its columns that a batch has."""
-        pairs = jax.tree.leaves_with_path(batch, is_keys)
-        present = {column_name(path): leaf for path, leaf in pairs}
+        present = batch
+        if type(batch) is not dict or not all(is_keys(batch.get(name)) for name in self.numbers):
+            pairs = jax.tree.leaves_with_path(batch, is_keys)
+            present = {column_name(path): leaf for path, leaf in pairs}
         return {name: present[name] for name in self.numbers if name in present}
 
     def with_columns(self, batch: Any, columns: Mapping[str, Any]) -> Any:

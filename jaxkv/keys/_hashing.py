@@ -111,17 +111,18 @@ def keys_of_column(values: Any, padding: Any, length: int | None = None) -> Keys
     if isinstance(values, Keys) and length is None:
         return values
     column, keys, is_text, is_padding = _read(values, padding, length, _SEED)
-    if (keys == _PADDING).any():
+    if _PADDING in keys:
         raise ValueError(
             f"an id has the key {_PADDING}, which stands for padding. If these are keys already, "
             "wrap their uint32 halves in `jaxkv.Keys`. If not, give that id another value."
         )
-    if is_padding.any():
+    if is_padding is not False:
         keys[is_padding] = _PADDING
     if isinstance(is_text, bool):
-        kinds = set() if is_padding.all() else {TEXT if is_text else INTEGERS}
+        has_ids = len(keys) and (is_padding is False or not np.all(is_padding))
+        kinds = {TEXT if is_text else INTEGERS} if has_ids else set()
     else:
-        kinds = {TEXT if flag else INTEGERS for flag in np.unique(is_text[~is_padding])}
+        kinds = {TEXT if flag else INTEGERS for flag in np.unique(is_text[keys != _PADDING])}
     halves = column.filled(keys.astype("<u8", copy=False), _PADDING)[..., None].view("<u4")
     return Keys(halves, frozenset(kinds))
 
@@ -136,12 +137,12 @@ def checked_padding(padding: Any) -> Padding:
 
 
 class _Ids(NamedTuple):
-    """For each value of a column: an integer's bits or a text's digest, and what it is."""
+    """For each value: an integer's bits or a text's digest, and flags, which all may share."""
 
     column: Column
     numbers: np.ndarray
     is_text: bool | np.ndarray
-    is_padding: np.ndarray
+    is_padding: bool | np.ndarray
 
 
 def _read(values: Any, padding: Any, length: int | None, seed: int) -> _Ids:
@@ -154,10 +155,12 @@ def _read(values: Any, padding: Any, length: int | None, seed: int) -> _Ids:
             "them. Add None to it, or fill them in."
         )
     numbers, is_text, is_minus_one = _numbers(column.values, seed)
-    is_padding = np.zeros(len(numbers), bool) | (is_minus_one if padding.has_minus_one else False)
+    is_padding = padding.has_minus_one and is_minus_one
     if padding.keys:
         keys = numbers if seed == _SEED else _numbers(column.values, _SEED)[0]
         is_padding |= np.isin(keys, np.array(padding.keys, np.uint64))
+    if is_padding is not False and not is_padding.any():
+        is_padding = False
     return _Ids(column if length is None else _padded(column, length), numbers, is_text, is_padding)
 
 

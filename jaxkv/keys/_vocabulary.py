@@ -168,7 +168,7 @@ class Vocabulary(Portable):
         """
         keys = checked_keys(keys)
         if not keys.size:
-            return self, self.find(keys), jnp.zeros(keys.shape[:-1], bool)
+            return self, self.find(Keys(keys)), jnp.zeros(keys.shape[:-1], bool)
         vocabulary, plan = _assign(self, keys.reshape(-1, 2))
         if may_refuse(self, plan.rows.size):
             refused, tell = (

@@ -80,8 +80,9 @@ class Inspector:
         if not state.vocabularies and not any(map(is_float, leaves)):
             return None
         kind: Any = structure, state.skeleton, jax.tree.structure(fn), state.keyed
-        if state.vocabularies:
-            kind += (jax.tree.structure((state.vocabularies, state.model_state)),)
+        if own := state.vocabularies:
+            kind += (jax.tree.structure(state.model_state), *own.records)
+            kind += tuple([(x.num_rows, x.tables) for x in own.members])
             leaves += jax.tree.leaves(state.opened().stored_params)
         types = tuple([(leaf.shape, leaf.dtype) for leaf in leaves])
         return self._known.get(kind, types, lambda: known or self._traced(fn, state, batch), None)  # type: ignore[no-any-return]

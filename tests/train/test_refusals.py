@@ -21,10 +21,10 @@ def test_a_stock_optimizer_on_sparse_gradients_names_the_remedy():
         trainer.step(trainer.init(TABLE), IDS)
 
 
-def test_missing_ids_are_not_turned_into_floats():
+def test_missing_ids_are_named_when_they_make_floats():
     trainer = jaxkv.Trainer(loss_fn, jaxkv.sgd(0.1))
-    with pytest.raises(ValueError, match="missing values"):
-        trainer.step(trainer.init(TABLE), pd.Series([2**24 + 1, None], dtype="Int64"))
+    with pytest.raises(TypeError, match="missing values"):
+        trainer.step(trainer.init(TABLE), pd.Series([1, None], dtype="Int64"))
 
 
 def test_a_bad_checkpoint_path_is_refused_before_training(tmp_path):

@@ -2,7 +2,6 @@
 
 import ctypes
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -16,19 +15,15 @@ def digest_texts(
     lengths: np.ndarray,
     seed: int,
 ) -> np.ndarray:
-    function = host_library("texts.h").jaxkv_digest_texts
-    function.restype = ctypes.c_bool
-    spans = np.array([(x.ctypes.data, x.size) for x in buffers], np.int64)
-    given = [
-        x if x is None else np.ascontiguousarray(x, np.int64) for x in (homes, starts, lengths)
-    ]
-    digests = np.empty(len(starts), np.uint64)
-    sizes = ctypes.c_int64(len(starts)), ctypes.c_uint64(seed)
-    arguments = _address(spans), ctypes.c_int64(len(spans)), *map(_address, given), *sizes
-    if not function(*arguments, _address(digests)):
+    given = [starts, lengths] if homes is None else [starts, lengths, homes]
+    index = np.int32 if all(array.dtype == np.int32 for array in given) else np.int64
+    arrays = [np.empty(len(starts), np.uint64), *(np.ascontiguousarray(x, index) for x in given)]
+    numbers = [seed, len(starts), arrays[1].itemsize, len(buffers), *map(_address, arrays)]
+    numbers += [0] * (homes is None) + [x for own in buffers for x in (_address(own), own.size)]
+    if not host_library("texts.h").jaxkv_digest_texts((ctypes.c_uint64 * len(numbers))(*numbers)):
         raise ValueError("its offsets point outside its buffers, so it is damaged.")
-    return digests
+    return arrays[0]
 
 
-def _address(array: Any) -> Any:
-    return ctypes.c_void_p(None if array is None else array.ctypes.data)
+def _address(array: np.ndarray) -> int:
+    return array.ctypes.data
