@@ -38,7 +38,15 @@ def trio(pair):
     directory.mkdir()
     (directory / "latest").symlink_to(pair.directory / "latest")
     job = Job(
-        directory, 3, "sync", "resumed", *COMMON, "compressed_trainer", "rewritten", "raw_ids"
+        directory,
+        3,
+        "sync",
+        "resumed",
+        *COMMON,
+        "compressed_trainer",
+        "rewritten",
+        "raw_ids",
+        "uneven_ids",
     )
     assert job.done.returncode == 0, job.done.stderr
     return job
@@ -60,6 +68,16 @@ def test_all_workers_give_a_key_the_same_row(trio):
 
     stream.assert_matches_oracle(params, known, jaxkv.adam(0.01), stream.make_batches())
     assert all(own == known for _, own in others)
+
+
+@pytest.mark.slow
+def test_what_one_workers_part_shows_holds_for_all(trio):
+    results = trio.results("uneven_ids")
+
+    for found in results:
+        assert found["weights"] == [results[0]["weights"][0], 0, 0, 0, 4]
+        assert "its vocabulary's ids are text" in str(found["kind"])
+        assert "has missing values" in str(found["nan"])
 
 
 def test_every_call_of_the_store(job):

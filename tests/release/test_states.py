@@ -26,14 +26,17 @@ def marked(chosen):
     return [pytest.param(name, marks=[pytest.mark.slow] * (name in VARIANTS)) for name in chosen]
 
 
-@pytest.fixture(scope="module")
-def states(tmp_path_factory):
-    directory = tmp_path_factory.mktemp("release")
-    with tarfile.open(FIXTURES / "states.tar.xz") as archive:
+def extracted(name, directory):
+    with tarfile.open(FIXTURES / name) as archive:
         # Python has had the filter since 3.11.4, and from 3.12 warns if there is none.
         archive.extraction_filter = getattr(tarfile, "data_filter", None)
         archive.extractall(directory)
     return directory
+
+
+@pytest.fixture(scope="module")
+def states(tmp_path_factory):
+    return extracted("states.tar.xz", tmp_path_factory.mktemp("release"))
 
 
 def unpickled(path):

@@ -1,24 +1,19 @@
 """What 81e6be5 stored of a run on raw ids opens whole, with -1 as a key and ids of both kinds."""
 
 import pickle
-import tarfile
 
 import jax
 import numpy as np
 import pytest
 
 import jaxkv
-from tests.release.test_states import FIXTURES, assert_recorded
+from tests.release.test_states import assert_recorded, extracted
 from tests.release.vocabularies import REQUEST, make_params, make_trainer, outcome, predict
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    directory = tmp_path_factory.mktemp("release")
-    with tarfile.open(FIXTURES / "vocabularies.tar.xz") as archive:
-        archive.extraction_filter = getattr(tarfile, "data_filter", None)
-        archive.extractall(directory)
-    return directory
+    return extracted("vocabularies.tar.xz", tmp_path_factory.mktemp("release"))
 
 
 @pytest.fixture(scope="module")

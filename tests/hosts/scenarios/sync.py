@@ -110,6 +110,24 @@ def raw_ids(rank, directory):
     return trainer.params(state), known + later
 
 
+def uneven_ids(rank, directory):
+    """Only rank 0's part of a batch shows the kind of id, or has a NaN."""
+
+    def loss(params, batch):
+        return params["ids"][batch["id"]].sum() + params["hours"][batch["hour"].astype(int)].sum()
+
+    vocabularies = {"id": jaxkv.Vocabulary(5)}
+    trainer = jaxkv.Trainer(loss, jaxkv.sgd(0.0), "dist_sync", vocabularies=vocabularies)
+    params = {"ids": np.arange(5, dtype="f"), "hours": np.ones(3, "f")}
+    batch = {"id": [None if rank else "a"], "hour": [1.0]}
+    state, _ = trainer.step(trainer.init(params), batch)
+    return {
+        "weights": trainer.params(state)["ids"].tolist(),
+        "kind": failure_of(trainer.step, state, batch | {"id": [7]}),
+        "nan": failure_of(trainer.step, state, batch | {"hour": [1.0 if rank else np.nan]}),
+    }
+
+
 def sharded(rank, directory):
     trainer = sharding_trainer("dense")
     batches = parts(model.make_batches())
