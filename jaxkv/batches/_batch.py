@@ -151,7 +151,8 @@ def _as_array(value: Any, path: Path) -> Any:
     elif array.dtype.kind == "f":
         _warn_of_rounding(array, name)
     elif array.dtype.kind in "OSUTMm":
-        raise _not_numbers(f"dtype {array.dtype}")
+        first = array.flat[0] if array.dtype == object and array.size else None
+        raise _not_numbers(f"dtype {array.dtype}" if first is None else f"a {type(first).__name__}")
     return array
 
 

@@ -39,8 +39,8 @@ def opened(value: Any) -> Any:
 
 def read_column(value: Any) -> Column:
     """Reads an array, a series, lists of any lengths, or a single value. NaN is a gap."""
-    if type(value) is np.ndarray:
-        return _of_array(value)
+    if type(value) in (np.ndarray, Column):
+        return value if type(value) is Column else _of_array(value)
     if isinstance(value := opened(value), dict):
         raise TypeError(f"expected one column, but got a table of {list(value)}. Pick one.")
     if isinstance(value, _arrow.Chunks):

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkv.batches import Keys, column_name, is_keys, looks_like_keys, read_batch
+from jaxkv.batches import Keys, column_name, is_keys, looks_like_keys, read_batch, read_column
 
 from ._arguments import EITHER_KEYS_OR_IDS
 from ._hashing import keys_of_column
@@ -146,6 +146,11 @@ def column_keys(values: Any, record: Record) -> Keys:
         raise TypeError(f"it is {EITHER_KEYS_OR_IDS}")
     if isinstance(values, jax.ShapeDtypeStruct):
         return Keys(jax.ShapeDtypeStruct((*values.shape, 2), np.uint32))
+    if not isinstance(values, Keys):
+        values = read_column(values)
+        is_whole = values.is_given is None and values.shape[-1:] == (2,) and len(values.shape) > 1
+        if is_whole and getattr(values.values, "dtype", None) == np.uint32:
+            raise TypeError(f"it is {EITHER_KEYS_OR_IDS}")
     keys = keys_of_column(values, record.padding)
     record.check_kinds(keys.kinds, "it")
     return keys

@@ -22,12 +22,14 @@ class Checked(NamedTuple):
     Attributes:
         frozen: The labels of the parameters that are read, but that the first result's gradient
             cannot reach, and those of the model state that is handed on as it is.
-        is_news: Whether the state has yet to take on these tables.
+        unread: Those of the arrays that are not used at all.
+        is_recorded: Whether the vocabularies have all this in their records.
     """
 
     uses: Uses
     frozen: set[str]
-    is_news: bool = False
+    unread: set[str]
+    is_recorded: bool = True
 
 
 def labelled(params: Any, model_state: Any = None) -> dict[str, Any]:
@@ -60,7 +62,7 @@ def checked_function(
     """Traces a function, and raises unless it uses the vocabularies' rows safely.
 
     Args:
-        function: Returns its results, and the next model state or None.
+        function: Returns its results, of which a loss is the first, and any next model state.
         arguments: The types of the parameters, the model state, anything else, and a batch of rows.
         vocabularies: Those of the batch's columns.
         rows: What is known of each.
@@ -86,7 +88,7 @@ def checked_function(
     uses = uses_of(program, inputs, rows, labels, range(counts[0], sum(counts)))
     jaxpr = jaxprs.open_program(program)[0]
     if not rows:
-        return Checked(uses, set())
+        return Checked(uses, set(), set())
     live = live_variables(jaxpr, [i == 0 for i in range(len(jaxpr.outvars))])
     read = {id(atom) for equation in jaxpr.eqns for atom in equation.invars}
     kept, num_params = set(map(id, jaxpr.outvars[counts[0] :])), len(jax.tree.leaves(params))
@@ -95,7 +97,8 @@ def checked_function(
         for i, (label, var) in enumerate(zip(arrays, jaxpr.invars, strict=False))
         if id(var) in read and (var not in live if i < num_params else id(var) in kept)
     }
-    return Checked(uses, frozen)
+    pairs = zip(arrays, jaxpr.invars, strict=False)
+    return Checked(uses, frozen, {label for label, var in pairs if id(var) not in read})
 
 
 def check_limits(

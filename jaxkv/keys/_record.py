@@ -17,7 +17,8 @@ from ._padding import NO_ID, Padding
 EITHER = "either"
 _AS_TEXT = (
     "To read a file's ids as text, pass `dtype={column: str}` to pandas, "
-    "`schema_overrides={column: pl.String}` to polars, or `column_types` to pyarrow."
+    "`schema_overrides={column: pl.String}` to polars, or `column_types` with "
+    "`strings_can_be_null=True` to pyarrow."
 )
 
 
@@ -31,7 +32,7 @@ class Record:
         tables: The labels of those that steps have found.
         frozen: Those of them that are not trained, and so are never changed.
         cleared_rows: Its `num_rows` when the rows that no id owns were last made blank.
-        is_of_release: Whether 81e6be5 stored it, which measured and cleared nothing.
+        is_migrated: Whether 81e6be5 stored it, which measured and cleared nothing.
     """
 
     kind: str | None = None
@@ -40,7 +41,7 @@ class Record:
     tables: tuple[str, ...] = ()
     frozen: tuple[str, ...] = ()
     cleared_rows: int | None = None
-    is_of_release: bool = False
+    is_migrated: bool = False
 
     @property
     def kinds(self) -> frozenset[str]:
@@ -69,11 +70,11 @@ class Record:
             )
         return dataclasses.replace(self, kind=min(kinds))
 
-    def of_release(self, has_minus_one: bool) -> "Record":
+    def migrated(self, has_minus_one: bool) -> "Record":
         """For keys that 81e6be5 stored, with no record. This one is their template's."""
         is_id = has_minus_one and self.padding == NO_ID
         padding = Padding(has_minus_one=False) if is_id else self.padding
-        return Record(EITHER, padding, self.is_pinned, is_of_release=True)
+        return Record(EITHER, padding, self.is_pinned, is_migrated=True)
 
     def resumed_as(self, template: "Record", evict: str | None) -> Self:
         """A template's `padding` counts only if it was given."""

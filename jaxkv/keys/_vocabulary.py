@@ -259,7 +259,7 @@ class Vocabulary(Portable):
         vars(self).update(fields)
         if "_record" not in fields:  # A pickle of 81e6be5.
             self._settings, self._likenesses = Settings(*fields["_settings"]), {}
-            self._record = Record().of_release(_has_minus_one(self))
+            self._record = Record().migrated(_has_minus_one(self))
 
     def tree_flatten_with_keys(self) -> tuple[Any, Any]:
         keys, (children, static) = map(jax.tree_util.GetAttrKey, _CHILDREN), self.tree_flatten()
@@ -289,7 +289,7 @@ class Vocabulary(Portable):
         new._rows = _directory.restored(self._rows, tree["rows"])
         new._waiting = self._waiting and _directory.restored(self._waiting, tree["waiting"])
         if tree["record"] is None:
-            return recorded(new, self._record.of_release(_has_minus_one(new)), {})
+            return recorded(new, self._record.migrated(_has_minus_one(new)), {})
         record, likenesses = tree["record"]
         return recorded(new, record.resumed_as(self._record, self.evict), likenesses)
 

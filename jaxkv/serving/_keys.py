@@ -56,7 +56,7 @@ class ExportedVocabulary:
             return Record.from_described(self._described["record"])
         # 81e6be5 wrote this. What it could not record, such as pinned rows, is taken on trust.
         has_minus_one = self._found(np.array([2**64 - 1], np.uint64))[0] >= 0
-        return Record(is_pinned=True).of_release(has_minus_one)
+        return Record(is_pinned=True).migrated(has_minus_one)
 
     def find(self, ids: Any) -> np.ndarray:
         """The int32 row of each raw id or key, or -1."""

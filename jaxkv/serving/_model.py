@@ -158,9 +158,10 @@ class ExportedModel:
         for name, member, record in zip(own.names, own.members, own.records, strict=True):
             rows = rows_of(name, member.num_rows, member.tables, record)
             rows = rows._replace(
-                is_complete=bool(rows.tables) and not record.is_of_release,
-                is_trusted=rows.is_trusted or record.is_of_release,
-                is_used=not record.is_of_release and not member.is_empty,
+                is_complete=bool(rows.tables) and not record.is_migrated,
+                is_trusted=rows.is_trusted or record.is_migrated,
+                is_used=not record.is_migrated and not member.is_empty,
+                allows_ranges=True,
                 states=functools.partial(self._state_tables, rows.tables),
             )
             facts.append(rows)

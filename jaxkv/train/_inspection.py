@@ -46,11 +46,11 @@ class Inspector:
         if checked and state.vocabularies:
             keyed = state.keyed
             vocabularies = with_kinds(state.vocabularies, given, self._workers.lockstep)
-            if checked.is_news:
+            if not checked.is_recorded:
                 vocabularies, keyed = self._with_tables(state, vocabularies, checked)
             if vocabularies is not state.vocabularies:
                 state.become(state.replace(vocabularies=vocabularies, keyed=keyed))
-                self._checked(None, state, batch, checked._replace(is_news=False))
+                self._checked(None, state, batch, checked._replace(is_recorded=True))
         self._check_values(checked, state, given, batch)
 
     def before_call(self, fn: Any, state: TrainState, given: Any, batch: Any) -> None:
@@ -60,7 +60,7 @@ class Inspector:
     def as_after_start(self, state: TrainState, batch: Any) -> TrainState:
         """An abstract state in the form that `before_step` would give it."""
         checked = self._checked(None, state, batch) if state.vocabularies else None
-        if not (checked and checked.is_news):
+        if checked is None or checked.is_recorded:
             return state
         vocabularies, keyed = self._with_tables(state, state.vocabularies, checked)
         return state.replace(vocabularies=vocabularies, keyed=keyed)
@@ -71,7 +71,7 @@ class Inspector:
         grown = [keys.record_of(x).cleared_rows not in (None, x.num_rows) for x in own.members]
         if any(grown) and state.keyed:
             fresh = [unfrozen(x) * flag for x, flag in zip(own.records, grown, strict=True)]
-            members = self._start(state).begun(list(own.members), fresh)
+            members = self._start(state).with_tables_measured(list(own.members), fresh)
             state.become(state.replace(vocabularies=own.holding(members)))
 
     def _checked(self, fn: Any, state: TrainState, batch: Any, known: Any = None) -> Checked | None:
@@ -101,9 +101,15 @@ class Inspector:
         pairs = zip(own.names, own.members, strict=True)
         facts = [_known_rows(*both, state, table.types, fn is None) for both in pairs]
         checked = keys.checked_function(function, (table.types, *rest), own, facts, state.keyed)
-        is_news = False
+        if fn is not None or not own:
+            return checked
+        frozen, is_recorded = (
+            {*checked.frozen, *left_alone(self._planner.optimizer, table.types)},
+            True,
+        )
+        frozen |= {label for record in own.records for label in record.frozen} & checked.unread
         for known, record, tables, count in zip(
-            facts, own.records, checked.uses.tables, counts, strict=False
+            facts, own.records, checked.uses.tables, counts, strict=True
         ):
             if count and not (tables or known.is_pinned or known.is_complete):
                 raise ValueError(
@@ -111,22 +117,24 @@ class Inspector:
                     f"Read a table as `table[batch[{known.name!r}]]`, name the tables with "
                     "`tables=`, or drop that vocabulary."
                 )
-            is_news |= {*tables} != {*record.tables} or not started.issuperset(tables)
-        return checked._replace(is_news=is_news)
+            is_recorded &= {*tables} == {*record.tables} and started.issuperset(tables)
+            is_recorded &= frozen.intersection(tables) == {*record.frozen}
+        return checked._replace(frozen=frozen, is_recorded=is_recorded)
 
     def _with_tables(
         self, state: TrainState, vocabularies: Vocabularies, checked: Checked
     ) -> tuple[Vocabularies, frozenset[str]]:
         types = self._planner.unpacked(state)[0].types
-        started, own = _started(state, types), vocabularies
-        frozen = {*checked.frozen, *left_alone(self._planner.optimizer, types)} - started
-        frozen |= {label for record in own.records for label in record.frozen} & started
+        own = vocabularies
+        started = _started(state, types) - {x for record in own.records for x in record.frozen}
         parts = zip(own.names, own.members, checked.uses.tables, strict=True)
-        members = [with_tables(*part, frozen) for part in parts]
+        members = [with_tables(*part, checked.frozen) for part in parts]
         fresh = [[x for x in unfrozen(keys.record_of(y)) if x not in started] for y in members]
         found = {label for tables in checked.uses.tables for label in tables}
         keyed = {name for name, label in labels_of("params", types).items() if label in found}
-        return vocabularies.holding(self._start(state).begun(members, fresh)), state.keyed | keyed
+        return vocabularies.holding(
+            self._start(state).with_tables_measured(members, fresh)
+        ), state.keyed | keyed
 
     def _start(self, state: TrainState) -> Start:
         def run(function: Callable[..., Any], spans: Any) -> Any:
@@ -194,6 +202,7 @@ def _known_rows(name: Any, vocabulary: Any, state: TrainState, types: Any, is_lo
     return rows._replace(
         is_complete=rows.is_complete or (bool(tables) and started.issuperset(tables)),
         is_used=not tables and keys.is_used(vocabulary),
+        allows_ranges=True,
         states=functools.partial(_state_tables, state.model_state, rows.tables),
     )
 

@@ -175,6 +175,8 @@ def with_tags(batch):
         (lambda: [RATINGS | {"shop": [1, "1"] * 4}], "'shop'.*both integers and text"),
         (lambda: [RATINGS | {"shop": np.ones((8, 2), "u4")}], r"'shop'.*Keys\(array\).*int64"),
         (lambda: [RATINGS | {"shop": pa.array([1] * 8, pa.timestamp("s"))}], "'shop'.*timestamp"),
+        (lambda: [RATINGS | {"shop": pl.Series(np.ones((8, 2), "u4"))}], r"Keys\(array\)"),
+        (lambda: [pl.DataFrame(RATINGS).lazy()], "a LazyFrame"),
         (lambda: [RATINGS | {"title": ["a"] * 8}], r"batch\['title'\].*text.*leave out"),
         (lambda: [RATINGS | {"age": [[1], [1, 2]]}], r"batch\['age'\].*different lengths"),
         (lambda: [(RATINGS, {"zip": ["a"]})], r"'zip' also stands at batch\[0\]"),

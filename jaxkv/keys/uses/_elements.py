@@ -29,6 +29,7 @@ from ._facts import (
     Other,
     Read,
     Row,
+    Singled,
     Source,
     Value,
     Where,
@@ -119,7 +120,8 @@ def _results(facts: Facts, where: Where, cases: Sequence[Case]) -> list[Case]:
     changed: list[Case] = [_changed(x, where) for x in cases if isinstance(x, Row | Changed)]
     if any(map(is_mapped, changed)):
         return changed
-    return [*changed, _other(cases, dtype, name in _KEEP_DIGITS)]
+    # A divisor is only a bound, as for a draw among the first so many rows.
+    return [*changed, _other(cases[:1] if name == "rem" else cases, dtype, name in _KEEP_DIGITS)]
 
 
 def _selected(where: Where, choice: Case, options: Sequence[Case]) -> list[Case]:
@@ -192,9 +194,12 @@ def _compared(
         is_inside = is_equality and ends[0] <= other.value <= ends[1]
         if len(outcomes) == 1 and not is_inside:
             return Number(outcomes.pop())
-        if row.origin == "iota" and is_equality and PADDING in other.sources:
-            read(facts, where, row.axis, row.count, [other], "drop")
-        return Other() if row.origin == "iota" else None
+        if row.origin != "iota":
+            return None
+        place = other.value - row.shift
+        span = (place, place + 1) if is_equality else (0, place + (name in ("le", "gt")))
+        row.axis.notes.append(Singled(where, *span, not is_equality))
+        return Other()
     if isinstance(other, Row):
         if row.axis.root is other.axis.root and row.shift == other.shift:
             return Other()
@@ -223,13 +228,9 @@ def _changed(case: Row | Changed, where: Where) -> Changed:
 
 
 def _other(cases: Sequence[Case], dtype: Any, keeps_digits: bool) -> Other:
-    """A flag only selects, and a draw within bounds from the batch is still a draw."""
-    if dtype == np.bool_:
-        return Other()
-    sources = sources_of(x for x in cases if isinstance(x, Other))
-    is_integer = jnp.issubdtype(dtype, jnp.integer)
-    dropped = [ROUNDED] * (not keeps_digits) + [COLUMN] * (is_integer and DRAWN in sources)
-    return Other(frozenset(source for source in sources if source.kind not in dropped))
+    """A flag only selects."""
+    sources = sources_of(x for x in cases if isinstance(x, Other) and dtype != np.bool_)
+    return Other(frozenset(x for x in sources if keeps_digits or x.kind != ROUNDED))
 
 
 def _exact_range(dtype: Any) -> tuple[int, int]:

@@ -43,12 +43,14 @@ class Link(NamedTuple):
 
     Attributes:
         kept: How many of the first source's first places are those of the result.
+        is_rest: These are a join's later operands, whose first has been unified with the result.
     """
 
     sources: list[Axis]
     results: list[Axis]
     where: Where
     kept: int = 0
+    is_rest: bool = False
 
 
 # Notes. Each matters only if its axis turns out to be a vocabulary's.
@@ -66,6 +68,25 @@ class Constant(NamedTuple):
 
     value: Any
     axis: int
+
+
+class Column(NamedTuple):
+    """The axis of an array of the batch."""
+
+    name: str
+
+
+class Singled(NamedTuple):
+    """Places that are picked by their numbers: from `first` on, and before `stop`.
+
+    Attributes:
+        is_range: They are a slice or a mask, as of the rows in use, and no single ids.
+    """
+
+    where: Where
+    first: float
+    stop: float
+    is_range: bool
 
 
 class Doubt(NamedTuple):

@@ -35,6 +35,7 @@ from ._moves import MOVES, carried, lined_up, linked, moved, scattered, without_
 _SCATTERS = {"scatter", "scatter-max", "scatter-min"}
 _SUMMING_SCATTERS = {"scatter-add", "scatter-mul", "scatter-sub", SCATTER_ADD}
 _RUNNING = {"cumlogsumexp", "cummax", "cummin", "cumprod", "cumsum"}
+_SPECIAL_FUNCTIONS = {"clz", "igamma", "igammac", "polygamma", "population_count", "zeta"}
 _EXACT_TURNS = 3  # Of a loop, before what still changes counts as any number.
 
 
@@ -87,7 +88,10 @@ def _applied(facts: Facts, where: Where, operands: list[Value]) -> list[Value]:
 def _results(facts: Facts, where: Where, operands: list[Value]) -> list[Value]:
     equation = where[-1]
     name, params = equation.primitive.name, equation.params
-    if name in rowwise.ELEMENTWISE or name in SAME:
+    is_same_size = name == "bitcast_convert_type" and len(operands[0].axes) == len(
+        jaxprs.shape_of(equation.outvars[0])
+    )
+    if name in rowwise.ELEMENTWISE or name in SAME or name in _SPECIAL_FUNCTIONS or is_same_size:
         return [elementwise(facts, where, operands)]
     if name in MOVES:
         return moved(facts, where, operands)

@@ -18,6 +18,7 @@ from ._facts import (
     Link,
     Mask,
     Row,
+    Singled,
     Value,
     Where,
     is_mapped,
@@ -159,6 +160,9 @@ def _sliced(
     for axis, span in spans.items():
         own = range(shape[axis])[span]
         is_first = not own.start and own.step == 1
+        if (whole := axes[axis]) and 0 < len(own) < shape[axis]:
+            stop = own.stop if own.step == 1 else own.start + 1
+            whole.notes.append(Singled(where, own.start, stop, len(own) > 1))
         axes[axis] = cut(facts, where, axes[axis], shape[axis], len(own), is_first)
 
     def part(mask: np.ndarray) -> np.ndarray:

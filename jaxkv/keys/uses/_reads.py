@@ -11,6 +11,7 @@ from jaxkv.tracing import jaxprs
 from ._facts import (
     CAST_NAN,
     COLUMN,
+    CONSTANT,
     DRAWN,
     PADDING,
     ROUNDED,
@@ -24,6 +25,7 @@ from ._facts import (
     Other,
     Read,
     Row,
+    Singled,
     Value,
     Where,
     doubt,
@@ -53,13 +55,22 @@ def read(
             axis.notes.append(Read(where, size, "shifted" if case.shift else "rows"))
             doubt([case], where) if case.shift else unified(axis, case.axis)
         elif isinstance(case, Other):
-            columns = sorted(sources_of([case], COLUMN))
-            axis.notes.extend(Read(where, size, "unmapped", x.leaf) for x in columns)
+            axis.notes.extend(_notes_on(case, where, size))
         elif isinstance(case, Number) and case.value is not None:
             row = min(max(case.value, 0), size - 1) if mode == "clip" else case.value
-            # By itself, a number picks a row as a draw does. Among rows, it stands in for an id.
             if 0 <= row < size and (PADDING in case.sources or any(map(is_mapped, index))):
                 axis.notes.append(Read(where, size, "clipped" if case.value < 0 else "sent", row))
+            elif 0 <= row < size:
+                axis.notes.append(Singled(where, row, row + 1, False))
+
+
+def _notes_on(index: Other, where: Where, size: int) -> list[Any]:
+    columns = sorted(sources_of([index], COLUMN))
+    if DRAWN in index.sources:
+        return [Doubt(where, f"reads rows at a mix of draws and batch{x.leaf}") for x in columns]
+    if CONSTANT in index.sources and not columns:
+        return [Singled(where, 0, 1, False)]
+    return [Read(where, size, "unmapped", source.leaf) for source in columns]
 
 
 def gather(facts: Facts, where: Where, operands: Sequence[Value]) -> Value:
@@ -80,9 +91,9 @@ def gather(facts: Facts, where: Where, operands: Sequence[Value]) -> Value:
         own.insert(place, cut(facts, where, array.axes[axis], shape[axis], sizes[axis], is_first))
         places |= {axis: place} if sizes[axis] == shape[axis] else {}
     pairs = carried(array, places, len(own), where)
-    # A constant that is read at raw ids may be a user's own map from ids to rows.
+    # A constant may be a user's own map from raw ids to rows, or a table to draw negatives from.
     if jnp.issubdtype(equation.outvars[0].aval.dtype, jnp.integer):  # type: ignore[attr-defined]
-        columns = sources_of(index.cases, COLUMN)
+        columns = sources_of(index.cases, COLUMN, DRAWN.kind)
         pairs = [
             (Other(x.sources | columns) if type(x) is Other and DRAWN not in x.sources else x, mask)
             for x, mask in pairs
@@ -116,7 +127,7 @@ def scatter_axes(facts: Facts, where: Where, operands: Sequence[Value]) -> list[
     for column, axis in enumerate(numbers.scatter_dims_to_operand_dims):
         cases, own = _at(index, column), axes[axis] or Axis()
         axes[axis] = own
-        _write(facts, where, own, shape[axis], sizes[axis], cases, mode)
+        _window(facts, where, own, shape[axis], sizes[axis], cases, mode)
         if not all(isinstance(x, Row | Number) for x in cases) and any(entries):
             facts.links.append(Link([x for x in entries if x], [own], where))
     return axes
@@ -143,7 +154,7 @@ def dynamic_update_slice(facts: Facts, where: Where, operands: Sequence[Value]) 
     axes = []
     for axis, start in enumerate(starts):
         own = _written(facts, where, array.axes[axis], update.axes[axis], shape[axis], sizes[axis])
-        _write(facts, where, own, shape[axis], sizes[axis], start.cases, "clip")
+        _window(facts, where, own, shape[axis], sizes[axis], start.cases, "clip")
         axes.append(own)
     return Value.of(axes, [*scattered(array, where), *scattered(update, where)])
 
@@ -170,15 +181,8 @@ def _window(
     elif length < size:
         doubt(start, where)
         read(facts, where, axis, size, [case for case in start if isinstance(case, Other)], mode)
-
-
-def _write(
-    facts: Facts, where: Where, axis: Any, size: int, length: int, start: Sequence[Case], mode: str
-) -> None:
-    _window(facts, where, axis, size, length, start, mode)
-    is_fixed = [isinstance(x, Number) and not x.sources and 0 <= x.value < size - 1 for x in start]
-    if length < size and any(is_fixed):
-        axis.notes.append(Doubt(where, "writes to a fixed row, which any id may own"))
+        for case in (x for x in start if axis and isinstance(x, Number)):
+            axis.notes.append(Singled(where, case.value, case.value + length, True))
 
 
 def _written(facts: Facts, where: Where, axis: Any, update: Any, size: int, length: int) -> Any:

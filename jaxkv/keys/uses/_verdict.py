@@ -12,6 +12,7 @@ from ._facts import (
     PADDING,
     Axis,
     Changed,
+    Column,
     Constant,
     Doubt,
     Facts,
@@ -20,6 +21,7 @@ from ._facts import (
     Owner,
     Read,
     Row,
+    Singled,
     Value,
     doubt,
     is_mapped,
@@ -52,6 +54,7 @@ class Rows(NamedTuple):
         is_trusted: Whether its user answers for the uses that cannot be proved.
         is_pinned: Whether its user chose each id's row, for good.
         is_used: Whether any id may have a row.
+        allows_ranges: Whether slices of its rows may be read, as in scoring them block by block.
         states: Gives its tables in the model state, which a function may hold as constants.
     """
 
@@ -62,6 +65,7 @@ class Rows(NamedTuple):
     is_trusted: bool = False
     is_pinned: bool = False
     is_used: bool = False
+    allows_ranges: bool = False
     states: Callable[[], list[Any]] = list
 
 
@@ -124,8 +128,7 @@ def _input(array: Array, var: Any, axes: Sequence[Axis], vocabularies: Sequence[
         return Value(tuple(Axis() for _ in shape))
     if not array.is_column:
         return Value(tuple(Axis(Owner(array.name, axis)) for axis in range(len(shape))))
-    what = f"batch{array.name} has an axis that goes by rows, though ids get theirs by chance"
-    own = [Axis(Doubt((), what)) for _ in shape]
+    own = [Axis(Column(array.name)) for _ in shape]
     if array.vocabulary is None:
         return Value.of(own, column_cases(array.name, var.aval))
     rows = Row(axes[array.vocabulary], vocabularies[array.vocabulary].num_rows - 1, "mapped")
@@ -137,17 +140,20 @@ def _with_prefixes_unified(
 ) -> list[Link]:
     """An axis that starts with all of a vocabulary's rows is that vocabulary's.
 
-    Returns the links, with a `kept` of -1 for these. A join's later operands still lead on.
+    Returns the links that remain. A join's later operands still lead on.
     """
     links, is_settled = list(links), False
     while not is_settled:
         is_settled = True
         for i, link in enumerate(links):
-            ends = (link.sources[0], link.results[0]) if link.kept > 0 else ()
+            ends = (link.sources[0], link.results[0]) if link.kept and not link.is_rest else ()
             for axis, own in zip(axes, vocabularies, strict=True) if ends else ():
                 if link.kept >= own.num_rows - 1 and any(x.root is axis.root for x in ends):
                     unified(*ends)
-                    links[i], is_settled = link._replace(sources=link.sources[1:], kept=-1), False
+                    links[i], is_settled = (
+                        link._replace(sources=link.sources[1:], is_rest=True),
+                        False,
+                    )
     return links
 
 
@@ -205,8 +211,6 @@ class _Verdict:
         self._check_tables()
         for read in reads:
             self._check_read(read)
-        if not rows.is_pinned:
-            self._check_constants()
         owned = [x for x in reads if x.how in ("clipped", "sent") and x.detail < rows.num_rows - 1]
         short = [x for x in reads if x.how == "rows" and x.size < rows.num_rows - 1]
         short += [x for x in owned if x.detail == x.size - 1]
@@ -215,20 +219,32 @@ class _Verdict:
             for x in owned
             if x not in short
         ]
-        if not rows.is_pinned:
-            what = f"reads an axis of fewer than {rows.num_rows:,} places at its rows"
-            doubts += [*(Doubt(x.where, what) for x in short), *self._notes(Doubt)]
-        else:  # Its user knows which id each place stands for.
-            doubts += [x for x in self._notes(Doubt) if x.where]
-        for where, what in () if rows.is_trusted else [*doubts, *self._moves()]:
+        if not rows.is_pinned:  # Otherwise its user knows which id each place stands for.
+            self._check_constants()
+            doubts += self._by_place(short)
+        for where, what in (
+            () if rows.is_trusted else [*doubts, *self._notes(Doubt), *self._moves()]
+        ):
             raise ValueError(
                 f"jaxkv cannot prove that the rows of {self._subject} are used safely. "
-                f"{jaxprs.describe(where) + ' ' if where else ''}{what}. Index a table with the "
-                "column as it is: `jaxkv.lookup` reads zeros for -1, and `rows >= 0` is the mask. "
-                "If this use is right for any way of giving rows to ids, name all arrays that have "
-                "a row for each id with `tables=` of the Vocabulary."
+                f"{jaxprs.describe(where) + ' ' if where else ''}{what}. An id gets its row by "
+                "chance. Padding is -1, which needs no clamping: it reads the last row, or zeros "
+                "in `jaxkv.lookup`, and `rows >= 0` is its mask. If this use is right for any way "
+                "of giving rows to ids, name all arrays that have a row for each id with `tables=` "
+                "of the Vocabulary."
             )
         return min((x.size for x in short), default=None) if rows.is_pinned else None
+
+    def _by_place(self, short: Sequence[Read]) -> Iterator[Doubt]:
+        last = self.rows.num_rows - 1
+        for read in short:
+            yield Doubt(read.where, f"reads an axis of only {read.size:,} places at its rows")
+        for (name,) in self._notes(Column):
+            yield Doubt((), f"batch{name} has an axis that goes by rows")
+        for where, first, stop, is_range in self._notes(Singled):
+            is_some = first < last and stop > 0 and (first > 0 or stop < last)
+            if is_some and not (is_range and self.rows.allows_ranges):
+                yield Doubt(where, "picks rows by their numbers, which are not their ids")
 
     def _notes(self, kind: type) -> list[Any]:
         return [note for note in self._axis.notes if isinstance(note, kind)]
@@ -239,7 +255,8 @@ class _Verdict:
             raise ValueError(
                 f"Axis {axis} of {label!r} goes by the rows of {self._subject}, but an id's row "
                 "starts afresh only along a first axis, even with `tables=`. Give each table an "
-                "array of its own, with the rows along its first axis."
+                "array of its own, with the rows along its first axis, and score against its "
+                "transpose."
             )
         for label in self.tables:
             check_table(self._subject, rows.num_rows, label, self._shapes[label])
@@ -281,26 +298,26 @@ class _Verdict:
 
     def _moves(self) -> Iterator[Doubt]:
         """Work that moves rows is harmless until its result meets rows or a parameter again."""
-        what = "moves or mixes rows, which then meet a table, a parameter or a constant"
+        what = "moves or mixes rows, which then meet a table or another array"
         yield from (
             Doubt(x.where, what)
             for x in self._links
-            if x.kept >= 0 and any(axis.root is self._axis for axis in x.results)
+            if not x.is_rest and any(axis.root is self._axis for axis in x.results)
         )
         yield from (  # After the first part of a join, rows are not at their own places.
             Doubt(x.where, what)
             for x in self._links
-            if x.kept < 0 and any(axis.root is self._axis for axis in x.sources)
+            if x.is_rest and any(axis.root is self._axis for axis in x.sources)
         )
         later = self._reached({self._axis: None}, self._links, is_forward=True)
         others = [
             x
             for x in self._links
-            if x.kept >= 0 and later.keys().isdisjoint(axis.root for axis in x.sources)
+            if not x.is_rest and later.keys().isdisjoint(axis.root for axis in x.sources)
         ]
         met = self._reached({k: x for k, x in later.items() if x}, others, is_forward=False)
         for axis, link in met.items():
-            if any(isinstance(note, Owner | Constant) for note in axis.notes):
+            if any(isinstance(note, Owner | Constant | Column) for note in axis.notes):
                 yield Doubt(link.where, what)
 
     @staticmethod

@@ -38,7 +38,9 @@ class Start:
         self._names = {label: name for name, label in labels_of("params", self.types).items()}
         self._arrays = keys.labelled(self.types, self.model_state)
 
-    def begun(self, members: list[Vocabulary], fresh: list[list[str]]) -> list[Vocabulary]:
+    def with_tables_measured(
+        self, members: list[Vocabulary], fresh: list[list[str]]
+    ) -> list[Vocabulary]:
         """The vocabularies once they know what their `fresh` tables' rows are like.
 
         In those tables, the rows that no id owns become blank.
@@ -49,9 +51,8 @@ class Start:
         ]
         spans = {}
         for vocabulary, size, labels in zip(members, sizes, fresh, strict=True):
-            last = vocabulary.num_rows - 1  # If all rows are owned, there are no others to go by.
-            for label in (x for x in labels if not self._fits(vocabulary, x)):
-                spans[label] = Span.sampled(size if size < last else 0, last, last)
+            for label in (x for x in labels if not self._is_measured(vocabulary, x)):
+                spans[label] = _span_to_measure(size, vocabulary.num_rows - 1, label in self._names)
         samples = self._samples(spans)
         results, blanks = [], {}
         for vocabulary, size, labels in zip(members, sizes, fresh, strict=True):
@@ -64,13 +65,13 @@ class Start:
                     if sample is None
                     else Likeness.measured(sample, is_constant, is_weights)
                 )
-                if not (is_weights and record.is_of_release):
+                if not (is_weights and record.is_migrated):
                     known[label] = own
                 if is_weights and size < stop and not (is_constant and stop < vocabulary.num_rows):
                     blank = to_host(own.blank) if isinstance(own.blank, jax.Array) else own.blank
                     blanks[self._names[label]] = Span(np.int32(size), np.int32(stop), blank)
             if labels:
-                rows = None if record.is_of_release else vocabulary.num_rows
+                rows = None if record.is_migrated else vocabulary.num_rows
                 known = {label: x for label, x in known.items() if label in record.tables}
                 record = dataclasses.replace(record, cleared_rows=rows)
                 vocabulary = keys.recorded(vocabulary, record, known)
@@ -79,7 +80,7 @@ class Start:
             self.run(blanked, blanks)
         return results
 
-    def _fits(self, vocabulary: Vocabulary, label: str) -> bool:
+    def _is_measured(self, vocabulary: Vocabulary, label: str) -> bool:
         """A restored vocabulary has measured its tables, but may serve other ones now."""
         own, like = keys.likenesses_of(vocabulary).get(label), self._arrays[label]
         return bool(own) and (own.mean.shape, own.mean.dtype) == (like.shape[1:], like.dtype)  # type: ignore[union-attr]
@@ -101,6 +102,16 @@ class Start:
             label: found[self._names[label]] if label in self._names else of_state(label, span)
             for label, span in spans.items()
         }
+
+
+def _span_to_measure(size: int, last: int, is_weights: bool) -> Span:
+    """The rows that no id owns. If they are too few to show a spread, weights go by all rows.
+
+    A model state goes by its unknown row then, since it holds counts and the like.
+    """
+    if last - size > 1:
+        return Span.sampled(size, last, last)
+    return Span.sampled(0, last, last) if is_weights else Span.sampled(last, last + 1, last)
 
 
 def left_alone(optimizer: optax.GradientTransformation, types: Any) -> Collection[str]:

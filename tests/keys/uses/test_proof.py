@@ -10,7 +10,7 @@ from jaxkv.keys import Record, Vocabularies, checked_function, rows_of
 from tests.keys.uses import forms
 from tests.keys.uses.forms import WIDTH, N, composed, make_batch
 
-RNG = np.random.default_rng(0)
+RNG, KEY = np.random.default_rng(0), jax.random.key(0)
 PARAMS = {name: RNG.normal(size=(N, WIDTH)).astype("f") for name in ("deep", "wide")}
 PARAMS["dense"] = RNG.normal(size=N).astype("f")  # As long as a table, and none.
 BATCH = make_batch(np.array([4, -1, 0, 2], np.int32))
@@ -70,7 +70,14 @@ def test_in_a_trainer_a_reused_row_starts_afresh_or_the_loss_is_refused(seed):
     params = {name: np.full_like(x, 0.5) for name, x in PARAMS.items()}
     rates = {"tables": jaxkv.sgd(0.1), "dense": jaxkv.sgd(0.0)}
     optimizer = jaxkv.partition(rates, {"deep": "tables", "wide": "tables", "dense": "dense"})
-    unknown_too = {"cut short", "padded", "overwritten", "unless equal", "scanned"}
+    unknown_too = {
+        "plus the last row",
+        "cut short",
+        "padded",
+        "overwritten",
+        "unless equal",
+        "scanned",
+    }
     for names in (x for x in forms.drawn(seed, 16) if (whole | unknown_too).isdisjoint(x)):
         loss, is_safe = composed(*names)
         options = {"vocabularies": {"id": jaxkv.Vocabulary(N)}, "devices": jax.devices()[:1]}
@@ -124,7 +131,10 @@ def negatives(params, batch):
         negatives,
         lambda p, b: p["dense"][jnp.argsort(b["id"])].sum() * p["dense"][b["raw"]].sum(),
         lambda p, b: jnp.sum(jnp.concatenate([x.ravel() for x in p.values()]) ** 2),
-        lambda p, b: jnp.sum(p["deep"][1:] ** 2) + p["deep"][0, 0],
+        lambda p, b: jnp.sum(p["deep"][:-1] ** 2) + p["deep"][-1, 0],
+        lambda p, b: p["deep"][jax.random.categorical(KEY, p["deep"][:, 0])].sum(),
+        lambda p, b: (p["deep"] * jax.random.bernoulli(KEY, 0.5, (N, 1)))[b["id"]].sum(),
+        lambda p, b: p["deep"][jax.random.choice(KEY, forms.ORDER, (3,))].sum(),
         lambda p, b: jnp.sum(jnp.argmax(p["deep"][b["id"]] @ p["deep"].T, 1) == b["id"]),
         lambda p, b: jnp.sum(jnp.isin(b["id"], b["id"][:2])),
         lambda p, b: jax.debug.print("{}", b["id"]) or 0,
@@ -132,6 +142,19 @@ def negatives(params, batch):
 )
 def test_other_work_makes_no_table_and_no_refusal(rest):
     assert tables_of(lambda p, b: p["deep"][b["id"]].sum() + rest(p, b)) == ["deep"]
+
+
+@pytest.mark.parametrize(
+    "rest",
+    [
+        lambda p, b: b["y"] @ p["deep"][:4, 0],
+        lambda p, b: p["deep"][jnp.argmax(b["y"]), 0],
+        lambda p, b: p["deep"][b["raw"] * jax.random.randint(KEY, (4,), 0, 2)].sum(),
+    ],
+)
+def test_the_batch_may_not_pick_rows_by_its_places_or_through_a_draw(rest):
+    with pytest.raises(ValueError, match="cannot prove"):
+        tables_of(lambda p, b: p["deep"][b["id"]].sum() + rest(p, b))
 
 
 def test_a_bias_beside_the_scores_of_all_rows_is_a_table():

@@ -148,6 +148,32 @@ def test_a_frozen_table_needs_its_ids_and_is_never_changed(loss, optimizer, dtyp
     assert found["table"].tolist() == [1, 1, 1, 0, 1, 1]
 
 
+def test_a_restored_table_is_as_frozen_as_the_new_loss_has_it(tmp_path):
+    params, seven = {"frozen": np.float32([5, 6, 0])}, initializers.constant(7)
+    frozen = make_trainer(Vocabulary.from_keys(["a", "b"], evict=None), frozen_by_gradient)
+    jaxkv.save(tmp_path, frozen.step(frozen.init(params), {"id": ["a"]})[0])
+    trainer = make_trainer(Vocabulary(3, initializer=seven))
+
+    state, _ = trainer.step(jaxkv.restore(tmp_path, trainer.template(params)), {"id": ["a", "z"]})
+
+    assert trainer.params(state)["frozen"].tolist() == [5, 7, 0]
+    with pytest.raises(ValueError, match="is frozen"):
+        make_trainer(Vocabulary(3), frozen_by_gradient).step(state, {"id": ["y"]})
+
+
+def test_with_no_rows_to_spare_weights_go_by_the_others_and_counts_by_the_unknown_row():
+    def loss(table, batch, model_state):
+        return table[batch["id"]].sum(), {"model_state": model_state.at[batch["id"]].add(1)}
+
+    trainer = make_trainer(Vocabulary.from_keys(WORDS, 5), loss, has_aux=True)
+    state = trainer.init(np.float32([5, 6, 7, 8, 0]), model_state=np.float32([9, 1, 90, 0, 0]))
+
+    state, _ = trainer.step(state, {"id": [*"wxyz"]})
+
+    assert state.model_state.tolist() == [1, 1, 1, 1, 0]
+    assert len({*trainer.params(state).tolist()}) == 5
+
+
 def test_a_constant_is_read_only_at_the_rows_of_given_ids(placement, tmp_path):
     prices = jnp.array([50.0, 60.0, 70.0])
     price = lambda _, batch: prices[batch["id"]]  # noqa: E731

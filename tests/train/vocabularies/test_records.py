@@ -67,6 +67,7 @@ def on_integers(tmp_path_factory):
         (lambda p, x: jnp.arange(9.0)[x["id"]] * 2, {"id": [5]}, "cannot prove"),
         (lambda p, x: jnp.asarray(np.arange(9))[x["id"]], {"id": [5]}, "constant array"),
         (lambda p, x: p["hours"][x["id"]], {"id": [5]}, "'hours'.*not among its tables"),
+        (lambda p, x: p["items"][np.array([5, 1])], {}, "by their numbers"),
         (lambda p, x: x["id"] == 5, {"id": [5]}, "number of a row"),
         (lambda p, x: jnp.take(p["items"], x["id"], mode="clip"), {"id": [5]}, "clips"),
     ],
@@ -79,7 +80,7 @@ def test_a_function_that_would_misread_ids_is_refused(fn, batch, words, on_integ
 
 def test_other_tables_and_all_rows_may_be_read(on_integers):
     def fn(params, batch):
-        return params["hours"][batch["hour"]], jax.lax.top_k(params["items"], 1)[1], batch["id"]
+        return params["hours"][batch["hour"]], jax.lax.top_k(params["items"][:3], 1)[1], batch["id"]
 
     for apply in on_integers:
         assert np.ravel(apply(fn, {"hour": [7], "id": [5.0]})).tolist() == [7, 2, 1]
