@@ -7,13 +7,17 @@ import jax
 import numpy as np
 
 INTEGERS, TEXT = "integers", "text"
+# NumPy's functions that move whole keys along an axis, with that argument's position and default.
+_AXES: dict[Any, tuple[int, int | None]] = dict.fromkeys([np.concatenate, np.stack], (1, 0))
+_AXES |= dict.fromkeys([np.array_split, np.split], (2, 0))
+_AXES |= dict.fromkeys([np.repeat, np.roll, np.take], (2, None))
 
 
 @jax.tree_util.register_pytree_node_class
 class Keys:
     """The 64-bit keys of some raw ids, as `to_keys` gives them.
 
-    They can be indexed, reshaped, joined with `np.stack` or `np.concatenate`, and passed to `jit`.
+    They can be indexed, reshaped, joined or split with NumPy's functions, and passed to `jit`.
     `np.asarray(keys)` gives an array to store, and `Keys(array)` takes that back.
 
     Attributes:
@@ -97,11 +101,14 @@ class Keys:
             lambda x: x.array if is_keys(x) else x, (args, kwargs), is_leaf=is_keys
         )
         result = function(*plain[0], **plain[1])
-        is_joined = function in (np.stack, np.concatenate) and all(map(is_keys, args[0]))
-        axis = (*args[1:], kwargs.get("axis", 0))[0]
-        if not is_joined or axis in (None, -1, result.ndim - 1):
+        position, axis = _AXES.get(function, (0, None))
+        given = args[0] if position and isinstance(args[0], list | tuple) else args[:1]
+        axis = args[position] if 0 < position < len(args) else kwargs.get("axis", axis)
+        last = self.ndim - (function is not np.stack)
+        if not position or axis in (None, -1, last) or not all(map(is_keys, given)):
             return result
-        return Keys(result, frozenset().union(*(keys.kinds for keys in args[0])))
+        kinds = frozenset().union(*(keys.kinds for keys in given))
+        return jax.tree.map(lambda array: Keys(array, kinds), result)
 
     def __repr__(self) -> str:
         return f"Keys({self.array!r})"

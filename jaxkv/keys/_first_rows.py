@@ -21,18 +21,17 @@ from jaxkv.tracing import is_traced
 
 Initializer = Callable[[jax.Array, tuple[int, ...], Any], Any]
 
-_SMALL = 0.01
-
 
 def small_normal(key: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
     """`jax.nn.initializers.normal(0.01)`, as a function that can be pickled."""
-    return jax.nn.initializers.normal(_SMALL)(key, shape, dtype)
+    return jax.nn.initializers.normal(0.01)(key, shape, dtype)
 
 
 class Likeness(NamedTuple):
     """What a table's rows were like as the model made them. Each field is like one row.
 
     Attributes:
+        mean: None for a placeholder, as is `spread`. Its rows come from `small_normal`.
         blank: What a row holds while no id owns it.
     """
 
@@ -45,7 +44,7 @@ class Likeness(NamedTuple):
         """Zeros that are to be trained are only a placeholder."""
         first, zeros = sample[0], np.zeros_like(sample[0])
         if is_trained and is_float(sample) and not sample.any():
-            return cls(zeros, np.full_like(zeros, _SMALL), zeros)
+            return cls(None, None, zeros)
         if is_constant or not is_float(sample):
             return cls(first, zeros, first) if is_constant else cls(zeros, zeros, zeros)
         wide = sample.astype(np.float64)
@@ -54,6 +53,8 @@ class Likeness(NamedTuple):
 
 def first_rows(maker: Initializer | Likeness, keys: jax.Array, name: str, like: Any) -> jax.Array:
     """A row of the table `like` for each key."""
+    if isinstance(maker, Likeness) and maker.mean is None:
+        maker = small_normal
 
     def row_of(key: jax.Array) -> jax.Array:
         seed = _fold_in(key, np.uint32(zlib.crc32(name.encode())))

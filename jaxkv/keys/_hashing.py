@@ -187,7 +187,7 @@ def _whole(values: np.ndarray) -> np.ndarray:
 
 def _of_objects(values: np.ndarray, seed: int) -> tuple[np.ndarray, Any, Any]:
     """Python's objects of several types, or integers that fit no one of NumPy's."""
-    results = np.zeros(len(values), np.uint64), *np.zeros((2, len(values)), bool)
+    results: Any = np.zeros(len(values), np.uint64), *np.zeros((2, len(values)), bool)
     kinds = np.fromiter(map(id, map(type, values)), np.uintp, len(values))
     for is_own in (kinds == kind for kind in np.unique(kinds)):
         items = values[is_own]
@@ -199,7 +199,7 @@ def _of_objects(values: np.ndarray, seed: int) -> tuple[np.ndarray, Any, Any]:
             raise _not_ids(f"{items[0]!r} of type {type(items[0]).__name__}")
         for result, own in zip(results, found, strict=True):
             result[is_own] = own
-    return results  # type: ignore[return-value]
+    return results
 
 
 def _as_uint64(integers: np.ndarray) -> np.ndarray:

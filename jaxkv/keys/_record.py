@@ -5,6 +5,7 @@ import json
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
+import jax
 import numpy as np
 
 from jaxkv.batches import INTEGERS, TEXT
@@ -103,7 +104,7 @@ class SavedRecord(HostLeaf):
 
     def to_host(self) -> np.ndarray:
         likenesses = {
-            label: {"dtype": str(own.mean.dtype), "rows": [on_host(x).tolist() for x in own]}
+            label: {"dtype": str(own.blank.dtype), "rows": jax.tree.map(_listed, own)}
             for label, own in self._likenesses.items()
         }
         text = json.dumps({"record": self._record.described(), "likenesses": likenesses})
@@ -112,10 +113,16 @@ class SavedRecord(HostLeaf):
     def from_host(self, saved: np.ndarray) -> tuple[Record, dict[str, Likeness]]:
         fields = json.loads(saved.tobytes())
         likenesses = {
-            label: Likeness(*(np.array(row, own["dtype"]) for row in own["rows"]))
+            label: Likeness(
+                *(row if row is None else np.array(row, own["dtype"]) for row in own["rows"])
+            )
             for label, own in fields["likenesses"].items()
         }
         return Record.from_described(fields["record"]), likenesses
 
     def missing(self) -> None:
         return None
+
+
+def _listed(array: Any) -> Any:
+    return on_host(array).tolist()

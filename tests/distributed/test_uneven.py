@@ -28,7 +28,7 @@ def check(weights, told):
         expected = optax.apply_updates(expected, updates)
 
     np.testing.assert_allclose(weights, expected, atol=1e-6)
-    for text in ("last 1 gradients were accumulated", "holds NaN", "skipped 1 of 2 steps"):
+    for text in ("last 1 gradients were accumulated", "has missing values", "skipped 1 of 2 steps"):
         assert any(text in message for message in told), told
 
 

@@ -76,12 +76,15 @@ def test_keys_keep_their_type_through_indexing_joining_and_jit():
         (keys[..., 1, :], [1, 3]),
         (np.concatenate(list(keys)), [0, 1, 2, 3]),
         (np.stack([keys[1], keys[0]], axis=1)[0], [2, 0]),
+        (np.split(keys, 2)[1][0], [2, 3]),
+        (np.roll(keys, 1, axis=1)[0], [1, 0]),
         (jax.jit(lambda x, i: x[i])(keys, 1), [2, 3]),
         (jaxkv.Keys(stored).reshape(-1, 2)[3:], [3]),
     ]:
         assert vocabulary.find(own).tolist() == rows
     assert keys[..., 0].tolist() == keys.view(np.int64)[..., 0].tolist() == [[5, 6], [7, 8]]
     assert type(keys[0, :, ::-1]) is type(keys[0, 0, :1]) is np.ndarray
+    assert type(np.roll(keys, 1)) is type(np.split(keys, 2, 2)[0]) is np.ndarray
 
 
 @pytest.mark.parametrize(

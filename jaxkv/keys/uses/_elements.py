@@ -197,8 +197,8 @@ def _compared(
         if row.origin != "iota":
             return None
         place = other.value - row.shift
-        span = (place, place + 1) if is_equality else (0, place + (name in ("le", "gt")))
-        row.axis.notes.append(Singled(where, *span, not is_equality))
+        first, stop = (place, place + 1) if is_equality else (0, place + (name in ("le", "gt")))
+        row.axis.notes.append(Singled(where, first, stop, not is_equality))
         return Other()
     if isinstance(other, Row):
         if row.axis.root is other.axis.root and row.shift == other.shift:

@@ -83,7 +83,7 @@ class Start:
     def _is_measured(self, vocabulary: Vocabulary, label: str) -> bool:
         """A restored vocabulary has measured its tables, but may serve other ones now."""
         own, like = keys.likenesses_of(vocabulary).get(label), self._arrays[label]
-        return bool(own) and (own.mean.shape, own.mean.dtype) == (like.shape[1:], like.dtype)  # type: ignore[union-attr]
+        return bool(own) and (own.blank.shape, own.blank.dtype) == (like.shape[1:], like.dtype)  # type: ignore[union-attr]
 
     def _samples(self, spans: Mapping[str, Span]) -> dict[str, tuple[np.ndarray, bool]]:
         if self.run is None:

@@ -25,8 +25,9 @@ def _fit(store, batches, **options):
         warnings.simplefilter("always")
         state, _ = trainer.fit(trainer.init(np.zeros(ROWS, "f")), batches, progress=False)
         weights = trainer.params(state)
-        trainer.fit(state, [np.array([1, np.nan]), np.array([1, ROWS])], progress=False)
-    return weights, [str(warning.message) for warning in caught]
+        refusal = failure_of(trainer.step, state, np.array([1, np.nan]))
+        trainer.fit(state, [np.array([1, 2]), np.array([1, ROWS])], progress=False)
+    return weights, [refusal, *(str(warning.message) for warning in caught)]
 
 
 def synchronous(rank, directory):
