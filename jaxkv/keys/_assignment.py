@@ -1,7 +1,7 @@
-"""The two halves of giving rows to a vector of keys, with the counts of those that wait."""
+"""The two halves of `Vocabulary.assign`, with the counts of the keys that wait."""
 
 import copy
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,9 +9,6 @@ import numpy as np
 
 from jaxkv.common import warn
 from jaxkv.kernels.reference import FORGET, PADDING_KEY, Plan
-
-if TYPE_CHECKING:
-    from ._vocabulary import Vocabulary
 
 TALLY = "admitted", "evicted", "refused"
 
@@ -25,7 +22,7 @@ class Assignment(NamedTuple):
     waiting: Plan | None = None
 
 
-def planned(vocabulary: "Vocabulary", keys: jax.Array) -> Assignment:
+def planned(vocabulary: Any, keys: jax.Array) -> Assignment:
     """The first half of `assign`, for a vector of keys. It changes nothing."""
     rows, waiting, every = vocabulary._rows, vocabulary._waiting, jnp.ones(len(keys), bool)
     for key in np.array(vocabulary._record.padding.keys, "<u8")[:, None].view("<u4"):
@@ -44,7 +41,7 @@ def planned(vocabulary: "Vocabulary", keys: jax.Array) -> Assignment:
     )
 
 
-def committed(vocabulary: "Vocabulary", assignment: Assignment, is_taken: Any) -> "Vocabulary":
+def committed(vocabulary: Any, assignment: Assignment, is_taken: Any) -> Any:
     """The second half, which changes nothing either unless `is_taken`."""
     new, is_taken = copy.copy(vocabulary), jnp.asarray(is_taken)
     new._rows = new._rows.committed(assignment.keys, assignment.rows, is_taken)
@@ -54,7 +51,7 @@ def committed(vocabulary: "Vocabulary", assignment: Assignment, is_taken: Any) -
     return new
 
 
-def may_refuse(vocabulary: "Vocabulary", num_keys: int, size: int | None = None) -> bool:
+def may_refuse(vocabulary: Any, num_keys: int, size: int | None = None) -> bool:
     """Whether a batch may find no room, if at most `size` rows are in use."""
     if vocabulary.evict is not None:
         return num_keys >= vocabulary.num_rows
