@@ -159,12 +159,13 @@ def _of_objects(items: Sequence[Any]) -> Column:
 
 def _of_one_kind(items: Sequence[Any]) -> np.ndarray | Texts | None:
     """Joining strings and packing integers fail on anything else, which saves a pass over types."""
-    with contextlib.suppress(TypeError, struct.error):
+    with contextlib.suppress(TypeError, OverflowError, struct.error):
         if isinstance(items[0], str):
             return Texts.of(items)
         if type(items[0]) is int:
-            values = np.frombuffer(struct.pack(f"{len(items)}q", *items), np.int64)
-            small = np.flatnonzero(values.view(np.uint64) < 2).tolist()  # They may be booleans.
+            # Python converts to `ssize_t` quicker than to `long long`.
+            values = np.frombuffer(struct.pack(f"{len(items)}n", *items), np.intp)
+            small = np.flatnonzero(values.view(np.uintp) < 2).tolist()  # They may be booleans.
             return None if bool in {type(items[i]) for i in small} else values
     return None
 
