@@ -13,6 +13,6 @@ from ._batch import (
     read_batch,
     stand_in_batch,
 )
-from ._column import Column, Texts
-from ._containers import read_column
+from ._column import Column
+from ._containers import is_integer_type, read_column
 from ._keys import INTEGERS, TEXT, Keys, is_keys, looks_like_keys

@@ -12,7 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from ._column import Column, Texts, joined
+from jaxkv.kernels.reference import Texts
+
+from ._column import Column, joined
 
 Places = slice | np.ndarray
 

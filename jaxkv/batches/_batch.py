@@ -9,9 +9,10 @@ import jax
 import numpy as np
 
 from jaxkv.common import flatten_with_path, warn
+from jaxkv.kernels.reference import Texts
 from jaxkv.sparse import refuse_masked, refuse_wide_integers
 
-from ._column import Column, Texts
+from ._column import Column
 from ._containers import as_numpy, is_column, is_dense, opened, read_column
 from ._keys import Keys
 

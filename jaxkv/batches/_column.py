@@ -1,57 +1,11 @@
 """A column on the host, with its gaps and its lists of any lengths."""
 
-import dataclasses
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 
-
-@dataclasses.dataclass(frozen=True)
-class Texts:
-    """Strings where they lie. Text `i` is `lengths[i]` bytes from `starts[i]` of its buffer.
-
-    Attributes:
-        homes: The number of each text's buffer, or None if there is only one.
-    """
-
-    buffers: Sequence[np.ndarray]
-    starts: np.ndarray
-    lengths: np.ndarray
-    homes: np.ndarray | None = None
-
-    def __len__(self) -> int:
-        return len(self.starts)
-
-    def __getitem__(self, places: Any) -> Self:
-        homes = None if self.homes is None else self.homes[places]
-        return type(self)(self.buffers, self.starts[places], self.lengths[places], homes)
-
-    @classmethod
-    def of(cls, items: Sequence[Any]) -> Self:
-        """From Python's strings, or from its bytes."""
-        is_bytes = isinstance(items[0], bytes)
-        joined = b"\0".join(items) if is_bytes else _encoded("\0".join(items))
-        data = np.frombuffer(joined + b"\0", np.uint8)
-        if len(ends := np.flatnonzero(data == 0)) > len(items):  # Some have a NUL of their own.
-            ends = np.cumsum([len(x if is_bytes else _encoded(x)) + 1 for x in items]) - 1
-        starts = np.concatenate([[0], ends[:-1] + 1])
-        return cls([data], starts, ends - starts)
-
-    @classmethod
-    def of_equal_length(cls, data: np.ndarray, count: int, length: int) -> Self:
-        return cls([data], np.arange(count) * length, np.full(count, length))
-
-    @classmethod
-    def joined(cls, parts: Sequence[Self]) -> Self:
-        buffers: list[np.ndarray] = []
-        homes = []
-        for part in parts:
-            own = np.zeros(len(part), int) if part.homes is None else part.homes
-            homes.append(own + len(buffers))
-            buffers += part.buffers
-        starts, lengths = [x.starts for x in parts], [x.lengths for x in parts]
-        return cls(buffers, *map(np.concatenate, (starts, lengths, homes)))
+from jaxkv.kernels.reference import Texts
 
 
 class Column(NamedTuple):
@@ -75,10 +29,10 @@ class Column(NamedTuple):
     def mask(self) -> np.ndarray:
         return np.ones(self.shape, bool) if self.is_given is None else self.is_given
 
-    def among(self, is_present: np.ndarray | None) -> "Column":
+    def among(self, is_present: np.ndarray) -> "Column":
         """Spreads the first axis over the places that are present. The others are missing."""
-        if is_present is None or is_present.all():
-            return self if is_present is None else self.reshaped(is_present.shape)
+        if is_present.all():
+            return self.reshaped(is_present.shape)
         return self._spread(is_present)._replace(is_missing=True)
 
     def in_lists(self, lengths: np.ndarray) -> "Column":
@@ -123,7 +77,3 @@ def joined(parts: Sequence[Column]) -> Column:
 
 def _widened(mask: np.ndarray, inner: tuple[int, ...]) -> np.ndarray:
     return np.pad(mask, [(0, 0), *((0, n - m) for n, m in zip(inner, mask.shape[1:], strict=True))])
-
-
-def _encoded(text: str) -> bytes:
-    return text.encode("utf-8", "surrogatepass")

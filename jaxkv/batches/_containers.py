@@ -12,8 +12,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxkv.kernels.reference import Texts
+
 from . import _arrow
-from ._column import Column, Texts
+from ._column import Column
 
 
 def opened(value: Any) -> Any:
@@ -134,7 +136,7 @@ def _of_objects(items: Sequence[Any]) -> Column:
     kinds = set(map(type, items))
     if all(issubclass(x, bytes) for x in kinds):
         return Column.flat(Texts.of(items))
-    if all(_is_integer(x) for x in kinds):
+    if all(is_integer_type(x) for x in kinds):
         try:
             return Column.flat(np.array(items, np.int64))
         except OverflowError:
@@ -188,7 +190,7 @@ def _as_item(array: Any) -> Any:
     return array if array.ndim else array[()]
 
 
-def _is_integer(kind: type) -> bool:
+def is_integer_type(kind: type) -> bool:
     return issubclass(kind, Integral) and not issubclass(kind, bool | np.timedelta64)
 
 

@@ -12,8 +12,10 @@ from ._collectives import chunks_from
 from ._sync_group import joined
 
 
-def to_host(array: jax.Array) -> np.ndarray:
+def to_host(array: Any) -> np.ndarray:
     """Returns an array's values on the host. If it is split over workers, all must call this."""
+    if not isinstance(array, jax.Array):
+        return np.asarray(array)
     if array.is_fully_replicated:
         return np.asarray(array.addressable_data(0))
     # np.asarray would keep its copy alive for as long as the array lives.

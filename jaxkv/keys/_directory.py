@@ -70,7 +70,7 @@ class Directory:
         return dataclasses.replace(self, words=words, totals=totals)
 
     def size_on_host(self) -> int:
-        return int(on_host(self.totals)[0])
+        return int(to_host(self.totals)[0])
 
     def entries(self) -> "_Entries":
         """Each row's key, time and count, to be read a few at a time. Unused rows have zeros."""
@@ -149,17 +149,13 @@ class SavedEntries(HostLeaf):
         return entries.filled(source.pieces(), source.read, keeps_rest=False)
 
 
-def on_host(array: Any) -> np.ndarray:
-    return to_host(array) if isinstance(array, jax.Array) else np.asarray(array)
-
-
 def beside(totals: Any, array: Any) -> Any:
     """An array in the same place as a directory's totals, which all its devices have."""
     if isinstance(totals, np.ndarray):
         return array
     if isinstance(totals, jax.ShapeDtypeStruct):
         return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=totals.sharding)
-    return placed_like(on_host(array), totals)
+    return placed_like(to_host(array), totals)
 
 
 def portable(directory: Directory, num_rows: int, is_of_tables: bool) -> dict[str, Any]:
@@ -170,7 +166,7 @@ def restored(like: Directory, saved: dict[str, Any]) -> Directory:
     """The inverse of `portable`."""
     totals = saved["totals"]
     with meshes.outside_explicit_mesh():
-        words = _relinked(like.slots, saved["entries"], on_host(totals)[0])
+        words = _relinked(like.slots, saved["entries"], to_host(totals)[0])
     is_on_host = isinstance(like.words, np.ndarray)
     return dataclasses.replace(like, words=np.array(words) if is_on_host else words, totals=totals)
 

@@ -32,7 +32,7 @@ class Checked(NamedTuple):
     is_recorded: bool = True
 
 
-def labelled(params: Any, model_state: Any = None) -> dict[str, Any]:
+def labelled(params: Any, model_state: Any) -> dict[str, Any]:
     """The arrays of both trees by their labels."""
     trees = {"params": params, "model_state": model_state}
     return {
@@ -55,7 +55,7 @@ def rows_of(
 def checked_function(
     function: Callable[[Any, Any, Any, Any], tuple[Any, Any]],
     arguments: tuple[Any, Any, Any, Any],
-    vocabularies: Vocabularies | None,
+    vocabularies: Vocabularies,
     rows: Sequence[Rows],
     keyed: Collection[str],
 ) -> Checked:
@@ -79,7 +79,7 @@ def checked_function(
 
     with xla_only():
         program = jax.make_jaxpr(flat)(*arguments)
-    arrays, numbers = labelled(params, model_state), vocabularies.numbers if vocabularies else {}
+    arrays, numbers = labelled(params, model_state), vocabularies.numbers
     paths = (path for path, _ in jax.tree.leaves_with_path(batch))
     columns = zip(by_name(batch), map(numbers.get, map(column_name, paths)), strict=True)
     inputs = [*map(Array, arrays), *[Array(None)] * flatten(others)[1].num_leaves]

@@ -3,14 +3,13 @@
 Trained tables depend on these results, so the algorithm must never change.
 """
 
-from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxkv import kernels
-from jaxkv.batches import INTEGERS, TEXT, Column, Keys, Texts, named_error, read_column
-from jaxkv.kernels.reference import GOLDEN_RATIO, PADDING_KEY, mix64
+from jaxkv.batches import INTEGERS, TEXT, Column, Keys, is_integer_type, named_error, read_column
+from jaxkv.kernels.reference import GOLDEN_RATIO, PADDING_KEY, Texts, mix64
 
 from ._padding import NO_ID, Padding
 
@@ -167,8 +166,7 @@ def _read(values: Any, padding: Any, length: int | None, seed: int) -> _Ids:
 def _numbers(values: np.ndarray | Texts, seed: int) -> tuple[np.ndarray, Any, Any]:
     """A new array of them; which are of text; and which are a signed -1."""
     if isinstance(values, Texts):
-        parts = values.buffers, values.homes, values.starts, values.lengths
-        return kernels.digest_texts(*parts, seed), True, False
+        return kernels.digest_texts(values, seed), True, False
     if values.dtype == object:
         return _of_objects(values, seed)
     if values.dtype == np.float64 or not values.size:
@@ -191,7 +189,7 @@ def _of_objects(values: np.ndarray, seed: int) -> tuple[np.ndarray, Any, Any]:
     kinds = np.fromiter(map(id, map(type, values)), np.uintp, len(values))
     for is_own in (kinds == kind for kind in np.unique(kinds)):
         items = values[is_own]
-        if _is_integer_type(type(items[0])):
+        if is_integer_type(type(items[0])):
             found = _as_uint64(items), False, items == -1
         elif isinstance(items[0], str | bytes | float | np.floating):
             found = _numbers(read_column(items.tolist()).values, seed)
@@ -239,11 +237,7 @@ def _padded(column: Column, length: int) -> Column:
 
 def _check_option(name: str, value: Any, low: int, bits: int) -> None:
     expected = f"Expected {name} to be an integer from {low} to 2**{bits} - 1, got {value!r}."
-    if not _is_integer_type(type(value)):
+    if not is_integer_type(type(value)):
         raise TypeError(f"{expected} Pass a Python or NumPy integer.")
     if not low <= int(value) < 2**bits:
         raise ValueError(expected)
-
-
-def _is_integer_type(kind: type) -> bool:
-    return issubclass(kind, Integral) and not issubclass(kind, bool | np.timedelta64)

@@ -10,8 +10,8 @@ import numpy as np
 
 from jaxkv.batches import INTEGERS, TEXT
 from jaxkv.checkpoint import HostLeaf
+from jaxkv.distributed import to_host
 
-from ._directory import on_host
 from ._first_rows import Likeness
 from ._padding import NO_ID, Padding
 
@@ -125,4 +125,4 @@ class SavedRecord(HostLeaf):
 
 
 def _listed(array: Any) -> Any:
-    return on_host(array).tolist()
+    return to_host(array).tolist()

@@ -33,10 +33,6 @@ def type_of(leaf: Any) -> tuple[tuple[int, ...], Any]:
     return tuple(like.shape), dtype
 
 
-def on_host(array: Any) -> np.ndarray:
-    return to_host(array) if isinstance(array, jax.Array) else np.asarray(array)
-
-
 def chunks_of(leaf: Any) -> Iterator[np.ndarray]:
     """Consecutive elements. The last axis of a table is never cut."""
     shape, dtype = type_of(leaf)
@@ -45,12 +41,12 @@ def chunks_of(leaf: Any) -> Iterator[np.ndarray]:
         leaf = ReadByRows(shape, dtype, lambda rows: view.rows(jnp.arange(rows.start, rows.stop)))
     if isinstance(leaf, ReadByRows):
         ranges: Any = (range(*x) for x in chunk_bounds(leaf) if x[1]) if shape else [None]
-        return (on_host(leaf.read(rows)) for rows in ranges)
+        return (to_host(leaf.read(rows)) for rows in ranges)
     scattered = leaf.scattered() if isinstance(leaf, ChunkedLeaf) else Scattered(leaf)
     if scattered is None:
         return leaf.chunks()  # type: ignore[no-any-return]
     if not shape:
-        return iter([on_host(leaf)])
+        return iter([to_host(leaf)])
     if len(shape) == 1:
         return scattered.chunks()
     piece = boxes.piece_shape(shape[:-1], dtype.itemsize * shape[-1])

@@ -11,14 +11,14 @@ import numpy as np
 
 from jaxkv.checkpoint import Portable, group_of, refuse_hidden_arrays
 from jaxkv.common import by_name, check_choice, holds, is_key, is_url, labels_of, plain_data
-from jaxkv.distributed import ProcessGroup
+from jaxkv.distributed import ProcessGroup, to_host
 from jaxkv.keys import Vocabularies, Vocabulary, check_labels, record_of
 from jaxkv.optim.catch_up import current
 from jaxkv.sparse import refuse_masked
 from jaxkv.tracing import is_traced
 
 from . import _quantize, _safetensors, _structure
-from ._arrays import chunks_of, is_array, on_host, type_of
+from ._arrays import chunks_of, is_array, type_of
 from ._keys import sorted_keys
 from ._tables import tables_to_quantize
 
@@ -160,7 +160,7 @@ class _Contents:
         return {"structure": structure, "arrays": arrays, "numbers": numbers}
 
     def add_vocabulary(self, columns: Any, vocabulary: Vocabulary) -> dict[str, Any]:
-        size = int(on_host(vocabulary.size))
+        size = int(to_host(vocabulary.size))
         types = {"keys": np.uint64, "rows": np.int32}
         names = [
             self._add(f"vocabulary.{columns[0]}:{part}", jax.ShapeDtypeStruct((size,), dtype))

@@ -99,14 +99,13 @@ class Inspector:
             function = lambda params, _, __, batch: (fn(state.skeleton.fill(params), batch), None)  # noqa: E731
             rest = [None, None, batch]
         pairs = zip(own.names, own.members, strict=True)
-        facts = [_known_rows(*both, state, table.types, fn is None) for both in pairs]
+        labels = list(keys.labelled(table.types, state.model_state))
+        facts = [_known_rows(*both, state, labels, started, fn is None) for both in pairs]
         checked = keys.checked_function(function, (table.types, *rest), own, facts, state.keyed)
         if fn is not None or not own:
             return checked
-        frozen, is_recorded = (
-            {*checked.frozen, *left_alone(self._planner.optimizer, table.types)},
-            True,
-        )
+        is_recorded = True
+        frozen = {*checked.frozen, *left_alone(self._planner.optimizer, table.types)}
         frozen |= {label for record in own.records for label in record.frozen} & checked.unread
         for known, record, tables, count in zip(
             facts, own.records, checked.uses.tables, counts, strict=True
@@ -132,9 +131,8 @@ class Inspector:
         fresh = [[x for x in unfrozen(keys.record_of(y)) if x not in started] for y in members]
         found = {label for tables in checked.uses.tables for label in tables}
         keyed = {name for name, label in labels_of("params", types).items() if label in found}
-        return vocabularies.holding(
-            self._start(state).with_tables_measured(members, fresh)
-        ), state.keyed | keyed
+        members = self._start(state).with_tables_measured(members, fresh)
+        return vocabularies.holding(members), state.keyed | keyed
 
     def _start(self, state: TrainState) -> Start:
         def run(function: Callable[..., Any], spans: Any) -> Any:
@@ -190,10 +188,16 @@ def _started(state: TrainState, types: Any) -> set[str]:
     return labels | recorded.intersection(labels_of("model_state", state.model_state).values())
 
 
-def _known_rows(name: Any, vocabulary: Any, state: TrainState, types: Any, is_loss: bool) -> Rows:
+def _known_rows(
+    name: Any,
+    vocabulary: Any,
+    state: TrainState,
+    labels: list[str],
+    started: set[str],
+    is_loss: bool,
+) -> Rows:
     """A loss may bring new tables. Any other function must keep to those that have been trained."""
-    record, started = keys.record_of(vocabulary), _started(state, types)
-    labels = list(keys.labelled(types, state.model_state))
+    record = keys.record_of(vocabulary)
     keys.check_labels(f"the vocabulary {name!r}", vocabulary.tables or (), labels)
     tables = [label for label in record.tables if label in (started if is_loss else labels)]
     rows = keys.rows_of(name, vocabulary.num_rows, vocabulary.tables, record, tables=tables)

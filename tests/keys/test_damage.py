@@ -6,10 +6,11 @@ import pytest
 
 from jaxkv import Vocabulary, to_keys
 from jaxkv.kernels.reference import FIELDS, Slots
-from tests.keys.test_vocabulary import ASSIGN
+from tests.keys.test_vocabulary import ASSIGN, in_xla
 
 ROWS = 41
 SLOTS = Slots(ROWS - 1)
+FIND = {"kernels": Vocabulary.find, "xla": jax.jit(in_xla(Vocabulary.find))}
 
 
 def full():
@@ -43,9 +44,12 @@ def test_changed_words_give_rows_in_range(path):
             totals[0] = size
             vocabulary = structure.unflatten([damage(rng, words).astype(np.int32), totals])
             for start in 0, 30, 60:
-                vocabulary, rows, _ = ASSIGN[path](vocabulary, to_keys(np.arange(16) + start))
+                keys = to_keys(np.arange(16) + start)
+                found = FIND[path](vocabulary, keys)
+                vocabulary, rows, _ = ASSIGN[path](vocabulary, keys)
 
                 assert rows.min() >= -1 and rows.max() < ROWS - 1
+                assert found.min() >= -1 and found.max() < ROWS - 1
 
 
 @pytest.mark.parametrize("path", ASSIGN)

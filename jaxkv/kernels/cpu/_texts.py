@@ -1,20 +1,16 @@
 """The kernel for the digests of texts, which `native/texts.h` has."""
 
 import ctypes
-from collections.abc import Sequence
 
 import numpy as np
+
+from jaxkv.kernels.reference import Texts
 
 from ._library import host_library
 
 
-def digest_texts(
-    buffers: Sequence[np.ndarray],
-    homes: np.ndarray | None,
-    starts: np.ndarray,
-    lengths: np.ndarray,
-    seed: int,
-) -> np.ndarray:
+def digest_texts(texts: Texts, seed: int) -> np.ndarray:
+    buffers, homes, starts, lengths = texts.buffers, texts.homes, texts.starts, texts.lengths
     given = [starts, lengths] if homes is None else [starts, lengths, homes]
     index = np.int32 if all(array.dtype == np.int32 for array in given) else np.int64
     arrays = [np.empty(len(starts), np.uint64), *(np.ascontiguousarray(x, index) for x in given)]

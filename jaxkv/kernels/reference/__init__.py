@@ -20,4 +20,4 @@ from ._slots import (
     Plan,
     Slots,
 )
-from ._texts import GOLDEN_RATIO, digest_texts, mix64
+from ._texts import GOLDEN_RATIO, Texts, digest_texts, mix64

@@ -75,9 +75,8 @@ def _applied(facts: Facts, where: Where, operands: list[Value]) -> list[Value]:
     if not is_generic or not all(map(jaxprs.is_plain_array, where[-1].outvars)):
         return results
     has_places = any(isinstance(x, Row | Changed) for own in results for x in own.cases)
-    for link in facts.links[
-        before:
-    ]:  # An instance gets the notes of its axes, and not their links.
+    # An instance gets the notes of its axes, and not their links.
+    for link in facts.links[before:]:
         notes = [note for source in link.sources for note in source.notes]
         notes += [Doubt(where, "puts the numbers of rows in another order")] * has_places
         for axis in link.results:

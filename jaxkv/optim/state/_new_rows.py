@@ -46,7 +46,7 @@ def with_new_rows_up_to_date(restore: Callable[[Any], Any], template: Any) -> An
 
 
 def relisted(
-    tree: Any, to_host: Callable[[jax.Array], np.ndarray], place: Callable[[np.ndarray, Any], Any]
+    tree: Any, to_host: Callable[[Any], np.ndarray], place: Callable[[np.ndarray, Any], Any]
 ) -> Any:
     """`tree` in which `accumulate` lists its pending rows at the places where they now are.
 
@@ -57,7 +57,7 @@ def relisted(
 
     def read(field: Any) -> np.ndarray:
         (array,) = jax.tree.leaves(field)  # Of a sharded table, this is the stored array.
-        return to_host(array) if isinstance(array, jax.Array) else np.asarray(array)
+        return to_host(array)
 
     def written(field: Any, values: Any) -> Any:
         def write(old: Any) -> Any:

@@ -68,7 +68,7 @@ class Start:
                 if not (is_weights and record.is_migrated):
                     known[label] = own
                 if is_weights and size < stop and not (is_constant and stop < vocabulary.num_rows):
-                    blank = to_host(own.blank) if isinstance(own.blank, jax.Array) else own.blank
+                    blank = to_host(own.blank)
                     blanks[self._names[label]] = Span(np.int32(size), np.int32(stop), blank)
             if labels:
                 rows = None if record.is_migrated else vocabulary.num_rows
