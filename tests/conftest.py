@@ -7,6 +7,7 @@ import contextlib
 import functools
 import gc
 import os
+import signal
 
 import jax
 import pytest
@@ -63,6 +64,14 @@ def full_optimisation():
     jax.config.update("jax_disable_most_optimizations", False)
     yield
     jax.config.update("jax_disable_most_optimizations", True)
+
+
+@pytest.fixture
+def ctrl_c():
+    """A shell starts background jobs with SIGINT ignored."""
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield lambda: signal.raise_signal(signal.SIGINT)
+    signal.signal(signal.SIGINT, usual)
 
 
 @contextlib.contextmanager

@@ -28,6 +28,7 @@ LAYERS += [
     "servers",
     "store",
     "serving",
+    "train.runs",
     "train.fit",
     "train.vocabularies",
     "train",

@@ -73,6 +73,10 @@ class HostLeaf(abc.ABC):
         """Returns what replaces this leaf of a template if it is optional and was not saved."""
         raise NotImplementedError(f"{type(self).__name__} is optional, so it must define missing.")
 
+    def missing_from(self, stamp: str) -> Any:
+        """As `missing`. No other save has the checkpoint's `stamp`."""
+        return self.missing()
+
 
 class ChunkedLeaf(HostLeaf):
     """A leaf that may not fit on one host, and so travels a few rows at a time."""

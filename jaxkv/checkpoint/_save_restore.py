@@ -44,10 +44,11 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
         TypeError: A leaf holds data that cannot be saved.
         ValueError: The checkpoint there has a newer format, or TensorStore would misread `path`.
     """
-    save_noted(path, tree, {})
+    save_noted(path, tree, dict)
 
 
-def save_noted(path: str | os.PathLike[str], tree: Any, notes: Notes) -> None:
+def save_noted(path: str | os.PathLike[str], tree: Any, notes: Callable[[], Notes]) -> None:
+    """`notes` is called once the arrays have been read."""
     path, group = storage.local_path(path), group_of(tree, restores=False)
     leaves, _ = named_leaves(tree)
     warn_of_hidden_arrays(leaves.others)
@@ -148,14 +149,11 @@ def _restore(path: Path, see: Callable[[Notes], None], grow: Grow, partial: bool
             source = reader.source(name)
             source = growths[name].applied(source) if name in growths else source
             values[name] = restored(leaves[name], entries[name], source)
+        for name in leaves.keys() - values.keys():
+            values[name] = leaves[name].missing_from(reader.index.data)
 
     storage.read_together(path, group_of(like, restores=True), read)
-    missing = {name: leaf.missing() for name, leaf in leaves.items() if name not in values}
-    return rebuild(values | missing)
-
-
-def notes_at(path: Path) -> Notes:
-    return storage.read_index(path).notes
+    return rebuild(values)
 
 
 def checked_path(path: str | os.PathLike[str]) -> Path:

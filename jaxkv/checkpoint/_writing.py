@@ -1,7 +1,7 @@
 """Cutting each leaf into pieces, and sharing those among the workers that save it."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +15,11 @@ from ._trees import Leaves
 from .storage import Entry, Index, Writer, write_together
 
 
-def write(path: Path, tree: Leaves, group: ProcessGroup, notes: Mapping[str, Any]) -> None:
+def write(
+    path: Path, tree: Leaves, group: ProcessGroup, notes: Callable[[], Mapping[str, Any]]
+) -> None:
     """Replaces the checkpoint at `path`."""
-    index = Index("", {}, dict(notes))
+    index = Index("", {}, {})
 
     def write_all(writer: Writer) -> None:
         for number, (name, leaf) in enumerate(tree.saved.items()):
@@ -26,6 +28,7 @@ def write(path: Path, tree: Leaves, group: ProcessGroup, notes: Mapping[str, Any
             index.arrays[name], pieces = _cut(name, leaf, group.rank, workers)
             for box, values in pieces:
                 writer.write(number, index.arrays[name], box, values)
+        index.notes.update(notes())
 
     needed = (leaf for leaf in tree.saved.values() if not leaf.optional)
     size = sum(math.prod(leaf.shape) * np.dtype(leaf.dtype).itemsize for leaf in needed)

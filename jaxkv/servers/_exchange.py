@@ -30,7 +30,8 @@ def push_to_servers(messages: Mapping[Any, Mapping[str, Message]], step: int | N
         parts = [split(own[name]) if name in own else None for name in table.leaf_types]
         for server in servers:
             pushes[server][table.number] = [part and part[server] for part in parts], clocks[table]
-    calls = [(group.rank, own) for own in pushes]
+    bookmarks = {table.number: table.bookmark() for table in messages}
+    calls = [(group.rank, own, bookmarks) for own in pushes]
     if new:
         group.start(what, "push", calls, once=True)()
     else:

@@ -1,8 +1,9 @@
 """A worker's handle of a table that lives on the servers."""
 
+import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
 import jax
@@ -11,7 +12,7 @@ import numpy as np
 from jaxkv.common import by_name
 from jaxkv.optim.state import Role, StateSpec, Unapplied
 from jaxkv.reducers import Message
-from jaxkv.tables import ExternalTable, Policy, Wanted
+from jaxkv.tables import ExternalTable, Policy, Stream, Wanted
 
 from ._exchange import pull_from_servers, push_to_servers
 from ._group import AsyncGroup
@@ -34,6 +35,7 @@ class RemoteTable(ExternalTable):
         self.group, self.types, self.leaf_types = group, types, by_name(types)
         self.number = (group.heartbeat.arrivals + 1) << 32 | position
         self.staleness = Staleness(group, self.number)
+        self._bookmarks: Mapping[int, Any] = {}
         self.adopt(policy, self.check(policy))
         weakref.finalize(self, group.heartbeat.released.append, self.number)
 
@@ -69,8 +71,21 @@ class RemoteTable(ExternalTable):
     def may_run_ahead(self) -> bool:
         return self.staleness.is_within_bound(further_pushes=1)
 
-    def rest(self) -> None:
-        self.staleness.rest()
+    @contextlib.contextmanager
+    def fed_by(self, stream: Stream) -> Iterator[None]:
+        with super().fed_by(stream):
+            self._send_bookmark()
+            yield
+            self._send_bookmark()
+            self.staleness.rest()
+
+    def bookmark(self) -> Any:
+        """What the servers note with this worker's next push, or None."""
+        stream = self.feeding.stream
+        return stream.bookmark() if stream and self.group.size > 1 else None
+
+    def saved_bookmarks(self) -> Mapping[int, Any]:
+        return self._bookmarks
 
     def reset(self, name: str, ids: Any, rows: Any) -> Self:
         """Any one worker may call this."""
@@ -86,8 +101,7 @@ class RemoteTable(ExternalTable):
 
     def arrays(self) -> tuple[Any, Any]:
         """These serve one save or one restore."""
-        call = "a snapshot", "take_snapshot", self.group.rank, self.number
-        take_once = functools.cache(lambda: self.group.call_all(*call))
+        take_once = functools.cache(self._take_snapshot)
         leaves, structure = jax.tree.flatten((self.types, self.spec.state_types))
         roles = [Role.ROWS] * len(self.leaf_types) + self.spec.roles
         arrays = (RemoteArray(self, i, like, roles[i], take_once) for i, like in enumerate(leaves))
@@ -100,15 +114,23 @@ class RemoteTable(ExternalTable):
     def with_weights(self, weights: Any) -> Self:
         return self._commit("set_params", len(self.leaf_types), weights)
 
-    def with_learning_rate(self, learning_rate: float) -> Self:
+    def with_opt_state(self, change: Callable[[Any], Any]) -> Self:
         """Any one worker may call this."""
         if self.policy.optimizer is not None:
-            self.call("set_learning_rate", "set_learning_rate", float(learning_rate))
+            self.call("a change of the optimizer's settings", "change_opt_state", change)
         return self
 
     def unapplied(self) -> Unapplied:
         """The counts over all workers' pushes, each of which reaches every server."""
         return self.group.start("a count of steps", "shard", [(self.number, "unapplied")])()[0]
+
+    def _take_snapshot(self) -> None:
+        group = self.group
+        self._bookmarks = group.call_all("a snapshot", "take_snapshot", group.rank, self.number)[0]
+
+    def _send_bookmark(self) -> None:
+        if (bookmark := self.bookmark()) is not None:
+            self.call("fit", "set_bookmark", self.group.rank, bookmark)
 
     def _stage_weights(self, weights: Any) -> None:
         jax.tree.map(RemoteArray.stage_whole, self.arrays()[0], weights)

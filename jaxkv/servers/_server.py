@@ -70,20 +70,23 @@ class Server:
                 del self._released[table]
                 self._shards.pop(table, None)
 
-    def push(self, rank: int, pushes: Mapping[int, tuple[Any, Any]]) -> None:
-        """Applies each table's messages and notes the worker's clock."""
+    def push(self, rank: int, pushes: Mapping[int, tuple[Any, Any]], bookmarks: Any = None) -> None:
+        """Applies each table's messages, and notes the worker's clock and bookmark."""
         checked = {table: self._shard(table).checked(own) for table, (own, _) in pushes.items()}
         for table, (_, clock) in pushes.items():
             self._shards[table].push(checked[table])
             self._shards[table].set_clock(rank, clock)
+            if bookmarks and bookmarks[table]:
+                self._shards[table].set_bookmark(rank, bookmarks[table])
 
     def pull(self, requests: Mapping[int, Request]) -> list[dict[Any, np.ndarray]]:
         return [self._shard(table).pull(wanted) for table, wanted in requests.items()]
 
-    def take_snapshot(self, rank: int, table: int) -> None:
-        """Copies a table as it is now, so that pushes can go on while `rank` reads it."""
+    def take_snapshot(self, rank: int, table: int) -> dict[int, Any]:
+        """Copies a table, so that pushes can go on while `rank` reads it. Returns its bookmarks."""
         self._snapshots.pop((rank, table), None)
         self._snapshots[rank, table] = dict(enumerate(self._shard(table).snapshot()))
+        return self._shard(table).bookmarks
 
     def read_snapshot(self, rank: int, table: int, index: int, rows: Any) -> np.ndarray:
         return self._snapshots[rank, table][index][rows]

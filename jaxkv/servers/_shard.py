@@ -1,7 +1,7 @@
 """One server's rows of a table."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -30,6 +30,7 @@ class Shard:
 
     def __init__(self, types: Any, partitioner: Partitioner, server: int, make: bytes | None):
         self._clocks: dict[int, Clock] = {}
+        self.bookmarks: dict[int, Any] = {}  # Where each rank is in its batches.
         self._names, self._structure = list(by_name(types)), jax.tree.structure(types)
         self._shapes = [partitioner.block_shape(like, server) for like in jax.tree.leaves(types)]
         self._staged: dict[int, list[np.ndarray]] = {}
@@ -62,8 +63,11 @@ class Shard:
         """For each rank, how far its pushes have come."""
         return self._clocks
 
-    def set_learning_rate(self, learning_rate: float) -> None:
-        self._table = self._table.with_learning_rate(learning_rate)
+    def set_bookmark(self, rank: int, bookmark: Any) -> None:
+        self.bookmarks[rank] = bookmark
+
+    def change_opt_state(self, change: Callable[[Any], Any]) -> None:
+        self._table = self._table.with_opt_state(change)
 
     def unapplied(self) -> Unapplied:
         return self._table.unapplied()

@@ -1,7 +1,7 @@
 """Parameters with their optimizer state, and the places where they can be kept."""
 
 from ._averages import averaged
-from ._external import ExternalTable, Feeding
+from ._external import ExternalTable, Feeding, Stream
 from ._layout import RowLayout
 from ._policy import Policy, Updater
 from ._pulled_rows import WHOLE, Wanted

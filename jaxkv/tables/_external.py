@@ -4,9 +4,8 @@ import abc
 import contextlib
 import dataclasses
 import functools
-import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple, Protocol, Self
 
 import jax
 import numpy as np
@@ -17,6 +16,22 @@ from jaxkv.reducers import Message, as_message
 from ._pulled_rows import WHOLE, PulledRows, Wanted, wanted_by
 from ._source import Source
 from ._table import Listen, Table
+
+
+class Stream(Protocol):
+    """A loop over batches.
+
+    Attributes:
+        batch: The one whose step is running, or None.
+    """
+
+    batch: Any
+
+    def peek(self) -> Any:
+        """The batch of the next step, or None if that may not be read yet."""
+
+    def bookmark(self) -> Any:
+        """Plain values that say how far the loop is once the running step has been pushed."""
 
 
 class _Prefetch(NamedTuple):
@@ -32,13 +47,13 @@ class Feeding:
     """What an external table keeps from one step to the next.
 
     Attributes:
-        batches: The batch that `feed` gave last, and the next.
+        stream: That of `fed_by`.
         is_lazy: Whether the last push changed no other rows than it listed.
         capacities: The sizes to which the last program's rows were padded.
     """
 
     prefetch: _Prefetch | None = None
-    batches: Sequence[Any] = ()
+    stream: Stream | None = None
     is_lazy: bool = False
     capacities: dict[Any, int] = dataclasses.field(default_factory=dict)
     lazy_by_kind: dict[Any, bool] = dataclasses.field(default_factory=dict)
@@ -74,9 +89,6 @@ class ExternalTable(Table):
         """A push as `send` takes it."""
         return jax.tree.map(np.asarray, messages)  # type: ignore[no-any-return]
 
-    def rest(self) -> None:
-        """Called when `feed` has run out of batches."""
-
     def forget_prefetch(self) -> None:
         """To be called when rows change by any means but a push."""
         self.feeding.prefetch = None
@@ -94,7 +106,7 @@ class ExternalTable(Table):
         messages = self.outgoing({name: as_message(grad) for name, grad in grads.items()})
         self.send(messages, step)
         sparse = frozenset(name for name, message in messages.items() if message.is_sparse)
-        self.feeding.is_lazy = bool(self.feeding.batches) and self._steps_lazily(sparse)
+        self.feeding.is_lazy = self.feeding.stream is not None and self._steps_lazily(sparse)
         if not self.feeding.is_lazy:
             self.forget_prefetch()
         elif (prefetch := self.feeding.prefetch) is not None:  # A worker always sees its own steps.
@@ -132,39 +144,34 @@ class ExternalTable(Table):
         rows.request(wanted, start_pull)
         rows.wait()
         meanwhile: Any = lambda: None  # noqa: E731
-        is_fed = len(feeding.batches) == 2 and feeding.batches[0] is batch
-        upcoming = None
-        if is_fed and feeding.is_lazy and self.may_run_ahead():
+        stream, upcoming = feeding.stream, None
+        may_read = stream and stream.batch is batch and feeding.is_lazy and self.may_run_ahead()
+        # Only now, since a batch that is read ahead of a refused one would be lost.
+        following = stream.peek() if stream and may_read else None
+        if following is not None:
             # A bad batch must fail in its own step, and not in the one before.
             with contextlib.suppress(TypeError, ValueError, LookupError):
-                upcoming = PulledRows(self.types, wanted_for(feeding.batches[1], 1))
+                upcoming = PulledRows(self.types, wanted_for(following, 1))
         if upcoming is not None:
             wholes = {name: ids for name, ids in upcoming.wanted.items() if ids is WHOLE}
             by_rows = {name: ids for name, ids in upcoming.wanted.items() if name not in wholes}
             upcoming.request(by_rows, lambda wanted: self.start_pull(wanted, step + 1))
-            feeding.prefetch = _Prefetch(feeding.batches[1], upcoming, wholes)
+            feeding.prefetch = _Prefetch(following, upcoming, wholes)
             meanwhile = functools.partial(self.meanwhile, upcoming.wait)
         held, result = rows.run(program, start_pull, feeding.capacities, meanwhile)
         if held.pushed is not None:
             self.push(held.pushed[0], held.pushed[1], step)
         return self, result
 
-    def feed(self, batches: Iterator[Any]) -> Iterator[Any]:
-        """Yields the batches, and lets each one's rows travel while the one before is computed."""
+    @contextlib.contextmanager
+    def fed_by(self, stream: Stream) -> Iterator[None]:
+        """Lets the rows of each batch travel while the one before is computed."""
+        feeding = self.feeding
+        outer, feeding.stream = feeding.stream, stream
         try:
-            upcoming = list(itertools.islice(batches, 1))
-            while upcoming:
-                batch, self.feeding.batches = upcoming[0], upcoming
-                try:
-                    upcoming = list(itertools.islice(batches, 1))
-                except Exception:  # The batch before a failure still counts.
-                    yield batch
-                    raise
-                self.feeding.batches = [batch, *upcoming]
-                yield batch
-            self.rest()
+            yield
         finally:
-            self.feeding.batches, self.feeding.prefetch = (), None
+            feeding.stream, feeding.prefetch = outer, None
 
     def _steps_lazily(self, sparse: frozenset[str]) -> bool:
         known, kind = self.feeding.lazy_by_kind, (self.policy, sparse)

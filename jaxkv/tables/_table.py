@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
@@ -82,10 +83,19 @@ class Table(abc.ABC):
         cast = jax.tree.map(lambda x, like: jnp.array(x, like.dtype), weights, self.types)
         return self.with_arrays(cast, settle(*self.arrays())[1])
 
+    def with_opt_state(self, change: Callable[[Any], Any]) -> Self:
+        """Changes numbers in the optimizer's state. Servers are sent the function."""
+        params, opt_state = self.arrays()
+        return self.with_arrays(params, change(opt_state))
+
     def with_learning_rate(self, learning_rate: float) -> Self:
         """Changes the rate that the optimizer's state holds."""
-        params, opt_state = self.arrays()
-        return self.with_arrays(params, with_learning_rate(opt_state, learning_rate))
+        rate = float(learning_rate)
+        return self.with_opt_state(functools.partial(with_learning_rate, learning_rate=rate))
+
+    def saved_bookmarks(self) -> Mapping[int, Any]:
+        """If workers push without waiting for each other, where each was in the last save."""
+        return {}
 
     def unapplied(self) -> Unapplied:
         """What the optimizer has dropped or only gathered. This waits for the last step."""

@@ -22,6 +22,7 @@ from jaxkv.tables.offload import Folder, Host, OffloadedTable, Shared, host_mesh
 from ._state import Progress, Skeleton, TrainState
 from ._store_choice import is_custom
 from ._workers import Workers
+from .runs import Settings
 
 
 @dataclasses.dataclass
@@ -75,7 +76,7 @@ class Planner:
         else:
             table = MeshTable(*self.layouts.plan(types, self._policy), self._policy, self._mesh)
         small = jax.eval_shape(meshes.fresh_copies, small)
-        small = self._placed(small, lambda own, mesh: jax.tree.map(lambda x: whole(x, mesh), own))
+        small = self._placed(small, _abstract_on)
         return self._first(table, self.store, skeleton, small)
 
     def planned(self, state: TrainState, find: Any, given: Any) -> tuple[Table, Progress]:
@@ -128,8 +129,9 @@ class Planner:
     ) -> TrainState:
         """The inverse of `unpacked`, for the successor of `old`."""
         home = old.kvstore if self.has_servers else self.store if self.updates_on_store else None
-        state = self._packed(table, progress, old.awaits_gradient and not is_planned, home)
-        return state.replace(keyed=old.keyed) if old.keyed else state
+        awaits = old.awaits_gradient and not is_planned
+        state = self._packed(table, progress, awaits, home, old.keyed, old.run, old.settings)
+        return state.succeeding(old.succession) if state.step is old.step else state
 
     def _host(self) -> Host:
         if not isinstance(self.offload, Path):
@@ -159,11 +161,14 @@ class Planner:
     def _first(self, table: Table, store: Any, skeleton: Skeleton, small: Any) -> TrainState:
         residuals: Any = None if self.reducer.compression is None else {}
         carried = store if self._is_custom else residuals
+        run, checksums = small.pop("run"), Settings(table).checksums
         progress = Progress(**small, skeleton=skeleton, reducer_state=carried)
         awaits = isinstance(table, MeshTable) and self.layouts.are_open(table.params)
         awaits |= isinstance(table, OffloadedTable)
         home = None if self.update_on_kvstore is False else self.store
-        return self._packed(table, progress, awaits, home)
+        place = meshes.copy_to_all if isinstance(run, jax.Array) else _abstract_on
+        settings = None if checksums is None else place(checksums, self._mesh)
+        return self._packed(table, progress, awaits, home, frozenset(), run, settings)
 
     def _residuals(self, reducer: MeshReducer, state: TrainState, dense: dict[str, Any]) -> Any:
         if not state.is_abstract:
@@ -171,13 +176,15 @@ class Planner:
         types = jax.eval_shape(reducer.with_residuals, state.residuals, dense)
         return jax.tree.map(lambda like: like.update(sharding=split(self._mesh)), types)
 
-    def _packed(self, table: Table, progress: Progress, awaits: bool, home: Any) -> TrainState:
+    def _packed(
+        self, table: Table, progress: Progress, awaits: bool, home: Any, *kept: Any
+    ) -> TrainState:
         step, model_state, loss_scale, key, skeleton, carried, vocabularies = progress
         store, residuals = (carried, None) if self._is_custom else (None, carried)
         is_open, host = isinstance(table, MeshTable | OffloadedTable), getattr(table, "host", None)
         params, opt_state = table.arrays() if is_open else (table, None)
         rest = key, params, opt_state, residuals, skeleton, awaits, vocabularies, host
-        return TrainState(step, model_state, loss_scale, store, *rest).moved_into(home)
+        return TrainState(step, model_state, loss_scale, store, *rest, *kept).moved_into(home)
 
     def _mesh_table(self, types: Any, source: Any, is_made: bool) -> tuple[Table, Any]:
         mesh, run, store = self._mesh, self.workers.run, self.store
@@ -198,6 +205,10 @@ class Planner:
         signature = type_signature("params", types) | policy.signature
         group.once("init", signature, lambda: table.create(source, is_made))
         return table, self.store
+
+
+def _abstract_on(tree: Any, mesh: Any) -> Any:
+    return jax.tree.map(lambda leaf: whole(leaf, mesh), tree)
 
 
 def _check_optimizer(*policies: Policy) -> None:

@@ -1,6 +1,7 @@
 """The state of a training run."""
 
 import dataclasses
+import functools
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -16,6 +17,8 @@ from jaxkv.sparse import refuse_masked
 from jaxkv.store import KVStore, weights_of, with_weights
 from jaxkv.tables import Table
 from jaxkv.tables.mesh import is_shards
+
+from .runs import SavedLineage, SavedSettings, Succession
 
 _SMALL = "step", "model_state", "key", "loss_scale", "kvstore", "vocabularies"
 
@@ -71,6 +74,7 @@ class TrainState(Portable):
         loss_scale: The present `DynamicLossScale`, or None.
         kvstore: The store, if it holds the weights or is a custom one; otherwise None.
         vocabularies: Each present `Vocabulary` by any of its columns, or None.
+        run: Which run it belongs to, and how far that run's script is. `init` draws it at random.
     """
 
     step: jax.Array
@@ -89,10 +93,23 @@ class TrainState(Portable):
     host: Any = dataclasses.field(default=None, metadata={"static": True})  # If it is offloaded.
     # The parameters that steps have looked up with a vocabulary's rows.
     keyed: frozenset[str] = dataclasses.field(default=frozenset(), metadata={"static": True})
+    run: Any = None
+    settings: Any = None  # Checksums of those that the optimizer was made with and has injected.
+
+    @functools.cached_property
+    def succession(self) -> Succession:
+        """Shared by the states that a step uses up together."""
+        return Succession()
 
     def replace(self, **changes: Any) -> Self:
         """A copy with some fields changed."""
-        return dataclasses.replace(self, **changes)
+        other = dataclasses.replace(self, **changes)
+        return other.succeeding(self.succession) if other.step is self.step else other
+
+    def succeeding(self, succession: Succession) -> Self:
+        """For a state that has just been made."""
+        vars(self)["succession"] = succession
+        return self
 
     def become(self, other: Self) -> None:
         """Takes the arrays of a state of the same values, since its own have been used up."""
@@ -102,6 +119,12 @@ class TrainState(Portable):
     def is_consumed(self) -> bool:
         """Whether a step has used this state up."""
         return getattr(self.step, "is_deleted", lambda: False)()
+
+    @property
+    def is_untouched(self) -> bool:
+        """Whether a step that is ended now leaves this state as it was."""
+        arrays = (leaf for leaf in jax.tree.leaves(self) if isinstance(leaf, jax.Array))
+        return not self.host and not any(array.is_deleted() for array in arrays)
 
     @property
     def is_abstract(self) -> bool:
@@ -128,7 +151,16 @@ class TrainState(Portable):
         store = with_weights(store, self.stored_params, self.stored_opt_state)
         return self.replace(kvstore=store, stored_params=None, stored_opt_state=None)
 
+    def refuse_if_consumed(self) -> None:
+        if self.is_consumed:
+            raise ValueError(
+                "This state was consumed by an earlier step. Use the one that the step returned, "
+                "as in `state, metrics = trainer.step(state, batch)`. After an interrupt, get "
+                "that with `state = trainer.recover(state)`."
+            )
+
     def to_portable(self) -> Any:
+        self.refuse_if_consumed()
         state = self.opened()
         params, opt_state = state.stored_params, state.stored_opt_state
         if opt_state is None and jax.tree.leaves(state.kvstore) == [state.kvstore]:
@@ -140,6 +172,8 @@ class TrainState(Portable):
         saved = {"params": params, "opt_state": opt_state, "residuals": self._saved_residuals()}
         saved["keyed"] = self._marks("params", params, self.keyed)
         saved["keyed_state"] = self._marks("model_state", self.model_state, None)
+        saved["run"] = None if self.run is None else SavedLineage(self.run)
+        saved["settings"] = None if self.settings is None else SavedSettings(self.settings)
         return saved | {name: getattr(state, name) for name in _SMALL}
 
     def from_portable(self, tree: Any) -> Self:
@@ -148,7 +182,7 @@ class TrainState(Portable):
             params, opt_state = table.with_arrays(params, opt_state), None
         residuals = {name: value for name, value in tree["residuals"].items() if value is not None}
         return self.replace(
-            **{name: tree[name] for name in _SMALL},
+            **{name: tree[name] for name in (*_SMALL, "run", "settings")},
             keyed=frozenset(name for name, is_keyed in tree["keyed"].items() if is_keyed),
             stored_params=params,
             stored_opt_state=opt_state,

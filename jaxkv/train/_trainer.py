@@ -1,7 +1,7 @@
 """The same training program on one device, many devices or many hosts."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -10,7 +10,7 @@ import optax
 
 from jaxkv.batches import Keys, explaining_gaps
 from jaxkv.common import NON_NEGATIVE, POSITIVE, KVStoreError, check_number, shapes_by_name
-from jaxkv.distributed import meshes, replicated
+from jaxkv.distributed import meshes, placed_like, replicated
 from jaxkv.keys import Vocabularies, Vocabulary
 from jaxkv.optim.wrappers import DynamicLossScale
 from jaxkv.serving import Model, export_together
@@ -29,6 +29,7 @@ from ._planner import Planner
 from ._state import Progress, Skeleton, TrainState
 from ._step import TrainingStep
 from ._store_choice import checked_offload, choose_reducer, choose_store, choose_workers, is_custom
+from .runs import HeldInterrupt, Lineage, Settings, Succession, new_token
 from .vocabularies import RefusalWatch
 
 
@@ -116,6 +117,7 @@ class Trainer:
         objective = Objective(loss_fn, has_aux, sparse, self._mesh, part)
         self._step = TrainingStep(objective, reducer, workers.run)
         self._inspector = Inspector(objective, self._planner, reducer.takes_parts())
+        self._token = object()  # It marks this trainer's states, which must not keep it alive.
         self._settings = {
             "the optimizer": optimizer,
             "the compression": (reducer.compression, sorted(reducer.uncompressed)),
@@ -149,7 +151,7 @@ class Trainer:
         """
         refuse_abstract(params)
         first = self._workers.start(self._settings, params, self._small(key, model_state))
-        return self._planner.first_state(*first)
+        return self._planner.first_state(*first).succeeding(Succession(self._token))
 
     def template(
         self, params: Any, *, key: jax.Array | None = None, model_state: Any = None
@@ -192,7 +194,7 @@ class Trainer:
         a count of the batch's ids.
 
         Args:
-            state: The state, which is valid afterwards only if this call raises.
+            state: The state. If this call raises, `recover` gives the one to go on with.
             batch: A tree of columns, or a table of pandas, polars or Arrow, which becomes a dict.
                 A column is an array, a series, or a list of numbers, strings or lists.
 
@@ -200,15 +202,23 @@ class Trainer:
             The next state, and metrics: `"loss"`, `"skipped"`, the entries of `loss_fn`'s dict,
             and `"loss_scale"` if there is one.
         """
-        state = self._checked(state)
-        given = state.with_keys(batch)
-        batch = self._workers.place(given, "step {next}", state.step)
-        with explaining_gaps(given):
-            self._inspector.before_step(state, given, batch)
-        following, metrics = self._advance(self._step.on_batch, state, batch)
-        if state.vocabularies:
-            self._refusals.see(state.vocabularies, following.vocabularies, batch, metrics)
-        return following, metrics
+        with HeldInterrupt(lambda: state.is_untouched):
+            return self._step_on(state, self._checked(state).with_keys(batch))
+
+    def recover(self, state: TrainState) -> TrainState:
+        """The newest state that came of one that is used up, as after Ctrl-C. Any other as it is.
+
+        Ctrl-C waits for the present step, so this is the last whole state, and its `step` says how
+        far training has come.
+        """
+        newest = state.succession.newest() if isinstance(state, TrainState) else None
+        newest = newest if newest and state.is_consumed else state
+        if isinstance(newest, TrainState) and newest.is_consumed:
+            raise ValueError(
+                "No whole state has come of this one: a running step failed, or a copy of it was "
+                "stepped. Restore a checkpoint, or start again with `init`."
+            )
+        return self._checked(newest)
 
     @meshes.outside_explicit_mesh()
     def fit(
@@ -223,14 +233,16 @@ class Trainer:
         checkpoint: str | os.PathLike[str] | None = None,
         checkpoint_every: int | None = None,
         resume: bool = False,
+        overwrite: bool = False,
         callbacks: Iterable[fitting.Callback | Callable[[int, dict[str, Any]], Any]] = (),
     ) -> tuple[TrainState, dict[str, Any]]:
         """Takes a step on each batch, and consumes `state`.
 
-        Ctrl-C makes this return what it has. Any other exception carries the last good state as
-        `.state`. Intervals count the batches of this call. It warns of steps that are skipped or
-        dropped, unless a loss scale is only finding its size, and of gradients that are left
-        accumulated at the end.
+        Ctrl-C ends it after the present step, saves if there is a checkpoint, and raises
+        `KeyboardInterrupt`. That and any other exception carry the last good state as `.state`, and
+        the metrics as `.history`. Intervals count the batches of this call. It warns of steps that
+        are skipped or dropped, unless a loss scale is only finding its size, and of gradients that
+        are left accumulated at the end.
 
         Args:
             state: The state to start from.
@@ -240,11 +252,15 @@ class Trainer:
             evaluate: A function from a state to a number or a dict of them, called at the end.
             evaluate_every: Also evaluate at this interval.
             checkpoint: A path at which to `save` the state at the end. SIGTERM then saves after
-                the present step, and goes on to do what it would have done.
+                the present step, and goes on to do what it would have done. A checkpoint that is
+                there already is refused, unless `state` came of it.
             checkpoint_every: Also save at this interval, over the previous checkpoint.
             resume: Go on from the checkpoint, if there is one, past the batches that had been
                 consumed. Pass all the batches again. An iterator with `get_state` and `set_state`
-                is set to its saved position, and any other is read up to there.
+                is set to its saved position. Any other is read up to there, and must give the
+                batches that were trained on. A state that was restored from a finished call may
+                be given new ones.
+            overwrite: Whether to replace another run's `checkpoint`, or its `best` state.
             callbacks: Each is a `Callback`, or a function that serves as one's `on_step`.
 
         Returns:
@@ -253,11 +269,13 @@ class Trainer:
             the function's entries or its `"value"`.
         """
         tasks = evaluate, evaluate_every, checkpoint, checkpoint_every
-        options = fitting.Options(steps, progress, *tasks, resume, callbacks)
-        unapplied = lambda state: self._planner.unpacked(state)[0].unapplied()  # noqa: E731
-        workers = self._workers
-        run = fitting.Run(self.step, unapplied, self._prefetched, workers.group, workers.requests)
-        return fitting.fit(run, self._checked(state), batches, options)
+        options = fitting.Options(steps, progress, *tasks, resume, overwrite, callbacks)
+        state, workers = self._checked(state), self._workers
+        if state.run is None:  # An earlier release has pickled it.
+            state.become(state.replace(run=self._branched(state)))
+        table = lambda state: self._planner.unpacked(state)[0]  # noqa: E731
+        run = fitting.Run(self._reader, self._step_on, table, workers.group, workers.requests)
+        return fitting.fit(run, state, batches, options)
 
     @meshes.outside_explicit_mesh()
     def apply_gradients(self, state: TrainState, grads: Any, batch_size: Any = 1) -> TrainState:
@@ -276,7 +294,8 @@ class Trainer:
         divisor = np.float32(batch_size)
         capacities = self._workers.capacities(trees, divisor, state.step)
         parts = self._reducer.given(trees, divisor, capacities)
-        return self._advance(self._step.on_gradients, state, parts)[0]
+        with HeldInterrupt(lambda: state.is_untouched):
+            return self._advance(self._step.on_gradients, state, parts)[0]
 
     @meshes.outside_explicit_mesh()
     def apply(self, fn: Callable[[Any, Any], Any], state: TrainState, batch: Any) -> Any:
@@ -329,9 +348,11 @@ class Trainer:
         weights = self._workers.agreed("set_params", "params", Skeleton.strip(params)[1])
         if (found := shapes_by_name(weights)) != (expected := shapes_by_name(table.types)):
             raise ValueError(f"Expected parameters of the shapes {expected}, but got {found}.")
-        following = self._planner.repacked(state, table.with_weights(weights), progress)
-        if getattr(table, "has_changed", False):  # Its rows have caught up in place.
-            state.become(self._planner.repacked(state, table, progress))
+        with HeldInterrupt(lambda: state.is_untouched):
+            following = self._planner.repacked(state, table.with_weights(weights), progress)
+            if getattr(table, "has_changed", False):  # Its rows have caught up in place.
+                state.become(self._planner.repacked(state, table, progress))
+            state.succession.pass_to(following)
         return following
 
     def set_learning_rate(self, state: TrainState, learning_rate: float) -> TrainState:
@@ -340,15 +361,28 @@ class Trainer:
         The rate must be part of the state: make the optimizer with `optax.inject_hyperparams`.
         """
         check_number("learning_rate", learning_rate, NON_NEGATIVE)
+        state = self._with_edits(self._checked(state))
         table, progress = self._reachable("set_learning_rate", state)
         self._workers.agree_on("set_learning_rate", {"the rate": repr(float(learning_rate))})
-        return self._planner.repacked(state, table.with_learning_rate(learning_rate), progress)
+        state = self._planner.repacked(state, table.with_learning_rate(learning_rate), progress)
+        state.succession.pass_to(state)
+        return state
 
-    def _prefetched(self, state: TrainState, batches: Iterator[Any]) -> Iterator[Any]:
-        """Lets the rows of an external table travel while the step before is computed."""
-        table, mesh = self._planner.unpacked(state)[0], self._mesh
-        if not isinstance(table, ExternalTable):
-            return batches
+    def _step_on(self, state: TrainState, given: Any) -> tuple[TrainState, dict[str, Any]]:
+        """`step`, for a batch that has been read."""
+        batch = self._workers.place(given, "step {next}", state.step)
+        with explaining_gaps(given):
+            self._inspector.before_step(state, given, batch)
+        following, metrics = self._advance(self._step.on_batch, state, batch)
+        if state.vocabularies:
+            self._refusals.see(state.vocabularies, following.vocabularies, batch, metrics)
+        return following, metrics
+
+    def _reader(self, state: TrainState) -> Callable[[Any], Any]:
+        """For `fit`. An external table knows a batch whose rows it has pulled by its identity."""
+        mesh, state = self._mesh, self._checked(state)
+        if not isinstance(self._planner.unpacked(state)[0], ExternalTable):
+            return state.with_keys
 
         def placed(batch: Any) -> Any:
             # On the device a batch is a copy, and `step` leaves it the object that the table knows.
@@ -360,21 +394,25 @@ class Trainer:
             pairs = zip(own.columns_in(batch).items(), own.columns_in(given).values(), strict=True)
             return own.with_columns(batch, {k: Keys(x.array, y.kinds) for (k, x), y in pairs})
 
-        return table.feed(map(placed, batches))
+        return placed
 
     def _small(self, key: Any, model_state: Any) -> dict[str, Any]:
         """The first values of all but the table."""
         _check_key(key)
         own = {"loss_scale": self._loss_scale, "vocabularies": self._vocabularies}
+        own["run"] = Lineage.new().array()
         return {"step": np.int32(0), "model_state": model_state, "key": key, **own}
 
-    def _advance(self, step: Any, state: TrainState, given: Any) -> tuple[TrainState, Any]:
+    def _advance(self, step: Any, old: TrainState, given: Any) -> tuple[TrainState, Any]:
+        state, maker = old, old.succession.trainer
+        if maker is not self._token:
+            state = self._with_edits(state if maker else state.replace(run=self._branched(state)))
         table, progress = self._planner.planned(state, self._step.gradient_types, given)
         try:
             table, (progress, metrics) = step(table, progress, given)
         except BaseException:
             if getattr(table, "is_as_given", False):
-                state.become(self._planner.repacked(state, table, progress, is_planned=True))
+                old.become(self._planner.repacked(state, table, progress, is_planned=True))
             elif getattr(table, "has_changed", False):
                 state.step.delete()
             raise
@@ -382,7 +420,28 @@ class Trainer:
         if isinstance(table, ExternalTable):  # Its rows have moved on, so `state` is used up too.
             state.step.delete()
         state = self._planner.repacked(state, table, progress, is_planned=True)
+        old.succession.pass_to(state.succeeding(Succession(self._token)))
         return state, self._workers.local(metrics)
+
+    def _branched(self, state: TrainState) -> jax.Array:
+        """The `run` for the steps of a restored or copied state, of which there may be others."""
+        workers, lineage = self._workers, Lineage.new()
+        if state.run is not None and workers.group.size > workers.lockstep.size:
+            return state.run  # type: ignore[no-any-return]  # Servers hold one set of weights.
+        if state.run is not None:
+            lineage = Lineage.of(state.run).branched(new_token(), int(state.step))
+        agreed = workers.agreed("a restored state's first step", "the run", lineage.array())
+        return Lineage.of(agreed).array(state.step)  # type: ignore[no-any-return]
+
+    def _with_edits(self, state: TrainState) -> TrainState:
+        """With each injected setting that this trainer's optimizer has, and the run's had not."""
+        if state.succession.trainer is self._token or state.settings is None:
+            return state
+        table, progress = self._planner.unpacked(state)
+        settings = Settings(table)
+        table, sums = settings.with_edits(state.settings), settings.checksums
+        own = None if sums is None else placed_like(sums, state.step)
+        return self._planner.repacked(state, table, progress).replace(settings=own)
 
     def _reachable(self, call: str, state: TrainState) -> tuple[Table, Progress]:
         if is_custom(self._store) and self.update_on_kvstore:
@@ -403,11 +462,7 @@ class Trainer:
                 "This state is a template, and has no values. Get one from `Trainer.init`, or from "
                 "`jaxkv.restore(path, like=template)`."
             )
-        if state.is_consumed:
-            raise ValueError(
-                "This state was consumed by an earlier step. Use the one that the step returned, "
-                "as in `state, metrics = trainer.step(state, batch)`, or start again with `init`."
-            )
+        state.refuse_if_consumed()
         if self._vocabularies and not state.vocabularies:
             raise ValueError(
                 "This state has no vocabularies, so raw ids would be read as rows. Use one from "

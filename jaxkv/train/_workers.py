@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
 import jax
+import numpy as np
 from jax.sharding import Mesh
 
 from jaxkv.common import is_function, map_nodes
@@ -88,6 +89,12 @@ class Independent(Workers):
         self._shares_threads = mesh.size > 1 and mesh.devices.flat[0].platform == "cpu"
         self._in_flight: collections.deque[jax.Array] = collections.deque()
 
+    def start(self, settings: Mapping[str, Any], params: Any, small: Any) -> tuple[Any, Any]:
+        if self.group.size == 1:
+            return params, small
+        runs = self.group.together("init", small["run"].tolist)
+        return params, small | {"run": np.array(runs[min(runs)], np.uint32)}
+
     def pace(self, result: jax.Array) -> None:
         # CPU devices share a pool of threads. With many steps queued, those that wait for their
         # turn can fill it, and the collectives of an earlier step then never finish.
@@ -130,9 +137,6 @@ class Lockstep(Workers):
         call = call.format(last=int(step), next=int(step) + 1)
         notes = self.group.rendezvous(call, batch_signature(batch), self.requests.note())
         self.requests.hear(notes.values())
-        if self.requests.agreed("interrupt"):
-            self.requests.forget("interrupt")
-            raise KeyboardInterrupt
         return join_parts(batch, self.mesh)
 
     def abstract(self, batch: Any) -> Any:

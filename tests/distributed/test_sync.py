@@ -188,8 +188,8 @@ def test_a_worker_that_runs_out_of_batches_is_named(pair):
         assert message.startswith("WorkerError: rank 0 is at step 4, but rank 1 is at a barrier")
 
 
-def test_ctrl_c_on_one_worker_makes_fit_return_on_all(pair):
-    assert pair.results("interrupted") == [2, 2]
+def test_ctrl_c_on_one_worker_ends_fit_on_all_and_saves(pair):
+    assert pair.results("interrupted") == [(3, 3)] * 2
 
 
 def test_a_killed_worker_is_named_with_the_step(pair):

@@ -9,5 +9,5 @@ from ._new_rows import (
     with_new_rows_up_to_date,
     with_stored_rows,
 )
-from ._shared import Unapplied, unapplied, with_learning_rate
+from ._shared import Unapplied, injected, unapplied, with_injected, with_learning_rate
 from ._spec import Role, StateSpec

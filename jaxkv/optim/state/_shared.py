@@ -1,6 +1,7 @@
-"""The shared numbers in a state: counts of gradients not applied, and the learning rate."""
+"""The shared numbers in a state: counts of gradients not applied, and injected settings."""
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -57,13 +58,49 @@ def with_learning_rate(opt_state: Any, learning_rate: float) -> Any:
     (holder,) = holders
     if "learning_rate" in holder.hyperparams_states:
         raise ValueError("The rate follows a schedule, which would overwrite it. Inject a number.")
-    old = holder.hyperparams["learning_rate"]
-    dtype = old.dtype if np.issubdtype(old.dtype, np.floating) else np.float32  # It may be `1`.
-    rate = jnp.full_like(old, learning_rate, dtype)
+    rate = _set_to(learning_rate, holder.hyperparams["learning_rate"])
     changed = holder._replace(hyperparams={**holder.hyperparams, "learning_rate": rate})
     return jax.tree.map(lambda x: changed if x is holder else x, opt_state, is_leaf=_holds_rate)
 
 
+def injected(opt_state: Any) -> list[Any]:
+    """The values that `optax.inject_hyperparams` keeps in a state, but for those of schedules."""
+    found: list[Any] = []
+    _map_injected(lambda value: found.append(value) or value, opt_state)  # type: ignore[func-returns-value]
+    return found
+
+
+def with_injected(opt_state: Any, values: Mapping[int, Any]) -> Any:
+    """Sets some of them, by their places in that list."""
+    places = itertools.count()
+    return _map_injected(
+        lambda old: _set_to(values[place], old) if (place := next(places)) in values else old,
+        opt_state,
+    )
+
+
+def _map_injected(function: Callable[[Any], Any], tree: Any) -> Any:
+    def visit(node: Any) -> Any:
+        if not _is_injected(node):
+            return node
+        values = {
+            name: value if name in node.hyperparams_states else function(value)
+            for name, value in sorted(node.hyperparams.items())
+        }
+        inner = _map_injected(function, node.inner_state)
+        return node._replace(hyperparams=values, inner_state=inner)
+
+    return jax.tree.map(visit, tree, is_leaf=_is_injected)
+
+
+def _set_to(value: Any, old: Any) -> jax.Array:
+    is_widened = np.asarray(value).dtype.kind == "f" and old.dtype.kind in "iu"  # It may be `1`.
+    return jnp.full_like(old, value, np.float32 if is_widened else old.dtype)
+
+
+def _is_injected(node: Any) -> bool:
+    return isinstance(node, optax.InjectStatefulHyperparamsState)
+
+
 def _holds_rate(node: Any) -> bool:
-    is_injected = isinstance(node, optax.InjectStatefulHyperparamsState)
-    return is_injected and "learning_rate" in node.hyperparams
+    return _is_injected(node) and "learning_rate" in node.hyperparams

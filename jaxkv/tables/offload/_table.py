@@ -1,6 +1,7 @@
 """The table whose rows, and whose optimizer's work on them, are on the host."""
 
 import dataclasses
+import threading
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
@@ -165,7 +166,14 @@ class Shared:
     policy: Policy
     mesh: Mesh
     programs: ProgramCache = dataclasses.field(default_factory=ProgramCache)
-    feeding: Feeding = dataclasses.field(default_factory=Feeding)
+    _threads: threading.local = dataclasses.field(default_factory=threading.local)
+
+    @property
+    def feeding(self) -> Feeding:
+        """Each thread has its own, since each may train another state."""
+        if not hasattr(self._threads, "feeding"):
+            self._threads.feeding = Feeding()
+        return self._threads.feeding  # type: ignore[no-any-return]
 
 
 def _push(table: LocalTable, grads: Any) -> tuple[LocalTable, None]:

@@ -2,16 +2,24 @@
 
 import collections
 import json
-import math
-import os
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxkv.checkpoint import checked_path, save
-from jaxkv.common import NON_NEGATIVE, check_choice, check_count, check_number
+
+class Context(NamedTuple):
+    """What jaxkv's own callbacks need of a `fit`.
+
+    Attributes:
+        record_run: Saves at `checkpoint`, unless this run has been saved there.
+    """
+
+    evaluates: bool = True
+    checkpoint: Path | None = None
+    overwrites: bool = False
+    record_run: Callable[[], None] = lambda: None
 
 
 class Callback:
@@ -51,82 +59,11 @@ class Callback:
         """Whether a run that this callback has ended takes no more steps when it is resumed."""
         return True
 
+    def _jaxkv_check(self, context: Context) -> None:
+        """Refuses a `fit` that it cannot serve."""
 
-class EarlyStopping(Callback):
-    """Ends a `fit` after `patience` evaluations in a row without a new best.
-
-    It keeps its count through a resume, and over calls of `fit` that continue one run. Once it has
-    stopped a run, later calls with it take no step.
-
-    Args:
-        metric: An entry of what `evaluate` returns, or `"value"` if that is a number.
-        patience: How many evaluations may fail to improve. NaN and infinity never improve.
-        mode: `"min"` if lower is better, and `"max"` if higher is.
-        best: A path at which to `save` the state at each new best.
-        min_delta: By how much a new best must beat the last.
-
-    Attributes:
-        best_value: The best result so far, or None.
-        best_step: The step at which it was found.
-    """
-
-    def __init__(
-        self,
-        metric: str = "value",
-        patience: int = 3,
-        mode: str = "min",
-        best: str | os.PathLike[str] | None = None,
-        *,
-        min_delta: float = 0.0,
-    ) -> None:
-        check_count("patience", patience, least=1)
-        check_choice("mode", mode, ("min", "max"))
-        check_number("min_delta", min_delta, NON_NEGATIVE)
-        if not isinstance(best, str | os.PathLike | None):
-            raise TypeError(f"best must be a path for the best checkpoint, but got {best!r}.")
-        self._goal, self._patience, self._min_delta = [metric, mode], patience, min_delta
-        self._best = best
-        self.best_value: float | None = None
-        self.best_step: int | None = None
-        self._waited = self._trained = 0
-
-    @property
-    def stopped(self) -> bool:
-        """Whether its patience has run out."""
-        return self._waited >= self._patience
-
-    def on_start(self, state: Any) -> bool:
-        if int(state.step) < self._trained:  # This is another run.
-            self.best_value, self.best_step, self._waited, self._trained = None, None, 0, 0
-        return self.stopped
-
-    def on_evaluation(self, step: int, results: dict[str, Any], state: Any) -> bool:
-        metric, mode = self._goal
-        if metric not in results or np.size(results[metric]) != 1:
-            raise ValueError(
-                f"EarlyStopping needs one number named {metric!r} from `evaluate`, which returned "
-                f"{results}. Name one of its entries."
-            )
-        value, best = float(np.asarray(results[metric]).item()), self.best_value
-        gain = math.inf if best is None else best - value if mode == "min" else value - best
-        self._waited, self._trained = self._waited + 1, int(state.step)
-        if math.isfinite(value) and gain > self._min_delta:
-            if self._best is not None:
-                save(self._best, state)
-            self.best_value, self.best_step, self._waited = value, step, 0
-        return self.stopped
-
-    def get_state(self) -> Any:
-        best = {"best_value": self.best_value, "best_step": self.best_step}
-        return {"goal": self._goal, **best, "waited": self._waited, "trained": self._trained}
-
-    def set_state(self, saved: Any) -> None:
-        if saved["goal"] == self._goal:
-            self.best_value, self.best_step = saved["best_value"], saved["best_step"]
-            self._waited, self._trained = saved["waited"], saved["trained"]
-
-    def stays_stopped(self) -> bool:
-        return self.stopped
+    def _jaxkv_join(self, context: Context, state: Any) -> None:
+        """Called before the first step, with the state that is trained."""
 
 
 class _OnStep(Callback):
@@ -140,20 +77,26 @@ class _OnStep(Callback):
 class Callbacks:
     """Those of one `fit`. A checkpoint knows each by its class or function, and by their order."""
 
-    def __init__(self, given: Any, evaluates: bool, checkpoint: Path | None) -> None:
+    def __init__(self, given: Any, context: Context) -> None:
         if not isinstance(given, Iterable | None):
             raise TypeError(f"callbacks must be a list, but got {given!r}. Put it in one.")
         self._named: dict[str, Callback] = {}
+        self._context = context
         counts: collections.Counter[str] = collections.Counter()
         for callback in given or ():
-            _check(callback, evaluates, checkpoint)
+            _check_type(callback)
             name = getattr(callback, "__name__", type(callback).__name__)
             counts[name] += 1
             own = callback if isinstance(callback, Callback) else _OnStep(callback)
+            own._jaxkv_check(context)
             self._named[f"{name} {counts[name]}"] = own
 
     def __bool__(self) -> bool:
         return bool(self._named)
+
+    def join(self, state: Any) -> None:
+        for callback in self._named.values():
+            callback._jaxkv_join(self._context, state)
 
     def tell(self, event: str, *arguments: Any) -> str | None:
         """Calls a method of each. Returns the name of the first that asks for the end."""
@@ -179,25 +122,12 @@ class Callbacks:
         return name in self._named and self._named[name].stays_stopped()
 
 
-def _check(callback: Any, evaluates: bool, checkpoint: Path | None) -> None:
+def _check_type(callback: Any) -> None:
     if isinstance(callback, type) or not (isinstance(callback, Callback) or callable(callback)):
         raise TypeError(
             "A callback must be an instance of `jaxkv.Callback`, or a function of (step, metrics), "
             f"but got {callback!r}."
         )
-    if isinstance(callback, EarlyStopping):
-        if not evaluates:
-            raise ValueError("EarlyStopping watches evaluations. Pass `evaluate` to `fit`.")
-        best = None if callback._best is None else checked_path(callback._best)
-        if (
-            best
-            and checkpoint
-            and (best.is_relative_to(checkpoint) or checkpoint.is_relative_to(best))
-        ):
-            raise ValueError(
-                f"`best` is {best} and `checkpoint` is {checkpoint}, so one would replace or hold "
-                "the other. Give each a directory of its own, as in run/best and run/latest."
-            )
 
 
 def _as_json(value: Any) -> Any:

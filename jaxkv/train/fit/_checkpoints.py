@@ -1,69 +1,44 @@
-"""What a `fit` saves beside the state, and how it goes on from that.
-
-A script may call `fit(resume=True)` with one path several times, as for epochs. So a checkpoint
-has a position for each of those calls, and a new run passes over the calls that were finished.
-"""
+"""Which checkpoint a `fit` may replace, and from which of its calls the `fit` goes on."""
 
 import dataclasses
 import logging
-import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 
-from jaxkv.checkpoint import exists, has_checkpoint, notes_at, restore, restore_noted, save_noted
-from jaxkv.common import warn
+from jaxkv.checkpoint import has_checkpoint, restore_noted, save_noted
 from jaxkv.distributed import ProcessGroup
+from jaxkv.train.runs import Lineage
 
-from ._feed import Position
+from ._ownership import Saved
+from ._records import Call, Position, Record, for_workers
 
 _FREED_BYTES = 64 * 2**20
+_log = logging.getLogger("jaxkv")
 
 
-class Call(NamedTuple):
-    """How far one call has come. The fields of this and of `Record` are part of the format.
+class Unfinished(NamedTuple):
+    """The records that a call would have saved, had no exception ended it."""
 
-    Attributes:
-        first_step: The `state.step` that it began with.
-        evaluations: For each so far, its batch and those of its results that are numbers.
-    """
-
-    position: Position
-    first_step: int
-    evaluations: list[Any]
+    path: Path
+    records: list[Record]
 
 
-class Record(NamedTuple):
-    """One worker's part of a checkpoint's notes.
+class Resumption(NamedTuple):
+    """A recorded call that the present one stands for.
 
     Attributes:
-        calls: The last is the one that saved.
-        is_evaluated: Whether that call has made an evaluation at its position.
-        stop: The batch after which a callback ends that call, and the callback's name.
-        callbacks: Their states.
-        metrics: The names of a step's metrics.
+        record: This worker's, in which `call` may be followed by others.
+        is_on_disk: Whether the checkpoint has the state and all of `record`.
+        is_open: Whether other batches than the recorded ones make a new call.
     """
-
-    calls: list[Call]
-    is_evaluated: bool
-    stop: list[Any] | None
-    callbacks: dict[str, Any]
-    metrics: list[str]
-
-
-class _Ended(NamedTuple):
-    """The last call with a path in this process, and the step of the state that it left."""
 
     record: Record
-    is_finished: bool
-    step: int
-    step_array: weakref.ref[Any]
-
-
-_ended: dict[Path, _Ended] = {}
-_log = logging.getLogger("jaxkv")
+    call: Call
+    is_on_disk: bool
+    is_open: bool = False
 
 
 @dataclasses.dataclass
@@ -73,119 +48,165 @@ class Checkpoints:
     Attributes:
         job: All workers.
         savers: Those among them who save together.
-        earlier: This run's earlier calls.
-        is_on_disk: Whether the checkpoint has all that `resumed` returned.
+        number: That of this call.
+        holds_run: Whether the path has a checkpoint of this run.
     """
 
     path: Path
-    resumes: bool
+    overwrites: bool
     job: ProcessGroup
     savers: ProcessGroup
-    earlier: list[Call] = dataclasses.field(default_factory=list)
-    is_on_disk: bool = True
-    _later_step: int = 0
-    _doubt: tuple[int, int] | None = None
+    number: int = 0
+    holds_run: bool = False
+    _records: list[Record] = dataclasses.field(default_factory=list)  # By rank.
 
-    def resumed(self, state: Any) -> tuple[Any, Record | None]:
-        """The state to go on with, and what was recorded by this call or a later one."""
-        is_saved = any(self.job.together("resume", lambda: has_checkpoint(self.path)).values())
-        last, step = _ended.get(self.path), int(state.step)
-        is_left = last is not None and last.step_array() is state.step
-        if last and is_left and not last.is_finished:  # As after Ctrl-C, or from `error.state`.
-            self.earlier, self.is_on_disk = last.record.calls[:-1], False
-            return state, last.record
-        if not is_saved:
+    def start_new(self, state: Any) -> None:
+        """For a call that resumes nothing."""
+        self._take_up(Saved.at(self.path, self.savers), state)
+
+    def resumed(self, state: Any) -> tuple[Any, Resumption | None]:
+        """The state to go on with, and the call to go on with unless this is a new one."""
+        saved, own = Saved.at(self.path, self.job), Lineage.of(state.run)
+        self.holds_run = is_ancestor = saved is not None and self._precedes(saved, state)
+        unfinished = state.succession.unfinished
+        if unfinished and unfinished.path == self.path and (is_ancestor or saved is None):
+            self._records = unfinished.records
+            return state, self._resuming(self._calls[-1], is_on_disk=False)
+        if saved is None:
+            self._take_up(saved, state)
             return state, None
-        if last and last.is_finished and (is_left or step > last.step):
-            self.earlier, record = last.record.calls, self._own_record(notes_at(self.path))
-            # An earlier call has restored the state already, or has saved it.
-            if len(record.calls) != len(self.earlier) + 1:
-                return state, record if len(record.calls) > len(self.earlier) else None
-        elif last and last.is_finished and step != last.record.calls[0].first_step:
-            self._doubt = step, last.step
-        return self._restored(state)
+        self._records = self._records_in(saved.notes)
+        if is_ancestor and own.batches is not None:
+            return state, self._cut_short(state, own.call, own.batches)
+        if is_ancestor and not own.call and self._records:  # It was restored, as for another day.
+            is_open = all(record.is_finished for record in self._records)
+            return state, self._resuming(self._calls[-1], False)._replace(is_open=is_open)
+        call = next((call for call in self._calls if call.number >= own.call), None)
+        if call is None and (is_ancestor or self._records):
+            self._take_up(saved, state)
+            return state, None
+        # Between the calls that it passes over, a script may have changed the state.
+        if not is_ancestor or call is self._calls[-1]:
+            state, self.holds_run = self._restored(state), True
+        assert call is not None
+        if not is_ancestor:
+            self._announce()
+        return state, self._resuming(call, is_on_disk=True)
 
-    def _restored(self, state: Any) -> tuple[Any, Record]:
-        notes: dict[str, Any] = {}
+    def follow_last(self, state: Any) -> None:
+        """Makes this the call after those that are recorded."""
+        self.number = max([Lineage.of(state.run).call, *(x.number + 1 for x in self._calls)])
 
-        def see(found: Mapping[str, Any]) -> None:
-            self._refuse_unless_of_fit(found)
-            notes.update(found)
+    def records(self, own: Record, bookmarks: Mapping[int, Any] | None = None) -> list[Record]:
+        """Every worker's, given this one's record of this call alone.
+
+        Those who do not save with it are where the `bookmarks` of their last pushes say.
+        """
+
+        def joined(rank: int) -> Record:
+            old = self._records[rank] if self._records else own._replace(calls=[])
+            calls = [call for call in old.calls if call.number < self.number]
+            if rank == self.job.rank or self.savers.size > 1:
+                return own._replace(calls=calls + own.calls)
+            known = [(x.position, old.is_finished) for x in old.calls if x.number == self.number]
+            number, *mark = (bookmarks or {}).get(rank, [None])
+            position, is_finished = (
+                mark if number == self.number else [*known, (Position(), False)][0]
+            )
+            call = own.calls[0]._replace(position=position)
+            return own._replace(calls=[*calls, call], stop=None, is_finished=is_finished)
+
+        return [joined(rank) for rank in range(self.job.size)]
+
+    def save(self, state: Any, own: Record, bookmarks: Callable[[], Mapping[int, Any]]) -> None:
+        """`bookmarks` gives those that go with the weights that have just been read."""
+        if self.holds_run or not self.overwrites:  # Another job may have been given this path.
+            saved = Saved.at(self.path, self.savers)
+            if saved and saved.lineage and not self._precedes(saved, state):
+                raise ValueError(
+                    f"Another job has saved to {self.path} since this `fit` began. Its checkpoint "
+                    f"{saved.whose(state)}, and was left alone. Save this exception's `.state` "
+                    "elsewhere, and give each job a path of its own."
+                )
+        gathered = self.savers.together("save", self.records(own)[self.job.rank]._asdict)
+
+        def notes() -> dict[str, Any]:
+            if self._saves_for_all:
+                return {"fit": list(gathered.values())}
+            return {"fit": [x._asdict() for x in self.records(own, bookmarks())]}
+
+        save_noted(self.path, state, notes)
+        self.holds_run = True
+
+    @property
+    def _saves_for_all(self) -> bool:
+        return self.savers.size == self.job.size
+
+    @property
+    def _calls(self) -> list[Call]:
+        return self._records[self.job.rank].calls if self._records else []
+
+    def _precedes(self, saved: Saved, state: Any) -> bool:
+        """Workers that do not wait for each other have one set of weights, and their own steps."""
+        return saved.precedes(state) if self._saves_for_all else saved.is_of_run(state)
+
+    def _take_up(self, saved: Saved | None, state: Any) -> None:
+        self.holds_run = saved is not None and self._precedes(saved, state)
+        if saved and not (self.holds_run or self.overwrites):
+            raise ValueError(
+                f"The checkpoint at {self.path} {saved.whose(state)}, so `fit` would lose it. To "
+                "go on from it, pass resume=True; to keep it, use another path; to replace it, "
+                "pass overwrite=True."
+            )
+        try:
+            self._records = self._records_in(saved.notes) if saved and self.holds_run else []
+        except ValueError:  # Other workers could not resume those calls anyway.
+            self._records = []
+        self.follow_last(state)
+
+    def _records_in(self, notes: Mapping[str, Any]) -> list[Record]:
+        records = [Record.from_notes(fields) for fields in notes.get("fit", ())]
+        return for_workers(records, self.job.size) if records else []
+
+    def _resuming(self, call: Call, is_on_disk: bool) -> Resumption:
+        self.number = call.number
+        return Resumption(self._records[self.job.rank], call, is_on_disk)
+
+    def _cut_short(self, state: Any, number: int, batches: int) -> Resumption:
+        """For a copy of an exception's state, which knows no more than how far it has come."""
+        if self._calls and (call := self._calls[-1]).number == number:
+            if call.position.batches != batches:
+                call = call._replace(position=Position(batches, first=call.position.first))
+            resumption = self._resuming(call, is_on_disk=False)
+            return resumption._replace(record=resumption.record._replace(calls=[call]))
+        self.number = max([number, *(call.number + 1 for call in self._calls)])
+        call = Call(Position(batches), max(int(state.step) - batches, 0), [], self.number)
+        return Resumption(Record([call], True, None, {}, ["loss", "skipped"], False), call, False)
+
+    def _restored(self, state: Any) -> Any:
+        def see(_: Any) -> None:
+            if not self._records:
+                raise ValueError(
+                    f"The checkpoint at {self.path} does not say how many batches its run had had, "
+                    "since `jaxkv.save` or an earlier release wrote it. Get its state with "
+                    "`jaxkv.restore`, and `fit` that on the remaining batches."
+                )
             _free_tables(state)
 
         try:
-            restored = restore_noted(self.path, state, see)
+            has_checkpoint(self.path)  # It tells of an index that is lost.
+            return restore_noted(self.path, state, see)
         except ValueError as error:
             error.add_note(
                 "`fit` restores into the state that it is given. For a new run, use a new path."
             )
             raise
-        record = self._own_record(notes)
-        if len(notes["fit"]) != self.job.size or self.savers.size != self.job.size:
-            warn(
-                f"The checkpoint at {self.path} has no position for each of these "
-                f"{self.job.size} workers, so each passes over as many batches as the saving "
-                "worker had had. Some examples may be missed, or be trained on twice."
-            )
-        if self.job.rank == 0 and not self.earlier:
-            call = f" of `fit` number {len(record.calls)}" * (len(record.calls) > 1)
-            batches = record.calls[-1].position.batches
+
+    def _announce(self) -> None:
+        if self.job.rank == 0:
+            count, batches = len(self._calls), self._calls[-1].position.batches
+            call = f" of `fit` number {count}" * (count > 1)
             _log.warning("Resuming from %s, after batch %d%s.", self.path, batches, call)
-        return restored, record
-
-    def look_for_later(self, state: Any, first_save: int | None) -> None:
-        """Warns now if this call's first save, after so many steps, would lose training."""
-        _ended.pop(self.path, None)
-        if self.job.leads() and exists(self.path):
-            try:
-                self._later_step = restore(self.path, {"step": 0}, partial=True)["step"]
-            except (ValueError, OSError):  # It is damaged, or is not of a trainer.
-                return
-            if first_save is not None:
-                self._warn_if_later(int(state.step) + first_save)
-
-    def save(self, state: Any, record: Record) -> None:
-        if self._later_step:
-            self._warn_if_later(int(state.step))
-            self._later_step = 0
-        records = self.savers.together("save", record._asdict)
-        save_noted(self.path, state, {"fit": list(records.values())})
-
-    def end(self, state: Any, record: Record, is_finished: bool, has_stepped: bool) -> None:
-        """A call with this state will be the next one, or go on with this if it was cut short."""
-        _ended[self.path] = _Ended(record, is_finished, int(state.step), weakref.ref(state.step))
-        if is_finished and self._doubt and (not has_stepped or len(set(self._doubt)) > 1):
-            warn(
-                f"`fit` was given a state at step {self._doubt[0]} that its last call did not "
-                f"return. It took that for a restart, and went on from the checkpoint at "
-                f"{self.path}. To train on from another state, use another path."
-            )
-
-    def _warn_if_later(self, step: int) -> None:
-        if step < (later := self._later_step):
-            self._later_step = 0
-            warn(
-                f"`fit` will replace the checkpoint at {self.path}, which is from step {later}, "
-                f"with an earlier one from step {step}. To go on from it, pass resume=True; to "
-                "keep it, use another path."
-            )
-
-    def _own_record(self, notes: Mapping[str, Any]) -> Record:
-        self._refuse_unless_of_fit(notes)
-        is_own = len(notes["fit"]) == self.job.size == self.savers.size
-        record = Record(**notes["fit"][self.job.rank if is_own else 0])
-        calls = [Call(Position(*call[0]), call[1], call[2]) for call in record.calls]
-        if not is_own:
-            calls = [x._replace(position=x.position._replace(source=None)) for x in calls]
-        return record._replace(calls=calls)
-
-    def _refuse_unless_of_fit(self, notes: Mapping[str, Any]) -> None:
-        if "fit" not in notes:
-            raise ValueError(
-                f"The checkpoint at {self.path} does not say how many batches its run had had, "
-                "since `jaxkv.save` or an earlier release wrote it. Get its state with "
-                "`jaxkv.restore`, and `fit` that on the remaining batches, with a new checkpoint."
-            )
 
 
 def _free_tables(state: Any) -> None:

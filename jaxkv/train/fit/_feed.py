@@ -1,81 +1,140 @@
 """The user's batches, and how far a `fit` has come in them."""
 
 import ast
-import collections
-import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxkv.common import warn
 
+from ._digests import checksum, fingerprint
+from ._records import Position
+
 _NONE = object()
 
 
-class Position(NamedTuple):
-    """A place in the batches.
+class _Read(NamedTuple):
+    """What the source gave, and its state after that."""
 
-    Attributes:
-        batches: How many have been stepped on, whether or not those steps were skipped.
-        source: What the source's `get_state` gave after the last of them, as a Python literal.
-        is_at_end: Whether the source has been asked for more, and had none.
-    """
-
-    batches: int = 0
+    batch: Any = _NONE
     source: str | None = None
-    is_at_end: bool = False
+    error: BaseException | None = None
+
+
+_END = _Read()
 
 
 class Feed:
-    """Batches may be read ahead, so each is remembered with the source's state after it."""
+    """Reads a batch only when it is asked for, and holds at most one that has had no step.
 
-    def __init__(self, batches: Iterable[Any], is_saved: bool) -> None:
-        self._batches, self._is_saved, self.position = batches, is_saved, Position()
+    Attributes:
+        position: That after the last batch that has had its step.
+        is_waiting: Whether the source has control.
+    """
+
+    def __init__(
+        self, batches: Iterable[Any], read: Callable[[Any], Any], is_saved: bool, leads: bool
+    ) -> None:
+        """`read` makes a tree of arrays of a batch. `leads` is for one of the workers."""
+        self._batches, self._read, self._is_saved, self._leads = batches, read, is_saved, leads
+        self.is_waiting = False
+        self._start()
+
+    def _start(self) -> None:
+        self.position = Position(checksum=0 if self._is_saved else None)
         self._iterator: Iterator[Any] | None = None
-        self._ahead: collections.deque[str | None] = collections.deque()
-        self._is_at_end = False
+        self._stateful: Any = None
+        self._next: _Read | None = None
+        self._taken = _END
 
-    def seek(self, position: Position) -> None:
-        """Goes past the batches that an earlier run has had."""
-        if position.source is not None and (source := self._source()) is not None:
-            source.set_state(ast.literal_eval(position.source))
-        elif (found := sum(1 for _ in self._next(position.batches))) < position.batches:
-            raise ValueError(
-                f"The checkpoint was saved after {position.batches} batches, but there are only "
-                f"{found} now. With resume=True, pass the same batches as before, from the first."
-            )
-        self.position = position._replace(is_at_end=False)
+    @property
+    def has_batch(self) -> bool:
+        """Whether one has been taken from the source, and has had no step."""
+        return self._next is not None and self._next.batch is not _NONE
 
-    def finish_at(self, position: Position) -> None:
-        """Uses the source as a whole earlier call did, since later calls may share it."""
-        self.seek(position)
-        if position.is_at_end:
-            next(self._next(1), None)
-        self._is_at_end = position.is_at_end
+    @property
+    def is_at_end(self) -> bool:
+        """Whether the source has been asked for more, and had none."""
+        return self._next is _END
 
-    def take(self, count: int | None, waiting: Any) -> Iterator[Any]:
-        """Yields further batches. `waiting.awaits_batch` is set while the source has control."""
-        batches, source = self._next(count), self._source() if self._is_saved else None
-        for _ in itertools.repeat(None) if count is None else range(count):
+    def peek(self) -> Any:
+        """The next batch, or None. An error is kept for `take`, to which it belongs."""
+        if self._next is None:
             try:
-                waiting.awaits_batch = True
-                batch = next(batches, _NONE)
-            finally:
-                waiting.awaits_batch = False
-            if batch is _NONE:
-                self._is_at_end = True
-                return
-            self._ahead.append(None if source is None else _literal(source.get_state()))
-            yield batch
+                self._next = self._fetch()
+            except BaseException as error:
+                self._next = _Read(error=error)
+        return self._next.batch if self.has_batch else None
+
+    def is_empty(self) -> bool:
+        """Whether there is no further batch. This raises what the source has raised."""
+        self.peek()
+        assert self._next is not None
+        if (error := self._next.error) is not None:
+            self._next = None
+            raise error
+        return not self.has_batch
+
+    def take(self) -> Any:
+        """The next batch, for which `advance` follows."""
+        if self._is_saved and not self.position.batches:
+            self.position = self.position._replace(first=self.first())
+        assert self._next is not None
+        self._taken, self._next = self._next, None
+        return self._taken.batch
 
     def advance(self) -> None:
-        """Notes that the oldest batch has had its step."""
-        self.position = Position(self.position.batches + 1, self._ahead.popleft())
+        """Notes that the batch that was taken has had its step."""
+        (batch, source, _), (count, _, _, first, total) = self._taken, self.position
+        total = None if total is None else checksum(batch, total)
+        self.position, self._taken = Position(count + 1, source, False, first, total), _END
+
+    def first(self) -> int | None:
+        """The fingerprint of the next batch, or None if there is none."""
+        return None if self.is_empty() else fingerprint(self.peek(), self._leads)
+
+    def can_jump_to(self, position: Position) -> bool:
+        return position.source is not None and self._source() is not None
+
+    def jump_to(self, position: Position) -> bool:
+        """Sets the source's state. Returns whether it has taken that."""
+        try:
+            self._source().set_state(ast.literal_eval(position.source or ""))
+        except Exception as error:  # Grain refuses the state of a source at another address.
+            warn(
+                f"The batches' source has refused its saved state, so `fit` reads and drops the "
+                f"first {position.batches} batches. It said: {error}"
+            )
+            return False
+        if self._is_container_with_state():
+            self._iterator = None  # One that `first` made would not see the new state.
+        self.position, self._next = position._replace(is_at_end=False), None
+        return True
+
+    def read_to(self, position: Position) -> str | None:
+        """Reads and drops batches. Says how they differ from the recorded ones, if they do."""
+        while self.position.batches < position.batches:
+            if self.is_empty():
+                found = self.position.batches
+                return f"it was saved after {position.batches} batches, but there are only {found}"
+            self.take()
+            self.advance()
+        if position.checksum not in (None, self.position.checksum):
+            return f"its {position.batches} batches were others, or came in another order"
+        return None
+
+    def rewind(self) -> bool:
+        """Goes back to the first batch, if the batches can be read again."""
+        if isinstance(self._batches, Iterator):
+            return False
+        first = self.position.first
+        self._start()
+        return self.first() == first
 
     def saved(self) -> Position:
         """The position, with only a state that can be read back."""
-        position = self.position._replace(is_at_end=self._is_at_end and not self._ahead)
+        position = self.position._replace(is_at_end=self.is_at_end)
         try:
             ast.literal_eval(position.source or "None")
         except (ValueError, SyntaxError):
@@ -87,23 +146,34 @@ class Feed:
             return position._replace(source=None)
         return position
 
-    def _next(self, count: int | None) -> Iterator[Any]:
+    def _fetch(self) -> _Read:
+        try:
+            self.is_waiting = True
+            batch = next(self._opened(), _NONE)
+        finally:
+            self.is_waiting = False
+        if batch is _NONE:
+            return _END
+        source = None if self._stateful is None else _literal(self._stateful.get_state())
+        return _Read(self._read(batch), source)
+
+    def _opened(self) -> Iterator[Any]:
+        """Calls `iter` once, since it may rewind."""
         if self._iterator is None:
             self._iterator = iter(self._batches)
-        return itertools.islice(_going_on(self._iterator), count)
+            sources = filter(_has_state, (self._batches, self._iterator))
+            self._stateful = next(sources, None) if self._is_saved else None
+        return self._iterator
 
     def _source(self) -> Any:
         """What can save and set its position, as Grain's iterators can."""
-        if _has_state(self._batches) and not isinstance(self._batches, Iterator):
+        if self._is_container_with_state():
             return self._batches
-        self._next(0)  # First, since an iterator's `__iter__` may rewind it.
-        return next(filter(_has_state, (self._batches, self._iterator)), None)
+        self._opened()
+        return self._stateful
 
-
-def _going_on(iterator: Iterator[Any]) -> Iterator[Any]:
-    """Never calls `iter` again, which may rewind."""
-    while (batch := next(iterator, _NONE)) is not _NONE:
-        yield batch
+    def _is_container_with_state(self) -> bool:
+        return _has_state(self._batches) and not isinstance(self._batches, Iterator)
 
 
 def _has_state(source: Any) -> bool:

@@ -1,12 +1,41 @@
 """The metrics of a `fit`, and its progress bar."""
 
 import collections
+import itertools
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import numpy as np
+
+_ROWS_IN_A_BLOCK = 128
+
+
+class _Columns:
+    """Trees of one structure, kept in blocks: an array takes a hundred times a number's memory."""
+
+    def __init__(self) -> None:
+        self._rows: list[Any] = []
+        self._blocks: list[Any] = []
+
+    def __bool__(self) -> bool:
+        return bool(self._rows or self._blocks)
+
+    def append(self, row: Any) -> None:
+        self._rows.append(row)
+        if len(self._rows) == _ROWS_IN_A_BLOCK:
+            self._close_block()
+
+    def stacked(self) -> Any:
+        """A tree with an array for each leaf, or a list where the shapes differ."""
+        self._close_block()
+        return jax.tree.map(_joined, *self._blocks)
+
+    def _close_block(self) -> None:
+        if self._rows:
+            self._blocks.append(jax.tree.map(_block, *self._rows))
+            self._rows = []
 
 
 class History:
@@ -17,10 +46,9 @@ class History:
 
     def __init__(self, see: Callable[[dict[str, Any], bool], None], lag: int) -> None:
         self._see, self._lag = see, lag
-        self._finished: list[dict[str, Any]] = []
+        self._steps, self._evaluations = _Columns(), _Columns()
         self._in_flight: collections.deque[dict[str, Any]] = collections.deque()
-        self._evaluations: list[dict[str, Any]] = []
-        self._num_skipped = 0
+        self._num_skipped, self._last_loss = 0, None
         self.names = ["loss", "skipped"]  # Of the metrics, for a call that takes no step.
 
     def add(self, metrics: dict[str, Any]) -> None:
@@ -30,9 +58,11 @@ class History:
     def fetch(self, everything: bool = False, is_last: bool = False) -> None:
         """Brings the metrics that are due to the host."""
         while len(self._in_flight) > (0 if everything else self._lag):
-            self._in_flight[0] = metrics = jax.tree.map(np.array, self._in_flight[0])
-            self._finished.append(self._in_flight.popleft())
+            metrics = jax.tree.map(np.array, self._in_flight[0])
+            self._in_flight.popleft()
+            self._steps.append(metrics)
             self._num_skipped += int(metrics["skipped"])
+            self._last_loss = metrics["loss"]
             self._see(metrics, is_last)
 
     def add_evaluation(self, step: int, result: Any) -> dict[str, Any]:
@@ -43,21 +73,19 @@ class History:
         return results  # type: ignore[no-any-return]
 
     def as_arrays(self) -> dict[str, Any]:
-        self.fetch(everything=True, is_last=True)
-        steps = self._finished
+        """Those that have been fetched."""
         empty = {x: np.zeros(0, bool if x == "skipped" else np.float32) for x in self.names}
-        history = jax.tree.map(_stack, *steps) if steps else empty
+        history = self._steps.stacked() if self._steps else empty
         if self._evaluations:
-            history["evaluation"] = jax.tree.map(_stack, *self._evaluations)
-        return history
+            history["evaluation"] = self._evaluations.stacked()
+        return history  # type: ignore[no-any-return]
 
     def show_loss(self, bar: Any) -> None:
         """That of the last step that is done. This does not wait."""
         if bar.disable:
             return
         ready = (x["loss"] for x in reversed(self._in_flight) if _is_ready(x["loss"]))
-        loss = next(ready, self._finished[-1]["loss"] if self._finished else None)
-        if loss is not None:
+        if (loss := next(ready, self._last_loss)) is not None:
             skipped = {"skipped": self._num_skipped} if self._num_skipped else {}
             bar.set_postfix(loss=f"{float(loss):.4g}", **skipped, refresh=False)
 
@@ -73,6 +101,11 @@ def _is_ready(value: Any) -> bool:
     return isinstance(value, np.ndarray) or value.is_ready()
 
 
-def _stack(*values: Any) -> Any:
-    arrays = [np.asarray(value) for value in values]
-    return np.stack(arrays) if len({array.shape for array in arrays}) == 1 else arrays
+def _block(*values: np.ndarray) -> Any:
+    """A deque is no pytree, so it stays one leaf."""
+    return np.stack(values) if len({x.shape for x in values}) == 1 else collections.deque(values)
+
+
+def _joined(*blocks: Any) -> Any:
+    is_even = all(isinstance(x, np.ndarray) and x.shape[1:] == blocks[0].shape[1:] for x in blocks)
+    return np.concatenate(blocks) if is_even else [*map(np.asarray, itertools.chain(*blocks))]

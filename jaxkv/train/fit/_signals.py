@@ -1,130 +1,138 @@
-"""Ctrl-C and SIGTERM, which must not end a `fit` while it has no whole state."""
+"""Ctrl-C and SIGTERM, which end a `fit` only when it has a whole state and has saved that."""
 
-import contextlib
 import os
 import signal
 import threading
-from collections.abc import Iterator
-from typing import Any, Self
+import time
+from collections.abc import Callable
+from typing import Any
+
+from jaxkv.train.runs import Handler
 
 from ._requests import Requests
 
-_SECONDS_FOR_A_BATCH = 5.0  # After SIGTERM. The program that makes the batches may have ended.
-
-
-class _Handler:
-    """Stands in for a signal's handler, which only the main thread can do."""
-
-    number: signal.Signals
-
-    def __init__(self, requests: Requests) -> None:
-        self._requests, self._process = requests, os.getpid()
-        self._usual: Any = None
-
-    def __enter__(self) -> Self:
-        in_main_thread = threading.current_thread() is threading.main_thread()
-        if in_main_thread and self._replaces(signal.getsignal(self.number)):
-            self._usual = signal.signal(self.number, self._handle)
-        return self
-
-    def __exit__(self, *_: Any) -> None:
-        if self._usual is not None:
-            signal.signal(self.number, self._usual)
-
-    def _replaces(self, usual: Any) -> bool:
-        return callable(usual)
-
-    def _handle(self, *arguments: Any) -> None:
-        raise NotImplementedError
-
-
-class Interrupts(_Handler):
-    """Lets Ctrl-C through at any time but inside `held_back` and after `ignore`.
-
-    Among several workers, the first one waits for a step at which all can stop.
-    """
-
-    number = signal.SIGINT
-    _holding = False
-    _held: tuple[Any, ...] = ()
-
-    @contextlib.contextmanager
-    def held_back(self) -> Iterator[None]:
-        self._holding = True
-        try:
-            yield
-        finally:
-            self._holding = False
-        held, self._held = self._held, ()
-        if held:
-            self._usual(*held)
-
-    def ignore(self) -> None:
-        self._holding = True
-
-    def _handle(self, *arguments: Any) -> None:
-        if self._requests.group.size > 1 and "interrupt" not in self._requests.own:
-            self._requests.own["interrupt"] = True
-        elif self._holding:
-            self._held = arguments
-        else:
-            self._usual(*arguments)
+_SECONDS_TO_INSIST = 1.0  # A Ctrl-C that follows sooner is an echo, as from a launcher.
 
 
 class _StalledError(BaseException):
     """Ends the wait for a batch, in a process that SIGTERM is about to end."""
 
 
-class Termination(_Handler):
-    """Turns SIGTERM into a request, which `pass_on` or the end of the `fit` fulfils.
+class _Deferred(Handler):
+    """Turns a signal into a request, which `pass_on` fulfils.
 
     Attributes:
-        awaits_batch: Set while the loop is in the user's iterator.
+        default: The handler that is known to end the `fit`.
+        patience: The seconds to wait for a batch. What makes them may have had the signal too.
+        ending: What ends that wait.
     """
 
-    number = signal.SIGTERM
-    awaits_batch = _is_overdue = _is_over = False
-    _timer: threading.Timer | None = None
+    request: str
+    default: Any
+    patience: float
+    ending: type[BaseException]
+
+    def __init__(self, requests: Requests, awaits_batch: Callable[[], bool]) -> None:
+        self._requests, self._awaits_batch, self._process = requests, awaits_batch, os.getpid()
+        self._watch: threading.Thread | None = None
+        self._over, self._is_overdue = threading.Event(), False
+
+    @property
+    def is_due(self) -> bool:
+        """Whether all workers know of the signal."""
+        return bool(self._requests.agreed(self.request))
 
     def pass_on(self) -> None:
-        """Does what SIGTERM would have done. If that returns, the `fit` goes on."""
-        self._requests.forget("terminate")
-        if callable(self._usual):
-            self._usual(self.number, None)
-            return
-        if self._usual is not None:
-            signal.signal(self.number, self._usual)
-        signal.raise_signal(self.number)
+        """Does what the signal would have done. If that returns, the `fit` goes on."""
+        self._requests.forget(self.request)
+        if callable(self.usual):
+            self.usual(self.number, None)
+        else:
+            self._act_by_default()
 
-    def __exit__(self, *_: Any) -> None:
-        self._is_over = True
-        if self._timer is not None:
-            self._timer.cancel()
-            self._timer.join()
-        super().__exit__()
-        if "terminate" in self._requests.own or self._requests.agreed("terminate"):
-            self.pass_on()
-
-    def _replaces(self, usual: Any) -> bool:
-        return usual not in (None, signal.SIG_IGN)
-
-    def _handle(self, *_: Any) -> None:
+    def handle(self, *_: Any) -> None:
         if os.getpid() != self._process:  # A loader's forked process has nothing to save.
             self.pass_on()
-            return
-        self._requests.own["terminate"] = True
-        if self._is_overdue and self.awaits_batch:
-            raise _StalledError
-        is_final = self._usual == signal.SIG_DFL and self._requests.group.size == 1
-        if is_final and not self._is_over and (self._timer is None or self._is_overdue):
-            self._is_overdue, self._timer = (
-                False,
-                threading.Timer(_SECONDS_FOR_A_BATCH, self._remind),
-            )
-            self._timer.start()
+        elif self._is_overdue:
+            self._is_overdue = False
+            if self._awaits_batch():
+                raise self.ending
+        else:
+            self._take()
+
+    def __exit__(self, *_: Any) -> None:
+        self._over.set()
+        if self._watch is not None:
+            self._watch.join()
+        super().__exit__()
+
+    @property
+    def is_pending(self) -> bool:
+        """Whether this worker has had the signal, or has heard of it."""
+        return self.request in self._requests.own or self.is_due
+
+    @property
+    def _is_final(self) -> bool:
+        return self.usual == self.default and self._requests.group.size == 1
+
+    def _take(self) -> None:
+        self._requests.own[self.request] = True
+        if self._is_final and self._watch is None and not self._over.is_set():
+            self._watch = threading.Thread(target=self._remind, daemon=True)
+            self._watch.start()
 
     def _remind(self) -> None:
         """A signal is all that wakes the main thread from a blocking call."""
-        self._is_overdue = True
-        if hasattr(signal, "pthread_kill"):
-            signal.pthread_kill(threading.main_thread().ident or 0, self.number)
+        while hasattr(signal, "pthread_kill") and not self._over.wait(self.patience):
+            if self._awaits_batch():
+                self._is_overdue = True
+                signal.pthread_kill(threading.main_thread().ident or 0, self.number)
+
+    def _act_by_default(self) -> None:
+        raise self.ending
+
+
+class Interrupt(_Deferred):
+    """Ctrl-C. A second one does not wait, and saves nothing.
+
+    Attributes:
+        is_evaluating: Set while an evaluation runs, which a resumed call can make again.
+        is_insisted: Whether there has been a second one.
+    """
+
+    number, request, patience, ending = signal.SIGINT, "interrupt", 1.0, KeyboardInterrupt
+    default = signal.default_int_handler
+    is_evaluating = is_insisted = False
+
+    def __init__(
+        self, requests: Requests, awaits_batch: Callable[[], bool], is_whole: Callable[[], bool]
+    ) -> None:
+        super().__init__(requests, awaits_batch)
+        self._is_whole, self._since = is_whole, 0.0
+
+    def _take(self) -> None:
+        if self.request not in self._requests.own:
+            self._since = time.monotonic()
+            super()._take()
+            if self.is_evaluating and self._is_final:
+                raise KeyboardInterrupt
+        elif time.monotonic() - self._since > _SECONDS_TO_INSIST and self._is_whole():
+            self.is_insisted = True
+            self.pass_on()
+
+
+class Termination(_Deferred):
+    """SIGTERM."""
+
+    number, request, patience, ending = signal.SIGTERM, "terminate", 5.0, _StalledError
+    default = signal.SIG_DFL
+
+    def replaces(self, usual: Any) -> bool:
+        return usual not in (None, signal.SIG_IGN)
+
+    def _act_by_default(self) -> None:
+        if self.usual is not None:
+            signal.signal(self.number, self.usual)
+        signal.raise_signal(self.number)
+        # Linux spares the first process of a container from a signal's default action.
+        raise SystemExit(128 + self.number)

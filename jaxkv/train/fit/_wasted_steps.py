@@ -1,5 +1,6 @@
 """Telling the caller of `fit` about batches that changed no weight."""
 
+import collections
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -9,6 +10,7 @@ from jaxkv.common import warn
 from jaxkv.optim.state import Unapplied
 
 _FIRST_LOOK, _LONGEST_GAP = 32, 1024  # Steps. A look at the optimizer's state waits for the device.
+_MOST_SKIPPED, _WINDOW = 1000, 10_000  # A run that skips more is not training on its data.
 
 _BAD_LOSS = (
     "the loss was not finite. Look for an id past the end of a table, which reads NaN in "
@@ -29,7 +31,7 @@ _DROPPED = (
 
 
 class WastedSteps:
-    """Warns at the first such batch, and again at the end with the counts."""
+    """Warns at the first such batch, and at the end with the counts. Many are an error."""
 
     def __init__(self, state: Any, read: Callable[[Any], Unapplied]) -> None:
         self._read, self._dropped_before = read, read(state).dropped
@@ -38,6 +40,7 @@ class WastedSteps:
         self._num_seen = self._routine_in_a_row = self._num_skipped = 0
         self._first_cause: str | None = None
         self._has_told_of_dropped = False
+        self._skipped: collections.deque[int] = collections.deque(maxlen=_MOST_SKIPPED)
 
     def see(self, metrics: Mapping[str, Any], number: int, is_last: bool) -> None:
         """Takes the metrics of each step in turn. `is_last` says that `conclude` follows now."""
@@ -50,8 +53,16 @@ class WastedSteps:
             self._routine_in_a_row += 1  # This is how a loss scale finds its size.
             return
         self._num_skipped += 1
+        self._skipped.append(number)
+        cause = _BAD_GRADIENT if is_finite else _BAD_LOSS
+        if len(self._skipped) == _MOST_SKIPPED and (span := number - self._skipped[0]) < _WINDOW:
+            self._skipped.clear()
+            raise FloatingPointError(
+                f"`fit` skipped {_MOST_SKIPPED} of the {span + 1} batches up to its number "
+                f"{number}; the last because {cause}."
+            )
         if self._first_cause is None:
-            self._first_cause = cause = _BAD_GRADIENT if is_finite else _BAD_LOSS
+            self._first_cause = cause
             if not is_last:
                 warn(f"`fit` skipped its batch number {number}, because {cause}.")
 

@@ -269,7 +269,12 @@ def interrupted(rank, directory):
 
     signal.signal(signal.SIGINT, signal.default_int_handler)
     trainer = sharding_trainer("dense")
-    return trainer.fit(trainer.init(model.make_params()), batches(), progress=False)[0].step.item()
+    state, path = trainer.init(model.make_params()), directory / "interrupted"
+    try:
+        trainer.fit(state, batches(), progress=False, checkpoint=path)
+    except KeyboardInterrupt:
+        saved = jaxkv.restore(path, {"step": 0}, partial=True)["step"]
+        return trainer.recover(state).step.item(), saved
 
 
 def resumed(rank, directory):

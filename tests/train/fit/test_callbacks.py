@@ -57,6 +57,14 @@ def test_it_sees_each_event_once_and_in_order_through_a_resume(trainer, tmp_path
         assert log.events == [1, 2, [2, -2, 2], 3, 4, [4, -4, 4], 5, 6, [6, -6, 6], 7, [7, -7, 7]]
 
 
+def test_it_sees_the_last_steps_before_an_error(trainer, tmp_path):
+    with pytest.raises(OSError) as caught:
+        fit(trainer, until(6), tmp_path, callbacks=[log := Log()])
+    assert log.events == list(range(1, 7))
+    fit(trainer, BATCHES, tmp_path, caught.value.state, callbacks=[log := Log()])
+    assert log.events == list(range(1, SIZE + 1))
+
+
 def test_steps_keep_rising_over_calls_and_a_log_can_be_flushed_before_a_save(trainer, tmp_path):
     log, state = Log(), None
     log.on_checkpoint = lambda step: log.events.append(-step)

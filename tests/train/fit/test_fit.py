@@ -6,6 +6,8 @@ import itertools
 import signal
 import subprocess
 import sys
+import time
+import tracemalloc
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +17,7 @@ import pandas as pd
 import pytest
 
 import jaxkv
+from jaxkv.train.fit import _history, _signals
 from tests.train.plain_loop import (
     assert_close,
     make_batches,
@@ -178,28 +181,69 @@ def test_an_exception_carries_the_last_good_state(counter, batches, options, err
     assert signal.getsignal(signal.SIGINT) is handler
 
 
-def test_ctrl_c_between_steps_returns(counter):
-    state, history = count(counter, failing_after(2, KeyboardInterrupt()))
-    assert (counter.params(state), len(history["loss"])) == (2, 2)
+def interrupted(trainer, batches, **options):
+    with pytest.raises(KeyboardInterrupt) as caught:
+        count(trainer, batches, **options)
+    return trainer.params(caught.value.state), len(caught.value.history["loss"])
 
 
-@pytest.fixture
-def ctrl_c():
-    """A shell starts background jobs with SIGINT ignored."""
-    usual = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield lambda: signal.raise_signal(signal.SIGINT)
-    signal.signal(signal.SIGINT, usual)
+def test_an_interrupt_from_the_batches_is_raised_with_the_state(counter):
+    assert interrupted(counter, failing_after(2, KeyboardInterrupt())) == (2, 2)
 
 
 def test_ctrl_c_just_after_the_state_was_consumed_loses_nothing(counter, monkeypatch, ctrl_c):
-    def step(state, batch, step=counter.step):
+    def step(state, batch, step=counter._step_on):
         stepped = step(state, batch)
         ctrl_c()
         return stepped
 
-    monkeypatch.setattr(counter, "step", step)
-    state, history = count(counter, [1.0] * 3)
-    assert (counter.params(state), len(history["loss"])) == (1, 1)
+    monkeypatch.setattr(counter, "_step_on", step)
+    assert interrupted(counter, [1.0] * 3) == (1, 1)
+
+
+def test_ctrl_c_leaves_a_generator_whole(counter, ctrl_c):
+    stream = (ctrl_c() or 1.0 if index == 2 else 1.0 for index in range(9))
+    assert interrupted(counter, stream) == (3, 3)
+    assert len(list(stream)) == 6
+
+
+@pytest.mark.parametrize("slow", ["batch", "evaluation", "callback"])
+def test_ctrl_c_does_not_wait_for_ever(counter, monkeypatch, ctrl_c, slow):
+    monkeypatch.setattr(_signals.Interrupt, "patience", 0.01)
+    monkeypatch.setattr(_signals, "_SECONDS_TO_INSIST", 0.0)
+
+    def stall(*_):
+        for _ in range(2 if slow == "callback" else 1):
+            ctrl_c()
+        time.sleep(60)
+        pytest.fail("It went on.")
+
+    batches = (stall() if (slow, index) == ("batch", 4) else 1.0 for index in range(4 + 1))
+    options = {"evaluation": {"evaluate": stall, "evaluate_every": 4}, "batch": {}}
+    assert interrupted(counter, batches, **options.get(slow, {"callbacks": [stall]}))[0] == 4
+
+
+def test_a_handler_of_ctrl_c_that_returns_lets_it_go_on(counter, ctrl_c):
+    seen = []
+    signal.signal(signal.SIGINT, lambda *_: seen.append("Ctrl-C"))
+    state, _ = count(counter, (ctrl_c() or 1.0 for _ in range(3)))
+    assert (counter.params(state), seen) == (3, ["Ctrl-C"] * 3)
+
+
+def test_a_long_history_takes_little_more_than_its_numbers():
+    history = _history.History(lambda *_: None, lag=0)
+    tracemalloc.start()
+    for step in range(5000):
+        history.add(
+            {"loss": np.float32(step), "skipped": np.False_, "x": np.ones(1 + (step == 4999))}
+        )
+        history.fetch()
+    used, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    found = history.as_arrays()
+    assert used < 5000 * 2 * (4 + 1 + 8)
+    assert found["loss"].tolist() == list(range(5000))
+    assert [x.shape for x in found["x"]] == [(1,)] * 4999 + [(2,)]
 
 
 def test_metrics_are_read_only_long_after_their_step(counter, monkeypatch):
@@ -214,11 +258,11 @@ def test_metrics_are_read_only_long_after_their_step(counter, monkeypatch):
                 lags.append(len(started) - 1 - started.index(self))
             return np.zeros(())
 
-    def step(state, batch, step=counter.step):
+    def step(state, batch, step=counter._step_on):
         state, metrics = step(state, batch)
         return state, metrics | {"loss": Watched()}
 
-    monkeypatch.setattr(counter, "step", step)
+    monkeypatch.setattr(counter, "_step_on", step)
     count(counter, [1.0] * MANY)
     assert min(lags) >= 32
 
@@ -229,16 +273,12 @@ def test_ctrl_c_while_waiting_for_the_last_metrics_loses_nothing(counter, monkey
             ctrl_c()
             return np.zeros(())
 
-    def step(state, batch, step=counter.step):
+    def step(state, batch, step=counter._step_on):
         state, metrics = step(state, batch)
         return state, metrics | {"slow": Slow()}
 
-    monkeypatch.setattr(counter, "step", step)
-    try:
-        state, history = count(counter, [1.0] * 3)
-    except KeyboardInterrupt:
-        pytest.fail("The state was lost.")
-    assert (counter.params(state), len(history["loss"])) == (3, 3)
+    monkeypatch.setattr(counter, "_step_on", step)
+    assert interrupted(counter, [1.0] * 3) == (3, 3)
 
 
 ENDLESS = """
@@ -253,13 +293,16 @@ def batches():
 
 signal.signal(signal.SIGINT, signal.default_int_handler)
 trainer = jaxkv.Trainer(lambda w, x: -w * x, jaxkv.sgd(1.0))
-state, history = trainer.fit(trainer.init(0.0), batches())
+try:
+    trainer.fit(trainer.init(0.0), batches())
+except KeyboardInterrupt as error:
+    state, history = error.state, error.history
 print(int(trainer.params(state)), int(state.step), len(history["loss"]))
 """
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="SIGINT cannot be sent to one process.")
-def test_sigint_to_a_real_process_returns_a_whole_state():
+def test_sigint_to_a_real_process_leaves_a_whole_state():
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen([sys.executable, "-c", ENDLESS], **pipes) as process:
         try:
@@ -290,6 +333,7 @@ def test_runs_outside_the_main_thread(counter):
         ([1.0], {"checkpoint_every": 2}, ValueError, "without checkpoint"),
         ([1.0], {"evaluate": fail, "evaluate_every": 0}, ValueError, "evaluate_every"),
         ([1.0], {"evaluate": [1.0]}, TypeError, "evaluate must be"),
+        ([1.0], {"overwrite": "no"}, TypeError, "overwrite must be"),
         ([1.0], {"checkpoint": True}, TypeError, "checkpoint must be"),
     ],
 )

@@ -18,8 +18,10 @@ SCRIPT = Path(__file__).with_name("script.py")
 
 
 def contents(folder):
-    """Checksums of every array of both checkpoints, and the bytes of the export."""
+    """Checksums of both checkpoints but for the run's identity, and the bytes of the export."""
     arrays = [read_index(folder / name).arrays for name in ("last", "best")]
+    for own in arrays:
+        del own["['run']"]
     return arrays, (folder / "model").read_bytes()
 
 

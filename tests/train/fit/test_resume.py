@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 import time
+from functools import partial
 
 import jax
 import numpy as np
@@ -45,6 +46,10 @@ def saved_step(path):
     return jaxkv.restore(path, {"step": 0}, partial=True)["step"]
 
 
+def restored(trainer, path):
+    return jaxkv.restore(path, trainer.template(np.zeros(SIZE, np.float32)))
+
+
 def until(count, batches=BATCHES, action=None):
     for number, batch in enumerate(batches):
         if number == count and action is None:
@@ -75,8 +80,8 @@ def leave(*_):
 class Counter:
     """An iterator that can be set to a position, and tells what it has read."""
 
-    def __init__(self, fails_at=None, rewinds=False):
-        self.rewinds = rewinds
+    def __init__(self, fails_at=None, rewinds=False, batches=BATCHES):
+        self.rewinds, self.batches = rewinds, batches
         self.next, self.read, self.fails_at = np.int64(0), [], fails_at
 
     def __iter__(self):
@@ -84,11 +89,11 @@ class Counter:
         return self
 
     def __next__(self):
-        if self.next in (self.fails_at, SIZE):
-            raise StopIteration if self.next == SIZE else OSError
+        if self.next in (self.fails_at, len(self.batches)):
+            raise OSError if self.next == self.fails_at else StopIteration
         self.read.append(self.next)
         self.next += 1
-        return BATCHES[self.next - 1]
+        return self.batches[self.next - 1]
 
     def get_state(self):
         return {"next": self.next, 3: (b"\xff",)}
@@ -154,6 +159,22 @@ def test_grain_goes_on_in_its_shuffled_order(trainer, tmp_path, kind):
     assert sorted(read) == list(range(SIZE)) != read
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_source_that_refuses_its_saved_state_is_replayed(trainer, tmp_path):
+    grain = pytest.importorskip("grain")
+
+    class Source:  # Its `repr`, which Grain compares, holds its address.
+        __len__, __getitem__ = BATCHES.__len__, BATCHES.__getitem__
+
+    order, one_by_one = grain.samplers.IndexSampler(SIZE, num_epochs=1), grain.ReadOptions(0, 0)
+    first, second = (
+        grain.DataLoader(data_source=Source(), sampler=order, read_options=one_by_one) for _ in "ab"
+    )
+    fit(trainer, first, tmp_path, steps=7)
+    with pytest.warns(UserWarning, match="reads and drops the first 7"):
+        assert counts(trainer, fit(trainer, second, tmp_path)[0]) == ONCE
+
+
 def test_a_state_that_cannot_be_saved_is_replayed(trainer, tmp_path):
     source = Counter()
     source.get_state = object
@@ -200,10 +221,84 @@ def test_the_state_of_a_failed_call_goes_on_where_that_was(trainer, tmp_path, cr
     assert (counts(trainer, state), len(history["loss"])) == (ONCE, SIZE - crash)
 
 
-def test_a_state_that_is_not_the_last_calls_gets_a_warning(trainer, tmp_path):
+@pytest.mark.parametrize("copied", [jax.device_put, partial(jax.tree.map, jax.numpy.copy)])
+def test_a_copy_of_the_state_knows_which_call_is_next(trainer, tmp_path, copied):
     state, _ = fit(trainer, BATCHES, tmp_path)
-    with pytest.warns(UserWarning, match="that its last call did not return"):
-        fit(trainer, BATCHES, tmp_path, jax.tree.map(jax.numpy.copy, state))
+    state, _ = fit(trainer, BATCHES, tmp_path, copied(state))
+    with pytest.raises(OSError) as caught:
+        fit(trainer, until(6), tmp_path, state)
+    state, history = fit(trainer, BATCHES, tmp_path, copied(caught.value.state))
+    assert (counts(trainer, state), len(history["loss"])) == ([3] * SIZE, SIZE - 6)
+
+
+def test_a_state_that_was_saved_in_a_handler_goes_on_where_it_was(trainer, tmp_path):
+    with pytest.raises(OSError) as caught:
+        fit(trainer, until(6), tmp_path)
+    jaxkv.save(tmp_path, caught.value.state)
+    assert counts(trainer, fit(trainer, BATCHES, tmp_path, restored(trainer, tmp_path))[0]) == ONCE
+
+
+def test_a_script_may_take_turns_between_two_paths(trainer, tmp_path):
+    def script(crash):
+        state = None
+        for start in range(0, SIZE, 5):
+            own = until(crash and crash - start, BATCHES[start : start + 5])
+            state, _ = fit(trainer, own, tmp_path / str(start % 2), state)
+        return counts(trainer, state)
+
+    for crash in 9, 14, 16:
+        with pytest.raises(OSError):
+            script(crash)
+    assert script(None) == script(None) == ONCE
+
+
+def changed_at(index):
+    return [np.array([0]) if number == index else batch for number, batch in enumerate(BATCHES)]
+
+
+@pytest.mark.parametrize("source", [list, iter, jax.device_put])
+@pytest.mark.parametrize(
+    "others", [BATCHES[1:], changed_at(5), changed_at(7), [BATCHES[0], *BATCHES[7:0:-1]]]
+)
+def test_batches_that_were_not_trained_on_are_not_passed_over(trainer, tmp_path, others, source):
+    fit(trainer, source(BATCHES), tmp_path, steps=8)
+    first = trainer.init(np.zeros(SIZE, np.float32))
+    with pytest.raises(ValueError, match=r"not the batches .*`jaxkv\.restore`"):
+        fit(trainer, source(others), tmp_path, first)
+    assert counts(trainer, fit(trainer, BATCHES, tmp_path, first)[0]) == ONCE
+
+
+def test_a_call_that_is_passed_over_may_not_have_grown(trainer, tmp_path):
+    state, _ = fit(trainer, BATCHES[:3], tmp_path)
+    fit(trainer, BATCHES[3:], tmp_path, state)
+    with pytest.raises(ValueError, match="ended after 3 batches, but there are more"):
+        fit(trainer, BATCHES[:4], tmp_path)
+
+
+@pytest.mark.parametrize("source", [list, iter, lambda own: Counter(batches=own)])
+def test_the_daily_recipe_trains_each_days_batches_once(trainer, tmp_path, source):
+    def job(batches):
+        state = restored(trainer, tmp_path) if any(tmp_path.iterdir()) else None
+        return counts(trainer, fit(trainer, batches, tmp_path, state)[0])
+
+    for start, stop in (0, 4), (4, 12), (12, SIZE):
+        today = BATCHES[start:stop]
+        if start == 4:
+            with pytest.raises(OSError):
+                job(until(6, today))
+            with pytest.raises(ValueError, match="not the batches"):
+                job(BATCHES[12:])
+        assert job(source(today)) == job(source(today)) == [1] * stop + [0] * (SIZE - stop)
+
+
+@pytest.mark.parametrize("today", [changed_at(2)[:4], BATCHES[:2]])
+def test_a_day_may_begin_like_the_last(trainer, tmp_path, today):
+    fit(trainer, BATCHES[:4], tmp_path)
+    with pytest.raises(ValueError, match="cannot be read again"):
+        fit(trainer, iter(today), tmp_path, restored(trainer, tmp_path))
+    state, _ = fit(trainer, today, tmp_path, restored(trainer, tmp_path))
+    expected = np.bincount(np.concatenate(BATCHES[:4] + today), minlength=SIZE)
+    assert counts(trainer, state) == expected.tolist()
 
 
 def test_a_state_that_was_restored_by_hand_is_no_new_epoch(trainer, tmp_path):
@@ -237,16 +332,6 @@ def test_what_cannot_be_resumed_is_refused(trainer, tmp_path):
         fit(trainer, BATCHES, tmp_path)
 
 
-@pytest.mark.parametrize("every", [4, None])
-def test_without_resume_a_later_checkpoint_gets_a_warning_first(trainer, tmp_path, every):
-    fit(trainer, BATCHES, tmp_path, steps=9)
-    with pytest.raises(UserWarning, match=r"from step 9, with an earlier.*resume=True"):
-        fit(trainer, iter(BATCHES[:5]), tmp_path, resume=False, checkpoint_every=every)
-    assert saved_step(tmp_path) == 9
-    fit(trainer, BATCHES, tmp_path, resume=False, checkpoint_every=None)
-    assert saved_step(tmp_path) == SIZE
-
-
 def test_sigterm_saves_and_then_runs_the_users_handler(trainer, tmp_path):
     seen = []
     with handling_sigterm(lambda *_: seen.append(saved_step(tmp_path))):
@@ -266,7 +351,7 @@ def test_sigterm_saves_though_it_has_ended_the_loader_too(trainer, tmp_path):
 
 
 def test_sigterm_does_not_wait_for_a_batch_that_never_comes(trainer, tmp_path, monkeypatch):
-    monkeypatch.setattr(_signals, "_SECONDS_FOR_A_BATCH", 0.01)
+    monkeypatch.setattr(_signals.Termination, "patience", 0.01)
     monkeypatch.setattr(signal, "raise_signal", leave)
 
     def stall():
@@ -276,6 +361,14 @@ def test_sigterm_does_not_wait_for_a_batch_that_never_comes(trainer, tmp_path, m
     with handling_sigterm(signal.SIG_DFL), pytest.raises(SystemExit):
         fit(trainer, until(6, action=stall), tmp_path)
     assert saved_step(tmp_path) == 6
+
+
+def test_sigterm_ends_a_process_that_the_system_spares(trainer, tmp_path, monkeypatch):
+    monkeypatch.setattr(signal, "raise_signal", lambda _: None)  # As for the first of a container.
+    batches = until(6, action=lambda: os.kill(os.getpid(), signal.SIGTERM))
+    with handling_sigterm(signal.SIG_DFL), pytest.raises(SystemExit, match="143"):
+        fit(trainer, batches, tmp_path)
+    assert saved_step(tmp_path) == 7
 
 
 def test_without_a_checkpoint_sigterm_is_left_alone(trainer):

@@ -88,6 +88,14 @@ def test_a_loss_scale_may_skip_steps_until_it_fits_but_not_for_ever():
     assert "though the loss was" in fit(trainer, [0.0] * 12, start)[2][0][1]
 
 
-def test_a_generator_that_is_used_up_warns():
-    ((_, text),) = fit(make_trainer(linear, jaxkv.sgd(1.0)), [])[2]
-    assert "gave no batches" in text
+def test_a_generator_that_is_used_up_is_refused():
+    with pytest.raises(ValueError, match="gave no batches") as caught:
+        fit(make_trainer(linear, jaxkv.sgd(1.0)), [])
+    assert not caught.value.state.is_consumed
+
+
+def test_a_run_that_keeps_skipping_batches_ends():
+    trainer = make_trainer(linear, jaxkv.sgd(1.0))
+    assert trainer.params(fit(trainer, [1.0, np.nan] * 999)[0]) == -999
+    with pytest.raises(FloatingPointError, match=r"skipped 1000 of the 1999 .* was not finite"):
+        fit(trainer, [1.0, np.nan] * 1000)

@@ -1,0 +1,38 @@
+"""Numbers by which a resumed run knows its batches again."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jax.dtypes import canonicalize_dtype
+from xxhash import xxh3_64_intdigest
+
+from jaxkv.common import as_bytes, mix32, plain_data
+
+
+def checksum(batch: Any, before: int) -> int:
+    """That of some batches and this one. It is on every step's path."""
+    for leaf in jax.tree.leaves(batch):
+        for part in _own_parts(leaf):
+            before = xxh3_64_intdigest(part.ravel(), before)  # type: ignore[arg-type]
+    return before
+
+
+def fingerprint(batch: Any, leads: bool) -> int:
+    """The workers' add up to the same, however many of them share a batch by its rows."""
+    total = 0
+    for number, leaf in enumerate(jax.tree.leaves(batch)):
+        for part in _own_parts(leaf) if leaf.ndim or leads else ():  # All have each scalar.
+            words = as_bytes(part).view(f"u{min(part.itemsize, 4)}").astype(np.uint32)
+            total += int(mix32(mix32(words) + np.uint32(number + 1)).sum(dtype=np.uint64))
+    return total
+
+
+def _own_parts(leaf: Any) -> list[np.ndarray]:
+    """As the loss gets them, so that the container of a batch does not count."""
+    if type(leaf) is np.ndarray:
+        return [leaf if leaf.itemsize <= 4 else leaf.astype(canonicalize_dtype(leaf.dtype))]
+    leaf = plain_data(leaf)
+    if isinstance(leaf, jax.Array) and not leaf.is_fully_addressable:
+        return [np.asarray(x.data) for x in leaf.addressable_shards if x.replica_id == 0]
+    return [np.asarray(leaf)]

@@ -1,0 +1,151 @@
+"""Ending a `fit` that has stopped improving, and keeping its best state."""
+
+import math
+import os
+from typing import Any
+
+import numpy as np
+
+from jaxkv.checkpoint import checked_path, group_of, save_noted
+from jaxkv.common import NON_NEGATIVE, check_choice, check_count, check_number
+from jaxkv.train.runs import Lineage
+
+from ._callbacks import Callback, Context
+from ._ownership import Saved
+
+
+class EarlyStopping(Callback):
+    """Ends a `fit` after `patience` evaluations in a row without a new best.
+
+    It keeps its count through a resume, and over calls of `fit` that continue one run. Once it has
+    stopped a run, later calls with it take no step.
+
+    Args:
+        metric: An entry of what `evaluate` returns, or `"value"` if that is a number.
+        patience: How many evaluations may fail to improve. NaN and infinity never improve.
+        mode: `"min"` if lower is better, and `"max"` if higher is.
+        best: A path at which to `save` the state at each new best. What is there is replaced only
+            by a better state of the same run, unless `fit` has `overwrite=True`.
+        min_delta: By how much a new best must beat the last.
+
+    Attributes:
+        best_value: The best result so far, or None.
+        best_step: The step at which it was found.
+    """
+
+    def __init__(
+        self,
+        metric: str = "value",
+        patience: int = 3,
+        mode: str = "min",
+        best: str | os.PathLike[str] | None = None,
+        *,
+        min_delta: float = 0.0,
+    ) -> None:
+        check_count("patience", patience, least=1)
+        check_choice("mode", mode, ("min", "max"))
+        check_number("min_delta", min_delta, NON_NEGATIVE)
+        if not isinstance(best, str | os.PathLike | None):
+            raise TypeError(f"best must be a path for the best checkpoint, but got {best!r}.")
+        self._goal, self._patience, self._min_delta = [metric, mode], patience, min_delta
+        self._best = best
+        self.best_value: float | None = None
+        self.best_step: int | None = None
+        self._waited = self._trained = 0
+        self._run: Any = None
+        self._context = Context()
+
+    @property
+    def stopped(self) -> bool:
+        """Whether its patience has run out."""
+        return self._waited >= self._patience
+
+    def on_start(self, state: Any) -> bool:
+        is_other = self._run not in (None, Lineage.of(state.run).identity)
+        if is_other or int(state.step) < self._trained:
+            self.best_value, self.best_step, self._waited, self._trained = None, None, 0, 0
+        return self.stopped
+
+    def on_evaluation(self, step: int, results: dict[str, Any], state: Any) -> bool:
+        metric = self._goal[0]
+        if metric not in results or np.size(results[metric]) != 1:
+            raise ValueError(
+                f"EarlyStopping needs one number named {metric!r} from `evaluate`, which returned "
+                f"{results}. Name one of its entries."
+            )
+        value = float(np.asarray(results[metric]).item())
+        if math.isfinite(value) and self._gain(value, self.best_value) > self._min_delta:
+            self._keep(state, value)
+            self.best_value, self.best_step, self._waited = value, step, 0
+        else:
+            self._waited += 1
+        self._trained = int(state.step)
+        return self.stopped
+
+    def get_state(self) -> Any:
+        best = {"best_value": self.best_value, "best_step": self.best_step}
+        return {"goal": self._goal, **best, "waited": self._waited, "trained": self._trained}
+
+    def set_state(self, saved: Any) -> None:
+        if saved["goal"] == self._goal:
+            self.best_value, self.best_step = saved["best_value"], saved["best_step"]
+            self._waited, self._trained = saved["waited"], saved["trained"]
+
+    def stays_stopped(self) -> bool:
+        return self.stopped
+
+    def _jaxkv_join(self, context: Context, state: Any) -> None:
+        self._context, self._run = context, Lineage.of(state.run).identity
+        if self._best is not None:
+            self._saved_value(state)
+
+    def _jaxkv_check(self, context: Context) -> None:
+        if not context.evaluates:
+            raise ValueError("EarlyStopping watches evaluations. Pass `evaluate` to `fit`.")
+        best, checkpoint = (
+            None if self._best is None else checked_path(self._best),
+            context.checkpoint,
+        )
+        if (
+            best
+            and checkpoint
+            and (best.is_relative_to(checkpoint) or checkpoint.is_relative_to(best))
+        ):
+            raise ValueError(
+                f"`best` is {best} and `checkpoint` is {checkpoint}, so one would replace or hold "
+                "the other. Give each a directory of its own, as in run/best and run/latest."
+            )
+
+    def _gain(self, value: float, best: float | None) -> float:
+        return (
+            math.inf if best is None else best - value if self._goal[1] == "min" else value - best
+        )
+
+    def _keep(self, state: Any, value: float) -> None:
+        """A resumed run may be behind its best state, and find lesser ones on the way there."""
+        if self._best is not None and self._gain(value, self._saved_value(state)) > 0:
+            self._context.record_run()
+            save_noted(self._best, state, lambda: {"best": {"goal": self._goal, "value": value}})
+
+    def _saved_value(self, state: Any) -> float | None:
+        """That of the state at `best`, or None if any state may go there."""
+        assert self._best is not None
+        saved = Saved.at(checked_path(self._best), group_of(state, restores=False))
+        if saved is None:
+            return None
+        noted = saved.notes.get("best", {})
+        if saved.is_of_run(state) and noted.get("goal") == self._goal:
+            return noted["value"]  # type: ignore[no-any-return]
+        # 81e6be5 recorded a run's best only in this callback's state.
+        is_earlier = saved.lineage and not saved.lineage.is_recorded and self.best_value is not None
+        if is_earlier or self._context.overwrites:
+            return None
+        whose = (
+            f"is not the best by {self._goal[0]!r}"
+            if saved.is_of_run(state)
+            else saved.whose(state)
+        )
+        raise ValueError(
+            f"The checkpoint at {self._best} {whose}, so EarlyStopping would lose it. To keep it, "
+            "give `best` another path; to replace it, pass overwrite=True to `fit`."
+        )

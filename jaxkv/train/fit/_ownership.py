@@ -1,0 +1,58 @@
+"""Whose checkpoint is at a path."""
+
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+from jaxkv.checkpoint import has_checkpoint, restore_noted
+from jaxkv.distributed import ProcessGroup
+from jaxkv.train.runs import Lineage, SavedLineage
+
+
+class Saved(NamedTuple):
+    """A checkpoint, without its weights.
+
+    Attributes:
+        lineage: None if the checkpoint is damaged, or is not of a trainer's state.
+    """
+
+    lineage: Lineage | None
+    step: int
+    notes: dict[str, Any]
+
+    @classmethod
+    def at(cls, path: Path, group: ProcessGroup) -> Self | None:
+        """None if there is no checkpoint. One worker looks, so that all decide alike."""
+        reader = min(group.rendezvous("a look at a checkpoint"))
+        found = group.together(
+            "a look at a checkpoint", lambda: _read(path) if group.rank == reader else None
+        )[reader]
+        return found and cls(found[0] and Lineage.of(found[0]), found[1], found[2])
+
+    def is_of_run(self, state: Any) -> bool:
+        return self.lineage is not None and self.lineage.identity == Lineage.of(state.run).identity
+
+    def precedes(self, state: Any) -> bool:
+        """Whether `state` is the saved state, or came of it."""
+        own = Lineage.of(state.run)
+        return self.lineage is not None and own.descends_from(
+            self.lineage, self.step, int(state.step)
+        )
+
+    def whose(self, state: Any) -> str:
+        """Why `state` may not replace it, for a message."""
+        if self.lineage is None:
+            return "is damaged, or is not of a trainer's state"
+        if self.is_of_run(state):
+            return f"is from step {self.step}, and the state at step {state.step} is not from it"
+        return f"is of another run, at step {self.step}"
+
+
+def _read(path: Path) -> list[Any] | None:
+    notes: dict[str, Any] = {}
+    try:
+        if not has_checkpoint(path):
+            return None
+        found = restore_noted(path, {"run": SavedLineage(), "step": 0}, notes.update, partial=True)
+    except ValueError:
+        return [None, 0, {}]
+    return [found["run"].tolist(), found["step"], notes]

@@ -1,0 +1,94 @@
+"""What a `fit` saves beside the state. All these fields are part of the checkpoint format.
+
+A script may call `fit` with one path several times, as for epochs. So a checkpoint has a position
+for each of those calls, and a new run of the script passes over the calls that were finished.
+"""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Self
+
+
+class Position(NamedTuple):
+    """A place in the batches. What is None was not recorded.
+
+    Attributes:
+        batches: How many have been stepped on, whether or not those steps were skipped.
+        source: What the source's `get_state` gave after the last of them, as a Python literal.
+        is_at_end: Whether the source has been asked for more, and had none.
+        first: The `fingerprint` of the first of them.
+        checksum: That of them all, in their order.
+    """
+
+    batches: int = 0
+    source: str | None = None
+    is_at_end: bool = False
+    first: int | None = None
+    checksum: int | None = None
+
+
+class Call(NamedTuple):
+    """How far one call has come.
+
+    Attributes:
+        first_step: The `state.step` that it began with.
+        evaluations: For each so far, its batch and those of its results that are numbers.
+        number: Its place among the calls of its run, with this path or another.
+    """
+
+    position: Position
+    first_step: int
+    evaluations: list[Any]
+    number: int
+
+
+class Record(NamedTuple):
+    """One worker's part of a checkpoint's notes.
+
+    Attributes:
+        calls: The last is the one that saved.
+        is_evaluated: Whether that call has made an evaluation at its position.
+        stop: The batch after which a callback ends that call, and the callback's name.
+        callbacks: Their states.
+        metrics: The names of a step's metrics.
+        is_finished: Whether that call has taken all its steps.
+    """
+
+    calls: list[Call]
+    is_evaluated: bool
+    stop: list[Any] | None
+    callbacks: dict[str, Any]
+    metrics: list[str]
+    is_finished: bool
+
+    @classmethod
+    def from_notes(cls, fields: Mapping[str, Any]) -> Self:
+        """81e6be5 recorded no numbers, and not whether a call was finished."""
+        calls = [
+            Call(Position(*call[0]), call[1], call[2], [*call, index][3])
+            for index, call in enumerate(fields["calls"])
+        ]
+        last, stop = calls[-1].position, fields["stop"]
+        is_finished = last.is_at_end or (stop is not None and stop[0] <= last.batches)
+        return cls(**{"is_finished": is_finished, **fields, "calls": calls})
+
+
+def for_workers(records: list[Record], size: int) -> list[Record]:
+    """The records of so many workers. Another number of them can only share the same batches."""
+    if len(records) == size:
+        return records
+
+    def shared(calls: tuple[Call, ...], rank: int) -> Call:
+        positions = [call.position for call in calls]
+        if len({position.batches for position in positions}) > 1:
+            raise ValueError(
+                f"The checkpoint's {len(records)} workers had had different numbers of batches, so "
+                f"{size} workers cannot go on from there. Resume with {len(records)}, or get the "
+                "state with `jaxkv.restore` and `fit` it without `resume`."
+            )
+        firsts = [position.first for position in positions]
+        first = None if None in firsts else 0 if rank else sum(firsts)  # type: ignore[arg-type]
+        position = positions[0]._replace(source=None, first=first, checksum=None)
+        return calls[0]._replace(position=position)
+
+    by_call = list(zip(*(record.calls for record in records), strict=True))
+    return [records[0]._replace(calls=[shared(x, rank) for x in by_call]) for rank in range(size)]

@@ -1,0 +1,43 @@
+"""Finding the newest state from one that is used up."""
+
+import weakref
+from typing import Any
+
+
+class _Line:
+    """The states that came of each other. Only the newest is kept."""
+
+    newest: Any = None
+
+
+class Succession:
+    """What this process knows of one set of a state's arrays. Copies and pickles start afresh.
+
+    Used-up states hold their line, and the newest only refers to it. So no cycle keeps a table
+    alive, and an old state keeps none of those in between.
+
+    Attributes:
+        trainer: Stands for the trainer that made the state. None for a restored or copied one.
+        unfinished: What `fit` needs to go on with a call that ended in an exception.
+    """
+
+    def __init__(self, trainer: object = None) -> None:
+        self.trainer = trainer
+        self.unfinished: Any = None
+        self._line: _Line | None = None
+        self._find_line: Any = lambda: None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Succession, ()
+
+    def pass_to(self, state: Any) -> None:
+        """Notes that `state` has come of these arrays, or is a later form of them."""
+        line = self._find_line() or _Line()
+        line.newest, successor = state, state.succession
+        self._find_line = successor._find_line = weakref.ref(line)
+        if successor is not self:
+            self._line = line
+
+    def newest(self) -> Any:
+        """None if no step has used these arrays up."""
+        return self._line and self._line.newest
