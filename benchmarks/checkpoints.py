@@ -1,4 +1,4 @@
-"""The time and memory of saving, restoring, exporting and loading, and the cost of a callback."""
+"""The time and memory of saving, restoring, exporting and loading, and what they cost `fit`."""
 
 import argparse
 import ctypes
@@ -27,6 +27,7 @@ from benchmarks.report import (
 )
 from benchmarks.rounds import Rounds, Samples
 from benchmarks.workers import Worker
+from jaxkv.train.fit._digests import checksum
 
 WIDTH, BATCH_SIZE = 64, 4096
 PLACEMENTS = "One device", "Sharded over 4", "With a vocabulary", "In files"
@@ -200,8 +201,39 @@ def callbacks(folder: Path, rows: int, rounds: int) -> None:
     print_table("Callbacks", "Milliseconds for a step of `fit`.", header, lines)
 
 
+def batch_checks(folder: Path, rows: int, rounds: int) -> None:
+    def loss_fn(table: jax.Array, batch: Any) -> jax.Array:
+        return sum(jnp.sum(table[ids] ** 2) for ids in batch.values())
+
+    trainer, lines = jaxkv.Trainer(loss_fn, jaxkv.adam(0.1), devices=jax.devices()[:1]), []
+    state, rng = trainer.init(maker(size := rows // 20)), np.random.default_rng(0)
+
+    def timer(batches: list[Any], checkpoint: Path | None, _: int) -> float:
+        """The time from one batch to the next, which leaves the save at the end out."""
+        nonlocal state
+        times = []
+        timed = (times.append(time.perf_counter()) or batch for batch in batches)
+        state, _ = trainer.fit(state, timed, progress=False, checkpoint=checkpoint)
+        return (times[-1] - times[40]) / (len(times) - 41)
+
+    def alone(batches: list[Any], _: int) -> float:
+        return seconds_of(lambda: [checksum(batch, 0) for batch in batches]) / len(batches)
+
+    for columns, count, steps in (1, 256, 2048), (1, BATCH_SIZE, 512), (26, BATCH_SIZE, 72):
+        for dtype in np.int32, np.int64:
+            ids = rng.integers(size, size=(steps, columns, count), dtype=dtype)
+            batches = [dict(enumerate(own)) for own in ids]
+            timers = {x: functools.partial(timer, batches, x) for x in (None, folder / "run")}
+            timers["alone"] = functools.partial(alone, batches)
+            plain, checked, own = Rounds(4 * rounds, 0).run(timers).values()
+            cells = milliseconds(plain), ratio(checked / plain, at_most=1.02), ratio(own / plain)
+            lines.append([f"{columns} x {count}", np.dtype(dtype).name, *cells])
+    header = ["Ids a step", "Type", "Milliseconds", "With a checkpoint", "The checksum's share"]
+    print_table("Checking batches", "A step of `fit`, which sums up each batch.", header, lines)
+
+
 def main() -> None:
-    sections = {x.__name__: x for x in (beside_orbax, memory, serving, callbacks)}
+    sections = {x.__name__: x for x in (beside_orbax, memory, serving, callbacks, batch_checks)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sections", nargs="+", choices=sections, default=list(sections))
     parser.add_argument("--rows", type=int, default=2_604_167, help="default: 2 GB under Adam")

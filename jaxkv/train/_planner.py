@@ -1,6 +1,7 @@
 """Planning: what is a table and where it lives, and how a `TrainState` holds that."""
 
 import dataclasses
+import threading
 import weakref
 from collections.abc import Hashable
 from pathlib import Path
@@ -23,6 +24,8 @@ from ._state import Progress, Skeleton, TrainState
 from ._store_choice import is_custom
 from ._workers import Workers
 from .runs import Settings
+
+_opening_folder = threading.Lock()
 
 
 @dataclasses.dataclass
@@ -136,8 +139,9 @@ class Planner:
     def _host(self) -> Host:
         if not isinstance(self.offload, Path):
             return Host(None)
-        folder = self._folder() or Folder(self.offload)
-        self._folder = weakref.ref(folder)
+        with _opening_folder:  # A second `Folder` would be refused as another run's.
+            folder = self._folder() or Folder(self.offload)
+            self._folder = weakref.ref(folder)
         return Host(folder)
 
     def _placed(self, small: dict[str, Any], place: Any) -> dict[str, Any]:

@@ -10,7 +10,7 @@ import optax
 
 from jaxkv.batches import Keys, explaining_gaps
 from jaxkv.common import NON_NEGATIVE, POSITIVE, KVStoreError, check_number, shapes_by_name
-from jaxkv.distributed import meshes, placed_like, replicated
+from jaxkv.distributed import meshes, replicated
 from jaxkv.keys import Vocabularies, Vocabulary
 from jaxkv.optim.wrappers import DynamicLossScale
 from jaxkv.serving import Model, export_together
@@ -20,6 +20,7 @@ from jaxkv.tables.mesh import Layouts
 
 from . import fit as fitting
 from ._abstract import abstract, as_maker, refuse_abstract
+from ._adoption import Adopter
 from ._exporting import streamed_weights
 from ._given_gradients import check_gradients, gradient_trees
 from ._inspection import Inspector
@@ -29,7 +30,7 @@ from ._planner import Planner
 from ._state import Progress, Skeleton, TrainState
 from ._step import TrainingStep
 from ._store_choice import checked_offload, choose_reducer, choose_store, choose_workers, is_custom
-from .runs import HeldInterrupt, Lineage, Settings, Succession, new_token
+from .runs import HeldInterrupt, Lineage
 from .vocabularies import RefusalWatch
 
 
@@ -117,7 +118,7 @@ class Trainer:
         objective = Objective(loss_fn, has_aux, sparse, self._mesh, part)
         self._step = TrainingStep(objective, reducer, workers.run)
         self._inspector = Inspector(objective, self._planner, reducer.takes_parts())
-        self._token = object()  # It marks this trainer's states, which must not keep it alive.
+        self._adopter = Adopter(self._planner)
         self._settings = {
             "the optimizer": optimizer,
             "the compression": (reducer.compression, sorted(reducer.uncompressed)),
@@ -151,7 +152,7 @@ class Trainer:
         """
         refuse_abstract(params)
         first = self._workers.start(self._settings, params, self._small(key, model_state))
-        return self._planner.first_state(*first).succeeding(Succession(self._token))
+        return self._adopter.marked(self._planner.first_state(*first))
 
     def template(
         self, params: Any, *, key: jax.Array | None = None, model_state: Any = None
@@ -270,11 +271,9 @@ class Trainer:
         """
         tasks = evaluate, evaluate_every, checkpoint, checkpoint_every
         options = fitting.Options(steps, progress, *tasks, resume, overwrite, callbacks)
-        state, workers = self._checked(state), self._workers
-        if state.run is None:  # An earlier release has pickled it.
-            state.become(state.replace(run=self._branched(state)))
+        state, workers = self._adopter.with_run(self._checked(state)), self._workers
         table = lambda state: self._planner.unpacked(state)[0]  # noqa: E731
-        run = fitting.Run(self._reader, self._step_on, table, workers.group, workers.requests)
+        run = fitting.Run(self._reader, self._step_on, table, workers.group, workers.requests())
         return fitting.fit(run, state, batches, options)
 
     @meshes.outside_explicit_mesh()
@@ -361,7 +360,7 @@ class Trainer:
         The rate must be part of the state: make the optimizer with `optax.inject_hyperparams`.
         """
         check_number("learning_rate", learning_rate, NON_NEGATIVE)
-        state = self._with_edits(self._checked(state))
+        state = self._adopter.with_edits(self._checked(state))
         table, progress = self._reachable("set_learning_rate", state)
         self._workers.agree_on("set_learning_rate", {"the rate": repr(float(learning_rate))})
         state = self._planner.repacked(state, table.with_learning_rate(learning_rate), progress)
@@ -404,9 +403,7 @@ class Trainer:
         return {"step": np.int32(0), "model_state": model_state, "key": key, **own}
 
     def _advance(self, step: Any, old: TrainState, given: Any) -> tuple[TrainState, Any]:
-        state, maker = old, old.succession.trainer
-        if maker is not self._token:
-            state = self._with_edits(state if maker else state.replace(run=self._branched(state)))
+        state = self._adopter.adopted(old)
         table, progress = self._planner.planned(state, self._step.gradient_types, given)
         try:
             table, (progress, metrics) = step(table, progress, given)
@@ -420,28 +417,8 @@ class Trainer:
         if isinstance(table, ExternalTable):  # Its rows have moved on, so `state` is used up too.
             state.step.delete()
         state = self._planner.repacked(state, table, progress, is_planned=True)
-        old.succession.pass_to(state.succeeding(Succession(self._token)))
+        old.succession.pass_to(self._adopter.marked(state))
         return state, self._workers.local(metrics)
-
-    def _branched(self, state: TrainState) -> jax.Array:
-        """The `run` for the steps of a restored or copied state, of which there may be others."""
-        workers, lineage = self._workers, Lineage.new()
-        if state.run is not None and workers.group.size > workers.lockstep.size:
-            return state.run  # type: ignore[no-any-return]  # Servers hold one set of weights.
-        if state.run is not None:
-            lineage = Lineage.of(state.run).branched(new_token(), int(state.step))
-        agreed = workers.agreed("a restored state's first step", "the run", lineage.array())
-        return Lineage.of(agreed).array(state.step)  # type: ignore[no-any-return]
-
-    def _with_edits(self, state: TrainState) -> TrainState:
-        """With each injected setting that this trainer's optimizer has, and the run's had not."""
-        if state.succession.trainer is self._token or state.settings is None:
-            return state
-        table, progress = self._planner.unpacked(state)
-        settings = Settings(table)
-        table, sums = settings.with_edits(state.settings), settings.checksums
-        own = None if sums is None else placed_like(sums, state.step)
-        return self._planner.repacked(state, table, progress).replace(settings=own)
 
     def _reachable(self, call: str, state: TrainState) -> tuple[Table, Progress]:
         if is_custom(self._store) and self.update_on_kvstore:

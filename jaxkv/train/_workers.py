@@ -39,7 +39,10 @@ class Workers(abc.ABC):
     ) -> None:
         """`lockstep` are those of the `group` who make every call together."""
         self.mesh, self.group, self.lockstep = mesh, group, lockstep or Alone()
-        self.requests = Requests(self.lockstep)
+
+    def requests(self) -> Requests:
+        """Those of a new `fit`. Threads may each run one."""
+        return Requests(self.lockstep)
 
     def start(self, settings: Mapping[str, Any], params: Any, small: Any) -> tuple[Any, Any]:
         """The parameters or their function, and the other first values, that all start from."""
@@ -114,6 +117,7 @@ class Lockstep(Workers):
 
     def __init__(self, mesh: Mesh, group: SyncGroup) -> None:
         super().__init__(mesh, group, group)
+        self._requests = Requests(group)
         self._compiled: MutableMapping[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
         self._compared: set[Any] = set()
 
@@ -127,6 +131,10 @@ class Lockstep(Workers):
             params = skeleton.fill(self.agreed("init", "params", arrays))
         return params, self.agreed("init", "the state's ", small)
 
+    def requests(self) -> Requests:
+        self._requests = Requests(self.group)
+        return self._requests
+
     def agreed(self, call: str, name: str, tree: Any) -> Any:
         return from_rank_0(self.group, call, name, tree)
 
@@ -135,8 +143,8 @@ class Lockstep(Workers):
 
     def place(self, batch: Any, call: str, step: jax.Array) -> Any:
         call = call.format(last=int(step), next=int(step) + 1)
-        notes = self.group.rendezvous(call, batch_signature(batch), self.requests.note())
-        self.requests.hear(notes.values())
+        notes = self.group.rendezvous(call, batch_signature(batch), self._requests.note())
+        self._requests.hear(notes.values())
         return join_parts(batch, self.mesh)
 
     def abstract(self, batch: Any) -> Any:

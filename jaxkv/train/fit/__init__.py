@@ -2,5 +2,6 @@
 
 from ._callbacks import Callback
 from ._early_stopping import EarlyStopping
-from ._loop import Options, Run, fit
+from ._loop import Run, fit
+from ._options import Options
 from ._requests import Requests

@@ -3,14 +3,12 @@
 import contextlib
 import dataclasses
 import inspect
-import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from typing import Any
 
 import numpy as np
 
 from jaxkv.checkpoint import checked_path
-from jaxkv.common import check_count
 from jaxkv.distributed import ProcessGroup
 from jaxkv.tables import ExternalTable, Table
 from jaxkv.train.runs import Lineage
@@ -19,6 +17,7 @@ from ._callbacks import Callbacks, Context
 from ._checkpoints import Checkpoints, Resumption, Unfinished
 from ._feed import Feed
 from ._history import History, progress_bar
+from ._options import Options
 from ._records import Call, Record
 from ._replay import pass_over
 from ._requests import Requests
@@ -43,36 +42,6 @@ class Run:
     table: Callable[[Any], Table]
     group: ProcessGroup
     requests: Requests
-
-
-@dataclasses.dataclass(frozen=True)
-class Options:
-    """Those of `Trainer.fit`."""
-
-    steps: int | None
-    progress: bool
-    evaluate: Callable[[Any], Any] | None
-    evaluate_every: int | None
-    checkpoint: str | os.PathLike[str] | None
-    checkpoint_every: int | None
-    resume: bool
-    overwrite: bool
-    callbacks: Any
-
-    def __post_init__(self) -> None:
-        evaluate, path = self.evaluate, self.checkpoint
-        _check_task(
-            "evaluate", evaluate, self.evaluate_every, callable(evaluate), "a function of the state"
-        )
-        _check_task(
-            "checkpoint", path, self.checkpoint_every, isinstance(path, str | os.PathLike), "a path"
-        )
-        if self.steps is not None:
-            check_count("steps", self.steps, least=0)
-        if not isinstance(self.resume, bool | np.bool_) or (self.resume and path is None):
-            raise ValueError("To resume, pass resume=True and the path as `checkpoint`.")
-        if not isinstance(self.overwrite, bool | np.bool_):
-            raise TypeError(f"overwrite must be True or False, but got {self.overwrite!r}.")
 
 
 def fit(run: Run, state: Any, batches: Iterable[Any], options: Options) -> tuple[Any, Any]:
@@ -159,7 +128,7 @@ class _Loop:
         """The next batch, unless the call may end before its step."""
         following = self.done + 1
         is_signalled = any(handler.is_due for handler in self._signals)
-        may_end = is_signalled or self._ends_at(following) or any(self._tasks_at(following))
+        may_end = is_signalled or self._ends_at(following) or any(self._options.tasks_at(following))
         return self._feed.peek() if self._reads_ahead and not may_end else None
 
     def bookmark(self) -> Any:
@@ -175,7 +144,6 @@ class _Loop:
         """Resumes if asked to. Returns whether an earlier run has finished this call."""
         requests, callbacks, checkpoints = self._requests, self._callbacks, self._checkpoints
         given, resumption, was_finished = self.state, None, False
-        requests.forget()
         requests.own |= {"callbacks": True} if callbacks else {}
         if stopper := callbacks.tell("on_start", given):
             self._told_at, requests.own["stop"] = 0, [0, stopper]
@@ -239,7 +207,7 @@ class _Loop:
         while True:
             self._answer_signals()
             # At the last batch, the tasks are left to the end, so that they are done once.
-            if self.done != self._total and any(tasks := self._tasks_at(self.done)):
+            if self.done != self._total and any(tasks := self._options.tasks_at(self.done)):
                 self._run_tasks(
                     tasks[0] and start < self.done, tasks[1] and self._told_at < self.done
                 )
@@ -279,14 +247,6 @@ class _Loop:
     def _is_whole(self) -> bool:
         """Whether an exception may end the loop now."""
         return not self._is_stepping or self._feed.is_waiting or self._before.is_untouched
-
-    def _tasks_at(self, done: int) -> tuple[bool, bool]:
-        """Whether an interval for checkpoints ends there, and one for evaluations."""
-        saves, evaluates = self._options.checkpoint_every, self._options.evaluate_every
-        return (
-            bool(done and saves and done % saves == 0),
-            bool(done and evaluates and done % evaluates == 0),
-        )
 
     def _ends_at(self, done: int) -> bool:
         stop, steps = self._requests.agreed("stop"), self._options.steps
@@ -424,12 +384,3 @@ class _Loop:
 
 def _is_number(value: Any) -> bool:
     return isinstance(value, np.ndarray) and value.size == 1 and value.dtype.kind in "biufV"
-
-
-def _check_task(name: str, task: Any, every: int | None, is_valid: bool, expected: str) -> None:
-    if task is not None and not is_valid:
-        raise TypeError(f"{name} must be {expected}, but got {task!r}.")
-    if every is not None:
-        check_count(f"{name}_every", every, least=1)
-        if task is None:
-            raise ValueError(f"{name}_every was given without {name}. Pass both.")

@@ -27,11 +27,9 @@ class Requests:
         """A request that all workers know of, or None."""
         return (self._heard if self.group.size > 1 else self.own).get(name)
 
-    def forget(self, *names: str) -> None:
-        """Drops some requests, or all."""
-        for name in names or [*self.own, *self._heard]:
-            self.own.pop(name, None)
-            self._heard.pop(name, None)
+    def forget(self, name: str) -> None:
+        self.own.pop(name, None)
+        self._heard.pop(name, None)
 
     def note(self) -> bytes:
         return json.dumps(self.own.copy()).encode() if self.own else b""

@@ -65,6 +65,14 @@ def test_it_sees_the_last_steps_before_an_error(trainer, tmp_path):
     assert log.events == list(range(1, SIZE + 1))
 
 
+def test_its_request_ends_no_other_fit_of_the_same_trainer(trainer):
+    def run(batches, stop):
+        options = {"callbacks": [lambda step, _: step == stop], "progress": False}
+        return trainer.fit(trainer.init(np.zeros(SIZE, np.float32)), batches, **options)[0].step
+
+    assert run(until(2, action=lambda: run(BATCHES, 1)), 9) == 13
+
+
 def test_steps_keep_rising_over_calls_and_a_log_can_be_flushed_before_a_save(trainer, tmp_path):
     log, state = Log(), None
     log.on_checkpoint = lambda step: log.events.append(-step)
