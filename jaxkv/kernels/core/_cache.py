@@ -12,6 +12,8 @@ from pathlib import Path
 
 import platformdirs
 
+from jaxkv.common import unless_forked
+
 MOST_BYTES = 64 * 2**20  # A few thousand kernels.
 
 
@@ -70,5 +72,5 @@ def _private(folder: Path) -> Path:
 @functools.cache
 def _temporary() -> Path:
     folder = tempfile.mkdtemp(prefix="jaxkv-")
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    atexit.register(unless_forked(lambda: shutil.rmtree(folder, ignore_errors=True)))
     return Path(folder)

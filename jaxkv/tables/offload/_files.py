@@ -181,6 +181,7 @@ def call_on_files(program: Any, inputs: Sequence[Any], homes: Sequence[Any]) -> 
     alive: list[_Version] = []
 
     def versioned(x: FileArray) -> Versioned:
+        x.folder.refuse_if_forked()
         return Versioned(_Version(np.asarray(x), (), alive).numbered(), x.shape, x.dtype)  # type: ignore[arg-type]
 
     try:

@@ -1,0 +1,15 @@
+"""Keeping a forked child from cleaning up what its parent still uses."""
+
+import os
+from collections.abc import Callable
+
+
+def unless_forked(clean_up: Callable[..., object], *arguments: object) -> Callable[[], None]:
+    """For `atexit` and `weakref.finalize`, whose calls a child inherits and makes as it ends."""
+    owner = os.getpid()
+
+    def call() -> None:
+        if os.getpid() == owner:
+            clean_up(*arguments)
+
+    return call
