@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 
 import jax
 
-from jaxkv.common import WorkerError, keeping_sigterm
+from jaxkv.common import WorkerError, keeping_sigterm, unless_forked
 
 from . import _addresses
 from ._heartbeat import PERIOD, Heartbeat
@@ -57,7 +57,7 @@ class Connection:
                 self._client = _runtime.new_client(member, address, patience)
                 self._connect(address, patience)
         self._heartbeat = Heartbeat(member, self._client)
-        atexit.register(self._leave)  # After JAX's own, and so run before it.
+        atexit.register(unless_forked(self._leave))  # After JAX's own, and so run before it.
         notes = self.exchange("the start", f"at {seen}".encode(), patience)
         if self._owns_runtime:
             own = _addresses.own_address([note.decode()[3:] or seen for note in notes], self.rank)

@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-from jaxkv.common import WorkerError
+from jaxkv.common import WorkerError, unless_forked
 from jaxkv.distributed import DEFAULT_TIMEOUT, SECONDS_TO_START, gpus, membership
 
 from ._client import Client
@@ -44,7 +44,7 @@ class Heartbeat:
         if self._thread.ident is None:
             self._thread.start()
             self.member.tell_launcher(f"asynchronous-{self.rank}")
-            atexit.register(self._leave)  # After Ray's own, and so run before it.
+            atexit.register(unless_forked(self._leave))  # After Ray's own, and so run before it.
         self.client.start("the start", patience, "release", [(self.rank, [])] * num_servers)()
 
     def others(self, timeout: float) -> list[int]:
