@@ -52,8 +52,8 @@ def export(
 ) -> None:
     """Writes a model to one safetensors file, for `load`. For a trainer, use `Trainer.export`.
 
-    A file already at `path` is replaced atomically. Workers that hold an array together all make
-    this call, and rank 0 writes.
+    A file already at `path` is replaced atomically, and keeps its permissions. Workers that hold
+    an array together all make this call, and rank 0 writes.
 
     Args:
         path: The file. If it is a directory, the file is `model.safetensors` in it.

@@ -39,7 +39,7 @@ def encoded(kind: str | None, rows: np.ndarray, name: str) -> list[np.ndarray]:
         rows = rows.astype(np.float32, copy=False)
         offset = rows.min(axis=-1, keepdims=True)
         scale = (rows.max(axis=-1, keepdims=True) - offset) / np.float32(_LEVELS[kind])
-        _refuse_unless(np.isfinite(scale).all(), kind, name)
+        _refuse_unless(np.isfinite(scale * np.float32(_LEVELS[kind]) + offset).all(), kind, name)
         steps = rows - offset
         steps /= np.where(scale > 0, scale, np.float32(1))
     codes = np.rint(steps, out=steps).clip(0, _LEVELS[kind], out=steps).astype(np.uint8)

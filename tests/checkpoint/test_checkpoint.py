@@ -417,7 +417,7 @@ def test_a_run_goes_on_from_version_1_and_replaces_it(path):
     like = trainer.template(format_1.PARAMS)
     for file in path.glob("*/*/bytes/c/0"):
         content = file.read_bytes()
-        for damaged in content[:-1], bytes([content[0] ^ 1]) + content[1:]:
+        for damaged in content[:-1], content + bytes(2000), bytes([content[0] ^ 1]) + content[1:]:
             file.write_bytes(damaged)
             with pytest.raises(ValueError, match="is damaged"):
                 restore(path, like=like)

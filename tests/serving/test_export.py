@@ -1,6 +1,9 @@
 """What is exported comes back, within what quantizing allows, and other programs can read it."""
 
 import collections
+import os
+import shutil
+import tracemalloc
 from pathlib import Path
 
 import jax
@@ -66,6 +69,29 @@ def test_each_number_is_within_half_a_step_of_its_row(path, monkeypatch, kind, l
     assert (np.abs(found["table"] - table) <= step / 2 + rounding).all()
     assert load(path).quantized == {"['table']": kind}
     np.testing.assert_array_equal(found["dense"], dense)
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.float32, np.float16, jnp.bfloat16])
+def test_the_errors_that_the_manual_states_hold(path, dtype):
+    rng, kind_of = np.random.default_rng(0), jnp.finfo(dtype)
+    least, most = max(kind_of.minexp - kind_of.nmant, -160), min(kind_of.maxexp - 16, 110)
+    # From subnormal rows to huge ones, some of which are far off centre.
+    centres = rng.normal(size=(2000, 1)) * 2.0 ** rng.integers(-10, 12, (2000, 1))
+    scales = 2.0 ** rng.integers(least, most + 1, (2000, 1))
+    table = ((rng.normal(size=(2000, 16)) + centres) * scales).astype(dtype)
+    exact = np.float64(table)
+
+    def errors(kind, rows):
+        export(path, table[rows], kind, tables=True)
+        return abs(np.float64(load(path).params()) - exact[rows])
+
+    sizes = abs(exact).max(axis=1, keepdims=True)
+    for kind, parts in ("int8", 510), ("int4", 30):
+        bound = np.ptp(exact, axis=1, keepdims=True) / parts + 1e-6 * sizes + 1e-42
+        assert (errors(kind, ...) <= bound * (2 if kind_of.bits < 32 else 1)).all()
+    if kind_of.bits >= 32:
+        fits = sizes[:, 0] <= 65504
+        assert (errors("float16", fits) <= np.maximum(abs(exact[fits]) / 2048, 3e-8)).all()
 
 
 def test_float16_rounds_to_the_nearest(path):
@@ -246,6 +272,70 @@ def test_a_loaded_model_outlasts_a_new_export_but_not_a_copy_over_it(path):
     path.write_bytes(b"shorter")
     with pytest.raises(ValueError, match="overwritten or damaged since"):
         new.apply(look_up, np.array([7]))
+
+
+@pytest.fixture(params=[0, 2**23], ids=["large", "small"])
+def any_size(request, monkeypatch):
+    monkeypatch.setattr(_safetensors, "_VERIFIED_AT_ONCE", request.param)
+
+
+def test_a_loaded_model_outlasts_what_changes_no_byte(path, any_size):
+    export(path, {"table": np.arange(200_000.0)})
+    model = load(path)
+    for change in os.utime, lambda x: x.chmod(0o600), lambda x: x.write_bytes(x.read_bytes()):
+        change(path)
+        assert model.apply(look_up, np.array([7])).tolist() == [7]
+    model.verify()
+
+    shutil.copy(Path(__file__).with_name("version_1.safetensors"), path)
+    model = load(path)
+    os.utime(path, (0, 0))
+    assert model.vocabularies["id"].find(["c"]).tolist() == [-1]
+
+
+@pytest.mark.parametrize("moment", ["before", "after a touch", "during the call"])
+@pytest.mark.parametrize("part", ["all", "one row"])
+def test_a_file_that_is_rewritten_in_place_gives_no_other_numbers(path, any_size, moment, part):
+    export(other := path.with_name("other"), {"table": -np.arange(200_000.0)})
+    export(path, {"table": np.arange(200_000.0)})
+    model, old, times = load(path), path.read_bytes(), path.stat()
+    assert model.apply(look_up, np.array([7])).tolist() == [7]
+    row = old.replace(np.float64(7).tobytes(), np.float64(-7).tobytes())
+
+    def rewrite():
+        with path.open("r+b") as file:
+            file.write(other.read_bytes() if part == "all" else row)
+        os.utime(path, ns=(times.st_atime_ns, times.st_mtime_ns))  # As `cp -p` may.
+
+    def rewriting(params, ids):
+        rewrite()
+        return look_up(params, ids)
+
+    if moment == "after a touch":
+        os.utime(path)
+        model.verify()
+    if moment != "during the call":
+        rewrite()
+    try:
+        found = model.apply(rewriting if moment == "during the call" else look_up, np.array([7]))
+    except ValueError as error:
+        assert "overwritten" in str(error)
+    else:
+        assert found.tolist() == [7]
+
+
+@pytest.mark.parametrize("length", [2**26, 2**27])
+def test_a_header_that_has_grown_is_refused_unread(path, length):
+    export(path, np.ones(2))
+    path.write_bytes(length.to_bytes(8, "little") + path.read_bytes()[8:])
+    os.truncate(path, 2**28)
+    tracemalloc.start()
+    try:
+        with pytest.raises(ValueError, match="damaged"):
+            load(path)
+        assert tracemalloc.get_traced_memory()[1] < 2**20
+    finally:
+        tracemalloc.stop()
 
 
 def test_other_files_are_told_apart(path):

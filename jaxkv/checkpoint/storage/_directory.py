@@ -1,18 +1,13 @@
 """Replacing a checkpoint atomically, and reading one that a save may replace."""
 
 import contextlib
-import errno
 import os
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
 from . import _drafts as drafts
-from ._files import locked, sync
+from ._files import NO_ROOM, lacks_room, locked, sync
 from ._index import DATA_NAME, INDEX_NAME, DamagedCheckpointError, Index, exists, read_index
-
-_NO_ROOM = errno.ENOSPC, errno.EDQUOT
-_SPARE_BYTES = 16 * 2**20  # For the index and the pieces' own small files.
 
 
 class LeftoversDeletedError(OSError):
@@ -50,7 +45,7 @@ def replacing(path: Path, index: Index, size: int, timeout: float | None) -> Ite
     with _explained(path), contextlib.nullcontext() if is_first else _turn(path, timeout):
         before, earlier = drafts.last_commit(path), drafts.unfinished(path)
         # The earlier saves may be running on other hosts, so only a lack of room stops them now.
-        if earlier and _lacks_room(path, size):
+        if earlier and lacks_room(path.parent if is_first else path, size):
             drafts.revoke(path, earlier)
         drafts.delete_leftovers(path)
         try:
@@ -62,7 +57,7 @@ def replacing(path: Path, index: Index, size: int, timeout: float | None) -> Ite
                 if is_saved and is_first:
                     is_saved = _publish(data, path, index, timeout)
         except OSError as error:
-            if error.errno not in _NO_ROOM or not earlier:
+            if error.errno not in NO_ROOM or not earlier:
                 raise
             drafts.revoke(path, earlier)  # A quota does not show beforehand.
             raise LeftoversDeletedError(
@@ -120,16 +115,12 @@ def _explained(path: Path) -> Iterator[None]:
     except OSError as error:
         if error.errno is None or isinstance(error, LeftoversDeletedError):
             raise
-        no_room = error.errno in _NO_ROOM
+        no_room = error.errno in NO_ROOM
         remedy = " Free some space: a save needs room beside the old checkpoint." if no_room else ""
         raise OSError(
             error.errno,
             f"Could not save to {path}: {error.strerror}. No checkpoint was lost.{remedy}",
         ) from error
-
-
-def _lacks_room(path: Path, size: int) -> bool:
-    return shutil.disk_usage(path if path.exists() else path.parent).free < size + _SPARE_BYTES
 
 
 def has_checkpoint(path: Path) -> bool:

@@ -4,6 +4,8 @@ A save makes an empty *draft* of its index before its data directory, and never 
 commits by renaming the draft over the index, so data whose draft is gone is named by the index now
 or never will be. A first save works in a *staging* directory of its own beside the path, and takes
 effect by renaming that. Taking a save's draft or staging directory away *revokes* it.
+
+Beside a checkpoint, a draft and its data are private until they commit, and then get its readers.
 """
 
 import contextlib
@@ -16,8 +18,9 @@ import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from ._files import sync
-from ._index import DATA_NAME, DATA_PREFIX, INDEX_NAME, Index, encode_index, read_index
+from ._access import PRIVATE_FILE, PRIVATE_FOLDER, Access, access_of
+from ._files import make_folders, sync, sync_descriptor
+from ._index import DATA_NAME, DATA_PREFIX, INDEX_NAME, Index, encode_index, exists, read_index
 
 _SUFFIX = ".draft"
 DRAFT_NAME = re.compile(DATA_NAME.pattern + re.escape(_SUFFIX))
@@ -28,10 +31,11 @@ _LONGEST_STEM = 200  # Bytes. With the rest of a staging directory's name, it mu
 def drafted(root: Path) -> Iterator[Path]:
     """Yields a new data directory, and deletes it afterwards unless it has committed."""
     data = root / (DATA_PREFIX + secrets.token_hex(8))
+    is_private = exists(root) or bool(_without_drafts(root))
     try:
         with contextlib.suppress(FileNotFoundError):  # Revoked already, as `commit` will find.
-            _draft_of(data).touch(exist_ok=False)
-            data.mkdir()
+            _draft_of(data).touch(PRIVATE_FILE if is_private else 0o666, exist_ok=False)
+            data.mkdir(PRIVATE_FOLDER if is_private else 0o777)
         yield data
     finally:
         with contextlib.suppress(OSError):
@@ -44,7 +48,8 @@ def staged(path: Path) -> Iterator[Path]:
     """Yields a new staging directory for `path`, and deletes it afterwards unless it was moved."""
     staging = _new_staging(path)
     try:
-        staging.mkdir(parents=True)
+        make_folders(path.parent)
+        staging.mkdir()
         yield staging
     finally:
         shutil.rmtree(staging, ignore_errors=True)
@@ -56,8 +61,11 @@ def commit(data: Path, index: Index) -> bool:
     try:
         with draft.open("r+b") as file:  # Other modes would bring a revoked draft back.
             file.write(encode_index(dataclasses.replace(index, data=data.name)))
+            file.flush()
+            _keep_access(data)
+            sync_descriptor(file.fileno())
         # TensorStore has synced each array's files, on the host that wrote them.
-        for written in [data, draft, data.parent]:
+        for written in [data, data.parent]:
             sync(written)
         os.replace(draft, data.parent / INDEX_NAME)
     except OSError:
@@ -117,6 +125,39 @@ def last_commit(path: Path) -> str | None:
         return _named_data(path)
     except (OSError, ValueError):
         return None
+
+
+def _keep_access(data: Path) -> None:
+    """The data directory comes last, since it shields the rest."""
+    for paths, access in zip(_parts([data]), _old_access(data.parent), strict=True):
+        if access is not None:
+            for path in paths:
+                access.give(path)
+
+
+def _old_access(root: Path) -> list[Access | None]:
+    """That of each of the checkpoint's `_parts`."""
+    while True:
+        name = last_commit(root)
+        old = [root / name] if name else _without_drafts(root)
+        files, folders, tops, _ = map(access_of, _parts(old))
+        index = access_of([root / INDEX_NAME])
+        if last_commit(root) == name:  # Otherwise some of it may have been deleted unseen.
+            return [files or index, folders or tops, tops, index or files]
+
+
+def _parts(directories: list[Path]) -> list[list[Path]]:
+    """The files and the folders inside some data directories, those themselves, and their drafts."""
+    files, folders = [], []
+    for directory in directories:
+        for parent, own_folders, own_files in os.walk(directory):
+            files += [Path(parent, name) for name in own_files]
+            folders += [Path(parent, name) for name in own_folders]
+    return [files, folders, directories, [*map(_draft_of, directories)]]
+
+
+def _without_drafts(root: Path) -> list[Path]:
+    return [data for data in _children(root, DATA_NAME) if not _draft_of(data).exists()]
 
 
 def _named_data(root: Path) -> str | None:

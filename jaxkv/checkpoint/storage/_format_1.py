@@ -20,6 +20,7 @@ class Stream:
         self._path, self._index = path, index
         starts = itertools.accumulate(map(_size, index.arrays.values()), initial=0)
         self._starts = dict(zip(index.arrays, starts, strict=False))
+        self._total = sum(map(_size, index.arrays.values()))
         self._verified: set[str] = set()
 
     def read(self, name: str, pieces: Sequence[Box]) -> Iterator[np.ndarray]:
@@ -46,6 +47,8 @@ class Stream:
             file_size = max(self._file(0).stat().st_size, 1)  # That of all but the last.
             while start < stop:
                 number, offset = divmod(start, file_size)
+                if self._file(number).stat().st_size > self._total - number * file_size:
+                    raise DamagedCheckpointError.at(self._path, f"its piece {number} is too long")
                 count = min(stop - start, file_size - offset, chunk_bytes())
                 part = np.fromfile(self._file(number), np.uint8, count, offset=offset)
                 if len(part) < count:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ VERSION = 2
 INDEX_NAME = "jaxkv-checkpoint.json"
 DATA_PREFIX = "jaxkv-data-"
 DATA_NAME = re.compile(DATA_PREFIX + "[0-9a-f]{16}")
+_MOST_BYTES = 2**26  # It takes about 2 MB to list a terabyte.
 
 
 class DamagedCheckpointError(ValueError):
@@ -68,17 +70,26 @@ def exists(path: Path) -> bool:
 def encode_index(index: Index) -> bytes:
     arrays = [{"name": name, **vars(entry)} for name, entry in index.arrays.items()]
     fields = {"version": VERSION, "data": index.data, "arrays": arrays, "notes": index.notes}
-    return json.dumps({**fields, "crc32": json_checksum(fields)}, indent=1).encode() + b"\n"
+    text = json.dumps({**fields, "crc32": json_checksum(fields)}, indent=1).encode() + b"\n"
+    if len(text) > _MOST_BYTES:
+        raise ValueError(
+            f"The checkpoint's index would take {len(text):,} bytes, and may take {_MOST_BYTES:,}. "
+            "Save the tree in parts, and keep large values out of the states of callbacks and data."
+        )
+    return text
 
 
 def read_index(path: Path) -> Index:
     """Returns the verified index of the checkpoint at `path`."""
-    text = (path / INDEX_NAME).read_bytes()
+    with (path / INDEX_NAME).open("rb") as file:
+        if os.fstat(file.fileno()).st_size > _MOST_BYTES:
+            raise DamagedCheckpointError.at(path, f"{INDEX_NAME} is larger than any index")
+        text = file.read()
     try:
         fields = json.loads(text)
         version = fields["version"]
         newer = version > VERSION
-    except (ValueError, KeyError, TypeError) as error:
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise DamagedCheckpointError.at(path, f"{INDEX_NAME} is not a whole index") from error
     # Nothing else is checked first, because another version may change all of it.
     if newer:

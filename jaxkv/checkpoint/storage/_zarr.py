@@ -19,6 +19,7 @@ from jaxkv.distributed import Box, boxes, chunk_bytes
 from ._index import DamagedCheckpointError, Entry, Index
 
 _PIECES_IN_FLIGHT = 4
+_CHECKSUM_BYTES = 4
 _ZARR_TYPES = re.compile(r"bool|u?int(8|16|32|64)|float(16|32|64)|complex(64|128)")
 # Legal in a name, and yet they would send the data elsewhere or keep it from being read.
 _MISREAD = {
@@ -130,7 +131,9 @@ class Arrays:
         except (ValueError, OSError) as error:
             if (code := _error_code(error)) and code not in (errno.ENOENT, errno.EINVAL):
                 raise OSError(code, f"Could not read {self._path}: {os.strerror(code)}") from error
-            reason = f"a piece of the array {name} is missing or fails its checksum"
+            reason = (
+                f"a piece of the array {name} is missing, has another size or fails its checksum"
+            )
             raise DamagedCheckpointError.at(self._path, reason) from error
 
 
@@ -151,13 +154,15 @@ class _Array:
         yield self._at(box).write(values, can_reference_source_data_indefinitely=True).commit
 
     def start_read(self, box: Box) -> Any:
+        size = math.prod(self._entry.piece) * self._entry.stored_dtype.itemsize + _CHECKSUM_BYTES
+        for file in map(self._file, self._pieces_in(box)):
+            if file.stat().st_size != size:  # TensorStore would first read it all.
+                raise ValueError(f"{file} does not have the {size:,} bytes that were written.")
         return self._at(box).read()
 
     def verified(self, box: Box, values: np.ndarray) -> np.ndarray:
         """TensorStore has checked each file by itself. The index shows that it is the right one."""
-        steps = zip(box, self._entry.piece, strict=True)
-        corners = itertools.product(*(range(x.start - x.start % n, x.stop, n) for x, n in steps))
-        for piece in (tuple(range(start, start + 1) for start in corner) for corner in corners):
+        for piece in self._pieces_in(box):
             if self.checksum_of(piece) != self._entry.checksums[self.number_of(piece)]:
                 raise ValueError(f"{self._file(piece)} is not the file that was written.")
         return values.reshape(-1).view(self._entry.stored_dtype).reshape(boxes.shape_of(box))
@@ -169,8 +174,14 @@ class _Array:
     def checksum_of(self, box: Box) -> int:
         """The CRC-32C with which Zarr ends a chunk's file."""
         with self._file(box).open("rb", buffering=0) as file:
-            file.seek(-4, os.SEEK_END)
-            return int.from_bytes(file.read(4), "little")
+            file.seek(-_CHECKSUM_BYTES, os.SEEK_END)
+            return int.from_bytes(file.read(_CHECKSUM_BYTES), "little")
+
+    def _pieces_in(self, box: Box) -> Iterator[Box]:
+        """The first element of each piece that `box` reaches into."""
+        steps = zip(box, self._entry.piece, strict=True)
+        corners = itertools.product(*(range(x.start - x.start % n, x.stop, n) for x, n in steps))
+        return (tuple(range(start, start + 1) for start in corner) for corner in corners)
 
     def _place(self, box: Box) -> list[int]:
         return [axis.start // step for axis, step in zip(box, self._entry.piece, strict=True)]

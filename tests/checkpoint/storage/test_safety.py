@@ -16,6 +16,7 @@ import pytest
 
 import jaxkv
 from jaxkv import restore, save
+from jaxkv.checkpoint.storage import _index
 
 INDEX = "jaxkv-checkpoint.json"
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX limits and locks")
@@ -220,6 +221,31 @@ def test_damage_to_any_file_is_reported_or_harmless(path, damage):
     chunks = set(path.glob("*/*/c*"))
     assert len(chunks) == 2
     assert reported >= {path / INDEX, *chunks}
+
+
+@pytest.mark.parametrize(
+    ("pattern", "reason"), [("*/1/c.0", "has another size"), (INDEX, "larger than any index")]
+)
+def test_a_file_that_has_grown_is_refused_unread(path, pattern, reason):
+    def bytes_read():
+        return int(Path("/proc/self/io").read_text().split()[1]) if is_counted else 0
+
+    save(path, tree_at(1))
+    os.truncate(next(path.glob(pattern)), 2**28)
+    is_counted = os.path.exists("/proc/self/io")
+    before = bytes_read()
+    with pytest.raises(ValueError, match=f"damaged.*{reason}"):
+        saved_step(path)
+    assert bytes_read() - before < 2**24
+
+
+def test_an_index_that_would_be_refused_is_not_written(path, monkeypatch):
+    save(path, tree_at(1))
+    monkeypatch.setattr(_index, "_MOST_BYTES", 1000)
+    with pytest.raises(ValueError, match="index would take"):
+        save(path, list(range(20)))
+    assert saved_step(path) == 1
+    assert_no_leftovers(path)
 
 
 def test_files_that_have_changed_places_are_reported(path):
