@@ -25,7 +25,7 @@ from ._switch import SWITCH, Declined
 MOST_SECONDS = 120  # A build takes about one.
 _SHARED_HEADERS = Path(__file__).with_name("native")
 # Without fused multiply-adds, a number does not depend on which kernel has worked it out.
-_FLAGS = "-std=c++17 -O2 -march=native -ftree-vectorize -ffp-contract=off -fno-math-errno"
+_FLAGS = "-std=c++17 -O2 -ftree-vectorize -ffp-contract=off -fno-math-errno"
 _FLAGS += " -fno-trapping-math -fwrapv -fno-exceptions -fPIC -pipe"
 _ERROR_LINES = 5
 _FAILURES = (OSError, ImportError, ValueError, RuntimeError, subprocess.SubprocessError)
@@ -138,4 +138,7 @@ def _cpp(*arguments: str) -> list[str]:
     if os.name != "posix":
         raise OSError("they need Linux or macOS")
     compiler = shlex.split(os.environ.get("CXX") or "c++")
+    # The last flag would win, and none can come first, since CXX may start with a wrapper.
+    if not any(word.startswith(("-march=", "-mcpu=")) for word in compiler):
+        compiler.append("-march=native")
     return [*compiler, *_FLAGS.split(), *arguments, "-x", "c++", "-"]

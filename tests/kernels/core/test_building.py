@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import platform
 import shutil
 import subprocess
 import sys
@@ -74,3 +75,14 @@ def test_a_compiler_that_hangs_is_ended_with_its_children(monkeypatch, tmp_path)
     os.set_blocking(reader, True)
     with open(reader) as written:  # It ends once no process can write to it.
         assert written.read() == "started\n"
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="It names such processors.")
+def test_a_processor_that_cxx_names_is_the_one_that_is_built_for(monkeypatch):
+    def macros(compiler):
+        monkeypatch.setenv("CXX", compiler)
+        return _building._predefined.__wrapped__()
+
+    assert macros("c++") == macros("c++ -march=native")
+    assert "#define __AVX__ 1" not in macros("env c++ -march=x86-64")
+    assert "#define __AVX512F__ 1" in macros("c++ -march=skylake-avx512")
