@@ -13,7 +13,6 @@ import math
 import os
 import struct
 import sys
-import warnings
 from typing import Any, BinaryIO, NamedTuple
 
 import jax
@@ -51,8 +50,9 @@ def load_params(path: str | os.PathLike[str]) -> dict[str, Any] | list[Any]:
         the stored type, a row-sparse one a `RowSparse`, and an uninitialised one None.
 
     Raises:
-        ValueError: If the file is of another format, truncated or corrupt, or holds a CSR array.
-            The format has no checksum, so damage within the values cannot be seen.
+        ValueError: If the file is of another format, truncated or corrupt, or holds a CSR array,
+            or row-sparse values that need `jax_enable_x64`. The format has no checksum, so damage
+            within the values cannot be seen.
     """
     with open(os.fspath(path), "rb") as file:
         names, arrays = _read_file(_Reader(file, os.fspath(path)))
@@ -237,11 +237,8 @@ def _as_row_sparse(rows: _StoredRows, name: str) -> RowSparse:
         values = rows.values.astype(jax.dtypes.canonicalize_dtype(rows.values.dtype), copy=False)
     is_narrowed = values.dtype != rows.values.dtype
     if is_narrowed and not np.array_equal(values, rows.values, equal_nan=True):
-        loss = (
+        raise ValueError(
             f"{name} is row-sparse {rows.values.dtype}, and JAX's {values.dtype} changes its "
             "values. To keep them, load it under `with jax.enable_x64(True):`."
         )
-        if values.dtype.kind != "f":
-            raise ValueError(loss)
-        warnings.warn(loss, stacklevel=3)
     return RowSparse(rows.ids, values, rows.shape)

@@ -164,8 +164,8 @@ def test_generated_files_come_back_bit_for_bit(load):
 def test_wide_row_sparse_values_are_never_changed_quietly(load):
     floats, integers = (file_of(row_sparse([1], np.array([x]), (2,))) for x in (0.1, 2**40))
 
-    with pytest.warns(UserWarning, match="float32 changes its values.*enable_x64"):
-        assert load(floats)[0].values[0] == np.float32(0.1)
+    with pytest.raises(ValueError, match=r"float32 changes its values.*enable_x64"):
+        load(floats)
     with pytest.raises(ValueError, match=r"int32 changes its values.*enable_x64"):
         load(integers)
     assert load(file_of(row_sparse([1], np.array([0.5]), (2,))))[0].values[0] == 0.5
