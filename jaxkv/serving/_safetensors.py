@@ -115,7 +115,7 @@ class MappedFile:
         if size != len(self._pages):
             fault = "is cut short" if size > len(self._pages) else "is too long"
             raise self.damaged(f"it {fault}, with {len(self._pages):,} bytes for {size:,}")
-        # A small file is kept, since it may be rewritten within one tick of its file system's clock.
+        # A small file is copied, since it can be rewritten within one tick of the files' clock.
         content = self._pages[:] if size <= _VERIFIED_AT_ONCE else self._pages
         self._tensors = {
             name: np.ndarray(

@@ -147,7 +147,7 @@ def _old_access(root: Path) -> list[Access | None]:
 
 
 def _parts(directories: list[Path]) -> list[list[Path]]:
-    """The files and the folders inside some data directories, those themselves, and their drafts."""
+    """The files and the folders in some data directories, the directories, and their drafts."""
     files, folders = [], []
     for directory in directories:
         for parent, own_folders, own_files in os.walk(directory):

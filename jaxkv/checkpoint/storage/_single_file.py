@@ -1,6 +1,7 @@
 """Replacing one file atomically, by the rules that `_drafts` has for a checkpoint."""
 
 import contextlib
+import functools
 import os
 import secrets
 import zlib
@@ -27,7 +28,7 @@ def replacing_file(path: Path, size: int) -> Iterator[BinaryIO]:
     draft = path.with_name(stem + secrets.token_hex(8))
     mode = access.mode & PRIVATE_FILE if access else 0o666
     try:
-        with open(draft, "x+b", opener=lambda *given: os.open(*given, mode)) as file:
+        with open(draft, "x+b", opener=functools.partial(os.open, mode=mode)) as file:
             yield file
             file.flush()
             if access := access_of([path]) or access:  # It may have changed meanwhile.

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import functools
 import gc
 import mmap
 import os
@@ -87,7 +88,8 @@ class Folder:
             return clean_up.enter_context(tempfile.TemporaryFile(dir=self.path))
         path = self.path / _PATTERN.format(secrets.token_hex(8))
         clean_up.callback(_delete, path)
-        return clean_up.enter_context(open(path, "x+b", opener=lambda *x: os.open(*x, 0o600)))
+        private = functools.partial(os.open, mode=0o600)
+        return clean_up.enter_context(open(path, "x+b", opener=private))
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("A state whose tables are in files cannot be copied. Use `jaxkv.save`.")
