@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, Literal
 
 import jax
@@ -10,17 +10,18 @@ import numpy as np
 
 from jaxkv.distributed import Box, boxes
 
+from ._keyed import keyed
 from ._protocol import HostLeaf
 from .storage import Entry, Source
 
-How = bool | Literal["repeat"]
+How = bool | Literal["append", "repeat"]
 Grow = How | Mapping[str | int, How]
 
 _NAMES_SHOWN = 8
 WHICH_TO_USE = (
     'To grow a hashed table, give it a whole multiple of its rows and pass grow="repeat". '
-    "grow=True is only for ids that are row numbers, or that a vocabulary maps to them: it would "
-    "move most hashed ids to other rows."
+    'grow="append" is only for ids that are row numbers: it would move most hashed ids to other '
+    "rows. grow=True is for a vocabulary's tables."
 )
 
 
@@ -29,7 +30,7 @@ class Growth:
     """An array that has more rows, along `axis`, in the template than in the checkpoint.
 
     Attributes:
-        keeps_last: It has a vocabulary's rows, of which the last is that of all unknown keys.
+        is_keyed: Whether it goes by a vocabulary's rows, or None if that cannot be told.
         is_count: It counts each row's pending gradients.
     """
 
@@ -37,20 +38,36 @@ class Growth:
     axis: int
     saved_rows: int
     rows: int
-    keeps_last: bool = False
-    is_count: bool = False
+    is_keyed: bool | None
+    is_count: bool
+
+    @property
+    def keeps_last(self) -> bool:
+        """A vocabulary's last row is that of all unknown keys."""
+        return bool(self.is_keyed) and self.axis == 0
+
+    @property
+    def is_undecided(self) -> bool:
+        return not self.how or (self.how is True and self.is_keyed is False)
 
     def obstacle(self, is_abstract: bool) -> str | None:
         """Says why the array cannot grow in this way, if it cannot."""
-        if not self.how:
-            return "grow=True takes the new rows from the template"
+        if self.is_keyed and self.how in (False, "repeat"):
+            return "it goes by a vocabulary's rows, so pass grow=True for it"
+        if self.is_undecided:
+            return 'it is no vocabulary\'s table, so say grow="append" or grow="repeat" for it'
+        if self.is_keyed is None and self.how != "repeat":
+            return (
+                "several tables have a vocabulary's rows; name those that are its own in the "
+                "template's `Vocabulary(..., tables=)`"
+            )
         if self.keeps_last:
             return None
         if self.how != "repeat":
             no_values = "a ShapeDtypeStruct has no new rows to give; pass an array"
             return no_values if is_abstract else None
         if not self.saved_rows:
-            return "there are no saved rows to repeat; pass grow=True"
+            return 'there are no saved rows to repeat; pass grow="append"'
         if self.rows % self.saved_rows == 0:
             return None
         enough = -(-self.rows // self.saved_rows) * self.saved_rows
@@ -92,37 +109,18 @@ class Growth:
         return values
 
 
-class TableMark(HostLeaf):
-    """Says whether a leaf is a table of a vocabulary, by being longer than one byte.
-
-    Its bytes are the start of that vocabulary's names. Those that 81e6be5 wrote are zeros.
-    """
-
-    any_shape, optional, dtype = True, True, np.dtype(np.uint8)
-
-    def __init__(self, table: str, vocabulary: str | None) -> None:
-        self.table, self._text = table, (vocabulary or "\0").encode()
-        self.shape = (len(self._text),)
-
-    def to_host(self) -> np.ndarray:
-        return np.frombuffer(self._text, self.dtype)
-
-    def from_host(self, saved: np.ndarray) -> bool:
-        return len(saved) > 1
-
-    def missing(self) -> bool:
-        return False
-
-
 def checked(grow: Any) -> Grow:
-    """`grow` as True, False, "repeat" or a dict of these."""
+    """`grow` as "append", "repeat", True, False or a dict of these."""
     if isinstance(grow, Mapping):
         return {key: _checked(how) for key, how in grow.items()}
     return _checked(grow)
 
 
 def plan(
-    entries: Mapping[str, Entry], leaves: Mapping[str, HostLeaf], grow: Grow
+    entries: Mapping[str, Entry],
+    leaves: Mapping[str, HostLeaf],
+    of_optimizers: Collection[str],
+    grow: Grow,
 ) -> dict[str, Growth]:
     """What `grow` says of each leaf that differs from the saved array by having more rows."""
     for key in grow if isinstance(grow, Mapping) else ():
@@ -131,50 +129,34 @@ def plan(
                 f"grow names {key!r}, which is no key, field or index of the template. Its arrays "
                 f"are named like {list(leaves)[:_NAMES_SHOWN]}."
             )
-    keyed = _keyed(entries, leaves)
-    growths = {}
+    axes, sizes = {}, {}
     for name, leaf in leaves.items():
         axis = leaf.row_axis if leaf.any_shape else 0
         if axis is None or name not in entries:
             continue
         saved, shape = entries[name].shape[axis:], tuple(leaf.shape)[axis:]
         if saved and shape and saved[1:] == shape[1:] and saved[0] < shape[0]:
-            how, sizes = _how(grow, name), (saved[0], shape[0])
-            is_keyed = any(key in name and sizes == own for key, own in keyed)
-            keeps_last = how is True and axis == 0 and is_keyed
-            growths[name] = Growth(how, axis, *sizes, keeps_last, name.endswith(".listings"))
-    return growths
-
-
-def _keyed(
-    entries: Mapping[str, Entry], leaves: Mapping[str, HostLeaf]
-) -> list[tuple[str, tuple[int, int]]]:
-    """For each table of a vocabulary: what its arrays' names hold, and its old and new rows.
-
-    A trainer marks them. Otherwise, they are the arrays that have a vocabulary's sizes.
-    """
-    both = {name: leaf for name, leaf in leaves.items() if name in entries}
-    marks = (x for name, x in both.items() if entries[name].shape > (1,))
-    tables = {x.table: x.table.partition("]")[2] for x in marks if isinstance(x, TableMark)}
-    tables = tables or {name: "" for name, leaf in both.items() if leaf.ends_in_unknown_row}
-    return [
-        (key, (entries[name].shape[0], leaf.shape[0]))
-        for table, key in tables.items()
-        for name, leaf in both.items()
-        if name.endswith(table) and leaf.shape and not isinstance(leaf, TableMark)
-    ]
+            axes[name], sizes[name] = axis, (saved[0], shape[0])
+    hows = {name: _how(grow, name) for name in sizes}
+    followers = {name for name in sizes if axes[name] or name in of_optimizers}
+    hashed = {name for name, how in hows.items() if how == "repeat"}
+    is_keyed = keyed(sizes, entries, leaves, followers, hashed)
+    return {
+        name: Growth(how, axes[name], *sizes[name], is_keyed[name], name.endswith(".listings"))
+        for name, how in hows.items()
+    }
 
 
 def _checked(how: Any) -> How:
-    if isinstance(how, str) and how == "repeat":
-        return "repeat"
+    if isinstance(how, str) and how in ("append", "repeat"):
+        return "append" if how == "append" else "repeat"
     # A misspelt word is truthy, and must not pass for True.
     is_number = isinstance(how, int | float | np.generic | np.ndarray | jax.Array)
     if how is None or (is_number and np.size(how) == 1 and np.asarray(how).dtype.kind in "biuf"):
         return bool(how)
     raise ValueError(
-        f'grow must be True, False, "repeat" or a dict of these by table, not {how!r}. '
-        f"{WHICH_TO_USE}"
+        f'grow must be "append", "repeat", True, False or a dict of these by table, not '
+        f"{how!r}. {WHICH_TO_USE}"
     )
 
 

@@ -1,66 +1,81 @@
-"""Finding arrays inside leaves that a checkpoint does not save."""
+"""Finding arrays in the parts of a tree that are not written: other leaves, and static fields."""
 
+import array
 import functools
-from collections import deque
-from collections.abc import Callable, Mapping
-from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
+import gc
+from collections.abc import Iterator
+from types import BuiltinFunctionType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxkv.common import warn
-
-# A type such as np.float32 has `__array__`.
-_CODE = FunctionType, BuiltinFunctionType, type, jax.stages.Compiled, jax.stages.Wrapped
+_CODE = FunctionType, MethodType
+# These lead to the whole program, or have arrays that only describe devices.
+_NO_DATA = (
+    ModuleType,
+    type,
+    FrameType,
+    jax.stages.Compiled,
+    jax.sharding.Mesh,
+    jax.sharding.Sharding,
+)
 
 
 def refuse_hidden_arrays(leaf: Any, name: str) -> None:
-    """Refuses a container of arrays that is not a pytree."""
-    if _hides_arrays(leaf, skip=callable):
-        raise TypeError(
-            f"{name} is a {type(leaf).__name__}, which holds data but is neither an array nor a "
-            "pytree, so it would not be saved. Convert it to arrays, or register it as a pytree."
+    """Refuses an object that holds arrays and is not a pytree, and a function that holds any."""
+    if not _hides_arrays(leaf, _NO_DATA):
+        return
+    remedy = "Convert it to arrays, or register it as a pytree."
+    if callable(leaf):
+        remedy = (
+            "Register it as a pytree, or bind its arrays with `jax.tree_util.Partial`. If they "
+            "never change, leave it out of the tree."
         )
+    raise TypeError(
+        f"{name or 'The tree'} is a {type(leaf).__name__}, which holds data but is neither an "
+        f"array nor a pytree, so it would not be saved. {remedy}"
+    )
 
 
-def warn_of_hidden_arrays(leaves: Mapping[str, Any]) -> None:
-    """Warns the caller of `save` about arrays in callable objects, which may be mere constants."""
-    for name, leaf in leaves.items():
-        if _hides_arrays(leaf, skip=_is_code_or_setting):
-            warn(
-                f"{name or 'The tree'} is a {type(leaf).__name__} that holds arrays but is not a "
-                "pytree, so they are not saved, and restore will keep the template's. Register it "
-                "as a pytree, or save its arrays in its place; if they never change, leave it out."
+def refuse_static_arrays(structure: Any, name: str) -> None:
+    """A function in a static field, such as a Flax state's `apply_fn`, is declared to be code."""
+    for kind, static in _nodes(structure):
+        if _hides_arrays(static, _NO_DATA + _CODE):
+            raise TypeError(
+                f"{name or 'The tree'} has a {kind.__name__} with arrays in a static field, so "
+                "they would not be saved. Make that field a child of the pytree."
             )
 
 
-def _is_code_or_setting(node: Any) -> bool:
-    return isinstance(node, np.generic) or (callable(node) and isinstance(node, _CODE))
+def _nodes(structure: Any) -> Iterator[tuple[type, Any]]:
+    if (node := structure.node_data()) is not None:
+        yield node
+        for child in structure.children():
+            yield from _nodes(child)
 
 
-def _hides_arrays(value: Any, skip: Callable[[Any], bool]) -> bool:
-    pending, seen = [value], {}  # Holding what was seen keeps its id from being reused.
+def _hides_arrays(value: Any, passed_over: tuple[type, ...]) -> bool:
+    pending, seen = [(value, False)], {}  # Holding what was seen keeps its id from being reused.
     while pending:
-        node = pending.pop()
-        if id(node) in seen or skip(node) or isinstance(node, ModuleType):
+        node, is_in_callable = pending.pop()
+        is_setting = is_in_callable and isinstance(node, np.generic)
+        if id(node) in seen or is_setting or isinstance(node, passed_over):
             continue
-        if hasattr(node, "__array__"):
+        if hasattr(type(node), "__array__") or isinstance(node, array.array | memoryview):
             return True
         seen[id(node)] = node
-        # JAX would fail on keys that it cannot sort, and on a list that holds itself.
-        pending += jax.tree.leaves(tuple(_members(node)), lambda x: isinstance(x, dict | list))
+        pending += [(member, is_in_callable or callable(node)) for member in _members(node)]
     return False
 
 
 def _members(node: Any) -> list[Any]:
-    """The attributes and items of an object that JAX takes for a leaf."""
-    if isinstance(node, MethodType):
+    """All that an object refers to, but for a function's globals and a wrapper's caches."""
+    if isinstance(node, FunctionType):
+        return [node.__closure__, node.__defaults__, node.__kwdefaults__, vars(node)]
+    if isinstance(node, BuiltinFunctionType):
         return [node.__self__]
-    slots = [name for kind in type(node).__mro__ for name in vars(kind).get("__slots__", ())]
-    members = [*getattr(node, "__dict__", {}).values(), *(getattr(node, s, None) for s in slots)]
-    if isinstance(node, functools.partial):
-        return [*members, node.func, node.args, node.keywords]
-    if isinstance(node, Mapping):
-        return [*members, *node.values()]
-    return [*members, *node] if isinstance(node, list | tuple | deque) else members
+    is_wrapper = callable(node) and "__wrapped__" in getattr(node, "__dict__", ())
+    if is_wrapper and not isinstance(node, functools.partial):
+        return [vars(node)]
+    return gc.get_referents(node)

@@ -39,6 +39,7 @@ class HostLeaf(abc.ABC):
         row_axis: With `any_shape`, the axis that goes by a table's rows, if one does.
         optional: A checkpoint may lack this leaf, and a template may lack it once saved.
         ends_in_unknown_row: It is a vocabulary, whose tables keep their last row last as they grow.
+        tables: The labels of such a vocabulary's tables, as far as it knows them.
     """
 
     __slots__ = ()
@@ -49,6 +50,7 @@ class HostLeaf(abc.ABC):
     row_axis: ClassVar[int | None] = None
     optional: bool = False
     ends_in_unknown_row: bool = False
+    tables: tuple[str, ...] = ()
 
     @abc.abstractmethod
     def to_host(self) -> np.ndarray:

@@ -12,7 +12,6 @@ from jaxkv.optim.state import relisted, with_new_rows_up_to_date
 from . import _growth as growing
 from . import storage
 from ._growth import Grow
-from ._hidden import warn_of_hidden_arrays
 from ._leaves import is_number, restored
 from ._template import check_template, refuse_lagging_weights, refuse_tables_without_keys
 from ._trees import group_of, named_leaves
@@ -28,8 +27,8 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
 
     A checkpoint already at `path` is replaced atomically: if the process dies or the disk fills
     up, `path` holds the old checkpoint or the new one, whole. If saves overlap, on any hosts, it
-    holds one of them. Other leaves, such as functions and strings, are not saved; a callable object
-    that holds arrays gets a warning. Needs the extra `checkpoint`.
+    holds one of them. It keeps its permissions. Other leaves, such as functions and strings, are
+    not saved, and so must hold no arrays. Needs the extra `checkpoint`.
 
     What `"dist_sync"` workers hold, they save and restore together, through a shared directory.
     What servers hold, any worker can save, and all restore together.
@@ -51,7 +50,6 @@ def save_noted(path: str | os.PathLike[str], tree: Any, notes: Callable[[], Note
     """`notes` is called once the arrays have been read."""
     path, group = storage.local_path(path), group_of(tree, restores=False)
     leaves, _ = named_leaves(tree)
-    warn_of_hidden_arrays(leaves.others)
     try:
         write(path, leaves, group, notes)
     except storage.LeftoversDeletedError:
@@ -72,14 +70,15 @@ def restore(
             not saved. It stays valid, and no restored array shares memory with it or another.
             What servers hold is restored in place, so such a template has the saved values too.
         grow: Lets an array of the template have more rows than the saved one.
-            `True` is for a table whose ids are its row numbers: the new rows come from the
-            template. **It is wrong for a hashed table**, where an id's row is its hash modulo the
-            number of rows, so that most ids would move to rows that are not theirs.
+            `"append"` is for a table whose ids are its row numbers: the new rows come from the
+            template.
             `"repeat"` is for a hashed table: the template has a whole multiple of the `n` saved
             rows, and row `r` gets saved row `r % n`, so every id keeps its weights and their
             optimizer state.
-            For a model with both kinds, name each table that grows by a key, field or index on its
-            path, as in `{"words": "repeat", "items": True}`. That covers its optimizer state too.
+            `True` is for a vocabulary's tables, and is refused for any other.
+            For a model with several kinds, name each table that grows by a key, field or index on
+            its path, as in `{"words": "repeat", "items": "append"}`. That covers its optimizer
+            state too.
         partial: Lets the template leave out some of what was saved, which is then not read. Of a
             trainer's state, `like={"params": params}` gives the weights alone. A table of a
             vocabulary is refused unless the template has `"vocabularies"` too.
@@ -95,7 +94,7 @@ def restore(
         >>> import numpy as np
         >>> with tempfile.TemporaryDirectory() as path:
         ...     save(path, {"table": np.array([1, 2]), "step": 7})
-        ...     restore(path, like={"table": np.array([0, 0, 9]), "step": 0}, grow=True)
+        ...     restore(path, like={"table": np.array([0, 0, 9]), "step": 0}, grow="append")
         ...     restore(path, like={"table": np.zeros(4, int), "step": 0}, grow="repeat")
         {'step': 7, 'table': array([1, 2, 9])}
         {'step': 7, 'table': array([1, 2, 1, 2])}
@@ -134,7 +133,7 @@ def _restore(path: Path, see: Callable[[Notes], None], grow: Grow, partial: bool
     def read(reader: storage.Reader) -> None:
         values.clear()
         entries = reader.index.arrays
-        growths = growing.plan(entries, leaves, grow)
+        growths = growing.plan(entries, leaves, tree.of_optimizers, grow)
         if partial:  # A trainer saves no settings of a model, such as Equinox's rate of dropout.
             unsaved = (
                 name for name in leaves.keys() - entries.keys() if name.startswith("['params']")

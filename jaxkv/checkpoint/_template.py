@@ -1,18 +1,17 @@
 """Refusing a template that does not fit a checkpoint."""
 
-import ast
 import re
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from ._growth import WHICH_TO_USE, Growth
+from ._keyed import marks_in
 from ._leaves import difference
 from ._protocol import HostLeaf
 from .storage import Entry, Reader
 
 _MOST_PROBLEMS_LISTED = 30
 _LAG = re.compile(r"(?P<lag>.*\.backlogs\['[^']*'\]\.lags(?P<table>.*))\.at_most", re.DOTALL)
-_MARK = re.compile(r"(?P<state>.*)\['keyed(?P<is_state>_state)?'\]\[(?P<name>['\"].*)\]", re.DOTALL)
 _SOME_LEAVES = (
     "To restore only some leaves, pass partial=True and name no others, as in "
     "`like={'params': params}` for a trainer's weights."
@@ -46,7 +45,7 @@ def check_template(
     lines = [f"  {name or 'the root'}: {problem}" for name, problem in sorted(found.items())]
     if len(lines) > _MOST_PROBLEMS_LISTED:
         lines[_MOST_PROBLEMS_LISTED:] = [f"  and {len(lines) - _MOST_PROBLEMS_LISTED} more"]
-    is_undecided = any(not growths[name].how for name in found.keys() & growths.keys())
+    is_undecided = any(growths[name].is_undecided for name in found.keys() & growths.keys())
     advice = (
         f" {WHICH_TO_USE}"
         if is_undecided
@@ -65,13 +64,11 @@ def check_template(
 def refuse_tables_without_keys(path: Path, reader: Reader, leaves: Mapping[str, HostLeaf]) -> None:
     """Without its vocabulary, a table's rows belong to no id, and would count as untrained."""
     entries = reader.index.arrays
-    for match in filter(None, map(_MARK.fullmatch, sorted(entries.keys() - leaves.keys()))):
-        if not entries[match[0]].optional or entries[match[0]].shape <= (1,):
+    for mark, state, table in marks_in(entries):
+        if mark in leaves or table not in leaves:
             continue
-        root = "model_state" if match["is_state"] else "params"
-        table = f"{match['state']}[{root!r}]{ast.literal_eval(match['name'])}"
-        owner = reader.source(match[0]).whole().tobytes().decode().strip("\0") or "['vocabularies']"
-        if table in leaves and not any(name.startswith(match["state"] + owner) for name in leaves):
+        owner = reader.source(mark).whole().tobytes().decode().strip("\0") or "['vocabularies']"
+        if not any(name.startswith(state + owner) for name in leaves):
             raise ValueError(
                 f"{table} was saved at {path} as a table of {owner}, without which its rows belong "
                 'to no id. Add `"vocabularies": vocabularies` to the template, and give the '

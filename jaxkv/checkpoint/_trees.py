@@ -1,6 +1,7 @@
 """Naming the leaves of a tree, and finding the workers who hold it."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -9,6 +10,7 @@ import jax
 from jaxkv.distributed import Alone, ProcessGroup, joined
 from jaxkv.tracing import is_traced
 
+from ._hidden import refuse_static_arrays
 from ._leaves import as_host_leaf
 from ._protocol import HostLeaf, Portable
 
@@ -23,11 +25,13 @@ class Leaves:
         saved: Those that a checkpoint holds.
         others: Those that come from the template.
         shared: The names of those that all workers hold together, or hold alike.
+        of_optimizers: The names of those in the state of an optimizer.
     """
 
     saved: dict[str, HostLeaf] = dataclasses.field(default_factory=dict)
     others: dict[str, Any] = dataclasses.field(default_factory=dict)
     shared: set[str] = dataclasses.field(default_factory=set)
+    of_optimizers: set[str] = dataclasses.field(default_factory=set)
 
 
 def named_leaves(tree: Any) -> tuple[Leaves, Rebuild]:
@@ -50,6 +54,14 @@ def _own_group(node: Any, restores: bool) -> ProcessGroup | None:
     return node.saving_group(restores) if isinstance(node, Portable) else None
 
 
+def _is_optimizer_state(node: Any) -> bool:
+    return type(node).__module__.startswith(("jaxkv.optim.", "optax."))
+
+
+def _is_visited_alone(node: Any) -> bool:
+    return isinstance(node, Portable) or _is_optimizer_state(node)
+
+
 def _visit(node: Any, name: str, leaves: Leaves, is_shared: bool) -> Rebuild:
     """Not nested: a closure that calls itself is a cycle, which would keep every array alive."""
     if isinstance(node, Portable):
@@ -57,10 +69,15 @@ def _visit(node: Any, name: str, leaves: Leaves, is_shared: bool) -> Rebuild:
         portable = _visit(node.to_portable(), name, leaves, is_shared)
         return lambda values: node.from_portable(portable(values))
     children, structure = jax.tree.flatten_with_path(
-        node, lambda x: isinstance(x, HostLeaf) or (isinstance(x, Portable) and x is not node)
+        node, lambda x: isinstance(x, HostLeaf) or (x is not node and _is_visited_alone(x))
     )
     if len(children) != 1 or children[0][0]:
+        refuse_static_arrays(structure, name)
+        before = len(leaves.saved)
         parts = [_visit(x, name + jax.tree_util.keystr(k), leaves, is_shared) for k, x in children]
+        if _is_optimizer_state(node):
+            added = len(leaves.saved) - before
+            leaves.of_optimizers.update(itertools.islice(reversed(leaves.saved), added))
         return lambda values: jax.tree.unflatten(structure, [part(values) for part in parts])
     leaf = as_host_leaf(node, name)
     if leaf is None:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxkv.checkpoint import Portable, group_of, refuse_hidden_arrays
+from jaxkv.checkpoint import Portable, group_of, refuse_hidden_arrays, refuse_static_arrays
 from jaxkv.common import by_name, check_choice, holds, is_key, is_url, labels_of, plain_data
 from jaxkv.distributed import ProcessGroup, to_host
 from jaxkv.keys import Vocabularies, Vocabulary, check_labels, record_of
@@ -147,6 +147,7 @@ class _Contents:
 
     def add_tree(self, root: str, tree: Any, kinds: Mapping[str, str | None]) -> dict[str, Any]:
         """Returns its description."""
+        refuse_static_arrays(jax.tree.structure(tree, is_array), root)
         arrays, numbers = {}, {}
         labels = labels_of(root, tree, is_array)
         for name, leaf in by_name(tree, is_array).items():

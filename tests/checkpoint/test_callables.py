@@ -1,5 +1,7 @@
-"""Arrays inside a callable object are not saved, and `save` says so."""
+"""Arrays that `save` or `export` would leave out are an error, and mere code is not."""
 
+import array
+import dataclasses
 import functools
 import types
 
@@ -9,7 +11,7 @@ import numpy as np
 import optax
 import pytest
 
-from jaxkv import restore, save
+from jaxkv import Trainer, export, restore, save
 
 
 class Model:
@@ -20,25 +22,68 @@ class Model:
         return x
 
 
-@pytest.mark.parametrize(
-    "leaf",
-    [
-        Model(np.ones(2)),
-        Model([Model(jnp.ones(2))]),
-        Model(np.ones(2)).__call__,
-        functools.partial(jnp.dot, b=np.ones(2)),
-        types.SimpleNamespace(model=Model(np.ones(2))),
-    ],
-    ids=["plain", "nested", "method", "partial", "held"],
-)
-def test_a_callable_object_that_holds_arrays_gets_a_warning(tmp_path, leaf):
-    with pytest.warns(UserWarning, match=r"\['model'\] is a .*not saved.*Register it") as caught:
-        save(tmp_path, {"model": leaf, "step": 3})
-    assert [warning.filename for warning in caught] == [__file__]
-    assert restore(tmp_path, like={"model": leaf, "step": 0}) == {"model": leaf, "step": 3}
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class Layer:
+    weights: np.ndarray
+    setting: object = dataclasses.field(metadata={"static": True})
 
 
-def test_code_gets_no_warning(tmp_path):
+def closure_over(weights):
+    return lambda x: x @ weights
+
+
+each_writer = pytest.mark.parametrize("write", [save, export])
+ONES = np.ones(2)
+HIDING = {
+    "plain": Model(ONES),
+    "nested": Model([Model(jnp.ones(2))]),
+    "method": Model(ONES).__call__,
+    "partial": functools.partial(jnp.dot, b=ONES),
+    "held": types.SimpleNamespace(model=Model(ONES)),
+    "closure": closure_over(ONES),
+    "default": lambda x, weights=ONES: x @ weights,
+    "jitted": jax.jit(closure_over(ONES)),
+    "an array's method": ONES.dot,
+    "set": Model({Model(ONES)}),
+    "iterator": Model(iter([ONES])),
+    "random state": np.random.default_rng(0),
+    "buffer": array.array("f", [1]),
+}
+
+
+@each_writer
+@pytest.mark.parametrize("name", HIDING)
+def test_a_leaf_that_holds_arrays_is_refused(tmp_path, write, name):
+    with pytest.raises(TypeError, match=r"\['model'\] is a .*not be saved.*as a pytree"):
+        write(tmp_path / "run", {"model": HIDING[name], "step": 3})
+    assert not list(tmp_path.iterdir())
+
+
+@each_writer
+@pytest.mark.parametrize("setting", [ONES, Model(ONES)])
+def test_arrays_in_a_static_field_are_refused(tmp_path, write, setting):
+    with pytest.raises(TypeError, match="has a Layer with arrays in a static field"):
+        write(tmp_path, [Layer(ONES, setting)])
+
+
+def test_a_trainers_parameters_may_hide_none_either(tmp_path):
+    trainer = Trainer(lambda params, _: params["table"].sum(), optax.sgd(1.0))
+    with pytest.raises(TypeError, match=r"params\['head'\] is a Model"):
+        save(tmp_path, trainer.init({"table": ONES, "head": Model(ONES)}))
+
+
+def test_a_functions_arrays_are_saved_once_they_are_bound_as_a_pytree(tmp_path):
+    save(tmp_path, jax.tree_util.Partial(np.dot, ONES))
+    assert restore(tmp_path, jax.tree_util.Partial(np.dot, 0 * ONES))(ONES) == 2
+
+
+@each_writer
+def test_code_is_left_out(tmp_path, write):
     functions = [jax.nn.relu, jax.nn.gelu, jnp.add, np.tanh, len, jnp.float32, Model, lambda x: x]
     objects = [Model(1.0), Model(jnp.tanh), functools.partial(jnp.sum, axis=0), optax.adam(0.1)]
-    save(tmp_path, [functions, objects, jax.jit(jnp.sum), jax.jit(abs).lower(1.0).compile()])
+    settings = closure_over(np.float32(2)), closure_over(jax.make_mesh((1,), ("x",)))
+    compiled = jax.jit(jnp.sum), jax.jit(abs).lower(1.0).compile()
+    write(tmp_path, [functions, objects, settings, compiled, Layer(ONES, closure_over(ONES))])
+
+    assert len(list(tmp_path.glob("*.safetensors")) + list(tmp_path.glob("*/*/c.0"))) == 1

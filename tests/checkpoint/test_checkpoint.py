@@ -174,7 +174,7 @@ def test_a_table_is_never_whole_on_one_device(path, monkeypatch):
 
     monkeypatch.setattr(jax, "device_put", recording)
     with jax.transfer_guard_host_to_device("disallow"):  # Any transfer but device_put raises.
-        restored = restore(path, like=like, grow=True)
+        restored = restore(path, like=like, grow="append")
     assert shapes == {(3, 2)}
     np.testing.assert_array_equal(np.asarray(restored)[:, 0], [1] * 8 + [0] * 4)
 
@@ -240,8 +240,8 @@ def test_a_wrong_template_gets_every_difference_listed(path):
     assert str(caught.value).splitlines()[1:] == [
         "  ['gone']: in the checkpoint, but not in the template",
         "  ['new']: in the template, but not in the checkpoint",
-        "  ['table']: saved with shape (3, 2), but the template has (4, 2) (grow=True takes the new"
-        " rows from the template)",
+        "  ['table']: saved with shape (3, 2), but the template has (4, 2) (it is no vocabulary's"
+        ' table, so say grow="append" or grow="repeat" for it)',
         "  ['w']: saved as float32, but the template has int32; saved with shape (2,), but the"
         " template has (1,)",
     ]
@@ -259,7 +259,7 @@ def test_a_wrong_template_gets_every_difference_listed(path):
 def test_growing_only_adds_rows_that_the_template_has(path, like, message):
     save(path, np.zeros((3, 2)))
     with pytest.raises(ValueError, match=message):
-        restore(path, like=like, grow=True)
+        restore(path, like=like, grow="append")
 
 
 def test_keys_of_another_kind_are_refused(path):
@@ -358,7 +358,7 @@ def test_portable_nodes_are_saved_as_their_pytrees_at_any_depth(path):
     save(path, [Table(np.array([2, 1]), Table(np.array([4, 3])))])
     plain = [{"rows": np.zeros(2, int), "inner": {"rows": np.zeros(2, int), "inner": None}}]
     assert [x.tolist() for x in jax.tree.leaves(restore(path, like=plain))] == [[3, 4], [1, 2]]
-    grown = restore(path, like=[Table(np.array([9, 8, 7]), Table(np.array([0, 0])))], grow=True)
+    grown = restore(path, like=[Table(np.array([9, 8, 7]), Table(np.array([0, 0])))], grow="append")
     assert_identical(grown, [Table(np.array([9, 2, 1]), Table(np.array([4, 3])))])
 
 
@@ -367,7 +367,7 @@ def test_optional_leaves_of_any_shape(path):
     save(path, {"step": 1})
     assert restore(path, like=like) == {"step": 1, "residual": "missing"}
     save(path, {"step": 2, "residual": Residual(np.array([1.0, 2.0]))})
-    assert restore(path, like=like, grow=True)["residual"].tolist() == [1, 2]
+    assert restore(path, like=like, grow="append")["residual"].tolist() == [1, 2]
     assert restore(path, like={"step": 0}) == {"step": 2}
 
 

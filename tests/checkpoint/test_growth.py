@@ -104,7 +104,7 @@ def both_kinds(rows, fill=0.0):
 
 def test_a_dict_chooses_for_each_table(tmp_path):
     save(tmp_path, both_kinds(2))
-    grown = restore(tmp_path, both_kinds(4, 10.0), grow={"words": "repeat", "items": 1})
+    grown = restore(tmp_path, both_kinds(4, 10.0), grow={"words": "repeat", "items": "append"})
     for tree in grown["params"], grown["state"].trace:
         assert (tree["words"].tolist(), tree["items"].tolist()) == ([0, 1, 0, 1], [0, 1, 12, 13])
 
@@ -117,18 +117,20 @@ class Tables(NamedTuple):
 def test_a_dict_names_fields_and_indices_too_and_the_last_in_a_path_decides(tmp_path):
     save(tmp_path, {"items": Tables(np.array([1]), [np.array([2]), np.array([3])])})
     like = {"items": Tables(np.zeros(2, int), [np.zeros(2, int)] * 2)}
-    grown = restore(tmp_path, like, grow={"words": "repeat", "items": True, 1: "repeat"})
+    grown = restore(tmp_path, like, grow={"words": "repeat", "items": "append", 1: "repeat"})
     assert np.array(jax.tree.leaves(grown)).tolist() == [[1, 1], [2, 0], [3, 3]]
 
 
 @pytest.mark.parametrize(
     ("rows", "grow", "message"),
     [
-        (4, False, r'hashed table.*grow="repeat".*grow=True.*would move most hashed ids'),
+        (4, False, r'hashed table.*grow="repeat".*grow="append".*would move most hashed ids'),
         (5, "repeat", "whole multiple of 2 rows, such as 6"),
         (1, "repeat", r"has \(1,\)$"),
-        (4, "Repeat", "grow must be True, False"),
-        (4, {"words": "tile"}, "grow must be True, False"),
+        (4, True, r"no vocabulary's table.*append.*repeat"),
+        (4, {"words": "repeat", "items": True}, r"\['items'\]: .*no vocabulary's table"),
+        (4, "Repeat", 'grow must be "append"'),
+        (4, {"words": "tile"}, 'grow must be "append"'),
         (4, {"words": "repeat"}, r"\['items'\]: saved with shape"),
         (4, {"word": "repeat", "items": True}, "names 'word', which is no key"),
     ],
@@ -145,10 +147,61 @@ def test_no_rows_cannot_repeat(tmp_path):
         restore(tmp_path, np.zeros(2), grow="repeat")
 
 
+def own_loop(rows, names, **options):
+    params = {name: np.arange(rows, dtype="f") + 1 for name in names}
+    state = jax.tree.map(lambda x: x + 1, jaxkv.adam(0.1, sparse_mode="catch_up").init(params))
+    state.slots["mu"].update(params)
+    return {"params": params, "state": state, "keys": jaxkv.Vocabulary(rows, **options)}
+
+
 def test_numbers_stand_for_true_and_false(tmp_path):
-    save(tmp_path, np.array([1]))
-    for grow in [1, np.True_, jnp.array(True)]:
-        assert restore(tmp_path, np.array([0, 9]), grow=grow).tolist() == [1, 9]
+    save(tmp_path, own_loop(2, ["ids"]))
+    like = own_loop(3, ["ids"])
+    for grow in [1, np.True_, jnp.array(True), "append"]:
+        assert restore(tmp_path, like, grow=grow)["params"]["ids"].tolist() == [1, 2, 2]
     for grow in [0, None, np.False_]:
-        with pytest.raises(ValueError, match="does not match"):
-            restore(tmp_path, np.array([0, 9]), grow=grow)
+        with pytest.raises(ValueError, match="so pass grow=True"):
+            restore(tmp_path, like, grow=grow)
+
+
+def test_having_a_vocabularys_size_does_not_make_a_table_its_own(tmp_path):
+    names = ["ids", "hashed_ids"]
+    save(tmp_path, own_loop(2, names))
+    undeclared, declared = own_loop(4, names), own_loop(4, names, tables=["ids"])
+    for grow in True, "append":
+        with pytest.raises(ValueError, match=r"Vocabulary\(\.\.\., tables=\)"):
+            restore(tmp_path, undeclared, grow=grow)
+    with pytest.raises(ValueError, match=r"\['hashed_ids'\]: .*no vocabulary's table"):
+        restore(tmp_path, declared, grow=True)
+    with pytest.raises(ValueError, match=r"\['ids'\]: .*so pass grow=True"):
+        restore(tmp_path, declared, grow="repeat")
+
+    for like in undeclared, declared:
+        grown = restore(tmp_path, like, grow={"ids": True, "hashed_ids": "repeat"})
+        for tree in grown["params"], grown["state"].slots["mu"]:
+            assert [tree[name].tolist() for name in names] == [[1, 2, 2, 2], [1, 2, 1, 2]]
+
+
+def test_a_trainers_record_tells_tables_of_one_size_and_name_apart(tmp_path):
+    def start(rows):
+        loss = lambda p, x: (p["t"][x["id"]] + p["hashed"]["t"][x["hash"]]).sum()  # noqa: E731
+        vocabularies = {"id": jaxkv.Vocabulary(rows, min_count=2)}
+        trainer = jaxkv.Trainer(
+            loss, jaxkv.sgd(1.0, momentum=0.5), devices=jax.devices()[:1], vocabularies=vocabularies
+        )
+        params = {"t": np.zeros(rows, "f"), "hashed": {"t": np.zeros(rows, "f")}}
+        return trainer, trainer.init(params), {"params": params, "vocabularies": vocabularies}
+
+    trainer, state, _ = start(3)
+    save(tmp_path, trainer.step(state, {"id": ["unknown"], "hash": np.array([2])})[0])
+    trainer, like, weights = start(6)
+    for template in like, weights:
+        with pytest.raises(ValueError, match=r"\['params'\]\['hashed'\]\['t'\]: .*no vocabulary's"):
+            restore(tmp_path, template, grow=True, partial=template is weights)
+
+    state = restore(tmp_path, like, grow="append")
+
+    params, (momentum,) = trainer.params(state), state.opened().stored_opt_state.slots.values()
+    for tree in params, momentum:
+        assert np.flatnonzero(tree["hashed"]["t"]).tolist() == [2]
+        assert tree["t"][-1] != 0 == tree["t"][1]
