@@ -278,6 +278,7 @@ class Vocabulary(Portable):
     def to_portable(self) -> Any:
         waiting = self._waiting and _directory.portable(self._waiting, 2 * self.num_rows, False)
         rows = _directory.portable(self._rows, self.num_rows, True)
+        rows["entries"].tables = self.tables or self._record.tables
         return {
             "rows": rows,
             "waiting": waiting,

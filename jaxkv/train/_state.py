@@ -9,8 +9,8 @@ import numpy as np
 
 from jaxkv.autodiff import differentiable
 from jaxkv.batches import read_batch
-from jaxkv.checkpoint import Portable, TableMark
-from jaxkv.common import flatten, labels_of, shapes_by_name
+from jaxkv.checkpoint import Portable, TableMark, refuse_hidden_arrays
+from jaxkv.common import by_name, flatten, labels_of, shapes_by_name
 from jaxkv.distributed import split
 from jaxkv.reducers import SavedResidual
 from jaxkv.sparse import refuse_masked
@@ -161,6 +161,8 @@ class TrainState(Portable):
 
     def to_portable(self) -> Any:
         self.refuse_if_consumed()
+        for name, leaf in by_name(self.skeleton.structure.unflatten(self.skeleton.others)).items():
+            refuse_hidden_arrays(leaf, f"params{name}")
         state = self.opened()
         params, opt_state = state.stored_params, state.stored_opt_state
         if opt_state is None and jax.tree.leaves(state.kvstore) == [state.kvstore]:
@@ -207,7 +209,7 @@ class TrainState(Portable):
         for name, label in labels_of(root, tree, is_shards).items():
             is_keyed = label in owners if keyed is None else name in keyed
             owner = f"['vocabularies']{owners.get(label, '')}" if is_keyed else None
-            marks[name] = TableMark(f"[{root!r}]{name}", owner)
+            marks[name] = TableMark(owner)
         return marks
 
     def _saved_residuals(self) -> dict[str, SavedResidual]:

@@ -117,7 +117,7 @@ def moving_between_servers(rank, directory):
     batches, path = model.make_batches(), directory / "trainer"
     first.fit(first.init(model.make_params()), batches[:3], checkpoint=path, progress=False)
     state = jaxkv.restore(path, second.init(model.draw_params))
-    grown = jaxkv.restore(path, first.init(model.make_params(7, 14)), grow=True)
+    grown = jaxkv.restore(path, first.init(model.make_params(7, 14)), grow="append")
     return second.params(second.fit(state, batches[3:], progress=False)[0]), first.params(grown)
 
 

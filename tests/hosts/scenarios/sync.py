@@ -135,7 +135,9 @@ def sharded(rank, directory):
     jaxkv.save(directory / "sharded", state)
     state, _ = trainer.fit(state, batches[3:], progress=False)
     held = sum(len(x.data) for x in state.opened().stored_params["users"].stored.addressable_shards)
-    grown = jaxkv.restore(directory / "sharded", trainer.init(model.make_params(7, 14)), grow=True)
+    grown = jaxkv.restore(
+        directory / "sharded", trainer.init(model.make_params(7, 14)), grow="append"
+    )
     return trainer.params(state), held, trainer.params(grown)
 
 

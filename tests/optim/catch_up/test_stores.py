@@ -70,7 +70,7 @@ def test_grown_rows_owe_none_of_the_saved_steps(tmp_path):
     small = TRAINERS["one device"]
     jaxkv.save(tmp_path / "run", trained(small, small.init(fewer), HALVES[0]))
 
-    state = jaxkv.restore(tmp_path / "run", like=trainer.init(params), grow=True)
+    state = jaxkv.restore(tmp_path / "run", like=trainer.init(params), grow="append")
     state = trained(trainer, state, HALVES[1])
 
     weights, stock_state = RUN_STOCK(runs.start(STOCK), HALVES[0])

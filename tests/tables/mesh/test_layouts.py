@@ -295,7 +295,7 @@ def test_a_sharded_table_can_grow(unbroken):
     trainer, path, _, _ = unbroken
     larger = jax.tree.map(np.ones_like, make_params(rows=15))
     saved = trainer.params(jaxkv.restore(path, like=start(trainer, make_params(rows=10))))
-    grown = trainer.params(jaxkv.restore(path, like=start(trainer, larger), grow=True))
+    grown = trainer.params(jaxkv.restore(path, like=start(trainer, larger), grow="append"))
 
     np.testing.assert_array_equal(grown["table"], np.vstack([saved["table"], np.ones((5, WIDTH))]))
 
@@ -319,7 +319,7 @@ def test_a_compressed_store_owes_the_same_on_other_devices_and_can_grow(tmp_path
         return store.init("w", jnp.zeros(rows))
 
     jaxkv.save(tmp_path / "store", make(4, 2).push("w", [jnp.array([0.5, 0.25])] * 4))
-    restored = jaxkv.restore(tmp_path / "store", like=make(2, 3), grow=True)
+    restored = jaxkv.restore(tmp_path / "store", like=make(2, 3), grow="append")
 
     # The four halves that were held back make two whole thresholds.
     assert restored.push("w", [jnp.zeros(3)] * 2).pull("w").tolist() == [2.0, 0.0, 0.0]

@@ -215,7 +215,7 @@ def test_growth_goes_by_which_tables_were_looked_up_and_not_by_their_sizes(tmp_p
     trainer, state = start(4)
     jaxkv.save(tmp_path, trainer.step(state, {"a": ["unknown"]})[0])
     trainer, state = start(6)
-    params = trainer.params(jaxkv.restore(tmp_path, state, grow=True))
+    params = trainer.params(jaxkv.restore(tmp_path, state, grow={"t": True, "w": "append"}))
 
     assert (params["t"][-1], params["w"].tolist()) == (-1, [0, 1, 2, 3, 4, 5])
 
