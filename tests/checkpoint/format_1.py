@@ -13,13 +13,13 @@ def loss_fn(params, batch):
     return ((params["table"][batch["id"]] @ params["w"] - 1) ** 2).mean()
 
 
-def trainer_on(devices):
+def trainer_on(devices, rows=11):
     return jaxkv.Trainer(
         loss_fn,
         jaxkv.accumulate(jaxkv.adam(0.1), 2),
         devices=jax.devices()[:devices],
         shard=True,
-        vocabularies={"id": jaxkv.Vocabulary(11, min_count=2)},
+        vocabularies={"id": jaxkv.Vocabulary(rows, min_count=2)},
     )
 
 

@@ -431,6 +431,21 @@ def test_a_run_goes_on_from_version_1_and_replaces_it(path):
         np.testing.assert_allclose(trainer.params(resumed)[name], weights, rtol=1e-5, atol=1e-7)
 
 
+def test_a_vocabulary_of_version_1_grows_though_no_record_names_its_table():
+    old, trainer = (
+        Path(__file__).parent / "checkpoints" / "version_1_trainer",
+        format_1.trainer_on(1),
+    )
+    larger = format_1.trainer_on(1, rows=15)
+    like = larger.template(format_1.PARAMS | {"table": np.zeros((15, 3), "f")})
+
+    grown = larger.params(restore(old, like, grow=True))["table"]
+
+    saved = trainer.params(restore(old, trainer.template(format_1.PARAMS)))["table"]
+    assert saved[-1].any()
+    np.testing.assert_array_equal(np.asarray(grown)[[*range(10), -1]], saved)
+
+
 def test_an_array_in_pinned_memory_travels_whole(path, monkeypatch):
     monkeypatch.setattr(_chunks, "_CHUNK_BYTES", 8)
     pinned = over(2, "x").with_memory_kind("pinned_host")
