@@ -11,7 +11,6 @@ from jaxkv.common import is_key, plain_data
 from jaxkv.distributed import Scattered, placed_like, to_host
 
 from ._growth import Growth
-from ._hidden import refuse_hidden_arrays
 from ._protocol import HostLeaf
 from .storage import Entry, Source
 
@@ -102,7 +101,6 @@ def as_host_leaf(value: Any, name: str) -> HostLeaf | None:
                 "a checkpoint cannot store. Convert it to plain arrays."
             )
         return leaf
-    refuse_hidden_arrays(value, name)
     return None
 
 

@@ -14,7 +14,7 @@ from . import storage
 from ._growth import Grow
 from ._leaves import is_number, restored
 from ._template import check_template, refuse_lagging_weights, refuse_tables_without_keys
-from ._trees import group_of, named_leaves
+from ._trees import group_of, leaves_to_save, named_leaves
 from ._writing import write
 
 Tree = TypeVar("Tree")
@@ -49,13 +49,12 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
 def save_noted(path: str | os.PathLike[str], tree: Any, notes: Callable[[], Notes]) -> None:
     """`notes` is called once the arrays have been read."""
     path, group = storage.local_path(path), group_of(tree, restores=False)
-    leaves, _ = named_leaves(tree)
     try:
-        write(path, leaves, group, notes)
+        write(path, leaves_to_save(tree), group, notes)
     except storage.LeftoversDeletedError:
         if group.size > 1:  # The other workers have failed with this one.
             raise
-        write(path, named_leaves(tree)[0], group, notes)  # Servers take a new snapshot.
+        write(path, leaves_to_save(tree), group, notes)  # Servers take a new snapshot.
 
 
 def restore(

@@ -10,7 +10,7 @@ import jax
 from jaxkv.distributed import Alone, ProcessGroup, joined
 from jaxkv.tracing import is_traced
 
-from ._hidden import refuse_static_arrays
+from ._hidden import refuse_hidden_arrays, refuse_static_arrays
 from ._leaves import as_host_leaf
 from ._protocol import HostLeaf, Portable
 
@@ -26,18 +26,30 @@ class Leaves:
         others: Those that come from the template.
         shared: The names of those that all workers hold together, or hold alike.
         of_optimizers: The names of those in the state of an optimizer.
+        structures: Those of the tree's parts, with their names.
     """
 
     saved: dict[str, HostLeaf] = dataclasses.field(default_factory=dict)
     others: dict[str, Any] = dataclasses.field(default_factory=dict)
     shared: set[str] = dataclasses.field(default_factory=set)
     of_optimizers: set[str] = dataclasses.field(default_factory=set)
+    structures: list[tuple[Any, str]] = dataclasses.field(default_factory=list)
 
 
 def named_leaves(tree: Any) -> tuple[Leaves, Rebuild]:
     """The leaves, and a function that makes the tree from a value for each saved one."""
     leaves = Leaves()
     return leaves, _visit(tree, "", leaves, False)
+
+
+def leaves_to_save(tree: Any) -> Leaves:
+    """Refuses a tree that has arrays anywhere else. A template may, and keeps its own."""
+    leaves, _ = named_leaves(tree)
+    for name, leaf in leaves.others.items():
+        refuse_hidden_arrays(leaf, name)
+    for structure, name in leaves.structures:
+        refuse_static_arrays(structure, name)
+    return leaves
 
 
 def group_of(tree: Any, restores: bool) -> ProcessGroup:
@@ -72,7 +84,7 @@ def _visit(node: Any, name: str, leaves: Leaves, is_shared: bool) -> Rebuild:
         node, lambda x: isinstance(x, HostLeaf) or (x is not node and _is_visited_alone(x))
     )
     if len(children) != 1 or children[0][0]:
-        refuse_static_arrays(structure, name)
+        leaves.structures.append((structure, name))
         before = len(leaves.saved)
         parts = [_visit(x, name + jax.tree_util.keystr(k), leaves, is_shared) for k, x in children]
         if _is_optimizer_state(node):

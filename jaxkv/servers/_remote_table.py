@@ -74,9 +74,9 @@ class RemoteTable(ExternalTable):
     @contextlib.contextmanager
     def fed_by(self, stream: Stream) -> Iterator[None]:
         with super().fed_by(stream):
-            self._send_bookmark()
             yield
-            self._send_bookmark()
+            if (bookmark := self.bookmark()) is not None:
+                self.call("the end of `fit`", "set_bookmark", self.group.rank, bookmark)
             self.staleness.rest()
 
     def bookmark(self) -> Any:
@@ -127,10 +127,6 @@ class RemoteTable(ExternalTable):
     def _take_snapshot(self) -> None:
         group = self.group
         self._bookmarks = group.call_all("a snapshot", "take_snapshot", group.rank, self.number)[0]
-
-    def _send_bookmark(self) -> None:
-        if (bookmark := self.bookmark()) is not None:
-            self.call("fit", "set_bookmark", self.group.rank, bookmark)
 
     def _stage_weights(self, weights: Any) -> None:
         jax.tree.map(RemoteArray.stage_whole, self.arrays()[0], weights)

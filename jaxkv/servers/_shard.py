@@ -110,6 +110,7 @@ class Shard:
                 leaves[index] = self._unstaged(index, leaves[index])
             return jax.tree.unflatten(structure, leaves)
 
+        self.bookmarks = {}  # They told of the old rows.
         arrays = with_new_rows_up_to_date(overlaid, self._settled())
         self._table = self._table.with_arrays(*relisted(arrays, to_host, placed_like))
 

@@ -31,7 +31,7 @@ class Stream(Protocol):
         """The batch of the next step, or None if that may not be read yet."""
 
     def bookmark(self) -> Any:
-        """Plain values that say how far the loop is once the running step has been pushed."""
+        """A value that says how far the loop is once the running step has been pushed."""
 
 
 class _Prefetch(NamedTuple):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from numbers import Number
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -9,7 +10,7 @@ import numpy as np
 
 from jaxkv.autodiff import differentiable
 from jaxkv.batches import read_batch
-from jaxkv.checkpoint import Portable, TableMark, refuse_hidden_arrays
+from jaxkv.checkpoint import Portable, TableMark
 from jaxkv.common import by_name, flatten, labels_of, shapes_by_name
 from jaxkv.distributed import split
 from jaxkv.reducers import SavedResidual
@@ -40,6 +41,11 @@ class Skeleton:
         pairs = list(zip(leaves, differentiable(params), strict=True))
         skeleton = cls(structure, tuple(None if is_array else x for x, is_array in pairs))
         return skeleton, structure.unflatten(x if is_array else None for x, is_array in pairs)
+
+    def code(self) -> Any:
+        """The tree of the leaves that are neither arrays nor numbers."""
+        kept = (None if isinstance(x, Number | np.generic) else x for x in self.others)
+        return by_name(self.structure.unflatten(kept))
 
     def fill(self, arrays: Any) -> Any:
         """The inverse of `strip`."""
@@ -161,8 +167,6 @@ class TrainState(Portable):
 
     def to_portable(self) -> Any:
         self.refuse_if_consumed()
-        for name, leaf in by_name(self.skeleton.structure.unflatten(self.skeleton.others)).items():
-            refuse_hidden_arrays(leaf, f"params{name}")
         state = self.opened()
         params, opt_state = state.stored_params, state.stored_opt_state
         if opt_state is None and jax.tree.leaves(state.kvstore) == [state.kvstore]:
@@ -174,6 +178,7 @@ class TrainState(Portable):
         saved = {"params": params, "opt_state": opt_state, "residuals": self._saved_residuals()}
         saved["keyed"] = self._marks("params", params, self.keyed)
         saved["keyed_state"] = self._marks("model_state", self.model_state, None)
+        saved["code"] = self.skeleton.code()  # `save` looks for arrays in it.
         saved["run"] = None if self.run is None else SavedLineage(self.run)
         saved["settings"] = None if self.settings is None else SavedSettings(self.settings)
         return saved | {name: getattr(state, name) for name in _SMALL}

@@ -69,8 +69,16 @@ def test_arrays_in_a_static_field_are_refused(tmp_path, write, setting):
 
 def test_a_trainers_parameters_may_hide_none_either(tmp_path):
     trainer = Trainer(lambda params, _: params["table"].sum(), optax.sgd(1.0))
-    with pytest.raises(TypeError, match=r"params\['head'\] is a Model"):
-        save(tmp_path, trainer.init({"table": ONES, "head": Model(ONES)}))
+    state = trainer.init({"table": ONES, "head": Model(ONES)})
+    with pytest.raises(TypeError, match=r"\['head'\]\S* is a Model"):
+        trainer.fit(state, [0], checkpoint=tmp_path)
+    assert state.step == 0
+
+
+def test_what_was_saved_without_such_arrays_opens_with_the_templates(tmp_path):
+    save(tmp_path, {"table": ONES, "head": abs})
+    found = restore(tmp_path, {"table": 0 * ONES, "head": HIDING["closure"]})
+    assert found["head"](found["table"]) == 2
 
 
 def test_a_functions_arrays_are_saved_once_they_are_bound_as_a_pytree(tmp_path):

@@ -31,12 +31,14 @@ class Resumption(NamedTuple):
 
     Attributes:
         record: This worker's, in which `call` may be followed by others.
+        is_passed: Whether the state is from a later call, so that this one takes no step.
         is_on_disk: Whether the checkpoint has the state and all of `record`.
         is_open: Whether other batches than the recorded ones make a new call.
     """
 
     record: Record
     call: Call
+    is_passed: bool
     is_on_disk: bool
     is_open: bool = False
 
@@ -71,7 +73,7 @@ class Checkpoints:
         unfinished = state.succession.unfinished
         if unfinished and unfinished.path == self.path and (is_ancestor or saved is None):
             self._records = unfinished.records
-            return state, self._resuming(self._calls[-1], is_on_disk=False)
+            return state, self._resuming(own.call, is_on_disk=False)
         if saved is None:
             self._take_up(saved, state)
             return state, None
@@ -79,8 +81,8 @@ class Checkpoints:
         if is_ancestor and own.batches is not None:
             return state, self._cut_short(state, own.call, own.batches)
         if is_ancestor and not own.call and self._records:  # It was restored, as for another day.
-            is_open = all(record.is_finished for record in self._records)
-            return state, self._resuming(self._calls[-1], False)._replace(is_open=is_open)
+            is_open = all(record.calls[-1].is_finished for record in self._records)
+            return state, self._resuming(self._calls[-1].number, False)._replace(is_open=is_open)
         call = next((call for call in self._calls if call.number >= own.call), None)
         if call is None and (is_ancestor or self._records):
             self._take_up(saved, state)
@@ -91,30 +93,28 @@ class Checkpoints:
         assert call is not None
         if not is_ancestor:
             self._announce()
-        return state, self._resuming(call, is_on_disk=True)
+        return state, self._resuming(call.number, is_on_disk=True)
 
     def follow_last(self, state: Any) -> None:
         """Makes this the call after those that are recorded."""
         self.number = max([Lineage.of(state.run).call, *(x.number + 1 for x in self._calls)])
 
-    def records(self, own: Record, bookmarks: Mapping[int, Any] | None = None) -> list[Record]:
+    def records(self, own: Record, bookmarks: Mapping[int, Call] | None = None) -> list[Record]:
         """Every worker's, given this one's record of this call alone.
 
         Those who do not save with it are where the `bookmarks` of their last pushes say.
         """
+        (call,) = own.calls
 
         def joined(rank: int) -> Record:
             old = self._records[rank] if self._records else own._replace(calls=[])
-            calls = [call for call in old.calls if call.number < self.number]
-            if rank == self.job.rank or self.savers.size > 1:
-                return own._replace(calls=calls + own.calls)
-            known = [(x.position, old.is_finished) for x in old.calls if x.number == self.number]
-            number, *mark = (bookmarks or {}).get(rank, [None])
-            position, is_finished = (
-                mark if number == self.number else [*known, (Position(), False)][0]
-            )
-            call = own.calls[0]._replace(position=position)
-            return own._replace(calls=[*calls, call], stop=None, is_finished=is_finished)
+            if rank == self.job.rank or self._saves_for_all:
+                return old.joined(own)
+            unstarted = call._replace(position=Position(), is_finished=False)
+            calls = {x.number: x for x in (unstarted, *old.calls)}
+            if (bookmark := (bookmarks or {}).get(rank)) and bookmark.number in calls:
+                calls[bookmark.number] = bookmark
+            return old.joined(own._replace(calls=[calls[x] for x in sorted(calls)], stop=None))
 
         return [joined(rank) for rank in range(self.job.size)]
 
@@ -168,20 +168,23 @@ class Checkpoints:
         records = [Record.from_notes(fields) for fields in notes.get("fit", ())]
         return for_workers(records, self.job.size) if records else []
 
-    def _resuming(self, call: Call, is_on_disk: bool) -> Resumption:
-        self.number = call.number
-        return Resumption(self._records[self.job.rank], call, is_on_disk)
+    def _resuming(self, number: int, is_on_disk: bool) -> Resumption:
+        self.number, call = number, next(x for x in self._calls if x.number == number)
+        # Workers that do not wait for each other may have gone on without this one.
+        is_passed = call is not self._calls[-1] and (call.is_finished or self._saves_for_all)
+        return Resumption(self._records[self.job.rank], call, is_passed, is_on_disk)
 
     def _cut_short(self, state: Any, number: int, batches: int) -> Resumption:
         """For a copy of an exception's state, which knows no more than how far it has come."""
-        if self._calls and (call := self._calls[-1]).number == number:
-            if call.position.batches != batches:
-                call = call._replace(position=Position(batches, first=call.position.first))
-            resumption = self._resuming(call, is_on_disk=False)
-            return resumption._replace(record=resumption.record._replace(calls=[call]))
+        if any(call.number == number for call in self._calls):
+            resumption = self._resuming(number, is_on_disk=False)
+            if (known := resumption.call.position).batches == batches:
+                return resumption
+            call = resumption.call._replace(position=Position(batches, first=known.first))
+            return resumption._replace(call=call)
         self.number = max([number, *(call.number + 1 for call in self._calls)])
-        call = Call(Position(batches), max(int(state.step) - batches, 0), [], self.number)
-        return Resumption(Record([call], True, None, {}, ["loss", "skipped"], False), call, False)
+        call = Call(Position(batches), max(int(state.step) - batches, 0), [], self.number, False)
+        return Resumption(Record([call], True, None, {}, ["loss", "skipped"]), call, False, False)
 
     def _restored(self, state: Any) -> Any:
         def see(_: Any) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxkv.checkpoint import checked_path
+from jaxkv.checkpoint import checked_path, leaves_to_save
 from jaxkv.distributed import ProcessGroup
 from jaxkv.tables import ExternalTable, Table
 from jaxkv.train.runs import Lineage
@@ -18,7 +18,7 @@ from ._checkpoints import Checkpoints, Resumption, Unfinished
 from ._feed import Feed
 from ._history import History, progress_bar
 from ._options import Options
-from ._records import Call, Record
+from ._records import Call, Position, Record
 from ._replay import pass_over
 from ._requests import Requests
 from ._signals import Interrupt, Termination
@@ -131,14 +131,15 @@ class _Loop:
         may_end = is_signalled or self._ends_at(following) or any(self._options.tasks_at(following))
         return self._feed.peek() if self._reads_ahead and not may_end else None
 
-    def bookmark(self) -> Any:
+    def bookmark(self) -> Call | None:
         """Where this worker is once the running step has been pushed."""
         if not self._checkpoints:
             return None
-        position = self._feed.position
-        count, is_at_end = position.batches + self._is_stepping, self._feed.is_at_end
-        own = count, None, is_at_end and not self._is_stepping, position.first
-        return [self._checkpoints.number, own, self._is_finished]
+        is_at_end = self._feed.is_at_end and not self._is_stepping
+        position = Position(
+            self.done + self._is_stepping, None, is_at_end, self._feed.position.first
+        )
+        return self._call(position)._replace(evaluations=[])
 
     def _start(self) -> bool:
         """Resumes if asked to. Returns whether an earlier run has finished this call."""
@@ -148,7 +149,8 @@ class _Loop:
         if stopper := callbacks.tell("on_start", given):
             self._told_at, requests.own["stop"] = 0, [0, stopper]
         if checkpoints:
-            callbacks.states()  # One that cannot be saved must fail now.
+            callbacks.states()  # What cannot be saved must fail now.
+            leaves_to_save(given)
             if self._options.resume:
                 self.state, resumption = checkpoints.resumed(given)
             else:
@@ -169,16 +171,17 @@ class _Loop:
         return was_finished
 
     def _go_on_with(self, resumption: Resumption) -> bool:
-        record, call, is_on_disk, _ = resumption
-        was_finished = call.number < record.calls[-1].number
+        record, call, was_finished, is_on_disk, _ = resumption
         self._first_step, self._evaluations = call.first_step, call.evaluations
         self._callbacks.set_states(record.callbacks)
         for evaluation in self._evaluations if was_finished else ():
             self.history.add_evaluation(*evaluation)  # Its state is gone.
         self.history.names = record.metrics
+        if call.number < record.calls[-1].number:
+            return was_finished
         self._told_at = self.done if record.is_evaluated else -1
         if is_on_disk:
-            self._saved_as = self.done, record.is_evaluated, record.is_finished
+            self._saved_as = self.done, record.is_evaluated, call.is_finished
         if record.stop and self._callbacks.stays_stopped(record.stop[1]):
             self._requests.own["stop"] = record.stop
         return was_finished
@@ -320,18 +323,18 @@ class _Loop:
             self._save()
 
     def _record(self) -> Record:
-        assert self._checkpoints is not None
-        call = Call(
-            self._feed.saved(), self._first_step, self._evaluations, self._checkpoints.number
-        )
         return Record(
-            calls=[call],
+            calls=[self._call(self._feed.saved())],
             is_evaluated=self._told_at == self.done,
             stop=self._requests.own.get("stop"),
             callbacks=self._states_before or self._callbacks.states(),
             metrics=self.history.names,
-            is_finished=self._is_finished,
         )
+
+    def _call(self, position: Position) -> Call:
+        assert self._checkpoints is not None
+        number = self._checkpoints.number
+        return Call(position, self._first_step, self._evaluations, number, self._is_finished)
 
     def _wind_up(self, error: BaseException, was_finished: bool) -> None:
         """After an exception, tells the callbacks of the last steps, and keeps the position."""

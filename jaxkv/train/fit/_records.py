@@ -33,24 +33,25 @@ class Call(NamedTuple):
         first_step: The `state.step` that it began with.
         evaluations: For each so far, its batch and those of its results that are numbers.
         number: Its place among the calls of its run, with this path or another.
+        is_finished: Whether it has taken all its steps.
     """
 
     position: Position
     first_step: int
     evaluations: list[Any]
     number: int
+    is_finished: bool
 
 
 class Record(NamedTuple):
     """One worker's part of a checkpoint's notes.
 
     Attributes:
-        calls: The last is the one that saved.
-        is_evaluated: Whether that call has made an evaluation at its position.
+        calls: In the order of their numbers.
+        is_evaluated: Whether the last has made an evaluation at its position.
         stop: The batch after which a callback ends that call, and the callback's name.
         callbacks: Their states.
         metrics: The names of a step's metrics.
-        is_finished: Whether that call has taken all its steps.
     """
 
     calls: list[Call]
@@ -58,18 +59,23 @@ class Record(NamedTuple):
     stop: list[Any] | None
     callbacks: dict[str, Any]
     metrics: list[str]
-    is_finished: bool
 
     @classmethod
     def from_notes(cls, fields: Mapping[str, Any]) -> Self:
         """81e6be5 recorded no numbers, and not whether a call was finished."""
-        calls = [
-            Call(Position(*call[0]), call[1], call[2], [*call, index][3])
-            for index, call in enumerate(fields["calls"])
-        ]
-        last, stop = calls[-1].position, fields["stop"]
-        is_finished = last.is_at_end or (stop is not None and stop[0] <= last.batches)
-        return cls(**{"is_finished": is_finished, **fields, "calls": calls})
+        calls, stop = [], fields["stop"]
+        for index, (saved, first_step, evaluations, *rest) in enumerate(fields["calls"]):
+            position, is_last = Position(*saved), index == len(fields["calls"]) - 1
+            is_stopped = stop is not None and stop[0] <= position.batches
+            number, is_finished = rest or (index, position.is_at_end or is_stopped or not is_last)
+            calls.append(Call(position, first_step, evaluations, number, is_finished))
+        return cls(**{**fields, "calls": calls})
+
+    def joined(self, later: Self) -> Self:
+        """With the calls of a record that was made later."""
+        calls = {call.number: call for call in self.calls + later.calls}
+        newest = later if later.calls[-1].number == max(calls) else self
+        return newest._replace(calls=[calls[number] for number in sorted(calls)])
 
 
 def for_workers(records: list[Record], size: int) -> list[Record]:

@@ -27,9 +27,8 @@ def pass_over(feed: Feed, resumption: Resumption, path: Path, job: ProcessGroup)
 
     def go_there() -> str | None:
         problem = None if jumps and feed.jump_to(position) else feed.read_to(position)
-        is_passed = resumption.call.number < resumption.record.calls[-1].number
         # Reading its end leaves a source as that call did, for the later ones that share it.
-        if not problem and is_passed and position.is_at_end and not feed.is_empty():
+        if not problem and resumption.is_passed and position.is_at_end and not feed.is_empty():
             return f"its call ended after {position.batches} batches, but there are more"
         return problem
 

@@ -22,6 +22,8 @@ def contents(folder):
     arrays = [read_index(folder / name).arrays for name in ("last", "best")]
     for own in arrays:
         del own["['run']"]
+    # An evaluation that a signal put off sees the restored state, which lists its rows by shard.
+    del arrays[1]["['opt_state'].pending['mix'].touched"]
     return arrays, (folder / "model").read_bytes()
 
 
