@@ -33,6 +33,7 @@ _MOVED = {
 _GONE = "_absent_rows _chains _conditional _exactness _final _modes _noise _shared_step _trees"
 # Names that have left a module, or have changed.
 _NAMES = {
+    "sparse._row_sparse._FinalShape": "sparse._row_sparse._NotedShape",
     "sparse._rows.sum_dtype": "common.sum_dtype",
     "sparse._rows.widen": "common.widen",
     "sparse._verdicts.Verdict": "autodiff._decisions.Decision",

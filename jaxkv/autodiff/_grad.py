@@ -1,7 +1,6 @@
 """Differentiation that returns the gradients of tables as rows."""
 
 import functools
-import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -12,6 +11,7 @@ from jaxkv.sparse import (
     Notes,
     Readers,
     RowSparse,
+    TableView,
     after,
     concatenate,
     in_shape,
@@ -27,7 +27,7 @@ from ._costs import read_whole, report_costs
 from ._decisions import Decision, decide, plan_for
 from ._interpreter import BySite
 from ._lookups import gradient_of, tap_for
-from ._lost_changes import warning_of_lost_changes
+from ._lost_changes import refusing_lost_changes
 from ._plan import Site
 from ._read_order import outputs_to_wait_for
 from ._trace import Trace, trace_call
@@ -68,7 +68,7 @@ def value_and_grad(
 
     @functools.wraps(fun)
     def value_and_grad_fun(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        trace = trace_call(warning_of_lost_changes(fun, argnums), argnums, has_aux, args, kwargs)
+        trace = trace_call(refusing_lost_changes(fun, argnums), argnums, has_aux, args, kwargs)
         trace, decisions = decide(trace, sparse)
         reported = report_costs(trace, decisions)
         result, gradients = _differentiate(trace, decisions, reported, allow_int)
@@ -152,7 +152,7 @@ def _differentiate(
         shape, parts = decisions[leaf].shape, [entries(x) for x in plan.sites if x.leaf == leaf]
         parts = parts or [no_entries(shape, dtypes[leaf])]
         rows = in_shape(concatenate(parts) if len(parts) > 1 else parts[0], shape)
-        rows = noted(rows, Notes(table=weakref.ref(trace.given[leaf])))
+        rows = noted(rows, Notes(at_array=not isinstance(trace.given[leaf], TableView)))
         gradients[leaf] = with_readers(rows, readers if leaf in local else None)
     ordered = [gradients[leaf] for leaf in range(len(decisions))]
     return trace.result.fill(outputs), trace.arguments.fill(ordered, keep_others=False)

@@ -1,7 +1,6 @@
-"""Noticing that a function changed a copy of a Flax NNX module, which its caller never sees."""
+"""Refusing a function that changes a copy of a Flax NNX module, which its caller never sees."""
 
 import sys
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,10 +9,10 @@ import jax
 from ._trace import checked_positions
 
 
-def warning_of_lost_changes(
+def refusing_lost_changes(
     fun: Callable[..., Any], argnums: int | Sequence[int] = 0
 ) -> Callable[..., Any]:
-    """`fun`, which warns if it advances NNX state in these arguments and does not return it."""
+    """`fun`, which raises if it advances NNX state in these arguments and does not return it."""
     nnx = sys.modules.get("flax.nnx")  # No module exists before its import.
     if nnx is None:
         return fun
@@ -38,11 +37,10 @@ def warning_of_lost_changes(
             if not any(node.get_raw_value() is kept for kept in [value, *returned])
         ]
         if lost:
-            warnings.warn(
+            raise ValueError(
                 f"The function changes {', '.join(lost)} in a copy of an NNX module, so dropout "
-                "masks repeat and batch statistics stand still. Use `jaxkv.nnx.grad`; for a "
-                "Trainer, `nnx.split` the module and pass all but its weights as `model_state`.",
-                stacklevel=2,
+                "masks would repeat and batch statistics stand still. Use `jaxkv.nnx.grad`; for a "
+                "Trainer, `nnx.split` the module and pass all but its weights as `model_state`."
             )
         return result
 

@@ -13,7 +13,7 @@ from . import _growth as growing
 from . import storage
 from ._growth import Grow
 from ._leaves import is_number, restored
-from ._template import check_template, refuse_lagging_weights, refuse_tables_without_keys
+from ._template import check_template, refuse_lagging_weights, refuse_tables_without_keys, uncut
 from ._trees import group_of, leaves_to_save, named_leaves
 from ._writing import write
 
@@ -138,6 +138,7 @@ def _restore(path: Path, see: Callable[[Notes], None], grow: Grow, partial: bool
                 name for name in leaves.keys() - entries.keys() if name.startswith("['params']")
             )
             values.update({x: leaves[x].value for x in unsaved if is_number(leaves[x])})  # type: ignore[attr-defined]
+        values.update(uncut(entries, leaves))
         needed = {name: leaf for name, leaf in leaves.items() if name not in values}
         check_template(path, entries, needed, growths, tree.others if partial else None)
         refuse_lagging_weights(path, reader, leaves)

@@ -3,6 +3,9 @@
 import re
 from collections.abc import Collection, Mapping
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from ._growth import WHICH_TO_USE, Growth
 from ._keyed import marks_in
@@ -12,6 +15,7 @@ from .storage import Entry, Reader
 
 _MOST_PROBLEMS_LISTED = 30
 _LAG = re.compile(r"(?P<lag>.*\.backlogs\['[^']*'\]\.lags(?P<table>.*))\.at_most", re.DOTALL)
+_CUTS = re.compile(r".*\.backlogs\['[^']*'\]\.history\.cuts", re.DOTALL)
 _SOME_LEAVES = (
     "To restore only some leaves, pass partial=True and name no others, as in "
     "`like={'params': params}` for a trainer's weights."
@@ -74,6 +78,16 @@ def refuse_tables_without_keys(path: Path, reader: Reader, leaves: Mapping[str, 
                 'to no id. Add `"vocabularies": vocabularies` to the template, and give the '
                 "restored ones to the new trainer."
             )
+
+
+def uncut(entries: Mapping[str, Entry], leaves: Mapping[str, HostLeaf]) -> dict[str, Any]:
+    """The cuts of each history of catching up that was saved without any: zeros."""
+    unsaved = {name: x for name, x in leaves.items() if name not in entries}
+    return {
+        name: leaf.from_host(np.zeros(leaf.shape, leaf.dtype))
+        for name, leaf in unsaved.items()
+        if _CUTS.fullmatch(name)
+    }
 
 
 def refuse_lagging_weights(path: Path, reader: Reader, leaves: Mapping[str, HostLeaf]) -> None:

@@ -12,6 +12,7 @@ import optax
 
 from jaxkv.common import KVStoreError, by_name, flatten, is_trainable
 from jaxkv.distributed import meshes, replicated
+from jaxkv.optim.analysis import update_as_arrays
 from jaxkv.optim.wrappers import all_finite
 from jaxkv.sparse import (
     as_dense,
@@ -107,7 +108,8 @@ def _refuse_coupling(optimizer: optax.GradientTransformation, params: Any) -> No
     def update(grads: list[Any], params: Any) -> list[Any]:
         pairs = zip(grads, leaves, strict=True)
         tree = structure.unflatten(grad if is_trainable(leaf) else None for grad, leaf in pairs)
-        updates = structure.flatten_up_to(optimizer.update(tree, optimizer.init(params), params)[0])
+        updates, _ = update_as_arrays(optimizer, tree, optimizer.init(params), params)
+        updates = structure.flatten_up_to(updates)
         return [jnp.zeros(()) if update is None else update for update in updates]
 
     jaxpr = jax.make_jaxpr(update)(leaves, params).jaxpr

@@ -7,8 +7,10 @@ from jaxkv.kernels import add_rows, merge, put_rows, replace_rows, take_rows
 from jaxkv.kernels.reference import after, per_row, zero_after
 
 from ._bags import embedding_bag
+from ._final_array import FinalArray, unchanged
 from ._gradients import (
     aligned_leaves,
+    as_current,
     as_dense,
     check_gradient,
     gradient_leaves,
@@ -34,6 +36,7 @@ from ._row_sparse import (
     RowSparse,
     entries,
     entry_counts,
+    final_error,
     from_merged,
     is_row_sparse,
     listed,

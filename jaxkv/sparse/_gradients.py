@@ -8,13 +8,14 @@ import jax.numpy as jnp
 
 from jaxkv.common import is_trainable
 
-from ._row_sparse import RowSparse, is_row_sparse
+from ._final_array import FinalArray
+from ._row_sparse import RowSparse, is_row_sparse, noted, notes_of
 from ._view import TableView
 
 
 def is_gradient_leaf(value: Any) -> bool:
     """An `is_leaf` for trees of gradients or updates."""
-    return value is None or isinstance(value, RowSparse)
+    return value is None or isinstance(value, RowSparse | FinalArray)
 
 
 def has_gradient(leaf: Any) -> bool:
@@ -24,7 +25,8 @@ def has_gradient(leaf: Any) -> bool:
 
 def gradient_leaves(tree: Any) -> list[Any]:
     """The arrays and RowSparse values of a tree of gradients."""
-    leaves = filter(has_gradient, jax.tree.leaves(tree, is_row_sparse))
+    given = filter(has_gradient, jax.tree.leaves(tree, is_gradient_leaf))
+    leaves = (leaf.values if isinstance(leaf, FinalArray) else leaf for leaf in given)
     return [leaf if is_row_sparse(leaf) else jnp.asarray(leaf) for leaf in leaves]
 
 
@@ -34,9 +36,18 @@ def map_gradients(function: Any, tree: Any) -> Any:
     def apply(leaf: Any) -> Any:
         if not has_gradient(leaf):
             return leaf
-        return function(leaf if is_row_sparse(leaf) else jnp.asarray(leaf))
+        return function(leaf if is_gradient_leaf(leaf) else jnp.asarray(leaf))
 
-    return jax.tree.map(apply, tree, is_leaf=is_row_sparse)
+    return jax.tree.map(apply, tree, is_leaf=is_gradient_leaf)
+
+
+def as_current(grads: Any) -> Any:
+    """Declares that gradients were taken at weights that are up to date."""
+
+    def declared(grad: Any) -> Any:
+        return noted(grad, notes_of(grad)._replace(at_array=False))
+
+    return jax.tree.map(declared, grads, is_leaf=is_row_sparse)
 
 
 def like_params(grads: Any) -> Any:

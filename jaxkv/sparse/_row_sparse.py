@@ -16,6 +16,7 @@ from jaxkv import kernels
 from jaxkv.kernels.reference import per_row
 from jaxkv.tracing import is_traced, jaxprs
 
+from ._final_array import FinalArray
 from ._ids import as_ids, checked_row_count, pad_out_of_range
 from ._sharding import unsplit
 from ._shortcuts import Part, Readers, Shortcuts, joined
@@ -24,36 +25,44 @@ from ._shortcuts import Part, Readers, Shortcuts, joined
 class Notes(NamedTuple):
     """What is known of where a RowSparse came from, so that a wrong use of it can be caught.
 
-    Only `final` passes into and out of `jit`.
+    `final` and `at_array` are part of its type, and so pass into and out of `jit`. In both, None
+    stands for not known.
 
     Attributes:
         final: For an update that is right only if it is applied as it is, the error for a change.
+            For any other update of an optimizer, the empty string.
         omits_rows: Tells whether an earlier link would have moved the rows that are not listed.
         promises_dense: Whether an earlier link promised the result of a dense run.
-        table: A weak reference to the array that was differentiated.
+        at_array: Whether it is a gradient that was taken at a plain array, and not at a view.
         has_fields: Whether each entry is a whole field of stacked tables, and not one row.
     """
 
     final: str | None = None
     omits_rows: Callable[[], bool] | None = None
     promises_dense: bool = False
-    table: Callable[[], Any] | None = None
+    at_array: bool | None = None
     has_fields: bool = False
 
 
-class _FinalShape(tuple[int, ...]):
-    """The static part of a final update.
+class _NotedShape(tuple[int, ...]):
+    """The static part of a RowSparse of which more than the shape is known.
 
-    It equals a plain shape, so that one branch of a `cond` may give an update and the other zeros.
+    Two are equal unless their notes contradict each other. So `jit` traces anew for another kind of
+    value, while one branch of a `cond` may give an update and the other zeros.
     """
 
-    final: str
+    final: str | None = None
+    at_array: bool | None = None
+    readers: Callable[[], Readers | None] | None = None  # Weak, or caches would keep tracers.
 
+    def __eq__(self, other: object) -> bool:
+        pairs = ((getattr(self, x), getattr(other, x, None)) for x in ("final", "at_array"))
+        return super().__eq__(other) is True and all(a == b or None in (a, b) for a, b in pairs)
 
-class _GradientShape(tuple[int, ...]):
-    """The static part of a traced gradient. Caches keep it, so it must keep no tracer alive."""
+    def __ne__(self, other: object) -> bool:
+        return not self == other
 
-    readers: Callable[[], Readers | None]
+    __hash__ = tuple.__hash__
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -231,24 +240,25 @@ class RowSparse:
             setattr(self, name, value)
 
     def tree_flatten_with_keys(self) -> tuple[Iterable[tuple[Any, Any]], tuple[Any, ...]]:
-        key, final = jax.tree_util.GetAttrKey, self._notes.final
+        key, notes = jax.tree_util.GetAttrKey, self._notes
         children = (key("indices"), self._sealed_ids), (key("values"), self._values)
-        shape: Any = self._shape
-        if final is not None:
-            shape = _FinalShape(shape)
-            shape.final = final
-        elif readers := shortcuts_of(self).readers:
-            shape = _GradientShape(shape)
-            shape.readers = weakref.ref(readers)
+        readers = None if notes.final else shortcuts_of(self).readers
+        if notes.final is notes.at_array is readers is None:
+            return children, self._shape
+        shape = _NotedShape(self._shape)
+        shape.final, shape.at_array = notes.final, notes.at_array
+        shape.readers = weakref.ref(readers) if readers else None
         return children, shape
 
     @classmethod
     def tree_unflatten(cls, shape: tuple[Any, ...], children: Iterable[Any]) -> RowSparse:
         self = object.__new__(cls)
         self._sealed_ids, self._values = children
-        self._shape, self._notes = tuple(shape), Notes(getattr(shape, "final", None))
-        if isinstance(shape, _GradientShape):
-            self._shortcuts = Shortcuts(readers=shape.readers(), waits=True)
+        self._shape, self._notes = tuple(shape), Notes()
+        if isinstance(shape, _NotedShape):
+            self._notes = Notes(final=shape.final, at_array=shape.at_array)
+            if shape.readers:
+                self._shortcuts = Shortcuts(readers=shape.readers(), waits=True)
         return self
 
     def _scaled(self, operation: Callable[[Any, Any], Any], scalar: Any) -> RowSparse:
@@ -323,9 +333,14 @@ def noted(value: Any, notes: Notes) -> Any:
     return with_shortcuts(copy, shortcuts_of(value))
 
 
+def final_error(value: Any) -> str | None:
+    """For an update that is right only if it is applied as it is, the error for a change."""
+    return value.error if isinstance(value, FinalArray) else notes_of(value).final
+
+
 def refuse_final(value: Any) -> None:
     """Refuses to change an update that is right only if it is applied as it is."""
-    if error := notes_of(value).final:
+    if error := final_error(value):
         raise ValueError(error)
 
 

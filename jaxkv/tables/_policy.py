@@ -13,11 +13,11 @@ from jaxkv.common import KVStoreError, holds
 from jaxkv.cost import explaining_stock_optax
 from jaxkv.distributed import setting_signature
 from jaxkv.kernels import may_apply
-from jaxkv.optim.analysis import checked_update, is_empty, with_arrays_if_needed
+from jaxkv.optim.analysis import checked_update, is_empty, update_as_arrays, with_arrays_if_needed
 from jaxkv.optim.state import StateSpec
 from jaxkv.optim.step import Pending, apply_updates, update_if
 from jaxkv.reducers import Compression
-from jaxkv.sparse import as_dense, coalesced, is_row_sparse
+from jaxkv.sparse import as_current, as_dense, coalesced, is_row_sparse
 
 Updater = Callable[[Any, Any, jax.Array], Any]
 
@@ -85,7 +85,8 @@ class Policy:
         if self.optimizer is None:
             replace = functools.partial(self._replaced, finite)
             return jax.tree.map_with_path(replace, params, grads), state
-        update = optax.with_extra_args_support(self.optimizer).update
+        grads = as_current(grads)  # A table never hands out rows that lag.
+        update = functools.partial(update_as_arrays, self.optimizer)
         update = functools.partial(update, row_ids=row_ids) if row_ids else update
 
         def updated(params: Any, state: Any) -> tuple[Any, Any]:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from jaxkv.autodiff import value_and_grad, warning_of_lost_changes
+from jaxkv.autodiff import refusing_lost_changes, value_and_grad
 from jaxkv.common import shapes_by_name, types_of, widen
 from jaxkv.optim.wrappers import all_finite
 from jaxkv.sparse import after, has_gradient, is_gradient_leaf
@@ -102,7 +102,7 @@ class Objective:
         """The loss as a function of the parameters' arrays and a batch."""
         if self.loss_fn is None:
             raise TypeError("This trainer has no loss_fn. Give it one, or call `apply_gradients`.")
-        inputs, watched = {}, warning_of_lost_changes(self.loss_fn)
+        inputs, watched = {}, refusing_lost_changes(self.loss_fn)
         if progress.key is not None:
             key = jax.random.fold_in(progress.key, progress.step)
             inputs["key"] = key if part is None else jax.random.fold_in(key, part)

@@ -240,8 +240,8 @@ def test_without_flax_the_first_use_names_the_extra(monkeypatch):
 LOST = r"changes args\[0\].dropout.rngs.count, args\[0\].norm.mean, .*jaxkv.nnx.grad"
 
 
-def test_plain_grad_warns_that_a_module_s_changes_are_lost(fresh):
-    with pytest.warns(UserWarning, match=LOST):
+def test_plain_grad_refuses_to_lose_a_module_s_changes(fresh):
+    with pytest.raises(ValueError, match=LOST):
         jax.eval_shape(jaxkv.grad(loss_fn, has_aux=True, allow_int=True), fresh(), BATCHES[0])
 
 
@@ -253,17 +253,17 @@ def test_plain_grad_is_quiet_if_the_module_is_returned_or_unchanged(fresh):
         model.eval()
         return loss_fn(model, BATCHES[0])
 
-    for fun in (returning, evaluating):  # A warning would be an error.
+    for fun in (returning, evaluating):
         grads, _ = jax.eval_shape(jaxkv.grad(fun, has_aux=True, allow_int=True), fresh())
         assert sparse_paths(grads) == ["embed/embedding/value"]
 
 
-def test_the_trainer_warns_that_a_whole_module_s_changes_are_lost(fresh):
+def test_the_trainer_refuses_to_lose_a_whole_module_s_changes(fresh):
     trainer = jaxkv.Trainer(
         lambda *args: loss_fn(*args)[0], jaxkv.sgd(0.1), devices=jax.devices()[:1]
     )
 
-    with pytest.warns(UserWarning, match=LOST):
+    with pytest.raises(ValueError, match=LOST):
         trainer.step(trainer.init(fresh()), BATCHES[0])
 
 

@@ -11,7 +11,16 @@ Each check reads a traced program, so it costs nothing in a step.
 
 from ._absent_rows import moves_absent_rows, omitting_rows
 from ._chains import refuse_later_links
-from ._final import AVERAGED, CATCHES_UP, ROUNDED, as_final, changed_finals, checked_update
+from ._final import (
+    AVERAGED,
+    CATCHES_UP,
+    ROUNDED,
+    as_final,
+    changed_finals,
+    checked_update,
+    named_final,
+    update_as_arrays,
+)
 from ._row_probe import RowProbe, Sizes, first_step, resized
 from ._stock import (
     is_cheap,

@@ -16,7 +16,7 @@ import optax
 
 from jaxkv.sparse import is_row_sparse
 
-from ._final import ROUNDED, as_final, changed_finals
+from ._final import ROUNDED, changed_finals, named_final
 
 _CHAIN = optax.chain(optax.identity()).update.__code__
 _NAMED_CHAIN = optax.named_chain(("link", optax.identity())).update.__code__
@@ -51,7 +51,7 @@ def _rest(links: list[tuple[Any, Any]], variables: dict[str, Any], rounded: Coll
     def like_update(path: Any, grad: Any) -> Any:
         if jax.tree_util.keystr(path) not in rounded:
             return grad
-        return as_final(jnp.zeros(getattr(grad, "shape", ()), jnp.float32), ROUNDED)
+        return named_final(jnp.zeros(getattr(grad, "shape", ()), jnp.float32))
 
     updates = jax.tree.map_with_path(like_update, variables["updates"], is_leaf=is_row_sparse)
     for update, state in links:

@@ -2,19 +2,22 @@
 
 The update of a half-precision weight is the distance to the rounded result, and that of a row that
 catches up includes the steps it missed. Scaling either does not scale the optimizer's step. A
-RowSparse says so in its notes. An array cannot, so it gets a name in the traced program.
+RowSparse says so in its notes, and a dense update is a `FinalArray`. That is no array, which some
+harmless links need. So where jaxkv sees the whole optimizer, as a table does, the update stays an
+array, and is followed through the traced program by a name.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax.ad_checkpoint import checkpoint_name
 
 from jaxkv.common import is_narrow, is_trainable
-from jaxkv.sparse import is_row_sparse, noted, notes_of
+from jaxkv.sparse import FinalArray, is_row_sparse, noted, notes_of
 from jaxkv.tracing import NO_TAGS, Equation, Tags, all_tags, jaxprs, propagate
 
 _REMEDY = (
@@ -35,6 +38,7 @@ AVERAGED = (
 )
 
 _NAME = "jaxkv_rounded_update"
+_AS_ARRAYS = "jaxkv_updates_as_arrays"
 _KEPT, _CHANGED, _FLAG = (frozenset([tag]) for tag in ("kept", "changed", "flag"))
 _COPIES = (
     "broadcast_in_dim",
@@ -47,11 +51,23 @@ _COPIES = (
 )
 
 
-def as_final(update: Any, error: str) -> Any:
-    """Marks an update, with the error for changing it."""
+def as_final(update: Any, error: str, extra_args: Mapping[str, Any] | None = None) -> Any:
+    """Marks an update, with the error for changing it. `extra_args` are those of `update`."""
     if is_row_sparse(update):
         return noted(update, notes_of(update)._replace(final=error))
+    named = named_final(update)
+    return named if _AS_ARRAYS in (extra_args or {}) else FinalArray(named, error)
+
+
+def named_final(update: Any) -> Any:
+    """A dense update that `changed_finals` follows."""
     return checkpoint_name(update, _NAME)
+
+
+def update_as_arrays(optimizer: Any, grads: Any, state: Any, params: Any, **extra: Any) -> Any:
+    """The optimizer's `update`, for a caller that puts it through `checked_update`, or drops it."""
+    extra |= {_AS_ARRAYS: True} if _has_narrow(params) else {}
+    return optax.with_extra_args_support(optimizer).update(grads, state, params, **extra)
 
 
 def changed_finals(
@@ -74,12 +90,14 @@ def changed_finals(
 
 def checked_update(update: Callable[..., Any], grads: Any, state: Any, params: Any) -> Any:
     """`update(grads, state, params)`, unless it changes a dense final update of its own parts."""
-    weights = jax.tree.leaves(params)
-    has_narrow = any(is_trainable(w) and is_narrow(jnp.result_type(w)) for w in weights)
     step = functools.partial(update, grads, state, params)
-    if has_narrow and any(changed_finals(lambda: step()[0], may_skip=True)):
+    if _has_narrow(params) and any(changed_finals(lambda: step()[0], may_skip=True)):
         raise ValueError(ROUNDED)
     return step()
+
+
+def _has_narrow(params: Any) -> bool:
+    return any(is_trainable(w) and is_narrow(jnp.result_type(w)) for w in jax.tree.leaves(params))
 
 
 def _transfer(equation: Equation, operands: list[Tags], may_skip: bool) -> Tags:

@@ -14,7 +14,7 @@ from jaxkv.common import is_float
 from jaxkv.tracing import Equation, Var, is_traced, jaxprs
 
 # jaxkv's own functions that only seem to go by place; see their docstrings.
-_HARMLESS_CALLS = ("row_places", "zero_after")
+_HARMLESS_CALLS = ("any_steps_left", "row_places", "zero_after")
 _ID_PLUMBING = ("broadcast_in_dim", "convert_element_type", "reshape", "select_n", "squeeze")
 
 IsTrusted = Callable[[Equation], bool]

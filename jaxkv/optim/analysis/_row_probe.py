@@ -19,6 +19,7 @@ from jaxkv.optim.step import RULE
 from jaxkv.sparse import TOTALS, RowSparse
 from jaxkv.tracing import Equation, is_traced, jaxprs
 
+from ._final import update_as_arrays
 from ._row_mixing import (
     arithmetic_of,
     axis_sizes,
@@ -57,7 +58,8 @@ def first_step(
         rows = jnp.zeros((entries, *weight.shape[1:]), weight.dtype)
         return RowSparse(jnp.zeros(entries, jnp.int32), rows, weight.shape)
 
-    return optimizer.update(map_with_name(gradient, params), optimizer.init(params), params)
+    grads = map_with_name(gradient, params)
+    return update_as_arrays(optimizer, grads, optimizer.init(params), params)  # type: ignore[no-any-return]
 
 
 class RowProbe:

@@ -10,8 +10,10 @@ import jax
 
 from jaxkv.common import LARGE_TABLE, by_name, map_with_name, warn
 from jaxkv.optim.step import rounds
-from jaxkv.sparse import RowSparse, is_row_sparse
+from jaxkv.sparse import RowSparse, final_error, is_row_sparse
 from jaxkv.tracing import if_computed
+
+from ._final import as_final
 
 # Arithmetic on a RowSparse fails on the type of its ids, and pairing it with a state on its class.
 _SYMPTOMS = ("key<fry>", "RowSparse", "StackedRows", "PendingRows")
@@ -65,4 +67,5 @@ def _as_array(is_chosen: Choice, name: str, grad: Any) -> Any:
         "`jaxkv.lazy`, or pass sparse=False for this leaf to accept the cost."
     )
     array: jax.Array = grad.todense()
-    return array if is_cheap(grad) else if_computed(array, lambda: warn(message))
+    array = array if is_cheap(grad) else if_computed(array, lambda: warn(message))
+    return as_final(array, error) if (error := final_error(grad)) else array

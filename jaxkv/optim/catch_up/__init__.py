@@ -29,6 +29,10 @@ The addends shrink by `b1 / sqrt(b2)` a step, and are kept at least until they h
 of the first: 176 steps for the default betas, and 1,929 for `b1=0.99`. Work on these sums is shared
 by all rows, and grows with that number.
 
+A series fits one knee. When `eps` has changed by a quarter, or new betas make the knee jump, the
+spans whose momentum still counts are cut there. A row that lags across a cut takes its own span,
+and then the one that starts at the cut.
+
 History. The state keeps the span from each of the last 32,512 steps to the present, in blocks of
 256. A step extends the spans of the blocks whose momentum still counts, and one shared span for
 each older block. Catching a row up is a lookup by its last step, and the formulas above.
@@ -37,8 +41,8 @@ Sweep. So that no row outlives the history, each step also brings one row in 16,
 rows for a table of a million. This is the only work that grows with the table.
 
 In `optim/catch_up`, `_exactness` refuses what has no exact form, and `_zero_gradient` measures what
-the rule does to an absent row. `_history` and `_series` keep that for each recent step. `_lagging`
-applies it to the rows that are read or stepped.
+the rule does to an absent row. `_history` and `_series` keep that for each recent step. `_missed`
+looks it up, and `_lagging` applies it to the rows that are read or stepped.
 
 Error. For all rules but the Adams, it is only rounding. For Adam, a float32 weight is within 5e-6
 of the distance that it has moved, or 5e-5 where `b1` equals `b2`. That is against the sum term by

@@ -107,9 +107,8 @@ def step_leaves(
                 context, grad, leaf, checked_lag(leaf_lags[i]), history
             )
             results[i], after_reads = (update, leaf), after_reads + zero
-        history, context = _exactness.with_one_eps(history, work[members[0]][0])
         now = history.now + over_owners(after_reads)
-        history = _zero_gradient.record_step(history._replace(now=now), context)
+        history = _zero_gradient.record_step(history._replace(now=now), work[members[0]][0])
         new_backlogs[name] = Backlog(history, structure.unflatten(leaf_lags))
     for i, (context, grad, leaf) in enumerate(work):
         if i not in results:

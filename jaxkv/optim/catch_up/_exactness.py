@@ -1,20 +1,16 @@
 """The rules and settings whose missed steps have an exact form, and the refusal of the rest."""
 
-import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.experimental import checkify
 
-from jaxkv.common import is_narrow, warn
+from jaxkv.common import is_narrow
 from jaxkv.optim.settings import Options
-from jaxkv.optim.step import Context, Rule
+from jaxkv.optim.step import Rule, required
 from jaxkv.sparse import notes_of
 from jaxkv.tracing import is_traced
-
-from ._history import History
 
 _LEAST_EPS = 1e-15  # The series samples second moments well below its square, in float32.
 MOVES_ABSENT_ROWS = (
@@ -36,39 +32,25 @@ def refusal(problem: str) -> str:
     return f'sparse_mode="catch_up" has no exact form for {problem} {_OTHERWISE}'
 
 
-def check_gradient_source(name: str, grad: Any, weight: Any) -> None:
-    """Catches a sparse gradient that the dense run would not have had. `weight` may lag."""
+def check_gradient_source(name: str, grad: Any, lags: bool) -> None:
+    """Catches a sparse gradient that the dense run would not have had."""
     notes = notes_of(grad)
     if notes.omits_rows and notes.omits_rows():
         raise ValueError(refusal(f"an earlier link, for params{name}, {MOVES_ABSENT_ROWS}"))
-    if notes.table and notes.table() is weight is not None:
-        warn(
-            f'With sparse_mode="catch_up" the stored params{name} lags, but the gradient was '
-            "taken there, so it is not the dense run's. Differentiate at "
-            "`jaxkv.current(params, state)`."
+    if notes.at_array and lags:
+        raise TypeError(
+            f'With sparse_mode="catch_up" the stored params{name} lags, but the gradient was taken '
+            "at a plain array, which may be that one. Differentiate at "
+            "`jaxkv.current(params, state)`. nnx.Optimizer cannot do that. Use jaxkv.Trainer there."
         )
 
 
 def exact_rate(rate: Any, rule: Rule, options: Options) -> Any:
-    """`rate`, or NaN if a traced setting is one that `check_exact` would have refused."""
+    """`rate`, once the traced settings have passed what `check_exact` asks of the others."""
     for holds, problem in _requirements(rule, options):
         if is_traced(holds):
-            checkify.debug_check(holds, refusal(problem))
-            rate = jnp.where(holds, rate, jnp.nan)
+            rate = jnp.where(required(holds, refusal(problem)), rate, 0)
     return rate
-
-
-def with_one_eps(history: History, context: Context) -> tuple[History, Context]:
-    """Requires the epsilon that the history began with: a series has one knee, and so fits one."""
-    if (divisor := getattr(context.rule.zero_gradient, "divisor", None)) is None:
-        return history, context
-    eps = jnp.asarray(divisor.eps, history.eps.dtype)
-    is_kept = (history.eps == 0) | (history.eps == eps)
-    if not is_traced(is_kept) and not is_kept:
-        raise ValueError(refusal("an eps that changes while rows lag. Call `jaxkv.settle` first."))
-    # No `checkify` check: it would make JAX dispatch every step through Python.
-    rate = jnp.where(is_kept, context.rate, jnp.nan)
-    return history._replace(eps=eps), dataclasses.replace(context, rate=rate)
 
 
 def _requirements(rule: Rule, options: Options) -> Iterator[tuple[Any, str]]:

@@ -3,6 +3,9 @@
 Steps go into a ring, in blocks. A block is *live* while it is being filled, and for as long as the
 momentum left by its steps needs a series; each step extends every span of a live block. After
 that, all the block's spans continue alike, so one more span serves them all.
+
+A series fits one knee. When a changed setting moves the knee, the spans of the live blocks are
+*cut*: they are extended no more, and the span that starts at that step carries on for them.
 """
 
 from collections.abc import Callable
@@ -23,24 +26,37 @@ NUM_BLOCKS = 128
 LONGEST_LAG = (NUM_BLOCKS - 1) * BLOCK_STEPS
 
 
-class History(NamedTuple):
-    """What the recent steps did to absent rows.
-
-    Attributes:
-        now: The number of steps recorded, as uint32. It may wrap around.
-        live_blocks: How many of the newest blocks are live.
-        eps: The epsilon that the series are fitted for, or 0 while there are none.
-        head: For each step, the span from it to the last step at which its block was live.
-        middle: For each block, the span from there to the start of the newest block.
-        tail: For each block, the rest. Apart from `middle`, it gathers fewer rounding errors.
-    """
-
+class _History(NamedTuple):
     now: jax.Array
     live_blocks: jax.Array
     eps: jax.Array
     head: Span
     middle: Span
     tail: Span
+    cuts: Any = None
+
+
+class History(_History):
+    """What the recent steps did to absent rows.
+
+    Attributes:
+        now: The number of steps recorded, as uint32. It may wrap around.
+        live_blocks: How many of the newest blocks are live.
+        eps: The epsilon at the last cut, or 0 before the first step.
+        head: For each step, the span from it to the last step at which its block was live.
+        middle: For each block, the span from there to the start of the newest block.
+        tail: For each block, the rest. Apart from `middle`, it gathers fewer rounding errors.
+        cuts: For each step, the length at which its span was cut, or 0, as uint16. None if there
+            are no series. Left out, no span is cut.
+    """
+
+    __slots__ = ()
+
+    def __new__(cls, *args: Any, **fields: Any) -> "History":
+        self = super().__new__(cls, *args, **fields)
+        if len(args) + len(fields) == len(self) or not self.head.knee:
+            return self
+        return self._replace(cuts=jnp.zeros_like(self.head.shrink, jnp.uint16))
 
 
 def empty_history(no_steps: Span) -> History:
@@ -65,18 +81,36 @@ def without_series(span: Span) -> Span:
     return span._replace(drift={}, knee={}) if span.knee else span
 
 
-def spans_of(history: History, lags: jax.Array) -> Span:
-    """The span of the last `lags` steps, for a vector of lags."""
-    places = ((history.now - lags) % (NUM_BLOCKS * BLOCK_STEPS)).astype(jnp.int32)
+def _places(history: History, lags: Any) -> jax.Array:
+    return ((history.now - lags) % (NUM_BLOCKS * BLOCK_STEPS)).astype(jnp.int32)
+
+
+def last_knee(history: History) -> jax.Array:
+    """The knee of the newest series."""
+    (knees,) = history.head.knee.values()
+    return lax.dynamic_index_in_dim(knees, _places(history, 1), keepdims=False)
+
+
+def spans_of(history: History, lags: jax.Array) -> tuple[Span, jax.Array | None]:
+    """For a vector of lags, the span of the last `lags` steps, and how many of them are cut off."""
+    places = _places(history, lags)
     head = jax.tree.map(lambda x: take_rows(x, places), history.head)
     rest = history.middle.then(history.tail)
-    spans = head.then(jax.tree.map(lambda x: take_rows(x, places // BLOCK_STEPS), rest))
+    spans, left = head.then(jax.tree.map(lambda x: take_rows(x, places // BLOCK_STEPS), rest)), None
+    if history.cuts is not None:
+        cuts = take_rows(history.cuts, places).astype(lags.dtype)
+        spans = select(cuts > 0, head, spans)
+        left = jnp.where((cuts > 0) & (lags > cuts), lags - cuts, 0)
     spans = select(lags == 0, spans.emptied(), spans)
-    return spans._replace(shrink=jnp.where(lags > LONGEST_LAG, jnp.nan, spans.shrink))
+    return spans._replace(shrink=jnp.where(lags > LONGEST_LAG, jnp.nan, spans.shrink)), left
 
 
 def record(
-    history: History, step: Span, step_after: Callable[[Span], Span], live_blocks: Any
+    history: History,
+    step: Span,
+    step_after: Callable[[Span], Span],
+    live_blocks: Any,
+    is_cut: Any = False,
 ) -> History:
     """Adds one step.
 
@@ -86,30 +120,46 @@ def record(
         step_after: Gives the step's span as it continues each of a list of spans.
         live_blocks: How many blocks must be live. The number never falls, since momentum from
             before a change of the betas still needs its series.
+        is_cut: Whether the live spans end before this step.
     """
     newest = (history.now // BLOCK_STEPS % NUM_BLOCKS).astype(jnp.int32)
     filled = (history.now % BLOCK_STEPS).astype(jnp.int32)
     wanted = jnp.minimum(live_blocks, NUM_BLOCKS).astype(jnp.int32)
     live_blocks = jnp.maximum(wanted, history.live_blocks)
     fresh = jax.tree.map(lambda x: x[None], step.emptied())
+    offsets, rest = jnp.arange(BLOCK_STEPS, dtype=jnp.int32), history.middle.then(history.tail)
 
     def start(age: Any) -> jax.Array:
         return (newest - age) % NUM_BLOCKS * BLOCK_STEPS
 
-    def read(head: Span, age: Any) -> Span:
-        return jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, start(age), BLOCK_STEPS), head)
+    def read(ring: Any, age: Any) -> Any:
+        return jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, start(age), BLOCK_STEPS), ring)
+
+    def extended(age: Any, spans: Span, cuts: jax.Array | None) -> tuple[Span, jax.Array | None]:
+        longer = spans.then(step_after(spans))
+        if cuts is None:
+            return longer, None
+        steps = jnp.maximum(age * BLOCK_STEPS + filled - offsets, 0).astype(cuts.dtype)
+        # A block that has come back to life has some of its steps in `middle` and `tail`.
+        own = jax.tree.map(lambda x: x[start(age) // BLOCK_STEPS][None], rest)
+        is_whole = (cuts == 0) | (steps == 0)
+        spans = select(is_whole, spans.then(own), spans)
+        cuts = jnp.where(is_whole, jnp.where(is_cut, steps, 0), cuts)
+        return select(cuts > 0, spans, longer), cuts
 
     # Each turn reads for the next: XLA would copy what one turn both read and then wrote.
-    def extend(age: Any, carry: tuple[Span, Span]) -> tuple[Span, Span]:
-        head, spans = carry
-        head = jax.tree.map(
+    def extend(age: Any, carry: tuple[Any, Any]) -> tuple[Any, Any]:
+        ring, block = carry
+        ring = jax.tree.map(
             lambda x, new: lax.dynamic_update_slice_in_dim(x, new.astype(x.dtype), start(age), 0),
-            head,
-            spans.then(step_after(spans)),
+            ring,
+            extended(age, *block),
         )
-        return head, read(head, age + 1)
+        return ring, read(ring, age + 1)
 
-    carry = history.head, select(jnp.arange(BLOCK_STEPS) >= filled, fresh, read(history.head, 0))
+    ring = history.head, history.cuts
+    spans, cuts = read(ring, 0)
+    carry = ring, (select(offsets >= filled, fresh, spans), cuts)
     if is_traced(live_blocks):
         carry = lax.fori_loop(0, live_blocks, extend, carry)
     else:  # Outside `jit`, a loop would be compiled anew at every call.
@@ -122,4 +172,5 @@ def record(
     tail = select(filled == 0, none, tail)
     shared = jax.tree.map(lambda x: x[None], without_series(step))
     tail = select(ages >= live_blocks, tail.then(shared), tail)
-    return History(history.now + 1, live_blocks, history.eps, carry[0], middle, tail)
+    head, cuts = carry[0]
+    return History(history.now + 1, live_blocks, history.eps, head, middle, tail, cuts)

@@ -31,7 +31,7 @@ from jaxkv.sparse import (
 )
 
 from ._history import LONGEST_LAG, History, spans_of
-from ._span import Span
+from ._missed import Missed
 
 # Every row is stepped at least this often. The other half of the history is a margin for rows
 # that a restore moves to other places.
@@ -50,11 +50,12 @@ class Lag(NamedTuple):
     last_step: jax.Array
     at_most: jax.Array
 
-    def spans(self, last_step: jax.Array, history: History) -> Span:
+    def missed(self, last_step: jax.Array, history: History) -> Missed:
         """The steps missed by the rows whose `last_step` is given."""
         lags = jnp.minimum(history.now - last_step, self.at_most)
         # The sweep leaves no real row at 0 for so long; these are a layout's padding.
-        return spans_of(history, jnp.where((last_step == 0) & (lags > LONGEST_LAG), 0, lags))
+        lags = jnp.where((last_step == 0) & (lags > LONGEST_LAG), 0, lags)
+        return Missed(*spans_of(history, lags))
 
 
 def no_lag(weight: Any) -> Lag:
@@ -78,8 +79,8 @@ def current_rows(leaf: Block, lag: Lag, history: History, ids: jax.Array) -> jax
     """Some rows of the weight, up to date."""
 
     def caught_up() -> jax.Array:
-        spans = lag.spans(take_rows(lag.last_step, ids), history)
-        return _caught_up(read_block(leaf, ids), spans)[1].weight
+        missed = lag.missed(take_rows(lag.last_step, ids), history)
+        return _caught_up(read_block(leaf, ids), missed, history)[1].weight
 
     # A `cond` also keeps XLA from reading the state anew for each use of the rows, which would
     # make it copy the state for the step's writes.
@@ -138,16 +139,16 @@ def _step_rows(
         by_entry = context.options.decay_per == "entry"
         counts = jnp.maximum(plan.sum(entry_counts(grad)), 1) if by_entry else None
         old = read_block(block, plan.ids)
-        spans = _spans_of_rows(lag._replace(last_step=last_step), history, plan.ids)
-        missed, new = _caught_up(old, spans)
-        sums = plan.sum(values).astype(missed.dtype)
+        missed = _missed_by_rows(lag._replace(last_step=last_step), history, plan.ids)
+        owed, new = _caught_up(old, missed, history)
+        sums = plan.sum(values).astype(owed.dtype)
         rows = Rows(sums, plan.ids, plan.ids < grad.shape[0], counts)
         change, new = shared_step(context, rows, new, leaf.exact_weight)
         # The gradient stands for the reads that the loss made.
-        zero += zero_after(spans.shrink) + zero_after(rows.sums)
+        zero += zero_after(missed.spans.shrink) + zero_after(rows.sums) + zero_after(owed)
         last_step = put_rows(last_step, plan.ids, jnp.full(plan.ids.shape, history.now + 1 + zero))
         state = write_rows(block, plan.ids, old, new)._replace(weight=None)
-        return RowSparse(plan.ids, missed + change, grad.shape), (state, last_step, zero)
+        return RowSparse(plan.ids, owed + change, grad.shape), (state, last_step, zero)
 
     start = leaf._replace(weight=None), lag.last_step, jnp.uint32(0)
     update, (state, last_step, zero) = rounds.map_rows(step, grad, start)
@@ -155,11 +156,11 @@ def _step_rows(
     return update, state._replace(weight=leaf.weight), Lag(last_step, at_most), zero
 
 
-def _spans_of_rows(lag: Lag, history: History, ids: jax.Array) -> Span:
+def _missed_by_rows(lag: Lag, history: History, ids: jax.Array) -> Missed:
     """The steps that some rows missed, read in a `cond` so that one result stands for all."""
 
-    def read() -> Span:
-        return lag.spans(take_rows(lag.last_step, ids), history)
+    def read() -> Missed:
+        return lag.missed(take_rows(lag.last_step, ids), history)
 
     return lax.cond(lag.at_most == 0, lambda: read().emptied(), read)
 
@@ -179,13 +180,13 @@ def _sweep(lag: Lag, history: History) -> jax.Array:
 
 
 def _all_caught_up(leaf: Block, lag: Lag, history: History) -> Block:
-    return _caught_up(leaf, lag.spans(lag.last_step, history))[1]
+    return _caught_up(leaf, lag.missed(lag.last_step, history), history)[1]
 
 
-def _caught_up(block: Block, spans: Span) -> tuple[jax.Array, Block]:
+def _caught_up(block: Block, missed: Missed, history: History) -> tuple[jax.Array, Block]:
     """Returns what the missed steps add to the stored weight, and the block after them."""
     weight = block.exact_weight()
-    change, slots = spans.weight_change(weight, block.slots), spans.new_slots(weight, block.slots)
+    change, slots = missed.taken(history, weight, block.slots)
     if block.master is None:
         return change, Block(weight + change, None, slots)
     stored = round_to_nearest(weight + change, block.weight.dtype)

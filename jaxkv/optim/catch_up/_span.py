@@ -55,14 +55,14 @@ class Span(NamedTuple):
             pull[name] = later.pull[name] * (1 + self.shrink) + later.kept[name] * own
         return Span(shrink, kept, drift, pull, self.knee)
 
-    def weight_change(self, weight: jax.Array, slots: Slots) -> jax.Array:
-        """How far rows move, each over its own span."""
-        change = per_row(self.shrink, weight) * weight
+    def drifted(self, weight: jax.Array, slots: Slots) -> jax.Array:
+        """How far the momentum carries rows, each over its own span."""
+        change = jnp.zeros_like(weight)
         for name, terms in self.drift.items():
             distance = terms[:, 0]
             for divisor, knee in self.knee.items():
                 distance = _series.evaluate(terms, knee, slots[divisor])
-            change += per_row(distance, weight) * slots[name]
+            change = per_row(distance, weight) * slots[name]
         return change.astype(weight.dtype)
 
     def new_slots(self, weight: jax.Array, slots: Slots) -> Slots:

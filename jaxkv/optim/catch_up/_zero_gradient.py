@@ -12,10 +12,11 @@ from jaxkv.optim.settings import Options
 from jaxkv.optim.step import Block, Context, Divisor, Rows, Rule, Slots, ZeroGradient, shared_step
 
 from . import _series
-from ._history import BLOCK_STEPS, History, record
+from ._history import BLOCK_STEPS, History, last_knee, record
 from ._span import Span
 
 _NEGLIGIBLE = 1e-8  # The part of a series that may be left out; below float32's resolution.
+_KNEE_SLACK = 1.25  # A series holds terms whose knee is within this factor of its own.
 
 
 def leaves_rows_still(rule: Rule, options: Options) -> bool:
@@ -42,6 +43,12 @@ def record_step(history: History, context: Context) -> History:
     """Adds the step of `context` to a history."""
     rule, dtype = context.rule, history.head.shrink.dtype
     dynamics, form = _dynamics(rule), no_steps(rule, context.options, dtype)
+    if form.pull.keys() != history.head.pull.keys():
+        raise ValueError(
+            'With sparse_mode="catch_up" and momentum, the state has another form with weight '
+            "decay than without. To turn decay on or off in mid-run, give it as a schedule from "
+            "the start."
+        )
 
     def step_idle(weight: jax.Array, slots: Slots) -> tuple[jax.Array, Slots]:
         rows = Rows(jnp.zeros_like(weight), jnp.zeros(len(weight), jnp.int32))
@@ -74,7 +81,15 @@ def record_step(history: History, context: Context) -> History:
 
     knee, live_blocks = _size_series(divisor, context.count.astype(dtype))
     step = step._replace(knee={divisor.slot: knee.astype(dtype)})
-    return record(history, step, step_after, live_blocks)
+    # A jump of the knee tells of new betas, and `eps` may also creep.
+    eps = jnp.asarray(divisor.eps, dtype)
+    is_cut = _are_apart(eps, history.eps) | _are_apart(knee.astype(dtype), last_knee(history))
+    history = history._replace(eps=jnp.where(is_cut, eps, history.eps))
+    return record(history, step, step_after, live_blocks, is_cut)
+
+
+def _are_apart(a: jax.Array, b: jax.Array) -> jax.Array:
+    return jnp.maximum(a, b) > _KNEE_SLACK * jnp.minimum(a, b)
 
 
 def _size_series(divisor: Divisor, count: jax.Array) -> tuple[jax.Array, jax.Array]:

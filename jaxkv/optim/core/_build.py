@@ -124,8 +124,9 @@ def build(
                 update_scale=scale,
             )
             if options.sparse_mode == "catch_up":
-                catch_up.check_gradient_source(name, grad, leaf.weight if catches_up else None)
+                catch_up.check_gradient_source(name, grad, catches_up)
             if sparse.has_gradient(grad):
+                sparse.refuse_final(grad)
                 grad = grad if is_row_sparse(grad) else jnp.asarray(grad)
                 work.append((context, grad, _checked_leaf(name, grad, leaf, context)))
             else:
@@ -137,7 +138,7 @@ def build(
             stepped = step_leaves(work)
         updates, rounded = [], set()
         for (name, grad), (change, leaf) in zip(named.items(), stepped, strict=True):
-            updates.append(_marked(change, grad, leaf.weight, options, is_idle))
+            updates.append(_marked(change, grad, leaf.weight, options, is_idle, for_others))
             if not sparse.is_gradient_leaf(change) and rounds_weight(options, leaf.weight):
                 rounded.add(name)
         if rounded:
@@ -155,15 +156,19 @@ def build(
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def _marked(change: Any, grad: Any, weight: Any, options: Options, is_idle: bool) -> Any:
+def _marked(
+    change: Any, grad: Any, weight: Any, options: Options, is_idle: bool, extra: Any
+) -> Any:
     """A leaf's update, with the notes by which later links' wrong uses of it are caught."""
     promises_dense = options.sparse_mode == "catch_up"
     if change is None:
         change = sparse.idle_update(grad, weight)
     elif rounds_weight(options, weight):
-        change = as_final(change, ROUNDED)
+        change = as_final(change, ROUNDED, extra)
     elif promises_dense and not is_idle and is_row_sparse(change):
         change = as_final(change, CATCHES_UP)
+    elif is_row_sparse(change):
+        change = as_final(change, "")
     change = omitting_rows(change, grad, not is_idle)
     change = sparse.with_readers(change, sparse.shortcuts_of(grad).readers)
     notes = sparse.notes_of(change)._replace(promises_dense=True)
@@ -263,7 +268,6 @@ def _settings_by_leaf(prefixes: Mapping[str, Any], grads: Any, params: Any) -> l
 def _checked_leaf(name: str, grad: Any, leaf: Block, context: Context) -> Block:
     """Checks that a gradient, a weight and their state belong together."""
     rule, options = context.rule, context.options
-    sparse.refuse_final(grad)
     if leaf.weight is not None:
         sparse.check_gradient(name, grad, leaf.weight)
         leaf = leaf._replace(weight=_as_weight(leaf.weight))

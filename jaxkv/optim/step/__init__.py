@@ -18,6 +18,7 @@ from ._modes import read_block, step_leaf, step_leaves, write_rows
 from ._noise import normal
 from ._pending import LISTED_WITHOUT_ENTRIES, AccumulateState, Pending
 from ._precision import round_to_nearest
+from ._required import required
 from ._rounds import PendingRows
 from ._rule import (
     RULE,

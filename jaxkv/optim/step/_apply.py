@@ -19,6 +19,7 @@ def apply_updates(params: Any, updates: Any) -> Any:
     def apply(path: Any, update: Any, weight: Any) -> Any:
         if weight is None or not sparse.has_gradient(update):
             return weight
+        update = sparse.unchanged(update)
         if is_trainable(weight) or is_trainable(update):
             sparse.check_gradient(jax.tree_util.keystr(path), update, weight)
         weight = jnp.asarray(weight)

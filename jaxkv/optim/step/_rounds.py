@@ -123,13 +123,13 @@ class PendingRows(RowSparse):
         return f"RowSparse(shape={self.shape}, entries=accumulated)"
 
     def tree_flatten_with_keys(self) -> tuple[Iterable[tuple[Any, Any]], _Form]:
-        key = jax.tree_util.GetAttrKey
+        key, final = jax.tree_util.GetAttrKey, self._notes.final or None
         children = [
             (key("count"), self._sealed_count),
             (key("factor"), self._factor),
             (key("arrays"), self._arrays),
         ]
-        return children, _Form(self.shape, self.round_size, self.is_in_state, self._notes.final)
+        return children, _Form(self.shape, self.round_size, self.is_in_state, final)
 
     @classmethod
     def tree_unflatten(cls, form: Any, children: Iterable[Any]) -> "PendingRows":

@@ -8,15 +8,28 @@ import jax.numpy as jnp
 import optax
 
 from jaxkv import sparse
-from jaxkv.common import check_count, flatten_with_path, is_trainable, warn
+from jaxkv.common import by_name, check_count, flatten_with_path, is_trainable, types_of
 from jaxkv.optim.analysis import checked_update
 from jaxkv.optim.core import factory
 from jaxkv.optim.settings import check_transformation
-from jaxkv.optim.step import AccumulateState, Pending, PendingRows, pending_rows, rounds, update_if
+from jaxkv.optim.state import StateSpec
+from jaxkv.optim.step import (
+    AccumulateState,
+    Pending,
+    PendingRows,
+    pending_rows,
+    required,
+    rounds,
+    update_if,
+)
 from jaxkv.sparse import is_row_sparse
 from jaxkv.tracing import is_traced
 
 _LEAST_ROUND = 4096  # Rows. This many cost little.
+_LEFT_OUT = (
+    "params{} had gradients earlier in this step of `jaxkv.accumulate`, but None in its last call, "
+    "which was compiled to leave it out. Give it zeros or a RowSparse with no entries instead."
+)
 
 
 @factory
@@ -29,9 +42,10 @@ def accumulate(
     they may have any numbers of entries. A call costs only the rows touched, if one compiled
     function also applies the updates. The state holds one float32 copy of each parameter.
 
-    A leaf whose gradient is None in the call that ends a step is left out of that step. If it has
-    gradients pending, they wait for a later step, with a warning. If only some batches reach a
-    leaf, give it zeros or a RowSparse with no entries in the others.
+    A gradient of None adds nothing, and a leaf that has only None in a step is left out of it. A
+    compiled call that ends a step with None learns only as it runs whether the leaf takes part.
+    Only a lazy optimizer can act on that, and not for a scalar. Otherwise such a step fails if the
+    leaf had a gradient; give it zeros or a RowSparse with no entries instead.
 
     Args:
         optimizer: The optimizer.
@@ -66,12 +80,18 @@ def accumulate(
 
     def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
         grads = jax.tree.map(_by_field, grads, is_leaf=is_row_sparse)
+        grads = _without_gaps(inner, grads, state.pending, params)
         named_grads, structure = flatten_with_path(grads, sparse.is_gradient_leaf)
         gathered = sparse.aligned_leaves(structure, state.pending, "the optimizer's state is for")
         is_due = state.mini_step + 1 >= every
         inner_update = functools.partial(inner.update, **extra)
         for i, (path, grad) in enumerate(named_grads):
-            gathered[i] = _gathered(jax.tree_util.keystr(path), gathered[i], grad, is_due)
+            name = jax.tree_util.keystr(path)
+            if sparse.has_gradient(grad):
+                gathered[i] = _gathered(name, gathered[i], grad)
+            elif isinstance(gathered[i], Pending):
+                is_lost = is_due & (gathered[i].num_touched > 0)
+                is_due &= required(sparse.over_owners(~is_lost), _LEFT_OUT.format(name))
 
         def step(carried: tuple[list[Any], Any]) -> tuple[Any, tuple[list[Any], Any]]:
             pending, means = list(carried[0]), [grad for _, grad in named_grads]
@@ -107,10 +127,7 @@ def _by_field(grad: Any) -> Any:
     return sparse.by_field(grad, "`accumulate` keeps one count for each field")
 
 
-def _gathered(name: str, pending: Any, grad: Any, is_due: jax.Array) -> Any:
-    if not sparse.has_gradient(grad):
-        _warn_if_left_out(name, pending, is_due)
-        return pending
+def _gathered(name: str, pending: Any, grad: Any) -> Any:
     sparse.refuse_final(grad)
     sparse.check_gradient(name, grad, getattr(pending, "sums", None))
     if not is_row_sparse(grad):
@@ -118,26 +135,37 @@ def _gathered(name: str, pending: Any, grad: Any, is_due: jax.Array) -> Any:
     return rounds.fold_rows(lambda rows, x: pending_rows.with_rows(x, rows), grad, pending)
 
 
-def _warn_if_left_out(name: str, pending: Any, is_due: jax.Array) -> None:
-    """`pending` is that of a leaf, or of a whole subtree, whose gradient is None."""
+def _without_gaps(optimizer: Any, grads: Any, pending: Any, params: Any) -> Any:
+    """Puts a gradient that adds nothing for each None, if the step then comes out as it should."""
+    is_pending = lambda node: isinstance(node, Pending)  # noqa: E731
+    named, structure = flatten_with_path(grads, sparse.is_gradient_leaf)
+    parts = sparse.aligned_leaves(structure, pending, "the optimizer's state is for")
+    pairs = list(zip((grad for _, grad in named), parts, strict=True))
+    gaps = structure.unflatten(part if grad is None else None for grad, part in pairs)
+    if not (tables := by_name(gaps, is_pending)):
+        return grads
 
-    def tell(is_left_out: Any) -> None:
-        if not is_left_out.any():  # Under `vmap`, both branches of the `cond` run.
-            return
-        warn(
-            f"params{name} had gradients earlier in this step of `jaxkv.accumulate` but None in "
-            "its last call, so they are held over to a later step. Give it zeros or a RowSparse "
-            "with no entries instead."
-        )
+    @functools.cache
+    def is_lazy() -> bool:
+        like = jax.tree.map(lambda x: x.sums, pending, is_leaf=is_pending)
+        like = like if params is None else params
+        types = types_of(jax.tree.map(lambda x: x if is_trainable(x) else None, like))
+        names = [name for name, own in tables.items() if own.sums.ndim]
+        return StateSpec(optimizer, types, names).is_lazy(names)
 
-    nodes = jax.tree.leaves(pending, lambda node: isinstance(node, Pending))
-    if not nodes:
-        return
-    is_left_out = is_due & (sum(node.num_touched for node in nodes) > 0)
-    if is_traced(is_left_out):
-        jax.lax.cond(is_left_out, lambda: jax.debug.callback(tell, is_left_out), lambda: None)
-    else:
-        tell(is_left_out)
+    def nothing(own: Pending) -> Any:
+        shape, dtype = own.sums.shape, own.sums.dtype
+        if is_traced(own.num_touched):  # To a lazy optimizer, no rows are the same as None.
+            return sparse.no_entries(shape, dtype) if shape and is_lazy() else None
+        if not own.num_touched:
+            return None
+        is_dense = jnp.all(own.listings == 1)  # Either form then stands for the same step.
+        return jnp.zeros(shape, dtype) if is_dense else sparse.no_entries(shape, dtype)
+
+    return structure.unflatten(
+        jax.tree.map(nothing, part, is_leaf=is_pending) if grad is None else grad
+        for grad, part in pairs
+    )
 
 
 def _emptied(pending: Pending, mean: Any, update: Any) -> tuple[Any, Pending]:

@@ -115,8 +115,9 @@ def ema(optimizer: optax.GradientTransformation, decay: float) -> optax.Gradient
         count, changes, dense = state.count + 1, [], set()
         for i, (path, change) in enumerate(named):
             if sparse.has_gradient(change) and gaps[i].values is not None:
+                error, change = sparse.final_error(change) or AVERAGED, sparse.unchanged(change)
                 change, gaps[i] = _followed(change, weights[i], gaps[i], count, decay)
-                change = as_final(change, sparse.notes_of(change).final or AVERAGED)
+                change = as_final(change, error, extra)
                 dense |= set() if is_row_sparse(change) else {jax.tree_util.keystr(path)}
             changes.append(change)
         if dense:

@@ -8,7 +8,13 @@ import jax.numpy as jnp
 import optax
 
 from jaxkv import common, sparse
-from jaxkv.optim.analysis import as_final, changed_finals, moves_absent_rows, omitting_rows
+from jaxkv.optim.analysis import (
+    as_final,
+    changed_finals,
+    moves_absent_rows,
+    named_final,
+    omitting_rows,
+)
 from jaxkv.optim.catch_up import CatchUpState
 from jaxkv.optim.core import OptimizerState, factory
 from jaxkv.optim.settings import check_transformation
@@ -70,12 +76,15 @@ def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformation:
         if any(map(sparse.is_stacked, leaves)):
             return _on_single_rows(update, spec, grads, state, params)
         check_sizes(spec, tuple(map(_rows_seen, leaves)))
-        _refuse_changing_finals(tx, spec.types, leaves)
+        _refuse_changing_finals(tx, spec.types, [given[name] for name in trained])
         changes, state = _step_in_rounds(spec, trained, weights, state)
 
         def update_of(name: str, grad: Any) -> Any:
             if name not in trained:
                 return sparse.idle_update(grad, weights and weights[name])
+            if isinstance(grad, sparse.FinalArray):
+                sparse.unchanged(grad)
+                return as_final(changes[name], grad.error)
             moves_leaf = functools.partial(moves, spec, name)
             # A note may outlive this trace, and so must not hold on to its tracers.
             is_deferred = not (is_row_sparse(grad) and spec.probe.has_traced_settings)
@@ -207,13 +216,13 @@ def _check_sizes(spec: StateSpec, rows: tuple[int | None, ...]) -> None:
 
 
 def _refuse_changing_finals(tx: optax.GradientTransformation, types: Any, grads: list[Any]) -> None:
-    """Refuses to be a later link that changes the sparse updates which must stay as they are."""
-    if not any(errors := [sparse.notes_of(grad).final for grad in grads]):
+    """Refuses to be a later link that changes the updates which must stay as they are."""
+    if not any(errors := list(map(sparse.final_error, grads))):
         return
 
     def update(params: Any) -> Any:
         leaves, structure = common.flatten(params)
-        marked = (as_final(x, e) if e else x for x, e in zip(leaves, errors, strict=True))
+        marked = (named_final(x) if e else x for x, e in zip(leaves, errors, strict=True))
         return tx.update(structure.unflatten(marked), tx.init(params), params)[0]
 
     for grad, is_changed in zip(grads, changed_finals(update, types), strict=True):

@@ -14,6 +14,7 @@ from jaxkv.common import by_name, is_float, labels_of
 from jaxkv.distributed import to_host
 from jaxkv.kernels import xla_only
 from jaxkv.keys import Likeness, Vocabulary
+from jaxkv.optim.analysis import update_as_arrays
 from jaxkv.tracing import NO_TAGS, Equation, Tags, all_tags, propagate
 
 from ._measuring import Span, blanked, measured
@@ -118,7 +119,7 @@ def left_alone(optimizer: optax.GradientTransformation, types: Any) -> Collectio
     """The labels of the parameters whose updates depend on no gradient, as with `set_to_zero`."""
 
     def updates(grads: Any, state: Any, params: Any) -> Any:
-        return optimizer.update(grads, state, params)[0]
+        return update_as_arrays(optimizer, grads, state, params)[0]
 
     def transfer(equation: Equation, operands: list[Tags]) -> Tags:
         is_flag = all(getattr(x.aval, "dtype", None) == jnp.bool_ for x in equation.outvars)

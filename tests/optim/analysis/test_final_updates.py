@@ -116,6 +116,72 @@ def test_scaling_rows_by_hand_is_refused_even_after_jit(tx, dtype):
     np.testing.assert_array_equal((updates * 1.0).todense(), updates.todense())
 
 
+BY_HAND = {
+    "times": lambda u: u * 0.25,
+    "traced factor": lambda u: jnp.float32(2) * u,
+    "NumPy factor": lambda u: np.float32(2) * u,
+    "over": lambda u: u / 2,
+    "negated": lambda u: -u,
+    "twice": lambda u: u + u,
+    "shifted": lambda u: u + 1e-3,
+    "converted": lambda u: np.asarray(u) * 2,
+    "optax.tree.scale": lambda u: optax.tree.scale(0.25, u),
+    "mapped integer": lambda u: jax.tree.map(lambda x: x * jnp.asarray(2), u),
+    "mapped sum": lambda u: optax.tree.add(u, u),
+    "mapped clip": lambda u: jax.tree.map(lambda x: jnp.clip(x, -1e-4, 1e-4), u),
+    "in another function": jax.jit(lambda u: jax.tree.map(lambda x: -x, u)),
+    "norm": lambda u: jaxkv.clip_by_global_norm(1e-4).update(u, ())[0],
+}
+
+
+@pytest.mark.parametrize("apply", [optax.apply_updates, jaxkv.apply_updates])
+@pytest.mark.parametrize(
+    ("tx", "dtype", "refusal"),
+    [(ADAM, jnp.bfloat16, REFUSAL), (jaxkv.ema(ADAM, 0.5), jnp.float32, "inside it")],
+    ids=["rounded", "averaged"],
+)
+def test_changing_a_dense_update_by_hand_is_refused(tx, dtype, refusal, apply):
+    table = jax.ShapeDtypeStruct(SHAPE, dtype)
+    state = jax.eval_shape(tx.init, table)
+    for update in tx.update, jax.jit(tx.update):
+        for change in BY_HAND.values():
+
+            def step(table, state, update=update, change=change):
+                return apply(table, change(update(DENSE, state, table)[0]))
+
+            with pytest.raises(ValueError, match=refusal):
+                jax.eval_shape(step, table, state)
+
+
+def test_a_dense_update_may_be_measured_and_applied_by_another_function():
+    tx, table = jaxkv.sgd(1e-3), jnp.ones(SHAPE, jnp.bfloat16)
+    update, apply, state = jax.jit(tx.update), jax.jit(optax.apply_updates), tx.init(table)
+    moved = 0.0
+    for _ in range(200):
+        updates, state = update(DENSE, state, table)
+        table, moved = apply(table, updates), moved + optax.tree.norm(updates)
+
+    np.testing.assert_allclose(np.float32(table), 1 - 0.2 * DENSE, atol=2**-9)
+    np.testing.assert_allclose(moved, 2**0.5 * (1 - float(table[1, 0])), rtol=1e-5)
+
+
+def test_rows_stay_final_when_a_stock_link_is_given_them_as_an_array():
+    tx = optax.chain(ADAM, jaxkv.partition({"all": optax.scale(0.5)}, "all"))
+    with pytest.raises(ValueError, match=REFUSAL):
+        run(tx, SPARSE, jnp.bfloat16)
+
+
+def test_a_trace_for_a_free_update_does_not_serve_a_final_one():
+    halve = jax.jit(lambda updates: updates * 0.5)
+
+    def halved(table):
+        return halve(ADAM.update(SPARSE, ADAM.init(table), table)[0])
+
+    jax.eval_shape(halved, jnp.ones(SHAPE))
+    with pytest.raises(ValueError, match=REFUSAL):
+        jax.eval_shape(halved, jnp.ones(SHAPE, jnp.bfloat16))
+
+
 @pytest.mark.parametrize("value", [np.ones(2), float("nan"), "half"])
 def test_update_scale_is_one_finite_number(value):
     with pytest.raises((TypeError, ValueError), match="update_scale must be a finite number"):

@@ -83,13 +83,39 @@ def test_update_scale_equals_scaling_dense_updates_by_hand(name, settings):
     runs.assert_close(found, runs.runner(stock_step)(runs.start(stock), batches)[0])
 
 
-@pytest.mark.parametrize("before", [optax.identity(), jaxkv.lazy(optax.clip(1.0))])
-def test_a_gradient_at_the_stored_table_warns(before):
-    tx, table = optax.chain(before, ADAM), jnp.ones(4)
+def gradient_at(table):
+    return jaxkv.grad(lambda table: table[1] ** 2)(table)
 
-    def step(table, state):
-        return tx.update(jaxkv.grad(lambda table: table[1] ** 2)(table), state, table)
 
-    with pytest.warns(UserWarning, match=r"Differentiate at `jaxkv\.current") as caught:
-        jax.eval_shape(step, table, tx.init(table))
-    assert caught[0].filename == __file__
+@pytest.mark.parametrize(
+    "tx",
+    [ADAM, optax.chain(jaxkv.lazy(optax.clip(1.0)), ADAM), jaxkv.accumulate(ADAM, 2)],
+    ids=["alone", "chain", "accumulate"],
+)
+def test_a_gradient_at_the_stored_table_is_refused_in_one_function_or_two(tx):
+    table = jax.ShapeDtypeStruct((4,), jnp.float32)
+    state, update = jax.eval_shape(tx.init, table), jax.jit(tx.update)
+    # A trace for the right gradient must not serve the wrong one.
+    right = jax.eval_shape(lambda *x: gradient_at(jaxkv.current(*x)), table, state)
+    update.trace(right, state, table)
+
+    def doubled(table):
+        grad = jax.tree.map(lambda leaf: leaf, jax.jit(gradient_at)(table))
+        return (grad + grad * 1.0).coalesce()
+
+    for step in (
+        lambda table, state: tx.update(gradient_at(table), state, table),
+        lambda table, state: update(jax.jit(gradient_at)(table), state, table),
+        lambda table, state: update(doubled(table), state, table),
+    ):
+        with pytest.raises(TypeError, match=r"Differentiate at `jaxkv\.current"):
+            jax.eval_shape(step, table, state)
+
+
+def test_a_store_takes_a_gradient_at_the_weights_that_it_gave():
+    optimizer = jaxkv.sgd(0.25, weight_decay=1.0, sparse_mode="catch_up")
+    kv = jaxkv.create(optimizer=optimizer).init("w", jnp.ones(4))
+
+    kv = kv.push("w", gradient_at(kv.pull("w")))
+
+    assert kv.pull("w").tolist() == [0.75, 0.25, 0.75, 0.75]

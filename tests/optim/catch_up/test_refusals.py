@@ -11,6 +11,7 @@ import jaxkv
 TABLE = jnp.ones(4)
 GRAD = jaxkv.RowSparse([0], [1.0], TABLE.shape)
 SGD = jaxkv.sgd(0.1, weight_decay=0.1, sparse_mode="catch_up")
+RUN_TIME_ERRORS = ValueError, jax.errors.JaxRuntimeError  # By how JAX dispatched the call.
 
 
 @pytest.mark.parametrize(
@@ -36,29 +37,40 @@ def test_inexact_settings_are_refused_at_construction(name, options, remedy):
         getattr(jaxkv, name)(0.1, **options, sparse_mode="catch_up")
 
 
-def test_a_traced_inexact_setting_gives_nan():
+def test_a_traced_inexact_setting_fails_the_step():
     @jax.jit
     def update(decay):
         optimizer = jaxkv.adagrad(0.1, weight_decay=decay, sparse_mode="catch_up")
         return optimizer.update(GRAD, optimizer.init(TABLE), TABLE)[0].todense()[0]
 
     assert update(0.0) < 0
-    assert np.isnan(update(0.1))
+    with pytest.raises(RUN_TIME_ERRORS, match=r"no exact form.*Use adamw"):
+        update(0.1).block_until_ready()
 
 
-def test_eps_may_change_only_while_no_row_lags():
-    @jax.jit
-    def step(eps, table, state):
-        optimizer = jaxkv.adam(0.1, eps=eps, sparse_mode="catch_up")
-        updates, state = optimizer.update(GRAD, state, table)
-        return optax.apply_updates(table, updates), state
+@pytest.mark.parametrize(
+    "placement",
+    [{}, *(pytest.param({name: True}, marks=pytest.mark.slow) for name in ("shard", "offload"))],
+)
+def test_a_schedule_that_turns_inexact_spoils_no_checkpoint(placement, tmp_path):
+    b1 = lambda count: jnp.where(count < 2, 0.9, 0.9999)  # noqa: E731
+    optimizer = optax.inject_hyperparams(jaxkv.adam)(0.1, b1=b1, sparse_mode="catch_up")
+    trainer, reader = (jaxkv.Trainer(lambda t, i: t[i].sum(), optimizer, **placement) for _ in "ab")
+    table, batches = np.ones((8, 1), np.float32), [np.arange(4)] * 2
+    state, _ = trainer.fit(trainer.init(table), batches, checkpoint=tmp_path, progress=False)
 
-    carry = step(1e-3, TABLE, jaxkv.adam(0.1, sparse_mode="catch_up").init(TABLE))
-    settle = jax.jit(jaxkv.settle)
+    with pytest.raises(RUN_TIME_ERRORS, match="b1 above b2"):
+        trainer.fit(state, batches, checkpoint=tmp_path, progress=False)
 
-    assert np.isnan(settle(*step(1e-8, *carry))[0][1:]).all()
-    assert np.isfinite(settle(*step(1e-3, *carry))[0]).all()
-    assert np.isfinite(settle(*step(1e-8, *settle(*carry)))[0]).all()
+    saved = reader.params(jaxkv.restore(tmp_path, like=reader.init(table)))
+    np.testing.assert_allclose(saved[:, 0], [0.8] * 4 + [1] * 4, atol=1e-5)
+
+
+def test_decay_that_goes_through_momentum_cannot_start_in_mid_run():
+    plain, decayed = (jaxkv.sgd(0.1, 0.9, weight_decay=x, sparse_mode="catch_up") for x in (0, 0.1))
+
+    with pytest.raises(ValueError, match="as a schedule from the start"):
+        jax.eval_shape(decayed.update, GRAD, plain.init(TABLE), TABLE)
 
 
 def test_nnx_optimizer_is_refused_once_it_has_stored_a_step():

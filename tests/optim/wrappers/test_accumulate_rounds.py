@@ -166,15 +166,3 @@ def test_reverse_mode_differentiates_through_rounds():
 
     expected = -sum(one["table"].values.sum() for one in grads) / 2
     np.testing.assert_allclose(slope(0.1), expected, rtol=1e-5)
-
-
-@pytest.mark.parametrize("wrap", [jax.jit, lambda step: step], ids=["compiled", "eager"])
-def test_a_sum_that_none_leaves_behind_warns(wrap):
-    tx, start = jaxkv.accumulate(jaxkv.sgd(1.0), 2), {"a": np.float32(0), "b": np.float32(0)}
-    update, one = wrap(tx.update), np.float32(1)
-    state = tx.init(start)
-    for b in None, None, one:  # A leaf that never had a gradient is no fault.
-        state = update({"a": one, "b": b}, state)[1]
-    with pytest.warns(UserWarning, match=r"params\['b'\].*held over"):
-        jax.block_until_ready(update({"a": one, "b": None}, state))
-        jax.effects_barrier()
