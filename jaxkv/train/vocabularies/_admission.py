@@ -8,7 +8,7 @@ from jax.sharding import Mesh
 
 from jaxkv import keys
 from jaxkv.common import labels_of
-from jaxkv.distributed import on_each_device, replicated
+from jaxkv.distributed import constrained, on_each_device, replicated
 from jaxkv.keys import Assignment, Backup, Keys, NewRows, Vocabularies, Vocabulary
 from jaxkv.tables import DeviceTable
 
@@ -22,7 +22,7 @@ class Admission(NamedTuple):
 
 def with_found_rows(vocabularies: Vocabularies, batch: Any, mesh: Mesh) -> Any:
     """The batch with the rows that its keys have already."""
-    pairs = zip(vocabularies.members, map(Keys, vocabularies.keys_in(batch)), strict=True)
+    pairs = zip(vocabularies.members, map(Keys, _all_keys(vocabularies, batch, mesh)), strict=True)
     return vocabularies.with_rows(batch, [_everywhere(Vocabulary.find, mesh)(*x) for x in pairs])
 
 
@@ -30,7 +30,7 @@ def with_planned_rows(
     vocabularies: Vocabularies, batch: Any, mesh: Mesh
 ) -> tuple[Any, list[Assignment | None]]:
     """The batch with the rows that its keys will have, and how they come to."""
-    pairs = zip(vocabularies.members, vocabularies.keys_in(batch), strict=True)
+    pairs = zip(vocabularies.members, _all_keys(vocabularies, batch, mesh), strict=True)
     plans = [_everywhere(keys.planned, mesh)(x, own) if len(own) else None for x, own in pairs]
     rows = [plan.rows.rows if plan else jnp.zeros(0, jnp.int32) for plan in plans]
     return vocabularies.with_rows(batch, rows), plans
@@ -96,6 +96,11 @@ def _makers(vocabulary: Vocabulary, root: str, tree: Any) -> dict[str, Any]:
 
 def _new_rows(plan: Assignment) -> NewRows:
     return NewRows(plan.keys, plan.rows.rows, plan.rows.fresh, plan.rows.tally[0])
+
+
+def _all_keys(vocabularies: Vocabularies, batch: Any, mesh: Mesh) -> list[jax.Array]:
+    """Columns are gathered first. To join split ones, XLA would split each key's two words."""
+    return vocabularies.keys_in(constrained(vocabularies.columns_in(batch), replicated(mesh)))
 
 
 def _everywhere(function: Any, mesh: Mesh) -> Any:
