@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxkv.common import flatten_with_path, warn
+from jaxkv.common import flatten_with_path
 from jaxkv.kernels.reference import Texts
 from jaxkv.sparse import refuse_masked, refuse_wide_integers
 
@@ -23,7 +23,6 @@ MISSING_ID_ADVICE = (
     "padding; `table[-1]` is the last row."
 )
 _ARRAYS = np.ndarray, Keys, jax.Array
-_EXACT_IN_FLOAT32, _WIDEST_ID = 2.0**24, 2.0**64
 
 
 def read_batch(
@@ -149,8 +148,6 @@ def _as_array(value: Any, path: Path) -> Any:
     array = np.array(as_numpy(value) if is_dense(value) else _filled(read_column(value)))
     if array.dtype.kind in "iu":
         refuse_wide_integers(array, name)
-    elif array.dtype.kind == "f":
-        _warn_of_rounding(array, name)
     elif array.dtype.kind in "OSUTMm":
         first = array.flat[0] if array.dtype == object and array.size else None
         raise _not_numbers(f"dtype {array.dtype}" if first is None else f"a {type(first).__name__}")
@@ -179,22 +176,6 @@ def _not_numbers(what: str) -> TypeError:
         f"it has {what}, which JAX cannot hold. Map ids to rows with `vocabularies` or "
         "`jaxkv.hash_ids`, and convert or leave out any other such column."
     )
-
-
-def _warn_of_rounding(values: np.ndarray, name: str) -> None:
-    """Warns if JAX's conversion of host floats to float32 changes a whole number."""
-    if values.itemsize <= 4:
-        return
-    large = values[np.abs(values) > _EXACT_IN_FLOAT32]
-    if not len(large) or jax.dtypes.canonicalize_dtype(values.dtype) == values.dtype:
-        return
-    whole = large[(np.abs(large) <= _WIDEST_ID) & (large == np.floor(large))]
-    if np.any(whole.astype(np.float32) != whole):
-        warn(
-            f"{name} holds whole numbers above 2**24 as {values.dtype}, and JAX rounds them to "
-            "float32. If they are ids, pass them as integers. If not, cast them to float32 "
-            "yourself."
-        )
 
 
 def _spelt(path: Path) -> str:

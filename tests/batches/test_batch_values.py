@@ -60,16 +60,47 @@ def test_masks_are_refused_everywhere_unless_they_hide_nothing():
     assert trained_rows(indexing, np.ma.masked_equal([1, 3], 0)) == [1, 3]
 
 
-def test_whole_numbers_that_float32_changes_warn_and_are_refused_as_ids():
-    with pytest.warns(UserWarning, match="above 2..24.*pass them as integers"):
-        assert trained_rows(lambda table, x: table[1] * x[0], np.array([2.0**24 + 1])) == [1]
+SPOILING = {
+    "remainder": lambda x: x % 5,
+    "hash": lambda x: (x.astype(jnp.uint32) * 40503 >> 7 ^ 3) % 5,
+    "cross": lambda x: (abs(-x) * 31 + x[::-1]) % 5,
+    "second digit": lambda x: x // 10 % 5,
+    "running sum": lambda x: jnp.cumsum(x.astype(int)) % 5,
+}
+
+
+@pytest.mark.parametrize("spoil", SPOILING.values(), ids=SPOILING)
+def test_an_index_made_of_digits_that_float32_has_lost_is_refused(spoil):
     with pytest.raises(ValueError, match="too large to have kept their last digits"):
-        trained_rows(lambda table, x: indexing(table, x % 5), np.float32([2**24 + 1, 0]))
-    assert trained_rows(lambda table, x: indexing(table, jnp.clip(x, 0, 4)), np.float32([1e9])) == [
-        4
-    ]
-    exact_or_not_whole = np.array([2.0**24 + 2, 2.0**24 + 0.5, 1e30])
-    assert trained_rows(lambda table, x: table[1] * x[0], exact_or_not_whole) == [1]
+        trained_rows(lambda table, x: indexing(table, spoil(x)), np.array([2.0**24 + 1, 0]))
+
+
+def test_other_large_floats_are_only_rounded():
+    def loss_fn(table, x):
+        buckets = jnp.clip(x, 0, 4), x / 2**23, x * 2.0**-24, jnp.log10(x) - 4
+        return table[0] * x[0] + indexing(table, jnp.concatenate(buckets))
+
+    assert trained_rows(loss_fn, np.array([2.0**24 + 1])) == [0, 1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("offload", [False, True])
+def test_rounded_ids_are_refused_at_every_entry(tmp_path, offload):
+    def loss_fn(table, batch):
+        return indexing(table, batch["id"] % 5)
+
+    trainer = make_trainer(loss_fn, jaxkv.sgd(1.0), offload=offload)
+    good, bad = pd.DataFrame({"id": [6.0]}), pd.DataFrame({"id": [2.0**24 + 1]})
+    state, _ = trainer.step(trainer.init(np.zeros(5, np.float32)), good)
+    trainer.export(tmp_path / "model", state)
+    for call in (
+        lambda: jaxkv.load(tmp_path / "model").apply(loss_fn, bad),
+        lambda: trainer.apply(loss_fn, state, bad),
+        lambda: trainer.step(state, bad),
+        lambda: trainer.fit(state, [good, bad], progress=False),
+    ):
+        with pytest.raises(ValueError, match=r"batch\['id'\] .* last digits"):
+            call()
+    assert jaxkv.explain(loss_fn, np.zeros(5, np.float32), bad).leaves[0].sparse  # It reads no row.
 
 
 @pytest.mark.parametrize(

@@ -21,6 +21,7 @@ from ._facts import (
     NAN,
     PADDING,
     ROUNDED,
+    SHRUNK,
     Case,
     Changed,
     Facts,
@@ -58,7 +59,8 @@ _FUNCTIONS: dict[str, Any] = _COMPARISONS | {
     "sub": np.subtract,
 }
 SAME = {"copy", "jaxkv_check", "name", "pvary", "sharding_constraint", "stop_gradient"}
-_KEEP_DIGITS = "add", "ceil", "convert_element_type", "floor", "rem", "round", "sub"
+_KEEP_DIGITS = {"abs", "add", "ceil", "convert_element_type", "floor", "mul", "neg", "round", "sub"}
+_BOUNDING = {"clamp", "max", "min", "sign"}
 _MOST_COMBINATIONS = 256
 
 
@@ -96,9 +98,8 @@ def mixed(operands: Sequence[Value], where: Where, result: int = 0) -> list[Case
     if any(map(is_mapped, cases)):  # They are in doubt already, and the rest may only select.
         return [Other(frozenset([DRAWN]))]
     nans = sources_of(cases, NAN)
-    if nans and jnp.issubdtype(dtype, jnp.inexact):
-        return [_other(cases, dtype, False), Number(None, nans)]
-    return [_other(cases, dtype, False)]
+    other = _other(cases, dtype, where[-1].primitive.name)
+    return [other, Number(None, nans)] if nans and jnp.issubdtype(dtype, jnp.inexact) else [other]
 
 
 def _results(facts: Facts, where: Where, cases: Sequence[Case]) -> list[Case]:
@@ -121,7 +122,7 @@ def _results(facts: Facts, where: Where, cases: Sequence[Case]) -> list[Case]:
     if any(map(is_mapped, changed)):
         return changed
     # A divisor is only a bound, as for a draw among the first so many rows.
-    return [*changed, _other(cases[:1] if name == "rem" else cases, dtype, name in _KEEP_DIGITS)]
+    return [*changed, _other(cases[:1] if name == "rem" else cases, dtype, name)]
 
 
 def _selected(where: Where, choice: Case, options: Sequence[Case]) -> list[Case]:
@@ -227,10 +228,22 @@ def _changed(case: Row | Changed, where: Where) -> Changed:
     return case if isinstance(case, Changed) else Changed(case.axis, is_mapped(case), where)
 
 
-def _other(cases: Sequence[Case], dtype: Any, keeps_digits: bool) -> Other:
+def _other(cases: Sequence[Case], dtype: Any, name: str) -> Other:
     """A flag only selects."""
     sources = sources_of(x for x in cases if isinstance(x, Other) and dtype != np.bool_)
-    return Other(frozenset(x for x in sources if keeps_digits or x.kind != ROUNDED))
+    large = {x for x in sources if x.kind in (ROUNDED, SHRUNK)}
+    return Other(sources - large | _after(name, cases, dtype, large) if large else sources)
+
+
+def _after(name: str, cases: Sequence[Case], dtype: Any, large: set[Source]) -> set[Source]:
+    """What an operation leaves of floats that have lost their last digits."""
+    is_integer = jnp.issubdtype(dtype, jnp.integer)
+    has_fraction = any(isinstance(x, Number) and abs(x.value or 0) < 1 for x in cases)
+    if name == "rem":
+        return {x._replace(kind=ROUNDED) for x in large}
+    if name == "div" or (name == "mul" and has_fraction):
+        return {x._replace(kind=SHRUNK) for x in large}
+    return large if name in _KEEP_DIGITS or (is_integer and name not in _BOUNDING) else set()
 
 
 def _exact_range(dtype: Any) -> tuple[int, int]:

@@ -122,6 +122,7 @@ class Source(NamedTuple):
 
 
 COLUMN, NAN, CAST_NAN, ROUNDED = "column", "nan", "cast nan", "rounded"
+SHRUNK = "shrunk"  # Rounded and then divided, so that only a remainder shows the lost digits.
 CONSTANT, DRAWN, PADDING = Source("constant"), Source("drawn"), Source("padding")
 
 
