@@ -7,6 +7,6 @@ from ._mesh import MeshReducer
 from ._message import Message, as_gradient, as_message
 from ._reducer import AxisReducer, LocalReducer, Parts, Reducer, Stacked, StepReducer
 from ._residuals import SavedResidual
-from ._sums import allreduce
+from ._sums import allreduce, replicated_axes
 from ._transfer import moved, outgoing, place_of, receive, rows_at, send, sharding_of
 from ._workers import WorkerReducer

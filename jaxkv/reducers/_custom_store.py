@@ -84,6 +84,12 @@ class CustomStoreReducer(StepReducer):
         # A sum may overflow or hold another worker's NaN, and so may the weights made from it.
         if _are_finite(answers):
             return answers, store, np.True_
+        if self.updates_weights and store is state:
+            raise KVStoreError(
+                f"{type(store).__name__}.pushpull has made weights that are not finite, and it "
+                "changes the store in place, so the step cannot be taken back. Restore a "
+                "checkpoint. To have such steps skipped, return a new store from `pushpull`."
+            )
         return None, state if self.updates_weights else store, np.False_
 
     def _ask(self, store: Any, call: str, key: str, value: Any, shape: Any) -> tuple[Any, Any]:

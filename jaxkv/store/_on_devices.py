@@ -7,13 +7,20 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxkv.common import KVStoreError
+from jaxkv.common import KVStoreError, is_float
 from jaxkv.distributed import Alone, ProcessGroup, SyncGroup, fingerprint, from_rank_0, sync_group
 from jaxkv.kernels import xla_only
 from jaxkv.optim.analysis import first_step
 from jaxkv.optim.catch_up import current, lags
-from jaxkv.reducers import AxisReducer, LocalReducer, WorkerReducer, place_of, rows_at
-from jaxkv.sparse import RowSparse, as_array, per_row, rows_of
+from jaxkv.reducers import (
+    AxisReducer,
+    LocalReducer,
+    WorkerReducer,
+    place_of,
+    replicated_axes,
+    rows_at,
+)
+from jaxkv.sparse import RowSparse, as_array, is_row_sparse, per_row, rows_of
 from jaxkv.tables import LocalTable, Policy, Table
 from jaxkv.tracing import is_traced
 
@@ -50,6 +57,8 @@ class OnDevices(Backend):
         records, policy, workers = _usable(records), self.settings.policy, self._workers()
         if axis_name is not None:
             _check_axis(axis_name, workers)
+            if policy.takes_gradients:
+                _refuse_summed(values, axis_name)
             over_axis = AxisReducer(policy.compression, axis_name=axis_name)
             return pushed(policy, over_axis, records, values)
         if workers is None:
@@ -165,3 +174,17 @@ def _check_axis(axis_name: Hashable, workers: SyncGroup | None) -> None:
             f'A "dist_sync" push sums over all {jax.device_count()} devices of the job, but the '
             f"axis {axis_name!r} has {size}. Map over `jax.devices()`, or push outside the map."
         )
+
+
+def _refuse_summed(values: dict[Key, list[Any]], axis_name: Hashable) -> None:
+    """The type of a value in `shard_map` says whether all devices have the same."""
+    for key, own in values.items():
+        dense = (x for x in own if not is_row_sparse(x) and is_float(x))
+        axes = tuple({axis for x in dense for axis in replicated_axes(x, axis_name)})
+        if axes and (size := jax.lax.axis_size(axes)) > 1:
+            raise KVStoreError(
+                f"The gradient for the key {key!r} is the same on all devices, as one that "
+                f"`jax.grad` has already summed is, so this push would apply it {size} times. "
+                "Use `jaxkv.grad`, or push without `axis_name`. If each device does mean to add "
+                f"it, pass `jax.lax.pcast(value, {axis_name!r}, to='varying')`."
+            )

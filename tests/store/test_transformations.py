@@ -191,6 +191,21 @@ def test_allreduce_over_some_or_all_axes_of_a_mesh(axes, out_specs, sums):
     assert jax.jit(mapped)(np.float32([[0, 1], [2, 3]])).tolist() == sums
 
 
+def test_a_gradient_that_jax_has_already_summed_is_not_summed_again():
+    kv = jaxkv.create("device", optimizer=jaxkv.sgd(1.0)).init("w", np.zeros(2, np.float32))
+
+    def trained(grad, count=4, **options):
+        def step(kv, x):
+            return kv.push("w", grad(lambda w: jnp.sum(w * x))(kv.pull("w")), **options).pull("w")
+
+        return on_mesh(step, count, (P(), P("i")), P())(kv, np.ones(count, np.float32)).tolist()
+
+    with pytest.raises(KVStoreError, match=r"would apply it 4 times.*jaxkv.grad"):
+        trained(jax.grad, axis_name="i")
+    assert trained(jaxkv.grad, axis_name="i") == trained(jax.grad) == [-4, -4]
+    assert trained(jax.grad, count=1, axis_name="i") == [-1, -1]
+
+
 def test_reductions_keep_the_count_of_listings():
     optimizer = jaxkv.sgd(1.0, weight_decay=0.125, decay_per="entry")
     kv = jaxkv.create("device", optimizer=optimizer).init("w", np.ones(2, np.float32))

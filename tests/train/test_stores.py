@@ -175,6 +175,23 @@ class TestCustomStores:
         assert metrics["skipped"]
         assert (trainer.params(state).tolist(), state.step) == ([0], 0)
 
+    def test_weights_that_are_spoiled_in_place_are_not_passed_off_as_a_skipped_step(self):
+        class InPlace(Wrapping):
+            def set_optimizer(self, optimizer):
+                return InPlace(self.inner.set_optimizer(optimizer))
+
+            def broadcast(self, key, value):
+                self.inner, value = self.inner.broadcast(key, value)
+                return self, value
+
+            def pushpull(self, key, value):
+                self.inner, value = self.inner.pushpull(key, value)
+                return self, value
+
+        trainer = make_trainer(None, jaxkv.sgd(4.0), kvstore=InPlace(), update_on_kvstore=True)
+        with pytest.raises(jaxkv.KVStoreError, match="cannot be taken back"):
+            trainer.apply_gradients(trainer.init(np.ones(1, np.float32)), np.float32([1e38]))
+
     @pytest.mark.parametrize("on_store", [True, False])
     def test_an_answer_of_another_shape_is_refused(self, on_store):
         class Stacking(Wrapping):
