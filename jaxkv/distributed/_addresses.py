@@ -1,4 +1,8 @@
-"""The addresses that the coordinator and the workers listen on."""
+"""The addresses that the coordinator and the workers listen on.
+
+On Debian a host's own name is 127.0.1.1 to itself, which other hosts cannot reach. If that name is
+the coordinator's, rank 0 has to find out whether there are other hosts, and which address they use.
+"""
 
 import contextlib
 import ipaddress
@@ -8,20 +12,27 @@ import time
 
 from jaxkv.common import KVStoreError, WorkerError
 
-from ._membership import COORDINATOR
+from ._interfaces import outside_addresses
+from ._membership import COORDINATOR, Membership
 
 _BIND = "JAX_COORDINATOR_BIND_ADDRESS"
+_LOOPBACK = "127.0.0.1"
+_SECONDS_OF_ROLL_CALL = 15.0
 
 
-def bind_address(coordinator: str) -> str:
-    """Where rank 0 listens. Raises if it cannot, since XLA would end the process."""
+def for_job(member: Membership, coordinator: str) -> str:
+    """The coordinator's address, with loopback for a host's name if no other host is in the job."""
     host, port = _parts(coordinator)
-    # On Debian a host's own name is 127.0.1.1 to itself, which the other hosts cannot reach.
-    is_own_name = (
-        host != "localhost" and not _is_number(host) and is_loopback(resolved(coordinator))
-    )
-    address = os.environ.get(_BIND) or (f"0.0.0.0:{port}" if is_own_name else coordinator)
+    is_private = member.is_one_host and not _is_number(host) and not os.environ.get(_BIND)
+    return f"{_LOOPBACK}:{port}" if is_private else coordinator
+
+
+def bind_address(member: Membership, coordinator: str) -> str:
+    """Where rank 0 listens. Raises if it cannot, since XLA would end the process."""
+    address = os.environ.get(_BIND) or coordinator
     try:
+        if not os.environ.get(_BIND) and _hides_address(coordinator):
+            address = _hidden_address(member, coordinator)
         family, _, _, _, place = socket.getaddrinfo(*_parts(address), type=socket.SOCK_STREAM)[0]
         socket.create_server(place, family=family).close()
     except OSError as error:
@@ -32,11 +43,20 @@ def bind_address(coordinator: str) -> str:
     return address
 
 
-def wait_for_coordinator(coordinator: str, timeout: float) -> None:
+def wait_for_coordinator(rank: int, coordinator: str, timeout: float) -> str:
+    """Returns the address at which it has answered."""
+    places, is_hidden = [coordinator], _hides_address(coordinator)
+    if is_hidden:
+        given = os.environ.get(_BIND)
+        places += [given] if given else _outside_places(coordinator)
     deadline = time.monotonic() + timeout
     while time.monotonic() < deadline:
-        with contextlib.suppress(OSError), socket.create_connection(_parts(coordinator), 5):
-            return
+        if is_hidden:
+            with contextlib.suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as call:
+                call.sendto(str(rank).encode(), (_LOOPBACK, _parts(coordinator)[1]))
+        for place in places:
+            with contextlib.suppress(OSError), socket.create_connection(_parts(place), 5):
+                return place
         time.sleep(0.1)
     raise WorkerError(
         f"The start failed: nothing has answered at {coordinator} in {timeout:g} s. Check that "
@@ -47,12 +67,13 @@ def wait_for_coordinator(coordinator: str, timeout: float) -> None:
 def resolved(coordinator: str) -> str:
     """The coordinator's IP address, as this host knows it."""
     try:
-        return str(socket.getaddrinfo(*_parts(coordinator), type=socket.SOCK_DGRAM)[0][4][0])
+        found = str(socket.getaddrinfo(*_parts(coordinator), type=socket.SOCK_DGRAM)[0][4][0])
     except OSError as error:
         raise WorkerError(
             f"The start failed: the host in {coordinator} is unknown here ({error.strerror}). Set "
             f"{COORDINATOR} to a name or an address of rank 0."
         ) from None
+    return _LOOPBACK if ipaddress.ip_address(found).is_unspecified else found
 
 
 def own_address(seen_by_all: list[str], rank: int) -> str:
@@ -72,6 +93,53 @@ def own_address(seen_by_all: list[str], rank: int) -> str:
 
 def is_loopback(address: str) -> bool:
     return ipaddress.ip_address(address).is_loopback
+
+
+def _hides_address(coordinator: str) -> bool:
+    """Whether it stands for this host, without saying for which of its addresses."""
+    host = _parts(coordinator)[0]
+    is_open = host in ("0.0.0.0", "::") or not (host == "localhost" or _is_number(host))
+    return is_open and is_loopback(resolved(coordinator))
+
+
+def _hidden_address(member: Membership, coordinator: str) -> str:
+    port, places = _parts(coordinator)[1], _outside_places(coordinator)
+    if not places or (member.is_one_host is None and _are_all_here(member.size, port)):
+        own = resolved(coordinator)
+        return f"[{own}]:{port}" if ":" in own else f"{own}:{port}"
+    if len(places) > 1:
+        raise WorkerError(
+            f"The start failed: not all workers are on rank 0's host, where {coordinator} is "
+            f"loopback, and the others may reach it at any of {', '.join(places)}. Set "
+            f"{COORDINATOR} to the right one."
+        )
+    return places[0]
+
+
+def _outside_places(coordinator: str) -> list[str]:
+    """This host's addresses. Of several, those that the name service gives its name, if any."""
+    (host, port), own = _parts(coordinator), outside_addresses()
+
+    def is_named(address: str) -> bool:
+        with contextlib.suppress(OSError):
+            name, aliases, _ = socket.gethostbyaddr(address)
+            return any(f"{x}.".lower().startswith(f"{host}.".lower()) for x in [name, *aliases])
+        return False
+
+    named = list(filter(is_named, own)) if len(own) > 1 else own
+    return [f"{address}:{port}" for address in named or own]
+
+
+def _are_all_here(size: int, port: int) -> bool:
+    """Whether every other worker calls on loopback, as `wait_for_coordinator` does."""
+    missing = {str(rank).encode() for rank in range(1, size)}
+    deadline = time.monotonic() + _SECONDS_OF_ROLL_CALL
+    with socket.socket(type=socket.SOCK_DGRAM) as roll, contextlib.suppress(TimeoutError):
+        roll.bind((_LOOPBACK, port))
+        while missing and (left := deadline - time.monotonic()) > 0:
+            roll.settimeout(left)
+            missing.discard(roll.recv(16))
+    return not missing
 
 
 def _is_number(host: str) -> bool:

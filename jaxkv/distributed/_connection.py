@@ -52,7 +52,7 @@ class Connection:
         self._owns_runtime = self._client is None
         with keeping_sigterm():
             if self._owns_runtime:
-                address = _runtime.address_of_coordinator(member)
+                address = _addresses.for_job(member, _runtime.address_of_coordinator(member))
                 seen = _addresses.resolved(address)
                 self._client = _runtime.new_client(member, address, patience)
                 self._connect(address, patience)

@@ -16,8 +16,6 @@ RESTART = "Start all workers again from the last checkpoint."
 RANK, SIZE, COORDINATOR = "JAXKV_RANK", "JAXKV_NUM_WORKERS", "JAXKV_COORDINATOR"
 NAME, MAILBOX = "JAXKV_JOB", "JAXKV_MAILBOX"
 LOCAL_RANK, LOCAL_SIZE = "JAXKV_LOCAL_RANK", "JAXKV_LOCAL_NUM_WORKERS"
-# With any of these, Slurm shows each task only its own GPUs.
-_SLURM_BINDINGS = "SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND", "SLURM_TRES_BIND", "SLURM_NTASKS_PER_GPU"
 # Open MPI comes before Slurm, as in JAX: under `mpirun`, Slurm's tasks are Open MPI's daemons.
 _RANK_AND_SIZE = {
     None: (RANK, SIZE),
@@ -61,6 +59,8 @@ class Membership:
     Attributes:
         scheduler: JAX's name for the scheduler that gave the rank, if one did.
         local: Its number among the workers that see the same GPUs, and how many those are.
+        is_one_host: Whether all workers are on this host, if a scheduler says.
+        attempt: How often Slurm has requeued the job whose id is in `name`.
     """
 
     rank: int
@@ -70,6 +70,8 @@ class Membership:
     mailbox: Mailbox | None
     scheduler: str | None = None
     local: tuple[int, int] = (0, 1)
+    is_one_host: bool | None = None
+    attempt: int = 0
 
     def tell_launcher(self, note: str) -> None:
         if self.mailbox is not None:
@@ -103,12 +105,18 @@ def membership() -> Membership:
         name = f"ompi-{get('SLURM_JOB_ID', '')}-{own}" if own else name
     mailbox = Mailbox(Path(os.environ[MAILBOX])) if get(MAILBOX) else None
     coordinator = get(COORDINATOR) or get("JAX_COORDINATOR_ADDRESS")
+    attempt = 0 if get(NAME) else int(get("SLURM_RESTART_COUNT") or 0)
+    name = get(NAME) or name
     if jax.distributed.is_initialized():
-        return Membership(
-            jax.process_index(), jax.process_count(), coordinator, get(NAME) or name, mailbox
-        )
+        rank, size = jax.process_index(), jax.process_count()
+        return Membership(rank, size, coordinator, name, mailbox, attempt=attempt)
+    local_rank, local_size = _on_this_host(scheduler)
+    is_one_host = local_size == size if scheduler and local_size else None
+    local = local_rank, max(local_rank + 1, local_size or 1)
+    if scheduler == "slurm" and _slurm_binds_gpus():
+        local = 0, 1
     return Membership(
-        rank, size, coordinator, get(NAME) or name, mailbox, scheduler, _local(scheduler)
+        rank, size, coordinator, name, mailbox, scheduler, local, is_one_host, attempt
     )
 
 
@@ -126,20 +134,33 @@ def _rank_and_size() -> tuple[str | None, int, int]:
     return None, 0, 1
 
 
-def _local(scheduler: str | None) -> tuple[int, int]:
+def _on_this_host(scheduler: str | None) -> tuple[int, int | None]:
+    """This worker's number among its host's, and how many those are, if that is given."""
     get = os.environ.get
-    bindings = [os.environ[name] for name in _SLURM_BINDINGS if name in os.environ]
-    if scheduler == "slurm" and bindings and not any("none" in x for x in bindings):
-        return 0, 1
     if scheduler == "slurm":  # A list such as "4(x2),3" has the tasks of each node.
         runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", get("SLURM_STEP_TASKS_PER_NODE", ""))
         sizes = [int(size) for size, times in runs for _ in range(int(times or 1))]
-        rank, node = int(get("SLURM_LOCALID", 0)), int(get("SLURM_NODEID", 0))
-        return rank, max([rank + 1, *sizes[node : node + 1]])
-    names = (
+        return int(get("SLURM_LOCALID", 0)), dict(enumerate(sizes)).get(int(get("SLURM_NODEID", 0)))
+    rank, size = (
         ("OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE")
         if scheduler
         else (LOCAL_RANK, LOCAL_SIZE)
     )
-    rank = int(get(names[0], 0))
-    return rank, max(rank + 1, int(get(names[1], 1)))
+    return int(get(rank, 0)), int(os.environ[size]) if size in os.environ else None
+
+
+def _slurm_binds_gpus() -> bool:
+    """Whether Slurm shows each task only its own GPUs.
+
+    A binding reads like "gres/gpu:verbose,closest+gres/nic:none". `SLURMD_TRES_BIND` is the one in
+    force. The other variables are the options that it is made from.
+    """
+    get = os.environ.get
+    binding = get("SLURMD_TRES_BIND") or get("SLURM_TRES_BIND", "")
+    if "SLURMD_TRES_BIND" not in os.environ:
+        binding += f"+gres/gpu:{own}" if (own := get("SLURM_GPU_BIND")) else ""
+        binding += "+gres/gpu:per_task" if get("SLURM_GPUS_PER_TASK") else ""
+        binding = binding or ("gres/gpu:single" if get("SLURM_NTASKS_PER_GPU") else "")
+    # Shards and MPS are shares of GPUs.
+    kinds = dict(re.findall(r"gres/(gpu|shard|mps):(?:verbose,)?(\w+)", binding.lower())[::-1])
+    return any(kind != "none" for kind in kinds.values())

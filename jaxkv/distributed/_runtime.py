@@ -87,8 +87,8 @@ def new_client(member: Membership, address: str, timeout: float) -> Any:
         member.wait_for_all(timeout)
     else:
         if member.rank == 0:
-            _start_coordinator_apart(_addresses.bind_address(address), member.size)
-        _addresses.wait_for_coordinator(address, timeout)
+            _start_coordinator_apart(_addresses.bind_address(member, address), member.size)
+        address = _addresses.wait_for_coordinator(member.rank, address, timeout)
     state.client = _jax.get_distributed_runtime_client(
         address,
         member.rank,

@@ -81,6 +81,27 @@ def test_slurm_says_how_many_workers_share_a_host(monkeypatch, node, size):
     assert membership().local == (1, size)
 
 
+@pytest.mark.parametrize(
+    ("variables", "is_bound"),
+    [
+        ({"SLURM_TRES_BIND": "gres/nic:closest"}, False),
+        ({"SLURM_TRES_BIND": "gres/nic:none+gres/gpu:verbose,map:0,1"}, True),
+        ({"SLURM_TRES_BIND": "gres/nic:none", "SLURM_GPUS_PER_TASK": "1"}, True),
+        ({"SLURM_TRES_BIND": "gres/gpu:verbose,none", "SLURM_GPUS_PER_TASK": "1"}, False),
+        ({"SLURM_TRES_BIND": "gres/shard:per_task:1"}, True),
+        ({"SLURM_NTASKS_PER_GPU": "2"}, True),
+        ({"SLURM_NTASKS_PER_GPU": "2", "SLURM_TRES_BIND": "gres/nic:closest"}, False),
+        ({"SLURMD_TRES_BIND": "gres/gpu:single:2"}, True),
+        ({"SLURMD_TRES_BIND": "gres/gpu:none", "SLURM_TRES_BIND": "gres/gpu:closest"}, False),
+    ],
+)
+def test_gpus_are_divided_unless_slurm_has_bound_them(monkeypatch, variables, is_bound):
+    here = {"SLURM_STEP_TASKS_PER_NODE": "4", "SLURM_LOCALID": "1"}
+    for name, value in (SLURM | here | variables).items():
+        monkeypatch.setenv(name, value)
+    assert membership().local == ((0, 1) if is_bound else (1, 4))
+
+
 @pytest.mark.parametrize("workers", [1, 2, 3, 8, 11])
 def test_every_gpu_is_in_use_and_shared_only_if_there_are_too_few(workers):
     shares = [gpus.share_of(list(range(8)), rank, workers) for rank in range(workers)]
@@ -91,4 +112,4 @@ def test_every_gpu_is_in_use_and_shared_only_if_there_are_too_few(workers):
 
 def test_an_address_that_cannot_be_listened_on_is_named():
     with pytest.raises(WorkerError, match=r"cannot listen on 192\.0\.2\.1:7000.*BIND_ADDRESS"):
-        _addresses.bind_address("192.0.2.1:7000")
+        _addresses.bind_address(membership(), "192.0.2.1:7000")

@@ -50,11 +50,12 @@ def sharing_compilations(folder):
 
 
 def survivors(env):
-    found = []
+    """The command line of each, by its id."""
+    found = {}
     for process in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError):
             if f"{_MARK}={env[_MARK]}".encode() in (process / "environ").read_bytes():
-                found.append((process / "cmdline").read_bytes())
+                found[int(process.name)] = (process / "cmdline").read_bytes()
     return found
 
 
@@ -62,14 +63,14 @@ def assert_all_end(env):
     deadline = time.monotonic() + 10
     while survivors(env) and time.monotonic() < deadline:
         time.sleep(0.05)
-    assert survivors(env) == []
+    assert survivors(env) == {}
 
 
 def launcher(workers, script, *arguments):
     return [sys.executable, "-m", "jaxkv.launch", "-n", *map(str, [workers, script, *arguments])]
 
 
-def scheduler(variables):
+def scheduler(variables, ranks=None):
     """Starts workers as a scheduler does: each with `variables(rank)`, and with no watcher."""
 
     def start(workers, *script):
@@ -77,9 +78,51 @@ def scheduler(variables):
         lines = [
             f"(env TEST_RANK={rank} {shlex.join(f'{k}={v}' for k, v in variables(rank).items())} "
             f'{python}; echo "rank {rank} ended with $?") &'
-            for rank in range(workers)
+            for rank in (range(workers) if ranks is None else ranks)
         ]
         return ["sh", "-c", "\n".join([*lines, "wait"])]
+
+    return start
+
+
+# Nothing is beyond the link. A `spare` address leads nowhere.
+_TWO_HOSTS = """
+set -e
+names() {{ printf '127.0.0.1 localhost\\n%b\\n' "$1" > "$2"; mount --bind "$2" /etc/hosts; }}
+if [ "$1" = second ]; then
+    until ip link set far up 2> /dev/null; do sleep 0.05; done
+    ip link set lo up; ip address add 192.0.2.2/24 dev far
+    names "192.0.2.1 first" "$0.second"
+    {second}
+    until [ -e "$0.done" ]; do sleep 0.05; done  # The link ends with this host.
+    exit
+fi
+unshare -n -m sh "$0" second &
+until [ "$(readlink /proc/$!/ns/net)" != "$(readlink /proc/$$/ns/net)" ]; do sleep 0.05; done
+ip link add near type veth peer name far
+ip address add 192.0.2.1/24 dev near; ip link set near up
+{spare}
+ip link set far netns $!
+until ip link show near | grep -q "state UP"; do sleep 0.05; done
+names "{names}" "$0.first"
+{first}
+touch "$0.done"
+wait
+"""
+
+
+def two_hosts(directory, variables, on_second, names="127.0.1.1 first", has_spare=False):
+    """As `scheduler`, with some ranks on a second host. The first knows itself by `names`."""
+
+    def start(workers, *script):
+        def on(ranks):
+            return shlex.join(scheduler(variables, ranks)(workers, *script))
+
+        first = on([rank for rank in range(workers) if rank not in on_second])
+        spare = "ip address add 198.51.100.1/24 dev near" if has_spare else ""
+        text = _TWO_HOSTS.format(first=first, second=on(on_second), names=names, spare=spare)
+        (directory / "hosts.sh").write_text(text)
+        return ["unshare", "-m", "sh", directory / "hosts.sh"]
 
     return start
 

@@ -75,7 +75,7 @@ def test_signals_reach_the_workers_and_they_have_the_grace_period_to_save(tmp_pa
         launcher.send_signal(signal.SIGTERM)
         assert launcher.stdout.read() == "[rank 0] saved\n"
     assert launcher.returncode == 128 + signal.SIGTERM
-    assert jobs.survivors(env) == []
+    assert jobs.survivors(env) == {}
 
 
 def test_a_missing_script_is_refused(tmp_path):

@@ -4,12 +4,13 @@ import ctypes
 import dataclasses
 import os
 import signal
+import subprocess
 
 import jax
 import numpy as np
 
 import jaxkv
-from jaxkv.distributed import _addresses, _runtime
+from jaxkv.distributed import _addresses, _runtime, membership
 from tests.hosts.model import failure_of
 
 from .sync import replicated, sharded, sockets, store_calls
@@ -39,11 +40,23 @@ def outlives_the_coordinators_host(rank, directory):
     return "finished"
 
 
+def listening(rank, directory):
+    """A sum over the job, where the coordinator listens, and where anything else does."""
+    _addresses._SECONDS_OF_ROLL_CALL = float(os.environ["TEST_ROLL_CALL"])
+    kv = jaxkv.create("dist_sync").init("w", np.zeros(1, "f")).push("w", np.ones(1, "f"))
+    listed = subprocess.run(["ss", "-Hltun"], capture_output=True, text=True, check=True).stdout
+    places = [line.split()[4].rpartition(":") for line in listed.splitlines()]
+    found = [(host.strip("[]").removeprefix("::ffff:"), port) for host, _, port in places]
+    total = kv.barrier().pull("w").item()
+    return total, *({x for x, port in found if (port == "7000") == own} for own in (True, False))
+
+
 def rank_0_is_killed(rank, directory):
     kv = jaxkv.create("dist_sync").init("w", np.zeros(1, "f")).barrier()
     jaxkv.create("dist_sync", timeout=4)
     if rank == 0:
         os.kill(os.getpid(), signal.SIGKILL)
     failure = failure_of(kv.push, "w", np.ones(1, "f"))
-    _addresses.bind_address("127.0.0.2:7000")  # It raises unless a restart could have the port.
+    # It raises unless a restart could have the port.
+    _addresses.bind_address(membership(), "127.0.0.2:7000")
     return failure
