@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from jaxkv.distributed import Mailbox, environment, gpus, start_coordinator
-from jaxkv.servers import LOOPBACK_ENVIRONMENT
+from jaxkv.servers import given_address, private_environment
 
 from ._processes import Child, adopt_orphans, kill_orphans, say, stop
 
@@ -60,9 +60,8 @@ class _Job:
         self._ray: Child | None = None
         local = environment.LOCAL_RANK, environment.LOCAL_SIZE
         self._env = {name: value for name, value in os.environ.items() if name not in local}
-        if "RAY_ADDRESS" not in os.environ:
-            token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
-            self._env = token | self._env | LOOPBACK_ENVIRONMENT
+        if given_address() is None:
+            self._env |= private_environment()
 
     def start(self, command: Sequence[str]) -> None:
         address = _free_address()

@@ -12,8 +12,10 @@ from jaxkv.common import KVStoreError, WorkerError
 from jaxkv.distributed import RESTART, Membership
 
 from . import _cluster
+from ._registry import Entry
 
 _CALLS_IN_FLIGHT = 8
+_SECONDS_BETWEEN_TRIES, _MOST_FAILED_JOINS = 0.1, 3
 _SECONDS_HELD = 0.005  # The most that a push waits for a pull to go with.
 
 Answers = Callable[[], list[Any]]
@@ -26,6 +28,7 @@ class Client:
         self.member, self.identity = member, secrets.token_hex(8)
         self._ray = _cluster.connect(member)
         self._servers: list[Any] = []
+        self._run = ""
         self._tickets = itertools.count()
         self._in_flight: collections.deque[Answers] = collections.deque()
         self._held: tuple[str, float, list[Any]] | None = None
@@ -40,10 +43,30 @@ class Client:
     def is_connected(self) -> bool:
         return self._ray.is_initialized()
 
+    def join(self, timeout: float) -> None:
+        """Enters the job's run. Servers that an earlier run has left behind are ended first."""
+        deadline, failures = time.monotonic() + timeout, itertools.count(1)
+        request = "join", self.member.rank, self.identity, self.member.attempt, timeout / 2
+        while True:
+            self.reach(1)
+            try:
+                entry, self._run = self.start("the start", timeout, "registry", [request])()[0]
+            except WorkerError:  # Another worker may just have ended it.
+                self._servers.clear()
+                if next(failures) > _MOST_FAILED_JOINS or time.monotonic() > deadline:
+                    raise
+            else:
+                if entry is Entry.JOINED:
+                    return
+                if entry is Entry.RUN_IS_OVER:
+                    self.stop_servers()
+                    self._servers.clear()
+            time.sleep(_SECONDS_BETWEEN_TRIES)
+
     def reach(self, num_servers: int) -> None:
         """Makes sure of handles to that many servers."""
         while len(self._servers) < num_servers:
-            self._servers.append(_cluster.server(self.member, len(self._servers)))
+            self._servers.append(_cluster.server(self.member, self._run, len(self._servers)))
 
     def start(
         self, what: str, timeout: float, method: str, arguments: Sequence[Any], once: bool = False
@@ -92,8 +115,7 @@ class Client:
             self._in_flight.popleft()()
 
     def stop_servers(self) -> None:
-        for server in self._servers:
-            self._ray.kill(server)
+        _cluster.stop_run(self.member, self._run, self._servers[0])
 
     def _send(self, what: str, timeout: float, calls: list[list[Any]]) -> Answers:
         """Each server runs its list of calls, and answers the last."""

@@ -1,11 +1,15 @@
 """All that depends on Ray: finding or starting it, its actors, and how calls are handed to it."""
 
+import contextlib
 import functools
 import importlib
 import logging
 import os
 import pickle
+import secrets
+import signal
 import zlib
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -21,6 +25,7 @@ LOOPBACK_ENVIRONMENT = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_O
 # A step's rows travel sooner inside a call than through Ray's object store.
 LOOPBACK_ENVIRONMENT["RAY_max_direct_call_object_size"] = str(4 * 2**20)
 _LOOPBACK = "127.0.0.1"
+_TOKEN, _TOKEN_PATH = "RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"
 _OBJECT_STORE_BYTES = 512 * 2**20  # Only messages pass through it; tables are in the actors.
 _RETRIES = 3
 _UNDER_UV = "RAY_ENABLE_UV_RUN_RUNTIME_ENV"
@@ -31,20 +36,55 @@ def load() -> ModuleType:
     return RAY.load()
 
 
+def given_address() -> str | None:
+    """The cluster that `RAY_ADDRESS` names. With "local", Ray would start one on every address."""
+    address = os.environ.get("RAY_ADDRESS")
+    return address if address and address != "local" else None
+
+
+def private_environment() -> dict[str, str]:
+    """The variables of a Ray that only this machine can reach, and only with a token."""
+    token = {} if _has_own_token() else {_TOKEN: secrets.token_hex(32)}
+    return LOOPBACK_ENVIRONMENT | {"RAY_AUTH_MODE": "token"} | token
+
+
+def _has_own_token() -> bool:
+    """Looks where Ray does. Ray 2.52 makes its usual file readable by all, so that may be none."""
+    if os.environ.get(_TOKEN, "").strip():
+        return True
+    given = os.environ.get(_TOKEN_PATH)
+    path = Path(given or os.path.expanduser("~/.ray/auth_token"))
+    with contextlib.suppress(OSError):
+        if (given or not path.stat().st_mode & 0o077) and path.read_bytes().strip():
+            return True
+    if given:
+        raise KVStoreError(
+            f"{_TOKEN_PATH} is {given}, from which no token can be read. Put one there, or unset "
+            "it to get a random one."
+        )
+    return False
+
+
 def start_on_loopback(directory: str | None = None) -> str:
     """Starts a Ray of this machine alone, which ends with this process. Returns its address."""
-    os.environ.update(LOOPBACK_ENVIRONMENT)
+    os.environ.update(private_environment())
     # At Ray's default of 15, any busy process starves the servers, for which all workers wait.
     os.environ.setdefault("RAY_worker_niceness", "0")
-    context = _init(
-        "local",
-        include_dashboard=False,
-        num_cpus=1,  # Ray starts a spare process for each, and servers reserve none.
-        num_gpus=0,
-        object_store_memory=_OBJECT_STORE_BYTES,
-        _node_ip_address=_LOOPBACK,
-        _temp_dir=directory,
-    )
+    # A scheduler signals all of a job's processes, and a worker needs its servers to save. Ray's
+    # processes inherit the mask.
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    try:
+        context = _init(
+            "local",
+            include_dashboard=False,
+            num_cpus=1,  # Ray starts a spare process for each, and servers reserve none.
+            num_gpus=0,
+            object_store_memory=_OBJECT_STORE_BYTES,
+            _node_ip_address=_LOOPBACK,
+            _temp_dir=directory,
+        )
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
     return context.address_info["gcs_address"]
 
 
@@ -53,6 +93,8 @@ def _init(address: str, **options: Any) -> Any:
     ray, constants = load(), importlib.import_module("ray._private.ray_constants")
     if options.get("_node_ip_address") == _LOOPBACK:  # Or Ray takes that for the outside address.
         vars(constants)["ENABLE_RAY_CLUSTER"] = False
+        ray._raylet.Config.initialize("")  # Reads the mode of authentication again.
+        ray._raylet.AuthenticationTokenLoader.instance().reset_cache()
     if _UNDER_UV not in os.environ:  # Ray would upload the working directory, checkpoints and all.
         vars(constants)[_UNDER_UV] = False
     with keeping_sigterm():
@@ -66,7 +108,7 @@ def connect(member: Membership) -> ModuleType:
             f"This is one of {member.size} workers, which find their servers by the job's name. "
             f"Set {environment.NAME} to the same new name on all of them."
         )
-    address = os.environ.get("RAY_ADDRESS")
+    address = given_address()
     if address is None and member.size == 1 and member.mailbox is None:
         for name, value in LOOPBACK_ENVIRONMENT.items():  # Ray reads them when it is imported.
             os.environ.setdefault(name, value)
@@ -87,12 +129,11 @@ def connect(member: Membership) -> ModuleType:
     return ray
 
 
-def server(member: Membership, index: int) -> Any:
-    """A handle of one of the job's servers, which the first worker to ask for starts."""
+def server(member: Membership, run: str, index: int) -> Any:
+    """A handle of one of a run's servers, which the first worker to ask for starts."""
     shared = {}
     if member.size > 1:  # It must outlive the worker that starts it.
-        name = f"{member.name}/server-{index}"
-        shared = {"name": name, "namespace": "jaxkv", "lifetime": "detached", "get_if_exists": True}
+        shared = _named(member, run, index) | {"lifetime": "detached", "get_if_exists": True}
     actor = _actor_class().options(
         num_cpus=0,
         scheduling_strategy=_on_own_node(member, index),
@@ -101,6 +142,22 @@ def server(member: Membership, index: int) -> Any:
         **shared,
     )
     return actor.remote(index, member.size, jax.config.read("jax_enable_x64"))
+
+
+def stop_run(member: Membership, run: str, first: Any) -> None:
+    """Ends a run's servers. The `first` goes last, since the others are found through it."""
+    ray, servers = load(), [first]
+    with contextlib.suppress(ValueError):  # There is no next one.
+        while member.size > 1:
+            servers.append(ray.get_actor(**_named(member, run, len(servers))))
+    for own in reversed(servers):
+        ray.kill(own)
+
+
+def _named(member: Membership, run: str, index: int) -> dict[str, Any]:
+    """The first server is found by the job's name alone, and says which run it serves."""
+    name = f"{member.name}/{run}/server-{index}" if index else f"{member.name}/server-0"
+    return {"name": name, "namespace": "jaxkv"}
 
 
 def _on_own_node(member: Membership, index: int) -> Any:

@@ -39,12 +39,12 @@ class Heartbeat:
 
     def start_servers(self, num_servers: int, timeout: float) -> None:
         self.timeout, patience = timeout, max(timeout, SECONDS_TO_START)
-        self.client.reach(num_servers)
-        self.ask_registry("the start", patience, "join", self.client.identity)
         if self._thread.ident is None:
+            self.client.join(patience)
             self._thread.start()
             self.member.tell_launcher(f"asynchronous-{self.rank}")
             atexit.register(unless_forked(self._leave))  # After Ray's own, and so run before it.
+        self.client.reach(num_servers)
         self.client.start("the start", patience, "release", [(self.rank, [])] * num_servers)()
 
     def others(self, timeout: float) -> list[int]:
@@ -83,7 +83,7 @@ class Heartbeat:
             self.client.flush()
             workers = self.ask_registry("the end", self.timeout, "beat", True)
             self._seen = {r: (p, self._seen.get(r, (p, 0))[1]) for r, p in workers.items()}
-            if not self.others(self.timeout):
+            if workers.keys().isdisjoint(self.others(self.timeout)):  # Some may never have come.
                 for rank, presence in workers.items():
                     if not presence.has_left:
                         self.member.tell_launcher(f"lost-{rank}")

@@ -1,15 +1,17 @@
-"""Where a Ray that jaxkv starts listens, what it uploads, and which nodes get servers."""
+"""Who can reach a Ray that jaxkv starts, what it uploads, and which nodes get servers."""
 
+import json
+import os
 import sys
+import tempfile
 
 import pytest
 
+from jaxkv import KVStoreError
+from jaxkv.servers import private_environment
 from tests.hosts import jobs
 
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.skipif(not jobs.unshare(), reason="Ray may look for an outside address"),
-]
+in_a_namespace = pytest.mark.skipif(not jobs.unshare(), reason="Ray may seek an outside address")
 
 # A default route gives Ray an outside address to find. Nothing is at its other end.
 WITH_A_ROUTE = """
@@ -21,30 +23,91 @@ cd "$0"; exec "$@"
 """
 
 IMPORTS_RAY_FIRST = """
-import signal
+import json, os, signal, subprocess, sys
+from pathlib import Path
 import ray
 import jaxkv
+from tests.hosts import jobs
 from tests.hosts.scenarios.sync import sockets
 
-signal.signal(signal.SIGTERM, lambda *_: print("handled"))
-print(jaxkv.create("dist_async").init("w", 3.0).pull("w"))
-signal.raise_signal(signal.SIGTERM)
-print(ray.get_runtime_context().runtime_env.get("working_dir"))
-print(*sockets(0, None))
+found = {}
+signal.signal(signal.SIGTERM, lambda *_: found.update(handled=True))
+kv = jaxkv.create("dist_async").init("w", 3.0)
+context = ray.get_runtime_context()
+found |= {"uploaded": context.runtime_env.get("working_dir"), "sockets": list(sockets(0, None))}
+
+# As a scheduler does, to every process of the job but the shells above this one.
+commands = jobs.survivors(os.environ)
+for number, command in commands.items():
+    if number == os.getpid() or b"ray" in command:
+        os.kill(number, signal.SIGTERM)
+
+ask = f"import ray; ray._raylet.GcsClient(address={context.gcs_address!r}).get_all_node_info()"
+token = os.environ["RAY_AUTH_TOKEN"]
+for name, own in {"right": token, "wrong": "0" * 64}.items():
+    env = os.environ | {"RAY_AUTH_TOKEN": own}
+    found[name] = subprocess.call([sys.executable, "-c", ask], env=env)
+files = [x for x in Path(os.environ["HOME"]).rglob("*") if x.is_file()]
+texts = [*commands.values(), *map(Path.read_bytes, files)]
+found |= {"files": len(files), "copies": sum(token.encode() in text for text in texts)}
+print("found", json.dumps(found | {"pulled": float(kv.pull("w"))}))
 """
 
 
-def test_a_ray_that_was_imported_first_stays_on_loopback_and_uploads_nothing(tmp_path):
-    (tmp_path / "train.py").write_text(IMPORTS_RAY_FIRST)
+@pytest.fixture(scope="module")
+def lone_script(tmp_path_factory):
+    """What it finds of a Ray that it had imported, with authentication off, before jaxkv."""
+    directory = tmp_path_factory.mktemp("lone")
+    (directory / "train.py").write_text(IMPORTS_RAY_FIRST)
     # Ray knows `uv run` by the command line of a parent process.
-    (tmp_path / "run").write_text(f"{sys.executable} train.py; exit $?")
+    (directory / "run").write_text(f"{sys.executable} train.py; exit $?")
     command = ["bash", "-c", "exec -a uv sh run train.py"]
-    done = jobs.run(["sh", "-c", WITH_A_ROUTE, tmp_path, *command])
-
+    with tempfile.TemporaryDirectory(dir="/tmp") as home:  # Short enough for Ray's sockets.
+        own = {"HOME": home, "RAY_TMPDIR": home, "RAY_AUTH_MODE": "disabled"}
+        env = jobs.environment(RAY_ADDRESS="local", **own)
+        done = jobs.run(["sh", "-c", WITH_A_ROUTE, directory, *command], env)
     assert done.returncode == 0, done.stderr
-    *said, addresses = done.stdout.splitlines()
-    assert said == ["3.0", "handled", "None"]
-    assert set() < set(addresses.split()) <= jobs.LOOPBACK
+    return json.loads(done.stdout.partition("found ")[2].splitlines()[0])
+
+
+@pytest.mark.slow
+@in_a_namespace
+class TestLoneScript:
+    def test_ray_stays_on_loopback_and_uploads_nothing(self, lone_script):
+        assert lone_script["uploaded"] is None
+        assert set() < set(lone_script["sockets"]) <= jobs.LOOPBACK
+
+    def test_ray_needs_a_token_that_is_in_no_file_or_command_line(self, lone_script):
+        assert (lone_script["right"], lone_script["wrong"]) == (0, 1)
+        assert lone_script["files"] > lone_script["copies"] == 0
+
+    def test_the_servers_outlast_a_sigterm_to_all_processes(self, lone_script):
+        assert (lone_script["handled"], lone_script["pulled"]) == (True, 3)
+
+
+@pytest.mark.parametrize("source", ["none", "variable", "path", "home", "home, readable by all"])
+def test_a_token_of_the_users_own_is_kept_and_else_one_is_drawn(monkeypatch, tmp_path, source):
+    file = tmp_path / (".ray/auth_token" if source.startswith("home") else "token")
+    file.parent.mkdir(exist_ok=True)
+    file.write_text("own")
+    file.chmod(0o600 if source == "home" else 0o644)
+    given = {"variable": {"RAY_AUTH_TOKEN": "own"}, "path": {"RAY_AUTH_TOKEN_PATH": str(file)}}
+    own = {"HOME": str(tmp_path), "RAY_AUTH_MODE": "disabled"} | given.get(source, {})
+    monkeypatch.setattr(os, "environ", own)
+
+    first, second = private_environment(), private_environment()
+
+    assert first["RAY_AUTH_MODE"] == "token"
+    if source in ("variable", "path", "home"):
+        assert "RAY_AUTH_TOKEN" not in first
+    else:
+        assert first["RAY_AUTH_TOKEN"] != second["RAY_AUTH_TOKEN"]
+
+
+def test_a_path_without_a_token_is_refused(monkeypatch, tmp_path):
+    monkeypatch.setattr(os, "environ", {"RAY_AUTH_TOKEN_PATH": str(tmp_path / "absent")})
+    with pytest.raises(KVStoreError, match="absent, from which no token can be read"):
+        private_environment()
 
 
 ON_THREE_NODES = """
@@ -77,6 +140,8 @@ cluster.shutdown()
 """
 
 
+@pytest.mark.slow
+@in_a_namespace
 def test_servers_take_a_working_node_each_and_reserve_their_memory():
     done = jobs.run([sys.executable, "-c", ON_THREE_NODES])
 
