@@ -18,7 +18,7 @@ from benchmarks import hosts_inputs as inputs
 from benchmarks.agreement import DisagreementError
 from benchmarks.rounds import Rounds
 from benchmarks.workers import ALLOCATOR, Worker, WorkerError
-from jaxkv.servers import LOOPBACK_ENVIRONMENT
+from jaxkv.servers import private_environment
 
 STORES = ("dist_sync", "dist_async")
 # By name: the table's rows, and each worker's ids. The dense case is first, as it has no optimizer.
@@ -57,7 +57,8 @@ def _call_all(workers: Sequence[Worker], method: str, **arguments: Any) -> list[
 
 
 def _start_jaxkv(stack: contextlib.ExitStack, store: str) -> list[Worker]:
-    env = LOOPBACK_ENVIRONMENT | {
+    private = private_environment()
+    env = private | {
         "STORE": store,
         "JAX_PLATFORMS": "cpu",
         "JAXKV_JOB": "benchmark",
@@ -65,7 +66,7 @@ def _start_jaxkv(stack: contextlib.ExitStack, store: str) -> list[Worker]:
         "JAXKV_COORDINATOR": "127.0.0.1:7000",
     }
     if store == "dist_async":
-        ray = stack.enter_context(Worker("benchmarks.hosts_jaxkv:Ray", env=LOOPBACK_ENVIRONMENT))
+        ray = stack.enter_context(Worker("benchmarks.hosts_jaxkv:Ray", env=private))
         env["RAY_ADDRESS"] = ray.call("start")
     return [
         stack.enter_context(
