@@ -5,12 +5,12 @@ the coordinator's, rank 0 has to find out whether there are other hosts, and whi
 """
 
 import contextlib
-import ctypes
 import ipaddress
 import os
 import socket
-import sys
 import time
+
+import psutil
 
 from jaxkv.common import KVStoreError, WorkerError
 
@@ -19,7 +19,6 @@ from ._membership import COORDINATOR, Membership
 _BIND = "JAX_COORDINATOR_BIND_ADDRESS"
 _LOOPBACK = "127.0.0.1"
 _SECONDS_OF_ROLL_CALL = 15.0
-_UP_AND_RUNNING = 0x1 | 0x40
 
 
 def for_job(member: Membership, coordinator: str) -> str:
@@ -132,33 +131,12 @@ def _outside_places(coordinator: str) -> list[str]:
     return [f"{address}:{port}" for address in named or own]
 
 
-class _Interface(ctypes.Structure):
-    """The first fields of `struct ifaddrs`."""
-
-    _fields_ = (
-        ("following", ctypes.c_void_p),
-        ("name", ctypes.c_char_p),
-        ("flags", ctypes.c_uint),
-        ("address", ctypes.c_void_p),
-    )
-
-
 def _outside_addresses() -> list[str]:
     """The IPv4 addresses of the links that are running, but for loopback."""
-    libc, first, found = ctypes.CDLL(None, use_errno=True), ctypes.c_void_p(), set()
-    if libc.getifaddrs(ctypes.byref(first)):
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    place = first.value
-    while place:
-        link = _Interface.from_address(place)
-        if link.address and link.flags & _UP_AND_RUNNING == _UP_AND_RUNNING:
-            raw = ctypes.string_at(link.address, 8)  # On BSD, a length comes before the family.
-            family = int.from_bytes(raw[:2], sys.byteorder) if sys.platform == "linux" else raw[1]
-            if family == socket.AF_INET:
-                found.add(ipaddress.IPv4Address(raw[4:]))
-        place = link.following
-    libc.freeifaddrs(first)
-    return [str(address) for address in sorted(found) if not address.is_loopback]
+    running = {name for name, link in psutil.net_if_stats().items() if link.isup}
+    found = (x for name, own in psutil.net_if_addrs().items() if name in running for x in own)
+    addresses = {x.address for x in found if x.family == socket.AF_INET}
+    return sorted(address for address in addresses if not is_loopback(address))
 
 
 def _are_all_here(size: int, port: int) -> bool:

@@ -117,6 +117,10 @@ class TrainState(Portable):
         vars(self)["succession"] = succession
         return self
 
+    def newest(self) -> Self:
+        """The last state that came of this one if it is used up, and otherwise itself."""
+        return (self.succession.newest() or self) if self.is_consumed else self
+
     def become(self, other: Self) -> None:
         """Takes the arrays of a state of the same values, since its own have been used up."""
         vars(self).update(vars(other))
@@ -125,6 +129,15 @@ class TrainState(Portable):
     def is_consumed(self) -> bool:
         """Whether a step has used this state up."""
         return getattr(self.step, "is_deleted", lambda: False)()
+
+    @property
+    def is_lost(self) -> bool:
+        """Whether it is used up, or comes of a step that failed as it ran. This waits."""
+        try:
+            jax.block_until_ready(None if self.is_consumed else self.step)
+        except (jax.errors.JaxRuntimeError, ValueError):
+            return True
+        return self.is_consumed
 
     @property
     def is_untouched(self) -> bool:

@@ -212,9 +212,8 @@ class Trainer:
         Ctrl-C waits for the present step, so this is the last whole state, and its `step` says how
         far training has come.
         """
-        newest = state.succession.newest() if isinstance(state, TrainState) else None
-        newest = newest if newest and state.is_consumed else state
-        if isinstance(newest, TrainState) and newest.is_consumed:
+        newest = state
+        if isinstance(state, TrainState) and (newest := state.newest()).is_lost:
             raise ValueError(
                 "No whole state has come of this one: a running step failed, or a copy of it was "
                 "stepped. Restore a checkpoint, or start again with `init`."

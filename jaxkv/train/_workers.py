@@ -106,7 +106,11 @@ class Independent(Workers):
 
     def run(self, jitted: Any, *arguments: Any) -> Any:
         while len(self._in_flight) >= _CPU_STEPS_IN_FLIGHT:
-            self._in_flight.popleft().block_until_ready()
+            try:
+                self._in_flight.popleft().block_until_ready()
+            except jax.errors.JaxRuntimeError:
+                self._in_flight.clear()  # The steps that came of it would fail another state's.
+                raise
         return jitted(*arguments)
 
 

@@ -56,7 +56,7 @@ def fit(run: Run, state: Any, batches: Iterable[Any], options: Options) -> tuple
         loop.run()
         return loop.state, loop.history.as_arrays()
     except BaseException as error:
-        if not loop.state.is_consumed:  # Otherwise a collective failed half way.
+        if not loop.state.is_lost:
             vars(error)["state"] = loop.state
             with contextlib.suppress(ValueError):  # Its entries may differ from step to step.
                 vars(error)["history"] = loop.history.as_arrays()
@@ -338,7 +338,7 @@ class _Loop:
 
     def _wind_up(self, error: BaseException, was_finished: bool) -> None:
         """After an exception, tells the callbacks of the last steps, and keeps the position."""
-        if self.state.is_consumed or was_finished:
+        if self.state.is_lost or was_finished:
             return
         try:
             if not self._interrupt.is_insisted:

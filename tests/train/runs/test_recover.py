@@ -8,6 +8,7 @@ import weakref
 
 import jax
 import numpy as np
+import optax
 import pytest
 
 import jaxkv
@@ -81,6 +82,23 @@ def test_a_second_ctrl_c_ends_a_step_that_has_not_begun(ctrl_c):
     with pytest.raises(KeyboardInterrupt):
         trainer.step(state, IDS)
     assert trainer.recover(state) is state
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+def test_a_step_that_fails_as_it_runs_leaves_the_checkpoint_and_the_trainer(tmp_path, devices):
+    eps = lambda count: jax.numpy.where(count < 3, 1e-8, 0)  # noqa: E731
+    optimizer = optax.inject_hyperparams(jaxkv.adam)(0.1, eps=eps, sparse_mode="catch_up")
+    loss_fn = lambda table, ids: table[ids].sum()  # noqa: E731
+    trainer = jaxkv.Trainer(loss_fn, optimizer, devices=jax.devices()[:devices])
+    state, options = trainer.init(np.zeros(ROWS, "f")), {"checkpoint": tmp_path, "progress": False}
+    with pytest.raises(Exception, match="no exact form") as caught:
+        trainer.fit(state, [IDS] * 9, checkpoint_every=2, **options)
+
+    assert not hasattr(caught.value, "state")
+    with pytest.raises(ValueError, match="a running step failed"):
+        trainer.recover(state)
+    state = jaxkv.restore(tmp_path, trainer.template(np.zeros(ROWS, "f")))
+    assert trainer.fit(state, [IDS], **options)[0].step == 3
 
 
 def test_every_use_of_a_used_up_state_names_recover(tmp_path):
