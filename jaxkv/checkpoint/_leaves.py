@@ -75,7 +75,7 @@ class _DeviceLeaf(HostLeaf):
         if value.is_deleted():
             raise ValueError(
                 f"{self._name} was deleted, probably by donating it to a step. Use the value "
-                "that the step returned."
+                "that the step returned. For a trainer, `trainer.recover(state)` gives that."
             )
         return value
 

@@ -170,16 +170,7 @@ class TrainState(Portable):
         store = with_weights(store, self.stored_params, self.stored_opt_state)
         return self.replace(kvstore=store, stored_params=None, stored_opt_state=None)
 
-    def refuse_if_consumed(self) -> None:
-        if self.is_consumed:
-            raise ValueError(
-                "This state was consumed by an earlier step. Use the one that the step returned, "
-                "as in `state, metrics = trainer.step(state, batch)`. After an interrupt, get "
-                "that with `state = trainer.recover(state)`."
-            )
-
     def to_portable(self) -> Any:
-        self.refuse_if_consumed()
         state = self.opened()
         params, opt_state = state.stored_params, state.stored_opt_state
         if opt_state is None and jax.tree.leaves(state.kvstore) == [state.kvstore]:

@@ -438,7 +438,12 @@ class Trainer:
                 "This state is a template, and has no values. Get one from `Trainer.init`, or from "
                 "`jaxkv.restore(path, like=template)`."
             )
-        state.refuse_if_consumed()
+        if state.is_consumed:
+            raise ValueError(
+                "This state was consumed by an earlier step. Use the one that the step returned, "
+                "as in `state, metrics = trainer.step(state, batch)`. After an interrupt, get "
+                "that with `state = trainer.recover(state)`."
+            )
         if self._vocabularies and not state.vocabularies:
             raise ValueError(
                 "This state has no vocabularies, so raw ids would be read as rows. Use one from "

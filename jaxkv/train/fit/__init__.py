@@ -2,6 +2,7 @@
 
 from ._callbacks import Callback
 from ._early_stopping import EarlyStopping
-from ._loop import Run, fit
+from ._loop import fit
 from ._options import Options
 from ._requests import Requests
+from ._tasks import Run

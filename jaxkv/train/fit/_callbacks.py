@@ -19,7 +19,7 @@ class Context(NamedTuple):
     evaluates: bool = True
     checkpoint: Path | None = None
     overwrites: bool = False
-    record_run: Callable[[], None] = lambda: None
+    record_run: Callable[[], None] | None = None
 
 
 class Callback:
@@ -65,6 +65,9 @@ class Callback:
     def _jaxkv_join(self, context: Context, state: Any) -> None:
         """Called before the first step, with the state that is trained."""
 
+    def _jaxkv_leave(self) -> None:
+        """Called however the `fit` ends."""
+
 
 class _OnStep(Callback):
     def __init__(self, function: Callable[..., Any]) -> None:
@@ -97,6 +100,10 @@ class Callbacks:
     def join(self, state: Any) -> None:
         for callback in self._named.values():
             callback._jaxkv_join(self._context, state)
+
+    def leave(self) -> None:
+        for callback in self._named.values():
+            callback._jaxkv_leave()
 
     def tell(self, event: str, *arguments: Any) -> str | None:
         """Calls a method of each. Returns the name of the first that asks for the end."""

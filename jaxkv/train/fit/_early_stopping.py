@@ -99,6 +99,9 @@ class EarlyStopping(Callback):
         if self._best is not None:
             self._saved_value(state)
 
+    def _jaxkv_leave(self) -> None:
+        self._context = Context()
+
     def _jaxkv_check(self, context: Context) -> None:
         if not context.evaluates:
             raise ValueError("EarlyStopping watches evaluations. Pass `evaluate` to `fit`.")
@@ -124,7 +127,8 @@ class EarlyStopping(Callback):
     def _keep(self, state: Any, value: float) -> None:
         """A resumed run may be behind its best state, and find lesser ones on the way there."""
         if self._best is not None and self._gain(value, self._saved_value(state)) > 0:
-            self._context.record_run()
+            if self._context.record_run:
+                self._context.record_run()
             save_noted(self._best, state, lambda: {"best": {"goal": self._goal, "value": value}})
 
     def _saved_value(self, state: Any) -> float | None:

@@ -1,5 +1,6 @@
 """Whose checkpoint is at a path."""
 
+import functools
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -22,10 +23,13 @@ class Saved(NamedTuple):
     @classmethod
     def at(cls, path: Path, group: ProcessGroup) -> Self | None:
         """None if there is no checkpoint. One worker looks, so that all decide alike."""
-        reader = min(group.rendezvous("a look at a checkpoint"))
-        found = group.together(
-            "a look at a checkpoint", lambda: _read(path) if group.rank == reader else None
-        )[reader]
+        call = "a look at a checkpoint"
+        while True:  # The reader may be lost, where the others go on without it.
+            reader = min(group.rendezvous(call))
+            look: Any = functools.partial(_read, path) if group.rank == reader else list
+            if reader in (answers := group.together(call, look)):
+                break
+        found = answers[reader]
         return found and cls(found[0] and Lineage.of(found[0]), found[1], found[2])
 
     def is_of_run(self, state: Any) -> bool:

@@ -23,6 +23,10 @@ class Requests:
         self.own: dict[str, Any] = {}
         self._heard: dict[str, Any] = {}
 
+    @property
+    def are_any(self) -> bool:
+        return bool(self.own or self._heard)
+
     def agreed(self, name: str) -> Any:
         """A request that all workers know of, or None."""
         return (self._heard if self.group.size > 1 else self.own).get(name)

@@ -4,8 +4,7 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 from jaxkv.train.runs import Handler
 
@@ -14,11 +13,27 @@ from ._requests import Requests
 _SECONDS_TO_INSIST = 1.0  # A Ctrl-C that follows sooner is an echo, as from a launcher.
 
 
+class Phase(Protocol):
+    """Where the loop is when a signal comes."""
+
+    @property
+    def awaits_batch(self) -> bool:
+        """Whether it is in the user's iterator."""
+
+    @property
+    def is_evaluating(self) -> bool:
+        """Whether it is in an evaluation, which a resumed call can make again."""
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether an exception would leave it a state."""
+
+
 class _StalledError(BaseException):
     """Ends the wait for a batch, in a process that SIGTERM is about to end."""
 
 
-class _Deferred(Handler):
+class Deferred(Handler):
     """Turns a signal into a request, which `pass_on` fulfils.
 
     Attributes:
@@ -32,8 +47,8 @@ class _Deferred(Handler):
     patience: float
     ending: type[BaseException]
 
-    def __init__(self, requests: Requests, awaits_batch: Callable[[], bool]) -> None:
-        self._requests, self._awaits_batch, self._process = requests, awaits_batch, os.getpid()
+    def __init__(self, requests: Requests, phase: Phase) -> None:
+        self._requests, self._phase, self._process = requests, phase, os.getpid()
         self._watch: threading.Thread | None = None
         self._over, self._is_overdue = threading.Event(), False
 
@@ -55,7 +70,7 @@ class _Deferred(Handler):
             self.pass_on()
         elif self._is_overdue:
             self._is_overdue = False
-            if self._awaits_batch():
+            if self._phase.awaits_batch:
                 raise self.ending
         else:
             self._take()
@@ -84,7 +99,7 @@ class _Deferred(Handler):
     def _remind(self) -> None:
         """A signal is all that wakes the main thread from a blocking call."""
         while hasattr(signal, "pthread_kill") and not self._over.wait(self.patience):
-            if self._awaits_batch():
+            if self._phase.awaits_batch:
                 self._is_overdue = True
                 signal.pthread_kill(threading.main_thread().ident or 0, self.number)
 
@@ -92,36 +107,29 @@ class _Deferred(Handler):
         raise self.ending
 
 
-class Interrupt(_Deferred):
+class Interrupt(Deferred):
     """Ctrl-C. A second one does not wait, and saves nothing.
 
     Attributes:
-        is_evaluating: Set while an evaluation runs, which a resumed call can make again.
         is_insisted: Whether there has been a second one.
     """
 
     number, request, patience, ending = signal.SIGINT, "interrupt", 1.0, KeyboardInterrupt
     default = signal.default_int_handler
-    is_evaluating = is_insisted = False
-
-    def __init__(
-        self, requests: Requests, awaits_batch: Callable[[], bool], is_whole: Callable[[], bool]
-    ) -> None:
-        super().__init__(requests, awaits_batch)
-        self._is_whole, self._since = is_whole, 0.0
+    is_insisted, _since = False, 0.0
 
     def _take(self) -> None:
         if self.request not in self._requests.own:
             self._since = time.monotonic()
             super()._take()
-            if self.is_evaluating and self._is_final:
+            if self._phase.is_evaluating and self._is_final:
                 raise KeyboardInterrupt
-        elif time.monotonic() - self._since > _SECONDS_TO_INSIST and self._is_whole():
+        elif time.monotonic() - self._since > _SECONDS_TO_INSIST and self._phase.is_whole:
             self.is_insisted = True
             self.pass_on()
 
 
-class Termination(_Deferred):
+class Termination(Deferred):
     """SIGTERM."""
 
     number, request, patience, ending = signal.SIGTERM, "terminate", 5.0, _StalledError

@@ -1,6 +1,9 @@
 """Callbacks see every step and evaluation, and end a `fit` alike with or without a resume."""
 
 import contextlib
+import gc
+import pickle
+import weakref
 
 import numpy as np
 import pytest
@@ -71,6 +74,19 @@ def test_its_request_ends_no_other_fit_of_the_same_trainer(trainer):
         return trainer.fit(trainer.init(np.zeros(SIZE, np.float32)), batches, **options)[0].step
 
     assert run(until(2, action=lambda: run(BATCHES, 1)), 9) == 13
+
+
+def test_nothing_keeps_the_last_state_alive(trainer, tmp_path):
+    stopping = EarlyStopping(best=tmp_path / "best")
+    gc.disable()
+    try:
+        state, _ = fit(trainer, BATCHES[:4], tmp_path / "last", callbacks=[stopping], **EVALUATING)
+        last = weakref.ref(state)
+        del state
+        assert last() is None
+    finally:
+        gc.enable()
+    assert pickle.loads(pickle.dumps(stopping)).best_step == 2
 
 
 def test_steps_keep_rising_over_calls_and_a_log_can_be_flushed_before_a_save(trainer, tmp_path):

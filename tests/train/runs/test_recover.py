@@ -108,6 +108,8 @@ def test_every_use_of_a_used_up_state_names_recover(tmp_path):
     for use in trainer.params, lambda x: trainer.fit(x, []), lambda x: jaxkv.save(tmp_path, x):
         with pytest.raises(ValueError, match=r"trainer\.recover\(state\)"):
             use(old)
+    jaxkv.save(tmp_path, state)
+    assert jaxkv.restore(tmp_path, like=old).step == 1
     state = trainer.set_params(state, np.ones(ROWS, np.float32))
     assert trainer.recover(old) is state
     copy = pickle.loads(pickle.dumps(state.succession))

@@ -1,0 +1,248 @@
+"""All that a call of `fit` does besides its steps: resuming, callbacks, evaluations and saves."""
+
+import dataclasses
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from jaxkv.checkpoint import checked_path, leaves_to_save
+from jaxkv.distributed import ProcessGroup
+from jaxkv.tables import Table
+from jaxkv.train.runs import Lineage
+
+from ._callbacks import Callbacks, Context
+from ._checkpoints import Checkpoints, Resumption, Unfinished
+from ._feed import Feed
+from ._history import History
+from ._options import Options
+from ._records import Call, Position, Record
+from ._replay import pass_over
+from ._requests import Requests
+from ._wasted_steps import WastedSteps
+
+_STEPS_IN_FLIGHT = 32  # Far enough ahead to keep a device busy, and near enough to bound memory.
+# A callback's request takes effect so many steps later, whatever the timing and the placement.
+_STEPS_TO_STOP = 4
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    """What `fit` needs of a trainer.
+
+    Attributes:
+        reader: For a state, the function that makes a batch ready for `step`.
+    """
+
+    reader: Callable[[Any], Callable[[Any], Any]]
+    step: Callable[[Any, Any], tuple[Any, dict[str, Any]]]
+    table: Callable[[Any], Table]
+    group: ProcessGroup
+    requests: Requests
+
+
+class Tasks:
+    """Those of one call. `start` makes the `feed` and `wasted`.
+
+    Attributes:
+        state: The newest one.
+        is_passed: Whether an earlier run of the script has gone past this call.
+        is_finished: Whether this call has taken all its steps.
+    """
+
+    def __init__(self, run: Run, state: Any, options: Options) -> None:
+        self._run, self.state, self._options, self._requests = run, state, options, run.requests
+        path = None if options.checkpoint is None else checked_path(options.checkpoint)
+        context = Context(options.evaluate is not None, path, options.overwrite, self._record_run)
+        self._callbacks = Callbacks(options.callbacks, context)
+        groups = run.group, run.requests.group
+        self._checkpoints = Checkpoints(path, options.overwrite, *groups) if path else None
+        lag = _STEPS_TO_STOP - 1 if self._callbacks else _STEPS_IN_FLIGHT
+        self.history = History(self._see, lag)
+        self.is_passed = self.is_finished = self.is_evaluating = False
+        self._first_step, self._evaluations = int(state.step), list[Any]()
+        # The positions at which each was last done. Callbacks may have been told before a resume.
+        self._evaluated_at = self._told_at = -1
+        # The position at the last save, whether it had been evaluated, and whether it was the end.
+        self._saved_as = -1, False, False
+        # The callbacks' states before the evaluation that they are being told of.
+        self._states_before: dict[str, Any] | None = None
+
+    @property
+    def done(self) -> int:
+        return self.feed.position.batches
+
+    def start(self, batches: Iterable[Any]) -> None:
+        """Resumes if asked to, and refuses a path at which this run would lose another."""
+        requests, callbacks, checkpoints = self._requests, self._callbacks, self._checkpoints
+        given, resumption, job = self.state, None, self._run.group
+        requests.own |= {"callbacks": True} if callbacks else {}
+        if stopper := callbacks.tell("on_start", given):
+            self._told_at, requests.own["stop"] = 0, [0, stopper]
+        if checkpoints:
+            callbacks.states()  # What cannot be saved must fail now.
+            leaves_to_save(given)
+            if self._options.resume:
+                self.state, resumption = checkpoints.resumed(given)
+            else:
+                checkpoints.start_new(given)
+        given.succession.pass_to(self.state)
+        self.feed = Feed(batches, self._run.reader(self.state), bool(checkpoints), job.rank == 0)
+        if checkpoints and resumption:
+            if pass_over(self.feed, resumption, checkpoints.path, job):
+                self._go_on_with(resumption)
+            else:
+                checkpoints.follow_last(self.state)
+        callbacks.join(self.state)
+        requests.share("the start of `fit`")
+        self._seen = self._start = self.done
+        self.wasted = WastedSteps(self.state, lambda state: self._run.table(state).unapplied())
+        if self.state is not given and not given.is_consumed:
+            given.step.delete()
+
+    def ends_at(self, done: int) -> bool:
+        """Whether `steps` or a callback ends the call after so many batches."""
+        stop, steps = self._requests.agreed("stop"), self._options.steps
+        return (stop is not None and stop[0] <= done) or (steps is not None and steps <= done)
+
+    def run_due(self) -> None:
+        """Those whose interval ends here. A resumed call may still owe its first evaluation."""
+        saves, evaluates = self._options.tasks_at(done := self.done)
+        if saves or evaluates:
+            self._run_tasks(saves and self._start < done, evaluates and self._told_at < done)
+
+    def run_last(self) -> None:
+        self._run_tasks(self._checkpoints is not None, self._options.evaluate is not None)
+        self.history.fetch(everything=True, is_last=True)
+
+    def save(self) -> None:
+        """Unless there is no checkpoint, or it has all this already."""
+        if not self._checkpoints:
+            return
+        self.history.fetch(everything=bool(self._callbacks))
+        progress = self.done, self._told_at == self.done, self.is_finished
+        if progress <= self._saved_as:
+            return
+        if progress[:2] != self._saved_as[:2]:
+            self._callbacks.tell("on_checkpoint", self._first_step + self.done)
+        table = self._run.table(self.state)
+        self._checkpoints.save(self.state, self._record(), table.saved_bookmarks)
+        self._saved_as = progress
+
+    def bookmark(self, position: Position) -> Call | None:
+        """This call at a position, for another worker's save."""
+        return self._call(position)._replace(evaluations=[]) if self._checkpoints else None
+
+    def hand_over(self, is_cut_short: bool) -> None:
+        """Puts in the state which call is the next for it."""
+        state, checkpoints = self.state, self._checkpoints
+        own = following = Lineage.of(state.run)
+        state.succession.unfinished = None
+        if own.batches is not None:
+            following = own._replace(call=0, batches=None)
+        if checkpoints and is_cut_short:
+            following = own._replace(call=checkpoints.number, batches=self.done)
+            records = checkpoints.records(self._record())
+            state.succession.unfinished = Unfinished(checkpoints.path, records)
+        elif checkpoints and (self._options.resume or following.call):
+            following = own._replace(call=checkpoints.number + 1, batches=None)
+        if following != own:
+            self.state = state.replace(run=following.array(state.step))
+            state.succession.pass_to(self.state)
+
+    def close(self) -> None:
+        """The callbacks and the history refer to this, and would keep the last state alive."""
+        self._callbacks.leave()
+        vars(self).clear()
+
+    def _go_on_with(self, resumption: Resumption) -> None:
+        record, call, self.is_passed, is_on_disk, _ = resumption
+        self._first_step, self._evaluations = call.first_step, call.evaluations
+        self._callbacks.set_states(record.callbacks)
+        for evaluation in self._evaluations if self.is_passed else ():
+            self.history.add_evaluation(*evaluation)  # Its state is gone.
+        self.history.names = record.metrics
+        if call.number < record.calls[-1].number:
+            return
+        self._told_at = self.done if record.is_evaluated else -1
+        if is_on_disk:
+            self._saved_as = self.done, record.is_evaluated, call.is_finished
+        if record.stop and self._callbacks.stays_stopped(record.stop[1]):
+            self._requests.own["stop"] = record.stop
+
+    def _run_tasks(self, saves: bool, evaluates: bool) -> None:
+        done, requests = self.done, self._requests
+        has_callbacks = requests.agreed("callbacks")
+        saves = saves and (self.is_finished or requests.group.size > 1 or self._run.group.leads())
+        # Unless the checkpoint must know of the evaluation, a failed one need not cost it.
+        if saves and not (has_callbacks or self._options.resume):
+            self.save()
+            saves = False
+        self.history.fetch(everything=bool(self._callbacks), is_last=self.is_finished)
+        if evaluates and self._evaluated_at != done:
+            self._evaluate()
+        if has_callbacks:
+            if stop := requests.own.get("stop"):
+                requests.own["stop"] = [min(stop[0], done), stop[1]]
+            requests.share(f"the callbacks after step {done}")
+        if saves:
+            self.is_finished |= self.ends_at(done)
+            self.save()
+
+    def _evaluate(self) -> None:
+        assert self._options.evaluate is not None
+        try:
+            self.is_evaluating = True
+            result = self._options.evaluate(self.state)
+        finally:
+            self.is_evaluating = False
+        results = self.history.add_evaluation(self.done, result)
+        self._evaluated_at = self.done
+        own = {str(name): x.item() for name, x in results.items() if _is_number(x)}
+        self._evaluations = [x for x in self._evaluations if x[0] != self.done] + [[self.done, own]]
+        if self._requests.group.size > 1 and self._requests.agreed("callbacks"):
+            # All must decide alike, and a best state is saved together.
+            first = self._requests.group.together("an evaluation", lambda: own)[0]
+            results |= {name: np.array(value) for name, value in first.items()}
+        if self._told_at != self.done:
+            self._states_before = self._callbacks.states() if self._checkpoints else None
+            stopper = self._callbacks.tell(
+                "on_evaluation", self._first_step + self.done, results, self.state
+            )
+            self._told_at, self._states_before = self.done, None
+            self._request_stop(self.done, stopper)
+
+    def _record_run(self) -> None:
+        """Without that, a rerun after a kill would be another run, and be refused its `best`."""
+        if self._checkpoints and not self._checkpoints.holds_run:
+            self.save()
+
+    def _record(self) -> Record:
+        return Record(
+            calls=[self._call(self.feed.saved())],
+            is_evaluated=self._told_at == self.done,
+            stop=self._requests.own.get("stop"),
+            callbacks=self._states_before or self._callbacks.states(),
+            metrics=self.history.names,
+        )
+
+    def _call(self, position: Position) -> Call:
+        assert self._checkpoints is not None
+        number = self._checkpoints.number
+        return Call(position, self._first_step, self._evaluations, number, self.is_finished)
+
+    def _see(self, metrics: dict[str, Any], is_last: bool) -> None:
+        self._seen += 1
+        if self._callbacks:
+            stopper = self._callbacks.tell("on_step", self._first_step + self._seen, dict(metrics))
+            self._request_stop(self._seen + _STEPS_TO_STOP, stopper)
+        self.wasted.see(metrics, self._seen, is_last)
+
+    def _request_stop(self, step: int, stopper: str | None) -> None:
+        if stopper is not None:
+            own = self._requests.own
+            own["stop"] = min([step, stopper], own.get("stop", [step, stopper]))
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.size == 1 and value.dtype.kind in "biufV"
