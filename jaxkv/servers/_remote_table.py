@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import secrets
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
@@ -36,6 +37,7 @@ class RemoteTable(ExternalTable):
         self.number = (group.heartbeat.arrivals + 1) << 32 | position
         self.staleness = Staleness(group, self.number)
         self._bookmarks: Mapping[int, Any] = {}
+        self._restore_token: int | None = None
         self.adopt(policy, self.check(policy))
         weakref.finalize(self, group.heartbeat.released.append, self.number)
 
@@ -87,6 +89,9 @@ class RemoteTable(ExternalTable):
     def saved_bookmarks(self) -> Mapping[int, Any]:
         return self._bookmarks
 
+    def restore_token(self) -> int | None:
+        return self._restore_token
+
     def reset(self, name: str, ids: Any, rows: Any) -> Self:
         """Any one worker may call this."""
         ids, rows, index = np.asarray(ids), np.asarray(rows), list(self.leaf_types).index(name)
@@ -109,7 +114,11 @@ class RemoteTable(ExternalTable):
 
     def with_arrays(self, params: Any, opt_state: Any) -> Self:
         """Puts in what the arrays have staged."""
-        return self._commit("restore", len(self.leaf_types) + len(self.spec.roles))
+        self._commit("restore", len(self.leaf_types) + len(self.spec.roles))
+        if self.group.size > 1:
+            drawn = self.group.together("restore", lambda: secrets.randbits(31) + 2**31)
+            self._restore_token = min(drawn.values())
+        return self
 
     def with_weights(self, weights: Any) -> Self:
         return self._commit("set_params", len(self.leaf_types), weights)

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any, NoReturn
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
@@ -25,19 +26,22 @@ _WITNESS = np.zeros(0, bool).view(_Witness)
 class FinalArray:
     """An update that can be added to its weight, and refuses other arithmetic.
 
-    `jax.tree.map` reaches the values without asking. So they have a second leaf beside them, of no
-    size, whose type tells whether the function did arithmetic. Masking and copying leave it be.
+    `jax.tree.map` reaches the values without asking. So they have two leaves beside them, of no
+    size, whose types tell whether the function did arithmetic. One is boolean, which a number
+    changes. The other is weakly typed, which a cast to the leaf's own dtype changes. Masking and
+    copying leave both be.
 
     Attributes:
         values: The update, to look at.
         error: The message for a change.
     """
 
-    __slots__ = ("_witness", "error", "values")
+    __slots__ = ("_weak", "_witness", "error", "values")
     __array_ufunc__ = None  # Makes `numpy_array + self` call `__radd__`.
 
-    def __init__(self, values: Any, error: str, witness: Any = _WITNESS) -> None:
-        self.values, self.error, self._witness = values, error, witness
+    def __init__(self, values: Any, error: str) -> None:
+        self.values, self.error = values, error
+        self._witness, self._weak = _WITNESS, jnp.full(0, 0.0)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -48,7 +52,9 @@ class FinalArray:
         return self.values.dtype  # type: ignore[no-any-return]
 
     def astype(self, dtype: DTypeLike) -> "FinalArray":
-        return FinalArray(self.values.astype(dtype), self.error, self._witness)
+        return self.tree_unflatten(
+            self.error, (self.values.astype(dtype), self._witness, self._weak)
+        )
 
     def __add__(self, weight: Any) -> Any:
         if not isinstance(weight, jax.Array | np.ndarray | np.generic | float):
@@ -72,19 +78,22 @@ class FinalArray:
         key, witness = jax.tree_util.GetAttrKey, self._witness
         if isinstance(witness, jax.Array) and (witness.shape, witness.dtype) == ((0,), bool):
             witness = _WITNESS  # In JAX, the sum of two booleans is a boolean.
-        return ((key("values"), self.values), (key("witness"), witness)), self.error
+        children = {"values": self.values, "witness": witness, "weak": self._weak}
+        return [(key(name), child) for name, child in children.items()], self.error
 
     @classmethod
     def tree_unflatten(cls, error: str, children: Iterable[Any]) -> "FinalArray":
-        values, witness = children
-        return cls(values, error, witness)
+        self = object.__new__(cls)
+        self.error, (self.values, self._witness, self._weak) = error, children
+        return self
 
 
 def unchanged(update: Any) -> Any:
     """The values of a `FinalArray`, unless they were changed. Anything else comes back as it is."""
     if not isinstance(update, FinalArray):
         return update
-    if getattr(update._witness, "dtype", None) != np.bool_:
+    is_weak = getattr(update._weak, "weak_type", False)
+    if not is_weak or getattr(update._witness, "dtype", None) != np.bool_:
         raise ValueError(update.error)
     return update.values
 

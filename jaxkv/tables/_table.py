@@ -97,6 +97,10 @@ class Table(abc.ABC):
         """If workers push without waiting for each other, where each was in the last save."""
         return {}
 
+    def restore_token(self) -> int | None:
+        """For such workers, a number that they have drawn together at the last restore."""
+        return None
+
     def unapplied(self) -> Unapplied:
         """What the optimizer has dropped or only gathered. This waits for the last step."""
         return unapplied(self.arrays()[1])

@@ -45,7 +45,7 @@ class Adopter:
         """A restored or copied state may not be the only one that goes on from its step."""
         run = self.with_run(state).run
         if self._workers.group.size > self._workers.lockstep.size:
-            return run  # Servers hold one set of weights.
+            return run  # Servers hold one set of weights, and `restore` has branched.
         return self._agreed(Lineage.of(run).branched(new_token(), int(state.step)), state)
 
     def _agreed(self, lineage: Lineage, state: TrainState) -> jax.Array:

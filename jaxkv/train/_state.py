@@ -19,7 +19,7 @@ from jaxkv.store import KVStore, weights_of, with_weights
 from jaxkv.tables import Table
 from jaxkv.tables.mesh import is_shards
 
-from .runs import SavedLineage, SavedSettings, Succession
+from .runs import Lineage, SavedLineage, SavedSettings, Succession
 
 _SMALL = "step", "model_state", "key", "loss_scale", "kvstore", "vocabularies"
 
@@ -191,6 +191,9 @@ class TrainState(Portable):
         params, opt_state = tree["params"], tree["opt_state"]
         if isinstance(table := self.opened().stored_params, Table):
             params, opt_state = table.with_arrays(params, opt_state), None
+            if token := params.restore_token():  # No first step is the same for all its workers.
+                run = Lineage.of(tree["run"]).branched(token, int(tree["step"]))
+                tree = tree | {"run": run.array(tree["step"])}
         residuals = {name: value for name, value in tree["residuals"].items() if value is not None}
         return self.replace(
             **{name: tree[name] for name in (*_SMALL, "run", "settings")},

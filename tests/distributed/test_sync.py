@@ -185,7 +185,7 @@ def test_all_listens_on_loopback(pair):
 
 def test_a_worker_that_runs_out_of_batches_is_named(pair):
     for message in pair.results("runs_out"):
-        assert message.startswith("WorkerError: rank 0 is at step 4, but rank 1 is at a barrier")
+        assert message.startswith("WorkerError: rank 0 is at step 4, but rank 1 is at the end of")
 
 
 def test_ctrl_c_on_one_worker_ends_fit_on_all_and_saves(pair):

@@ -58,7 +58,7 @@ def test_a_template_is_the_first_state_without_values_and_resumes_a_run(trainer,
 
     resumed, _ = trainer.step(jaxkv.restore(tmp_path / "run", like=template), second)
 
-    assert bits(resumed) == bits(trainer.step(state, second)[0])
+    assert bits(resumed.replace(run=None)) == bits(trainer.step(state, second)[0].replace(run=None))
 
 
 def test_lower_gives_one_program_for_real_and_abstract_arguments(trainer):

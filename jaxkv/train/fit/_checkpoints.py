@@ -1,16 +1,18 @@
 """Which checkpoint a `fit` may replace, and from which of its calls the `fit` goes on."""
 
+import contextlib
 import dataclasses
 import logging
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 
-from jaxkv.checkpoint import has_checkpoint, restore_noted, save_noted
+from jaxkv.checkpoint import has_checkpoint, restore, restore_noted, save_noted
 from jaxkv.distributed import ProcessGroup
-from jaxkv.train.runs import Lineage
+from jaxkv.train.runs import Lineage, Place
 
 from ._ownership import Saved
 from ._records import Call, Position, Record, for_workers
@@ -27,20 +29,21 @@ class Unfinished(NamedTuple):
 
 
 class Resumption(NamedTuple):
-    """A recorded call that the present one stands for.
+    """A recorded call that the present one may stand for.
 
     Attributes:
         record: This worker's, in which `call` may be followed by others.
+        following: The number of the script's next call.
         is_passed: Whether the state is from a later call, so that this one takes no step.
-        is_on_disk: Whether the checkpoint has the state and all of `record`.
-        is_open: Whether other batches than the recorded ones make a new call.
+        restores: Whether the checkpoint's state replaces the given one.
     """
 
     record: Record
     call: Call
+    number: int
+    following: int
     is_passed: bool
-    is_on_disk: bool
-    is_open: bool = False
+    restores: bool
 
 
 @dataclasses.dataclass
@@ -51,6 +54,7 @@ class Checkpoints:
         job: All workers.
         savers: Those among them who save together.
         number: That of this call.
+        is_opening: Whether it is its script's first with this path.
         holds_run: Whether the path has a checkpoint of this run.
     """
 
@@ -59,6 +63,7 @@ class Checkpoints:
     job: ProcessGroup
     savers: ProcessGroup
     number: int = 0
+    is_opening: bool = True
     holds_run: bool = False
     _records: list[Record] = dataclasses.field(default_factory=list)  # By rank.
 
@@ -66,40 +71,71 @@ class Checkpoints:
         """For a call that resumes nothing."""
         self._take_up(Saved.at(self.path, self.savers), state)
 
-    def resumed(self, state: Any) -> tuple[Any, Resumption | None]:
-        """The state to go on with, and the call to go on with unless this is a new one."""
+    def resumptions(self, state: Any) -> tuple[list[Resumption], bool]:
+        """The calls that this one may resume, and whether other batches make it a new one."""
         saved, own = Saved.at(self.path, self.job), Lineage.of(state.run)
         self.holds_run = is_ancestor = saved is not None and self._precedes(saved, state)
-        unfinished = state.succession.unfinished
-        if unfinished and unfinished.path == self.path and (is_ancestor or saved is None):
-            self._records = unfinished.records
-            return state, self._resuming(own.call, is_on_disk=False)
-        if saved is None:
+        self._records = self._records_in(saved.notes) if saved else []
+        place, calls = own.place_at(self.path), self._calls
+        if place and place.batches is not None and (is_ancestor or saved is None):
+            return [self._cut_short(state, place)], False
+        if is_ancestor and calls and place is None:
+            return self._after_restore(), all(x.calls[-1].is_finished for x in self._records)
+        if saved and not (is_ancestor or calls):
+            self.restored(state)  # It says what the checkpoint lacks.
+        if (number := place.call if place else 0) >= len(calls):
             self._take_up(saved, state)
-            return state, None
-        self._records = self._records_in(saved.notes)
-        if is_ancestor and own.batches is not None:
-            return state, self._cut_short(state, own.call, own.batches)
-        if is_ancestor and not own.call and self._records:  # It was restored, as for another day.
-            is_open = all(record.calls[-1].is_finished for record in self._records)
-            return state, self._resuming(self._calls[-1].number, False)._replace(is_open=is_open)
-        call = next((call for call in self._calls if call.number >= own.call), None)
-        if call is None and (is_ancestor or self._records):
-            self._take_up(saved, state)
-            return state, None
+            return [], True
+        starts = 0, calls[0].first_step
+        if not own.places and self._saves_for_all and int(state.step) not in starts:
+            raise ValueError(
+                f"resume=True would replace this state, at step {state.step}, with the checkpoint "
+                f"at {self.path}, whose script began at step {starts[1]}. To resume that, pass a "
+                "state from `init`. To train this state, use another path, or overwrite=True "
+                "without `resume`."
+            )
         # Between the calls that it passes over, a script may have changed the state.
-        if not is_ancestor or call is self._calls[-1]:
-            state, self.holds_run = self._restored(state), True
-        assert call is not None
-        if not is_ancestor:
-            self._announce()
-        return state, self._resuming(call.number, is_on_disk=True)
+        return [self._resuming(number, not is_ancestor or number == len(calls) - 1)], False
+
+    def as_reader(self, state: Any) -> Any:
+        """`state` with the saved vocabularies, which may take other ids for padding."""
+        if not state.vocabularies:
+            return state
+        with _noting_the_template():
+            return state.replace(
+                **restore(self.path, {"vocabularies": state.vocabularies}, partial=True)
+            )
+
+    def restored(self, state: Any) -> Any:
+        def see(_: Any) -> None:
+            if not self._records:
+                raise ValueError(
+                    f"The checkpoint at {self.path} does not say how many batches its run had had, "
+                    "since `jaxkv.save` or an earlier release wrote it. Get its state with "
+                    "`jaxkv.restore`, and `fit` that on the remaining batches."
+                )
+            _free_tables(state)
+
+        with _noting_the_template():
+            has_checkpoint(self.path)  # It tells of an index that is lost.
+            restored = restore_noted(self.path, state, see)
+        if self.job.rank == 0 and not self.holds_run:
+            count, batches = len(self._calls), self._calls[-1].position.batches
+            call = f" of `fit` number {count}" * (count > 1)
+            _log.warning("Resuming from %s, after batch %d%s.", self.path, batches, call)
+        self.holds_run = True
+        return restored
 
     def follow_last(self, state: Any) -> None:
         """Makes this the call after those that are recorded."""
-        self.number = max([Lineage.of(state.run).call, *(x.number + 1 for x in self._calls)])
+        self.number = len(calls := self._calls)
+        self.is_opening = Lineage.of(state.run).place_at(self.path) is None
+        if calls and not (
+            self._saves_for_all or calls[-1].position.batches or calls[-1].is_finished
+        ):
+            self.number -= 1  # A quicker worker has begun it.
 
-    def records(self, own: Record, bookmarks: Mapping[int, Call] | None = None) -> list[Record]:
+    def records(self, own: Record, bookmarks: Mapping[int, Any] | None = None) -> list[Record]:
         """Every worker's, given this one's record of this call alone.
 
         Those who do not save with it are where the `bookmarks` of their last pushes say.
@@ -107,14 +143,17 @@ class Checkpoints:
         (call,) = own.calls
 
         def joined(rank: int) -> Record:
-            old = self._records[rank] if self._records else own._replace(calls=[])
+            record = self._records[rank] if self._records else own._replace(calls=[])
+            if self.number >= len(record.calls) - 1:
+                record = own._replace(calls=record.calls)
             if rank == self.job.rank or self._saves_for_all:
-                return old.joined(own)
-            unstarted = call._replace(position=Position(), is_finished=False)
-            calls = {x.number: x for x in (unstarted, *old.calls)}
-            if (bookmark := (bookmarks or {}).get(rank)) and bookmark.number in calls:
-                calls[bookmark.number] = bookmark
-            return old.joined(own._replace(calls=[calls[x] for x in sorted(calls)], stop=None))
+                return record.with_call(self.number, call)
+            if self.number == len(record.calls):
+                unstarted = call._replace(position=Position(), is_finished=False)
+                record = record.with_call(self.number, unstarted)
+            number, bookmark = (bookmarks or {}).get(rank, (math.inf, None))
+            record = record.with_call(number, bookmark) if number < len(record.calls) else record
+            return record._replace(stop=None)
 
         return [joined(rank) for rank in range(self.job.size)]
 
@@ -148,68 +187,69 @@ class Checkpoints:
 
     def _precedes(self, saved: Saved, state: Any) -> bool:
         """Workers that do not wait for each other have one set of weights, and their own steps."""
-        return saved.precedes(state) if self._saves_for_all else saved.is_of_run(state)
+        return saved.precedes(state, int(state.step) if self._saves_for_all else math.inf)
 
     def _take_up(self, saved: Saved | None, state: Any) -> None:
         self.holds_run = saved is not None and self._precedes(saved, state)
         if saved and not (self.holds_run or self.overwrites):
             raise ValueError(
                 f"The checkpoint at {self.path} {saved.whose(state)}, so `fit` would lose it. To "
-                "go on from it, pass resume=True; to keep it, use another path; to replace it, "
-                "pass overwrite=True."
+                "go on from it, pass resume=True and a state from `init`; to keep it, use another "
+                "path; to replace it, pass overwrite=True."
             )
         try:
             self._records = self._records_in(saved.notes) if saved and self.holds_run else []
         except ValueError:  # Other workers could not resume those calls anyway.
             self._records = []
-        self.follow_last(state)
 
     def _records_in(self, notes: Mapping[str, Any]) -> list[Record]:
         records = [Record.from_notes(fields) for fields in notes.get("fit", ())]
         return for_workers(records, self.job.size) if records else []
 
-    def _resuming(self, number: int, is_on_disk: bool) -> Resumption:
-        self.number, call = number, next(x for x in self._calls if x.number == number)
+    def _resuming(self, number: int, restores: bool = False) -> Resumption:
+        call, is_last = self._calls[number], number == len(self._calls) - 1
         # Workers that do not wait for each other may have gone on without this one.
-        is_passed = call is not self._calls[-1] and (call.is_finished or self._saves_for_all)
-        return Resumption(self._records[self.job.rank], call, is_passed, is_on_disk)
+        is_passed = not is_last and (call.is_finished or self._saves_for_all)
+        record = self._records[self.job.rank]
+        return Resumption(record, call, number, number + 1, is_passed, restores)
 
-    def _cut_short(self, state: Any, number: int, batches: int) -> Resumption:
-        """For a copy of an exception's state, which knows no more than how far it has come."""
-        if any(call.number == number for call in self._calls):
-            resumption = self._resuming(number, is_on_disk=False)
-            if (known := resumption.call.position).batches == batches:
-                return resumption
-            call = resumption.call._replace(position=Position(batches, first=known.first))
-            return resumption._replace(call=call)
-        self.number = max([number, *(call.number + 1 for call in self._calls)])
-        call = Call(Position(batches), max(int(state.step) - batches, 0), [], self.number, False)
-        return Resumption(Record([call], True, None, {}, ["loss", "skipped"]), call, False, False)
+    def _after_restore(self) -> list[Resumption]:
+        """The last call. If its script made several, that script may also be starting again."""
+        last = len(self._calls) - 1
+        opening = max((n for n, call in enumerate(self._calls) if call.is_opening), default=0)
+        firsts = [[x.calls[n].position.first for x in self._records] for n in (opening, last)]
+        if opening == last or not any(firsts[1]):
+            return [self._resuming(opening)]
+        if firsts[0] != firsts[1]:
+            return [self._resuming(last), self._resuming(opening)]
+        # Its calls look alike. This one finishes the last, and those that follow catch up with it.
+        return [self._resuming(last, restores=True)._replace(following=opening + 1)]
 
-    def _restored(self, state: Any) -> Any:
-        def see(_: Any) -> None:
-            if not self._records:
-                raise ValueError(
-                    f"The checkpoint at {self.path} does not say how many batches its run had had, "
-                    "since `jaxkv.save` or an earlier release wrote it. Get its state with "
-                    "`jaxkv.restore`, and `fit` that on the remaining batches."
-                )
-            _free_tables(state)
+    def _cut_short(self, state: Any, place: Place) -> Resumption:
+        """A copy of an exception's state knows no more than how far it has come."""
+        if (unfinished := state.succession.unfinished) and unfinished.path == self.path:
+            self._records = unfinished.records
+        number, batches = min(place.call, len(self._calls)), place.batches or 0
+        if number == len(self._calls):
+            call = Call(Position(batches), max(int(state.step) - batches, 0), [], not number, False)
+            record = Record([*self._calls, call], True, None, {}, ["loss", "skipped"])
+            return Resumption(record, call, number, number + 1, False, False)
+        resumption = self._resuming(number)
+        if (known := resumption.call.position).batches == batches:
+            return resumption
+        position = Position(batches, first=known.first)
+        return resumption._replace(call=resumption.call._replace(position=position))
 
-        try:
-            has_checkpoint(self.path)  # It tells of an index that is lost.
-            return restore_noted(self.path, state, see)
-        except ValueError as error:
-            error.add_note(
-                "`fit` restores into the state that it is given. For a new run, use a new path."
-            )
-            raise
 
-    def _announce(self) -> None:
-        if self.job.rank == 0:
-            count, batches = len(self._calls), self._calls[-1].position.batches
-            call = f" of `fit` number {count}" * (count > 1)
-            _log.warning("Resuming from %s, after batch %d%s.", self.path, batches, call)
+@contextlib.contextmanager
+def _noting_the_template() -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        error.add_note(
+            "`fit` restores into the state that it is given. For a new run, use a new path."
+        )
+        raise
 
 
 def _free_tables(state: Any) -> None:

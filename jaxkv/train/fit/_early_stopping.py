@@ -53,7 +53,7 @@ class EarlyStopping(Callback):
         self.best_step: int | None = None
         self._waited = self._trained = 0
         self._run: Any = None
-        self._context = Context()
+        self._context, self._is_earlier_best_own = Context(), False
 
     @property
     def stopped(self) -> bool:
@@ -97,7 +97,7 @@ class EarlyStopping(Callback):
     def _jaxkv_join(self, context: Context, state: Any) -> None:
         self._context, self._run = context, Lineage.of(state.run).identity
         if self._best is not None:
-            self._saved_value(state)
+            self._saved_value(state, is_start=True)
 
     def _jaxkv_leave(self) -> None:
         self._context = Context()
@@ -131,7 +131,7 @@ class EarlyStopping(Callback):
                 self._context.record_run()
             save_noted(self._best, state, lambda: {"best": {"goal": self._goal, "value": value}})
 
-    def _saved_value(self, state: Any) -> float | None:
+    def _saved_value(self, state: Any, is_start: bool = False) -> float | None:
         """That of the state at `best`, or None if any state may go there."""
         assert self._best is not None
         saved = Saved.at(checked_path(self._best), group_of(state, restores=False))
@@ -140,9 +140,12 @@ class EarlyStopping(Callback):
         noted = saved.notes.get("best", {})
         if saved.is_of_run(state) and noted.get("goal") == self._goal:
             return noted["value"]  # type: ignore[no-any-return]
-        # 81e6be5 recorded a run's best only in this callback's state.
-        is_earlier = saved.lineage and not saved.lineage.is_recorded and self.best_value is not None
-        if is_earlier or self._context.overwrites:
+        # 81e6be5 recorded no run. A script that it began goes on with the best that it has found,
+        # or that it will find again.
+        is_earlier = not noted and saved.lineage is not None and not saved.lineage.is_recorded
+        if is_start and not Lineage.of(state.run).is_recorded:
+            self._is_earlier_best_own = self.best_value is not None or saved.step > int(state.step)
+        if (is_earlier and self._is_earlier_best_own) or self._context.overwrites:
             return None
         whose = (
             f"is not the best by {self._goal[0]!r}"

@@ -37,7 +37,7 @@ class Feed:
         self, batches: Iterable[Any], read: Callable[[Any], Any], is_saved: bool, leads: bool
     ) -> None:
         """`read` makes a tree of arrays of a batch. `leads` is for one of the workers."""
-        self._batches, self._read, self._is_saved, self._leads = batches, read, is_saved, leads
+        self._batches, self.read, self._is_saved, self._leads = batches, read, is_saved, leads
         self.is_waiting = False
         self._start()
 
@@ -134,7 +134,8 @@ class Feed:
 
     def saved(self) -> Position:
         """The position, with only a state that can be read back."""
-        position = self.position._replace(is_at_end=self.is_at_end)
+        first = self.position.first if self.position.batches else None  # Its step has failed.
+        position = self.position._replace(is_at_end=self.is_at_end, first=first)
         try:
             ast.literal_eval(position.source or "None")
         except (ValueError, SyntaxError):
@@ -155,7 +156,7 @@ class Feed:
         if batch is _NONE:
             return _END
         source = None if self._stateful is None else _literal(self._stateful.get_state())
-        return _Read(self._read(batch), source)
+        return _Read(self.read(batch), source)
 
     def _opened(self) -> Iterator[Any]:
         """Calls `iter` once, since it may rewind."""

@@ -109,6 +109,7 @@ class _Loop:
             with self._feeding():
                 self._take_steps(bar)
                 tasks.is_finished = True
+            self._run.requests.share("the end of its batches")
             tasks.run_last()
             tasks.history.show_loss(bar)
         tasks.wasted.conclude(tasks.state)

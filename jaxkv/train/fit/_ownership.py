@@ -35,12 +35,10 @@ class Saved(NamedTuple):
     def is_of_run(self, state: Any) -> bool:
         return self.lineage is not None and self.lineage.identity == Lineage.of(state.run).identity
 
-    def precedes(self, state: Any) -> bool:
-        """Whether `state` is the saved state, or came of it."""
+    def precedes(self, state: Any, step: float) -> bool:
+        """Whether `state`, at `step`, is the saved state or came of it."""
         own = Lineage.of(state.run)
-        return self.lineage is not None and own.descends_from(
-            self.lineage, self.step, int(state.step)
-        )
+        return self.lineage is not None and own.descends_from(self.lineage, self.step, step)
 
     def whose(self, state: Any) -> str:
         """Why `state` may not replace it, for a message."""
@@ -48,6 +46,8 @@ class Saved(NamedTuple):
             return "is damaged, or is not of a trainer's state"
         if self.is_of_run(state):
             return f"is from step {self.step}, and the state at step {state.step} is not from it"
+        if not self.lineage.is_recorded:
+            return f"is of another run or an earlier release, at step {self.step}"
         return f"is of another run, at step {self.step}"
 
 

@@ -32,14 +32,14 @@ class Call(NamedTuple):
     Attributes:
         first_step: The `state.step` that it began with.
         evaluations: For each so far, its batch and those of its results that are numbers.
-        number: Its place among the calls of its run, with this path or another.
+        is_opening: Whether it was its script's first with this path.
         is_finished: Whether it has taken all its steps.
     """
 
     position: Position
     first_step: int
     evaluations: list[Any]
-    number: int
+    is_opening: bool
     is_finished: bool
 
 
@@ -47,7 +47,7 @@ class Record(NamedTuple):
     """One worker's part of a checkpoint's notes.
 
     Attributes:
-        calls: In the order of their numbers.
+        calls: Their numbers are their places in this list.
         is_evaluated: Whether the last has made an evaluation at its position.
         stop: The batch after which a callback ends that call, and the callback's name.
         callbacks: Their states.
@@ -62,20 +62,17 @@ class Record(NamedTuple):
 
     @classmethod
     def from_notes(cls, fields: Mapping[str, Any]) -> Self:
-        """81e6be5 recorded no numbers, and not whether a call was finished."""
+        """81e6be5 recorded one script, and not whether its last call was finished."""
         calls, stop = [], fields["stop"]
         for index, (saved, first_step, evaluations, *rest) in enumerate(fields["calls"]):
             position, is_last = Position(*saved), index == len(fields["calls"]) - 1
             is_stopped = stop is not None and stop[0] <= position.batches
-            number, is_finished = rest or (index, position.is_at_end or is_stopped or not is_last)
-            calls.append(Call(position, first_step, evaluations, number, is_finished))
+            flags = rest or (index == 0, position.is_at_end or is_stopped or not is_last)
+            calls.append(Call(position, first_step, evaluations, *flags))
         return cls(**{**fields, "calls": calls})
 
-    def joined(self, later: Self) -> Self:
-        """With the calls of a record that was made later."""
-        calls = {call.number: call for call in self.calls + later.calls}
-        newest = later if later.calls[-1].number == max(calls) else self
-        return newest._replace(calls=[calls[number] for number in sorted(calls)])
+    def with_call(self, number: int, call: Call) -> Self:
+        return self._replace(calls=[*self.calls[:number], call, *self.calls[number + 1 :]])
 
 
 def for_workers(records: list[Record], size: int) -> list[Record]:

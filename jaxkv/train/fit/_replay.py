@@ -15,33 +15,21 @@ _REMEDY = (
 )
 
 
-def pass_over(feed: Feed, resumption: Resumption, path: Path, job: ProcessGroup) -> bool:
-    """Returns False, with `feed` at its start, if these are the batches of a new call."""
-    position, is_open = resumption.call.position, resumption.is_open
-    jumps = feed.can_jump_to(position)
-
-    def difference() -> int | None:
-        if position.first is None or (jumps and not is_open):
-            return None
-        return (-1 if (first := feed.first()) is None else first) - position.first
-
-    def go_there() -> str | None:
-        problem = None if jumps and feed.jump_to(position) else feed.read_to(position)
-        # Reading its end leaves a source as that call did, for the later ones that share it.
-        if not problem and resumption.is_passed and position.is_at_end and not feed.is_empty():
-            return f"its call ended after {position.batches} batches, but there are more"
-        return problem
-
-    found = [x for x in job.together("the first batch", difference).values() if x is not None]
-    if is_open and (sum(found) or not found):
-        return False
-    if sum(found):
-        problem: str | None = "its first batch was another"
-    else:
-        problem = next(filter(None, job.together("resume", go_there).values()), None)
+def pass_over(
+    feed: Feed, resumptions: list[Resumption], may_be_new: bool, path: Path, job: ProcessGroup
+) -> Resumption | None:
+    """The call whose batches these are. With None they are new, and `feed` is at its start."""
+    is_known = len(resumptions) == 1 and not may_be_new
+    chosen = next((x for x in resumptions if _begins(feed, x, is_known, may_be_new, job)), None)
+    if chosen is None and may_be_new:
+        return None
+    problem: str | None = "its first batch was another"
+    if chosen is not None:
+        problems = job.together("resume", lambda: _go_to(feed, chosen))
+        problem = next(filter(None, problems.values()), None)
     if problem is None:
-        return True
-    if not is_open:
+        return chosen
+    if not may_be_new:
         raise ValueError(
             f"These are not the batches that the checkpoint at {path} was trained on: {problem}. "
             f"{_REMEDY}"
@@ -51,4 +39,30 @@ def pass_over(feed: Feed, resumption: Resumption, path: Path, job: ProcessGroup)
             f"These batches begin like those of the last call at {path}, but {problem}. They "
             "cannot be read again, so none was trained on. Pass a list, or leave out `resume`."
         )
-    return False
+    return None
+
+
+def _begins(
+    feed: Feed, resumption: Resumption, is_known: bool, may_be_new: bool, job: ProcessGroup
+) -> bool:
+    """Whether the workers' first batch is that of a call. Unrecorded, it is if it must be."""
+    position = resumption.call.position
+
+    def difference() -> int | None:
+        if position.first is None or (is_known and feed.can_jump_to(position)):
+            return None
+        return (-1 if (first := feed.first()) is None else first) - position.first
+
+    found = [x for x in job.together("the first batch", difference).values() if x is not None]
+    return not sum(found) if found else not may_be_new
+
+
+def _go_to(feed: Feed, resumption: Resumption) -> str | None:
+    """Says how the batches differ from the call's, if they do."""
+    position = resumption.call.position
+    has_jumped = feed.can_jump_to(position) and feed.jump_to(position)
+    problem = None if has_jumped else feed.read_to(position)
+    # Reading its end leaves a source as that call did, for the later ones that share it.
+    if not problem and resumption.is_passed and position.is_at_end and not feed.is_empty():
+        return f"its call ended after {position.batches} batches, but there are more"
+    return problem

@@ -60,6 +60,7 @@ class Tasks:
         lag = _STEPS_TO_STOP - 1 if self._callbacks else _STEPS_IN_FLIGHT
         self.history = History(self._see, lag)
         self.is_passed = self.is_finished = self.is_evaluating = False
+        self._following = 0  # The number of the script's next call.
         self._first_step, self._evaluations = int(state.step), list[Any]()
         # The positions at which each was last done. Callbacks may have been told before a resume.
         self._evaluated_at = self._told_at = -1
@@ -75,29 +76,24 @@ class Tasks:
     def start(self, batches: Iterable[Any]) -> None:
         """Resumes if asked to, and refuses a path at which this run would lose another."""
         requests, callbacks, checkpoints = self._requests, self._callbacks, self._checkpoints
-        given, resumption, job = self.state, None, self._run.group
+        given, leads = self.state, self._run.group.rank == 0
         requests.own |= {"callbacks": True} if callbacks else {}
         if stopper := callbacks.tell("on_start", given):
             self._told_at, requests.own["stop"] = 0, [0, stopper]
+        self.feed = Feed(batches, self._run.reader(given), bool(checkpoints), leads)
+        own = Lineage.of(given.run).keeping(cut_short=False)
         if checkpoints:
             callbacks.states()  # What cannot be saved must fail now.
             leaves_to_save(given)
-            if self._options.resume:
-                self.state, resumption = checkpoints.resumed(given)
-            else:
-                checkpoints.start_new(given)
-        given.succession.pass_to(self.state)
-        self.feed = Feed(batches, self._run.reader(self.state), bool(checkpoints), job.rank == 0)
-        if checkpoints and resumption:
-            if pass_over(self.feed, resumption, checkpoints.path, job):
-                self._go_on_with(resumption)
-            else:
-                checkpoints.follow_last(self.state)
+            self._find_call(checkpoints)
+            if self._options.resume or own.place_at(checkpoints.path):
+                own = own.placed(checkpoints.path, self._following - 1)
         callbacks.join(self.state)
         requests.share("the start of `fit`")
         self._seen = self._start = self.done
         self.wasted = WastedSteps(self.state, lambda state: self._run.table(state).unapplied())
-        if self.state is not given and not given.is_consumed:
+        self._set_run(Lineage.of(self.state.run)._replace(places=own.places))
+        if self.state.step is not given.step and not given.is_consumed:
             given.step.delete()
 
     def ends_at(self, done: int) -> bool:
@@ -129,43 +125,65 @@ class Tasks:
         self._checkpoints.save(self.state, self._record(), table.saved_bookmarks)
         self._saved_as = progress
 
-    def bookmark(self, position: Position) -> Call | None:
+    def bookmark(self, position: Position) -> tuple[int, Call] | None:
         """This call at a position, for another worker's save."""
-        return self._call(position)._replace(evaluations=[]) if self._checkpoints else None
+        if not self._checkpoints:
+            return None
+        return self._checkpoints.number, self._call(position)._replace(evaluations=[])
 
     def hand_over(self, is_cut_short: bool) -> None:
         """Puts in the state which call is the next for it."""
-        state, checkpoints = self.state, self._checkpoints
-        own = following = Lineage.of(state.run)
-        state.succession.unfinished = None
-        if own.batches is not None:
-            following = own._replace(call=0, batches=None)
+        own, checkpoints = Lineage.of(self.state.run), self._checkpoints
+        self.state.succession.unfinished = None
         if checkpoints and is_cut_short:
-            following = own._replace(call=checkpoints.number, batches=self.done)
             records = checkpoints.records(self._record())
-            state.succession.unfinished = Unfinished(checkpoints.path, records)
-        elif checkpoints and (self._options.resume or following.call):
-            following = own._replace(call=checkpoints.number + 1, batches=None)
-        if following != own:
-            self.state = state.replace(run=following.array(state.step))
-            state.succession.pass_to(self.state)
+            self.state.succession.unfinished = Unfinished(checkpoints.path, records)
+            self._set_run(own.placed(checkpoints.path, checkpoints.number, self.done))
+        elif checkpoints and own.place_at(checkpoints.path):
+            self._set_run(own.placed(checkpoints.path, self._following))
 
     def close(self) -> None:
         """The callbacks and the history refer to this, and would keep the last state alive."""
         self._callbacks.leave()
         vars(self).clear()
 
-    def _go_on_with(self, resumption: Resumption) -> None:
-        record, call, self.is_passed, is_on_disk, _ = resumption
+    def _find_call(self, checkpoints: Checkpoints) -> None:
+        """The given state is replaced only once the batches are known to be the right ones."""
+        given, resumption = self.state, None
+        if self._options.resume:
+            resumptions, may_be_new = checkpoints.resumptions(given)
+            if any(x.restores for x in resumptions):
+                self.feed.read = self._run.reader(checkpoints.as_reader(given))
+            job = self._run.group
+            resumption = pass_over(self.feed, resumptions, may_be_new, checkpoints.path, job)
+        else:
+            checkpoints.start_new(given)
+        if resumption is None:
+            checkpoints.follow_last(given)
+            self._following = checkpoints.number + 1
+        else:
+            self._go_on_with(resumption, checkpoints)
+        given.succession.pass_to(self.state)
+        self.feed.read = self._run.reader(self.state)
+
+    def _set_run(self, lineage: Lineage) -> None:
+        if lineage != Lineage.of(self.state.run):
+            self.state = self.state.replace(run=lineage.array(self.state.step))
+            self.state.succession.pass_to(self.state)
+
+    def _go_on_with(self, resumption: Resumption, checkpoints: Checkpoints) -> None:
+        record, call, checkpoints.number, self._following, self.is_passed, restores = resumption
+        checkpoints.is_opening = call.is_opening
+        self.state = checkpoints.restored(self.state) if restores else self.state
         self._first_step, self._evaluations = call.first_step, call.evaluations
         self._callbacks.set_states(record.callbacks)
         for evaluation in self._evaluations if self.is_passed else ():
             self.history.add_evaluation(*evaluation)  # Its state is gone.
         self.history.names = record.metrics
-        if call.number < record.calls[-1].number:
+        if checkpoints.number < len(record.calls) - 1:
             return
         self._told_at = self.done if record.is_evaluated else -1
-        if is_on_disk:
+        if restores:
             self._saved_as = self.done, record.is_evaluated, call.is_finished
         if record.stop and self._callbacks.stays_stopped(record.stop[1]):
             self._requests.own["stop"] = record.stop
@@ -179,8 +197,13 @@ class Tasks:
             self.save()
             saves = False
         self.history.fetch(everything=bool(self._callbacks), is_last=self.is_finished)
-        if evaluates and self._evaluated_at != done:
-            self._evaluate()
+        try:
+            if evaluates and self._evaluated_at != done:
+                self._evaluate()
+        except Exception:
+            if saves and requests.group.size == 1:  # A resumed call evaluates again.
+                self.save()
+            raise
         if has_callbacks:
             if stop := requests.own.get("stop"):
                 requests.own["stop"] = [min(stop[0], done), stop[1]]
@@ -228,8 +251,8 @@ class Tasks:
 
     def _call(self, position: Position) -> Call:
         assert self._checkpoints is not None
-        number = self._checkpoints.number
-        return Call(position, self._first_step, self._evaluations, number, self.is_finished)
+        is_opening = self._checkpoints.is_opening
+        return Call(position, self._first_step, self._evaluations, is_opening, self.is_finished)
 
     def _see(self, metrics: dict[str, Any], is_last: bool) -> None:
         self._seen += 1

@@ -1,7 +1,10 @@
 """Which run a state belongs to, which states it descends from, and where its script stands."""
 
 import hashlib
+import os
 import secrets
+import zlib
+from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -11,13 +14,28 @@ from jaxkv.checkpoint import HostLeaf
 from jaxkv.distributed import placed_like, to_host
 
 _MOST_BRANCHES = 32  # Descent from an older one cannot be proved, and so is denied.
-_SIZE = 4 + 2 * _MOST_BRANCHES
+_MOST_PLACES = 16
+_SIZE = 2 + 2 * _MOST_BRANCHES + 3 * _MOST_PLACES
 _UNRECORDED = 1  # The token of a branch that was saved with no lineage. 0 is no branch.
 
 
 def new_token() -> int:
     """Not from a generator that a script may have seeded."""
     return _UNRECORDED + 1 + secrets.randbelow(2**32 - _UNRECORDED - 1)
+
+
+class Place(NamedTuple):
+    """Where a script stands among the calls of one checkpoint.
+
+    Attributes:
+        path: A checksum of the checkpoint's path.
+        call: The number of its next call there, or of the one that was cut short.
+        batches: How many that one has had, or None if none was cut short.
+    """
+
+    path: int
+    call: int
+    batches: int | None
 
 
 class Lineage(NamedTuple):
@@ -29,14 +47,12 @@ class Lineage(NamedTuple):
     Attributes:
         identity: Drawn by `init`, and shared by all that comes of that state.
         branches: The token and the first step of each, from the newest back.
-        call: The number of the script's next `fit(resume=True)`, or of the one that was cut short.
-        batches: How many that one has had, or None if none was cut short.
+        places: Those at which its script has called `fit`, from the newest back.
     """
 
     identity: tuple[int, int]
     branches: tuple[tuple[int, int], ...]
-    call: int = 0
-    batches: int | None = None
+    places: tuple[Place, ...] = ()
 
     @classmethod
     def new(cls) -> Self:
@@ -44,26 +60,43 @@ class Lineage(NamedTuple):
 
     @classmethod
     def of(cls, array: Any) -> Self:
-        low, high, call, batches, *rest = to_host(array).tolist()
-        branches = tuple(pair for pair in zip(rest[::2], rest[1::2], strict=True) if pair[0])
-        return cls((low, high), branches, call, batches - 1 if batches else None)
+        identity, pairs, triples = np.split(to_host(array), [2, 2 + 2 * _MOST_BRANCHES])
+        branches = [(token, step) for token, step in pairs.reshape(-1, 2).tolist() if token]
+        used = (own for own in triples.reshape(-1, 3).tolist() if own[0])
+        places = [Place(path, call, count - 1 if count else None) for path, call, count in used]
+        return cls(tuple(identity.tolist()), tuple(branches), tuple(places))
 
     @property
     def is_recorded(self) -> bool:
-        """False for a checkpoint of an earlier release."""
-        return self.branches[0][0] != _UNRECORDED
+        """False for a checkpoint of an earlier release, and for what has come of one."""
+        return self.branches[-1][0] != _UNRECORDED
 
     def array(self, like: jax.Array | None = None) -> Any:
         """On the host, or on the devices of `like`."""
-        batches = 0 if self.batches is None else self.batches + 1
-        words = [*self.identity, self.call, batches, *sum(self.branches, ())]
-        array = np.array(words + [0] * (_SIZE - len(words)), np.uint32)
+        array = np.zeros(_SIZE, np.uint32)
+        first = [*self.identity, *sum(self.branches, ())]
+        places = [(x.path, x.call, 0 if x.batches is None else x.batches + 1) for x in self.places]
+        array[: len(first)] = first
+        array[2 + 2 * _MOST_BRANCHES :][: 3 * len(places)] = sum(places, ())
         return array if like is None else placed_like(array, like)
+
+    def place_at(self, path: Path) -> Place | None:
+        return next((x for x in self.places if x.path == _checksum(path)), None)
+
+    def placed(self, path: Path, call: int, batches: int | None = None) -> Self:
+        own = Place(_checksum(path), call, batches)
+        others = (place for place in self.places if place.path != own.path)
+        return self._replace(places=(own, *others)[:_MOST_PLACES])
+
+    def keeping(self, cut_short: bool) -> Self:
+        """With only the places of calls that were cut short, or only the others."""
+        kept = (x for x in self.places if (x.batches is not None) == cut_short)
+        return self._replace(places=tuple(kept))
 
     def branched(self, token: int, step: int) -> Self:
         return self._replace(branches=((token, step), *self.branches)[:_MOST_BRANCHES])
 
-    def descends_from(self, other: Self, other_step: int, own_step: int) -> bool:
+    def descends_from(self, other: Self, other_step: int, own_step: float) -> bool:
         """Whether the state at `own_step` is the other state, or came of it."""
         last_step = own_step
         for token, first_step in self.branches if self.identity == other.identity else ():
@@ -74,7 +107,7 @@ class Lineage(NamedTuple):
 
 
 class SavedLineage(HostLeaf):
-    """A restored state serves a new script, so the number of the next call is not saved."""
+    """A restored state serves a new script, so only a call that was cut short is saved."""
 
     shape, dtype, optional = (_SIZE,), np.dtype(np.uint32), True
 
@@ -83,8 +116,7 @@ class SavedLineage(HostLeaf):
         self._array = array
 
     def to_host(self) -> np.ndarray:
-        own = Lineage.of(self._array)
-        return own._replace(call=0 if own.batches is None else own.call).array()  # type: ignore[no-any-return]
+        return Lineage.of(self._array).keeping(cut_short=True).array()  # type: ignore[no-any-return]
 
     def from_host(self, saved: np.ndarray) -> Any:
         return saved if self._array is None else placed_like(saved, self._array)
@@ -93,3 +125,7 @@ class SavedLineage(HostLeaf):
         """Each such checkpoint is a run of its own, and the same one at every restore."""
         low, high = np.frombuffer(hashlib.sha256(stamp.encode()).digest(), "<u4", 2).tolist()
         return self.from_host(Lineage((low, high), ((_UNRECORDED, 0),)).array())
+
+
+def _checksum(path: Path) -> int:
+    return zlib.crc32(os.fsencode(path)) or 1

@@ -250,7 +250,7 @@ def _troubled(rank, directory, trouble):
 
     state = trainer.init(model.make_params())
     options = {"checkpoint": directory / "latest", "checkpoint_every": 3, "progress": False}
-    return failure_of(trainer.fit, state, batches(), **options)
+    return failure_of(trainer.fit, state, batches(), overwrite=True, **options)
 
 
 def killed(rank, directory):
@@ -258,8 +258,7 @@ def killed(rank, directory):
 
 
 def runs_out(rank, directory):
-    ended = _troubled(rank, directory, lambda: "stop")
-    return failure_of(jaxkv.create("dist_sync").barrier) if rank == 1 else ended
+    return _troubled(rank, directory, lambda: "stop")
 
 
 def interrupted(rank, directory):

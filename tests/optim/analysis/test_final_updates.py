@@ -127,6 +127,8 @@ BY_HAND = {
     "converted": lambda u: np.asarray(u) * 2,
     "optax.tree.scale": lambda u: optax.tree.scale(0.25, u),
     "mapped integer": lambda u: jax.tree.map(lambda x: x * jnp.asarray(2), u),
+    "cast back": lambda u: jax.tree.map(lambda x: (0.3 * x).astype(x.dtype), u),
+    "factor of its dtype": lambda u: jax.tree.map(lambda x: jnp.asarray(0.3, x.dtype) * x, u),
     "mapped sum": lambda u: optax.tree.add(u, u),
     "mapped clip": lambda u: jax.tree.map(lambda x: jnp.clip(x, -1e-4, 1e-4), u),
     "in another function": jax.jit(lambda u: jax.tree.map(lambda x: -x, u)),

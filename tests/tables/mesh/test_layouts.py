@@ -178,7 +178,7 @@ def test_only_tables_and_their_state_stay_sharded():
     state = train(trainer, trainer.init(make_params()), make_batches(1))
 
     assert rows_on_first_device(state, row_shape=(WIDTH,)) == [3, 3, 3]
-    assert rows_on_first_device(state, row_shape=()) == [WIDTH] * 3
+    assert rows_on_first_device(state.replace(run=None), row_shape=()) == [WIDTH] * 3
 
 
 def test_the_most_frequent_ids_are_spread_over_the_devices():

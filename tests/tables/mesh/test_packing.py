@@ -66,7 +66,7 @@ def test_a_width_is_padded_only_up_to_one_that_divides_a_line(width, stored, dev
     trainer = make_trainer(jaxkv.adam(0.1), devices, shard=True, pack=True)
     template = trainer.template(lambda: jnp.ones((4096, width)))
 
-    tables = [leaf for leaf in jax.tree.leaves(template) if leaf.ndim]
+    tables = [leaf for leaf in jax.tree.leaves(template.replace(run=None)) if leaf.ndim]
     assert [(leaf.size, leaf.shape[1] % 128) for leaf in tables] == [(4096 * stored, 0)] * 3
 
 

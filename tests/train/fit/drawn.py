@@ -38,13 +38,15 @@ class Script(NamedTuple):
     source: str
     checkpoint_every: int | None
     callbacks: bool
+    restores: bool  # Whether it starts from the checkpoint, as for the daily recipe.
 
     @classmethod
     def draw(cls, rng, placement):
         calls = rng.choice(["one", "each epoch", "one stream"])
         source = rng.choice(["list", "generator", "stateful"])
         every = rng.choice([None, 1, 3, BATCHES])
-        return cls(placement, rng.choice([2, 3]), calls, source, every, rng.random() < 0.6)
+        callbacks, restores = rng.random() < 0.6, rng.random() < 0.4
+        return cls(placement, rng.choice([2, 3]), calls, source, every, callbacks, restores)
 
 
 class Trouble(NamedTuple):
@@ -129,6 +131,8 @@ class Attempt:
         self.expected = np.bincount(ids, minlength=rows).tolist()
         self.ids = ids.reshape(script.epochs, BATCHES, self.workers, WIDTH)[:, :, self.rank]
         self.state, self.log = trainer.init(np.zeros(rows, np.float32)), Log(self.reach)
+        if script.restores and (folder / "last").exists():
+            self.state = jaxkv.restore(folder / "last", self.state)
         self.stopping = jaxkv.EarlyStopping(patience=99, best=folder / "best")
         self.stream = self.source(np.concatenate(self.ids))
 

@@ -223,7 +223,9 @@ def test_the_state_of_a_failed_call_goes_on_where_that_was(trainer, tmp_path, cr
 
 @pytest.mark.parametrize("copied", [jax.device_put, partial(jax.tree.map, jax.numpy.copy)])
 def test_a_copy_of_the_state_knows_which_call_is_next(trainer, tmp_path, copied):
-    state, _ = fit(trainer, BATCHES, tmp_path)
+    with pytest.raises(OSError) as caught:
+        fit(trainer, until(2), tmp_path)
+    state, _ = fit(trainer, BATCHES, tmp_path, copied(caught.value.state))
     state, _ = fit(trainer, BATCHES, tmp_path, copied(state))
     with pytest.raises(OSError) as caught:
         fit(trainer, until(6), tmp_path, state)
@@ -250,6 +252,70 @@ def test_a_script_may_take_turns_between_two_paths(trainer, tmp_path):
         with pytest.raises(OSError):
             script(crash)
     assert script(None) == script(None) == ONCE
+
+
+@pytest.mark.parametrize("alike", [False, True], ids=["other batches", "the same batches"])
+def test_a_day_may_have_several_epochs(trainer, tmp_path, alike):
+    def job(crash):
+        state = restored(trainer, tmp_path)
+        for epoch in range(3):
+            own = BATCHES[5:10] if alike else BATCHES[5 + 5 * epoch :][:5]
+            state, _ = fit(trainer, until(crash and crash - 5 * epoch, own), tmp_path, state)
+        return counts(trainer, state)
+
+    fit(trainer, BATCHES[:5], tmp_path)
+    for crash in 2, 9, 14:
+        with pytest.raises(OSError):
+            job(crash)
+    assert job(None) == job(None) == ([1] * 5 + [3] * 5 + [0] * 10 if alike else ONCE)
+
+
+def test_a_script_of_two_stages_may_get_resume_only_when_it_is_run_again(trainer, tmp_path):
+    def script(resume, epochs):
+        state, _ = fit(trainer, BATCHES[:5], tmp_path / "first", resume=resume)
+        for _ in range(epochs):
+            state, _ = fit(trainer, BATCHES[5:], tmp_path / "second", state, resume=resume)
+        return counts(trainer, state)
+
+    script(False, 2)
+    assert script(True, 3) == [1] * 5 + [3] * 15
+
+
+def test_an_error_while_passing_over_a_call_leaves_the_script_at_that_call(trainer, tmp_path):
+    def script(*sources):
+        state = None
+        for source in sources:
+            try:
+                state, _ = fit(trainer, source, tmp_path, state)
+            except OSError as error:
+                state, _ = fit(trainer, BATCHES, tmp_path, error.state)
+        return counts(trainer, state)
+
+    script(BATCHES, until(2))
+    assert script(until(2), until(7), BATCHES) == [3] * SIZE
+    assert fit(trainer, BATCHES, tmp_path, restored(trainer, tmp_path))[0].step == 3 * SIZE
+
+
+def test_a_trained_state_is_not_given_up_for_a_checkpoint(trainer, tmp_path, monkeypatch):
+    monkeypatch.setattr(_checkpoints, "_FREED_BYTES", 0)
+    fit(trainer, BATCHES, tmp_path)
+    own, _ = trainer.step(trainer.init(np.zeros(SIZE, np.float32)), BATCHES[0])
+    with pytest.raises(ValueError, match="would replace this state, at step 1"):
+        fit(trainer, BATCHES, tmp_path, own)
+    assert counts(trainer, own) == [1] + [0] * (SIZE - 1)
+
+
+def test_a_failed_evaluation_does_not_cost_the_checkpoint(trainer, tmp_path):
+    with pytest.raises(ZeroDivisionError):
+        fit(trainer, BATCHES[:3], tmp_path, evaluate=lambda _: 1 / 0)
+    _, history = fit(trainer, BATCHES[:3], tmp_path, evaluate=lambda state: state.step)
+    assert (len(history["loss"]), history["evaluation"]["value"]) == (0, [3])
+
+
+def test_a_first_batch_that_was_refused_may_be_mended(trainer, tmp_path):
+    with pytest.raises(TypeError) as caught:
+        fit(trainer, [np.array([0.5])], tmp_path)
+    assert counts(trainer, fit(trainer, BATCHES, tmp_path, caught.value.state)[0]) == ONCE
 
 
 def changed_at(index):
