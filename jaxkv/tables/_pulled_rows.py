@@ -13,9 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxkv.common import map_with_name
-from jaxkv.distributed import aligned, capacity_for
+from jaxkv.distributed import aligned, capacity_for, constrained, replicated
 from jaxkv.reducers import as_message
-from jaxkv.sparse import MAX_ROWS, TableView, merge, take_rows
+from jaxkv.sparse import MAX_ROWS, TableView, merge, mesh_of, take_rows
 from jaxkv.tracing import Var, jaxprs
 
 from ._source import Source
@@ -199,7 +199,8 @@ class _View(TableView):
 
         def from_host() -> jax.Array:
             read = functools.partial(serve, like)
-            return jax.pure_callback(read, like, ticket, ids, vmap_method="sequential")  # type: ignore[no-any-return]
+            rows = jax.pure_callback(read, like, ticket, _whole(ids), vmap_method="sequential")
+            return _whole(rows)
 
         if self._name not in self._table.sources:
             return from_host()
@@ -221,6 +222,12 @@ class _View(TableView):
         assert self._table.is_listening  # Which saw to it that the array is among the wholes.
         self._table.wholes[self._name] = ()
         return jnp.zeros_like(self._like)
+
+
+def _whole(array: jax.Array) -> jax.Array:
+    """A callback runs on one device, which XLA cannot reach from a split array without warning."""
+    mesh = mesh_of(array)
+    return constrained(array, replicated(mesh)) if mesh.size and not mesh.manual_axes else array  # type: ignore[no-any-return]
 
 
 def _serve(name: str, like: Any, ticket: Any, ids: Any) -> Any:

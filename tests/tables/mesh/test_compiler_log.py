@@ -22,3 +22,11 @@ def test_columns_that_share_a_vocabulary_are_not_rematerialized(capfd, shard):
 
     assert metrics["item/rows_in_use"] == 32
     assert capfd.readouterr().err == ""
+
+
+def test_offloaded_rows_are_not_either(capfd):
+    trainer = jaxkv.Trainer(lambda table, ids: table[ids].sum(), jaxkv.sgd(0.1), offload=True)
+
+    trainer.step(trainer.init(np.zeros((100, 8), np.float32)), np.arange(8))
+
+    assert capfd.readouterr().err == ""
