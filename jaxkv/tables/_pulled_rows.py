@@ -199,8 +199,10 @@ class _View(TableView):
 
         def from_host() -> jax.Array:
             read = functools.partial(serve, like)
-            rows = jax.pure_callback(read, like, ticket, _whole(ids), vmap_method="sequential")
-            return _whole(rows)
+            whole = functools.partial(_whole, mesh_of(ids))
+            return whole(
+                jax.pure_callback(read, like, ticket, whole(ids), vmap_method="sequential")
+            )
 
         if self._name not in self._table.sources:
             return from_host()
@@ -224,9 +226,8 @@ class _View(TableView):
         return jnp.zeros_like(self._like)
 
 
-def _whole(array: jax.Array) -> jax.Array:
+def _whole(mesh: Any, array: jax.Array) -> jax.Array:
     """A callback runs on one device, which XLA cannot reach from a split array without warning."""
-    mesh = mesh_of(array)
     return constrained(array, replicated(mesh)) if mesh.size and not mesh.manual_axes else array  # type: ignore[no-any-return]
 
 
