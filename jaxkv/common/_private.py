@@ -1,4 +1,4 @@
-"""The one place that imports JAX's private modules. Each is imported only when it is needed."""
+"""The one place that imports private modules of JAX and Python, each only when it is needed."""
 
 from typing import Any
 
@@ -10,6 +10,13 @@ def checkify_rules() -> dict[Any, Any] | None:
     except ImportError:
         return None
     return error_checks
+
+
+def plain_signals() -> Any:
+    """`signal` without its enums, which can take 15 µs for each handler that is swapped."""
+    import _signal  # type: ignore[import-not-found]
+
+    return _signal
 
 
 def job_runtime() -> tuple[Any, Any, Any, Any]:

@@ -6,6 +6,10 @@ import threading
 from collections.abc import Callable
 from typing import Any, Self
 
+from jaxkv.common import plain_signals
+
+_signals = plain_signals()  # Every `step` swaps a handler.
+
 
 class Handler(abc.ABC):
     """Stands in for a signal's handler, which only the main thread can do.
@@ -19,14 +23,14 @@ class Handler(abc.ABC):
 
     def __enter__(self) -> Self:
         in_main_thread = threading.current_thread() is threading.main_thread()
-        if in_main_thread and self.replaces(usual := signal.getsignal(self.number)):
+        if in_main_thread and self.replaces(usual := _signals.getsignal(self.number)):
             self.usual = usual
-            signal.signal(self.number, self.handle)
+            _signals.signal(self.number, self.handle)
         return self
 
     def __exit__(self, *_: Any) -> None:
         if self.usual is not None:
-            signal.signal(self.number, self.usual)
+            _signals.signal(self.number, self.usual)
 
     def replaces(self, usual: Any) -> bool:
         return callable(usual)
