@@ -197,7 +197,7 @@ def test_a_tiny_run_of_checkpoints_reports_every_section():
     result = subprocess.run(command, cwd=ROOT, capture_output=True, encoding="utf-8", timeout=900)
 
     assert result.returncode == 0, result.stderr
-    assert result.stdout.count("target ≤") == 2 + 4 + 5 + 2
+    assert result.stdout.count("target ≤") == 2 + 4 + 5 + 2 + 6
 
 
 @pytest.mark.parametrize(

@@ -272,8 +272,9 @@ class Trainer:
         options = fitting.Options(steps, progress, *tasks, resume, overwrite, callbacks)
         state, workers = self._adopter.with_run(self._checked(state)), self._workers
         table = lambda state: self._planner.unpacked(state)[0]  # noqa: E731
-        run = fitting.Run(self._reader, self._step_on, table, workers.group, workers.requests())
-        return fitting.fit(run, state, batches, options)
+        calls = self._reader, self._step_on, table
+        stepper = fitting.Stepper(*calls, workers.group, workers.requests())
+        return fitting.fit(stepper, state, batches, options)
 
     @meshes.outside_explicit_mesh()
     def apply_gradients(self, state: TrainState, grads: Any, batch_size: Any = 1) -> TrainState:

@@ -27,7 +27,7 @@ def pair(tmp_path_factory):
         "disagreements",
         "sockets",
     )
-    names = *COMMON, *more, "interrupted", "runs_out", "killed"
+    names = *COMMON, *more, "resumed_by_more", "interrupted", "runs_out", "killed"
     return Job(tmp_path_factory.mktemp("pair"), 2, "sync", *names, devices=2)
 
 
@@ -186,6 +186,11 @@ def test_all_listens_on_loopback(pair):
 def test_a_worker_that_runs_out_of_batches_is_named(pair):
     for message in pair.results("runs_out"):
         assert message.startswith("WorkerError: rank 0 is at step 4, but rank 1 is at the end of")
+
+
+def test_more_workers_resume_only_if_they_share_the_same_batches(pair):
+    for refusal, counts in pair.results("resumed_by_more"):
+        assert "not the batches" in refusal and counts == [1] * 16
 
 
 def test_ctrl_c_on_one_worker_ends_fit_on_all_and_saves(pair):

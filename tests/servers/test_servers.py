@@ -52,6 +52,7 @@ def pair(tmp_path_factory):
         "sockets",
         "momentum",
         "uneven_fits",
+        "owned_checkpoints",
         "one_leaves",
     )
     return Job(tmp_path_factory.mktemp("pair"), 2, "servers", *names)
@@ -69,6 +70,11 @@ def test_every_call_gives_what_a_local_store_gives(single):
     assert_close(restored, saved)
     blank = jax.tree.map(np.zeros_like, local)
     assert_close(jaxkv.restore(single.directory / "store", blank).pull(3), saved)
+
+
+def test_a_checkpoint_on_servers_takes_an_edit_and_belongs_to_one_branch(pair):
+    for weights, refusal in pair.results("owned_checkpoints"):
+        assert weights == [2 * 5, 3 * 5] and "overwrite=True" in refusal
 
 
 def test_one_worker_trains_as_one_process_does(single):

@@ -5,4 +5,4 @@ from ._early_stopping import EarlyStopping
 from ._loop import fit
 from ._options import Options
 from ._requests import Requests
-from ._tasks import Run
+from ._tasks import Stepper

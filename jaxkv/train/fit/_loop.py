@@ -11,20 +11,20 @@ from ._history import progress_bar
 from ._options import Options
 from ._records import Position
 from ._signals import Deferred, Interrupt, Termination
-from ._tasks import Run, Tasks
+from ._tasks import Stepper, Tasks
 
 
-def fit(run: Run, state: Any, batches: Iterable[Any], options: Options) -> tuple[Any, Any]:
+def fit(stepper: Stepper, state: Any, batches: Iterable[Any], options: Options) -> tuple[Any, Any]:
     """See `Trainer.fit`."""
     if isinstance(batches, Mapping) or hasattr(batches, "columns") or inspect.isroutine(batches):
         raise TypeError(
             f"fit takes an iterable of batches, but got one {type(batches).__name__}. Pass a list "
             "of batches or a generator, or call `step` with a single batch."
         )
-    tasks = Tasks(run, state, options)
+    tasks = Tasks(stepper, state, options)
     try:
         tasks.start(batches)
-        _Loop(run, tasks, batches, options).run()
+        _Loop(stepper, tasks, batches, options).run()
         return tasks.state, tasks.history.as_arrays()
     except BaseException as error:
         if not tasks.state.is_lost:
@@ -43,8 +43,10 @@ def fit(run: Run, state: Any, batches: Iterable[Any], options: Options) -> tuple
 class _Loop:
     """It is the `Stream` of an external table, and tells the signals' handlers its `Phase`."""
 
-    def __init__(self, run: Run, tasks: Tasks, batches: Iterable[Any], options: Options) -> None:
-        self._run, self._tasks, self._feed, self._options = run, tasks, tasks.feed, options
+    def __init__(
+        self, stepper: Stepper, tasks: Tasks, batches: Iterable[Any], options: Options
+    ) -> None:
+        self._stepper, self._tasks, self._feed, self._options = stepper, tasks, tasks.feed, options
         limits = [len(batches) if isinstance(batches, Sized) else None, options.steps]
         self._total = min((x for x in limits if x is not None), default=None)
         self._is_iterator, self._reads_ahead = isinstance(batches, Iterator), True
@@ -52,10 +54,10 @@ class _Loop:
         self._stepping: Any = None  # The state that the running step was given.
 
     def run(self) -> None:
-        self._interrupt = Interrupt(self._run.requests, self)
+        self._interrupt = Interrupt(self._stepper.requests, self)
         self._signals: list[Deferred] = [self._interrupt]
         if self._options.checkpoint is not None:
-            self._signals.insert(0, Termination(self._run.requests, self))
+            self._signals.insert(0, Termination(self._stepper.requests, self))
         try:
             with contextlib.ExitStack() as handlers:
                 for handler in self._signals:
@@ -104,20 +106,20 @@ class _Loop:
         return any(handler.is_due for handler in self._signals)
 
     def _train(self) -> None:
-        tasks, shown = self._tasks, self._options.progress and self._run.group.leads()
+        tasks, shown = self._tasks, self._options.progress and self._stepper.group.leads()
         with progress_bar(tasks.done, self._total, shown) as bar:
             with self._feeding():
                 self._take_steps(bar)
                 tasks.is_finished = True
-            self._run.requests.share("the end of its batches")
+            self._stepper.requests.share("the end of its batches")
             tasks.run_last()
             tasks.history.show_loss(bar)
         tasks.wasted.conclude(tasks.state)
-        self._run.requests.share("the end of `fit`")
+        self._stepper.requests.share("the end of `fit`")
         self._answer_signals()
 
     def _feeding(self) -> contextlib.AbstractContextManager[None]:
-        table = self._run.table(self._tasks.state)
+        table = self._stepper.table(self._tasks.state)
         return table.fed_by(self) if isinstance(table, ExternalTable) else contextlib.nullcontext()
 
     def _take_steps(self, bar: Any) -> None:
@@ -154,14 +156,14 @@ class _Loop:
         tasks = self._tasks
         self.batch, self._stepping = self._feed.take(), tasks.state
         try:
-            tasks.state, metrics = self._run.step(tasks.state, self.batch)
+            tasks.state, metrics = self._stepper.step(tasks.state, self.batch)
             self._feed.advance()
             tasks.history.add(metrics)
         finally:
             self.batch = self._stepping = None
 
     def _answer_signals(self) -> None:
-        for handler in self._signals if self._run.requests.are_any else ():
+        for handler in self._signals if self._stepper.requests.are_any else ():
             if handler.is_due and not self._feed.has_batch:
                 self._tasks.save()
                 handler.pass_on()
@@ -176,9 +178,9 @@ class _Loop:
                 with contextlib.suppress(Exception):  # The first error is the one to see.
                     tasks.history.fetch(everything=True, is_last=True)
                 # A signal may have ended the processes that make the batches too.
-                if self._run.requests.group.size == 1 and (is_interrupt or self._is_signalled):
+                if self._stepper.requests.group.size == 1 and (is_interrupt or self._is_signalled):
                     tasks.save()
         finally:
             tasks.hand_over(is_cut_short=True)
         if is_interrupt:
-            self._run.requests.forget(self._interrupt.request)
+            self._stepper.requests.forget(self._interrupt.request)

@@ -27,7 +27,7 @@ _STEPS_TO_STOP = 4
 
 
 @dataclasses.dataclass(frozen=True)
-class Run:
+class Stepper:
     """What `fit` needs of a trainer.
 
     Attributes:
@@ -50,12 +50,17 @@ class Tasks:
         is_finished: Whether this call has taken all its steps.
     """
 
-    def __init__(self, run: Run, state: Any, options: Options) -> None:
-        self._run, self.state, self._options, self._requests = run, state, options, run.requests
+    def __init__(self, stepper: Stepper, state: Any, options: Options) -> None:
+        self._stepper, self.state, self._options, self._requests = (
+            stepper,
+            state,
+            options,
+            stepper.requests,
+        )
         path = None if options.checkpoint is None else checked_path(options.checkpoint)
         context = Context(options.evaluate is not None, path, options.overwrite, self._record_run)
         self._callbacks = Callbacks(options.callbacks, context)
-        groups = run.group, run.requests.group
+        groups = stepper.group, stepper.requests.group
         self._checkpoints = Checkpoints(path, options.overwrite, *groups) if path else None
         lag = _STEPS_TO_STOP - 1 if self._callbacks else _STEPS_IN_FLIGHT
         self.history = History(self._see, lag)
@@ -76,11 +81,11 @@ class Tasks:
     def start(self, batches: Iterable[Any]) -> None:
         """Resumes if asked to, and refuses a path at which this run would lose another."""
         requests, callbacks, checkpoints = self._requests, self._callbacks, self._checkpoints
-        given, leads = self.state, self._run.group.rank == 0
+        given, leads = self.state, self._stepper.group.rank == 0
         requests.own |= {"callbacks": True} if callbacks else {}
         if stopper := callbacks.tell("on_start", given):
             self._told_at, requests.own["stop"] = 0, [0, stopper]
-        self.feed = Feed(batches, self._run.reader(given), bool(checkpoints), leads)
+        self.feed = Feed(batches, self._stepper.reader(given), bool(checkpoints), leads)
         own = Lineage.of(given.run).keeping(cut_short=False)
         if checkpoints:
             callbacks.states()  # What cannot be saved must fail now.
@@ -91,7 +96,7 @@ class Tasks:
         callbacks.join(self.state)
         requests.share("the start of `fit`")
         self._seen = self._start = self.done
-        self.wasted = WastedSteps(self.state, lambda state: self._run.table(state).unapplied())
+        self.wasted = WastedSteps(self.state, lambda state: self._stepper.table(state).unapplied())
         self._set_run(Lineage.of(self.state.run)._replace(places=own.places))
         if self.state.step is not given.step and not given.is_consumed:
             given.step.delete()
@@ -121,7 +126,7 @@ class Tasks:
             return
         if progress[:2] != self._saved_as[:2]:
             self._callbacks.tell("on_checkpoint", self._first_step + self.done)
-        table = self._run.table(self.state)
+        table = self._stepper.table(self.state)
         self._checkpoints.save(self.state, self._record(), table.saved_bookmarks)
         self._saved_as = progress
 
@@ -153,8 +158,8 @@ class Tasks:
         if self._options.resume:
             resumptions, may_be_new = checkpoints.resumptions(given)
             if any(x.restores for x in resumptions):
-                self.feed.read = self._run.reader(checkpoints.as_reader(given))
-            job = self._run.group
+                self.feed.read = self._stepper.reader(checkpoints.as_reader(given))
+            job = self._stepper.group
             resumption = pass_over(self.feed, resumptions, may_be_new, checkpoints.path, job)
         else:
             checkpoints.start_new(given)
@@ -164,7 +169,7 @@ class Tasks:
         else:
             self._go_on_with(resumption, checkpoints)
         given.succession.pass_to(self.state)
-        self.feed.read = self._run.reader(self.state)
+        self.feed.read = self._stepper.reader(self.state)
 
     def _set_run(self, lineage: Lineage) -> None:
         if lineage != Lineage.of(self.state.run):
@@ -191,7 +196,9 @@ class Tasks:
     def _run_tasks(self, saves: bool, evaluates: bool) -> None:
         done, requests = self.done, self._requests
         has_callbacks = requests.agreed("callbacks")
-        saves = saves and (self.is_finished or requests.group.size > 1 or self._run.group.leads())
+        saves = saves and (
+            self.is_finished or requests.group.size > 1 or self._stepper.group.leads()
+        )
         # Unless the checkpoint must know of the evaluation, a failed one need not cost it.
         if saves and not (has_callbacks or self._options.resume):
             self.save()

@@ -349,6 +349,25 @@ def momentum_resumed(rank, directory):
     return _momentum(directory / "momentum").pull("w")
 
 
+def owned_checkpoints(rank, directory):
+    """A run goes on with an edited rate. Then an earlier state of it is given the same path."""
+    params, batches, path = np.zeros(2, "f"), [np.array([rank])] * (2 + rank), directory / "owned"
+    first, edited = (
+        trainer_for(optax.inject_hyperparams(jaxkv.sgd)(rate), loss_fn=lambda w, i: -w[i].sum())
+        for rate in (1.0, 4.0)
+    )
+    first.fit(first.init(params), batches, checkpoint=directory / "early", progress=False)
+    first.kvstore.barrier()
+
+    def go_on():
+        state = jaxkv.restore(directory / "early", edited.template(params))
+        state, _ = edited.fit(state, batches, checkpoint=path, progress=False)
+        edited.kvstore.barrier()
+        return edited.params(state).tolist()
+
+    return go_on(), failure_of(go_on)
+
+
 def _loses_rank_0(rank, ending, **options):
     kv = store(**options).set_updater(add).init("w", np.zeros(2, "f"))
     if rank == 0:

@@ -261,6 +261,20 @@ def runs_out(rank, directory):
     return _troubled(rank, directory, lambda: "stop")
 
 
+def resumed_by_more(rank, directory):
+    """One process begins the run. Its batches are then shared by rows, or dealt out whole."""
+    loss_fn, params = lambda table, ids: -table[ids].sum(), np.zeros(16, "f")
+    batches = np.arange(16).reshape(4, 4)
+    options = {"checkpoint": directory / "by more", "resume": True, "progress": False}
+    if rank == 0:
+        alone = jaxkv.Trainer(loss_fn, jaxkv.sgd(1.0), devices=jax.local_devices()[:1])
+        alone.fit(alone.init(params), batches, steps=2, **options)
+    trainer = jaxkv.Trainer(loss_fn, jaxkv.sgd(1.0), "dist_sync")
+    refusal = failure_of(trainer.fit, trainer.init(params), batches[rank::2], **options)
+    state, _ = trainer.fit(trainer.init(params), np.split(batches, 2, axis=1)[rank], **options)
+    return refusal, trainer.params(state).tolist()
+
+
 def interrupted(rank, directory):
     def batches():
         for number, batch in enumerate(parts(model.make_batches())):
