@@ -107,7 +107,9 @@ def beside_orbax(folder: Path, rows: int, rounds: int) -> None:
     like = trainer.template(maker(rows))
     # Zeros, as in a new optimizer's state, would compress to nothing.
     draw = lambda x: jax.random.normal(jax.random.key(1), x.shape) if x.ndim else x  # noqa: E731
-    state = jax.block_until_ready(jax.tree.map(draw, trainer.init(maker(rows))))
+    state = trainer.init(maker(rows))
+    state = jax.tree.map(draw, state.replace(run=None)).replace(run=state.run)
+    jax.block_until_ready(state)
     arrays, types, orbax = jax.tree.leaves(state), jax.tree.leaves(like), ocp.StandardCheckpointer()
 
     def save_plainly() -> None:

@@ -62,6 +62,7 @@ class Lineage(NamedTuple):
     def of(cls, array: Any) -> Self:
         identity, pairs, triples = np.split(to_host(array), [2, 2 + 2 * _MOST_BRANCHES])
         branches = [(token, step) for token, step in pairs.reshape(-1, 2).tolist() if token]
+        branches = branches or [(_UNRECORDED, 0)]  # A user may have zeroed all of a state.
         used = (own for own in triples.reshape(-1, 3).tolist() if own[0])
         places = [Place(path, call, count - 1 if count else None) for path, call, count in used]
         return cls(tuple(identity.tolist()), tuple(branches), tuple(places))
