@@ -21,13 +21,6 @@ _FREED_BYTES = 64 * 2**20
 _log = logging.getLogger("jaxkv")
 
 
-class Unfinished(NamedTuple):
-    """The records that a call would have saved, had no exception ended it."""
-
-    path: Path
-    records: list[Record]
-
-
 class Resumption(NamedTuple):
     """A recorded call that the present one may stand for.
 
@@ -69,12 +62,16 @@ class Checkpoints:
 
     def start_new(self, state: Any) -> None:
         """For a call that resumes nothing."""
-        self._take_up(Saved.at(self.path, self.savers), state)
+        saved = Saved.at(self.path, self.savers)
+        self.holds_run = self._precedes(saved, state)
+        self._refuse_to_lose(saved, state)
+        with contextlib.suppress(ValueError):  # Other workers could not resume those calls anyway.
+            self._records = self._records_in(saved.notes) if saved and self.holds_run else []
 
     def resumptions(self, state: Any) -> tuple[list[Resumption], bool]:
         """The calls that this one may resume, and whether other batches make it a new one."""
         saved, own = Saved.at(self.path, self.job), Lineage.of(state.run)
-        self.holds_run = is_ancestor = saved is not None and self._precedes(saved, state)
+        self.holds_run = is_ancestor = self._precedes(saved, state)
         self._records = self._records_in(saved.notes) if saved else []
         place, calls = own.place_at(self.path), self._calls
         if place and place.batches is not None and (is_ancestor or saved is None):
@@ -84,7 +81,8 @@ class Checkpoints:
         if saved and not (is_ancestor or calls):
             self.restored(state)  # It says what the checkpoint lacks.
         if (number := place.call if place else 0) >= len(calls):
-            self._take_up(saved, state)
+            self._refuse_to_lose(saved, state)
+            self._records = self._records if is_ancestor else []
             return [], True
         starts = 0, calls[0].first_step
         if not own.places and self._saves_for_all and int(state.step) not in starts:
@@ -140,22 +138,7 @@ class Checkpoints:
 
         Those who do not save with it are where the `bookmarks` of their last pushes say.
         """
-        (call,) = own.calls
-
-        def joined(rank: int) -> Record:
-            record = self._records[rank] if self._records else own._replace(calls=[])
-            if self.number >= len(record.calls) - 1:
-                record = own._replace(calls=record.calls)
-            if rank == self.job.rank or self._saves_for_all:
-                return record.with_call(self.number, call)
-            if self.number == len(record.calls):
-                unstarted = call._replace(position=Position(), is_finished=False)
-                record = record.with_call(self.number, unstarted)
-            number, bookmark = (bookmarks or {}).get(rank, (math.inf, None))
-            record = record.with_call(number, bookmark) if number < len(record.calls) else record
-            return record._replace(stop=None)
-
-        return [joined(rank) for rank in range(self.job.size)]
+        return [self._record_of(rank, own, bookmarks or {}) for rank in range(self.job.size)]
 
     def save(self, state: Any, own: Record, bookmarks: Callable[[], Mapping[int, Any]]) -> None:
         """`bookmarks` gives those that go with the weights that have just been read."""
@@ -167,7 +150,7 @@ class Checkpoints:
                     f"{saved.whose(state)}, and was left alone. Save this exception's `.state` "
                     "elsewhere, and give each job a path of its own."
                 )
-        gathered = self.savers.together("save", self.records(own)[self.job.rank]._asdict)
+        gathered = self.savers.together("save", self._record_of(self.job.rank, own, {})._asdict)
 
         def notes() -> dict[str, Any]:
             if self._saves_for_all:
@@ -185,22 +168,37 @@ class Checkpoints:
     def _calls(self) -> list[Call]:
         return self._records[self.job.rank].calls if self._records else []
 
-    def _precedes(self, saved: Saved, state: Any) -> bool:
-        """Workers that do not wait for each other have one set of weights, and their own steps."""
-        return saved.precedes(state, int(state.step) if self._saves_for_all else math.inf)
+    def _precedes(self, saved: Saved | None, state: Any) -> bool:
+        """Whether `state` is the saved state, or came of it."""
+        if saved is None or saved.lineage is None:
+            return False
+        # Workers that do not wait for each other have one set of weights, and their own steps.
+        step = int(state.step) if self._saves_for_all else math.inf
+        return Lineage.of(state.run).descends_from(saved.lineage, saved.step, step)
 
-    def _take_up(self, saved: Saved | None, state: Any) -> None:
-        self.holds_run = saved is not None and self._precedes(saved, state)
+    def _refuse_to_lose(self, saved: Saved | None, state: Any) -> None:
         if saved and not (self.holds_run or self.overwrites):
             raise ValueError(
                 f"The checkpoint at {self.path} {saved.whose(state)}, so `fit` would lose it. To "
                 "go on from it, pass resume=True and a state from `init`; to keep it, use another "
                 "path; to replace it, pass overwrite=True."
             )
-        try:
-            self._records = self._records_in(saved.notes) if saved and self.holds_run else []
-        except ValueError:  # Other workers could not resume those calls anyway.
-            self._records = []
+
+    def _record_of(self, rank: int, own: Record, bookmarks: Mapping[int, Any]) -> Record:
+        (call,), record = (
+            own.calls,
+            self._records[rank] if self._records else own._replace(calls=[]),
+        )
+        if self.number >= len(record.calls) - 1:
+            record = own._replace(calls=record.calls)
+        if rank == self.job.rank or self._saves_for_all:
+            return record.with_call(self.number, call)
+        if self.number == len(record.calls):
+            unstarted = call._replace(position=Position(), is_finished=False)
+            record = record.with_call(self.number, unstarted)
+        if rank in bookmarks and bookmarks[rank][0] < len(record.calls):
+            record = record.with_call(*bookmarks[rank])
+        return record._replace(stop=None)
 
     def _records_in(self, notes: Mapping[str, Any]) -> list[Record]:
         records = [Record.from_notes(fields) for fields in notes.get("fit", ())]
@@ -227,8 +225,7 @@ class Checkpoints:
 
     def _cut_short(self, state: Any, place: Place) -> Resumption:
         """A copy of an exception's state knows no more than how far it has come."""
-        if (unfinished := state.succession.unfinished) and unfinished.path == self.path:
-            self._records = unfinished.records
+        self._records = state.succession.unfinished or self._records
         number, batches = min(place.call, len(self._calls)), place.batches or 0
         if number == len(self._calls):
             call = Call(Position(batches), max(int(state.step) - batches, 0), [], not number, False)

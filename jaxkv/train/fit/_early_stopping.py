@@ -96,8 +96,11 @@ class EarlyStopping(Callback):
 
     def _jaxkv_join(self, context: Context, state: Any) -> None:
         self._context, self._run = context, Lineage.of(state.run).identity
-        if self._best is not None:
-            self._saved_value(state, is_start=True)
+        if (saved := self._saved(state)) and not Lineage.of(state.run).is_recorded:
+            # 81e6be5 recorded no run. A script that it began goes on with the best that it has
+            # found, or that it will find again.
+            self._is_earlier_best_own = self.best_value is not None or saved.step > int(state.step)
+        self._value_of(saved, state)
 
     def _jaxkv_leave(self) -> None:
         self._context = Context()
@@ -126,25 +129,26 @@ class EarlyStopping(Callback):
 
     def _keep(self, state: Any, value: float) -> None:
         """A resumed run may be behind its best state, and find lesser ones on the way there."""
-        if self._best is not None and self._gain(value, self._saved_value(state)) > 0:
+        if self._best is None:
+            return
+        if self._gain(value, self._value_of(self._saved(state), state)) > 0:
             if self._context.record_run:
                 self._context.record_run()
             save_noted(self._best, state, lambda: {"best": {"goal": self._goal, "value": value}})
 
-    def _saved_value(self, state: Any, is_start: bool = False) -> float | None:
-        """That of the state at `best`, or None if any state may go there."""
-        assert self._best is not None
-        saved = Saved.at(checked_path(self._best), group_of(state, restores=False))
+    def _saved(self, state: Any) -> Saved | None:
+        if self._best is None:
+            return None
+        return Saved.at(checked_path(self._best), group_of(state, restores=False))
+
+    def _value_of(self, saved: Saved | None, state: Any) -> float | None:
+        """That of the state at `best`, or None if any state may go there. Refuses another's."""
         if saved is None:
             return None
         noted = saved.notes.get("best", {})
         if saved.is_of_run(state) and noted.get("goal") == self._goal:
             return noted["value"]  # type: ignore[no-any-return]
-        # 81e6be5 recorded no run. A script that it began goes on with the best that it has found,
-        # or that it will find again.
         is_earlier = not noted and saved.lineage is not None and not saved.lineage.is_recorded
-        if is_start and not Lineage.of(state.run).is_recorded:
-            self._is_earlier_best_own = self.best_value is not None or saved.step > int(state.step)
         if (is_earlier and self._is_earlier_best_own) or self._context.overwrites:
             return None
         whose = (

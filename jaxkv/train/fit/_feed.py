@@ -59,7 +59,7 @@ class Feed:
         return self._next is _END
 
     def peek(self) -> Any:
-        """The next batch, or None. An error is kept for `take`, to which it belongs."""
+        """The next batch, or None. An error waits for `is_empty`, which comes after the step."""
         if self._next is None:
             try:
                 self._next = self._fetch()

@@ -35,11 +35,6 @@ class Saved(NamedTuple):
     def is_of_run(self, state: Any) -> bool:
         return self.lineage is not None and self.lineage.identity == Lineage.of(state.run).identity
 
-    def precedes(self, state: Any, step: float) -> bool:
-        """Whether `state`, at `step`, is the saved state or came of it."""
-        own = Lineage.of(state.run)
-        return self.lineage is not None and own.descends_from(self.lineage, self.step, step)
-
     def whose(self, state: Any) -> str:
         """Why `state` may not replace it, for a message."""
         if self.lineage is None:

@@ -12,7 +12,7 @@ from jaxkv.tables import Table
 from jaxkv.train.runs import Lineage
 
 from ._callbacks import Callbacks, Context
-from ._checkpoints import Checkpoints, Resumption, Unfinished
+from ._checkpoints import Checkpoints, Resumption
 from ._feed import Feed
 from ._history import History
 from ._options import Options
@@ -51,12 +51,8 @@ class Tasks:
     """
 
     def __init__(self, stepper: Stepper, state: Any, options: Options) -> None:
-        self._stepper, self.state, self._options, self._requests = (
-            stepper,
-            state,
-            options,
-            stepper.requests,
-        )
+        self._stepper, self._requests = stepper, stepper.requests
+        self.state, self._options = state, options
         path = None if options.checkpoint is None else checked_path(options.checkpoint)
         context = Context(options.evaluate is not None, path, options.overwrite, self._record_run)
         self._callbacks = Callbacks(options.callbacks, context)
@@ -141,8 +137,7 @@ class Tasks:
         own, checkpoints = Lineage.of(self.state.run), self._checkpoints
         self.state.succession.unfinished = None
         if checkpoints and is_cut_short:
-            records = checkpoints.records(self._record())
-            self.state.succession.unfinished = Unfinished(checkpoints.path, records)
+            self.state.succession.unfinished = checkpoints.records(self._record())
             self._set_run(own.placed(checkpoints.path, checkpoints.number, self.done))
         elif checkpoints and own.place_at(checkpoints.path):
             self._set_run(own.placed(checkpoints.path, self._following))

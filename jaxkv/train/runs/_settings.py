@@ -40,7 +40,7 @@ class Settings:
 
     def with_edits(self, recorded: Any) -> Table:
         """The table with each value that differs from the one that its run was made with."""
-        if recorded is None or self.checksums is None or len(recorded) != len(self.checksums):
+        if self.checksums is None or len(recorded) != len(self.checksums):
             return self._table
         before = to_host(recorded)
         edited = np.flatnonzero((before != _UNKNOWN) & (before != self.checksums)).tolist()

@@ -18,7 +18,7 @@ class Succession:
 
     Attributes:
         trainer: Stands for the trainer that made the state. None for a restored or copied one.
-        unfinished: What `fit` needs to go on with a call that ended in an exception.
+        unfinished: The records that the call which `run` says was cut short would have saved.
     """
 
     def __init__(self, trainer: object = None) -> None:
