@@ -59,6 +59,16 @@ def test_one_that_did_goes_on_through_steps_and_restores(trainer, tmp_path):
     assert saved_step(path) == 7
 
 
+def test_descent_is_proved_through_31_restores(trainer, tmp_path):
+    state, _ = fit(trainer, BATCHES[:1], tmp_path, resume=False)
+    for _ in range(31):
+        state = stepped(trainer, jax.tree.map(jax.numpy.copy, state), 1)
+    beyond = stepped(trainer, jax.tree.map(jax.numpy.copy, state), 1)
+    with pytest.raises(ValueError, match="overwrite=True"):
+        fit(trainer, [], tmp_path, beyond, resume=False)
+    assert fit(trainer, [], tmp_path, state, resume=False)[0].step == saved_step(tmp_path) == 32
+
+
 @pytest.mark.parametrize("content", ["arrays", "damaged"])
 def test_what_cannot_be_told_to_be_of_this_run_is_kept(trainer, tmp_path, content):
     state = trainer.init(PARAMS)

@@ -4,7 +4,9 @@ It has skipped steps, accumulation, raw ids that are evicted, sharding and early
 """
 
 import random
+import shutil
 import signal
+import subprocess
 import sys
 from pathlib import Path
 
@@ -30,6 +32,16 @@ def contents(folder):
 def position(folder):
     (count,) = {worker["calls"][0][0][0] for worker in read_index(folder / "last").notes["fit"]}
     return count
+
+
+def test_sigterm_ends_the_first_process_of_a_container(tmp_path):
+    contained = ["unshare", "--map-root-user", "--pid", "--fork"]
+    if not shutil.which("unshare") or subprocess.run([*contained, "true"]).returncode:
+        pytest.skip("This machine gives a process no namespace of process ids.")
+
+    done = jobs.run([*contained, sys.executable, SCRIPT, tmp_path, "SIGTERM", 0, 1])
+
+    assert (done.returncode, position(tmp_path)) == (128 + signal.SIGTERM, 2), done.stderr
 
 
 @pytest.mark.parametrize("workers", [1, 2])

@@ -305,6 +305,20 @@ def test_a_trained_state_is_not_given_up_for_a_checkpoint(trainer, tmp_path, mon
     assert counts(trainer, own) == [1] + [0] * (SIZE - 1)
 
 
+def test_batches_are_checked_as_the_saved_vocabulary_reads_them(tmp_path):
+    def script(steps, **options):
+        vocabularies = {"id": jaxkv.Vocabulary(4, **options)}
+        own = jaxkv.Trainer(
+            lambda t, x: t[x["id"]].sum(), jaxkv.sgd(1.0), vocabularies=vocabularies
+        )
+        batches = [{"id": np.array([-1])}] * 3
+        return fit(own, batches, tmp_path, own.init(np.ones(4, "f")), steps=steps)
+
+    script(2, padding=())
+    state, history = script(None)
+    assert (state.step, history["loss"].tolist()) == (3, [-1])
+
+
 def test_a_failed_evaluation_does_not_cost_the_checkpoint(trainer, tmp_path):
     with pytest.raises(ZeroDivisionError):
         fit(trainer, BATCHES[:3], tmp_path, evaluate=lambda _: 1 / 0)
