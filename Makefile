@@ -19,7 +19,7 @@ PYTEST_OPTIONS := -n logical --maxprocesses 8 --dist loadfile --no-loadscope-reo
 
 # What another JAX is likeliest to break: the code that reads its jaxprs, its lowering and its
 # compiled programs, and a trainer that uses them all. None of it needs Flax.
-VERSION_TESTS := tests/tracing tests/rowwise tests/cost tests/kernels/test_paths.py tests/tables/mesh/test_costs.py
+VERSION_TESTS := tests/core/tracing tests/core/rowwise tests/cost tests/kernels/test_paths.py tests/tables/mesh/test_costs.py
 VERSION_TESTS += $(patsubst %,tests/autodiff/test_%.py,batched_branches explicit_axes finding_lookups grad)
 VERSION_TESTS += tests/optim/analysis tests/store/test_transformations.py
 VERSION_TESTS += tests/train/test_trainer.py tests/keys/uses

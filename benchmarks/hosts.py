@@ -18,7 +18,7 @@ from benchmarks import hosts_inputs as inputs
 from benchmarks.agreement import DisagreementError
 from benchmarks.rounds import Rounds
 from benchmarks.workers import ALLOCATOR, Worker, WorkerError
-from jaxkv.servers import private_environment
+from jaxkv.store.servers import private_environment
 
 STORES = ("dist_sync", "dist_async")
 # By name: the table's rows, and each worker's ids. The dense case is first, as it has no optimizer.

@@ -10,7 +10,7 @@ import numpy as np
 
 import jaxkv
 from benchmarks import hosts_inputs as inputs
-from jaxkv.servers import start_on_loopback
+from jaxkv.store.servers import start_on_loopback
 
 
 class Jaxkv:

@@ -1,14 +1,14 @@
 """Sparse gradients and optimizers for large embedding tables in JAX."""
 
 # ruff: noqa: F403, F405  # `optim` lists its names, and `__all__` picks those offered here.
-from jaxkv import _released, compat, extend
+from jaxkv import compat, extend
 from jaxkv import nnx as nnx  # Not in `__all__`, where `import *` would hide Flax's `nnx`.
 from jaxkv.autodiff import explain, grad, value_and_grad
 from jaxkv.cost import audit, jit
+from jaxkv.io.exports import ExportedModel, export, load
 from jaxkv.kernels import explain_kernels
 from jaxkv.keys import Keys, Vocabulary, hash_ids, to_keys
 from jaxkv.optim import *
-from jaxkv.serving import ExportedModel, export, load
 from jaxkv.sparse import RowSparse, embedding_bag, lookup
 from jaxkv.store import KVStore, KVStoreBase, KVStoreError, WorkerError, allreduce, create
 from jaxkv.tables import averaged
@@ -80,5 +80,3 @@ __all__ = [
     "to_keys",
     "value_and_grad",
 ]
-
-_released.keep_old_paths()

@@ -9,7 +9,7 @@ import jax
 
 from jaxkv import autodiff
 from jaxkv.autodiff import checked_positions, loss_and_aux, without_value
-from jaxkv.common import FLAX
+from jaxkv.core import FLAX
 from jaxkv.sparse import refuse_wide_host_arrays
 
 __all__ = ["grad", "value_and_grad"]

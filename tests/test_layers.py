@@ -10,24 +10,25 @@ import jaxkv
 
 PACKAGE = Path(jaxkv.__file__).parent
 OPTIM = ["step", "catch_up", "analysis", "state", "core", "rules", "wrappers"]
-LAYERS = ["common", "tracing", "rowwise"]
+LAYERS = ["core", "core.tracing", "core.rowwise"]
 LAYERS += [*(f"kernels.{part}" for part in ["core", "reference", "cpu", "cuda"]), "kernels"]
 LAYERS += ["sparse", "batches", "autodiff.deferred", "autodiff"]
 LAYERS += [*(f"optim.{part}" for part in OPTIM), "optim"]
 LAYERS += [
     "cost",
     "distributed",
-    "checkpoint.storage",
-    "checkpoint",
-    "reducers",
+    "io",
+    "io.storage",
+    "io.checkpoint",
+    "distributed.reducers",
     "tables",
     "tables.mesh",
     "tables.offload",
     "keys.uses",
     "keys",
-    "servers",
+    "store.servers",
     "store",
-    "serving",
+    "io.exports",
     "train.runs",
     "train.fit",
     "train.vocabularies",
@@ -87,9 +88,9 @@ def sources():
         ("from jaxkv import train, adam", {"jaxkv.train": "above", "jaxkv.adam": "above"}),
         ("from .. import store\nfrom . import _ids", {"jaxkv.store": "above"}),
         ("import jaxkv", {"jaxkv": "above"}),
-        ("from jaxkv.common._trees import holds", {"jaxkv.common._trees.holds": "private"}),
-        ("from ..tracing import _jaxpr", {"jaxkv.tracing._jaxpr": "private"}),
-        ("from jaxkv.common import holds\nfrom jaxkv.sparse._ids import as_ids", {}),
+        ("from jaxkv.core._trees import holds", {"jaxkv.core._trees.holds": "private"}),
+        ("from ..core.tracing import _jaxpr", {"jaxkv.core.tracing._jaxpr": "private"}),
+        ("from jaxkv.core import holds\nfrom jaxkv.sparse._ids import as_ids", {}),
     ],
 )
 def test_every_form_of_import_is_seen(source, expected):

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
+from jaxkv.core.tracing import Jaxpr, Var, jaxprs
 from jaxkv.kernels.reference import SCATTER_ADD
-from jaxkv.tracing import Jaxpr, Var, jaxprs
 
 
 class Pooling(NamedTuple):

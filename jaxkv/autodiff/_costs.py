@@ -5,9 +5,9 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from jaxkv.common import LARGE_TABLE, is_table_like, warn
+from jaxkv.core import LARGE_TABLE, is_table_like, warn
+from jaxkv.core.tracing import if_computed
 from jaxkv.sparse import TableView, as_array
-from jaxkv.tracing import if_computed
 
 from ._decisions import Decision
 from ._indexing import indexed_twice, looked_up_after_work

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxkv.common import is_function
-from jaxkv.rowwise import Claim
+from jaxkv.core import is_function
+from jaxkv.core.rowwise import Claim
 from jaxkv.sparse import type_of
 
 from ._indexing import indexed_inputs, looked_up_inputs

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxkv.core.tracing import is_traced, jaxprs
 from jaxkv.sparse import (
     Notes,
     Readers,
@@ -20,7 +21,6 @@ from jaxkv.sparse import (
     type_of,
     with_readers,
 )
-from jaxkv.tracing import is_traced, jaxprs
 
 from . import _interpreter
 from ._costs import read_whole, report_costs

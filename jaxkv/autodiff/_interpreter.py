@@ -18,8 +18,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxkv import kernels, sparse
+from jaxkv.core.tracing import Equation, Var, control_flow, jaxprs, passes_gradient
 from jaxkv.sparse import Request, TableView
-from jaxkv.tracing import Equation, Var, control_flow, jaxprs, passes_gradient
 
 from . import _lookups
 from ._lookups import Listing

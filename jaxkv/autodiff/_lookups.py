@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxkv import kernels, sparse
-from jaxkv.common import LARGE_TABLE
+from jaxkv.core import LARGE_TABLE
+from jaxkv.core.tracing import Equation, is_traced, jaxprs
 from jaxkv.kernels.reference import vectorized_gather
 from jaxkv.sparse import RowSparse, Shortcuts
-from jaxkv.tracing import Equation, is_traced, jaxprs
 
 from ._plan import Site
 from ._row_reads import RowRead

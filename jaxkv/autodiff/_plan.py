@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
-from jaxkv import tracing
-from jaxkv.tracing import Equation, Jaxpr, Var, jaxprs
+from jaxkv.core import tracing
+from jaxkv.core.tracing import Equation, Jaxpr, Var, jaxprs
 
 from ._bags import Pooling, find_pooling, sole_uses
 from ._row_reads import RowRead, match_row_read

@@ -10,8 +10,8 @@ import itertools
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
-from jaxkv.common import is_float
-from jaxkv.tracing import Equation, Tags, all_tags, jaxprs, propagate
+from jaxkv.core import is_float
+from jaxkv.core.tracing import Equation, Tags, all_tags, jaxprs, propagate
 
 from ._plan import IDENTITIES
 

@@ -6,9 +6,9 @@ from collections.abc import Callable, Collection
 
 import jax.numpy as jnp
 
-from jaxkv.common import LARGE_TABLE, is_trainable
+from jaxkv.core import LARGE_TABLE, is_trainable
+from jaxkv.core.rowwise import Claim, Rewriter
 from jaxkv.kernels import xla_only
-from jaxkv.rowwise import Claim, Rewriter
 from jaxkv.sparse import MAX_ROWS, TableView, type_of
 
 from ._plan import Usage, make_plan

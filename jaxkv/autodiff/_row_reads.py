@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxkv.rowwise import are_few
+from jaxkv.core.rowwise import are_few
+from jaxkv.core.tracing import Equation, jaxprs
 from jaxkv.sparse import as_ids, flat_shape, pad_out_of_range
-from jaxkv.tracing import Equation, jaxprs
 
 
 class RowRead(abc.ABC):

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxkv.common import flatten_with_path
+from jaxkv.core import flatten_with_path
 from jaxkv.kernels.reference import Texts
 from jaxkv.sparse import refuse_masked, refuse_wide_integers
 

@@ -4,9 +4,9 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-from jaxkv.common import Range, check_choice, check_count, check_number
+from jaxkv.core import Range, check_choice, check_count, check_number
+from jaxkv.core.tracing import is_traced
 from jaxkv.optim.settings import Number
-from jaxkv.tracing import is_traced
 
 Check = Callable[[str, Any], Any]  # Takes an option's name and value; returns the value to use.
 

@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxkv.common import NON_NEGATIVE, POSITIVE, Range
 from jaxkv.compat.arguments import FLAG, Check, checked, find, keywords_of, number
+from jaxkv.core import NON_NEGATIVE, POSITIVE, Range
+from jaxkv.core.tracing import is_traced
 from jaxkv.optim.core import build, factory
 from jaxkv.optim.rules import adam_rule, corrected_moment, ftrl_rule, proximal_adagrad_rule
 from jaxkv.optim.settings import NON_POSITIVE, Number, NumberOrSchedule, Options, check_keywords
 from jaxkv.optim.step import Rule, Step, average
-from jaxkv.tracing import is_traced
 
 __all__ = ["create_optimizer"]
 

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
-from jaxkv.common import flatten
+from jaxkv.core import flatten
 
 
 class Call(NamedTuple):

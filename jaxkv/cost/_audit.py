@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from jaxkv.common import LARGE_TABLE
+from jaxkv.core import LARGE_TABLE
 
 from . import _hlo
 from ._causes import Argument, diagnose

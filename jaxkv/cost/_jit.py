@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxkv.common import warn
-from jaxkv.tracing import is_traced, is_tracing
+from jaxkv.core import warn
+from jaxkv.core.tracing import is_traced, is_tracing
 
 from . import _pins
 from ._arguments import Call, Statics

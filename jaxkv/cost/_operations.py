@@ -3,7 +3,7 @@
 import math
 import re
 
-from jaxkv.common import LARGE_TABLE
+from jaxkv.core import LARGE_TABLE
 
 from ._hlo import Instruction
 

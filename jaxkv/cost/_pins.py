@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import jax
 from jax.experimental.layout import Format, Layout
 
-from jaxkv.common import LARGE_TABLE, flatten
+from jaxkv.core import LARGE_TABLE, flatten
 
 _PLATFORMS_THAT_REORDER = ("tpu",)
 

@@ -12,7 +12,7 @@ import time
 
 import psutil
 
-from jaxkv.common import KVStoreError, WorkerError
+from jaxkv.core import KVStoreError, WorkerError
 
 from ._membership import COORDINATOR, Membership
 

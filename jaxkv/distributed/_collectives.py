@@ -10,8 +10,8 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxkv.common import KVStoreError, as_bytes, as_typed_array, is_key
-from jaxkv.tracing import is_traced
+from jaxkv.core import KVStoreError, as_bytes, as_typed_array, is_key
+from jaxkv.core.tracing import is_traced
 
 from ._chunks import aligned, capacity_for, chunk_bounds, chunk_bytes
 from ._group import Signature, type_signature

@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 
 import jax
 
-from jaxkv.common import WorkerError, keeping_sigterm, unless_forked
+from jaxkv.core import WorkerError, keeping_sigterm, unless_forked
 
 from . import _addresses
 from ._heartbeat import PERIOD, Heartbeat

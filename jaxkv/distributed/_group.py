@@ -15,7 +15,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxkv.common import KVStoreError, WorkerError, by_name, plain_data
+from jaxkv.core import KVStoreError, WorkerError, by_name, plain_data
 
 Signature = Mapping[str, str]
 ByRank = dict[int, bytes]

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import jax
 
-from jaxkv.common import KVStoreError, WorkerError
+from jaxkv.core import KVStoreError, WorkerError
 
 DEFAULT_TIMEOUT = 300.0
 SECONDS_TO_START = 60.0  # Processes start far less evenly than they step.

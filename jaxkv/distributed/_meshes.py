@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
+from jaxkv.core.tracing import is_tracing
 from jaxkv.sparse import OWNERS
-from jaxkv.tracing import is_tracing
 
 AXIS = OWNERS
 

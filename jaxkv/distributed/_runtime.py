@@ -16,7 +16,7 @@ from typing import Any
 import jax
 from jax.extend import backend
 
-from jaxkv.common import KVStoreError, job_runtime
+from jaxkv.core import KVStoreError, job_runtime
 
 from . import _addresses, _coordinator, _gpus
 from ._membership import COORDINATOR, Membership

@@ -4,8 +4,8 @@ from typing import Any
 
 import jax
 
+from jaxkv.core.tracing import is_tracing
 from jaxkv.kernels.core import SWITCH, Mode, is_switched_off, mode, note
-from jaxkv.tracing import is_tracing
 
 _SWITCHED_OFF = f"{SWITCH} is 0"
 SEVERAL_DEVICES = "the program spans several devices outside `shard_map`"

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxkv.common import sum_dtype
+from jaxkv.core import sum_dtype
 from jaxkv.kernels import reference
 from jaxkv.kernels.core import Backend, Bags, Declined, Merged, Visit, is_listed_by_id, is_stored
 

@@ -16,9 +16,9 @@ import jax.numpy as jnp
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir, partial_eval
 
-from jaxkv.common import flatten, is_float
+from jaxkv.core import flatten, is_float
+from jaxkv.core.tracing import NO_TAGS, Equation, propagate
 from jaxkv.kernels.core import Backend, Declined, attempt, note, without_kernels
-from jaxkv.tracing import NO_TAGS, Equation, propagate
 
 from ._eligibility import may_apply
 from ._surroundings import PRIMITIVE_NAME, obstacle_for

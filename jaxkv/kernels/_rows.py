@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxkv.common import is_narrow, widen
+from jaxkv.core import is_narrow, widen
 from jaxkv.kernels import reference
 from jaxkv.kernels.core import Add, Backend, Declined, Put, Visit, is_stored
 from jaxkv.kernels.reference import as_table, per_row

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxkv.common import flatten, sum_dtype
+from jaxkv.core import flatten, sum_dtype
+from jaxkv.core.tracing import jaxprs
 from jaxkv.kernels.core import Add, Backend, Declined, Merged, Put, Visit, is_stored, xla_only
 from jaxkv.kernels.reference import as_table
-from jaxkv.tracing import jaxprs
 
 from ._eligibility import may_apply
 from ._lookups import take_rows

@@ -12,8 +12,8 @@ from typing import Any
 
 from jax.interpreters import mlir
 
+from jaxkv.core.tracing import Equation, Jaxpr, Var, jaxprs
 from jaxkv.kernels.reference import SCATTER_ADD
-from jaxkv.tracing import Equation, Jaxpr, Var, jaxprs
 
 PRIMITIVE_NAME = "jaxkv_kernel"
 

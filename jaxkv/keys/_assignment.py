@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkv.common import warn
+from jaxkv.core import warn
 from jaxkv.kernels.reference import FORGET, PADDING_KEY, Plan
 
 TALLY = "admitted", "evicted", "refused"

@@ -13,7 +13,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxkv import kernels
-from jaxkv.checkpoint import HostLeaf, Source
 from jaxkv.distributed import (
     Box,
     Buffer,
@@ -25,6 +24,7 @@ from jaxkv.distributed import (
     placed_like,
     to_host,
 )
+from jaxkv.io.checkpoint import HostLeaf, Source
 from jaxkv.kernels.reference import COUNT, FIELDS, HIGH, LOW, MOST, SEEN, Plan, Slots
 from jaxkv.kernels.reference import directory as reference
 

@@ -15,9 +15,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxkv.common import is_float, mix32
-from jaxkv.rowwise import BY_POSITION, in_pieces
-from jaxkv.tracing import is_traced
+from jaxkv.core import is_float, mix32
+from jaxkv.core.rowwise import BY_POSITION, in_pieces
+from jaxkv.core.tracing import is_traced
 
 Initializer = Callable[[jax.Array, tuple[int, ...], Any], Any]
 

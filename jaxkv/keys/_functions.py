@@ -7,9 +7,9 @@ import jax
 import numpy as np
 
 from jaxkv.batches import column_name
-from jaxkv.common import by_name, flatten, labels_of
+from jaxkv.core import by_name, flatten, labels_of
+from jaxkv.core.tracing import jaxprs, live_variables
 from jaxkv.kernels import xla_only
-from jaxkv.tracing import jaxprs, live_variables
 
 from ._columns import Vocabularies
 from ._record import Record

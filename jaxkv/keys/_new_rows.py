@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxkv import kernels
-from jaxkv.common import by_name, map_with_name
+from jaxkv.core import by_name, map_with_name
 from jaxkv.sparse import MAX_ROWS, put_rows, zero_after
 from jaxkv.tables import DeviceTable
 

@@ -9,8 +9,8 @@ import jax
 import numpy as np
 
 from jaxkv.batches import INTEGERS, TEXT
-from jaxkv.checkpoint import HostLeaf
 from jaxkv.distributed import to_host
+from jaxkv.io.checkpoint import HostLeaf
 
 from ._first_rows import Likeness
 from ._padding import NO_ID, Padding

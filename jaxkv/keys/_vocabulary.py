@@ -12,11 +12,11 @@ import numpy as np
 from jax import lax
 
 from jaxkv.batches import Keys
-from jaxkv.checkpoint import Portable
-from jaxkv.common import by_name, check_choice, check_count, labels_of, picked
+from jaxkv.core import by_name, check_choice, check_count, labels_of, picked
+from jaxkv.core.tracing import is_traced
+from jaxkv.io.checkpoint import Portable
 from jaxkv.kernels.reference import MOST_ROWS, Plan
 from jaxkv.tables import LocalTable, Policy
-from jaxkv.tracing import is_traced
 
 from . import _directory
 from ._arguments import (

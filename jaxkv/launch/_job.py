@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from jaxkv.distributed import Mailbox, environment, gpus, start_coordinator
-from jaxkv.servers import given_address, private_environment
+from jaxkv.store.servers import given_address, private_environment
 
 from ._processes import Child, adopt_orphans, kill_orphans, say, stop
 

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from jaxkv.distributed import Mailbox
-from jaxkv.servers import start_on_loopback
+from jaxkv.store.servers import start_on_loopback
 
 if __name__ == "__main__":
     signal.signal(signal.SIGTERM, lambda *_: None)  # The workers may yet want to save.

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from jaxkv.common import NON_NEGATIVE, POSITIVE, Range, check_choice, check_number
+from jaxkv.core import NON_NEGATIVE, POSITIVE, Range, check_choice, check_number
 
 Number = Any  # A Python number or a scalar array, perhaps traced.
 NumberOrSchedule: TypeAlias = optax.ScalarOrSchedule

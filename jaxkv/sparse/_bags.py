@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkv.common import widen
+from jaxkv.core import widen
+from jaxkv.core.tracing import checked_zeros, is_traced
 from jaxkv.kernels.reference import per_row, scatter_add, segments_of
-from jaxkv.tracing import checked_zeros, is_traced
 
 from ._ids import MAX_ROWS, as_ids
 from ._lookup import rows_or_zeros

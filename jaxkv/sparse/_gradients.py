@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxkv.common import is_trainable
+from jaxkv.core import is_trainable
 
 from ._final_array import FinalArray
 from ._row_sparse import RowSparse, is_row_sparse, noted, notes_of

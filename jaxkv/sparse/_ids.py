@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkv.tracing import is_traced
+from jaxkv.core.tracing import is_traced
 
 MAX_ROWS = np.iinfo(np.int32).max
 

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxkv.core.tracing import checked_zeros, is_traced
 from jaxkv.kernels.reference import per_row
-from jaxkv.tracing import checked_zeros, is_traced
 
 from ._ids import as_ids, pad_out_of_range
 from ._sharding import rows_sharding

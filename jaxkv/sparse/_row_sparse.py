@@ -13,8 +13,8 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxkv import kernels
+from jaxkv.core.tracing import is_traced, jaxprs
 from jaxkv.kernels.reference import per_row
-from jaxkv.tracing import is_traced, jaxprs
 
 from ._final_array import FinalArray
 from ._ids import as_ids, checked_row_count, pad_out_of_range

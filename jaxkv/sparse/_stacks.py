@@ -7,8 +7,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxkv.common import LARGE_TABLE, sum_dtype, warn
-from jaxkv.tracing import if_computed
+from jaxkv.core import LARGE_TABLE, sum_dtype, warn
+from jaxkv.core.tracing import if_computed
 
 from ._row_sparse import (
     RowSparse,

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import jax
 
+from jaxkv.core.tracing import jaxprs
 from jaxkv.kernels import take_rows
-from jaxkv.tracing import jaxprs
 
 from ._stacks import flat_table
 

@@ -1,7 +1,7 @@
 """The key-value store: one front end over devices, synchronous workers and servers."""
 
-from jaxkv.common import KVStoreError, WorkerError
-from jaxkv.reducers import allreduce
+from jaxkv.core import KVStoreError, WorkerError
+from jaxkv.distributed.reducers import allreduce
 
 from ._base import KVStoreBase
 from ._create import create

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkv.common import KVStoreError, is_float
+from jaxkv.core import KVStoreError, is_float
 from jaxkv.sparse import RowSparse, as_flat, entries, refuse_masked, refuse_wide_integers
 from jaxkv.tables import Policy
 

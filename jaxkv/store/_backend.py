@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxkv.common import is_float
+from jaxkv.core import is_float
 from jaxkv.distributed import ProcessGroup
-from jaxkv.reducers import LocalReducer, Reducer, receive
-from jaxkv.servers import AsyncGroup
+from jaxkv.distributed.reducers import LocalReducer, Reducer, receive
+from jaxkv.store.servers import AsyncGroup
 from jaxkv.tables import LocalTable, Policy, Table
 
 from ._base import Key

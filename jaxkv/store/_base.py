@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Self
 
 import optax
 
-from jaxkv.common import KVStoreError
+from jaxkv.core import KVStoreError
 
 Key = int | str
 

@@ -2,9 +2,9 @@
 
 import optax
 
-from jaxkv.common import POSITIVE, KVStoreError, check_count, check_number
+from jaxkv.core import POSITIVE, KVStoreError, check_count, check_number
 from jaxkv.distributed import join
-from jaxkv.servers import AsyncGroup
+from jaxkv.store.servers import AsyncGroup
 
 from ._backend import Settings
 from ._kvstore import KVStore, assembled

@@ -7,10 +7,18 @@ from typing import Any
 import jax
 from jax.sharding import Sharding
 
+from jaxkv.core.tracing import ProgramCache, fresh_jit, is_tracing
 from jaxkv.distributed import meshes, split
-from jaxkv.reducers import Compression, LocalReducer, MeshReducer, Stacked, place_of, receive, send
+from jaxkv.distributed.reducers import (
+    Compression,
+    LocalReducer,
+    MeshReducer,
+    Stacked,
+    place_of,
+    receive,
+    send,
+)
 from jaxkv.tables import Policy
-from jaxkv.tracing import ProgramCache, fresh_jit, is_tracing
 
 from ._backend import Record, Records, Settings, pushed
 from ._base import Key

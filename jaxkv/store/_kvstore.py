@@ -10,10 +10,10 @@ import jax
 import optax
 from jax.sharding import PartitionSpec
 
-from jaxkv.checkpoint import Portable
-from jaxkv.common import NON_NEGATIVE, KVStoreError, check_number
+from jaxkv.core import NON_NEGATIVE, KVStoreError, check_number
 from jaxkv.distributed import Alone, ProcessGroup, SyncGroup
-from jaxkv.reducers import Compression, SavedResidual
+from jaxkv.distributed.reducers import Compression, SavedResidual
+from jaxkv.io.checkpoint import Portable
 from jaxkv.sparse import as_dense, is_row_sparse
 from jaxkv.tables import Policy, Updater
 

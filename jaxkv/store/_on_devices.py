@@ -7,12 +7,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxkv.common import KVStoreError, is_float
+from jaxkv.core import KVStoreError, is_float
+from jaxkv.core.tracing import is_traced
 from jaxkv.distributed import Alone, ProcessGroup, SyncGroup, fingerprint, from_rank_0, sync_group
-from jaxkv.kernels import xla_only
-from jaxkv.optim.analysis import first_step
-from jaxkv.optim.catch_up import current, lags
-from jaxkv.reducers import (
+from jaxkv.distributed.reducers import (
     AxisReducer,
     LocalReducer,
     WorkerReducer,
@@ -20,9 +18,11 @@ from jaxkv.reducers import (
     replicated_axes,
     rows_at,
 )
+from jaxkv.kernels import xla_only
+from jaxkv.optim.analysis import first_step
+from jaxkv.optim.catch_up import current, lags
 from jaxkv.sparse import RowSparse, as_array, is_row_sparse, per_row, rows_of
 from jaxkv.tables import LocalTable, Policy, Table
-from jaxkv.tracing import is_traced
 
 from ._backend import Backend, Record, Records, pushed, residuals_of, with_residuals
 from ._base import Key

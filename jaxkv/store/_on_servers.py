@@ -8,13 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental import io_callback
 
-from jaxkv.common import KVStoreError, types_of
+from jaxkv.core import KVStoreError, types_of
+from jaxkv.core.tracing import is_tracing
 from jaxkv.distributed import type_signature
-from jaxkv.reducers import LocalReducer, Message, outgoing, rows_at
-from jaxkv.servers import AsyncGroup, RemoteTable, pull_from_servers, push_to_servers
+from jaxkv.distributed.reducers import LocalReducer, Message, outgoing, rows_at
 from jaxkv.sparse import RowSparse
+from jaxkv.store.servers import AsyncGroup, RemoteTable, pull_from_servers, push_to_servers
 from jaxkv.tables import WHOLE, Table
-from jaxkv.tracing import is_tracing
 
 from ._backend import Backend, Record, Records, residuals_of, with_residuals
 from ._base import Key

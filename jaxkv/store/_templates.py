@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkv.common import KVStoreError
-from jaxkv.reducers import moved, place_of, sharding_of
+from jaxkv.core import KVStoreError
+from jaxkv.distributed.reducers import moved, place_of, sharding_of
 from jaxkv.sparse import RowSparse, as_ids, pad_out_of_range
 
 from ._arguments import check_shape, holds_id_arrays, is_list

@@ -5,8 +5,8 @@ from typing import Any
 
 import jax
 
-from jaxkv.checkpoint import ChunkedLeaf, Portable
-from jaxkv.common import map_nodes
+from jaxkv.core import map_nodes
+from jaxkv.io.checkpoint import ChunkedLeaf, Portable
 from jaxkv.optim import wrappers
 
 

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, Protocol, Self
 import jax
 import numpy as np
 
-from jaxkv.common import by_name, map_with_name
-from jaxkv.reducers import Message, as_message
+from jaxkv.core import by_name, map_with_name
+from jaxkv.distributed.reducers import Message, as_message
 
 from ._pulled_rows import WHOLE, PulledRows, Wanted, wanted_by
 from ._source import Source

@@ -9,14 +9,14 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxkv.common import KVStoreError, holds
+from jaxkv.core import KVStoreError, holds
 from jaxkv.cost import explaining_stock_optax
 from jaxkv.distributed import setting_signature
+from jaxkv.distributed.reducers import Compression
 from jaxkv.kernels import may_apply
 from jaxkv.optim.analysis import checked_update, is_empty, update_as_arrays, with_arrays_if_needed
 from jaxkv.optim.state import StateSpec
 from jaxkv.optim.step import Pending, apply_updates, update_if
-from jaxkv.reducers import Compression
 from jaxkv.sparse import as_current, as_dense, coalesced, is_row_sparse
 
 Updater = Callable[[Any, Any, jax.Array], Any]

@@ -12,11 +12,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkv.common import map_with_name
+from jaxkv.core import map_with_name
+from jaxkv.core.tracing import Var, jaxprs
 from jaxkv.distributed import aligned, capacity_for, constrained, replicated
-from jaxkv.reducers import as_message
+from jaxkv.distributed.reducers import as_message
 from jaxkv.sparse import MAX_ROWS, TableView, merge, mesh_of, take_rows
-from jaxkv.tracing import Var, jaxprs
 
 from ._source import Source
 

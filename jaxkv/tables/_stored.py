@@ -13,12 +13,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxkv import rowwise
-from jaxkv.common import flatten, holds
+from jaxkv.core import flatten, holds, rowwise
+from jaxkv.core.tracing import NO_TAGS, Equation, Tags, Var, all_tags, jaxprs, propagate
 from jaxkv.kernels import without_kernels
 from jaxkv.kernels.reference import SCATTER_ADD
 from jaxkv.sparse import flat_shape
-from jaxkv.tracing import NO_TAGS, Equation, Tags, Var, all_tags, jaxprs, propagate
 
 _CALLS = ("jit", "closed_call", "custom_jvp_call")
 _Forms = Sequence["Stored | None"]

@@ -10,7 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkv.common import by_name, map_with_name, types_of
+from jaxkv.core import by_name, map_with_name, types_of
+from jaxkv.distributed.reducers import as_gradient
 from jaxkv.optim.catch_up import current, settle
 from jaxkv.optim.state import (
     Unapplied,
@@ -20,7 +21,6 @@ from jaxkv.optim.state import (
     with_learning_rate,
     with_stored_rows,
 )
-from jaxkv.reducers import as_gradient
 from jaxkv.sparse import as_array, rows_of
 
 from ._policy import Policy

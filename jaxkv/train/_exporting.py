@@ -8,9 +8,9 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkv.common import by_name, map_with_name
+from jaxkv.core import by_name, map_with_name
+from jaxkv.io.exports import ReadByRows
 from jaxkv.optim.catch_up import lags
-from jaxkv.serving import ReadByRows
 from jaxkv.tables import ExternalTable, Table
 from jaxkv.tables.mesh import MeshTable
 from jaxkv.tables.offload import OffloadedTable

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkv.common import by_name
+from jaxkv.core import by_name
 from jaxkv.sparse import as_flat, check_gradient, entries, is_gradient_leaf, is_row_sparse
 
 from ._objective import without_trivial

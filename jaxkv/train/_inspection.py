@@ -7,12 +7,12 @@ from typing import Any
 import jax
 
 from jaxkv import keys
-from jaxkv.common import flatten, is_float, labels_of, types_of
+from jaxkv.core import flatten, is_float, labels_of, types_of
+from jaxkv.core.tracing import ProgramCache
 from jaxkv.distributed import constrained, replicated
 from jaxkv.keys import Checked, Rows, Vocabularies
 from jaxkv.tables.mesh import MeshTable
 from jaxkv.tables.offload import OffloadedTable
-from jaxkv.tracing import ProgramCache
 
 from ._objective import Objective
 from ._planner import Planner

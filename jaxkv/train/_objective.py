@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from jaxkv.autodiff import refusing_lost_changes, value_and_grad
-from jaxkv.common import shapes_by_name, types_of, widen
+from jaxkv.core import shapes_by_name, types_of, widen
 from jaxkv.optim.wrappers import all_finite
 from jaxkv.sparse import after, has_gradient, is_gradient_leaf
 

@@ -6,9 +6,9 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxkv.common import as_typed_array, by_name, is_key, plain_data
+from jaxkv.core import as_typed_array, by_name, is_key, plain_data
+from jaxkv.core.tracing import is_traced
 from jaxkv.distributed import constrained, replicated, split, type_signature
-from jaxkv.tracing import is_traced
 
 
 def place_batch(batch: Any, mesh: Mesh) -> Any:

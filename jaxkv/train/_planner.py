@@ -10,12 +10,12 @@ from typing import Any
 import jax
 import optax
 
-from jaxkv.common import KVStoreError, by_name, is_function, types_of
+from jaxkv.core import KVStoreError, by_name, is_function, types_of
 from jaxkv.distributed import meshes, split, type_signature
-from jaxkv.reducers import CustomStoreReducer, MeshReducer, StepReducer
-from jaxkv.servers import AsyncGroup, RemoteTable
+from jaxkv.distributed.reducers import CustomStoreReducer, MeshReducer, StepReducer
 from jaxkv.sparse import is_row_sparse
 from jaxkv.store import KVStore, settings_of
+from jaxkv.store.servers import AsyncGroup, RemoteTable
 from jaxkv.tables import Policy, Table
 from jaxkv.tables.mesh import Layouts, MeshTable, is_shards, placement, table_types, whole
 from jaxkv.tables.offload import Folder, Host, OffloadedTable, Shared, host_mesh

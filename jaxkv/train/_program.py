@@ -6,9 +6,9 @@ from typing import Any
 
 import jax
 
+from jaxkv.core.tracing import ProgramCache, fresh_jit
 from jaxkv.tables import DeviceTable
 from jaxkv.tables.mesh import placement
-from jaxkv.tracing import ProgramCache, fresh_jit
 
 BATCHES, GRADIENTS = "Batches", "Gradients"
 

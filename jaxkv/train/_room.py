@@ -9,9 +9,8 @@ from typing import Any
 
 import jax
 
-from jaxkv.common import flatten, is_trainable
-from jaxkv.tables.mesh import MeshTable, placement
-from jaxkv.tracing import (
+from jaxkv.core import flatten, is_trainable
+from jaxkv.core.tracing import (
     NO_TAGS,
     Equation,
     ProgramCache,
@@ -21,6 +20,7 @@ from jaxkv.tracing import (
     jaxprs,
     propagate,
 )
+from jaxkv.tables.mesh import MeshTable, placement
 
 from ._state import Progress
 

@@ -10,10 +10,10 @@ import numpy as np
 
 from jaxkv.autodiff import differentiable
 from jaxkv.batches import read_batch
-from jaxkv.checkpoint import Portable, TableMark
-from jaxkv.common import by_name, flatten, labels_of, shapes_by_name
+from jaxkv.core import by_name, flatten, labels_of, shapes_by_name
 from jaxkv.distributed import split
-from jaxkv.reducers import SavedResidual
+from jaxkv.distributed.reducers import SavedResidual
+from jaxkv.io.checkpoint import Portable, TableMark
 from jaxkv.sparse import refuse_masked
 from jaxkv.store import KVStore, weights_of, with_weights
 from jaxkv.tables import Table

@@ -10,14 +10,14 @@ import optax
 from jax import lax
 
 from jaxkv.autodiff import call_on_views
-from jaxkv.common import by_name, types_of
+from jaxkv.core import by_name, types_of
+from jaxkv.core.tracing import ProgramCache
 from jaxkv.distributed import constrained, replicated
-from jaxkv.reducers import Parts, StepReducer
+from jaxkv.distributed.reducers import Parts, StepReducer
 from jaxkv.sparse import is_row_sparse
 from jaxkv.tables import Listen, LocalTable, Table
 from jaxkv.tables.mesh import MeshTable, placement
 from jaxkv.tables.offload import OffloadedTable
-from jaxkv.tracing import ProgramCache
 
 from ._objective import Objective, Outcome
 from ._placement import spread

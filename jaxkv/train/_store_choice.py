@@ -9,11 +9,11 @@ import jax
 import optax
 from jax.sharding import Mesh
 
-from jaxkv.common import KVStoreError, check_choice, warn
+from jaxkv.core import KVStoreError, check_choice, warn
 from jaxkv.distributed import Alone, SyncGroup, meshes
-from jaxkv.reducers import CustomStoreReducer, MeshReducer, StepReducer
-from jaxkv.servers import AsyncGroup
+from jaxkv.distributed.reducers import CustomStoreReducer, MeshReducer, StepReducer
 from jaxkv.store import KVStore, KVStoreBase, backend_for, create, settings_of, with_optimizer
+from jaxkv.store.servers import AsyncGroup
 
 from ._workers import Independent, Lockstep, Workers
 

@@ -9,11 +9,11 @@ import numpy as np
 import optax
 
 from jaxkv.batches import Keys, explaining_gaps
-from jaxkv.common import NON_NEGATIVE, POSITIVE, KVStoreError, check_number, shapes_by_name
+from jaxkv.core import NON_NEGATIVE, POSITIVE, KVStoreError, check_number, shapes_by_name
 from jaxkv.distributed import meshes, replicated
+from jaxkv.io.exports import Model, export_together
 from jaxkv.keys import Vocabularies, Vocabulary
 from jaxkv.optim.wrappers import DynamicLossScale
-from jaxkv.serving import Model, export_together
 from jaxkv.store import KVStore, KVStoreBase
 from jaxkv.tables import ExternalTable, Table
 from jaxkv.tables.mesh import Layouts

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxkv.common import is_function, map_nodes
+from jaxkv.core import is_function, map_nodes
 from jaxkv.distributed import (
     Alone,
     ProcessGroup,

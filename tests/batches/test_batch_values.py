@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 
 import jaxkv
-from jaxkv.tracing import _program_cache
+from jaxkv.core.tracing import _program_cache
 from tests.train.plain_loop import make_trainer, step_program
 
 MASKED = np.ma.masked_equal([1, 3], 3)

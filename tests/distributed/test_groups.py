@@ -2,8 +2,8 @@
 
 import pytest
 
+from tests.distributed.reducers import conformance
 from tests.hosts.jobs import Job
-from tests.reducers import conformance
 
 pytestmark = pytest.mark.slow
 

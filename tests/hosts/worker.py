@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from jaxkv.distributed import _chunks, boxes
-from jaxkv.servers import _remote_array
+from jaxkv.store.servers import _remote_array
 
 
 def few_chunks(like, multiple=1):

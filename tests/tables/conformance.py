@@ -9,8 +9,8 @@ import optax
 
 import jaxkv
 from jaxkv.autodiff import call_on_views
-from jaxkv.common import by_name
-from jaxkv.reducers import Message
+from jaxkv.core import by_name
+from jaxkv.distributed.reducers import Message
 from jaxkv.tables import DeviceTable
 from tests.hosts.model import assert_close
 

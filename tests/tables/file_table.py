@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 
-from jaxkv.common import by_name, types_of
+from jaxkv.core import by_name, types_of
 from jaxkv.optim import lags
 from jaxkv.tables import WHOLE, ExternalTable, LocalTable, Policy
 

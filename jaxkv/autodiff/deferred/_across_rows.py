@@ -9,9 +9,9 @@ import numpy as np
 from jax import lax
 from jax.sharding import PartitionSpec
 
-from jaxkv import rowwise
+from jaxkv.core import rowwise
+from jaxkv.core.tracing import Equation, jaxprs
 from jaxkv.sparse import as_ids, pad_out_of_range
-from jaxkv.tracing import Equation, jaxprs
 
 from ._deferred import Cause, Deferred, Order, Recipe, padded_with, row_by_row, wholes
 from ._waves import Task

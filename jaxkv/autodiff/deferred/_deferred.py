@@ -16,10 +16,10 @@ import numpy as np
 from jax import lax
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
-from jaxkv import rowwise, sparse
-from jaxkv.common import LARGE_TABLE, is_float, is_table_like, warn
+from jaxkv import sparse
+from jaxkv.core import LARGE_TABLE, is_float, is_table_like, rowwise, warn
+from jaxkv.core.tracing import Equation, if_computed, jaxprs
 from jaxkv.sparse import Request, TableView
-from jaxkv.tracing import Equation, if_computed, jaxprs
 
 from ._waves import Task
 

@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 import jax
 
 from jaxkv import kernels
+from jaxkv.core.tracing import Equation, Var
 from jaxkv.sparse import Request
-from jaxkv.tracing import Equation, Var
 
 _Result = TypeVar("_Result")
 Task = Generator[list[Request | kernels.Lookup], list[jax.Array], _Result]

@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import optax
 
-from jaxkv.common import NON_NEGATIVE, check_number, is_function
 from jaxkv.compat.arguments import FLAG, checked, count, find, keywords_of, number, one_of, optional
+from jaxkv.core import NON_NEGATIVE, check_number, is_function
 from jaxkv.optim.core import factory
 from jaxkv.optim.settings import BOUND, FINITE, FRACTION, check_keywords
 

@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 from optax import GradientTransformation
 
-from jaxkv.common import is_off
+from jaxkv.core import is_off
+from jaxkv.core.tracing import is_traced
 from jaxkv.optim import rules
 from jaxkv.optim.settings import Number
 from jaxkv.optim.step import Change, Slots, Step
-from jaxkv.tracing import is_traced
 
 from ._shared import Shared
 

@@ -13,10 +13,10 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxkv.common import NON_NEGATIVE, Range
 from jaxkv.compat.arguments import Check, checked, count, find, keywords_of, number, one_of
+from jaxkv.core import NON_NEGATIVE, Range
+from jaxkv.core.tracing import is_traced
 from jaxkv.optim.settings import Number, check_keywords
-from jaxkv.tracing import is_traced
 
 
 def _static(default: Any = dataclasses.MISSING) -> Any:

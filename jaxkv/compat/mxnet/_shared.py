@@ -7,10 +7,10 @@ from typing import Any
 
 import optax
 
+from jaxkv.core.tracing import is_traced
 from jaxkv.optim.core import build
 from jaxkv.optim.settings import Number, Options
 from jaxkv.optim.step import Rule
-from jaxkv.tracing import is_traced
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

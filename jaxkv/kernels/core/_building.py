@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 
 import jax
 
-from jaxkv.common import warn
+from jaxkv.core import warn
 
 from ._cache import cached, digest
 from ._switch import SWITCH, Declined

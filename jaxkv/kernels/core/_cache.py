@@ -12,7 +12,7 @@ from pathlib import Path
 
 import platformdirs
 
-from jaxkv.common import unless_forked
+from jaxkv.core import unless_forked
 
 MOST_BYTES = 64 * 2**20  # A few thousand kernels.
 

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxkv.tracing import Equation, Var, jaxprs
+from jaxkv.core.tracing import Equation, Var, jaxprs
 
 from ._calls import NARROW, checked_width, is_stored
 from ._switch import Declined

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxkv.tracing import is_traced
+from jaxkv.core.tracing import is_traced
 
 _GATHER_WIDTHS = range(40, 76)  # Wider rows need no help, and narrower ones need too much.
 _LONG_ROW = 64  # Shorter rows need two more operations.

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxkv.common import mix32
+from jaxkv.core import mix32
 
 from . import _slots
 from ._ordering import after

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxkv.common import widen
+from jaxkv.core import widen
 from jaxkv.kernels.core import is_listed_by_id
 
 from ._rows import per_row, take_rows

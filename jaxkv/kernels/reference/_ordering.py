@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxkv.common import is_key
+from jaxkv.core import is_key
 
 
 @jax.jit

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxkv.common import LARGE_TABLE
+from jaxkv.core import LARGE_TABLE
 from jaxkv.kernels.core import Lookup
 
 from ._cpu_loops import vectorized_gather

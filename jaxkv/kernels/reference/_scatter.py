@@ -14,9 +14,9 @@ from jax import lax
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
-from jaxkv.common import widen
+from jaxkv.core import widen
+from jaxkv.core.tracing import jaxprs
 from jaxkv.kernels.core import Mode, mode
-from jaxkv.tracing import jaxprs
 
 PRIMITIVE_NAME = "scatter_add_in_order"  # Its first operands are those of JAX's scatters.
 _TILE = 16  # Each entry is compared with so many others. Fewer make more passes.

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxkv.common import mix32
+from jaxkv.core import mix32
 
 LOW, HIGH, NEXT, SEEN, COUNT = range(FIELDS := 5)
 MOST_ROWS = 2**28  # So that positions fit in int32.

@@ -11,7 +11,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkv.tracing import jaxprs
+from jaxkv.core.tracing import jaxprs
 
 from ._facts import (
     CAST_NAN,

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxkv.tracing import Equation
+from jaxkv.core.tracing import Equation
 
 Where = tuple[Equation, ...]
 """An equation, after the calls that it is in."""

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxkv.batches import MISSING_ID_ADVICE
-from jaxkv.common import by_name, is_float
-from jaxkv.tracing import jaxprs
+from jaxkv.core import by_name, is_float
+from jaxkv.core.tracing import jaxprs
 
 from ._facts import (
     CAST_NAN,

@@ -6,10 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxkv import rowwise
-from jaxkv.common import is_key
+from jaxkv.core import is_key, rowwise
+from jaxkv.core.tracing import Var, jaxprs
 from jaxkv.kernels.reference import SCATTER_ADD
-from jaxkv.tracing import Var, jaxprs
 
 from . import _reads
 from ._elements import SAME, elementwise, mixed

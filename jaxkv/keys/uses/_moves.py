@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxkv import rowwise
-from jaxkv.tracing import jaxprs
+from jaxkv.core import rowwise
+from jaxkv.core.tracing import jaxprs
 
 from ._facts import (
     COLUMN,

@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
-from jaxkv.tracing import jaxprs
+from jaxkv.core.tracing import jaxprs
 
 from ._facts import (
     CAST_NAN,

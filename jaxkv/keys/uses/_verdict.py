@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxkv.tracing import jaxprs
+from jaxkv.core.tracing import jaxprs
 
 from ._facts import (
     PADDING,

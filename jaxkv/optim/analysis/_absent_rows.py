@@ -11,10 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxkv.common import by_name
+from jaxkv.core import by_name
+from jaxkv.core.tracing import NO_TAGS, is_traced, propagate
 from jaxkv.optim.catch_up import MOVES_ABSENT_ROWS, refusal
 from jaxkv.sparse import noted, notes_of
-from jaxkv.tracing import NO_TAGS, is_traced, propagate
 
 _ROWS = 2
 

@@ -16,9 +16,9 @@ import jax.numpy as jnp
 import optax
 from jax.ad_checkpoint import checkpoint_name
 
-from jaxkv.common import is_narrow, is_trainable
+from jaxkv.core import is_narrow, is_trainable
+from jaxkv.core.tracing import NO_TAGS, Equation, Tags, all_tags, jaxprs, propagate
 from jaxkv.sparse import FinalArray, is_row_sparse, noted, notes_of
-from jaxkv.tracing import NO_TAGS, Equation, Tags, all_tags, jaxprs, propagate
 
 _REMEDY = (
     "Put other transformations before the optimizer, and give it any factor or schedule as its "

@@ -9,9 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxkv import rowwise
-from jaxkv.common import is_float
-from jaxkv.tracing import Equation, Var, is_traced, jaxprs
+from jaxkv.core import is_float, rowwise
+from jaxkv.core.tracing import Equation, Var, is_traced, jaxprs
 
 # jaxkv's own functions that only seem to go by place; see their docstrings.
 _HARMLESS_CALLS = ("any_steps_left", "row_places", "zero_after")

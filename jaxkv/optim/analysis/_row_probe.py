@@ -13,11 +13,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxkv.common import by_name, is_trainable, map_with_name
+from jaxkv.core import by_name, is_trainable, map_with_name
+from jaxkv.core.tracing import Equation, is_traced, jaxprs
 from jaxkv.kernels import xla_only
 from jaxkv.optim.step import RULE
 from jaxkv.sparse import TOTALS, RowSparse
-from jaxkv.tracing import Equation, is_traced, jaxprs
 
 from ._final import update_as_arrays
 from ._row_mixing import (

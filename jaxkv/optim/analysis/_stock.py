@@ -8,10 +8,10 @@ from typing import Any
 
 import jax
 
-from jaxkv.common import LARGE_TABLE, by_name, map_with_name, warn
+from jaxkv.core import LARGE_TABLE, by_name, map_with_name, warn
+from jaxkv.core.tracing import if_computed
 from jaxkv.optim.step import rounds
 from jaxkv.sparse import RowSparse, final_error, is_row_sparse
-from jaxkv.tracing import if_computed
 
 from ._final import as_final
 

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxkv.common import flatten, holds, is_narrow, is_trainable
+from jaxkv.core import flatten, holds, is_narrow, is_trainable
+from jaxkv.core.tracing import is_traced
 from jaxkv.optim.settings import Options
 from jaxkv.optim.step import Block, Context, Rule, Slots, step_leaf
 from jaxkv.sparse import aligned_leaves, is_gradient_leaf, over_owners
-from jaxkv.tracing import is_traced
 
 from . import _exactness, _zero_gradient
 from ._history import History, empty_history

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxkv.autodiff import call_on_views
-from jaxkv.common import map_nodes
+from jaxkv.core import map_nodes
 from jaxkv.optim.step import Block
 from jaxkv.sparse import TableView, refuse_views
 

@@ -6,11 +6,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxkv.common import is_narrow
+from jaxkv.core import is_narrow
+from jaxkv.core.tracing import is_traced
 from jaxkv.optim.settings import Options
 from jaxkv.optim.step import Rule, required
 from jaxkv.sparse import notes_of
-from jaxkv.tracing import is_traced
 
 _LEAST_EPS = 1e-15  # The series samples second moments well below its square, in float32.
 MOVES_ABSENT_ROWS = (

@@ -15,8 +15,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxkv.core.tracing import is_traced
 from jaxkv.sparse import take_rows
-from jaxkv.tracing import is_traced
 
 from ._span import Span, select
 

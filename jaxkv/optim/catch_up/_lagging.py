@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxkv.common import widen
+from jaxkv.core import widen
 from jaxkv.optim.step import (
     Block,
     Context,

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jaxkv.common import is_off
+from jaxkv.core import is_off
 from jaxkv.optim.settings import Options
 from jaxkv.optim.step import Block, Context, Divisor, Rows, Rule, Slots, ZeroGradient, shared_step
 

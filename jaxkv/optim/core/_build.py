@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 
 from jaxkv import sparse
-from jaxkv.common import (
+from jaxkv.core import (
     by_name,
     flatten,
     is_function,

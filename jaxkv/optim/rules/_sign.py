@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import optax
 from jax.typing import DTypeLike
 
-from jaxkv.common import is_off
+from jaxkv.core import is_off
 from jaxkv.optim.core import build, optimizer
 from jaxkv.optim.settings import AllOptions, Mask, Number, NumberOrSchedule, Options, SharedOptions
 from jaxkv.optim.step import Change, Rule, Step, average, filled

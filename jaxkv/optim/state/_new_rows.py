@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxkv.common import by_name, flatten, holds, map_nodes, map_with_name, types_of
+from jaxkv.core import by_name, flatten, holds, map_nodes, map_with_name, types_of
+from jaxkv.core.rowwise import in_pieces
 from jaxkv.optim.catch_up import Backlog, Lag, lags
 from jaxkv.optim.step import LISTED_WITHOUT_ENTRIES, Pending
-from jaxkv.rowwise import in_pieces
 from jaxkv.sparse import put_rows, take_rows
 
 from ._spec import Role, StateSpec

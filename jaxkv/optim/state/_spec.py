@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from jaxkv.common import by_name, holds
+from jaxkv.core import by_name, holds
 from jaxkv.optim.analysis import RowProbe, Sizes, first_step, resized
 from jaxkv.optim.catch_up import CatchUpState
 from jaxkv.optim.step import Pending

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxkv import sparse
-from jaxkv.common import flatten_with_path, is_trainable, widen
+from jaxkv.core import flatten_with_path, is_trainable, widen
 from jaxkv.sparse import is_row_sparse
 
 

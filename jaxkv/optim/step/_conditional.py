@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxkv.common import flatten, is_trainable, map_nodes
+from jaxkv.core import flatten, is_trainable, map_nodes
+from jaxkv.core.tracing import is_traced, jaxprs
 from jaxkv.sparse import Notes, is_row_sparse, noted, notes_of, varying_like
-from jaxkv.tracing import is_traced, jaxprs
 
 from ._rounds import PendingRows
 

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxkv import sparse
-from jaxkv.common import sum_dtype, widen
+from jaxkv.core import sum_dtype, widen
 from jaxkv.optim.settings import Options
 from jaxkv.sparse import RowSparse
 

@@ -8,7 +8,7 @@ import math
 import jax
 import jax.numpy as jnp
 
-from jaxkv.common import mix32
+from jaxkv.core import mix32
 from jaxkv.sparse import per_row
 
 from ._rule import Context

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 
 from jaxkv import sparse
-from jaxkv.common import sum_dtype
+from jaxkv.core import sum_dtype
+from jaxkv.core.tracing import jaxprs
 from jaxkv.sparse import RowSparse, put_rows, take_rows
-from jaxkv.tracing import jaxprs
 
 LISTED_WITHOUT_ENTRIES = -1
 """The count of a row that was reset, and must not be put on the list a second time."""

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
-from jaxkv.common import is_narrow, sum_dtype, widen
+from jaxkv.core import is_narrow, sum_dtype, widen
 from jaxkv.optim.settings import Number
 
 _EXPONENT_BITS = 0x7F800000

@@ -8,8 +8,8 @@ import numpy as np
 from jax import lax
 from jax.sharding import PartitionSpec
 
+from jaxkv.core.tracing import is_traced
 from jaxkv.sparse import mesh_of
-from jaxkv.tracing import is_traced
 
 
 def required(holds: Any, error: str) -> Any:

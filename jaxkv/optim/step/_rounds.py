@@ -14,9 +14,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxkv import sparse
-from jaxkv.common import LARGE_TABLE, flatten, warn
+from jaxkv.core import LARGE_TABLE, flatten, warn
+from jaxkv.core.tracing import NO_TAGS, is_traced, jaxprs, propagate
 from jaxkv.sparse import Notes, RowSparse, is_row_sparse
-from jaxkv.tracing import NO_TAGS, is_traced, jaxprs, propagate
 
 from ._pending import Pending, listed_rows, with_rows
 

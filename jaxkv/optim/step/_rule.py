@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jaxkv.common import check_choice
+from jaxkv.core import check_choice
 from jaxkv.optim.settings import Number, Options
 from jaxkv.sparse import TOTALS, over_owners, per_row
 

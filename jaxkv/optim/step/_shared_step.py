@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxkv.common import is_off, shapes_by_name, widen
+from jaxkv.core import is_off, shapes_by_name, widen
 from jaxkv.optim.settings import Options
 from jaxkv.sparse import per_row
 

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 
 from jaxkv import sparse
-from jaxkv.common import is_stack_like
+from jaxkv.core import is_stack_like
 
 from ._rule import Context
 from ._shared_step import Block

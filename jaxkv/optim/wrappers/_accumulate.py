@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import optax
 
 from jaxkv import sparse
-from jaxkv.common import by_name, check_count, flatten_with_path, is_trainable, types_of
+from jaxkv.core import by_name, check_count, flatten_with_path, is_trainable, types_of
+from jaxkv.core.tracing import is_traced
 from jaxkv.optim.analysis import checked_update
 from jaxkv.optim.core import factory
 from jaxkv.optim.settings import check_transformation
@@ -23,7 +24,6 @@ from jaxkv.optim.step import (
     update_if,
 )
 from jaxkv.sparse import is_row_sparse
-from jaxkv.tracing import is_traced
 
 _LEAST_ROUND = 4096  # Rows. This many cost little.
 _LEFT_OUT = (

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import optax
 
 from jaxkv import sparse
-from jaxkv.common import flatten_with_path, is_trainable, sum_dtype, widen
+from jaxkv.core import flatten_with_path, is_trainable, sum_dtype, widen
 from jaxkv.optim.analysis import AVERAGED, as_final, checked_update, refuse_later_links
 from jaxkv.optim.catch_up import lags
 from jaxkv.optim.core import factory

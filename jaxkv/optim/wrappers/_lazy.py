@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxkv import common, sparse
+from jaxkv import core, sparse
+from jaxkv.core.tracing import jaxprs
 from jaxkv.optim.analysis import (
     as_final,
     changed_finals,
@@ -21,7 +22,6 @@ from jaxkv.optim.settings import check_transformation
 from jaxkv.optim.state import StateSpec
 from jaxkv.optim.step import rounds
 from jaxkv.sparse import is_row_sparse
-from jaxkv.tracing import jaxprs
 
 _DELAYING_STATES = (optax.MultiStepsState, optax.ApplyEvery)
 
@@ -54,14 +54,14 @@ def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformation:
     check_sizes = functools.cache(_check_sizes)
 
     def init(params: Any) -> Any:
-        weights = jax.tree.map(lambda p: _wide(p) if common.is_trainable(p) else None, params)
+        weights = jax.tree.map(lambda p: _wide(p) if core.is_trainable(p) else None, params)
         leaves, structure = jax.tree.flatten(weights)
         spec_of(structure, _types_of(leaves))
         return tx.init(weights)
 
     def update(grads: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
-        given, weights = common.by_name(grads, sparse.is_gradient_leaf), None
-        _, outer = common.flatten(grads, sparse.is_gradient_leaf)
+        given, weights = core.by_name(grads, sparse.is_gradient_leaf), None
+        _, outer = core.flatten(grads, sparse.is_gradient_leaf)
         leaves = sparse.gradient_leaves(grads)
         trained = dict(
             zip((k for k, g in given.items() if sparse.has_gradient(g)), leaves, strict=True)
@@ -98,7 +98,7 @@ def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformation:
 
 def _on_single_rows(update: Any, spec: StateSpec, grads: Any, state: Any, params: Any) -> Any:
     """Calls `update` with each row of stacked tables as a field, so that masks see one rank."""
-    named, (tables, structure) = common.by_name(grads, is_row_sparse), common.flatten(state)
+    named, (tables, structure) = core.by_name(grads, is_row_sparse), core.flatten(state)
     shapes = {name: grad.shape for name, grad in named.items() if sparse.is_stacked(grad)}
     for owner, table in zip(spec.owners, tables, strict=False):
         if owner in shapes and table.shape[:2] != shapes[owner][:2]:
@@ -123,17 +123,17 @@ def _on_single_rows(update: Any, spec: StateSpec, grads: Any, state: Any, params
         return sparse.as_stacked(sparse.noted(flat, sparse.notes_of(change)), shape)
 
     changes, new = update(
-        common.map_with_name(gradient, grads, is_leaf=is_row_sparse),
+        core.map_with_name(gradient, grads, is_leaf=is_row_sparse),
         structure.unflatten(map(apart, spec.owners, tables)),
-        common.map_with_name(apart, params),
+        core.map_with_name(apart, params),
     )
     new = jax.tree.map(lambda x, old: jnp.reshape(x, jnp.shape(old)), new, state)
-    return common.map_with_name(stacked, changes, is_leaf=is_row_sparse), new
+    return core.map_with_name(stacked, changes, is_leaf=is_row_sparse), new
 
 
 def _step_in_rounds(spec: StateSpec, grads: _ByName, weights: _ByName | None, state: Any) -> Any:
     """As `_step`. Each accumulated leaf takes a pass of its own, and XLA drops all else in it."""
-    tables, structure = common.flatten(state)
+    tables, structure = core.flatten(state)
     plain = {name: rounds.first_round(grad) for name, grad in grads.items()}
     changes, new_state = _step(spec, plain, weights, state)
     new_tables = jax.tree.leaves(new_state)
@@ -155,7 +155,7 @@ def _step(spec: StateSpec, grads: _ByName, weights: _ByName | None, state: Any) 
     """Reads the touched rows, steps them as dense arrays, and writes their state back."""
     by_rows = {name: grad for name, grad in grads.items() if is_row_sparse(grad)}
     merged = dict(zip(by_rows, sparse.merge_each(by_rows.values()), strict=True))
-    (tables, state_structure), (_, structure) = common.flatten(state), common.flatten(spec.types)
+    (tables, state_structure), (_, structure) = core.flatten(state), core.flatten(spec.types)
     if len(tables) != len(spec.owners):
         raise ValueError(
             f"These gradients need a state of {len(spec.owners)} arrays, but it has {len(tables)}. "
@@ -189,11 +189,11 @@ def _step(spec: StateSpec, grads: _ByName, weights: _ByName | None, state: Any) 
 
 
 def _wide(array: Any) -> jax.Array:
-    return common.widen(jnp.asarray(array))
+    return core.widen(jnp.asarray(array))
 
 
 def _types_of(leaves: list[Any]) -> _Types:
-    return tuple(jax.ShapeDtypeStruct(x.shape, common.sum_dtype(x.dtype)) for x in leaves)
+    return tuple(jax.ShapeDtypeStruct(x.shape, core.sum_dtype(x.dtype)) for x in leaves)
 
 
 def _rows_seen(grad: Any) -> int | None:
@@ -206,7 +206,7 @@ def _rows_seen(grad: Any) -> int | None:
 def _check_sizes(spec: StateSpec, rows: tuple[int | None, ...]) -> None:
     """Refuses a transformation that would treat a few rows otherwise than the whole table."""
     seen = {
-        name: count for name, count in zip(common.by_name(spec.types), rows, strict=True) if count
+        name: count for name, count in zip(core.by_name(spec.types), rows, strict=True) if count
     }
     if spec.probe.goes_by_size(seen):
         raise ValueError(
@@ -221,7 +221,7 @@ def _refuse_changing_finals(tx: optax.GradientTransformation, types: Any, grads:
         return
 
     def update(params: Any) -> Any:
-        leaves, structure = common.flatten(params)
+        leaves, structure = core.flatten(params)
         marked = (named_final(x) if e else x for x, e in zip(leaves, errors, strict=True))
         return tx.update(structure.unflatten(marked), tx.init(params), params)[0]
 
@@ -232,14 +232,14 @@ def _refuse_changing_finals(tx: optax.GradientTransformation, types: Any, grads:
 
 def _checked_spec(tx: optax.GradientTransformation, types: Any) -> StateSpec:
     """The spec of `tx`'s state, if `tx` can be lazy."""
-    tables = [name for name, like in common.by_name(types).items() if like.shape]
+    tables = [name for name, like in core.by_name(types).items() if like.shape]
     spec = StateSpec(tx, types, tables, are_aligned=False)
-    if common.holds(spec.state_types, (OptimizerState, CatchUpState)):
+    if core.holds(spec.state_types, (OptimizerState, CatchUpState)):
         raise ValueError(
             "jaxkv's own optimizers take RowSparse gradients as they are. Wrap only the stock "
             "transformations, as in `optax.chain(jaxkv.lazy(optax.clip(1.0)), jaxkv.adam(1e-3))`."
         )
-    if common.holds(spec.state_types, _DELAYING_STATES):
+    if core.holds(spec.state_types, _DELAYING_STATES):
         raise ValueError(
             "jaxkv.lazy cannot wrap a transformation that holds gradients back, since rows absent "
             "from the last batch would lose theirs. Use jaxkv.accumulate(jaxkv.lazy(tx), every)."

@@ -6,10 +6,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxkv.common import POSITIVE, Range, check_count, check_number, sum_dtype, widen
+from jaxkv.core import POSITIVE, Range, check_count, check_number, sum_dtype, widen
+from jaxkv.core.tracing import is_traced
 from jaxkv.optim.settings import Number
 from jaxkv.sparse import map_gradients
-from jaxkv.tracing import is_traced
 
 _FLOAT32 = jnp.finfo(jnp.float32)
 _SCALE = Range(

@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxkv.common import sum_dtype, widen
+from jaxkv.core import sum_dtype, widen
+from jaxkv.core.tracing import jaxprs
 from jaxkv.optim.core import factory
 from jaxkv.optim.settings import Number
 from jaxkv.optim.step import rounds, safe_divide, safe_sqrt
@@ -21,7 +22,6 @@ from jaxkv.sparse import (
     merge_entries,
     over_owners,
 )
-from jaxkv.tracing import jaxprs
 
 
 def global_norm(updates: Any) -> jax.Array:

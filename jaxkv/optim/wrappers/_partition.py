@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import optax
 
-from jaxkv.common import holds, is_function
+from jaxkv.core import holds, is_function
 from jaxkv.optim.analysis import is_cheap, with_arrays_if_needed
 from jaxkv.optim.catch_up import CatchUpState
 from jaxkv.optim.core import OptimizerState, factory

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxkv.common import flatten, sum_dtype, widen
+from jaxkv.core import flatten, sum_dtype, widen
 from jaxkv.sparse import OWNERS, Part, RowSparse, add_rows, from_merged, per_row, take_rows
 from jaxkv.tables import RowLayout
 

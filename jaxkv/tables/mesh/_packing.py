@@ -13,11 +13,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxkv.common import is_stack_like
+from jaxkv.core import is_stack_like
+from jaxkv.core.tracing import Equation, jaxprs
 from jaxkv.kernels.reference import scatter_add
 from jaxkv.sparse import flat_shape, merge, put_rows, take_rows
 from jaxkv.tables import RowLayout, Stored, is_stored, plain
-from jaxkv.tracing import Equation, jaxprs
 
 LINE = 128
 

@@ -9,12 +9,12 @@ import numpy as np
 from jax import lax
 from jax.sharding import Mesh
 
-from jaxkv.common import by_name, flatten
+from jaxkv.core import by_name, flatten
+from jaxkv.core.rowwise import Piecewise, fill_in_chunks, in_pieces
+from jaxkv.core.tracing import is_tracing
 from jaxkv.distributed import constrained, meshes, on_each_device, replicated, split
-from jaxkv.rowwise import Piecewise, fill_in_chunks, in_pieces
 from jaxkv.sparse import OWNERS, per_row
 from jaxkv.tables import Policy, RowLayout, call_on_stored
-from jaxkv.tracing import is_tracing
 
 from ._lists import relisted_since
 from ._packing import Packing

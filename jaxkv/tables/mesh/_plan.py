@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from jaxkv.common import (
+from jaxkv.core import (
     LARGE_TABLE,
     by_name,
     is_table_like,

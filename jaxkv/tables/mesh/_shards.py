@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
-from jaxkv.checkpoint import ChunkedLeaf, Source
-from jaxkv.common import map_nodes
+from jaxkv.core import map_nodes
 from jaxkv.distributed import Scattered, replicated, split
+from jaxkv.io.checkpoint import ChunkedLeaf, Source
 from jaxkv.tables import RowLayout
 
 from ._packing import Packed, Packing, in_form

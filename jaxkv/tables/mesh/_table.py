@@ -9,10 +9,10 @@ from typing import Any, Self
 import jax
 from jax.sharding import Mesh
 
-from jaxkv.common import LARGE_TABLE, warn
+from jaxkv.core import LARGE_TABLE, warn
 from jaxkv.distributed import constrained, meshes, replicated, split
+from jaxkv.distributed.reducers import as_gradient
 from jaxkv.optim.catch_up import lags, settle
-from jaxkv.reducers import as_gradient
 from jaxkv.sparse import (
     RowSparse,
     as_flat,

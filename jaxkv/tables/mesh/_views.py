@@ -10,12 +10,12 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from jaxkv.common import by_name, is_table_like, warn
+from jaxkv.core import by_name, is_table_like, warn
+from jaxkv.core.tracing import if_computed
 from jaxkv.distributed import on_each_device, split
 from jaxkv.optim.catch_up import current, lags
 from jaxkv.sparse import Request, TableView, Unordered, as_array
 from jaxkv.tables import Source, call_on_stored
-from jaxkv.tracing import if_computed
 
 from . import _exchange
 from ._dealing import Deal, flattened

@@ -15,11 +15,11 @@ from typing import Any, Self
 import jax
 import numpy as np
 
-from jaxkv.checkpoint import ChunkedLeaf
-from jaxkv.common import is_table_like, warn
+from jaxkv.core import is_table_like, warn
+from jaxkv.core.tracing import if_computed
 from jaxkv.distributed import chunk_bounds
+from jaxkv.io.checkpoint import ChunkedLeaf
 from jaxkv.tables import Stored
-from jaxkv.tracing import if_computed
 
 from ._folder import File, Folder
 

@@ -17,7 +17,7 @@ from typing import Any, BinaryIO, NoReturn
 
 import numpy as np
 
-from jaxkv.common import as_bytes, unless_forked
+from jaxkv.core import as_bytes, unless_forked
 
 if sys.platform != "win32":
     import fcntl

@@ -10,10 +10,10 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxkv.common import LARGE_TABLE, by_name, flatten, is_trainable, map_with_name
+from jaxkv.core import LARGE_TABLE, by_name, flatten, is_trainable, map_with_name
+from jaxkv.core.rowwise import fill_in_chunks, in_pieces
 from jaxkv.distributed import Scattered, chunk_bounds, meshes, placed_like, replicated
 from jaxkv.optim.state import Role, first_state_of_rows
-from jaxkv.rowwise import fill_in_chunks, in_pieces
 from jaxkv.tables import Policy
 
 from ._files import FileArray

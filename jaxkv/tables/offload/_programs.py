@@ -8,9 +8,9 @@ import jax
 import numpy as np
 from jax.sharding import Sharding
 
+from jaxkv.core.tracing import jaxprs
 from jaxkv.kernels import xla_only
 from jaxkv.tables import call_on_stored
-from jaxkv.tracing import jaxprs
 
 from ._files import FileArray, call_on_files
 

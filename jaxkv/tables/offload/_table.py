@@ -9,13 +9,13 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxkv.common import by_name, flatten, is_table_like, map_with_name, warn
+from jaxkv.core import by_name, flatten, is_table_like, map_with_name, warn
+from jaxkv.core.tracing import ProgramCache
 from jaxkv.distributed import aligned, capacity_for, chunk_bounds, replicated
+from jaxkv.distributed.reducers import Message
 from jaxkv.optim.catch_up import lags, settle
-from jaxkv.reducers import Message
 from jaxkv.sparse import is_row_sparse
 from jaxkv.tables import WHOLE, ExternalTable, Feeding, LocalTable, Policy, Source, Wanted
-from jaxkv.tracing import ProgramCache
 
 from ._placement import Host, arrays_by_row, filled, host_mesh, types_in
 from ._programs import Part, traced

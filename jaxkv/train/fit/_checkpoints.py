@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxkv.checkpoint import has_checkpoint, restore, restore_noted, save_noted
 from jaxkv.distributed import ProcessGroup
+from jaxkv.io.checkpoint import has_checkpoint, restore, restore_noted, save_noted
 from jaxkv.train.runs import Lineage, Place
 
 from ._ownership import Saved

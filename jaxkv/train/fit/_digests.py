@@ -7,7 +7,7 @@ import numpy as np
 from jax.dtypes import canonicalize_dtype
 from xxhash import xxh3_64_intdigest
 
-from jaxkv.common import as_bytes, mix32, plain_data
+from jaxkv.core import as_bytes, mix32, plain_data
 
 
 def checksum(batch: Any, before: int) -> int:

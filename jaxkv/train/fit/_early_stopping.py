@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxkv.checkpoint import checked_path, group_of, save_noted
-from jaxkv.common import NON_NEGATIVE, check_choice, check_count, check_number
+from jaxkv.core import NON_NEGATIVE, check_choice, check_count, check_number
+from jaxkv.io.checkpoint import checked_path, group_of, save_noted
 from jaxkv.train.runs import Lineage
 
 from ._callbacks import Callback, Context

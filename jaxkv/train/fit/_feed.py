@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxkv.common import warn
+from jaxkv.core import warn
 
 from ._digests import checksum, fingerprint
 from ._records import Position

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxkv.common import check_count
+from jaxkv.core import check_count
 
 
 @dataclasses.dataclass(frozen=True)

@@ -4,8 +4,8 @@ import functools
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from jaxkv.checkpoint import has_checkpoint, restore_noted
 from jaxkv.distributed import ProcessGroup
+from jaxkv.io.checkpoint import has_checkpoint, restore_noted
 from jaxkv.train.runs import Lineage, SavedLineage
 
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxkv.checkpoint import checked_path, leaves_to_save
 from jaxkv.distributed import ProcessGroup
+from jaxkv.io.checkpoint import checked_path, leaves_to_save
 from jaxkv.tables import Table
 from jaxkv.train.runs import Lineage
 

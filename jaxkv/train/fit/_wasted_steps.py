@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxkv.common import warn
+from jaxkv.core import warn
 from jaxkv.optim.state import Unapplied
 
 _FIRST_LOOK, _LONGEST_GAP = 32, 1024  # Steps. A look at the optimizer's state waits for the device.

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, Self
 import jax
 import numpy as np
 
-from jaxkv.checkpoint import HostLeaf
 from jaxkv.distributed import placed_like, to_host
+from jaxkv.io.checkpoint import HostLeaf
 
 _MOST_BRANCHES = 32  # Descent from an older one cannot be proved, and so is denied.
 _MOST_PLACES = 16

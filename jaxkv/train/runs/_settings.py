@@ -12,9 +12,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkv.checkpoint import HostLeaf
-from jaxkv.common import as_bytes
+from jaxkv.core import as_bytes
 from jaxkv.distributed import placed_like, to_host
+from jaxkv.io.checkpoint import HostLeaf
 from jaxkv.optim.state import injected, with_injected
 from jaxkv.tables import Table
 

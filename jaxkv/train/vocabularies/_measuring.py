@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxkv.common import by_name
+from jaxkv.core import by_name
 from jaxkv.sparse import MAX_ROWS
 from jaxkv.tables import DeviceTable
 

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxkv.common import labels_of
+from jaxkv.core import labels_of
 from jaxkv.keys import Vocabularies
 from jaxkv.tables import LocalTable
 from jaxkv.tables.offload import OffloadedTable, host_mesh

@@ -10,12 +10,12 @@ import numpy as np
 import optax
 
 from jaxkv import keys
-from jaxkv.common import by_name, is_float, labels_of
+from jaxkv.core import by_name, is_float, labels_of
+from jaxkv.core.tracing import NO_TAGS, Equation, Tags, all_tags, propagate
 from jaxkv.distributed import to_host
 from jaxkv.kernels import xla_only
 from jaxkv.keys import Likeness, Vocabulary
 from jaxkv.optim.analysis import update_as_arrays
-from jaxkv.tracing import NO_TAGS, Equation, Tags, all_tags, propagate
 
 from ._measuring import Span, blanked, measured
 

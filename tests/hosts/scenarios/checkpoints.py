@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxkv
-from jaxkv.checkpoint.storage import _directory, _zarr
+from jaxkv.io.storage import _directory, _zarr
 from tests.hosts.model import assert_close, failure_of
 
 ROWS = 19

@@ -17,9 +17,9 @@ import numpy as np
 import optax
 
 import jaxkv
-from jaxkv.reducers import HostRows, Message
-from jaxkv.servers import RemoteTable, _cluster
+from jaxkv.distributed.reducers import HostRows, Message
 from jaxkv.store import settings_of, weights_of
+from jaxkv.store.servers import RemoteTable, _cluster
 from tests.hosts import model
 from tests.hosts.model import failure_of
 from tests.hosts.scenarios.sync import sockets  # noqa: F401

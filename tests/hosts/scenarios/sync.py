@@ -15,10 +15,10 @@ from jax.sharding import PartitionSpec as P
 
 import jaxkv
 from jaxkv.distributed import all_gather, sync_group
-from jaxkv.reducers import WorkerReducer
+from jaxkv.distributed.reducers import WorkerReducer
+from tests.distributed.reducers import conformance
 from tests.hosts import model
 from tests.hosts.model import failure_of
-from tests.reducers import conformance
 from tests.train import twins
 from tests.train.vocabularies import stream
 

@@ -7,7 +7,7 @@ import numpy as np
 import optax
 
 import jaxkv
-from jaxkv.tracing import _program_cache
+from jaxkv.core.tracing import _program_cache
 from tests.hosts.model import failure_of
 
 ROWS = 12_001

@@ -8,7 +8,7 @@ import pytest
 
 import jaxkv
 from jaxkv.optim.state import StateSpec
-from jaxkv.servers import _partitioner
+from jaxkv.store.servers import _partitioner
 from jaxkv.tables import Policy
 from tests.optim.table import OPTIMIZERS
 

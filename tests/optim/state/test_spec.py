@@ -5,7 +5,7 @@ import optax
 import pytest
 
 import jaxkv
-from jaxkv.common import by_name
+from jaxkv.core import by_name
 from jaxkv.optim.state import Role, StateSpec
 
 # Equal lengths, and a width equal to them, would mislead a guess from the shapes alone.

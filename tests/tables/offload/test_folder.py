@@ -61,7 +61,7 @@ FORKING = """
 import os, sys, threading, time
 from pathlib import Path
 import numpy as np, jaxkv
-from jaxkv.checkpoint import ChunkedLeaf
+from jaxkv.io.checkpoint import ChunkedLeaf
 from jaxkv.kernels.core import _cache
 from jaxkv.tables.offload import Folder
 

@@ -16,7 +16,7 @@ import jax
 import numpy as np
 
 import jaxkv
-from jaxkv.checkpoint.storage import Writer
+from jaxkv.io.storage import Writer
 
 BATCHES, WIDTH = 7, 2  # Of one epoch, for one worker.
 PLACEMENTS = {

@@ -13,8 +13,8 @@ import jax
 import numpy as np
 
 import jaxkv
-from jaxkv.checkpoint.storage import Writer
 from jaxkv.distributed import _chunks
+from jaxkv.io.storage import Writer
 from tests.train.vocabularies import stream
 
 folder, (name, victim, when) = Path(sys.argv[1]), sys.argv[2:] or [None, -1, ""]

@@ -8,7 +8,7 @@ import pytest
 
 import jaxkv
 from jaxkv import EarlyStopping
-from jaxkv.checkpoint.storage import Writer
+from jaxkv.io.storage import Writer
 from tests.train.fit.test_callbacks import EVALUATING
 from tests.train.fit.test_resume import BATCHES, SIZE, fit, restored, saved_step, trainer_for, until
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from jaxkv.checkpoint.storage import read_index
+from jaxkv.io.storage import read_index
 from tests.hosts import jobs
 
 pytestmark = pytest.mark.slow

@@ -1,0 +1,114 @@
+"""Finding the inputs of a program that a lookup reaches through row-wise work."""
+
+import functools
+import math
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from jaxkv.core import LARGE_TABLE, is_table_like
+from jaxkv.core.tracing import jaxprs
+
+from . import _axes, _by_place
+from ._graph import Node
+from ._windows import Windows
+
+_CHEAP_ROWS = 40 * LARGE_TABLE  # Elements.
+
+
+class Claim(NamedTuple):
+    """That a lookup could be made in an input.
+
+    Attributes:
+        input: The input's number.
+        is_stack: Whether its rows are along the second axis, after one that runs over tables.
+        is_of_part: Whether the lookup is in a part that was cut from it, as in `stack[0][ids]`.
+        is_by_rows: Whether it is in an array like a table, unlike picking from a batch's logits.
+    """
+
+    input: int
+    is_stack: bool
+    is_of_part: bool
+    is_by_rows: bool
+
+
+class Claims:
+    """Follows lookups back to `inputs`. It may be hopeful: the rewritten program is checked."""
+
+    def __init__(self, inputs: Mapping[Node, int]) -> None:
+        self._inputs = inputs
+        self._behind = functools.cache(self._find_behind)
+
+    def of(self, node: Node) -> set[Claim]:
+        """The claims of a node that is a lookup, unless it already reads whole rows of an input."""
+        windows = Windows.of(node.equation)
+        if windows is None or (axis := windows.row_axis) is None or not _is_lookup(windows):
+            return set()
+        source = node.operands[0]
+        if source in self._inputs and axis == 0 and windows.sizes[1:] == windows.shape[1:]:
+            return set()
+        picks_columns = 0 < axis == len(source.shape) - 1
+
+        def is_by_rows(table: Node) -> bool:
+            return axis == 0 or (not picks_columns and len(source.shape) <= len(table.shape))
+
+        return {
+            Claim(self._inputs[found], own == 1, is_of_part, is_by_rows(found))
+            for found, own, is_of_part in self._behind(source, axis)
+            # A bias that was added to logits is no table.
+            if _has_rows(found.shape, own) and not (picks_columns and len(found.shape) == 1)
+        }
+
+    def _find_behind(self, node: Node, axis: int) -> frozenset[tuple[Node, int, bool]]:
+        if node in self._inputs:
+            return frozenset([(node, axis, False)])
+        cuts = node.operation in ("gather", "dynamic_slice", "slice", "unstack")
+        return frozenset(
+            (found, own, cuts or is_of_part)
+            for source in _sources(node, axis)
+            for found, own, is_of_part in self._behind(*source)
+        )
+
+
+def _sources(node: Node, axis: int) -> Iterator[tuple[Node, int]]:
+    """The arrays that a node's rows come from, each with its own axis of rows."""
+    if (inner := node.inner()) or not node.path:
+        yield from ((own, axis) for own in inner)
+        return
+    equation, operands = node.equation, node.operands
+    if (axes := _axes.operand_axes(equation, axis)) is not None:
+        yield from ((x, own) for x, own in zip(operands, axes, strict=True) if own is not None)
+    if windows := Windows.of(equation):
+        yield from ((operands[0], x) for x, own in windows.result_axes.items() if own == axis)
+        rows = windows.row_axis
+        # A lookup of as many rows as the table has is a table too, unlike a batch's rows.
+        if (
+            axis in windows.batch_axes
+            and rows is not None
+            and node.shape[axis] >= windows.shape[rows]
+        ):
+            yield operands[0], rows
+    elif axes is None and node.operation in _by_place.KEEP_THE_AXIS:
+        yield from ((x, axis) for x in operands if len(x.shape) == len(node.shape))
+    elif axes is None and node.operation == "reshape":
+        before = operands[0].shape
+        merged = _by_place.merged_axes(before, node.shape, axis)
+        yield from (
+            (operands[0], x) for x in merged[-1:] or _axes.aligned_axes(before, node.shape, axis)
+        )
+
+
+def _is_lookup(windows: Windows) -> bool:
+    equation, size = windows.equation, math.prod(windows.shape)
+    result = math.prod(jaxprs.shape_of(equation.outvars[0]))
+    if not result or not size or _axes.is_explicitly_split(equation):
+        return False
+    if equation.primitive.name != "gather":  # Models cut small arrays up for many other reasons.
+        return windows.row_axis == 0 and (equation.primitive.name != "slice" or size >= LARGE_TABLE)
+    # Picking many single numbers from a matrix costs less than reading a row for each.
+    return windows.size_of_rows <= max(size, 4 * result, _CHEAP_ROWS)
+
+
+def _has_rows(shape: tuple[int, ...], axis: int) -> bool:
+    if axis != 1:
+        return axis == 0
+    return 2 * shape[1] > shape[0] if len(shape) > 2 else is_table_like(shape[::-1])

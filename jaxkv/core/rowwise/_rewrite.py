@@ -1,0 +1,256 @@
+"""Moving lookups ahead of the row-wise work on a table, so that `f(t)[ids]` becomes `f(t[ids])`.
+
+The program is run again under a trace. A chosen lookup makes its rows from those of the arrays
+behind it, and the work on whole tables is then dropped unless something else uses it.
+"""
+
+import collections
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Collection, Iterator, MutableMapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxkv.core import is_trainable
+from jaxkv.core.tracing import Equation, Var, control_flow, jaxprs
+
+from ._claims import Claim, Claims
+from ._graph import Node, Places, gathered
+from ._rows import Rows
+from ._windows import Windows
+
+_Values = MutableMapping[Node, Any]
+
+
+class _Step(NamedTuple):
+    """An equation where it stands. `claims` are those of the lookup, or of all in its bodies."""
+
+    path: tuple[Equation, ...]
+    operands: list[Node]
+    results: list[Node]
+    bodies: list["_Body"]
+    claims: set[Claim]
+
+
+class _Body(NamedTuple):
+    """A program. For that of a scan, the last input is the number of the turn."""
+
+    inputs: list[Node]
+    steps: list[_Step]
+    outputs: list[Node]
+
+
+class Rewriter:
+    """Finds the lookups of a closed program that could be made in some of its inputs."""
+
+    def __init__(self, program: Any, tables: Collection[int]) -> None:
+        self._constants: dict[Node, Any] = {}
+        inputs = [Node(aval) for aval in program.in_avals]
+        self._claims = Claims({inputs[number]: number for number in tables})
+        self._main = self._body(program, inputs, ())
+
+    @property
+    def claims(self) -> set[Claim]:
+        return _claims_in([self._main])
+
+    def rewritten(self, claims: Collection[Claim], for_gradient: bool) -> Any:
+        """The program in which the lookups with any of these claims are moved.
+
+        A lookup in an array that is made whole anyway is moved only `for_gradient`.
+        """
+        inputs, wholes = self._main.inputs, set(self._main.outputs)
+        tables = {inputs[claim.input]: claim.is_stack for claim in claims}
+        _add_wholes(self._main, set(claims), wholes)
+
+        def run(*arrays: Any) -> list[Any]:
+            values = collections.ChainMap(dict(zip(inputs, arrays, strict=True)), self._constants)
+            return _Run(set(claims), tables, wholes, for_gradient, values).body(self._main)
+
+        return jaxprs.without_dead_code(run, [node.aval for node in inputs])
+
+    def _body(self, program: Any, inputs: list[Node], calls: tuple[Equation, ...]) -> _Body:
+        jaxpr, constants = jaxprs.open_program(program)
+        given = [*map(self._constant, jaxpr.constvars, constants), *inputs]
+        nodes, steps = dict(zip([*jaxpr.constvars, *jaxpr.invars], given, strict=False)), []
+
+        def read(atoms: Sequence[Any]) -> list[Node]:
+            return [nodes[x] if isinstance(x, Var) else self._constant(x, x.val) for x in atoms]
+
+        for equation in jaxpr.eqns:
+            steps.append(self._step((*calls, equation), read(equation.invars)))
+            nodes.update(zip(equation.outvars, steps[-1].results, strict=True))
+        return _Body(inputs, steps, read(jaxpr.outvars))
+
+    def _step(self, path: tuple[Equation, ...], operands: list[Node]) -> _Step:
+        equation = path[-1]
+        results = [Node(x.aval, path, operands, i) for i, x in enumerate(equation.outvars)]
+        if not (programs := jaxprs.bodies_of(equation)):
+            claims = self._claims.of(results[0]) if results else set()
+            return _Step(path, operands, results, [], claims)
+        if equation.primitive.name == "scan":
+            bodies = [self._body(programs[0], self._scan_inputs(path, operands), path)]
+        else:
+            inputs = operands[len(operands) - len(jaxprs.body_operands(equation)) :]
+            bodies = [self._body(program, inputs, path) for program in programs]
+            for result in [] if equation.effects else results:
+                result.inner = [body.outputs[result.index] for body in bodies].copy
+        return _Step(path, operands, results, bodies, _claims_in(bodies))
+
+    def _scan_inputs(self, path: tuple[Equation, ...], operands: list[Node]) -> list[Node]:
+        """A turn's slice of stacked tables can also be read where it lies in the stack."""
+        num_constants, num_carried = jaxprs.scan_layout(path[-1])
+        jaxpr, _ = jaxprs.open_program(jaxprs.bodies_of(path[-1])[0])
+        own = [Node(var.aval) for var in jaxpr.invars[num_constants:]]
+        turn = Node(jax.typeof(np.int32(0)))
+
+        def in_stack(stack: Node) -> list[Node]:
+            pick = functools.partial(lax.dynamic_index_in_dim, keepdims=False)
+            program = jax.make_jaxpr(pick)(stack.aval, turn.aval)
+            return self._body(program, [stack, turn], path).outputs
+
+        for node, stack in list(zip(own, operands[num_constants:], strict=True))[num_carried:]:
+            node.inner = functools.cache(functools.partial(in_stack, stack))
+        return [*operands[:num_constants], *own, turn]
+
+    def _constant(self, atom: Any, value: Any) -> Node:
+        self._constants[node := Node(atom.aval)] = value
+        return node
+
+
+def _claims_in(bodies: Sequence[_Body]) -> set[Claim]:
+    return {claim for body in bodies for step in body.steps for claim in step.claims}
+
+
+def _add_wholes(body: _Body, claims: set[Claim], wholes: set[Node]) -> None:
+    """Adds to `wholes` all that those arrays are made from, but for what a moved lookup reads."""
+    for step in reversed(body.steps):
+        if wholes.isdisjoint(step.results) and not step.path[-1].effects:
+            continue
+        if claims.isdisjoint(step.claims):
+            wholes.update(step.operands)
+        elif not step.bodies:
+            wholes.update(step.operands[1:])
+        for inner in step.bodies:
+            wholes.update(inner.outputs)
+            _add_wholes(inner, claims, wholes)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Run:
+    """Runs bodies in the ambient trace.
+
+    Attributes:
+        tables: Of each claimed input, whether it is a stack.
+        wholes: The arrays that are needed whole.
+    """
+
+    claims: set[Claim]
+    tables: dict[Node, bool]
+    wholes: set[Node]
+    for_gradient: bool
+    values: _Values
+
+    def body(self, body: _Body) -> list[Any]:
+        for step in body.steps:
+            self.values.update(zip(step.results, self._results(step), strict=True))
+        return [self.values[node] for node in body.outputs]
+
+    def _results(self, step: _Step) -> list[Any]:
+        equation, operands = step.path[-1], [self.values[node] for node in step.operands]
+        if self.claims.isdisjoint(step.claims):
+            return jaxprs.bind(jaxprs.located(step.path), operands)
+        match equation.primitive.name:
+            case "remat2":
+                return control_flow.remat(equation, self._nested(step.bodies[0]))  # type: ignore[no-any-return]
+            case "cond":
+                return control_flow.cond(equation, operands[0], [*map(self._nested, step.bodies)])  # type: ignore[no-any-return]
+            case "scan":
+                return self._scan(equation, step.bodies[0], operands)
+        if step.bodies:
+            return self.body(step.bodies[0])
+        with jaxprs.at_line_of(jaxprs.located(step.path)):
+            return [self._looked_up(step, operands)]
+
+    def _looked_up(self, step: _Step, operands: list[Any]) -> Any:
+        windows, (source, *_), (result,) = Windows.of(step.path[-1]), step.operands, step.results
+        is_made = source in self.wholes and source.operation is not None
+        assert windows
+        if is_made and not self.for_gradient:
+            return jaxprs.bind(result.equation, operands)[0]
+        read = functools.partial(_TableRows(self.values, self.tables).of, source)
+        rows = jaxprs.varying_as(windows.whole(operands[1:], read), result.aval)
+        if not is_made or not is_trainable(result.aval):
+            return rows
+        # A sum that is made again may round differently. A score that is looked up would then not
+        # equal itself among all the scores, and its rank would be off by one.
+        exact, fixed = lax.stop_gradient((jaxprs.bind(result.equation, operands)[0], rows))
+        return jnp.where(jnp.isfinite(fixed), exact + (rows - fixed), rows)
+
+    def _nested(self, body: _Body, given: Any = ()) -> Callable[[], list[Any]]:
+        """The body as a function, whose values stay in the trace that calls it."""
+
+        def run() -> list[Any]:
+            values = collections.ChainMap(dict(given), self.values)
+            return dataclasses.replace(self, values=values).body(body)
+
+        return run
+
+    def _scan(self, equation: Equation, body: _Body, operands: list[Any]) -> list[Any]:
+        num_constants, num_carried = jaxprs.scan_layout(equation)
+        rest = [*operands[num_constants:], lax.iota(np.int32, equation.params["length"])]
+
+        def turn(carry: list[Any], slices: list[Any]) -> tuple[list[Any], list[Any]]:
+            given = zip(body.inputs[num_constants:], [*carry, *slices], strict=True)
+            outputs = self._nested(body, given)()
+            return outputs[:num_carried], outputs[num_carried:]
+
+        carry, stacked = control_flow.scan(equation, turn, rest[:num_carried], rest[num_carried:])
+        return [*carry, *stacked]
+
+
+class _TableRows(Rows):
+    def __init__(self, values: _Values, tables: dict[Node, bool]) -> None:
+        super().__init__()
+        self._values, self._tables = values, tables
+
+    def whole(self, node: Node) -> Any:
+        """What is inside a call that ran as it was has no value yet."""
+        if node in self._values:
+            return self._values[node]
+        operands = [self.of(operand, None) for operand in node.operands]
+        return jaxprs.bind(jaxprs.located(node.path), operands)[node.index]
+
+    def looked_up(self, node: Node, places: Places) -> jax.Array:
+        axis, whole = places.axis, self.of(node, None)
+        if node not in self._tables or axis != self._tables[node] or max(places.ids) > axis:
+            return gathered(whole, places)
+        if axis == 0 or 0 in places.ids:
+            return _listing_trained_rows(whole, places)
+        count, fields = len(places), node.shape[0]
+        ids, *flags = _tiled(fields, places.ids[1], places.needed, places.trained)
+        each = Places({0: jnp.repeat(lax.iota(np.int32, fields), count), 1: ids}, 1, *flags)
+        return _listing_trained_rows(whole, each).reshape(places.shape_in(node))
+
+
+def _tiled(times: int, *vectors: Any) -> Iterator[Any]:
+    return (None if vector is None else jnp.tile(vector, times) for vector in vectors)
+
+
+def _listing_trained_rows(table: jax.Array, places: Places) -> jax.Array:
+    """A lookup that touches no row for which there can be no gradient.
+
+    An id out of range reads the nearest row, as in `table[ids]`, and is padding in the gradient.
+    """
+    ids, count = places.ids[places.axis], table.shape[places.axis]
+    outside = jnp.where(ids == 0, -1, count)
+    if places.trained is not None:
+        ids = jnp.where(places.trained | ((ids > 0) & (ids < count - 1)), ids, outside)
+    if places.needed is not None:
+        ids = jnp.where(places.needed, ids, outside)
+    with jax.named_scope(jaxprs.STACKED_ROWS) if places.axis else contextlib.nullcontext():
+        return gathered(table, places.at(places.axis, ids), "promise_in_bounds")

@@ -1,0 +1,76 @@
+"""Keeping a bounded number of compiled programs.
+
+`jax.jit` keeps one for every shape that it meets. Each takes hundreds of memory mappings, and the
+process ends when the kernel allows no more.
+"""
+
+import collections
+import functools
+from collections.abc import Callable, Hashable
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from jaxkv.core import warn
+
+# A trainer's state may change its form in the first step, which leaves a few more behind.
+MOST_PROGRAMS = 96
+_MOST_QUIET_SHAPES = 8
+_CROWDED, _NEARLY_FULL = 0.5, 0.75
+
+
+class ProgramCache:
+    """The programs that were used last: fewer than the most, if they are large ones."""
+
+    def __init__(self) -> None:
+        self._programs: collections.OrderedDict[Any, Any] = collections.OrderedDict()
+        self._dropped: set[int] = set()
+        self._told: set[str] = set()
+
+    def get(self, kind: Hashable, shapes: Any, make: Callable[[], Any], what: str | None) -> Any:
+        """The program for `shapes`. Warns of `what` changes shape, when one `kind` has had many."""
+        key, programs = (kind, shapes), self._programs
+        program = programs.pop(key, None)
+        is_new = program is None
+        programs[key] = program = make() if is_new else program
+        if not is_new:
+            return program
+        self._evict()
+        if what and hash(key) in self._dropped:
+            self._warn_once(f"{what} cycle through more shapes than there is room to keep compiled")
+        elif what and sum(k == kind for k, _ in list(programs)) > _MOST_QUIET_SHAPES:
+            self._warn_once(f"{what} have come in more than {_MOST_QUIET_SHAPES} shapes")
+        return program
+
+    def _evict(self) -> None:
+        programs = self._programs
+        while len(programs) > MOST_PROGRAMS or (
+            len(programs) > _MOST_QUIET_SHAPES + 1 and _share_of_mappings() > _CROWDED
+        ):
+            self._dropped.add(hash(programs.popitem(last=False)[0]))
+        # Each shape also leaves small programs in JAX's own caches, as from eager operations.
+        if self._dropped and _share_of_mappings() > _NEARLY_FULL:
+            jax.clear_caches()
+
+    def _warn_once(self, problem: str) -> None:
+        if problem not in self._told:
+            self._told.add(problem)
+            warn(
+                f"{problem}, and each is compiled anew. Pad them to a few fixed lengths: an id of "
+                "-1 is padding for `jaxkv.lookup`, `jaxkv.embedding_bag` and `RowSparse`, though "
+                "not for `table[ids]`."
+            )
+
+
+def fresh_jit(function: Callable[..., Any], **options: Any) -> Any:
+    """`jax.jit`, whose programs are freed with it. JAX keeps them as long as `function` lives."""
+    return jax.jit(functools.wraps(function)(lambda *arguments: function(*arguments)), **options)
+
+
+def _share_of_mappings() -> float:
+    """How much this process has of the memory mappings that Linux allows it; elsewhere 0."""
+    limit = Path("/proc/sys/vm/max_map_count")
+    if not limit.exists():
+        return 0.0
+    return Path("/proc/self/maps").read_bytes().count(b"\n") / int(limit.read_text())

@@ -1,0 +1,1 @@
+"""What jaxkv writes to files: checkpoints, exports, and the storage beneath them."""

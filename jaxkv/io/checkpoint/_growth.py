@@ -1,0 +1,174 @@
+"""Restoring into a template whose tables have more rows than the saved ones."""
+
+import dataclasses
+import re
+from collections.abc import Collection, Mapping
+from typing import Any, Literal
+
+import jax
+import numpy as np
+
+from jaxkv.distributed import Box, boxes
+from jaxkv.io.storage import Entry, Source
+
+from ._keyed import keyed
+from ._protocol import HostLeaf
+
+How = bool | Literal["append", "repeat"]
+Grow = How | Mapping[str | int, How]
+
+_NAMES_SHOWN = 8
+WHICH_TO_USE = (
+    'To grow a hashed table, give it a whole multiple of its rows and pass grow="repeat". '
+    'grow="append" is only for ids that are row numbers: it would move most hashed ids to other '
+    "rows. grow=True is for a vocabulary's tables."
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Growth:
+    """An array that has more rows, along `axis`, in the template than in the checkpoint.
+
+    Attributes:
+        is_keyed: Whether it goes by a vocabulary's rows, or None if that cannot be told.
+        is_count: It counts each row's pending gradients.
+    """
+
+    how: How
+    axis: int
+    saved_rows: int
+    rows: int
+    is_keyed: bool | None
+    is_count: bool
+
+    @property
+    def keeps_last(self) -> bool:
+        """A vocabulary's last row is that of all unknown keys."""
+        return bool(self.is_keyed) and self.axis == 0
+
+    @property
+    def is_undecided(self) -> bool:
+        return not self.how or (self.how is True and self.is_keyed is False)
+
+    def obstacle(self, is_abstract: bool) -> str | None:
+        """Says why the array cannot grow in this way, if it cannot."""
+        if self.is_keyed and self.how in (False, "repeat"):
+            return "it goes by a vocabulary's rows, so pass grow=True for it"
+        if self.is_undecided:
+            return 'it is no vocabulary\'s table, so say grow="append" or grow="repeat" for it'
+        if self.is_keyed is None and self.how != "repeat":
+            return (
+                "several tables have a vocabulary's rows; name those that are its own in the "
+                "template's `Vocabulary(..., tables=)`"
+            )
+        if self.keeps_last:
+            return None
+        if self.how != "repeat":
+            no_values = "a ShapeDtypeStruct has no new rows to give; pass an array"
+            return no_values if is_abstract else None
+        if not self.saved_rows:
+            return 'there are no saved rows to repeat; pass grow="append"'
+        if self.rows % self.saved_rows == 0:
+            return None
+        enough = -(-self.rows // self.saved_rows) * self.saved_rows
+        return (
+            f'grow="repeat" needs a whole multiple of {self.saved_rows} rows, such as {enough}: at '
+            "any other size, hashed ids move to other rows"
+        )
+
+    def applied(self, saved: Source) -> Source:
+        """All the rows that come from the checkpoint."""
+        if not (self.keeps_last or self.how == "repeat"):
+            return saved
+        shape = (*saved.shape[: self.axis], self.rows, *saved.shape[self.axis + 1 :])
+        # Pieces start with the saved ones, unless those are too small to be worth their cost.
+        piece = (
+            saved.piece
+            if len(saved.pieces()) > 1
+            else boxes.piece_shape(shape, saved.dtype.itemsize)
+        )
+        return Source(shape, saved.dtype, piece, lambda own: (self._read(saved, x) for x in own))
+
+    def _read(self, saved: Source, box: Box) -> np.ndarray:
+        """With `keeps_last`, the new rows are copies of the last, until a key gets them."""
+        axis, count = self.axis, self.saved_rows
+        rows = np.arange(box[axis].start, box[axis].stop)
+        origins = np.minimum(rows, count - 1) if self.keeps_last else rows % count
+        first, last = int(origins[0]), int(origins[-1])
+        if len(rows) >= count and not self.keeps_last:
+            spans, places = [range(count)], origins
+        else:
+            spans = (
+                [range(first, count), range(last + 1)] if last < first else [range(first, last + 1)]
+            )
+            places = (origins - first) % count
+        parts = saved.read([(*box[:axis], span, *box[axis + 1 :]) for span in spans])
+        values = np.concatenate(list(parts), axis).take(places, axis)
+        if self.keeps_last and self.is_count:
+            values[(rows >= count - 1) & (rows < self.rows - 1)] = 0
+        return values
+
+
+def checked(grow: Any) -> Grow:
+    """`grow` as "append", "repeat", True, False or a dict of these."""
+    if isinstance(grow, Mapping):
+        return {key: _checked(how) for key, how in grow.items()}
+    return _checked(grow)
+
+
+def plan(
+    entries: Mapping[str, Entry],
+    leaves: Mapping[str, HostLeaf],
+    of_optimizers: Collection[str],
+    grow: Grow,
+) -> dict[str, Growth]:
+    """What `grow` says of each leaf that differs from the saved array by having more rows."""
+    for key in grow if isinstance(grow, Mapping) else ():
+        if all(_position(key, name) < 0 for name in leaves):
+            raise ValueError(
+                f"grow names {key!r}, which is no key, field or index of the template. Its arrays "
+                f"are named like {list(leaves)[:_NAMES_SHOWN]}."
+            )
+    axes, sizes = {}, {}
+    for name, leaf in leaves.items():
+        axis = leaf.row_axis if leaf.any_shape else 0
+        if axis is None or name not in entries:
+            continue
+        saved, shape = entries[name].shape[axis:], tuple(leaf.shape)[axis:]
+        if saved and shape and saved[1:] == shape[1:] and saved[0] < shape[0]:
+            axes[name], sizes[name] = axis, (saved[0], shape[0])
+    hows = {name: _how(grow, name) for name in sizes}
+    followers = {name for name in sizes if axes[name] or name in of_optimizers}
+    hashed = {name for name, how in hows.items() if how == "repeat"}
+    is_keyed = keyed(sizes, entries, leaves, followers, hashed)
+    return {
+        name: Growth(how, axes[name], *sizes[name], is_keyed[name], name.endswith(".listings"))
+        for name, how in hows.items()
+    }
+
+
+def _checked(how: Any) -> How:
+    if isinstance(how, str) and how in ("append", "repeat"):
+        return "append" if how == "append" else "repeat"
+    # A misspelt word is truthy, and must not pass for True.
+    is_number = isinstance(how, int | float | np.generic | np.ndarray | jax.Array)
+    if how is None or (is_number and np.size(how) == 1 and np.asarray(how).dtype.kind in "biuf"):
+        return bool(how)
+    raise ValueError(
+        f'grow must be "append", "repeat", True, False or a dict of these by table, not '
+        f"{how!r}. {WHICH_TO_USE}"
+    )
+
+
+def _how(grow: Grow, name: str) -> How:
+    """The last key in a name decides, since an optimizer's state has the table's at its end."""
+    if not isinstance(grow, Mapping):
+        return grow
+    keys = [key for key in grow if _position(key, name) >= 0]
+    return grow[max(keys, key=lambda key: _position(key, name))] if keys else False
+
+
+def _position(key: str | int, name: str) -> int:
+    """Where a dict key, an index or a field last stands in a leaf's name, or -1."""
+    found = re.finditer(rf"\[{re.escape(repr(key))}\]|\.{re.escape(str(key))}\b", name)
+    return max((match.start() for match in found), default=-1)

@@ -1,0 +1,162 @@
+"""Saving and restoring pytrees."""
+
+import functools
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from jaxkv.distributed import placed_like, to_host
+from jaxkv.io import storage
+from jaxkv.optim.state import relisted, with_new_rows_up_to_date
+
+from . import _growth as growing
+from ._growth import Grow
+from ._leaves import is_number, restored
+from ._template import check_template, refuse_lagging_weights, refuse_tables_without_keys, uncut
+from ._trees import group_of, leaves_to_save, named_leaves
+from ._writing import write
+
+Tree = TypeVar("Tree")
+Notes = Mapping[str, Any]
+"""JSON values that a checkpoint's index holds beside its arrays."""
+
+
+def save(path: str | os.PathLike[str], tree: Any) -> None:
+    """Saves the arrays and numbers of a pytree, such as a trainer's state or a store.
+
+    A checkpoint already at `path` is replaced atomically: if the process dies or the disk fills
+    up, `path` holds the old checkpoint or the new one, whole. If saves overlap, on any hosts, it
+    holds one of them. It keeps its permissions. Other leaves, such as functions and strings, are
+    not saved, and so must hold no arrays. Needs the extra `checkpoint`.
+
+    What `"dist_sync"` workers hold, they save and restore together, through a shared directory.
+    What servers hold, any worker can save, and all restore together.
+
+    Args:
+        path: A local directory that is missing, is empty or holds a checkpoint.
+        tree: Any pytree. It stays valid, and may be donated as soon as this returns.
+
+    Raises:
+        FileExistsError: Something other than a checkpoint is at `path`.
+        OSError: Writing failed, for example on a full disk.
+        TypeError: A leaf holds data that cannot be saved.
+        ValueError: The checkpoint there has a newer format, or TensorStore would misread `path`.
+    """
+    save_noted(path, tree, dict)
+
+
+def save_noted(path: str | os.PathLike[str], tree: Any, notes: Callable[[], Notes]) -> None:
+    """`notes` is called once the arrays have been read."""
+    path, group = storage.local_path(path), group_of(tree, restores=False)
+    try:
+        write(path, leaves_to_save(tree), group, notes)
+    except storage.LeftoversDeletedError:
+        if group.size > 1:  # The other workers have failed with this one.
+            raise
+        write(path, leaves_to_save(tree), group, notes)  # Servers take a new snapshot.
+
+
+def restore(
+    path: str | os.PathLike[str], like: Tree, *, grow: Grow = False, partial: bool = False
+) -> Tree:
+    """Returns the pytree saved at `path`, laid out like a template.
+
+    Args:
+        path: The directory given to `save`.
+        like: A pytree with the saved names, shapes and dtypes; `jax.ShapeDtypeStruct`s may stand
+            for arrays. It supplies the structure, each array's sharding and the leaves that are
+            not saved. It stays valid, and no restored array shares memory with it or another.
+            What servers hold is restored in place, so such a template has the saved values too.
+        grow: Lets an array of the template have more rows than the saved one.
+            `"append"` is for a table whose ids are its row numbers: the new rows come from the
+            template.
+            `"repeat"` is for a hashed table: the template has a whole multiple of the `n` saved
+            rows, and row `r` gets saved row `r % n`, so every id keeps its weights and their
+            optimizer state.
+            `True` is for a vocabulary's tables, and is refused for any other.
+            For a model with several kinds, name each table that grows by a key, field or index on
+            its path, as in `{"words": "repeat", "items": "append"}`. That covers its optimizer
+            state too.
+        partial: Lets the template leave out some of what was saved, which is then not read. Of a
+            trainer's state, `like={"params": params}` gives the weights alone. A table of a
+            vocabulary is refused unless the template has `"vocabularies"` too.
+
+    Raises:
+        FileNotFoundError: There is no checkpoint at `path`.
+        OSError: Reading failed, or saves on other hosts kept replacing the checkpoint.
+        ValueError: The template or `grow` does not match, or the checkpoint is damaged or has a
+            newer format.
+
+    Examples:
+        >>> import tempfile
+        >>> import numpy as np
+        >>> with tempfile.TemporaryDirectory() as path:
+        ...     save(path, {"table": np.array([1, 2]), "step": 7})
+        ...     restore(path, like={"table": np.array([0, 0, 9]), "step": 0}, grow="append")
+        ...     restore(path, like={"table": np.zeros(4, int), "step": 0}, grow="repeat")
+        {'step': 7, 'table': array([1, 2, 9])}
+        {'step': 7, 'table': array([1, 2, 1, 2])}
+    """
+    grow = growing.checked(grow)
+    read: Any = functools.partial(
+        restore_noted, path, see=lambda _: None, grow=grow, partial=partial
+    )
+    given = like.get("vocabularies") if partial and isinstance(like, dict) else None
+    if type(given) is not dict:
+        return read(like)  # type: ignore[no-any-return]
+    # A trainer takes a vocabulary under a tuple of columns, and saves it under the first.
+    names = {key: key[0] if isinstance(key, tuple) else key for key in given}
+    tree = read(like | {"vocabularies": {names[key]: x for key, x in given.items()}})  # type: ignore[operator]
+    return tree | {"vocabularies": {key: tree["vocabularies"][x] for key, x in names.items()}}  # type: ignore[no-any-return]
+
+
+def restore_noted(
+    path: str | os.PathLike[str],
+    like: Any,
+    see: Callable[[Notes], None],
+    grow: Grow = False,
+    partial: bool = False,
+) -> Any:
+    """`see` is given the notes once the template is known to fit, and before any array is read."""
+    read = functools.partial(_restore, storage.local_path(path), see, grow, partial)
+    tree = read(like) if grow in (False, "repeat") else with_new_rows_up_to_date(read, like)
+    return relisted(tree, to_host, placed_like)
+
+
+def _restore(path: Path, see: Callable[[Notes], None], grow: Grow, partial: bool, like: Any) -> Any:
+    tree, rebuild = named_leaves(like)
+    leaves = tree.saved
+    values: dict[str, Any] = {}
+
+    def read(reader: storage.Reader) -> None:
+        values.clear()
+        entries = reader.index.arrays
+        growths = growing.plan(entries, leaves, tree.of_optimizers, grow)
+        if partial:  # A trainer saves no settings of a model, such as Equinox's rate of dropout.
+            unsaved = (
+                name for name in leaves.keys() - entries.keys() if name.startswith("['params']")
+            )
+            values.update({x: leaves[x].value for x in unsaved if is_number(leaves[x])})  # type: ignore[attr-defined]
+        values.update(uncut(entries, leaves))
+        needed = {name: leaf for name, leaf in leaves.items() if name not in values}
+        check_template(path, entries, needed, growths, tree.others if partial else None)
+        refuse_lagging_weights(path, reader, leaves)
+        refuse_tables_without_keys(path, reader, leaves)
+        see(reader.index.notes)
+        for name in filter(leaves.__contains__, entries):
+            source = reader.source(name)
+            source = growths[name].applied(source) if name in growths else source
+            values[name] = restored(leaves[name], entries[name], source)
+        for name in leaves.keys() - values.keys():
+            values[name] = leaves[name].missing_from(reader.index.data)
+
+    storage.read_together(path, group_of(like, restores=True), read)
+    return rebuild(values)
+
+
+def checked_path(path: str | os.PathLike[str]) -> Path:
+    """Raises now if `save` would refuse `path`, and not after hours of training."""
+    if (path := storage.local_path(path)).exists():
+        storage.check_replaceable(path)
+    return path

@@ -1,0 +1,110 @@
+"""Refusing a template that does not fit a checkpoint."""
+
+import re
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxkv.io.storage import Entry, Reader
+
+from ._growth import WHICH_TO_USE, Growth
+from ._keyed import marks_in
+from ._leaves import difference
+from ._protocol import HostLeaf
+
+_MOST_PROBLEMS_LISTED = 30
+_LAG = re.compile(r"(?P<lag>.*\.backlogs\['[^']*'\]\.lags(?P<table>.*))\.at_most", re.DOTALL)
+_CUTS = re.compile(r".*\.backlogs\['[^']*'\]\.history\.cuts", re.DOTALL)
+_SOME_LEAVES = (
+    "To restore only some leaves, pass partial=True and name no others, as in "
+    "`like={'params': params}` for a trainer's weights."
+)
+
+
+def check_template(
+    path: Path,
+    entries: Mapping[str, Entry],
+    leaves: Mapping[str, HostLeaf],
+    growths: Mapping[str, Growth],
+    others: Collection[str] | None,
+) -> None:
+    """For a partial template, `others` names its leaves that hold no data."""
+    is_partial = others is not None
+    unused = [name for name, entry in entries.items() if name not in leaves and not entry.optional]
+    found = (
+        {} if is_partial else dict.fromkeys(unused, "in the checkpoint, but not in the template")
+    )
+    for name, leaf in leaves.items():
+        if name not in entries:
+            if not leaf.optional:
+                found[name] = "in the template, but not in the checkpoint"
+        elif problem := difference(entries[name], leaf, growths.get(name)):
+            found[name] = problem
+    for name in others or ():
+        if any(saved.startswith(name) for saved in unused):
+            found[name] = "arrays in the checkpoint, but a function or the like in the template"
+    if not found:
+        return
+    lines = [f"  {name or 'the root'}: {problem}" for name, problem in sorted(found.items())]
+    if len(lines) > _MOST_PROBLEMS_LISTED:
+        lines[_MOST_PROBLEMS_LISTED:] = [f"  and {len(lines) - _MOST_PROBLEMS_LISTED} more"]
+    is_undecided = any(growths[name].is_undecided for name in found.keys() & growths.keys())
+    advice = (
+        f" {WHICH_TO_USE}"
+        if is_undecided
+        else f" {_SOME_LEAVES}"
+        if unused and not is_partial
+        else ""
+    )
+    if is_partial and found.keys() - entries.keys():
+        lines.append(f"Its other arrays are named like {unused[-_MOST_PROBLEMS_LISTED:]}.")
+    raise ValueError(
+        f"The template does not match the checkpoint at {path}. Build `like` the way the saved "
+        f"tree was built.{advice}\n" + "\n".join(lines)
+    )
+
+
+def refuse_tables_without_keys(path: Path, reader: Reader, leaves: Mapping[str, HostLeaf]) -> None:
+    """Without its vocabulary, a table's rows belong to no id, and would count as untrained."""
+    entries = reader.index.arrays
+    for mark, state, table in marks_in(entries):
+        if mark in leaves or table not in leaves:
+            continue
+        owner = reader.source(mark).whole().tobytes().decode().strip("\0") or "['vocabularies']"
+        if not any(name.startswith(state + owner) for name in leaves):
+            raise ValueError(
+                f"{table} was saved at {path} as a table of {owner}, without which its rows belong "
+                'to no id. Add `"vocabularies": vocabularies` to the template, and give the '
+                "restored ones to the new trainer."
+            )
+
+
+def uncut(entries: Mapping[str, Entry], leaves: Mapping[str, HostLeaf]) -> dict[str, Any]:
+    """The cuts of each history of catching up that was saved without any: zeros."""
+    unsaved = {name: x for name, x in leaves.items() if name not in entries}
+    return {
+        name: leaf.from_host(np.zeros(leaf.shape, leaf.dtype))
+        for name, leaf in unsaved.items()
+        if _CUTS.fullmatch(name)
+    }
+
+
+def refuse_lagging_weights(path: Path, reader: Reader, leaves: Mapping[str, HostLeaf]) -> None:
+    """Without the optimizer's state, rows that have yet to catch up would pass for current."""
+    entries = reader.index.arrays
+    for match in filter(None, map(_LAG.fullmatch, entries.keys() - leaves.keys())):
+        rows = entries[f"{match['lag']}.last_step"].shape
+        tables = [
+            name
+            for name in sorted(leaves.keys() & entries.keys())
+            if name.endswith(match["table"]) and entries[name].shape[:1] == rows
+            if "float" in entries[name].dtype and not entries[name].optional
+        ]
+        if tables and reader.source(match[0]).whole().any():
+            raise ValueError(
+                f'{tables[0]} was saved at {path} by an optimizer with sparse_mode="catch_up", so '
+                "its rows are out of date without that optimizer's state. Restore the whole state, "
+                "and take the weights from `trainer.params(state)` or `jaxkv.settle`."
+            )

@@ -1,0 +1,103 @@
+"""Naming the leaves of a tree, and finding the workers who hold it."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+
+from jaxkv.core.tracing import is_traced
+from jaxkv.distributed import Alone, ProcessGroup, joined
+
+from ._hidden import refuse_hidden_arrays, refuse_static_arrays
+from ._leaves import as_host_leaf
+from ._protocol import HostLeaf, Portable
+
+Rebuild = Callable[[Mapping[str, Any]], Any]
+
+
+@dataclasses.dataclass
+class Leaves:
+    """A tree's leaves by name.
+
+    Attributes:
+        saved: Those that a checkpoint holds.
+        others: Those that come from the template.
+        shared: The names of those that all workers hold together, or hold alike.
+        of_optimizers: The names of those in the state of an optimizer.
+        structures: Those of the tree's parts, with their names.
+    """
+
+    saved: dict[str, HostLeaf] = dataclasses.field(default_factory=dict)
+    others: dict[str, Any] = dataclasses.field(default_factory=dict)
+    shared: set[str] = dataclasses.field(default_factory=set)
+    of_optimizers: set[str] = dataclasses.field(default_factory=set)
+    structures: list[tuple[Any, str]] = dataclasses.field(default_factory=list)
+
+
+def named_leaves(tree: Any) -> tuple[Leaves, Rebuild]:
+    """The leaves, and a function that makes the tree from a value for each saved one."""
+    leaves = Leaves()
+    return leaves, _visit(tree, "", leaves, False)
+
+
+def leaves_to_save(tree: Any) -> Leaves:
+    """Refuses a tree that has arrays anywhere else. A template may, and keeps its own."""
+    leaves, _ = named_leaves(tree)
+    for name, leaf in leaves.others.items():
+        refuse_hidden_arrays(leaf, name)
+    for structure, name in leaves.structures:
+        refuse_static_arrays(structure, name)
+    return leaves
+
+
+def group_of(tree: Any, restores: bool) -> ProcessGroup:
+    """The workers that save or restore the tree together, or else this process alone."""
+    nodes = jax.tree.leaves(tree, lambda node: _own_group(node, restores) is not None)
+    groups = filter(None, (_own_group(node, restores) for node in nodes))
+    return max(groups, key=lambda group: group.size, default=Alone())
+
+
+def _own_group(node: Any, restores: bool) -> ProcessGroup | None:
+    is_array = isinstance(node, jax.Array | jax.ShapeDtypeStruct) and not is_traced(node)
+    if is_array and node.sharding is not None and not node.sharding.is_fully_addressable:
+        return joined()
+    return node.saving_group(restores) if isinstance(node, Portable) else None
+
+
+def _is_optimizer_state(node: Any) -> bool:
+    return type(node).__module__.startswith(("jaxkv.optim.", "optax."))
+
+
+def _is_visited_alone(node: Any) -> bool:
+    return isinstance(node, Portable) or _is_optimizer_state(node)
+
+
+def _visit(node: Any, name: str, leaves: Leaves, is_shared: bool) -> Rebuild:
+    """Not nested: a closure that calls itself is a cycle, which would keep every array alive."""
+    if isinstance(node, Portable):
+        is_shared = is_shared or group_of(node, restores=False).size > 1
+        portable = _visit(node.to_portable(), name, leaves, is_shared)
+        return lambda values: node.from_portable(portable(values))
+    children, structure = jax.tree.flatten_with_path(
+        node, lambda x: isinstance(x, HostLeaf) or (x is not node and _is_visited_alone(x))
+    )
+    if len(children) != 1 or children[0][0]:
+        leaves.structures.append((structure, name))
+        before = len(leaves.saved)
+        parts = [_visit(x, name + jax.tree_util.keystr(k), leaves, is_shared) for k, x in children]
+        if _is_optimizer_state(node):
+            added = len(leaves.saved) - before
+            leaves.of_optimizers.update(itertools.islice(reversed(leaves.saved), added))
+        return lambda values: jax.tree.unflatten(structure, [part(values) for part in parts])
+    leaf = as_host_leaf(node, name)
+    if leaf is None:
+        leaves.others[name] = node
+        return lambda values: node
+    if name in leaves.saved:
+        raise ValueError(f"Two leaves have the path {name}. Give a node's children own keys.")
+    leaves.saved[name] = leaf
+    if is_shared or group_of(node, restores=False).size > 1:
+        leaves.shared.add(name)
+    return lambda values: values[name]

@@ -1,0 +1,223 @@
+"""A safetensors file that is written as a stream, and whose every block has a checksum.
+
+The safetensors library needs all tensors in memory to write them, and cannot gather rows.
+"""
+
+import hashlib
+import json
+import math
+import mmap
+import os
+import weakref
+import zlib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxkv.core import as_bytes, json_checksum
+from jaxkv.distributed import chunk_bytes
+from jaxkv.io.checkpoint import replacing_file
+
+VERSION = 1
+CHECKSUMS = "jaxkv:crc32"
+_BLOCK = 1024  # Small, since a row is verified with all of its blocks.
+_CRC_DIGITS = 10
+_VERIFIED_AT_ONCE = 8 * 2**20
+_NAMES = "BOOL U8 I8 U16 I16 U32 I32 U64 I64 F16 F32 F64 C64".split()  # noqa: SIM905
+DTYPES = dict(zip(_NAMES, map(np.dtype, "?BbHhIiQqefdF"), strict=True)) | {
+    "BF16": np.dtype(jnp.bfloat16),
+    "F8_E4M3": np.dtype(jnp.float8_e4m3fn),
+    "F8_E5M2": np.dtype(jnp.float8_e5m2),
+}
+
+
+def dtype_name(dtype: Any) -> str | None:
+    return next((name for name, own in DTYPES.items() if own == dtype), None)
+
+
+def write(
+    path: Path,
+    tensors: Mapping[str, Any],
+    description: Any,
+    parts: Iterable[tuple[str, np.ndarray]],
+) -> None:
+    """Replaces `path` atomically. `parts` has each tensor's elements in order, under its name."""
+    sizes = {name: math.prod(x.shape) * x.dtype.itemsize for name, x in tensors.items()}
+    count = -(-sum(sizes.values()) // _BLOCK)
+    count += count % 2  # So that the tensors after the checksums are aligned.
+    header: dict[str, Any] = {
+        "__metadata__": {"jaxkv_version": str(VERSION), "jaxkv": json.dumps(description)},
+        CHECKSUMS: {"dtype": "U32", "shape": [count], "data_offsets": [0, 4 * count]},
+    }
+    places, end = {}, 4 * count
+    for name in sorted(tensors, key=lambda name: -tensors[name].dtype.itemsize):  # All are aligned.
+        like, places[name], end = tensors[name], end, end + sizes[name]
+        types = {"dtype": dtype_name(like.dtype), "shape": list(like.shape)}
+        header[name] = types | {"data_offsets": [places[name], end]}
+    room = len(_encoded(header, _digest(b""))) + _CRC_DIGITS
+    start = 8 + room + -room % 8
+    with replacing_file(path, start + end) as file:
+        for name, part in parts:
+            file.seek(start + places[name])
+            places[name] += file.write(as_bytes(part, tensors[name].dtype).data)
+        text = _encoded(header, _write_checksums(file, start, count))
+        file.seek(0)
+        file.write((start - 8).to_bytes(8, "little") + text.ljust(start - 8))
+
+
+def _encoded(header: Mapping[str, Any], digest: str) -> bytes:
+    whole = {**header, "__metadata__": header["__metadata__"] | {"sha256": digest}}
+    whole["__metadata__"]["crc32"] = str(json_checksum(whole))
+    return json.dumps(whole).encode()
+
+
+def _digest(checksums: Any) -> str:
+    return hashlib.sha256(checksums).hexdigest()
+
+
+def _write_checksums(file: BinaryIO, start: int, count: int) -> str:
+    """Returns their digest."""
+    step, digest = -(-chunk_bytes() // _BLOCK), hashlib.sha256()
+    for first in range(0, count, step):
+        file.seek(start + 4 * count + first * _BLOCK)
+        data = memoryview(file.read(step * _BLOCK))
+        places = range(0, min(step, count - first) * _BLOCK, _BLOCK)
+        checksums = np.array([zlib.crc32(data[at : at + _BLOCK]) for at in places], np.uint32)
+        file.seek(start + 4 * first)
+        file.write(checksums.data)
+        digest.update(checksums.data)
+    return digest.hexdigest()
+
+
+class MappedFile:
+    """A block is verified when it is first read, so that opening a large file costs nothing.
+
+    Attributes:
+        description: What `write` was given.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.path, self._descriptor = path, os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._descriptor)
+        self._status = os.fstat(self._descriptor)
+        if self._status.st_size < 8:
+            raise self.damaged("it is cut short")
+        self._pages = mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ)
+        self._start = 8 + int.from_bytes(self._pages[:8], "little")
+        header = self._checked_header()
+        metadata = header.pop("__metadata__")
+        self.description = json.loads(metadata["jaxkv"])
+        self._places = {name: item["data_offsets"] for name, item in header.items()}
+        size = self._start + max(end for _, end in self._places.values())
+        if size != len(self._pages):
+            fault = "is cut short" if size > len(self._pages) else "is too long"
+            raise self.damaged(f"it {fault}, with {len(self._pages):,} bytes for {size:,}")
+        # A small file is copied, since it can be rewritten within one tick of the files' clock.
+        content = self._pages[:] if size <= _VERIFIED_AT_ONCE else self._pages
+        self._tensors = {
+            name: np.ndarray(
+                x["shape"], DTYPES[x["dtype"]], content, self._start + x["data_offsets"][0]
+            )
+            for name, x in header.items()
+        }
+        self._checksums = self._tensors[CHECKSUMS]
+        self._digest = metadata.get("sha256") or _digest(self._checksums)
+        self._data_start = self._start + self._checksums.nbytes
+        self._data, self._may_change = memoryview(content)[self._data_start :], False
+        self._is_verified = np.zeros(len(self._checksums), bool)
+        if size <= _VERIFIED_AT_ONCE:
+            self.verify()
+
+    def damaged(self, reason: str) -> ValueError:
+        return ValueError(
+            f"The export at {self.path} is damaged: {reason}. Copy it again, or export the model "
+            "again."
+        )
+
+    def look_for_changes(self) -> None:
+        """A copy over the file changes it under the mapping. A new export or a `touch` does not.
+
+        The file's times cannot tell those apart, nor when a copy has ended. So once they have
+        changed, every read is verified, against a copy of the checksums that `load` found.
+        """
+        now, then = os.fstat(self._descriptor), self._status
+        if now.st_size != then.st_size:
+            raise self._overwritten()
+        times = ((x.st_mtime_ns, x.st_ctime_ns) for x in (now, then))
+        if self._may_change or len(set(times)) == 1:
+            return
+        checksums = np.frombuffer(self._pages[self._start : self._data_start], np.uint32)
+        if _digest(checksums) != self._digest:
+            raise self._overwritten()
+        self._checksums = checksums
+        self._may_change = True
+
+    def verify(self) -> None:
+        step = -(-chunk_bytes() // _BLOCK)
+        for first in range(0, len(self._checksums), step):
+            self._verify(np.arange(first, min(first + step, len(self._checksums))))
+
+    def unverified(self, name: str) -> np.ndarray:
+        return self._tensors[name]
+
+    def rows(self, name: str, ids: np.ndarray | slice, shape: tuple[int, ...]) -> np.ndarray:
+        """Some rows, all in range, of a tensor that is taken to have `shape`."""
+        tensor = self._tensors[name].reshape(shape)
+        size, first = tensor[:1].nbytes, self._places[name][0] - self._checksums.nbytes
+        if isinstance(ids, slice):
+            stop = -(-(first + ids.stop * size) // _BLOCK)
+            rows, blocks = tensor[ids].copy(), np.arange((first + ids.start * size) // _BLOCK, stop)
+        else:
+            starts = first + ids.reshape(-1, 1).astype(np.int64) * size
+            steps = np.append(np.arange(0, size, _BLOCK), size - 1)
+            rows, blocks = tensor.take(ids, axis=0), (starts + steps).reshape(-1) // _BLOCK
+        self.look_for_changes()  # After the read, which a change may have overtaken.
+        self._verify(blocks)
+        return rows
+
+    def _overwritten(self) -> ValueError:
+        return ValueError(
+            f"The export at {self.path} has been overwritten or damaged since `load`. Load it "
+            "again. To replace a file that is in use, rename the new one over it."
+        )
+
+    def _verify(self, blocks: np.ndarray) -> None:
+        if not len(blocks := blocks if self._may_change else blocks[~self._is_verified[blocks]]):
+            return
+        blocks, data = np.unique(blocks), self._data
+        found = [zlib.crc32(data[at : at + _BLOCK]) for at in (blocks * _BLOCK).tolist()]
+        if len(wrong := blocks[self._checksums[blocks] != found]):
+            at = self._checksums.nbytes + int(wrong[0]) * _BLOCK
+            names = [x for x, (a, b) in self._places.items() if a < at + _BLOCK and b > at]
+            since = ", and it may have been overwritten since `load`" if self._may_change else ""
+            where = ", ".join(names) or CHECKSUMS
+            raise self.damaged(f"a block of {where} fails its checksum{since}")
+        self._is_verified[blocks] = True
+
+    def _checked_header(self) -> dict[str, Any]:
+        ends = self._pages[8:9] + self._pages[self._start - 1 : self._start]
+        if self._start > min(len(self._pages), 10**8) or ends not in (b"{}", b"{ "):
+            raise self.damaged("it is cut short, or is no safetensors file")
+        try:
+            header = json.loads(self._pages[8 : self._start])
+            metadata = dict(header.get("__metadata__", {}))
+            version = int(metadata.get("jaxkv_version", 0))
+        except (ValueError, TypeError, RecursionError) as error:
+            raise self.damaged("its header cannot be read") from error
+        recorded = metadata.pop("crc32", None)
+        if not version:
+            raise ValueError(
+                f"{self.path} is damaged, or was not written by `jaxkv.export`. Read other "
+                "safetensors files with the safetensors package."
+            )
+        if version > VERSION:
+            raise ValueError(
+                f"The export at {self.path} is damaged, or has format version {version}, while "
+                f"this jaxkv knows versions up to {VERSION}. Upgrade jaxkv."
+            )
+        if recorded != str(json_checksum(header | {"__metadata__": metadata})):
+            raise self.damaged("its header fails its checksum")
+        return header  # type: ignore[no-any-return]

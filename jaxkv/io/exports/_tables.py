@@ -1,0 +1,50 @@
+"""Which arrays of a model are tables, and so are quantized."""
+
+from collections.abc import Collection
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxkv.core import by_name, picked, warn
+
+from ._arrays import is_array, type_of
+from ._quantize import is_smaller
+
+_LEAST_ROWS = 1000
+
+
+def tables_to_quantize(
+    params: Any, kind: str | None, tables: Any, known: Collection[str], sizes: Collection[int]
+) -> list[str]:
+    """`tables` is the user's choice, `known` are looked up, and `sizes` are vocabularies' rows."""
+    types = {name: type_of(x) for name, x in by_name(params, is_array).items() if is_array(x)}
+    least = _LEAST_ROWS * (10 if known or sizes else 1)  # Beside known tables, more are layers.
+
+    def is_table(name: str, shape: tuple[int, ...]) -> bool:
+        if len(shape) == 2 and _is_long(shape[::-1], _LEAST_ROWS):
+            return False  # Stacked tables of single numbers have no rows to share a scale.
+        return name in known or _is_long(shape, least) or (bool(shape) and shape[0] in sizes)
+
+    if tables is None:
+        flags = {name: is_table(name, shape) for name, (shape, _) in types.items()}
+    else:
+        leaves = jax.tree.map(lambda _: 0, params, is_leaf=is_array)
+        flags = by_name(picked("tables", tables, leaves))
+    names = [
+        name
+        for name, (shape, dtype) in types.items()
+        if flags[name] and jnp.issubdtype(dtype, jnp.floating) and is_smaller(kind, shape, dtype)
+    ]
+    if kind and not names:
+        warn(
+            f"quantize={kind!r} changes nothing, since no array is a table that it would make "
+            "smaller. If one is, pick it with `tables=`."
+        )
+    return names
+
+
+def _is_long(shape: tuple[int, ...], least: int) -> bool:
+    """Stacked tables have their rows along the second axis."""
+    rows = max(shape[: max(len(shape) - 1, 1)], default=0)
+    return rows >= least and (len(shape) == 1 or rows > 8 * shape[-1])

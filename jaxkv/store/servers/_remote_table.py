@@ -1,0 +1,151 @@
+"""A worker's handle of a table that lives on the servers."""
+
+import contextlib
+import functools
+import secrets
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Self
+
+import jax
+import numpy as np
+
+from jaxkv.core import by_name
+from jaxkv.distributed.reducers import Message
+from jaxkv.optim.state import Role, StateSpec, Unapplied
+from jaxkv.tables import ExternalTable, Policy, Stream, Wanted
+
+from ._exchange import pull_from_servers, push_to_servers
+from ._group import AsyncGroup
+from ._partitioner import checked_spec
+from ._remote_array import RemoteArray
+from ._shipping import exported, shippable_types
+from ._staleness import Staleness
+
+
+class RemoteTable(ExternalTable):
+    """All workers make it, and call the methods that set its contents, together.
+
+    Attributes:
+        number: What the servers know the table by.
+        kinds: The kinds of push that the servers have taken under the present policy.
+    """
+
+    def __init__(self, group: AsyncGroup, types: Any, policy: Policy, position: int = 0) -> None:
+        """`position` tells apart the tables that are made at one rendezvous."""
+        self.group, self.types, self.leaf_types = group, types, by_name(types)
+        self.number = (group.heartbeat.arrivals + 1) << 32 | position
+        self.staleness = Staleness(group, self.number)
+        self._bookmarks: Mapping[int, Any] = {}
+        self._restore_token: int | None = None
+        self.adopt(policy, self.check(policy))
+        weakref.finalize(self, group.heartbeat.released.append, self.number)
+
+    def check(self, policy: Policy) -> StateSpec:
+        """Refuses a policy that these servers cannot run."""
+        return checked_spec(policy, self.types, self.group.partitioner)
+
+    def adopt(self, policy: Policy, spec: StateSpec) -> None:
+        """Notes that the servers now have `policy`, for which `check` gave `spec`."""
+        self.policy, self.spec = policy, spec
+        self.kinds: set[Any] = set()
+
+    def create(self, params: Any, is_function: bool) -> None:
+        """On one worker: fills the servers from arrays, or by a function that each of them runs."""
+        make = exported(params, self.types, self.group.partitioner) if is_function else None
+        arguments = self.number, shippable_types(self.types), self.group.partitioner, make
+        self.group.call_all("init", "create", *arguments, once=True)
+        if not is_function:
+            self._stage_weights(params)
+        self.call("init", "set_policy", self.policy)
+
+    def call(self, what: str, method: str, *arguments: Any) -> list[Any]:
+        """Calls a method of the table's `Shard` on every server."""
+        return self.group.call_all(what, "shard", self.number, method, *arguments, once=True)
+
+    def start_pull(self, wanted: Wanted, step: int | None = None) -> Callable[[], dict[str, Any]]:
+        arrive = pull_from_servers({self: wanted}, step)
+        return lambda: arrive()[0]
+
+    def send(self, messages: Mapping[str, Message], step: int | None = None) -> None:
+        push_to_servers({self: messages}, step)
+
+    def may_run_ahead(self) -> bool:
+        return self.staleness.is_within_bound(further_pushes=1)
+
+    @contextlib.contextmanager
+    def fed_by(self, stream: Stream) -> Iterator[None]:
+        with super().fed_by(stream):
+            yield
+            if (bookmark := self.bookmark()) is not None:
+                self.call("the end of `fit`", "set_bookmark", self.group.rank, bookmark)
+            self.staleness.rest()
+
+    def bookmark(self) -> Any:
+        """What the servers note with this worker's next push, or None."""
+        stream = self.feeding.stream
+        return stream.bookmark() if stream and self.group.size > 1 else None
+
+    def saved_bookmarks(self) -> Mapping[int, Any]:
+        return self._bookmarks
+
+    def restore_token(self) -> int | None:
+        return self._restore_token
+
+    def reset(self, name: str, ids: Any, rows: Any) -> Self:
+        """Any one worker may call this."""
+        ids, rows, index = np.asarray(ids), np.asarray(rows), list(self.leaf_types).index(name)
+        partitioner = self.group.partitioner
+        layout = partitioner.layout(self.leaf_types[name])
+        owners, places = layout.locate(ids)
+        picks = (owners == server % layout.num_shards for server in range(partitioner.num_servers))
+        calls = [(self.number, "reset", index, places[own], rows[own]) for own in picks]
+        self.forget_prefetch()
+        self.group.start("a reset", "shard", calls, once=True)()
+        return self
+
+    def arrays(self) -> tuple[Any, Any]:
+        """These serve one save or one restore."""
+        take_once = functools.cache(self._take_snapshot)
+        leaves, structure = jax.tree.flatten((self.types, self.spec.state_types))
+        roles = [Role.ROWS] * len(self.leaf_types) + self.spec.roles
+        arrays = (RemoteArray(self, i, like, roles[i], take_once) for i, like in enumerate(leaves))
+        return jax.tree.unflatten(structure, arrays)
+
+    def with_arrays(self, params: Any, opt_state: Any) -> Self:
+        """Puts in what the arrays have staged."""
+        self._commit("restore", len(self.leaf_types) + len(self.spec.roles))
+        if self.group.size > 1:
+            drawn = self.group.together("restore", lambda: secrets.randbits(31) + 2**31)
+            self._restore_token = min(drawn.values())
+        return self
+
+    def with_weights(self, weights: Any) -> Self:
+        return self._commit("set_params", len(self.leaf_types), weights)
+
+    def with_opt_state(self, change: Callable[[Any], Any]) -> Self:
+        """Any one worker may call this."""
+        if self.policy.optimizer is not None:
+            self.call("a change of the optimizer's settings", "change_opt_state", change)
+        return self
+
+    def unapplied(self) -> Unapplied:
+        """The counts over all workers' pushes, each of which reaches every server."""
+        return self.group.start("a count of steps", "shard", [(self.number, "unapplied")])()[0]
+
+    def _take_snapshot(self) -> None:
+        group = self.group
+        self._bookmarks = group.call_all("a snapshot", "take_snapshot", group.rank, self.number)[0]
+
+    def _stage_weights(self, weights: Any) -> None:
+        jax.tree.map(RemoteArray.stage_whole, self.arrays()[0], weights)
+
+    def _commit(self, call: str, num_arrays: int, weights: Any = None) -> Self:
+        def task() -> None:
+            if weights is not None:
+                self._stage_weights(weights)
+            self.call(call, "commit", range(num_arrays))
+
+        self.forget_prefetch()
+        self.group.once(call, {}, task)
+        return self
