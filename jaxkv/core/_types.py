@@ -1,0 +1,21 @@
+"""The names of types that many packages use in their annotations."""
+
+import os
+from typing import Any, Protocol, TypeAlias
+
+PyTree: TypeAlias = Any
+"""Any nest of containers that JAX can flatten. Python's types cannot say more about one."""
+
+Shape: TypeAlias = tuple[int, ...]
+
+PathLike: TypeAlias = str | os.PathLike[str]
+
+
+class Shaped(Protocol):
+    """Anything with a shape and a dtype: an array, a `jax.ShapeDtypeStruct` or a stand-in."""
+
+    @property
+    def shape(self) -> Shape: ...
+
+    @property
+    def dtype(self) -> Any: ...
