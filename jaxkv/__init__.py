@@ -1,18 +1,55 @@
 """Sparse gradients and optimizers for large embedding tables in JAX."""
 
-# ruff: noqa: F403, F405  # `optim` lists its names, and `__all__` picks those offered here.
 from jaxkv import compat, extend
 from jaxkv import nnx as nnx  # Not in `__all__`, where `import *` would hide Flax's `nnx`.
 from jaxkv.autodiff import explain, grad, value_and_grad
+from jaxkv.core import KVStoreError, WorkerError
 from jaxkv.cost import audit, jit
+from jaxkv.distributed.reducers import allreduce
+from jaxkv.io.checkpoint import restore, save
 from jaxkv.io.exports import ExportedModel, export, load
 from jaxkv.kernels import explain_kernels
 from jaxkv.keys import Keys, Vocabulary, hash_ids, to_keys
-from jaxkv.optim import *
+from jaxkv.optim.catch_up import current, settle
+from jaxkv.optim.rules import (
+    adabelief,
+    adadelta,
+    adagrad,
+    adam,
+    adamax,
+    adamw,
+    dcasgd,
+    ftml,
+    ftrl,
+    lamb,
+    lars,
+    lazy_adam,
+    lion,
+    nadam,
+    proximal_adagrad,
+    rmsprop,
+    rowwise_adagrad,
+    rowwise_adam,
+    sgd,
+    sgld,
+    signum,
+)
+from jaxkv.optim.step import apply_updates
+from jaxkv.optim.wrappers import (
+    DynamicLossScale,
+    accumulate,
+    all_finite,
+    apply_if_finite,
+    clip_by_global_norm,
+    ema,
+    global_norm,
+    lazy,
+    partition,
+)
 from jaxkv.sparse import RowSparse, embedding_bag, lookup
-from jaxkv.store import KVStore, KVStoreBase, KVStoreError, WorkerError, allreduce, create
+from jaxkv.store import KVStore, KVStoreBase, create
 from jaxkv.tables import averaged
-from jaxkv.train import Callback, EarlyStopping, Trainer, TrainState, restore, save
+from jaxkv.train import Callback, EarlyStopping, Trainer, TrainState
 
 __all__ = [
     "Callback",

@@ -5,21 +5,17 @@ from pathlib import Path
 
 import pytest
 
+from tests import manual
+
 ROOT = Path(__file__).resolve().parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = manual.pages_under(ROOT)
 
 
-def python_of(page):
-    return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
-
-
-@pytest.mark.parametrize("page", [p for p in PAGES if python_of(p)], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*filter(manual.blocks_of, PAGES)], ids=lambda page: page.name)
 def test_the_code_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    names = {"__name__": "__main__"}
-    exec(compile(python_of(page), page.name, "exec"), names)
 
-    assert "jaxkv" in names
+    assert "jaxkv" in manual.run(page.name, manual.blocks_of(page))
 
 
 def test_links_lead_to_files():

@@ -1,6 +1,6 @@
-"""The runs that the release saved half way, and that today's code must take up.
+"""The runs that the releases saved half way, and that today's code must take up.
 
-The release runs this module too, so it uses only the public names of both. What is in the fixtures
+The releases run this module too, so it uses only the public names of all. What is in the fixtures
 depends on every number here: add a case in place of changing one.
 """
 
@@ -19,6 +19,7 @@ from jaxkv.compat import mindspore, mxnet
 
 STEPS_AFTER = 3
 RATE = 0.05
+FIELDS = 2
 
 
 def wave(shape, phase):
@@ -28,7 +29,9 @@ def wave(shape, phase):
 
 
 def loss_fn(params, batch):
-    rows = params["table"][batch["ids"]].astype(jnp.float32)
+    table, ids = params["table"], batch["ids"]
+    rows = table[np.arange(FIELDS), ids].sum(1) if ids.ndim == 2 else table[ids]
+    rows = rows.astype(jnp.float32)
     return jnp.mean(((rows @ params["out"].astype(jnp.float32))[:, 0] - batch["labels"]) ** 2)
 
 
@@ -48,14 +51,15 @@ class Case:
     wide_batch: int = 0  # If given, each batch has this many ids, which the last ones did not.
     steps_before: int = 3
     bad_steps: tuple[int, ...] = ()
-    pickles: bool = True
+    is_stack: bool = False
 
     @functools.cached_property
     def optimizer(self):
         return self.make_optimizer()
 
     def params(self):
-        arrays = {"table": wave((self.rows, 3), 0), "out": wave((3, 1), 1)}
+        shape = (FIELDS, self.rows, 3) if self.is_stack else (self.rows, 3)
+        arrays = {"table": wave(shape, 0), "out": wave((3, 1), 1)}
         return {name: jnp.asarray(array.astype(self.dtype)) for name, array in arrays.items()}
 
     def batch(self, number):
@@ -64,6 +68,8 @@ class Case:
         if self.wide_batch:
             ids = (number * self.wide_batch + np.arange(self.wide_batch)) % self.rows
         labels = wave(ids.shape, number) * (np.nan if number in self.bad_steps else 1)
+        if self.is_stack:
+            ids = np.stack([ids, (ids + 3) % self.rows], axis=1)
         return {"ids": ids.astype(np.int32), "labels": labels}
 
     def begin(self):
@@ -73,13 +79,17 @@ class Case:
     def finish(self, state):
         """The named arrays that the saved state leads to."""
         numbers = range(self.steps_before, self.steps_before + STEPS_AFTER)
-        outcome = self.outcome(functools.reduce(self.step, numbers, state))
-        return {name: np.asarray(array).astype(np.float32) for name, array in outcome.items()}
+        return self.arrays(functools.reduce(self.step, numbers, state))
+
+    def arrays(self, state):
+        return {name: np.array(array, np.float32) for name, array in self.outcome(state).items()}
 
 
 @functools.partial(jax.jit, static_argnums=0)  # An equal optimizer is not compiled again.
 def _step(optimizer, params, opt_state, batch):
-    grads = jaxkv.grad(loss_fn)(jaxkv.current(params, opt_state), batch)
+    # By default the releases gave a stack a dense gradient.
+    options = {"sparse": "rewrite"} if params["table"].ndim == 3 else {}
+    grads = jaxkv.grad(loss_fn, **options)(jaxkv.current(params, opt_state), batch)
     updates, opt_state = optimizer.update(grads, opt_state, params)
     return {"params": optax.apply_updates(params, updates), "opt_state": opt_state}
 
@@ -92,6 +102,7 @@ class Loop(Case):
     """A user's own loop."""
 
     lags: bool = False
+    averages: bool = False
 
     def start(self):
         params = self.params()
@@ -104,12 +115,14 @@ class Loop(Case):
         params, opt_state = state["params"], state["opt_state"]
         if self.bad_steps:
             return params | {"total_notfinite": opt_state.total_notfinite}
+        if self.averages:
+            return jaxkv.averaged(params, opt_state)
         return _settle(params, opt_state)[0] if self.lags else params
 
 
 @dataclasses.dataclass(frozen=True)
 class Training(Case):
-    """A `Trainer`. A pickle keeps no placement, so only a state on one device can use one."""
+    """A `Trainer`."""
 
     devices: int = 1
     make_store: Callable[[], Any] = lambda: "device"
@@ -265,8 +278,8 @@ HOLD_CLOSURES = {"schedule", "injected", "chain", "lazy", "partition"}
 
 # The release wrote these from two servers. As they stand here, they have none.
 ON_SERVERS = {
-    "servers_trainer": Training(ADAM, pickles=False),
-    "servers_store": Store(ADAM, pickles=False),
+    "servers_trainer": Training(ADAM),
+    "servers_store": Store(ADAM),
 }
 
 CASES = {
@@ -278,15 +291,69 @@ CASES = {
         bad_steps=(1,),
         options={"loss_scale": jaxkv.DynamicLossScale(64.0, period=3)},
     ),
-    "trainer_sharded": Training(ADAM, devices=4, options={"shard": True}, pickles=False),
+    "trainer_sharded": Training(ADAM, devices=4, options={"shard": True}),
     "trainer_compressed": Training(
-        SGD, devices=2, make_store=compressing("2bit", 2), options={"sparse": False}, pickles=False
+        SGD, devices=2, make_store=compressing("2bit", 2), options={"sparse": False}
     ),
     "store": Store(ADAM),
     "store_2bit": Store(rule("sgd"), make_store=compressing("2bit", 2)),
     "store_1bit": Store(rule("sgd"), make_store=compressing("1bit", 2)),
     **ON_SERVERS,
 }
+
+
+def stack_loop(make_optimizer, **options):
+    return Loop(make_optimizer, is_stack=True, **options)
+
+
+def stack_training(make_optimizer, devices=1, **options):
+    options |= {"sparse": "rewrite"}
+    return Training(make_optimizer, is_stack=True, devices=devices, options=options)
+
+
+def accumulating(make_optimizer):
+    return lambda: jaxkv.accumulate(make_optimizer(), 2)
+
+
+def averaging():
+    return jaxkv.ema(ADAM(), decay=0.75)
+
+
+CATCHING_UP = rule("adamw", weight_decay=0.05, sparse_mode="catch_up")
+# 81e6be5 kept one value of their state for each field, and so stepped these to other weights.
+BY_FIELD = {
+    "stack_rowwise_adagrad": stack_loop(rule("rowwise_adagrad")),
+    "trainer_stack_rowwise_adam": stack_training(rule("rowwise_adam")),
+    "trainer_stack_sharded_rowwise": stack_training(rule("rowwise_adagrad"), 2, shard=True),
+}
+# Only 81e6be5 wrote these.
+LATER_CASES = {
+    "ema": Loop(averaging, averages=True),
+    "max_norm": Loop(rule("sgd", max_norm=0.9)),
+    "trainer_untrained": Training(ADAM, steps_before=0),
+    "trainer_untrained_sharded": Training(ADAM, steps_before=0, devices=4, options={"shard": True}),
+    "trainer_replicated": Training(ADAM, devices=2),
+    "trainer_on_store": Training(ADAM, options={"update_on_kvstore": True}),
+    "trainer_without_store": Training(ADAM, make_store=lambda: None),
+    "trainer_dense": Training(ADAM, options={"sparse": False}),
+    "trainer_ema": Training(averaging),
+    "trainer_catch_up": Training(CATCHING_UP),
+    "trainer_packed": Training(ADAM, options={"pack": True}),
+    "trainer_sharded_packed": Training(ADAM, devices=4, options={"shard": True, "pack": True}),
+    "trainer_sharded_accumulate": Training(accumulating(ADAM), devices=4, options={"shard": True}),
+    "trainer_sharded_catch_up": Training(CATCHING_UP, devices=4, options={"shard": True}),
+    "trainer_offloaded": Training(ADAM, options={"offload": True}),
+    "store_catch_up": Store(CATCHING_UP),
+    "store_donating": Store(ADAM, make_store=lambda: jaxkv.create("local", donate=True)),
+    "stack_adam": stack_loop(ADAM),
+    "stack_accumulate": stack_loop(accumulating(rule("adagrad"))),
+    "stack_catch_up": stack_loop(CATCHING_UP, lags=True),
+    "trainer_stack_accumulate": stack_training(accumulating(rule("adagrad"))),
+    "trainer_stack_catch_up": stack_training(CATCHING_UP),
+    "trainer_stack_sharded": stack_training(ADAM, 2, shard=True),
+    **BY_FIELD,
+}
+RELEASES = {"6a60baa": CASES, "81e6be5": CASES | LATER_CASES}
 
 
 def on_servers(name, num_servers):

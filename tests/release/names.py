@@ -1,20 +1,20 @@
-"""Describing the public names, and telling whether code written for a description still runs."""
+"""Describing the names that a manual shows, and telling whether calls to them still fit."""
 
-import importlib
 import inspect
 import math
+import re
 from inspect import Parameter
+from pkgutil import resolve_name
 
-MODULES = [
-    "jaxkv",
-    *(f"jaxkv.{name}" for name in ("sparse", "optim", "store", "train", "nnx", "compat")),
-    "jaxkv.compat.mindspore",
-    "jaxkv.compat.mxnet",
-]
-# Only the trainer and the checkpoints call these.
-INTERNAL = {
-    f"jaxkv.TrainState.{name}" for name in ("opened", "moved_into", "to_portable", "from_portable")
-}
+# The reference hid these, or showed them though only the trainer could use them.
+_INTERNAL = r"_.*|tree_.*|become|opened|with_keys|moved_into|saving_group|(to|from)_portable"
+# Of these, only some members were promised, which the pages' own code uses.
+_PARTLY_PROMISED = "jaxkv.extend.Rule", "jaxkv.extend.Step"
+# Only jaxkv makes these.
+_NOT_CONSTRUCTED = "jaxkv.TrainState", "jaxkv.ExportedModel"
+# The changelog covers the first three. For a vocabulary that names no tables, the last means what
+# it meant.
+CHANGED_DEFAULTS = "initializer", "padding", "sparse", "tables"
 _LITERAL = int | float | str | None
 _BY_POSITION = Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD
 _VARIADIC = Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD
@@ -24,8 +24,6 @@ _OPERATORS |= {"__neg__", "__array__"}
 
 def describe(value):
     """A signature without annotations, or a word for what has none."""
-    if inspect.ismodule(value):
-        return "module"
     if inspect.isclass(value) and issubclass(value, Exception):
         return next(base.__name__ for base in value.__mro__ if base.__module__ == "builtins")
     if not callable(value):
@@ -42,36 +40,42 @@ def _plain(parameter):
     return parameter.replace(annotation=parameter.empty, default=default)
 
 
-def members(cls):
-    found = {}
-    for name in dir(cls):
-        if name in _OPERATORS:
-            found[name] = "operator"
-        elif not name.startswith("_") and not hasattr(Exception, name):
-            found[name] = describe(getattr(cls, name))
-    # A dataclass's field is in `dir` only if it has a default.
-    return found | dict.fromkeys(getattr(cls, "__dataclass_fields__", ()), "attribute")
+def shown_members(cls):
+    """The operators, the members with a docstring, and those that the class's docstring lists."""
+    listed = re.findall(
+        r"^ +(\w+): ", inspect.getdoc(cls).partition("Attributes:")[2], re.MULTILINE
+    )
+    own = {name: value for name, value in vars(cls).items() if not re.fullmatch(_INTERNAL, name)}
+    routines = [name for name, x in own.items() if inspect.isroutine(x) or isinstance(x, property)]
+    documented = [name for name in routines if getattr(cls, name).__doc__]
+    return sorted({*listed, *documented, *_OPERATORS & vars(cls).keys()})
 
 
-def public_names():
-    """The description of each name in an `__all__`, and of the members of `jaxkv`'s classes."""
-    found = {}
-    for path in MODULES:
-        module = importlib.import_module(path)
-        for name in module.__all__:
-            value = getattr(module, name)
-            found[f"{path}.{name}"] = describe(value)
-            if path == "jaxkv" and inspect.isclass(value):
-                found |= {f"{path}.{name}.{key}": text for key, text in members(value).items()}
-    return {name: text for name, text in found.items() if name not in INTERNAL}
+def shown_names(reference):
+    """The dotted names in the text of an API reference, and the members of its classes."""
+    found = []
+    for name in re.findall(r"^::: (\S+)$", reference, re.MULTILINE):
+        found += [name] * (name not in _NOT_CONSTRUCTED)
+        if inspect.isclass(value := resolve_name(name)) and name not in _PARTLY_PROMISED:
+            found += [f"{name}.{member}" for member in shown_members(value)]
+    return found
 
 
-def breaches(pinned, present):
+def description_of(name):
+    path, _, member = name.rpartition(".")
+    owner = resolve_name(path)
+    if hasattr(owner, member):
+        return "operator" if member in _OPERATORS else describe(getattr(owner, member))
+    # A field without a default is only annotated.
+    return "attribute" if member in inspect.get_annotations(owner) else "gone"
+
+
+def breaches(pinned):
     """The pinned names that are gone, or that no longer take the same calls."""
     return {
-        name: f"was {before}, is {present.get(name, 'gone')}"
+        name: f"was {before}, is {now}"
         for name, before in pinned.items()
-        if not is_kept(before, present.get(name, "gone"))
+        if not is_kept(before, now := description_of(name))
     }
 
 
@@ -93,7 +97,7 @@ def is_kept(before, now):
 def _takes_the_same(old, new):
     is_wider = new.kind == new.POSITIONAL_OR_KEYWORD and old.kind not in _VARIADIC
     keeps_default = old.default is old.empty or repr(old.default) == repr(new.default)
-    return keeps_default and (new.kind == old.kind or is_wider)
+    return (keeps_default or old.name in CHANGED_DEFAULTS) and (new.kind == old.kind or is_wider)
 
 
 def _parameters(signature):

@@ -1,11 +1,11 @@
-"""Takes up the release's checkpoints on servers: `on_servers.py STATES RESULT`."""
+"""Takes up a release's checkpoints on servers: `on_servers.py STATES RESULT`."""
 
 import pickle
 import sys
 from pathlib import Path
 
 import jaxkv
-from tests.release import cases, names
+from tests.release import cases
 
 if __name__ == "__main__":
     states, result = map(Path, sys.argv[1:])
@@ -13,5 +13,4 @@ if __name__ == "__main__":
     for name in cases.ON_SERVERS:
         case = cases.on_servers(name, num_servers=3)  # One more than wrote them.
         outcomes[name] = case.finish(jaxkv.restore(states / name / "checkpoint", case.start()))
-    members = names.members(type(jaxkv.create("dist_async")))
-    result.write_bytes(pickle.dumps((outcomes, members)))
+    result.write_bytes(pickle.dumps(outcomes))

@@ -1,20 +1,10 @@
-"""Scripts that 81e6be5 left half done: `python -m tests.release.runs FOLDER`.
-
-Run that with the release's code first on the path, and with the oldest supported JAX. It writes
-`fixtures/runs.tar.xz`.
-"""
-
-import contextlib
-import sys
-import tarfile
-from pathlib import Path
+"""A script that 81e6be5 left half done."""
 
 import jax
 import numpy as np
 import optax
 
 import jaxkv
-from tests.release.write_fixtures import FIXTURES, without_owner
 
 PARAMS = np.zeros(12, np.float32)
 
@@ -42,15 +32,3 @@ def script(trainer, folder, epochs=3, crash=None):
             state, batches(epoch), callbacks=[stopping], progress=False, **options
         )
     return state
-
-
-def write(folder):
-    with contextlib.suppress(OSError):
-        script(make_trainer(), folder / "killed", crash=7)
-    script(make_trainer(), folder / "finished", epochs=1)
-    with tarfile.open(FIXTURES / "runs.tar.xz", "w:xz") as archive:
-        archive.add(folder, ".", filter=without_owner)
-
-
-if __name__ == "__main__":
-    write(Path(sys.argv[1]))

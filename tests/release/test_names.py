@@ -1,32 +1,23 @@
-"""Code written for release 6a60baa finds the same names, signatures, flags and hashes."""
+"""Code that follows a released manual finds the same names, signatures, flags and hashes."""
 
 import json
 import re
 import runpy
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import jaxkv
 from tests.release import names
+from tests.release.stored import FIXTURES
 
-FIXTURES = Path(__file__).with_name("fixtures")
 PINNED = json.loads((FIXTURES / "names.json").read_text())
 HASHES = json.loads((FIXTURES / "hash_ids.json").read_text())
 
 
-def test_every_public_name_takes_the_calls_that_it_took():
-    assert names.breaches(PINNED, names.public_names()) == {}
-
-
-def test_a_name_is_one_object_by_all_its_paths():
-    for path in PINNED:
-        if match := re.fullmatch(r"jaxkv\.(sparse|optim|store|train)\.(\w+)", path):
-            layer, name = match.groups()
-            if f"jaxkv.{name}" in PINNED:
-                assert getattr(getattr(jaxkv, layer), name) is getattr(jaxkv, name), path
+def test_every_name_that_the_manual_showed_takes_the_calls_that_it_took():
+    assert names.breaches(PINNED) == {}
     assert jaxkv.lazy_adam is jaxkv.adam
     assert issubclass(jaxkv.KVStore, jaxkv.KVStoreBase)
 

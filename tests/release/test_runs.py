@@ -1,16 +1,17 @@
 """A script that 81e6be5 began goes on, though its checkpoints record no run and no batches."""
 
+import shutil
+
 import numpy as np
 import pytest
 
 import jaxkv
 from tests.release.runs import PARAMS, make_trainer, script
-from tests.release.test_states import extracted
 
 
 @pytest.fixture
-def folder(tmp_path):
-    return extracted("runs.tar.xz", tmp_path)
+def folder(stored, tmp_path):
+    return shutil.copytree(stored / "81e6be5" / "runs", tmp_path / "runs")
 
 
 @pytest.fixture(scope="module")

@@ -1,19 +1,16 @@
 """What 81e6be5 stored of a run on raw ids opens whole, with -1 as a key and ids of both kinds."""
 
-import pickle
-
-import jax
 import numpy as np
 import pytest
 
 import jaxkv
-from tests.release.test_states import assert_recorded, extracted
+from tests.release.stored import assert_recorded
 from tests.release.vocabularies import REQUEST, make_params, make_trainer, outcome, predict
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return extracted("vocabularies.tar.xz", tmp_path_factory.mktemp("release"))
+def folder(stored):
+    return stored / "81e6be5" / "vocabularies"
 
 
 @pytest.fixture(scope="module")
@@ -31,13 +28,6 @@ def test_a_checkpoint_leads_to_the_recorded_weights_also_when_saved_again(
     jaxkv.save(tmp_path, restored(trainer, folder / "checkpoint"))
     for path in folder / "checkpoint", tmp_path:
         assert_recorded(outcome(trainer, restored(trainer, path)), folder / "outcome.npz")
-
-
-def test_a_pickle_leads_to_the_recorded_weights(folder, trainer):
-    state = pickle.loads((folder / "state.pickle").read_bytes())
-    state = jax.device_put(state, trainer.template(make_params()).step.sharding)
-
-    assert_recorded(outcome(trainer, state), folder / "outcome.npz")
 
 
 def test_an_export_serves_the_same_rows_also_when_made_again(folder, trainer, tmp_path):

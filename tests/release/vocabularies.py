@@ -1,19 +1,9 @@
-"""Runs on raw ids, as 81e6be5 stored them: `python -m tests.release.vocabularies FOLDER`.
-
-Run that with the release's code first on the path, and with the oldest supported JAX. It writes
-`fixtures/vocabularies.tar.xz`.
-"""
-
-import pickle
-import sys
-import tarfile
-from pathlib import Path
+"""A run on raw ids, as 81e6be5 stored it."""
 
 import jax
 import numpy as np
 
 import jaxkv
-from tests.release.write_fixtures import FIXTURES, without_owner, write_arrays
 
 # -1 is a user, and the items are of both kinds. No tag is -1.
 BATCHES = [
@@ -50,16 +40,13 @@ def outcome(trainer, state):
     return {"scores": scores, **jax.device_get(trainer.params(state))}
 
 
-def write(folder):
-    trainer = make_trainer()
-    state, _ = trainer.fit(trainer.init(make_params()), BATCHES[:3], progress=False)
-    jaxkv.save(folder / "checkpoint", state)
-    trainer.export(folder / "model.safetensors", state)
-    (folder / "state.pickle").write_bytes(pickle.dumps(state))
-    write_arrays(folder / "outcome.npz", outcome(trainer, state))
-    with tarfile.open(FIXTURES / "vocabularies.tar.xz", "w:xz") as archive:
-        archive.add(folder, ".", filter=without_owner)
+def alone():
+    """Vocabularies for a loop of one's own. They are full, and keys wait in the second."""
+    keys = jaxkv.to_keys(["a", "b", "a", "c", "b", "d", "e"])
+    made = {"lru": jaxkv.Vocabulary(6), "lfu": jaxkv.Vocabulary(3, min_count=2, evict="lfu")}
+    return {name: vocabulary.assign(keys)[0] for name, vocabulary in made.items()}
 
 
-if __name__ == "__main__":
-    write(Path(sys.argv[1]))
+def use_alone(made):
+    keys = jaxkv.to_keys(["a", "d", "z"])
+    return {name: np.asarray(vocabulary.assign(keys)[1]) for name, vocabulary in made.items()}

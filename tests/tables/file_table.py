@@ -4,7 +4,7 @@ import jax
 import numpy as np
 
 from jaxkv.core import by_name, types_of
-from jaxkv.optim import lags
+from jaxkv.optim.catch_up import lags
 from jaxkv.tables import WHOLE, ExternalTable, LocalTable, Policy
 
 
