@@ -1,4 +1,4 @@
-"""What a step costs with `sparse="rewrite"`, beside its twin that looks rows up first by hand."""
+"""What a step costs when jaxkv moves its lookups, beside a twin that moves them by hand."""
 
 import functools
 import time
@@ -85,12 +85,11 @@ class TwinLoops:
         """Sets up one twin's loop, and returns its third loss."""
         problem, optimizer = Workload(**workload).draw(), jaxkv.adam(1e-2)
         frozen, read = jnp.asarray(problem.initial_tables()[0]), getattr(MODELS[model], twin)
-        sparse = "rewrite" if twin == "rewritten" else "auto"
 
         @functools.partial(jax.jit, donate_argnums=0)
         def step(carry: Any, frozen: jax.Array, ids: jax.Array) -> Any:
             loss_fn = lambda params: jnp.sum((read(params, frozen, ids) - 1) ** 2)  # noqa: E731
-            loss, grads = jaxkv.value_and_grad(loss_fn, sparse=sparse)(carry[0])
+            loss, grads = jaxkv.value_and_grad(loss_fn)(carry[0])
             updates, state = optimizer.update(grads, carry[1], carry[0])
             return (optax.apply_updates(carry[0], updates), state), loss
 

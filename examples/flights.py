@@ -99,7 +99,7 @@ def train(model: Callable, init: Callable, optimizer: Any, flights: Flights, epo
     rng, count = np.random.default_rng(0), len(flights["late"])
     order = np.concatenate([rng.permutation(count) for _ in range(epochs)])
     whole_batches = order[len(order) % BATCH_SIZE :].reshape(-1, BATCH_SIZE)
-    trainer = jaxkv.Trainer(loss_fn, optimizer, sparse="rewrite")
+    trainer = jaxkv.Trainer(loss_fn, optimizer)
     state, _ = trainer.fit(trainer.init(init), [select(flights, batch) for batch in whole_batches])
     return trainer.params(state)
 

@@ -28,7 +28,7 @@ Carry = tuple[Params, optax.OptState]
 def train_step(carry: Carry, batch: Ratings) -> tuple[Carry, None]:
     """Updates the rows that the batch reads. The only jaxkv in it is `grad` and the optimizer."""
     params, state = carry
-    grads = jaxkv.grad(loss_fn, sparse="rewrite")(params, batch)  # A RowSparse for each table.
+    grads = jaxkv.grad(loss_fn)(params, batch)  # A RowSparse for each table.
     updates, state = optimizer.update(grads, state, params)
     return (optax.apply_updates(params, updates), state), None
 

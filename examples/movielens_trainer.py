@@ -48,7 +48,7 @@ def main() -> None:
     dataset = load_dataset()
 
     optimizer = jaxkv.adagrad(0.05, initial_accumulator_value=1e-6)
-    trainer = jaxkv.Trainer(loss_fn, optimizer, kvstore=store, shard=True, sparse="rewrite")
+    trainer = jaxkv.Trainer(loss_fn, optimizer, kvstore=store, shard=True)
     state = trainer.init(lambda: init_params(jax.random.key(0), dataset))
     steps = args.epochs * (len(dataset.train["rating"]) // BATCH_SIZE)
     batches = shuffled_batches(dataset.train, args.epochs, rank, workers)

@@ -26,7 +26,7 @@ def loss_fn(params, batch):
 
 @functools.partial(jax.pmap, axis_name="devices", donate_argnums=0)
 def step(kv, batch):
-    loss, grads = jaxkv.value_and_grad(loss_fn, sparse="rewrite")(kv.pull(KEYS), batch)
+    loss, grads = jaxkv.value_and_grad(loss_fn)(kv.pull(KEYS), batch)
     kv = kv.push(KEYS, grads, axis_name="devices")  # Sums over devices, then runs the optimizer.
     return kv, jaxkv.allreduce(loss, "devices", mean=True)
 

@@ -69,7 +69,7 @@ def loss_fn(params: Arrays, batch: Batch) -> tuple[jax.Array, Arrays]:
 
 
 def make_trainer(vocabularies: dict[str, jaxkv.Vocabulary] | None) -> jaxkv.Trainer:
-    options = {"sparse": "rewrite", "has_aux": True, "vocabularies": vocabularies}
+    options = {"has_aux": True, "vocabularies": vocabularies}
     return jaxkv.Trainer(loss_fn, jaxkv.adagrad(RATE), devices=jax.devices()[:1], **options)
 
 

@@ -88,7 +88,7 @@ def user_tower(params: Arrays, batch: Batch) -> jax.Array:
 
 
 def item_tower(params: Arrays) -> jax.Array:
-    """The vectors of all items. With sparse="rewrite", only those looked up are worked out."""
+    """The vectors of all items. In a training step, only those looked up are worked out."""
     return normalize(params["items"])
 
 
@@ -127,7 +127,7 @@ def recall(scores_of: Callable[[Batch], np.ndarray], data: Dataset) -> float:
 def recall_of_towers(
     data: Dataset, optimizer: optax.GradientTransformation, epochs: int, seed: int = 0
 ) -> float:
-    trainer = jaxkv.Trainer(loss_fn, optimizer, devices=jax.devices()[:1], sparse="rewrite")
+    trainer = jaxkv.Trainer(loss_fn, optimizer, devices=jax.devices()[:1])
     state, steps = trainer.init(init_params(data, seed)), len(data.train.users) // BATCH_SIZE
     state, _ = trainer.fit(state, batches(data, epochs, seed), steps=epochs * steps)
     params, score = trainer.params(state), jax.jit(score_all)

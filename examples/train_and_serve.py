@@ -68,7 +68,7 @@ def loss_fn(params: Arrays, batch: Arrays) -> jax.Array:
 def train(folder: Path, count: int) -> None:
     training, validation, test = load_ratings(count)
     vocabularies = {"user": jaxkv.Vocabulary(USERS), "movie": jaxkv.Vocabulary(MOVIES)}
-    trainer = jaxkv.Trainer(loss_fn, jaxkv.adam(2e-3), sparse="rewrite", vocabularies=vocabularies)
+    trainer = jaxkv.Trainer(loss_fn, jaxkv.adam(2e-3), vocabularies=vocabularies)
     stopping = jaxkv.EarlyStopping("rmse", patience=3, best=folder / "best")
     epoch = len(training) // BATCH_SIZE
     state, history = trainer.fit(

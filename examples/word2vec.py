@@ -80,7 +80,7 @@ def train_round(carry: Carry, text: jax.Array, key: jax.Array) -> tuple[Carry, j
     def step(carry: Carry, key: jax.Array) -> tuple[Carry, jax.Array]:
         params, state = carry
         batch = draw(key, text, BATCH_SIZE, NOISE_WORDS)
-        loss, grads = jaxkv.value_and_grad(loss_fn, sparse="rewrite")(params, *batch)
+        loss, grads = jaxkv.value_and_grad(loss_fn)(params, *batch)
         updates, state = optimizer.update(grads, state, params)
         return (optax.apply_updates(params, updates), state), loss / BATCH_SIZE
 

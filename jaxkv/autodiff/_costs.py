@@ -12,10 +12,9 @@ from jaxkv.sparse import TableView, as_array
 from ._decisions import Decision
 from ._indexing import indexed_twice, looked_up_after_work
 from ._plan import Usage
-from ._rewriting import can_be_table, rewritten, usage_in
+from ._rewriting import can_be_table, usage_in
 from ._trace import Trace
 
-_REWRITE = 'Pass sparse="rewrite", which looks the rows up before that work'
 _BY_HAND = "Look up whole rows first and apply that operation to them"
 _REAL = "Look up the real and imaginary parts in two float tables"
 _FEWER = "Look up only the rows that the batch needs"
@@ -23,7 +22,7 @@ _FEWER = "Look up only the rows that the batch needs"
 
 def report_costs(trace: Trace, decisions: Sequence[Decision]) -> set[int]:
     """Raises for leaves that had to be sparse, and warns once of the others. Returns those."""
-    if refused := [x for x in decisions if not x.sparse and x.wanted is True]:
+    if refused := [x for x in decisions if not x.sparse and x.wanted]:
         raise ValueError(
             f"sparse=True cannot be met. {' '.join(map(_is_dense, refused))} Read only whole rows "
             "of a table, as in `table[ids]`, or pass 'auto' or False for this leaf."
@@ -39,19 +38,14 @@ def report_costs(trace: Trace, decisions: Sequence[Decision]) -> set[int]:
             twice[leaf] = worked_on[leaf]
         if decision.sparse and (cause := _why_as_large(decision, usage[leaf], twice.get(leaf))):
             faults[leaf] = f"{decision.name} gets a gradient as large as itself: {cause}."
-    dense = [leaf for leaf, x in large.items() if not x.sparse and _has_gradient(usage[leaf])]
-    untried = [x for x in [*faults, *dense] if can_be_table(trace, x)]
-    _, gains, failed = rewritten(trace, untried, lambda x: x.is_by_rows or large[x.input].indexed)
-    for leaf in dense:
-        if large[leaf].indexed or leaf in {*worked_on, *gains, *failed}:
-            faults[leaf] = _is_dense(large[leaf])
+    for leaf, decision in large.items():
+        is_looked_up = decision.indexed or leaf in worked_on
+        if not decision.sparse and is_looked_up and _has_gradient(usage[leaf]):
+            faults[leaf] = _is_dense(decision)
 
     def remedy(leaf: int) -> str:
         if not can_be_table(trace, leaf):
             return _REAL
-        is_new = large[leaf].wanted != "rewrite"
-        if is_new and leaf in gains and not _lists_all_rows(gains[leaf]):
-            return _REWRITE
         return _FEWER if large[leaf].sparse else _BY_HAND
 
     if faults:
@@ -77,7 +71,7 @@ def read_whole(decision: Decision, leaf: Any, is_reported: bool) -> Any:
 
 
 def _is_large(decision: Decision) -> bool:
-    return bool(decision.wanted) and math.prod(decision.shape) >= LARGE_TABLE
+    return decision.wanted is not False and math.prod(decision.shape) >= LARGE_TABLE
 
 
 def _has_gradient(usage: Usage) -> bool:

@@ -12,10 +12,11 @@ from jaxkv.sparse import type_of
 
 from ._indexing import indexed_inputs, looked_up_inputs
 from ._plan import Plan, Usage, make_plan
-from ._rewriting import can_be_table, rewritten, usage_in
+from ._rewriting import can_be_table, is_costly, rewritten, usage_in
 from ._trace import Trace
 
-_CHOICES = (True, False, "auto", "rewrite")
+# The released manual has two names for the default. They mean the same.
+_DEFAULT = "auto", "rewrite"
 
 
 class Decision(NamedTuple):
@@ -26,7 +27,7 @@ class Decision(NamedTuple):
         shape: The leaf's shape.
         sparse: Whether its gradient is a RowSparse.
         reason: Why, with source lines.
-        wanted: The leaf's entry in the `sparse` argument.
+        wanted: Whether the `sparse` argument demands a sparse or a dense gradient; None if neither.
         indexed: Whether a gradient flows to it and it is looked up, or indexed in some other way.
     """
 
@@ -34,12 +35,12 @@ class Decision(NamedTuple):
     shape: tuple[int, ...]
     sparse: bool
     reason: str
-    wanted: bool | str
+    wanted: bool | None
     indexed: bool
 
 
 def decide(trace: Trace, sparse: Any) -> tuple[Trace, list[Decision]]:
-    """Returns the trace with its lookups moved as `sparse` asks, and a decision for each input."""
+    """Returns the trace with its lookups moved where that helps, and a decision for each input."""
     wanted, usage = _wanted_by_leaf(trace, sparse), usage_in(trace)
     leaves = range(len(wanted))
     # Dense zeros would let weight decay move a frozen table.
@@ -47,21 +48,26 @@ def decide(trace: Trace, sparse: Any) -> tuple[Trace, list[Decision]]:
         usage[leaf].looked_up_without_gradient = True
     indexed = {leaf for leaf in indexed_inputs(trace.program) if usage[leaf].dense_uses}
 
-    def may_move(leaf: int) -> bool:
-        is_last_resort = wanted[leaf] is True and bool(usage[leaf].dense_uses)
-        return can_be_table(trace, leaf) and (wanted[leaf] == "rewrite" or is_last_resort)
-
     def helps(claim: Claim) -> bool:
         own = usage[claim.input]
         return bool(own.dense_uses) or claim.is_of_part or own.read_without_gradient
 
-    trace, moved, failed = rewritten(trace, list(filter(may_move, leaves)), helps)
+    def is_gain(leaf: int, new: Usage) -> bool:
+        if new.dense_uses or new.lookups:
+            return not new.dense_uses
+        return not new.read_without_gradient or is_costly(trace.inputs[leaf])
+
+    movable = [x for x in leaves if can_be_table(trace, x) and wanted[x] is not False]
+    trace, moved, failed, looked_up = rewritten(trace, movable, helps, is_gain)
+    indexed |= {leaf for leaf in looked_up if usage[leaf].dense_uses}
     now = usage_in(trace) if moved else usage
 
     def decision(leaf: int) -> Decision:
         own = usage[leaf]
         if leaf in moved or (now[leaf].dense_uses and not own.dense_uses):
-            own = dataclasses.replace(now[leaf], looked_up_without_gradient=True)
+            # A frozen layer that is still read whole is no table, though its logits are picked.
+            is_table = own.looked_up_without_gradient or not now[leaf].read_without_gradient
+            own = dataclasses.replace(now[leaf], looked_up_without_gradient=is_table)
         elif own.dense_uses:  # Rewriting tells which use it cannot move a lookup past.
             own = failed.get(leaf, own)
         return Decision(
@@ -81,8 +87,8 @@ def plan_for(trace: Trace, decisions: Sequence[Decision]) -> Plan:
     return make_plan(trace.program, tables, trace.live_outputs)[0]
 
 
-def _decide_leaf(usage: Usage, is_table: bool, wanted: bool | str) -> tuple[bool, str]:
-    if not wanted:
+def _decide_leaf(usage: Usage, is_table: bool, wanted: bool | None) -> tuple[bool, str]:
+    if wanted is False:
         return False, "sparse=False"
     if not is_table and usage.lookups:
         return False, f"it is not a float array, though it is looked up by {usage.lookups[0]}"
@@ -92,20 +98,20 @@ def _decide_leaf(usage: Usage, is_table: bool, wanted: bool | str) -> tuple[bool
         return False, f"it is used by {usage.dense_uses[0]}, which is not a row lookup"
     if usage.lookups:
         return True, "it is looked up by " + ", ".join(dict.fromkeys(usage.lookups))
-    if usage.read_without_gradient and not usage.looked_up_without_gradient and wanted is not True:
+    if usage.read_without_gradient and not usage.looked_up_without_gradient and not wanted:
         return False, "it is never looked up, and no gradient flows to it"
     return True, "no gradient flows to it, so it lists no rows"
 
 
-def _wanted_by_leaf(trace: Trace, sparse: Any) -> list[bool | str]:
+def _wanted_by_leaf(trace: Trace, sparse: Any) -> list[bool | None]:
     structure = trace.arguments.structure
     if is_function(sparse):  # Views are no arrays, so it sees shapes and dtypes.
         types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in map(type_of, trace.inputs)]
         sparse = sparse(trace.arguments.fill(types))
     for choice in [None] if sparse is None else jax.tree.leaves(sparse):
-        if not isinstance(choice, bool | str) or choice not in _CHOICES:
+        if not (isinstance(choice, bool) or (isinstance(choice, str) and choice in _DEFAULT)):
             raise ValueError(
-                "sparse must be 'auto', 'rewrite', True, False, a pytree prefix of them, or a "
+                "sparse must be 'auto', True, False, a pytree prefix of them, or a "
                 f"function that gives one, not {choice!r}."
             )
     try:
@@ -115,4 +121,5 @@ def _wanted_by_leaf(trace: Trace, sparse: Any) -> list[bool | str]:
             f"sparse={sparse!r} is not a prefix of the differentiated arguments, {structure}. "
             "Give it the same keys and nesting."
         ) from error
-    return trace.arguments.take(jax.tree.leaves(by_leaf))
+    choices = trace.arguments.take(jax.tree.leaves(by_leaf))
+    return [None if choice in _DEFAULT else choice for choice in choices]

@@ -44,6 +44,9 @@ def value_and_grad(
 ) -> Callable[..., tuple[Any, Any]]:
     """Like `jax.value_and_grad`, but a table that is only looked up gets a `RowSparse` gradient.
 
+    Lookups are moved ahead of any row-wise work, so `f(table)[ids]` costs what `f(table[ids])`
+    does. A large table that is looked up, but needs a gradient as large as itself, gets a warning.
+
     Densified, each gradient is JAX's up to rounding. Leaves that are not arrays pass through and
     get None. Inside `pmap` or `shard_map`, every gradient is that device's own.
 
@@ -52,13 +55,10 @@ def value_and_grad(
         argnums: The positional argument or arguments to differentiate.
         has_aux: Whether `fun` returns a pair of the scalar and anything else.
         allow_int: Whether integer leaves get a trivial gradient instead of an error.
-        sparse: `"auto"` gives a sparse gradient to the leaves that are only looked up.
-            `"rewrite"` first moves lookups ahead of any row-wise work, so that `f(table)[ids]`
-            costs what `f(table[ids])` does. Both warn when a large table is looked up but needs
-            a gradient as large as itself. True rewrites a leaf that would be dense, and raises
-            if that does not help. False asks for a dense gradient. It may also be a pytree
-            prefix of these over the differentiated argument (over their tuple if `argnums` is
-            one), or a function from that argument to such a prefix.
+        sparse: By default, a leaf's gradient is sparse if it can be, and otherwise dense. True
+            raises an error in place of that dense gradient, and False asks for one. It may also
+            be a pytree prefix of True, False and `"auto"` over the differentiated argument (over
+            their tuple if `argnums` is one), or a function from that argument to such a prefix.
 
     Returns:
         A function with `fun`'s arguments that returns its result and the gradient.

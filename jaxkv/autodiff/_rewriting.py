@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
@@ -29,42 +30,57 @@ def can_be_table(trace: Trace, leaf: int) -> bool:
     return like.ndim > 0 and bool(jnp.issubdtype(like.dtype, jnp.floating))
 
 
-def rewritten(
-    trace: Trace, leaves: Collection[int], is_wanted: Callable[[Claim], bool]
-) -> tuple[Trace, Usages, Usages]:
-    """Moves the lookups of those `leaves` whose gradient is then sparse.
+class Rewriting(NamedTuple):
+    """What came of moving lookups ahead of row-wise work.
 
-    Returns:
-        The new trace, how it uses the leaves whose lookups were moved, and how the others would
-        have been used.
+    Attributes:
+        trace: The trace with the lookups moved.
+        moved: How that trace uses each leaf whose lookups were moved.
+        failed: For each leaf that would have gained nothing, how it would have been used.
+        looked_up: The leaves that a lookup of rows leads back to, whether or not it was moved.
     """
-    moved: Usages = {}
-    failed: Usages = {}
+
+    trace: Trace
+    moved: Usages
+    failed: Usages
+    looked_up: set[int]
+
+
+def rewritten(
+    trace: Trace,
+    leaves: Collection[int],
+    is_wanted: Callable[[Claim], bool],
+    is_gain: Callable[[int, Usage], bool],
+) -> Rewriting:
+    """Moves the wanted lookups of those `leaves` whose usage is then a gain."""
     if not leaves:
-        return trace, moved, failed
+        return Rewriting(trace, {}, {}, set())
     rewriter = Rewriter(trace.program, leaves)
     claims = {claim for claim in rewriter.claims if is_wanted(claim) and _fits(trace, claim)}
+    looked_up = {claim.input for claim in claims if claim.is_by_rows}
+    failed: Usages = {}
     while claims:
         with xla_only():
             program = rewriter.rewritten(claims, for_gradient=any(trace.live_outputs))
         usage = usage_in(new := dataclasses.replace(trace, program=program))
         moved = {claim.input: usage[claim.input] for claim in claims}
-        if not (dense := {leaf: own for leaf, own in moved.items() if own.dense_uses}):
-            return new, moved, failed
-        failed |= dense
-        claims = {claim for claim in claims if claim.input not in dense}
-    return trace, {}, failed
+        if not (in_vain := {leaf: own for leaf, own in moved.items() if not is_gain(leaf, own)}):
+            return Rewriting(new, moved, failed, looked_up)
+        failed |= in_vain
+        claims = {claim for claim in claims if claim.input not in in_vain}
+    return Rewriting(trace, {}, failed, looked_up)
 
 
 def for_reading(trace: Trace) -> Trace:
     """A trace with no gradient, in which large tables are looked up before they are worked on."""
+    leaves = [x for x in range(len(trace.inputs)) if can_be_table(trace, x)]
+    large = [x for x in leaves if is_costly(trace.inputs[x])]
+    return rewritten(trace, large, lambda claim: True, lambda leaf, usage: True).trace
 
-    def is_large(leaf: int) -> bool:
-        table = trace.inputs[leaf]
-        return isinstance(table, TableView) or math.prod(type_of(table).shape) >= LARGE_TABLE
 
-    leaves = [x for x in range(len(trace.inputs)) if can_be_table(trace, x) and is_large(x)]
-    return rewritten(trace, leaves, lambda claim: True)[0]
+def is_costly(table: Any) -> bool:
+    """Whether work on all of an array or a view is worth avoiding even without a gradient."""
+    return isinstance(table, TableView) or math.prod(type_of(table).shape) >= LARGE_TABLE
 
 
 def _fits(trace: Trace, claim: Claim) -> bool:

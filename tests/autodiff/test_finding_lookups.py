@@ -207,13 +207,9 @@ def swapped_in_the_carry(t, i):
 FALLBACKS = {
     "whole read": lambda t, i: t,
     "columns": lambda t, i: t[:, i % WIDTH],
-    "elements": lambda t, i: t[i, i % WIDTH],
     "flat take": lambda t, i: jnp.take(t, i),
-    "take_along_axis": lambda t, i: jnp.take_along_axis(t, jnp.tile(i[:3], (2, 1)), axis=0),
     "one id per row": lambda t, i: jax.vmap(take)(t, jnp.arange(ROWS) % WIDTH),
-    "scaled first": lambda t, i: (2 * t)[i],
     "reshaped first": lambda t, i: t.reshape(WIDTH, ROWS)[i % WIDTH],
-    "written first": lambda t, i: t.at[3].set(0)[i],
     "tied projection": lambda t, i: t[i] @ t.T,
     "custom_vjp of the table": lambda t, i: reverse_gradient(t)[i],
     "custom_jvp of the lookup": take_with_doubled_gradient,
@@ -222,7 +218,6 @@ FALLBACKS = {
     "scanned over": lambda t, i: lax.map(jnp.sin, t),
     "changed in the carry": lambda t, i: lax.scan(lambda t, one: (2 * t, t[one]), t, i)[1],
     "swapped in the carry": swapped_in_the_carry,
-    "chosen by cond": lambda t, i: lax.cond(i[0] > 0, lambda: t, lambda: jnp.ones_like(t))[i],
 }
 
 
@@ -232,6 +227,11 @@ def test_anything_else_gets_a_correct_dense_gradient(read):
 
 
 NEAR_LOOKUPS = {
+    "elements": lambda t, i: t[i, i % WIDTH],
+    "take_along_axis": lambda t, i: jnp.take_along_axis(t, jnp.tile(i[:3], (2, 1)), axis=0),
+    "scaled first": lambda t, i: (2 * t)[i],
+    "written first": lambda t, i: t.at[3].set(0)[i],
+    "chosen by cond": lambda t, i: lax.cond(i[0] > 0, lambda: t, lambda: jnp.ones_like(t))[i],
     "part of each row": lambda t, i: t[i, 1:],
     "one column of each row": lambda t, i: t[i, 1],
     "part of one row": lambda t, i: t[i[0], :2],

@@ -186,19 +186,8 @@ def test_no_warning_for_a_large_matrix_that_is_never_looked_up():
 
 INDEXED_DENSELY = {
     "columns": lambda t: t[:, IDS],
-    "elements": lambda t: t[IDS, IDS],
-    "part of each row": lambda t: t[IDS, :8],
-    "columns first": lambda t: t[:, :8][IDS],
-    "split first": lambda t: jnp.split(t, 2, axis=1)[1][IDS],
     "flat take": lambda t: jnp.take(t, IDS),
-    "normalised first": lambda t: (t / jnp.linalg.norm(t, axis=1, keepdims=True))[IDS],
-    "row zeroed first": lambda t: t.at[0].set(0)[IDS],
-    "row added first": lambda t: jnp.concatenate([jnp.zeros((1, 64)), t])[IDS],
-    "custom derivative": lambda t: jax.nn.relu(t)[IDS],
     "stack of tables": lambda t: jax.vmap(lambda one: one[IDS])(t.reshape(2, -1, 64)),
-    "scaled in a batched branch": lambda t: jax.vmap(
-        lambda k: jax.lax.cond(k > 0, lambda: (2 * t)[k], lambda: jnp.ones(64))
-    )(IDS),
 }
 
 
@@ -208,16 +197,28 @@ def test_a_large_table_that_is_indexed_without_a_row_lookup_warns(read):
         jax.eval_shape(jaxkv.grad(lambda t: read(t).sum()), LARGE)
 
 
-NOT_TABLES = {
+MOVED = {
+    "elements": lambda t: t[IDS, IDS],
+    "part of each row": lambda t: t[IDS, :8],
+    "columns first": lambda t: t[:, :8][IDS],
+    "split first": lambda t: jnp.split(t, 2, axis=1)[1][IDS],
+    "normalised first": lambda t: (t / jnp.linalg.norm(t, axis=1, keepdims=True))[IDS],
+    "row zeroed first": lambda t: t.at[0].set(0)[IDS],
+    "row added first": lambda t: jnp.concatenate([jnp.zeros((1, 64)), t])[IDS],
+    "custom derivative": lambda t: jax.nn.relu(t)[IDS],
     "logits picked by label": lambda w: (jnp.ones((128, 64)) @ w.T)[IDS, IDS],
     "positions added to a batch": lambda w: (jnp.ones((2, *w.shape)) + w[None])[0, IDS],
-    "columns reordered": lambda w: w[:, np.arange(64)[::-1]],
 }
 
 
-@pytest.mark.parametrize("read", NOT_TABLES.values(), ids=NOT_TABLES.keys())
-def test_no_warning_for_a_large_weight_that_is_needed_whole(read):
-    assert not is_sparse(jax.eval_shape(jaxkv.grad(lambda w: read(w).sum()), LARGE))
+@pytest.mark.parametrize("read", MOVED.values(), ids=MOVED.keys())
+def test_a_large_table_that_is_indexed_after_work_or_in_part_lists_rows(read):
+    assert len(jax.eval_shape(jaxkv.grad(lambda t: read(t).sum()), LARGE).values) == len(IDS)
+
+
+def test_no_warning_for_a_large_weight_that_is_needed_whole():
+    gradient = jaxkv.grad(lambda w: w[:, np.arange(64)[::-1]].sum())
+    assert not is_sparse(jax.eval_shape(gradient, LARGE))
 
 
 @pytest.mark.parametrize("sparse", [False, {"words": False}])

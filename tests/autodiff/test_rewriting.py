@@ -1,4 +1,4 @@
-"""`sparse="rewrite"` gives `jax.grad`'s gradient, as rows wherever the work keeps rows apart."""
+"""Moving lookups gives `jax.grad`'s gradient, as rows wherever the work keeps rows apart."""
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +23,7 @@ def scratch_of(loss, rows, is_stack):
     optimizer = jaxkv.adagrad(0.1)
 
     def step(params, state, ids):
-        updates, state = optimizer.update(jaxkv.grad(loss, sparse="rewrite")(params, ids), state)
+        updates, state = optimizer.update(jaxkv.grad(loss)(params, ids), state)
         return optax.apply_updates(params, updates), state
 
     table = jax.ShapeDtypeStruct((*[FIELDS] * is_stack, rows, WIDTH), np.float32)
@@ -40,7 +40,7 @@ def has_single_rows(gradient):
 def check(works, read="index", nesting="plain", stacking=None):
     loss = programs.loss_of(works, read, nesting, stacking)
     params = programs.params_of(ROWS, stacking is not None)
-    gradient = checked_grad(loss, params, programs.ids_of(ROWS), sparse="rewrite")["table"]
+    gradient = checked_grad(loss, params, programs.ids_of(ROWS))["table"]
     assert has_single_rows(gradient) == MIXING.keys().isdisjoint(works)
     return loss
 
@@ -69,23 +69,23 @@ def test_a_low_rank_change_of_a_frozen_table():
     def loss(params, ids):
         return jnp.sum((frozen + params["a"] @ params["b"])[ids] ** 2)
 
-    gradients = checked_grad(loss, params, np.array([3, 9, 3]), sparse="rewrite")
+    gradients = checked_grad(loss, params, np.array([3, 9, 3]))
 
     assert listed(gradients["a"]) == [3, 3, 9] and not is_sparse(gradients["b"])
 
 
 @pytest.mark.parametrize(("work", "rows"), [("zeros first", [1, 4]), ("set", [2, 5])])
 def test_a_padding_row_touches_nothing(work, rows):
-    gradient = jaxkv.grad(programs.loss_of([work]), sparse="rewrite")
+    gradient = jaxkv.grad(programs.loss_of([work]))
 
     assert listed(gradient(programs.params_of(ROWS), np.array([0, 2, 0, 5]))["table"]) == rows
 
 
 @pytest.mark.parametrize(
     ("sparse", "expected"),
-    [("auto", False), (True, True), (lambda p: {"a": "rewrite", "b": False}, True)],
+    [(False, False), (True, True), ("rewrite", True), (lambda p: {"a": "auto", "b": False}, True)],
 )
-def test_only_the_leaves_that_ask_are_rewritten(sparse, expected):
+def test_a_lookup_is_moved_unless_its_leaf_is_to_be_dense(sparse, expected):
     params = {"a": normal(ROWS, 2), "b": normal(ROWS, 2)}
 
     gradients = checked_grad(lambda p: normalize(p["a"])[np.arange(3)].sum(), params, sparse=sparse)
@@ -99,9 +99,7 @@ def test_labels_are_ready_for_partition():
     def loss(p):
         return jnp.sum((2 * p["table"])[np.arange(3)] @ p["layer"]["w"])
 
-    assert jaxkv.explain(loss, params).labels == {"table": "dense", "layer": {"w": "dense"}}
-    labels = jaxkv.explain(loss, params, sparse="rewrite").labels
-    assert labels == {"table": "sparse", "layer": {"w": "dense"}}
+    assert jaxkv.explain(loss, params).labels == {"table": "sparse", "layer": {"w": "dense"}}
 
 
 LARGE = jax.ShapeDtypeStruct((100_000, 4), np.float32)
@@ -130,24 +128,21 @@ FIXED = {
 }
 
 
-def differentiate(like, read, sparse):
+def differentiate(like, read, sparse="auto"):
     return jax.eval_shape(jaxkv.grad(lambda x: jnp.sum(read(x) ** 2), sparse=sparse), like)
 
 
 @pytest.mark.parametrize("case", MOVABLE.values(), ids=MOVABLE.keys())
-def test_auto_warns_with_the_line_and_names_rewriting(case):
-    with pytest.warns(UserWarning, match=r'whole table.*test_rewriting.py:\d+.*sparse="rewrite"'):
-        differentiate(*case, "auto")
-
-    assert differentiate(*case, "rewrite").values.size < 300
+def test_a_lookup_that_is_moved_lists_few_rows_and_gets_no_warning(case):
+    assert differentiate(*case).values.size < 300
+    assert differentiate(*case, True).values.size < 300
     assert not is_sparse(differentiate(*case, False))
 
 
-@pytest.mark.parametrize("sparse", ["auto", "rewrite"])
 @pytest.mark.parametrize("case", FIXED.values(), ids=FIXED.keys())
-def test_what_rewriting_cannot_help_warns_of_another_remedy(case, sparse):
+def test_what_rewriting_cannot_help_warns_of_another_remedy(case):
     with pytest.warns(UserWarning, match=r"whole table.*test_rewriting.py:\d+.*Look up"):
-        differentiate(*case, sparse)
+        differentiate(*case)
 
 
 NO_TABLES = {
@@ -158,12 +153,6 @@ NO_TABLES = {
 }
 
 
-@pytest.mark.parametrize("sparse", ["auto", "rewrite"])
 @pytest.mark.parametrize(("shape", "read"), NO_TABLES.values(), ids=NO_TABLES.keys())
-def test_a_weight_that_is_needed_whole_gets_no_warning(shape, read, sparse):
-    assert differentiate(jax.ShapeDtypeStruct(shape, np.float32), read, sparse).shape == shape
-
-
-def test_true_keeps_a_gradient_of_whole_fields_and_warns():
-    with pytest.warns(UserWarning, match="as large as itself"):
-        assert differentiate(*MOVABLE["by field"], True).values.shape == STACK.shape
+def test_a_weight_that_is_needed_whole_gets_no_warning(shape, read):
+    assert differentiate(jax.ShapeDtypeStruct(shape, np.float32), read).shape == shape

@@ -282,7 +282,7 @@ def test_a_module_that_works_on_its_table_is_rewritten():
     def loss(model):
         return jnp.sum(jnp.tanh(model.embedding[...])[IDS] ** 2)
 
-    grads = jaxkv.nnx.grad(loss, sparse="rewrite")(small())
+    grads = jaxkv.nnx.grad(loss)(small())
 
     assert len(sparse_paths(grads)) == 1
     assert_close(densified(grads), nnx.grad(loss)(small()))

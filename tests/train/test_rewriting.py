@@ -37,7 +37,7 @@ slow = pytest.mark.slow
     ids=lambda options: ",".join(options),
 )
 def test_every_placement(options):
-    trainer = make_trainer(ADAM, loss=loss_of(predict), sparse="rewrite", **options)
+    trainer = make_trainer(ADAM, loss=loss_of(predict), **options)
 
     assert_trained_as_by_hand(ADAM, *trained(trainer))
 
@@ -56,7 +56,7 @@ OPTIMIZERS = {
 @pytest.mark.parametrize("optimizer", OPTIMIZERS.values(), ids=OPTIMIZERS.keys())
 @pytest.mark.exhaustive
 def test_every_kind_of_optimizer_steps_a_stack_by_single_rows(optimizer, options):
-    trainer = make_trainer(optimizer, loss=loss_of(predict), sparse="rewrite", **options)
+    trainer = make_trainer(optimizer, loss=loss_of(predict), **options)
 
     assert_trained_as_by_hand(optimizer, *trained(trainer))
 
@@ -67,13 +67,13 @@ def test_a_row_wise_rule_keeps_a_number_for_each_field_and_warns_of_the_cost():
     def update(stack, sparse):
         grad = jaxkv.grad(lambda s: jnp.sum(s[1][ids] ** 2), sparse=sparse)(stack)
         updates, state = optimizer.update(grad, optimizer.init(stack))
-        return updates.todense(), state
+        return jnp.zeros_like(stack) + updates, state
 
     stack = make_params()["stack"]
-    assert_close(*(jax.jit(update, static_argnums=1)(stack, x) for x in ("rewrite", "auto")))
+    assert_close(*(jax.jit(update, static_argnums=1)(stack, x) for x in (True, False)))
     large = jax.ShapeDtypeStruct((FIELDS, 20_000, WIDTH), np.float32)
     with pytest.warns(UserWarning, match="whole of the stacked tables.*row-wise rule"):
-        jax.jit(update, static_argnums=1).lower(large, "rewrite")
+        jax.jit(update, static_argnums=1).lower(large, True)
 
 
 @pytest.mark.parametrize(
@@ -85,7 +85,7 @@ def test_a_row_wise_rule_keeps_a_number_for_each_field_and_warns_of_the_cost():
 )
 def test_a_step_costs_only_its_rows(optimizer, options):
     shapes = {"stack": (4, 400_000, WIDTH), "items": (400_000, WIDTH)}
-    trainer = make_trainer(optimizer, loss=loss_of(predict), sparse="rewrite", **options)
+    trainer = make_trainer(optimizer, loss=loss_of(predict), **options)
     template = trainer.template(lambda: {name: jnp.ones(x) for name, x in shapes.items()})
 
     report = jaxkv.audit(trainer.lower(template, np.ones((8, 4), np.int32)))

@@ -35,6 +35,8 @@ def rows_of(of: Of, node: Node, places: Places, mixed: Sequence[int]) -> jax.Arr
         return _in_windows(of, node, places, windows)
     if node.operation == "unstack" and equation.params["axis"] <= places.axis:
         return _unstacked(of, node, places, equation.params["axis"])
+    if _is_gate(node, places):
+        return _gated(of, node, places)
     if len(mixed) != 1:
         return None
     (axis,), params, shape = mixed, equation.params, places.shape_in(node)
@@ -119,6 +121,26 @@ def _in_windows(of: Of, node: Node, places: Places, windows: Windows) -> jax.Arr
     entries = windows.entries(starts, within, lambda own: of(node.operands[0], own))
     shape = [1 if x in places.ids else size for x, size in enumerate(node.shape)]
     return places.unlisted(entries.reshape(len(places), *shape))
+
+
+def _is_gate(node: Node, places: Places) -> bool:
+    """Whether a node stops the gradient of some copies of a table, as `vmap` of a `cond` does."""
+    if node.operation != "select_n" or len(node.operands) != 3:
+        return False
+    flags, closed, opened = node.operands
+    return (
+        closed.operation == "stop_gradient"
+        and closed.operands[0] is opened
+        and flags.operation == "broadcast_in_dim"
+        and set(flags.equation.params["broadcast_dimensions"]) <= set(places.ids) - {places.axis}
+    )
+
+
+def _gated(of: Of, node: Node, places: Places) -> jax.Array:
+    """An example that does not take a branch must not list the rows that the branch reads."""
+    flags, closed, opened = node.operands
+    taken = places.listed(of(flags, places)).reshape(len(places), -1)[:, 0].astype(bool)
+    return places.where(taken, of(opened, places.only(taken)), of(closed, places))
 
 
 def _unstacked(of: Of, node: Node, places: Places, axis: int) -> jax.Array:

@@ -128,7 +128,7 @@ class Analysis(NamedTuple):
         if any(self.custom_axes(equation, x) != self._axes(equation, x) for x in sizes):
             raise ValueError(
                 f"A lookup was moved ahead of {jaxprs.describe([equation])}, whose value goes row "
-                'by row but whose derivative does not. Pass sparse="auto" for this table.'
+                "by row but whose derivative does not. Pass sparse=False for this table."
             )
         return self.bind_custom(equation, operands, sizes)
 

@@ -74,7 +74,7 @@ def test_tables_of_other_ranks(shape):
 
 
 def test_any_other_use_reads_the_whole_view():
-    names = ("whole read", "columns", "tied projection", "scanned over", "chosen by cond")
+    names = ("whole read", "columns", "tied projection", "scanned over", "swapped in the carry")
     check({name: forms.FALLBACKS[name] for name in names}, IDS, whole=True)
 
 

@@ -87,7 +87,7 @@ def lazy_training(rank, directory):
 
 def rewritten(rank, directory):
     loss_fn = twins.loss_of(twins.predict)
-    return twins.trained(trainer_for(jaxkv.adam(0.05), loss_fn=loss_fn, sparse="rewrite"))
+    return twins.trained(trainer_for(jaxkv.adam(0.05), loss_fn=loss_fn))
 
 
 def order_of_exchanges(rank, directory):

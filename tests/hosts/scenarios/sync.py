@@ -93,7 +93,7 @@ def replicated(rank, directory):
 
 def rewritten(rank, directory):
     loss_fn, optimizer = twins.loss_of(twins.predict), jaxkv.adam(0.05)
-    trainer = jaxkv.Trainer(loss_fn, optimizer, "dist_sync", shard=True, sparse="rewrite")
+    trainer = jaxkv.Trainer(loss_fn, optimizer, "dist_sync", shard=True)
     return twins.trained(trainer, lambda batch: np.split(batch, jax.process_count())[rank])
 
 

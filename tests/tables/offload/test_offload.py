@@ -70,7 +70,7 @@ def test_fit_gives_a_plain_loops_weights(name, offload, monkeypatch):
 
 @pytest.mark.parametrize("devices", [[DEVICE], pytest.param(jax.devices(), marks=slow)], ids=len)
 def test_a_rewritten_stack_trains_as_its_twin(offload, devices):
-    trainer = make_trainer(ADAM, offload, twins.loss_of(twins.predict), devices, sparse="rewrite")
+    trainer = make_trainer(ADAM, offload, twins.loss_of(twins.predict), devices)
 
     twins.assert_trained_as_by_hand(ADAM, *twins.trained(trainer))
 

@@ -127,7 +127,7 @@ def test_growing_keeps_every_keys_weights(alone, options, tmp_path):
 
 def reading(read, rows=9, **vocabularies):
     vocabularies = vocabularies or {"a": Vocabulary(rows, initializer=jax.nn.initializers.ones)}
-    options = {"vocabularies": vocabularies, "devices": jax.devices()[:1], "sparse": "rewrite"}
+    options = {"vocabularies": vocabularies, "devices": jax.devices()[:1]}
     trainer = jaxkv.Trainer(lambda p, x: jnp.sum(read(p, x)), jaxkv.sgd(0.0), **options)
     return trainer, trainer.init({"t": np.zeros((9, 9), "f"), "w": np.zeros((9, 9), "f")})
 
