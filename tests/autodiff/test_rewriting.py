@@ -63,6 +63,19 @@ def test_each_way_to_read_a_stack(stacking):
     check(["set", "add", "update"] if "vmap" in stacking else ["scale"], stacking=stacking)
 
 
+@pytest.mark.parametrize("stacking", ["index", "vmap", "vmap, same ids"])
+def test_tables_that_a_reshape_cuts_from_one(stacking):
+    def loss(table, ids):
+        stack = table.reshape(FIELDS, ROWS, WIDTH)
+        return jnp.sum(jnp.sin(STACKINGS[stacking](lambda own, ids: own[ids], stack, ids)))
+
+    ids = np.array([3, ROWS - 3, 3])
+
+    gradient = checked_grad(loss, normal(FIELDS * ROWS, WIDTH), ids)
+
+    assert has_single_rows(gradient) and len(gradient.values) <= FIELDS * len(ids)
+
+
 def test_a_low_rank_change_of_a_frozen_table():
     frozen, params = normal(ROWS, 6), {"a": normal(ROWS, 2, seed=1), "b": normal(2, 6, seed=2)}
 
@@ -116,6 +129,7 @@ MOVABLE = {
     "frozen": (LARGE, lambda t: (jnp.ones(t.shape) + t)[IDS]),
     "low rank": (LARGE, lambda t: (jnp.ones((len(t), 32)) + t @ jnp.ones((4, 32)))[IDS]),
     "cut up": (LARGE, lambda t: sum(t[x : x + 25_000][IDS] for x in range(0, len(t), 25_000))),
+    "reshaped": (LARGE, lambda t: sum(t.reshape(4, -1, 4)[f][IDS] for f in range(4))),
     "by field": (STACK, lambda s: sum(s[f][IDS] for f in range(8))),
     "vmap": (STACK, lambda s: jax.vmap(lambda t: t[IDS])(s)),
 }

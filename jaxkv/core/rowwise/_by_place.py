@@ -37,6 +37,8 @@ def rows_of(of: Of, node: Node, places: Places, mixed: Sequence[int]) -> jax.Arr
         return _unstacked(of, node, places, equation.params["axis"])
     if _is_gate(node, places):
         return _gated(of, node, places)
+    if node.operation == "reshape" and (rows := _cut_into_tables(of, node, places)) is not None:
+        return rows
     if len(mixed) != 1:
         return None
     (axis,), params, shape = mixed, equation.params, places.shape_in(node)
@@ -90,6 +92,27 @@ def merged_axes(before: Sequence[int], after: Sequence[int], axis: int) -> list[
             if math.prod(before[first:stop]) == after[axis]:
                 return [own for own in range(first, stop) if before[own] > 1]
     return []
+
+
+def cuts_into_tables(node: Node) -> bool:
+    """Whether a reshape splits the first axis of its operand in two, and changes no other."""
+    before, after = node.operands[0].shape, node.shape
+    is_split = len(after) == len(before) + 1 > 1 and after[2:] == before[1:]
+    return is_split and node.equation.params["dimensions"] is None
+
+
+def _cut_into_tables(of: Of, node: Node, places: Places) -> jax.Array | None:
+    """Row `r` of part `f` of `table.reshape(parts, rows, ...)` is row `f * rows + r` of it."""
+    if not cuts_into_tables(node) or places.axis != 1 or max(places.ids) > 1:
+        return None
+    (parts, rows), ids, flags = node.shape[:2], places.ids[1], [places.needed, places.trained]
+    if 0 in places.ids:
+        ids = places.ids[0] * rows + ids
+    else:  # The same rows of every part.
+        ids = (lax.iota(np.int32, parts)[:, None] * rows + ids[None]).reshape(-1)
+        flags = [None if own is None else jnp.tile(own, parts) for own in flags]
+    found: jax.Array = of(node.operands[0], Places({0: ids}, 0, *flags))
+    return found.reshape(places.shape_in(node))
 
 
 def _in_windows(of: Of, node: Node, places: Places, windows: Windows) -> jax.Array | None:

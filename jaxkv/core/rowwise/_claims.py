@@ -89,6 +89,8 @@ def _sources(node: Node, axis: int) -> Iterator[tuple[Node, int]]:
             yield operands[0], rows
     elif axes is None and node.operation in _by_place.KEEP_THE_AXIS:
         yield from ((x, axis) for x in operands if len(x.shape) == len(node.shape))
+    elif node.operation == "reshape" and axis == 1 and _by_place.cuts_into_tables(node):
+        yield operands[0], 0
     elif axes is None and node.operation == "reshape":
         before = operands[0].shape
         merged = _by_place.merged_axes(before, node.shape, axis)
