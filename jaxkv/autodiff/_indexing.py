@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 
 from jaxkv.core import LARGE_TABLE, is_stack_like, is_table_like
-from jaxkv.core.tracing import NO_TAGS, Equation, Tags, all_tags, jaxprs, propagate
+from jaxkv.core.tracing import IDENTITIES, NO_TAGS, Equation, Tags, all_tags, jaxprs, propagate
 
-from ._plan import IDENTITIES
 from ._row_reads import match_row_read
 
 _MAKE_ACTIVATIONS = ("dot_general", "conv_general_dilated", "gather")

@@ -9,12 +9,11 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 
 from jaxkv.core import tracing
-from jaxkv.core.tracing import Equation, Jaxpr, Var, jaxprs
+from jaxkv.core.tracing import IDENTITIES, Equation, Jaxpr, Var, jaxprs
 
 from ._bags import Pooling, find_pooling, sole_uses
 from ._row_reads import RowRead, match_row_read
 
-IDENTITIES = ("copy", "name", "reshard", "sharding_constraint", "stop_gradient")
 _INLINED = ("jit", "closed_call")
 
 

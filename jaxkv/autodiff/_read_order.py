@@ -11,9 +11,7 @@ from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from jaxkv.core import is_float
-from jaxkv.core.tracing import Equation, Tags, all_tags, jaxprs, propagate
-
-from ._plan import IDENTITIES
+from jaxkv.core.tracing import IDENTITIES, Equation, Tags, all_tags, jaxprs, propagate
 
 _CURVED = (
     *("abs", "cos", "erf", "erfc", "exp", "exp2", "expm1", "integer_pow", "log", "log1p"),

@@ -10,7 +10,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from jaxkv.core import is_key
-from jaxkv.core.tracing import Equation, jaxprs
+from jaxkv.core.tracing import IDENTITIES, Equation, jaxprs
 
 from ._custom import Analysis
 
@@ -32,7 +32,7 @@ ARITHMETIC = _names(
     "shift_right_logical sign sin sinh sqrt square stop_gradient sub tan tanh xor"
 )
 # These name or place a whole array, which says nothing about some of its rows.
-_MARKS = _names("copy name pvary sharding_constraint")
+_MARKS = IDENTITIES - {"stop_gradient"}
 ELEMENTWISE = ARITHMETIC | _MARKS | {"convert_element_type"}
 REDUCTIONS = _names(
     "argmax argmin reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum reduce_xor"

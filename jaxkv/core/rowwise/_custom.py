@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxkv.core import is_trainable
-from jaxkv.core.tracing import Equation, Var, jaxprs
+from jaxkv.core.tracing import Equation, Program, Var, evaluate, jaxprs
 
 Axes = list[int | None]
 _RowAxes = dict[Var, int | None]
@@ -61,14 +61,14 @@ class Analysis(NamedTuple):
         is_alike = jaxprs.shape_of(equation.invars[operand]) == jaxprs.shape_of(equation.outvars[0])
         return axis if is_alike else None
 
-    def _input_axes(self, program: Any, axis: int) -> list[set[int | None]] | None:
+    def _input_axes(self, program: Program, axis: int) -> list[set[int | None]] | None:
         """For each input, its row axis as a set, which is empty if the input is not used."""
         jaxpr, found = jaxprs.open_program(program)[0], self._row_axes(program, axis)
         if found is None:
             return None
         return [{found[var]} if var in found else set() for var in jaxpr.invars]
 
-    def _row_axes(self, program: Any, axis: int) -> _RowAxes | None:
+    def _row_axes(self, program: Program, axis: int) -> _RowAxes | None:
         """The row axis of each variable that is used, if no variable needs two."""
         jaxpr, _ = jaxprs.open_program(program)
         found: _RowAxes = {}
@@ -100,23 +100,18 @@ class Analysis(NamedTuple):
         unused = (self._unused_axis(equation, i, axis) for i in range(len(found)))
         return [own.pop() if own else other for own, other in zip(found, unused, strict=True)]
 
-    def _run(self, program: Any, inputs: Sequence[Any], sizes: Mapping[int, int]) -> list[Any]:
-        jaxpr, constants = jaxprs.open_program(program)
-        values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *inputs], strict=True))
+    def _run(self, program: Program, inputs: Sequence[Any], sizes: Mapping[int, int]) -> list[Any]:
         found = {axis: self._row_axes(program, axis) or {} for axis in sizes}
 
-        def read(atoms: Sequence[Any]) -> list[Any]:
-            return [values[atom] if isinstance(atom, Var) else atom.val for atom in atoms]
-
-        for equation in jaxpr.eqns:
+        def apply(equation: Equation, operands: list[Any]) -> list[Any]:
             used = [var for var in equation.outvars if var in found[next(iter(sizes))]]
             if not used:
-                continue
+                return [None] * len(equation.outvars)
             axes = {axis: own.get(used[0]) for axis, own in found.items()}
             own = {new: sizes[axis] for axis, new in axes.items() if new is not None}
-            results = self._bind(equation, read(equation.invars), own)
-            values.update(zip(equation.outvars, results, strict=True))
-        return read(jaxpr.outvars)
+            return self._bind(equation, operands, own)
+
+        return evaluate(program, inputs, apply)
 
     def _bind(self, equation: Equation, operands: list[Any], sizes: Mapping[int, int]) -> list[Any]:
         if not sizes:

@@ -7,7 +7,7 @@ some rows is passed from each equation to its operands until it meets a draw or 
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -16,7 +16,7 @@ import numpy as np
 from jax import lax
 
 from jaxkv.core import is_table_like, warn
-from jaxkv.core.tracing import Equation, Var, jaxprs
+from jaxkv.core.tracing import Atom, EquationPath, evaluate_inlined, jaxprs
 
 from . import _axes, _draws
 from ._graph import Node, Places
@@ -90,7 +90,7 @@ class Piecewise:
 def in_pieces(make: Callable[[], Any]) -> list[Piecewise]:
     """The leaves of `make()`. Call this inside a trace, which drops the wholes that go unused."""
     program = jax.make_jaxpr(lambda: jax.tree.leaves(make()))()
-    return [Piecewise(node) for node in _record(program, [], ())]
+    return [Piecewise(node) for node in evaluate_inlined(program, [], _recorded, _constant)]
 
 
 def fill_in_chunks(rows_from: Callable[[jax.Array], jax.Array], count: int) -> jax.Array:
@@ -113,31 +113,17 @@ def fill_in_chunks(rows_from: Callable[[jax.Array], jax.Array], count: int) -> j
     return lax.fori_loop(0, -(-count // size), lambda _, carry: fill(*carry), first)[1]
 
 
-def _record(program: Any, inputs: Sequence[_Node], calls: tuple[Equation, ...]) -> list[_Node]:
-    """Runs a program in the ambient trace, and notes how each array comes about."""
-    jaxpr, constants = jaxprs.open_program(program)
-    given = [*map(_constant, jaxpr.constvars, constants), *inputs]
-    nodes = dict(zip([*jaxpr.constvars, *jaxpr.invars], given, strict=True))
-
-    def read(atoms: Sequence[Any]) -> list[_Node]:
-        return [nodes[x] if isinstance(x, Var) else _constant(x, x.val) for x in atoms]
-
-    for equation in jaxpr.eqns:
-        operands, path = read(equation.invars), (*calls, equation)
-        if (body := jaxprs.body_of_call(equation)) is not None:
-            results = _record(body, operands, path)
-        else:
-            values = jaxprs.bind(equation, [operand.value for operand in operands])
-            peak = max([*map(_size, values), *(operand.peak for operand in operands)], default=0)
-            results = [
-                _Node(var.aval, path, operands, i, value=values[i], peak=peak)
-                for i, var in enumerate(equation.outvars)
-            ]
-        nodes.update(zip(equation.outvars, results, strict=True))
-    return read(jaxpr.outvars)
+def _recorded(path: EquationPath, operands: list[_Node]) -> list[_Node]:
+    """Runs an equation in the ambient trace, and notes how each of its results comes about."""
+    values = jaxprs.bind(path[-1], [operand.value for operand in operands])
+    peak = max([*map(_size, values), *(operand.peak for operand in operands)], default=0)
+    return [
+        _Node(var.aval, path, operands, i, value=values[i], peak=peak)
+        for i, var in enumerate(path[-1].outvars)
+    ]
 
 
-def _constant(atom: Any, value: Any) -> _Node:
+def _constant(atom: Atom, value: Any) -> _Node:
     return _Node(atom.aval, value=value, peak=_size(value))
 
 

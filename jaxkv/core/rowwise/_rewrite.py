@@ -17,7 +17,7 @@ import numpy as np
 from jax import lax
 
 from jaxkv.core import is_trainable
-from jaxkv.core.tracing import Equation, Var, control_flow, jaxprs
+from jaxkv.core.tracing import Equation, control_flow, evaluate, jaxprs
 
 from ._claims import Claim, Claims
 from ._graph import Node, Places, gathered
@@ -74,17 +74,14 @@ class Rewriter:
         return jaxprs.without_dead_code(run, [node.aval for node in inputs])
 
     def _body(self, program: Any, inputs: list[Node], calls: tuple[Equation, ...]) -> _Body:
-        jaxpr, constants = jaxprs.open_program(program)
-        given = [*map(self._constant, jaxpr.constvars, constants), *inputs]
-        nodes, steps = dict(zip([*jaxpr.constvars, *jaxpr.invars], given, strict=False)), []
+        steps = []
 
-        def read(atoms: Sequence[Any]) -> list[Node]:
-            return [nodes[x] if isinstance(x, Var) else self._constant(x, x.val) for x in atoms]
+        def record(equation: Equation, operands: list[Node]) -> list[Node]:
+            steps.append(self._step((*calls, equation), operands))
+            return steps[-1].results
 
-        for equation in jaxpr.eqns:
-            steps.append(self._step((*calls, equation), read(equation.invars)))
-            nodes.update(zip(equation.outvars, steps[-1].results, strict=True))
-        return _Body(inputs, steps, read(jaxpr.outvars))
+        taken = inputs[: len(jaxprs.open_program(program)[0].invars)]  # All but a scan's turn.
+        return _Body(inputs, steps, evaluate(program, taken, record, self._constant))
 
     def _step(self, path: tuple[Equation, ...], operands: list[Node]) -> _Step:
         equation = path[-1]

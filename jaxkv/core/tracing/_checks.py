@@ -15,7 +15,10 @@ from jax.interpreters import batching, mlir
 
 from jaxkv.core import checkify_rules
 
-_primitive = core.Primitive("jaxkv_check")
+CHECK = "jaxkv_check"
+"""This primitive returns its operand, but is no identity, since it must not be dropped."""
+
+_primitive = core.Primitive(CHECK)
 _rules = checkify_rules()
 
 

@@ -1,12 +1,13 @@
-"""Running a `remat`, a `scan` or a `cond` with other bodies, and its own settings."""
+"""Running a `remat`, a `scan`, a `while` or a `cond` with other bodies, and its own settings."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
-from ._jaxpr import Equation
+from ._jaxpr import Equation, open_program, shape_of
 
 
 def remat(equation: Equation, body: Callable[[], Any]) -> Any:
@@ -21,6 +22,26 @@ def remat(equation: Equation, body: Callable[[], Any]) -> Any:
 def scan(equation: Equation, step: Callable[[Any, Any], Any], carry: Any, slices: Any) -> Any:
     settings = {name: equation.params[name] for name in ("length", "reverse", "unroll")}
     return lax.scan(step, carry, slices, **settings)
+
+
+def while_loop(
+    equation: Equation,
+    goes_on: Callable[[list[Any]], Any],
+    body: Callable[[list[Any]], list[Any]],
+    carry: list[Any],
+) -> list[Any]:
+    if not shape_of(open_program(equation.params["cond_jaxpr"])[0].outvars[0]):
+        return lax.while_loop(goes_on, body, carry)
+
+    def turn(carry: list[Any]) -> list[Any]:
+        # Under `vmap` each example has its own condition, and keeps its carry once that is false.
+        flags = goes_on(carry)
+        return [
+            jnp.where(jnp.expand_dims(flags, tuple(range(flags.ndim, jnp.ndim(old)))), new, old)
+            for new, old in zip(body(carry), carry, strict=True)
+        ]
+
+    return lax.while_loop(lambda carry: jnp.any(goes_on(carry)), turn, carry)
 
 
 def cond(equation: Equation, choice: Any, branches: Sequence[Callable[[], Any]]) -> Any:

@@ -4,7 +4,8 @@ from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 from . import _jaxpr
-from ._jaxpr import Equation, Var
+from ._evaluation import evaluate
+from ._jaxpr import Equation, Program
 
 Tags = frozenset[Any]
 NO_TAGS: Tags = frozenset()
@@ -18,27 +19,24 @@ def all_tags(_: Equation, operands: Sequence[Tags]) -> Tags:
 
 
 def propagate(
-    program: Any, inputs: Sequence[Tags], transfer: Transfer = all_tags, opaque: Container[str] = ()
+    program: Program,
+    inputs: Sequence[Tags],
+    transfer: Transfer = all_tags,
+    opaque: Container[str] = (),
 ) -> list[Tags]:
     """The tags of a program's outputs. Those of a branch's predicate do not reach its results.
 
     `transfer` also stands for the calls whose primitives are named in `opaque`.
     """
-    jaxpr, _ = _jaxpr.open_program(program)
-    # Where a body has fewer inputs than its equation has operands, it takes the last ones.
-    tags = dict(zip(reversed(jaxpr.invars), reversed(inputs), strict=False))
 
-    def tags_of(atoms: Sequence[Any]) -> list[Tags]:
-        return [tags.get(atom, NO_TAGS) if isinstance(atom, Var) else NO_TAGS for atom in atoms]
-
-    for equation in jaxpr.eqns:
-        operands = tags_of(equation.invars)
+    def apply(equation: Equation, operands: list[Tags]) -> list[Tags]:
         if _jaxpr.called_programs(equation) and equation.primitive.name not in opaque:
-            results = _through(equation, operands, transfer, opaque)
-        else:
-            results = [transfer(equation, operands)] * len(equation.outvars)
-        tags.update(zip(equation.outvars, results, strict=False))
-    return tags_of(jaxpr.outvars)
+            return _through(equation, operands, transfer, opaque)
+        return [transfer(equation, operands)] * len(equation.outvars)
+
+    # Where a body has fewer inputs than its equation has operands, it takes the last ones.
+    unused = len(inputs) - len(_jaxpr.open_program(program)[0].invars)
+    return evaluate(program, inputs[unused:], apply, lambda atom, value: NO_TAGS)
 
 
 def _through(

@@ -1,7 +1,7 @@
 """All that depends on how a JAX version lays out its traced programs."""
 
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
@@ -11,6 +11,11 @@ from jax.interpreters import partial_eval
 Jaxpr = core.Jaxpr
 Equation = core.JaxprEqn
 Var = core.Var
+ClosedProgram = core.ClosedJaxpr
+Program: TypeAlias = core.Jaxpr | core.ClosedJaxpr
+Atom: TypeAlias = core.Var | core.Literal
+EquationPath: TypeAlias = tuple[Equation, ...]
+"""An equation, after the equations of the calls, branches and loops that it is in."""
 
 # Names of scopes, for the checks that trust the rest of jaxkv's code to treat all rows alike.
 ACROSS_ROWS = "jaxkv_across_rows"  # jaxkv's code that does not, or that calls a user's.

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxkv.core.tracing import Equation, Var, jaxprs
+from jaxkv.core.tracing import IDENTITIES, Equation, Program, evaluate_inlined, jaxprs
 
 from ._calls import NARROW, checked_width, is_stored
 from ._switch import Declined
@@ -31,8 +31,6 @@ _OPERATIONS = {
     **{dtype: set[str]() for dtype in NARROW},
     "bool": _ON_BITS,
 }
-_IDENTITIES = ("copy", "name", "pvary", "stop_gradient")
-_CALLS = ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call")
 _MOST_FACTORS = 8
 
 Varies = Literal["never", "by row", "by column"]
@@ -132,18 +130,9 @@ class _Translator:
     size: int
     row_shape: tuple[int, ...]
 
-    def results(self, program: Any, inputs: Sequence[Any]) -> list[Any]:
+    def results(self, program: Program, inputs: Sequence[Any]) -> list[Any]:
         """Runs a program on nodes and arrays. What only arrays went into is an array."""
-        jaxpr, constants = jaxprs.open_program(program)
-        values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *inputs], strict=True))
-
-        def read(atoms: Sequence[Any]) -> list[Any]:
-            return [values[atom] if isinstance(atom, Var) else atom.val for atom in atoms]
-
-        for equation in jaxpr.eqns:
-            results = self._apply(equation, read(equation.invars))
-            values.update(zip(equation.outvars, results, strict=True))
-        return read(jaxpr.outvars)
+        return evaluate_inlined(program, inputs, lambda path, values: self._apply(path[-1], values))
 
     def node(self, value: Any, aval: Any) -> Node:
         """`value` as it is, or the leaf that reads it if it is the same for all rows."""
@@ -168,11 +157,9 @@ class _Translator:
 
     def _apply(self, equation: Equation, values: list[Any]) -> list[Any]:
         name, types = equation.primitive.name, [atom.aval for atom in equation.invars]
-        if name in _CALLS:
-            return self.results(jaxprs.called_programs(equation)[0], values)
         if not any(isinstance(x, Node) for x in values) and not self._fills_rows(equation):
             return jaxprs.bind(equation, values)
-        if name in _IDENTITIES and len(values) == 1:
+        if name in IDENTITIES:
             return values
         operands = tuple(map(self.node, values, types))
         result: Any = equation.outvars[0].aval

@@ -11,7 +11,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkv.core.tracing import jaxprs
+from jaxkv.core.tracing import CHECK, IDENTITIES, jaxprs
 
 from ._facts import (
     CAST_NAN,
@@ -58,7 +58,7 @@ _FUNCTIONS: dict[str, Any] = _COMPARISONS | {
     "rem": np.fmod,
     "sub": np.subtract,
 }
-SAME = {"copy", "jaxkv_check", "name", "pvary", "sharding_constraint", "stop_gradient"}
+SAME = IDENTITIES | {CHECK}
 _KEEP_DIGITS = {"abs", "add", "ceil", "convert_element_type", "floor", "mul", "neg", "round", "sub"}
 _BOUNDING = {"clamp", "max", "min", "sign"}
 _MOST_COMBINATIONS = 256

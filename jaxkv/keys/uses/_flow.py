@@ -1,13 +1,14 @@
 """Following values through a traced program, and into its calls, branches and loops."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from jaxkv.core import is_key, rowwise
-from jaxkv.core.tracing import Var, jaxprs
+from jaxkv.core.tracing import Atom, Program, evaluate_inlined, jaxprs
 from jaxkv.kernels.reference import SCATTER_ADD
 
 from . import _reads
@@ -38,26 +39,12 @@ _SPECIAL_FUNCTIONS = {"clz", "igamma", "igammac", "polygamma", "population_count
 _EXACT_TURNS = 3  # Of a loop, before what still changes counts as any number.
 
 
-def run(facts: Facts, program: Any, inputs: Sequence[Value], calls: Where = ()) -> list[Value]:
+def run(facts: Facts, program: Program, inputs: Sequence[Value], calls: Where = ()) -> list[Value]:
     """The values of a program's outputs."""
-    jaxpr, constants = jaxprs.open_program(program)
-    given = [*map(_constant, jaxpr.constvars, constants), *inputs]
-    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], given, strict=True))
-
-    def read(atoms: Sequence[Any]) -> list[Value]:
-        return [values[x] if isinstance(x, Var) else _constant(x, x.val) for x in atoms]
-
-    for equation in jaxpr.eqns:
-        operands, where = read(equation.invars), (*calls, equation)
-        if (body := jaxprs.body_of_call(equation)) is not None:
-            results = run(facts, body, operands, where)
-        else:
-            results = _applied(facts, where, operands)
-        values.update(zip(equation.outvars, results, strict=True))
-    return read(jaxpr.outvars)
+    return evaluate_inlined(program, inputs, functools.partial(_applied, facts), _constant, calls)
 
 
-def _constant(atom: Any, value: Any) -> Value:
+def _constant(atom: Atom, value: Any) -> Value:
     shape = jaxprs.shape_of(atom)
     if not jaxprs.is_plain_array(atom) or is_key(atom.aval):
         return Value(tuple(Axis() for _ in shape))

@@ -17,7 +17,7 @@ import optax
 from jax.ad_checkpoint import checkpoint_name
 
 from jaxkv.core import is_narrow, is_trainable
-from jaxkv.core.tracing import NO_TAGS, Equation, Tags, all_tags, jaxprs, propagate
+from jaxkv.core.tracing import IDENTITIES, NO_TAGS, Equation, Tags, all_tags, jaxprs, propagate
 from jaxkv.sparse import FinalArray, is_row_sparse, noted, notes_of
 
 _REMEDY = (
@@ -40,15 +40,7 @@ AVERAGED = (
 _NAME = "jaxkv_rounded_update"
 _AS_ARRAYS = "jaxkv_updates_as_arrays"
 _KEPT, _CHANGED, _FLAG = (frozenset([tag]) for tag in ("kept", "changed", "flag"))
-_COPIES = (
-    "broadcast_in_dim",
-    "convert_element_type",
-    "copy",
-    "name",
-    "pvary",
-    "sharding_constraint",
-    "stop_gradient",
-)
+_COPIES = IDENTITIES | {"broadcast_in_dim", "convert_element_type"}
 
 
 def as_final(update: Any, error: str, extra_args: Mapping[str, Any] | None = None) -> Any:
