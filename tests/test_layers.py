@@ -9,32 +9,26 @@ import pytest
 import jaxkv
 
 PACKAGE = Path(jaxkv.__file__).parent
-OPTIM = ["step", "catch_up", "analysis", "state", "core", "rules", "wrappers"]
-LAYERS = ["core", "core.tracing", "core.rowwise"]
-LAYERS += [*(f"kernels.{part}" for part in ["core", "reference", "cpu", "cuda"]), "kernels"]
-LAYERS += ["sparse", "batches", "autodiff.deferred", "autodiff"]
-LAYERS += [*(f"optim.{part}" for part in OPTIM), "optim"]
-LAYERS += [
-    "cost",
-    "distributed",
-    "io",
-    "io.storage",
-    "io.checkpoint",
-    "distributed.reducers",
-    "tables",
-    "tables.mesh",
-    "tables.offload",
-    "keys.uses",
-    "keys",
-    "store.servers",
-    "store",
-    "io.exports",
-    "train.runs",
-    "train.fit",
-    "train.vocabularies",
-    "train",
-]
-LAYERS += ["compat", "compat.mxnet", "launch", ""]
+# The top-level packages in order, each with the order of its folders. "" is its own files.
+PACKAGES = {
+    "core": ["", "tracing", "rowwise"],
+    "kernels": ["core", "reference", "cpu", "cuda", ""],
+    "sparse": [""],
+    "batches": [""],
+    "autodiff": ["deferred", ""],
+    "optim": ["step", "catch_up", "analysis", "state", "core", "rules", "wrappers", ""],
+    "cost": [""],
+    "distributed": ["", "streams", "reducers"],
+    "tables": ["", "mesh", "offload"],
+    "keys": ["uses", ""],
+    "store": ["servers", ""],
+    "io": ["", "storage", "checkpoint", "exports"],
+    "train": ["runs", "fit", "vocabularies", ""],
+    "compat": ["", "mxnet"],
+    "launch": [""],
+    "": [""],
+}
+LAYERS = [f"{name}.{part}".strip(".") for name, parts in PACKAGES.items() for part in parts]
 # A face may offer its own sub-packages.
 UPWARD = {("compat", "compat.mxnet")}
 # The modules that a package's sub-packages share. Each is its own face, and below them all.

@@ -7,14 +7,11 @@ its coordinator, so that runs in a process of its own (`_coordinator`). A rank n
 `process_index`.
 """
 
-from . import _boxes as boxes
 from . import _gpus as gpus
 from . import _membership as environment
 from . import _meshes as meshes
-from ._arrays import placed_like, to_host
-from ._boxes import Box
 from ._chunks import aligned, capacity_for, chunk_bounds, chunk_bytes
-from ._collectives import SMALL_BYTES, all_gather, all_sum, compiling_alike, from_rank_0
+from ._collectives import SMALL_BYTES, all_gather, all_sum, all_to_all, compiling_alike, from_rank_0
 from ._group import (
     Alone,
     ByRank,
@@ -28,5 +25,5 @@ from ._group import (
 )
 from ._membership import DEFAULT_TIMEOUT, RESTART, SECONDS_TO_START, Mailbox, Membership, membership
 from ._meshes import constrained, on_each_device, replicated, split
-from ._scattered import Buffer, Holding, Read, Scattered
+from ._placing import copy_to, placed_like, placing_like
 from ._sync_group import SyncGroup, join, joined, start_coordinator, sync_group

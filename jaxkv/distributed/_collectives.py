@@ -93,14 +93,6 @@ def all_sum(group: SyncGroup, value: jax.Array | np.ndarray) -> jax.Array:
     return _run(group, "sum", value)
 
 
-def chunks_from(group: SyncGroup, rank: int, value: Any, like: Any) -> Iterator[np.ndarray]:
-    """Yields the rows of one worker's `value` on all of them, a few at a time."""
-    rows = np.asarray(value) if group.rank == rank else None
-    for start, stop in chunk_bounds(like):
-        own = np.zeros((0, *like.shape[1:]), like.dtype) if rows is None else rows[start:stop]
-        yield all_gather(group, group.connection.call, {}, [own])[rank][0]
-
-
 def from_rank_0(group: SyncGroup, call: str, name: str, tree: Any) -> Any:
     """Rank 0's arrays, once all workers have shown the same names, shapes and dtypes."""
     if is_traced(tree):
@@ -138,7 +130,12 @@ def _from_first(group: SyncGroup, value: Any) -> Any:
         return jax.random.wrap_key_data(data, impl=jax.random.key_impl(value))
     if value.ndim == 0:
         return _from_first(group, np.asarray(value)[None]).reshape(())
-    return np.concatenate(list(chunks_from(group, 0, value, value)))
+    rows = np.zeros((0, *value.shape[1:]), value.dtype) if group.rank else np.asarray(value)
+    chunks = (
+        all_gather(group, group.connection.call, {}, [rows[start:stop]])[0][0]
+        for start, stop in chunk_bounds(value)
+    )
+    return np.concatenate(list(chunks))
 
 
 def _padded_bytes(array: np.ndarray) -> np.ndarray:

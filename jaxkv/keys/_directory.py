@@ -13,18 +13,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxkv import kernels
-from jaxkv.distributed import (
+from jaxkv.distributed import chunk_bounds, meshes, placed_like
+from jaxkv.distributed.streams import (
+    ArrayStream,
     Box,
     Buffer,
+    DeviceStream,
     Holding,
-    Scattered,
+    SavedLeaf,
     boxes,
-    chunk_bounds,
-    meshes,
-    placed_like,
     to_host,
 )
-from jaxkv.io.checkpoint import HostLeaf, Source
 from jaxkv.kernels.reference import COUNT, FIELDS, HIGH, LOW, MOST, SEEN, Plan, Slots
 from jaxkv.kernels.reference import directory as reference
 
@@ -97,8 +96,10 @@ class Directory:
             )
 
 
-class _Entries(Scattered):
+class _Entries(DeviceStream):
     """A directory's words as a table without the chains. It may have rows past the last entry."""
+
+    keeps_other_rows = False
 
     def __init__(self, directory: Directory, num_rows: int) -> None:
         super().__init__(directory.words, (num_rows, FIELDS - 1))
@@ -123,7 +124,7 @@ class _Entries(Scattered):
         return (range(*map(self._slots.entry_of, rows)),)
 
 
-class SavedEntries(HostLeaf):
+class SavedEntries(SavedLeaf):
     """A directory's words in a checkpoint. The chains are made anew, so that it can grow."""
 
     any_shape, dtype = True, np.dtype(np.int32)
@@ -132,21 +133,17 @@ class SavedEntries(HostLeaf):
         self._directory, self.shape = directory, (num_rows, FIELDS - 1)
         self.ends_in_unknown_row = is_of_tables
 
-    def scattered(self) -> Scattered:
+    def stream(self) -> ArrayStream:
         self._directory.entries()  # Refuses a template.
         return _Entries(self._directory, self.shape[0])
 
-    def to_host(self) -> np.ndarray:
-        return np.concatenate(list(self.scattered().chunks()))
-
-    def from_source(self, source: Source) -> jax.Array:
-        if source.shape[0] > self.shape[0] or source.shape[1:] != self.shape[1:]:
+    def restored(self, saved: ArrayStream) -> jax.Array:
+        if saved.shape[0] > self.shape[0] or saved.shape[1:] != self.shape[1:]:
             raise ValueError(
                 "The template's vocabulary has fewer rows than the saved one, so keys would be "
                 "lost. A vocabulary can only grow."
             )
-        entries = _Entries(self._directory, self.shape[0])
-        return entries.filled(source.pieces(), source.read, keeps_rest=False)
+        return _Entries(self._directory, self.shape[0]).filled(saved)
 
 
 def beside(totals: Any, array: Any) -> Any:

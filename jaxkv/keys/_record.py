@@ -9,8 +9,7 @@ import jax
 import numpy as np
 
 from jaxkv.batches import INTEGERS, TEXT
-from jaxkv.distributed import to_host
-from jaxkv.io.checkpoint import HostLeaf
+from jaxkv.distributed.streams import HostLeaf, to_host
 
 from ._first_rows import Likeness
 from ._padding import NO_ID, Padding
@@ -119,9 +118,6 @@ class SavedRecord(HostLeaf):
             for label, own in fields["likenesses"].items()
         }
         return Record.from_described(fields["record"]), likenesses
-
-    def missing(self) -> None:
-        return None
 
 
 def _listed(array: Any) -> Any:

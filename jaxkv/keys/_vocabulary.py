@@ -14,7 +14,7 @@ from jax import lax
 from jaxkv.batches import Keys
 from jaxkv.core import by_name, check_choice, check_count, labels_of, picked
 from jaxkv.core.tracing import is_traced
-from jaxkv.io.checkpoint import Portable
+from jaxkv.distributed.streams import Portable
 from jaxkv.kernels.reference import MOST_ROWS, Plan
 from jaxkv.tables import LocalTable, Policy
 

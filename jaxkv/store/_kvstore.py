@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec
 from jaxkv.core import NON_NEGATIVE, KVStoreError, check_number
 from jaxkv.distributed import Alone, ProcessGroup, SyncGroup
 from jaxkv.distributed.reducers import Compression, SavedResidual
-from jaxkv.io.checkpoint import Portable
+from jaxkv.distributed.streams import Portable
 from jaxkv.sparse import as_dense, is_row_sparse
 from jaxkv.tables import Policy, Updater
 

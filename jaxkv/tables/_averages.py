@@ -6,7 +6,7 @@ from typing import Any
 import jax
 
 from jaxkv.core import map_nodes
-from jaxkv.io.checkpoint import ChunkedLeaf, Portable
+from jaxkv.distributed.streams import ArrayStream, Portable
 from jaxkv.optim import wrappers
 
 
@@ -29,6 +29,6 @@ def averaged(params: Any, state: Any) -> Any:
 
 def _on_host(state: wrappers.EmaState) -> wrappers.EmaState:
     """The averages' arrays are read, and no other part of the optimizer's state."""
-    own = map_nodes(ChunkedLeaf, lambda leaf: leaf.to_host(), state._replace(inner_state=None))
+    own = map_nodes(ArrayStream, lambda leaf: leaf.to_host(), state._replace(inner_state=None))
     inner = map_nodes(wrappers.EmaState, _on_host, state.inner_state)
     return jax.device_get(own)._replace(inner_state=inner)  # type: ignore[no-any-return]

@@ -60,11 +60,11 @@ class Table(abc.ABC):
 
     @abc.abstractmethod
     def arrays(self) -> tuple[Any, Any]:
-        """The trees of weights and optimizer state. A `ChunkedLeaf` streams what is too large."""
+        """The trees of weights and optimizer state. What is too large is an `ArrayStream`."""
 
     @abc.abstractmethod
     def with_arrays(self, params: Any, opt_state: Any) -> Self:
-        """Takes trees like those of `arrays`, with what each `from_chunks` returned."""
+        """Takes trees like those of `arrays`, with what each `filled` returned."""
 
     @abc.abstractmethod
     def run(self, program: Any, batch: Any, step: Any, listen: Listen | None = None) -> Any:

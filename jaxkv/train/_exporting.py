@@ -1,7 +1,6 @@
 """A trainer's up-to-date weights, in a form that an export reads a few rows at a time."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxkv.core import by_name, map_with_name
-from jaxkv.io.exports import ReadByRows
+from jaxkv.distributed.streams import RowStream, to_host
 from jaxkv.optim.catch_up import lags
 from jaxkv.tables import ExternalTable, Table
 from jaxkv.tables.mesh import MeshTable
@@ -26,8 +25,8 @@ def streamed_weights(table: Table, apply: Callable[[Any, Any], Any]) -> Any:
             return table.pull(name, rows and np.arange(rows.start, rows.stop, dtype=np.int32))
         return apply(_Rows(name, rows and len(rows)), np.int32(rows.start if rows else 0))
 
-    def streamed(name: str, like: Any) -> ReadByRows:
-        return ReadByRows(like.shape, like.dtype, functools.partial(read, name))
+    def streamed(name: str, like: Any) -> RowStream:
+        return RowStream(like, lambda rows: to_host(read(name, rows)))
 
     return map_with_name(streamed, table.types)
 

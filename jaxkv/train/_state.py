@@ -13,7 +13,8 @@ from jaxkv.batches import read_batch
 from jaxkv.core import by_name, flatten, labels_of, shapes_by_name
 from jaxkv.distributed import split
 from jaxkv.distributed.reducers import SavedResidual
-from jaxkv.io.checkpoint import Portable, TableMark
+from jaxkv.distributed.streams import Portable
+from jaxkv.io.checkpoint import TableMark
 from jaxkv.sparse import refuse_masked
 from jaxkv.store import KVStore, weights_of, with_weights
 from jaxkv.tables import Table

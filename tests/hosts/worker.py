@@ -9,19 +9,12 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from jaxkv.distributed import _chunks, boxes
-from jaxkv.store.servers import _remote_array
-
-
-def few_chunks(like, multiple=1):
-    """Joins chunks, since a catch-up history would otherwise take thousands of calls to servers."""
-    starts, stops = zip(*_chunks.chunk_bounds(like, multiple), strict=True)
-    starts = starts[:: max(len(starts) // 4, 1)]
-    return list(zip(starts, [*starts[1:], stops[-1]], strict=True))
+from jaxkv.distributed import _chunks
+from jaxkv.distributed.streams import boxes
 
 
 def few_pieces(shape, itemsize, workers=1, cut=boxes.piece_shape):
-    """The same for the files of a checkpoint."""
+    """Joins pieces, since a catch-up history would otherwise take thousands of files and calls."""
     piece = cut(shape, itemsize, workers)
     return (-(-shape[0] // 5), *shape[1:]) if shape and shape[0] > 32 * piece[0] else piece
 
@@ -30,7 +23,6 @@ if __name__ == "__main__":
     directory = Path(sys.argv[1])
     rank = int(os.environ.get("JAXKV_RANK") or os.environ.get("TEST_RANK", 0))
     scenarios = importlib.import_module(f"tests.hosts.scenarios.{sys.argv[2]}")
-    _remote_array.chunk_bounds = few_chunks
     boxes.piece_shape = few_pieces
     for name in sys.argv[3:]:
         # So that small tables take many chunks and pieces, as large ones do.

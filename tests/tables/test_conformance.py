@@ -10,7 +10,8 @@ import optax
 import pytest
 
 import jaxkv
-from jaxkv.distributed import _chunks, boxes, meshes
+from jaxkv.distributed import _chunks, meshes
+from jaxkv.distributed.streams import boxes
 from jaxkv.tables import WHOLE, LocalTable, Policy
 from jaxkv.tables.mesh import Layouts, MeshTable, placement
 from jaxkv.tables.offload import Folder, Host, OffloadedTable, Shared

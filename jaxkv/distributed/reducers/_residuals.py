@@ -5,8 +5,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxkv.distributed import Alone, SyncGroup, all_gather, placed_like, to_host
-from jaxkv.io.checkpoint import HostLeaf
+from jaxkv.distributed import Alone, SyncGroup, all_gather, placed_like
+from jaxkv.distributed.streams import HostLeaf, to_host
 
 
 class SavedResidual(HostLeaf):
@@ -45,9 +45,6 @@ class SavedResidual(HostLeaf):
         share = np.float32(1 if self._is_mean else len(saved) / count)
         own = np.split(_fitted(saved, (count, *self.shape[1:])) * share, group.size)[group.rank]
         return own if isinstance(self._like, np.ndarray) else placed_like(own, self._like)
-
-    def missing(self) -> Any:
-        return None
 
 
 def _fitted(saved: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:

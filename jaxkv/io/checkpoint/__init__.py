@@ -1,9 +1,6 @@
 """Saving pytrees atomically, and restoring them under any layout."""
 
-from jaxkv.io.storage import Source, exists, has_checkpoint, replacing_file
-
 from ._hidden import refuse_hidden_arrays, refuse_static_arrays
 from ._keyed import TableMark
-from ._protocol import ChunkedLeaf, HostLeaf, Portable
 from ._save_restore import checked_path, restore, restore_noted, save, save_noted
 from ._trees import group_of, leaves_to_save

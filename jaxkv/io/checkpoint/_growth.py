@@ -2,17 +2,17 @@
 
 import dataclasses
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import jax
 import numpy as np
 
-from jaxkv.distributed import Box, boxes
-from jaxkv.io.storage import Entry, Source
+from jaxkv.core import Shape
+from jaxkv.distributed.streams import ArrayStream, Box, SavedLeaf
+from jaxkv.io.storage import Entry
 
 from ._keyed import keyed
-from ._protocol import HostLeaf
 
 How = bool | Literal["append", "repeat"]
 Grow = How | Mapping[str | int, How]
@@ -76,36 +76,45 @@ class Growth:
             "any other size, hashed ids move to other rows"
         )
 
-    def applied(self, saved: Source) -> Source:
-        """All the rows that come from the checkpoint."""
-        if not (self.keeps_last or self.how == "repeat"):
-            return saved
-        shape = (*saved.shape[: self.axis], self.rows, *saved.shape[self.axis + 1 :])
-        # Pieces start with the saved ones, unless those are too small to be worth their cost.
-        piece = (
-            saved.piece
-            if len(saved.pieces()) > 1
-            else boxes.piece_shape(shape, saved.dtype.itemsize)
-        )
-        return Source(shape, saved.dtype, piece, lambda own: (self._read(saved, x) for x in own))
+    def applied(self, saved: ArrayStream) -> ArrayStream:
+        """Returns all the rows that come from the checkpoint. Any others are the template's."""
+        return _Grown(saved, self) if self.keeps_last or self.how == "repeat" else saved
 
-    def _read(self, saved: Source, box: Box) -> np.ndarray:
-        """With `keeps_last`, the new rows are copies of the last, until a key gets them."""
-        axis, count = self.axis, self.saved_rows
+
+class _Grown(ArrayStream):
+    """A saved array whose rows repeat, or whose last row does until keys get the new rows."""
+
+    is_slow = True
+
+    def __init__(self, saved: ArrayStream, growth: Growth) -> None:
+        self._saved, self._growth, self.dtype = saved, growth, saved.dtype
+        self.shape = (*saved.shape[: growth.axis], growth.rows, *saved.shape[growth.axis + 1 :])
+
+    @property
+    def piece_shape(self) -> Shape:
+        """That of the saved pieces, unless the saved array is so small as to be a single one."""
+        return self._saved.piece_shape if len(self._saved.pieces()) > 1 else super().piece_shape
+
+    def read(self, pieces: Sequence[Box]) -> Iterator[np.ndarray]:
+        return map(self._values, pieces)
+
+    def _values(self, box: Box) -> np.ndarray:
+        growth = self._growth
+        axis, count = growth.axis, growth.saved_rows
         rows = np.arange(box[axis].start, box[axis].stop)
-        origins = np.minimum(rows, count - 1) if self.keeps_last else rows % count
+        origins = np.minimum(rows, count - 1) if growth.keeps_last else rows % count
         first, last = int(origins[0]), int(origins[-1])
-        if len(rows) >= count and not self.keeps_last:
+        if len(rows) >= count and not growth.keeps_last:
             spans, places = [range(count)], origins
         else:
             spans = (
                 [range(first, count), range(last + 1)] if last < first else [range(first, last + 1)]
             )
             places = (origins - first) % count
-        parts = saved.read([(*box[:axis], span, *box[axis + 1 :]) for span in spans])
+        parts = self._saved.read([(*box[:axis], span, *box[axis + 1 :]) for span in spans])
         values = np.concatenate(list(parts), axis).take(places, axis)
-        if self.keeps_last and self.is_count:
-            values[(rows >= count - 1) & (rows < self.rows - 1)] = 0
+        if growth.keeps_last and growth.is_count:
+            values[(rows >= count - 1) & (rows < growth.rows - 1)] = 0
         return values
 
 
@@ -118,7 +127,7 @@ def checked(grow: Any) -> Grow:
 
 def plan(
     entries: Mapping[str, Entry],
-    leaves: Mapping[str, HostLeaf],
+    leaves: Mapping[str, SavedLeaf],
     of_optimizers: Collection[str],
     grow: Grow,
 ) -> dict[str, Growth]:

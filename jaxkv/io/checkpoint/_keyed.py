@@ -7,9 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxkv.distributed.streams import HostLeaf, SavedLeaf
 from jaxkv.io.storage import Entry
-
-from ._protocol import HostLeaf
 
 _MARK = re.compile(r"(?P<state>.*)\['keyed(?P<is_state>_state)?'\]\[(?P<name>['\"].*)\]", re.DOTALL)
 
@@ -35,7 +34,7 @@ class TableMark(HostLeaf):
     def from_host(self, saved: np.ndarray) -> bool:
         return len(saved) > 1
 
-    def missing(self) -> bool:
+    def missing(self, checkpoint_id: str) -> bool:
         return False
 
 
@@ -59,7 +58,7 @@ def marks_in(entries: Mapping[str, Entry]) -> Iterator[Mark]:
 def keyed(
     grown: Mapping[str, Sizes],
     entries: Mapping[str, Entry],
-    leaves: Mapping[str, HostLeaf],
+    leaves: Mapping[str, SavedLeaf],
     followers: Collection[str],
     hashed: Collection[str],
 ) -> dict[str, bool | None]:

@@ -8,11 +8,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxkv.core import is_key, plain_data
-from jaxkv.distributed import Scattered, placed_like, to_host
-from jaxkv.io.storage import Entry, Source
+from jaxkv.distributed import placed_like
+from jaxkv.distributed.streams import (
+    ArrayStream,
+    DeviceStream,
+    HostLeaf,
+    HostStream,
+    SavedLeaf,
+    to_host,
+)
+from jaxkv.io.storage import Entry
 
 from ._growth import Growth
-from ._protocol import HostLeaf
 
 _NUMBER_KINDS: dict[type, Any] = {
     bool: jnp.bool_,
@@ -39,6 +46,19 @@ class _NumpyLeaf(HostLeaf):
         return saved[()] if isinstance(self.value, np.generic) else saved
 
 
+class _StreamLeaf(SavedLeaf):
+    """An array that a table keeps in its own way, such as in shards, in a file or on servers."""
+
+    def __init__(self, stream: ArrayStream) -> None:
+        self._stream, self.shape, self.dtype = stream, stream.shape, stream.dtype
+
+    def stream(self) -> ArrayStream:
+        return self._stream
+
+    def restored(self, saved: ArrayStream) -> Any:
+        return self._stream.filled(saved)
+
+
 class _DeviceLeaf(HostLeaf):
     """A JAX array or a ShapeDtypeStruct. PRNG keys travel as their key data."""
 
@@ -55,15 +75,14 @@ class _DeviceLeaf(HostLeaf):
     def to_host(self) -> np.ndarray:
         return to_host(plain_data(self._checked()))
 
-    def scattered(self) -> Scattered | None:
-        return Scattered(self._checked()) if self._has_rows() else None
+    def stream(self) -> ArrayStream:
+        return DeviceStream(self._checked()) if self._has_rows() else super().stream()
 
-    def from_source(self, source: Source) -> Any:
+    def restored(self, saved: ArrayStream) -> Any:
         if not self._has_rows():
-            return super().from_source(source)
-        is_grown = source.shape != self.shape
-        like = self._checked() if is_grown else self.value
-        return Scattered(like).filled(source.pieces(), source.read, keeps_rest=is_grown)
+            return super().restored(saved)
+        is_grown = saved.shape != self.shape
+        return DeviceStream(self._checked() if is_grown else self.value).filled(saved)
 
     def _has_rows(self) -> bool:
         return bool(self.shape) and not is_key(self.value)
@@ -84,11 +103,13 @@ class _DeviceLeaf(HostLeaf):
         return jax.random.wrap_key_data(array, impl=self._key_impl) if is_key(self.value) else array
 
 
-def as_host_leaf(value: Any, name: str) -> HostLeaf | None:
+def as_saved_leaf(value: Any, name: str) -> SavedLeaf | None:
     """Returns how a leaf is saved, or None if it holds no data and comes from the template."""
     name = name or "The tree"
-    if isinstance(value, HostLeaf):
+    if isinstance(value, SavedLeaf):
         return value
+    if isinstance(value, ArrayStream):
+        return _StreamLeaf(value)
     if isinstance(value, jax.core.Tracer):
         raise TypeError(f"{name} is traced. Call save and restore outside jit, grad and vmap.")
     if isinstance(value, jax.Array | jax.ShapeDtypeStruct):
@@ -104,13 +125,13 @@ def as_host_leaf(value: Any, name: str) -> HostLeaf | None:
     return None
 
 
-def entry_of(leaf: HostLeaf, shape: tuple[int, ...], piece: tuple[int, ...]) -> Entry:
+def entry_of(leaf: SavedLeaf, shape: tuple[int, ...], piece: tuple[int, ...]) -> Entry:
     """What the index says of a leaf, as yet without checksums."""
     weak = is_number(leaf) or (isinstance(leaf, _DeviceLeaf) and _is_weak(leaf.value))
     return Entry(shape, _dtype_name(leaf), weak, leaf.optional, piece, [])
 
 
-def difference(entry: Entry, leaf: HostLeaf, growth: Growth | None) -> str | None:
+def difference(entry: Entry, leaf: SavedLeaf, growth: Growth | None) -> str | None:
     """Says why a saved array does not fit a leaf of the template, if it does not."""
     problems = []
     shape = tuple(leaf.shape)
@@ -128,17 +149,17 @@ def difference(entry: Entry, leaf: HostLeaf, growth: Growth | None) -> str | Non
     return "; ".join(problems) or None
 
 
-def restored(leaf: HostLeaf, entry: Entry, source: Source) -> Any:
+def restored(leaf: SavedLeaf, entry: Entry, saved: ArrayStream) -> Any:
     """Returns what replaces a leaf of the template, given a saved array that fits it."""
-    if source.dtype != leaf.dtype and not is_number(leaf):
+    if saved.dtype != leaf.dtype and not is_number(leaf):
         # Unlike astype, this refuses to wrap around.
-        value = leaf.from_host(np.array(source.whole().item(), leaf.dtype))
+        value = leaf.restored(HostStream(np.array(saved.to_host().item(), leaf.dtype)))
     else:
-        value = leaf.from_source(source)
+        value = leaf.restored(saved)
     return _weakly_typed(value) if entry.weak and isinstance(leaf, _DeviceLeaf) else value
 
 
-def _converts(entry: Entry, leaf: HostLeaf) -> bool:
+def _converts(entry: Entry, leaf: SavedLeaf) -> bool:
     """Whether a Python number meets a scalar of its kind, as when jit made a counter an array."""
     if entry.shape or not (entry.weak or is_number(leaf)):
         return False
@@ -148,7 +169,7 @@ def _converts(entry: Entry, leaf: HostLeaf) -> bool:
     )
 
 
-def is_number(leaf: HostLeaf) -> bool:
+def is_number(leaf: SavedLeaf) -> bool:
     return isinstance(leaf, _NumpyLeaf) and type(leaf.value) in _NUMBER_KINDS
 
 
@@ -156,7 +177,7 @@ def _is_weak(value: Any) -> bool:
     return bool(getattr(value, "weak_type", False))  # Arrays of keys lack the attribute.
 
 
-def _dtype_name(leaf: HostLeaf) -> str:
+def _dtype_name(leaf: SavedLeaf) -> str:
     if isinstance(leaf, _DeviceLeaf) and is_key(leaf.value):
         return str(leaf.value.dtype)
     return str(np.dtype(leaf.dtype))

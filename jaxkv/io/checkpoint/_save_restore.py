@@ -6,7 +6,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-from jaxkv.distributed import placed_like, to_host
+from jaxkv.distributed import placed_like
+from jaxkv.distributed.streams import to_host
 from jaxkv.io import storage
 from jaxkv.optim.state import relisted, with_new_rows_up_to_date
 
@@ -145,11 +146,11 @@ def _restore(path: Path, see: Callable[[Notes], None], grow: Grow, partial: bool
         refuse_tables_without_keys(path, reader, leaves)
         see(reader.index.notes)
         for name in filter(leaves.__contains__, entries):
-            source = reader.source(name)
-            source = growths[name].applied(source) if name in growths else source
-            values[name] = restored(leaves[name], entries[name], source)
+            saved = reader.stream(name)
+            saved = growths[name].applied(saved) if name in growths else saved
+            values[name] = restored(leaves[name], entries[name], saved)
         for name in leaves.keys() - values.keys():
-            values[name] = leaves[name].missing_from(reader.index.data)
+            values[name] = leaves[name].missing(reader.index.data)
 
     storage.read_together(path, group_of(like, restores=True), read)
     return rebuild(values)

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from jaxkv.distributed.streams import HostStream, SavedLeaf
 from jaxkv.io.storage import Entry, Reader
 
 from ._growth import WHICH_TO_USE, Growth
 from ._keyed import marks_in
 from ._leaves import difference
-from ._protocol import HostLeaf
 
 _MOST_PROBLEMS_LISTED = 30
 _LAG = re.compile(r"(?P<lag>.*\.backlogs\['[^']*'\]\.lags(?P<table>.*))\.at_most", re.DOTALL)
@@ -26,7 +26,7 @@ _SOME_LEAVES = (
 def check_template(
     path: Path,
     entries: Mapping[str, Entry],
-    leaves: Mapping[str, HostLeaf],
+    leaves: Mapping[str, SavedLeaf],
     growths: Mapping[str, Growth],
     others: Collection[str] | None,
 ) -> None:
@@ -66,13 +66,13 @@ def check_template(
     )
 
 
-def refuse_tables_without_keys(path: Path, reader: Reader, leaves: Mapping[str, HostLeaf]) -> None:
+def refuse_tables_without_keys(path: Path, reader: Reader, leaves: Mapping[str, SavedLeaf]) -> None:
     """Without its vocabulary, a table's rows belong to no id, and would count as untrained."""
     entries = reader.index.arrays
     for mark, state, table in marks_in(entries):
         if mark in leaves or table not in leaves:
             continue
-        owner = reader.source(mark).whole().tobytes().decode().strip("\0") or "['vocabularies']"
+        owner = reader.stream(mark).to_host().tobytes().decode().strip("\0") or "['vocabularies']"
         if not any(name.startswith(state + owner) for name in leaves):
             raise ValueError(
                 f"{table} was saved at {path} as a table of {owner}, without which its rows belong "
@@ -81,17 +81,17 @@ def refuse_tables_without_keys(path: Path, reader: Reader, leaves: Mapping[str, 
             )
 
 
-def uncut(entries: Mapping[str, Entry], leaves: Mapping[str, HostLeaf]) -> dict[str, Any]:
+def uncut(entries: Mapping[str, Entry], leaves: Mapping[str, SavedLeaf]) -> dict[str, Any]:
     """The cuts of each history of catching up that was saved without any: zeros."""
     unsaved = {name: x for name, x in leaves.items() if name not in entries}
     return {
-        name: leaf.from_host(np.zeros(leaf.shape, leaf.dtype))
+        name: leaf.restored(HostStream(np.zeros(leaf.shape, leaf.dtype)))
         for name, leaf in unsaved.items()
         if _CUTS.fullmatch(name)
     }
 
 
-def refuse_lagging_weights(path: Path, reader: Reader, leaves: Mapping[str, HostLeaf]) -> None:
+def refuse_lagging_weights(path: Path, reader: Reader, leaves: Mapping[str, SavedLeaf]) -> None:
     """Without the optimizer's state, rows that have yet to catch up would pass for current."""
     entries = reader.index.arrays
     for match in filter(None, map(_LAG.fullmatch, entries.keys() - leaves.keys())):
@@ -102,7 +102,7 @@ def refuse_lagging_weights(path: Path, reader: Reader, leaves: Mapping[str, Host
             if name.endswith(match["table"]) and entries[name].shape[:1] == rows
             if "float" in entries[name].dtype and not entries[name].optional
         ]
-        if tables and reader.source(match[0]).whole().any():
+        if tables and reader.stream(match[0]).to_host().any():
             raise ValueError(
                 f'{tables[0]} was saved at {path} by an optimizer with sparse_mode="catch_up", so '
                 "its rows are out of date without that optimizer's state. Restore the whole state, "

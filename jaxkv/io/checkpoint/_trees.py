@@ -9,10 +9,10 @@ import jax
 
 from jaxkv.core.tracing import is_traced
 from jaxkv.distributed import Alone, ProcessGroup, joined
+from jaxkv.distributed.streams import ArrayStream, Portable, SavedLeaf
 
 from ._hidden import refuse_hidden_arrays, refuse_static_arrays
-from ._leaves import as_host_leaf
-from ._protocol import HostLeaf, Portable
+from ._leaves import as_saved_leaf
 
 Rebuild = Callable[[Mapping[str, Any]], Any]
 
@@ -29,7 +29,7 @@ class Leaves:
         structures: Those of the tree's parts, with their names.
     """
 
-    saved: dict[str, HostLeaf] = dataclasses.field(default_factory=dict)
+    saved: dict[str, SavedLeaf] = dataclasses.field(default_factory=dict)
     others: dict[str, Any] = dataclasses.field(default_factory=dict)
     shared: set[str] = dataclasses.field(default_factory=set)
     of_optimizers: set[str] = dataclasses.field(default_factory=set)
@@ -81,7 +81,10 @@ def _visit(node: Any, name: str, leaves: Leaves, is_shared: bool) -> Rebuild:
         portable = _visit(node.to_portable(), name, leaves, is_shared)
         return lambda values: node.from_portable(portable(values))
     children, structure = jax.tree.flatten_with_path(
-        node, lambda x: isinstance(x, HostLeaf) or (x is not node and _is_visited_alone(x))
+        node,
+        lambda x: (
+            isinstance(x, SavedLeaf | ArrayStream) or (x is not node and _is_visited_alone(x))
+        ),
     )
     if len(children) != 1 or children[0][0]:
         leaves.structures.append((structure, name))
@@ -91,7 +94,7 @@ def _visit(node: Any, name: str, leaves: Leaves, is_shared: bool) -> Rebuild:
             added = len(leaves.saved) - before
             leaves.of_optimizers.update(itertools.islice(reversed(leaves.saved), added))
         return lambda values: jax.tree.unflatten(structure, [part(values) for part in parts])
-    leaf = as_host_leaf(node, name)
+    leaf = as_saved_leaf(node, name)
     if leaf is None:
         leaves.others[name] = node
         return lambda values: node

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from jaxkv.distributed import Box, ProcessGroup, boxes
+from jaxkv.distributed import ProcessGroup
+from jaxkv.distributed.streams import Box, SavedLeaf, boxes
 from jaxkv.io.storage import Entry, Index, Writer, write_together
 
 from ._leaves import entry_of
-from ._protocol import ChunkedLeaf, HostLeaf
 from ._trees import Leaves
 
 
@@ -37,26 +37,16 @@ def write(
 
 
 def _cut(
-    name: str, leaf: HostLeaf, rank: int, workers: int
+    name: str, leaf: SavedLeaf, rank: int, workers: int
 ) -> tuple[Entry, Iterator[tuple[Box, np.ndarray]]]:
     """A leaf's entry in the index, and this worker's pieces. Each worker must run through them."""
-    shape, scattered = tuple(leaf.shape), leaf.scattered()
-    if scattered is None and not isinstance(leaf, ChunkedLeaf):
-        array = leaf.to_host()
-        is_declared = leaf.any_shape or array.shape == shape
-        if not is_declared or array.dtype.newbyteorder("=") != leaf.dtype:
-            raise ValueError(
-                f"{name} declares {np.dtype(leaf.dtype)} of shape {leaf.shape}, but its to_host "
-                f"returned {array.dtype} of shape {array.shape}, which it could not restore."
-            )
-        shape = array.shape
+    stream = leaf.stream()
+    shape = tuple(stream.shape)
+    if not (leaf.any_shape or shape == tuple(leaf.shape)) or stream.dtype != leaf.dtype:
+        raise ValueError(
+            f"{name} declares {np.dtype(leaf.dtype)} of shape {leaf.shape}, but gave "
+            f"{stream.dtype} of shape {shape} to save, which it could not restore."
+        )
     piece = boxes.piece_shape(shape, np.dtype(leaf.dtype).itemsize, workers)
-    entry, pieces = entry_of(leaf, shape, piece), boxes.pieces(shape, piece)
-    if scattered is not None:
-        return entry, scattered.shares(pieces, rank, workers)
-    own = boxes.share(pieces, rank, workers)
-    if isinstance(leaf, ChunkedLeaf):
-        every, wanted = zip(pieces, boxes.recut(leaf.chunks(), pieces), strict=True), set(own)
-        return entry, (pair for pair in every if pair[0] in wanted)
-    # Copies, since the array may be a view of memory that the next step reuses.
-    return entry, ((box, np.array(array[boxes.index_of(box)], array.dtype)) for box in own)
+    pieces = boxes.pieces(shape, piece)
+    return entry_of(leaf, shape, piece), stream.read_share(pieces, rank, workers)

@@ -1,5 +1,4 @@
 """Writing a trained model to one file, and scoring with that file in another process."""
 
-from ._arrays import ReadByRows
 from ._export import Model, export, export_together
 from ._model import ExportedModel, load

@@ -11,8 +11,9 @@ import numpy as np
 
 from jaxkv.core import by_name, check_choice, holds, is_key, is_url, labels_of, plain_data
 from jaxkv.core.tracing import is_traced
-from jaxkv.distributed import ProcessGroup, to_host
-from jaxkv.io.checkpoint import Portable, group_of, refuse_hidden_arrays, refuse_static_arrays
+from jaxkv.distributed import ProcessGroup
+from jaxkv.distributed.streams import Portable, to_host
+from jaxkv.io.checkpoint import group_of, refuse_hidden_arrays, refuse_static_arrays
 from jaxkv.keys import Vocabularies, Vocabulary, check_labels, record_of
 from jaxkv.optim.catch_up import current
 from jaxkv.sparse import refuse_masked
@@ -26,7 +27,7 @@ FILE_NAME = "model.safetensors"
 
 
 class Model(NamedTuple):
-    """What is exported. `params` may hold `ChunkedLeaf`s and `ReadByRows`.
+    """What is exported. `params` may hold `ArrayStream`s.
 
     Attributes:
         sparse: The parameters that are known to be looked up.

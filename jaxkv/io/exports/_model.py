@@ -24,7 +24,7 @@ from jaxkv.core import (
 )
 from jaxkv.core.tracing import ProgramCache, fresh_jit, is_tracing
 from jaxkv.distributed import chunk_bounds
-from jaxkv.io.checkpoint import exists
+from jaxkv.io.storage import exists
 from jaxkv.keys import Vocabularies, check_limits, checked_function, rows_of
 from jaxkv.sparse import TableView, flat_shape
 

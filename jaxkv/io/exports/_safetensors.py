@@ -19,7 +19,7 @@ import numpy as np
 
 from jaxkv.core import as_bytes, json_checksum
 from jaxkv.distributed import chunk_bytes
-from jaxkv.io.checkpoint import replacing_file
+from jaxkv.io.storage import replacing_file
 
 VERSION = 1
 CHECKSUMS = "jaxkv:crc32"

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxkv.distributed import Box, boxes, chunk_bytes
+from jaxkv.distributed import chunk_bytes
+from jaxkv.distributed.streams import Box, boxes
 
 from ._index import DamagedCheckpointError, Entry, Index
 

@@ -14,7 +14,8 @@ from typing import Any
 import numpy as np
 
 from jaxkv.core import TENSORSTORE, is_url
-from jaxkv.distributed import Box, boxes, chunk_bytes
+from jaxkv.distributed import chunk_bytes
+from jaxkv.distributed.streams import Box, boxes
 
 from ._index import DamagedCheckpointError, Entry, Index
 

@@ -1,19 +1,22 @@
 """Streaming one array of a table to and from the servers."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from jaxkv.distributed import chunk_bounds
-from jaxkv.io.checkpoint import ChunkedLeaf
+from jaxkv.distributed.streams import ArrayStream, Box, HostStream, RowStream
 from jaxkv.optim.state import Role
 
 from ._partitioner import Partitioner
 
 
-class RemoteArray(ChunkedLeaf):
-    """Reading goes to a snapshot. Writing only stages rows, so that all can be verified first."""
+class RemoteArray(ArrayStream):
+    """One array of a table on the servers.
+
+    It is read from a snapshot. Filling it only stages the rows on the servers, so that a whole
+    checkpoint can be verified before `RemoteTable.with_arrays` puts any of it to use.
+    """
 
     def __init__(self, table: Any, index: int, like: Any, role: Role, take_snapshot: Any) -> None:
         self._group, self._table, self._index = table.group, table.number, index
@@ -21,39 +24,45 @@ class RemoteArray(ChunkedLeaf):
         partitioner = Partitioner(1) if role is Role.SHARED else table.group.partitioner
         self._layout, self._take_snapshot = partitioner.layout(like), take_snapshot
 
-    def chunks(self) -> Iterator[np.ndarray]:
+    def read(self, pieces: Sequence[Box]) -> Iterator[np.ndarray]:
         self._take_snapshot()
-        group, layout, shards = self._group, self._layout, range(self._layout.num_shards)
+        yield from self._snapshot().read(pieces)
+        group = self._group
+        group.call_all("a snapshot", "drop_snapshot", group.rank, self._table, self._index)
+
+    def filled(self, source: ArrayStream) -> None:
+        """Only the first worker reads. Each server makes its own lists of ids from the counts."""
+        if self._group.leads():
+            self._stage(source)
+
+    def stage_whole(self, array: Any) -> None:
+        self._stage(HostStream(np.asarray(array).astype(self.dtype, copy=False)))
+
+    def _snapshot(self) -> ArrayStream:
+        layout, shards = self._layout, range(self._layout.num_shards)
         if self._role is Role.LENGTH:
-            yield np.array(sum(self._read([...] * group.partitioner.num_servers)), self.dtype)
-        elif self._role is Role.IDS:  # Each server lists its own rows.
+            lengths = self._read([...] * self._group.partitioner.num_servers)
+            return HostStream(np.array(sum(lengths), self.dtype))
+        if self._role is Role.IDS:  # Each server lists its own rows.
             lengths = self._read([...] * len(shards), self._index + 1)
             lists = self._read([slice(int(length)) for length in lengths])
             ids = np.concatenate(list(map(layout.ids_on, shards, lists)))
-            yield np.pad(ids, (0, layout.num_rows - len(ids)))
-        elif not self.shape:
-            yield from self._read([...])
-        else:
-            for a, b in chunk_bounds(self, layout.num_shards):
-                yield layout.interleaved(self._read([layout.rows_between(s, a, b) for s in shards]))
-        group.call_all("a snapshot", "drop_snapshot", group.rank, self._table, self._index)
+            return HostStream(np.pad(ids, (0, layout.num_rows - len(ids))))
+        return RowStream(self, self._rows) if self.shape else HostStream(self._read([...])[0])
 
-    def from_chunks(self, chunks: Iterable[np.ndarray]) -> None:
-        """Only the first worker reads. Each server makes its own lists of ids from the counts."""
-        if self._group.leads():
-            self.stage(chunks)
+    def _rows(self, rows: range) -> np.ndarray:
+        layout, shards = self._layout, range(self._layout.num_shards)
+        blocks = self._read([layout.rows_between(x, rows.start, rows.stop) for x in shards])
+        first = rows.start % len(shards)  # The shard that has the first of the rows.
+        return layout.interleaved(blocks[first:] + blocks[:first])
 
-    def stage(self, chunks: Iterable[np.ndarray]) -> None:
+    def _stage(self, source: ArrayStream) -> None:
         start, servers = 0, range(self._group.partitioner.num_servers)
-        for number, chunk in enumerate(chunks):
+        for number, chunk in enumerate(source.whole_rows()):
             blocks = [self._layout.block(chunk, server, start) for server in servers]
             calls = [(self._table, "stage", self._index, block, number == 0) for block in blocks]
             self._group.start("sending an array", "shard", calls, once=True)()
             start += len(chunk) if self.shape else 0
-
-    def stage_whole(self, array: Any) -> None:
-        array = np.asarray(array).astype(self.dtype, copy=False)
-        self.stage([array[a:b] for a, b in chunk_bounds(self)] if self.shape else [array])
 
     def _read(self, rows: Sequence[Any], index: int | None = None) -> list[np.ndarray]:
         """What each of the first servers has at its entry of `rows`."""

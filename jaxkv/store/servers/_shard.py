@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxkv.core import KVStoreError, by_name
-from jaxkv.distributed import capacity_for, placed_like, to_host
+from jaxkv.distributed import capacity_for, placed_like
 from jaxkv.distributed.reducers import HostRows, Message
+from jaxkv.distributed.streams import to_host
 from jaxkv.optim.catch_up import lags, settle
 from jaxkv.optim.state import Unapplied, relisted, with_backlogs_of, with_new_rows_up_to_date
 from jaxkv.tables import LocalTable, Policy, Source

@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from jaxkv.distributed import Box, Buffer, Holding, Scattered, boxes
+from jaxkv.distributed.streams import Box, Buffer, DeviceStream, Holding, boxes
 from jaxkv.tables import RowLayout
 
 from ._packing import Packing
 
 
-class ScatteredShards(Scattered):
-    """The stored array of a `Shards`."""
+class ShardStream(DeviceStream):
+    """The stored array of a `Shards`, read and filled in the order of the table's ids."""
 
     def __init__(
         self, stored: Any, shape: tuple[int, ...], layout: RowLayout, packing: Packing | None

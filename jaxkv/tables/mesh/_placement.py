@@ -13,6 +13,7 @@ from jaxkv.core import by_name, flatten
 from jaxkv.core.rowwise import Piecewise, fill_in_chunks, in_pieces
 from jaxkv.core.tracing import is_tracing
 from jaxkv.distributed import constrained, meshes, on_each_device, replicated, split
+from jaxkv.distributed.streams import HostStream
 from jaxkv.sparse import OWNERS, per_row
 from jaxkv.tables import Policy, RowLayout, call_on_stored
 
@@ -32,7 +33,7 @@ def place_params(params: Any, plan: Any, mesh: Mesh) -> Any:
             return (
                 like.from_ids(jnp.asarray(leaf, like.dtype))
                 if is_tracing()
-                else like.from_host(np.asarray(leaf, like.dtype))
+                else like.filled(HostStream(np.asarray(leaf, like.dtype)))
             )
         needs_cast = hasattr(leaf, "astype") and leaf.dtype != like.dtype
         return meshes.copy_to_all(leaf.astype(like.dtype) if needs_cast else leaf, mesh)

@@ -1,7 +1,7 @@
 """An array whose rows are split over the devices of a mesh, or packed into lines, or both."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
 import jax
@@ -10,17 +10,17 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
 from jaxkv.core import map_nodes
-from jaxkv.distributed import Scattered, replicated, split
-from jaxkv.io.checkpoint import ChunkedLeaf, Source
+from jaxkv.distributed import replicated, split
+from jaxkv.distributed.streams import ArrayStream, Box, DeviceStream, HostStream, to_host
 from jaxkv.tables import RowLayout
 
 from ._packing import Packed, Packing, in_form
-from ._pieces import ScatteredShards
+from ._pieces import ShardStream
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Shards(ChunkedLeaf):
+class Shards(ArrayStream):
     """A table, or a part of its optimizer state, as `layout` stores it.
 
     Attributes:
@@ -84,27 +84,28 @@ class Shards(ChunkedLeaf):
         """The inverse of `by_id`, for other contents."""
         return self.closed(self.layout.to_stored(in_form(None, array)))
 
-    def scattered(self) -> Scattered | None:
-        return ScatteredShards(self.stored, self.shape, self.layout, self.packing)
+    def read(self, pieces: Sequence[Box]) -> Iterator[np.ndarray]:
+        return self._stream().read(pieces)
 
-    def chunks(self) -> Iterator[np.ndarray]:
-        """The table, a few rows at a time. If it is split over workers, all must read them."""
-        return ScatteredShards(self.stored, self.shape, self.layout, self.packing).chunks()
+    def read_share(
+        self, pieces: Sequence[Box], rank: int, workers: int
+    ) -> Iterator[tuple[Box, np.ndarray]]:
+        return self._stream().read_share(pieces, rank, workers)
 
-    def from_chunks(self, chunks: Iterable[np.ndarray]) -> Self:
-        """These shards with other first rows. A worker keeps its devices' rows and no more."""
-        return self.storing(self._placed().from_chunks(chunks))
+    def filled(self, source: ArrayStream) -> Self:
+        """A worker keeps its own devices' rows and no more."""
+        self._check_placed()
+        return self.storing(self._stream().filled(source))
 
-    def from_source(self, source: Source) -> Self:
-        return self.storing(self._placed().filled(source.pieces(), source.read))
+    def _stream(self) -> ArrayStream:
+        return ShardStream(self.stored, self.shape, self.layout, self.packing)
 
-    def _placed(self) -> Scattered:
+    def _check_placed(self) -> None:
         if getattr(self.stored, "sharding", None) is None:
             raise ValueError(
                 f"The template does not say which devices hold the table {self.table}. Make it "
                 "with `Trainer.template`, or give its ShapeDtypeStructs a `sharding`."
             )
-        return self.scattered() or Scattered(self.stored)
 
 
 @jax.tree_util.register_dataclass
@@ -131,18 +132,13 @@ class ListLengths(Shards):
     def from_ids(self, array: Any) -> Self:
         return self.closed(array)
 
-    def scattered(self) -> None:
-        return None
+    def filled(self, source: ArrayStream) -> Self:
+        self._check_placed()
+        zeros = HostStream(np.zeros(self.stored.shape, self.dtype))
+        return self.storing(DeviceStream(self.stored).filled(zeros))
 
-    def chunks(self) -> Iterator[np.ndarray]:
-        each = dataclasses.replace(self.layout, num_rows=self.layout.num_shards)
-        yield np.asarray(Shards(self.stored, each, self.table).to_host().sum(), self.dtype)
-
-    def from_chunks(self, chunks: Iterable[np.ndarray]) -> Self:
-        return self.storing(self._placed().from_chunks([np.zeros(self.stored.shape, self.dtype)]))
-
-    def from_source(self, source: Source) -> Self:
-        return self.from_chunks([])
+    def _stream(self) -> ArrayStream:
+        return HostStream(to_host(self.stored).sum(dtype=self.dtype))
 
 
 def is_shards(node: Any) -> bool:

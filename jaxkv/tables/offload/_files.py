@@ -9,7 +9,7 @@ import dataclasses
 import itertools
 import math
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
 import jax
@@ -17,8 +17,7 @@ import numpy as np
 
 from jaxkv.core import is_table_like, warn
 from jaxkv.core.tracing import if_computed
-from jaxkv.distributed import chunk_bounds
-from jaxkv.io.checkpoint import ChunkedLeaf
+from jaxkv.distributed.streams import ArrayStream, Box, RowStream
 from jaxkv.tables import Stored
 
 from ._folder import File, Folder
@@ -28,7 +27,7 @@ _numbers = itertools.count()
 _in_use: weakref.WeakValueDictionary[int, "_Version"] = weakref.WeakValueDictionary()
 
 
-class FileArray(ChunkedLeaf):
+class FileArray(ArrayStream):
     """A table, or a part of its optimizer state. That of a template has no `file`."""
 
     def __init__(self, folder: Folder, like: Any, file: File | None = None) -> None:
@@ -39,19 +38,17 @@ class FileArray(ChunkedLeaf):
             raise ValueError("This table is part of a template, and has no rows to give.")
         return np.array(self.file.array, dtype, copy=copy)
 
-    def chunks(self) -> Iterator[np.ndarray]:
+    def read(self, pieces: Sequence[Box]) -> Iterator[np.ndarray]:
         np.asarray(self)  # Refuses a template.
-        assert self.file is not None
-        return itertools.starmap(self.file.rows, chunk_bounds(self))
+        file = self.file
+        assert file is not None
+        return RowStream(self, lambda rows: file.rows(rows.start, rows.stop)).read(pieces)
 
-    def from_chunks(self, chunks: Iterable[np.ndarray]) -> Self:
+    def filled(self, source: ArrayStream) -> Self:
         def all_rows() -> Iterator[np.ndarray]:
-            done = 0
-            for chunk in chunks:
-                done += len(chunk)
-                yield chunk
-            if done < self.shape[0]:
-                yield np.asarray(self)[done:]
+            yield from source.read(source.pieces())
+            if source.shape[0] < self.shape[0]:
+                yield np.asarray(self)[source.shape[0] :]
 
         return type(self)(self.folder, self, self.folder.mapped(self, all_rows()))
 

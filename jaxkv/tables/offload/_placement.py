@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
@@ -12,7 +12,8 @@ from jax.sharding import Mesh
 
 from jaxkv.core import LARGE_TABLE, by_name, flatten, is_trainable, map_with_name
 from jaxkv.core.rowwise import fill_in_chunks, in_pieces
-from jaxkv.distributed import Scattered, chunk_bounds, meshes, placed_like, replicated
+from jaxkv.distributed import chunk_bounds, meshes, placed_like, replicated
+from jaxkv.distributed.streams import ArrayStream, DeviceStream, RowStream
 from jaxkv.optim.state import Role, first_state_of_rows
 from jaxkv.tables import Policy
 
@@ -106,23 +107,27 @@ def filled(like: Any, array: Any) -> Any:
     if not like.shape:
         return placed_like(np.asarray(array, like.dtype), like)
     rows = np.asarray(array) if isinstance(array, FileArray | list) else array
-    return _holding(like, (np.asarray(rows[a:b], like.dtype) for a, b in chunk_bounds(like)))
+    return _holding(like, RowStream(like, lambda own: rows[own.start : own.stop]))
 
 
-def _holding(like: Any, chunks: Iterator[np.ndarray]) -> Any:
-    return (like if isinstance(like, FileArray) else Scattered(like)).from_chunks(chunks)
+def _holding(like: Any, source: ArrayStream) -> Any:
+    return (like if isinstance(like, FileArray) else DeviceStream(like)).filled(source)
 
 
-def _in_chunks(rows_at: Callable[..., jax.Array], like: Any, *arrays: Any) -> Iterator[np.ndarray]:
+def _in_chunks(rows_at: Callable[..., jax.Array], like: Any, *arrays: Any) -> ArrayStream:
     """`rows_at(ids, *rows)` for all ids, with those rows of `arrays`."""
 
     def chunk(size: int, start: jax.Array, *rows: jax.Array) -> jax.Array:
         return fill_in_chunks(lambda x: rows_at(start + x, *(own[x] for own in rows)), size)
 
     make = jax.jit(chunk, static_argnums=0)
-    for start, stop in chunk_bounds(max([like, *arrays], key=lambda x: math.prod(x.shape))):
-        given = (np.asarray(array)[start:stop] for array in arrays)
-        yield np.asarray(make(stop - start, np.int32(start), *given), like.dtype)
+
+    def read_rows(rows: range) -> jax.Array:
+        given = (np.asarray(array)[rows.start : rows.stop] for array in arrays)
+        return make(len(rows), np.int32(rows.start), *given)  # type: ignore[no-any-return]
+
+    _, most_rows = chunk_bounds(max([like, *arrays], key=lambda x: math.prod(x.shape)))[0]
+    return RowStream(like, read_rows, most_rows)
 
 
 def _made(make: Callable[[], Any], like: Any) -> Any:

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxkv.distributed import ProcessGroup
-from jaxkv.io.checkpoint import has_checkpoint, restore, restore_noted, save_noted
+from jaxkv.io.checkpoint import restore, restore_noted, save_noted
+from jaxkv.io.storage import has_checkpoint
 from jaxkv.train.runs import Lineage, Place
 
 from ._ownership import Saved

@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from jaxkv.distributed import ProcessGroup
-from jaxkv.io.checkpoint import has_checkpoint, restore_noted
+from jaxkv.io.checkpoint import restore_noted
+from jaxkv.io.storage import has_checkpoint
 from jaxkv.train.runs import Lineage, SavedLineage
 
 

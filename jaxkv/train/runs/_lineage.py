@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, Self
 import jax
 import numpy as np
 
-from jaxkv.distributed import placed_like, to_host
-from jaxkv.io.checkpoint import HostLeaf
+from jaxkv.distributed import placed_like
+from jaxkv.distributed.streams import HostLeaf, to_host
 
 _MOST_BRANCHES = 32  # Descent from an older one cannot be proved, and so is denied.
 _MOST_PLACES = 16
@@ -122,9 +122,10 @@ class SavedLineage(HostLeaf):
     def from_host(self, saved: np.ndarray) -> Any:
         return saved if self._array is None else placed_like(saved, self._array)
 
-    def missing_from(self, stamp: str) -> Any:
+    def missing(self, checkpoint_id: str) -> Any:
         """Each such checkpoint is a run of its own, and the same one at every restore."""
-        low, high = np.frombuffer(hashlib.sha256(stamp.encode()).digest(), "<u4", 2).tolist()
+        digest = hashlib.sha256(checkpoint_id.encode()).digest()
+        low, high = np.frombuffer(digest, "<u4", 2).tolist()
         return self.from_host(Lineage((low, high), ((_UNRECORDED, 0),)).array())
 
 

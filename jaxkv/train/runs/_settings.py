@@ -13,8 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxkv.core import as_bytes
-from jaxkv.distributed import placed_like, to_host
-from jaxkv.io.checkpoint import HostLeaf
+from jaxkv.distributed import placed_like
+from jaxkv.distributed.streams import HostLeaf, to_host
 from jaxkv.optim.state import injected, with_injected
 from jaxkv.tables import Table
 
@@ -62,5 +62,5 @@ class SavedSettings(HostLeaf):
     def from_host(self, saved: np.ndarray) -> Any:
         return placed_like(saved, self._array)
 
-    def missing(self) -> Any:
+    def missing(self, checkpoint_id: str) -> Any:
         return self.from_host(np.full(self.shape, _UNKNOWN, self.dtype))

@@ -12,7 +12,7 @@ import optax
 from jaxkv import keys
 from jaxkv.core import by_name, is_float, labels_of
 from jaxkv.core.tracing import NO_TAGS, Equation, Tags, all_tags, propagate
-from jaxkv.distributed import to_host
+from jaxkv.distributed.streams import to_host
 from jaxkv.kernels import xla_only
 from jaxkv.keys import Likeness, Vocabulary
 from jaxkv.optim.analysis import update_as_arrays

@@ -18,7 +18,7 @@ from jax.sharding import PartitionSpec as P
 import jaxkv
 from jaxkv import restore, save
 from jaxkv.distributed import _chunks
-from jaxkv.io.checkpoint._protocol import HostLeaf, Portable
+from jaxkv.distributed.streams import HostLeaf, Portable
 from tests.io.checkpoint import format_1
 
 Pair = collections.namedtuple("Pair", "first second")
@@ -337,7 +337,7 @@ class Reversed(HostLeaf):
 class Residual(Reversed):
     any_shape = optional = True
 
-    def missing(self):
+    def missing(self, checkpoint_id):
         return "missing"
 
 

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import jaxkv
-from jaxkv.io.checkpoint import replacing_file
+from jaxkv.io.storage import replacing_file
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs POSIX permissions")
 each_writer = pytest.mark.parametrize("write", [jaxkv.save, jaxkv.export], ids=["save", "export"])

@@ -23,7 +23,7 @@ def running_sums():
 
 @pytest.fixture
 def nothing_passes_through_the_host(monkeypatch):
-    monkeypatch.setattr(Shards, "from_chunks", lambda *_: pytest.fail("A table was on the host."))
+    monkeypatch.setattr(Shards, "filled", lambda *_: pytest.fail("A table was on the host."))
 
 
 @pytest.mark.usefixtures("nothing_passes_through_the_host", "full_optimisation")

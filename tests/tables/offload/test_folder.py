@@ -61,13 +61,13 @@ FORKING = """
 import os, sys, threading, time
 from pathlib import Path
 import numpy as np, jaxkv
-from jaxkv.io.checkpoint import ChunkedLeaf
+from jaxkv.distributed.streams import ArrayStream
 from jaxkv.kernels.core import _cache
 from jaxkv.tables.offload import Folder
 
-class Slow(ChunkedLeaf):
-    shape, dtype, from_chunks = (2,), np.dtype("f"), None
-    def chunks(self):
+class Slow(ArrayStream):
+    shape, dtype = (2,), np.dtype("f")
+    def read(self, pieces):
         started.release(), go.wait()
         yield np.ones(2, "f")
 

@@ -3,24 +3,41 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.sharding import make_single_device_sharding
+from numpy.typing import ArrayLike
+
+from jaxkv.core import Shape
+from jaxkv.distributed import all_to_all, chunk_bytes, copy_to, joined, meshes, placing_like
 
 from . import _boxes as boxes
-from ._arrays import copy_to, placing_like
 from ._boxes import Box
-from ._chunks import chunk_bounds, chunk_bytes
-from ._collectives import all_to_all
-from ._meshes import outside_explicit_mesh
-from ._sync_group import joined
+from ._stream import ArrayStream, HostStream
 
-Read = Callable[[Sequence[Box]], Iterable[np.ndarray]]
+
+def stream_of(array: jax.Array | np.ndarray | np.generic | ArrayStream) -> ArrayStream:
+    """Returns an array of any kind as a stream."""
+    if isinstance(array, ArrayStream):
+        return array
+    if isinstance(array, jax.Array) and array.ndim:
+        return DeviceStream(array)
+    return HostStream(to_host(array))
+
+
+def to_host(array: ArrayLike) -> np.ndarray:
+    """Returns an array's values on the host. If it is split over workers, all must call this."""
+    if not isinstance(array, jax.Array):
+        return np.asarray(array)
+    if array.is_fully_replicated:
+        return np.asarray(array.addressable_data(0))
+    # np.asarray would keep its copy alive for as long as the array lives.
+    return DeviceStream(array).to_host()
 
 
 class Buffer:
@@ -29,15 +46,15 @@ class Buffer:
     def __init__(self, array: Any) -> None:
         self.array = array
 
-    @outside_explicit_mesh()
+    @meshes.outside_explicit_mesh()
     def __getitem__(self, box: Box) -> np.ndarray:
-        """A copy, since a view of a CPU device's memory would keep a step from reusing that."""
+        """Returns a copy: a view of a CPU device's memory would keep a step from reusing that."""
         array = self.array
         if isinstance(array, np.ndarray) or not _is_sliced(array.nbytes, array.sharding):
             return np.array(np.asarray(array)[boxes.index_of(box)])
         return np.asarray(_slice(array, self._beside(_corner(box)), boxes.shape_of(box)))
 
-    @outside_explicit_mesh()
+    @meshes.outside_explicit_mesh()
     def __setitem__(self, box: Box, values: np.ndarray) -> None:
         if isinstance(self.array, np.ndarray):
             self.array[boxes.index_of(box)] = values
@@ -57,17 +74,21 @@ class Holding(NamedTuple):
     start: int = 0
 
 
-class Scattered:
+class DeviceStream(ArrayStream):
     """An array on the devices of one or more workers, who must all make the same calls.
 
-    A subclass describes an array that is stored in another form than it is read in.
+    To describe an array that is stored in another form than it is read in, a subclass overrides
+    `holdings`, `get` and `put`.
 
     Attributes:
         stored: The array as JAX has it. To be filled, it may be a `ShapeDtypeStruct`.
         shape: The shape that it is read in.
+        keeps_other_rows: Whether `filled` copies the rows that its source lacks, or leaves zeros.
     """
 
-    def __init__(self, stored: Any, shape: tuple[int, ...] | None = None) -> None:
+    keeps_other_rows: ClassVar[bool] = True
+
+    def __init__(self, stored: Any, shape: Shape | None = None) -> None:
         self.stored, self.dtype = stored, np.dtype(stored.dtype)
         self.shape = stored.shape if shape is None else shape
         self._sharding = sharding = getattr(stored, "sharding", None)
@@ -75,30 +96,27 @@ class Scattered:
         self._group = None if is_local else joined()
 
     def holdings(self, device: Any, stored: Box) -> list[Holding]:
-        """What is in a device's part of the stored array."""
+        """Says which elements of the array are in a device's part of the stored array."""
         return [Holding(device, stored)]
 
     def get(self, buffer: Buffer, holding: Holding, box: Box) -> np.ndarray:
-        """Some consecutive elements of a holding, by their places in it."""
+        """Reads some consecutive elements of a holding. `box` counts from its first element."""
         return buffer[_shifted(box, holding.start)]
 
     def put(self, buffer: Buffer, holding: Holding, box: Box, values: np.ndarray) -> None:
+        """Writes the elements that `get` would read."""
         buffer[_shifted(box, holding.start)] = values
 
-    def chunks(self) -> Iterator[np.ndarray]:
-        """All rows on every worker, a few at a time."""
-        return self.read([boxes.of_rows(a, b, self.shape) for a, b in chunk_bounds(self)])
-
     def read(self, pieces: Sequence[Box]) -> Iterator[np.ndarray]:
-        """The same pieces on every worker."""
+        """Every worker asks for the same pieces, and gets them all."""
         workers = self._group.size if self._group else 1
         return (self._gathered([box] * workers) for box in pieces)
 
-    def shares(self, pieces: Sequence[Box], rank: int, workers: int) -> Iterator[tuple[Box, Any]]:
-        """This worker's share of the pieces, with their values. Each piece goes to one worker."""
+    def read_share(
+        self, pieces: Sequence[Box], rank: int, workers: int
+    ) -> Iterator[tuple[Box, np.ndarray]]:
         if self._group is None:
-            own = boxes.share(pieces, rank, workers)
-            yield from zip(own, self.read(own), strict=True)
+            yield from super().read_share(pieces, rank, workers)
             return
         shares: list[Any] = [boxes.share(pieces, other, workers) for other in range(workers)]
         if pieces and not self._is_on_all(pieces[0]):  # Then most pieces need not travel.
@@ -111,30 +129,19 @@ class Scattered:
             if wanted[rank] is not None:
                 yield wanted[rank], values
 
-    def filled(self, pieces: Sequence[Box], read: Read, keeps_rest: bool = True) -> jax.Array:
-        """A new stored array with its first rows from `read`. A worker reads its share of them."""
-        buffers, group = self._new_buffers(), self._group
-        if group and pieces and self._is_on_all(pieces[0]) and self._distinct == self._all:
+    def filled(self, source: ArrayStream) -> jax.Array:
+        """Returns a new stored array. A worker reads only the pieces that it needs, or fewer."""
+        buffers, group, pieces = self._new_buffers(), self._group, source.pieces()
+        if group and source.is_slow and pieces and self._is_dealt_out(pieces[0]):
             shares = [boxes.share(pieces, rank, group.size) for rank in range(group.size)]
-            own = iter(read(shares[group.rank]))
+            own = source.read(shares[group.rank])
             for offered in itertools.zip_longest(*shares):
                 self._deal(buffers, offered, next(own, None))
         else:
             needed = [box for box in pieces if self._overlaps(box, self._own)]
-            for box, values in zip(needed, read(needed), strict=True):
+            for box, values in zip(needed, source.read(needed), strict=True):
                 self._put_own(buffers, box, values)
-        done = pieces[-1][0].stop if pieces else 0
-        return self._finished(buffers, done if keeps_rest else self.shape[0])
-
-    def from_chunks(self, chunks: Iterable[np.ndarray]) -> jax.Array:
-        """As `filled`, from consecutive rows that every worker has."""
-        buffers, done = self._new_buffers(), 0
-        for chunk in chunks:
-            for box in boxes.pieces(chunk.shape, boxes.piece_shape(chunk.shape, chunk.itemsize)):
-                values = np.asarray(chunk[boxes.index_of(box)], self.dtype)
-                self._put_own(buffers, _shifted(box, done), values)
-            done += len(chunk)
-        return self._finished(buffers, done)
+        return self._finished(buffers, (source if self.keeps_other_rows else self).shape[0])
 
     @functools.cached_property
     def _parts(self) -> dict[Any, Box]:
@@ -157,7 +164,7 @@ class Scattered:
 
     @functools.cached_property
     def _distinct(self) -> list[Holding]:
-        """One of each set of copies."""
+        """The holdings, with only one of each set of replicas."""
         return list({x.box: x for x in (self._all if self._group else self._own)}.values())
 
     @functools.cached_property
@@ -176,6 +183,10 @@ class Scattered:
         assert self._group is not None
         return len({self._rank(x) for x, *_ in self._overlaps(box, self._all)}) == self._group.size
 
+    def _is_dealt_out(self, box: Box) -> bool:
+        """Whether every worker has some of a piece, and no two devices have the same elements."""
+        return self._is_on_all(box) and self._distinct == self._all
+
     def _overlaps(
         self, box: Box | None, among: Iterable[Holding]
     ) -> list[tuple[Holding, Box, Box]]:
@@ -184,7 +195,7 @@ class Scattered:
         return [(holding, *both) for holding, both in found if both]
 
     def _gathered(self, wanted: Sequence[Box | None]) -> Any:
-        """What this worker wants, given what each does."""
+        """Returns the piece that this worker wants. `wanted` has each worker's, by rank."""
         group, here = self._group, [x for x in self._distinct if _is_here(x.device)]
         sent = [
             [self.get(self._buffers[x.device], x, own) for x, _, own in self._overlaps(box, here)]
@@ -229,13 +240,13 @@ class Scattered:
             shape = boxes.shape_of(self._parts[device])
             if not _is_sliced(math.prod(shape) * self.dtype.itemsize, self._sharding):
                 return np.zeros(shape, self.dtype)
-            with placing_like(self.stored) as sharding, outside_explicit_mesh():
+            with placing_like(self.stored) as sharding, meshes.outside_explicit_mesh():
                 return _zeros(shape, self.dtype, sharding and _on(device, sharding))()
 
         return {device: Buffer(zeros(device)) for device in filter(_is_here, self._parts)}
 
     def _finished(self, buffers: dict[Any, Buffer], done: int) -> jax.Array:
-        """The rows from `done` on are those that are stored now."""
+        """Makes an array of the buffers, after copying the stored rows from `done` on into them."""
         rest = self.shape[0] - done, *self.shape[1:]
         for box in boxes.pieces(rest, boxes.piece_shape(rest, self.dtype.itemsize)):
             for holding, _, own in self._overlaps(_shifted(box, done), self._own):

@@ -1,4 +1,4 @@
-"""Moving arrays between the host and devices, one shard at a time."""
+"""Copying an array from the host to the devices that hold another array."""
 
 import contextlib
 from collections.abc import Iterator
@@ -7,41 +7,6 @@ from typing import Any
 import jax
 import numpy as np
 from jax.sharding import Sharding, make_single_device_sharding
-
-from ._collectives import chunks_from
-from ._sync_group import joined
-
-
-def to_host(array: Any) -> np.ndarray:
-    """Returns an array's values on the host. If it is split over workers, all must call this."""
-    if not isinstance(array, jax.Array):
-        return np.asarray(array)
-    if array.is_fully_replicated:
-        return np.asarray(array.addressable_data(0))
-    # np.asarray would keep its copy alive for as long as the array lives.
-    host = np.empty(array.shape, array.dtype)
-    for index, part in _parts_of(array):
-        host[index] = part
-    return host
-
-
-def _parts_of(array: jax.Array) -> Iterator[tuple[tuple[slice, ...], np.ndarray]]:
-    """Yields every part of a split array once, in order, with its place in the whole."""
-    own = {shard.device: shard.data for shard in array.addressable_shards}
-    holders: dict[tuple[int, ...], Any] = {
-        tuple(axis.start or 0 for axis in index): (index, device)
-        for device, index in array.sharding.devices_indices_map(array.shape).items()
-    }
-    like = jax.ShapeDtypeStruct(array.sharding.shard_shape(array.shape), array.dtype)
-    for corner in sorted(holders):
-        (index, device), start = holders[corner], corner[0]
-        if array.is_fully_addressable:
-            yield index, np.asarray(own[device])
-            continue
-        rank = joined().connection.processes.index(device.process_index)
-        for chunk in chunks_from(joined(), rank, own.get(device), like):
-            yield (slice(start, start + len(chunk)), *index[1:]), chunk
-            start += len(chunk)
 
 
 def placed_like(host: np.ndarray, like: Any) -> jax.Array:

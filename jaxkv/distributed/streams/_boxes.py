@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from ._chunks import chunk_bytes
+from jaxkv.distributed import chunk_bytes
 
 Box = tuple[range, ...]
 """The indices along each axis. Only the box that a device holds may have steps."""
