@@ -82,7 +82,7 @@ test-gpu: $(GPU_INSTALLED)
 		-m on_gpu tests/kernels $(ARGS)
 
 benchmark-gpu: $(GPU_INSTALLED)
-	"$(GPU_PYTHON)" -m benchmarks.gpu $(ARGS)
+	"$(GPU_PYTHON)" -m benchmarks gpu $(ARGS)
 
 $(GPU_VENV)/installed: pyproject.toml
 	"$(PYTHON)" -m venv $(GPU_VENV)
@@ -108,21 +108,21 @@ check-accelerators: | $(BIN)/uv
 	$(BIN)/python -m accelerators .venv-accelerators-$(VERSION) $(ARGS)
 
 benchmark: $(VENV)/installed-benchmarks
-	$(BIN)/python -m benchmarks $(ARGS)
+	$(BIN)/python -m benchmarks step $(ARGS)
 
 benchmark-store: $(VENV)/installed-examples
-	$(BIN)/python -m benchmarks.kvstore $(ARGS)
+	$(BIN)/python -m benchmarks store $(ARGS)
 
 benchmark-hosts: $(VENV)/installed-examples $(VENV)/installed-ray
-	$(BIN)/python -m benchmarks.hosts $(ARGS)
+	$(BIN)/python -m benchmarks hosts $(ARGS)
 
 benchmark-catch-up: $(VENV)/installed-examples
-	$(BIN)/python -m benchmarks.catch_up $(ARGS)
-	$(BIN)/python -m benchmarks.sparse_modes
-	$(BIN)/python -m benchmarks.retrieval_modes
+	$(BIN)/python -m benchmarks catch-up $(ARGS)
+	$(BIN)/python -m benchmarks ratings
+	$(BIN)/python -m benchmarks retrieval
 
 benchmark-checkpoints: $(VENV)/installed-test
-	$(BIN)/python -m benchmarks.checkpoints $(ARGS)
+	$(BIN)/python -m benchmarks checkpoints $(ARGS)
 
 # uv comes last, so a set-up that was cut short is done again.
 $(BIN)/uv:

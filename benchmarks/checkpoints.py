@@ -16,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxkv
+from benchmarks.options import Options
 from benchmarks.report import (
     hardware,
     judged,
@@ -234,20 +235,20 @@ def batch_checks(folder: Path, rows: int, rounds: int) -> None:
     print_table("Checking batches", "A step of `fit`, which sums up each batch.", header, lines)
 
 
-def main() -> None:
-    sections = {x.__name__: x for x in (beside_orbax, memory, serving, callbacks, batch_checks)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--sections", nargs="+", choices=sections, default=list(sections))
-    parser.add_argument("--rows", type=int, default=2_604_167, help="default: 2 GB under Adam")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--folder", help="on the disk to measure; default: the temporary one")
-    args = parser.parse_args()
+SECTIONS = {x.__name__: x for x in (beside_orbax, memory, serving, callbacks, batch_checks)}
+
+
+def add_options(options: Options) -> None:
+    options.add_selection("--sections", SECTIONS, "parts of the report")
+    options.add_count("--rows", 2_604_167, "of the table; the default takes 2 GB under Adam")
+    options.add_rounds(5, turn_seconds=None)
+    options.add_argument("--folder", help="on the disk to measure (the temporary one)")
+
+
+def run(args: argparse.Namespace) -> None:
+    """Runs the sections that the command line selects."""
     print(f"{hardware()}; JAX {jax.__version__}\n")
     for name in args.sections:
         progress(name)
         with tempfile.TemporaryDirectory(dir=args.folder) as folder:
-            sections[name](Path(folder).resolve(), args.rows, args.rounds)
-
-
-if __name__ == "__main__":
-    main()
+            SECTIONS[name](Path(folder).resolve(), args.rows, args.rounds)

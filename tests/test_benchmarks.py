@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from benchmarks import report
-from benchmarks.agreement import DisagreementError, check_agreement
+from benchmarks.__main__ import BENCHMARKS
+from benchmarks.contenders.agreement import DisagreementError, check_agreement
 from benchmarks.rounds import Rounds, Samples
 from benchmarks.workers import ALLOCATOR, ROOT, Worker, WorkerError
 from benchmarks.workloads import BATCHES, WORKLOADS, drawn_workloads
@@ -150,15 +151,15 @@ def run_benchmarks(arguments):
         env={**os.environ, "PYTHONUTF8": "1", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"},
         capture_output=True,
         encoding="utf-8",
-        timeout=600,
+        timeout=900,
     )
 
 
 @pytest.mark.slow
 def test_tiny_run_reports_every_section():
     result = run_benchmarks(
-        "--tiny --contenders jaxkv optax floor --workloads b d --rules adam --dense-rules lamb "
-        "--draws 2"
+        "step --tiny --contenders jaxkv optax floor --workloads b d --rules adam "
+        "--dense-rules lamb --draws 2"
     )
 
     assert result.returncode == 0, result.stderr
@@ -182,9 +183,7 @@ def test_tiny_run_reports_every_section():
 
 @pytest.mark.slow
 def test_a_tiny_run_of_the_gpu_benchmark_reports_every_section():
-    options = ["--tiny", "--models", "dlrm", "--drawn", "1", "--rules", "adam", "--peers", "xla"]
-    command = [sys.executable, "-m", "benchmarks.gpu", *options]
-    result = subprocess.run(command, cwd=ROOT, capture_output=True, encoding="utf-8", timeout=600)
+    result = run_benchmarks("gpu --tiny --models dlrm --drawn 1 --rules adam --peers xla")
 
     assert result.returncode == 0, result.stderr
     assert all(f"## {title}" in result.stdout for title in ("Steps", "fit", "The tables' own"))
@@ -193,18 +192,31 @@ def test_a_tiny_run_of_the_gpu_benchmark_reports_every_section():
 
 @pytest.mark.exhaustive
 def test_a_tiny_run_of_checkpoints_reports_every_section():
-    command = [sys.executable, "-m", "benchmarks.checkpoints", "--rows=20000", "--rounds=2"]
-    result = subprocess.run(command, cwd=ROOT, capture_output=True, encoding="utf-8", timeout=900)
+    result = run_benchmarks("checkpoints --rows=20000 --rounds=2")
 
     assert result.returncode == 0, result.stderr
     assert result.stdout.count("target ≤") == 2 + 4 + 5 + 2 + 6
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", BENCHMARKS)
+def test_every_benchmark_lists_its_options(name):
+    result = run_benchmarks(f"{name} --help")
+
+    assert result.returncode == 0, result.stderr
+    assert "options:" in result.stdout
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
-    [("--rounds 1", "at least 2"), ("--torch-python no/such/python", "neither a program")],
+    [
+        ("store --rounds 1", "at least 2"),
+        ("store --turn-seconds 0", "must be positive"),
+        ("store --mxnet-python no/such/python", "neither a program"),
+        ("store --draws 2", "unrecognized arguments"),
+        ("nothing", "invalid choice"),
+    ],
 )
-@pytest.mark.slow
 def test_bad_options_are_refused(arguments, message):
     result = run_benchmarks(arguments)
 

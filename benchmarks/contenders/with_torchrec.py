@@ -8,7 +8,7 @@ from fbgemm_gpu import split_table_batched_embeddings_ops_training as tables
 from torchrec.modules.mc_modules import LRU_EvictionPolicy, MCHManagedCollisionModule
 from torchrec.sparse.jagged_tensor import JaggedTensor
 
-from benchmarks.raw_streams import RawStream
+from benchmarks.raw_ids.streams import RawStream
 
 _EVICTION_INTERVAL = 1  # A key gets its row in the batch that brings it, as in jaxkv.
 

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from benchmarks.contenders.base import LEARNING_RATE
-from benchmarks.kvstore import CASES
-from benchmarks.kvstore_inputs import dense_gradient, device_ids
-from benchmarks.kvstore_jaxkv import Jaxkv
+from benchmarks.stores.kvstore import CASES
+from benchmarks.stores.kvstore_inputs import dense_gradient, device_ids
+from benchmarks.stores.kvstore_jaxkv import Jaxkv
 
 ROOT = Path(__file__).resolve().parents[2]
 

@@ -14,9 +14,9 @@ import numpy as np
 
 import jaxkv
 from benchmarks import report
+from benchmarks.contenders.lineup import RULES
 from benchmarks.contenders.with_jax import make_optimizer, squared_error
-from benchmarks.lineup import RULES
-from benchmarks.raw_streams import KNOWN, RawStream
+from benchmarks.raw_ids.streams import KNOWN, RawStream
 from benchmarks.rounds import Rounds, Samples
 from benchmarks.workers import Worker
 from benchmarks.workloads import Workload

@@ -1,4 +1,4 @@
-"""Times "dist_sync" and "dist_async" beside MXNet's, with two workers, and prints Markdown."""
+"""Times "dist_sync" and "dist_async" beside MXNet's, with two workers."""
 
 import argparse
 import contextlib
@@ -14,10 +14,11 @@ from typing import Any
 import numpy as np
 
 from benchmarks import environments, report
-from benchmarks import hosts_inputs as inputs
-from benchmarks.agreement import DisagreementError
+from benchmarks.contenders.agreement import DisagreementError
+from benchmarks.options import Options, rounds_of
 from benchmarks.rounds import Rounds
-from benchmarks.workers import ALLOCATOR, Worker, WorkerError
+from benchmarks.stores import hosts_inputs as inputs
+from benchmarks.workers import ALLOCATOR, Worker
 from jaxkv.store.servers import private_environment
 
 STORES = ("dist_sync", "dist_async")
@@ -32,19 +33,16 @@ _CHECKED_STEPS = 3
 _ISOLATED = "JAXKV_BENCHMARK_IS_ISOLATED"
 
 
-def _parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.hosts", description=__doc__)
-    parser.add_argument("--stores", nargs="+", choices=STORES, default=STORES)
-    parser.add_argument("--rounds", type=int, default=7, help="turns for each library (7)")
-    parser.add_argument("--turn-seconds", type=float, default=0.5, help="length of a turn (0.5)")
-    parser.add_argument("--mxnet-python", metavar="PATH", help="an interpreter that has MXNet")
-    return parser.parse_args()
+def add_options(options: Options) -> None:
+    options.add_selection("--stores", STORES, "the kinds of store")
+    options.add_rounds(turn_seconds=0.5)
+    options.add_interpreters(["mxnet"])
 
 
 def _isolate(mxnet_python: str) -> None:
     """Starts again in a network of its own: MXNet listens on every address it can find."""
     if _ISOLATED not in os.environ:
-        again = [sys.executable, "-m", "benchmarks.hosts", *sys.argv[1:]]
+        again = [sys.executable, "-m", "benchmarks", *sys.argv[1:]]
         script = 'ip link set lo up && exec "$@"'
         command = ["unshare", "-rn", "sh", "-c", script, "sh", *again]
         environment = os.environ | {_ISOLATED: "1"}
@@ -66,11 +64,11 @@ def _start_jaxkv(stack: contextlib.ExitStack, store: str) -> list[Worker]:
         "JAXKV_COORDINATOR": "127.0.0.1:7000",
     }
     if store == "dist_async":
-        ray = stack.enter_context(Worker("benchmarks.hosts_jaxkv:Ray", env=private))
+        ray = stack.enter_context(Worker("benchmarks.stores.hosts_jaxkv:Ray", env=private))
         env["RAY_ADDRESS"] = ray.call("start")
     return [
         stack.enter_context(
-            Worker("benchmarks.hosts_jaxkv:Jaxkv", env=env | {"JAXKV_RANK": str(r)})
+            Worker("benchmarks.stores.hosts_jaxkv:Jaxkv", env=env | {"JAXKV_RANK": str(r)})
         )
         for r in range(_WORKERS)
     ]
@@ -92,7 +90,7 @@ def _start_mxnet(stack: contextlib.ExitStack, store: str, python: str) -> list[W
         stack.enter_context(process)
         stack.callback(process.kill)
     env["DMLC_ROLE"] = "worker"
-    target = "benchmarks.hosts_mxnet:Mxnet"
+    target = "benchmarks.stores.hosts_mxnet:Mxnet"
     return [stack.enter_context(Worker(target, python, env)) for _ in range(_WORKERS)]
 
 
@@ -126,12 +124,11 @@ def _race(jobs: dict[str, list[Worker]], rounds: Rounds) -> list[str]:
     return [*map(report.milliseconds, seconds.values()), speedup, *map(kilobytes, jobs.values())]
 
 
-def main() -> None:
+def run(args: argparse.Namespace) -> None:
     """Runs every case on the stores that the command line selects."""
-    args = _parse_arguments()
     mxnet_python = args.mxnet_python or environments.prepare("mxnet")
     _isolate(mxnet_python)
-    rounds, lines = Rounds(args.rounds, args.turn_seconds), []
+    rounds, lines = rounds_of(args), []
     for store in args.stores:
         with contextlib.ExitStack() as stack:
             jobs = {
@@ -157,10 +154,3 @@ def main() -> None:
         ["Store", "Case", "jaxkv", "MXNet", "Times faster", "jaxkv, kB", "MXNet, kB"],
         lines,
     )
-
-
-if __name__ == "__main__":
-    try:
-        main()
-    except (DisagreementError, WorkerError) as error:
-        raise SystemExit(f"The benchmark stopped: {error}") from None

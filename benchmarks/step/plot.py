@@ -1,14 +1,16 @@
 """The README's picture of a step's time in each library."""
 
+from pathlib import Path
+
 from matplotlib.figure import Figure
 
-from benchmarks.lineup import LIBRARIES, RULES
-from benchmarks.peers import Results
+from benchmarks.contenders.lineup import LIBRARIES, RULES
+from benchmarks.step.peers import Results
 
 _COLOURS = {"jaxkv": "tab:blue", "torch": "tab:orange", "fbgemm": "tab:green", "mxnet": "tab:gray"}
 
 
-def draw(results: Results, path: str) -> None:
+def draw(results: Results, path: Path) -> None:
     """Draws the first workload. Dense optax would dwarf the others, and is left out."""
     first = next(iter(results))[0]
     races = {rule: race for (workload, rule), race in results.items() if workload == first}

@@ -12,6 +12,7 @@ import optax
 
 import jaxkv
 from benchmarks import report
+from benchmarks.options import Options
 from examples import retrieval
 from examples.retrieval import Arrays, Batch, Dataset
 
@@ -61,21 +62,24 @@ def best_rate(recall_at: Callable[[float], float]) -> float:
 
 
 def _measured(model: str, mode: str, tuning: Dataset, data: Dataset) -> list[str]:
-    def run(data: Dataset, rate: float) -> float:
+    def trained(data: Dataset, rate: float) -> float:
         train, epochs = MODELS[model]
         found = train(data, jaxkv.adam(rate, sparse_mode=mode), epochs)
         report.progress(f"{model}, {mode}, rate {rate:g}: {found:.4f}")
         return found
 
-    rate = best_rate(functools.partial(run, tuning))
-    return [f"{run(data, rate):.3f}", f"{rate:g}"]
+    rate = best_rate(functools.partial(trained, tuning))
+    return [f"{trained(data, rate):.3f}", f"{rate:g}"]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser("python -m benchmarks.retrieval_modes", description=__doc__)
+def add_options(options: Options) -> None:
     text = "an .npz file with `train` and `test` pairs of user and item (default: MovieLens)"
-    parser.add_argument("--pairs", type=Path, help=text)
-    path = parser.parse_args().pairs
+    options.add_argument("--pairs", type=Path, help=text)
+
+
+def run(args: argparse.Namespace) -> None:
+    """Tunes and trains each model in each mode, and prints the table."""
+    path = args.pairs
     train, test = (np.load(path)[x] for x in ("train", "test")) if path else retrieval.load_pairs()
     data = retrieval.dataset_of(train, test)
     is_checked = np.random.default_rng(0).random(len(train)) < 0.1
@@ -90,7 +94,3 @@ def main() -> None:
         ["Model", "Lazy", "Its rate", "Catching up", "Its rate"],
         rows,
     )
-
-
-if __name__ == "__main__":
-    main()

@@ -5,7 +5,7 @@ import time
 
 import mxnet as mx
 
-from benchmarks import hosts_inputs as inputs
+from benchmarks.stores import hosts_inputs as inputs
 
 
 class Mxnet:

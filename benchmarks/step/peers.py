@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from benchmarks import report
-from benchmarks.agreement import check_agreement
-from benchmarks.lineup import LIBRARIES, RULES, Lineup
+from benchmarks.contenders.agreement import check_agreement
+from benchmarks.contenders.lineup import LIBRARIES, RULES, Lineup
 from benchmarks.rounds import Rounds, Samples
 from benchmarks.workloads import Problem, Workload
 

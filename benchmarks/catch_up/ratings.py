@@ -17,6 +17,7 @@ from matplotlib.figure import Figure
 
 import jaxkv
 from benchmarks import report
+from benchmarks.options import Options
 from examples.movielens_model import (
     Dataset,
     Params,
@@ -179,25 +180,16 @@ def _plot(curves: dict[str, np.ndarray], path: Path) -> None:
     figure.savefig(path, dpi=110)
 
 
-def _parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.sparse_modes", description=__doc__)
-    parser.add_argument("--seeds", type=int, default=SEEDS, help="default: %(default)s")
-    parser.add_argument("--epochs", type=int, default=EPOCHS, help="default: %(default)s")
-    parser.add_argument(
-        "--plot", type=Path, default="docs/sparse-modes.png", help="default: %(default)s"
-    )
-    parser.add_argument("--tune", action="store_true", help="search for the settings again first")
-    args = parser.parse_args()
-    if args.seeds < 2 or args.epochs < 1:
-        parser.error("--seeds must be at least 2, and --epochs at least 1")
-    if not args.plot.parent.is_dir():
-        parser.error(f"--plot is in {args.plot.parent}, which does not exist; create it first")
-    return args
+def add_options(options: Options) -> None:
+    options.add_count("--seeds", SEEDS, "runs of each mode", least=2)
+    options.add_count("--epochs", EPOCHS, "passes over the ratings")
+    options.add_plot("the errors", "docs/sparse-modes.png")
+    options.add_argument("--tune", action="store_true", help="search for the settings again first")
 
 
-def main() -> None:
+def run(args: argparse.Namespace) -> None:
     """Trains in each mode, prints the table and writes the plot."""
-    args, data, settings = _parse_arguments(), load_dataset(), BEST
+    data, settings = load_dataset(), BEST
     if args.tune:
         settings = {mode: tune(mode, data, args.epochs) for mode in ("lazy", "catch_up")}
         settings["dense"] = settings["catch_up"]
@@ -215,7 +207,3 @@ def main() -> None:
     _print_results(curves, settings)
     _plot(curves, args.plot)
     report.progress(f"wrote {args.plot}")
-
-
-if __name__ == "__main__":
-    main()

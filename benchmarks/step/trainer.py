@@ -13,8 +13,8 @@ import optax
 
 import jaxkv
 from benchmarks import report
+from benchmarks.contenders.lineup import RULES
 from benchmarks.contenders.with_jax import make_optimizer, squared_error
-from benchmarks.lineup import RULES
 from benchmarks.rounds import Rounds, Samples
 from benchmarks.workers import Worker
 from benchmarks.workloads import Workload

@@ -15,9 +15,10 @@ import jaxkv
 from benchmarks import report
 from benchmarks.contenders.base import LEARNING_RATE
 from benchmarks.contenders.with_jax import squared_error
+from benchmarks.options import Options, rounds_of
 from benchmarks.rounds import Rounds, Samples
-from benchmarks.trainer import SCALING_TARGET
-from benchmarks.variants import SCALING_WORKLOAD
+from benchmarks.step.trainer import SCALING_TARGET
+from benchmarks.step.variants import SCALING_WORKLOAD
 from benchmarks.workers import Worker
 from benchmarks.workloads import BATCHES, WORKLOADS, Workload
 
@@ -87,7 +88,7 @@ def _measure(
     rounds: Rounds, loops: Mapping[str, tuple[Workload, dict[str, Any]]]
 ) -> tuple[list[Samples], np.ndarray]:
     """Returns each loop's seconds per step, and its memory."""
-    with Worker("benchmarks.catch_up:Loops", env={"JAX_PLATFORMS": "cpu"}) as worker:
+    with Worker("benchmarks.catch_up.speed:Loops", env={"JAX_PLATFORMS": "cpu"}) as worker:
         memory = [
             worker.call("load", name=name, workload=vars(workload), options=options)
             for name, (workload, options) in loops.items()
@@ -147,25 +148,21 @@ def run_growth(rounds: Rounds, usual: Workload, narrow: Workload, gap: int) -> N
     )
 
 
-def main() -> None:
+def add_options(options: Options) -> None:
+    options.add_rounds()
+    options.add_tiny()
+
+
+def run(args: argparse.Namespace) -> None:
     """Prints both tables."""
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.catch_up", description=__doc__)
-    parser.add_argument("--tiny", action="store_true", help="only check that everything runs")
-    is_tiny = parser.parse_args().tiny
-    rounds = Rounds(2, 1e-3) if is_tiny else Rounds(7, 0.1)
+    rounds = rounds_of(args)
     uniform, skewed, narrow = (
-        workload.tiny() if is_tiny else workload
+        workload.tiny() if args.tiny else workload
         for workload in (WORKLOADS["a"], WORKLOADS["b"], SCALING_WORKLOAD)
     )
-    if is_tiny:
-        print("Tiny sizes: these times and verdicts mean nothing.\n")
     print(
         f"JAX {jax.__version__} on {report.hardware()}. Times are medians of {rounds.count} "
         "alternating rounds, with the quartiles in brackets.\n"
     )
     run_beside_lazy(rounds, uniform, skewed)
-    run_growth(rounds, uniform, narrow, 5 if is_tiny else LONG_GAP)
-
-
-if __name__ == "__main__":
-    main()
+    run_growth(rounds, uniform, narrow, 5 if args.tiny else LONG_GAP)

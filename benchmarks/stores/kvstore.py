@@ -1,4 +1,4 @@
-"""Times eager push and pull beside MXNet's "device" store, and prints the results as Markdown."""
+"""Times eager push and pull beside MXNet's "device" store."""
 
 import argparse
 import contextlib
@@ -10,9 +10,10 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import environments, report
-from benchmarks.agreement import DisagreementError
+from benchmarks.contenders.agreement import DisagreementError
+from benchmarks.options import Options, rounds_of
 from benchmarks.rounds import Rounds, Samples
-from benchmarks.workers import Worker, WorkerError
+from benchmarks.workers import Worker
 from benchmarks.workloads import WORKLOADS, Problem, Workload
 
 # By name: whether pushes and pulls go by rows, and the table.
@@ -26,21 +27,13 @@ DEVICE_COUNTS = (1, 4)
 _CHECKED_STEPS = 3
 
 
-def _parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.kvstore", description=__doc__)
-    parser.add_argument("--cases", nargs="+", choices=list(CASES), default=list(CASES))
-    parser.add_argument("--rules", nargs="+", choices=RULES, default=RULES)
-    parser.add_argument(
-        "--devices", nargs="+", type=int, choices=DEVICE_COUNTS, default=DEVICE_COUNTS
-    )
-    parser.add_argument("--rounds", type=int, default=7, help="turns for each library (7)")
-    parser.add_argument("--turn-seconds", type=float, default=0.1, help="length of a turn (0.1)")
-    parser.add_argument("--tiny", action="store_true", help="only check that everything runs")
-    parser.add_argument("--mxnet-python", metavar="PATH", help="an interpreter that has MXNet")
-    args = parser.parse_args()
-    if args.rounds < 2 or not args.turn_seconds > 0:
-        parser.error("--rounds must be at least 2, and --turn-seconds positive")
-    return args
+def add_options(options: Options) -> None:
+    options.add_selection("--cases", CASES, "what is pushed")
+    options.add_selection("--rules", RULES, "the store's optimizer")
+    options.add_selection("--devices", DEVICE_COUNTS, "how many push", type=int)
+    options.add_rounds()
+    options.add_tiny()
+    options.add_interpreters(["mxnet"])
 
 
 def _check_agreement(workers: Mapping[str, Worker], problem: Problem) -> None:
@@ -72,17 +65,20 @@ def _race(
     return seconds
 
 
-def main() -> None:
+def run(args: argparse.Namespace) -> None:
     """Runs the cases that the command line selects."""
-    args = _parse_arguments()
-    rounds = Rounds(2, 1e-3) if args.tiny else Rounds(args.rounds, args.turn_seconds)
+    rounds = rounds_of(args)
     mxnet_python = args.mxnet_python or environments.prepare("mxnet")
     lines = []
     with contextlib.ExitStack() as stack:
         devices = {"JAX_NUM_CPU_DEVICES": str(max(args.devices)), "JAX_PLATFORMS": "cpu"}
         workers = {
-            "jaxkv": stack.enter_context(Worker("benchmarks.kvstore_jaxkv:Jaxkv", env=devices)),
-            "mxnet": stack.enter_context(Worker("benchmarks.kvstore_mxnet:Mxnet", mxnet_python)),
+            "jaxkv": stack.enter_context(
+                Worker("benchmarks.stores.kvstore_jaxkv:Jaxkv", env=devices)
+            ),
+            "mxnet": stack.enter_context(
+                Worker("benchmarks.stores.kvstore_mxnet:Mxnet", mxnet_python)
+            ),
         }
         versions = "; ".join(worker.call("versions") for worker in workers.values())
         for case in args.cases:
@@ -97,8 +93,6 @@ def main() -> None:
                     speedup = report.ratio(seconds["mxnet"] / seconds["jaxkv"], at_least=1)
                     times = map(report.milliseconds, seconds.values())
                     lines.append([table, rule, str(count), *times, speedup])
-    if args.tiny:
-        print("Tiny sizes: these times and verdicts mean nothing.\n")
     report.print_table(
         "Eager push and pull",
         'Milliseconds to push a gradient from each CPU device to a "device" store that holds the '
@@ -108,10 +102,3 @@ def main() -> None:
         ["Key", "Rule", "Devices", "jaxkv", "MXNet", "Times faster"],
         lines,
     )
-
-
-if __name__ == "__main__":
-    try:
-        main()
-    except (DisagreementError, WorkerError) as error:
-        raise SystemExit(f"The benchmark stopped: {error}") from None

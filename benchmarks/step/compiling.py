@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from benchmarks import report
-from benchmarks.lineup import LIBRARIES, RULES
+from benchmarks.contenders.lineup import LIBRARIES, RULES
 from benchmarks.workers import Worker
 
 TABLES, MANY_TABLES = 60, 500

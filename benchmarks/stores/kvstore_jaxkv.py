@@ -5,7 +5,7 @@ import numpy as np
 
 import jaxkv
 from benchmarks.contenders.base import LEARNING_RATE, Contender, Step
-from benchmarks.kvstore_inputs import dense_gradient, device_ids
+from benchmarks.stores.kvstore_inputs import dense_gradient, device_ids
 from benchmarks.workloads import Problem
 
 

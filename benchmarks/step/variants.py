@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from benchmarks import report
-from benchmarks.agreement import check_agreement
-from benchmarks.lineup import RULES, Lineup, Setting
+from benchmarks.contenders.agreement import check_agreement
+from benchmarks.contenders.lineup import RULES, Lineup, Setting
 from benchmarks.rounds import Rounds
 from benchmarks.workloads import Workload
 

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 
 import numpy as np
 
-from benchmarks.lineup import Entry
+from benchmarks.contenders.lineup import Entry
 from benchmarks.workloads import Problem
 
 STEPS = 3

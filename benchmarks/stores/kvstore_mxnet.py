@@ -4,7 +4,7 @@ import mxnet as mx
 import numpy as np
 
 from benchmarks.contenders.base import LEARNING_RATE, Contender, Step
-from benchmarks.kvstore_inputs import dense_gradient, device_ids
+from benchmarks.stores.kvstore_inputs import dense_gradient, device_ids
 from benchmarks.workloads import Problem
 
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxkv
-from benchmarks import hosts_inputs as inputs
+from benchmarks.stores import hosts_inputs as inputs
 from jaxkv.store.servers import start_on_loopback
 
 

@@ -1,0 +1,1 @@
+"""What catching up costs, and what it does for a model's accuracy."""

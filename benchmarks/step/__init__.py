@@ -1,0 +1,1 @@
+"""A training step on a CPU: beside other libraries, and beside other forms of itself."""

@@ -1,0 +1,1 @@
+"""Push and pull beside MXNet's, in one process and between several."""
