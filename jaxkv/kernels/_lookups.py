@@ -1,11 +1,14 @@
 """The operation that looks rows up, and pools bags of them."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
+from jaxkv.core import LARGE_TABLE
 from jaxkv.kernels import reference
 from jaxkv.kernels.core import Backend, Declined, Lookup, is_stored
 
@@ -15,10 +18,26 @@ LOOKING_UP, POOLING = "looking up rows", "pooling bags"
 
 
 def _natively(backend: Backend, lookups: Sequence[Lookup], _: Any) -> list[Any]:
+    if backend.is_on_cpu and jax.__version_info__ < (0, 12, 2):
+        lookups = list(map(_after_equal_gather, lookups))
     return [
         rows if isinstance(rows, Declined) else rows.reshape(lookup.type.shape)
         for lookup, rows in zip(lookups, backend.look_up(lookups), strict=True)
     ]
+
+
+def _after_equal_gather(lookup: Lookup) -> Lookup:
+    """Makes a kernel wait for the same lookup in plain JAX, if the program has one.
+
+    A program may work its loss out once more, outside `jaxkv.grad`. Nothing would order that read
+    before the step's write, so this XLA would copy the table. The kernel therefore takes the first
+    number of the gather. XLA makes one of two equal gathers, and of a lone one only that number.
+    """
+    if lookup.as_written is None or lookup.table.size < LARGE_TABLE or not lookup.ids.size:
+        return lookup
+    rows = lookup.as_written(lookup.table, *lookup.indices)
+    first = lax.slice(rows, [0] * rows.ndim, [1] * rows.ndim).reshape(1).astype(jnp.float32)
+    return dataclasses.replace(lookup, after=lax.bitcast_convert_type(first, jnp.uint32))
 
 
 look_up = Operation(

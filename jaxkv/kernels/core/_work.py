@@ -30,6 +30,7 @@ class Lookup:
         offsets: If it pools, where each bag starts in a vector of ids, and where the last ends.
             Without them, the bags are along the last axis of the ids.
         indices: The further operands of `as_written`.
+        after: None, or one uint32 that a kernel takes and ignores, so that XLA makes it first.
         pools: Whether it sums bags.
         fill: What an id out of range reads, or None if it reads the nearest row.
         row_axes: How many of the table's axes run over rows: two for stacked tables.
@@ -43,6 +44,7 @@ class Lookup:
     factors: Any = None
     offsets: Any = None
     indices: Sequence[Any] = ()
+    after: Any = None
     pools: bool = dataclasses.field(default=False, metadata=_STATIC)
     fill: Any = dataclasses.field(default=None, metadata=_STATIC)
     row_axes: int = dataclasses.field(default=1, metadata=_STATIC)
@@ -144,11 +146,13 @@ class Backend(abc.ABC):
 
     Attributes:
         name: What `explain_kernels` calls it.
+        is_on_cpu: Whether its kernels are in programs that XLA compiles for a CPU.
         reads_late: Whether XLA may fuse a program's own lookup into work on a step's update. It
             would copy the table for that if the step had already written it.
     """
 
     name: str
+    is_on_cpu: bool
     reads_late = False
 
     @abc.abstractmethod

@@ -13,7 +13,9 @@ from ._calls import MERGE_BYTES, Call, Kernel, as_numbers
 def call_to_look_up(lookup: Lookup) -> Call:
     table, ids, num_rows = lookup.table, lookup.ids, lookup.num_rows
     width = checked_width(lookup.row_shape, num_rows, ids, table, lookup.type)
-    operands = [as_numbers(num_rows, lookup.fill_bits), flat_ids(ids, num_rows), table]
+    numbers = as_numbers(num_rows, lookup.fill_bits)
+    first = numbers if lookup.after is None else jnp.concatenate([numbers, lookup.after])
+    operands = [first, flat_ids(ids, num_rows), table]
     declared = [WORDS, IDS, (table.dtype.name, table.ndim)]
     if weighs := lookup.factors is not None:
         operands.append(lookup.factors.reshape(-1))

@@ -88,6 +88,7 @@ def _launch(loaded: Loaded, lookups: Sequence[Lookup]) -> list[jax.Array]:
             layout = _EVEN, x.ids.shape[-1]
         fill = x.fill is not None, x.fill_bits
         shares.append(Share(groups, [bags, first_id, x.ids.size, x.num_rows, *layout, *fill]))
+    ids += [x.after.view(jnp.int32) for x in lookups if x.after is not None]
     operands = [joined(ids, "int32"), joined(factors, "float32"), joined(offsets, "int32")]
     operands += [x.table for x in lookups]
     types = [jax.ShapeDtypeStruct((_count_bags(x), *x.row_shape), x.type.dtype) for x in lookups]
