@@ -9,7 +9,6 @@ import jax.numpy as jnp
 
 from jaxkv.core.tracing import is_traced, jaxprs
 from jaxkv.sparse import (
-    Notes,
     Readers,
     RowSparse,
     TableView,
@@ -17,8 +16,8 @@ from jaxkv.sparse import (
     concatenate,
     in_shape,
     no_entries,
-    noted,
     type_of,
+    with_provenance,
     with_readers,
 )
 
@@ -152,7 +151,7 @@ def _differentiate(
         shape, parts = decisions[leaf].shape, [entries(x) for x in plan.sites if x.leaf == leaf]
         parts = parts or [no_entries(shape, dtypes[leaf])]
         rows = in_shape(concatenate(parts) if len(parts) > 1 else parts[0], shape)
-        rows = noted(rows, Notes(at_array=not isinstance(trace.given[leaf], TableView)))
+        rows = with_provenance(rows, at_array=not isinstance(trace.given[leaf], TableView))
         gradients[leaf] = with_readers(rows, readers if leaf in local else None)
     ordered = [gradients[leaf] for leaf in range(len(decisions))]
     return trace.result.fill(outputs), trace.arguments.fill(ordered, keep_others=False)

@@ -12,7 +12,7 @@ from jaxkv import kernels, sparse
 from jaxkv.core import LARGE_TABLE
 from jaxkv.core.tracing import Equation, is_traced, jaxprs
 from jaxkv.kernels.reference import vectorized_gather
-from jaxkv.sparse import RowSparse, Shortcuts
+from jaxkv.sparse import Derivation, RowSparse
 
 from ._plan import Site
 from ._row_reads import RowRead
@@ -105,7 +105,7 @@ def gradient_of(site: Site, listing: Listing, cotangent: jax.Array, dtype: Any) 
         if segments is not None:  # `sources` has each id's turn of the scans around it, if any.
             sources = sources * (len(shared) // count) + segments.reshape(-1)
         bags = kernels.Bags(shared, sources, None if factors is None else factors.reshape(-1))
-    return sparse.with_shortcuts(rows, Shortcuts(ids.reshape(-1), bags))
+    return sparse.with_derivation(rows, Derivation(ids.reshape(-1), bags))
 
 
 def _spread(by_bag: jax.Array, listing: Listing, row_shape: tuple[int, ...]) -> jax.Array:
@@ -119,5 +119,5 @@ def _spread(by_bag: jax.Array, listing: Listing, row_shape: tuple[int, ...]) -> 
 def _with_part(rows: RowSparse, ids: jax.Array, values: jax.Array, num_scans: int) -> RowSparse:
     """The axes of scans go after the others, of which the first is most likely the batch's."""
     scans = range(num_scans), range(ids.ndim - num_scans, ids.ndim)
-    part = sparse.Part(*(jnp.moveaxis(sparse.unsplit(x), *scans) for x in (ids, values)))
-    return sparse.with_shortcuts(rows, Shortcuts(parts=(part,)))
+    part = sparse.LookupEntries(*(jnp.moveaxis(sparse.unsplit(x), *scans) for x in (ids, values)))
+    return sparse.with_derivation(rows, Derivation(lookups=(part,)))

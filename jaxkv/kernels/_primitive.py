@@ -39,6 +39,9 @@ class Operation:
             arrays of each result are wanted, and may give None for the others.
         table: The array of a task that a kernel needs in memory, where XLA might not.
         is_lookup: Whether only that array's rows are read, and nothing is written.
+        unpruned: Takes the place of `native` if JAX has not removed the program's dead code, so
+            that every result seems wanted. That is so under `keep_unused`, and in JAX 0.10's
+            `while`.
     """
 
     name: Callable[[Any], str]
@@ -47,6 +50,7 @@ class Operation:
     native: Callable[[Backend, Sequence[Any], Sequence[Any]], Sequence[Any]]
     table: Callable[[Any], Any] = lambda _: None
     is_lookup: bool = False
+    unpruned: Callable[[Backend, Sequence[Any], Sequence[Any]], Sequence[Any]] | None = None
 
     def __call__(self, tasks: Sequence[Any]) -> list[Any]:
         """The result of each task."""
@@ -84,12 +88,13 @@ class _Member(NamedTuple):
 class _Work:
     operation: Operation
     members: tuple[_Member, ...]
+    is_pruned: bool = False
 
     def __repr__(self) -> str:
         return repr([member.name for member in self.members])
 
     def of(self, members: Iterable[_Member]) -> "_Work":
-        return _Work(self.operation, tuple(members))
+        return _Work(self.operation, tuple(members), self.is_pruned)
 
     def by_operands(self, flat: Iterable[Any]) -> list[list[Any]]:
         """Cuts a list that has an item for each operand into each member's."""
@@ -235,7 +240,7 @@ def _prune(used: Sequence[bool], *others: Any) -> tuple[list[bool], Equation | N
     if not members:
         return is_read, None
     invars, outvars = _chosen(equation.invars, is_read), _chosen(equation.outvars, used)
-    params = {"work": work.of(members)}
+    params = {"work": _Work(work.operation, tuple(members), is_pruned=True)}
     return is_read, equation.replace(invars=invars, outvars=outvars, params=params)
 
 
@@ -257,6 +262,7 @@ def _lower(backend_for: Callable[[Any], Backend], context: Any, *operands: Any, 
             note(member.name, str(backend))
         return mlir.lower_fun(_plain, multiple_results=True)(context, *operands, work=work)
     obstacles = _obstacles(work)
+    native = operation.native if work.is_pruned else operation.unpruned or operation.native
 
     def lowered(*operands: Any) -> list[Any]:
         tasks, results = work.tasks(operands), list[Any](obstacles)
@@ -268,7 +274,7 @@ def _lower(backend_for: Callable[[Any], Backend], context: Any, *operands: Any, 
                 for position, result in zip(positions, made, strict=True):
                     results[position] = result
 
-        fill_in([x is None for x in obstacles], lambda *x: operation.native(backend, *x), wanted)
+        fill_in([x is None for x in obstacles], lambda *x: native(backend, *x), wanted)
         for member, result in zip(work.members, results, strict=True):
             is_declined = isinstance(result, Declined)
             note(member.name, *([str(result)] if is_declined else [None, backend.name]))

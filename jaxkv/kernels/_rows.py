@@ -41,20 +41,24 @@ def replace_rows(table: jax.Array, ids: jax.Array, old: jax.Array, new: jax.Arra
     return put_rows(table, ids, jnp.where(per_row(ids < len(table), new), new, old))
 
 
-def add_entries(table: jax.Array, entries: Entries) -> jax.Array:
-    """Adds to rows, and rounds each once. `table` may be stacked tables with those rows in all."""
-    write = _Write(table, entries, False)
-    return _add([write])[0] if is_stored(table.dtype) else _added(write)  # type: ignore[no-any-return]
+def add_entries(pairs: Sequence[tuple[jax.Array, Entries]]) -> list[jax.Array]:
+    """Adds entries to each of some tables, and rounds each row once.
+
+    A table may be stacked tables with the entries' number of rows in all.
+    """
+    writes = [_Write(table, entries, False) for table, entries in pairs]
+    together = iter(_add([write for write in writes if is_stored(write.table.dtype)]))
+    return [next(together) if is_stored(x.table.dtype) else _added(x) for x in writes]
 
 
 def add_merged(pairs: Sequence[tuple[jax.Array, Entries]]) -> list[jax.Array]:
-    """`add_entries` for each of some tables, and a list that names no row twice."""
+    """`add_entries` for lists that name no row twice."""
     return _add([_Write(table, entries, True) for table, entries in pairs])
 
 
 def add_rows(table: Any, ids: jax.Array, rows: jax.Array) -> jax.Array:
-    """`add_entries` for a vector of ids and their rows."""
-    return add_entries(jnp.asarray(table), Entries(len(table), ids, rows))
+    """`add_entries` for one table, a vector of ids and their rows."""
+    return add_entries([(jnp.asarray(table), Entries(len(table), ids, rows))])[0]
 
 
 def _added(write: _Write) -> jax.Array:

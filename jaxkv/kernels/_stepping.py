@@ -1,8 +1,9 @@
 """The operation that steps the rows that gradients list: merge, read, call a rule, write back.
 
 A kernel does all four in one pass. It can add the update to the weights in that pass too, though
-the program asks for that only later, in `weights + update`. So that sum is one more result, which
-is made only if the program turns out to use it.
+the program asks for that only later, in `weights + update`. So that sum is one more result. The
+kernel makes it only once JAX's removal of dead code has shown that the program uses it, since an
+unused sum would overwrite a table that is still needed, and XLA would copy the table first.
 """
 
 import dataclasses
@@ -25,7 +26,7 @@ from ._rows import add_merged, replace_rows
 _NAME = "stepping rows"
 
 
-class Step(NamedTuple):
+class TableStep(NamedTuple):
     """One table's step.
 
     Attributes:
@@ -42,29 +43,14 @@ class Step(NamedTuple):
     function: Callable[[jax.Array, jax.Array, Any, Any], tuple[jax.Array, Any]]
 
 
-class _Offer:
-    is_taken = False
-
-
-class Offered(NamedTuple):
-    """A result that a kernel makes only if it is taken. An unused one could cost a table's copy."""
-
-    result: jax.Array
-    offer: _Offer
-
-    def take(self) -> jax.Array:
-        self.offer.is_taken = True
-        return self.result
-
-
-class Stepped(NamedTuple):
+class StepResult(NamedTuple):
     """The result of a step.
 
     Attributes:
         ids: The merged ids.
         update: Their rows' update.
         state: The new state.
-        added: The weight plus the update, as an `Offered`; or None.
+        added: The weight plus the update, or None if no kernel can make that.
     """
 
     ids: Any
@@ -83,10 +69,10 @@ class _Traced:
     state: list[jax.Array]
     constants: list[Any]
     program: Any = dataclasses.field(metadata={"static": True})
-    offer: _Offer | None = dataclasses.field(metadata={"static": True})
+    is_addable: bool = dataclasses.field(metadata={"static": True})
 
 
-def step(steps: Sequence[Step]) -> list[Stepped]:
+def step(steps: Sequence[TableStep]) -> list[StepResult]:
     """The result of each step."""
     if not steps or not may_apply([own[:3] for own in steps], _NAME):
         return step_unfused(steps)
@@ -94,23 +80,23 @@ def step(steps: Sequence[Step]) -> list[Stepped]:
     if any(own.program.effects for own in traced):  # A kernel cannot print, for one.
         return step_unfused(steps)
     stepped = []
-    for given, own, (ids, update, state, added) in zip(steps, traced, _step(traced), strict=True):
+    for given, (ids, update, state, added) in zip(steps, _step(traced), strict=True):
         state = jax.tree.unflatten(jax.tree.structure(given.state), state)
-        stepped.append(Stepped(ids, update, state, own.offer and Offered(added, own.offer)))
+        stepped.append(StepResult(ids, update, state, added))
     return stepped
 
 
-def step_unfused(steps: Sequence[Step]) -> list[Stepped]:
+def step_unfused(steps: Sequence[TableStep]) -> list[StepResult]:
     """The same, where each function is called on the rows where they stand in the trace."""
 
-    def stepped(own: Step, ids: jax.Array, sums: jax.Array) -> Stepped:
+    def stepped(own: TableStep, ids: jax.Array, sums: jax.Array) -> StepResult:
         def written(table: jax.Array, old: jax.Array, new: jax.Array) -> jax.Array:
             flat = as_table(table, own.grad.num_rows)
             return replace_rows(flat, ids, old, new).reshape(table.shape)
 
         weight, old = _rows_of((own.weight, own.state), ids, own.grad.num_rows)
         update, new = own.function(ids, sums, weight, old)
-        return Stepped(ids, update, jax.tree.map(written, own.state, old, new))
+        return StepResult(ids, update, jax.tree.map(written, own.state, old, new))
 
     merged = merge_and_sum([own.grad for own in steps])
     return [stepped(own, plan.ids, sums) for own, (plan, sums) in zip(steps, merged, strict=True)]
@@ -120,7 +106,7 @@ def _rows_of(tables: Any, ids: jax.Array, num_rows: int) -> Any:
     return jax.tree.map(lambda x: take_rows(as_table(x, num_rows), ids, vectorized=True), tables)
 
 
-def _trace(own: Step) -> _Traced:
+def _trace(own: TableStep) -> _Traced:
     state, structure = flatten(own.state)
 
     def flat(ids: jax.Array, sums: jax.Array, weight: Any, state: list[Any]) -> list[Any]:
@@ -131,9 +117,7 @@ def _trace(own: Step) -> _Traced:
         blocks = _block_types(own.grad, (own.weight, state))
         program, constants = jaxprs.program_without_constants(flat, *blocks)
     is_addable = own.weight is not None and is_stored(own.weight.dtype)
-    return _Traced(
-        own.grad, own.weight, state, constants, program, _Offer() if is_addable else None
-    )
+    return _Traced(own.grad, own.weight, state, constants, program, is_addable)
 
 
 def _block_types(grad: Entries, tables: Any) -> Any:
@@ -162,22 +146,22 @@ def _weight_if_read(own: _Traced) -> Any:
     return own.weight if any(atom is rows for atom in atoms) else None
 
 
-def _types(own: _Traced) -> Stepped:
+def _types(own: _Traced) -> StepResult:
     ids, update = own.program.out_avals[:2]
-    like = Stepped(ids, update, own.state, own.weight if own.offer else None)
+    like = StepResult(ids, update, own.state, own.weight if own.is_addable else None)
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), like)  # type: ignore[no-any-return]
 
 
-def _reference(traced: Sequence[_Traced]) -> list[Stepped]:
-    def untraced(own: _Traced) -> Step:
+def _reference(traced: Sequence[_Traced]) -> list[StepResult]:
+    def untraced(own: _Traced) -> TableStep:
         def function(*blocks: Any) -> tuple[jax.Array, list[jax.Array]]:
             _, update, *new = jaxprs.call(own.program, *own.constants, *jax.tree.leaves(blocks))
             return update, new
 
-        return Step(own.grad, own.weight, own.state, function)
+        return TableStep(own.grad, own.weight, own.state, function)
 
     results = step_unfused(list(map(untraced, traced)))
-    return _with_sums(traced, results, [own.offer is not None for own in traced])
+    return _with_sums(traced, results, [own.is_addable for own in traced])
 
 
 def _with_sums(traced: Sequence[_Traced], results: Sequence[Any], flags: Sequence[bool]) -> Any:
@@ -188,15 +172,15 @@ def _with_sums(traced: Sequence[_Traced], results: Sequence[Any], flags: Sequenc
     return [x._replace(added=next(sums)) if f else x for x, f in zip(results, flags, strict=True)]
 
 
-def _natively(backend: Backend, traced: Sequence[_Traced], wanted: Sequence[Stepped]) -> list[Any]:
+def _natively(
+    backend: Backend, traced: Sequence[_Traced], wanted: Sequence[StepResult]
+) -> list[Any]:
     def result(own: _Traced, uses: list[Any], made: Any) -> Any:
         if isinstance(made, Declined):
             return made
         rest = iter(made)
         ids, update, *state, added = (use and next(rest) for use in uses)
-        if own.offer and added is None:
-            added = own.weight  # Nothing reads it, but not every dead result is pruned.
-        return Stepped(ids, update, state, added)
+        return StepResult(ids, update, state, added)
 
     uses = list(map(_uses, traced, wanted))
     adds_later = [backend.reads_late and bool(update and added) for _, update, *_, added in uses]
@@ -208,13 +192,23 @@ def _natively(backend: Backend, traced: Sequence[_Traced], wanted: Sequence[Step
     return _with_sums(traced, results, flags)  # type: ignore[no-any-return]
 
 
-def _uses(own: _Traced, wanted: Stepped) -> list[Any]:
+def _natively_unpruned(
+    backend: Backend, traced: Sequence[_Traced], wanted: Sequence[StepResult]
+) -> list[Any]:
+    """Makes each sum in a call of its own, which XLA drops if the program does not use it."""
+    results = _natively(backend, traced, [own._replace(added=None) for own in wanted])
+    return [
+        _with_sums([own], [result], [own.is_addable and not isinstance(result, Declined)])[0]
+        for own, result in zip(traced, results, strict=True)
+    ]
+
+
+def _uses(own: _Traced, wanted: StepResult) -> list[Any]:
     """How a visit makes the ids, the update, each array of the state and the sum; or None."""
     first_slot = int(own.weight is not None)
     uses: list[Any] = [Merged(0), Merged(1)]
     uses += [Put(2 + i, first_slot + i) for i in range(len(own.state))] + [Add(1, 0)]
-    flags = [wanted.ids, wanted.update, *wanted.state]
-    flags.append(wanted.added and own.offer and own.offer.is_taken)
+    flags = [wanted.ids, wanted.update, *wanted.state, wanted.added]
     return [use if flag else None for use, flag in zip(uses, flags, strict=True)]
 
 
@@ -224,4 +218,11 @@ def _visit(own: _Traced, uses: Sequence[Any]) -> Visit:
     return Visit(grad.num_rows, grad.ids, grad.shortest, tables, used, own.program, own.constants)
 
 
-_step = Operation(lambda _: _NAME, _types, _reference, _natively, table=_weight_if_read)
+_step = Operation(
+    lambda _: _NAME,
+    _types,
+    _reference,
+    _natively,
+    table=_weight_if_read,
+    unpruned=_natively_unpruned,
+)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxkv.core import is_trainable
 
 from ._final_array import FinalArray
-from ._row_sparse import RowSparse, is_row_sparse, noted, notes_of
+from ._row_sparse import RowSparse, is_row_sparse, with_provenance
 from ._view import TableView
 
 
@@ -43,11 +43,7 @@ def map_gradients(function: Any, tree: Any) -> Any:
 
 def as_current(grads: Any) -> Any:
     """Declares that gradients were taken at weights that are up to date."""
-
-    def declared(grad: Any) -> Any:
-        return noted(grad, notes_of(grad)._replace(at_array=False))
-
-    return jax.tree.map(declared, grads, is_leaf=is_row_sparse)
+    return jax.tree.map(lambda x: with_provenance(x, at_array=False), grads, is_leaf=is_row_sparse)
 
 
 def like_params(grads: Any) -> Any:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 import operator
-import weakref
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,56 +13,17 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxkv import kernels
+from jaxkv.core import Shape
 from jaxkv.core.tracing import is_traced, jaxprs
 from jaxkv.kernels.reference import per_row
 
+from ._derivation import UNKNOWN, Derivation, DerivationLink, LookupEntries, Readers, joined_bags
 from ._final_array import FinalArray
 from ._ids import as_ids, checked_row_count, pad_out_of_range
+from ._provenance import BY_HAND, Provenance, RowSparseType
 from ._sharding import unsplit
-from ._shortcuts import Part, Readers, Shortcuts, joined
 
-
-class Notes(NamedTuple):
-    """What is known of where a RowSparse came from, so that a wrong use of it can be caught.
-
-    `final` and `at_array` are part of its type, and so pass into and out of `jit`. In both, None
-    stands for not known.
-
-    Attributes:
-        final: For an update that is right only if it is applied as it is, the error for a change.
-            For any other update of an optimizer, the empty string.
-        omits_rows: Tells whether an earlier link would have moved the rows that are not listed.
-        promises_dense: Whether an earlier link promised the result of a dense run.
-        at_array: Whether it is a gradient that was taken at a plain array, and not at a view.
-        has_fields: Whether each entry is a whole field of stacked tables, and not one row.
-    """
-
-    final: str | None = None
-    omits_rows: Callable[[], bool] | None = None
-    promises_dense: bool = False
-    at_array: bool | None = None
-    has_fields: bool = False
-
-
-class _NotedShape(tuple[int, ...]):
-    """The static part of a RowSparse of which more than the shape is known.
-
-    Two are equal unless their notes contradict each other. So `jit` traces anew for another kind of
-    value, while one branch of a `cond` may give an update and the other zeros.
-    """
-
-    final: str | None = None
-    at_array: bool | None = None
-    readers: Callable[[], Readers | None] | None = None  # Weak, or caches would keep tracers.
-
-    def __eq__(self, other: object) -> bool:
-        pairs = ((getattr(self, x), getattr(other, x, None)) for x in ("final", "at_array"))
-        return super().__eq__(other) is True and all(a == b or None in (a, b) for a, b in pairs)
-
-    def __ne__(self, other: object) -> bool:
-        return not self == other
-
-    __hash__ = tuple.__hash__
+_Value = TypeVar("_Value")
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -86,8 +47,16 @@ class RowSparse:
         [5.0, 0.0, 4.0, 0.0]
     """
 
-    __slots__ = ("_notes", "_sealed_ids", "_shape", "_shortcuts", "_values")
-    _shortcuts: Shortcuts  # Unset if there are none.
+    __slots__ = ("_derivation", "_provenance", "_sealed_ids", "_shape", "_values")
+    # The children of the pytree.
+    _sealed_ids: jax.Array
+    _values: jax.Array
+    # Its static data.
+    _shape: Shape
+    _provenance: Provenance
+    # Cheaper forms of the same value, inside the trace that made it.
+    _derivation: Derivation
+
     __array_ufunc__ = None  # Makes `numpy_array + self` call `__radd__`.
 
     def __init__(self, indices: Any, values: Any, shape: Sequence[int]) -> None:
@@ -102,7 +71,7 @@ class RowSparse:
             )
         self._sealed_ids = _seal(ids, checked_row_count(shape[0]))
         self._values = values.reshape(ids.size, *shape[1:])
-        self._shape, self._notes = shape, Notes()
+        self._shape, self._provenance, self._derivation = shape, BY_HAND, UNKNOWN
 
     @classmethod
     def fromdense(cls, x: ArrayLike, size: int | None = None) -> RowSparse:
@@ -139,8 +108,7 @@ class RowSparse:
     @property
     def indices(self) -> jax.Array:
         """The int32 id of each entry. Padding reads as `shape[0]`."""
-        ids, own = _unseal(self._sealed_ids, self._shape[0]), shortcuts_of(self)
-        return own.readers.before(ids) if own.waits and own.readers else ids
+        return self._derivation.after_readers(_unseal(self._sealed_ids, self._shape[0]))
 
     @property
     def values(self) -> jax.Array:
@@ -148,7 +116,7 @@ class RowSparse:
         return self._values
 
     @property
-    def shape(self) -> tuple[int, ...]:
+    def shape(self) -> Shape:
         """The shape of the array that this stands for."""
         return self._shape
 
@@ -165,7 +133,7 @@ class RowSparse:
         """Sums repeats: the result lists each touched row once, in order, and then padding."""
         ids, sums = entries(distinct_rows(self))
         merged = RowSparse(ids, sums.astype(self.dtype), self.shape)
-        return noted(merged, self._notes)
+        return with_provenance(merged, self._provenance)
 
     def astype(self, dtype: DTypeLike) -> RowSparse:
         """Casts the values."""
@@ -180,7 +148,7 @@ class RowSparse:
         values = jnp.where(per_row(kept, values), values, jnp.zeros((), self.dtype))
         ids = jnp.where(kept, own, self.shape[0])
         rows = from_merged(ids, values, entry_counts(self), self.shape)
-        return noted(rows, self._notes)
+        return with_provenance(rows, self._provenance)
 
     def __add__(self, other: Any) -> Any:
         """Joins the entries of two RowSparse, or adds rows to an array and keeps its float type."""
@@ -196,8 +164,8 @@ class RowSparse:
         if isinstance(other, RowSparse):
             refuse_final(self)
             refuse_final(other)
-            notes = Notes._make(a or b for a, b in zip(self._notes, other._notes, strict=True))
-            return noted(joined_entries([self, other]), notes)
+            provenance = self._provenance | other._provenance
+            return with_provenance(joined_entries([self, other]), provenance)
         return self._added_to(jnp.asarray(other))
 
     __radd__ = __add__
@@ -234,108 +202,121 @@ class RowSparse:
         children, static = self.tree_flatten_with_keys()
         return self.tree_unflatten, (static, [child for _, child in children])
 
-    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
-        """Reads the pickles of releases that had no notes."""
-        for name, value in (state[1] | {"_notes": Notes()}).items():
-            setattr(self, name, value)
-
-    def tree_flatten_with_keys(self) -> tuple[Iterable[tuple[Any, Any]], tuple[Any, ...]]:
-        key, notes = jax.tree_util.GetAttrKey, self._notes
+    def tree_flatten_with_keys(self) -> tuple[Iterable[tuple[Any, Any]], Any]:
+        key = jax.tree_util.GetAttrKey
         children = (key("indices"), self._sealed_ids), (key("values"), self._values)
-        readers = None if notes.final else shortcuts_of(self).readers
-        if notes.final is notes.at_array is readers is None:
-            return children, self._shape
-        shape = _NotedShape(self._shape)
-        shape.final, shape.at_array = notes.final, notes.at_array
-        shape.readers = weakref.ref(readers) if readers else None
-        return children, shape
+        link = None if self._derivation is UNKNOWN else DerivationLink(self._derivation)
+        return children, RowSparseType(self._shape, self._provenance, link)
 
     @classmethod
-    def tree_unflatten(cls, shape: tuple[Any, ...], children: Iterable[Any]) -> RowSparse:
+    def tree_unflatten(cls, static: RowSparseType, children: Iterable[Any]) -> Self:
+        ids, values = children
+        derivation = static.derivation.follow(ids, values) if static.derivation else UNKNOWN
+        return cls._of(ids, values, static.shape, static.provenance, derivation)
+
+    @classmethod
+    def _of(
+        cls,
+        sealed_ids: jax.Array,
+        values: jax.Array,
+        shape: Shape,
+        provenance: Provenance = BY_HAND,
+        derivation: Derivation = UNKNOWN,
+    ) -> Self:
+        """Sets the fields without checking them, since a tree function may put anything there."""
         self = object.__new__(cls)
-        self._sealed_ids, self._values = children
-        self._shape, self._notes = tuple(shape), Notes()
-        if isinstance(shape, _NotedShape):
-            self._notes = Notes(final=shape.final, at_array=shape.at_array)
-            if shape.readers:
-                self._shortcuts = Shortcuts(readers=shape.readers(), waits=True)
+        self._sealed_ids, self._values, self._shape = sealed_ids, values, shape
+        self._provenance, self._derivation = provenance, derivation
         return self
 
+    def _with_provenance(self, provenance: Provenance) -> RowSparse:
+        return self._of(self._sealed_ids, self._values, self._shape, provenance, self._derivation)
+
     def _scaled(self, operation: Callable[[Any, Any], Any], scalar: Any) -> RowSparse:
-        if self._notes.final and (is_traced(scalar) or np.asarray(scalar) != 1):
+        if self._provenance.final and (is_traced(scalar) or np.asarray(scalar) != 1):
             refuse_final(self)
-        # The caller's number may go by the rows.
+        # The scalar is the caller's, and may have been computed from all rows.
         return self._mapped(
             jax.named_scope(jaxprs.ACROSS_ROWS)(lambda values: operation(values, scalar))
         )
 
     def _mapped(self, linear: Callable[[jax.Array], jax.Array]) -> RowSparse:
         """These entries, after a cast or a scaling of their values."""
-        rows = RowSparse.tree_unflatten(self._shape, (self._sealed_ids, linear(entries(self)[1])))
-        rows._notes, rows._shortcuts = self._notes, shortcuts_of(self).mapped(linear)
-        return rows
+        values = linear(entries(self)[1])
+        rows = RowSparse._of(self._sealed_ids, values, self._shape, self._provenance)
+        return with_derivation(rows, self._derivation.mapped(linear))
 
     def _added_to(self, array: jax.Array) -> jax.Array:
-        if not jnp.issubdtype(array.dtype, jnp.inexact) or jnp.iscomplexobj(self.values):
-            array = array.astype(jnp.result_type(array, self.values))
-        added = shortcuts_of(self).added
-        if added and (result := added.take(array)) is not None:
-            return result
-        return kernels.add_entries(array, kernel_entries(self))
+        return add_each([(array, self)])[0]
 
 
-def shortcuts_of(rows: Any) -> Shortcuts:
-    return getattr(rows, "_shortcuts", Shortcuts())
+def add_each(pairs: Sequence[tuple[jax.Array, RowSparse]]) -> list[jax.Array]:
+    """`table + rows` for each pair. The sums that no step has made share one call of a kernel."""
+
+    def promoted(table: jax.Array, rows: RowSparse) -> jax.Array:
+        keeps_dtype = jnp.issubdtype(table.dtype, jnp.inexact) and not jnp.iscomplexobj(rows.values)
+        return table if keeps_dtype else table.astype(jnp.result_type(table, rows.values))
+
+    pairs = [(promoted(table, rows), rows) for table, rows in pairs]
+    stepped = [rows._derivation.added_to(table) for table, rows in pairs]
+    rest = [pair for pair, new in zip(pairs, stepped, strict=True) if new is None]
+    added = iter(kernels.add_entries([(table, kernel_entries(rows)) for table, rows in rest]))
+    return [next(added) if new is None else new for new in stepped]
 
 
-def with_shortcuts(rows: RowSparse, shortcuts: Shortcuts) -> RowSparse:
-    """Tells a RowSparse that was just made its cheaper forms."""
-    rows._shortcuts = shortcuts
-    return rows
+def provenance_of(value: object) -> Provenance:
+    """The provenance of a RowSparse. Nothing is known of any other value."""
+    return value._provenance if isinstance(value, RowSparse) else BY_HAND
 
 
-def with_readers(value: Any, readers: Readers | None) -> Any:
-    """Tells a gradient or an update that was just made what else has read its table."""
+def with_provenance(value: _Value, provenance: Provenance | None = None, **changes: Any) -> _Value:
+    """A RowSparse with another provenance, or with changes to its own. Other values pass."""
+    if not isinstance(value, RowSparse):
+        return value
+    provenance = dataclasses.replace(provenance or value._provenance, **changes)
+    return value._with_provenance(provenance)  # type: ignore[return-value]
+
+
+def derivation_of(value: object) -> Derivation:
+    """The derivation of a RowSparse. Nothing is known of any other value."""
+    return value._derivation if isinstance(value, RowSparse) else UNKNOWN
+
+
+def with_derivation(rows: RowSparse, derivation: Derivation) -> RowSparse:
+    """The same rows, with a record of how they were computed if they are being traced."""
+    leaves = rows._sealed_ids, rows._values
+    if not is_traced(leaves):
+        return rows
+    derivation = dataclasses.replace(derivation, leaves=leaves)
+    return rows._of(*leaves, rows._shape, rows._provenance, derivation)
+
+
+def with_readers(value: _Value, readers: Readers | None) -> _Value:
+    """A gradient or an update that knows what has read its table. Other values pass."""
     if readers is None or not isinstance(value, RowSparse):
         return value
-    return with_shortcuts(value, shortcuts_of(value)._replace(readers=readers))
+    return with_derivation(value, dataclasses.replace(value._derivation, readers=readers))  # type: ignore[return-value]
 
 
 def listed(rows: RowSparse) -> tuple[jax.Array, kernels.Bags]:
     """`entries` in their cheapest form. Any id that is out of range is padding."""
-    ids, bags, *_ = shortcuts_of(rows)
+    ids, bags = rows._derivation.ids, rows._derivation.bags
     return entries(rows)[0] if ids is None else ids, bags or kernels.Bags(rows.values)
 
 
 def kernel_entries(rows: RowSparse) -> kernels.Entries:
     """`entries` with their cheapest form."""
-    return kernels.Entries(
-        rows.shape[0], listed(rows)[0], entries(rows)[1], shortcuts_of(rows).bags
-    )
+    return kernels.Entries(rows.shape[0], listed(rows)[0], entries(rows)[1], rows._derivation.bags)
 
 
-def parts_of(rows: RowSparse) -> tuple[Part, ...]:
-    """`entries` as the devices of a mesh hold them."""
-    return shortcuts_of(rows).parts or (Part(*entries(rows), entry_counts(rows)),)
-
-
-def notes_of(value: Any) -> Notes:
-    """The notes of a RowSparse; empty ones for anything else."""
-    return value._notes if isinstance(value, RowSparse) else Notes()
-
-
-def noted(value: Any, notes: Notes) -> Any:
-    """A RowSparse with other notes. Anything else comes back as it is."""
-    if not isinstance(value, RowSparse):
-        return value
-    copy = jax.tree.map(lambda leaf: leaf, value)
-    copy._notes = notes
-    return with_shortcuts(copy, shortcuts_of(value))
+def parts_of(rows: RowSparse) -> tuple[LookupEntries, ...]:
+    """The entries of each lookup that `rows` came from, as the devices of a mesh hold them."""
+    return rows._derivation.lookups or (LookupEntries(*entries(rows), entry_counts(rows)),)
 
 
 def final_error(value: Any) -> str | None:
     """For an update that is right only if it is applied as it is, the error for a change."""
-    return value.error if isinstance(value, FinalArray) else notes_of(value).final
+    return value.error if isinstance(value, FinalArray) else provenance_of(value).final
 
 
 def refuse_final(value: Any) -> None:
@@ -344,7 +325,7 @@ def refuse_final(value: Any) -> None:
         raise ValueError(error)
 
 
-def is_row_sparse(value: Any) -> bool:
+def is_row_sparse(value: object) -> bool:
     """An `is_leaf` that keeps tree functions out of a RowSparse."""
     return isinstance(value, RowSparse)
 
@@ -370,7 +351,7 @@ def merge_entries(rows: RowSparse) -> tuple[kernels.Merge, jax.Array]:
 def merge_each(lists: Iterable[RowSparse]) -> list[tuple[kernels.Merge, jax.Array]]:
     """`merge_entries` of each, in few calls of a kernel."""
     return kernels.merge_and_sum(
-        [kernels.Entries(x.shape[0], *entries(x), shortcuts_of(x).bags) for x in lists]
+        [kernels.Entries(x.shape[0], *entries(x), x._derivation.bags) for x in lists]
     )
 
 
@@ -378,11 +359,11 @@ def joined_entries(parts: Sequence[RowSparse]) -> RowSparse:
     """`concatenate` for plain rows."""
     values = jnp.concatenate([entries(part)[1] for part in parts])
     sealed = jnp.concatenate([part._sealed_ids for part in parts])
-    rows = RowSparse.tree_unflatten(parts[0].shape, (sealed, values))
-    if any(shortcuts_of(part).bags for part in parts):
-        return with_shortcuts(rows, joined([listed(part) for part in parts]))
-    if any(shortcuts_of(part).parts for part in parts):
-        return with_shortcuts(rows, Shortcuts(parts=sum(map(parts_of, parts), ())))
+    rows = RowSparse._of(sealed, values, parts[0].shape)
+    if any(part._derivation.bags for part in parts):
+        return with_derivation(rows, joined_bags([listed(part) for part in parts]))
+    if any(part._derivation.lookups for part in parts):
+        return with_derivation(rows, Derivation(lookups=sum(map(parts_of, parts), ())))
     return rows
 
 
@@ -391,11 +372,9 @@ def entry_counts(rows: RowSparse) -> jax.Array:
     return jax.random.key_data(rows._sealed_ids)[..., 1].astype(jnp.int32) + 1
 
 
-def from_merged(
-    ids: jax.Array, sums: jax.Array, counts: jax.Array, shape: tuple[int, ...]
-) -> RowSparse:
+def from_merged(ids: jax.Array, sums: jax.Array, counts: jax.Array, shape: Shape) -> RowSparse:
     """Builds merged entries that remember their `entry_counts`, which `decay_per="entry"` needs."""
-    return RowSparse.tree_unflatten(shape, (_seal(ids, shape[0], counts - 1), sums))
+    return RowSparse._of(_seal(ids, shape[0], counts - 1), sums, tuple(shape))
 
 
 def no_entries(shape: Sequence[int], dtype: DTypeLike) -> RowSparse:
@@ -418,7 +397,7 @@ def _unseal(sealed: jax.Array, num_rows: int) -> jax.Array:
     return jnp.where(word > 0, word - 1, num_rows)
 
 
-def _checked_shape(shape: Sequence[int]) -> tuple[int, ...]:
+def _checked_shape(shape: Sequence[int]) -> Shape:
     try:
         sizes = tuple(map(operator.index, shape))
     except TypeError:

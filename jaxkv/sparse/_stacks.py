@@ -10,16 +10,7 @@ import jax.numpy as jnp
 from jaxkv.core import LARGE_TABLE, sum_dtype, warn
 from jaxkv.core.tracing import if_computed
 
-from ._row_sparse import (
-    RowSparse,
-    distinct_rows,
-    from_merged,
-    joined_entries,
-    noted,
-    notes_of,
-    shortcuts_of,
-    with_shortcuts,
-)
+from ._row_sparse import RowSparse, distinct_rows, from_merged, joined_entries, with_provenance
 
 _MIXED = "a gradient of single rows is added to one of whole fields"
 
@@ -119,11 +110,11 @@ def by_field(value: Any, reason: str) -> Any:
         sums = if_computed(sums, lambda: warn(message))
     is_touched = jnp.zeros(fields, bool).at[value.indices // rows].set(True, mode="drop")
     ids = jnp.where(is_touched, jnp.arange(fields, dtype=jnp.int32), fields)
-    notes = notes_of(value)._replace(has_fields=True)
-    return noted(from_merged(ids, sums, jnp.ones_like(ids), value.shape), notes)
+    merged = from_merged(ids, sums, jnp.ones_like(ids), value.shape)
+    return with_provenance(merged, value._provenance, has_fields=True)
 
 
 def _retyped(rows: RowSparse, kind: type[RowSparse], shape: Sequence[int]) -> RowSparse:
-    children = [child for _, child in rows.tree_flatten_with_keys()[0]]
-    other = noted(kind.tree_unflatten(tuple(shape), children), notes_of(rows))
-    return with_shortcuts(other, shortcuts_of(rows))
+    return kind._of(
+        rows._sealed_ids, rows._values, tuple(shape), rows._provenance, rows._derivation
+    )

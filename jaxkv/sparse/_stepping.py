@@ -7,12 +7,12 @@ import jax
 
 from jaxkv import kernels
 
-from ._row_sparse import RowSparse, kernel_entries, with_shortcuts
-from ._shortcuts import Shortcuts, Sum
+from ._derivation import Derivation, SteppedTable
+from ._row_sparse import RowSparse, kernel_entries, with_derivation
 
 
 class RowStep(NamedTuple):
-    """A `kernels.Step` whose gradient is a RowSparse."""
+    """A `kernels.TableStep` whose gradient is a RowSparse."""
 
     grad: RowSparse
     weight: Any
@@ -30,11 +30,11 @@ def step_unfused(step: RowStep) -> tuple[RowSparse, Any]:
     return _as_update(step, *kernels.step_unfused([_for_kernels(step)]))
 
 
-def _for_kernels(step: RowStep) -> kernels.Step:
-    return kernels.Step(kernel_entries(step.grad), *step[1:])
+def _for_kernels(step: RowStep) -> kernels.TableStep:
+    return kernels.TableStep(kernel_entries(step.grad), *step[1:])
 
 
-def _as_update(step: RowStep, result: kernels.Stepped) -> tuple[RowSparse, Any]:
-    added = result.added and Sum.of(step.weight, result.added)
+def _as_update(step: RowStep, result: kernels.StepResult) -> tuple[RowSparse, Any]:
+    stepped = None if result.added is None else SteppedTable(step.weight, result.added)
     update = RowSparse(result.ids, result.update, step.grad.shape)
-    return with_shortcuts(update, Shortcuts(result.ids, added=added)), result.state
+    return with_derivation(update, Derivation(result.ids, stepped=stepped)), result.state

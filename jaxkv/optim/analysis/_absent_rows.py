@@ -14,22 +14,22 @@ import optax
 from jaxkv.core import by_name
 from jaxkv.core.tracing import NO_TAGS, is_traced, propagate
 from jaxkv.optim.catch_up import MOVES_ABSENT_ROWS, refusal
-from jaxkv.sparse import noted, notes_of
+from jaxkv.sparse import provenance_of, with_provenance
 
 _ROWS = 2
 
 
 def omitting_rows(update: Any, grad: Any, moves: bool | Callable[[], bool]) -> Any:
-    """Notes whether a link's update, or one before it, leaves out rows that would have moved.
+    """Records whether a link's update, or one before it, leaves out rows that would have moved.
 
     `moves` may be a slow function, which is called only in a chain with `sparse_mode="catch_up"`.
     """
-    given = notes_of(grad)
+    given = provenance_of(grad)
     earlier, own = given.omits_rows or (lambda: False), moves if callable(moves) else lambda: moves
     if given.promises_dense and own():
         raise ValueError(refusal(f"a later link {MOVES_ABSENT_ROWS}"))
-    notes = given._replace(final=notes_of(update).final, omits_rows=lambda: earlier() or own())
-    return noted(update, notes)
+    final = provenance_of(update).final
+    return with_provenance(update, given, final=final, omits_rows=lambda: earlier() or own())
 
 
 def moves_absent_rows(

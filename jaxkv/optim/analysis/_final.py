@@ -2,9 +2,9 @@
 
 The update of a half-precision weight is the distance to the rounded result, and that of a row that
 catches up includes the steps it missed. Scaling either does not scale the optimizer's step. A
-RowSparse says so in its notes, and a dense update is a `FinalArray`. That is no array, which some
-harmless links need. So where jaxkv sees the whole optimizer, as a table does, the update stays an
-array, and is followed through the traced program by a name.
+RowSparse says so in its provenance, and a dense update is a `FinalArray`. That is no array, which
+some harmless links need. So where jaxkv sees the whole optimizer, as a table does, the update stays
+an array, and is followed through the traced program by a name.
 """
 
 import functools
@@ -18,7 +18,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from jaxkv.core import is_narrow, is_trainable
 from jaxkv.core.tracing import IDENTITIES, NO_TAGS, Equation, Tags, all_tags, jaxprs, propagate
-from jaxkv.sparse import FinalArray, is_row_sparse, noted, notes_of
+from jaxkv.sparse import FinalArray, is_row_sparse, with_provenance
 
 _REMEDY = (
     "Put other transformations before the optimizer, and give it any factor or schedule as its "
@@ -46,7 +46,7 @@ _COPIES = IDENTITIES | {"broadcast_in_dim", "convert_element_type"}
 def as_final(update: Any, error: str, extra_args: Mapping[str, Any] | None = None) -> Any:
     """Marks an update, with the error for changing it. `extra_args` are those of `update`."""
     if is_row_sparse(update):
-        return noted(update, notes_of(update)._replace(final=error))
+        return with_provenance(update, final=error)
     named = named_final(update)
     return named if _AS_ARRAYS in (extra_args or {}) else FinalArray(named, error)
 

@@ -10,7 +10,7 @@ from jaxkv.core import is_narrow
 from jaxkv.core.tracing import is_traced
 from jaxkv.optim.settings import Options
 from jaxkv.optim.step import Rule, required
-from jaxkv.sparse import notes_of
+from jaxkv.sparse import provenance_of
 
 _LEAST_EPS = 1e-15  # The series samples second moments well below its square, in float32.
 MOVES_ABSENT_ROWS = (
@@ -34,10 +34,10 @@ def refusal(problem: str) -> str:
 
 def check_gradient_source(name: str, grad: Any, lags: bool) -> None:
     """Catches a sparse gradient that the dense run would not have had."""
-    notes = notes_of(grad)
-    if notes.omits_rows and notes.omits_rows():
+    provenance = provenance_of(grad)
+    if provenance.omits_rows and provenance.omits_rows():
         raise ValueError(refusal(f"an earlier link, for params{name}, {MOVES_ABSENT_ROWS}"))
-    if notes.at_array and lags:
+    if provenance.at_array and lags:
         raise TypeError(
             f'With sparse_mode="catch_up" the stored params{name} lags, but the gradient was taken '
             "at a plain array, which may be that one. Differentiate at "

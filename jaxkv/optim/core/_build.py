@@ -23,7 +23,7 @@ from jaxkv.optim import catch_up
 from jaxkv.optim.analysis import CATCHES_UP, ROUNDED, as_final, omitting_rows, refuse_later_links
 from jaxkv.optim.catch_up import CatchUpState
 from jaxkv.optim.settings import NumberOrSchedule, Options
-from jaxkv.optim.step import Block, Context, Rule, Slots, rounds_weight, step_leaves
+from jaxkv.optim.step import Block, Context, Rule, Slots, rounds, rounds_weight, step_leaves
 from jaxkv.sparse import is_row_sparse
 
 
@@ -159,7 +159,7 @@ def build(
 def _marked(
     change: Any, grad: Any, weight: Any, options: Options, is_idle: bool, extra: Any
 ) -> Any:
-    """A leaf's update, with the notes by which later links' wrong uses of it are caught."""
+    """A leaf's update, with the provenance by which later links' wrong uses of it are caught."""
     promises_dense = options.sparse_mode == "catch_up"
     if change is None:
         change = sparse.idle_update(grad, weight)
@@ -170,9 +170,9 @@ def _marked(
     elif is_row_sparse(change):
         change = as_final(change, "")
     change = omitting_rows(change, grad, not is_idle)
-    change = sparse.with_readers(change, sparse.shortcuts_of(grad).readers)
-    notes = sparse.notes_of(change)._replace(promises_dense=True)
-    return sparse.noted(change, notes) if promises_dense else change
+    if not rounds.is_pending(change):
+        change = sparse.with_readers(change, sparse.derivation_of(grad).readers)
+    return sparse.with_provenance(change, promises_dense=True) if promises_dense else change
 
 
 def _at(name: str, setting: Any, count: jax.Array) -> Any:

@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxkv.core import flatten, is_trainable, map_nodes
+from jaxkv.core import is_trainable, map_nodes
 from jaxkv.core.tracing import is_traced, jaxprs
-from jaxkv.sparse import Notes, is_row_sparse, noted, notes_of, varying_like
+from jaxkv.sparse import varying_like
 
 from ._rounds import PendingRows
 
@@ -31,12 +31,10 @@ def update_if(
 
     This is a `cond`, since XLA would copy every table of the state to serve a `where`.
     """
-    notes: list[Notes] = []  # They do not pass through `jit` or `cond` by themselves.
 
     def keeping_types(state: Any) -> tuple[Any, Any]:
         updates, new_state = update(state)
         new_state = jax.tree.map(_typed_like, new_state, state)
-        notes[:] = map(notes_of, jax.tree.leaves(updates, is_row_sparse))
         return _without_state(updates, new_state), new_state
 
     # Both branches call it, and share one trace. Outside `jit`, it would be compiled at every call.
@@ -59,8 +57,7 @@ def update_if(
             updates, state = lax.cond(condition, step, rest, state)
     else:
         updates, state = (step if condition else rest)(state)
-    leaves, structure = flatten(_with_state(updates, state), is_row_sparse)
-    return structure.unflatten(map(noted, leaves, notes)), state
+    return _with_state(updates, state), state
 
 
 def _typed_like(new: Any, old: Any) -> Any:

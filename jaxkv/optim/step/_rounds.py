@@ -16,7 +16,7 @@ from jax import lax
 from jaxkv import sparse
 from jaxkv.core import LARGE_TABLE, flatten, warn
 from jaxkv.core.tracing import NO_TAGS, is_traced, jaxprs, propagate
-from jaxkv.sparse import Notes, RowSparse, is_row_sparse
+from jaxkv.sparse import Derivation, Provenance, RowSparse, RowSparseType, is_row_sparse
 
 from ._pending import Pending, listed_rows, with_rows
 
@@ -24,10 +24,11 @@ _Carry = TypeVar("_Carry")
 
 
 class _Form(NamedTuple):
-    shape: tuple[int, ...]
+    """The static data of `PendingRows`."""
+
+    rows: RowSparseType
     round_size: int
     is_in_state: bool
-    final: str | None
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -44,7 +45,8 @@ class PendingRows(RowSparse):
     def __init__(
         self, pending: Pending, round_size: int, factor: Any = 1, is_in_state: bool = False
     ) -> None:
-        self._arrays, self._shape, self._notes = pending[:3], pending.sums.shape, Notes()
+        self._arrays, self._shape = pending[:3], pending.sums.shape
+        self._provenance, self._derivation = Provenance(), Derivation()
         self._factor = jnp.asarray(factor, pending.sums.dtype)
         # Sealed as a RowSparse's ids are, so that generic arithmetic raises.
         words = jnp.full(2, pending.num_touched.astype(jnp.uint32))
@@ -60,14 +62,15 @@ class PendingRows(RowSparse):
         return self._arrays[0].dtype
 
     def over(self, pending: Pending, is_in_state: bool = False) -> "PendingRows":
-        """The rows of another `Pending`, with this factor and these notes."""
+        """The rows of another `Pending`, with this factor and this provenance."""
         rows = PendingRows(pending, self.round_size, self._factor, is_in_state)
-        rows._notes = self._notes
+        rows._provenance = self._provenance
         return rows
 
     def part(self, start: Any, size: int) -> RowSparse:
         """Some of the rows, as a plain value."""
-        return sparse.noted(listed_rows(self.pending, start, size, self._factor), self._notes)
+        rows = listed_rows(self.pending, start, size, self._factor)
+        return sparse.with_provenance(rows, self._provenance)
 
     def including(self, ids: jax.Array) -> "PendingRows":
         """These rows, and zeros for those of `ids` that are not among them."""
@@ -107,6 +110,10 @@ class PendingRows(RowSparse):
             _warn_of_cost("reads the entries of")
         return self.part(0, self.shape[0])
 
+    def _with_provenance(self, provenance: Provenance) -> RowSparse:
+        form = _Form(RowSparseType(self.shape, provenance), self.round_size, self.is_in_state)
+        return self._of_form(form, self._sealed_count, self._factor, self._arrays)
+
     def _mapped(self, linear: Callable[[jax.Array], jax.Array]) -> RowSparse:
         factor = linear(self._factor)
         if factor.dtype != self.dtype:
@@ -123,20 +130,26 @@ class PendingRows(RowSparse):
         return f"RowSparse(shape={self.shape}, entries=accumulated)"
 
     def tree_flatten_with_keys(self) -> tuple[Iterable[tuple[Any, Any]], _Form]:
-        key, final = jax.tree_util.GetAttrKey, self._notes.final or None
+        key, rows = jax.tree_util.GetAttrKey, RowSparseType(self.shape, self._provenance)
         children = [
             (key("count"), self._sealed_count),
             (key("factor"), self._factor),
             (key("arrays"), self._arrays),
         ]
-        return children, _Form(self.shape, self.round_size, self.is_in_state, final)
+        return children, _Form(rows, self.round_size, self.is_in_state)
+
+    @classmethod
+    def _of_form(cls, form: _Form, *children: Any) -> "PendingRows":
+        self = object.__new__(cls)
+        self._sealed_count, self._factor, self._arrays = children
+        self._shape, self._provenance = form.rows.shape, form.rows.provenance
+        self._derivation = Derivation()
+        self.round_size, self.is_in_state = form.round_size, form.is_in_state
+        return self
 
     @classmethod
     def tree_unflatten(cls, form: Any, children: Iterable[Any]) -> "PendingRows":
-        self = object.__new__(cls)
-        self._sealed_count, self._factor, self._arrays = children
-        self._shape, self.round_size, self.is_in_state, final = form
-        self._notes = Notes(final)
+        self = cls._of_form(form, *children)
         has_left_jit = isinstance(self._factor, jax.Array) and not is_traced(self._factor)
         if has_left_jit and self.is_in_state and math.prod(self._shape) >= LARGE_TABLE:
             warn(
@@ -247,19 +260,12 @@ def update_in_place(update: Callable[[Any], tuple[Any, Any]], grads: Any) -> tup
     return structure.unflatten(results), state, structure.unflatten(given)
 
 
-def with_notes_of(tree: Any, like: Any) -> Any:
-    """Puts back the notes that passing through `jit` or `cond` took from a tree."""
-    return jax.tree.map(
-        lambda x, old: sparse.noted(x, sparse.notes_of(old)), tree, like, is_leaf=is_row_sparse
-    )
-
-
 def _constant_updates(update: Callable[[Any], tuple[Any, Any]], grads: Any) -> list[bool]:
     """For each gradient, whether the number of rows in its update is written into the program."""
     structure: Any = jax.tree.structure(grads, is_row_sparse)
 
     def counts(traced: Any) -> list[Any]:
-        updates = structure.flatten_up_to(update(with_notes_of(traced, grads))[0])
+        updates = structure.flatten_up_to(update(traced)[0])
         return [u.pending.num_touched if is_pending(u) else 0 for u in updates]
 
     program = jax.make_jaxpr(counts)(grads)

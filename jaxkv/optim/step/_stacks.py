@@ -20,7 +20,9 @@ def flattened(context: Context, grad: Any, leaf: Block) -> Job:
     if sparse.is_stacked(grad) and any(x.shape[:2] != grad.shape[:2] for x in leaf.slots.values()):
         grad = sparse.by_field(grad, "a row-wise rule keeps one number for each field")
     if not sparse.is_stacked(grad):
-        has_fields = sparse.notes_of(grad).has_fields or is_stack_like(getattr(grad, "shape", ()))
+        has_fields = sparse.provenance_of(grad).has_fields or is_stack_like(
+            getattr(grad, "shape", ())
+        )
         return dataclasses.replace(context, row_axes=1 + has_fields), grad, leaf
     rows, field_ids = grad.shape[1], context.row_ids
 

@@ -74,9 +74,11 @@ def accumulate(
         if not is_traced(pending.num_touched):  # Outside `jit`, one round can be made to fit.
             size = max(size, 2 ** int(pending.num_touched).bit_length())
         elif size < num_rows:
-            return sparse.noted(PendingRows(pending, size, 1 / every), sparse.notes_of(last))
+            return sparse.with_provenance(
+                PendingRows(pending, size, 1 / every), sparse.provenance_of(last)
+            )
         rows = pending_rows.listed_rows(pending, 0, min(size, num_rows), 1 / every)
-        return sparse.noted(rows, sparse.notes_of(last))
+        return sparse.with_provenance(rows, sparse.provenance_of(last))
 
     def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
         grads = jax.tree.map(_by_field, grads, is_leaf=is_row_sparse)

@@ -208,4 +208,6 @@ def _followed(update: Any, weight: Any, gap: Gap, count: jax.Array, decay: Any) 
     if weight.ndim < 3:  # Its steps are counted by field.
         update = sparse.by_field(update, "it is averaged by field")
     [(merged, new)] = sparse.step_rows([step(sparse.as_flat(update), gap)])
-    return sparse.noted(sparse.in_shape(merged, weight.shape), sparse.notes_of(update)), new
+    return sparse.with_provenance(
+        sparse.in_shape(merged, weight.shape), sparse.provenance_of(update)
+    ), new

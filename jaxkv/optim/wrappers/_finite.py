@@ -21,10 +21,10 @@ from jaxkv.sparse import (
     gradient_leaves,
     is_row_sparse,
     listed,
-    noted,
-    notes_of,
     over_owners,
     parts_of,
+    provenance_of,
+    with_provenance,
 )
 
 
@@ -111,7 +111,7 @@ def apply_if_finite(
             inner_state, traced = carried
             updates, inner_state, used = rounds.update_in_place(
                 lambda grads: checked_update(inner_update, grads, inner_state, params),
-                rounds.with_notes_of(_with_pending(grads, traced), grads),
+                _with_pending(grads, traced),
             )
             return updates, (inner_state, _pending_among(used))
 
@@ -132,7 +132,7 @@ def _with_finiteness(grads: Any) -> tuple[Any, jax.Array]:
     finite = all_finite(_with_pending(grads, [None] * len(pending)))
     for i, rows in enumerate(pending):
         new, finite = rounds.map_rows(lambda x, ok: (x, ok & _finite_entries(x)), rows, finite)
-        pending[i] = noted(new, notes_of(rows))
+        pending[i] = with_provenance(new, provenance_of(rows))
     return _with_pending(grads, pending), over_owners(finite)
 
 

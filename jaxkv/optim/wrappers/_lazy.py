@@ -86,9 +86,9 @@ def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformation:
                 sparse.unchanged(grad)
                 return as_final(changes[name], grad.error)
             moves_leaf = functools.partial(moves, spec, name)
-            # A note may outlive this trace, and so must not hold on to its tracers.
+            # A provenance may outlive this trace, and so must not hold on to its tracers.
             is_deferred = not (is_row_sparse(grad) and spec.probe.has_traced_settings)
-            change = sparse.noted(changes[name], sparse.notes_of(grad))
+            change = sparse.with_provenance(changes[name], sparse.provenance_of(grad))
             return omitting_rows(change, grad, moves_leaf if is_deferred else moves_leaf())
 
         return outer.unflatten(map(update_of, given, given.values())), state
@@ -113,14 +113,14 @@ def _on_single_rows(update: Any, spec: StateSpec, grads: Any, state: Any, params
         fields, rows, *row = grad.shape
         ids, counts = grad.indices, sparse.entry_counts(grad)
         own = sparse.from_merged(ids, grad.values[:, None], counts, (fields * rows, 1, *row))
-        return sparse.noted(own, sparse.notes_of(grad))
+        return sparse.with_provenance(own, sparse.provenance_of(grad))
 
     def stacked(name: str, change: Any) -> Any:
         if name not in shapes:
             return change
         ids, counts, shape = change.indices, sparse.entry_counts(change), shapes[name]
         flat = sparse.from_merged(ids, change.values[:, 0], counts, sparse.flat_shape(shape))
-        return sparse.as_stacked(sparse.noted(flat, sparse.notes_of(change)), shape)
+        return sparse.as_stacked(sparse.with_provenance(flat, sparse.provenance_of(change)), shape)
 
     changes, new = update(
         core.map_with_name(gradient, grads, is_leaf=is_row_sparse),

@@ -9,7 +9,7 @@ from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxkv.distributed import constrained, replicated
-from jaxkv.sparse import Part
+from jaxkv.sparse import LookupEntries
 
 
 class Deal(NamedTuple):
@@ -39,7 +39,7 @@ class Deal(NamedTuple):
         return jnp.moveaxis(array[: self.shape[self.axis]], 0, self.axis)
 
 
-def to_all(part: Part, mesh: Mesh) -> Part:
+def to_all(part: LookupEntries, mesh: Mesh) -> LookupEntries:
     """Some entries on every device. Each still works out only its share of them."""
     deal = Deal.of(part.ids, mesh.size)
     if deal.shape and deal.shape[deal.axis] >= mesh.size:

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxkv.core import flatten, sum_dtype, widen
-from jaxkv.sparse import OWNERS, Part, RowSparse, add_rows, from_merged, per_row, take_rows
+from jaxkv.sparse import OWNERS, LookupEntries, RowSparse, add_rows, from_merged, per_row, take_rows
 from jaxkv.tables import RowLayout
 
 from ._routes import capacity, route
@@ -55,7 +55,7 @@ def pull(ids: ByName, layouts: RowLayouts, read: Callable[[ByName], ByName]) -> 
 
 
 def push(
-    entries: Mapping[str, Part], layouts: RowLayouts, room: int | None
+    entries: Mapping[str, LookupEntries], layouts: RowLayouts, room: int | None
 ) -> tuple[dict[str, RowSparse], jax.Array]:
     """The gradients of the rows that this device owns, and whether all devices' ids had room.
 

@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 from jaxkv.distributed import on_each_device, replicated, split
 from jaxkv.sparse import (
     OWNERS,
-    Part,
+    LookupEntries,
     RowSparse,
     as_flat,
     in_shape,
@@ -99,18 +99,18 @@ def _for_owners(grads: Mapping[str, Any], layouts: Mapping[str, Any]) -> dict[st
     return {name: grad for name, grad in grads.items() if name in layouts and is_row_sparse(grad)}
 
 
-def _dealt(grads: Mapping[str, Any], layouts: Any, mesh: Mesh) -> dict[str, list[Part]]:
-    def dealt(part: Part) -> Part:
+def _dealt(grads: Mapping[str, Any], layouts: Any, mesh: Mesh) -> dict[str, list[LookupEntries]]:
+    def dealt(part: LookupEntries) -> LookupEntries:
         deal = Deal.of(part.ids, mesh.size)
         counts = None if part.counts is None else deal.dealt(part.counts, 0)
-        return Part(deal.dealt(part.ids, -1), deal.dealt(part.values, 0), counts)
+        return LookupEntries(deal.dealt(part.ids, -1), deal.dealt(part.values, 0), counts)
 
     return {
         k: list(map(dealt, parts_of(as_flat(x)))) for k, x in _for_owners(grads, layouts).items()
     }
 
 
-def _flat(parts: list[Part], row_shape: tuple[int, ...]) -> Part:
+def _flat(parts: list[LookupEntries], row_shape: tuple[int, ...]) -> LookupEntries:
     counts = [jnp.ones_like(part.ids) if part.counts is None else part.counts for part in parts]
     values = flattened([part.values for part in parts], row_shape)
-    return Part(flattened([part.ids for part in parts]), values, flattened(counts))
+    return LookupEntries(flattened([part.ids for part in parts]), values, flattened(counts))
