@@ -15,7 +15,7 @@ PACKAGES = {
     "kernels": ["core", "reference", "cpu", "cuda", ""],
     "sparse": [""],
     "batches": [""],
-    "autodiff": ["deferred", ""],
+    "autodiff": ["views", ""],
     "optim": ["step", "catch_up", "analysis", "state", "core", "rules", "wrappers", ""],
     "cost": [""],
     "distributed": ["", "streams", "reducers"],

@@ -3,14 +3,17 @@
 1. `autodiff/_trace` turns the loss into a jaxpr of the differentiated leaves.
 2. `tracing/_liveness` marks what a gradient can flow back to. Anything unknown counts as live.
 3. `_plan` follows each table through casts and control flow, and sorts its uses into row reads and
-   all else. `_decisions` makes a leaf sparse if only row reads carry a gradient.
-4. `_interpreter` runs the jaxpr with a zero added to each lookup's result. JAX differentiates with
+   all else.
+4. `_rewriting` has `core/rowwise` move lookups ahead of row-wise work, and keeps the new program
+   for the leaves that gain by it. `_decisions` makes a leaf sparse if only row reads then carry a
+   gradient.
+5. `_interpreter` runs the jaxpr with a zero added to each lookup's result. JAX differentiates with
    respect to those zeros, which gives the rows' gradients. Where `_bags` finds that rows are only
-   summed, the zero is added to their sum.
+   summed, the zero is added to their sum. `_waves` lets lookups share one call or one exchange.
 
 A `TableView` can stand for an array in all of this. That is how rows that are sharded, on servers
-or waiting to catch up serve an unchanged loss. `autodiff/deferred` puts off row-wise work on a
-view, and reduces or ranks the result where the rows are stored.
+or waiting to catch up serve an unchanged loss. `autodiff/views` does any other work on a sharded
+table where its rows are stored.
 """
 
 from ._explain import explain

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
-from jaxkv.core.tracing import Jaxpr, Var, jaxprs
+from jaxkv.core.tracing import Equation, Jaxpr, Var, jaxprs
 from jaxkv.kernels.reference import SCATTER_ADD
 
 
@@ -16,13 +16,13 @@ class Pooling(NamedTuple):
     """A float32 sum over the last axis of a lookup's ids, or between offsets.
 
     Attributes:
-        equation: The number of the equation that sums.
+        equation: The equation that sums.
         factors: The variable that first multiplies the rows, by one number each; or None.
         ragged_bags: With offsets, the number of bags.
     """
 
-    equation: int
-    factors: Any
+    equation: Equation
+    factors: Var | None
     ragged_bags: int | None = None
 
 
@@ -48,11 +48,11 @@ def find_pooling(
         if not result or getattr(result[0].aval, "dtype", None) != jnp.float32:
             return None
         if name == "reduce_sum" and tuple(equation.params["axes"]) == (num_id_axes - 1,):
-            return Pooling(index, factors)
+            return Pooling(equation, factors)
         # A fourth operand is the offsets of `embedding_bag`.
         if name == SCATTER_ADD and equation.invars[2] is rows and len(equation.invars) == 4:
             size = jaxprs.shape_of(result[0])[0]
-            return Pooling(index, factors, size) if num_id_axes == 1 else None
+            return Pooling(equation, factors, size) if num_id_axes == 1 else None
         if name == "mul" and factors is None and jaxprs.shape_of(result[0]) == shape:
             (factors,) = (atom for atom in equation.invars if atom is not rows)
             own = jaxprs.shape_of(factors)

@@ -11,8 +11,8 @@ from jaxkv.core.rowwise import Claim
 from jaxkv.sparse import type_of
 
 from ._indexing import indexed_inputs, looked_up_inputs
-from ._plan import Plan, Usage, make_plan
-from ._rewriting import can_be_table, is_costly, rewritten, usage_in
+from ._plan import LookupPlan, Usage, make_plan
+from ._rewriting import can_be_table, is_costly, rewritten, usage_in, without_unused_reads
 from ._trace import Trace
 
 # The released manual has two names for the default. They mean the same.
@@ -81,10 +81,11 @@ def decide(trace: Trace, sparse: Any) -> tuple[Trace, list[Decision]]:
     return trace, list(map(decision, leaves))
 
 
-def plan_for(trace: Trace, decisions: Sequence[Decision]) -> Plan:
+def plan_for(trace: Trace, decisions: Sequence[Decision]) -> LookupPlan:
     """The plan that taps the lookups of the sparse leaves alone."""
+    program = without_unused_reads(trace.program, trace.inputs)
     tables = [decision.sparse for decision in decisions]
-    return make_plan(trace.program, tables, trace.live_outputs)[0]
+    return make_plan(program, tables, trace.live_outputs)[0]
 
 
 def _decide_leaf(usage: Usage, is_table: bool, wanted: bool | None) -> tuple[bool, str]:

@@ -30,7 +30,6 @@ from ._lost_changes import refusing_lost_changes
 from ._plan import Site
 from ._read_order import outputs_to_wait_for
 from ._trace import Trace, trace_call
-from .deferred import Cause
 
 
 def value_and_grad(
@@ -123,7 +122,7 @@ def _differentiate(
 
     def tapped(dense: dict[int, Any], taps: BySite) -> tuple[Any, _interpreter.Results]:
         inputs = [dense.get(i, leaf) for i, leaf in enumerate(trace.inputs)]
-        outputs, listings = _interpreter.run(plan, inputs, taps, Cause((), set()))
+        outputs, listings = _interpreter.run(plan, inputs, taps)
         outputs = [jnp.asarray(output) for output in outputs]  # A constant comes as a literal.
         return trace.result.fill(outputs)[0], (outputs, listings)
 

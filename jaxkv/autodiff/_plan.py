@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 
 from jaxkv.core import tracing
-from jaxkv.core.tracing import IDENTITIES, Equation, Jaxpr, Var, jaxprs
+from jaxkv.core.tracing import IDENTITIES, Equation, Jaxpr, Program, Var, jaxprs
 
 from ._bags import Pooling, find_pooling, sole_uses
 from ._row_reads import RowRead, match_row_read
@@ -92,7 +92,7 @@ class Skip(NamedTuple):
     """A step whose result no other step needs."""
 
 
-class Lookup(NamedTuple):
+class ReadRows(NamedTuple):
     """A step that reads rows. `site` is None if no gradient flows through it."""
 
     read: RowRead
@@ -108,23 +108,27 @@ class Pool(NamedTuple):
 class Nested(NamedTuple):
     """A step that takes a table into other programs."""
 
-    bodies: list["Plan"]
+    bodies: list["LookupPlan"]
 
 
-Step = Identity | Cast | Copies | Gate | Skip | Lookup | Pool | Nested
+TableStep = Identity | Cast | Copies | Gate | Skip | ReadRows | Pool | Nested
 
 
 @dataclasses.dataclass
-class Plan:
+class LookupPlan:
     """A program, with what each of its equations that use a table does with it.
 
-    `returned_rows` has each site whose rows are only returned, by their output's number.
-    `live` has the variables that a gradient can flow back to.
+    Attributes:
+        live: The variables that a gradient can flow back to.
+        steps: What to do in place of each equation that uses a table in a known way.
+        sites: The lookups that a gradient flows through, with those of the programs inside.
+        outputs: For each output that is still a table, how it comes from an input.
+        returned_rows: Each site whose rows are only returned, by the number of their output.
     """
 
-    program: Any
+    program: Program
     live: set[Var]
-    steps: dict[int, Step] = dataclasses.field(default_factory=dict)
+    steps: dict[Equation, TableStep] = dataclasses.field(default_factory=dict)
     sites: list[Site] = dataclasses.field(default_factory=list)
     outputs: list[Origin | None] = dataclasses.field(default_factory=list)
     returned_rows: dict[int, Site] = dataclasses.field(default_factory=dict)
@@ -142,10 +146,10 @@ class Usage:
 
 
 def make_plan(
-    program: Any, tables: Sequence[bool], live_outputs: Sequence[bool]
-) -> tuple[Plan, dict[int, Usage]]:
+    program: Program, tables: Sequence[bool], live_outputs: Sequence[bool]
+) -> tuple[LookupPlan, dict[int, Usage]]:
     """Follows the inputs marked in `tables`; gradients start at the outputs in `live_outputs`."""
-    planner = _Planner()
+    planner = _LookupPlanner()
     origins = [Origin(leaf) if is_table else None for leaf, is_table in enumerate(tables)]
     plan = planner.plan(program, origins, live_outputs)
     for origin, is_live in zip(plan.outputs, live_outputs, strict=True):
@@ -153,57 +157,54 @@ def make_plan(
     return plan, planner.usage
 
 
-class _Planner:
+class _LookupPlanner:
     def __init__(self) -> None:
         self.usage: dict[int, Usage] = collections.defaultdict(Usage)
         self._keys = itertools.count()
         self._enclosing: list[Equation] = []
 
     def plan(
-        self, program: Any, inputs: Sequence[Origin | None], live_outputs: Sequence[bool]
-    ) -> Plan:
+        self, program: Program, inputs: Sequence[Origin | None], live_outputs: Sequence[bool]
+    ) -> LookupPlan:
         jaxpr: Jaxpr = jaxprs.open_program(program)[0]
         live = tracing.live_variables(jaxpr, live_outputs)
-        plan = Plan(program, live)
-        origins: dict[Var, Origin | None] = dict(zip(jaxpr.invars, inputs, strict=True))
-
+        plan = LookupPlan(program, live)
         makers = {var: equation for equation in jaxpr.eqns for var in equation.outvars}
         looked_up: dict[Var, Site] = {}
 
-        def origins_of(atoms: Sequence[Any]) -> list[Origin | None]:
-            return [origins.get(atom) if isinstance(atom, Var) else None for atom in atoms]
-
-        for index, equation in enumerate(jaxpr.eqns):
-            operands = origins_of(equation.invars)
+        def follow(equation: Equation, operands: list[Origin | None]) -> Sequence[Origin | None]:
+            no_tables = [None] * len(equation.outvars)
             if not any(operands):
-                continue
+                return no_tables
             first, name = operands[0], equation.primitive.name
             if handed_on := _hand_on(equation, first) or _gate(equation, operands, makers):
-                plan.steps[index], origins[equation.outvars[0]] = handed_on
-            elif first and (read := match_row_read(equation, first.row_axis)):
+                plan.steps[equation], result = handed_on
+                return [result]
+            if first and (read := match_row_read(equation, first.row_axis)):
                 site = self._site(equation, read, first, live)
-                plan.steps[index] = Lookup(read, site)
+                plan.steps[equation] = ReadRows(read, site)
                 plan.sites += [site] if site else []
                 if site and read.is_simple and not first.casts:
                     looked_up[equation.outvars[0]] = site
             elif jaxprs.bodies_of(equation):
-                bodies = self._plan_bodies(
-                    equation, origins_of(jaxprs.body_operands(equation)), live
-                )
-                plan.steps[index] = Nested(bodies)
+                taken = operands[len(operands) - len(jaxprs.body_operands(equation)) :]
+                bodies = self._plan_bodies(equation, taken, live)
+                plan.steps[equation] = Nested(bodies)
                 stack = (equation.params["length"],) if name == "scan" else ()
                 for body in bodies:
                     plan.sites += [site.stacked(stack) for site in body.sites]
                 if name in _INLINED:
-                    origins.update(zip(equation.outvars, bodies[0].outputs, strict=True))
                     for output, returned in bodies[0].returned_rows.items():
                         looked_up[equation.outvars[output]] = returned
+                    return bodies[0].outputs
             else:
                 for origin in filter(None, operands):
                     self.note_whole_use(
                         origin, tracing.passes_gradient(equation, live), self._describe(equation)
                     )
-        plan.outputs = origins_of(jaxpr.outvars)
+            return no_tables
+
+        plan.outputs = tracing.evaluate(program, inputs, follow, lambda atom, value: None)
         _skip_spread_flags(jaxpr, plan.steps)
         _plan_bags(jaxpr, plan, looked_up)
         return plan
@@ -231,7 +232,7 @@ class _Planner:
 
     def _plan_bodies(
         self, equation: Equation, inputs: list[Origin | None], live: set[Var]
-    ) -> list[Plan]:
+    ) -> list[LookupPlan]:
         name = equation.primitive.name
         if name == "scan":  # Only a scan's constants stay the table that they were.
             num_constants, _ = jaxprs.scan_layout(equation)
@@ -255,7 +256,7 @@ class _Planner:
         return jaxprs.describe([*self._enclosing, equation])
 
 
-def _hand_on(equation: Equation, origin: Origin | None) -> tuple[Step, Origin] | None:
+def _hand_on(equation: Equation, origin: Origin | None) -> tuple[TableStep, Origin] | None:
     """The step and its result, if `equation` makes a table of the table in its first operand."""
     name, params = equation.primitive.name, equation.params
     if origin is None:
@@ -278,7 +279,7 @@ def _hand_on(equation: Equation, origin: Origin | None) -> tuple[Step, Origin] |
 
 def _gate(
     equation: Equation, operands: Sequence[Origin | None], makers: dict[Var, Equation]
-) -> tuple[Step, Origin] | None:
+) -> tuple[TableStep, Origin] | None:
     """The step and its result, if `equation` is `select_n(flags, stop_gradient(t), t)`."""
     if equation.primitive.name != "select_n" or len(operands) != 3:
         return None
@@ -292,20 +293,20 @@ def _gate(
     return (Gate(spread), opened) if by_copy else None
 
 
-def _skip_spread_flags(jaxpr: Jaxpr, steps: dict[int, Step]) -> None:
+def _skip_spread_flags(jaxpr: Jaxpr, steps: dict[Equation, TableStep]) -> None:
     """Outside `jit`, the flags of a `Gate` would take a byte for each element of each copy."""
     unneeded = {step.spread.outvars[0] for step in steps.values() if isinstance(step, Gate)}
     if not unneeded:
         return
-    others = [e for index, e in enumerate(jaxpr.eqns) if not isinstance(steps.get(index), Gate)]
+    others = [equation for equation in jaxpr.eqns if not isinstance(steps.get(equation), Gate)]
     read = itertools.chain(jaxpr.outvars, *(equation.invars for equation in others))
     unneeded -= {atom for atom in read if isinstance(atom, Var)}
-    for index, equation in enumerate(jaxpr.eqns):
+    for equation in jaxpr.eqns:
         if unneeded.intersection(equation.outvars):
-            steps[index] = Skip()
+            steps[equation] = Skip()
 
 
-def _plan_bags(jaxpr: Jaxpr, plan: Plan, looked_up: dict[Var, Site]) -> None:
+def _plan_bags(jaxpr: Jaxpr, plan: LookupPlan, looked_up: dict[Var, Site]) -> None:
     uses = sole_uses(jaxpr)
     for rows, site in looked_up.items():
         if (use := uses.get(rows)) is not None and use >= len(jaxpr.eqns):

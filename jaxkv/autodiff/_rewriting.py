@@ -2,13 +2,14 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
-from jaxkv.core import LARGE_TABLE, is_trainable
+from jaxkv.core import LARGE_TABLE, Shape, is_float, is_trainable
 from jaxkv.core.rowwise import Claim, Rewriter
+from jaxkv.core.tracing import Program, jaxprs
 from jaxkv.kernels import xla_only
 from jaxkv.sparse import MAX_ROWS, TableView, type_of
 
@@ -56,7 +57,8 @@ def rewritten(
     if not leaves:
         return Rewriting(trace, {}, {}, set())
     rewriter = Rewriter(trace.program, leaves)
-    claims = {claim for claim in rewriter.claims if is_wanted(claim) and _fits(trace, claim)}
+    shapes = [type_of(x).shape for x in trace.inputs]
+    claims = {x for x in rewriter.claims if is_wanted(x) and _fits(shapes[x.input], x)}
     looked_up = {claim.input for claim in claims if claim.is_by_rows}
     failed: Usages = {}
     while claims:
@@ -71,11 +73,27 @@ def rewritten(
     return Rewriting(trace, {}, failed, looked_up)
 
 
-def for_reading(trace: Trace) -> Trace:
-    """A trace with no gradient, in which large tables are looked up before they are worked on."""
-    leaves = [x for x in range(len(trace.inputs)) if can_be_table(trace, x)]
-    large = [x for x in leaves if is_costly(trace.inputs[x])]
-    return rewritten(trace, large, lambda claim: True, lambda leaf, usage: True).trace
+def for_reading(program: Program, inputs: Sequence[Any]) -> Program:
+    """A program with no gradient, in which large tables are looked up before they are worked on.
+
+    `inputs` has the array or the view that each input will be, or None if it is no table.
+    """
+    tables = {i: type_of(x) for i, x in enumerate(inputs) if x is not None and is_costly(x)}
+    tables = {i: x for i, x in tables.items() if isinstance(inputs[i], TableView) or is_float(x)}
+    if not tables:
+        return program
+    rewriter = Rewriter(program, tables)
+    claims = {claim for claim in rewriter.claims if _fits(tables[claim.input].shape, claim)}
+    if not claims:
+        return without_unused_reads(program, inputs)
+    with xla_only():
+        return rewriter.rewritten(claims, for_gradient=False)
+
+
+def without_unused_reads(program: Program, inputs: Sequence[Any]) -> Program:
+    """Drops dead code if there are views, since reading one may cost more than XLA can undo."""
+    has_views = any(isinstance(x, TableView) for x in inputs)
+    return jaxprs.without_dead_code(program) if has_views else program
 
 
 def is_costly(table: Any) -> bool:
@@ -83,6 +101,6 @@ def is_costly(table: Any) -> bool:
     return isinstance(table, TableView) or math.prod(type_of(table).shape) >= LARGE_TABLE
 
 
-def _fits(trace: Trace, claim: Claim) -> bool:
+def _fits(shape: Shape, claim: Claim) -> bool:
     """Whether the ids of a stack's rows fit in int32."""
-    return not claim.is_stack or math.prod(type_of(trace.inputs[claim.input]).shape[:2]) <= MAX_ROWS
+    return not claim.is_stack or math.prod(shape[:2]) <= MAX_ROWS

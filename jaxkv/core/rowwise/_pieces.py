@@ -20,7 +20,7 @@ from jaxkv.core.tracing import Atom, EquationPath, evaluate_inlined, jaxprs
 
 from . import _axes, _draws
 from ._graph import Node, Places
-from ._rows import Rows
+from ._rows import RowMaker
 
 _CHUNK = 2**17  # Elements. A chunk and its temporaries then stay in a processor's cache.
 _MIN_CHUNKS = 16  # A draw of 16-bit floats needs about 10 times their size to work in.
@@ -28,7 +28,7 @@ _UNCHUNKED = 2**12  # Elements.
 
 
 @dataclasses.dataclass(eq=False)
-class _Node(Node):
+class _RecordedNode(Node):
     """An array of the traced function, whose calls are inlined.
 
     Attributes:
@@ -47,7 +47,7 @@ class _Obstacle(Exception):
 class Piecewise:
     """An array that can be had whole or, unless it has an `obstacle`, a few rows at a time."""
 
-    def __init__(self, node: _Node) -> None:
+    def __init__(self, node: _RecordedNode) -> None:
         self._node = node
 
     @property
@@ -73,7 +73,7 @@ class Piecewise:
         size, width = _size(self._node.value), math.prod(np.shape(self._node.value)[1:])
         # Enough for a matrix that projects the rows, or for a number to each of wide rows.
         small = min(size - 1, max(1024, width**2, size // 16))
-        return _SmallRows(small).of(self._node, Places({0: jnp.asarray(ids, np.int32)}, 0))
+        return _SmallRowMaker(small).of(self._node, Places({0: jnp.asarray(ids, np.int32)}, 0))
 
     def warn_if_whole(self, name: str) -> None:
         """Warns if the array looks like a table, and can only be made whole."""
@@ -113,21 +113,21 @@ def fill_in_chunks(rows_from: Callable[[jax.Array], jax.Array], count: int) -> j
     return lax.fori_loop(0, -(-count // size), lambda _, carry: fill(*carry), first)[1]
 
 
-def _recorded(path: EquationPath, operands: list[_Node]) -> list[_Node]:
+def _recorded(path: EquationPath, operands: list[_RecordedNode]) -> list[_RecordedNode]:
     """Runs an equation in the ambient trace, and notes how each of its results comes about."""
     values = jaxprs.bind(path[-1], [operand.value for operand in operands])
     peak = max([*map(_size, values), *(operand.peak for operand in operands)], default=0)
     return [
-        _Node(var.aval, path, operands, i, value=values[i], peak=peak)
+        _RecordedNode(var.aval, path, operands, i, value=values[i], peak=peak)
         for i, var in enumerate(path[-1].outvars)
     ]
 
 
-def _constant(atom: Atom, value: Any) -> _Node:
-    return _Node(atom.aval, value=value, peak=_size(value))
+def _constant(atom: Atom, value: Any) -> _RecordedNode:
+    return _RecordedNode(atom.aval, value=value, peak=_size(value))
 
 
-class _SmallRows(Rows):
+class _SmallRowMaker(RowMaker):
     """An array may be made whole only if its peak is at most `small`."""
 
     def __init__(self, small: int) -> None:

@@ -17,20 +17,28 @@ import numpy as np
 from jax import lax
 
 from jaxkv.core import is_trainable
-from jaxkv.core.tracing import Equation, control_flow, evaluate, jaxprs
+from jaxkv.core.tracing import (
+    ClosedProgram,
+    Equation,
+    EquationPath,
+    Program,
+    control_flow,
+    evaluate,
+    jaxprs,
+)
 
 from ._claims import Claim, Claims
 from ._graph import Node, Places, gathered
-from ._rows import Rows
+from ._rows import RowMaker
 from ._windows import Windows
 
 _Values = MutableMapping[Node, Any]
 
 
-class _Step(NamedTuple):
+class _PlacedEquation(NamedTuple):
     """An equation where it stands. `claims` are those of the lookup, or of all in its bodies."""
 
-    path: tuple[Equation, ...]
+    path: EquationPath
     operands: list[Node]
     results: list[Node]
     bodies: list["_Body"]
@@ -41,16 +49,16 @@ class _Body(NamedTuple):
     """A program. For that of a scan, the last input is the number of the turn."""
 
     inputs: list[Node]
-    steps: list[_Step]
+    steps: list[_PlacedEquation]
     outputs: list[Node]
 
 
 class Rewriter:
-    """Finds the lookups of a closed program that could be made in some of its inputs."""
+    """Finds the lookups of a program that could be made in some of its inputs."""
 
-    def __init__(self, program: Any, tables: Collection[int]) -> None:
+    def __init__(self, program: Program, tables: Collection[int]) -> None:
         self._constants: dict[Node, Any] = {}
-        inputs = [Node(aval) for aval in program.in_avals]
+        inputs = [Node(var.aval) for var in jaxprs.open_program(program)[0].invars]
         self._claims = Claims({inputs[number]: number for number in tables})
         self._main = self._body(program, inputs, ())
 
@@ -58,7 +66,7 @@ class Rewriter:
     def claims(self) -> set[Claim]:
         return _claims_in([self._main])
 
-    def rewritten(self, claims: Collection[Claim], for_gradient: bool) -> Any:
+    def rewritten(self, claims: Collection[Claim], for_gradient: bool) -> ClosedProgram:
         """The program in which the lookups with any of these claims are moved.
 
         A lookup in an array that is made whole anyway is moved only `for_gradient`.
@@ -69,11 +77,11 @@ class Rewriter:
 
         def run(*arrays: Any) -> list[Any]:
             values = collections.ChainMap(dict(zip(inputs, arrays, strict=True)), self._constants)
-            return _Run(set(claims), tables, wholes, for_gradient, values).body(self._main)
+            return _Replay(set(claims), tables, wholes, for_gradient, values).body(self._main)
 
-        return jaxprs.without_dead_code(run, [node.aval for node in inputs])
+        return jaxprs.without_dead_code(jax.make_jaxpr(run)(*(node.aval for node in inputs)))
 
-    def _body(self, program: Any, inputs: list[Node], calls: tuple[Equation, ...]) -> _Body:
+    def _body(self, program: Program, inputs: list[Node], calls: EquationPath) -> _Body:
         steps = []
 
         def record(equation: Equation, operands: list[Node]) -> list[Node]:
@@ -83,12 +91,15 @@ class Rewriter:
         taken = inputs[: len(jaxprs.open_program(program)[0].invars)]  # All but a scan's turn.
         return _Body(inputs, steps, evaluate(program, taken, record, self._constant))
 
-    def _step(self, path: tuple[Equation, ...], operands: list[Node]) -> _Step:
+    def _step(self, path: EquationPath, operands: list[Node]) -> _PlacedEquation:
         equation = path[-1]
         results = [Node(x.aval, path, operands, i) for i, x in enumerate(equation.outvars)]
+        if equation.primitive.name == "while":
+            bodies = self._while_bodies(path, operands)
+            return _PlacedEquation(path, operands, results, bodies, _claims_in(bodies))
         if not (programs := jaxprs.bodies_of(equation)):
             claims = self._claims.of(results[0]) if results else set()
-            return _Step(path, operands, results, [], claims)
+            return _PlacedEquation(path, operands, results, [], claims)
         if equation.primitive.name == "scan":
             bodies = [self._body(programs[0], self._scan_inputs(path, operands), path)]
         else:
@@ -96,9 +107,15 @@ class Rewriter:
             bodies = [self._body(program, inputs, path) for program in programs]
             for result in [] if equation.effects else results:
                 result.inner = [body.outputs[result.index] for body in bodies].copy
-        return _Step(path, operands, results, bodies, _claims_in(bodies))
+        return _PlacedEquation(path, operands, results, bodies, _claims_in(bodies))
 
-    def _scan_inputs(self, path: tuple[Equation, ...], operands: list[Node]) -> list[Node]:
+    def _while_bodies(self, path: EquationPath, operands: list[Node]) -> list[_Body]:
+        """The condition and the body. A lookup is followed out of them only into a constant."""
+        carry = [Node(var.aval) for var in path[-1].outvars]
+        parts = jaxprs.while_parts(path[-1], operands)
+        return [self._body(program, [*constants, *carry], path) for program, constants in parts]
+
+    def _scan_inputs(self, path: EquationPath, operands: list[Node]) -> list[Node]:
         """A turn's slice of stacked tables can also be read where it lies in the stack."""
         num_constants, num_carried = jaxprs.scan_layout(path[-1])
         jaxpr, _ = jaxprs.open_program(jaxprs.bodies_of(path[-1])[0])
@@ -138,7 +155,7 @@ def _add_wholes(body: _Body, claims: set[Claim], wholes: set[Node]) -> None:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Run:
+class _Replay:
     """Runs bodies in the ambient trace.
 
     Attributes:
@@ -157,7 +174,7 @@ class _Run:
             self.values.update(zip(step.results, self._results(step), strict=True))
         return [self.values[node] for node in body.outputs]
 
-    def _results(self, step: _Step) -> list[Any]:
+    def _results(self, step: _PlacedEquation) -> list[Any]:
         equation, operands = step.path[-1], [self.values[node] for node in step.operands]
         if self.claims.isdisjoint(step.claims):
             return jaxprs.bind(jaxprs.located(step.path), operands)
@@ -168,18 +185,20 @@ class _Run:
                 return control_flow.cond(equation, operands[0], [*map(self._nested, step.bodies)])  # type: ignore[no-any-return]
             case "scan":
                 return self._scan(equation, step.bodies[0], operands)
+            case "while":
+                return self._while(equation, step.bodies, operands)
         if step.bodies:
             return self.body(step.bodies[0])
         with jaxprs.at_line_of(jaxprs.located(step.path)):
             return [self._looked_up(step, operands)]
 
-    def _looked_up(self, step: _Step, operands: list[Any]) -> Any:
+    def _looked_up(self, step: _PlacedEquation, operands: list[Any]) -> Any:
         windows, (source, *_), (result,) = Windows.of(step.path[-1]), step.operands, step.results
         is_made = source in self.wholes and source.operation is not None
         assert windows
         if is_made and not self.for_gradient:
             return jaxprs.bind(result.equation, operands)[0]
-        read = functools.partial(_TableRows(self.values, self.tables).of, source)
+        read = functools.partial(_TableRowMaker(self.values, self.tables).of, source)
         rows = jaxprs.varying_as(windows.whole(operands[1:], read), result.aval)
         if not is_made or not is_trainable(result.aval):
             return rows
@@ -209,8 +228,17 @@ class _Run:
         carry, stacked = control_flow.scan(equation, turn, rest[:num_carried], rest[num_carried:])
         return [*carry, *stacked]
 
+    def _while(self, equation: Equation, bodies: list[_Body], operands: list[Any]) -> list[Any]:
+        def run(body: _Body, carry: list[Any]) -> list[Any]:
+            carried = body.inputs[len(body.inputs) - len(carry) :]
+            return self._nested(body, zip(carried, carry, strict=True))()
 
-class _TableRows(Rows):
+        goes_on, body = (functools.partial(run, body) for body in bodies)
+        first = operands[jaxprs.carried_operands(equation).start :]
+        return control_flow.while_loop(equation, lambda carry: goes_on(carry)[0], body, first)
+
+
+class _TableRowMaker(RowMaker):
     def __init__(self, values: _Values, tables: dict[Node, bool]) -> None:
         super().__init__()
         self._values, self._tables = values, tables

@@ -18,7 +18,7 @@ from . import _axes, _by_place
 from ._graph import Node, Places, gathered
 
 
-class Rows(abc.ABC):
+class RowMaker(abc.ABC):
     """Makes the rows of a graph's nodes, each once."""
 
     def __init__(self) -> None:

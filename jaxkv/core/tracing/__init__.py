@@ -4,7 +4,7 @@ from . import _control_flow as control_flow
 from . import _jaxpr as jaxprs
 from ._checks import CHECK, checked_zeros
 from ._dataflow import NO_TAGS, Tags, all_tags, propagate
-from ._evaluation import IDENTITIES, PLACEMENTS, evaluate, evaluate_inlined
+from ._evaluation import IDENTITIES, PLACEMENTS, Environment, evaluate, evaluate_inlined
 from ._jaxpr import Atom, ClosedProgram, Equation, EquationPath, Jaxpr, Program, Var
 from ._liveness import live_body_outputs, live_variables, passes_gradient
 from ._notices import if_computed

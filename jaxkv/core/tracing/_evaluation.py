@@ -1,7 +1,7 @@
 """The one loop that runs a traced program, on arrays or on whatever stands for them."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 from . import _jaxpr
 from ._jaxpr import Atom, Equation, EquationPath, Program, Var
@@ -19,6 +19,35 @@ def _as_it_is(atom: Atom, value: Any) -> Any:
     return value
 
 
+class Environment(Generic[Value]):
+    """The values of a program's variables in one run of it.
+
+    Attributes:
+        jaxpr: The program, without its constants.
+    """
+
+    def __init__(
+        self,
+        program: Program,
+        inputs: Sequence[Value],
+        constant: Callable[[Atom, Any], Value] = _as_it_is,
+    ) -> None:
+        self.jaxpr, constants = _jaxpr.open_program(program)
+        variables = [*self.jaxpr.constvars, *self.jaxpr.invars]
+        given = [*map(constant, self.jaxpr.constvars, constants), *inputs]
+        self._values, self._constant = dict(zip(variables, given, strict=True)), constant
+
+    def read(self, atoms: Sequence[Atom]) -> list[Value]:
+        return [self._values[x] if isinstance(x, Var) else self._constant(x, x.val) for x in atoms]
+
+    def write(self, equation: Equation, results: Sequence[Value]) -> None:
+        self._values.update(zip(equation.outvars, results, strict=True))
+
+    def is_ready(self, equation: Equation) -> bool:
+        """Whether all of an equation's operands have values."""
+        return all(x in self._values for x in equation.invars if isinstance(x, Var))
+
+
 def evaluate(
     program: Program,
     inputs: Sequence[Value],
@@ -34,17 +63,10 @@ def evaluate(
             `jaxprs.bind`, the program runs as it was traced.
         constant: Gives the value of a constant or a literal from its atom and its array.
     """
-    jaxpr, constants = _jaxpr.open_program(program)
-    given = [*map(constant, jaxpr.constvars, constants), *inputs]
-    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], given, strict=True))
-
-    def read(atoms: Sequence[Atom]) -> list[Value]:
-        return [values[x] if isinstance(x, Var) else constant(x, x.val) for x in atoms]
-
-    for equation in jaxpr.eqns:
-        results = apply(equation, read(equation.invars))
-        values.update(zip(equation.outvars, results, strict=True))
-    return read(jaxpr.outvars)
+    values = Environment(program, inputs, constant)
+    for equation in values.jaxpr.eqns:
+        values.write(equation, apply(equation, values.read(equation.invars)))
+    return values.read(values.jaxpr.outvars)
 
 
 def evaluate_inlined(

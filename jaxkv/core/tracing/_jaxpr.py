@@ -69,6 +69,15 @@ def carried_operands(equation: Equation) -> range:
     return range(len(equation.invars) - num_carried, len(equation.invars))
 
 
+def while_parts(equation: Equation, operands: Sequence[Any]) -> list[tuple[Program, list[Any]]]:
+    """The condition and the body of a `while`, each with the operands that are its constants."""
+    start, stop = equation.params["cond_nconsts"], carried_operands(equation).start
+    return [
+        (equation.params["cond_jaxpr"], list(operands[:start])),
+        (equation.params["body_jaxpr"], list(operands[start:stop])),
+    ]
+
+
 def body_operands(equation: Equation) -> Sequence[Any]:
     """The operands that become the inputs of an equation's `bodies`."""
     return equation.invars[1:] if equation.primitive.name == "cond" else equation.invars
@@ -170,9 +179,8 @@ def program_without_constants(
     return program(list(constants), jax.tree.leaves(arguments)), list(constants)
 
 
-def without_dead_code(function: Callable[..., list[Any]], types: Sequence[Any]) -> Any:
-    """The closed program of a function, without the work that no result depends on."""
-    program = jax.make_jaxpr(function)(*types)
+def without_dead_code(program: Program) -> ClosedProgram:
+    """A program with the same inputs, without the work that no output depends on."""
     jaxpr, constants = open_program(program)
     kept, _ = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)
     return core.ClosedJaxpr(kept, constants)

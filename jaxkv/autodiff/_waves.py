@@ -5,13 +5,13 @@ all the rows that were asked for are fetched together.
 """
 
 import itertools
-from collections.abc import Callable, Container, Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from typing import Any, TypeVar
 
 import jax
 
 from jaxkv import kernels
-from jaxkv.core.tracing import Equation, Var
+from jaxkv.core.tracing import Environment, Equation
 from jaxkv.sparse import Request
 
 _Result = TypeVar("_Result")
@@ -34,28 +34,31 @@ def finish(task: Task[_Result]) -> _Result:
 
 
 def in_waves(
-    equations: Sequence[Equation], start: Callable[[int], Task[None]], known: Container[Var]
-) -> Task[None]:
-    """Runs `start` for the number of each equation, which must add its results to `known`."""
-    tasks: dict[int, Task[None]] = {}
-    left: Sequence[int] = range(len(equations))
-    answers: dict[int, list[jax.Array]] = {}
+    values: Environment[Any], start: Callable[[Equation, list[Any]], Task[Sequence[Any]]]
+) -> Task[list[Any]]:
+    """As `evaluate`, but an equation that waits for rows lets the later ones go ahead.
+
+    `start` makes the task that gives an equation's results from its operands.
+    """
+    tasks: dict[Equation, Task[Sequence[Any]]] = {}
+    answers: dict[Equation, list[jax.Array]] = {}
+    left: Sequence[Equation] = values.jaxpr.eqns
     while True:
         asked, unfinished, effects_wait = {}, [], False
-        for index in left:
-            equation = equations[index]
-            is_ready = all(atom in known for atom in equation.invars if isinstance(atom, Var))
-            if index not in tasks and is_ready and not (effects_wait and equation.effects):
-                tasks[index] = start(index)
+        for equation in left:
+            may_start = values.is_ready(equation) and not (effects_wait and equation.effects)
+            if equation not in tasks and may_start:
+                tasks[equation] = start(equation, values.read(equation.invars))
             try:
-                if index in tasks:
-                    task = tasks[index]
-                    asked[index] = task.send(answers[index]) if index in answers else next(task)
-            except StopIteration:
+                if task := tasks.get(equation):
+                    is_new = equation not in answers
+                    asked[equation] = next(task) if is_new else task.send(answers[equation])
+            except StopIteration as done:
+                values.write(equation, done.value)
                 continue
-            unfinished.append(index)
+            unfinished.append(equation)
             effects_wait |= bool(equation.effects)
         if not (left := unfinished):
-            return
+            return values.read(values.jaxpr.outvars)
         rows = iter((yield [request for own in asked.values() for request in own]))
-        answers = {index: list(itertools.islice(rows, len(own))) for index, own in asked.items()}
+        answers = {waiter: list(itertools.islice(rows, len(own))) for waiter, own in asked.items()}

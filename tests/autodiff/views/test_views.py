@@ -97,9 +97,30 @@ def counted(table, ids):
     return jax.lax.while_loop(lambda x: x < 3, lambda x: x + 1 + table[ids[0], 0] ** 2, 0.0)
 
 
+@jax.custom_vjp
+def scaled_rows(table, ids):
+    return (3 * table)[ids]
+
+
+scaled_rows.defvjp(lambda table, ids: (scaled_rows(table, ids), None), lambda _, g: (None, None))
+
+
+def test_a_function_with_its_own_derivative_works_only_on_the_rows_that_it_looks_up():
+    class NeverWhole(UpsideDown):
+        def whole(self):
+            return jax.numpy.full_like(self.stored, np.nan)
+
+    found = run(lambda t, i: call_on_views(scaled_rows, NeverWhole(t), i), TABLE, IDS)
+
+    np.testing.assert_array_equal(found, 3 * TABLE[IDS])
+
+
 def test_parts_of_rows_and_loops_read_only_rows_where_no_gradient_is_taken():
     def reads(table, ids):
-        return table[ids, 1:], (2 * table.T)[:, ids], table[3, 1], counted(table, ids)
+        _unused = table + 1
+        parts = table[ids, 1:], (2 * table.T)[:, ids], table[3, 1]
+        each = jax.vmap(lambda one: counted(jax.numpy.tanh(table), one))(ids[:, None])
+        return *parts, counted(table, ids), each
 
     def both(table, ids):
         view = UpsideDown(table)

@@ -1,4 +1,4 @@
-"""Equations that pick among the rows of a `Deferred`, or reduce them, without ordering them."""
+"""Equations that pick among the rows of a view, or reduce them, without making it whole."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,32 +13,32 @@ from jaxkv.core import rowwise
 from jaxkv.core.tracing import Equation, jaxprs
 from jaxkv.sparse import as_ids, pad_out_of_range
 
-from ._deferred import Cause, Deferred, Order, Recipe, padded_with, row_by_row, wholes
-from ._waves import Task
+from ._gathering import Consumer, DerivedView
+from ._stored_order import RowOrder, StoredOrderView, in_stored_order, padded_with, row_by_row
 
 
-def apply_deferred(equation: Equation, operands: Sequence[Any], cause: Cause) -> Task[list[Any]]:
-    """The results of an equation with a `Deferred` among its operands. They may be such too."""
-    deferred = [i for i, operand in enumerate(operands) if isinstance(operand, Deferred)]
-    if not deferred:
-        return jaxprs.bind(equation, operands)
-    lead = max(deferred, key=lambda i: operands[i].weight)
-    if results := row_by_row(equation, operands, lead, cause):
+def apply_to_views(equation: Equation, operands: Sequence[Any], consumer: Consumer) -> list[Any]:
+    """The results of an equation whose operands are arrays or `DerivedView`s. So are they."""
+    name, first, result = equation.primitive.name, operands[0], None
+    operands = list(map(in_stored_order, operands))
+    sizes = {i: x.table_size for i, x in enumerate(operands) if isinstance(x, StoredOrderView)}
+    lead = max(sizes, key=sizes.__getitem__, default=None)
+    if lead is not None and (results := row_by_row(equation, operands, lead, consumer)):
         return results
-    name, result = equation.primitive.name, None
-    if name in _READS and 0 in deferred and not rowwise.is_explicitly_split(equation):
-        result = yield from _READS[name](equation, operands[0], *wholes(operands[1:], cause))
-    elif name == "dot_general" and operands[lead].order:
-        result = _summed_product(equation, operands, lead, cause)
-    elif name == "top_k" and operands[0].order and operands[0].mesh:
-        return _top_k(equation, operands[0], cause)
-    elif name in rowwise.REDUCTIONS and operands[0].order:
+    if name in _READS and isinstance(first, DerivedView):
+        if not rowwise.is_explicitly_split(equation):
+            result = _READS[name](equation, first, *consumer.arrays(operands[1:]))
+    elif name == "dot_general" and lead is not None:
+        result = _summed_product(equation, operands, lead, consumer)
+    elif name == "top_k" and lead is not None and operands[0].mesh:
+        return _top_k(equation, operands[0], consumer)
+    elif name in rowwise.REDUCTIONS and lead is not None:
         result = _reduced(equation, operands[0])
-    return jaxprs.bind(equation, wholes(operands, cause)) if result is None else [result]
+    return jaxprs.bind(equation, consumer.arrays(operands)) if result is None else [result]
 
 
-def _gather(equation: Equation, table: Deferred, indices: Any) -> Task[Any]:
-    """Fetches the rows that the windows span, and gathers from those."""
+def _gather(equation: Equation, table: DerivedView, indices: Any) -> jax.Array | None:
+    """Reads the rows that the windows span, and gathers from those."""
     indexed = list(equation.params["dimension_numbers"].start_index_map)
     size = equation.params["slice_sizes"][table.axis]
     if table.axis not in indexed or not rowwise.are_few(size, table.count):
@@ -48,32 +48,33 @@ def _gather(equation: Equation, table: Deferred, indices: Any) -> Task[Any]:
     indices, column = jnp.asarray(as_ids(jnp.asarray(indices))), indexed.index(table.axis)
     starts, last = indices[..., column].reshape(-1), table.count - size
     ids = jnp.clip(starts, 0, last).astype(np.int32)
-    if size == 1:
-        rows, places = yield from table.find(ids)
+    if size == 1 and isinstance(table, StoredOrderView):
+        rows, places = table.stored, table.places(ids)
     else:
-        rows = yield from table.rows((ids[:, None] + lax.iota(np.int32, size)[None]).reshape(-1))
+        rows = table.rows((ids[:, None] + lax.iota(np.int32, size)[None]).reshape(-1))
         places = size * lax.iota(np.int32, len(ids))
     if equation.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP:
         is_inside = pad_out_of_range(starts, last + 1) <= last
         places = jnp.where(is_inside, places, rows.shape[table.axis])
     indices = indices.at[..., column].set(places.reshape(indices.shape[:-1]).astype(indices.dtype))
-    operands = rows, indices if table.recipe else table.everywhere(indices)
+    operands = rows, table.everywhere(indices) if isinstance(table, StoredOrderView) else indices
     unordered = {"indices_are_sorted": False, "unique_indices": False}
-    return rowwise.bind_anywhere(equation, operands, **unordered)[0]
+    return rowwise.bind_anywhere(equation, operands, **unordered)[0]  # type: ignore[no-any-return]
 
 
-def _dynamic_slice(equation: Equation, table: Deferred, *starts: Any) -> Task[Any]:
+def _dynamic_slice(equation: Equation, table: DerivedView, *starts: Any) -> jax.Array | None:
     size = equation.params["slice_sizes"][table.axis]
     if not rowwise.are_few(size, table.count):
         return None
     start = jnp.asarray(starts[table.axis])
     first = jnp.clip(as_ids(start), 0, table.count - size).astype(np.int32)
-    rows = yield from table.rows(first + lax.iota(np.int32, size))
-    return rowwise.bind_anywhere(equation, [rows, *starts])[0]  # It clamps the start to 0.
+    rows = table.rows(first + lax.iota(np.int32, size))
+    # The equation clamps its start along the rows to 0, since it is given only those it reads.
+    return rowwise.bind_anywhere(equation, [rows, *starts])[0]  # type: ignore[no-any-return]
 
 
-def _slice(equation: Equation, table: Deferred) -> Task[Any]:
-    """A few rows are fetched. Many, as in `table[1:]`, stay where they are."""
+def _slice(equation: Equation, table: DerivedView) -> jax.Array | StoredOrderView | None:
+    """A few rows are read. Many, as in `table[1:]`, stay where they are stored."""
     axis, shape, params = table.axis, jaxprs.shape_of(equation.outvars[0]), equation.params
     count, strides = shape[axis], params["strides"] or [1] * len(shape)
     start, stop, step = params["start_indices"][axis], params["limit_indices"][axis], strides[axis]
@@ -83,13 +84,11 @@ def _slice(equation: Equation, table: Deferred) -> Task[Any]:
         limits = rowwise.with_size(params["limit_indices"], axis, rows.shape[axis])
         return lax.slice(rows, starts, limits, rowwise.with_size(strides, axis, 1))
 
-    def rows(ids: jax.Array) -> Task[jax.Array]:
-        return columns((yield from table.rows(int(start) + int(step) * ids)))
-
     if rowwise.are_few(count, table.count):
-        return (yield from rows(lax.iota(np.int32, count)))
-    if (order := table.order) is None:
+        return columns(table.rows(int(start) + int(step) * lax.iota(np.int32, count)))
+    if not isinstance(table := in_stored_order(table), StoredOrderView):
         return None
+    order = table.order
 
     def ids() -> jax.Array:
         own, rest = jnp.divmod(order.ids() - int(start), int(step))
@@ -98,18 +97,16 @@ def _slice(equation: Equation, table: Deferred) -> Task[Any]:
     def ordered(array: jax.Array, axis: int) -> jax.Array:
         return lax.slice_in_dim(order.ordered(array, axis), start, stop, step, axis)
 
-    def whole(cause: Cause) -> jax.Array:
-        return jaxprs.bind(equation, [table.whole(cause)])[0]  # type: ignore[no-any-return]
-
-    window = Order((order.key, start, stop, step), order.table, ids, ordered)
-    recipe = table.recipe and Recipe(rows, whole, table.recipe.steps + 1)
-    return Deferred(axis, count, recipe, window, columns(table.stored))
+    window = RowOrder((order.key, start, stop, step), order.table, count, ids, ordered)
+    return StoredOrderView(columns(table.stored), axis, window)
 
 
 _READS: dict[str, Any] = {"gather": _gather, "dynamic_slice": _dynamic_slice, "slice": _slice}
 
 
-def _summed_product(equation: Equation, operands: Sequence[Any], lead: int, cause: Cause) -> Any:
+def _summed_product(
+    equation: Equation, operands: Sequence[Any], lead: int, consumer: Consumer
+) -> Any:
     """A product that sums over the rows, as `weights @ table` does."""
     table, summed = operands[lead], equation.params["dimension_numbers"][0]
     if table.axis not in summed[lead]:
@@ -117,23 +114,23 @@ def _summed_product(equation: Equation, operands: Sequence[Any], lead: int, caus
     axes = [own[list(summed[lead]).index(table.axis)] for own in summed]
     # Both sides, since zero times the NaN that a row of padding may have become is NaN.
     masked = [
-        _masked(table, table.aligned(operand, axis, cause), axis, 0)
+        _masked(table, table.aligned(operand, axis, consumer), axis, 0)
         for operand, axis in zip(operands, axes, strict=True)
     ]
     return rowwise.bind_anywhere(equation, masked)[0]
 
 
-def _top_k(equation: Equation, scores: Deferred, cause: Cause) -> list[jax.Array]:
+def _top_k(equation: Equation, scores: StoredOrderView, consumer: Consumer) -> list[jax.Array]:
     """Each device orders and ranks some queries' scores. Left to XLA, each would take them all."""
-    assert scores.order and scores.mesh
+    assert scores.mesh
     mesh, k, stored = (
         scores.mesh,
         equation.params["k"],
         jnp.moveaxis(scores.stored, scores.axis, -1),
     )
     if not stored.size or not k:
-        return jaxprs.bind(equation, [scores.whole(cause)])
-    by_query = cause.noted(stored, scores.order.table).reshape(-1, stored.shape[-1])
+        return jaxprs.bind(equation, [consumer.array(scores)])
+    by_query = consumer.gathered(stored, scores.order.table).reshape(-1, stored.shape[-1])
     padded = scores.split(jnp.pad(by_query, [(0, -len(by_query) % mesh.size), (0, 0)]), 1)
     ordered = scores.order.ordered(scores.split(padded, 0), 1)
     spec = PartitionSpec(mesh.axis_names)
@@ -142,7 +139,7 @@ def _top_k(equation: Equation, scores: Deferred, cause: Cause) -> list[jax.Array
     return [jnp.moveaxis(x, -1, scores.axis) for x in found]
 
 
-def _reduced(equation: Equation, table: Deferred) -> Any:
+def _reduced(equation: Equation, table: StoredOrderView) -> Any:
     name, axes, stored = equation.primitive.name, equation.params["axes"], table.stored
     if table.axis not in axes or (jnp.iscomplexobj(stored) and name != "reduce_sum"):
         return None
@@ -151,7 +148,6 @@ def _reduced(equation: Equation, table: Deferred) -> Any:
     if name in ("argmax", "argmin"):
         # The first of equals wins, and NaN counts as the best.
         best = jnp.expand_dims(_extreme(table, axes, name == "argmax"), table.axis)
-        assert table.order
         ids = lax.broadcast_in_dim(table.order.ids(), stored.shape, [table.axis])
         ids = jnp.where((stored == best) | (stored != stored), ids, table.count)
         return ids.min(table.axis).astype(equation.params["index_dtype"])
@@ -159,7 +155,7 @@ def _reduced(equation: Equation, table: Deferred) -> Any:
     return rowwise.bind_anywhere(equation, [_masked(table, stored, table.axis, neutral)])[0]
 
 
-def _extreme(table: Deferred, axes: Sequence[int], is_largest: bool) -> jax.Array:
+def _extreme(table: StoredOrderView, axes: Sequence[int], is_largest: bool) -> jax.Array:
     dtype = table.stored.dtype
     values = _masked(table, table.stored, table.axis, _range_of(dtype)[not is_largest])
     best = (lax.reduce_max if is_largest else lax.reduce_min)(values, axes)
@@ -177,9 +173,8 @@ def _range_of(dtype: Any) -> tuple[Any, Any]:
     return False, True
 
 
-def _masked(table: Deferred, array: jax.Array, axis: int, neutral: Any) -> jax.Array:
+def _masked(table: StoredOrderView, array: jax.Array, axis: int, neutral: Any) -> jax.Array:
     """Replaces the padding of an array that is in the order of `table`."""
-    assert table.order
     if array.shape[axis] == table.count:
         return array
     return padded_with(neutral, array, axis, table.order.ids() < table.count)
