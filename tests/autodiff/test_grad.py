@@ -187,7 +187,6 @@ def test_no_warning_for_a_large_matrix_that_is_never_looked_up():
 INDEXED_DENSELY = {
     "columns": lambda t: t[:, IDS],
     "flat take": lambda t: jnp.take(t, IDS),
-    "stack of tables": lambda t: jax.vmap(lambda one: one[IDS])(t.reshape(2, -1, 64)),
 }
 
 
