@@ -27,7 +27,7 @@ class Pooling(NamedTuple):
 
 
 def sole_uses(jaxpr: Jaxpr) -> dict[Var, int | None]:
-    """The number of the equation that alone uses each variable. Outputs count on from those."""
+    """The number of the equation that alone uses each variable. Outputs follow in number."""
     users = [equation.invars for equation in jaxpr.eqns] + [[atom] for atom in jaxpr.outvars]
     uses: dict[Var, int | None] = {}
     for index, atoms in enumerate(users):
@@ -41,7 +41,8 @@ def find_pooling(
     jaxpr: Jaxpr, uses: Mapping[Var, int | None], rows: Any, num_id_axes: int
 ) -> Pooling | None:
     """Follows a lookup's result through a cast to float32 and a product to its sum."""
-    shape, factors = jaxprs.shape_of(rows), None
+    shape = jaxprs.shape_of(rows)
+    factors: Var | None = None
     while (index := uses.get(rows)) is not None and index < len(jaxpr.eqns) and all(shape):
         equation = jaxpr.eqns[index]
         name, result = equation.primitive.name, equation.outvars[:1]
@@ -54,11 +55,12 @@ def find_pooling(
             size = jaxprs.shape_of(result[0])[0]
             return Pooling(equation, factors, size) if num_id_axes == 1 else None
         if name == "mul" and factors is None and jaxprs.shape_of(result[0]) == shape:
-            (factors,) = (atom for atom in equation.invars if atom is not rows)
-            own = jaxprs.shape_of(factors)
+            (other,) = (atom for atom in equation.invars if atom is not rows)
+            own = jaxprs.shape_of(other)
             is_per_row = len(own) == len(shape) and set(own[num_id_axes:]) <= {1}
-            if not is_per_row or not isinstance(factors, Var):
+            if not is_per_row or not isinstance(other, Var):
                 return None
+            factors = other
         elif name != "convert_element_type" or rows.aval.dtype.itemsize > 4:
             return None
         rows = result[0]

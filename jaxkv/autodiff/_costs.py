@@ -21,7 +21,10 @@ _FEWER = "Look up only the rows that the batch needs"
 
 
 def report_costs(trace: Trace, decisions: Sequence[Decision]) -> set[int]:
-    """Raises for leaves that had to be sparse, and warns once of the others. Returns those."""
+    """Raises for dense leaves that had to be sparse, and warns once of costly gradients.
+
+    Returns the leaves that it has warned of.
+    """
     if refused := [x for x in decisions if not x.sparse and x.wanted]:
         raise ValueError(
             f"sparse=True cannot be met. {' '.join(map(_is_dense, refused))} Read only whole rows "
@@ -59,7 +62,7 @@ def report_costs(trace: Trace, decisions: Sequence[Decision]) -> set[int]:
 
 
 def read_whole(decision: Decision, leaf: Any, is_reported: bool) -> Any:
-    """A leaf with a dense gradient. Warns if it is sharded, unless that `is_reported`."""
+    """The array of a leaf with a dense gradient. Warns if it is sharded and not yet reported."""
     array, is_remote = as_array(leaf), isinstance(leaf, TableView) and leaf.is_remote
     if not is_remote or not _is_large(decision) or is_reported:
         return array
@@ -87,7 +90,10 @@ def _is_dense(decision: Decision) -> str:
 
 
 def _why_as_large(decision: Decision, usage: Usage, second_lookup: str | None) -> str | None:
-    """A batch may well have more ids than a table has rows. Its cost is then the batch's."""
+    """Why a sparse gradient is as large as its table, if the model is the cause.
+
+    A batch may well have more ids than a table has rows. That cost is the batch's, and no fault.
+    """
     if second_lookup and usage.reads:
         return f"it lists all that {usage.lookups[0]} reads, of which {second_lookup} uses little"
     runs = [x.ids_shape[-1] for x in usage.reads if "start_indices" in x.params]

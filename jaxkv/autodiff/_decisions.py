@@ -1,12 +1,12 @@
 """Deciding which leaves get a row-sparse gradient, and saying why."""
 
 import dataclasses
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Literal, NamedTuple, TypeAlias
 
 import jax
 
-from jaxkv.core import is_function
+from jaxkv.core import PyTree, is_function
 from jaxkv.core.rowwise import Claim
 from jaxkv.sparse import type_of
 
@@ -14,6 +14,9 @@ from ._indexing import indexed_inputs, looked_up_inputs
 from ._plan import LookupPlan, Usage, make_plan
 from ._rewriting import can_be_table, is_costly, rewritten, usage_in, without_unused_reads
 from ._trace import Trace
+
+SparseOption: TypeAlias = bool | Literal["auto"] | PyTree | Callable[[PyTree], PyTree]
+"""The `sparse` argument: one choice, a pytree prefix of choices, or a function that gives one."""
 
 # The released manual has two names for the default. They mean the same.
 _DEFAULT = "auto", "rewrite"
@@ -39,7 +42,7 @@ class Decision(NamedTuple):
     indexed: bool
 
 
-def decide(trace: Trace, sparse: Any) -> tuple[Trace, list[Decision]]:
+def decide(trace: Trace, sparse: SparseOption) -> tuple[Trace, list[Decision]]:
     """Returns the trace with its lookups moved where that helps, and a decision for each input."""
     wanted, usage = _wanted_by_leaf(trace, sparse), usage_in(trace)
     leaves = range(len(wanted))
@@ -104,9 +107,11 @@ def _decide_leaf(usage: Usage, is_table: bool, wanted: bool | None) -> tuple[boo
     return True, "no gradient flows to it, so it lists no rows"
 
 
-def _wanted_by_leaf(trace: Trace, sparse: Any) -> list[bool | None]:
+def _wanted_by_leaf(trace: Trace, sparse: SparseOption) -> list[bool | None]:
     structure = trace.arguments.structure
-    if is_function(sparse):  # Views are no arrays, so it sees shapes and dtypes.
+    if callable(sparse) and is_function(
+        sparse
+    ):  # Views are no arrays, so it sees shapes and dtypes.
         types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in map(type_of, trace.inputs)]
         sparse = sparse(trace.arguments.fill(types))
     for choice in [None] if sparse is None else jax.tree.leaves(sparse):

@@ -6,7 +6,7 @@ from typing import Any
 
 from jaxkv.batches import stand_in_batch
 
-from ._decisions import Decision, decide
+from ._decisions import Decision, SparseOption, decide
 from ._trace import checked_positions, trace_call
 
 
@@ -36,7 +36,7 @@ def explain(
     *args: Any,
     argnums: int | Sequence[int] = 0,
     has_aux: bool = False,
-    sparse: Any = "auto",
+    sparse: SparseOption = "auto",
     vocabularies: Iterable[Any] = (),
     **kwargs: Any,
 ) -> Explanation:

@@ -23,7 +23,7 @@ from jaxkv.sparse import (
 
 from . import _interpreter
 from ._costs import read_whole, report_costs
-from ._decisions import Decision, decide, plan_for
+from ._decisions import Decision, SparseOption, decide, plan_for
 from ._interpreter import BySite
 from ._lookups import gradient_of, tap_for
 from ._lost_changes import refusing_lost_changes
@@ -38,7 +38,7 @@ def value_and_grad(
     has_aux: bool = False,
     *,
     allow_int: bool = False,
-    sparse: Any = "auto",
+    sparse: SparseOption = "auto",
 ) -> Callable[..., tuple[Any, Any]]:
     """Like `jax.value_and_grad`, but a table that is only looked up gets a `RowSparse` gradient.
 
@@ -81,7 +81,7 @@ def grad(
     has_aux: bool = False,
     *,
     allow_int: bool = False,
-    sparse: Any = "auto",
+    sparse: SparseOption = "auto",
 ) -> Callable[..., Any]:
     """Like `jax.grad`, but a table that is only looked up gets a `RowSparse` gradient.
 

@@ -7,7 +7,16 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 
 from jaxkv.core import LARGE_TABLE, is_stack_like, is_table_like
-from jaxkv.core.tracing import IDENTITIES, NO_TAGS, Equation, Tags, all_tags, jaxprs, propagate
+from jaxkv.core.tracing import (
+    IDENTITIES,
+    NO_TAGS,
+    ClosedProgram,
+    Equation,
+    Tags,
+    all_tags,
+    jaxprs,
+    propagate,
+)
 
 from ._row_reads import match_row_read
 
@@ -19,7 +28,7 @@ _PLACE_TABLES = (
 _ACTIVATIONS: Tags = frozenset([-1])  # In place of a leaf's number.
 
 
-def indexed_inputs(program: Any) -> set[int]:
+def indexed_inputs(program: ClosedProgram) -> set[int]:
     """The inputs of which a small part is picked out, perhaps after scaling, reshaping or such.
 
     This is a heuristic, and decides only whether to warn.
@@ -27,7 +36,7 @@ def indexed_inputs(program: Any) -> set[int]:
     return _reaching(program, _picks_small_part, _changed_forms)
 
 
-def indexed_twice(program: Any) -> dict[int, str]:
+def indexed_twice(program: ClosedProgram) -> dict[int, str]:
     """The inputs of which much is looked up, and from that a small part, as in `stack[0][ids]`.
 
     This too decides only whether to warn. It describes the second lookup of each.
@@ -37,14 +46,18 @@ def indexed_twice(program: Any) -> dict[int, str]:
     def follow(equation: Equation, operands: list[Tags]) -> Tags:
         if not any(operands) or not all(map(jaxprs.is_plain_array, equation.invars)):
             return NO_TAGS
-        parts = [tag for tag in operands[0] if isinstance(tag, _Part)]
+        parts = [tag for tag in operands[0] if isinstance(tag, _TablePart)]
         if parts and _picks_rows_of(equation, parts):
             found.update({part.leaf: jaxprs.describe([equation]) for part in parts})
         if match_row_read(equation, 0) is None:
             return _changed_forms(equation, operands)
         shape = jaxprs.shape_of(equation.outvars[0])
-        leaves = (x for x in operands[0] if not isinstance(x, _Part) and program.in_avals[x].shape)
-        rows = (_Part(leaf, _long_axis(program.in_avals[leaf].shape, shape)) for leaf in leaves)
+        leaves = (
+            x for x in operands[0] if not isinstance(x, _TablePart) and program.in_avals[x].shape
+        )
+        rows = (
+            _TablePart(leaf, _long_axis(program.in_avals[leaf].shape, shape)) for leaf in leaves
+        )
         again = (x for x in parts if x.rows in shape[1:])  # As in `stack[0][1][ids]`.
         return frozenset(part for part in (*rows, *again) if part.rows)
 
@@ -52,7 +65,7 @@ def indexed_twice(program: Any) -> dict[int, str]:
     return found
 
 
-def looked_up_after_work(program: Any, leaves: Collection[int]) -> dict[int, str]:
+def looked_up_after_work(program: ClosedProgram, leaves: Collection[int]) -> dict[int, str]:
     """The leaves from which any work, such as a graph's, makes as many rows, which are looked up.
 
     This too decides only whether to warn. It describes the lookup of each.
@@ -64,12 +77,12 @@ def looked_up_after_work(program: Any, leaves: Collection[int]) -> dict[int, str
             return NO_TAGS
         if _picks_small_part(equation) and _gathers_rows(equation):
             rows = jaxprs.shape_of(equation.invars[0])[0]
-            read = (x for x in operands[0] if isinstance(x, _Part) and 2 * rows > x.rows)
+            read = (x for x in operands[0] if isinstance(x, _TablePart) and 2 * rows > x.rows)
             found.update({part.leaf: jaxprs.describe([equation]) for part in read})
         if (name := equation.primitive.name) in (*IDENTITIES, "convert_element_type"):
             return NO_TAGS if name == "stop_gradient" else operands[0]
         shape, tags = jaxprs.shape_of(equation.outvars[0]), all_tags(equation, operands)
-        parts = [x if isinstance(x, _Part) else _Part(x, tables[x]) for x in tags]
+        parts = [x if isinstance(x, _TablePart) else _TablePart(x, tables[x]) for x in tags]
         if name == "dot_general":  # A layer's input is no graph, and has other rows.
             return frozenset(part for part in parts if part.rows in shape)
         if name in ("scatter-add", "slice") and _floats(equation.outvars[0]) >= LARGE_TABLE // 8:
@@ -87,7 +100,7 @@ def looked_up_after_work(program: Any, leaves: Collection[int]) -> dict[int, str
     return found
 
 
-class _Part(NamedTuple):
+class _TablePart(NamedTuple):
     """Tags a lookup's result that has so many rows."""
 
     leaf: int
@@ -103,20 +116,20 @@ def _long_axis(table: tuple[int, ...], result: Sequence[int]) -> int:
     return max((size for size in result[:1] if 2 * size >= table[0]), default=0)
 
 
-def _picks_rows_of(equation: Equation, parts: Sequence[_Part]) -> bool:
+def _picks_rows_of(equation: Equation, parts: Sequence[_TablePart]) -> bool:
     if equation.primitive.name != "gather" or not _picks_small_part(equation):
         return False
     shape, numbers = jaxprs.shape_of(equation.invars[0]), equation.params["dimension_numbers"]
     return any(shape[axis] == part.rows for axis in numbers.start_index_map for part in parts)
 
 
-def looked_up_inputs(program: Any) -> set[int]:
+def looked_up_inputs(program: ClosedProgram) -> set[int]:
     """The inputs whose rows become those of a table that is looked up, as when two are joined."""
     return _reaching(program, _gathers_rows, _tables_among)
 
 
 def _reaching(
-    program: Any, is_read: Callable[[Equation], bool], transfer: Callable[..., Tags]
+    program: ClosedProgram, is_read: Callable[[Equation], bool], transfer: Callable[..., Tags]
 ) -> set[int]:
     """The inputs that `transfer` carries to the first operand of a read."""
     reached: set[int] = set()

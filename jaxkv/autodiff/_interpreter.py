@@ -169,14 +169,14 @@ def _run_lookup(
 
 
 def _may_share_call(table: ConvertedView) -> bool:
-    """On `Explicit` axes, a lookup must be made on the mesh of its own equation."""
+    """Whether a lookup may join others. On `Explicit` axes, it needs its own equation's mesh."""
     return not table.mesh.explicit_axes
 
 
 def _run_pool(
     equation: Equation, site: Site, operands: list[Any], bags: _Unpooled, factors: Any, taps: BySite
 ) -> Task[Results]:
-    """Where a kernel pools, the rows that were worked out for `operands` are never used."""
+    """Sums a site's bags. A kernel reads the table itself, which leaves `operands` dead code."""
     if factors is not None:
         shape = site.read.ids_shape
         factors = jnp.broadcast_to(jnp.reshape(factors, jnp.shape(factors)[: len(shape)]), shape)

@@ -52,7 +52,7 @@ class Site:
     pooling: Pooling | None = None
 
     def stacked(self, lengths: tuple[int, ...]) -> "Site":
-        """As an enclosing plan lists it. A call's plan may yet find that the same site pools."""
+        """The site as an enclosing plan lists it. A call shares it, as its caller may pool it."""
         return dataclasses.replace(self, stack=lengths + self.stack) if lengths else self
 
 
@@ -294,7 +294,7 @@ def _gate(
 
 
 def _skip_spread_flags(jaxpr: Jaxpr, steps: dict[Equation, TableStep]) -> None:
-    """Outside `jit`, the flags of a `Gate` would take a byte for each element of each copy."""
+    """Skips the broadcast of each `Gate`'s flags, which outside `jit` is as large as the copies."""
     unneeded = {step.spread.outvars[0] for step in steps.values() if isinstance(step, Gate)}
     if not unneeded:
         return

@@ -186,7 +186,7 @@ def match_row_read(equation: Equation, row_axis: int) -> RowRead | None:
 
 
 def _reads_stack(gather: Equation) -> bool:
-    """A transformation may have changed a gather since rewriting made it."""
+    """Whether rewriting made this gather of a stack, and no transformation has changed it."""
     numbers, shape = gather.params["dimension_numbers"], jaxprs.shape_of(gather.invars[0])
     return (
         tuple(numbers.start_index_map) == tuple(numbers.collapsed_slice_dims) == (0, 1)

@@ -4,13 +4,17 @@ import dataclasses
 import operator
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
 
+from jaxkv.core.tracing import ClosedProgram
 from jaxkv.kernels import xla_only
 from jaxkv.sparse import TableView, as_own, refuse_wide_host_arrays
+
+Leaf: TypeAlias = jax.typing.ArrayLike | TableView
+"""A leaf of the arguments to differentiate."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,9 +57,9 @@ class Trace:
         result: The tree that the outputs go to.
     """
 
-    program: Any
-    given: list[Any]
-    inputs: list[Any]
+    program: ClosedProgram
+    given: list[Leaf]
+    inputs: list[Leaf]
     names: list[str]
     arguments: Partition
     result: Partition

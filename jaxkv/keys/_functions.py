@@ -13,7 +13,7 @@ from jaxkv.kernels import xla_only
 
 from ._columns import Vocabularies
 from ._record import Record
-from .uses import Array, Rows, Uses, uses_of
+from .uses import ProgramInput, Rows, Uses, uses_of
 
 
 class Checked(NamedTuple):
@@ -82,8 +82,8 @@ def checked_function(
     arrays, numbers = labelled(params, model_state), vocabularies.numbers
     paths = (path for path, _ in jax.tree.leaves_with_path(batch))
     columns = zip(by_name(batch), map(numbers.get, map(column_name, paths)), strict=True)
-    inputs = [*map(Array, arrays), *[Array(None)] * flatten(others)[1].num_leaves]
-    inputs += [Array(name, True, number) for name, number in columns]
+    inputs = [*map(ProgramInput, arrays), *[ProgramInput(None)] * flatten(others)[1].num_leaves]
+    inputs += [ProgramInput(name, True, number) for name, number in columns]
     labels = [label for name, label in labels_of("params", params).items() if name in keyed]
     uses = uses_of(program, inputs, rows, labels, range(counts[0], sum(counts)))
     jaxpr = jaxprs.open_program(program)[0]

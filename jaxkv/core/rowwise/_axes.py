@@ -12,7 +12,7 @@ from typing import Any
 from jaxkv.core import is_key
 from jaxkv.core.tracing import IDENTITIES, Equation, jaxprs
 
-from ._custom import Analysis
+from ._custom import CustomDerivatives
 
 shape_of = jaxprs.shape_of
 
@@ -202,9 +202,9 @@ def _others(shape: Sequence[int], axes: Collection[int]) -> list[int]:
 
 
 def is_explicitly_split(equation: Equation) -> bool:
-    """Such a split is part of an array's type, and may not divide another number of rows."""
+    """Whether an array is split on an `Explicit` axis, which may not divide fewer rows."""
     shardings = (getattr(x.aval, "sharding", None) for x in [*equation.invars, *equation.outvars])
     return any(any(getattr(sharding, "spec", ())) for sharding in shardings)
 
 
-_CALLS = Analysis(operand_axes, bind_rows)
+_CALLS = CustomDerivatives(operand_axes, bind_rows)

@@ -10,10 +10,10 @@ import numpy as np
 from jax import lax
 
 from . import _axes, _draws
-from ._graph import Node, Places, gathered
+from ._graph import ArrayNode, Places, gathered
 from ._windows import Windows
 
-Of = Callable[[Node, Places | None], Any]
+ReadPlaces = Callable[[ArrayNode, Places | None], Any]
 """Gives what is at some places of an array, or all of it."""
 
 _MOST_WRITES = 32  # Each id is compared with each place that `.at[places].set` writes.
@@ -23,7 +23,9 @@ _WRITES = "dynamic_update_slice", "scatter", "scatter-add", "scatter-mul"
 KEEP_THE_AXIS = "concatenate", "pad", "rev", "tile", *_WRITES
 
 
-def rows_of(of: Of, node: Node, places: Places, mixed: Sequence[int]) -> jax.Array | None:
+def rows_of(
+    of: ReadPlaces, node: ArrayNode, places: Places, mixed: Sequence[int]
+) -> jax.Array | None:
     """What is at some places, or None if that is not known to be a matter of place.
 
     `mixed` has the axes of the places along which the node's equation is not row-wise.
@@ -94,14 +96,14 @@ def merged_axes(before: Sequence[int], after: Sequence[int], axis: int) -> list[
     return []
 
 
-def cuts_into_tables(node: Node) -> bool:
+def cuts_into_tables(node: ArrayNode) -> bool:
     """Whether a reshape splits the first axis of its operand in two, and changes no other."""
     before, after = node.operands[0].shape, node.shape
     is_split = len(after) == len(before) + 1 > 1 and after[2:] == before[1:]
     return is_split and node.equation.params["dimensions"] is None
 
 
-def _cut_into_tables(of: Of, node: Node, places: Places) -> jax.Array | None:
+def _cut_into_tables(of: ReadPlaces, node: ArrayNode, places: Places) -> jax.Array | None:
     """Row `r` of part `f` of `table.reshape(parts, rows, ...)` is row `f * rows + r` of it."""
     if not cuts_into_tables(node) or places.axis != 1 or max(places.ids) > 1:
         return None
@@ -115,8 +117,10 @@ def _cut_into_tables(of: Of, node: Node, places: Places) -> jax.Array | None:
     return found.reshape(places.shape_in(node))
 
 
-def _in_windows(of: Of, node: Node, places: Places, windows: Windows) -> jax.Array | None:
-    """The places are all in the batch's axes, or also in the windows. None has a window apart."""
+def _in_windows(
+    of: ReadPlaces, node: ArrayNode, places: Places, windows: Windows
+) -> jax.Array | None:
+    """Some places of a gather or a slice, read from its operand. None if that is not possible."""
     batch = dict(zip(windows.batch_axes, windows.batch_shape, strict=True))
     sources = {own: axis for axis, own in windows.result_axes.items()}
     axis = sources.get(places.axis, windows.row_axis)
@@ -146,7 +150,7 @@ def _in_windows(of: Of, node: Node, places: Places, windows: Windows) -> jax.Arr
     return places.unlisted(entries.reshape(len(places), *shape))
 
 
-def _is_gate(node: Node, places: Places) -> bool:
+def _is_gate(node: ArrayNode, places: Places) -> bool:
     """Whether a node stops the gradient of some copies of a table, as `vmap` of a `cond` does."""
     if node.operation != "select_n" or len(node.operands) != 3:
         return False
@@ -159,14 +163,14 @@ def _is_gate(node: Node, places: Places) -> bool:
     )
 
 
-def _gated(of: Of, node: Node, places: Places) -> jax.Array:
+def _gated(of: ReadPlaces, node: ArrayNode, places: Places) -> jax.Array:
     """An example that does not take a branch must not list the rows that the branch reads."""
     flags, closed, opened = node.operands
     taken = places.listed(of(flags, places)).reshape(len(places), -1)[:, 0].astype(bool)
     return places.where(taken, of(opened, places.only(taken)), of(closed, places))
 
 
-def _unstacked(of: Of, node: Node, places: Places, axis: int) -> jax.Array:
+def _unstacked(of: ReadPlaces, node: ArrayNode, places: Places, axis: int) -> jax.Array:
     inside = places.moved({own: own + (own >= axis) for own in places.ids})
     assert inside is not None
     chosen = inside.at(axis, jnp.full(len(places), node.index, np.int32))
@@ -174,7 +178,12 @@ def _unstacked(of: Of, node: Node, places: Places, axis: int) -> jax.Array:
 
 
 def _joined(
-    of: Of, parts: Sequence[Node], places: Places, axis: int, start: Any, rows: jax.Array
+    of: ReadPlaces,
+    parts: Sequence[ArrayNode],
+    places: Places,
+    axis: int,
+    start: Any,
+    rows: jax.Array,
 ) -> jax.Array:
     """Puts in the rows of arrays that follow one another from `start` on."""
     for part in parts:
@@ -187,7 +196,7 @@ def _joined(
     return rows
 
 
-def _reshaped(of: Of, node: Node, places: Places) -> jax.Array | None:
+def _reshaped(of: ReadPlaces, node: ArrayNode, places: Places) -> jax.Array | None:
     (source,), axis = node.operands, places.axis
     before, shape, ids = source.shape, places.shape_in(node), places.ids[axis]
     if merged := merged_axes(before, node.shape, axis):  # As of stacked tables to one table.
@@ -205,7 +214,7 @@ def _reshaped(of: Of, node: Node, places: Places) -> jax.Array | None:
     return None
 
 
-def _scattered(of: Of, node: Node, places: Places, axis: int) -> jax.Array | None:
+def _scattered(of: ReadPlaces, node: ArrayNode, places: Places, axis: int) -> jax.Array | None:
     """`table.at[rows].set(updates)` and its kin, for a few whole rows or runs of them."""
     (table, indices, updates), params, ids = node.operands, node.equation.params, places.ids[axis]
     numbers, writes = params["dimension_numbers"], math.prod(indices.shape[:-1])

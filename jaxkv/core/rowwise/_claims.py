@@ -9,14 +9,14 @@ from jaxkv.core import LARGE_TABLE, is_table_like
 from jaxkv.core.tracing import jaxprs
 
 from . import _axes, _by_place
-from ._graph import Node
+from ._graph import ArrayNode
 from ._windows import Windows
 
 _CHEAP_ROWS = 40 * LARGE_TABLE  # Elements.
 
 
 class Claim(NamedTuple):
-    """That a lookup could be made in an input.
+    """Says that a lookup could be moved back to an input of the program.
 
     Attributes:
         input: The input's number.
@@ -32,13 +32,13 @@ class Claim(NamedTuple):
 
 
 class Claims:
-    """Follows lookups back to `inputs`. It may be hopeful: the rewritten program is checked."""
+    """Follows lookups back to `inputs`. A claim may be wrong, so callers check the new program."""
 
-    def __init__(self, inputs: Mapping[Node, int]) -> None:
+    def __init__(self, inputs: Mapping[ArrayNode, int]) -> None:
         self._inputs = inputs
         self._behind = functools.cache(self._find_behind)
 
-    def of(self, node: Node) -> set[Claim]:
+    def of(self, node: ArrayNode) -> set[Claim]:
         """The claims of a node that is a lookup, unless it already reads whole rows of an input."""
         windows = Windows.of(node.equation)
         if windows is None or (axis := windows.row_axis) is None or not _is_lookup(windows):
@@ -48,7 +48,7 @@ class Claims:
             return set()
         picks_columns = 0 < axis == len(source.shape) - 1
 
-        def is_by_rows(table: Node) -> bool:
+        def is_by_rows(table: ArrayNode) -> bool:
             return axis == 0 or (not picks_columns and len(source.shape) <= len(table.shape))
 
         return {
@@ -58,7 +58,7 @@ class Claims:
             if _has_rows(found.shape, own) and not (picks_columns and len(found.shape) == 1)
         }
 
-    def _find_behind(self, node: Node, axis: int) -> frozenset[tuple[Node, int, bool]]:
+    def _find_behind(self, node: ArrayNode, axis: int) -> frozenset[tuple[ArrayNode, int, bool]]:
         if node in self._inputs:
             return frozenset([(node, axis, False)])
         cuts = node.operation in ("gather", "dynamic_slice", "slice", "unstack")
@@ -69,7 +69,7 @@ class Claims:
         )
 
 
-def _sources(node: Node, axis: int) -> Iterator[tuple[Node, int]]:
+def _sources(node: ArrayNode, axis: int) -> Iterator[tuple[ArrayNode, int]]:
     """The arrays that a node's rows come from, each with its own axis of rows."""
     if (inner := node.inner()) or not node.path:
         yield from ((own, axis) for own in inner)

@@ -16,8 +16,8 @@ Axes = list[int | None]
 _RowAxes = dict[Var, int | None]
 
 
-class Analysis(NamedTuple):
-    """`operand_axes` and `bind_rows` for the equations that call no program."""
+class CustomDerivatives(NamedTuple):
+    """Extends `operand_axes` and `bind_rows`, which it is given, to `custom_jvp` functions."""
 
     axes: Callable[[Equation, int], Axes | None]
     bind: Callable[[Equation, Sequence[Any], Mapping[int, int]], list[Any]]
@@ -92,7 +92,7 @@ class Analysis(NamedTuple):
         return None if any(found.get(var) is not None for var in jaxpr.constvars) else found
 
     def _axes(self, equation: Equation, axis: int) -> Axes | None:
-        """A derivative often calls its own function, so those inside it go by their values."""
+        """A derivative often calls its own function, so inner calls are judged by values alone."""
         if equation.primitive.name not in ("jit", "custom_jvp_call"):
             return self.axes(equation, axis)
         if (found := self._input_axes(jaxprs.body_of_call(equation), axis)) is None:

@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxkv.core.tracing import Equation
+from jaxkv.core.tracing import Equation, EquationPath
 
 
 @dataclasses.dataclass(eq=False)
-class Node:
-    """An array.
+class ArrayNode:
+    """An array of a traced program, with the equation that makes it.
 
     Attributes:
         aval: Its type.
@@ -24,10 +24,10 @@ class Node:
     """
 
     aval: Any
-    path: tuple[Equation, ...] = ()
-    operands: Sequence["Node"] = ()
+    path: EquationPath = ()
+    operands: Sequence["ArrayNode"] = ()
     index: int = 0
-    inner: Callable[[], Sequence["Node"]] = tuple
+    inner: Callable[[], Sequence["ArrayNode"]] = tuple
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -74,7 +74,7 @@ class Places:
     def sizes(self) -> dict[int, int]:
         return {axis: len(self) if axis == self.axis else 1 for axis in self.ids}
 
-    def shape_in(self, node: Node) -> tuple[int, ...]:
+    def shape_in(self, node: ArrayNode) -> tuple[int, ...]:
         return tuple(self.sizes.get(axis, size) for axis, size in enumerate(node.shape))
 
     def replace(self, **changes: Any) -> Self:
@@ -107,7 +107,7 @@ class Places:
 
 
 def gathered(array: Any, places: Places, mode: str = "clip") -> jax.Array:
-    """What is at some places of an array."""
+    """Gathers the values at some places of an array."""
     axes, shape = sorted(places.ids), jnp.shape(array)
     kept = [axis for axis in range(len(shape)) if axis not in axes]
     numbers = lax.GatherDimensionNumbers(tuple(range(1, len(kept) + 1)), (*axes,), (*axes,))
@@ -123,6 +123,6 @@ def both(first: jax.Array | None, second: jax.Array | None) -> jax.Array | None:
 
 
 def select(flags: jax.Array, axis: int, chosen: Any, others: Any) -> jax.Array:
-    """Chooses along one axis."""
+    """As `jnp.where`, with one flag for each position along `axis`."""
     shape = [len(flags) if own == axis else 1 for own in range(jnp.ndim(chosen))]
     return jnp.where(lax.reshape(flags, shape), chosen, others)

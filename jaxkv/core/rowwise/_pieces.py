@@ -19,7 +19,7 @@ from jaxkv.core import is_table_like, warn
 from jaxkv.core.tracing import Atom, EquationPath, evaluate_inlined, jaxprs
 
 from . import _axes, _draws
-from ._graph import Node, Places
+from ._graph import ArrayNode, Places
 from ._rows import RowMaker
 
 _CHUNK = 2**17  # Elements. A chunk and its temporaries then stay in a processor's cache.
@@ -28,7 +28,7 @@ _UNCHUNKED = 2**12  # Elements.
 
 
 @dataclasses.dataclass(eq=False)
-class _RecordedNode(Node):
+class _RecordedNode(ArrayNode):
     """An array of the traced function, whose calls are inlined.
 
     Attributes:
@@ -128,7 +128,7 @@ def _constant(atom: Atom, value: Any) -> _RecordedNode:
 
 
 class _SmallRowMaker(RowMaker):
-    """An array may be made whole only if its peak is at most `small`."""
+    """Makes rows, and raises `_Obstacle` where that needs an array larger than `small`."""
 
     def __init__(self, small: int) -> None:
         super().__init__()

@@ -28,37 +28,37 @@ from jaxkv.core.tracing import (
 )
 
 from ._claims import Claim, Claims
-from ._graph import Node, Places, gathered
+from ._graph import ArrayNode, Places, gathered
 from ._rows import RowMaker
 from ._windows import Windows
 
-_Values = MutableMapping[Node, Any]
+_Values = MutableMapping[ArrayNode, Any]
 
 
 class _PlacedEquation(NamedTuple):
-    """An equation where it stands. `claims` are those of the lookup, or of all in its bodies."""
+    """An equation with its nodes. `claims` are its own as a lookup, or those inside its bodies."""
 
     path: EquationPath
-    operands: list[Node]
-    results: list[Node]
+    operands: list[ArrayNode]
+    results: list[ArrayNode]
     bodies: list["_Body"]
     claims: set[Claim]
 
 
 class _Body(NamedTuple):
-    """A program. For that of a scan, the last input is the number of the turn."""
+    """A program as a graph. A scan's body has one more input, which is the number of the turn."""
 
-    inputs: list[Node]
+    inputs: list[ArrayNode]
     steps: list[_PlacedEquation]
-    outputs: list[Node]
+    outputs: list[ArrayNode]
 
 
 class Rewriter:
     """Finds the lookups of a program that could be made in some of its inputs."""
 
     def __init__(self, program: Program, tables: Collection[int]) -> None:
-        self._constants: dict[Node, Any] = {}
-        inputs = [Node(var.aval) for var in jaxprs.open_program(program)[0].invars]
+        self._constants: dict[ArrayNode, Any] = {}
+        inputs = [ArrayNode(var.aval) for var in jaxprs.open_program(program)[0].invars]
         self._claims = Claims({inputs[number]: number for number in tables})
         self._main = self._body(program, inputs, ())
 
@@ -81,19 +81,19 @@ class Rewriter:
 
         return jaxprs.without_dead_code(jax.make_jaxpr(run)(*(node.aval for node in inputs)))
 
-    def _body(self, program: Program, inputs: list[Node], calls: EquationPath) -> _Body:
+    def _body(self, program: Program, inputs: list[ArrayNode], calls: EquationPath) -> _Body:
         steps = []
 
-        def record(equation: Equation, operands: list[Node]) -> list[Node]:
+        def record(equation: Equation, operands: list[ArrayNode]) -> list[ArrayNode]:
             steps.append(self._step((*calls, equation), operands))
             return steps[-1].results
 
         taken = inputs[: len(jaxprs.open_program(program)[0].invars)]  # All but a scan's turn.
         return _Body(inputs, steps, evaluate(program, taken, record, self._constant))
 
-    def _step(self, path: EquationPath, operands: list[Node]) -> _PlacedEquation:
+    def _step(self, path: EquationPath, operands: list[ArrayNode]) -> _PlacedEquation:
         equation = path[-1]
-        results = [Node(x.aval, path, operands, i) for i, x in enumerate(equation.outvars)]
+        results = [ArrayNode(x.aval, path, operands, i) for i, x in enumerate(equation.outvars)]
         if equation.primitive.name == "while":
             bodies = self._while_bodies(path, operands)
             return _PlacedEquation(path, operands, results, bodies, _claims_in(bodies))
@@ -109,20 +109,20 @@ class Rewriter:
                 result.inner = [body.outputs[result.index] for body in bodies].copy
         return _PlacedEquation(path, operands, results, bodies, _claims_in(bodies))
 
-    def _while_bodies(self, path: EquationPath, operands: list[Node]) -> list[_Body]:
+    def _while_bodies(self, path: EquationPath, operands: list[ArrayNode]) -> list[_Body]:
         """The condition and the body. A lookup is followed out of them only into a constant."""
-        carry = [Node(var.aval) for var in path[-1].outvars]
+        carry = [ArrayNode(var.aval) for var in path[-1].outvars]
         parts = jaxprs.while_parts(path[-1], operands)
         return [self._body(program, [*constants, *carry], path) for program, constants in parts]
 
-    def _scan_inputs(self, path: EquationPath, operands: list[Node]) -> list[Node]:
+    def _scan_inputs(self, path: EquationPath, operands: list[ArrayNode]) -> list[ArrayNode]:
         """A turn's slice of stacked tables can also be read where it lies in the stack."""
         num_constants, num_carried = jaxprs.scan_layout(path[-1])
         jaxpr, _ = jaxprs.open_program(jaxprs.bodies_of(path[-1])[0])
-        own = [Node(var.aval) for var in jaxpr.invars[num_constants:]]
-        turn = Node(jax.typeof(np.int32(0)))
+        own = [ArrayNode(var.aval) for var in jaxpr.invars[num_constants:]]
+        turn = ArrayNode(jax.typeof(np.int32(0)))
 
-        def in_stack(stack: Node) -> list[Node]:
+        def in_stack(stack: ArrayNode) -> list[ArrayNode]:
             pick = functools.partial(lax.dynamic_index_in_dim, keepdims=False)
             program = jax.make_jaxpr(pick)(stack.aval, turn.aval)
             return self._body(program, [stack, turn], path).outputs
@@ -131,8 +131,8 @@ class Rewriter:
             node.inner = functools.cache(functools.partial(in_stack, stack))
         return [*operands[:num_constants], *own, turn]
 
-    def _constant(self, atom: Any, value: Any) -> Node:
-        self._constants[node := Node(atom.aval)] = value
+    def _constant(self, atom: Any, value: Any) -> ArrayNode:
+        self._constants[node := ArrayNode(atom.aval)] = value
         return node
 
 
@@ -140,8 +140,8 @@ def _claims_in(bodies: Sequence[_Body]) -> set[Claim]:
     return {claim for body in bodies for step in body.steps for claim in step.claims}
 
 
-def _add_wholes(body: _Body, claims: set[Claim], wholes: set[Node]) -> None:
-    """Adds to `wholes` all that those arrays are made from, but for what a moved lookup reads."""
+def _add_wholes(body: _Body, claims: set[Claim], wholes: set[ArrayNode]) -> None:
+    """Adds to `wholes` the arrays that they are made from, except what a moved lookup reads."""
     for step in reversed(body.steps):
         if wholes.isdisjoint(step.results) and not step.path[-1].effects:
             continue
@@ -156,16 +156,16 @@ def _add_wholes(body: _Body, claims: set[Claim], wholes: set[Node]) -> None:
 
 @dataclasses.dataclass(frozen=True)
 class _Replay:
-    """Runs bodies in the ambient trace.
+    """Runs bodies in the ambient trace, with the claimed lookups moved.
 
     Attributes:
-        tables: Of each claimed input, whether it is a stack.
+        tables: ReadPlaces each claimed input, whether it is a stack.
         wholes: The arrays that are needed whole.
     """
 
     claims: set[Claim]
-    tables: dict[Node, bool]
-    wholes: set[Node]
+    tables: dict[ArrayNode, bool]
+    wholes: set[ArrayNode]
     for_gradient: bool
     values: _Values
 
@@ -239,18 +239,18 @@ class _Replay:
 
 
 class _TableRowMaker(RowMaker):
-    def __init__(self, values: _Values, tables: dict[Node, bool]) -> None:
+    def __init__(self, values: _Values, tables: dict[ArrayNode, bool]) -> None:
         super().__init__()
         self._values, self._tables = values, tables
 
-    def whole(self, node: Node) -> Any:
-        """What is inside a call that ran as it was has no value yet."""
+    def whole(self, node: ArrayNode) -> Any:
+        """An array inside a call that ran unchanged has no value yet, and is computed again."""
         if node in self._values:
             return self._values[node]
         operands = [self.of(operand, None) for operand in node.operands]
         return jaxprs.bind(jaxprs.located(node.path), operands)[node.index]
 
-    def looked_up(self, node: Node, places: Places) -> jax.Array:
+    def looked_up(self, node: ArrayNode, places: Places) -> jax.Array:
         axis, whole = places.axis, self.of(node, None)
         if node not in self._tables or axis != self._tables[node] or max(places.ids) > axis:
             return gathered(whole, places)

@@ -15,24 +15,24 @@ import jax.numpy as jnp
 from jaxkv.core.tracing import control_flow
 
 from . import _axes, _by_place
-from ._graph import Node, Places, gathered
+from ._graph import ArrayNode, Places, gathered
 
 
 class RowMaker(abc.ABC):
     """Makes the rows of a graph's nodes, each once."""
 
     def __init__(self) -> None:
-        self._made: dict[tuple[Node, Hashable], tuple[Any, Places | None]] = {}
+        self._made: dict[tuple[ArrayNode, Hashable], tuple[Any, Places | None]] = {}
 
     @abc.abstractmethod
-    def whole(self, node: Node) -> Any:
+    def whole(self, node: ArrayNode) -> Any:
         """All of an array."""
 
-    def looked_up(self, node: Node, places: Places) -> jax.Array:
+    def looked_up(self, node: ArrayNode, places: Places) -> jax.Array:
         """Some places of an array that is had whole."""
         return gathered(self.of(node, None), places)
 
-    def of(self, node: Node, places: Places | None) -> Any:
+    def of(self, node: ArrayNode, places: Places | None) -> Any:
         """What is at the places, or with None the whole of an array that all rows share."""
         key = node, None if places is None else places.key
         if key not in self._made:  # The places are kept, since their key goes by identity.
@@ -42,7 +42,7 @@ class RowMaker(abc.ABC):
             )
         return self._made[key][0]
 
-    def _rows(self, node: Node, places: Places) -> Any:
+    def _rows(self, node: ArrayNode, places: Places) -> Any:
         if inner := node.inner():
             if node.operation != "cond":
                 return self.of(inner[0], places)
@@ -65,7 +65,7 @@ class RowMaker(abc.ABC):
             rows = jnp.take_along_axis(rows, places.ids[axis].reshape(shape), axis, mode="clip")
         return rows
 
-    def _row_by_row(self, node: Node, places: Places, axes: Any) -> Any:
+    def _row_by_row(self, node: ArrayNode, places: Places, axes: Any) -> Any:
         wanted = [places.moved({x: axes[x][i] for x in axes}) for i in range(len(node.operands))]
         operands = list(map(self.of, node.operands, wanted))
         if len(axes) == 1:
@@ -80,7 +80,7 @@ class RowMaker(abc.ABC):
         in_axes = [None if own is None else 0 for own in wanted]
         return places.unlisted(jax.vmap(at_one_place, in_axes, axis_size=len(places))(*listed))
 
-    def _in_branch(self, node: Node, places: Places) -> Any:
+    def _in_branch(self, node: ArrayNode, places: Places) -> Any:
         outside, self._made = self._made, dict(self._made)  # No tracer may leave the branch.
         try:
             return self.of(node, places)

@@ -11,7 +11,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkv.core.tracing import CHECK, IDENTITIES, jaxprs
+from jaxkv.core.tracing import CHECK, IDENTITIES, Atom, EquationPath, jaxprs
 
 from ._facts import (
     CAST_NAN,
@@ -25,15 +25,14 @@ from ._facts import (
     Case,
     Changed,
     Facts,
+    IndexUse,
     Link,
     Number,
     Other,
-    Read,
+    Provenance,
     Row,
     Singled,
-    Source,
     Value,
-    Where,
     doubt,
     is_mapped,
     sources_of,
@@ -64,7 +63,7 @@ _BOUNDING = {"clamp", "max", "min", "sign"}
 _MOST_COMBINATIONS = 256
 
 
-def elementwise(facts: Facts, where: Where, operands: Sequence[Value]) -> Value:
+def elementwise(facts: Facts, where: EquationPath, operands: Sequence[Value]) -> Value:
     equation = where[-1]
     if equation.primitive.name in SAME:
         return operands[0]
@@ -90,7 +89,7 @@ def elementwise(facts: Facts, where: Where, operands: Sequence[Value]) -> Value:
     return Value.of(axes, ((case, mask) for cases, mask in results for case in cases))
 
 
-def mixed(operands: Sequence[Value], where: Where, result: int = 0) -> list[Case]:
+def mixed(operands: Sequence[Value], where: EquationPath, result: int = 0) -> list[Case]:
     """The cases of what is made from any of the operands' elements, in an unknown way."""
     cases = [case for operand in operands for case in operand.cases]
     doubt(cases, where)
@@ -102,7 +101,7 @@ def mixed(operands: Sequence[Value], where: Where, result: int = 0) -> list[Case
     return [other, Number(None, nans)] if nans and jnp.issubdtype(dtype, jnp.inexact) else [other]
 
 
-def _results(facts: Facts, where: Where, cases: Sequence[Case]) -> list[Case]:
+def _results(facts: Facts, where: EquationPath, cases: Sequence[Case]) -> list[Case]:
     name, dtype = where[-1].primitive.name, _dtype(where[-1].outvars[0])
     if name == "select_n":
         return _selected(where, cases[0], cases[1:])
@@ -125,7 +124,7 @@ def _results(facts: Facts, where: Where, cases: Sequence[Case]) -> list[Case]:
     return [*changed, _other(cases[:1] if name == "rem" else cases, dtype, name)]
 
 
-def _selected(where: Where, choice: Case, options: Sequence[Case]) -> list[Case]:
+def _selected(where: EquationPath, choice: Case, options: Sequence[Case]) -> list[Case]:
     if not isinstance(choice, Number):
         return [*options, *([_changed(choice, where)] if isinstance(choice, Row | Changed) else [])]
     chosen = options[min(max(int(choice.value), 0), len(options) - 1)]
@@ -134,7 +133,7 @@ def _selected(where: Where, choice: Case, options: Sequence[Case]) -> list[Case]
     return [chosen]
 
 
-def _of_nan(name: str, dtype: Any, sources: frozenset[Source]) -> Case:
+def _of_nan(name: str, dtype: Any, sources: frozenset[Provenance]) -> Case:
     if dtype == np.bool_:
         return Number(name in ("ne", "convert_element_type"))
     if jnp.issubdtype(dtype, jnp.inexact):
@@ -142,7 +141,7 @@ def _of_nan(name: str, dtype: Any, sources: frozenset[Source]) -> Case:
     return Other(frozenset(source._replace(kind=CAST_NAN) for source in sources))
 
 
-def _computed(where: Where, numbers: Sequence[Number]) -> Number | None:
+def _computed(where: EquationPath, numbers: Sequence[Number]) -> Number | None:
     equation = where[-1]
     name = equation.primitive.name
     if name not in _FUNCTIONS and name != "convert_element_type":
@@ -157,8 +156,8 @@ def _computed(where: Where, numbers: Sequence[Number]) -> Number | None:
     return Number(value if value == value else None, sources_of(numbers))
 
 
-def _of_rows(facts: Facts, where: Where, cases: Sequence[Case]) -> Case | None:
-    """The result if it is the same for all rows, or is that row again."""
+def _of_rows(facts: Facts, where: EquationPath, cases: Sequence[Case]) -> Case | None:
+    """An operation's result on a row, if that is the row again or the same for all rows."""
     name, row = where[-1].primitive.name, next(x for x in cases if isinstance(x, Row))
     first, last = row.shift, row.shift + row.count - 1
     if name == "convert_element_type":
@@ -186,7 +185,7 @@ def _of_rows(facts: Facts, where: Where, cases: Sequence[Case]) -> Case | None:
 
 
 def _compared(
-    facts: Facts, where: Where, name: str, row: Row, cases: Sequence[Case]
+    facts: Facts, where: EquationPath, name: str, row: Row, cases: Sequence[Case]
 ) -> Case | None:
     other, is_equality = cases[1] if cases[0] is row else cases[0], name in ("eq", "ne")
     if isinstance(other, Number):
@@ -219,23 +218,25 @@ def _compared(
         return Other()
     columns = sources_of([other], COLUMN)
     if is_equality:
-        row.axis.notes.extend(Read(where, row.count, "unmapped", x.leaf) for x in sorted(columns))
+        row.axis.notes.extend(
+            IndexUse(where, row.count, "unmapped", x.leaf) for x in sorted(columns)
+        )
     is_by_id = columns or CONSTANT in sources_of([other])
     return None if is_by_id and row.origin != "iota" else Other()
 
 
-def _changed(case: Row | Changed, where: Where) -> Changed:
+def _changed(case: Row | Changed, where: EquationPath) -> Changed:
     return case if isinstance(case, Changed) else Changed(case.axis, is_mapped(case), where)
 
 
 def _other(cases: Sequence[Case], dtype: Any, name: str) -> Other:
-    """A flag only selects."""
+    """A result that depends on no row. A boolean one has no sources, since it only selects."""
     sources = sources_of(x for x in cases if isinstance(x, Other) and dtype != np.bool_)
     large = {x for x in sources if x.kind in (ROUNDED, SHRUNK)}
     return Other(sources - large | _after(name, cases, dtype, large) if large else sources)
 
 
-def _after(name: str, cases: Sequence[Case], dtype: Any, large: set[Source]) -> set[Source]:
+def _after(name: str, cases: Sequence[Case], dtype: Any, large: set[Provenance]) -> set[Provenance]:
     """What an operation leaves of floats that have lost their last digits."""
     is_integer = jnp.issubdtype(dtype, jnp.integer)
     has_fraction = any(isinstance(x, Number) and abs(x.value or 0) < 1 for x in cases)
@@ -253,5 +254,5 @@ def _exact_range(dtype: Any) -> tuple[int, int]:
     return -most, most
 
 
-def _dtype(atom: Any) -> Any:
+def _dtype(atom: Atom) -> Any:
     return getattr(atom.aval, "dtype", np.dtype(np.bool_))

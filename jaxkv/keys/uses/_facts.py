@@ -6,14 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxkv.core.tracing import Equation
-
-Where = tuple[Equation, ...]
-"""An equation, after the calls that it is in."""
+from jaxkv.core.tracing import EquationPath
 
 
 class Axis:
-    """Stands for all axes whose places line up. A set of a union-find, with notes."""
+    """Stands for all axes whose places line up. It is a set in a union-find, and carries notes."""
 
     def __init__(self, *notes: Any) -> None:
         self._parent, self._notes = self, list(notes)
@@ -30,7 +27,7 @@ class Axis:
 
 
 def unified(*axes: Axis | None) -> Axis | None:
-    """None stands for an axis along which all is the same, which lines up with any."""
+    """Joins axes into one. None is an axis along which all is the same, so it lines up with any."""
     roots = list({axis.root: None for axis in axes if axis})
     for other in roots[1:]:
         roots[0]._notes += other._notes
@@ -43,12 +40,12 @@ class Link(NamedTuple):
 
     Attributes:
         kept: How many of the first source's first places are those of the result.
-        is_rest: These are a join's later operands, whose first has been unified with the result.
+        is_rest: Whether the sources are a join's later operands, the first being the result's axis.
     """
 
     sources: list[Axis]
     results: list[Axis]
-    where: Where
+    where: EquationPath
     kept: int = 0
     is_rest: bool = False
 
@@ -70,7 +67,7 @@ class Constant(NamedTuple):
     axis: int
 
 
-class Column(NamedTuple):
+class BatchAxis(NamedTuple):
     """The axis of an array of the batch."""
 
     name: str
@@ -83,7 +80,7 @@ class Singled(NamedTuple):
         is_range: They are a slice or a mask, as of the rows in use, and no single ids.
     """
 
-    where: Where
+    where: EquationPath
     first: float
     stop: float
     is_range: bool
@@ -92,11 +89,11 @@ class Singled(NamedTuple):
 class Doubt(NamedTuple):
     """A use that is not known to be safe. `what` goes on from the equation's description."""
 
-    where: Where
+    where: EquationPath
     what: str
 
 
-class Read(NamedTuple):
+class IndexUse(NamedTuple):
     """An index along an axis of `size`.
 
     Attributes:
@@ -105,7 +102,7 @@ class Read(NamedTuple):
         detail: That column's name, or that row.
     """
 
-    where: Where
+    where: EquationPath
     size: int
     how: str
     detail: Any = None
@@ -114,8 +111,8 @@ class Read(NamedTuple):
 # Cases: what some of an array's elements may be.
 
 
-class Source(NamedTuple):
-    """Where numbers come from. `leaf` names one of the batch."""
+class Provenance(NamedTuple):
+    """Where numbers come from. For those of the batch, `leaf` names the array."""
 
     kind: str
     leaf: str = ""
@@ -123,7 +120,7 @@ class Source(NamedTuple):
 
 COLUMN, NAN, CAST_NAN, ROUNDED = "column", "nan", "cast nan", "rounded"
 SHRUNK = "shrunk"  # Rounded and then divided, so that only a remainder shows the lost digits.
-CONSTANT, DRAWN, PADDING = Source("constant"), Source("drawn"), Source("padding")
+CONSTANT, DRAWN, PADDING = Provenance("constant"), Provenance("drawn"), Provenance("padding")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -142,11 +139,11 @@ class Row:
 
 @dataclasses.dataclass(frozen=True)
 class Changed:
-    """Made from the number of a place along an axis."""
+    """A number that is computed from the number of a place along an axis."""
 
     axis: Axis
     is_mapped: bool
-    where: Where = dataclasses.field(compare=False)
+    where: EquationPath = dataclasses.field(compare=False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -154,14 +151,14 @@ class Number:
     """A known number. None stands for NaN, which is not equal to itself."""
 
     value: Any
-    sources: frozenset[Source] = frozenset()
+    sources: frozenset[Provenance] = frozenset()
 
 
 @dataclasses.dataclass(frozen=True)
 class Other:
-    """Any number that does not depend on a row's."""
+    """Any number that does not depend on the number of a row."""
 
-    sources: frozenset[Source] = frozenset()
+    sources: frozenset[Provenance] = frozenset()
 
 
 Case = Row | Changed | Number | Other
@@ -171,7 +168,7 @@ Mask = np.ndarray | None
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Value:
-    """An array.
+    """What is known of an array: its axes, and the cases that its elements may be in.
 
     Attributes:
         masks: One for each case. Arrays that share this very list were made element by element from
@@ -187,7 +184,7 @@ class Value:
 
     @classmethod
     def of(cls, axes: Iterable[Axis | None], pairs: Iterable[tuple[Case, Mask]]) -> "Value":
-        """From cases with their masks, which may repeat or be empty."""
+        """Makes a value from cases with their masks. Cases may repeat, and masks may be empty."""
         merged: dict[Case, Mask] = {}
         for case, mask in pairs:
             if mask is None or mask.any():
@@ -215,17 +212,17 @@ class Value:
 
 
 def is_mapped(case: Case) -> bool:
-    """Whether it comes of a vocabulary's rows."""
+    """Whether a case is a row that a vocabulary gave, or is computed from one."""
     return case.origin == "mapped" if isinstance(case, Row) else getattr(case, "is_mapped", False)
 
 
-def sources_of(cases: Iterable[Case], *kinds: str) -> frozenset[Source]:
-    """Those of some kinds, or all."""
+def sources_of(cases: Iterable[Case], *kinds: str) -> frozenset[Provenance]:
+    """Where the numbers of these cases come from. Given `kinds`, only the sources of those."""
     every = (source for case in cases for source in getattr(case, "sources", ()))
     return frozenset(source for source in every if not kinds or source.kind in kinds)
 
 
-def doubt(cases: Iterable[Case], where: Where) -> None:
+def doubt(cases: Iterable[Case], where: EquationPath) -> None:
     """Notes that the numbers of rows among these cases have been used as numbers."""
     for case in cases:
         if isinstance(case, Row | Changed):
@@ -242,10 +239,10 @@ class Facts:
     """
 
     links: list[Link] = dataclasses.field(default_factory=list)
-    float_ids: set[Source] = dataclasses.field(default_factory=set)
+    float_ids: set[Provenance] = dataclasses.field(default_factory=set)
 
-    def made_from(self, sources: Iterable[Axis | None], where: Where, kept: int = 0) -> Axis:
-        """A new axis, linked to these."""
+    def made_from(self, sources: Iterable[Axis | None], where: EquationPath, kept: int = 0) -> Axis:
+        """A new axis, with a link that says that it is made from `sources`."""
         result = Axis()
         self.links.append(Link([axis or Axis() for axis in sources], [result], where, kept))
         return result

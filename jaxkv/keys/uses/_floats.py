@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxkv.batches import MISSING_ID_ADVICE
 from jaxkv.core import by_name, is_float
-from jaxkv.core.tracing import jaxprs
+from jaxkv.core.tracing import Program, jaxprs
 
 from ._facts import (
     CAST_NAN,
@@ -22,7 +22,7 @@ from ._facts import (
     Mask,
     Number,
     Other,
-    Source,
+    Provenance,
     Value,
 )
 from ._flow import run
@@ -30,10 +30,10 @@ from ._flow import run
 
 def column_cases(name: str, like: Any, masks: Sequence[Mask] = (None, None)) -> list[Any]:
     """The cases of a column that no vocabulary maps, with where it has NaN and large numbers."""
-    column = Source(COLUMN, name)
+    column = Provenance(COLUMN, name)
     cases: list[Case] = [
-        Number(None, frozenset([Source(NAN, name)])),
-        Other(frozenset([column, Source(ROUNDED, name)])),
+        Number(None, frozenset([Provenance(NAN, name)])),
+        Other(frozenset([column, Provenance(ROUNDED, name)])),
     ]
     return [(Other(frozenset([column])), None), *zip(cases, masks, strict=True)][
         : 3 if is_float(like) else 1
@@ -46,15 +46,15 @@ class FloatIds:
     Most programs cast no float to an index, and their batches are then never looked at.
     """
 
-    def __init__(self, program: Any, suspects: set[Source]) -> None:
+    def __init__(self, program: Program, suspects: set[Provenance]) -> None:
         self._program, self._names = program if suspects else None, {x.leaf for x in suspects}
-        self._known: dict[Any, set[Source]] = {}
+        self._known: dict[Any, set[Provenance]] = {}
 
     def __bool__(self) -> bool:
         return bool(self._names)
 
     def check(self, batch: Any) -> None:
-        """Raises if such a number is in a column, or a matrix's column, that reaches an index."""
+        """Raises if a NaN or a rounded number is in a column that reaches an index."""
         leaves = by_name(batch)
         masks = {name: _unfit(leaves[name]) for name in sorted(self._names)}
         if not any(mask.any() for both in masks.values() for mask in both):
@@ -73,7 +73,8 @@ class FloatIds:
                 "kept their last digits. Pass the ids as integers, or give them a vocabulary."
             )
 
-    def _reaching(self, leaves: Mapping[str, Any], masks: Mapping[str, Any]) -> set[Source]:
+    def _reaching(self, leaves: Mapping[str, Any], masks: Mapping[str, Any]) -> set[Provenance]:
+        assert self._program is not None
         variables = jaxprs.open_program(self._program)[0].invars
         inputs = [Value(tuple(Axis() for _ in jaxprs.shape_of(var))) for var in variables]
         for i, (name, leaf) in enumerate(leaves.items(), len(inputs) - len(leaves)):
@@ -84,7 +85,7 @@ class FloatIds:
 
 
 def _unfit(leaf: Any) -> list[np.ndarray]:
-    """Where any example has a NaN, and where a number that may have been rounded."""
+    """Two masks: where any example has a NaN, and where any has a number that may be rounded."""
     if isinstance(leaf, jax.Array) and not leaf.is_fully_addressable:
         leaf = np.concatenate([np.atleast_1d(shard.data) for shard in leaf.addressable_shards])
     values = np.asarray(leaf)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxkv.core import is_key, rowwise
-from jaxkv.core.tracing import Atom, Program, evaluate_inlined, jaxprs
+from jaxkv.core.tracing import Atom, EquationPath, Program, evaluate_inlined, jaxprs
 from jaxkv.kernels.reference import SCATTER_ADD
 
 from . import _reads
@@ -26,7 +26,6 @@ from ._facts import (
     Other,
     Row,
     Value,
-    Where,
     doubt,
     unified,
 )
@@ -39,7 +38,9 @@ _SPECIAL_FUNCTIONS = {"clz", "igamma", "igammac", "polygamma", "population_count
 _EXACT_TURNS = 3  # Of a loop, before what still changes counts as any number.
 
 
-def run(facts: Facts, program: Program, inputs: Sequence[Value], calls: Where = ()) -> list[Value]:
+def run(
+    facts: Facts, program: Program, inputs: Sequence[Value], calls: EquationPath = ()
+) -> list[Value]:
     """The values of a program's outputs."""
     return evaluate_inlined(program, inputs, functools.partial(_applied, facts), _constant, calls)
 
@@ -55,7 +56,7 @@ def _constant(atom: Atom, value: Any) -> Value:
     return Value(axes, [Other(frozenset([CONSTANT]))], is_generic=True)
 
 
-def _applied(facts: Facts, where: Where, operands: list[Value]) -> list[Value]:
+def _applied(facts: Facts, where: EquationPath, operands: list[Value]) -> list[Value]:
     is_generic, before = all(x.is_generic for x in operands), len(facts.links)
     results = _results(facts, where, [x.instance() if x.is_generic else x for x in operands])
     if not is_generic or not all(map(jaxprs.is_plain_array, where[-1].outvars)):
@@ -70,7 +71,7 @@ def _applied(facts: Facts, where: Where, operands: list[Value]) -> list[Value]:
     return [dataclasses.replace(result, is_generic=True) for result in results]
 
 
-def _results(facts: Facts, where: Where, operands: list[Value]) -> list[Value]:
+def _results(facts: Facts, where: EquationPath, operands: list[Value]) -> list[Value]:
     equation = where[-1]
     name, params = equation.primitive.name, equation.params
     is_same_size = name == "bitcast_convert_type" and len(operands[0].axes) == len(
@@ -123,12 +124,14 @@ def _results(facts: Facts, where: Where, operands: list[Value]) -> list[Value]:
     return _unknown(facts, where, operands)
 
 
-def _mixed(axes: Sequence[Any], operands: Sequence[Value], where: Where, result: int = 0) -> Value:
+def _mixed(
+    axes: Sequence[Any], operands: Sequence[Value], where: EquationPath, result: int = 0
+) -> Value:
     return Value.of(axes, ((case, None) for case in mixed(operands, where, result)))
 
 
-def _reduced(where: Where, operands: list[Value]) -> list[Value]:
-    """These give the same for any order of the places that they reduce."""
+def _reduced(where: EquationPath, operands: list[Value]) -> list[Value]:
+    """The results of a reduction, which do not depend on the order of the reduced places."""
     equation, first = where[-1], operands[0]
     name, params = equation.primitive.name, equation.params
     axes, places = lined_up(where, operands)
@@ -147,8 +150,11 @@ def _reduced(where: Where, operands: list[Value]) -> list[Value]:
     return [values] * (name == "top_k") + [Value(tuple(axes), [row])]
 
 
-def _unknown(facts: Facts, where: Where, operands: list[Value]) -> list[Value]:
-    """Any axis of one operand may meet any of another, and any element may be used as a number."""
+def _unknown(facts: Facts, where: EquationPath, operands: list[Value]) -> list[Value]:
+    """The results of an operation that has no rule.
+
+    Any axis of one operand may meet any of another, and any element may be used as a number.
+    """
     equation, hub = where[-1], Axis()
     pairs = zip(operands, equation.invars, strict=True)
     references = [x for x, atom in pairs if not jaxprs.is_plain_array(atom)]
@@ -168,13 +174,13 @@ def _unknown(facts: Facts, where: Where, operands: list[Value]) -> list[Value]:
     return [_mixed(axes, operands, where, i) for i, axes in enumerate(results)]
 
 
-def _either(values: Sequence[Value], where: Where) -> Value:
+def _either(values: Sequence[Value], where: EquationPath) -> Value:
     values = [x.instance() if x.is_generic else x for x in values]
     axes = [unified(*own) for own in zip(*(x.axes for x in values), strict=True)]
     return Value.of(axes, (pair for value in values for pair in value.pairs))
 
 
-def _scanned(facts: Facts, where: Where, operands: list[Value]) -> list[Value]:
+def _scanned(facts: Facts, where: EquationPath, operands: list[Value]) -> list[Value]:
     start, count = jaxprs.scan_layout(where[-1])
     carry, stacks = operands[start : start + count], operands[start + count :]
     turns = unified(*(x.axes[0] for x in stacks)) or Axis()
@@ -190,7 +196,12 @@ def _scanned(facts: Facts, where: Where, operands: list[Value]) -> list[Value]:
 
 
 def _looped(
-    facts: Facts, where: Where, body: Any, shared: list[Value], carry: list[Value], parts: Any
+    facts: Facts,
+    where: EquationPath,
+    body: Program,
+    shared: list[Value],
+    carry: list[Value],
+    parts: list[Value],
 ) -> list[Value]:
     """What a loop may carry at any turn, followed by its body's other results."""
     carry = [Value(tuple(x or Axis() for x in own.axes), own.cases, own.masks) for own in carry]
@@ -208,8 +219,8 @@ def _looped(
         carry = following
 
 
-def _blurred(old: Value, new: Value, where: Where, result: int) -> Value:
-    """This only ever adds sources, of which there are few."""
+def _blurred(old: Value, new: Value, where: EquationPath, result: int) -> Value:
+    """Widens a loop's carry so that it settles: only sources are added, and those are few."""
     cases = [*(x for x in old.cases if isinstance(x, Other)), *mixed([new], where, result)]
     return Value.of(new.axes, ((case, None) for case in cases))
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxkv.core import rowwise
-from jaxkv.core.tracing import jaxprs
+from jaxkv.core.tracing import EquationPath, jaxprs
 
 from ._facts import (
     COLUMN,
@@ -20,7 +20,6 @@ from ._facts import (
     Row,
     Singled,
     Value,
-    Where,
     is_mapped,
     sources_of,
     unified,
@@ -34,7 +33,9 @@ MOVES |= {"stack", "tile", "transpose", "unstack"}
 _MOST_MASKED = 2**24  # Elements.
 
 
-def lined_up(where: Where, operands: Sequence[Value]) -> tuple[list[Any], list[dict[int, int]]]:
+def lined_up(
+    where: EquationPath, operands: Sequence[Value]
+) -> tuple[list[Any], list[dict[int, int]]]:
     """Unifies the axes along which an equation works place by place.
 
     Returns:
@@ -53,7 +54,9 @@ def lined_up(where: Where, operands: Sequence[Value]) -> tuple[list[Any], list[d
     return axes, places
 
 
-def linked(facts: Facts, where: Where, operands: Sequence[Value]) -> tuple[list[Any], list[Any]]:
+def linked(
+    facts: Facts, where: EquationPath, operands: Sequence[Value]
+) -> tuple[list[Any], list[Any]]:
     """As `lined_up`, with all other axes of the results made from all others of the operands."""
     axes, places = lined_up(where, operands)
     sources = [
@@ -70,7 +73,7 @@ def linked(facts: Facts, where: Where, operands: Sequence[Value]) -> tuple[list[
     return [new.get(i) if x is ... else x for i, x in enumerate(axes)], places
 
 
-def moved(facts: Facts, where: Where, operands: Sequence[Value]) -> list[Value]:
+def moved(facts: Facts, where: EquationPath, operands: Sequence[Value]) -> list[Value]:
     name, params, first = where[-1].primitive.name, where[-1].params, operands[0]
     shape, result = (jaxprs.shape_of(x) for x in (where[-1].invars[0], where[-1].outvars[0]))
     if name == "slice":
@@ -112,7 +115,7 @@ def moved(facts: Facts, where: Where, operands: Sequence[Value]) -> list[Value]:
 
 
 def cut(
-    facts: Facts, where: Where, axis: Axis | None, size: int, length: int, is_first: bool
+    facts: Facts, where: EquationPath, axis: Axis | None, size: int, length: int, is_first: bool
 ) -> Axis | None:
     """The axis of `length` consecutive places, which may be known to be the first."""
     if length == size:
@@ -120,8 +123,8 @@ def cut(
     return facts.made_from([axis], where, length * is_first) if axis and length > 1 else None
 
 
-def carried(value: Value, places: Mapping[int, int], ndim: int, where: Where) -> Pairs:
-    """Its cases in an array of `ndim` axes, where `places` says what became of some of its own."""
+def carried(value: Value, places: Mapping[int, int], ndim: int, where: EquationPath) -> Pairs:
+    """A value's cases in an array of `ndim` axes. `places` maps its axes to that array's."""
     if any(mask is not None and _varying(mask) - places.keys() for mask in value.masks):
         return scattered(value, where)
 
@@ -133,8 +136,12 @@ def carried(value: Value, places: Mapping[int, int], ndim: int, where: Where) ->
     return [(case, mask if mask is None else placed(mask)) for case, mask in value.pairs]
 
 
-def scattered(value: Value, where: Where) -> Pairs:
-    """Its cases, anywhere. Rows that were kept apart from other columns are then only in doubt."""
+def scattered(value: Value, where: EquationPath) -> Pairs:
+    """A value's cases without their masks, for work that may put any element anywhere.
+
+    Rows that a mask had kept apart from other columns can no longer be told from them, so the
+    mixture counts as computed from rows.
+    """
     rows = [case for case in value.cases if isinstance(case, Row) and is_mapped(case)]
     if len({case.axis.root for case in rows}) > 1:
         return [(Changed(case.axis, True, where), None) for case in rows]
@@ -146,15 +153,19 @@ def scattered(value: Value, where: Where) -> Pairs:
     ]
 
 
-def without_axis(value: Value, axis: int, where: Where) -> Value:
-    """Any one part along an axis."""
+def without_axis(value: Value, axis: int, where: EquationPath) -> Value:
+    """What is known of any one slice of a value along an axis."""
     others = [own for own in range(len(value.axes)) if own != axis]
     pairs = carried(value, {own: i for i, own in enumerate(others)}, len(others), where)
     return Value.of([value.axes[own] for own in others], pairs)
 
 
 def _sliced(
-    facts: Facts, where: Where, value: Value, shape: Sequence[int], spans: Mapping[int, slice]
+    facts: Facts,
+    where: EquationPath,
+    value: Value,
+    shape: Sequence[int],
+    spans: Mapping[int, slice],
 ) -> Value:
     axes = list(value.axes)
     for axis, span in spans.items():
@@ -172,7 +183,7 @@ def _sliced(
     return Value.of(axes, ((case, x if x is None else part(x)) for case, x in value.pairs))
 
 
-def _joined(facts: Facts, where: Where, operands: Sequence[Value]) -> Value:
+def _joined(facts: Facts, where: EquationPath, operands: Sequence[Value]) -> Value:
     equation = where[-1]
     is_stack = equation.primitive.name == "stack"
     axis = equation.params["axis" if is_stack else "dimension"]

@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
-from jaxkv.core.tracing import jaxprs
+from jaxkv.core.tracing import EquationPath, jaxprs
 
 from ._facts import (
     CAST_NAN,
@@ -20,14 +20,13 @@ from ._facts import (
     Changed,
     Doubt,
     Facts,
+    IndexUse,
     Link,
     Number,
     Other,
-    Read,
     Row,
     Singled,
     Value,
-    Where,
     doubt,
     is_mapped,
     sources_of,
@@ -40,7 +39,12 @@ _ONE_VECTOR = lax.ScatterDimensionNumbers((), (0,), (0,))
 
 
 def read(
-    facts: Facts, where: Where, axis: Axis | None, size: int, index: Sequence[Case], mode: str
+    facts: Facts,
+    where: EquationPath,
+    axis: Axis | None,
+    size: int,
+    index: Sequence[Case],
+    mode: str,
 ) -> None:
     """Notes an index along an axis. Out of range, its `mode` is to `"clip"` or to `"drop"`."""
     facts.float_ids |= sources_of(index, CAST_NAN, ROUNDED)
@@ -52,28 +56,30 @@ def read(
             kept = 0 if case.shift else min(size, case.count)
             facts.links.append(Link([axis], [case.axis], where, kept))
         elif isinstance(case, Row):
-            axis.notes.append(Read(where, size, "shifted" if case.shift else "rows"))
+            axis.notes.append(IndexUse(where, size, "shifted" if case.shift else "rows"))
             doubt([case], where) if case.shift else unified(axis, case.axis)
         elif isinstance(case, Other):
             axis.notes.extend(_notes_on(case, where, size))
         elif isinstance(case, Number) and case.value is not None:
             row = min(max(case.value, 0), size - 1) if mode == "clip" else case.value
             if 0 <= row < size and (PADDING in case.sources or any(map(is_mapped, index))):
-                axis.notes.append(Read(where, size, "clipped" if case.value < 0 else "sent", row))
+                axis.notes.append(
+                    IndexUse(where, size, "clipped" if case.value < 0 else "sent", row)
+                )
             elif 0 <= row < size:
                 axis.notes.append(Singled(where, row, row + 1, False))
 
 
-def _notes_on(index: Other, where: Where, size: int) -> list[Any]:
+def _notes_on(index: Other, where: EquationPath, size: int) -> list[Any]:
     columns = sorted(sources_of([index], COLUMN))
     if DRAWN in index.sources:
         return [Doubt(where, f"reads rows at a mix of draws and batch{x.leaf}") for x in columns]
     if CONSTANT in index.sources and not columns:
         return [Singled(where, 0, 1, False)]
-    return [Read(where, size, "unmapped", source.leaf) for source in columns]
+    return [IndexUse(where, size, "unmapped", source.leaf) for source in columns]
 
 
-def gather(facts: Facts, where: Where, operands: Sequence[Value]) -> Value:
+def gather(facts: Facts, where: EquationPath, operands: Sequence[Value]) -> Value:
     equation, (array, index) = where[-1], operands
     numbers, sizes = equation.params["dimension_numbers"], equation.params["slice_sizes"]
     shape, own = jaxprs.shape_of(equation.invars[0]), list(index.axes[:-1])
@@ -101,7 +107,7 @@ def gather(facts: Facts, where: Where, operands: Sequence[Value]) -> Value:
     return Value.of(own, pairs)
 
 
-def scatter_axes(facts: Facts, where: Where, operands: Sequence[Value]) -> list[Axis | None]:
+def scatter_axes(facts: Facts, where: EquationPath, operands: Sequence[Value]) -> list[Axis | None]:
     equation, (array, index, updates, *_) = where[-1], operands
     shape, update_shape = (jaxprs.shape_of(equation.invars[i]) for i in (0, 2))
     numbers = equation.params.get("dimension_numbers")
@@ -133,7 +139,7 @@ def scatter_axes(facts: Facts, where: Where, operands: Sequence[Value]) -> list[
     return axes
 
 
-def dynamic_slice(facts: Facts, where: Where, operands: Sequence[Value]) -> Value:
+def dynamic_slice(facts: Facts, where: EquationPath, operands: Sequence[Value]) -> Value:
     (array, *starts), equation = operands, where[-1]
     shape, sizes = jaxprs.shape_of(equation.invars[0]), equation.params["slice_sizes"]
     axes, places, masks = [], {}, array.masks
@@ -148,7 +154,7 @@ def dynamic_slice(facts: Facts, where: Where, operands: Sequence[Value]) -> Valu
     return Value.of(axes, carried(Value(array.axes, array.cases, masks), places, len(axes), where))
 
 
-def dynamic_update_slice(facts: Facts, where: Where, operands: Sequence[Value]) -> Value:
+def dynamic_update_slice(facts: Facts, where: EquationPath, operands: Sequence[Value]) -> Value:
     array, update, *starts = operands
     shape, sizes = map(jaxprs.shape_of, where[-1].invars[:2])
     axes = []
@@ -174,7 +180,13 @@ def _known(start: Value, most: int) -> Any:
 
 
 def _window(
-    facts: Facts, where: Where, axis: Any, size: int, length: int, start: Sequence[Case], mode: str
+    facts: Facts,
+    where: EquationPath,
+    axis: Any,
+    size: int,
+    length: int,
+    start: Sequence[Case],
+    mode: str,
 ) -> None:
     if length == 1:
         read(facts, where, axis, size, start, mode)
@@ -185,7 +197,9 @@ def _window(
             axis.notes.append(Singled(where, case.value, case.value + length, True))
 
 
-def _written(facts: Facts, where: Where, axis: Any, update: Any, size: int, length: int) -> Any:
+def _written(
+    facts: Facts, where: EquationPath, axis: Any, update: Any, size: int, length: int
+) -> Any:
     """An array's axis, once `length` places along it have been replaced."""
     if length == size:
         return unified(axis, update)

@@ -6,20 +6,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxkv.core.tracing import jaxprs
+from jaxkv.core import Shape
+from jaxkv.core.tracing import Program, Var, jaxprs
 
 from ._facts import (
     PADDING,
     Axis,
+    BatchAxis,
     Changed,
-    Column,
     Constant,
     Doubt,
     Facts,
+    IndexUse,
     Link,
     Number,
     Owner,
-    Read,
     Row,
     Singled,
     Value,
@@ -31,7 +32,7 @@ from ._floats import FloatIds, column_cases
 from ._flow import run
 
 
-class Array(NamedTuple):
+class ProgramInput(NamedTuple):
     """An input of the function.
 
     Attributes:
@@ -49,8 +50,8 @@ class Rows(NamedTuple):
     """What is known of a vocabulary beforehand.
 
     Attributes:
-        tables: The labels of those that have been declared or recorded.
-        is_complete: Whether it can have no others.
+        tables: The labels of the tables that have been declared or recorded.
+        is_complete: Whether it can have no other tables.
         is_trusted: Whether its user answers for the uses that cannot be proved.
         is_pinned: Whether its user chose each id's row, for good.
         is_used: Whether any id may have a row.
@@ -70,7 +71,13 @@ class Rows(NamedTuple):
 
 
 class Uses(NamedTuple):
-    """For each vocabulary, its tables, and how many rows all that is read at its rows has."""
+    """What a function was proved to do with its vocabularies.
+
+    Attributes:
+        tables: For each vocabulary, the labels of its tables.
+        limits: For a pinned one, the length of the shortest array that its rows may run past.
+        float_ids: Checks the batch's floats that the function casts to an index.
+    """
 
     tables: list[list[str]]
     limits: list[int | None]
@@ -78,8 +85,8 @@ class Uses(NamedTuple):
 
 
 def uses_of(
-    program: Any,
-    inputs: Sequence[Array],
+    program: Program,
+    inputs: Sequence[ProgramInput],
     vocabularies: Sequence[Rows],
     keyed: Collection[str] = (),
     kept: Collection[int] = (),
@@ -89,8 +96,8 @@ def uses_of(
     Args:
         program: A traced function, whose last inputs are the batch.
         inputs: What each input is.
-        vocabularies: By their numbers.
-        keyed: The labels of tables of which it is not known whose they are.
+        vocabularies: What is known of each, in the order of their numbers.
+        keyed: The labels of arrays that are known to be tables, but not of which vocabulary.
         kept: The numbers of the outputs that last until a later step.
     """
     axes, variables = [Axis() for _ in vocabularies], jaxprs.open_program(program)[0].invars
@@ -122,13 +129,15 @@ def check_table(vocabulary: str, num_rows: int, label: str, shape: tuple[int, ..
         )
 
 
-def _input(array: Array, var: Any, axes: Sequence[Axis], vocabularies: Sequence[Rows]) -> Value:
+def _input(
+    array: ProgramInput, var: Var, axes: Sequence[Axis], vocabularies: Sequence[Rows]
+) -> Value:
     shape = jaxprs.shape_of(var)
     if array.name is None or (array.is_column and 0 in shape):
         return Value(tuple(Axis() for _ in shape))
     if not array.is_column:
         return Value(tuple(Axis(Owner(array.name, axis)) for axis in range(len(shape))))
-    own = [Axis(Column(array.name)) for _ in shape]
+    own = [Axis(BatchAxis(array.name)) for _ in shape]
     if array.vocabulary is None:
         return Value.of(own, column_cases(array.name, var.aval))
     rows = Row(axes[array.vocabulary], vocabularies[array.vocabulary].num_rows - 1, "mapped")
@@ -170,12 +179,15 @@ def _refuse_shared_axes(axes: Sequence[Axis], vocabularies: Sequence[Rows]) -> N
 
 
 def _refuse_unmapped(
-    firsts: Mapping[str, Any], shapes: Any, keyed: Collection[str], verdicts: Sequence["_Verdict"]
+    firsts: Mapping[str, Any],
+    shapes: Mapping[str, Shape],
+    keyed: Collection[str],
+    verdicts: Sequence["_Verdict"],
 ) -> None:
-    """The same for arrays that are not known to be the table of a certain vocabulary."""
+    """Raises if raw ids index an array that is, or may be, the table of some vocabulary."""
     unplaced = [x.rows for x in verdicts if x.rows.is_used and not x.tables]
     for label, axis in firsts.items():
-        for note in (x for x in axis.notes if isinstance(x, Read) and x.how == "unmapped"):
+        for note in (x for x in axis.notes if isinstance(x, IndexUse) and x.how == "unmapped"):
             if label in keyed:
                 raise _unmapped(note, f"{label!r}, which has a vocabulary's rows,")
             for own in (x for x in unplaced if shapes[label][0] >= x.num_rows):
@@ -186,7 +198,7 @@ def _refuse_unmapped(
                 )
 
 
-def _unmapped(read: Read, subject: str) -> ValueError:
+def _unmapped(read: IndexUse, subject: str) -> ValueError:
     return ValueError(
         f"{jaxprs.describe(read.where)} reads or compares {subject} with batch{read.detail}, which "
         "no vocabulary maps, so raw ids would be taken for row numbers. Pass them under a name "
@@ -195,10 +207,10 @@ def _unmapped(read: Read, subject: str) -> ValueError:
 
 
 class _Verdict:
-    """On one vocabulary."""
+    """Decides whether the rows of one vocabulary are used safely."""
 
     def __init__(
-        self, rows: Rows, axis: Axis, shapes: Mapping[str, Any], links: list[Link]
+        self, rows: Rows, axis: Axis, shapes: Mapping[str, Shape], links: list[Link]
     ) -> None:
         self.rows, self._axis, self._shapes, self._links = rows, axis.root, shapes, links
         self._subject = f"the vocabulary {rows.name!r}"
@@ -207,7 +219,7 @@ class _Verdict:
 
     def checked(self) -> int | None:
         """Returns the rows of the shortest array that a pinned vocabulary's ids may run past."""
-        rows, reads = self.rows, self._notes(Read)
+        rows, reads = self.rows, self._notes(IndexUse)
         self._check_tables()
         for read in reads:
             self._check_read(read)
@@ -235,11 +247,11 @@ class _Verdict:
             )
         return min((x.size for x in short), default=None) if rows.is_pinned else None
 
-    def _by_place(self, short: Sequence[Read]) -> Iterator[Doubt]:
+    def _by_place(self, short: Sequence[IndexUse]) -> Iterator[Doubt]:
         last = self.rows.num_rows - 1
         for read in short:
             yield Doubt(read.where, f"reads an axis of only {read.size:,} places at its rows")
-        for (name,) in self._notes(Column):
+        for (name,) in self._notes(BatchAxis):
             yield Doubt((), f"batch{name} has an axis that goes by rows")
         for where, first, stop, is_range in self._notes(Singled):
             is_some = first < last and stop > 0 and (first > 0 or stop < last)
@@ -267,7 +279,7 @@ class _Verdict:
                     "`tables=`."
                 )
 
-    def _check_read(self, read: Read) -> None:
+    def _check_read(self, read: IndexUse) -> None:
         place = jaxprs.describe(read.where)
         if read.how == "unmapped":
             raise _unmapped(read, f"the rows of {self._subject}")
@@ -297,7 +309,7 @@ class _Verdict:
                 )
 
     def _moves(self) -> Iterator[Doubt]:
-        """Work that moves rows is harmless until its result meets rows or a parameter again."""
+        """Doubts work that moves rows, if its result meets rows or a parameter again."""
         what = "moves or mixes rows, which then meet a table or another array"
         yield from (
             Doubt(x.where, what)
@@ -317,7 +329,7 @@ class _Verdict:
         ]
         met = self._reached({k: x for k, x in later.items() if x}, others, is_forward=False)
         for axis, link in met.items():
-            if any(isinstance(note, Owner | Constant | Column) for note in axis.notes):
+            if any(isinstance(note, Owner | Constant | BatchAxis) for note in axis.notes):
                 yield Doubt(link.where, what)
 
     @staticmethod
