@@ -11,7 +11,7 @@ import jaxkv
 PACKAGE = Path(jaxkv.__file__).parent
 # The top-level packages in order, each with the order of its folders. "" is its own files.
 PACKAGES = {
-    "core": ["", "tracing", "rowwise"],
+    "core": ["", "files", "tracing", "rowwise"],
     "kernels": ["core", "reference", "cpu", "cuda", ""],
     "sparse": [""],
     "batches": [""],

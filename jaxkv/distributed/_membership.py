@@ -9,6 +9,7 @@ from pathlib import Path
 import jax
 
 from jaxkv.core import KVStoreError, WorkerError
+from jaxkv.core.files import replacing_file
 
 DEFAULT_TIMEOUT = 300.0
 SECONDS_TO_START = 60.0  # Processes start far less evenly than they step.
@@ -31,13 +32,12 @@ class Mailbox:
     path: Path
 
     def post(self, name: str, text: str = "") -> None:
-        draft = self.path / f".{name}.{os.getpid()}"
-        draft.write_text(text)
-        draft.replace(self.path / name)
+        with replacing_file(self.path / name, len(text)) as file:
+            file.write(text.encode())
 
     def read(self, name: str) -> str | None:
         try:
-            return (self.path / name).read_text()
+            return (self.path / name).read_bytes().decode()
         except FileNotFoundError:
             return None
 

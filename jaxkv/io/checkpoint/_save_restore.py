@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
+from jaxkv.core.files import LeftoversDeletedError
 from jaxkv.distributed import placed_like
 from jaxkv.distributed.streams import to_host
 from jaxkv.io import storage
@@ -52,7 +53,7 @@ def save_noted(path: str | os.PathLike[str], tree: Any, notes: Callable[[], Note
     path, group = storage.local_path(path), group_of(tree, restores=False)
     try:
         write(path, leaves_to_save(tree), group, notes)
-    except storage.LeftoversDeletedError:
+    except LeftoversDeletedError:
         if group.size > 1:  # The other workers have failed with this one.
             raise
         write(path, leaves_to_save(tree), group, notes)  # Servers take a new snapshot.

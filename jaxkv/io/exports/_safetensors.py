@@ -18,8 +18,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxkv.core import as_bytes, json_checksum
+from jaxkv.core.files import make_folders, replacing_file
 from jaxkv.distributed import chunk_bytes
-from jaxkv.io.storage import replacing_file
 
 VERSION = 1
 CHECKSUMS = "jaxkv:crc32"
@@ -59,6 +59,7 @@ def write(
         header[name] = types | {"data_offsets": [places[name], end]}
     room = len(_encoded(header, _digest(b""))) + _CRC_DIGITS
     start = 8 + room + -room % 8
+    make_folders(path.parent)
     with replacing_file(path, start + end) as file:
         for name, part in parts:
             file.seek(start + places[name])

@@ -5,13 +5,11 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from jaxkv.core.files import NO_ROOM, DraftDeletedError, LeftoversDeletedError, overtaking, sync
+
 from . import _drafts as drafts
-from ._files import NO_ROOM, lacks_room, locked, sync
 from ._index import DATA_NAME, INDEX_NAME, DamagedCheckpointError, Index, exists, read_index
-
-
-class LeftoversDeletedError(OSError):
-    """A save ran out of room, and has since made some."""
+from ._locks import locked
 
 
 @contextlib.contextmanager
@@ -42,51 +40,35 @@ def is_replaced(path: Path, data: str | None) -> bool:
 def replacing(path: Path, index: Index, size: int, timeout: float | None) -> Iterator[Path]:
     """Yields a directory to fill with about `size` bytes, then makes that the checkpoint."""
     is_first = not path.exists()
-    with _explained(path), contextlib.nullcontext() if is_first else _turn(path, timeout):
-        before, earlier = drafts.last_commit(path), drafts.unfinished(path)
-        # The earlier saves may be running on other hosts, so only a lack of room stops them now.
-        if earlier and lacks_room(path.parent if is_first else path, size):
-            drafts.revoke(path, earlier)
+    with (
+        _explained(path),
+        contextlib.nullcontext() if is_first else _turn(path, timeout),
+        overtaking(drafts.CheckpointDirectory(path), size),
+    ):
         drafts.delete_leftovers(path)
-        try:
-            with contextlib.ExitStack() as cleanup:
-                root = cleanup.enter_context(drafts.staged(path)) if is_first else path
-                data = cleanup.enter_context(drafts.drafted(root))
-                yield data
-                is_saved = drafts.commit(data, index)
-                if is_saved and is_first:
-                    is_saved = _publish(data, path, index, timeout)
-        except OSError as error:
-            if error.errno not in NO_ROOM or not earlier:
-                raise
-            drafts.revoke(path, earlier)  # A quota does not show beforehand.
-            raise LeftoversDeletedError(
-                error.errno,
-                f"Could not save to {path}: {error.strerror}. No checkpoint was lost, and what "
-                "unfinished saves had left there is now deleted. Save again.",
-            ) from error
-        if is_saved:
-            drafts.revoke(path, earlier)
-        elif not is_replaced(path, before):  # Otherwise it counts as the earlier of the two saves.
-            raise OSError(
-                f"Could not save to {path}: its unfinished files were deleted, by hand or by "
-                "another save that lacked room on the disk. Free some space, and save again."
-            )
+        with (
+            drafts.staged(path) if is_first else contextlib.nullcontext(path) as root,
+            drafts.drafted(root) as data,
+        ):
+            yield data
+            drafts.commit(data, index)
+            if is_first:
+                _publish(data, path, index, timeout)
 
 
-def _publish(data: Path, path: Path, index: Index, timeout: float | None) -> bool:
-    """Moves a first checkpoint from its staging directory. False if the save was revoked."""
+def _publish(data: Path, path: Path, index: Index, timeout: float | None) -> None:
+    """Moves a first checkpoint from its staging directory to `path`, even if that now exists."""
     staging = data.parent
     try:
         os.rename(staging, path)
-    except OSError as error:
-        if isinstance(error, FileNotFoundError):
-            return False
+    except FileNotFoundError as error:
+        raise DraftDeletedError from error
+    except OSError:
         if not path.exists():
             raise
     else:
         sync(path.parent)
-        return True
+        return
     with _turn(path, timeout), drafts.drafted(path) as moved:
         try:
             moved.rmdir()
@@ -96,9 +78,9 @@ def _publish(data: Path, path: Path, index: Index, timeout: float | None) -> boo
                 piece.rename(moved / piece.name)
             (moved / data.name).rmdir()
             (moved / INDEX_NAME).unlink()
-        except FileNotFoundError:
-            return False
-        return drafts.commit(moved, index)
+        except FileNotFoundError as error:
+            raise DraftDeletedError from error
+        drafts.commit(moved, index)
 
 
 @contextlib.contextmanager
@@ -112,8 +94,19 @@ def _turn(path: Path, timeout: float | None) -> Iterator[None]:
 def _explained(path: Path) -> Iterator[None]:
     try:
         yield
+    except DraftDeletedError as error:
+        raise OSError(
+            f"Could not save to {path}: its unfinished files were deleted, by hand or by "
+            "another save that lacked room on the disk. Free some space, and save again."
+        ) from error
+    except LeftoversDeletedError as error:
+        raise LeftoversDeletedError(
+            error.errno,
+            f"Could not save to {path}: {error.strerror}. No checkpoint was lost, and what "
+            "unfinished saves had left there is now deleted. Save again.",
+        ) from error
     except OSError as error:
-        if error.errno is None or isinstance(error, LeftoversDeletedError):
+        if error.errno is None:
             raise
         no_room = error.errno in NO_ROOM
         remedy = " Free some space: a save needs room beside the old checkpoint." if no_room else ""

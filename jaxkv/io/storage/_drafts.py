@@ -1,4 +1,4 @@
-"""The rules by which saves that overlap, with no lock, never delete the data that an index names.
+"""A checkpoint's drafts. Saves that overlap, with no lock, never delete data that an index names.
 
 A save makes an empty *draft* of its index before its data directory, and never makes it again. It
 commits by renaming the draft over the index, so data whose draft is gone is named by the index now
@@ -15,11 +15,19 @@ import os
 import re
 import secrets
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from ._access import PRIVATE_FILE, PRIVATE_FOLDER, Access, access_of
-from ._files import make_folders, sync, sync_descriptor
+from jaxkv.core.files import (
+    PRIVATE_FOLDER,
+    Access,
+    Destination,
+    Draft,
+    access_of,
+    make_folders,
+    sync,
+)
+
 from ._index import DATA_NAME, DATA_PREFIX, INDEX_NAME, Index, encode_index, exists, read_index
 
 _SUFFIX = ".draft"
@@ -34,12 +42,12 @@ def drafted(root: Path) -> Iterator[Path]:
     is_private = exists(root) or bool(_without_drafts(root))
     try:
         with contextlib.suppress(FileNotFoundError):  # Revoked already, as `commit` will find.
-            _draft_of(data).touch(PRIVATE_FILE if is_private else 0o666, exist_ok=False)
+            draft_of(data).create(is_private).close()
             data.mkdir(PRIVATE_FOLDER if is_private else 0o777)
         yield data
     finally:
         with contextlib.suppress(OSError):
-            withdraw(data)
+            draft_of(data).withdraw()
         delete_leftovers(root)
 
 
@@ -55,55 +63,41 @@ def staged(path: Path) -> Iterator[Path]:
         shutil.rmtree(staging, ignore_errors=True)
 
 
-def commit(data: Path, index: Index) -> bool:
-    """Makes `data` the checkpoint of its parent directory. False if the save was revoked."""
-    draft = _draft_of(data)
-    try:
-        with draft.open("r+b") as file:  # Other modes would bring a revoked draft back.
-            file.write(encode_index(dataclasses.replace(index, data=data.name)))
-            file.flush()
-            _keep_access(data)
-            sync_descriptor(file.fileno())
+def draft_of(data: Path) -> Draft:
+    """The draft of the index that is to name a data directory."""
+    return Draft(data.with_name(data.name + _SUFFIX), data.with_name(INDEX_NAME))
+
+
+def commit(data: Path, index: Index) -> None:
+    """Makes `data` the checkpoint of its parent directory, or raises `DraftDeletedError`."""
+    with draft_of(data).committing() as file:
+        file.write(encode_index(dataclasses.replace(index, data=data.name)))
+        file.flush()
+        _keep_access(data)
         # TensorStore has synced each array's files, on the host that wrote them.
         for written in [data, data.parent]:
             sync(written)
-        os.replace(draft, data.parent / INDEX_NAME)
-    except OSError:
-        if withdraw(data):
-            raise
-        return False
-    try:
-        sync(data.parent)
-    except FileNotFoundError:  # It was a staging directory, and has been revoked since.
-        return False
-    return True
 
 
-def withdraw(data: Path) -> bool:
-    """Makes sure that `data` commits no more. False if its draft was gone already."""
-    try:
-        _draft_of(data).unlink()
-    except FileNotFoundError:
-        return False
-    return True
+class CheckpointDirectory(Destination):
+    """The directory that saves replace. A first save's staging directory counts as its draft."""
 
+    def version(self) -> str | None:
+        return last_commit(self.path)
 
-def unfinished(path: Path) -> list[Path]:
-    """The drafts and staging directories of saves to `path`, which are running or were killed."""
-    # Earlier releases leave one without the random part.
-    staging = re.compile(re.escape(_staging_name(path)) + "(-[0-9a-f]{16})?")
-    return [*_children(path, DRAFT_NAME), *_children(path.parent, staging)]
+    def unfinished(self) -> list[Path]:
+        # Earlier releases leave a staging directory without the random part.
+        staging = re.compile(re.escape(_staging_name(self.path)) + "(-[0-9a-f]{16})?")
+        return [*_children(self.path, DRAFT_NAME), *_children(self.path.parent, staging)]
 
-
-def revoke(path: Path, saves: Iterable[Path]) -> None:
-    """Stops some `unfinished` saves from taking effect, and deletes what they wrote."""
-    for save in saves:
-        with contextlib.suppress(OSError):
-            if DRAFT_NAME.fullmatch(save.name):
-                save.unlink()
-            else:  # Under its own name, it could become the checkpoint while half deleted.
-                shutil.rmtree(save.rename(_new_staging(path)), ignore_errors=True)
-    delete_leftovers(path)
+    def revoke(self, drafts: Sequence[Path]) -> None:
+        for draft in drafts:
+            with contextlib.suppress(OSError):
+                if DRAFT_NAME.fullmatch(draft.name):
+                    draft.unlink()
+                else:  # Under its own name, it could become the checkpoint while half deleted.
+                    shutil.rmtree(draft.rename(_new_staging(self.path)), ignore_errors=True)
+        delete_leftovers(self.path)
 
 
 def delete_leftovers(root: Path) -> None:
@@ -111,16 +105,16 @@ def delete_leftovers(root: Path) -> None:
     for data in _children(root, DATA_NAME):
         # If the index cannot be read, any data may be the last good copy.
         with contextlib.suppress(OSError, ValueError):
-            if _draft_of(data).exists():
+            if draft_of(data).path.exists():
                 continue
-            withdraw(data)  # A network file system may have answered from its cache.
+            draft_of(data).withdraw()  # A network file system may have answered from its cache.
             if data.name != _named_data(root):
                 sync(root)  # After a power cut, an index must not name deleted data.
                 shutil.rmtree(data, ignore_errors=True)
 
 
 def last_commit(path: Path) -> str | None:
-    """What tells the checkpoint now at `path` from any other, or None if none can be read."""
+    """The name of the data of the checkpoint now at `path`, or None if none can be read."""
     try:
         return _named_data(path)
     except (OSError, ValueError):
@@ -128,7 +122,7 @@ def last_commit(path: Path) -> str | None:
 
 
 def _keep_access(data: Path) -> None:
-    """The data directory comes last, since it shields the rest."""
+    """Gives new data the old checkpoint's readers. Its private directory is opened up last."""
     for paths, access in zip(_parts([data]), _old_access(data.parent), strict=True):
         if access is not None:
             for path in paths:
@@ -136,7 +130,7 @@ def _keep_access(data: Path) -> None:
 
 
 def _old_access(root: Path) -> list[Access | None]:
-    """That of each of the checkpoint's `_parts`."""
+    """Who may read each of the `_parts` of the checkpoint that is there now."""
     while True:
         name = last_commit(root)
         old = [root / name] if name else _without_drafts(root)
@@ -153,11 +147,11 @@ def _parts(directories: list[Path]) -> list[list[Path]]:
         for parent, own_folders, own_files in os.walk(directory):
             files += [Path(parent, name) for name in own_files]
             folders += [Path(parent, name) for name in own_folders]
-    return [files, folders, directories, [*map(_draft_of, directories)]]
+    return [files, folders, directories, [draft_of(data).path for data in directories]]
 
 
 def _without_drafts(root: Path) -> list[Path]:
-    return [data for data in _children(root, DATA_NAME) if not _draft_of(data).exists()]
+    return [data for data in _children(root, DATA_NAME) if not draft_of(data).path.exists()]
 
 
 def _named_data(root: Path) -> str | None:
@@ -165,10 +159,6 @@ def _named_data(root: Path) -> str | None:
         return read_index(root).data
     except FileNotFoundError:
         return None
-
-
-def _draft_of(data: Path) -> Path:
-    return data.with_name(data.name + _SUFFIX)
 
 
 def _staging_name(path: Path) -> str:

@@ -61,7 +61,7 @@ def _unless_revoked(group: ProcessGroup, data: Path, task: Callable[[], Any]) ->
             return []
 
     def withdraw() -> str:  # Rank 0 alone decides, so that all end alike.
-        return "own fault" if group.rank == 0 and drafts.withdraw(data) else ""
+        return "own fault" if group.rank == 0 and drafts.draft_of(data).withdraw() else ""
 
     def fail() -> None:
         if failures:

@@ -13,6 +13,7 @@ from pathlib import Path
 import platformdirs
 
 from jaxkv.core import unless_forked
+from jaxkv.core.files import replacing_file
 
 MOST_BYTES = 64 * 2**20  # A few thousand kernels.
 
@@ -42,9 +43,10 @@ def _cached_in(root: Path, key: str, build: Callable[[Path], None]) -> Path:
         binary = Path(scratch, "binary.so").read_bytes()
     _trim(root, MOST_BYTES - len(binary))
     folder.mkdir(mode=0o700, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder) as scratch:  # Others may be building it too.
-        Path(scratch, "draft").write_bytes(binary)
-        return Path(scratch, "draft").replace(folder / f"{digest(binary)}.so")
+    path = folder / f"{digest(binary)}.so"
+    with replacing_file(path, len(binary)) as file:  # Others may be building it too.
+        file.write(binary)
+    return path
 
 
 def _trim(root: Path, room: int) -> None:

@@ -1,10 +1,7 @@
 """A checkpoint or an export keeps the readers of the one that it replaces, and its new folders."""
 
-import collections
-import contextlib
 import errno
 import os
-import shutil
 import stat
 import struct
 
@@ -12,7 +9,6 @@ import numpy as np
 import pytest
 
 import jaxkv
-from jaxkv.io.storage import replacing_file
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs POSIX permissions")
 each_writer = pytest.mark.parametrize("write", [jaxkv.save, jaxkv.export], ids=["save", "export"])
@@ -133,33 +129,3 @@ def test_every_folder_that_gains_a_name_is_synced(tmp_path, monkeypatch, write):
     monkeypatch.setattr(os, "fsync", lambda x: synced.add(os.fstat(x).st_ino) or fsync(x))
     write(path := tmp_path / "a" / "b" / "c" / "model", TREE)
     assert synced >= {x.stat().st_ino for x in [path, *path.parents[:4]]}
-
-
-def begun(stack, path, content):
-    stack.enter_context(replacing_file(path, 1)).write(content)
-
-
-def test_a_draft_in_use_is_deleted_only_by_one_that_has_overtaken_it(path):
-    with contextlib.ExitStack() as slow:
-        begun(slow, path, b"first")
-        os.utime(next(path.parent.iterdir()), (0, 0))
-        with pytest.raises(KeyboardInterrupt), replacing_file(path, 1):
-            raise KeyboardInterrupt
-    assert path.read_bytes() == b"first"
-
-    with contextlib.ExitStack() as slow:
-        begun(slow, path, b"earlier")
-        with contextlib.ExitStack() as quick:
-            begun(quick, path, b"later")
-        assert [*path.parent.iterdir()] == [path]
-    assert path.read_bytes() == b"later"
-
-
-def test_a_draft_that_was_deleted_for_its_room_fails(path, monkeypatch):
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: collections.namedtuple("Disk", "free")(0))
-    with contextlib.ExitStack() as later, contextlib.ExitStack() as earlier:
-        begun(earlier, path, b"earlier")
-        begun(later, path, b"later")
-        with pytest.raises(OSError, match="for lack of room"):
-            earlier.close()
-    assert path.read_bytes() == b"later"
