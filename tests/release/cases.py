@@ -192,6 +192,10 @@ def compressing(kind, devices):
     )
 
 
+def accumulating(make_optimizer):
+    return lambda: jaxkv.accumulate(make_optimizer(), 2)
+
+
 def partitioned():
     rules = {"rows": jaxkv.rowwise_adagrad(RATE), "dense": optax.adam(RATE)}
     return jaxkv.partition(rules, {"table": "rows", "out": "dense"})
@@ -292,6 +296,7 @@ CASES = {
         options={"loss_scale": jaxkv.DynamicLossScale(64.0, period=3)},
     ),
     "trainer_sharded": Training(ADAM, devices=4, options={"shard": True}),
+    "trainer_sharded_accumulate": Training(accumulating(ADAM), devices=4, options={"shard": True}),
     "trainer_compressed": Training(
         SGD, devices=2, make_store=compressing("2bit", 2), options={"sparse": False}
     ),
@@ -311,8 +316,16 @@ def stack_training(make_optimizer, devices=1, **options):
     return Training(make_optimizer, is_stack=True, devices=devices, options=options)
 
 
-def accumulating(make_optimizer):
-    return lambda: jaxkv.accumulate(make_optimizer(), 2)
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class SummingStore(jaxkv.KVStoreBase):
+    """A store of the user's own, which only sums."""
+
+    def broadcast(self, key, value):
+        return self, value
+
+    def pushpull(self, key, value):
+        return self, sum(value[1:], value[0])
 
 
 def averaging():
@@ -333,14 +346,16 @@ LATER_CASES = {
     "trainer_untrained": Training(ADAM, steps_before=0),
     "trainer_untrained_sharded": Training(ADAM, steps_before=0, devices=4, options={"shard": True}),
     "trainer_replicated": Training(ADAM, devices=2),
-    "trainer_on_store": Training(ADAM, options={"update_on_kvstore": True}),
+    "trainer_on_store": Training(
+        ADAM, make_store=lambda: jaxkv.create("device"), options={"update_on_kvstore": True}
+    ),
+    "trainer_custom_store": Training(ADAM, make_store=SummingStore, options={"sparse": False}),
     "trainer_without_store": Training(ADAM, make_store=lambda: None),
     "trainer_dense": Training(ADAM, options={"sparse": False}),
     "trainer_ema": Training(averaging),
     "trainer_catch_up": Training(CATCHING_UP),
     "trainer_packed": Training(ADAM, options={"pack": True}),
     "trainer_sharded_packed": Training(ADAM, devices=4, options={"shard": True, "pack": True}),
-    "trainer_sharded_accumulate": Training(accumulating(ADAM), devices=4, options={"shard": True}),
     "trainer_sharded_catch_up": Training(CATCHING_UP, devices=4, options={"shard": True}),
     "trainer_offloaded": Training(ADAM, options={"offload": True}),
     "store_catch_up": Store(CATCHING_UP),
@@ -350,6 +365,7 @@ LATER_CASES = {
     "stack_catch_up": stack_loop(CATCHING_UP, lags=True),
     "trainer_stack_accumulate": stack_training(accumulating(rule("adagrad"))),
     "trainer_stack_catch_up": stack_training(CATCHING_UP),
+    "trainer_stack_packed": stack_training(ADAM, pack=True),
     "trainer_stack_sharded": stack_training(ADAM, 2, shard=True),
     **BY_FIELD,
 }

@@ -14,6 +14,7 @@ import tarfile
 import tempfile
 from pathlib import Path
 
+import jax
 import numpy as np
 
 import jaxkv
@@ -67,6 +68,7 @@ def write(release, checkout):
         write_hashes()
     else:
         write_vocabularies(folder / "vocabularies")
+        write_stack_gradient(folder / "stack_gradient.pickle")
         write_runs(folder / "runs")
         write_manual(checkout)
     # A history for catching up takes megabytes, nearly all of them alike.
@@ -98,6 +100,12 @@ def write_vocabularies(directory):
     (directory / "alone.pickle").write_bytes(pickle.dumps(vocabularies.alone()))
     write_arrays(directory / "alone.npz", vocabularies.use_alone(vocabularies.alone()))
     write_arrays(directory / "outcome.npz", vocabularies.outcome(trainer, state))
+
+
+def write_stack_gradient(path):
+    case = cases.LATER_CASES["stack_adam"]
+    grads = jaxkv.grad(cases.loss_fn, sparse="rewrite")(case.params(), case.batch(0))
+    path.write_bytes(pickle.dumps(jax.jit(lambda grads: grads)(grads)))
 
 
 def write_runs(directory):
