@@ -5,7 +5,7 @@ from jaxkv.kernels.reference import after, per_row, zero_after
 
 from ._bags import embedding_bag
 from ._derivation import Derivation, LookupEntries, Readers
-from ._final_array import FinalArray, unchanged
+from ._final_array import ChangedUpdateError, FinalArray, unchanged
 from ._gradients import (
     aligned_leaves,
     as_current,
@@ -32,6 +32,7 @@ from ._owners import OWNERS, TOTALS, is_owners_own, over_owners
 from ._provenance import Provenance, RowSparseType
 from ._row_sparse import (
     RowSparse,
+    add_each,
     derivation_of,
     entries,
     entry_counts,

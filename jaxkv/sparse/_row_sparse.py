@@ -18,7 +18,7 @@ from jaxkv.core.tracing import is_traced, jaxprs
 from jaxkv.kernels.reference import per_row
 
 from ._derivation import UNKNOWN, Derivation, DerivationLink, LookupEntries, Readers, joined_bags
-from ._final_array import FinalArray
+from ._final_array import ChangedUpdateError, FinalArray
 from ._ids import as_ids, checked_row_count, pad_out_of_range
 from ._provenance import BY_HAND, Provenance, RowSparseType
 from ._sharding import unsplit
@@ -322,7 +322,7 @@ def final_error(value: Any) -> str | None:
 def refuse_final(value: Any) -> None:
     """Refuses to change an update that is right only if it is applied as it is."""
     if error := final_error(value):
-        raise ValueError(error)
+        raise ChangedUpdateError(error)
 
 
 def is_row_sparse(value: object) -> bool:

@@ -2,21 +2,19 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from jaxkv.core import KVStoreError, holds
+from jaxkv.core import KVStoreError, PyTree
 from jaxkv.cost import explaining_stock_optax
 from jaxkv.distributed import setting_signature
 from jaxkv.distributed.reducers import Compression
-from jaxkv.kernels import may_apply
-from jaxkv.optim.analysis import checked_update, is_empty, update_as_arrays, with_arrays_if_needed
+from jaxkv.optim.core import fused_apply
 from jaxkv.optim.state import StateSpec
-from jaxkv.optim.step import Pending, apply_updates, update_if
 from jaxkv.sparse import as_current, as_dense, coalesced, is_row_sparse
 
 Updater = Callable[[Any, Any, jax.Array], Any]
@@ -66,13 +64,18 @@ class Policy:
             )
         return Policy(None, updater, self.compression)
 
-    def init(self, params: Any) -> Any:
+    def init(self, params: PyTree) -> PyTree:
         """The optimizer's first state, or None."""
         return None if self.optimizer is None else _unaliased(self.optimizer.init(params), params)
 
     def apply(
-        self, params: Any, state: Any, grads: Any, finite: Any = True, row_ids: Any = None
-    ) -> tuple[Any, Any]:
+        self,
+        params: PyTree,
+        state: PyTree,
+        grads: PyTree,
+        finite: jax.Array | bool = True,
+        row_ids: Mapping[str, Callable[[jax.Array], jax.Array]] | None = None,
+    ) -> tuple[PyTree, PyTree]:
         """The next parameters and state, or the same ones unless `finite`.
 
         Args:
@@ -86,24 +89,8 @@ class Policy:
             replace = functools.partial(self._replaced, finite)
             return jax.tree.map_with_path(replace, params, grads), state
         grads = as_current(grads)  # A table never hands out rows that lag.
-        update = functools.partial(update_as_arrays, self.optimizer)
-        update = functools.partial(update, row_ids=row_ids) if row_ids else update
-
-        def updated(params: Any, state: Any) -> tuple[Any, Any]:
-            with explaining_stock_optax(grads):
-                step = functools.partial(checked_update, update, state=state, params=params)
-                return with_arrays_if_needed(step, grads, [is_empty])  # type: ignore[no-any-return]
-
-        def applied(both: tuple[Any, Any]) -> tuple[None, tuple[Any, Any]]:
-            updates, state = updated(*both)
-            return None, (apply_updates(both[0], updates), state)
-
-        # One kernel can make and add an update if both happen in the same branch. But accumulated
-        # rows are added in a loop, for which XLA would copy the weights there.
-        if may_apply(params) and not holds(state, Pending):
-            return update_if(finite, applied, (params, state))[1]
-        updates, state = update_if(finite, functools.partial(updated, params), state)
-        return apply_updates(params, updates), state
+        with explaining_stock_optax(grads):
+            return fused_apply(self.optimizer, params, state, grads, finite, row_ids)
 
     def spec(self, types: Any, tables: Collection[str] = ()) -> StateSpec:
         """The state spec for parameters of `types`. An updater counts as a stateless optimizer."""

@@ -12,7 +12,8 @@ from jax.experimental.layout import Format, Layout
 import jaxkv
 from tests.cost import steps
 from tests.cost.steps import IDS, ROWS, TABLE, TABLE_BYTES, WIDTH, fit
-from tests.test_docs import ROOT, python_of
+from tests.manual import blocks_of
+from tests.test_docs import ROOT
 
 ADAM = jaxkv.adam(0.1)
 TYPE = jax.ShapeDtypeStruct((ROWS, WIDTH), jnp.float32)
@@ -39,7 +40,7 @@ def summary(report):
 
 def test_the_readme_step_passes(capsys):
     readme = {}
-    exec(python_of(ROOT / "README.md"), readme)
+    exec("\n".join(blocks_of(ROOT / "README.md")), readme)
     report = jaxkv.audit(readme["step"], readme["params"], readme["state"], batch=readme["batch"])
 
     assert report.ok

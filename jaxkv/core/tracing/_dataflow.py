@@ -23,15 +23,22 @@ def propagate(
     inputs: Sequence[Tags],
     transfer: Transfer = all_tags,
     opaque: Container[str] = (),
+    into_branch: Callable[[Tags], Tags] = lambda tags: tags,
 ) -> list[Tags]:
     """The tags of a program's outputs. Those of a branch's predicate do not reach its results.
 
-    `transfer` also stands for the calls whose primitives are named in `opaque`.
+    `transfer` also stands for the calls whose primitives are named in `opaque`. `into_branch`
+    gives the tags that an operand of a `cond` has inside it.
     """
+
+    def follow(body: Program, operands: list[Tags]) -> list[Tags]:
+        return propagate(body, operands, transfer, opaque, into_branch)
 
     def apply(equation: Equation, operands: list[Tags]) -> list[Tags]:
         if _jaxpr.called_programs(equation) and equation.primitive.name not in opaque:
-            return _through(equation, operands, transfer, opaque)
+            if equation.primitive.name == "cond":
+                operands = list(map(into_branch, operands))
+            return _through(equation, operands, follow)
         return [transfer(equation, operands)] * len(equation.outvars)
 
     # Where a body has fewer inputs than its equation has operands, it takes the last ones.
@@ -40,11 +47,11 @@ def propagate(
 
 
 def _through(
-    equation: Equation, operands: list[Tags], transfer: Transfer, opaque: Container[str]
+    equation: Equation, operands: list[Tags], follow: Callable[[Program, list[Tags]], list[Tags]]
 ) -> list[Tags]:
     programs, carried = _jaxpr.called_programs(equation), _jaxpr.carried_operands(equation)
     while True:
-        by_branch = [propagate(program, operands, transfer, opaque) for program in programs]
+        by_branch = [follow(program, operands) for program in programs]
         results = [NO_TAGS.union(*own) for own in zip(*by_branch, strict=True)]
         before = list(operands)
         for result, position in enumerate(carried):

@@ -186,6 +186,14 @@ def without_dead_code(program: Program) -> ClosedProgram:
     return core.ClosedJaxpr(kept, constants)
 
 
+def call_without_dead_code(function: Callable[..., Any], *arguments: Any) -> Any:
+    """`function(*arguments)`, which adds to the present trace only the work that it returns."""
+    program, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
+    kept, inputs = pruned(program, range(len(program.out_avals)))
+    leaves = jax.tree.leaves(arguments)
+    return jax.tree.unflatten(jax.tree.structure(shapes), call(kept, *(leaves[i] for i in inputs)))
+
+
 def pruned(program: Any, outputs: Collection[int]) -> tuple[Any, list[int]]:
     """The closed program of only some outputs, and the numbers of the inputs that it takes."""
     jaxpr, constants = open_program(program)

@@ -6,6 +6,7 @@ that a mask or label chosen by size stays as it is.
 
 import functools
 import itertools
+import os
 from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -33,7 +34,7 @@ Sizes = Mapping[str, int]
 """Other numbers of rows for some leaves, by name."""
 
 _BY_SIZE = "goes by the number of an array's rows, as a mask or label chosen by size does"
-_PACKAGE = str(Path(__file__).parents[2])
+_PACKAGE = f"{Path(__file__).parents[2]}{os.sep}"
 _LEAST_ENTRIES = 37
 
 

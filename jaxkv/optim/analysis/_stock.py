@@ -2,38 +2,36 @@
 
 import functools
 import math
-import traceback
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import jax
 
-from jaxkv.core import LARGE_TABLE, by_name, map_with_name, warn
+from jaxkv.core import LARGE_TABLE, PyTree, by_name, map_with_name, warn
 from jaxkv.core.tracing import if_computed
 from jaxkv.optim.step import rounds
 from jaxkv.sparse import RowSparse, final_error, is_row_sparse
 
 from ._final import as_final
 
-# Arithmetic on a RowSparse fails on the type of its ids, and pairing it with a state on its class.
-_SYMPTOMS = ("key<fry>", "RowSparse", "StackedRows", "PendingRows")
+_Parameters = ParamSpec("_Parameters")
+_Result = TypeVar("_Result")
 
 Choice = Callable[[RowSparse], bool]
 
 
-def optax_functions(error: Exception) -> list[str]:
-    """The functions of optax that an error has passed through, from the outermost."""
-    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
-    own = (x for x in frames if x.f_globals.get("__name__", "").startswith("optax."))
-    return [frame.f_code.co_qualname.partition(".")[0] for frame in own]
+def takes_rows(update: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
+    """Declares that an `update` can take a RowSparse, so that its errors are never tried again."""
 
+    @functools.wraps(update)
+    def declared(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
+        try:
+            return update(*args, **kwargs)
+        except (TypeError, ValueError) as error:
+            error.is_jaxkv_refusal = True  # type: ignore[union-attr]
+            raise
 
-def is_from_rows_in_optax(error: Exception) -> bool:
-    """Whether a RowSparse has made optax fail, unlike a refusal of jaxkv's own."""
-    *_, (innermost, _) = traceback.walk_tb(error.__traceback__)
-    is_own = innermost.f_globals.get("__name__", "").startswith("jaxkv.")
-    has_symptom = any(symptom in str(error) for symptom in _SYMPTOMS)
-    return has_symptom and not is_own and bool(optax_functions(error))
+    return declared
 
 
 def is_empty(grad: RowSparse) -> bool:
@@ -45,14 +43,19 @@ def is_cheap(grad: RowSparse) -> bool:
     return is_empty(grad) or math.prod(grad.shape) < LARGE_TABLE
 
 
-def with_arrays_if_needed(update: Callable[[Any], Any], grads: Any, tries: Sequence[Choice]) -> Any:
-    """`update(grads)`. While optax fails on a RowSparse, those of the next try are made arrays."""
+def with_arrays_if_needed(
+    update: Callable[[PyTree], _Result], grads: PyTree, tries: Sequence[Choice]
+) -> _Result:
+    """`update(grads)`. While that fails, the RowSparse values of the next try are made arrays.
+
+    An error that has nothing to do with them is raised again by the last try.
+    """
     try:
         return update(grads)
     except (TypeError, ValueError) as error:
         rows = [grad for grad in by_name(grads, is_row_sparse).values() if is_row_sparse(grad)]
         tries = [is_chosen for is_chosen in tries if any(map(is_chosen, rows))]
-        if not tries or not is_from_rows_in_optax(error):
+        if not tries or getattr(error, "is_jaxkv_refusal", False):
             raise
     dense = map_with_name(functools.partial(_as_array, tries[0]), grads, is_leaf=is_row_sparse)
     return with_arrays_if_needed(update, dense, tries[1:])
@@ -68,4 +71,4 @@ def _as_array(is_chosen: Choice, name: str, grad: Any) -> Any:
     )
     array: jax.Array = grad.todense()
     array = array if is_cheap(grad) else if_computed(array, lambda: warn(message))
-    return as_final(array, error) if (error := final_error(grad)) else array
+    return as_final(array, error, name) if (error := final_error(grad)) else array

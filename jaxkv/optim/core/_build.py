@@ -20,7 +20,14 @@ from jaxkv.core import (
     widen,
 )
 from jaxkv.optim import catch_up
-from jaxkv.optim.analysis import CATCHES_UP, ROUNDED, as_final, omitting_rows, refuse_later_links
+from jaxkv.optim.analysis import (
+    CATCHES_UP,
+    ROUNDED,
+    as_final,
+    counting_finals,
+    omitting_rows,
+    takes_rows,
+)
 from jaxkv.optim.catch_up import CatchUpState
 from jaxkv.optim.settings import NumberOrSchedule, Options
 from jaxkv.optim.step import Block, Context, Rule, Slots, rounds, rounds_weight, step_leaves
@@ -92,6 +99,7 @@ def build(
         settings = _settings_by_leaf(prefixes, params, params)
         return CatchUpState(*state, catch_up.new_backlogs(rule, options, params, settings))
 
+    @takes_rows
     def update(
         grads: Any, state: Any, params: Any = None, *, row_ids: Any = None, **for_others: Any
     ) -> tuple[Any, Any]:
@@ -136,15 +144,13 @@ def build(
             state = state._replace(backlogs=backlogs)
         else:
             stepped = step_leaves(work)
-        updates, rounded = [], set()
+        updates, rounded = [], {}
         for (name, grad), (change, leaf) in zip(named.items(), stepped, strict=True):
-            updates.append(_marked(change, grad, leaf.weight, options, is_idle, for_others))
+            updates.append(_marked(name, change, grad, leaf.weight, options, is_idle, for_others))
             if not sparse.is_gradient_leaf(change) and rounds_weight(options, leaf.weight):
-                rounded.add(name)
-        if rounded:
-            refuse_later_links(rounded)
+                rounded[name] = ROUNDED
         return structure.unflatten(updates), state._replace(
-            count=count,
+            count=counting_finals(count, rounded),
             slots={
                 name: structure.unflatten(leaf.slots[name] for _, leaf in stepped)
                 for name in rule.slots
@@ -157,18 +163,18 @@ def build(
 
 
 def _marked(
-    change: Any, grad: Any, weight: Any, options: Options, is_idle: bool, extra: Any
+    name: str, change: Any, grad: Any, weight: Any, options: Options, is_idle: bool, extra: Any
 ) -> Any:
     """A leaf's update, with the provenance by which later links' wrong uses of it are caught."""
     promises_dense = options.sparse_mode == "catch_up"
     if change is None:
         change = sparse.idle_update(grad, weight)
     elif rounds_weight(options, weight):
-        change = as_final(change, ROUNDED, extra)
+        change = as_final(change, ROUNDED, name, extra)
     elif promises_dense and not is_idle and is_row_sparse(change):
-        change = as_final(change, CATCHES_UP)
+        change = as_final(change, CATCHES_UP, name)
     elif is_row_sparse(change):
-        change = as_final(change, "")
+        change = as_final(change, "", name)
     change = omitting_rows(change, grad, not is_idle)
     if not rounds.is_pending(change):
         change = sparse.with_readers(change, sparse.derivation_of(grad).readers)

@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxkv.core import is_trainable, map_nodes
+from jaxkv.core import PyTree, is_trainable, map_nodes
 from jaxkv.core.tracing import is_traced, jaxprs
-from jaxkv.sparse import varying_like
+from jaxkv.sparse import FinalArray, varying_like
 
 from ._rounds import PendingRows
 
@@ -25,8 +25,8 @@ class _InState:
 
 
 def update_if(
-    condition: Any, update: Callable[[Any], tuple[Any, Any]], state: Any
-) -> tuple[Any, Any]:
+    condition: jax.Array | bool, update: Callable[[PyTree], tuple[PyTree, PyTree]], state: PyTree
+) -> tuple[PyTree, PyTree]:
     """`update(state)` if `condition` holds; otherwise updates that change nothing, and `state`.
 
     This is a `cond`, since XLA would copy every table of the state to serve a `where`.
@@ -50,7 +50,7 @@ def update_if(
 
     def rest(state: Any) -> tuple[Any, Any]:
         updates, new_state = stepped(state)  # Only their types are used, so XLA drops the work.
-        return vary(jax.tree.map(jnp.zeros_like, updates), updates), vary(state, new_state)
+        return vary(_zeros_like(updates), updates), vary(state, new_state)
 
     if is_traced(condition):
         with jax.named_scope(jaxprs.ACROSS_ROWS):
@@ -58,6 +58,17 @@ def update_if(
     else:
         updates, state = (step if condition else rest)(state)
     return _with_state(updates, state), state
+
+
+def _zeros_like(updates: PyTree) -> PyTree:
+    """Zeros that may stand in for final updates, since the state is left as it was too."""
+
+    def zeros(leaf: jax.Array | FinalArray) -> jax.Array | FinalArray:
+        if isinstance(leaf, FinalArray):
+            return leaf.with_values(jnp.zeros_like(leaf.values))
+        return jnp.zeros_like(leaf)
+
+    return jax.tree.map(zeros, updates, is_leaf=lambda node: isinstance(node, FinalArray))
 
 
 def _typed_like(new: Any, old: Any) -> Any:

@@ -14,7 +14,7 @@ import optax
 
 from jaxkv import sparse
 from jaxkv.core import flatten_with_path, is_trainable, sum_dtype, widen
-from jaxkv.optim.analysis import AVERAGED, as_final, checked_update, refuse_later_links
+from jaxkv.optim.analysis import AVERAGED, as_final, checked_update, counting_finals
 from jaxkv.optim.catch_up import lags
 from jaxkv.optim.core import factory
 from jaxkv.optim.settings import check_transformation
@@ -112,16 +112,16 @@ def ema(optimizer: optax.GradientTransformation, decay: float) -> optax.Gradient
             sparse.aligned_leaves(structure, x, "the optimizer's state is for") for x in state.gaps
         )
         gaps = list(map(Gap, *parts))
-        count, changes, dense = state.count + 1, [], set()
+        count, changes, dense = state.count + 1, [], {}
         for i, (path, change) in enumerate(named):
             if sparse.has_gradient(change) and gaps[i].values is not None:
                 error, change = sparse.final_error(change) or AVERAGED, sparse.unchanged(change)
                 change, gaps[i] = _followed(change, weights[i], gaps[i], count, decay)
-                change = as_final(change, error, extra)
-                dense |= set() if is_row_sparse(change) else {jax.tree_util.keystr(path)}
+                name = jax.tree_util.keystr(path)
+                change = as_final(change, error, name, extra)
+                dense |= {} if is_row_sparse(change) else {name: error}
             changes.append(change)
-        if dense:
-            refuse_later_links(dense, AVERAGED)
+        count = counting_finals(count, dense)
         trees = Gap(*(structure.unflatten(gap[i] for gap in gaps) for i in (0, 1)))
         new_state = EmaState(count, jnp.full_like(state.decay, decay), trees, inner_state)
         return structure.unflatten(changes), new_state

@@ -16,6 +16,7 @@ from jaxkv.optim.settings import check_transformation
 from jaxkv.optim.step import PendingRows, rounds, update_if
 from jaxkv.sparse import (
     TOTALS,
+    FinalArray,
     RowSparse,
     as_flat,
     gradient_leaves,
@@ -24,6 +25,7 @@ from jaxkv.sparse import (
     over_owners,
     parts_of,
     provenance_of,
+    refuse_final,
     with_provenance,
 )
 
@@ -102,6 +104,8 @@ def apply_if_finite(
 
     def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
         inner_update = functools.partial(inner.update, **extra)
+        for grad in jax.tree.leaves(grads, lambda node: isinstance(node, FinalArray)):
+            refuse_final(grad)  # The optimizer that made it would keep the step that is skipped.
         grads, finite = _with_finiteness(grads)
         in_a_row = jnp.where(finite, 0, optax.safe_increment(state.notfinite_count))
         total = state.total_notfinite

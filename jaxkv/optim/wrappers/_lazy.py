@@ -11,10 +11,11 @@ from jaxkv import core, sparse
 from jaxkv.core.tracing import jaxprs
 from jaxkv.optim.analysis import (
     as_final,
-    changed_finals,
     moves_absent_rows,
     named_final,
     omitting_rows,
+    refuse_changed_finals,
+    takes_rows,
 )
 from jaxkv.optim.catch_up import CatchUpState
 from jaxkv.optim.core import OptimizerState, factory
@@ -59,6 +60,7 @@ def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformation:
         spec_of(structure, _types_of(leaves))
         return tx.init(weights)
 
+    @takes_rows
     def update(grads: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
         given, weights = core.by_name(grads, sparse.is_gradient_leaf), None
         _, outer = core.flatten(grads, sparse.is_gradient_leaf)
@@ -84,7 +86,7 @@ def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformation:
                 return sparse.idle_update(grad, weights and weights[name])
             if isinstance(grad, sparse.FinalArray):
                 sparse.unchanged(grad)
-                return as_final(changes[name], grad.error)
+                return as_final(changes[name], grad.error, name)
             moves_leaf = functools.partial(moves, spec, name)
             # A provenance may outlive this trace, and so must not hold on to its tracers.
             is_deferred = not (is_row_sparse(grad) and spec.probe.has_traced_settings)
@@ -222,12 +224,10 @@ def _refuse_changing_finals(tx: optax.GradientTransformation, types: Any, grads:
 
     def update(params: Any) -> Any:
         leaves, structure = core.flatten(params)
-        marked = (named_final(x) if e else x for x, e in zip(leaves, errors, strict=True))
-        return tx.update(structure.unflatten(marked), tx.init(params), params)[0]
+        marked = (named_final(x, e, "") if e else x for x, e in zip(leaves, errors, strict=True))
+        return tx.update(structure.unflatten(marked), tx.init(params), params)[0], None
 
-    for grad, is_changed in zip(grads, changed_finals(update, types), strict=True):
-        if is_changed:
-            sparse.refuse_final(grad)
+    refuse_changed_finals(update, types)
 
 
 def _checked_spec(tx: optax.GradientTransformation, types: Any) -> StateSpec:

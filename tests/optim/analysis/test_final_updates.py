@@ -7,6 +7,7 @@ import optax
 import pytest
 
 import jaxkv
+from jaxkv.tables import Policy
 
 SHAPE = (4, 2)
 SPARSE = jaxkv.RowSparse([1], np.ones((1, 2), np.float32), SHAPE)
@@ -35,7 +36,7 @@ def halved_by_hand(tx):
 
 CHANGING = {
     "scale": lambda tx, wrap: optax.chain(tx, wrap(optax.scale(0.5))),
-    "named": lambda tx, wrap: optax.named_chain(("a", tx), ("b", wrap(optax.ema(0.5)))),
+    "named": lambda tx, wrap: optax.named_chain(("a", tx), ("b", wrap(optax.clip(1e-4)))),
     "far": lambda tx, wrap: optax.chain(
         jaxkv.apply_if_finite(jaxkv.accumulate(optax.chain(tx), 2), 1),
         optax.identity(),
@@ -190,10 +191,59 @@ def test_update_scale_is_one_finite_number(value):
         jaxkv.adam(0.1, update_scale=value)
 
 
-def test_a_later_link_may_not_drop_some_steps_of_a_master():
-    dropping = optax.conditionally_transform(optax.set_to_zero(), lambda step: step % 2 == 0)
-    with pytest.raises(ValueError, match=REFUSAL):
-        run(optax.chain(ADAM, dropping), DENSE, jnp.bfloat16)
+def test_a_later_link_whose_state_is_arrays_cannot_take_a_dense_update():
+    with pytest.raises(ValueError, match="FinalArray"):
+        run(optax.chain(ADAM, optax.ema(0.5)), DENSE, jnp.bfloat16)
+
+
+def joined_by_hand(first, second):
+    def update(grads, states, params=None, **extra):
+        updates, own = first.update(grads, states[0], params, **extra)
+        updates, other = second.update(updates, states[1], params)
+        return updates, (own, other)
+
+    return optax.GradientTransformationExtraArgs(lambda x: (first.init(x), second.init(x)), update)
+
+
+def at_even_steps(step):
+    return step % 2 == 0
+
+
+def times_a_flag(updates, count, params=None):
+    return jax.tree.map(lambda x: at_even_steps(count) * x, updates), count + 1
+
+
+DROPPING = {
+    "transform": optax.conditionally_transform(optax.set_to_zero(), at_even_steps),
+    "mask": optax.conditionally_mask(optax.identity(), at_even_steps),
+    "finite": jaxkv.apply_if_finite(optax.identity(), 1),
+    "flag": optax.GradientTransformation(lambda _: jnp.int32(0), times_a_flag),
+}
+FINAL = {
+    "rounded": (ADAM, jnp.bfloat16, REFUSAL),
+    "skipping": (jaxkv.apply_if_finite(ADAM, 1), jnp.bfloat16, REFUSAL),
+    "averaged": (jaxkv.ema(ADAM, 0.5), jnp.float32, "inside it"),
+}
+
+
+@pytest.mark.parametrize("join", [optax.chain, joined_by_hand])
+@pytest.mark.parametrize("first", FINAL)
+@pytest.mark.parametrize("later", DROPPING)
+def test_a_later_link_may_not_drop_some_steps(later, first, join):
+    optimizer, dtype, refusal = FINAL[first]
+    tx, table = join(optimizer, DROPPING[later]), jax.ShapeDtypeStruct(SHAPE, dtype)
+    state = jax.eval_shape(tx.init, table)
+
+    with pytest.raises((TypeError, ValueError), match=refusal):
+        jax.eval_shape(Policy(tx).apply, table, state, DENSE)
+    if later != "flag":  # No type tells that from `optax.MultiSteps`, which keeps the state too.
+        with pytest.raises((TypeError, ValueError), match=refusal):
+            jax.eval_shape(tx.update, DENSE, state, table)
+
+
+@pytest.mark.parametrize("later", [optax.set_to_zero(), optax.freeze(True)])
+def test_a_later_link_may_drop_every_step(later):
+    assert (run(optax.chain(ADAM, later), DENSE, jnp.bfloat16, steps=20) == 1).all()
 
 
 def test_a_step_may_be_skipped_with_its_state_in_a_cond_of_ones_own():
@@ -207,7 +257,7 @@ def test_a_step_may_be_skipped_with_its_state_in_a_cond_of_ones_own():
     np.testing.assert_allclose(found[1], 0.9, atol=1.5e-3)
 
 
-def test_notes_hold_no_tracer():
+def test_a_provenance_holds_no_tracer():
     def make(decay):
         return jaxkv.accumulate(optax.chain(jaxkv.lazy(optax.trace(decay)), jaxkv.sgd(decay)), 1)
 
