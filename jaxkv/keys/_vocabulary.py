@@ -255,12 +255,6 @@ class Vocabulary(Portable):
         options += f", padding={self._record.padding}" if self._record.padding != NO_ID else ""
         return f"Vocabulary({self.num_rows}, {options})"
 
-    def __setstate__(self, fields: dict[str, Any]) -> None:
-        vars(self).update(fields)
-        if "_record" not in fields:  # A pickle of 81e6be5.
-            self._settings, self._likenesses = Settings(*fields["_settings"]), {}
-            self._record = Record().migrated(_has_minus_one(self))
-
     def tree_flatten_with_keys(self) -> tuple[Any, Any]:
         keys, (children, static) = map(jax.tree_util.GetAttrKey, _CHILDREN), self.tree_flatten()
         return tuple(zip(keys, children, strict=True)), static

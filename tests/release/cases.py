@@ -72,6 +72,10 @@ class Case:
             ids = np.stack([ids, (ids + 3) % self.rows], axis=1)
         return {"ids": ids.astype(np.int32), "labels": labels}
 
+    def placed(self, state, folder):
+        """An unpickled state, where this run can take it up."""
+        return state
+
     def begin(self):
         """The state that the release saved."""
         return functools.reduce(self.step, range(self.steps_before), self.start())
@@ -143,6 +147,12 @@ class Training(Case):
     def start(self):
         more = {"key": jax.random.key(5), "model_state": np.float32(1)} if self.is_noisy else {}
         return self.trainer.init(self.params(), **more)
+
+    def placed(self, state, folder):
+        if self.devices == 1:
+            return state
+        jaxkv.save(folder, state)
+        return jaxkv.restore(folder, self.start())
 
     def step(self, state, number):
         return self.trainer.step(state, self.batch(number))[0]

@@ -53,5 +53,7 @@ steps (`tests/optim/catch_up/test_series.py`).
 from ._backlog import Backlog, CatchUpState, lags, new_backlogs, step_leaves
 from ._current import current, settle
 from ._exactness import MOVES_ABSENT_ROWS, check_exact, check_gradient_source, exact_rate, refusal
+from ._history import History
 from ._lagging import Lag
+from ._span import Span
 from ._zero_gradient import leaves_rows_still

@@ -26,17 +26,7 @@ NUM_BLOCKS = 128
 LONGEST_LAG = (NUM_BLOCKS - 1) * BLOCK_STEPS
 
 
-class _History(NamedTuple):
-    now: jax.Array
-    live_blocks: jax.Array
-    eps: jax.Array
-    head: Span
-    middle: Span
-    tail: Span
-    cuts: Any = None
-
-
-class History(_History):
+class History(NamedTuple):
     """What the recent steps did to absent rows.
 
     Attributes:
@@ -47,16 +37,16 @@ class History(_History):
         middle: For each block, the span from there to the start of the newest block.
         tail: For each block, the rest. Apart from `middle`, it gathers fewer rounding errors.
         cuts: For each step, the length at which its span was cut, or 0, as uint16. None if there
-            are no series. Left out, no span is cut.
+            are no series.
     """
 
-    __slots__ = ()
-
-    def __new__(cls, *args: Any, **fields: Any) -> "History":
-        self = super().__new__(cls, *args, **fields)
-        if len(args) + len(fields) == len(self) or not self.head.knee:
-            return self
-        return self._replace(cuts=jnp.zeros_like(self.head.shrink, jnp.uint16))
+    now: jax.Array
+    live_blocks: jax.Array
+    eps: jax.Array
+    head: Span
+    middle: Span
+    tail: Span
+    cuts: jax.Array | None
 
 
 def empty_history(no_steps: Span) -> History:
@@ -73,6 +63,7 @@ def empty_history(no_steps: Span) -> History:
         head=repeated(no_steps, NUM_BLOCKS * BLOCK_STEPS),
         middle=repeated(shared, NUM_BLOCKS),
         tail=repeated(shared, NUM_BLOCKS),
+        cuts=jnp.zeros(NUM_BLOCKS * BLOCK_STEPS, jnp.uint16) if no_steps.knee else None,
     )
 
 
