@@ -31,7 +31,7 @@ class Record(NamedTuple):
     residual: jax.Array | None = None
 
 
-class Settings(NamedTuple):
+class StoreSettings(NamedTuple):
     """The static part of a store, apart from its keys."""
 
     type: str
@@ -58,7 +58,7 @@ Records = dict[Key, Record]
 class Backend(abc.ABC):
     """The front end has checked all arguments. A method returns the records that it changes."""
 
-    settings: Settings
+    settings: StoreSettings
 
     @abc.abstractmethod
     def group(self) -> ProcessGroup:

@@ -6,7 +6,7 @@ from jaxkv.core import POSITIVE, KVStoreError, check_count, check_number
 from jaxkv.distributed import join
 from jaxkv.store.servers import AsyncGroup
 
-from ._backend import Settings
+from ._backend import StoreSettings
 from ._kvstore import KVStore, assembled
 
 _NAMES = ("local", "device", "dist_sync", "dist_async")
@@ -56,11 +56,11 @@ def create(
             check_count("max_staleness", max_staleness, least=0)
     except (TypeError, ValueError) as error:
         raise KVStoreError(str(error)) from None
-    settings = Settings(name, bool(donate), timeout=timeout if name == "dist_sync" else None)
+    settings = StoreSettings(name, bool(donate), timeout=timeout if name == "dist_sync" else None)
     if name == "dist_sync":
         join(timeout)
     elif name == "dist_async":
         servers = AsyncGroup(num_servers or 1, timeout, max_staleness)
-        settings = Settings(name, donate=False, servers=servers)
+        settings = StoreSettings(name, donate=False, servers=servers)
     store = assembled(settings, {})
     return store if optimizer is None else store.set_optimizer(optimizer)

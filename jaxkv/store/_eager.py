@@ -20,13 +20,15 @@ from jaxkv.distributed.reducers import (
 )
 from jaxkv.tables import Policy
 
-from ._backend import Record, Records, Settings, pushed
+from ._backend import Record, Records, StoreSettings, pushed
 from ._base import Key
 
 _SMALL_BYTES = 2**18
 
 
-def push_eagerly(settings: Settings, records: Records, values: dict[Key, list[Any]]) -> Records:
+def push_eagerly(
+    settings: StoreSettings, records: Records, values: dict[Key, list[Any]]
+) -> Records:
     """Brings the values to their keys, and updates the keys of each place in one call."""
     policy, donate = settings.policy, settings.donate
     by_place: dict[Sharding, list[tuple[Key, Record, list[Any]]]] = {}

@@ -18,7 +18,7 @@ from jaxkv.sparse import as_dense, is_row_sparse
 from jaxkv.tables import Policy, Updater
 
 from . import _arguments as arguments
-from ._backend import Backend, Record, Records, Settings, with_residuals
+from ._backend import Backend, Record, Records, StoreSettings, with_residuals
 from ._base import Key, KVStoreBase
 from ._on_devices import OnDevices
 from ._on_servers import OnServers
@@ -52,7 +52,7 @@ class KVStore(KVStoreBase, Portable):
     def __init__(self, name: str = "local", *, donate: bool = False) -> None:
         if name not in _TYPES:
             raise KVStoreError(f"Unknown store type {name!r}. Choose from {list(_TYPES)}.")
-        self._settings = Settings(name, bool(donate))
+        self._settings = StoreSettings(name, bool(donate))
         self._records: Records = {}
 
     @property
@@ -314,7 +314,7 @@ class KVStore(KVStoreBase, Portable):
             check_templates(one, self._records[one].value, like, ignore_sparse)
         return requests
 
-    def _with(self, settings: Settings, changed: Records) -> KVStore:
+    def _with(self, settings: StoreSettings, changed: Records) -> KVStore:
         """The store to use next: a new one, or on servers this one."""
         if settings.servers is None:
             return assembled(settings, self._records | changed)
@@ -325,16 +325,16 @@ class KVStore(KVStoreBase, Portable):
         settings = self._settings._replace(policy=policy)
         return self._with(settings, backend_for(settings).restart(call, self._records))
 
-    def _with_new_residuals(self, settings: Settings, records: Records) -> KVStore:
+    def _with_new_residuals(self, settings: StoreSettings, records: Records) -> KVStore:
         residuals = {key: settings.new_residual(key, x.value) for key, x in records.items()}
         return self._with(settings, with_residuals(records, residuals))
 
 
-def backend_for(settings: Settings) -> Backend:
+def backend_for(settings: StoreSettings) -> Backend:
     return OnDevices(settings) if settings.servers is None else OnServers(settings)
 
 
-def assembled(settings: Settings, records: Records) -> KVStore:
+def assembled(settings: StoreSettings, records: Records) -> KVStore:
     """A store of any type, from its parts."""
     store = object.__new__(KVStore)
     store._settings, store._records = settings, records

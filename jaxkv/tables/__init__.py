@@ -1,10 +1,11 @@
 """Parameters with their optimizer state, and the places where they can be kept."""
 
 from ._averages import averaged
-from ._external import ExternalTable, Feeding, Stream
+from ._external import ExternalTable, Feeding
 from ._layout import RowLayout
 from ._policy import Policy, Updater
 from ._pulled_rows import WHOLE, Wanted
+from ._runtime import Run, Runtime
 from ._source import Source
 from ._stored import Stored, call_on_stored, is_stored, plain
-from ._table import DeviceTable, Listen, LocalTable, Table
+from ._table import Change, DeviceTable, Listen, LocalTable, Replan, Stream, Table

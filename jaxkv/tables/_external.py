@@ -5,7 +5,7 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
@@ -15,23 +15,7 @@ from jaxkv.distributed.reducers import Message, as_message
 
 from ._pulled_rows import WHOLE, PulledRows, Wanted, wanted_by
 from ._source import Source
-from ._table import Listen, Table
-
-
-class Stream(Protocol):
-    """A loop over batches.
-
-    Attributes:
-        batch: The one whose step is running, or None.
-    """
-
-    batch: Any
-
-    def peek(self) -> Any:
-        """The batch of the next step, or None if that may not be read yet."""
-
-    def bookmark(self) -> Any:
-        """A value that says how far the loop is once the running step has been pushed."""
+from ._table import Listen, Stream, Table
 
 
 class _Prefetch(NamedTuple):
@@ -165,7 +149,6 @@ class ExternalTable(Table):
 
     @contextlib.contextmanager
     def fed_by(self, stream: Stream) -> Iterator[None]:
-        """Lets the rows of each batch travel while the one before is computed."""
         feeding = self.feeding
         outer, feeding.stream = feeding.stream, stream
         try:

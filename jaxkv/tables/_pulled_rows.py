@@ -6,7 +6,7 @@ import functools
 import itertools
 import re
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -143,6 +143,8 @@ class StandIn:
     sources: tuple[Any, ...] = dataclasses.field(metadata={"static": True})
     types: Any = dataclasses.field(metadata={"static": True})
     is_listening: bool = dataclasses.field(metadata={"static": True})
+    # A push can still fail after the program, and must then leave the state as it was.
+    in_program: ClassVar[bool] = False
 
     @functools.cached_property
     def listened(self) -> list[Any]:
@@ -176,6 +178,9 @@ class StandIn:
     def push(self, grads: Mapping[str, Any], finite: Any = True) -> "StandIn":
         messages = {name: as_message(grad) for name, grad in grads.items()}
         return dataclasses.replace(self, wholes={}, rows=[], sources=(), pushed=(messages, finite))
+
+    def push_if_room(self, grads: Mapping[str, Any], finite: Any) -> tuple["StandIn", Any]:
+        return self.push(grads, finite), finite
 
 
 class _View(TableView):

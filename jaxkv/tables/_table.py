@@ -1,16 +1,17 @@
 """The Table interface, and the table of plain arrays through which all others compute."""
 
 import abc
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Self
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, ClassVar, Protocol, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkv.core import by_name, map_with_name, types_of
+from jaxkv.core import PyTree, Shape, by_name, map_with_name, types_of
 from jaxkv.distributed.reducers import as_gradient
 from jaxkv.optim.catch_up import current, settle
 from jaxkv.optim.state import (
@@ -24,9 +25,32 @@ from jaxkv.optim.state import (
 from jaxkv.sparse import as_array, rows_of
 
 from ._policy import Policy
+from ._runtime import Run, Runtime
 
 Listen = Callable[[Any, Any, int], Any]
 """Takes a table, a batch and a number of steps ahead, and only reads what a program would."""
+
+Change = Callable[[Any, Any], tuple[Any, Any]]
+"""Takes a `DeviceTable` and an argument inside `jit`, and gives the next table and a result."""
+
+Replan = Callable[[PyTree, Collection[str]], PyTree]
+"""Takes a table's arrays and the names that have dense gradients, and gives their new layout."""
+
+
+class Stream(Protocol):
+    """A loop over batches.
+
+    Attributes:
+        batch: The one whose step is running, or None.
+    """
+
+    batch: Any
+
+    def peek(self) -> Any:
+        """The batch of the next step, or None if that may not be read yet."""
+
+    def bookmark(self) -> Any:
+        """A value that says how far the loop is once the running step has been pushed."""
 
 
 class Table(abc.ABC):
@@ -41,10 +65,19 @@ class Table(abc.ABC):
     Attributes:
         policy: What a push does.
         types: The parameters' shapes and dtypes.
+        in_program: Whether a step's program takes the arrays, and reuses their memory.
+        is_offloaded: Whether its rows, and so their vocabularies, are on this process's host.
+        is_sharded: Whether a push sends rows to other devices, and needs room for that.
+        num_changes: How often its arrays have been replaced in place. A failed step that has raised
+            this number has left the table unfit for another.
     """
 
     policy: Policy
-    types: Any
+    types: PyTree
+    in_program: ClassVar[bool] = False
+    is_offloaded: ClassVar[bool] = False
+    is_sharded = False
+    num_changes = 0
 
     @abc.abstractmethod
     def pull(self, name: str, ids: Any = None) -> Any:
@@ -73,6 +106,34 @@ class Table(abc.ABC):
         The program takes a pytree with `views` and `push`, and returns it first. `listen` can tell
         beforehand which rows it reads for its `batch`. `step` counts the steps so far, for errors.
         """
+
+    def bound(self, runtime: Runtime) -> Self:
+        """The same arrays, for the trainer of `runtime`. By default a table keeps its optimizer."""
+        return self
+
+    def planned(self, grads: Mapping[str, Any], replan: Replan, run: Run) -> Self:
+        """The table laid out for gradients of these types. This one stays valid."""
+        return self
+
+    def fed_by(self, stream: Stream) -> contextlib.AbstractContextManager[None]:
+        """Within this context, each batch's rows may be fetched during the step before."""
+        return contextlib.nullcontext()
+
+    def computed(self, function: Change, argument: PyTree, run: Run) -> PyTree:
+        """The result of a function that leaves the table as it is, compiled where the rows are."""
+        raise NotImplementedError(f"A {type(self).__name__} cannot run a function on its rows.")
+
+    def changed(self, function: Change, argument: PyTree, run: Run) -> Self:
+        """The table that a function gives, compiled where the rows are. This one is used up."""
+        raise NotImplementedError(f"A {type(self).__name__} cannot run a function on its rows.")
+
+    def shapes(self) -> list[Shape]:
+        """The parameters' shapes. It is quick enough for every step."""
+        return [like.shape for like in jax.tree.leaves(self.types)]
+
+    def stored_weights(self) -> PyTree | None:
+        """The parameters as they are stored, if this process has them and no row lags."""
+        return None
 
     def weights(self) -> Any:
         """A copy of the up-to-date parameters."""
@@ -109,6 +170,8 @@ class Table(abc.ABC):
 class DeviceTable(Table):
     """A pytree that goes through compiled programs, in which its pulls and pushes are traced."""
 
+    in_program = True
+
     @abc.abstractmethod
     def views(self) -> Any:
         """A tree like the parameters, of arrays and `TableView`s, for a loss to read."""
@@ -120,6 +183,10 @@ class DeviceTable(Table):
     @abc.abstractmethod
     def with_stored_rows(self, name: str, ids: Any, rows: Sequence[jax.Array]) -> Self:
         """Puts back what `stored_rows` gave. Padding changes nothing."""
+
+    def push_if_room(self, grads: Mapping[str, Any], finite: Any = True) -> tuple[Self, Any]:
+        """`push`, and whether the step was taken. Only a sharded table can lack room for it."""
+        return self.push(grads, finite), finite
 
     def pull(self, name: str, ids: Any = None) -> Any:
         view = by_name(self.views())[name]

@@ -1,47 +1,47 @@
 """What a trainer does to a state that it has not made, before it trains that."""
 
-from typing import Any
-
 import jax
 
 from jaxkv.distributed import placed_like
+from jaxkv.store import KVStoreBase
 
-from ._planner import Planner
 from ._state import TrainState
-from .runs import Lineage, Settings, Succession, new_token
+from ._workers import Workers
+from .runs import InjectedSettings, Lineage, Succession, new_token
 
 
 class Adopter:
     """It knows its own states by a token, since they must not keep a trainer alive."""
 
-    def __init__(self, planner: Planner) -> None:
-        self._planner, self._workers, self._token = planner, planner.workers, object()
+    def __init__(self, workers: Workers, has_custom_store: bool) -> None:
+        self._workers, self._has_custom_store, self._token = workers, has_custom_store, object()
 
-    def marked(self, state: TrainState) -> TrainState:
-        """For a state that `init` or a step has just made."""
-        return state.succeeding(Succession(self._token))
+    def succession(self) -> Succession:
+        """The succession for a state that `init` or a step makes."""
+        return Succession(self._token)
 
     def adopted(self, state: TrainState) -> TrainState:
         """The state to step. It has the same arrays."""
         if (maker := state.succession.trainer) is self._token:
             return state
+        if isinstance(state.reducer_state, KVStoreBase) and not self._has_custom_store:
+            state = state.replace(reducer_state=None)
         return self.with_edits(state if maker else state.replace(run=self._branched(state)))
 
     def with_run(self, state: TrainState) -> TrainState:
-        """A state that an earlier release has pickled belongs to none."""
+        """A state from which `replace(run=None)` has taken its run starts a new one."""
         return state.replace(run=self._agreed(Lineage.new(), state)) if state.run is None else state
 
     def with_edits(self, state: TrainState) -> TrainState:
         """With each injected setting that this trainer's optimizer has, and the run's had not."""
         if state.succession.trainer is self._token or state.settings is None:
             return state
-        table, progress = self._planner.unpacked(state)
-        settings = Settings(table)
+        settings = InjectedSettings(state.table)
         table, checksums = settings.with_edits(state.settings), settings.checksums
         own = None if checksums is None else placed_like(checksums, state.step)
-        return self._planner.repacked(state, table, progress).replace(settings=own)
+        return state.replace(table=table, settings=own)
 
-    def _branched(self, state: TrainState) -> Any:
+    def _branched(self, state: TrainState) -> jax.Array:
         """A restored or copied state may not be the only one that goes on from its step."""
         run = self.with_run(state).run
         if self._workers.group.size > self._workers.lockstep.size:

@@ -9,19 +9,16 @@ import numpy as np
 
 from jaxkv.core import by_name, map_with_name
 from jaxkv.distributed.streams import RowStream, to_host
-from jaxkv.optim.catch_up import lags
-from jaxkv.tables import ExternalTable, Table
-from jaxkv.tables.mesh import MeshTable
-from jaxkv.tables.offload import OffloadedTable
+from jaxkv.tables import Table
 
 
 def streamed_weights(table: Table, apply: Callable[[Any, Any], Any]) -> Any:
     """`apply(fn, batch)` calls a function of the parameters. Rows catch up as they are read."""
-    if isinstance(table, MeshTable | OffloadedTable) and not lags(table.arrays()[1]):
-        return table.arrays()[0]
+    if (stored := table.stored_weights()) is not None:
+        return stored
 
     def read(name: str, rows: range | None) -> Any:
-        if isinstance(table, ExternalTable):
+        if not table.in_program:
             return table.pull(name, rows and np.arange(rows.start, rows.stop, dtype=np.int32))
         return apply(_Rows(name, rows and len(rows)), np.int32(rows.start if rows else 0))
 

@@ -1,18 +1,16 @@
 """What a trainer checks of a function and a batch before it runs them, and what that starts."""
 
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Collection, Hashable
 from typing import Any
 
 import jax
 
 from jaxkv import keys
-from jaxkv.core import flatten, is_float, labels_of, types_of
+from jaxkv.core import PyTree, flatten, is_float, labels_of, types_of
 from jaxkv.core.tracing import ProgramCache
 from jaxkv.distributed import constrained, replicated
 from jaxkv.keys import Checked, Rows, Vocabularies
-from jaxkv.tables.mesh import MeshTable
-from jaxkv.tables.offload import OffloadedTable
 
 from ._objective import Objective
 from ._planner import Planner
@@ -20,11 +18,10 @@ from ._program import Program
 from ._state import TrainState
 from ._workers import Workers
 from .vocabularies import (
+    Blanks,
     Start,
-    blanked,
     found_on_host,
     left_alone,
-    measured,
     unfrozen,
     with_found_rows,
     with_kinds,
@@ -33,62 +30,54 @@ from .vocabularies import (
 
 
 class Inspector:
-    """Each function is traced once for each kind of batch. A state may be changed in place."""
+    """Traces each function once for each kind of batch, and remembers what it found."""
 
     def __init__(self, objective: Objective, planner: Planner, in_parts: bool) -> None:
         self._objective, self._planner, self._in_parts = objective, planner, in_parts
         self._workers: Workers = planner.workers
-        self._known, self._programs = ProgramCache(), ProgramCache()
+        self._known = ProgramCache()
+        self._finding = Program(ProgramCache(), self._workers.run, self._find, None)
 
-    def before_step(self, state: TrainState, given: Any, batch: Any) -> None:
-        """`given` is a batch as it was read, and `batch` the same on the devices."""
-        checked = self._checked(None, state, batch)
-        if checked and state.vocabularies:
-            keyed = state.keyed
-            vocabularies = with_kinds(state.vocabularies, given, self._workers.lockstep)
-            if not checked.is_recorded:
-                vocabularies, keyed = self._with_tables(state, vocabularies, checked)
-            if vocabularies is not state.vocabularies:
-                state.become(state.replace(vocabularies=vocabularies, keyed=keyed))
-                self._checked(None, state, batch, checked._replace(is_recorded=True))
+    def before_step(
+        self, state: TrainState, given: PyTree, batch: PyTree
+    ) -> tuple[TrainState, Blanks]:
+        """Checks the loss and a batch. `given` is the batch as read, and `batch` as placed.
+
+        Returns:
+            The state with what its vocabularies have learnt, and the rows to blank before the step.
+        """
+        if (checked := self._checked(None, state, batch)) is None:
+            return state, {}
+        own = state.vocabularies and with_kinds(state.vocabularies, given, self._workers.lockstep)
         self._check_values(checked, state, given, batch)
+        learnt, blanks = state if own is state.vocabularies else state.replace(vocabularies=own), {}
+        if own and not checked.is_recorded:
+            learnt, blanks = self._with_tables(learnt, checked)
+        if learnt is not state:  # The next step need not trace the loss again.
+            self._known.put(*_signature(None, learnt, batch), checked._replace(is_recorded=True))
+        return learnt, blanks
 
-    def before_call(self, fn: Any, state: TrainState, given: Any, batch: Any) -> None:
-        checked = self._checked(jax.tree_util.Partial(fn), state, batch)
-        self._check_values(checked, state, given, batch)
+    def before_call(self, fn: Any, state: TrainState, given: PyTree, batch: PyTree) -> None:
+        """The same checks for a function that `Trainer.apply` runs."""
+        if checked := self._checked(jax.tree_util.Partial(fn), state, batch):
+            self._check_values(checked, state, given, batch)
 
-    def as_after_start(self, state: TrainState, batch: Any) -> TrainState:
+    def as_after_start(self, state: TrainState, batch: PyTree) -> TrainState:
         """An abstract state in the form that `before_step` would give it."""
         checked = self._checked(None, state, batch) if state.vocabularies else None
         if checked is None or checked.is_recorded:
             return state
-        vocabularies, keyed = self._with_tables(state, state.vocabularies, checked)
-        return state.replace(vocabularies=vocabularies, keyed=keyed)
+        return self._with_tables(state, checked)[0]
 
-    def after_growth(self, state: TrainState) -> None:
-        """A restored table's new rows are copies of its unknown row, until they are made blank."""
-        own = state.vocabularies
-        grown = [keys.record_of(x).cleared_rows not in (None, x.num_rows) for x in own.members]
-        if any(grown) and state.keyed:
-            fresh = [unfrozen(x) * flag for x, flag in zip(own.records, grown, strict=True)]
-            members = self._start(state).with_tables_measured(list(own.members), fresh)
-            state.become(state.replace(vocabularies=own.holding(members)))
-
-    def _checked(self, fn: Any, state: TrainState, batch: Any, known: Any = None) -> Checked | None:
-        """With no `fn`, that of the loss. None if there is nothing to check."""
-        leaves, structure = flatten(batch)
-        if not state.vocabularies and not any(map(is_float, leaves)):
+    def _checked(self, fn: Any, state: TrainState, batch: PyTree) -> Checked | None:
+        """What tracing `fn` shows, or with None the loss. None if there is nothing to check."""
+        if not state.vocabularies and not any(map(is_float, jax.tree.leaves(batch))):
             return None
-        kind: Any = structure, state.skeleton, jax.tree.structure(fn), state.keyed
-        if own := state.vocabularies:
-            kind += (jax.tree.structure(state.model_state), *own.records)
-            kind += tuple([(x.num_rows, x.tables) for x in own.members])
-            leaves += jax.tree.leaves(state.opened().stored_params)
-        types = tuple([(leaf.shape, leaf.dtype) for leaf in leaves])
-        return self._known.get(kind, types, lambda: known or self._traced(fn, state, batch), None)  # type: ignore[no-any-return]
+        trace = functools.partial(self._traced, fn, state, batch)
+        return self._known.get(*_signature(fn, state, batch), trace, None)  # type: ignore[no-any-return]
 
     def _traced(self, fn: Any, state: TrainState, batch: Any) -> Checked:
-        table, progress = self._planner.unpacked(state)
+        table, progress = state.table, state.progress
         own, batch = state.vocabularies or Vocabularies([], []), types_of(batch)
         counts, columns = own.count_in(batch) if fn is None else [], own.columns_in(batch)
         rows = {name: jax.ShapeDtypeStruct(x.shape[:-1], "int32") for name, x in columns.items()}
@@ -120,51 +109,32 @@ class Inspector:
             is_recorded &= frozen.intersection(tables) == {*record.frozen}
         return checked._replace(frozen=frozen, is_recorded=is_recorded)
 
-    def _with_tables(
-        self, state: TrainState, vocabularies: Vocabularies, checked: Checked
-    ) -> tuple[Vocabularies, frozenset[str]]:
-        types = self._planner.unpacked(state)[0].types
-        own = vocabularies
+    def _with_tables(self, state: TrainState, checked: Checked) -> tuple[TrainState, Blanks]:
+        """Records and measures the tables that the loss has been found to use."""
+        own, types = state.vocabularies, state.table.types
+        assert own is not None
         started = _started(state, types) - {x for record in own.records for x in record.frozen}
         parts = zip(own.names, own.members, checked.uses.tables, strict=True)
         members = [with_tables(*part, checked.frozen) for part in parts]
         fresh = [[x for x in unfrozen(keys.record_of(y)) if x not in started] for y in members]
         found = {label for tables in checked.uses.tables for label in tables}
         keyed = {name for name, label in labels_of("params", types).items() if label in found}
-        members = self._start(state).with_tables_measured(members, fresh)
-        return vocabularies.holding(members), state.keyed | keyed
+        run = None if state.is_abstract else self._workers.run
+        members, blanks = Start(state.table, state.model_state, run).with_tables_measured(
+            members, fresh
+        )
+        return state.replace(vocabularies=own.holding(members), keyed=state.keyed | keyed), blanks
 
-    def _start(self, state: TrainState) -> Start:
-        def run(function: Callable[..., Any], spans: Any) -> Any:
-            table, progress = self._planner.unpacked(state)
-            if isinstance(table, OffloadedTable):
-                table.forget_prefetch()
-                result = table.changed(function, spans)
-            elif function is measured:
-                return self._workers.local(self._program(_measure, False)(table, None, spans))
-            else:
-                table, result = self._program(_blank, True)(table, None, spans), None
-            state.become(self._planner.repacked(state, table, progress))
-            return result
-
-        types = self._planner.unpacked(state)[0].types
-        return Start(types, state.model_state, None if state.is_abstract else run)
-
-    def _program(self, function: Callable[..., Any], consumes: bool) -> Program:
-        return Program(self._programs, self._workers.run, function, None, consumes)
-
-    def _check_values(self, checked: Checked | None, state: Any, given: Any, batch: Any) -> None:
-        if checked is None:
-            return
+    def _check_values(self, checked: Checked, state: Any, given: PyTree, batch: PyTree) -> None:
         if checked.uses.float_ids:  # If one worker has a bad batch, none may start the step.
             check = functools.partial(checked.uses.float_ids.check, given)
             self._workers.lockstep.together("checking a batch", check)
         if any(limit is not None for limit in checked.uses.limits):
             own, columns = state.vocabularies, state.vocabularies.columns_in(batch)
-            if state.host:
+            if state.table.is_offloaded:
                 rows = found_on_host(own, columns)
             else:
-                rows = self._program(self._find, False)(None, own, columns)
+                rows = self._finding(None, own, columns)
             keys.check_limits(own, checked.uses.limits, self._workers.local(rows))
 
     def _find(self, _: None, vocabularies: Vocabularies, columns: Any) -> Any:
@@ -172,12 +142,15 @@ class Inspector:
         return constrained(with_found_rows(vocabularies, columns, mesh), replicated(mesh))
 
 
-def _measure(table: MeshTable, _: None, spans: Any) -> Any:
-    return constrained(measured(table, spans)[1], replicated(table.mesh))
-
-
-def _blank(table: MeshTable, _: None, spans: Any) -> Any:
-    return blanked(table, spans)[0]
+def _signature(fn: Any, state: TrainState, batch: PyTree) -> tuple[Hashable, Hashable]:
+    """All that a check of `fn` depends on: the structures, and then the arrays' types."""
+    leaves, structure = flatten(batch)
+    kind: Any = structure, state.skeleton, jax.tree.structure(fn), state.keyed
+    if own := state.vocabularies:
+        kind += (jax.tree.structure(state.model_state), *own.records)
+        kind += tuple([(x.num_rows, x.tables) for x in own.members])
+        leaves += jax.tree.leaves(state.table.arrays()[0])
+    return kind, tuple([(leaf.shape, leaf.dtype) for leaf in leaves])
 
 
 def _started(state: TrainState, types: Any) -> set[str]:

@@ -1,29 +1,32 @@
-"""Planning: what is a table and where it lives, and how a `TrainState` holds that."""
+"""Planning: what is a table and where it lives."""
 
 import dataclasses
 import threading
 import weakref
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from pathlib import Path
 from typing import Any
 
 import jax
 import optax
 
-from jaxkv.core import KVStoreError, by_name, is_function, types_of
+from jaxkv.core import KVStoreError, PyTree, by_name, is_function, types_of
 from jaxkv.distributed import meshes, split, type_signature
 from jaxkv.distributed.reducers import CustomStoreReducer, MeshReducer, StepReducer
 from jaxkv.sparse import is_row_sparse
 from jaxkv.store import KVStore, settings_of
 from jaxkv.store.servers import AsyncGroup, RemoteTable
-from jaxkv.tables import Policy, Table
-from jaxkv.tables.mesh import Layouts, MeshTable, is_shards, placement, table_types, whole
-from jaxkv.tables.offload import Folder, Host, OffloadedTable, Shared, host_mesh
+from jaxkv.tables import Policy, Runtime, Table
+from jaxkv.tables.mesh import Layouts, MeshTable, placement, table_types, whole
+from jaxkv.tables.offload import Folder, Host, OffloadedTable, host_mesh
 
 from ._state import Progress, Skeleton, TrainState
 from ._store_choice import is_custom
 from ._workers import Workers
-from .runs import Settings
+from .runs import InjectedSettings, Succession
+
+GradientTypes = Callable[[Table, Progress, PyTree], dict[str, Any]]
+"""Gives by name the types of the gradients of a step on a batch or on `Parts`."""
 
 _opening_folder = threading.Lock()
 
@@ -47,94 +50,98 @@ class Planner:
     def __post_init__(self) -> None:
         store, choice = self.store, self.update_on_kvstore
         self._mesh, self._is_custom = self.workers.mesh, is_custom(store)
+        self._devices = set(self._mesh.devices.flat)
         self.has_servers = isinstance(self.workers.group, AsyncGroup)
         self.updates_on_store = isinstance(store, KVStore) if choice is None else bool(choice)
         # A custom store that updates answers with new weights, which replace the old ones.
         self._policy = Policy() if self._is_custom and choice else Policy(self.optimizer)
-        self._gradients: dict[Hashable, Any] = {}
-        self._shared = Shared(self._policy, self._mesh)
+        self.runtime = Runtime(self._policy, self._mesh)
+        self._store_settings = settings_of(store) if type(store) is KVStore else None
+        self._gradients: dict[Hashable, dict[str, Any]] = {}
         self._folder: Any = lambda: None  # Only states keep it, and with it the folder's lock.
 
-    def first_state(self, params: Any, small: dict[str, Any]) -> TrainState:
+    def first_state(self, params: Any, small: dict[str, Any], succession: Succession) -> TrainState:
         """`params` may also be a function that makes them, or a `Table` that holds them."""
         skeleton, types, source = self._described(params)
-        table, store = source, self.store
+        store, is_made, awaits = self.store, is_function(params), bool(self.offload)
         if self.offload:
             host = self._host()
-            arrays = host.first_arrays(types, source, is_function(params), self._policy)
-            table = OffloadedTable(*arrays, host, self._shared)
-        elif not isinstance(source, Table):
-            make = self._remote_table if self.has_servers else self._mesh_table
-            table, store = make(types, source, is_function(params))
-        state = self._first(table, store, skeleton, self._placed(small, meshes.copy_to_all))
+            arrays = host.first_arrays(types, source, is_made, self._policy)
+            table: Table = OffloadedTable(*arrays, host, self.runtime)
+        elif isinstance(source, Table):
+            table = source
+        elif self.has_servers:
+            table = self._remote_table(types, source, is_made)
+        else:
+            table, store = self._mesh_table(types, source, is_made)
+            awaits = self.layouts.are_open(table.arrays()[0])
+        state = self._first(table, store, skeleton, small, meshes.copy_to_all)
         # Until the copies are done, they may still be reading the caller's host arrays.
-        return jax.block_until_ready(state)
+        return jax.block_until_ready(state.replace(awaits_gradient=awaits, succession=succession))  # type: ignore[no-any-return]
 
     def template(self, params: Any, small: dict[str, Any]) -> TrainState:
-        """The same of abstract arrays, for tables that are on the mesh."""
+        """The same of abstract arrays, for tables that are on the mesh or offloaded."""
         skeleton, types, _ = self._described(params)
         if self.offload:
             host = self._host()
-            table: Table = OffloadedTable(*host.template(types, self._policy), host, self._shared)
+            table: Table = OffloadedTable(*host.template(types, self._policy), host, self.runtime)
         else:
             table = MeshTable(*self.layouts.plan(types, self._policy), self._policy, self._mesh)
         small = jax.eval_shape(meshes.fresh_copies, small)
-        small = self._placed(small, _abstract_on)
-        return self._first(table, self.store, skeleton, small)
+        state = self._first(table, self.store, skeleton, small, _abstract_on)
+        awaits = bool(self.offload) or self.layouts.are_open(table.arrays()[0])
+        return state.replace(awaits_gradient=awaits)
 
-    def planned(self, state: TrainState, find: Any, given: Any) -> tuple[Table, Progress]:
-        """As `unpacked`, laid out for the gradients of `find(table, progress, given)`.
+    def bound(self, state: TrainState) -> TrainState:
+        """The state with its table bound to this trainer. Refuses one that is kept elsewhere."""
+        is_on_servers = bool(state.store_settings and state.store_settings.servers)
+        if (
+            is_on_servers != self.has_servers
+            or state.table.is_offloaded != bool(self.offload)
+            or getattr(state.step.sharding, "device_set", None) != self._devices
+        ):
+            raise ValueError(
+                "This state is on other devices than the trainer. Move it with `jaxkv.save`, and "
+                "`jaxkv.restore` with this trainer's `template`."
+            )
+        if state.table.policy is self._policy:
+            return state
+        table = state.table.bound(self.runtime)
+        return state if table is state.table else state.replace(table=table)
+
+    def planned(self, state: TrainState, find: GradientTypes, given: PyTree) -> TrainState:
+        """The state laid out for the gradients of a step on `given`, a batch or `Parts`.
 
         `state` stays valid, and may be abstract. The gradients are traced once for each kind of
         `given`, and not at all if there is nothing to decide.
         """
-        table, progress = self.unpacked(state)
-        if isinstance(table, OffloadedTable) and state.awaits_gradient:
-            return table.planned(find(table, progress, given)), progress
-        if not isinstance(table, MeshTable):
-            _check_optimizer(table.policy, self._policy)
-            return table, progress
-        may_leave = self.update_on_kvstore is None and self.updates_on_store
-        if not (may_leave or state.awaits_gradient or self.reducer.compression):
-            return table, progress
-        shapes = [leaf.shape for leaf in jax.tree.leaves(table.params, is_shards)]
-        key = state.skeleton.structure, *shapes, jax.tree.structure(given)
+        if state.table.policy is not self._policy:
+            _check_optimizer(state.table.policy, self._policy)
+        if self.has_servers:
+            return state
+        may_leave_store = self.update_on_kvstore is None and self.updates_on_store
+        changes: dict[str, Any] = {}
+        if may_leave_store or state.awaits_gradient or self.reducer.compression:
+            grads = self._gradient_types(state, find, given)
+            if may_leave_store and any(map(is_row_sparse, grads.values())):
+                self.updates_on_store = False
+            if state.awaits_gradient:
+                table = state.table.planned(grads, self.layouts.corrected, self.workers.run)
+                changes |= {"table": table, "awaits_gradient": False}
+            if self.reducer.compression:
+                changes["reducer_state"] = self._residuals(state, grads)
+        store_settings = self._store_settings if self.updates_on_store else None
+        if state.store_settings is not store_settings:
+            changes["store_settings"] = store_settings
+        return state.replace(**changes) if changes else state
+
+    def _gradient_types(
+        self, state: TrainState, find: GradientTypes, given: PyTree
+    ) -> dict[str, Any]:
+        key = state.skeleton.structure, *state.table.shapes(), jax.tree.structure(given)
         if key not in self._gradients:
-            self._gradients[key] = find(table, progress, given)
-        grads = self._gradients[key]
-        dense = {name: grad for name, grad in grads.items() if not is_row_sparse(grad)}
-        if may_leave and len(dense) < len(grads):
-            self.updates_on_store = False
-        if state.awaits_gradient:  # A leaf with no gradient stays as it is.
-            arrays = self.layouts.corrected(table.arrays(), dense)
-            if not state.is_abstract:
-                arrays = placement.moved(table.arrays(), arrays, self._mesh, self.workers.run)
-            table = table.with_arrays(*arrays)
-        if isinstance(self.reducer, MeshReducer):
-            progress = progress._replace(reducer_state=self._residuals(self.reducer, state, dense))
-        return table, progress
-
-    def unpacked(self, state: TrainState) -> tuple[Table, Progress]:
-        """What a step takes."""
-        state = state.opened()
-        if state.host:
-            table: Any = OffloadedTable(
-                state.stored_params, state.stored_opt_state, state.host, self._shared
-            )
-        elif not isinstance(table := state.stored_params, Table):
-            table = MeshTable(table, state.stored_opt_state, self._policy, self._mesh)
-        small = state.step, state.model_state, state.loss_scale, state.key, state.skeleton
-        carried = state.kvstore if self._is_custom else state.residuals
-        return table, Progress(*small, carried, state.vocabularies)
-
-    def repacked(
-        self, old: TrainState, table: Table, progress: Progress, is_planned: bool = False
-    ) -> TrainState:
-        """The inverse of `unpacked`, for the successor of `old`."""
-        home = old.kvstore if self.has_servers else self.store if self.updates_on_store else None
-        awaits = old.awaits_gradient and not is_planned
-        state = self._packed(table, progress, awaits, home, old.keyed, old.run, old.settings)
-        return state.succeeding(old.succession) if state.step is old.step else state
+            self._gradients[key] = find(state.table, state.progress, given)
+        return self._gradients[key]
 
     def _host(self) -> Host:
         if not isinstance(self.offload, Path):
@@ -162,33 +169,27 @@ class Planner:
             )
         return skeleton, types, source
 
-    def _first(self, table: Table, store: Any, skeleton: Skeleton, small: Any) -> TrainState:
-        residuals: Any = None if self.reducer.compression is None else {}
-        carried = store if self._is_custom else residuals
-        run, checksums = small.pop("run"), Settings(table).checksums
-        progress = Progress(**small, skeleton=skeleton, reducer_state=carried)
-        awaits = isinstance(table, MeshTable) and self.layouts.are_open(table.params)
-        awaits |= isinstance(table, OffloadedTable)
-        home = None if self.update_on_kvstore is False else self.store
-        place = meshes.copy_to_all if isinstance(run, jax.Array) else _abstract_on
-        settings = None if checksums is None else place(checksums, self._mesh)
-        return self._packed(table, progress, awaits, home, frozenset(), run, settings)
-
-    def _residuals(self, reducer: MeshReducer, state: TrainState, dense: dict[str, Any]) -> Any:
-        if not state.is_abstract:
-            return reducer.with_residuals(state.residuals, dense)
-        types = jax.eval_shape(reducer.with_residuals, state.residuals, dense)
-        return jax.tree.map(lambda like: like.update(sharding=split(self._mesh)), types)
-
-    def _packed(
-        self, table: Table, progress: Progress, awaits: bool, home: Any, *kept: Any
+    def _first(
+        self, table: Table, store: Any, skeleton: Skeleton, small: dict[str, Any], place: Any
     ) -> TrainState:
-        step, model_state, loss_scale, key, skeleton, carried, vocabularies = progress
-        store, residuals = (carried, None) if self._is_custom else (None, carried)
-        is_open, host = isinstance(table, MeshTable | OffloadedTable), getattr(table, "host", None)
-        params, opt_state = table.arrays() if is_open else (table, None)
-        rest = key, params, opt_state, residuals, skeleton, awaits, vocabularies, host
-        return TrainState(step, model_state, loss_scale, store, *rest, *kept).moved_into(home)
+        """`place(tree, mesh)` puts the `small` values on the devices, or says where they go."""
+        residuals: Any = None if self.reducer.compression is None else {}
+        checksums = InjectedSettings(table).checksums
+        return TrainState(
+            table=table,
+            skeleton=skeleton,
+            reducer_state=store if self._is_custom else residuals,
+            settings=None if checksums is None else place(checksums, self._mesh),
+            store_settings=None if self.update_on_kvstore is False else self._store_settings,
+            **self._placed(small, place),
+        )
+
+    def _residuals(self, state: TrainState, grads: dict[str, Any]) -> Any:
+        assert isinstance(self.reducer, MeshReducer)  # A custom store does not compress.
+        if not state.is_abstract:
+            return self.reducer.with_residuals(state.reducer_state, grads)
+        types = jax.eval_shape(self.reducer.with_residuals, state.reducer_state, grads)
+        return jax.tree.map(lambda like: like.update(sharding=split(self._mesh)), types)
 
     def _mesh_table(self, types: Any, source: Any, is_made: bool) -> tuple[Table, Any]:
         mesh, run, store = self._mesh, self.workers.run, self.store
@@ -202,13 +203,13 @@ class Planner:
         opt_state = placement.make_opt_state(self._policy, params, state_plan, mesh, run)
         return MeshTable(params, opt_state, self._policy, mesh), store
 
-    def _remote_table(self, types: Any, source: Any, is_made: bool) -> tuple[Table, Any]:
+    def _remote_table(self, types: Any, source: Any, is_made: bool) -> Table:
         policy, group = settings_of(self.store).policy, self.workers.group
         assert isinstance(group, AsyncGroup)
         table = RemoteTable(group, types, policy)
         signature = type_signature("params", types) | policy.signature
         group.once("init", signature, lambda: table.create(source, is_made))
-        return table, self.store
+        return table
 
 
 def _abstract_on(tree: Any, mesh: Any) -> Any:

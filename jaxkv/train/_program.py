@@ -7,8 +7,7 @@ from typing import Any
 import jax
 
 from jaxkv.core.tracing import ProgramCache, fresh_jit
-from jaxkv.tables import DeviceTable
-from jaxkv.tables.mesh import placement
+from jaxkv.tables import Run
 
 BATCHES, GRADIENTS = "Batches", "Gradients"
 
@@ -24,7 +23,7 @@ class Program:
     """
 
     cache: ProgramCache
-    run: placement.Run
+    run: Run
     function: Callable[..., Any]
     what: str | None
     consumes: bool = False
@@ -37,8 +36,7 @@ class Program:
         leaves, structure = jax.tree.flatten(arguments[-1])
         functions = [jax.tree.structure(x) for x in arguments if type(x) is jax.tree_util.Partial]
         dtypes = [getattr(leaf, "dtype", type(leaf)) for leaf in leaves]
-        # A push to an external table can fail after the program, and must then leave a state.
-        donates = self.consumes and isinstance(arguments[0], DeviceTable)
+        donates = self.consumes and arguments[0].in_program
         kind: Any = self.function.__name__, donates, structure, *functions, *dtypes
         shapes = tuple([getattr(leaf, "shape", ()) for leaf in leaves])
         make = lambda: fresh_jit(self.function, donate_argnums=(0, 1) if donates else ())  # noqa: E731

@@ -20,7 +20,8 @@ from jaxkv.core.tracing import (
     jaxprs,
     propagate,
 )
-from jaxkv.tables.mesh import MeshTable, placement
+from jaxkv.tables import Run
+from jaxkv.tables.mesh import MeshTable
 
 from ._state import Progress
 
@@ -31,12 +32,12 @@ Gradients = Callable[[MeshTable, Progress, Any], Any]
 class RoomFinder:
     """`gradients` gives a step's, by name. JAX drops all of it that their ids do not need."""
 
-    def __init__(self, gradients: Gradients, run: placement.Run) -> None:
+    def __init__(self, gradients: Gradients, run: Run) -> None:
         self._gradients, self._run, self._programs = gradients, run, ProgramCache()
 
     def prepared(self, table: Any, progress: Progress, given: Any, is_usual: bool = False) -> Any:
         """`table` with room for a step on a batch or on `Parts`, or for a usual one like it."""
-        if not (isinstance(table, MeshTable) and table.is_sharded):
+        if not table.is_sharded:
             return table
         arguments = table, progress, given
         leaves, structure = flatten(arguments)

@@ -10,19 +10,21 @@ import numpy as np
 
 from jaxkv.autodiff import differentiable
 from jaxkv.batches import read_batch
-from jaxkv.core import by_name, flatten, labels_of, shapes_by_name
+from jaxkv.core import KVStoreError, PyTree, by_name, flatten, labels_of, shapes_by_name
 from jaxkv.distributed import split
 from jaxkv.distributed.reducers import SavedResidual
 from jaxkv.distributed.streams import Portable
 from jaxkv.io.checkpoint import TableMark
+from jaxkv.keys import Vocabularies
+from jaxkv.optim.wrappers import DynamicLossScale
 from jaxkv.sparse import refuse_masked
-from jaxkv.store import KVStore, weights_of, with_weights
+from jaxkv.store import KVStoreBase, StoreSettings, store_around
 from jaxkv.tables import Table
-from jaxkv.tables.mesh import is_shards
 
 from .runs import Lineage, SavedLineage, SavedSettings, Succession
+from .vocabularies import after_growth
 
-_SMALL = "step", "model_state", "key", "loss_scale", "kvstore", "vocabularies"
+_SAVED_AS_THEY_ARE = "step", "model_state", "loss_scale", "key", "vocabularies"
 
 
 @jax.tree_util.register_static
@@ -55,22 +57,27 @@ class Skeleton:
 
 
 class Progress(NamedTuple):
-    """All of a `TrainState` but its table."""
+    """What a step's program takes of a `TrainState` besides its table, and gives back."""
 
-    step: Any
-    model_state: Any
-    loss_scale: Any
-    key: Any
+    step: jax.Array
+    model_state: PyTree
+    loss_scale: DynamicLossScale | None
+    key: jax.Array | None
     skeleton: Skeleton
     reducer_state: Any
-    vocabularies: Any = None
+    vocabularies: Vocabularies | None = None
 
     def bare(self) -> "Progress":
         """Without the reducer's state, which may be a custom store that no program can take."""
         return self._replace(reducer_state=None)
 
 
-@jax.tree_util.register_dataclass
+@functools.partial(
+    jax.tree_util.register_dataclass,
+    data_fields=[*_SAVED_AS_THEY_ARE, "table", "reducer_state", "run", "settings"],
+    meta_fields=["skeleton", "store_settings", "awaits_gradient", "keyed"],
+    drop_fields=["succession"],
+)
 @dataclasses.dataclass(frozen=True, repr=False)
 class TrainState(Portable):
     """All that changes while training. Read the weights with `Trainer.params`.
@@ -79,52 +86,67 @@ class TrainState(Portable):
         step: The number of steps taken, not counting skipped ones.
         model_state: What the loss function last returned under that name, or None.
         loss_scale: The present `DynamicLossScale`, or None.
-        kvstore: The store, if it holds the weights or is a custom one; otherwise None.
         vocabularies: Each present `Vocabulary` by any of its columns, or None.
         run: Which run it belongs to, and how far that run's script is. `init` draws it at random.
     """
 
+    table: Table  # The weights and the optimizer's state, wherever they are kept.
+    # The next seven are the fields of `Progress`, in its order.
     step: jax.Array
-    model_state: Any
-    loss_scale: Any
-    kvstore: Any
-    key: Any
-    stored_params: Any  # A `MeshTable`'s weights, or a whole `Table` of any other kind.
-    stored_opt_state: Any
-    # What compression has yet to send, by parameter name, with a first axis over the devices.
-    residuals: dict[str, jax.Array] | None
-    skeleton: Skeleton = dataclasses.field(metadata={"static": True})
-    # Leaves are split and packed as tables, until a first gradient shows which are none.
-    awaits_gradient: bool = dataclasses.field(metadata={"static": True})
-    vocabularies: Any = None
-    host: Any = dataclasses.field(default=None, metadata={"static": True})  # If it is offloaded.
-    # The parameters that steps have looked up with a vocabulary's rows.
-    keyed: frozenset[str] = dataclasses.field(default=frozenset(), metadata={"static": True})
-    run: Any = None
-    settings: Any = None  # Checksums of those that the optimizer was made with and has injected.
+    model_state: PyTree
+    loss_scale: DynamicLossScale | None
+    key: jax.Array | None
+    skeleton: Skeleton
+    # A custom store, or what compression has yet to send: by parameter name, with a first axis
+    # over the devices. None with neither.
+    reducer_state: KVStoreBase | dict[str, jax.Array] | None
+    vocabularies: Vocabularies | None
+    run: jax.Array
+    # Checksums of the values that the optimizer was made with and has injected into its state.
+    settings: jax.Array | None = None
+    # Those of the built-in store that `kvstore` shows the table in, or None.
+    store_settings: StoreSettings | None = None
+    # Whether the layout is provisional, until a first gradient shows which arrays are tables.
+    awaits_gradient: bool = False
+    # The names of the parameters that this state's steps have treated as a vocabulary's tables. A
+    # vocabulary's own record may name others, if it was trained with another model.
+    keyed: frozenset[str] = frozenset()
+    # Shared by the states that have the same `step` array, which a step uses up together.
+    succession: Succession = dataclasses.field(default_factory=Succession, compare=False)
 
-    @functools.cached_property
-    def succession(self) -> Succession:
-        """Shared by the states that a step uses up together."""
-        return Succession()
+    @property
+    def kvstore(self) -> KVStoreBase | None:
+        """The store, if it holds the weights or is a custom one; otherwise None."""
+        if self.store_settings is None:
+            return self._custom_store
+        return store_around(self.store_settings, self.table)
+
+    @property
+    def progress(self) -> Progress:
+        small = self.step, self.model_state, self.loss_scale, self.key, self.skeleton
+        return Progress(*small, self.reducer_state, self.vocabularies)
 
     def replace(self, **changes: Any) -> Self:
-        """A copy with some fields changed."""
-        other = dataclasses.replace(self, **changes)
-        return other.succeeding(self.succession) if other.step is self.step else other
+        """A copy with some fields changed. `kvstore` can be changed only if it is a custom one."""
+        if "kvstore" in changes:
+            if self._custom_store is None:
+                raise KVStoreError(
+                    "A built-in store only shows this state's weights. Change them with "
+                    "`trainer.set_params`, and the rate with `trainer.set_learning_rate`."
+                )
+            changes["reducer_state"] = changes.pop("kvstore")
+        if changes.get("step", self.step) is not self.step:
+            changes.setdefault("succession", Succession())
+        return dataclasses.replace(self, **changes)
 
-    def succeeding(self, succession: Succession) -> Self:
-        """For a state that has just been made."""
-        vars(self)["succession"] = succession
-        return self
+    def stepped(self, table: Table, progress: Progress, succession: Succession) -> Self:
+        """The state after a step."""
+        kept = self.run, self.settings, self.store_settings, self.awaits_gradient, self.keyed
+        return type(self)(table, *progress, *kept, succession)
 
     def newest(self) -> Self:
         """The last state that came of this one if it is used up, and otherwise itself."""
         return (self.succession.newest() or self) if self.is_consumed else self
-
-    def become(self, other: Self) -> None:
-        """Takes the arrays of a state of the same values, since its own have been used up."""
-        vars(self).update(vars(other))
 
     @property
     def is_consumed(self) -> bool:
@@ -141,10 +163,14 @@ class TrainState(Portable):
         return self.is_consumed
 
     @property
+    def lacks_arrays(self) -> bool:
+        """Whether a program has reused the memory of any of its arrays."""
+        return any(x.is_deleted() for x in jax.tree.leaves(self) if isinstance(x, jax.Array))
+
+    @property
     def is_untouched(self) -> bool:
-        """Whether a step that is ended now leaves this state as it was."""
-        arrays = (leaf for leaf in jax.tree.leaves(self) if isinstance(leaf, jax.Array))
-        return not self.host and not any(array.is_deleted() for array in arrays)
+        """Whether a step that is ended now leaves this state, or one that stands in for it."""
+        return not (self.table.is_offloaded or self.newest().lacks_arrays)
 
     @property
     def is_abstract(self) -> bool:
@@ -157,60 +183,45 @@ class TrainState(Portable):
             return read_batch(batch)
         return self.vocabularies.with_keys(batch, needs_all)
 
-    def opened(self) -> Self:
-        """This state with the weights and their optimizer state taken out of a built-in store."""
-        if type(self.kvstore) is not KVStore:
-            return self
-        params, opt_state = weights_of(self.kvstore)
-        return self.replace(kvstore=None, stored_params=params, stored_opt_state=opt_state)
-
-    def moved_into(self, store: Any) -> Self:
-        """The inverse of `opened`, if `store` is a built-in one."""
-        if type(store) is not KVStore:
-            return self
-        store = with_weights(store, self.stored_params, self.stored_opt_state)
-        return self.replace(kvstore=store, stored_params=None, stored_opt_state=None)
-
-    def to_portable(self) -> Any:
-        state = self.opened()
-        params, opt_state = state.stored_params, state.stored_opt_state
-        if opt_state is None and jax.tree.leaves(state.kvstore) == [state.kvstore]:
+    def to_portable(self) -> PyTree:
+        (params, opt_state), store = self.table.arrays(), self._custom_store
+        if opt_state is None and jax.tree.leaves(store) == [store]:
             raise TypeError(
-                f"The optimizer's state is inside a {type(state.kvstore).__name__}, which is not "
+                f"The optimizer's state is inside a {type(store).__name__}, which is not "
                 "a pytree and cannot be saved. Register it as one, or use update_on_kvstore=False."
             )
-        params, opt_state = params.arrays() if isinstance(params, Table) else (params, opt_state)
-        saved = {"params": params, "opt_state": opt_state, "residuals": self._saved_residuals()}
-        saved["keyed"] = self._marks("params", params, self.keyed)
+        saved = {"params": params, "opt_state": opt_state, "kvstore": store}
+        saved["residuals"] = self._saved_residuals()
+        saved["keyed"] = self._marks("params", self.table.types, self.keyed)
         saved["keyed_state"] = self._marks("model_state", self.model_state, None)
         saved["code"] = self.skeleton.code()  # `save` looks for arrays in it.
         saved["run"] = None if self.run is None else SavedLineage(self.run)
         saved["settings"] = None if self.settings is None else SavedSettings(self.settings)
-        return saved | {name: getattr(state, name) for name in _SMALL}
+        return saved | {name: getattr(self, name) for name in _SAVED_AS_THEY_ARE}
 
-    def from_portable(self, tree: Any) -> Self:
-        params, opt_state = tree["params"], tree["opt_state"]
-        if isinstance(table := self.opened().stored_params, Table):
-            params, opt_state = table.with_arrays(params, opt_state), None
-            if token := params.restore_token():  # No first step is the same for all its workers.
-                run = Lineage.of(tree["run"]).branched(token, int(tree["step"]))
-                tree = tree | {"run": run.array(tree["step"])}
+    def from_portable(self, tree: PyTree) -> Self:
+        table, run = self.table.with_arrays(tree["params"], tree["opt_state"]), tree["run"]
+        if token := table.restore_token():  # No first step is the same for all its workers.
+            run = Lineage.of(run).branched(token, int(tree["step"])).array(tree["step"])
         residuals = {name: value for name, value in tree["residuals"].items() if value is not None}
+        fields = {name: tree[name] for name in (*_SAVED_AS_THEY_ARE, "settings")}
+        keyed = frozenset(name for name, is_keyed in tree["keyed"].items() if is_keyed)
+        if keyed and (own := fields["vocabularies"]):
+            table, fields["vocabularies"] = after_growth(
+                table, fields["model_state"], own, tree["step"]
+            )
+        reducer_state = residuals if isinstance(self.reducer_state, dict) else tree["kvstore"]
         return self.replace(
-            **{name: tree[name] for name in (*_SMALL, "run", "settings")},
-            keyed=frozenset(name for name, is_keyed in tree["keyed"].items() if is_keyed),
-            stored_params=params,
-            stored_opt_state=opt_state,
-            residuals=None if self.residuals is None else residuals,
-        ).moved_into(self.kvstore)
+            **fields, table=table, reducer_state=reducer_state, run=run, keyed=keyed
+        )
 
     def __repr__(self) -> str:
         progress = "consumed" if self.is_consumed else f"step={self.step}"
-        return f"TrainState({progress}, params={self._shapes()})"
+        return f"TrainState({progress}, params={shapes_by_name(self.table.types)})"
 
-    def _shapes(self) -> dict[str, tuple[int, ...]]:
-        params = self.opened().stored_params
-        return shapes_by_name(params.types if isinstance(params, Table) else params, is_shards)
+    @property
+    def _custom_store(self) -> KVStoreBase | None:
+        return self.reducer_state if isinstance(self.reducer_state, KVStoreBase) else None
 
     def _marks(self, root: str, tree: Any, keyed: frozenset[str] | None) -> dict[str, TableMark]:
         """For each array of a tree, whose table it is. A template cannot know that."""
@@ -219,7 +230,7 @@ class TrainState(Portable):
         pairs = zip(self.vocabularies.names, self.vocabularies.records, strict=True)
         owners = {label: f"[{name!r}]" for name, record in pairs for label in record.tables}
         marks = {}
-        for name, label in labels_of(root, tree, is_shards).items():
+        for name, label in labels_of(root, tree).items():
             is_keyed = label in owners if keyed is None else name in keyed
             owner = f"['vocabularies']{owners.get(label, '')}" if is_keyed else None
             marks[name] = TableMark(owner)
@@ -227,10 +238,10 @@ class TrainState(Portable):
 
     def _saved_residuals(self) -> dict[str, SavedResidual]:
         """One for every parameter, since a template has none until it has been planned."""
-        if self.residuals is None:
+        if not isinstance(residuals := self.reducer_state, dict):
             return {}
         mesh, saved = self.step.sharding.mesh, {}  # type: ignore[attr-defined]
-        for name, shape in self._shapes().items():
+        for name, shape in shapes_by_name(self.table.types).items():
             like = jax.ShapeDtypeStruct((mesh.size, *shape), np.float32, sharding=split(mesh))
-            saved[name] = SavedResidual(self.residuals.get(name), like, is_mean=True)
+            saved[name] = SavedResidual(residuals.get(name), like, is_mean=True)
         return saved

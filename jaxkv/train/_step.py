@@ -15,9 +15,7 @@ from jaxkv.core.tracing import ProgramCache
 from jaxkv.distributed import constrained, replicated
 from jaxkv.distributed.reducers import Parts, StepReducer
 from jaxkv.sparse import is_row_sparse
-from jaxkv.tables import Listen, LocalTable, Table
-from jaxkv.tables.mesh import MeshTable, placement
-from jaxkv.tables.offload import OffloadedTable
+from jaxkv.tables import Listen, LocalTable, Run, Table
 
 from ._objective import Objective, Outcome
 from ._placement import spread
@@ -47,7 +45,7 @@ _NO_STEP = 2**32 - 1  # Folded into a key, it gives one that no step is handed.
 class TrainingStep:
     """A trainer's compiled programs. `Table.run` prepares for each, and hands it the table."""
 
-    def __init__(self, objective: Objective, reducer: StepReducer, run: placement.Run) -> None:
+    def __init__(self, objective: Objective, reducer: StepReducer, run: Run) -> None:
         self._objective, self._reducer, self._mesh = objective, reducer, objective.mesh
         program = functools.partial(Program, ProgramCache(), run)
         self._calling, self._listening = program(self._call, BATCHES), program(self._listen, None)
@@ -62,7 +60,7 @@ class TrainingStep:
         self._room = RoomFinder(self._gradients, run)
 
     def on_batch(self, table: Table, progress: Progress, batch: Any) -> Stepped:
-        if progress.vocabularies and isinstance(table, OffloadedTable):
+        if progress.vocabularies and table.is_offloaded:
             return self._admitting_on_host(table, progress, batch)
         table, listen = self._room.prepared(table, progress, batch), self._listener(None, progress)
         return table.run(lambda x: self._stepping(x, progress, batch), batch, progress.step, listen)
@@ -79,7 +77,7 @@ class TrainingStep:
     def call(self, fn: Any, table: Table, progress: Progress, batch: Any) -> Any:
         """`fn(params, batch)`."""
         fn, progress = jax.tree_util.Partial(fn), progress.bare()
-        if progress.vocabularies and isinstance(table, OffloadedTable):
+        if progress.vocabularies and table.is_offloaded:
             batch = found_on_host(progress.vocabularies, batch)
             progress = progress._replace(vocabularies=None)
         reads = batch, progress.step, self._listener(fn, progress)
@@ -92,10 +90,12 @@ class TrainingStep:
             given = jax.eval_shape(self._parts, plain, types_of(progress.bare()), given)
         return jax.eval_shape(Parts.firsts, given)
 
-    def _admitting_on_host(self, table: OffloadedTable, progress: Progress, batch: Any) -> Stepped:
+    def _admitting_on_host(self, table: Any, progress: Progress, batch: Any) -> Stepped:
         """`_step`, in which only the work on rows is the device's."""
         vocabularies, rest = progress.vocabularies, progress._replace(vocabularies=None)
+        changes_before = table.num_changes
         rows, admission = admit_on_host(table, vocabularies, batch)
+        changes_admitted = table.num_changes
         rest = rest._replace(
             model_state=new_state_on_host(rest.model_state, vocabularies, admission)
         )
@@ -108,9 +108,9 @@ class TrainingStep:
         try:
             table, (rest, metrics) = table.run(program, batch, progress.step, listen)
         except BaseException:
-            if not table.has_stepped:
+            if table.num_changes == changes_admitted:  # The push has not begun.
                 take_back_on_host(table, admission)
-                table.is_as_given = True
+                table.num_changes = changes_before
             raise
         is_taken = not metrics["skipped"]
         vocabularies, counts = settle_on_host(table, vocabularies, admission, is_taken)
@@ -165,10 +165,8 @@ class TrainingStep:
         return Parts.of([grads]), outcome
 
     def _apply(self, table: Any, progress: Progress, outcome: Any, finite: Any, grads: Any) -> Any:
-        if grads is not None and isinstance(table, MeshTable):
+        if grads is not None:
             table, finite = table.push_if_room(grads, finite)
-        elif grads is not None:
-            table = table.push(grads, finite)
         metrics = {"skipped": ~finite}
         if outcome is not None:
             progress, metrics = _after(progress, outcome, finite), outcome.metrics | metrics

@@ -15,7 +15,7 @@ from jaxkv.io.exports import Model, export_together
 from jaxkv.keys import Vocabularies, Vocabulary
 from jaxkv.optim.wrappers import DynamicLossScale
 from jaxkv.store import KVStore, KVStoreBase
-from jaxkv.tables import ExternalTable, Table
+from jaxkv.tables import Table
 from jaxkv.tables.mesh import Layouts
 
 from . import fit as fitting
@@ -27,11 +27,11 @@ from ._inspection import Inspector
 from ._objective import Objective
 from ._placement import place_batch
 from ._planner import Planner
-from ._state import Progress, Skeleton, TrainState
+from ._state import Skeleton, TrainState
 from ._step import TrainingStep
 from ._store_choice import checked_offload, choose_reducer, choose_store, choose_workers, is_custom
 from .runs import HeldInterrupt, Lineage
-from .vocabularies import RefusalWatch
+from .vocabularies import Blanks, RefusalWatch, blanked
 
 
 class Trainer:
@@ -108,7 +108,6 @@ class Trainer:
         )
         self._workers = workers = choose_workers(store, devices)
         self._store, self._loss_scale, self._mesh = store, loss_scale, workers.mesh
-        self._devices = set(self._mesh.devices.flat)
         self._reducer = reducer = choose_reducer(store, bool(update_on_kvstore), self._mesh)
         layouts = Layouts(self._mesh, shard, _checked_pack(pack, store))
         self._planner = Planner(
@@ -118,7 +117,7 @@ class Trainer:
         objective = Objective(loss_fn, has_aux, sparse, self._mesh, part)
         self._step = TrainingStep(objective, reducer, workers.run)
         self._inspector = Inspector(objective, self._planner, reducer.takes_parts())
-        self._adopter = Adopter(self._planner)
+        self._adopter = Adopter(workers, is_custom(store))
         self._settings = {
             "the optimizer": optimizer,
             "the compression": (reducer.compression, sorted(reducer.uncompressed)),
@@ -152,7 +151,7 @@ class Trainer:
         """
         refuse_abstract(params)
         first = self._workers.start(self._settings, params, self._small(key, model_state))
-        return self._adopter.marked(self._planner.first_state(*first))
+        return self._planner.first_state(*first, self._adopter.succession())
 
     def template(
         self, params: Any, *, key: jax.Array | None = None, model_state: Any = None
@@ -175,15 +174,15 @@ class Trainer:
         Nothing is run, and `state` stays valid. Both arguments may be abstract.
         """
         state = self._checked(state, may_be_abstract=True)
-        if is_custom(self._store) or isinstance(self._planner.unpacked(state)[0], ExternalTable):
+        if is_custom(self._store) or not state.table.in_program:
             raise KVStoreError(
                 "With servers, `offload` or a custom store a step is not one program, so it cannot "
                 "be lowered. Lower a trainer without them to see the cost of the loss."
             )
         batch = self._workers.abstract(state.with_keys(batch))
         state = self._inspector.as_after_start(abstract(state), batch)
-        table, progress = self._planner.planned(state, self._step.gradient_types, batch)
-        return self._workers.trace(*self._step.usual(table, progress, batch))[1]
+        state = self._planner.planned(state, self._step.gradient_types, batch)
+        return self._workers.trace(*self._step.usual(state.table, state.progress, batch))[1]
 
     @meshes.outside_explicit_mesh()
     def step(self, state: TrainState, batch: Any) -> tuple[TrainState, dict[str, Any]]:
@@ -204,7 +203,8 @@ class Trainer:
             and `"loss_scale"` if there is one.
         """
         with HeldInterrupt(lambda: state.is_untouched):
-            return self._step_on(state, self._checked(state).with_keys(batch))
+            checked = self._checked(state)
+            return self._step_on(checked, checked.with_keys(batch))
 
     def recover(self, state: TrainState) -> TrainState:
         """The newest state that came of one that is used up, as after Ctrl-C. Any other as it is.
@@ -271,9 +271,7 @@ class Trainer:
         tasks = evaluate, evaluate_every, checkpoint, checkpoint_every
         options = fitting.Options(steps, progress, *tasks, resume, overwrite, callbacks)
         state, workers = self._adopter.with_run(self._checked(state)), self._workers
-        table = lambda state: self._planner.unpacked(state)[0]  # noqa: E731
-        calls = self._reader, self._step_on, table
-        stepper = fitting.Stepper(*calls, workers.group, workers.requests())
+        stepper = fitting.Stepper(self._reader, self._step_on, workers.group, workers.requests())
         return fitting.fit(stepper, state, batches, options)
 
     @meshes.outside_explicit_mesh()
@@ -288,31 +286,32 @@ class Trainer:
                 compressed by itself, unless there is only one device.
         """
         check_number("batch_size", batch_size, POSITIVE)
-        trees = gradient_trees(grads, self._checked(state).skeleton)
-        check_gradients(trees[0], self._planner.unpacked(state)[0].types)
+        state = self._checked(state)
+        trees = gradient_trees(grads, state.skeleton)
+        check_gradients(trees[0], state.table.types)
         divisor = np.float32(batch_size)
         capacities = self._workers.capacities(trees, divisor, state.step)
         parts = self._reducer.given(trees, divisor, capacities)
         with HeldInterrupt(lambda: state.is_untouched):
-            return self._advance(self._step.on_gradients, state, parts)[0]
+            return self._advance(self._step.on_gradients, state, parts, {})[0]
 
     @meshes.outside_explicit_mesh()
     def apply(self, fn: Callable[[Any, Any], Any], state: TrainState, batch: Any) -> Any:
         """Returns `fn(params, batch)`, compiled, reading only the rows that it looks up."""
-        given = self._checked(state).with_keys(batch, needs_all=False)
+        state = self._checked(state)
+        given = state.with_keys(batch, needs_all=False)
         batch = self._workers.place(given, "apply after step {last}", state.step)
         with explaining_gaps(given):
             self._inspector.before_call(fn, state, given, batch)
-        table, progress = self._planner.unpacked(state)
-        return self._workers.local(self._step.call(fn, table, progress, batch))
+        return self._workers.local(self._step.call(fn, state.table, state.progress, batch))
 
     def params(self, state: TrainState) -> Any:
         """A copy of the parameters, which stays valid after later steps.
 
         What is sharded or on servers may fit on no device, so it comes as NumPy arrays.
         """
-        table, _ = self._planner.unpacked(self._checked(state))
-        return state.skeleton.fill(self._workers.local(table.weights()))
+        weights = self._checked(state).table.weights()
+        return state.skeleton.fill(self._workers.local(weights))
 
     @meshes.outside_explicit_mesh()
     def export(
@@ -328,7 +327,7 @@ class Trainer:
         No table is gathered in one place, and `state` stays valid. The arguments are those of
         `jaxkv.export`. What has had a sparse gradient in this trainer's steps is a table too.
         """
-        table, progress = self._planner.unpacked(self._checked(state))
+        table, progress = self._checked(state).table, state.progress
 
         def apply(fn: Any, batch: Any) -> Any:
             batch = self._workers.place(batch, "export", state.step)
@@ -343,14 +342,12 @@ class Trainer:
 
         Servers hold one set of weights, so with `"dist_async"` the old state has the new ones too.
         """
-        table, progress = self._reachable("set_params", state)
+        table = self._reachable("set_params", state).table
         weights = self._workers.agreed("set_params", "params", Skeleton.strip(params)[1])
         if (found := shapes_by_name(weights)) != (expected := shapes_by_name(table.types)):
             raise ValueError(f"Expected parameters of the shapes {expected}, but got {found}.")
         with HeldInterrupt(lambda: state.is_untouched):
-            following = self._planner.repacked(state, table.with_weights(weights), progress)
-            if getattr(table, "has_changed", False):  # Its rows have caught up in place.
-                state.become(self._planner.repacked(state, table, progress))
+            following = state.replace(table=table.with_weights(weights))
             state.succession.pass_to(following)
         return following
 
@@ -360,10 +357,9 @@ class Trainer:
         The rate must be part of the state: make the optimizer with `optax.inject_hyperparams`.
         """
         check_number("learning_rate", learning_rate, NON_NEGATIVE)
-        state = self._adopter.with_edits(self._checked(state))
-        table, progress = self._reachable("set_learning_rate", state)
+        state = self._adopter.with_edits(self._reachable("set_learning_rate", state))
         self._workers.agree_on("set_learning_rate", {"the rate": repr(float(learning_rate))})
-        state = self._planner.repacked(state, table.with_learning_rate(learning_rate), progress)
+        state = state.replace(table=state.table.with_learning_rate(learning_rate))
         state.succession.pass_to(state)
         return state
 
@@ -371,8 +367,8 @@ class Trainer:
         """`step`, for a batch that has been read."""
         batch = self._workers.place(given, "step {next}", state.step)
         with explaining_gaps(given):
-            self._inspector.before_step(state, given, batch)
-        following, metrics = self._advance(self._step.on_batch, state, batch)
+            state, blanks = self._inspector.before_step(state, given, batch)
+        following, metrics = self._advance(self._step.on_batch, state, batch, blanks)
         if state.vocabularies:
             self._refusals.see(state.vocabularies, following.vocabularies, batch, metrics)
         return following, metrics
@@ -380,7 +376,7 @@ class Trainer:
     def _reader(self, state: TrainState) -> Callable[[Any], Any]:
         """For `fit`. An external table knows a batch whose rows it has pulled by its identity."""
         mesh, state = self._mesh, self._checked(state)
-        if not isinstance(self._planner.unpacked(state)[0], ExternalTable):
+        if state.table.in_program:
             return state.with_keys
 
         def placed(batch: Any) -> Any:
@@ -402,30 +398,43 @@ class Trainer:
         own["run"] = Lineage.new().array()
         return {"step": np.int32(0), "model_state": model_state, "key": key, **own}
 
-    def _advance(self, step: Any, old: TrainState, given: Any) -> tuple[TrainState, Any]:
-        state = self._adopter.adopted(old)
-        table, progress = self._planner.planned(state, self._step.gradient_types, given)
+    def _advance(
+        self, step: Any, old: TrainState, given: Any, blanks: Blanks
+    ) -> tuple[TrainState, Any]:
+        state = self._planner.planned(self._adopter.adopted(old), self._step.gradient_types, given)
+        if blanks:
+            table = state.table.changed(blanked, blanks, self._workers.run)
+            old = state = self._standing_in(old, state.replace(table=table))
+        table, num_changes = state.table, state.table.num_changes
         try:
-            table, (progress, metrics) = step(table, progress, given)
+            table, (progress, metrics) = step(table, state.progress, given)
         except BaseException:
-            if getattr(table, "is_as_given", False):
-                old.become(self._planner.repacked(state, table, progress, is_planned=True))
-            elif getattr(table, "has_changed", False):
+            if table.num_changes != num_changes:
                 state.step.delete()
+            elif old.lacks_arrays and not state.lacks_arrays:  # The table undid its changes.
+                self._standing_in(old, state)
             raise
         self._workers.pace(metrics["skipped"])
-        if isinstance(table, ExternalTable):  # Its rows have moved on, so `state` is used up too.
+        if not table.in_program:  # Its rows have moved on, so `state` is used up too.
             state.step.delete()
-        state = self._planner.repacked(state, table, progress, is_planned=True)
-        old.succession.pass_to(self._adopter.marked(state))
+        state = state.stepped(table, progress, self._adopter.succession())
+        old.succession.pass_to(state)
         return state, self._workers.local(metrics)
 
-    def _reachable(self, call: str, state: TrainState) -> tuple[Table, Progress]:
+    def _standing_in(self, old: TrainState, state: TrainState) -> TrainState:
+        """Uses up `old`, whose arrays have gone to `state` with no step, for `recover` to find."""
+        step = meshes.copy_to_all(old.step, self._mesh).block_until_ready()
+        state = state.replace(step=step, succession=self._adopter.succession())
+        old.succession.pass_to(state)
+        old.step.delete()
+        return state
+
+    def _reachable(self, call: str, state: TrainState) -> TrainState:
         if is_custom(self._store) and self.update_on_kvstore:
             raise KVStoreError(
                 f"{call} cannot reach what a custom store holds. Use update_on_kvstore=False."
             )
-        return self._planner.unpacked(self._checked(state))
+        return self._checked(state)
 
     def _checked(self, state: Any, may_be_abstract: bool = False) -> TrainState:
         if not isinstance(state, TrainState):
@@ -450,18 +459,7 @@ class Trainer:
                 "This state has no vocabularies, so raw ids would be read as rows. Use one from "
                 "this trainer's `init`."
             )
-        is_on_servers = type(state.kvstore) is KVStore and state.kvstore.num_servers > 0
-        is_elsewhere = is_on_servers != self._planner.has_servers or bool(state.host) != bool(
-            self._planner.offload
-        )
-        if is_elsewhere or getattr(state.step.sharding, "device_set", None) != self._devices:
-            raise ValueError(
-                "This state is on other devices than the trainer. Move it with `jaxkv.save`, and "
-                "`jaxkv.restore` with this trainer's `template`."
-            )
-        if state.vocabularies and not state.is_abstract:
-            self._inspector.after_growth(state)
-        return state
+        return self._planner.bound(state)
 
 
 def _checked_vocabularies(given: Any, store: KVStoreBase | None) -> Vocabularies | None:

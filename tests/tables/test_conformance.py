@@ -12,9 +12,9 @@ import pytest
 import jaxkv
 from jaxkv.distributed import _chunks, meshes
 from jaxkv.distributed.streams import boxes
-from jaxkv.tables import WHOLE, LocalTable, Policy
+from jaxkv.tables import WHOLE, LocalTable, Policy, Runtime
 from jaxkv.tables.mesh import Layouts, MeshTable, placement
-from jaxkv.tables.offload import Folder, Host, OffloadedTable, Shared
+from jaxkv.tables.offload import Folder, Host, OffloadedTable
 from tests.hosts import model
 from tests.hosts.model import assert_close
 from tests.hosts.worker import few_pieces
@@ -47,8 +47,8 @@ def offloaded(has_folder, directories, optimizer, params):
         Policy(optimizer),
     )
     arrays = host.first_arrays(jax.eval_shape(lambda: params), params, False, policy)
-    table = OffloadedTable(*arrays, host, Shared(policy, meshes.mesh_over(jax.devices()[:1])))
-    return table.planned(conformance.named(conformance.gradients(0)))
+    table = OffloadedTable(*arrays, host, Runtime(policy, meshes.mesh_over(jax.devices()[:1])))
+    return table.planned(conformance.named(conformance.gradients(0)), replan=None, run=None)
 
 
 THE_TABLE = {"table": True, "w": False, "b": False}

@@ -80,5 +80,5 @@ def bits(state):
 
 def step_program(trainer, state, batch):
     """The jitted step that a trainer would run, followed by its arguments."""
-    arguments = *trainer._planner.unpacked(state), trainer._workers.place(batch, "", state.step)
+    arguments = state.table, state.progress, trainer._workers.place(batch, "", state.step)
     return trainer._step.usual(*arguments)

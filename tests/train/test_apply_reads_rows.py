@@ -49,7 +49,7 @@ def check(fn, batch, params=PARAMS, rtol=0):
 def costs(fn, batch, rows):
     """A device's bytes of scratch, and the bytes that it sends."""
     trainer, state = sharded({"table": np.zeros((rows, WIDTH), np.float32)})
-    table, _ = trainer._planner.unpacked(state)
+    table = state.table
     arguments = table, trainer._workers.place(batch, "", state.step)
     program = jax.jit(lambda table, batch: call_on_views(fn, table.views(), batch))
     scratch = program.lower(*arguments).compile().memory_analysis().temp_size_in_bytes

@@ -43,6 +43,11 @@ class ProgramCache:
             self._warn_once(f"{what} have come in more than {_MOST_QUIET_SHAPES} shapes")
         return program
 
+    def put(self, kind: Hashable, shapes: Hashable, program: Any) -> None:
+        """Keeps a program that was made for another key, and serves this one too."""
+        self._programs[kind, shapes] = program
+        self._evict()
+
     def _evict(self) -> None:
         programs = self._programs
         while len(programs) > MOST_PROGRAMS or (

@@ -23,6 +23,7 @@ from ._shipping import exported, shippable_types
 from ._staleness import Staleness
 
 
+@jax.tree_util.register_static
 class RemoteTable(ExternalTable):
     """All workers make it, and call the methods that set its contents, together.
 

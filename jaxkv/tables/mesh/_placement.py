@@ -15,14 +15,11 @@ from jaxkv.core.tracing import is_tracing
 from jaxkv.distributed import constrained, meshes, on_each_device, replicated, split
 from jaxkv.distributed.streams import HostStream
 from jaxkv.sparse import OWNERS, per_row
-from jaxkv.tables import Policy, RowLayout, call_on_stored
+from jaxkv.tables import Policy, RowLayout, Run, call_on_stored
 
 from ._lists import relisted_since
 from ._packing import Packing
 from ._shards import Shards, closed, is_shards, opened, shardings_of
-
-Run = Callable[..., Any]
-"""Calls a jitted function that may hold collectives, on the arguments after it."""
 
 
 def place_params(params: Any, plan: Any, mesh: Mesh) -> Any:

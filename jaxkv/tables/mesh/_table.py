@@ -9,7 +9,8 @@ from typing import Any, Self
 import jax
 from jax.sharding import Mesh
 
-from jaxkv.core import LARGE_TABLE, warn
+from jaxkv.core import LARGE_TABLE, PyTree, Shape, flatten, warn
+from jaxkv.core.tracing import ProgramCache, fresh_jit
 from jaxkv.distributed import constrained, meshes, replicated, split
 from jaxkv.distributed.reducers import as_gradient
 from jaxkv.optim.catch_up import lags, settle
@@ -23,12 +24,21 @@ from jaxkv.sparse import (
     pad_out_of_range,
     parts_of,
 )
-from jaxkv.tables import DeviceTable, LocalTable, Policy, call_on_stored
+from jaxkv.tables import (
+    Change,
+    DeviceTable,
+    LocalTable,
+    Policy,
+    Replan,
+    Run,
+    Runtime,
+    call_on_stored,
+)
 
 from . import _owners
 from ._dealing import to_all
 from ._lists import has_lists, relisted_since
-from ._placement import place_params
+from ._placement import moved, place_params
 from ._shards import (
     Shards,
     closed,
@@ -42,6 +52,8 @@ from ._shards import (
 )
 from ._views import views_of
 
+_programs = ProgramCache()
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -51,7 +63,7 @@ class MeshTable(DeviceTable):
     The optimizer runs on the stored arrays, with each id replaced by its place there.
 
     Attributes:
-        room: How often the usual buckets of a push are doubled. None has room for any ids.
+        room: How often the usual buckets of the next push are doubled. None has room for any ids.
     """
 
     params: Any
@@ -60,13 +72,49 @@ class MeshTable(DeviceTable):
     mesh: Mesh = dataclasses.field(metadata={"static": True})
     room: int | None = dataclasses.field(default=None, metadata={"static": True})
 
+    @classmethod
+    def unbound(cls, params: PyTree, opt_state: PyTree) -> Self:
+        """A table with no optimizer, on the first device, for a trainer to bind and to step."""
+        return cls(params, opt_state, Policy(), meshes.mesh_over(jax.local_devices()[:1]))
+
+    def __reduce__(self) -> tuple[Any, ...]:  # Devices and most optimizers cannot be pickled.
+        return self.unbound, self.arrays()
+
     @property
     def types(self) -> Any:  # type: ignore[override]
         return table_types(self.params)
 
     @property
-    def is_sharded(self) -> bool:
+    def is_sharded(self) -> bool:  # type: ignore[override]
         return self.mesh.size > 1 and bool(layouts_of(self.params))
+
+    def shapes(self) -> list[Shape]:
+        return [array.shape for array in jax.tree.leaves(self.params, is_shards)]
+
+    def bound(self, runtime: Runtime) -> Self:
+        return dataclasses.replace(self, policy=runtime.policy, mesh=runtime.mesh)
+
+    def planned(self, grads: Mapping[str, Any], replan: Replan, run: Run) -> Self:
+        """An array with no gradient stays as it is."""
+        arrays = self.arrays()
+        plan = replan(arrays, [name for name, grad in grads.items() if not is_row_sparse(grad)])
+        is_abstract = any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(arrays))
+        return self.with_arrays(*(plan if is_abstract else moved(arrays, plan, self.mesh, run)))
+
+    def computed(self, function: Change, argument: PyTree, run: Run) -> PyTree:
+        def compute(table: MeshTable, argument: PyTree) -> PyTree:
+            return constrained(function(table, argument)[1], replicated(table.mesh))
+
+        return self._run_compiled(function, compute, argument, run)
+
+    def changed(self, function: Change, argument: PyTree, run: Run) -> Self:
+        def change(table: MeshTable, argument: PyTree) -> MeshTable:
+            return function(table, argument)[0]  # type: ignore[no-any-return]
+
+        return self._run_compiled(function, change, argument, run, donate_argnums=0)  # type: ignore[no-any-return]
+
+    def stored_weights(self) -> PyTree | None:
+        return None if lags(self.opt_state) else self.params
 
     def views(self) -> Any:
         return views_of(self.params, self.opt_state, self.mesh)
@@ -85,8 +133,8 @@ class MeshTable(DeviceTable):
         grads |= {k: self._everywhere(x) for k, x in grads.items() if k not in layouts}
         given = self._stepped, self.arrays(), grads, finite, self.mesh, self.room
         if _owners.suit(self.policy, self.params, grads) and (pushed := _owners.push(*given)):
-            return self.with_arrays(*pushed[0]), pushed[1]
-        return self._pushed_everywhere(grads, finite), finite
+            return self.with_room(None).with_arrays(*pushed[0]), pushed[1]
+        return self.with_room(None)._pushed_everywhere(grads, finite), finite
 
     def reset(self, name: str, ids: Any, rows: Any) -> Self:
         places = self._places(name, ids)
@@ -128,6 +176,14 @@ class MeshTable(DeviceTable):
         params = jax.block_until_ready(place_params(weights, self.params, self.mesh))
         opt_state = _settled(self, 1) if lags(self.opt_state) else self.opt_state
         return self.with_arrays(params, opt_state)
+
+    def _run_compiled(
+        self, function: Change, wrapper: Any, argument: PyTree, run: Run, **options: Any
+    ) -> Any:
+        leaves, structure = flatten((self, argument))
+        kind, types = (function, wrapper.__name__, structure), tuple(map(jax.typeof, leaves))
+        jitted = _programs.get(kind, types, lambda: fresh_jit(wrapper, **options), None)
+        return run(jitted, self, argument)
 
     def _places(self, name: str, ids: Any) -> Any:
         layout = layouts_of(self.params).get(name)

@@ -8,4 +8,4 @@ changes the files once the program has ended.
 
 from ._folder import Folder
 from ._placement import Host, host_mesh
-from ._table import OffloadedTable, Shared
+from ._table import OffloadedTable

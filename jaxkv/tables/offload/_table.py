@@ -1,56 +1,98 @@
 """The table whose rows, and whose optimizer's work on them, are on the host."""
 
 import dataclasses
-import threading
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import jax
 import numpy as np
-from jax.sharding import Mesh
 
-from jaxkv.core import by_name, flatten, is_table_like, map_with_name, warn
-from jaxkv.core.tracing import ProgramCache
+from jaxkv.core import PyTree, by_name, flatten, is_table_like, map_with_name, warn
 from jaxkv.distributed import aligned, capacity_for, chunk_bounds, replicated
 from jaxkv.distributed.reducers import Message
 from jaxkv.optim.catch_up import lags, settle
 from jaxkv.sparse import is_row_sparse
-from jaxkv.tables import WHOLE, ExternalTable, Feeding, LocalTable, Policy, Source, Wanted
+from jaxkv.tables import (
+    WHOLE,
+    Change,
+    ExternalTable,
+    Feeding,
+    LocalTable,
+    Policy,
+    Replan,
+    Run,
+    Runtime,
+    Source,
+    Wanted,
+)
 
 from ._placement import Host, arrays_by_row, filled, host_mesh, types_in
 from ._programs import Part, traced
 
-Change = Callable[..., tuple[LocalTable, Any]]
-"""Takes a table of plain arrays and further arguments, and gives the next table and a result."""
 
-
+@jax.tree_util.register_pytree_with_keys_class
 class OffloadedTable(ExternalTable):
     """Dense parameters and their state are on the device, and all else on the host.
 
     The optimizer is traced once for the whole tree, and each side runs what its own arrays need of
     that. So a global norm sees all gradients.
 
-    Attributes:
-        has_changed: Whether the arrays that it was made of have been used up.
-        has_stepped: Whether a push has begun.
-        is_as_given: Whether all changes have been taken back.
+    It is a handle, whose arrays a push replaces. As a pytree it is those arrays, so that a state
+    can be copied with `jax.tree.map`.
     """
 
-    def __init__(self, params: Any, opt_state: Any, host: Host, shared: "Shared") -> None:
+    is_offloaded = True
+
+    def __init__(self, params: PyTree, opt_state: PyTree, host: Host, runtime: Runtime) -> None:
         self._leaves, self._structure = flatten((params, opt_state))
-        self.host, self._shared, self.has_changed = host, shared, False
-        self.has_stepped = self.is_as_given = False
-        self.policy, self.feeding, self.types = shared.policy, shared.feeding, types_in(params)
+        self.host, self._runtime, self.policy = host, runtime, runtime.policy
+
+    @classmethod
+    def unbound(cls, params: PyTree, opt_state: PyTree, host: Host) -> Self:
+        """A table with no optimizer, for a trainer to bind and to step."""
+        return cls(params, opt_state, host, Runtime(Policy(), host_mesh()))
+
+    def __reduce__(self) -> tuple[Any, ...]:  # Devices and most optimizers cannot be pickled.
+        return self.unbound, (*self.arrays(), self.host)
+
+    def tree_flatten_with_keys(self) -> tuple[Any, tuple[Host, Runtime]]:
+        names = map(jax.tree_util.GetAttrKey, ("params", "opt_state"))
+        return [*zip(names, self.arrays(), strict=True)], (self.host, self._runtime)
+
+    @classmethod
+    def tree_unflatten(cls, static: tuple[Host, Runtime], arrays: tuple[PyTree, PyTree]) -> Self:
+        return cls(*arrays, *static)
+
+    @functools.cached_property
+    def types(self) -> PyTree:  # type: ignore[override]
+        return types_in(self.arrays()[0])
+
+    @property
+    def feeding(self) -> Feeding:  # type: ignore[override]
+        own = self._runtime.per_thread
+        if not hasattr(own, "feeding"):
+            own.feeding = Feeding()
+        return own.feeding  # type: ignore[no-any-return]
+
+    def bound(self, runtime: Runtime) -> Self:
+        other = type(self)(*self.arrays(), self.host, runtime)
+        other._leaves = self._leaves  # Both are handles of one table, and see its changes.
+        return other
+
+    def stored_weights(self) -> PyTree | None:
+        params, opt_state = self.arrays()
+        return None if lags(opt_state) else params
 
     def arrays(self) -> tuple[Any, Any]:
         return self._structure.unflatten(self._leaves)  # type: ignore[no-any-return]
 
     def with_arrays(self, params: Any, opt_state: Any) -> Self:
         self.forget_prefetch()
-        return type(self)(params, opt_state, self.host, self._shared)
+        return type(self)(params, opt_state, self.host, self._runtime)
 
-    def planned(self, grads: Mapping[str, Any]) -> Self:
-        """Laid out for gradients of these types. It raises what a step with them would."""
+    def planned(self, grads: Mapping[str, Any], replan: Replan, run: Run) -> Self:
+        """Moves the dense arrays to the device. It raises what a step with `grads` would."""
         named, (params, opt_state) = by_name(self.types), self.arrays()
         tables = [name for name, grad in grads.items() if is_row_sparse(grad)]
         tables += [
@@ -59,17 +101,28 @@ class OffloadedTable(ExternalTable):
         dense = [name for name, x in named.items() if name not in tables and x.shape]
         resident = {*arrays_by_row(self.types, self.policy, dense), *map([*named].index, dense)}
         program, _ = traced(self._flat(_push), [self._leaves, grads])
-        needed = Part(program, resident, self._leaves, replicated(self._shared.mesh)).reads
+        needed = Part(program, resident, self._leaves, replicated(self._runtime.mesh)).reads
         # Rows that lag are read through a history, which only the host has.
         is_apart = not lags(opt_state) and arrays_by_row(
             self.types, self.policy, tables
         ).keys().isdisjoint(needed)
         host = dataclasses.replace(self.host, resident=tuple(sorted(resident)) if is_apart else ())
-        arrays = host.corrected((params, opt_state), self.policy, tables, self._shared.mesh)
-        return type(self)(*arrays, host, self._shared)  # type: ignore[call-arg]
+        arrays = host.corrected((params, opt_state), self.policy, tables, self._runtime.mesh)
+        return type(self)(*arrays, host, self._runtime)  # type: ignore[call-arg]
 
-    def changed(self, change: Change, *arguments: Any) -> Any:
-        """Runs a function that is its own key in a cache, and returns its result."""
+    def computed(self, function: Change, argument: PyTree, run: Run) -> PyTree:
+        return self.call(function, argument)
+
+    def changed(self, function: Change, argument: PyTree, run: Run) -> Self:
+        self.forget_prefetch()
+        self.call(function, argument)
+        return self
+
+    def call(self, change: Callable[..., tuple[LocalTable, Any]], *arguments: PyTree) -> Any:
+        """Runs `change(table, *arguments)`, keeps the table that it gives, and returns its result.
+
+        Equal functions share their compiled programs.
+        """
         given, structure = flatten(arguments)
         inputs, count = [*self._leaves, *given], len(self._leaves)
         types = tuple([(type(x), x.shape, x.dtype) for x in inputs])
@@ -77,19 +130,19 @@ class OffloadedTable(ExternalTable):
         def make() -> tuple[list[Part], Any]:
             program, (_, result) = traced(self._flat(change), [self._leaves, *arguments])
             rest = set(range(len(program.out_avals))) - {*self.host.resident}
-            sides = (self.host.resident, self._shared.mesh), (rest, host_mesh())
+            sides = (self.host.resident, self._runtime.mesh), (rest, host_mesh())
             return [
                 Part(program, own, self._leaves, replicated(mesh)) for own, mesh in sides
             ], flatten(result)[1]
 
         kind = change, structure, self._structure, self.host.resident
-        parts, result = self._shared.programs.get(kind, types, make, None)
+        parts, result = self._runtime.programs.get(kind, types, make, None)
         fetched = [part.fetch(inputs) for part in parts]
         results: dict[int, Any] = {}
-        self.has_changed |= any(index < count for part in parts for index in part.writes)
+        self.num_changes += any(index < count for part in parts for index in part.writes)
         for part, own in zip(parts, fetched, strict=True):
             results |= part.run(own, inputs)
-        self._leaves = [results.pop(index, leaf) for index, leaf in enumerate(self._leaves)]
+        self._leaves[:] = [results.pop(index, leaf) for index, leaf in enumerate(self._leaves)]
         return result.unflatten(results.values())
 
     def start_pull(self, wanted: Wanted, step: int | None = None) -> Callable[[], dict[str, Any]]:
@@ -102,12 +155,11 @@ class OffloadedTable(ExternalTable):
         return messages
 
     def send(self, messages: Mapping[str, Message], step: int | None = None) -> None:
-        self.has_stepped = True
-        self.changed(_push, messages)
+        self.call(_push, messages)
 
     def reset(self, name: str, ids: Any, rows: Any) -> Self:
         self.forget_prefetch()
-        self.changed(_Reset(name), np.asarray(ids), np.asarray(rows))
+        self.call(_Reset(name), np.asarray(ids), np.asarray(rows))
         return self
 
     def weights(self) -> Any:
@@ -125,13 +177,13 @@ class OffloadedTable(ExternalTable):
         params, opt_state = self.arrays()
         params = jax.tree.map(filled, params, weights)
         if lags(opt_state):
-            self.changed(_settle)
+            self.call(_settle)
         return self.with_arrays(params, self.arrays()[1])
 
     def _by_name(self) -> dict[str, Any]:
         return dict(zip(by_name(self.types), self._leaves, strict=False))
 
-    def _flat(self, change: Change) -> Callable[..., Any]:
+    def _flat(self, change: Callable[..., tuple[LocalTable, Any]]) -> Callable[..., Any]:
         def flat(leaves: list[Any], *arguments: Any) -> Any:
             params, opt_state = self._structure.unflatten(leaves)
             table, result = change(LocalTable(params, opt_state, self.policy), *arguments)
@@ -151,29 +203,12 @@ class OffloadedTable(ExternalTable):
                     f"All of the offloaded params{source.name} goes to the device, since it is "
                     "read in another way than by a lookup. Look up a part of its rows at a time."
                 )
-            return np.array(self.changed(_Pull(source)) if is_lagging else array)
+            return np.array(self.call(_Pull(source)) if is_lagging else array)
         if is_lagging:
             padded = np.pad(ids, (0, capacity_for(len(ids), sizes_per_doubling=1) - len(ids)))
-            return np.asarray(self.changed(_Pull(source), padded.astype(np.int32)))[: len(ids)]
+            return np.asarray(self.call(_Pull(source), padded.astype(np.int32)))[: len(ids)]
         rows = np.asarray(array).reshape(source.shape(array))
         return rows.take(ids, 0, aligned((len(ids), *rows.shape[1:]), rows.dtype), "clip")
-
-
-@dataclasses.dataclass
-class Shared:
-    """What the tables of one trainer have in common, from step to step."""
-
-    policy: Policy
-    mesh: Mesh
-    programs: ProgramCache = dataclasses.field(default_factory=ProgramCache)
-    _threads: threading.local = dataclasses.field(default_factory=threading.local)
-
-    @property
-    def feeding(self) -> Feeding:
-        """Each thread has its own, since each may train another state."""
-        if not hasattr(self._threads, "feeding"):
-            self._threads.feeding = Feeding()
-        return self._threads.feeding  # type: ignore[no-any-return]
 
 
 def _push(table: LocalTable, grads: Any) -> tuple[LocalTable, None]:

@@ -252,9 +252,8 @@ def _noting_the_template() -> Iterator[None]:
 
 def _free_tables(state: Any) -> None:
     """Consumes a large state before its successor is read, since both may not fit."""
-    opened = state.opened()
-    leaves = jax.tree.leaves((opened.stored_params, opened.stored_opt_state))
-    arrays = [leaf for leaf in leaves if isinstance(leaf, jax.Array)]
-    if opened.kvstore is None and sum(array.nbytes for array in arrays) > _FREED_BYTES:
+    arrays = [leaf for leaf in jax.tree.leaves(state.table) if isinstance(leaf, jax.Array)]
+    has_custom_store = state.store_settings is None and state.kvstore is not None
+    if not has_custom_store and sum(array.nbytes for array in arrays) > _FREED_BYTES:
         for array in *arrays, state.step:
             array.delete()

@@ -5,8 +5,6 @@ import inspect
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from typing import Any
 
-from jaxkv.tables import ExternalTable
-
 from ._history import progress_bar
 from ._options import Options
 from ._records import Position
@@ -108,7 +106,7 @@ class _Loop:
     def _train(self) -> None:
         tasks, shown = self._tasks, self._options.progress and self._stepper.group.leads()
         with progress_bar(tasks.done, self._total, shown) as bar:
-            with self._feeding():
+            with tasks.state.table.fed_by(self):
                 self._take_steps(bar)
                 tasks.is_finished = True
             self._stepper.requests.share("the end of its batches")
@@ -117,10 +115,6 @@ class _Loop:
         tasks.wasted.conclude(tasks.state)
         self._stepper.requests.share("the end of `fit`")
         self._answer_signals()
-
-    def _feeding(self) -> contextlib.AbstractContextManager[None]:
-        table = self._stepper.table(self._tasks.state)
-        return table.fed_by(self) if isinstance(table, ExternalTable) else contextlib.nullcontext()
 
     def _take_steps(self, bar: Any) -> None:
         tasks = self._tasks
@@ -159,6 +153,9 @@ class _Loop:
             tasks.state, metrics = self._stepper.step(tasks.state, self.batch)
             self._feed.advance()
             tasks.history.add(metrics)
+        except BaseException:
+            tasks.state = tasks.state.newest()
+            raise
         finally:
             self.batch = self._stepping = None
 

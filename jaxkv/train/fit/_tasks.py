@@ -8,7 +8,6 @@ import numpy as np
 
 from jaxkv.distributed import ProcessGroup
 from jaxkv.io.checkpoint import checked_path, leaves_to_save
-from jaxkv.tables import Table
 from jaxkv.train.runs import Lineage
 
 from ._callbacks import Callbacks, Context
@@ -36,7 +35,6 @@ class Stepper:
 
     reader: Callable[[Any], Callable[[Any], Any]]
     step: Callable[[Any, Any], tuple[Any, dict[str, Any]]]
-    table: Callable[[Any], Table]
     group: ProcessGroup
     requests: Requests
 
@@ -92,7 +90,7 @@ class Tasks:
         callbacks.join(self.state)
         requests.share("the start of `fit`")
         self._seen = self._start = self.done
-        self.wasted = WastedSteps(self.state, lambda state: self._stepper.table(state).unapplied())
+        self.wasted = WastedSteps(self.state)
         self._set_run(Lineage.of(self.state.run)._replace(places=own.places))
         if self.state.step is not given.step and not given.is_consumed:
             given.step.delete()
@@ -122,8 +120,7 @@ class Tasks:
             return
         if progress[:2] != self._saved_as[:2]:
             self._callbacks.tell("on_checkpoint", self._first_step + self.done)
-        table = self._stepper.table(self.state)
-        self._checkpoints.save(self.state, self._record(), table.saved_bookmarks)
+        self._checkpoints.save(self.state, self._record(), self.state.table.saved_bookmarks)
         self._saved_as = progress
 
     def bookmark(self, position: Position) -> tuple[int, Call] | None:

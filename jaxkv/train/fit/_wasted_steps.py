@@ -1,13 +1,12 @@
 """Telling the caller of `fit` about batches that changed no weight."""
 
 import collections
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from jaxkv.core import warn
-from jaxkv.optim.state import Unapplied
 
 _FIRST_LOOK, _LONGEST_GAP = 32, 1024  # Steps. A look at the optimizer's state waits for the device.
 _MOST_SKIPPED, _WINDOW = 1000, 10_000  # A run that skips more is not training on its data.
@@ -33,8 +32,8 @@ _DROPPED = (
 class WastedSteps:
     """Warns at the first such batch, and at the end with the counts. Many are an error."""
 
-    def __init__(self, state: Any, read: Callable[[Any], Unapplied]) -> None:
-        self._read, self._dropped_before = read, read(state).dropped
+    def __init__(self, state: Any) -> None:
+        self._dropped_before = state.table.unapplied().dropped
         scale = state.loss_scale
         self._least_scale = None if scale is None else float(scale.min_loss_scale)
         self._num_seen = self._routine_in_a_row = self._num_skipped = 0
@@ -85,7 +84,7 @@ class WastedSteps:
             )
         if count := self._num_dropped(state):
             problems.append(f"The optimizer dropped {count} of {total} steps, because {_DROPPED}.")
-        if total and (count := self._read(state).gathered):
+        if total and (count := state.table.unapplied().gathered):
             problems.append(
                 f"The last {count} gradients were accumulated but not applied. They stay in the "
                 "state, for the next `fit` to finish; to leave none, give it a multiple of `every` "
@@ -95,4 +94,4 @@ class WastedSteps:
             warn(" ".join(problems))
 
     def _num_dropped(self, state: Any) -> int:
-        return self._read(state).dropped - self._dropped_before
+        return state.table.unapplied().dropped - self._dropped_before

@@ -21,7 +21,7 @@ from jaxkv.tables import Table
 _UNKNOWN = 0
 
 
-class Settings:
+class InjectedSettings:
     """The injected values that a table's optimizer starts with.
 
     Attributes:

@@ -8,7 +8,7 @@ from ._admission import (
     with_new_state,
     with_planned_rows,
 )
-from ._measuring import blanked, measured
+from ._measuring import blanked
 from ._on_host import (
     admit_on_host,
     found_on_host,
@@ -18,4 +18,4 @@ from ._on_host import (
 )
 from ._recording import unfrozen, with_kinds, with_tables
 from ._refusals import RefusalWatch
-from ._starting import Start, left_alone
+from ._starting import Blanks, Start, after_growth, left_alone

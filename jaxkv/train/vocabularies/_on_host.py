@@ -28,7 +28,7 @@ def found_on_host(vocabularies: Vocabularies, batch: Any) -> Any:
 
 def admit_on_host(table: OffloadedTable, vocabularies: Vocabularies, batch: Any) -> tuple[Any, Any]:
     """Starts new rows afresh. Returns the batch with its rows, and what `settle_on_host` needs."""
-    rows, admission = table.changed(_admit, vocabularies, vocabularies.columns_in(batch))
+    rows, admission = table.call(_admit, vocabularies, vocabularies.columns_in(batch))
     for record, plan in zip(vocabularies.records, admission.assignments, strict=True):
         if plan and table.feeding.prefetch:
             new = np.asarray(plan.rows.rows)[np.asarray(plan.rows.is_new) > 0]
@@ -48,7 +48,7 @@ def new_state_on_host(model_state: Any, vocabularies: Vocabularies, admission: A
 
 def take_back_on_host(table: OffloadedTable, admission: Any) -> None:
     table.forget_prefetch()
-    table.changed(_take_back, admission)
+    table.call(_take_back, admission)
 
 
 def settle_on_host(

@@ -12,9 +12,13 @@ from jaxkv.keys import Record, Vocabularies, Vocabulary
 
 def with_kinds(vocabularies: Vocabularies, batch: Any, workers: ProcessGroup) -> Vocabularies:
     """The same object if there is nothing to learn. One worker's part may be all padding."""
-    if all(record.kind for record in vocabularies.records):
+    columns, records = vocabularies.columns_in(batch), vocabularies.records
+    if all(record.kind for record in records):
+        # `fit` may have read this batch before the kinds were known.
+        for column, number in vocabularies.numbers.items():
+            records[number].check_kinds(columns[column].kinds, f"The column {column!r}")
         return vocabularies
-    own = [sorted(column.kinds) for column in vocabularies.columns_in(batch).values()]
+    own = [sorted(column.kinds) for column in columns.values()]
     everyones = workers.together("step", lambda: own).values()
     members = list(vocabularies.members)
     for (column, number), *lists in zip(vocabularies.numbers.items(), *everyones, strict=True):

@@ -1,7 +1,8 @@
 """Taking on the tables that a loss has been found to use, before its first step."""
 
 import dataclasses
-from collections.abc import Callable, Collection, Mapping
+import functools
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import jax
@@ -10,41 +11,79 @@ import numpy as np
 import optax
 
 from jaxkv import keys
-from jaxkv.core import by_name, is_float, labels_of
+from jaxkv.core import PyTree, by_name, is_float, labels_of
 from jaxkv.core.tracing import NO_TAGS, Equation, Tags, all_tags, propagate
+from jaxkv.distributed import compiling_alike, meshes
 from jaxkv.distributed.streams import to_host
-from jaxkv.kernels import xla_only
-from jaxkv.keys import Likeness, Vocabulary
+from jaxkv.kernels import without_kernels, xla_only
+from jaxkv.keys import Likeness, Vocabularies, Vocabulary
 from jaxkv.optim.analysis import update_as_arrays
+from jaxkv.tables import Run, Table
 
 from ._measuring import Span, blanked, measured
+from ._recording import unfrozen
+
+Blanks = dict[str, Span]
+"""By a table's name, its rows that no id owns, and the row to put there."""
+
+
+def after_growth(
+    table: Table, model_state: PyTree, vocabularies: Vocabularies, step: jax.Array
+) -> tuple[Table, Vocabularies]:
+    """Blanks the rows that a restore has added, which are copies of the row for unknown ids.
+
+    `step` is the restored state's, and shows which workers have restored it.
+    """
+    members = list(vocabularies.members)
+    grown = [keys.record_of(x).cleared_rows not in (None, x.num_rows) for x in members]
+    if not any(grown):
+        return table, vocabularies
+    if table.policy.optimizer is None:
+        raise ValueError(
+            "New rows need an optimizer's first state, and a copy that was pickled has no "
+            "optimizer. Restore into `trainer.template(...)`."
+        )
+    run = functools.partial(_run_together, step.sharding)
+    fresh = [unfrozen(x) * flag for x, flag in zip(vocabularies.records, grown, strict=True)]
+    members, blanks = Start(table, model_state, run).with_tables_measured(members, fresh)
+    table = table.changed(blanked, blanks, run) if blanks else table
+    return table, vocabularies.holding(members)
+
+
+@meshes.outside_explicit_mesh()
+def _run_together(sharding: Any, jitted: Any, *arguments: PyTree) -> Any:
+    """Workers restore together, and must run the same program with or without a C++ compiler."""
+    if sharding.is_fully_addressable:
+        return jitted(*arguments)
+    with without_kernels(), compiling_alike(sharding.mesh):
+        return jitted(*arguments)
 
 
 @dataclasses.dataclass
 class Start:
-    """Gathers the work for all vocabularies, so that it takes two programs at most.
+    """Measures the new tables of all vocabularies in one program.
 
     Attributes:
-        types: The parameters'.
-        model_state: Its arrays.
-        run: Runs a function of `_measuring` on the table, and returns its result. With None the
-            table is abstract.
+        table: The table of the parameters.
+        model_state: The model state's arrays.
+        run: Runs the program. None if the table is abstract, and so cannot be measured.
     """
 
-    types: Any
-    model_state: Any
-    run: Callable[[Any, Mapping[str, Span]], Any] | None
+    table: Table
+    model_state: PyTree
+    run: Run | None
 
     def __post_init__(self) -> None:
-        self._names = {label: name for name, label in labels_of("params", self.types).items()}
-        self._arrays = keys.labelled(self.types, self.model_state)
+        types = self.table.types
+        self._names = {label: name for name, label in labels_of("params", types).items()}
+        self._arrays = keys.labelled(types, self.model_state)
 
     def with_tables_measured(
         self, members: list[Vocabulary], fresh: list[list[str]]
-    ) -> list[Vocabulary]:
+    ) -> tuple[list[Vocabulary], Blanks]:
         """The vocabularies once they know what their `fresh` tables' rows are like.
 
-        In those tables, the rows that no id owns become blank.
+        Their records count the rows that no id owns as blank, so the caller must blank those.
         """
         sizes = [
             keys.size_on_host(x) if self.run and own else 0
@@ -77,9 +116,7 @@ class Start:
                 record = dataclasses.replace(record, cleared_rows=rows)
                 vocabulary = keys.recorded(vocabulary, record, known)
             results.append(vocabulary)
-        if blanks and self.run:
-            self.run(blanked, blanks)
-        return results
+        return results, blanks
 
     def _is_measured(self, vocabulary: Vocabulary, label: str) -> bool:
         """A restored vocabulary has measured its tables, but may serve other ones now."""
@@ -91,7 +128,8 @@ class Start:
             likes = {label: self._arrays[label] for label in spans}
             return {k: (np.zeros((1, *x.shape[1:]), x.dtype), True) for k, x in likes.items()}
         named = {self._names[label]: span for label, span in spans.items() if label in self._names}
-        found = jax.device_get(self.run(measured, named)) if named else {}
+        found = self.table.computed(measured, named, self.run) if named else {}
+        found = jax.tree.map(to_host, found)
 
         def of_state(label: str, span: Span) -> tuple[np.ndarray, bool]:
             array = to_host(self._arrays[label])

@@ -18,7 +18,7 @@ import optax
 
 import jaxkv
 from jaxkv.distributed.reducers import HostRows, Message
-from jaxkv.store import settings_of, weights_of
+from jaxkv.store import settings_of
 from jaxkv.store.servers import RemoteTable, _cluster
 from tests.hosts import model
 from tests.hosts.model import failure_of
@@ -194,7 +194,7 @@ def refusals(rank, directory):
 
 def conforming(rank, directory):
     def make(servers, optimizer, params):
-        return weights_of(trainer_for(optimizer, servers).init(params).kvstore)[0]
+        return trainer_for(optimizer, servers).init(params).table
 
     return {
         (servers, name): failure_of(check, functools.partial(make, servers), directory)

@@ -134,7 +134,7 @@ def sharded(rank, directory):
     state, _ = trainer.fit(trainer.init(model.make_params(rank)), batches[:3], progress=False)
     jaxkv.save(directory / "sharded", state)
     state, _ = trainer.fit(state, batches[3:], progress=False)
-    held = sum(len(x.data) for x in state.opened().stored_params["users"].stored.addressable_shards)
+    held = sum(len(x.data) for x in state.table.params["users"].stored.addressable_shards)
     grown = jaxkv.restore(
         directory / "sharded", trainer.init(model.make_params(7, 14)), grow="append"
     )

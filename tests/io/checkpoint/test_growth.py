@@ -91,8 +91,8 @@ def test_what_a_trainer_has_yet_to_send_repeats(tmp_path):
     trainer = jaxkv.Trainer(loss, jaxkv.sgd(0.1), store, devices=jax.devices()[:2])
     state, _ = trainer.step(trainer.init(np.arange(3.0)), np.arange(2.0))
     save(tmp_path, state)
-    (old,) = state.residuals.values()
-    (new,) = restore(tmp_path, trainer.init(np.zeros(6)), grow="repeat").residuals.values()
+    (old,) = state.reducer_state.values()
+    (new,) = restore(tmp_path, trainer.init(np.zeros(6)), grow="repeat").reducer_state.values()
     assert np.any(old)
     np.testing.assert_array_equal(new, np.tile(old, (1, 2)))
 
@@ -201,7 +201,7 @@ def test_a_trainers_record_tells_tables_of_one_size_and_name_apart(tmp_path):
 
     state = restore(tmp_path, like, grow="append")
 
-    params, (momentum,) = trainer.params(state), state.opened().stored_opt_state.slots.values()
+    params, (momentum,) = trainer.params(state), state.table.opt_state.slots.values()
     for tree in params, momentum:
         assert np.flatnonzero(tree["hashed"]["t"]).tolist() == [2]
         assert tree["t"][-1] != 0 == tree["t"][1]

@@ -85,6 +85,6 @@ def test_rows_that_have_yet_to_catch_up_are_refused(tmp_path):
     dense = restore(tmp_path, like={"params": {"w": PARAMS["w"]}}, partial=True)["params"]
     np.testing.assert_array_equal(dense["w"], trainer.params(state)["w"])
 
-    save(tmp_path, jaxkv.settle(state.stored_params, state.stored_opt_state))
+    save(tmp_path, jaxkv.settle(*state.table.arrays()))
     (weights,) = restore(tmp_path, like=(PARAMS,), partial=True)
     np.testing.assert_allclose(weights["table"], trainer.params(state)["table"], rtol=1e-6)

@@ -308,7 +308,7 @@ def test_what_compression_has_yet_to_send_survives_a_checkpoint(tmp_path):
     jaxkv.save(tmp_path / "run", state)
     restored = jaxkv.restore(tmp_path / "run", like=trainer.init(make_params()))
 
-    assert np.any(np.asarray(restored.residuals["['dense']"]))
+    assert np.any(np.asarray(restored.reducer_state["['dense']"]))
     resumed, expected = (trainer.params(train(trainer, s, batches[3:])) for s in (restored, state))
     chex.assert_trees_all_equal(resumed, expected)
 

@@ -112,9 +112,8 @@ def test_only_a_batchs_distinct_rows_reach_the_device_and_the_next_are_fetched_e
     state = fitted(make_trainer(clipped(ADAM), True), make_params(["table"], width=64), batches)
 
     assert max(sent) < 70 * 65 * 4 and order == [1, "step", 2, 3, "step", 3, "step"]
-    homes = jax.tree.map(
-        lambda x: x.devices(), (state.stored_params, state.stored_opt_state[1].slots["mu"])
-    )
+    params, opt_state = state.table.arrays()
+    homes = jax.tree.map(lambda x: x.devices(), (params, opt_state[1].slots["mu"]))
     assert homes == ({"dense": {DEVICE}, "table": {jax.devices()[0]}},) * 2
 
 
@@ -128,7 +127,7 @@ def test_a_function_makes_the_same_weights_and_state_in_chunks(offload, monkeypa
 
     state = trainer.init(make)
 
-    found = jax.tree.map(np.asarray, (state.stored_params, state.stored_opt_state))
+    found = jax.tree.map(np.asarray, state.table.arrays())
     assert jax.tree.all(jax.tree.map(np.array_equal, found, (make(), optimizer.init(make()))))
 
 

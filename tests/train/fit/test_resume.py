@@ -395,7 +395,7 @@ def test_a_large_state_makes_room_for_the_restored_one(trainer, tmp_path, monkey
         fit(trainer, BATCHES, tmp_path, other)
     first = trainer.init(np.zeros(SIZE, np.float32))
     assert counts(trainer, fit(trainer, BATCHES, tmp_path, first)[0]) == ONCE
-    assert first.stored_params.is_deleted() and not other.is_consumed
+    assert first.table.params.is_deleted() and not other.is_consumed
 
 
 def test_what_cannot_be_resumed_is_refused(trainer, tmp_path):

@@ -1,17 +1,21 @@
 """Ctrl-C in a loop of `step` loses nothing, at whichever line it strikes."""
 
+import copy
 import gc
 import pickle
 import random
 import sys
 import weakref
+from unittest import mock
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
 
 import jaxkv
+from jaxkv.train._program import Program
 
 ROWS, IDS = 40, np.array([1, 2, 2, 3])
 OPTIONS = {
@@ -112,8 +116,34 @@ def test_every_use_of_a_used_up_state_names_recover(tmp_path):
     assert jaxkv.restore(tmp_path, like=old).step == 1
     state = trainer.set_params(state, np.ones(ROWS, np.float32))
     assert trainer.recover(old) is state
-    copy = pickle.loads(pickle.dumps(state.succession))
-    assert copy.trainer is None and copy.newest() is None
+
+
+@pytest.mark.parametrize("name", ["plain", "offloaded raw ids"])
+def test_a_copy_of_a_state_goes_its_own_way_with_any_trainer(name):
+    trainer, other = trainer_for(**OPTIONS[name]), trainer_for(**OPTIONS[name])
+    state, _ = trainer.step(trainer.init(np.ones(ROWS, np.float32)), {"id": IDS})
+    copies = pickle.loads(pickle.dumps(state)), copy.deepcopy(state), jax.tree.map(jnp.copy, state)
+
+    for own in *copies, state:
+        following, _ = other.step(own, {"id": IDS})
+        assert other.apply(summed, following, {"id": IDS[:2]}) == 2 + 3 * 2
+        assert other.recover(own) is following
+
+
+@pytest.mark.parametrize("offload", [False, True])
+def test_recover_gives_the_state_whose_first_step_failed_after_blanking_rows(offload):
+    options = {"vocabularies": {"id": jaxkv.Vocabulary(ROWS)}, "offload": offload}
+    trainer, first = trainer_for(**options), np.arange(ROWS, dtype=np.float32)
+    expected = trainer.params(trainer.step(trainer.init(first), {"id": IDS})[0])
+    state = trainer.init(first)
+    with mock.patch.object(Program, "__call__", side_effect=MemoryError):
+        with pytest.raises(MemoryError):
+            trainer.step(state, {"id": IDS})
+        with pytest.raises(MemoryError) as caught:
+            trainer.fit(trainer.init(first), [{"id": IDS}], progress=False)
+
+    for own in trainer.recover(state), caught.value.state:
+        np.testing.assert_array_equal(trainer.params(trainer.step(own, {"id": IDS})[0]), expected)
 
 
 def test_only_a_used_up_state_keeps_the_newest_alive():
