@@ -23,7 +23,7 @@ PACKAGES = {
     "keys": ["uses", ""],
     "store": ["servers", ""],
     "io": ["", "storage", "checkpoint", "exports"],
-    "train": ["runs", "fit", "vocabularies", ""],
+    "train": ["vocabularies", "state", "step", "fit", ""],
     "compat": ["", "mxnet"],
     "launch": [""],
     "": [""],

@@ -21,7 +21,7 @@ from benchmarks.rounds import Rounds, Samples
 from benchmarks.workers import Worker
 from benchmarks.workloads import Workload
 from jaxkv.tables._pulled_rows import StandIn
-from jaxkv.train._program import Program
+from jaxkv.train.step import Program
 
 TARGETS = {KNOWN: 1.3, "evicting": 1.6}
 TORCHREC_TARGET, GROWTH_TARGET, OFFLOAD_TARGET = 3, 1.3, 2

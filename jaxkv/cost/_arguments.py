@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from jaxkv.core import flatten
 
 
-class Call(NamedTuple):
+class CallArguments(NamedTuple):
     """The arguments of a call. `leaves` are those of the arguments that are not static."""
 
     leaves: list[Any]
@@ -43,7 +43,7 @@ class Statics:
                     self._numbers.add(number)
                     self._names.add(name)
 
-    def split(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+    def split(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> CallArguments:
         positional, named = list(args), dict(kwargs)
         static: list[tuple[int | str, Any]] = []
         for number in {x % len(args) for x in self._numbers if -len(args) <= x < len(args)}:
@@ -59,7 +59,7 @@ class Statics:
                     "tuple or another immutable value, or do not make the argument static."
                 ) from None
         leaves, structure = flatten((positional, named))
-        return Call(leaves, structure, tuple(static))
+        return CallArguments(leaves, structure, tuple(static))
 
 
 def _either_way(function: Callable[..., Any]) -> list[tuple[int, str]]:

@@ -11,7 +11,7 @@ from jaxkv.core import warn
 from jaxkv.core.tracing import is_traced, is_tracing
 
 from . import _pins
-from ._arguments import Call, Statics
+from ._arguments import CallArguments, Statics
 from ._audit import UnreadableProgram, report_on
 from ._report import describe
 from ._stock_optax import explaining_stock_optax
@@ -139,7 +139,7 @@ class Jitted:
             self._unchecked.discard(call.shapes())
         return results
 
-    def _plan(self, call: Call) -> _Plan:
+    def _plan(self, call: CallArguments) -> _Plan:
         plain, leaves = _Plan(self._plain, {}), call.leaves
         # JAX does not trace anew for arrays that have only moved from the CPU to a TPU.
         self._may_pin |= _pins.reorders(jax.default_backend())
@@ -154,7 +154,7 @@ class Jitted:
         options = self._options | {"out_shardings": pins.outputs}
         return _Plan(jax.jit(self._watched, **options), pins.inputs)
 
-    def _warn_of_copies(self, function: Any, call: Call, args: Any, kwargs: Any) -> None:
+    def _warn_of_copies(self, function: Any, call: CallArguments, args: Any, kwargs: Any) -> None:
         if self._has_warned or not any(map(_pins.is_large, call.leaves)):
             return
         traced = function.trace(*args, **kwargs)
@@ -172,13 +172,13 @@ class Jitted:
             warn(f"{problem}\nTo do without this check, use `jax.jit`.")
 
 
-def _can_be_planned(call: Call) -> bool:
+def _can_be_planned(call: CallArguments) -> bool:
     """Whether a call runs as a compiled program of its own, and not as a part of another."""
     if jax.config.values["jax_disable_jit"] or is_traced(call.leaves):
         return False
     return not (any(map(_pins.is_large, call.leaves)) and is_tracing())
 
 
-def _traced(plan: _Plan, call: Call) -> jax.stages.Traced:
+def _traced(plan: _Plan, call: CallArguments) -> jax.stages.Traced:
     args, kwargs = call.arguments(_pins.as_if_moved, plan.places)
     return plan.function.trace(*args, **kwargs)

@@ -16,7 +16,7 @@ from jaxkv.tables import LocalTable, Policy, Table
 from ._base import Key
 
 
-class Record(NamedTuple):
+class KeyRecord(NamedTuple):
     """All that a store holds for one key. The fields' names appear in checkpoints.
 
     Attributes:
@@ -51,11 +51,11 @@ class StoreSettings(NamedTuple):
         return reducer.new_residual(key, like, self.num_residuals)
 
 
-Records = dict[Key, Record]
+Records = dict[Key, KeyRecord]
 
 
 @dataclasses.dataclass
-class Backend(abc.ABC):
+class StoreBackend(abc.ABC):
     """The front end has checked all arguments. A method returns the records that it changes."""
 
     settings: StoreSettings
@@ -65,11 +65,11 @@ class Backend(abc.ABC):
         """The workers that share the store."""
 
     @abc.abstractmethod
-    def table(self, key: Key, record: Record) -> Table:
+    def table(self, key: Key, record: KeyRecord) -> Table:
         """The table of the tree `{key: value}`, so that masks and noise can go by the key."""
 
     @abc.abstractmethod
-    def record(self, old: Record, table: Table) -> Record:
+    def record(self, old: KeyRecord, table: Table) -> KeyRecord:
         """The inverse of `table`."""
 
     @abc.abstractmethod
@@ -88,7 +88,7 @@ class Backend(abc.ABC):
         """Arrays that stay valid after later pushes."""
 
     @abc.abstractmethod
-    def read_rows(self, key: Key, record: Record, id_arrays: Any, templates: Any) -> list[Any]:
+    def read_rows(self, key: Key, record: KeyRecord, id_arrays: Any, templates: Any) -> list[Any]:
         """A `RowSparse` for each array of distinct ids, which are in order and then padded."""
 
     @abc.abstractmethod
@@ -115,5 +115,5 @@ def pushed(policy: Policy, reducer: Reducer, records: Records, values: dict[Key,
     for key, message in sums.items():
         value, state, _ = records[key]
         table = LocalTable({key: value}, state, policy).push({f"[{key!r}]": message})
-        updated[key] = Record(table.params[key], table.opt_state, residuals[key])
+        updated[key] = KeyRecord(table.params[key], table.opt_state, residuals[key])
     return updated

@@ -20,7 +20,7 @@ from jaxkv.distributed.reducers import (
 )
 from jaxkv.tables import Policy
 
-from ._backend import Record, Records, StoreSettings, pushed
+from ._backend import KeyRecord, Records, StoreSettings, pushed
 from ._base import Key
 
 _SMALL_BYTES = 2**18
@@ -31,7 +31,7 @@ def push_eagerly(
 ) -> Records:
     """Brings the values to their keys, and updates the keys of each place in one call."""
     policy, donate = settings.policy, settings.donate
-    by_place: dict[Sharding, list[tuple[Key, Record, list[Any]]]] = {}
+    by_place: dict[Sharding, list[tuple[Key, KeyRecord, list[Any]]]] = {}
     residuals = {}
     for key, parts in values.items():
         record = records[key]
@@ -73,7 +73,7 @@ def collective_sum(devices: tuple[Any, ...], compression: Compression | None) ->
     return jax.jit(sum_blocks)
 
 
-def _apply(policy: Policy, keys: tuple[Key, ...], records: Any, sent: Any) -> list[Record]:
+def _apply(policy: Policy, keys: tuple[Key, ...], records: Any, sent: Any) -> list[KeyRecord]:
     records, values = (dict(zip(keys, each, strict=True)) for each in (records, sent))
     return list(pushed(policy, LocalReducer(policy.compression), records, values).values())
 
@@ -104,7 +104,7 @@ def _programs_of(policy: Policy, donate: bool, keys: tuple[Key, ...]) -> Program
     return ProgramCache()
 
 
-def _split_as(old: jax.Array, record: Record) -> Record:
+def _split_as(old: jax.Array, record: KeyRecord) -> KeyRecord:
     """Keeps a sharded value sharded, also when a whole sum has replaced it."""
     if old.sharding.is_fully_replicated:
         return record
@@ -126,7 +126,7 @@ def _one_device_each(parts: Sequence[Any]) -> tuple[Any, ...] | None:
     return devices if is_one_each and is_one_platform and parts[0].size else None
 
 
-def _is_quicker_on_host(devices: Any, part: jax.Array, record: Record) -> bool:
+def _is_quicker_on_host(devices: Any, part: jax.Array, record: KeyRecord) -> bool:
     """CPU devices share their memory, so a collective of small values costs only its start."""
     is_small = record.residual is None and part.nbytes <= _SMALL_BYTES
     return is_small and devices[0].platform == "cpu"
@@ -135,7 +135,7 @@ def _is_quicker_on_host(devices: Any, part: jax.Array, record: Record) -> bool:
 _mesh_over = functools.cache(meshes.mesh_over)
 
 
-def _sum_across(devices: Any, parts: list[jax.Array], policy: Policy, record: Record) -> Any:
+def _sum_across(devices: Any, parts: list[jax.Array], policy: Policy, record: KeyRecord) -> Any:
     """The sum of one value from each device, and the new residuals if there are any."""
     mesh = _mesh_over(devices)
     joined = meshes.joined_blocks(parts if parts[0].ndim else [x[None] for x in parts], mesh)

@@ -4,7 +4,7 @@ import optax
 
 from jaxkv.tables import Table
 
-from ._backend import Record, StoreSettings
+from ._backend import KeyRecord, StoreSettings
 from ._kvstore import KVStore, assembled
 
 _KEY = "params"  # One key holds the whole tree, so that the optimizer sees it whole.
@@ -22,5 +22,5 @@ def with_optimizer(store: KVStore, optimizer: optax.GradientTransformation) -> K
 
 def store_around(settings: StoreSettings, table: Table) -> KVStore:
     """A store whose one key shows a trainer's table. It shares the table's arrays."""
-    record = Record(table.types, table) if settings.servers else Record(*table.arrays())
+    record = KeyRecord(table.types, table) if settings.servers else KeyRecord(*table.arrays())
     return assembled(settings, {_KEY: record})

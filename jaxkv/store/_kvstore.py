@@ -1,4 +1,4 @@
-"""The key-value store's one front end. A `Backend` keeps the keys."""
+"""The key-value store's one front end. A `StoreBackend` keeps the keys."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from jaxkv.sparse import as_dense, is_row_sparse
 from jaxkv.tables import Policy, Updater
 
 from . import _arguments as arguments
-from ._backend import Backend, Record, Records, StoreSettings, with_residuals
+from ._backend import KeyRecord, Records, StoreBackend, StoreSettings, with_residuals
 from ._base import Key, KVStoreBase
 from ._on_devices import OnDevices
 from ._on_servers import OnServers
@@ -266,14 +266,14 @@ class KVStore(KVStoreBase, Portable):
         shown = "".join(f", {name}={x!r}" for name, x in options.items() if x is not None)
         return f"KVStore({self.type!r}, {{{keys}}}{shown})"
 
-    def tree_flatten_with_keys(self) -> tuple[Iterable[tuple[Any, Record]], Hashable]:
+    def tree_flatten_with_keys(self) -> tuple[Iterable[tuple[Any, KeyRecord]], Hashable]:
         if self._settings.servers:
             return (), self
         children = [(jax.tree_util.DictKey(k), self._records[k]) for k in sorted(self._records)]
         return children, (self._settings, tuple(self._records))
 
     @classmethod
-    def tree_unflatten(cls, static: Any, children: Iterable[Record]) -> KVStore:
+    def tree_unflatten(cls, static: Any, children: Iterable[KeyRecord]) -> KVStore:
         if isinstance(static, KVStore):
             return static
         settings, keys = static
@@ -287,7 +287,7 @@ class KVStore(KVStoreBase, Portable):
             (params, state), own = backend.table(key, record).arrays(), record.residual
             residual: Any = SavedResidual(own, own, workers) if hasattr(own, "shape") else own
             value = jax.tree.unflatten(jax.tree.structure(record.value), jax.tree.leaves(params))
-            saved[key] = Record(value, state, residual)
+            saved[key] = KeyRecord(value, state, residual)
         return saved
 
     def from_portable(self, tree: Any) -> KVStore:
@@ -305,7 +305,7 @@ class KVStore(KVStoreBase, Portable):
         return group if group.size > 1 else None
 
     @property
-    def _backend(self) -> Backend:
+    def _backend(self) -> StoreBackend:
         return backend_for(self._settings)
 
     def _checked_requests(self, key: Any, out: Any, ignore_sparse: bool) -> list[tuple[Key, Any]]:
@@ -330,7 +330,7 @@ class KVStore(KVStoreBase, Portable):
         return self._with(settings, with_residuals(records, residuals))
 
 
-def backend_for(settings: StoreSettings) -> Backend:
+def backend_for(settings: StoreSettings) -> StoreBackend:
     return OnDevices(settings) if settings.servers is None else OnServers(settings)
 
 

@@ -24,25 +24,25 @@ from jaxkv.optim.catch_up import current, lags
 from jaxkv.sparse import RowSparse, as_array, is_row_sparse, per_row, rows_of
 from jaxkv.tables import LocalTable, Policy, Table
 
-from ._backend import Backend, Record, Records, pushed, residuals_of, with_residuals
+from ._backend import KeyRecord, Records, StoreBackend, pushed, residuals_of, with_residuals
 from ._base import Key
 from ._eager import push_eagerly
 
 _copy = jax.jit(jnp.copy)
 
 
-class OnDevices(Backend):
+class OnDevices(StoreBackend):
     """Each key is a `LocalTable`. With `"dist_sync"`, all workers apply the same sums to theirs."""
 
     def group(self) -> ProcessGroup:
         return self._workers() or Alone()
 
-    def table(self, key: Key, record: Record) -> Table:
+    def table(self, key: Key, record: KeyRecord) -> Table:
         return LocalTable({key: record.value}, record.optimizer_state, self.settings.policy)
 
-    def record(self, old: Record, table: Table) -> Record:
+    def record(self, old: KeyRecord, table: Table) -> KeyRecord:
         params, state = table.arrays()
-        return Record(next(iter(params.values())), state, old.residual)
+        return KeyRecord(next(iter(params.values())), state, old.residual)
 
     def before(self, call: str, records: Records, argument: Any = None) -> None:
         _usable(records)
@@ -75,7 +75,7 @@ class OnDevices(Backend):
         # A donating push will overwrite the stored array, so the caller gets a copy.
         return {key: _copy(x) for key, x in values.items()} if self.settings.donate else values
 
-    def read_rows(self, key: Key, record: Record, id_arrays: Any, templates: Any) -> list[Any]:
+    def read_rows(self, key: Key, record: KeyRecord, id_arrays: Any, templates: Any) -> list[Any]:
         """Reads for all the outputs in one call, and then sends off those that belong elsewhere."""
         stored, state, _ = _usable({key: record})[key]
         places = [place_of(template) for template in templates]
@@ -100,8 +100,8 @@ class OnDevices(Backend):
     def _workers(self) -> SyncGroup | None:
         return sync_group(self.settings.timeout) if self.settings.type == "dist_sync" else None
 
-    def _fresh(self, key: Key, value: jax.Array) -> Record:
-        return Record(value, self.settings.policy_for(value).init({key: value}))
+    def _fresh(self, key: Key, value: jax.Array) -> KeyRecord:
+        return KeyRecord(value, self.settings.policy_for(value).init({key: value}))
 
     def _push_here(self, records: Records, values: dict[Key, Any]) -> Records:
         policy = self.settings.policy
@@ -123,7 +123,7 @@ def _usable(records: Records) -> Records:
     return records
 
 
-def _current(key: Key, record: Record) -> jax.Array:
+def _current(key: Key, record: KeyRecord) -> jax.Array:
     value, state, _ = record
     return _read_whole(key, value, state) if state is not None and lags(state) else value
 

@@ -16,21 +16,21 @@ from jaxkv.sparse import RowSparse
 from jaxkv.store.servers import AsyncGroup, RemoteTable, pull_from_servers, push_to_servers
 from jaxkv.tables import WHOLE, Table
 
-from ._backend import Backend, Record, Records, residuals_of, with_residuals
+from ._backend import KeyRecord, Records, StoreBackend, residuals_of, with_residuals
 from ._base import Key
 
 
-class OnServers(Backend):
+class OnServers(StoreBackend):
     """Each key is a `RemoteTable`. Inside `jit`, pushes and pulls are callbacks, in their order."""
 
     def group(self) -> AsyncGroup:
         assert self.settings.servers is not None
         return self.settings.servers
 
-    def table(self, key: Key, record: Record) -> RemoteTable:
+    def table(self, key: Key, record: KeyRecord) -> RemoteTable:
         return record.optimizer_state
 
-    def record(self, old: Record, table: Table) -> Record:
+    def record(self, old: KeyRecord, table: Table) -> KeyRecord:
         return old
 
     def before(self, call: str, records: Records, argument: Any = None) -> None:
@@ -52,7 +52,7 @@ class OnServers(Backend):
 
         signature = type_signature("the key ", types) | self.settings.policy.signature
         self.group().once("init", signature, create)
-        return {key: Record(types[key], tables[key]) for key in values}
+        return {key: KeyRecord(types[key], tables[key]) for key in values}
 
     def push(self, records: Records, values: dict[Key, list[Any]], axis_name: Any) -> Records:
         if axis_name is not None:
@@ -88,7 +88,7 @@ class OnServers(Backend):
         values = jax.tree.map(jnp.array, _call(fetch, types, is_compiled=is_tracing()))
         return dict(zip(records, values, strict=True))
 
-    def read_rows(self, key: Key, record: Record, id_arrays: Any, templates: Any) -> list[Any]:
+    def read_rows(self, key: Key, record: KeyRecord, id_arrays: Any, templates: Any) -> list[Any]:
         table, shape, dtype = self.table(key, record), record.value.shape, record.value.dtype
 
         def fetch(padded: Any) -> np.ndarray:

@@ -8,4 +8,4 @@ from ._pulled_rows import WHOLE, Wanted
 from ._runtime import Run, Runtime
 from ._source import Source
 from ._stored import Stored, call_on_stored, is_stored, plain
-from ._table import Change, DeviceTable, Listen, LocalTable, Replan, Stream, Table
+from ._table import BatchStream, Change, DeviceTable, Listen, LocalTable, Replan, Table

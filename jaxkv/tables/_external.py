@@ -15,7 +15,7 @@ from jaxkv.distributed.reducers import Message, as_message
 
 from ._pulled_rows import WHOLE, PulledRows, Wanted, wanted_by
 from ._source import Source
-from ._table import Listen, Stream, Table
+from ._table import BatchStream, Listen, Table
 
 
 class _Prefetch(NamedTuple):
@@ -37,7 +37,7 @@ class Feeding:
     """
 
     prefetch: _Prefetch | None = None
-    stream: Stream | None = None
+    stream: BatchStream | None = None
     is_lazy: bool = False
     capacities: dict[Any, int] = dataclasses.field(default_factory=dict)
     lazy_by_kind: dict[Any, bool] = dataclasses.field(default_factory=dict)
@@ -148,7 +148,7 @@ class ExternalTable(Table):
         return self, result
 
     @contextlib.contextmanager
-    def fed_by(self, stream: Stream) -> Iterator[None]:
+    def fed_by(self, stream: BatchStream) -> Iterator[None]:
         feeding = self.feeding
         outer, feeding.stream = feeding.stream, stream
         try:

@@ -37,7 +37,7 @@ Replan = Callable[[PyTree, Collection[str]], PyTree]
 """Takes a table's arrays and the names that have dense gradients, and gives their new layout."""
 
 
-class Stream(Protocol):
+class BatchStream(Protocol):
     """A loop over batches.
 
     Attributes:
@@ -115,7 +115,7 @@ class Table(abc.ABC):
         """The table laid out for gradients of these types. This one stays valid."""
         return self
 
-    def fed_by(self, stream: Stream) -> contextlib.AbstractContextManager[None]:
+    def fed_by(self, stream: BatchStream) -> contextlib.AbstractContextManager[None]:
         """Within this context, each batch's rows may be fetched during the step before."""
         return contextlib.nullcontext()
 

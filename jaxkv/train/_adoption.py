@@ -5,9 +5,8 @@ import jax
 from jaxkv.distributed import placed_like
 from jaxkv.store import KVStoreBase
 
-from ._state import TrainState
 from ._workers import Workers
-from .runs import InjectedSettings, Lineage, Succession, new_token
+from .state import InjectedSettings, Lineage, Succession, TrainState, new_token
 
 
 class Adopter:

@@ -10,8 +10,8 @@ import numpy as np
 from jaxkv.core import by_name
 from jaxkv.sparse import as_flat, check_gradient, entries, is_gradient_leaf, is_row_sparse
 
-from ._objective import without_trivial
-from ._state import Skeleton
+from .state import Skeleton
+from .step import without_trivial
 
 
 def gradient_trees(grads: Any, skeleton: Skeleton) -> list[Any]:

@@ -12,11 +12,10 @@ from jaxkv.core.tracing import ProgramCache
 from jaxkv.distributed import constrained, replicated
 from jaxkv.keys import Checked, Rows, Vocabularies
 
-from ._objective import Objective
 from ._planner import Planner
-from ._program import Program
-from ._state import TrainState
 from ._workers import Workers
+from .state import TrainState
+from .step import Objective, Program
 from .vocabularies import (
     Blanks,
     Start,

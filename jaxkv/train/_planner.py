@@ -20,10 +20,9 @@ from jaxkv.tables import Policy, Runtime, Table
 from jaxkv.tables.mesh import Layouts, MeshTable, placement, table_types, whole
 from jaxkv.tables.offload import Folder, Host, OffloadedTable, host_mesh
 
-from ._state import Progress, Skeleton, TrainState
 from ._store_choice import is_custom
 from ._workers import Workers
-from .runs import InjectedSettings, Succession
+from .state import InjectedSettings, Progress, Skeleton, Succession, TrainState
 
 GradientTypes = Callable[[Table, Progress, PyTree], dict[str, Any]]
 """Gives by name the types of the gradients of a step on a batch or on `Parts`."""

@@ -1,6 +1,5 @@
 """The same training program on one device, many devices or many hosts."""
 
-import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -8,9 +7,17 @@ import jax
 import numpy as np
 import optax
 
-from jaxkv.batches import Keys, explaining_gaps
-from jaxkv.core import NON_NEGATIVE, POSITIVE, KVStoreError, check_number, shapes_by_name
-from jaxkv.distributed import meshes, replicated
+from jaxkv.batches import explaining_gaps
+from jaxkv.core import (
+    NON_NEGATIVE,
+    POSITIVE,
+    KVStoreError,
+    PathLike,
+    PyTree,
+    check_number,
+    shapes_by_name,
+)
+from jaxkv.distributed import meshes
 from jaxkv.io.exports import Model, export_together
 from jaxkv.keys import Vocabularies, Vocabulary
 from jaxkv.optim.wrappers import DynamicLossScale
@@ -24,14 +31,11 @@ from ._adoption import Adopter
 from ._exporting import streamed_weights
 from ._given_gradients import check_gradients, gradient_trees
 from ._inspection import Inspector
-from ._objective import Objective
-from ._placement import place_batch
 from ._planner import Planner
-from ._state import Skeleton, TrainState
-from ._step import TrainingStep
+from ._runner import StepRunner
 from ._store_choice import checked_offload, choose_reducer, choose_store, choose_workers, is_custom
-from .runs import HeldInterrupt, Lineage
-from .vocabularies import Blanks, RefusalWatch, blanked
+from .state import HeldInterrupt, Lineage, Skeleton, TrainState
+from .step import Objective, TrainingStep
 
 
 class Trainer:
@@ -90,7 +94,7 @@ class Trainer:
         loss_scale: DynamicLossScale | None = None,
         pack: Any = None,
         vocabularies: Mapping[Any, Vocabulary] | None = None,
-        offload: bool | str | os.PathLike[str] = False,
+        offload: bool | PathLike = False,
     ) -> None:
         if not (loss_fn is None or callable(loss_fn)):
             raise TypeError(f"loss_fn must be a function of (params, batch), but got {loss_fn!r}.")
@@ -102,10 +106,7 @@ class Trainer:
         offload = checked_offload(offload, kvstore, update_on_kvstore, is_sharded, pack)
         kvstore = None if offload else kvstore
         store = choose_store(kvstore, update_on_kvstore, devices, optimizer, is_sharded)
-        self._vocabularies, self._refusals = (
-            _checked_vocabularies(vocabularies, store),
-            RefusalWatch(),
-        )
+        self._vocabularies = _checked_vocabularies(vocabularies, store)
         self._workers = workers = choose_workers(store, devices)
         self._store, self._loss_scale, self._mesh = store, loss_scale, workers.mesh
         self._reducer = reducer = choose_reducer(store, bool(update_on_kvstore), self._mesh)
@@ -118,6 +119,8 @@ class Trainer:
         self._step = TrainingStep(objective, reducer, workers.run)
         self._inspector = Inspector(objective, self._planner, reducer.takes_parts())
         self._adopter = Adopter(workers, is_custom(store))
+        helpers = self._step, self._planner, self._inspector, self._adopter
+        self._runner = StepRunner(*helpers, bool(self._vocabularies))
         self._settings = {
             "the optimizer": optimizer,
             "the compression": (reducer.compression, sorted(reducer.uncompressed)),
@@ -138,7 +141,7 @@ class Trainer:
         return None if self._store is None else self._planner.updates_on_store
 
     def init(
-        self, params: Any, *, key: jax.Array | None = None, model_state: Any = None
+        self, params: PyTree, *, key: jax.Array | None = None, model_state: PyTree = None
     ) -> TrainState:
         """Returns the first state. The arguments are copied, and stay valid.
 
@@ -154,7 +157,7 @@ class Trainer:
         return self._planner.first_state(*first, self._adopter.succession())
 
     def template(
-        self, params: Any, *, key: jax.Array | None = None, model_state: Any = None
+        self, params: PyTree, *, key: jax.Array | None = None, model_state: PyTree = None
     ) -> TrainState:
         """The state that `init` would return, of `jax.ShapeDtypeStruct`s. Nothing is allocated.
 
@@ -168,12 +171,12 @@ class Trainer:
         return self._planner.template(params, self._small(key, model_state))
 
     @meshes.outside_explicit_mesh()
-    def lower(self, state: TrainState, batch: Any) -> jax.stages.Lowered:
+    def lower(self, state: TrainState, batch: PyTree) -> jax.stages.Lowered:
         """The program that `step` runs on a usual batch of these shapes, for `jaxkv.audit`.
 
         Nothing is run, and `state` stays valid. Both arguments may be abstract.
         """
-        state = self._checked(state, may_be_abstract=True)
+        state = self._runner.checked(state, may_be_abstract=True)
         if is_custom(self._store) or not state.table.in_program:
             raise KVStoreError(
                 "With servers, `offload` or a custom store a step is not one program, so it cannot "
@@ -185,7 +188,7 @@ class Trainer:
         return self._workers.trace(*self._step.usual(state.table, state.progress, batch))[1]
 
     @meshes.outside_explicit_mesh()
-    def step(self, state: TrainState, batch: Any) -> tuple[TrainState, dict[str, Any]]:
+    def step(self, state: TrainState, batch: PyTree) -> tuple[TrainState, dict[str, Any]]:
         """Takes one step, and consumes `state`.
 
         In one process it returns as soon as the step has been started. With other workers, servers
@@ -203,8 +206,8 @@ class Trainer:
             and `"loss_scale"` if there is one.
         """
         with HeldInterrupt(lambda: state.is_untouched):
-            checked = self._checked(state)
-            return self._step_on(checked, checked.with_keys(batch))
+            checked = self._runner.checked(state)
+            return self._runner.on_batch(checked, checked.with_keys(batch))
 
     def recover(self, state: TrainState) -> TrainState:
         """The newest state that came of one that is used up, as after Ctrl-C. Any other as it is.
@@ -218,7 +221,7 @@ class Trainer:
                 "No whole state has come of this one: a running step failed, or a copy of it was "
                 "stepped. Restore a checkpoint, or start again with `init`."
             )
-        return self._checked(newest)
+        return self._runner.checked(newest)
 
     @meshes.outside_explicit_mesh()
     def fit(
@@ -230,7 +233,7 @@ class Trainer:
         progress: bool = True,
         evaluate: Callable[[TrainState], Any] | None = None,
         evaluate_every: int | None = None,
-        checkpoint: str | os.PathLike[str] | None = None,
+        checkpoint: PathLike | None = None,
         checkpoint_every: int | None = None,
         resume: bool = False,
         overwrite: bool = False,
@@ -269,13 +272,15 @@ class Trainer:
             the function's entries or its `"value"`.
         """
         tasks = evaluate, evaluate_every, checkpoint, checkpoint_every
-        options = fitting.Options(steps, progress, *tasks, resume, overwrite, callbacks)
-        state, workers = self._adopter.with_run(self._checked(state)), self._workers
-        stepper = fitting.Stepper(self._reader, self._step_on, workers.group, workers.requests())
+        options = fitting.FitOptions(steps, progress, *tasks, resume, overwrite, callbacks)
+        state, workers = self._adopter.with_run(self._runner.checked(state)), self._workers
+        stepper = fitting.Stepper(
+            self._runner.reader, self._runner.on_batch, workers.group, workers.requests()
+        )
         return fitting.fit(stepper, state, batches, options)
 
     @meshes.outside_explicit_mesh()
-    def apply_gradients(self, state: TrainState, grads: Any, batch_size: Any = 1) -> TrainState:
+    def apply_gradients(self, state: TrainState, grads: PyTree, batch_size: Any = 1) -> TrainState:
         """Steps on gradients computed elsewhere, and consumes `state`.
 
         Args:
@@ -286,37 +291,37 @@ class Trainer:
                 compressed by itself, unless there is only one device.
         """
         check_number("batch_size", batch_size, POSITIVE)
-        state = self._checked(state)
+        state = self._runner.checked(state)
         trees = gradient_trees(grads, state.skeleton)
         check_gradients(trees[0], state.table.types)
         divisor = np.float32(batch_size)
         capacities = self._workers.capacities(trees, divisor, state.step)
         parts = self._reducer.given(trees, divisor, capacities)
         with HeldInterrupt(lambda: state.is_untouched):
-            return self._advance(self._step.on_gradients, state, parts, {})[0]
+            return self._runner.on_gradients(state, parts)
 
     @meshes.outside_explicit_mesh()
-    def apply(self, fn: Callable[[Any, Any], Any], state: TrainState, batch: Any) -> Any:
+    def apply(self, fn: Callable[[Any, Any], Any], state: TrainState, batch: PyTree) -> Any:
         """Returns `fn(params, batch)`, compiled, reading only the rows that it looks up."""
-        state = self._checked(state)
+        state = self._runner.checked(state)
         given = state.with_keys(batch, needs_all=False)
         batch = self._workers.place(given, "apply after step {last}", state.step)
         with explaining_gaps(given):
             self._inspector.before_call(fn, state, given, batch)
         return self._workers.local(self._step.call(fn, state.table, state.progress, batch))
 
-    def params(self, state: TrainState) -> Any:
+    def params(self, state: TrainState) -> PyTree:
         """A copy of the parameters, which stays valid after later steps.
 
         What is sharded or on servers may fit on no device, so it comes as NumPy arrays.
         """
-        weights = self._checked(state).table.weights()
+        weights = self._runner.checked(state).table.weights()
         return state.skeleton.fill(self._workers.local(weights))
 
     @meshes.outside_explicit_mesh()
     def export(
         self,
-        path: str | os.PathLike[str],
+        path: PathLike,
         state: TrainState,
         quantize: str | None = None,
         *,
@@ -327,9 +332,9 @@ class Trainer:
         No table is gathered in one place, and `state` stays valid. The arguments are those of
         `jaxkv.export`. What has had a sparse gradient in this trainer's steps is a table too.
         """
-        table, progress = self._checked(state).table, state.progress
+        table, progress = self._runner.checked(state).table, state.progress
 
-        def apply(fn: Any, batch: Any) -> Any:
+        def apply(fn: Any, batch: PyTree) -> Any:
             batch = self._workers.place(batch, "export", state.step)
             return self._step.call(fn, table, progress._replace(vocabularies=None), batch)
 
@@ -337,7 +342,7 @@ class Trainer:
         model = Model(params, state.vocabularies, state.model_state, self._step.sparse, state.keyed)
         export_together(path, self._workers.lockstep, model, quantize, tables)
 
-    def set_params(self, state: TrainState, params: Any) -> TrainState:
+    def set_params(self, state: TrainState, params: PyTree) -> TrainState:
         """Returns `state` with a copy of other parameters, and its optimizer state as it was.
 
         Servers hold one set of weights, so with `"dist_async"` the old state has the new ones too.
@@ -363,103 +368,19 @@ class Trainer:
         state.succession.pass_to(state)
         return state
 
-    def _step_on(self, state: TrainState, given: Any) -> tuple[TrainState, dict[str, Any]]:
-        """`step`, for a batch that has been read."""
-        batch = self._workers.place(given, "step {next}", state.step)
-        with explaining_gaps(given):
-            state, blanks = self._inspector.before_step(state, given, batch)
-        following, metrics = self._advance(self._step.on_batch, state, batch, blanks)
-        if state.vocabularies:
-            self._refusals.see(state.vocabularies, following.vocabularies, batch, metrics)
-        return following, metrics
-
-    def _reader(self, state: TrainState) -> Callable[[Any], Any]:
-        """For `fit`. An external table knows a batch whose rows it has pulled by its identity."""
-        mesh, state = self._mesh, self._checked(state)
-        if state.table.in_program:
-            return state.with_keys
-
-        def placed(batch: Any) -> Any:
-            # On the device a batch is a copy, and `step` leaves it the object that the table knows.
-            given, own = state.with_keys(batch), state.vocabularies
-            batch = place_batch(given, mesh)
-            batch = jax.device_put(batch, replicated(mesh)) if mesh.size == 1 else batch
-            if not own:
-                return batch
-            pairs = zip(own.columns_in(batch).items(), own.columns_in(given).values(), strict=True)
-            return own.with_columns(batch, {k: Keys(x.array, y.kinds) for (k, x), y in pairs})
-
-        return placed
-
-    def _small(self, key: Any, model_state: Any) -> dict[str, Any]:
+    def _small(self, key: Any, model_state: PyTree) -> dict[str, Any]:
         """The first values of all but the table."""
         _check_key(key)
         own = {"loss_scale": self._loss_scale, "vocabularies": self._vocabularies}
         own["run"] = Lineage.new().array()
         return {"step": np.int32(0), "model_state": model_state, "key": key, **own}
 
-    def _advance(
-        self, step: Any, old: TrainState, given: Any, blanks: Blanks
-    ) -> tuple[TrainState, Any]:
-        state = self._planner.planned(self._adopter.adopted(old), self._step.gradient_types, given)
-        if blanks:
-            table = state.table.changed(blanked, blanks, self._workers.run)
-            old = state = self._standing_in(old, state.replace(table=table))
-        table, num_changes = state.table, state.table.num_changes
-        try:
-            table, (progress, metrics) = step(table, state.progress, given)
-        except BaseException:
-            if table.num_changes != num_changes:
-                state.step.delete()
-            elif old.lacks_arrays and not state.lacks_arrays:  # The table undid its changes.
-                self._standing_in(old, state)
-            raise
-        self._workers.pace(metrics["skipped"])
-        if not table.in_program:  # Its rows have moved on, so `state` is used up too.
-            state.step.delete()
-        state = state.stepped(table, progress, self._adopter.succession())
-        old.succession.pass_to(state)
-        return state, self._workers.local(metrics)
-
-    def _standing_in(self, old: TrainState, state: TrainState) -> TrainState:
-        """Uses up `old`, whose arrays have gone to `state` with no step, for `recover` to find."""
-        step = meshes.copy_to_all(old.step, self._mesh).block_until_ready()
-        state = state.replace(step=step, succession=self._adopter.succession())
-        old.succession.pass_to(state)
-        old.step.delete()
-        return state
-
     def _reachable(self, call: str, state: TrainState) -> TrainState:
         if is_custom(self._store) and self.update_on_kvstore:
             raise KVStoreError(
                 f"{call} cannot reach what a custom store holds. Use update_on_kvstore=False."
             )
-        return self._checked(state)
-
-    def _checked(self, state: Any, may_be_abstract: bool = False) -> TrainState:
-        if not isinstance(state, TrainState):
-            raise TypeError(
-                f"Expected a state from `Trainer.init`, but got {type(state).__name__}."
-            )
-        if isinstance(state.step, jax.core.Tracer):
-            raise TypeError("A Trainer compiles its own steps. Call it outside `jit` and `scan`.")
-        if state.is_abstract and not may_be_abstract:
-            raise TypeError(
-                "This state is a template, and has no values. Get one from `Trainer.init`, or from "
-                "`jaxkv.restore(path, like=template)`."
-            )
-        if state.is_consumed:
-            raise ValueError(
-                "This state was consumed by an earlier step. Use the one that the step returned, "
-                "as in `state, metrics = trainer.step(state, batch)`. After an interrupt, get "
-                "that with `state = trainer.recover(state)`."
-            )
-        if self._vocabularies and not state.vocabularies:
-            raise ValueError(
-                "This state has no vocabularies, so raw ids would be read as rows. Use one from "
-                "this trainer's `init`."
-            )
-        return self._planner.bound(state)
+        return self._runner.checked(state)
 
 
 def _checked_vocabularies(given: Any, store: KVStoreBase | None) -> Vocabularies | None:

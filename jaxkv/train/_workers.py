@@ -24,9 +24,9 @@ from jaxkv.distributed import (
 from jaxkv.kernels import without_kernels, xla_only
 
 from ._given_gradients import gradient_signature, most_entries
-from ._placement import abstract_batch, batch_signature, join_parts, place_batch
-from ._state import Skeleton
 from .fit import Requests
+from .state import Skeleton
+from .step import abstract_batch, batch_signature, join_parts, place_batch
 
 _CPU_STEPS_IN_FLIGHT = 2
 

@@ -13,7 +13,7 @@ import numpy as np
 from jaxkv.core import by_name
 from jaxkv.distributed.reducers import Message
 from jaxkv.optim.state import Role, StateSpec, Unapplied
-from jaxkv.tables import ExternalTable, Policy, Stream, Wanted
+from jaxkv.tables import BatchStream, ExternalTable, Policy, Wanted
 
 from ._exchange import pull_from_servers, push_to_servers
 from ._group import AsyncGroup
@@ -75,7 +75,7 @@ class RemoteTable(ExternalTable):
         return self.staleness.is_within_bound(further_pushes=1)
 
     @contextlib.contextmanager
-    def fed_by(self, stream: Stream) -> Iterator[None]:
+    def fed_by(self, stream: BatchStream) -> Iterator[None]:
         with super().fed_by(stream):
             yield
             if (bookmark := self.bookmark()) is not None:

@@ -19,7 +19,7 @@ from jaxkv.tables import Policy
 
 from ._files import FileArray
 from ._folder import Folder
-from ._programs import Part, traced
+from ._programs import PrunedProgram, traced
 
 
 def host_mesh() -> Mesh:
@@ -162,7 +162,7 @@ def _first_state(params: Any, like: Any, policy: Policy) -> Any:
             leaves[own] = _holding(leaves[own], _in_chunks(rows_at, leaves[own], named[name]))
     program, _ = traced(lambda x: meshes.fresh_copies(policy.init(x)), [params])
     rest = [index for index, leaf in enumerate(leaves) if not isinstance(leaf, FileArray)]
-    part, inputs = Part(program, rest, [], replicated(host_mesh())), list(named.values())
+    part, inputs = PrunedProgram(program, rest, [], replicated(host_mesh())), list(named.values())
     made = part.run(part.fetch(inputs), inputs)
     return structure.unflatten(made.get(index, leaf) for index, leaf in enumerate(leaves))
 

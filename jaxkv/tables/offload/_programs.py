@@ -15,7 +15,7 @@ from jaxkv.tables import call_on_stored
 from ._files import FileArray, call_on_files
 
 
-class Part:
+class PrunedProgram:
     """Some results of a program, and only the work that those need.
 
     Attributes:

@@ -28,7 +28,7 @@ from jaxkv.tables import (
 )
 
 from ._placement import Host, arrays_by_row, filled, host_mesh, types_in
-from ._programs import Part, traced
+from ._programs import PrunedProgram, traced
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -101,7 +101,9 @@ class OffloadedTable(ExternalTable):
         dense = [name for name, x in named.items() if name not in tables and x.shape]
         resident = {*arrays_by_row(self.types, self.policy, dense), *map([*named].index, dense)}
         program, _ = traced(self._flat(_push), [self._leaves, grads])
-        needed = Part(program, resident, self._leaves, replicated(self._runtime.mesh)).reads
+        needed = PrunedProgram(
+            program, resident, self._leaves, replicated(self._runtime.mesh)
+        ).reads
         # Rows that lag are read through a history, which only the host has.
         is_apart = not lags(opt_state) and arrays_by_row(
             self.types, self.policy, tables
@@ -127,12 +129,12 @@ class OffloadedTable(ExternalTable):
         inputs, count = [*self._leaves, *given], len(self._leaves)
         types = tuple([(type(x), x.shape, x.dtype) for x in inputs])
 
-        def make() -> tuple[list[Part], Any]:
+        def make() -> tuple[list[PrunedProgram], Any]:
             program, (_, result) = traced(self._flat(change), [self._leaves, *arguments])
             rest = set(range(len(program.out_avals))) - {*self.host.resident}
             sides = (self.host.resident, self._runtime.mesh), (rest, host_mesh())
             return [
-                Part(program, own, self._leaves, replicated(mesh)) for own, mesh in sides
+                PrunedProgram(program, own, self._leaves, replicated(mesh)) for own, mesh in sides
             ], flatten(result)[1]
 
         kind = change, structure, self._structure, self.host.resident

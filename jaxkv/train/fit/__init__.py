@@ -3,6 +3,6 @@
 from ._callbacks import Callback
 from ._early_stopping import EarlyStopping
 from ._loop import fit
-from ._options import Options
+from ._options import FitOptions
 from ._requests import Requests
 from ._tasks import Stepper

@@ -2,24 +2,12 @@
 
 import collections
 import json
-from collections.abc import Callable, Iterable, Mapping
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
 
 import numpy as np
 
-
-class Context(NamedTuple):
-    """What jaxkv's own callbacks need of a `fit`.
-
-    Attributes:
-        record_run: Saves at `checkpoint`, unless this run has been saved there.
-    """
-
-    evaluates: bool = True
-    checkpoint: Path | None = None
-    overwrites: bool = False
-    record_run: Callable[[], None] | None = None
+from jaxkv.train.state import TrainState
 
 
 class Callback:
@@ -29,7 +17,7 @@ class Callback:
     keeps rising through several calls, and through a resume.
     """
 
-    def on_start(self, state: Any) -> bool | None:
+    def on_start(self, state: TrainState) -> bool | None:
         """Called with the state that `fit` was given, before `set_state`."""
         return None
 
@@ -41,7 +29,7 @@ class Callback:
         """
         return None
 
-    def on_evaluation(self, step: int, results: dict[str, Any], state: Any) -> bool | None:
+    def on_evaluation(self, step: int, results: dict[str, Any], state: TrainState) -> bool | None:
         """Called with what `evaluate` returned, and the state that it was given."""
         return None
 
@@ -59,15 +47,6 @@ class Callback:
         """Whether a run that this callback has ended takes no more steps when it is resumed."""
         return True
 
-    def _jaxkv_check(self, context: Context) -> None:
-        """Refuses a `fit` that it cannot serve."""
-
-    def _jaxkv_join(self, context: Context, state: Any) -> None:
-        """Called before the first step, with the state that is trained."""
-
-    def _jaxkv_leave(self) -> None:
-        """Called however the `fit` ends."""
-
 
 class _OnStep(Callback):
     def __init__(self, function: Callable[..., Any]) -> None:
@@ -80,30 +59,23 @@ class _OnStep(Callback):
 class Callbacks:
     """Those of one `fit`. A checkpoint knows each by its class or function, and by their order."""
 
-    def __init__(self, given: Any, context: Context) -> None:
+    def __init__(self, given: Any) -> None:
         if not isinstance(given, Iterable | None):
             raise TypeError(f"callbacks must be a list, but got {given!r}. Put it in one.")
         self._named: dict[str, Callback] = {}
-        self._context = context
         counts: collections.Counter[str] = collections.Counter()
         for callback in given or ():
             _check_type(callback)
             name = getattr(callback, "__name__", type(callback).__name__)
             counts[name] += 1
             own = callback if isinstance(callback, Callback) else _OnStep(callback)
-            own._jaxkv_check(context)
             self._named[f"{name} {counts[name]}"] = own
 
     def __bool__(self) -> bool:
         return bool(self._named)
 
-    def join(self, state: Any) -> None:
-        for callback in self._named.values():
-            callback._jaxkv_join(self._context, state)
-
-    def leave(self) -> None:
-        for callback in self._named.values():
-            callback._jaxkv_leave()
+    def __iter__(self) -> Iterator[Callback]:
+        return iter(self._named.values())
 
     def tell(self, event: str, *arguments: Any) -> str | None:
         """Calls a method of each. Returns the name of the first that asks for the end."""

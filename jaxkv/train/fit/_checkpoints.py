@@ -13,10 +13,10 @@ import jax
 from jaxkv.distributed import ProcessGroup
 from jaxkv.io.checkpoint import restore, restore_noted, save_noted
 from jaxkv.io.storage import has_checkpoint
-from jaxkv.train.runs import Lineage, Place
+from jaxkv.train.state import Lineage, Place, TrainState
 
 from ._ownership import Saved
-from ._records import Call, Position, Record, for_workers
+from ._records import FitCall, FitRecord, Position, for_workers
 
 _FREED_BYTES = 64 * 2**20
 _log = logging.getLogger("jaxkv")
@@ -32,8 +32,8 @@ class Resumption(NamedTuple):
         restores: Whether the checkpoint's state replaces the given one.
     """
 
-    record: Record
-    call: Call
+    record: FitRecord
+    call: FitCall
     number: int
     following: int
     is_passed: bool
@@ -59,9 +59,9 @@ class Checkpoints:
     number: int = 0
     is_opening: bool = True
     holds_run: bool = False
-    _records: list[Record] = dataclasses.field(default_factory=list)  # By rank.
+    _records: list[FitRecord] = dataclasses.field(default_factory=list)  # By rank.
 
-    def start_new(self, state: Any) -> None:
+    def start_new(self, state: TrainState) -> None:
         """For a call that resumes nothing."""
         saved = Saved.at(self.path, self.savers)
         self.holds_run = self._precedes(saved, state)
@@ -69,7 +69,7 @@ class Checkpoints:
         with contextlib.suppress(ValueError):  # Other workers could not resume those calls anyway.
             self._records = self._records_in(saved.notes) if saved and self.holds_run else []
 
-    def resumptions(self, state: Any) -> tuple[list[Resumption], bool]:
+    def resumptions(self, state: TrainState) -> tuple[list[Resumption], bool]:
         """The calls that this one may resume, and whether other batches make it a new one."""
         saved, own = Saved.at(self.path, self.job), Lineage.of(state.run)
         self.holds_run = is_ancestor = self._precedes(saved, state)
@@ -96,7 +96,7 @@ class Checkpoints:
         # Between the calls that it passes over, a script may have changed the state.
         return [self._resuming(number, not is_ancestor or number == len(calls) - 1)], False
 
-    def as_reader(self, state: Any) -> Any:
+    def as_reader(self, state: TrainState) -> Any:
         """`state` with the saved vocabularies, which may take other ids for padding."""
         if not state.vocabularies:
             return state
@@ -105,7 +105,7 @@ class Checkpoints:
                 **restore(self.path, {"vocabularies": state.vocabularies}, partial=True)
             )
 
-    def restored(self, state: Any) -> Any:
+    def restored(self, state: TrainState) -> Any:
         def see(_: Any) -> None:
             if not self._records:
                 raise ValueError(
@@ -125,7 +125,7 @@ class Checkpoints:
         self.holds_run = True
         return restored
 
-    def follow_last(self, state: Any) -> None:
+    def follow_last(self, state: TrainState) -> None:
         """Makes this the call after those that are recorded."""
         self.number = len(calls := self._calls)
         self.is_opening = Lineage.of(state.run).place_at(self.path) is None
@@ -134,14 +134,18 @@ class Checkpoints:
         ):
             self.number -= 1  # A quicker worker has begun it.
 
-    def records(self, own: Record, bookmarks: Mapping[int, Any] | None = None) -> list[Record]:
+    def records(
+        self, own: FitRecord, bookmarks: Mapping[int, Any] | None = None
+    ) -> list[FitRecord]:
         """Every worker's, given this one's record of this call alone.
 
         Those who do not save with it are where the `bookmarks` of their last pushes say.
         """
         return [self._record_of(rank, own, bookmarks or {}) for rank in range(self.job.size)]
 
-    def save(self, state: Any, own: Record, bookmarks: Callable[[], Mapping[int, Any]]) -> None:
+    def save(
+        self, state: TrainState, own: FitRecord, bookmarks: Callable[[], Mapping[int, Any]]
+    ) -> None:
         """`bookmarks` gives those that go with the weights that have just been read."""
         if self.holds_run or not self.overwrites:  # Another job may have been given this path.
             saved = Saved.at(self.path, self.savers)
@@ -166,10 +170,10 @@ class Checkpoints:
         return self.savers.size == self.job.size
 
     @property
-    def _calls(self) -> list[Call]:
+    def _calls(self) -> list[FitCall]:
         return self._records[self.job.rank].calls if self._records else []
 
-    def _precedes(self, saved: Saved | None, state: Any) -> bool:
+    def _precedes(self, saved: Saved | None, state: TrainState) -> bool:
         """Whether `state` is the saved state, or came of it."""
         if saved is None or saved.lineage is None:
             return False
@@ -177,7 +181,7 @@ class Checkpoints:
         step = int(state.step) if self._saves_for_all else math.inf
         return Lineage.of(state.run).descends_from(saved.lineage, saved.step, step)
 
-    def _refuse_to_lose(self, saved: Saved | None, state: Any) -> None:
+    def _refuse_to_lose(self, saved: Saved | None, state: TrainState) -> None:
         if saved and not (self.holds_run or self.overwrites):
             raise ValueError(
                 f"The checkpoint at {self.path} {saved.whose(state)}, so `fit` would lose it. To "
@@ -185,7 +189,7 @@ class Checkpoints:
                 "path; to replace it, pass overwrite=True."
             )
 
-    def _record_of(self, rank: int, own: Record, bookmarks: Mapping[int, Any]) -> Record:
+    def _record_of(self, rank: int, own: FitRecord, bookmarks: Mapping[int, Any]) -> FitRecord:
         (call,), record = (
             own.calls,
             self._records[rank] if self._records else own._replace(calls=[]),
@@ -201,8 +205,8 @@ class Checkpoints:
             record = record.with_call(*bookmarks[rank])
         return record._replace(stop=None)
 
-    def _records_in(self, notes: Mapping[str, Any]) -> list[Record]:
-        records = [Record.from_notes(fields) for fields in notes.get("fit", ())]
+    def _records_in(self, notes: Mapping[str, Any]) -> list[FitRecord]:
+        records = [FitRecord.from_notes(fields) for fields in notes.get("fit", ())]
         return for_workers(records, self.job.size) if records else []
 
     def _resuming(self, number: int, restores: bool = False) -> Resumption:
@@ -224,13 +228,15 @@ class Checkpoints:
         # Its calls look alike. This one finishes the last, and those that follow catch up with it.
         return [self._resuming(last, restores=True)._replace(following=opening + 1)]
 
-    def _cut_short(self, state: Any, place: Place) -> Resumption:
+    def _cut_short(self, state: TrainState, place: Place) -> Resumption:
         """A copy of an exception's state knows no more than how far it has come."""
         self._records = state.succession.unfinished or self._records
         number, batches = min(place.call, len(self._calls)), place.batches or 0
         if number == len(self._calls):
-            call = Call(Position(batches), max(int(state.step) - batches, 0), [], not number, False)
-            record = Record([*self._calls, call], True, None, {}, ["loss", "skipped"])
+            call = FitCall(
+                Position(batches), max(int(state.step) - batches, 0), [], not number, False
+            )
+            record = FitRecord([*self._calls, call], True, None, {}, ["loss", "skipped"])
             return Resumption(record, call, number, number + 1, False, False)
         resumption = self._resuming(number)
         if (known := resumption.call.position).batches == batches:
@@ -250,7 +256,7 @@ def _noting_the_template() -> Iterator[None]:
         raise
 
 
-def _free_tables(state: Any) -> None:
+def _free_tables(state: TrainState) -> None:
     """Consumes a large state before its successor is read, since both may not fit."""
     arrays = [leaf for leaf in jax.tree.leaves(state.table) if isinstance(leaf, jax.Array)]
     has_custom_store = state.store_settings is None and state.kvstore is not None

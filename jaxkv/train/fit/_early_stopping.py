@@ -2,16 +2,31 @@
 
 import math
 import os
-from typing import Any
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxkv.core import NON_NEGATIVE, check_choice, check_count, check_number
 from jaxkv.io.checkpoint import checked_path, group_of, save_noted
-from jaxkv.train.runs import Lineage
+from jaxkv.train.state import Lineage, TrainState
 
-from ._callbacks import Callback, Context
+from ._callbacks import Callback
 from ._ownership import Saved
+
+
+class FitContext(NamedTuple):
+    """What `EarlyStopping` must know of a `fit` to keep the best state beside its checkpoint.
+
+    Attributes:
+        record_run: Saves at `checkpoint`, unless this run has been saved there.
+    """
+
+    evaluates: bool = True
+    checkpoint: Path | None = None
+    overwrites: bool = False
+    record_run: Callable[[], None] | None = None
 
 
 class EarlyStopping(Callback):
@@ -53,20 +68,20 @@ class EarlyStopping(Callback):
         self.best_step: int | None = None
         self._waited = self._trained = 0
         self._run: Any = None
-        self._context, self._is_earlier_best_own = Context(), False
+        self._context, self._is_earlier_best_own = FitContext(), False
 
     @property
     def stopped(self) -> bool:
         """Whether its patience has run out."""
         return self._waited >= self._patience
 
-    def on_start(self, state: Any) -> bool:
+    def on_start(self, state: TrainState) -> bool:
         is_other = self._run not in (None, Lineage.of(state.run).identity)
         if is_other or int(state.step) < self._trained:
             self.best_value, self.best_step, self._waited, self._trained = None, None, 0, 0
         return self.stopped
 
-    def on_evaluation(self, step: int, results: dict[str, Any], state: Any) -> bool:
+    def on_evaluation(self, step: int, results: dict[str, Any], state: TrainState) -> bool:
         metric = self._goal[0]
         if metric not in results or np.size(results[metric]) != 1:
             raise ValueError(
@@ -94,7 +109,8 @@ class EarlyStopping(Callback):
     def stays_stopped(self) -> bool:
         return self.stopped
 
-    def _jaxkv_join(self, context: Context, state: Any) -> None:
+    def _join_fit(self, context: FitContext, state: TrainState) -> None:
+        """Called before the first step, with the state that is trained."""
         self._context, self._run = context, Lineage.of(state.run).identity
         if (saved := self._saved(state)) and not Lineage.of(state.run).is_recorded:
             # 81e6be5 recorded no run. A script that it began goes on with the best that it has
@@ -102,10 +118,12 @@ class EarlyStopping(Callback):
             self._is_earlier_best_own = self.best_value is not None or saved.step > int(state.step)
         self._value_of(saved, state)
 
-    def _jaxkv_leave(self) -> None:
-        self._context = Context()
+    def _leave_fit(self) -> None:
+        """Called however the `fit` ends."""
+        self._context = FitContext()
 
-    def _jaxkv_check(self, context: Context) -> None:
+    def _check_fit(self, context: FitContext) -> None:
+        """Refuses a `fit` that it cannot serve."""
         if not context.evaluates:
             raise ValueError("EarlyStopping watches evaluations. Pass `evaluate` to `fit`.")
         best, checkpoint = (
@@ -127,7 +145,7 @@ class EarlyStopping(Callback):
             math.inf if best is None else best - value if self._goal[1] == "min" else value - best
         )
 
-    def _keep(self, state: Any, value: float) -> None:
+    def _keep(self, state: TrainState, value: float) -> None:
         """A resumed run may be behind its best state, and find lesser ones on the way there."""
         if self._best is None:
             return
@@ -136,12 +154,12 @@ class EarlyStopping(Callback):
                 self._context.record_run()
             save_noted(self._best, state, lambda: {"best": {"goal": self._goal, "value": value}})
 
-    def _saved(self, state: Any) -> Saved | None:
+    def _saved(self, state: TrainState) -> Saved | None:
         if self._best is None:
             return None
         return Saved.at(checked_path(self._best), group_of(state, restores=False))
 
-    def _value_of(self, saved: Saved | None, state: Any) -> float | None:
+    def _value_of(self, saved: Saved | None, state: TrainState) -> float | None:
         """That of the state at `best`, or None if any state may go there. Refuses another's."""
         if saved is None:
             return None

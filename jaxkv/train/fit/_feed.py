@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxkv.core import warn
+from jaxkv.train.state import TrainState
 
 from ._digests import checksum, fingerprint
 from ._records import Position
@@ -181,6 +182,6 @@ def _has_state(source: Any) -> bool:
     return all(callable(getattr(source, name, None)) for name in ("get_state", "set_state"))
 
 
-def _literal(state: Any) -> str:
+def _literal(state: TrainState) -> str:
     with np.printoptions(legacy="1.25"):  # NumPy's numbers then print as Python's do.
         return repr(state)

@@ -38,7 +38,7 @@ class _Columns:
             self._rows = []
 
 
-class History:
+class MetricHistory:
     """Metrics, which leave the device only once `lag` more steps have been started.
 
     `see` is given each step's on the host, and whether the `fit` is at its end.

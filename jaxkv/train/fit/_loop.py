@@ -5,14 +5,18 @@ import inspect
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from typing import Any
 
+from jaxkv.train.state import TrainState
+
 from ._history import progress_bar
-from ._options import Options
+from ._options import FitOptions
 from ._records import Position
-from ._signals import Deferred, Interrupt, Termination
+from ._signals import DeferredSignal, Interrupt, Termination
 from ._tasks import Stepper, Tasks
 
 
-def fit(stepper: Stepper, state: Any, batches: Iterable[Any], options: Options) -> tuple[Any, Any]:
+def fit(
+    stepper: Stepper, state: TrainState, batches: Iterable[Any], options: FitOptions
+) -> tuple[Any, Any]:
     """See `Trainer.fit`."""
     if isinstance(batches, Mapping) or hasattr(batches, "columns") or inspect.isroutine(batches):
         raise TypeError(
@@ -39,10 +43,10 @@ def fit(stepper: Stepper, state: Any, batches: Iterable[Any], options: Options) 
 
 
 class _Loop:
-    """It is the `Stream` of an external table, and tells the signals' handlers its `Phase`."""
+    """It is the `BatchStream` of an external table, and tells the signals' handlers its `Phase`."""
 
     def __init__(
-        self, stepper: Stepper, tasks: Tasks, batches: Iterable[Any], options: Options
+        self, stepper: Stepper, tasks: Tasks, batches: Iterable[Any], options: FitOptions
     ) -> None:
         self._stepper, self._tasks, self._feed, self._options = stepper, tasks, tasks.feed, options
         limits = [len(batches) if isinstance(batches, Sized) else None, options.steps]
@@ -53,7 +57,7 @@ class _Loop:
 
     def run(self) -> None:
         self._interrupt = Interrupt(self._stepper.requests, self)
-        self._signals: list[Deferred] = [self._interrupt]
+        self._signals: list[DeferredSignal] = [self._interrupt]
         if self._options.checkpoint is not None:
             self._signals.insert(0, Termination(self._stepper.requests, self))
         try:

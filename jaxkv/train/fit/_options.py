@@ -11,7 +11,7 @@ from jaxkv.core import check_count
 
 
 @dataclasses.dataclass(frozen=True)
-class Options:
+class FitOptions:
     """Those of `Trainer.fit`."""
 
     steps: int | None

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 from jaxkv.distributed import ProcessGroup
 from jaxkv.io.checkpoint import restore_noted
 from jaxkv.io.storage import has_checkpoint
-from jaxkv.train.runs import Lineage, SavedLineage
+from jaxkv.train.state import Lineage, SavedLineage, TrainState
 
 
 class Saved(NamedTuple):
@@ -33,10 +33,10 @@ class Saved(NamedTuple):
         found = answers[reader]
         return found and cls(found[0] and Lineage.of(found[0]), found[1], found[2])
 
-    def is_of_run(self, state: Any) -> bool:
+    def is_of_run(self, state: TrainState) -> bool:
         return self.lineage is not None and self.lineage.identity == Lineage.of(state.run).identity
 
-    def whose(self, state: Any) -> str:
+    def whose(self, state: TrainState) -> str:
         """Why `state` may not replace it, for a message."""
         if self.lineage is None:
             return "is damaged, or is not of a trainer's state"

@@ -26,7 +26,7 @@ class Position(NamedTuple):
     checksum: int | None = None
 
 
-class Call(NamedTuple):
+class FitCall(NamedTuple):
     """How far one call has come.
 
     Attributes:
@@ -43,7 +43,7 @@ class Call(NamedTuple):
     is_finished: bool
 
 
-class Record(NamedTuple):
+class FitRecord(NamedTuple):
     """One worker's part of a checkpoint's notes.
 
     Attributes:
@@ -54,7 +54,7 @@ class Record(NamedTuple):
         metrics: The names of a step's metrics.
     """
 
-    calls: list[Call]
+    calls: list[FitCall]
     is_evaluated: bool
     stop: list[Any] | None
     callbacks: dict[str, Any]
@@ -68,19 +68,19 @@ class Record(NamedTuple):
             position, is_last = Position(*saved), index == len(fields["calls"]) - 1
             is_stopped = stop is not None and stop[0] <= position.batches
             flags = rest or (index == 0, position.is_at_end or is_stopped or not is_last)
-            calls.append(Call(position, first_step, evaluations, *flags))
+            calls.append(FitCall(position, first_step, evaluations, *flags))
         return cls(**{**fields, "calls": calls})
 
-    def with_call(self, number: int, call: Call) -> Self:
+    def with_call(self, number: int, call: FitCall) -> Self:
         return self._replace(calls=[*self.calls[:number], call, *self.calls[number + 1 :]])
 
 
-def for_workers(records: list[Record], size: int) -> list[Record]:
+def for_workers(records: list[FitRecord], size: int) -> list[FitRecord]:
     """The records of so many workers. Another number of them can only share the same batches."""
     if len(records) == size:
         return records
 
-    def shared(calls: tuple[Call, ...], rank: int) -> Call:
+    def shared(calls: tuple[FitCall, ...], rank: int) -> FitCall:
         positions = [call.position for call in calls]
         if len({position.batches for position in positions}) > 1:
             raise ValueError(

@@ -6,7 +6,7 @@ import threading
 import time
 from typing import Any, Protocol
 
-from jaxkv.train.runs import Handler
+from jaxkv.train.state import Handler
 
 from ._requests import Requests
 
@@ -33,7 +33,7 @@ class _StalledError(BaseException):
     """Ends the wait for a batch, in a process that SIGTERM is about to end."""
 
 
-class Deferred(Handler):
+class DeferredSignal(Handler):
     """Turns a signal into a request, which `pass_on` fulfils.
 
     Attributes:
@@ -107,7 +107,7 @@ class Deferred(Handler):
         raise self.ending
 
 
-class Interrupt(Deferred):
+class Interrupt(DeferredSignal):
     """Ctrl-C. A second one does not wait, and saves nothing.
 
     Attributes:
@@ -129,7 +129,7 @@ class Interrupt(Deferred):
             self.pass_on()
 
 
-class Termination(Deferred):
+class Termination(DeferredSignal):
     """SIGTERM."""
 
     number, request, patience, ending = signal.SIGTERM, "terminate", 5.0, _StalledError

@@ -6,16 +6,18 @@ from typing import Any
 
 import numpy as np
 
+from jaxkv.core import PyTree
 from jaxkv.distributed import ProcessGroup
 from jaxkv.io.checkpoint import checked_path, leaves_to_save
-from jaxkv.train.runs import Lineage
+from jaxkv.train.state import Lineage, TrainState
 
-from ._callbacks import Callbacks, Context
+from ._callbacks import Callbacks
 from ._checkpoints import Checkpoints, Resumption
+from ._early_stopping import EarlyStopping, FitContext
 from ._feed import Feed
-from ._history import History
-from ._options import Options
-from ._records import Call, Position, Record
+from ._history import MetricHistory
+from ._options import FitOptions
+from ._records import FitCall, FitRecord, Position
 from ._replay import pass_over
 from ._requests import Requests
 from ._wasted_steps import WastedSteps
@@ -33,8 +35,8 @@ class Stepper:
         reader: For a state, the function that makes a batch ready for `step`.
     """
 
-    reader: Callable[[Any], Callable[[Any], Any]]
-    step: Callable[[Any, Any], tuple[Any, dict[str, Any]]]
+    reader: Callable[[TrainState], Callable[[Any], PyTree]]
+    step: Callable[[TrainState, PyTree], tuple[TrainState, dict[str, Any]]]
     group: ProcessGroup
     requests: Requests
 
@@ -48,16 +50,21 @@ class Tasks:
         is_finished: Whether this call has taken all its steps.
     """
 
-    def __init__(self, stepper: Stepper, state: Any, options: Options) -> None:
+    def __init__(self, stepper: Stepper, state: TrainState, options: FitOptions) -> None:
         self._stepper, self._requests = stepper, stepper.requests
         self.state, self._options = state, options
         path = None if options.checkpoint is None else checked_path(options.checkpoint)
-        context = Context(options.evaluate is not None, path, options.overwrite, self._record_run)
-        self._callbacks = Callbacks(options.callbacks, context)
+        context = FitContext(
+            options.evaluate is not None, path, options.overwrite, self._record_run
+        )
+        self._context, self._callbacks = context, Callbacks(options.callbacks)
+        self._early_stoppers = [x for x in self._callbacks if isinstance(x, EarlyStopping)]
+        for stopping in self._early_stoppers:
+            stopping._check_fit(context)
         groups = stepper.group, stepper.requests.group
         self._checkpoints = Checkpoints(path, options.overwrite, *groups) if path else None
         lag = _STEPS_TO_STOP - 1 if self._callbacks else _STEPS_IN_FLIGHT
-        self.history = History(self._see, lag)
+        self.history = MetricHistory(self._see, lag)
         self.is_passed = self.is_finished = self.is_evaluating = False
         self._following = 0  # The number of the script's next call.
         self._first_step, self._evaluations = int(state.step), list[Any]()
@@ -87,7 +94,8 @@ class Tasks:
             self._find_call(checkpoints)
             if self._options.resume or own.place_at(checkpoints.path):
                 own = own.placed(checkpoints.path, self._following - 1)
-        callbacks.join(self.state)
+        for stopping in self._early_stoppers:
+            stopping._join_fit(self._context, self.state)
         requests.share("the start of `fit`")
         self._seen = self._start = self.done
         self.wasted = WastedSteps(self.state)
@@ -123,7 +131,7 @@ class Tasks:
         self._checkpoints.save(self.state, self._record(), self.state.table.saved_bookmarks)
         self._saved_as = progress
 
-    def bookmark(self, position: Position) -> tuple[int, Call] | None:
+    def bookmark(self, position: Position) -> tuple[int, FitCall] | None:
         """This call at a position, for another worker's save."""
         if not self._checkpoints:
             return None
@@ -141,7 +149,8 @@ class Tasks:
 
     def close(self) -> None:
         """The callbacks and the history refer to this, and would keep the last state alive."""
-        self._callbacks.leave()
+        for stopping in self._early_stoppers:
+            stopping._leave_fit()
         vars(self).clear()
 
     def _find_call(self, checkpoints: Checkpoints) -> None:
@@ -239,8 +248,8 @@ class Tasks:
         if self._checkpoints and not self._checkpoints.holds_run:
             self.save()
 
-    def _record(self) -> Record:
-        return Record(
+    def _record(self) -> FitRecord:
+        return FitRecord(
             calls=[self._call(self.feed.saved())],
             is_evaluated=self._told_at == self.done,
             stop=self._requests.own.get("stop"),
@@ -248,10 +257,10 @@ class Tasks:
             metrics=self.history.names,
         )
 
-    def _call(self, position: Position) -> Call:
+    def _call(self, position: Position) -> FitCall:
         assert self._checkpoints is not None
         is_opening = self._checkpoints.is_opening
-        return Call(position, self._first_step, self._evaluations, is_opening, self.is_finished)
+        return FitCall(position, self._first_step, self._evaluations, is_opening, self.is_finished)
 
     def _see(self, metrics: dict[str, Any], is_last: bool) -> None:
         self._seen += 1

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxkv.core import warn
+from jaxkv.train.state import TrainState
 
 _FIRST_LOOK, _LONGEST_GAP = 32, 1024  # Steps. A look at the optimizer's state waits for the device.
 _MOST_SKIPPED, _WINDOW = 1000, 10_000  # A run that skips more is not training on its data.
@@ -32,7 +33,7 @@ _DROPPED = (
 class WastedSteps:
     """Warns at the first such batch, and at the end with the counts. Many are an error."""
 
-    def __init__(self, state: Any) -> None:
+    def __init__(self, state: TrainState) -> None:
         self._dropped_before = state.table.unapplied().dropped
         scale = state.loss_scale
         self._least_scale = None if scale is None else float(scale.min_loss_scale)
@@ -65,14 +66,14 @@ class WastedSteps:
             if not is_last:
                 warn(f"`fit` skipped its batch number {number}, because {cause}.")
 
-    def look_at(self, state: Any, done: int) -> None:
+    def look_at(self, state: TrainState, done: int) -> None:
         """Looks now and then for steps that the optimizer has dropped."""
         is_time = done % _LONGEST_GAP == 0 or (done >= _FIRST_LOOK and done.bit_count() == 1)
         if is_time and not self._has_told_of_dropped and (count := self._num_dropped(state)):
             self._has_told_of_dropped = True
             warn(f"The optimizer dropped {count} of the first {done} steps, because {_DROPPED}.")
 
-    def conclude(self, state: Any) -> None:
+    def conclude(self, state: TrainState) -> None:
         """Gives the counts, once the metrics of all steps have been seen."""
         total, problems = self._num_seen, []
         if count := self._num_skipped:
@@ -93,5 +94,5 @@ class WastedSteps:
         if problems:
             warn(" ".join(problems))
 
-    def _num_dropped(self, state: Any) -> int:
+    def _num_dropped(self, state: TrainState) -> int:
         return state.table.unapplied().dropped - self._dropped_before

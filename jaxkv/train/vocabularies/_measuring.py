@@ -19,7 +19,7 @@ from jaxkv.tables import DeviceTable
 _SAMPLES, _CHUNK = 4096, 2**18  # Rows, and elements.
 
 
-class Span(NamedTuple):
+class RowRange(NamedTuple):
     """Some consecutive rows of a table, with the ids of a sample or with the row to give them."""
 
     start: Any
@@ -27,15 +27,15 @@ class Span(NamedTuple):
     detail: Any
 
     @classmethod
-    def sampled(cls, start: int, stop: int, num_rows: int) -> "Span":
+    def sampled(cls, start: int, stop: int, num_rows: int) -> "RowRange":
         ids = np.linspace(start, stop, min(num_rows, _SAMPLES), endpoint=False)
         return cls(np.int32(start), np.int32(stop), ids.astype(np.int32))
 
 
-def measured(table: DeviceTable, spans: Mapping[str, Span]) -> tuple[DeviceTable, Any]:
+def measured(table: DeviceTable, spans: Mapping[str, RowRange]) -> tuple[DeviceTable, Any]:
     """The table as it is, and for each span its sample and whether all its rows are the same."""
 
-    def of(name: str, span: Span) -> tuple[jax.Array, jax.Array]:
+    def of(name: str, span: RowRange) -> tuple[jax.Array, jax.Array]:
         sample = table.stored_rows(name, span.detail)[0]
 
         def compare(ids: jax.Array, is_constant: jax.Array) -> jax.Array:
@@ -47,11 +47,11 @@ def measured(table: DeviceTable, spans: Mapping[str, Span]) -> tuple[DeviceTable
     return table, {name: of(name, span) for name, span in spans.items()}
 
 
-def blanked(table: DeviceTable, spans: Mapping[str, Span]) -> tuple[DeviceTable, None]:
+def blanked(table: DeviceTable, spans: Mapping[str, RowRange]) -> tuple[DeviceTable, None]:
     """The table with each span's rows, and their optimizer state, started from its one row."""
     for name, span in spans.items():
 
-        def reset(ids: jax.Array, table: Any, name: str = name, span: Span = span) -> Any:
+        def reset(ids: jax.Array, table: Any, name: str = name, span: RowRange = span) -> Any:
             rows = lax.broadcast(jnp.asarray(span.detail), ids.shape)
             return table.reset(name, jnp.where(ids < span.stop, ids, MAX_ROWS), rows)
 
@@ -59,7 +59,9 @@ def blanked(table: DeviceTable, spans: Mapping[str, Span]) -> tuple[DeviceTable,
     return table, None
 
 
-def _in_chunks(like: Any, span: Span, function: Callable[[jax.Array, Any], Any], carry: Any) -> Any:
+def _in_chunks(
+    like: Any, span: RowRange, function: Callable[[jax.Array, Any], Any], carry: Any
+) -> Any:
     size = min(like.shape[0], max(1, _CHUNK // max(1, math.prod(like.shape[1:]))))
 
     def turn(chunk: jax.Array, carry: Any) -> Any:

@@ -20,10 +20,10 @@ from jaxkv.keys import Likeness, Vocabularies, Vocabulary
 from jaxkv.optim.analysis import update_as_arrays
 from jaxkv.tables import Run, Table
 
-from ._measuring import Span, blanked, measured
+from ._measuring import RowRange, blanked, measured
 from ._recording import unfrozen
 
-Blanks = dict[str, Span]
+Blanks = dict[str, RowRange]
 """By a table's name, its rows that no id owns, and the row to put there."""
 
 
@@ -109,7 +109,7 @@ class Start:
                     known[label] = own
                 if is_weights and size < stop and not (is_constant and stop < vocabulary.num_rows):
                     blank = to_host(own.blank)
-                    blanks[self._names[label]] = Span(np.int32(size), np.int32(stop), blank)
+                    blanks[self._names[label]] = RowRange(np.int32(size), np.int32(stop), blank)
             if labels:
                 rows = None if record.is_migrated else vocabulary.num_rows
                 known = {label: x for label, x in known.items() if label in record.tables}
@@ -123,7 +123,7 @@ class Start:
         own, like = keys.likenesses_of(vocabulary).get(label), self._arrays[label]
         return bool(own) and (own.blank.shape, own.blank.dtype) == (like.shape[1:], like.dtype)  # type: ignore[union-attr]
 
-    def _samples(self, spans: Mapping[str, Span]) -> dict[str, tuple[np.ndarray, bool]]:
+    def _samples(self, spans: Mapping[str, RowRange]) -> dict[str, tuple[np.ndarray, bool]]:
         if self.run is None:
             likes = {label: self._arrays[label] for label in spans}
             return {k: (np.zeros((1, *x.shape[1:]), x.dtype), True) for k, x in likes.items()}
@@ -131,7 +131,7 @@ class Start:
         found = self.table.computed(measured, named, self.run) if named else {}
         found = jax.tree.map(to_host, found)
 
-        def of_state(label: str, span: Span) -> tuple[np.ndarray, bool]:
+        def of_state(label: str, span: RowRange) -> tuple[np.ndarray, bool]:
             array = to_host(self._arrays[label])
             return array[span.detail], bool(
                 (array[span.start : span.stop] == array[span.start]).all()
@@ -143,14 +143,14 @@ class Start:
         }
 
 
-def _span_to_measure(size: int, last: int, is_weights: bool) -> Span:
+def _span_to_measure(size: int, last: int, is_weights: bool) -> RowRange:
     """The rows that no id owns. If they are too few to show a spread, weights go by all rows.
 
     A model state goes by its unknown row then, since it holds counts and the like.
     """
     if last - size > 1:
-        return Span.sampled(size, last, last)
-    return Span.sampled(0, last, last) if is_weights else Span.sampled(last, last + 1, last)
+        return RowRange.sampled(size, last, last)
+    return RowRange.sampled(0, last, last) if is_weights else RowRange.sampled(last, last + 1, last)
 
 
 def left_alone(optimizer: optax.GradientTransformation, types: Any) -> Collection[str]:

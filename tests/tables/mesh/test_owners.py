@@ -10,7 +10,7 @@ import jaxkv
 from jaxkv.compat import mxnet
 from jaxkv.tables import RowLayout
 from jaxkv.tables.mesh import _routes
-from jaxkv.train._room import RoomFinder
+from jaxkv.train.step._room import RoomFinder
 from tests.optim.table import OPTIMIZERS
 from tests.tables.mesh import runs
 from tests.tables.mesh.runs import BATCH, ROWS, assert_close, make_params, make_trainer, trained

@@ -16,7 +16,7 @@ import pytest
 import jaxkv
 from jaxkv.tables._pulled_rows import StandIn
 from jaxkv.tables.offload import OffloadedTable
-from jaxkv.train._program import Program
+from jaxkv.train.step import Program
 from tests.hosts import jobs
 from tests.tables.mesh import runs
 from tests.tables.mesh.runs import assert_close, hard_batches, make_params

@@ -16,13 +16,8 @@ from jaxkv.distributed import constrained, replicated
 from jaxkv.distributed.reducers import Parts, StepReducer
 from jaxkv.sparse import is_row_sparse
 from jaxkv.tables import Listen, LocalTable, Run, Table
-
-from ._objective import Objective, Outcome
-from ._placement import spread
-from ._program import BATCHES, GRADIENTS, Program
-from ._room import RoomFinder
-from ._state import Progress
-from .vocabularies import (
+from jaxkv.train.state import Progress
+from jaxkv.train.vocabularies import (
     admit_on_host,
     admitted,
     committed,
@@ -35,6 +30,11 @@ from .vocabularies import (
     with_new_state,
     with_planned_rows,
 )
+
+from ._objective import Objective, Outcome
+from ._placement import spread
+from ._program import BATCHES, GRADIENTS, Program
+from ._room import RoomFinder
 
 Stepped = tuple[Any, tuple[Progress, dict[str, Any]]]
 """The next table, with the next progress and the metrics."""

@@ -15,7 +15,7 @@ import optax
 import pytest
 
 import jaxkv
-from jaxkv.train._program import Program
+from jaxkv.train.step import Program
 
 ROWS, IDS = 40, np.array([1, 2, 2, 3])
 OPTIONS = {

@@ -2,58 +2,29 @@
 
 import dataclasses
 import functools
-from numbers import Number
 from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
 
-from jaxkv.autodiff import differentiable
 from jaxkv.batches import read_batch
-from jaxkv.core import KVStoreError, PyTree, by_name, flatten, labels_of, shapes_by_name
+from jaxkv.core import KVStoreError, PyTree, labels_of, shapes_by_name
 from jaxkv.distributed import split
 from jaxkv.distributed.reducers import SavedResidual
 from jaxkv.distributed.streams import Portable
 from jaxkv.io.checkpoint import TableMark
 from jaxkv.keys import Vocabularies
 from jaxkv.optim.wrappers import DynamicLossScale
-from jaxkv.sparse import refuse_masked
 from jaxkv.store import KVStoreBase, StoreSettings, store_around
 from jaxkv.tables import Table
+from jaxkv.train.vocabularies import after_growth
 
-from .runs import Lineage, SavedLineage, SavedSettings, Succession
-from .vocabularies import after_growth
+from ._lineage import Lineage, SavedLineage
+from ._settings import SavedSettings
+from ._skeleton import Skeleton
+from ._succession import Succession
 
 _SAVED_AS_THEY_ARE = "step", "model_state", "loss_scale", "key", "vocabularies"
-
-
-@jax.tree_util.register_static
-@dataclasses.dataclass(frozen=True)
-class Skeleton:
-    """The parameters' tree, and its leaves that are not arrays, such as a model's functions."""
-
-    structure: Any
-    others: tuple[Any, ...]
-
-    @classmethod
-    def strip(cls, params: Any) -> tuple["Skeleton", Any]:
-        """Returns the skeleton, and the parameters with None for all but their arrays."""
-        leaves, structure = flatten(params)
-        for leaf in leaves:
-            refuse_masked(leaf, "A parameter")
-        pairs = list(zip(leaves, differentiable(params), strict=True))
-        skeleton = cls(structure, tuple(None if is_array else x for x, is_array in pairs))
-        return skeleton, structure.unflatten(x if is_array else None for x, is_array in pairs)
-
-    def code(self) -> Any:
-        """The tree of the leaves that are neither arrays nor numbers."""
-        kept = (None if isinstance(x, Number | np.generic) else x for x in self.others)
-        return by_name(self.structure.unflatten(kept))
-
-    def fill(self, arrays: Any) -> Any:
-        """The inverse of `strip`."""
-        pairs = zip(self.structure.flatten_up_to(arrays), self.others, strict=True)
-        return self.structure.unflatten(array if other is None else other for array, other in pairs)
 
 
 class Progress(NamedTuple):

@@ -22,8 +22,7 @@ from jaxkv.core.tracing import (
 )
 from jaxkv.tables import Run
 from jaxkv.tables.mesh import MeshTable
-
-from ._state import Progress
+from jaxkv.train.state import Progress
 
 _UNSURE: Tags = frozenset(["unsure"])
 Gradients = Callable[[MeshTable, Progress, Any], Any]

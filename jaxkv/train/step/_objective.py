@@ -12,9 +12,9 @@ from jaxkv.autodiff import refusing_lost_changes, value_and_grad
 from jaxkv.core import shapes_by_name, types_of, widen
 from jaxkv.optim.wrappers import all_finite
 from jaxkv.sparse import after, has_gradient, is_gradient_leaf
+from jaxkv.train.state import Progress
 
 from ._placement import cut_into_parts, spread
-from ._state import Progress
 
 _RESERVED_METRICS = ("loss", "skipped", "loss_scale", "evaluation")
 
