@@ -45,6 +45,7 @@ from jaxkv.optim.wrappers import (
     global_norm,
     lazy,
     partition,
+    stacked,
 )
 from jaxkv.sparse import RowSparse, embedding_bag, lookup
 from jaxkv.store import KVStore, KVStoreBase, create
@@ -114,6 +115,7 @@ __all__ = [
     "sgd",
     "sgld",
     "signum",
+    "stacked",
     "to_keys",
     "value_and_grad",
 ]

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
-from jaxkv.core import LARGE_TABLE, is_stack_like, is_table_like
+from jaxkv.core import LARGE_TABLE, is_table_like
 from jaxkv.core.tracing import (
     IDENTITIES,
     NO_TAGS,
@@ -91,9 +91,9 @@ def looked_up_after_work(program: ClosedProgram, leaves: Collection[int]) -> dic
 
     shapes = {leaf: program.in_avals[leaf].shape for leaf in leaves}
     tables = {
-        x: own[is_stack_like(own)]
+        x: own[_has_long_fields(own)]
         for x, own in shapes.items()
-        if is_table_like(own) or is_stack_like(own)
+        if is_table_like(own) or _has_long_fields(own)
     }
     inputs = [frozenset([x] if x in tables else []) for x in range(len(program.in_avals))]
     propagate(program, inputs, follow)
@@ -107,9 +107,13 @@ class _TablePart(NamedTuple):
     rows: int
 
 
+def _has_long_fields(shape: tuple[int, ...]) -> bool:
+    return len(shape) > 2 and is_table_like(shape, axis=1)
+
+
 def _long_axis(table: tuple[int, ...], result: Sequence[int]) -> int:
     """The number of rows in a part that is a table: a field of a stack, or a table reordered."""
-    if is_stack_like(table[1:]):
+    if _has_long_fields(table[1:]):
         return table[2]
     if len(table) > 1 and table[1] > table[0] and table[1] > math.prod(table[2:]):
         return table[1] if len(table) > 2 or table[1] > 8 * table[0] else 0

@@ -12,7 +12,7 @@ import jax
 
 from jaxkv import kernels
 from jaxkv.core.tracing import Environment, Equation
-from jaxkv.sparse import Request
+from jaxkv.sparse import Request, serve
 
 _Result = TypeVar("_Result")
 Task = Generator[list[Request | kernels.Lookup], list[jax.Array], _Result]
@@ -27,8 +27,7 @@ def finish(task: Task[_Result]) -> _Result:
             requests = task.send(rows)
         except StopIteration as done:
             return done.value  # type: ignore[no-any-return]
-        remote = [x for x in requests if isinstance(x, Request)]
-        fetched = iter(type(remote[0].view).rows_of_each(remote) if remote else [])
+        fetched = iter(serve([x for x in requests if isinstance(x, Request)]))
         read = iter(kernels.look_up([x for x in requests if isinstance(x, kernels.Lookup)]))
         rows = [next(fetched if isinstance(x, Request) else read) for x in requests]
 

@@ -12,7 +12,7 @@ from ._checks import (
     is_url,
 )
 from ._dtypes import as_typed_array, is_float, is_key, is_narrow, plain_data, sum_dtype, widen
-from ._errors import LARGE_TABLE, KVStoreError, WorkerError, is_stack_like, is_table_like, warn
+from ._errors import LARGE_TABLE, KVStoreError, WorkerError, is_table_like, warn
 from ._extras import FLAX, RAY, TENSORSTORE
 from ._forks import unless_forked
 from ._private import checkify_rules, job_runtime, plain_signals

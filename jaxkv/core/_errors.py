@@ -25,11 +25,10 @@ def warn(message: str) -> None:
     warnings.warn(message, stacklevel=level)
 
 
-def is_stack_like(shape: tuple[int, ...]) -> bool:
-    """Whether an array's second axis is far longer than its rows are wide, as in stacked tables."""
-    return len(shape) > 2 and shape[1] > 8 * math.prod(shape[2:])
+def is_table_like(shape: tuple[int, ...], axis: int = 0) -> bool:
+    """Whether an array is large, and far longer along `axis` than what follows is wide.
 
-
-def is_table_like(shape: tuple[int, ...]) -> bool:
-    """Whether an array is large, and far longer than it is wide, unlike most layers."""
-    return math.prod(shape) >= LARGE_TABLE and shape[0] > 8 * math.prod(shape[1:])
+    Most layers are not. This is a guess, so it may decide only whether to warn of a cost.
+    """
+    is_long = len(shape) > axis and shape[axis] > 8 * math.prod(shape[axis + 1 :])
+    return is_long and math.prod(shape) >= LARGE_TABLE

@@ -54,13 +54,25 @@ from ._sharding import mesh_of, moved_to, unsplit, varying_like
 from ._stacks import (
     as_flat,
     as_stacked,
-    by_field,
     coalesced,
     concatenate,
     flat_shape,
     flat_table,
     in_shape,
     is_stacked,
+    refuse_undeclared,
+    single_rows,
 )
 from ._stepping import RowStep, step_rows, step_unfused
-from ._view import Request, TableView, Unordered, as_array, as_own, flattened, rows_of, type_of
+from ._view import (
+    Request,
+    StackView,
+    TableView,
+    Unordered,
+    as_array,
+    as_own,
+    flattened,
+    rows_of,
+    serve,
+    type_of,
+)

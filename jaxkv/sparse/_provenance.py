@@ -21,27 +21,24 @@ class Provenance:
         omits_rows: Tells whether an earlier link of a chain would have moved the rows that are not
             listed. That is slow to find out, and only an optimizer that catches up asks.
         promises_dense: Whether an earlier link promised the result of a dense run.
-        has_fields: Whether each entry is a whole field of stacked tables, and not one row.
     """
 
     final: str | None = None
     at_array: bool | None = None
     omits_rows: Callable[[], bool] | None = None
     promises_dense: bool = False
-    has_fields: bool = False
 
     def contradicts(self, other: "Provenance") -> bool:
         """Whether a program that was traced for one of the two would be wrong for the other."""
         pairs = (self.final, other.final), (self.at_array, other.at_array)
-        differs = any(a != b and a is not None and b is not None for a, b in pairs)
-        return differs or self.has_fields != other.has_fields
+        return any(a != b and a is not None and b is not None for a, b in pairs)
 
     def __or__(self, other: "Provenance") -> "Provenance":
         """The provenance of a sum, for which all holds that holds for either term."""
         return Provenance(**{name: own or vars(other)[name] for name, own in vars(self).items()})
 
     def __reduce__(self) -> tuple[Any, ...]:  # `omits_rows` may be a local function.
-        return Provenance, (self.final, self.at_array, None, self.promises_dense, self.has_fields)
+        return Provenance, (self.final, self.at_array, None, self.promises_dense)
 
 
 BY_HAND = Provenance()

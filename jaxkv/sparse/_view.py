@@ -1,15 +1,17 @@
 """Tables that are not plain arrays, but can serve the lookups of an unmodified function."""
 
 import abc
+import dataclasses
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 
+from jaxkv.core import Shape
 from jaxkv.core.tracing import jaxprs
 from jaxkv.kernels import take_rows
 
-from ._stacks import flat_table
+from ._stacks import flat_table, rows_of_fields
 
 
 class Request(NamedTuple):
@@ -72,6 +74,44 @@ class TableView(abc.ABC):
             view.rows(ids.reshape(-1)).reshape(ids.shape + view.type.shape[1:])
             for view, ids in requests
         ]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class StackView(TableView):
+    """The view of one table, as a stack of `shape`. Its own rows are whole fields."""
+
+    table: TableView
+    shape: Shape
+
+    @property
+    def is_remote(self) -> bool:  # type: ignore[override]
+        return self.table.is_remote
+
+    @property
+    def type(self) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(self.shape, self.table.type.dtype)
+
+    def rows(self, ids: jax.Array) -> jax.Array:
+        return self.table.rows(rows_of_fields(ids, self.shape)).reshape(len(ids), *self.shape[1:])
+
+    def whole(self) -> jax.Array:
+        return self.table.whole().reshape(self.shape)
+
+    def flattened(self) -> TableView:
+        return self.table
+
+
+def serve(requests: Sequence[Request]) -> list[jax.Array]:
+    """The rows of several lookups in one model's remote tables, fetched together."""
+
+    def in_table(view: TableView, ids: jax.Array) -> Request:
+        if not isinstance(view, StackView):
+            return Request(view, ids)
+        rows = rows_of_fields(ids, view.shape)
+        return Request(view.table, rows.reshape(*ids.shape, view.shape[1]))
+
+    own = [in_table(*request) for request in requests]
+    return type(own[0].view).rows_of_each(own) if own else []
 
 
 def type_of(leaf: Any) -> Any:

@@ -318,7 +318,11 @@ CASES = {
 
 
 def stack_loop(make_optimizer, **options):
-    return Loop(make_optimizer, is_stack=True, **options)
+    def declared():  # The releases needed no declaration, since they kept a value for each field.
+        stacked = getattr(jaxkv, "stacked", lambda optimizer, _: optimizer)
+        return stacked(make_optimizer(), {"table": True, "out": False})
+
+    return Loop(make_optimizer if make_optimizer is ADAM else declared, is_stack=True, **options)
 
 
 def stack_training(make_optimizer, devices=1, **options):

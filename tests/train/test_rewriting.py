@@ -1,24 +1,14 @@
 """A rewritten model trains as its twin written by hand, wherever its tables are."""
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
 
 import jaxkv
-from tests.tables.mesh.runs import assert_close, make_trainer
+from tests.tables.mesh.runs import make_trainer
 from tests.train.test_stores import Wrapping
-from tests.train.twins import (
-    BATCHES,
-    FIELDS,
-    WIDTH,
-    assert_trained_as_by_hand,
-    loss_of,
-    make_params,
-    predict,
-    trained,
-)
+from tests.train.twins import WIDTH, assert_trained_as_by_hand, loss_of, predict, trained
 
 ADAM = jaxkv.adam(0.05)
 slow = pytest.mark.slow
@@ -59,21 +49,6 @@ def test_every_kind_of_optimizer_steps_a_stack_by_single_rows(optimizer, options
     trainer = make_trainer(optimizer, loss=loss_of(predict), **options)
 
     assert_trained_as_by_hand(optimizer, *trained(trainer))
-
-
-def test_a_row_wise_rule_keeps_a_number_for_each_field_and_warns_of_the_cost():
-    optimizer, ids = jaxkv.rowwise_adagrad(0.1), BATCHES[0]
-
-    def update(stack, sparse):
-        grad = jaxkv.grad(lambda s: jnp.sum(s[1][ids] ** 2), sparse=sparse)(stack)
-        updates, state = optimizer.update(grad, optimizer.init(stack))
-        return jnp.zeros_like(stack) + updates, state
-
-    stack = make_params()["stack"]
-    assert_close(*(jax.jit(update, static_argnums=1)(stack, x) for x in (True, False)))
-    large = jax.ShapeDtypeStruct((FIELDS, 20_000, WIDTH), np.float32)
-    with pytest.warns(UserWarning, match="whole of the stacked tables.*row-wise rule"):
-        jax.jit(update, static_argnums=1).lower(large, True)
 
 
 @pytest.mark.parametrize(

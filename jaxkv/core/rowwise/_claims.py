@@ -5,12 +5,12 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from jaxkv.core import LARGE_TABLE, is_table_like
+from jaxkv.core import LARGE_TABLE
 from jaxkv.core.tracing import jaxprs
 
 from . import _axes, _by_place
 from ._graph import ArrayNode
-from ._windows import Windows
+from ._windows import Windows, may_be_stack
 
 _CHEAP_ROWS = 40 * LARGE_TABLE  # Elements.
 
@@ -111,6 +111,4 @@ def _is_lookup(windows: Windows) -> bool:
 
 
 def _has_rows(shape: tuple[int, ...], axis: int) -> bool:
-    if axis != 1:
-        return axis == 0
-    return 2 * shape[1] > shape[0] if len(shape) > 2 else is_table_like(shape[::-1])
+    return axis == 0 or (axis == 1 and may_be_stack(shape))

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxkv.core import is_table_like
+from jaxkv.core import Shape
 from jaxkv.core.tracing import Equation, jaxprs
 
 from ._graph import Places, both, select
@@ -72,7 +72,7 @@ class Windows:
     def row_axis(self) -> int | None:
         """The axis along which this picks a few rows. In `table[ids, column]` it is the first."""
         axes = [axis for axis in self.indexed if are_few(self.sizes[axis], self.shape[axis])]
-        if len(axes) > 1 and not is_table_like(self.shape[::-1]):
+        if len(axes) > 1 and not (len(self.shape) == 2 and may_be_stack(self.shape)):
             axes = [axis for axis in axes if axis != len(self.shape) - 1]
         return max(sorted(axes), key=self.shape.__getitem__, default=None)
 
@@ -179,6 +179,15 @@ class Windows:
         axis = self.row_axis
         assert axis is not None
         return math.prod((*self.batch_shape, *self.sizes[: axis + 1], *self.shape[axis + 1 :]))
+
+
+def may_be_stack(shape: Shape) -> bool:
+    """Whether a lookup along the second axis of such an array reads the rows of a stack.
+
+    No program can show this, since `stack[fields, ids]` and `table[ids, parts]` are one operation.
+    So the manual defines it, under "Stacked tables", by these proportions and at any size.
+    """
+    return 2 * shape[1] > shape[0] if len(shape) > 2 else shape[1] > 8 * shape[0]
 
 
 def _spread(array: jax.Array, shape: tuple[int, ...]) -> jax.Array:

@@ -1,6 +1,7 @@
 """How a value tells a checkpoint which arrays stand for it, whatever its layout in memory."""
 
 import abc
+from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -23,6 +24,10 @@ class Portable(abc.ABC):
     @abc.abstractmethod
     def from_portable(self, tree: PyTree) -> Self:
         """Returns a node laid out like this one, given its `to_portable()` pytree restored."""
+
+    def expecting(self, is_saved: Callable[[str], bool]) -> Self:
+        """The template to restore into, given which names below this node a checkpoint has."""
+        return self
 
     def saving_group(self, restores: bool) -> ProcessGroup | None:
         """The workers who save or restore this node together, if its arrays do not show that."""

@@ -15,6 +15,7 @@ from jaxkv.optim.state import relisted, with_new_rows_up_to_date
 from . import _growth as growing
 from ._growth import Grow
 from ._leaves import is_number, restored
+from ._stacks import by_row, saved_by_field
 from ._template import check_template, refuse_lagging_weights, refuse_tables_without_keys, uncut
 from ._trees import group_of, leaves_to_save, named_leaves
 from ._writing import write
@@ -127,13 +128,15 @@ def restore_noted(
 
 
 def _restore(path: Path, see: Callable[[Notes], None], grow: Grow, partial: bool, like: Any) -> Any:
-    tree, rebuild = named_leaves(like)
-    leaves = tree.saved
-    values: dict[str, Any] = {}
+    rebuilds: list[Callable[[], Any]] = []
 
     def read(reader: storage.Reader) -> None:
-        values.clear()
-        entries = reader.index.arrays
+        tree, rebuild = named_leaves(like, reader.index.arrays)
+        leaves = tree.saved
+        values: dict[str, Any] = {}
+        rebuilds[:] = [functools.partial(rebuild, values)]
+        by_field = saved_by_field(reader.index.arrays, leaves, tree.of_stacks)
+        entries = {**reader.index.arrays, **by_field}
         growths = growing.plan(entries, leaves, tree.of_optimizers, grow)
         if partial:  # A trainer saves no settings of a model, such as Equinox's rate of dropout.
             unsaved = (
@@ -148,13 +151,14 @@ def _restore(path: Path, see: Callable[[Notes], None], grow: Grow, partial: bool
         see(reader.index.notes)
         for name in filter(leaves.__contains__, entries):
             saved = reader.stream(name)
+            saved = by_row(saved, by_field[name]) if name in by_field else saved
             saved = growths[name].applied(saved) if name in growths else saved
             values[name] = restored(leaves[name], entries[name], saved)
         for name in leaves.keys() - values.keys():
             values[name] = leaves[name].missing(reader.index.data)
 
     storage.read_together(path, group_of(like, restores=True), read)
-    return rebuild(values)
+    return rebuilds[0]()
 
 
 def checked_path(path: str | os.PathLike[str]) -> Path:

@@ -99,7 +99,7 @@ def refuse_lagging_weights(path: Path, reader: Reader, leaves: Mapping[str, Save
         tables = [
             name
             for name in sorted(leaves.keys() & entries.keys())
-            if name.endswith(match["table"]) and entries[name].shape[:1] == rows
+            if name.endswith(match["table"]) and entries[name].shape[: len(rows)] == rows
             if "float" in entries[name].dtype and not entries[name].optional
         ]
         if tables and reader.stream(match[0]).to_host().any():

@@ -2,14 +2,16 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import jax
 
+from jaxkv.core import by_name
 from jaxkv.core.tracing import is_traced
 from jaxkv.distributed import Alone, ProcessGroup, joined
 from jaxkv.distributed.streams import ArrayStream, Portable, SavedLeaf
+from jaxkv.optim.state import StackedState
 
 from ._hidden import refuse_hidden_arrays, refuse_static_arrays
 from ._leaves import as_saved_leaf
@@ -26,6 +28,8 @@ class Leaves:
         others: Those that come from the template.
         shared: The names of those that all workers hold together, or hold alike.
         of_optimizers: The names of those in the state of an optimizer.
+        of_stacks: The names of those among them that go by the rows of a stack of tables.
+        in_checkpoint: For a template, the names of the arrays that it is to be restored from.
         structures: Those of the tree's parts, with their names.
     """
 
@@ -33,12 +37,14 @@ class Leaves:
     others: dict[str, Any] = dataclasses.field(default_factory=dict)
     shared: set[str] = dataclasses.field(default_factory=set)
     of_optimizers: set[str] = dataclasses.field(default_factory=set)
+    of_stacks: set[str] = dataclasses.field(default_factory=set)
+    in_checkpoint: Collection[str] = ()
     structures: list[tuple[Any, str]] = dataclasses.field(default_factory=list)
 
 
-def named_leaves(tree: Any) -> tuple[Leaves, Rebuild]:
+def named_leaves(tree: Any, in_checkpoint: Collection[str] = ()) -> tuple[Leaves, Rebuild]:
     """The leaves, and a function that makes the tree from a value for each saved one."""
-    leaves = Leaves()
+    leaves = Leaves(in_checkpoint=in_checkpoint)
     return leaves, _visit(tree, "", leaves, False)
 
 
@@ -76,7 +82,13 @@ def _is_visited_alone(node: Any) -> bool:
 
 def _visit(node: Any, name: str, leaves: Leaves, is_shared: bool) -> Rebuild:
     """Not nested: a closure that calls itself is a cycle, which would keep every array alive."""
+    if isinstance(node, StackedState):  # Its arrays keep the names that they have without it.
+        own = by_name(node.inner_state, lambda x: isinstance(x, ArrayStream))
+        leaves.of_stacks.update(name + x for x in itertools.compress(own, node.is_by_row))
+        inner = _visit(node.inner_state, name, leaves, is_shared)
+        return lambda values: dataclasses.replace(node, inner_state=inner(values))
     if isinstance(node, Portable):
+        node = node.expecting(lambda own: name + own in leaves.in_checkpoint)
         is_shared = is_shared or group_of(node, restores=False).size > 1
         portable = _visit(node.to_portable(), name, leaves, is_shared)
         return lambda values: node.from_portable(portable(values))

@@ -13,15 +13,7 @@ import numpy as np
 
 from jaxkv.autodiff import call_on_views
 from jaxkv.batches import explaining_gaps
-from jaxkv.core import (
-    LARGE_TABLE,
-    by_name,
-    is_stack_like,
-    is_table_like,
-    map_with_name,
-    types_of,
-    warn,
-)
+from jaxkv.core import LARGE_TABLE, by_name, is_table_like, map_with_name, types_of, warn
 from jaxkv.core.tracing import ProgramCache, fresh_jit, is_tracing
 from jaxkv.distributed import chunk_bounds
 from jaxkv.io.storage import exists
@@ -181,9 +173,9 @@ class ExportedModel:
     def _whole(self, name: str) -> jax.Array:
         if name not in self._on_device:
             array = self._params.arrays[name]
-            if not array.is_small and (
-                is_table_like(shape := array.type.shape) or is_stack_like(shape)
-            ):
+            shape = array.type.shape
+            is_stack = len(shape) > 2 and is_table_like(shape, axis=1)
+            if not array.is_small and (is_table_like(shape) or is_stack):
                 warn(
                     f"All of params{name} is read from {self._file.path} and kept on the device, "
                     "since it is used in another way than by a lookup."

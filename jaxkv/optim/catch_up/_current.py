@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxkv.autodiff import call_on_views
-from jaxkv.core import map_nodes
+from jaxkv.core import Shape, map_nodes
 from jaxkv.optim.step import Block
-from jaxkv.sparse import TableView, refuse_views
+from jaxkv.sparse import StackView, TableView, flat_table, refuse_views
 
 from ._backlog import CatchUpState, lags
 from ._history import History
@@ -21,22 +21,11 @@ _Path = tuple[Any, ...]
 _CHAINS = (tuple, OrderedDict)  # The states of `optax.chain` and `optax.named_chain`.
 
 
-class CurrentTable(TableView):
-    """A lagging table that brings each row up to date as it is read."""
+class _Current(TableView):
+    """A view that a user holds."""
 
-    def __init__(self, leaf: Block, lag: Lag, history: History) -> None:
-        self._parts = leaf, lag, history
-        self.shape, self.dtype = leaf.weight.shape, leaf.weight.dtype
-
-    @property
-    def type(self) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct(self.shape, self.dtype)
-
-    def rows(self, ids: jax.Array) -> jax.Array:
-        return current_rows(*self._parts, ids)
-
-    def whole(self) -> jax.Array:
-        return current_whole(*self._parts)
+    shape: Shape
+    dtype = property(lambda self: self.type.dtype)
 
     def __getitem__(self, index: Any) -> jax.Array:
         return call_on_views(lambda table: table[index], self)
@@ -46,6 +35,27 @@ class CurrentTable(TableView):
 
     def __repr__(self) -> str:  # JAX quotes this when it is handed a view.
         return f"<view of {self.dtype}{list(self.shape)} for jaxkv.grad; jaxkv.settle gives arrays>"
+
+
+class CurrentTable(_Current):
+    """A lagging table that brings each row up to date as it is read."""
+
+    def __init__(self, leaf: Block, lag: Lag, history: History) -> None:
+        self._parts, self.shape = (leaf, lag, history), leaf.weight.shape
+
+    @property
+    def type(self) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(self.shape, self._parts[0].weight.dtype)
+
+    def rows(self, ids: jax.Array) -> jax.Array:
+        return current_rows(*self._parts, ids)
+
+    def whole(self) -> jax.Array:
+        return current_whole(*self._parts)
+
+
+class CurrentStack(_Current, StackView):
+    """The same for a stack that `jaxkv.stacked` has declared."""
 
 
 def current(params: Any, opt_state: Any) -> Any:
@@ -67,7 +77,7 @@ def current(params: Any, opt_state: Any) -> Any:
     """
     _refuse_swapped(params)
     views = {
-        path: CurrentTable(leaf, lag, history)
+        path: _view(leaf, lag, history)
         for state in _states(opt_state)
         for path, leaf, lag, history in _lagging_leaves(params, state)
     }
@@ -87,7 +97,7 @@ def settle(params: Any, opt_state: Any) -> tuple[Any, Any]:
     weights = {}
 
     def settled(state: CatchUpState) -> CatchUpState:
-        new = {path: settle_leaf(*parts) for path, *parts in _lagging_leaves(params, state)}
+        new = {path: _settled(*parts) for path, *parts in _lagging_leaves(params, state)}
         weights.update({path: leaf.weight for path, leaf in new.items()})
         return state._replace(
             slots={
@@ -100,6 +110,23 @@ def settle(params: Any, opt_state: Any) -> tuple[Any, Any]:
 
     opt_state = map_nodes(CatchUpState, settled, opt_state)
     return _with_leaves(params, weights), opt_state
+
+
+def _view(leaf: Block, lag: Lag, history: History) -> TableView:
+    table = CurrentTable(*_as_table(leaf, lag), history)
+    return table if lag.last_step.ndim == 1 else CurrentStack(table, leaf.weight.shape)
+
+
+def _settled(leaf: Block, lag: Lag, history: History) -> Block:
+    new = settle_leaf(*_as_table(leaf, lag), history)
+    return jax.tree.map(lambda x, old: x.reshape(old.shape), new, leaf)  # type: ignore[no-any-return]
+
+
+def _as_table(leaf: Block, lag: Lag) -> tuple[Block, Lag]:
+    """Under `jaxkv.stacked`, a stack's step numbers have both of its axes of rows."""
+    if lag.last_step.ndim == 1:
+        return leaf, lag
+    return jax.tree.map(flat_table, leaf), lag._replace(last_step=flat_table(lag.last_step))
 
 
 def _refuse_swapped(params: Any) -> None:
@@ -135,9 +162,10 @@ def _lagging_leaves(
     for history, tree in state.backlogs.values():
         for path, lag in jax.tree.leaves_with_path(tree, lambda node: isinstance(node, Lag)):
             weight = weights.get(path)
-            if getattr(weight, "shape", ())[:1] != checked_lag(lag).last_step.shape:
+            rows = checked_lag(lag).last_step.shape
+            if getattr(weight, "shape", ())[: len(rows)] != rows:
                 raise ValueError(
-                    f"The optimizer's state is for {len(lag.last_step)} rows at "
+                    f"The optimizer's state is for {lag.last_step.size} rows at "
                     f"params{jax.tree_util.keystr(path)}, but the shape there is "
                     f"{getattr(weight, 'shape', None)}. Pass the tree that `init` was called on."
                 )

@@ -21,11 +21,12 @@ from jaxkv.optim.step import (
 )
 from jaxkv.sparse import (
     RowSparse,
-    by_field,
     entries,
     entry_counts,
+    is_stacked,
     merge,
     put_rows,
+    refuse_undeclared,
     take_rows,
     zero_after,
 )
@@ -109,8 +110,9 @@ def step_lagging(
     Returns:
         The leaf's update, new state and lag, and a `zero_after` its reads of `history`.
     """
+    if is_stacked(grad):
+        refuse_undeclared(grad, 'sparse_mode="catch_up"')
     if isinstance(grad, RowSparse):
-        grad = by_field(grad, 'sparse_mode="catch_up" keeps one step number for each field')
         return _step_rows(context, grad, leaf, lag, history)
     # None leaves a leaf out of the step, so it must not catch up on it later.
     new = settle_leaf(leaf, lag, history)

@@ -11,3 +11,11 @@ from ._new_rows import (
 )
 from ._shared import Unapplied, injected, unapplied, with_injected, with_learning_rate
 from ._spec import Role, StateSpec
+from ._stacks import (
+    StackedState,
+    Stacks,
+    check_same_state,
+    for_each_row,
+    goes_by_field,
+    stacked_state,
+)

@@ -38,3 +38,4 @@ from ._rule import (
     whole_weight_squares,
 )
 from ._shared_step import Block, Rows, rounds_weight, shared_step
+from ._stacks import ids_of_rows

@@ -25,7 +25,7 @@ def apply_updates(params: PyTree, updates: PyTree) -> PyTree:
         weight = jnp.asarray(weights[i])
         if not isinstance(update, RowSparse):
             weights[i] = (widen(weight) + widen(jnp.asarray(update))).astype(weight.dtype)
-        elif is_pending(update) or update.shape != weight.shape:  # `+` refuses another shape.
+        elif is_pending(sparse.as_flat(update)) or update.shape != weight.shape:  # `+` checks it.
             weights[i] = weight + update
         else:
             by_rows[i] = weight, sparse.as_flat(update)

@@ -31,7 +31,7 @@ def step_leaves(jobs: Sequence[Job]) -> list[tuple[Any, Block]]:
     stepped = dict(zip(lazy, sparse.step_rows(list(lazy.values())), strict=True))
     results = (stepped.get(index) or _step_alone(*job) for index, job in enumerate(jobs))
     return [
-        restacked(update, new, leaf, getattr(grad, "shape", None))
+        restacked(update, new, leaf, grad)
         for (update, new), (_, grad, leaf) in zip(results, given, strict=True)
     ]
 

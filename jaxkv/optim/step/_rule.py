@@ -36,7 +36,6 @@ class Context:
         row_ids: Maps places in the leaf to row ids, so that draws do not depend on its layout.
         update_scale: What the weight's change is multiplied by, or None.
         over_rounds: Turns a sum over the rows at hand into that over all the step's rows.
-        row_axes: How many leading axes run over rows: two for whole fields of stacked tables.
     """
 
     rule: "Rule"
@@ -50,7 +49,6 @@ class Context:
     row_ids: Callable[[jax.Array], jax.Array]
     update_scale: Number = None
     over_rounds: Callable[[jax.Array], jax.Array] = over_owners
-    row_axes: int = 1
 
 
 @dataclasses.dataclass(frozen=True)

@@ -97,11 +97,11 @@ def _clip_and_decay(grad: jax.Array, weight: Any, context: Context, rows: Rows) 
     return decayed(grad, "after_clip")
 
 
-def _within_norm(weight: jax.Array, bound: Any, row_axes: int) -> jax.Array:
+def _within_norm(weight: jax.Array, bound: Any) -> jax.Array:
     """Scales each row that is longer than `bound` back to it."""
-    if weight.ndim <= row_axes:
+    if weight.ndim <= 1:
         return jnp.clip(weight, -bound, bound)
-    squares = jnp.sum(weight * weight, axis=tuple(range(row_axes, weight.ndim)), keepdims=True)
+    squares = jnp.sum(weight * weight, axis=tuple(range(1, weight.ndim)), keepdims=True)
     is_long = squares > bound * bound
     return jnp.where(is_long, weight * (bound / jnp.sqrt(jnp.where(is_long, squares, 1))), weight)
 
@@ -119,7 +119,7 @@ def _land(
         bound = _precision.representable_bound(options.clip_weights, dtype)
         exact = jnp.clip(exact, -bound, bound)
     if options.max_norm is not None:
-        exact = _within_norm(exact, options.max_norm, context.row_axes)
+        exact = _within_norm(exact, options.max_norm)
     if not narrow:
         stored = exact
     elif options.multi_precision == "stochastic":

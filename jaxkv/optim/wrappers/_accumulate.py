@@ -81,7 +81,6 @@ def accumulate(
         return sparse.with_provenance(rows, sparse.provenance_of(last))
 
     def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
-        grads = jax.tree.map(_by_field, grads, is_leaf=is_row_sparse)
         grads = _without_gaps(inner, grads, state.pending, params)
         named_grads, structure = flatten_with_path(grads, sparse.is_gradient_leaf)
         gathered = sparse.aligned_leaves(structure, state.pending, "the optimizer's state is for")
@@ -125,12 +124,10 @@ def _check_size(name: str, value: Any) -> None:
     check_count(name, value, least=1)
 
 
-def _by_field(grad: Any) -> Any:
-    return sparse.by_field(grad, "`accumulate` keeps one count for each field")
-
-
 def _gathered(name: str, pending: Any, grad: Any) -> Any:
     sparse.refuse_final(grad)
+    if sparse.is_stacked(grad):
+        sparse.refuse_undeclared(grad, "`accumulate`")
     sparse.check_gradient(name, grad, getattr(pending, "sums", None))
     if not is_row_sparse(grad):
         return pending_rows.with_dense(pending, grad)

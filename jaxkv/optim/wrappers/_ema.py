@@ -205,8 +205,8 @@ def _followed(update: Any, weight: Any, gap: Gap, count: jax.Array, decay: Any) 
         return update, moved(jnp.asarray(update), weight, gap)
     if rounds.is_pending(update):
         return update, rounds.fold_rows(lambda *x: sparse.step_unfused(step(*x))[1], update, gap)
-    if weight.ndim < 3:  # Its steps are counted by field.
-        update = sparse.by_field(update, "it is averaged by field")
+    if sparse.is_stacked(update) and gap.steps.ndim < 2:  # Its rows are single numbers.
+        sparse.refuse_undeclared(update, "`ema`")
     [(merged, new)] = sparse.step_rows([step(sparse.as_flat(update), gap)])
     return sparse.with_provenance(
         sparse.in_shape(merged, weight.shape), sparse.provenance_of(update)

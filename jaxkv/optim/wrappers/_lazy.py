@@ -99,19 +99,22 @@ def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformation:
 
 
 def _on_single_rows(update: Any, spec: StateSpec, grads: Any, state: Any, params: Any) -> Any:
-    """Calls `update` with each row of stacked tables as a field, so that masks see one rank."""
+    """Steps stacks that nobody has declared, each as one table of shape `(fields * rows, 1, ...)`.
+
+    `init` saw the stacks themselves, so masks that go by rank must see the same rank here.
+    """
     named, (tables, structure) = core.by_name(grads, is_row_sparse), core.flatten(state)
     shapes = {name: grad.shape for name, grad in named.items() if sparse.is_stacked(grad)}
     for owner, table in zip(spec.owners, tables, strict=False):
         if owner in shapes and table.shape[:2] != shapes[owner][:2]:
-            del shapes[owner]
+            sparse.refuse_undeclared(named[owner], "the transformation in `lazy`")
 
     def apart(name: str, array: Any) -> Any:
         return sparse.flat_table(array)[:, None] if name in shapes else array
 
     def gradient(name: str, grad: Any) -> Any:
         if name not in shapes:
-            return sparse.by_field(grad, "the optimizer keeps one number for each field")
+            return grad
         fields, rows, *row = grad.shape
         ids, counts = grad.indices, sparse.entry_counts(grad)
         own = sparse.from_merged(ids, grad.values[:, None], counts, (fields * rows, 1, *row))

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxkv.core import is_stack_like
+from jaxkv.core import is_table_like
 from jaxkv.core.tracing import Equation, jaxprs
 from jaxkv.kernels.reference import scatter_add
 from jaxkv.sparse import flat_shape, merge, put_rows, take_rows
@@ -37,7 +37,7 @@ class Packing:
     @classmethod
     def of(cls, shard_shape: tuple[int, ...]) -> Self:
         """No gradient has shown yet whether an array is a stack, so this goes by its shape."""
-        return cls(shard_shape, is_stack_like(shard_shape))
+        return cls(shard_shape, len(shard_shape) > 2 and is_table_like(shard_shape, axis=1))
 
     @property
     def flat(self) -> "Packing":
