@@ -3,13 +3,14 @@
 from jaxkv import compat, extend
 from jaxkv import nnx as nnx  # Not in `__all__`, where `import *` would hide Flax's `nnx`.
 from jaxkv.autodiff import explain, grad, value_and_grad
+from jaxkv.batches import Keys
 from jaxkv.core import KVStoreError, WorkerError
 from jaxkv.cost import audit, jit
 from jaxkv.distributed.reducers import allreduce
 from jaxkv.io.checkpoint import restore, save
 from jaxkv.io.exports import ExportedModel, export, load
 from jaxkv.kernels import explain_kernels
-from jaxkv.keys import Keys, Vocabulary, hash_ids, to_keys
+from jaxkv.keys import Vocabulary, hash_ids, to_keys
 from jaxkv.optim.catch_up import current, settle
 from jaxkv.optim.rules import (
     adabelief,

@@ -128,7 +128,7 @@ def _present(schema: Any, array: Any, view: Any, places: Places) -> Column:
 
 
 def _viewed_texts(view: Any, places: Places) -> Texts:
-    """A view holds a length, and then a short text, or a prefix, a buffer and a start."""
+    """Reads string views: a length, then a short text, or else a prefix, a buffer and a start."""
     buffers = [_buffer(view, i) for i in range(1, view.n_buffers - 1)]
     fields = buffers[0].view(np.int32).reshape(-1, 4)[places]
     lengths, inline = fields[:, 0], _listed(places) * _VIEW_BYTES + 4

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxkv.core import flatten_with_path
+from jaxkv.core import PyTree, flatten_with_path
 from jaxkv.kernels.reference import Texts
 from jaxkv.sparse import refuse_masked, refuse_wide_integers
 
@@ -16,7 +16,7 @@ from ._column import Column
 from ._containers import as_numpy, is_column, is_dense, opened, read_column
 from ._keys import Keys
 
-Path = tuple[Any, ...]
+KeyPath = tuple[Any, ...]
 
 MISSING_ID_ADVICE = (
     "Give the column a vocabulary, or fill in -1 and read with `jaxkv.lookup`, for which that is "
@@ -26,8 +26,10 @@ _ARRAYS = np.ndarray, Keys, jax.Array
 
 
 def read_batch(
-    batch: Any, id_columns: Container[Any] = (), read_ids: Callable[[Any, Any], Any] | None = None
-) -> Any:
+    batch: PyTree,
+    id_columns: Container[Any] = (),
+    read_ids: Callable[[Any, Any], Any] | None = None,
+) -> PyTree:
     """A batch with dicts for its tables, and with arrays of NumPy or JAX for their columns.
 
     Args:
@@ -35,9 +37,9 @@ def read_batch(
         id_columns: The names, at any depth, of the columns that hold raw ids.
         read_ids: Takes such a name and its column, and gives what replaces that.
     """
-    paths: dict[Any, Path] = {}
+    paths: dict[Any, KeyPath] = {}
 
-    def read(path: Path, value: Any) -> Any:
+    def read(path: KeyPath, value: Any) -> Any:
         if read_ids is None or (name := column_name(path)) not in id_columns:
             return _as_array(value, path)
         if paths.setdefault(name, path) != path:
@@ -50,10 +52,10 @@ def read_batch(
     return _mapped(read, batch, (), id_columns)
 
 
-def stand_in_batch(batch: Any, id_columns: Container[Any]) -> Any:
+def stand_in_batch(batch: PyTree, id_columns: Container[Any]) -> PyTree:
     """As `read_batch`, for code that only traces. Row 0 stands for whatever must be a raw id."""
 
-    def read(path: Path, value: Any) -> Any:
+    def read(path: KeyPath, value: Any) -> Any:
         is_listed = column_name(path) in id_columns
         if isinstance(value, Keys):
             return np.zeros(value.shape[:-1], np.int32)
@@ -71,7 +73,7 @@ def stand_in_batch(batch: Any, id_columns: Container[Any]) -> Any:
     return _mapped(read, batch, (), id_columns)
 
 
-def column_name(path: Path) -> Any:
+def column_name(path: KeyPath) -> Any:
     """The key or field under which a column stands, or None."""
     last = path[-1] if path else None
     if isinstance(last, jax.tree_util.DictKey):
@@ -80,13 +82,13 @@ def column_name(path: Path) -> Any:
 
 
 def named_error(error: Exception, subject: str) -> Exception:
-    """An error of the adapter, which does not know what it was reading, with that in front."""
+    """Returns an error from reading a column, with the column's name put before its message."""
     return (TypeError if isinstance(error, TypeError) else ValueError)(f"{subject}: {error}")
 
 
 @contextlib.contextmanager
-def explaining_gaps(batch: Any) -> Iterator[None]:
-    """JAX refuses floats as an index, but cannot tell that gaps made floats of a column."""
+def explaining_gaps(batch: PyTree) -> Iterator[None]:
+    """Adds a note to a `TypeError` if missing values have made floats of a column of the batch."""
     try:
         yield
     except TypeError as error:
@@ -99,8 +101,10 @@ def explaining_gaps(batch: Any) -> Iterator[None]:
         raise
 
 
-def _mapped(read: Callable[[Path, Any], Any], tree: Any, root: Path, ids: Container[Any]) -> Any:
-    def is_leaf(path: Path, node: Any) -> bool:
+def _mapped(
+    read: Callable[[KeyPath, Any], Any], tree: Any, root: KeyPath, ids: Container[Any]
+) -> Any:
+    def is_leaf(path: KeyPath, node: Any) -> bool:
         if column_name((*root, *path)) in ids:
             return not isinstance(node, Mapping)
         return isinstance(node, Keys) or (type(node) is list and _holds_values(node))
@@ -111,7 +115,9 @@ def _mapped(read: Callable[[Path, Any], Any], tree: Any, root: Path, ids: Contai
     return tree if is_same else structure.unflatten(leaves)
 
 
-def _read_leaf(read: Callable[[Path, Any], Any], leaf: Any, path: Path, ids: Container[Any]) -> Any:
+def _read_leaf(
+    read: Callable[[KeyPath, Any], Any], leaf: Any, path: KeyPath, ids: Container[Any]
+) -> Any:
     try:
         leaf = leaf if isinstance(leaf, _ARRAYS) else opened(leaf)
         if not isinstance(leaf, dict):
@@ -123,7 +129,7 @@ def _read_leaf(read: Callable[[Path, Any], Any], leaf: Any, path: Path, ids: Con
 
 
 def _holds_values(items: list[Any]) -> bool:
-    """A list of numbers or strings, at any depth, is a column. A list of arrays is a tree."""
+    """Whether a list is a column, of numbers or strings at any depth, and not a tree of arrays."""
     pending = [iter(items)]
     has_items = False
     while pending:
@@ -139,7 +145,7 @@ def _holds_values(items: list[Any]) -> bool:
     return has_items
 
 
-def _as_array(value: Any, path: Path) -> Any:
+def _as_array(value: Any, path: KeyPath) -> Any:
     if isinstance(value, jax.Array | jax.ShapeDtypeStruct | Keys):
         return value
     name = _spelt(path)
@@ -155,7 +161,7 @@ def _as_array(value: Any, path: Path) -> Any:
 
 
 def _filled(column: Column) -> np.ndarray:
-    """Gaps become NaN, as in pandas, so that a column is the same in every container."""
+    """A column as an array. Gaps become NaN, as in pandas, whatever the container."""
     values = column.values
     if isinstance(values, Texts):
         raise _not_numbers("text")
@@ -178,5 +184,5 @@ def _not_numbers(what: str) -> TypeError:
     )
 
 
-def _spelt(path: Path) -> str:
+def _spelt(path: KeyPath) -> str:
     return f"batch{jax.tree_util.keystr(path)}"

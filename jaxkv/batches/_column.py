@@ -12,7 +12,7 @@ class Column(NamedTuple):
     """An array of `shape`, of which only some places may have a value.
 
     Attributes:
-        values: Those that are given, in order. Python objects are of several types, or unusual.
+        values: Those that are given, in order. They are Python objects only if no dtype fits all.
         is_given: Which places have one, or None if all do.
         is_missing: Whether any value or list is missing. Other gaps only pad the shorter lists.
     """
@@ -43,7 +43,7 @@ class Column(NamedTuple):
         return self._spread(np.arange(longest) < lengths[:, None])
 
     def reshaped(self, first: tuple[int, ...]) -> "Column":
-        """With these axes in place of the first."""
+        """The column with the axes `first` in place of its first axis."""
         shape = (*first, *self.shape[1:])
         is_given = None if self.is_given is None else self.is_given.reshape(shape)
         return self._replace(shape=shape, is_given=is_given)
@@ -63,7 +63,7 @@ class Column(NamedTuple):
 
 
 def joined(parts: Sequence[Column]) -> Column:
-    """The chunks of one column, whose lists may have been padded to different lengths."""
+    """Joins the chunks of a column, whose lists may have been padded to different lengths."""
     if len(parts) == 1:
         return parts[0]
     values: Any = [part.values for part in parts]

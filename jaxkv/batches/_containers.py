@@ -83,7 +83,7 @@ def as_numpy(value: Any) -> np.ndarray:
 
 
 def _class(module: str, name: str) -> Any:
-    """No instance exists before its module's import."""
+    """A class for `isinstance`, or `()` if its module is not imported and so has no instances."""
     return getattr(sys.modules.get(module), name, ())
 
 
@@ -128,7 +128,7 @@ def _without_nan(column: Column) -> Column:
 
 
 def _of_objects(items: Sequence[Any]) -> Column:
-    """NumPy's own inference would turn [1, "a"] into strings, and [-1, 2**63] into floats."""
+    """Reads a list. NumPy would turn [1, "a"] into strings, and [-1, 2**63] into floats."""
     if not items:
         return Column.flat(np.zeros(0))
     if (values := _of_one_kind(items)) is not None:
@@ -160,7 +160,7 @@ def _of_objects(items: Sequence[Any]) -> Column:
 
 
 def _of_one_kind(items: Sequence[Any]) -> np.ndarray | Texts | None:
-    """Joining strings and packing integers fail on anything else, which saves a pass over types."""
+    """Reads all strings or all integers without a pass over types. Returns None for any other."""
     with contextlib.suppress(TypeError, OverflowError, struct.error):
         if isinstance(items[0], str):
             return Texts.of(items)
@@ -173,7 +173,7 @@ def _of_one_kind(items: Sequence[Any]) -> np.ndarray | Texts | None:
 
 
 def _of_arrays(items: Sequence[Any], kinds: set[type]) -> Column:
-    """Items of which some are arrays, as in a ragged list of tensors."""
+    """Reads a list of which some items are arrays, such as a ragged list of tensors."""
     arrays = [x if type(x) not in kinds else _as_item(x) for x in items]
     types = {(x.dtype, x.ndim) if type(x) is np.ndarray else None for x in arrays}
     if len(types) == 1 and (only := types.pop()) and only[1] == 1:

@@ -47,17 +47,17 @@ class Keys:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """That of `array`."""
+        """The shape of `array`, which ends in 2."""
         return self.array.shape  # type: ignore[no-any-return]
 
     @property
     def ndim(self) -> int:
-        """That of `array`."""
+        """The number of axes of `array`."""
         return len(self.shape)
 
     @property
     def dtype(self) -> Any:
-        """That of `array`."""
+        """The dtype of `array`."""
         return self.array.dtype
 
     def reshape(self, *shape: Any) -> Self:

@@ -5,6 +5,7 @@ import zlib
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 
 def mix32(x: Any) -> Any:
@@ -19,6 +20,6 @@ def json_checksum(value: Any) -> int:
     return zlib.crc32(json.dumps(value, sort_keys=True, separators=(",", ":")).encode())
 
 
-def as_bytes(array: Any, dtype: Any = None) -> np.ndarray:
+def as_bytes(array: ArrayLike, dtype: DTypeLike | None = None) -> np.ndarray:
     """An array's elements, cast to any `dtype`, as a vector of bytes. It copies only if it must."""
     return np.ascontiguousarray(array, dtype).reshape(-1).view(np.uint8)

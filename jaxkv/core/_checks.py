@@ -24,7 +24,7 @@ NON_NEGATIVE = Range("a finite number of 0 or more", lambda x: 0 <= x < math.inf
 POSITIVE = Range("a finite number above 0", lambda x: 0 < x < math.inf)
 
 
-def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
+def check_choice(name: str, value: object, choices: Collection[Any]) -> None:
     """Refuses a value that is not one of `choices`."""
     if not isinstance(value, str | bool | np.bool_) or value not in choices:
         raise ValueError(f"{name} must be one of {list(choices)}, but got {value!r}.")
@@ -46,17 +46,17 @@ def check_number(name: str, value: Any, allowed: Range) -> None:
         raise ValueError(f"{name} must be {allowed.description}, but got {value}.")
 
 
-def check_count(name: str, value: Any, least: int) -> None:
+def check_count(name: str, value: object, least: int) -> None:
     """Refuses anything but a concrete integer of at least `least`."""
     if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
         raise ValueError(f"{name} must be a Python integer of {least} or more, but got {value!r}.")
 
 
-def is_off(value: Any) -> bool:
+def is_off(value: object) -> bool:
     """Whether a setting is known to be off without looking at an array."""
     return value is None or (isinstance(value, int | float) and value == 0)
 
 
 def is_url(path: str) -> bool:
-    """One slash is enough, since pathlib turns "gs://b" into "gs:/b"."""
+    """Whether a path is a URL. One slash is enough, since pathlib turns "gs://b" into "gs:/b"."""
     return bool(re.match(r"[a-z][a-z0-9+]+:/", path))

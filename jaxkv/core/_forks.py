@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 
 def unless_forked(clean_up: Callable[..., object], *arguments: object) -> Callable[[], None]:
-    """For `atexit` and `weakref.finalize`, whose calls a child inherits and makes as it ends."""
+    """Wraps a call for `atexit` or `weakref.finalize`, so that a forked child skips it."""
     owner = os.getpid()
 
     def call() -> None:

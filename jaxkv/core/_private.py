@@ -20,7 +20,7 @@ def plain_signals() -> Any:
 
 
 def job_runtime() -> tuple[Any, Any, Any, Any]:
-    """What finds a cluster, holds a job's connection, starts the devices, and runs all three."""
+    """JAX's modules for detecting clusters, `jax.distributed`'s state, back ends, and jaxlib."""
     from jax._src import clusters, distributed, xla_bridge
     from jaxlib import _jax
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def keeping_sigterm() -> Iterator[None]:
-    """Installs the user's handler again afterwards.
+    """Installs the user's handler of SIGTERM again after the block.
 
     That also brings back one that native code replaced earlier, which Python does not notice.
     """

@@ -7,12 +7,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ._types import PyTree, Shape
+
+IsLeaf = Callable[[Any], bool] | None
+
 # JAX's stubs do not describe the structure that these return.
 flatten: Any = jax.tree.flatten
 flatten_with_path: Any = jax.tree.flatten_with_path
 
 
-def by_name(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> dict[str, Any]:
+def by_name(tree: PyTree, is_leaf: IsLeaf = None) -> dict[str, Any]:
     """The leaves of a tree under their names, in the tree's order."""
     is_given = is_leaf or (lambda _: False)
     places: dict[str, Any] = {}
@@ -25,7 +29,7 @@ def by_name(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> dict[str
     return {name: leaf for name, leaf in places.items() if leaf is not None or is_given(None)}
 
 
-def labels_of(root: str, tree: Any, is_leaf: Any = None) -> dict[str, str]:
+def labels_of(root: str, tree: PyTree, is_leaf: IsLeaf = None) -> dict[str, str]:
     """For each leaf's name its *label*, by which users and exports know it, as in `mlp.0.w`."""
     paths, labels = (path for path, _ in jax.tree.leaves_with_path(tree, is_leaf)), {}
     taken: set[str] = set()
@@ -39,18 +43,20 @@ def labels_of(root: str, tree: Any, is_leaf: Any = None) -> dict[str, str]:
     return labels
 
 
-def map_with_name(function: Callable[..., Any], tree: Any, *rest: Any, is_leaf: Any = None) -> Any:
+def map_with_name(
+    function: Callable[..., Any], tree: PyTree, *rest: PyTree, is_leaf: IsLeaf = None
+) -> PyTree:
     """As `jax.tree.map`, with each leaf's name as the first argument."""
     names = iter(by_name(tree, is_leaf))
     return jax.tree.map(lambda *xs: function(next(names), *xs), tree, *rest, is_leaf=is_leaf)
 
 
-def types_of(tree: Any) -> Any:
+def types_of(tree: PyTree) -> PyTree:
     """The shape and dtype of each array in a tree, and nothing of its placement."""
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(np.shape(x), jax.typeof(x).dtype), tree)
 
 
-def shapes_by_name(tree: Any, is_leaf: Any = None) -> dict[str, tuple[int, ...]]:
+def shapes_by_name(tree: PyTree, is_leaf: IsLeaf = None) -> dict[str, Shape]:
     """The shape of each array in a tree."""
     return {name: getattr(leaf, "shape", ()) for name, leaf in by_name(tree, is_leaf).items()}
 
@@ -66,7 +72,7 @@ def is_function(value: Any) -> bool:
     return callable(value) and all(map(callable, jax.tree.leaves(value)))
 
 
-def picked(option: str, choice: Any, types: Any) -> Any:
+def picked(option: str, choice: PyTree, types: PyTree) -> PyTree:
     """A boolean for each parameter, from the pytree prefix that an option was given."""
     if not all(isinstance(flag, bool) for flag in jax.tree.leaves(choice)) or choice is None:
         raise ValueError(
@@ -81,13 +87,13 @@ def picked(option: str, choice: Any, types: Any) -> Any:
         ) from error
 
 
-def holds(tree: Any, kind: type | tuple[type, ...]) -> bool:
+def holds(tree: PyTree, kind: type | tuple[type, ...]) -> bool:
     """Whether a tree has a node of some type."""
     is_kind = lambda node: isinstance(node, kind)  # noqa: E731
     return any(map(is_kind, jax.tree.leaves(tree, is_kind)))
 
 
-def map_nodes(kind: type, change: Callable[[Any], Any], tree: Any) -> Any:
+def map_nodes(kind: type, change: Callable[[Any], Any], tree: PyTree) -> PyTree:
     """Applies `change` to the outermost nodes of some type."""
     is_kind = lambda node: isinstance(node, kind)  # noqa: E731
     return jax.tree.map(lambda x: change(x) if is_kind(x) else x, tree, is_leaf=is_kind)

@@ -45,7 +45,7 @@ def bind_address(member: Membership, coordinator: str) -> str:
 
 
 def wait_for_coordinator(rank: int, coordinator: str, timeout: float) -> str:
-    """Returns the address at which it has answered."""
+    """Waits until the coordinator accepts a connection, and returns the address that did."""
     places, is_hidden = [coordinator], _hides_address(coordinator)
     if is_hidden:
         given = os.environ.get(_BIND)
@@ -97,13 +97,14 @@ def is_loopback(address: str) -> bool:
 
 
 def _hides_address(coordinator: str) -> bool:
-    """Whether it stands for this host, without saying for which of its addresses."""
+    """Whether the coordinator is named as this host, and not by one of the host's addresses."""
     host = _parts(coordinator)[0]
     is_open = host in ("0.0.0.0", "::") or not (host == "localhost" or _is_number(host))
     return is_open and is_loopback(resolved(coordinator))
 
 
 def _hidden_address(member: Membership, coordinator: str) -> str:
+    """The address to listen on: loopback if all workers are here, or else the outside one."""
     port, places = _parts(coordinator)[1], _outside_places(coordinator)
     if not places or (member.is_one_host is None and _are_all_here(member.size, port)):
         own = resolved(coordinator)
@@ -118,7 +119,7 @@ def _hidden_address(member: Membership, coordinator: str) -> str:
 
 
 def _outside_places(coordinator: str) -> list[str]:
-    """This host's addresses. Of several, those that the name service gives its name, if any."""
+    """This host's addresses. Of several, any that resolve to the coordinator's name are chosen."""
     (host, port), own = _parts(coordinator), _outside_addresses()
 
     def is_named(address: str) -> bool:

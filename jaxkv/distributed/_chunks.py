@@ -1,9 +1,11 @@
 """The sizes in which arrays travel."""
 
 import math
-from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
+
+from jaxkv.core import Shape, Shaped
 
 _CHUNK_BYTES = 8 * 2**20  # The allocator keeps a few of these for each thread.
 
@@ -15,7 +17,7 @@ def chunk_bytes() -> int:
     return _CHUNK_BYTES
 
 
-def chunk_bounds(like: Any, multiple: int = 1) -> list[tuple[int, int]]:
+def chunk_bounds(like: Shaped, multiple: int = 1) -> list[tuple[int, int]]:
     """Cuts a table into one or more ranges of rows, each of which is small enough to send."""
     row_bytes = max(math.prod(like.shape[1:]) * like.dtype.itemsize, 1)
     rows, step = like.shape[0], max(_CHUNK_BYTES // (row_bytes * multiple), 1) * multiple
@@ -23,14 +25,14 @@ def chunk_bounds(like: Any, multiple: int = 1) -> list[tuple[int, int]]:
 
 
 def capacity_for(size: int, before: int = 0, sizes_per_doubling: int = 4) -> int:
-    """A static size to pad to. Few occur, and one that served `before` is kept while it suits."""
+    """Rounds a size up to one of a few, to reuse programs. It prefers the one used `before`."""
     if size <= before <= max(2 * size, _LEAST_CAPACITY):
         return before
     unit = max(_LEAST_CAPACITY, 2 ** size.bit_length() // (2 * sizes_per_doubling))
     return max(-(-size // unit), 1) * unit
 
 
-def aligned(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+def aligned(shape: Shape, dtype: DTypeLike) -> np.ndarray:
     """An empty array that a CPU device can use without a copy."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     spare = np.empty(size + 64, np.uint8)

@@ -10,10 +10,11 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxkv.core import KVStoreError, as_bytes, as_typed_array, is_key
+from jaxkv.core import KVStoreError, PyTree, as_bytes, as_typed_array, is_key
 from jaxkv.core.tracing import is_traced
 
 from ._chunks import aligned, capacity_for, chunk_bounds, chunk_bytes
+from ._connection import Connection
 from ._group import Signature, type_signature
 from ._meshes import AXIS, joined_blocks, mesh_over, replicated, split
 from ._sync_group import SyncGroup
@@ -93,7 +94,7 @@ def all_sum(group: SyncGroup, value: jax.Array | np.ndarray) -> jax.Array:
     return _run(group, "sum", value)
 
 
-def from_rank_0(group: SyncGroup, call: str, name: str, tree: Any) -> Any:
+def from_rank_0(group: SyncGroup, call: str, name: str, tree: PyTree) -> PyTree:
     """Rank 0's arrays, once all workers have shown the same names, shapes and dtypes."""
     if is_traced(tree):
         raise KVStoreError(f"{call} takes its values from rank 0. Call it outside `jit`.")
@@ -104,10 +105,10 @@ def from_rank_0(group: SyncGroup, call: str, name: str, tree: Any) -> Any:
 
 @contextlib.contextmanager
 def compiling_alike(mesh: Mesh) -> Iterator[None]:
-    """For a program with collectives. On CPUs, they wait for ever if the workers' copies differ.
+    """Makes all workers compile identical programs, or their collectives would hang on CPUs.
 
-    Copies differ by the lines that called them, and if one comes from JAX's compilation cache,
-    where only rank 0 finds it.
+    Programs would otherwise differ by the source lines that called them, and by whether they come
+    from JAX's compilation cache, where only rank 0 finds them.
     """
     alike = {
         "jax_traceback_in_locations_limit": 0,
@@ -161,7 +162,7 @@ def _run(group: SyncGroup, operation: str, block: Any) -> jax.Array:
 
 
 @functools.cache
-def _one_device_each(connection: Any) -> Mesh:
+def _one_device_each(connection: Connection) -> Mesh:
     by_process = {device.process_index: device for device in reversed(jax.devices())}
     return mesh_over([by_process[process] for process in connection.processes])
 

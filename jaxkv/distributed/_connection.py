@@ -162,7 +162,7 @@ class Connection:
         self._fail(f"{waited}; {', '.join(silent or late) or unknown}")
 
     def _explain(self, error: Exception) -> NoReturn:
-        """A collective fails when a peer's socket closes, but does not say whose it was."""
+        """Raises an error that names the worker who is gone, which a failed collective does not."""
         heartbeat = self._heartbeat
         heartbeat.watching = True
         deadline = time.monotonic() + _SECONDS_TO_FIND_CAUSE

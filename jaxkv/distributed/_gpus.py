@@ -16,7 +16,7 @@ def visible() -> list[str]:
 
 
 def chosen() -> list[int] | None:
-    """The numbers that the user has picked, if any."""
+    """The numbers of the GPUs that the user has picked, if any."""
     return [int(x) for x in os.environ[CHOSEN].split(",")] if os.environ.get(CHOSEN) else None
 
 

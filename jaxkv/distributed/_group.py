@@ -15,10 +15,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxkv.core import KVStoreError, WorkerError, by_name, plain_data
+from jaxkv.core import KVStoreError, PyTree, WorkerError, by_name, plain_data
 
 Signature = Mapping[str, str]
+"""What a worker is about to do, as texts by name: its arrays' types and its settings."""
+
 ByRank = dict[int, bytes]
+"""The message that each worker brought to a rendezvous."""
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.0005, 0.05
 
@@ -31,15 +34,19 @@ class ProcessGroup(abc.ABC):
     timeout: Any
 
     @abc.abstractmethod
-    def rendezvous(self, call: str, signature: Any = None, message: bytes = b"") -> ByRank:
+    def rendezvous(
+        self, call: str, signature: Signature | None = None, message: bytes = b""
+    ) -> ByRank:
         """Waits until all are at `call` with the same `Signature`. Returns their messages."""
 
     def leads(self) -> bool:
-        """Whether this is the first worker that is still there."""
+        """Whether this worker has the lowest rank of those still in the job."""
         return self.rank == 0
 
-    def together(self, call: str, task: Callable[[], Any], signature: Any = None) -> dict[int, Any]:
-        """Runs this worker's `task`. Returns each one's result, or fails on them all."""
+    def together(
+        self, call: str, task: Callable[[], Any], signature: Signature | None = None
+    ) -> dict[int, Any]:
+        """Runs `task`, and returns every worker's JSON result. If it fails on one, all raise."""
         result, failure = None, None
         try:
             result = task()
@@ -66,15 +73,19 @@ class Alone(ProcessGroup):
     timeout: float | None = None
     rank, size = 0, 1
 
-    def rendezvous(self, call: str, signature: Any = None, message: bytes = b"") -> ByRank:
+    def rendezvous(
+        self, call: str, signature: Signature | None = None, message: bytes = b""
+    ) -> ByRank:
         return {0: message}
 
-    def together(self, call: str, task: Callable[[], Any], signature: Any = None) -> dict[int, Any]:
+    def together(
+        self, call: str, task: Callable[[], Any], signature: Signature | None = None
+    ) -> dict[int, Any]:
         return {0: task()}
 
 
 def wait_for(late: Callable[[], dict[int, Any]], what: str, timeout: float, fault: str) -> None:
-    """Asks again and again until no rank is `late`. The timeout counts from the last progress."""
+    """Polls `late` until it lists no rank. The timeout counts from the answer's last change."""
     before, deadline, pause = None, 0.0, _SHORTEST_PAUSE
     while ranks := late():
         if ranks != before:
@@ -109,17 +120,17 @@ def check_agreement(by_rank: Mapping[int, Signature]) -> None:
             )
 
 
-def type_signature(prefix: str, tree: Any) -> dict[str, str]:
+def type_signature(prefix: str, tree: PyTree) -> dict[str, str]:
     """The dtype and shape of each array in a tree."""
     return {prefix + name: f"{x.dtype}{list(x.shape)}" for name, x in by_name(tree).items()}
 
 
 def setting_signature(settings: Mapping[str, Any]) -> dict[str, str]:
-    """Each `repr`, without the addresses of functions, which differ between processes."""
+    """The `repr` of each setting, without memory addresses, which differ between processes."""
     return {name: re.sub(r" at 0x[0-9a-fA-F]+", "", repr(x)) for name, x in settings.items()}
 
 
-def fingerprint(traced: Any, lowered: Any) -> str:
+def fingerprint(traced: jax.stages.Traced, lowered: jax.stages.Lowered) -> str:
     """A digest of a program and of the arrays that it closes over."""
     digest = hashlib.sha256(lowered.as_text().encode())
     for constant in traced.jaxpr.consts:

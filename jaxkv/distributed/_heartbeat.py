@@ -53,14 +53,14 @@ class Heartbeat:
         return self._member.ending_of(rank) or ("has ended" if status.has_left else None)
 
     def is_silent(self, rank: int) -> bool:
-        """Whether another worker's heartbeat has stopped. Counting reads allows for a busy host."""
+        """Whether a worker's heartbeat has stopped. It counts reads, as this host may be slow."""
         return self._seen[rank][1] >= _BEATS_OF_SILENCE
 
     def has_lost_coordinator(self) -> bool:
         return time.monotonic() - self._last_post > PERIOD * _BEATS_OF_SILENCE
 
     def leave(self, timeout: float | None) -> None:
-        """Says goodbye, and stops the thread.
+        """Posts that this worker has left, and stops the thread.
 
         The coordinator's host first waits for the others, or for a `timeout` of their silence. A
         healthy worker is silent too while one long call holds its interpreter.

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
+from jaxkv.core import PyTree
 from jaxkv.core.tracing import is_tracing
 from jaxkv.sparse import OWNERS
 
@@ -35,13 +36,13 @@ def split(mesh: Mesh) -> NamedSharding:
 
 @contextlib.contextmanager
 def outside_explicit_mesh() -> Iterator[None]:
-    """Under a caller's mesh with `Explicit` axes, JAX would not let XLA lay arrays out."""
+    """Leaves a caller's mesh with `Explicit` axes, under which XLA could not lay arrays out."""
     is_explicit = jax.sharding.get_abstract_mesh().explicit_axes and not is_tracing()
     with jax.set_mesh(None) if is_explicit else contextlib.nullcontext():
         yield
 
 
-def copy_to_all(tree: Any, mesh: Mesh) -> Any:
+def copy_to_all(tree: PyTree, mesh: Mesh) -> PyTree:
     """A copy on every device, which can be donated without harm to the original."""
     everywhere = replicated(mesh)
 
@@ -56,19 +57,19 @@ def copy_to_all(tree: Any, mesh: Mesh) -> Any:
     return jax.jit(fresh_copies, out_shardings=everywhere)(placed)
 
 
-def fresh_copies(tree: Any) -> Any:
-    """New buffers of a definite type: a weak one would change in the first step and recompile."""
+def fresh_copies(tree: PyTree) -> PyTree:
+    """Copies arrays and drops weak types, which would change in the first step and recompile it."""
     return jax.tree.map(lambda leaf: jnp.array(leaf, jax.typeof(leaf).dtype), tree)
 
 
-def constrained(tree: Any, sharding: NamedSharding) -> Any:
+def constrained(tree: PyTree, sharding: NamedSharding) -> PyTree:
     """Inside `jit`, tells XLA how to lay arrays out, if there are several devices."""
     return tree if sharding.mesh.size == 1 else jax.lax.with_sharding_constraint(tree, sharding)
 
 
 def on_each_device(
-    function: Callable[..., Any], mesh: Mesh, inputs: Any, outputs: Any, checks: bool = False
-) -> Any:
+    function: Callable[..., Any], mesh: Mesh, inputs: PyTree, outputs: PyTree, checks: bool = False
+) -> Callable[..., Any]:
     """`jax.shard_map`, compiled, since it would otherwise run each operation by itself."""
     mapped = jax.shard_map(
         function, mesh=mesh, in_specs=inputs, out_specs=outputs, check_vma=checks

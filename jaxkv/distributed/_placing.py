@@ -2,14 +2,15 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import Sharding, make_single_device_sharding
 
+from jaxkv.core import Shaped
 
-def placed_like(host: np.ndarray, like: Any) -> jax.Array:
+
+def placed_like(host: np.ndarray, like: Shaped) -> jax.Array:
     """Returns `host` with the sharding of `like`. It may have more axes, which stay whole."""
     with placing_like(like) as sharding:
         if sharding is None:
@@ -23,7 +24,7 @@ def placed_like(host: np.ndarray, like: Any) -> jax.Array:
 
 
 @contextlib.contextmanager
-def placing_like(like: Any) -> Iterator[Sharding | None]:
+def placing_like(like: Shaped) -> Iterator[Sharding | None]:
     """Gives the sharding for an array like this one. With None, it goes to the default device."""
     sharding = getattr(like, "sharding", None)
     if isinstance(like, jax.Array) and not like.committed and len(like.sharding.device_set) == 1:
@@ -35,6 +36,7 @@ def placing_like(like: Any) -> Iterator[Sharding | None]:
 
 
 def copy_to(host: np.ndarray, sharding: Sharding | None) -> jax.Array:
+    """Returns a device array that shares no memory with `host`."""
     # A CPU device may adopt NumPy's memory. Donation cannot reuse such a buffer, and replicas
     # would share it, so the device copies it. Waiting keeps one such spare alive at a time.
     adopted = jax.device_put(host, sharding)

@@ -9,14 +9,14 @@ from collections.abc import Callable
 from typing import Any
 
 from ._connection import Connection
-from ._group import ByRank, ProcessGroup, check_agreement
+from ._group import ByRank, ProcessGroup, Signature, check_agreement
 from ._membership import DEFAULT_TIMEOUT, membership
 
 _connections: list[Connection] = []
 
 
 class SyncGroup(ProcessGroup):
-    """One store's use of the process's connection. Without a timeout, it has the last one given."""
+    """The synchronous workers, with one store's timeout. By default it is the last one given."""
 
     def __init__(self, connection: Connection, timeout: float | None) -> None:
         self.connection, self._timeout = connection, timeout
@@ -26,7 +26,9 @@ class SyncGroup(ProcessGroup):
     def timeout(self) -> float:  # type: ignore[override]
         return self._timeout or [DEFAULT_TIMEOUT, *self.connection.timeouts][-1]
 
-    def rendezvous(self, call: str, signature: Any = None, message: bytes = b"") -> ByRank:
+    def rendezvous(
+        self, call: str, signature: Signature | None = None, message: bytes = b""
+    ) -> ByRank:
         header = json.dumps({"call": call, **(signature or {})}).encode()
         notes = self.connection.exchange(call, header + b"\n" + message, self.timeout)
         headers, _, messages = zip(*(note.partition(b"\n") for note in notes), strict=True)
@@ -40,7 +42,7 @@ class SyncGroup(ProcessGroup):
 
 
 def join(timeout: float | None) -> None:
-    """Joins the job for a new store."""
+    """Joins the job if this process has not, and notes a new store's timeout."""
     if (group := sync_group(timeout)) and timeout is not None:
         group.connection.timeouts.append(timeout)
 
@@ -53,7 +55,7 @@ def sync_group(timeout: float | None) -> SyncGroup | None:
 
 
 def joined() -> SyncGroup:
-    """The group of an array of several processes. It knows of no store, so waits the longest."""
+    """The group that holds an array of several processes, with the longest timeout of any store."""
     group = sync_group(None)
     assert group is not None
     return SyncGroup(group.connection, max(group.connection.timeouts, default=None))

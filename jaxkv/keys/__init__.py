@@ -10,8 +10,6 @@ What a vocabulary has learnt on the host, such as its kind of id and its tables,
 `uses` proves what a function does with its rows, for training and serving alike.
 """
 
-from jaxkv.batches import Keys
-
 from ._arguments import check_initializers, check_labels, initializer_of
 from ._assignment import TALLY, Assignment, committed, may_refuse, planned, warn_of_refusals
 from ._columns import Vocabularies, column_keys

@@ -19,7 +19,7 @@ EITHER_KEYS_OR_IDS = (
 
 
 class Settings(NamedTuple):
-    """A dict of initializers is kept as pairs, which can be hashed."""
+    """A vocabulary's static settings. A dict of initializers is kept as pairs, to be hashable."""
 
     min_count: int
     initializer: Any
@@ -43,7 +43,7 @@ class Settings(NamedTuple):
 
 
 def initializer_of(given: Any, label: str, is_state: bool = False) -> Initializer | None:
-    """A single initializer is for weights, and not for counts and the like in the model state."""
+    """The initializer of one table. A single one serves the weights, but not the model state."""
     return given.get(label) if isinstance(given, dict) else None if is_state else given  # type: ignore[no-any-return]
 
 
@@ -69,7 +69,7 @@ def checked_keys(keys: Any) -> jax.Array:
 
 
 def check_first_keys(keys: Keys, num_rows: int) -> None:
-    """Those of `from_keys`, of which each must get the next row."""
+    """Refuses keys for `from_keys` that are too many, are padding or repeat."""
     if len(keys) >= num_rows:
         raise ValueError(
             f"{len(keys):,} ids need {len(keys) + 1:,} rows, since the last is for unknown ids, "

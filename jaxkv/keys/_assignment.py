@@ -1,14 +1,18 @@
 """The two halves of `Vocabulary.assign`, with the counts of the keys that wait."""
 
 import copy
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from jaxkv.core import warn
 from jaxkv.kernels.reference import FORGET, PADDING_KEY, Plan
+
+if TYPE_CHECKING:
+    from ._vocabulary import Vocabulary
 
 TALLY = "admitted", "evicted", "refused"
 
@@ -22,7 +26,7 @@ class Assignment(NamedTuple):
     waiting: Plan | None = None
 
 
-def planned(vocabulary: Any, keys: jax.Array) -> Assignment:
+def planned(vocabulary: "Vocabulary", keys: jax.Array) -> Assignment:
     """The first half of `assign`, for a vector of keys. It changes nothing."""
     rows, waiting, every = vocabulary._rows, vocabulary._waiting, jnp.ones(len(keys), bool)
     for key in np.array(vocabulary._record.padding.keys, "<u8")[:, None].view("<u4"):
@@ -41,8 +45,10 @@ def planned(vocabulary: Any, keys: jax.Array) -> Assignment:
     )
 
 
-def committed(vocabulary: Any, assignment: Assignment, is_taken: Any) -> Any:
-    """The second half, which changes nothing either unless `is_taken`."""
+def committed(
+    vocabulary: "Vocabulary", assignment: Assignment, is_taken: ArrayLike
+) -> "Vocabulary":
+    """The second half of `assign`: the vocabulary after an assignment, if `is_taken`."""
     new, is_taken = copy.copy(vocabulary), jnp.asarray(is_taken)
     new._rows = new._rows.committed(assignment.keys, assignment.rows, is_taken)
     if new._waiting is not None:
@@ -51,7 +57,7 @@ def committed(vocabulary: Any, assignment: Assignment, is_taken: Any) -> Any:
     return new
 
 
-def may_refuse(vocabulary: Any, num_keys: int, size: int | None = None) -> bool:
+def may_refuse(vocabulary: "Vocabulary", num_keys: int, size: int | None = None) -> bool:
     """Whether a batch may find no room, if at most `size` rows are in use."""
     if vocabulary.evict is not None:
         return num_keys >= vocabulary.num_rows

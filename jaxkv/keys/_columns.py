@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxkv.batches import Keys, column_name, is_keys, looks_like_keys, read_batch, read_column
+from jaxkv.core import PyTree
 
 from ._arguments import EITHER_KEYS_OR_IDS
 from ._hashing import keys_of_column
@@ -23,7 +24,7 @@ Columns = str | tuple[str, ...]
 
 @jax.tree_util.register_pytree_with_keys_class
 class Vocabularies(Mapping[Columns, Vocabulary]):
-    """A pytree, which a dict with both strings and tuples as keys cannot be.
+    """Vocabularies as a pytree, which a dict with strings and tuples as keys cannot be.
 
     A vocabulary is found by the key that it was given under, or by any one of its columns. In
     metrics and checkpoints it has the name of its first column.
@@ -41,7 +42,7 @@ class Vocabularies(Mapping[Columns, Vocabulary]):
 
     @classmethod
     def checked(cls, given: Any) -> Self:
-        """From the argument of `Trainer`."""
+        """Checks and wraps the dict that a user gives as `vocabularies`."""
         if not (
             isinstance(given, Mapping) and all(isinstance(x, Vocabulary) for x in given.values())
         ):
@@ -62,7 +63,7 @@ class Vocabularies(Mapping[Columns, Vocabulary]):
     def records(self) -> list[Record]:
         return [member._record for member in self.members]
 
-    def with_keys(self, batch: Any, needs_all: bool) -> Any:
+    def with_keys(self, batch: PyTree, needs_all: bool) -> PyTree:
         """On the host, reads a batch and turns its raw ids into keys."""
         numbers, records, found = self.numbers, self.records, set()
 
@@ -80,30 +81,31 @@ class Vocabularies(Mapping[Columns, Vocabulary]):
             )
         return batch
 
-    def columns_in(self, batch: Any) -> dict[str, Any]:
-        """Those of its columns that a batch has."""
+    def columns_in(self, batch: PyTree) -> dict[str, Any]:
+        """The batch's columns that have a vocabulary, by name."""
         present = batch
         if type(batch) is not dict or not all(is_keys(batch.get(name)) for name in self.numbers):
             pairs = jax.tree.leaves_with_path(batch, is_keys)
             present = {column_name(path): leaf for path, leaf in pairs}
         return {name: present[name] for name in self.numbers if name in present}
 
-    def with_columns(self, batch: Any, columns: Mapping[str, Any]) -> Any:
+    def with_columns(self, batch: PyTree, columns: Mapping[str, Any]) -> PyTree:
+        """The batch with other values for some of its columns."""
         replace = lambda path, leaf: columns.get(column_name(path), leaf)  # noqa: E731
         return jax.tree.map_with_path(replace, batch, is_leaf=is_keys) if columns else batch
 
-    def keys_in(self, batch: Any) -> list[jax.Array]:
+    def keys_in(self, batch: PyTree) -> list[jax.Array]:
         """For each vocabulary, the keys of all its columns as one vector."""
         present, none = self.columns_in(batch), np.zeros((0, 2), np.uint32)
         parts = ([present[x].array for x in own if x in present] for own in self.columns)
         return [jnp.concatenate([x.reshape(-1, 2) for x in own or [none]]) for own in parts]
 
-    def count_in(self, batch: Any) -> list[int]:
-        """The lengths of those vectors."""
+    def count_in(self, batch: PyTree) -> list[int]:
+        """For each vocabulary, how many keys `keys_in` would give."""
         present = self.columns_in(batch)
         return [sum(math.prod(present[name].shape[:-1]) for name in own) for own in self.columns]
 
-    def with_rows(self, batch: Any, rows: Sequence[jax.Array]) -> Any:
+    def with_rows(self, batch: PyTree, rows: Sequence[jax.Array]) -> PyTree:
         """The batch with the rows of what `keys_in` gave in place of its keys."""
         present, changes = self.columns_in(batch), {}
         for columns, own in zip(self.columns, rows, strict=True):

@@ -33,7 +33,9 @@ _SAVED = np.array([LOW, HIGH, SEEN, COUNT])
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Directory:
-    """Rows are given out from the first on, and then taken from the keys that `evict` picks.
+    """A hash table from keys to rows.
+
+    Rows are given out from the first on, and then taken from the keys that `evict` picks.
 
     Attributes:
         words: As `Slots` lays them out.
@@ -71,23 +73,23 @@ class Directory:
     def size_on_host(self) -> int:
         return int(to_host(self.totals)[0])
 
-    def entries(self) -> "_Entries":
+    def entries(self) -> "_EntryStream":
         """Each row's key, time and count, to be read a few at a time. Unused rows have zeros."""
         if isinstance(self.words, jax.ShapeDtypeStruct | jax.core.Tracer):
             raise TypeError(
                 "This vocabulary is a template or is traced, so it has no keys to give."
             )
-        return _Entries(self, self.slots.capacity)
+        return _EntryStream(self, self.slots.capacity)
 
     def keys(self) -> Iterator[np.ndarray]:
-        """Those of the rows in use, on the host and a few at a time."""
+        """Yields the keys of the rows in use, on the host and a few at a time."""
         entries, size = self.entries(), self.size_on_host()
         bounds = chunk_bounds(jax.ShapeDtypeStruct((size, FIELDS), np.int32))
         for chunk in entries.read([boxes.of_rows(*own, entries.shape) for own in bounds]):
             yield np.ascontiguousarray(chunk[:, [LOW, HIGH]]).view(np.uint32)
 
     def _check(self) -> None:
-        """A kernel takes the number of words on trust."""
+        """Refuses arrays of other types, since a kernel would read them without checking."""
         found = [(x.shape, x.dtype) for x in (self.words, self.totals)]
         if found != [((self.slots.num_words,), np.int32), ((5,), np.int32)]:
             raise ValueError(
@@ -96,7 +98,7 @@ class Directory:
             )
 
 
-class _Entries(DeviceStream):
+class _EntryStream(DeviceStream):
     """A directory's words as a table without the chains. It may have rows past the last entry."""
 
     keeps_other_rows = False
@@ -135,7 +137,7 @@ class SavedEntries(SavedLeaf):
 
     def stream(self) -> ArrayStream:
         self._directory.entries()  # Refuses a template.
-        return _Entries(self._directory, self.shape[0])
+        return _EntryStream(self._directory, self.shape[0])
 
     def restored(self, saved: ArrayStream) -> jax.Array:
         if saved.shape[0] > self.shape[0] or saved.shape[1:] != self.shape[1:]:
@@ -143,7 +145,7 @@ class SavedEntries(SavedLeaf):
                 "The template's vocabulary has fewer rows than the saved one, so keys would be "
                 "lost. A vocabulary can only grow."
             )
-        return _Entries(self._directory, self.shape[0]).filled(saved)
+        return _EntryStream(self._directory, self.shape[0]).filled(saved)
 
 
 def beside(totals: Any, array: Any) -> Any:

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxkv.core import is_float, mix32
+from jaxkv.core import Shaped, is_float, mix32
 from jaxkv.core.rowwise import BY_POSITION, in_pieces
 from jaxkv.core.tracing import is_traced
 
@@ -41,7 +41,7 @@ class Likeness(NamedTuple):
 
     @classmethod
     def measured(cls, sample: np.ndarray, is_constant: bool, is_trained: bool) -> "Likeness":
-        """Zeros that are to be trained are only a placeholder."""
+        """From a sample of a table's rows. Zeros that are to be trained count as a placeholder."""
         first, zeros = sample[0], np.zeros_like(sample[0])
         if is_trained and is_float(sample) and not sample.any():
             return cls(None, None, zeros)
@@ -51,7 +51,9 @@ class Likeness(NamedTuple):
         return cls(wide.mean(0).astype(sample.dtype), wide.std(0).astype(sample.dtype), zeros)
 
 
-def first_rows(maker: Initializer | Likeness, keys: jax.Array, name: str, like: Any) -> jax.Array:
+def first_rows(
+    maker: Initializer | Likeness, keys: jax.Array, name: str, like: Shaped
+) -> jax.Array:
     """A row of the table `like` for each key."""
     if isinstance(maker, Likeness) and maker.mean is None:
         maker = small_normal
@@ -69,8 +71,8 @@ def first_rows(maker: Initializer | Likeness, keys: jax.Array, name: str, like: 
     return jax.vmap(row_of)(keys)
 
 
-def _drawn(initializer: Initializer, key: jax.Array, name: str, like: Any) -> Any:
-    """The first row of what it would make for the whole table, whose shape may set its scale."""
+def _drawn(initializer: Initializer, key: jax.Array, name: str, like: Shaped) -> Any:
+    """An initializer's first row for the whole table, whose shape may set its scale."""
     shape = (1, *like.shape[1:])
     if jnp.shape(row := initializer(key, shape, like.dtype)) != shape:
         raise ValueError(

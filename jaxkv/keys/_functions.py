@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from jaxkv.batches import column_name
-from jaxkv.core import by_name, flatten, labels_of
+from jaxkv.core import PyTree, by_name, flatten, labels_of
 from jaxkv.core.tracing import jaxprs, live_variables
 from jaxkv.kernels import xla_only
 
@@ -17,12 +17,12 @@ from .uses import ProgramInput, Rows, Uses, uses_of
 
 
 class Checked(NamedTuple):
-    """What was found.
+    """How a traced function uses its arrays and the vocabularies' rows.
 
     Attributes:
         frozen: The labels of the parameters that are read, but that the first result's gradient
             cannot reach, and those of the model state that is handed on as it is.
-        unread: Those of the arrays that are not used at all.
+        unread: The labels of the arrays that are not used at all.
         is_recorded: Whether the vocabularies have all this in their records.
     """
 
@@ -32,7 +32,7 @@ class Checked(NamedTuple):
     is_recorded: bool = True
 
 
-def labelled(params: Any, model_state: Any) -> dict[str, Any]:
+def labelled(params: PyTree, model_state: PyTree) -> dict[str, Any]:
     """The arrays of both trees by their labels."""
     trees = {"params": params, "model_state": model_state}
     return {
@@ -104,7 +104,7 @@ def checked_function(
 def check_limits(
     vocabularies: Vocabularies, limits: Sequence[int | None], rows: Mapping[str, Any]
 ) -> None:
-    """An array with no place for unknown ids serves a batch that has none. `rows` are by column."""
+    """Refuses unknown ids where an array that lacks their row is read. `rows` are by column."""
     for name, own in rows.items():
         limit, own = limits[vocabularies.numbers[name]], np.asarray(own)
         if limit is not None and np.any((own < 0) | (own >= limit)):

@@ -127,7 +127,7 @@ def keys_of_column(values: Any, padding: Any, length: int | None = None) -> Keys
 
 
 def checked_padding(padding: Any) -> Padding:
-    """From a user's value, or several."""
+    """The `Padding` for the value, or the several values, that a user gives as `padding`."""
     if isinstance(padding, Padding):
         return padding
     marks = read_column(list(padding) if isinstance(padding, set | frozenset) else padding)
@@ -136,7 +136,7 @@ def checked_padding(padding: Any) -> Padding:
 
 
 class _Ids(NamedTuple):
-    """For each value: an integer's bits or a text's digest, and flags, which all may share."""
+    """Each value's 64 bits or digest. A flag is a single boolean if it is the same for all."""
 
     column: Column
     numbers: np.ndarray
@@ -164,7 +164,7 @@ def _read(values: Any, padding: Any, length: int | None, seed: int) -> _Ids:
 
 
 def _numbers(values: np.ndarray | Texts, seed: int) -> tuple[np.ndarray, Any, Any]:
-    """A new array of them; which are of text; and which are a signed -1."""
+    """Returns the values' bits or digests in a new array, which are text, and which are -1."""
     if isinstance(values, Texts):
         return kernels.digest_texts(values, seed), True, False
     if values.dtype == object:
@@ -184,7 +184,7 @@ def _whole(values: np.ndarray) -> np.ndarray:
 
 
 def _of_objects(values: np.ndarray, seed: int) -> tuple[np.ndarray, Any, Any]:
-    """Python's objects of several types, or integers that fit no one of NumPy's."""
+    """As `_numbers`, for objects of several types, or integers that no one dtype can hold."""
     results: Any = np.zeros(len(values), np.uint64), *np.zeros((2, len(values)), bool)
     kinds = np.fromiter(map(id, map(type, values)), np.uintp, len(values))
     for is_own in (kinds == kind for kind in np.unique(kinds)):

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxkv import kernels
-from jaxkv.core import by_name, map_with_name
+from jaxkv.core import PyTree, by_name, map_with_name
 from jaxkv.sparse import MAX_ROWS, put_rows, zero_after
 from jaxkv.tables import DeviceTable
 
@@ -56,7 +56,7 @@ class NewRows(NamedTuple):
         return lax.fori_loop(jnp.int32(0), -(-self.number // self.chunk_size), turn, carry)
 
 
-def with_new_rows(table: DeviceTable, makers: Makers, new: NewRows) -> tuple[Any, Backup]:
+def with_new_rows(table: DeviceTable, makers: Makers, new: NewRows) -> tuple[DeviceTable, Backup]:
     """Resets the new rows of the tables named. The backup costs nothing unless it is used."""
     types, names = by_name(table.types), list(makers)
     if not names:
@@ -78,7 +78,7 @@ def with_new_rows(table: DeviceTable, makers: Makers, new: NewRows) -> tuple[Any
 
 
 def with_old_rows(table: DeviceTable, backup: Backup, new: NewRows, is_taken: jax.Array) -> Any:
-    """Takes `with_new_rows` back, unless the step `is_taken`."""
+    """Undoes `with_new_rows`, unless the step `is_taken`."""
 
     def reinstate(start: jax.Array, _: jax.Array, ids: jax.Array, table: Any) -> Any:
         for name, arrays in backup.items():
@@ -89,8 +89,8 @@ def with_old_rows(table: DeviceTable, backup: Backup, new: NewRows, is_taken: ja
     return new._replace(number=jnp.where(is_taken, 0, new.number)).in_chunks(reinstate, table)
 
 
-def with_new_state(model_state: Any, makers: Makers, new: NewRows) -> Any:
-    """The same for a model state, whose arrays are plain ones."""
+def with_new_state(model_state: PyTree, makers: Makers, new: NewRows) -> PyTree:
+    """Resets the new rows of those arrays of a model state that `makers` names."""
 
     def reset(_: jax.Array, keys: jax.Array, ids: jax.Array, state: Any) -> Any:
         def one(name: str, array: jax.Array) -> jax.Array:

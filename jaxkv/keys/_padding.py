@@ -5,10 +5,10 @@ import dataclasses
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Padding:
-    """The default is -1 and all missing values.
+    """The values that are no id. By default they are -1 and all missing values.
 
     Attributes:
-        keys: Those of the values that a user has listed.
+        keys: The keys of the values that a user has listed.
         has_missing: Whether None, NaN and null count. If not, they are refused.
         has_minus_one: Whether a signed -1 does. Its key is also that of 2**64 - 1, which is an id.
     """

@@ -24,12 +24,14 @@ _AS_TEXT = (
 
 @dataclasses.dataclass(frozen=True)
 class Record:
-    """It is static, so a step compiles anew when it changes. After the first step it seldom does.
+    """What a vocabulary knows on the host about its ids and its tables.
+
+    It is static, so a step compiles anew when it changes. After the first step it seldom does.
 
     Attributes:
-        kind: Of its ids: `INTEGERS`, `TEXT`, `EITHER` if it got some unchecked, or None so far.
+        kind: Its ids' kind: `INTEGERS`, `TEXT`, `EITHER` if some came unchecked, or None so far.
         is_pinned: Whether its first ids have the rows that a user gave them, for good.
-        tables: The labels of those that steps have found.
+        tables: The labels of the tables that steps have found.
         frozen: Those of them that are not trained, and so are never changed.
         cleared_rows: Its `num_rows` when the rows that no id owns were last made blank.
         is_migrated: Whether 81e6be5 stored it, which measured and cleared nothing.
@@ -49,7 +51,7 @@ class Record:
         return frozenset([self.kind]) & {INTEGERS, TEXT}  # type: ignore[return-value]
 
     def check_kinds(self, kinds: frozenset[str], subject: str) -> None:
-        """17 and "17" have different keys, so one id would have two rows or none."""
+        """Refuses ids of another kind: 17 and "17" have different keys, and so different rows."""
         if self.kinds and kinds - self.kinds:
             (other,) = kinds - self.kinds
             raise TypeError(
@@ -58,7 +60,7 @@ class Record:
             )
 
     def having_seen(self, kinds: frozenset[str], subject: str, is_used: Callable[[], bool]) -> Self:
-        """With the kind of its first ids. If it has others already, theirs is not known."""
+        """Records the kind of the first ids, or `EITHER` if keys of unknown kind came before."""
         if self.kind is not None or not kinds:
             return self
         if is_used():
@@ -71,18 +73,18 @@ class Record:
         return dataclasses.replace(self, kind=min(kinds))
 
     def migrated(self, has_minus_one: bool) -> "Record":
-        """For keys that 81e6be5 stored, with no record. This one is their template's."""
+        """The record for keys that 81e6be5 stored without one. `self` is their template's."""
         is_id = has_minus_one and self.padding == NO_ID
         padding = Padding(has_minus_one=False) if is_id else self.padding
         return Record(EITHER, padding, self.is_pinned, is_migrated=True)
 
     def resumed_as(self, template: "Record", evict: str | None) -> Self:
-        """A template's `padding` counts only if it was given."""
+        """This saved record, with the template's `padding` if the user gave one."""
         padding = self.padding if template.padding == NO_ID else template.padding
         return dataclasses.replace(self, padding=padding, is_pinned=self.is_pinned and not evict)
 
     def described(self) -> dict[str, Any]:
-        """For JSON."""
+        """The fields as JSON values."""
         return dataclasses.asdict(self)
 
     @classmethod

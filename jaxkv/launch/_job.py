@@ -33,7 +33,7 @@ def run_job(num_workers: int, command: Sequence[str], grace: float = DEFAULT_GRA
     adopt_orphans()
     parent = None if len(tempfile.gettempdir()) <= _MOST_SOCKET_DIRECTORY else "/tmp"
     with tempfile.TemporaryDirectory(prefix="jaxkv-", dir=parent) as directory:
-        job = _Job(num_workers, Mailbox(Path(directory)))
+        job = _LocalJob(num_workers, Mailbox(Path(directory)))
         try:
             job.start(command)
             while job.goes_on():
@@ -50,7 +50,9 @@ def run_job(num_workers: int, command: Sequence[str], grace: float = DEFAULT_GRA
     return 1 if job.failures else 0
 
 
-class _Job:
+class _LocalJob:
+    """The workers on this machine, with their coordinator and, if they ask for it, a Ray."""
+
     def __init__(self, num_workers: int, mailbox: Mailbox) -> None:
         self.failures: list[str] = []
         self.ended_by: int | None = None
@@ -78,7 +80,7 @@ class _Job:
             self._children.append(self._running[rank])
 
     def goes_on(self) -> bool:
-        """Looks after the job once, and says whether it still runs."""
+        """Starts Ray if asked to, notes who has ended, and says whether the job still runs."""
         if self._ray is None and self._mailbox.read("wants-ray") is not None:
             arguments = ["-m", "jaxkv.launch._ray", str(self._mailbox.path)]
             self._ray = Child("ray", arguments, self._env, is_tied=False)
@@ -119,7 +121,7 @@ class _Job:
             child.drain(seconds=1.0)
 
     def _gpus_of(self, rank: int) -> dict[str, str]:
-        """A worker sees no GPU but its own, whenever it starts JAX."""
+        """The variables that show a worker only its own GPUs, whenever it starts JAX."""
         names, chosen = gpus.visible(), gpus.chosen()
         own = gpus.share_of(chosen or list(range(len(names))), rank, self._num_workers)
         if own and max(own) < len(names):

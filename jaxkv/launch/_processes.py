@@ -33,7 +33,7 @@ class Child:
     def __init__(
         self, name: str, arguments: Sequence[str], env: Mapping[str, str], is_tied: bool = True
     ) -> None:
-        """Unless `is_tied`, a killed launcher leaves it to notice that its input has closed."""
+        """With `is_tied` it dies with the launcher. Otherwise it must see its input close."""
         self.name, self.last_error = name, ""
         tie = ["-S", "-c", _DIE_WITH_PARENT, str(os.getpid())]
         self.process = subprocess.Popen(

@@ -6,7 +6,7 @@ delete each other's drafts. `replacing_file` puts the two together for a single 
 uses them for its index, which names a directory of data.
 """
 
-from ._access import PRIVATE_FILE, PRIVATE_FOLDER, Access, access_of
+from ._access import PRIVATE_FOLDER, Access, access_of
 from ._disk import NO_ROOM, make_folders, sync
 from ._drafts import Destination, Draft, DraftDeletedError, LeftoversDeletedError, overtaking
 from ._single_file import replacing_file

@@ -14,7 +14,7 @@ _ACL = "system.posix_acl_access"
 
 @dataclasses.dataclass(frozen=True)
 class Access:
-    """With an `acl`, the group's bits of `mode` are only a limit on its entries."""
+    """A file's permissions. With an `acl`, the group's bits of `mode` only limit its entries."""
 
     mode: int
     owner: int
@@ -22,7 +22,7 @@ class Access:
     acl: bytes | None
 
     def give(self, path: Path) -> None:
-        """Lets nobody read `path` at any moment who could read neither it nor the old file."""
+        """Gives `path` these permissions, in an order that never lets any other reader in."""
         mode, acl, now = self.mode, self.acl, os.stat(path)
         if stat.S_ISDIR(now.st_mode):
             mode |= PRIVATE_FOLDER  # The next save must be able to delete it.
@@ -41,7 +41,7 @@ class Access:
 
 
 def access_of(paths: Iterable[Path]) -> Access | None:
-    """What all of some files allow, or None if none of them exists."""
+    """The permissions that some files have in common, or None if none of them exists."""
     found = []
     for path in paths:
         with contextlib.suppress(FileNotFoundError):

@@ -2,7 +2,7 @@
 
 import dataclasses
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import jax
@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxkv.core import KVStoreError, by_name, flatten, is_trainable
+from jaxkv.core import KVStoreError, PyTree, by_name, flatten, is_trainable
 from jaxkv.core.tracing import live_variables
 from jaxkv.distributed import meshes, replicated
 from jaxkv.optim.analysis import update_as_arrays
@@ -29,7 +29,7 @@ from jaxkv.sparse import (
 )
 
 from ._message import Message, divided
-from ._reducer import Messages, Parts, StepReducer
+from ._reducer import Messages, Parts, StepReducer, Values
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -52,7 +52,7 @@ class CustomStoreReducer(StepReducer):
             weights.append(as_dense(answer, weight.dtype))
         return store, jax.tree.unflatten(jax.tree.structure(params), weights)
 
-    def reduce(self, values: Mapping[Any, Any], state: Any) -> tuple[Messages, Any]:
+    def reduce(self, values: Values, state: Any) -> tuple[Messages, Any]:
         messages, store = {}, state
         for key, own in values.items():
             store, answer = self._ask(store, "pushpull", key, own, own[0].shape)
@@ -61,12 +61,12 @@ class CustomStoreReducer(StepReducer):
             messages[key], _ = Message.of([answer])
         return messages, store
 
-    def of_devices(self, stacked: Any) -> Parts:
+    def of_devices(self, stacked: PyTree) -> Parts:
         trees = [jax.tree.map(operator.itemgetter(i), stacked) for i in range(self.mesh.size)]
         return self.given(trees, self.mesh.size, [])
 
-    def given(self, trees: Sequence[Any], divisor: Any, capacities: list[int]) -> Parts:
-        """A store that runs the optimizer must be pushed the shares of the mean."""
+    def given(self, trees: Sequence[PyTree], divisor: Any, capacities: list[int]) -> Parts:
+        """Divides before the sum, since a store that runs the optimizer must be pushed the mean."""
         return Parts.of(jax.tree.map(lambda x: divided(x, divisor), trees, is_leaf=is_row_sparse))
 
     def mean(self, parts: Parts, state: Any, finite: Any) -> tuple[Any, Any, Any]:

@@ -88,7 +88,7 @@ class HostRows:
         return self.holding(self.ids[order[starts]], counts, _sums(values, order, starts))
 
     def holding(self, ids: np.ndarray, counts: np.ndarray, values: np.ndarray) -> "HostRows":
-        """Other entries of the same array."""
+        """Rows of an array of the same shape, with other entries."""
         return HostRows(ids, counts, values, self.shape, self.is_stacked)
 
     def is_valid_for(self, shape: tuple[int, ...]) -> bool:

@@ -7,12 +7,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxkv.core import by_name
+from jaxkv.core import PyTree, by_name
 from jaxkv.distributed import constrained, meshes, on_each_device, replicated, split
 from jaxkv.optim.wrappers import all_finite
 from jaxkv.sparse import RowSparse, as_flat, concatenate, in_shape, is_row_sparse
 
-from ._reducer import AxisReducer, Messages, Parts, Residuals, Stacked, StepReducer
+from ._reducer import AxisReducer, Messages, Parts, Residuals, Stacked, StepReducer, Values
 from ._sums import sum_list
 
 
@@ -22,7 +22,7 @@ class MeshReducer(StepReducer):
     def takes_parts(self) -> bool:
         return self.compression is not None and self.mesh.size > 1
 
-    def reduce(self, values: Mapping[Any, Any], state: Any) -> tuple[Messages, Any]:
+    def reduce(self, values: Values, state: Any) -> tuple[Messages, Any]:
         if not any(isinstance(own, Stacked) for own in values.values()):
             return self._own_messages({key: [sum_list(own)] for key, own in values.items()}, state)
 
@@ -49,10 +49,10 @@ class MeshReducer(StepReducer):
         }
         return state | {name: zeros for name, zeros in new.items() if zeros is not None}
 
-    def of_devices(self, stacked: Any) -> Parts:
+    def of_devices(self, stacked: PyTree) -> Parts:
         return _stacked_parts(stacked, self.mesh.size)
 
-    def given(self, trees: Sequence[Any], divisor: Any, capacities: list[int]) -> Parts:
+    def given(self, trees: Sequence[PyTree], divisor: Any, capacities: list[int]) -> Parts:
         mesh, devices = self.mesh, self.mesh.local_devices
         if mesh.size == 1 or (len(trees) == 1 and not mesh.is_multi_process):
             return Parts.of(jax.device_put(trees, replicated(mesh)), divisor)
@@ -86,7 +86,7 @@ class MeshReducer(StepReducer):
         return sums, constrained(kept, split(self.mesh)), finite
 
 
-def _stacked_parts(stacked: Any, divisor: Any) -> Parts:
+def _stacked_parts(stacked: PyTree, divisor: Any) -> Parts:
     return Parts({name: Stacked(x) for name, x in by_name(stacked, is_row_sparse).items()}, divisor)
 
 

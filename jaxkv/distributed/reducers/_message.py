@@ -24,7 +24,7 @@ _sum = jax.jit(sum_list, inline=True)
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Message:
-    """Values of one shape, which stand for their sum. Whatever it has none of is None.
+    """Values of one shape, which stand for their sum. A kind that it has none of is None.
 
     Attributes:
         dense: The sum of the dense values.
@@ -44,7 +44,7 @@ class Message:
     def of(
         cls, values: Sequence[Any], compression: Compression | None = None, residual: Any = None
     ) -> tuple["Message", Any]:
-        """The message for a list of values, and the new residual. Without one, all goes exactly."""
+        """Returns the message and the new residual. With no residual, nothing is compressed."""
         dense = {i: x for i, x in enumerate(values) if not isinstance(x, RowSparse | HostRows)}
         sparse = [x for i, x in enumerate(values) if i not in dense]
         shape, rows = values[0].shape, None
@@ -91,7 +91,7 @@ class Message:
         return divided(sum_list([receive(term) for term in self.terms()]), self.divisor)
 
 
-def as_message(gradient: Any) -> Message:
+def as_message(gradient: Value | Message) -> Message:
     """A gradient or a message, in a form that can leave a compiled program."""
     return (gradient if isinstance(gradient, Message) else Message.of([gradient])[0]).leaving()
 

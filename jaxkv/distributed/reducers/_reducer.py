@@ -8,14 +8,17 @@ from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import Mesh
+from jax.sharding import Mesh, Sharding
 
-from jaxkv.core import KVStoreError, by_name, is_float
+from jaxkv.core import KVStoreError, PyTree, Shaped, by_name, is_float
 from jaxkv.sparse import is_row_sparse
 
 from ._compression import Compression
 from ._message import Message
 from ._sums import gather_over_axis, replicated_axes, sum_over_axis
+
+Values = Mapping[Any, Any]
+"""By key, one party's list of arrays or `RowSparse` values, or else a `Stacked`."""
 
 Messages = dict[Any, Message]
 Residuals = dict[Any, Any]
@@ -27,16 +30,18 @@ class Reducer(abc.ABC):
     """Sums the values that several parties have for each key, and owns compression's residuals."""
 
     compression: Compression | None = None
-    uncompressed: Collection[Any] = frozenset()  # The keys that travel exactly all the same.
+    uncompressed: Collection[Any] = frozenset()  # Keys that are never compressed.
 
-    def new_residual(self, key: Any, like: Any, count: int, sharding: Any = None) -> Any:
+    def new_residual(
+        self, key: Hashable, like: Shaped, count: int, sharding: Sharding | None = None
+    ) -> jax.Array | None:
         """Zeros for `count` senders of values like `like`, or None if the key travels exactly."""
         if self.compression is None or key in self.uncompressed or not is_float(like):
             return None
         return jnp.zeros((count, *like.shape), jnp.float32, device=sharding)
 
     @abc.abstractmethod
-    def reduce(self, values: Mapping[Any, Any], state: Any) -> tuple[Messages, Any]:
+    def reduce(self, values: Values, state: Any) -> tuple[Messages, Any]:
         """Returns a message with each key's sum, and the next state.
 
         Args:
@@ -44,7 +49,7 @@ class Reducer(abc.ABC):
             state: What this reducer carries from call to call: `Residuals`, or a custom store.
         """
 
-    def _own_messages(self, values: Mapping[Any, Any], state: Any) -> tuple[Messages, Residuals]:
+    def _own_messages(self, values: Values, state: Any) -> tuple[Messages, Residuals]:
         messages, residuals = {}, dict(state)
         for key, own in values.items():
             messages[key], residual = Message.of(own, self.compression, state.get(key))
@@ -53,9 +58,9 @@ class Reducer(abc.ABC):
 
 
 class LocalReducer(Reducer):
-    """There is no other party, so only each list is summed."""
+    """Sums each key's list, for a process that has no other party to sum with."""
 
-    def reduce(self, values: Mapping[Any, Any], state: Any) -> tuple[Messages, Any]:
+    def reduce(self, values: Values, state: Any) -> tuple[Messages, Any]:
         return self._own_messages(values, state)
 
 
@@ -65,7 +70,7 @@ class AxisReducer(Reducer):
 
     axis_name: Hashable
 
-    def reduce(self, values: Mapping[Any, Any], state: Any) -> tuple[Messages, Any]:
+    def reduce(self, values: Values, state: Any) -> tuple[Messages, Any]:
         for key, own in values.items():
             is_used = state.get(key) is not None and not all(map(is_row_sparse, own))
             if is_used and replicated_axes(state[key], self.axis_name):
@@ -92,13 +97,18 @@ class Stacked(NamedTuple):
 
 
 class Parts(NamedTuple):
-    """By each parameter's name, a list of gradients or `Stacked` ones; and their sum's divisor."""
+    """The gradients that a step has yet to sum.
+
+    Attributes:
+        values: By each parameter's name, a list of gradients or a `Stacked`.
+        divisor: What their sum is divided by, or None.
+    """
 
     values: Mapping[str, Any]
     divisor: Any = None
 
     @classmethod
-    def of(cls, trees: Sequence[Any], divisor: Any = None) -> "Parts":
+    def of(cls, trees: Sequence[PyTree], divisor: Any = None) -> "Parts":
         """From trees like the parameters, in which None is no gradient."""
         named = [by_name(tree, is_row_sparse) for tree in trees]
         values = ((name, [own[name] for own in named]) for name in named[0])
@@ -117,19 +127,19 @@ class StepReducer(Reducer):
     """A reducer that can serve a trainer on a mesh."""
 
     mesh: Mesh
-    is_compiled: ClassVar[bool] = True  # Or else it runs between two of the step's programs.
+    is_compiled: ClassVar[bool] = True  # If not, it runs between two of the step's programs.
 
     @abc.abstractmethod
     def takes_parts(self) -> bool:
         """Whether it needs each device's own gradient. Otherwise XLA sums them."""
 
     @abc.abstractmethod
-    def of_devices(self, stacked: Any) -> Parts:
-        """Inside `jit`, the parts of the mean of a tree of stacked gradients."""
+    def of_devices(self, stacked: PyTree) -> Parts:
+        """Inside `jit`, the parts for a tree of gradients whose first axis runs over devices."""
 
     @abc.abstractmethod
-    def given(self, trees: Sequence[Any], divisor: Any, capacities: list[int]) -> Parts:
-        """The parts for a caller's trees, whose gradients have at most `capacities` entries."""
+    def given(self, trees: Sequence[PyTree], divisor: Any, capacities: list[int]) -> Parts:
+        """The parts for a user's own gradients. `capacities` bounds each leaf's entries."""
 
     @abc.abstractmethod
     def mean(self, parts: Parts, state: Any, finite: Any) -> tuple[Any, Any, Any]:

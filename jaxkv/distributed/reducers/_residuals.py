@@ -10,7 +10,7 @@ from jaxkv.distributed.streams import HostLeaf, to_host
 
 
 class SavedResidual(HostLeaf):
-    """A key's residuals in a checkpoint.
+    """The residuals of one parameter, or of one key of a store, in a checkpoint.
 
     Args:
         value: The residuals. A trainer's are None until they have met a dense gradient.

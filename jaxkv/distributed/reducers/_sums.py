@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxkv.core import widen
+from jaxkv.core import PyTree, widen
 from jaxkv.sparse import (
     RowSparse,
     as_flat,
@@ -23,7 +23,7 @@ from jaxkv.sparse import (
 Value = jax.Array | RowSparse
 
 
-def allreduce(tree: Any, axis_name: Hashable, mean: bool = False) -> Any:
+def allreduce(tree: PyTree, axis_name: Hashable, mean: bool = False) -> PyTree:
     """Sums a tree of dense and `RowSparse` values over an axis of `pmap` or `shard_map`.
 
     Dense floats are summed in float32 or wider, and rounded once. A `RowSparse` travels as rows:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -15,7 +15,7 @@ from jaxkv.distributed import SMALL_BYTES, Signature, SyncGroup, all_gather, all
 
 from ._host_rows import HostRows
 from ._message import Message
-from ._reducer import Messages, Reducer
+from ._reducer import Messages, Reducer, Values
 from ._transfer import outgoing
 
 
@@ -26,7 +26,7 @@ class WorkerReducer(Reducer):
     group: SyncGroup
     signature: Signature  # What all must agree on, besides the kinds of their messages.
 
-    def reduce(self, values: Mapping[Any, Any], state: Any) -> tuple[Messages, Any]:
+    def reduce(self, values: Values, state: Any) -> tuple[Messages, Any]:
         if not is_tracing((values, state)):
             values = {key: outgoing(own, state.get(key)) for key, own in values.items()}
         messages, residuals = self._own_messages(values, state)
@@ -43,7 +43,7 @@ class WorkerReducer(Reducer):
         return dict(zip(messages, sums, strict=True)), residuals
 
     def _exchange(self, signature: Signature, is_compiled: bool, own: list[Message]) -> Any:
-        """Large dense values are summed by the devices, unless a program is running on those."""
+        """Sums all workers' messages. Devices sum large dense ones, unless a program is running."""
         dense: list[Any] = [None if m.dense is None else _widened(m.dense) for m in own]
         is_large = [not is_compiled and x is not None and x.nbytes > SMALL_BYTES for x in dense]
         listed = [
@@ -86,7 +86,7 @@ def _joined(everyones: Sequence[Message], pads: bool) -> Message:
 
 
 def _describe(message: Message, is_compiled: bool) -> str:
-    """All that must match. A compiled push also fixes its numbers of entries."""
+    """What all workers' messages must agree in. A compiled push must agree in length too."""
     kinds = []
     if message.dense is not None:
         kinds.append(f"dense {sum_dtype(message.dense.dtype)}")

@@ -54,7 +54,7 @@ def pieces(shape: Sequence[int], piece: Sequence[int]) -> list[Box]:
 
 
 def share(boxes: Sequence[Box], rank: int, workers: int) -> Sequence[Box]:
-    """One worker's run of the pieces. Rank 0 has the first."""
+    """One worker's share of the pieces, which are consecutive. Rank 0 has the first."""
     return boxes[-(-len(boxes) * rank // workers) : -(-len(boxes) * (rank + 1) // workers)]
 
 
@@ -73,7 +73,7 @@ def overlap(box: Box, held: Box) -> tuple[Box, Box] | None:
 
 
 def recut(chunks: Iterable[np.ndarray], boxes: Iterable[Box]) -> Iterator[np.ndarray]:
-    """An array's pieces, from consecutive chunks of it. It reads the chunks to their end."""
+    """Cuts consecutive chunks of an array into other pieces. It reads the chunks to their end."""
     chunks, rest = iter(chunks), np.zeros(0)
     for box in boxes:
         parts, missing = [], math.prod(shape_of(box))

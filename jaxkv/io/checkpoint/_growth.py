@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxkv.core import Shape
 from jaxkv.distributed.streams import ArrayStream, Box, SavedLeaf
-from jaxkv.io.storage import Entry
+from jaxkv.io.storage import ArrayEntry
 
 from ._keyed import keyed
 
@@ -126,7 +126,7 @@ def checked(grow: Any) -> Grow:
 
 
 def plan(
-    entries: Mapping[str, Entry],
+    entries: Mapping[str, ArrayEntry],
     leaves: Mapping[str, SavedLeaf],
     of_optimizers: Collection[str],
     grow: Grow,

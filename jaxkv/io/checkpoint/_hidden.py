@@ -39,7 +39,7 @@ def refuse_hidden_arrays(leaf: Any, name: str) -> None:
 
 
 def refuse_static_arrays(structure: Any, name: str) -> None:
-    """A function in a static field, such as a Flax state's `apply_fn`, is declared to be code."""
+    """Refuses arrays in static fields. A function there, such as Flax's `apply_fn`, is code."""
     for kind, static in _nodes(structure):
         if _hides_arrays(static, _NO_DATA + _CODE):
             raise TypeError(

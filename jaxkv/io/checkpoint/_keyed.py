@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxkv.distributed.streams import HostLeaf, SavedLeaf
-from jaxkv.io.storage import Entry
+from jaxkv.io.storage import ArrayEntry
 
 _MARK = re.compile(r"(?P<state>.*)\['keyed(?P<is_state>_state)?'\]\[(?P<name>['\"].*)\]", re.DOTALL)
 
@@ -46,7 +46,7 @@ class Mark(NamedTuple):
     table: str
 
 
-def marks_in(entries: Mapping[str, Entry]) -> Iterator[Mark]:
+def marks_in(entries: Mapping[str, ArrayEntry]) -> Iterator[Mark]:
     """Those that say yes."""
     for match in filter(None, map(_MARK.fullmatch, sorted(entries))):
         if entries[match[0]].optional and entries[match[0]].shape > (1,):
@@ -57,7 +57,7 @@ def marks_in(entries: Mapping[str, Entry]) -> Iterator[Mark]:
 
 def keyed(
     grown: Mapping[str, Sizes],
-    entries: Mapping[str, Entry],
+    entries: Mapping[str, ArrayEntry],
     leaves: Mapping[str, SavedLeaf],
     followers: Collection[str],
     hashed: Collection[str],

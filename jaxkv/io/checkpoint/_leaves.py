@@ -17,7 +17,7 @@ from jaxkv.distributed.streams import (
     SavedLeaf,
     to_host,
 )
-from jaxkv.io.storage import Entry
+from jaxkv.io.storage import ArrayEntry
 
 from ._growth import Growth
 
@@ -125,13 +125,13 @@ def as_saved_leaf(value: Any, name: str) -> SavedLeaf | None:
     return None
 
 
-def entry_of(leaf: SavedLeaf, shape: tuple[int, ...], piece: tuple[int, ...]) -> Entry:
+def entry_of(leaf: SavedLeaf, shape: tuple[int, ...], piece: tuple[int, ...]) -> ArrayEntry:
     """What the index says of a leaf, as yet without checksums."""
     weak = is_number(leaf) or (isinstance(leaf, _DeviceLeaf) and _is_weak(leaf.value))
-    return Entry(shape, _dtype_name(leaf), weak, leaf.optional, piece, [])
+    return ArrayEntry(shape, _dtype_name(leaf), weak, leaf.optional, piece, [])
 
 
-def difference(entry: Entry, leaf: SavedLeaf, growth: Growth | None) -> str | None:
+def difference(entry: ArrayEntry, leaf: SavedLeaf, growth: Growth | None) -> str | None:
     """Says why a saved array does not fit a leaf of the template, if it does not."""
     problems = []
     shape = tuple(leaf.shape)
@@ -149,7 +149,7 @@ def difference(entry: Entry, leaf: SavedLeaf, growth: Growth | None) -> str | No
     return "; ".join(problems) or None
 
 
-def restored(leaf: SavedLeaf, entry: Entry, saved: ArrayStream) -> Any:
+def restored(leaf: SavedLeaf, entry: ArrayEntry, saved: ArrayStream) -> Any:
     """Returns what replaces a leaf of the template, given a saved array that fits it."""
     if saved.dtype != leaf.dtype and not is_number(leaf):
         # Unlike astype, this refuses to wrap around.
@@ -159,7 +159,7 @@ def restored(leaf: SavedLeaf, entry: Entry, saved: ArrayStream) -> Any:
     return _weakly_typed(value) if entry.weak and isinstance(leaf, _DeviceLeaf) else value
 
 
-def _converts(entry: Entry, leaf: SavedLeaf) -> bool:
+def _converts(entry: ArrayEntry, leaf: SavedLeaf) -> bool:
     """Whether a Python number meets a scalar of its kind, as when jit made a counter an array."""
     if entry.shape or not (entry.weak or is_number(leaf)):
         return False

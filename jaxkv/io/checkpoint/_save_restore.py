@@ -1,11 +1,11 @@
 """Saving and restoring pytrees."""
 
 import functools
-import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
+from jaxkv.core import PathLike, PyTree
 from jaxkv.core.files import LeftoversDeletedError
 from jaxkv.distributed import placed_like
 from jaxkv.distributed.streams import to_host
@@ -25,7 +25,7 @@ Notes = Mapping[str, Any]
 """JSON values that a checkpoint's index holds beside its arrays."""
 
 
-def save(path: str | os.PathLike[str], tree: Any) -> None:
+def save(path: PathLike, tree: PyTree) -> None:
     """Saves the arrays and numbers of a pytree, such as a trainer's state or a store.
 
     A checkpoint already at `path` is replaced atomically: if the process dies or the disk fills
@@ -38,7 +38,7 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
 
     Args:
         path: A local directory that is missing, is empty or holds a checkpoint.
-        tree: Any pytree. It stays valid, and may be donated as soon as this returns.
+        tree: PyTree pytree. It stays valid, and may be donated as soon as this returns.
 
     Raises:
         FileExistsError: Something other than a checkpoint is at `path`.
@@ -49,8 +49,8 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
     save_noted(path, tree, dict)
 
 
-def save_noted(path: str | os.PathLike[str], tree: Any, notes: Callable[[], Notes]) -> None:
-    """`notes` is called once the arrays have been read."""
+def save_noted(path: PathLike, tree: PyTree, notes: Callable[[], Notes]) -> None:
+    """`save`, with notes in the index. `notes` is called once the arrays have been read."""
     path, group = storage.local_path(path), group_of(tree, restores=False)
     try:
         write(path, leaves_to_save(tree), group, notes)
@@ -60,9 +60,7 @@ def save_noted(path: str | os.PathLike[str], tree: Any, notes: Callable[[], Note
         write(path, leaves_to_save(tree), group, notes)  # Servers take a new snapshot.
 
 
-def restore(
-    path: str | os.PathLike[str], like: Tree, *, grow: Grow = False, partial: bool = False
-) -> Tree:
+def restore(path: PathLike, like: Tree, *, grow: Grow = False, partial: bool = False) -> Tree:
     """Returns the pytree saved at `path`, laid out like a template.
 
     Args:
@@ -115,22 +113,24 @@ def restore(
 
 
 def restore_noted(
-    path: str | os.PathLike[str],
-    like: Any,
+    path: PathLike,
+    like: PyTree,
     see: Callable[[Notes], None],
     grow: Grow = False,
     partial: bool = False,
 ) -> Any:
-    """`see` is given the notes once the template is known to fit, and before any array is read."""
+    """`restore`, which calls `see` with the notes after checking the template, before reading."""
     read = functools.partial(_restore, storage.local_path(path), see, grow, partial)
     tree = read(like) if grow in (False, "repeat") else with_new_rows_up_to_date(read, like)
     return relisted(tree, to_host, placed_like)
 
 
-def _restore(path: Path, see: Callable[[Notes], None], grow: Grow, partial: bool, like: Any) -> Any:
+def _restore(
+    path: Path, see: Callable[[Notes], None], grow: Grow, partial: bool, like: PyTree
+) -> Any:
     rebuilds: list[Callable[[], Any]] = []
 
-    def read(reader: storage.Reader) -> None:
+    def read(reader: storage.CheckpointReader) -> None:
         tree, rebuild = named_leaves(like, reader.index.arrays)
         leaves = tree.saved
         values: dict[str, Any] = {}
@@ -161,7 +161,7 @@ def _restore(path: Path, see: Callable[[Notes], None], grow: Grow, partial: bool
     return rebuilds[0]()
 
 
-def checked_path(path: str | os.PathLike[str]) -> Path:
+def checked_path(path: PathLike) -> Path:
     """Raises now if `save` would refuse `path`, and not after hours of training."""
     if (path := storage.local_path(path)).exists():
         storage.check_replaceable(path)

@@ -10,7 +10,7 @@ from collections.abc import Collection, Mapping
 import numpy as np
 
 from jaxkv.distributed.streams import ArrayStream, HostLeaf, HostStream, SavedLeaf
-from jaxkv.io.storage import Entry
+from jaxkv.io.storage import ArrayEntry
 from jaxkv.optim.state import for_each_row, goes_by_field
 
 
@@ -27,8 +27,8 @@ class StackMark(HostLeaf):
 
 
 def saved_by_field(
-    entries: Mapping[str, Entry], leaves: Mapping[str, SavedLeaf], of_stacks: Collection[str]
-) -> dict[str, Entry]:
+    entries: Mapping[str, ArrayEntry], leaves: Mapping[str, SavedLeaf], of_stacks: Collection[str]
+) -> dict[str, ArrayEntry]:
     """The arrays that were saved with a value for each field, as `by_row` will give them."""
     return {
         name: dataclasses.replace(entry, shape=(entry.shape[0], *leaves[name].shape[1:]))
@@ -37,6 +37,6 @@ def saved_by_field(
     }
 
 
-def by_row(saved: ArrayStream, entry: Entry) -> ArrayStream:
+def by_row(saved: ArrayStream, entry: ArrayEntry) -> ArrayStream:
     """Gives each row its field's value."""
     return HostStream(for_each_row(saved.to_host(), entry.shape[1]))

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxkv.distributed.streams import HostStream, SavedLeaf
-from jaxkv.io.storage import Entry, Reader
+from jaxkv.io.storage import ArrayEntry, CheckpointReader
 
 from ._growth import WHICH_TO_USE, Growth
 from ._keyed import marks_in
@@ -25,7 +25,7 @@ _SOME_LEAVES = (
 
 def check_template(
     path: Path,
-    entries: Mapping[str, Entry],
+    entries: Mapping[str, ArrayEntry],
     leaves: Mapping[str, SavedLeaf],
     growths: Mapping[str, Growth],
     others: Collection[str] | None,
@@ -66,7 +66,9 @@ def check_template(
     )
 
 
-def refuse_tables_without_keys(path: Path, reader: Reader, leaves: Mapping[str, SavedLeaf]) -> None:
+def refuse_tables_without_keys(
+    path: Path, reader: CheckpointReader, leaves: Mapping[str, SavedLeaf]
+) -> None:
     """Without its vocabulary, a table's rows belong to no id, and would count as untrained."""
     entries = reader.index.arrays
     for mark, state, table in marks_in(entries):
@@ -81,7 +83,7 @@ def refuse_tables_without_keys(path: Path, reader: Reader, leaves: Mapping[str, 
             )
 
 
-def uncut(entries: Mapping[str, Entry], leaves: Mapping[str, SavedLeaf]) -> dict[str, Any]:
+def uncut(entries: Mapping[str, ArrayEntry], leaves: Mapping[str, SavedLeaf]) -> dict[str, Any]:
     """The cuts of each history of catching up that was saved without any: zeros."""
     unsaved = {name: x for name, x in leaves.items() if name not in entries}
     return {
@@ -91,7 +93,9 @@ def uncut(entries: Mapping[str, Entry], leaves: Mapping[str, SavedLeaf]) -> dict
     }
 
 
-def refuse_lagging_weights(path: Path, reader: Reader, leaves: Mapping[str, SavedLeaf]) -> None:
+def refuse_lagging_weights(
+    path: Path, reader: CheckpointReader, leaves: Mapping[str, SavedLeaf]
+) -> None:
     """Without the optimizer's state, rows that have yet to catch up would pass for current."""
     entries = reader.index.arrays
     for match in filter(None, map(_LAG.fullmatch, entries.keys() - leaves.keys())):

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxkv.distributed import ProcessGroup
 from jaxkv.distributed.streams import Box, SavedLeaf, boxes
-from jaxkv.io.storage import Entry, Index, Writer, write_together
+from jaxkv.io.storage import ArrayEntry, CheckpointIndex, Writer, write_together
 
 from ._leaves import entry_of
 from ._trees import Leaves
@@ -19,7 +19,7 @@ def write(
     path: Path, tree: Leaves, group: ProcessGroup, notes: Callable[[], Mapping[str, Any]]
 ) -> None:
     """Replaces the checkpoint at `path`."""
-    index = Index("", {}, {})
+    index = CheckpointIndex("", {}, {})
 
     def write_all(writer: Writer) -> None:
         for number, (name, leaf) in enumerate(tree.saved.items()):
@@ -38,7 +38,7 @@ def write(
 
 def _cut(
     name: str, leaf: SavedLeaf, rank: int, workers: int
-) -> tuple[Entry, Iterator[tuple[Box, np.ndarray]]]:
+) -> tuple[ArrayEntry, Iterator[tuple[Box, np.ndarray]]]:
     """A leaf's entry in the index, and this worker's pieces. Each worker must run through them."""
     stream = leaf.stream()
     shape = tuple(stream.shape)

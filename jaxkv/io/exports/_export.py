@@ -9,7 +9,17 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxkv.core import by_name, check_choice, holds, is_key, is_url, labels_of, plain_data
+from jaxkv.core import (
+    PathLike,
+    PyTree,
+    by_name,
+    check_choice,
+    holds,
+    is_key,
+    is_url,
+    labels_of,
+    plain_data,
+)
 from jaxkv.core.tracing import is_traced
 from jaxkv.distributed import ProcessGroup
 from jaxkv.distributed.streams import Portable, to_host
@@ -34,22 +44,22 @@ class Model(NamedTuple):
         keyed: Those that are known to be looked up with a vocabulary's rows.
     """
 
-    params: Any
+    params: PyTree
     vocabularies: Vocabularies | None
-    model_state: Any
+    model_state: PyTree
     sparse: Collection[str] = ()
     keyed: Collection[str] = ()
 
 
 def export(
-    path: str | os.PathLike[str],
-    params: Any,
+    path: PathLike,
+    params: PyTree,
     quantize: str | None = None,
     *,
-    tables: Any = None,
+    tables: PyTree = None,
     vocabularies: Mapping[Any, Vocabulary] | None = None,
-    opt_state: Any = None,
-    model_state: Any = None,
+    opt_state: PyTree = None,
+    model_state: PyTree = None,
 ) -> None:
     """Writes a model to one safetensors file, for `load`. For a trainer, use `Trainer.export`.
 
@@ -58,7 +68,7 @@ def export(
 
     Args:
         path: The file. If it is a directory, the file is `model.safetensors` in it.
-        params: Any pytree of arrays.
+        params: PyTree pytree of arrays.
         quantize: How tables are stored: None for their own bits, `"float16"`, or `"int8"` or
             `"int4"` with a scale and an offset for each row. All other arrays keep their bits, as
             do tables that would get no smaller.
@@ -85,12 +95,13 @@ def export(
 
 
 def export_together(
-    path: str | os.PathLike[str],
+    path: PathLike,
     group: ProcessGroup,
     model: Model,
     quantize: str | None,
-    tables: Any,
+    tables: PyTree,
 ) -> None:
+    """Writes an export. All workers of `group` call this, and rank 0 writes."""
     params, vocabularies, model_state = model.params, model.vocabularies, model.model_state
     if quantize is not None:
         check_choice("quantize", quantize, _quantize.KINDS)
@@ -130,7 +141,8 @@ def export_together(
     group.together("export", write)
 
 
-def file_at(path: str | os.PathLike[str]) -> Path:
+def file_at(path: PathLike) -> Path:
+    """The file that a user's path stands for."""
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"The first argument is the export's path, not {type(path).__name__}.")
     if not os.fspath(path) or is_url(os.fspath(path)):
@@ -146,8 +158,8 @@ class _Contents:
         self.tensors: dict[str, Any] = {}
         self.streams: list[tuple[Callable[[], Iterator[Any]], Callable[[Any], Any]]] = []
 
-    def add_tree(self, root: str, tree: Any, kinds: Mapping[str, str | None]) -> dict[str, Any]:
-        """Returns its description."""
+    def add_tree(self, root: str, tree: PyTree, kinds: Mapping[str, str | None]) -> dict[str, Any]:
+        """Adds the arrays of a tree, and returns the tree's description for the header."""
         refuse_static_arrays(jax.tree.structure(tree, is_array), root)
         arrays, numbers = {}, {}
         labels = labels_of(root, tree, is_array)

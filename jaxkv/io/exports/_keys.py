@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxkv.batches import named_error
+from jaxkv.batches import Keys, named_error
 from jaxkv.distributed import chunk_bytes
-from jaxkv.keys import Keys, Record, Vocabulary, column_keys, keys_of
+from jaxkv.keys import Record, Vocabulary, column_keys, keys_of
 
 from ._safetensors import MappedFile
 
@@ -16,7 +16,7 @@ _SAMPLES_PER_PASS = 256
 
 
 def sorted_keys(vocabulary: Vocabulary, size: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Runs of keys and their rows. Each pass over the vocabulary sorts one range of keys."""
+    """Yields the keys in order, with their rows. Each pass over them sorts one range of keys."""
     passes, bounds = -(-size // (chunk_bytes() // 2)), np.zeros(0, np.uint64)
     if passes > 1:
         stride = max(size // (passes * _SAMPLES_PER_PASS), 1)
@@ -36,7 +36,7 @@ def sorted_keys(vocabulary: Vocabulary, size: int) -> Iterator[tuple[np.ndarray,
 
 
 class ExportedVocabulary:
-    """A vocabulary in a mapped file. It only finds.
+    """A vocabulary in a mapped file. It finds the rows of its keys, and admits no new ones.
 
     Attributes:
         num_rows: The rows of its tables.

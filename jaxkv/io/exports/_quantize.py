@@ -20,7 +20,7 @@ def stored_types(kind: str | None, shape: tuple[int, ...], dtype: Any) -> list[A
 
 
 def is_smaller(kind: str | None, shape: tuple[int, ...], dtype: Any) -> bool:
-    """Narrow rows are not, with their scales."""
+    """Whether quantizing saves space. For narrow rows, their scales and offsets may undo that."""
     if not shape or (kind in _LEVELS and len(shape) < 2):
         return False
     size = sum(x.size * x.dtype.itemsize for x in stored_types(kind, shape, dtype))
@@ -28,7 +28,7 @@ def is_smaller(kind: str | None, shape: tuple[int, ...], dtype: Any) -> bool:
 
 
 def encoded(kind: str | None, rows: np.ndarray, name: str) -> list[np.ndarray]:
-    """The codes are evenly spaced from a row's least value to its greatest."""
+    """Quantizes rows, to codes that are evenly spaced from a row's least value to its greatest."""
     if kind is None:
         return [rows]
     with np.errstate(all="ignore"):

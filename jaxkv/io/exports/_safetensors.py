@@ -80,7 +80,7 @@ def _digest(checksums: Any) -> str:
 
 
 def _write_checksums(file: BinaryIO, start: int, count: int) -> str:
-    """Returns their digest."""
+    """Fills in the checksums of the data that has been written, and returns their digest."""
     step, digest = -(-chunk_bytes() // _BLOCK), hashlib.sha256()
     for first in range(0, count, step):
         file.seek(start + 4 * count + first * _BLOCK)
@@ -94,7 +94,7 @@ def _write_checksums(file: BinaryIO, start: int, count: int) -> str:
 
 
 class MappedFile:
-    """A block is verified when it is first read, so that opening a large file costs nothing.
+    """An open export. A block is verified when first read, so opening a large file is cheap.
 
     Attributes:
         description: What `write` was given.
@@ -139,8 +139,9 @@ class MappedFile:
         )
 
     def look_for_changes(self) -> None:
-        """A copy over the file changes it under the mapping. A new export or a `touch` does not.
+        """Raises if the file has been overwritten since it was mapped.
 
+        A copy over the file changes it under the mapping, but a new export or a `touch` does not.
         The file's times cannot tell those apart, nor when a copy has ended. So once they have
         changed, every read is verified, against a copy of the checksums that `load` found.
         """

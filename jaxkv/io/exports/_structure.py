@@ -1,15 +1,17 @@
 """A tree's structure as JSON. Only dicts, lists and tuples can be made again without code."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
 
+from jaxkv.core import PyTree
+
 _PLAIN = bool, int, float, str
 
 
-def described(tree: Any, is_array: Any) -> Any:
-    """None if the tree has other nodes. Its arrays go by their order among the leaves."""
+def described(tree: PyTree, is_array: Callable[[Any], bool]) -> Any:
+    """The tree as JSON, or None if it has other nodes. Arrays are identified by their order."""
     if is_array(tree):
         return "array"
     if tree is None or type(tree) in _PLAIN:
@@ -26,7 +28,8 @@ def described(tree: Any, is_array: Any) -> Any:
     return {type(tree).__name__: parts}
 
 
-def rebuilt(description: Any, arrays: Iterator[Any]) -> Any:
+def rebuilt(description: Any, arrays: Iterator[Any]) -> PyTree:
+    """The inverse of `described`."""
     if description == "array":
         return next(arrays)
     ((kind, content),) = description.items()

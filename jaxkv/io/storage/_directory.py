@@ -8,13 +8,20 @@ from pathlib import Path
 from jaxkv.core.files import NO_ROOM, DraftDeletedError, LeftoversDeletedError, overtaking, sync
 
 from . import _drafts as drafts
-from ._index import DATA_NAME, INDEX_NAME, DamagedCheckpointError, Index, exists, read_index
+from ._index import (
+    DATA_NAME,
+    INDEX_NAME,
+    CheckpointIndex,
+    DamagedCheckpointError,
+    exists,
+    read_index,
+)
 from ._locks import locked
 
 
 @contextlib.contextmanager
-def opened(path: Path, timeout: float | None) -> Iterator[Index | None]:
-    """Keeps saves from this host waiting. Gives the index, or None if a save got in the way."""
+def opened(path: Path, timeout: float | None) -> Iterator[CheckpointIndex | None]:
+    """Yields the index, or None if a save replaced it meanwhile. This host's saves wait."""
     if not exists(path):
         reason = f"it holds no {INDEX_NAME}" if path.exists() else "the path does not exist"
         raise FileNotFoundError(
@@ -37,7 +44,9 @@ def is_replaced(path: Path, data: str | None) -> bool:
 
 
 @contextlib.contextmanager
-def replacing(path: Path, index: Index, size: int, timeout: float | None) -> Iterator[Path]:
+def replacing(
+    path: Path, index: CheckpointIndex, size: int, timeout: float | None
+) -> Iterator[Path]:
     """Yields a directory to fill with about `size` bytes, then makes that the checkpoint."""
     is_first = not path.exists()
     with (
@@ -56,7 +65,7 @@ def replacing(path: Path, index: Index, size: int, timeout: float | None) -> Ite
                 _publish(data, path, index, timeout)
 
 
-def _publish(data: Path, path: Path, index: Index, timeout: float | None) -> None:
+def _publish(data: Path, path: Path, index: CheckpointIndex, timeout: float | None) -> None:
     """Moves a first checkpoint from its staging directory to `path`, even if that now exists."""
     staging = data.parent
     try:
@@ -117,7 +126,7 @@ def _explained(path: Path) -> Iterator[None]:
 
 
 def has_checkpoint(path: Path) -> bool:
-    """Refuses data that has been committed and has lost its index."""
+    """Whether there is a checkpoint at `path`. Raises if its data is there without its index."""
     if exists(path):
         return True
     names = os.listdir(path) if path.is_dir() else []

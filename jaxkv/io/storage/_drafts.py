@@ -28,7 +28,15 @@ from jaxkv.core.files import (
     sync,
 )
 
-from ._index import DATA_NAME, DATA_PREFIX, INDEX_NAME, Index, encode_index, exists, read_index
+from ._index import (
+    DATA_NAME,
+    DATA_PREFIX,
+    INDEX_NAME,
+    CheckpointIndex,
+    encode_index,
+    exists,
+    read_index,
+)
 
 _SUFFIX = ".draft"
 DRAFT_NAME = re.compile(DATA_NAME.pattern + re.escape(_SUFFIX))
@@ -68,7 +76,7 @@ def draft_of(data: Path) -> Draft:
     return Draft(data.with_name(data.name + _SUFFIX), data.with_name(INDEX_NAME))
 
 
-def commit(data: Path, index: Index) -> None:
+def commit(data: Path, index: CheckpointIndex) -> None:
     """Makes `data` the checkpoint of its parent directory, or raises `DraftDeletedError`."""
     with draft_of(data).committing() as file:
         file.write(encode_index(dataclasses.replace(index, data=data.name)))

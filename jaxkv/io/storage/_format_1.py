@@ -11,13 +11,13 @@ import numpy as np
 from jaxkv.distributed import chunk_bytes
 from jaxkv.distributed.streams import Box, boxes
 
-from ._index import DamagedCheckpointError, Entry, Index
+from ._index import ArrayEntry, CheckpointIndex, DamagedCheckpointError
 
 
-class Stream:
-    """An array has one checksum, so it is verified whole before any part of it is given out."""
+class Format1Arrays:
+    """The arrays of a checkpoint. Each has one checksum, so is verified whole when first read."""
 
-    def __init__(self, path: Path, index: Index) -> None:
+    def __init__(self, path: Path, index: CheckpointIndex) -> None:
         self._path, self._index = path, index
         starts = itertools.accumulate(map(_size, index.arrays.values()), initial=0)
         self._starts = dict(zip(index.arrays, starts, strict=False))
@@ -34,7 +34,7 @@ class Stream:
             parts = self._bytes(start, start + math.prod(shape) * dtype.itemsize)
             yield np.concatenate(list(parts)).view(dtype).reshape(shape)
 
-    def _verify(self, name: str, entry: Entry) -> None:
+    def _verify(self, name: str, entry: ArrayEntry) -> None:
         if name not in self._verified:
             checksum, start = 0, self._starts[name]
             for part in self._bytes(start, start + _size(entry)):
@@ -45,7 +45,7 @@ class Stream:
 
     def _bytes(self, start: int, stop: int) -> Iterator[np.ndarray]:
         try:
-            file_size = max(self._file(0).stat().st_size, 1)  # That of all but the last.
+            file_size = max(self._file(0).stat().st_size, 1)  # All but the last have this size.
             while start < stop:
                 number, offset = divmod(start, file_size)
                 if self._file(number).stat().st_size > self._total - number * file_size:
@@ -64,5 +64,5 @@ class Stream:
         return self._path / self._index.data / str(number) / "bytes" / "c" / "0"
 
 
-def _size(entry: Entry) -> int:
+def _size(entry: ArrayEntry) -> int:
     return math.prod(entry.shape) * entry.stored_dtype.itemsize

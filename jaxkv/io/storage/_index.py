@@ -32,7 +32,7 @@ class DamagedCheckpointError(ValueError):
 
 
 @dataclasses.dataclass(frozen=True)
-class Entry:
+class ArrayEntry:
     """What the index records of one array.
 
     Attributes:
@@ -53,11 +53,11 @@ class Entry:
 
 
 @dataclasses.dataclass(frozen=True)
-class Index:
+class CheckpointIndex:
     """The name of the directory that holds the data, the arrays in their order, and JSON notes."""
 
     data: str
-    arrays: dict[str, Entry]
+    arrays: dict[str, ArrayEntry]
     notes: dict[str, Any]
     version: int = VERSION
 
@@ -67,7 +67,7 @@ def exists(path: Path) -> bool:
     return (path / INDEX_NAME).is_file()
 
 
-def encode_index(index: Index) -> bytes:
+def encode_index(index: CheckpointIndex) -> bytes:
     arrays = [{"name": name, **vars(entry)} for name, entry in index.arrays.items()]
     fields = {"version": VERSION, "data": index.data, "arrays": arrays, "notes": index.notes}
     text = json.dumps({**fields, "crc32": json_checksum(fields)}, indent=1).encode() + b"\n"
@@ -79,7 +79,7 @@ def encode_index(index: Index) -> bytes:
     return text
 
 
-def read_index(path: Path) -> Index:
+def read_index(path: Path) -> CheckpointIndex:
     """Returns the verified index of the checkpoint at `path`."""
     with (path / INDEX_NAME).open("rb") as file:
         if os.fstat(file.fileno()).st_size > _MOST_BYTES:
@@ -101,10 +101,10 @@ def read_index(path: Path) -> Index:
     if recorded != json_checksum(fields) or not DATA_NAME.fullmatch(fields["data"]):
         raise DamagedCheckpointError.at(path, f"{INDEX_NAME} fails its checksum")
     arrays = {item["name"]: _entry(item, version) for item in fields["arrays"]}
-    return Index(fields["data"], arrays, fields.get("notes", {}), version)
+    return CheckpointIndex(fields["data"], arrays, fields.get("notes", {}), version)
 
 
-def _entry(item: dict[str, Any], version: int) -> Entry:
+def _entry(item: dict[str, Any], version: int) -> ArrayEntry:
     piece, checksums = ((), [item["crc32"]]) if version == 1 else (item["piece"], item["checksums"])
     flags = item["weak"], item["optional"]
-    return Entry(tuple(item["shape"]), item["dtype"], *flags, tuple(piece), checksums)
+    return ArrayEntry(tuple(item["shape"]), item["dtype"], *flags, tuple(piece), checksums)

@@ -10,20 +10,25 @@ from jaxkv.core import Shape
 from jaxkv.distributed.streams import ArrayStream, Box, boxes
 
 from . import _format_1, _zarr
-from ._index import DamagedCheckpointError, Index
+from ._index import CheckpointIndex, DamagedCheckpointError
 
 
-class Reader:
-    """With `goes_on`, what cannot be read is zeros, since other workers wait for these rows.
+class CheckpointReader:
+    """Reads the arrays of one checkpoint.
+
+    With `defers_errors`, what cannot be read comes as zeros, since other workers are waiting to be
+    sent those rows. The caller must then look at `failure`.
 
     Attributes:
-        failure: The first error that was put off so.
+        failure: The first error that was deferred.
     """
 
-    def __init__(self, path: Path, index: Index, goes_on: bool) -> None:
-        self.index, self._goes_on = index, goes_on
+    def __init__(self, path: Path, index: CheckpointIndex, defers_errors: bool) -> None:
+        self.index, self._defers_errors = index, defers_errors
         self.failure: Exception | None = None
-        self._arrays = (_format_1.Stream if index.version == 1 else _zarr.Arrays)(path, index)
+        self._arrays = (_format_1.Format1Arrays if index.version == 1 else _zarr.Arrays)(
+            path, index
+        )
 
     def stream(self, name: str) -> ArrayStream:
         return _SavedArray(self, name)
@@ -35,7 +40,7 @@ class Reader:
                 done += 1
                 yield values
         except (DamagedCheckpointError, OSError) as error:
-            if not self._goes_on:
+            if not self._defers_errors:
                 raise
             self.failure = error
         for box in itertools.islice(pieces, done, None):
@@ -47,7 +52,7 @@ class _SavedArray(ArrayStream):
 
     is_slow = True
 
-    def __init__(self, reader: Reader, name: str) -> None:
+    def __init__(self, reader: CheckpointReader, name: str) -> None:
         self._reader, self._name, self._entry = reader, name, reader.index.arrays[name]
         self.shape, self.dtype = self._entry.shape, self._entry.stored_dtype
 

@@ -11,8 +11,8 @@ from jaxkv.distributed import ProcessGroup, Signature
 
 from . import _directory as directory
 from . import _drafts as drafts
-from ._index import DamagedCheckpointError, Index
-from ._reader import Reader
+from ._index import CheckpointIndex, DamagedCheckpointError
+from ._reader import CheckpointReader
 from ._zarr import Writer
 
 _MOST_READS = 20
@@ -23,7 +23,7 @@ def write_together(
     group: ProcessGroup,
     signature: Signature,
     size: int,
-    index: Index,
+    index: CheckpointIndex,
     write: Callable[[Writer], None],
 ) -> None:
     """Replaces the checkpoint with about `size` bytes. `write` adds its arrays to the `index`."""
@@ -34,7 +34,7 @@ def write_together(
             return os.path.relpath(commit.enter_context(replacing), path.parent)
 
         def fill() -> Any:
-            with Writer(data, goes_on=group.size > 1) as writer:
+            with Writer(data, defers_errors=group.size > 1) as writer:
                 write(writer)
             return writer.checksums
 
@@ -50,7 +50,7 @@ def write_together(
 
 
 def _unless_revoked(group: ProcessGroup, data: Path, task: Callable[[], Any]) -> list[Any]:
-    """Each worker's result. There are none if one failed because another save took `data` away."""
+    """Returns each worker's result, or none if one failed because another save deleted `data`."""
     failures: list[OSError] = []
 
     def attempt() -> list[Any]:
@@ -75,7 +75,9 @@ def _unless_revoked(group: ProcessGroup, data: Path, task: Callable[[], Any]) ->
     return []
 
 
-def read_together(path: Path, group: ProcessGroup, read: Callable[[Reader], None]) -> None:
+def read_together(
+    path: Path, group: ProcessGroup, read: Callable[[CheckpointReader], None]
+) -> None:
     """Calls `read` until every worker has read the same checkpoint to its end."""
     for _ in range(_MOST_READS):
         with contextlib.ExitStack() as lock:
@@ -88,14 +90,17 @@ def read_together(path: Path, group: ProcessGroup, read: Callable[[Reader], None
 
 
 def _read_once(
-    path: Path, group: ProcessGroup, read: Callable[[Reader], None], lock: contextlib.ExitStack
+    path: Path,
+    group: ProcessGroup,
+    read: Callable[[CheckpointReader], None],
+    lock: contextlib.ExitStack,
 ) -> bool:
-    readers: list[Reader] = []
+    readers: list[CheckpointReader] = []
 
     def begin() -> str | None:
         if (index := lock.enter_context(directory.opened(path, group.timeout))) is None:
             return None
-        readers.append(Reader(path, index, goes_on=group.size > 1))
+        readers.append(CheckpointReader(path, index, defers_errors=group.size > 1))
         return index.data
 
     def attempt() -> list[str] | None:

@@ -17,7 +17,7 @@ from jaxkv.core import TENSORSTORE, is_url
 from jaxkv.distributed import chunk_bytes
 from jaxkv.distributed.streams import Box, boxes
 
-from ._index import DamagedCheckpointError, Entry, Index
+from ._index import ArrayEntry, CheckpointIndex, DamagedCheckpointError
 
 _PIECES_IN_FLIGHT = 4
 _CHECKSUM_BYTES = 4
@@ -54,14 +54,14 @@ def local_path(path: str | os.PathLike[str]) -> Path:
 
 
 class Writer:
-    """Writes a few pieces at a time. With `goes_on`, an error is raised only at the end.
+    """Writes a few pieces at a time. With `defers_errors`, an error is raised only on exit.
 
     Attributes:
-        checksums: Of each piece written: its array's number, its own, and its checksum.
+        checksums: For each piece written, its array's number, its own number and its checksum.
     """
 
-    def __init__(self, data: Path, goes_on: bool) -> None:
-        self._data, self._goes_on = data, goes_on
+    def __init__(self, data: Path, defers_errors: bool) -> None:
+        self._data, self._defers_errors = data, defers_errors
         self._failure: OSError | None = None
         self._in_flight: collections.deque[tuple[Any, int, Any]] = collections.deque()
         self.checksums: list[tuple[int, int, int]] = []
@@ -70,16 +70,16 @@ class Writer:
         return self
 
     def __exit__(self, kind: Any, *_: Any) -> None:
-        self._goes_on = True  # No write may outlast the deletion of a failed save's files.
+        self._defers_errors = True  # No write may outlast the deletion of a failed save's files.
         while self._in_flight:
             self._finish_oldest()
         failure, self._failure = self._failure, None
         if failure is not None and kind is None:
             raise failure
 
-    def write(self, number: int, entry: Entry, box: Box, values: np.ndarray) -> None:
+    def write(self, number: int, entry: ArrayEntry, box: Box, values: np.ndarray) -> None:
         """Starts writing one piece of an array. `values` must not change until the end."""
-        array = _Array(self._data / str(number), entry)
+        array = _ZarrArray(self._data / str(number), entry)
         with self._attempt():
             if self._failure is None:
                 for future in array.start_write(box, values):
@@ -105,7 +105,7 @@ class Writer:
         except (ValueError, OSError) as error:
             code = _error_code(error)
             failure = OSError(code or errno.EIO, os.strerror(code) if code else repr(error))
-            if not self._goes_on:
+            if not self._defers_errors:
                 raise failure from error
             self._failure = self._failure or failure
 
@@ -113,10 +113,10 @@ class Writer:
 class Arrays:
     """The arrays of a checkpoint. The next few pieces are read while one is used."""
 
-    def __init__(self, path: Path, index: Index) -> None:
+    def __init__(self, path: Path, index: CheckpointIndex) -> None:
         self._path = path
         self._arrays = {
-            name: _Array(path / index.data / str(number), entry)
+            name: _ZarrArray(path / index.data / str(number), entry)
             for number, (name, entry) in enumerate(index.arrays.items())
         }
 
@@ -138,10 +138,10 @@ class Arrays:
             raise DamagedCheckpointError.at(self._path, reason) from error
 
 
-class _Array:
-    """A piece is a chunk of Zarr's. A dtype that Zarr lacks becomes a last axis of bytes."""
+class _ZarrArray:
+    """One array, with a Zarr chunk for each piece. A dtype that Zarr lacks is an axis of bytes."""
 
-    def __init__(self, folder: Path, entry: Entry) -> None:
+    def __init__(self, folder: Path, entry: ArrayEntry) -> None:
         self._folder, self._entry, dtype = folder, entry, entry.stored_dtype
         self._bytes = () if _ZARR_TYPES.fullmatch(dtype.name) else (dtype.itemsize,)
         self._dtype = np.dtype(np.uint8) if self._bytes else dtype
@@ -162,7 +162,7 @@ class _Array:
         return self._at(box).read()
 
     def verified(self, box: Box, values: np.ndarray) -> np.ndarray:
-        """TensorStore has checked each file by itself. The index shows that it is the right one."""
+        """Checks the files against the index. TensorStore only shows that each is intact."""
         for piece in self._pieces_in(box):
             if self.checksum_of(piece) != self._entry.checksums[self.number_of(piece)]:
                 raise ValueError(f"{self._file(piece)} is not the file that was written.")

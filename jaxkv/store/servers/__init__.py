@@ -5,7 +5,7 @@ takes one call at a time. Each call that changes something has a ticket, so it d
 sends it twice. The `Client` holds a push for a moment, to send it with a pull.
 """
 
-from ._cluster import LOOPBACK_ENVIRONMENT, given_address, private_environment, start_on_loopback
+from ._cluster import given_address, private_environment, start_on_loopback
 from ._exchange import pull_from_servers, push_to_servers
 from ._group import AsyncGroup
 from ._remote_table import RemoteTable

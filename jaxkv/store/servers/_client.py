@@ -12,7 +12,7 @@ from jaxkv.core import KVStoreError, WorkerError
 from jaxkv.distributed import RESTART, Membership
 
 from . import _cluster
-from ._registry import Entry
+from ._registry import JoinAnswer
 
 _CALLS_IN_FLIGHT = 8
 _SECONDS_BETWEEN_TRIES, _MOST_FAILED_JOINS = 0.1, 3
@@ -22,7 +22,7 @@ Answers = Callable[[], list[Any]]
 
 
 class Client:
-    """This process's line to the servers. Each server runs its calls in the order they are made."""
+    """This process's connection to the servers, each of which runs its calls in their order."""
 
     def __init__(self, member: Membership) -> None:
         self.member, self.identity = member, secrets.token_hex(8)
@@ -50,21 +50,21 @@ class Client:
         while True:
             self.reach(1)
             try:
-                entry, self._run = self.start("the start", timeout, "registry", [request])()[0]
+                answer, self._run = self.start("the start", timeout, "registry", [request])()[0]
             except WorkerError:  # Another worker may just have ended it.
                 self._servers.clear()
                 if next(failures) > _MOST_FAILED_JOINS or time.monotonic() > deadline:
                     raise
             else:
-                if entry is Entry.JOINED:
+                if answer is JoinAnswer.JOINED:
                     return
-                if entry is Entry.RUN_IS_OVER:
+                if answer is JoinAnswer.RUN_IS_OVER:
                     self.stop_servers()
                     self._servers.clear()
             time.sleep(_SECONDS_BETWEEN_TRIES)
 
     def reach(self, num_servers: int) -> None:
-        """Makes sure of handles to that many servers."""
+        """Gets handles to the first `num_servers` servers, starting any that are not running."""
         while len(self._servers) < num_servers:
             self._servers.append(_cluster.server(self.member, self._run, len(self._servers)))
 
@@ -110,6 +110,7 @@ class Client:
             self._in_flight.popleft()()
 
     def flush(self) -> None:
+        """Waits until the servers have applied all of this worker's pushes."""
         self._send_held()
         while self._in_flight:
             self._in_flight.popleft()()
@@ -133,7 +134,7 @@ class Client:
         return answers
 
     def _also_at_flush(self, answers: Answers) -> Answers:
-        """A pull's answers may never be asked for. Once they are, nothing here must keep them."""
+        """Makes `flush` wait for a pull that carries a push, unless its caller has done so."""
         unasked = [answers]
         self._in_flight.append(lambda: [wait() for wait in unasked])
 

@@ -49,7 +49,7 @@ def private_environment() -> dict[str, str]:
 
 
 def _has_own_token() -> bool:
-    """Looks where Ray does. Ray 2.52 makes its usual file readable by all, so that may be none."""
+    """Whether the user has a secret token for Ray. Ray 2.52's own file is readable by all."""
     if os.environ.get(_TOKEN, "").strip():
         return True
     given = os.environ.get(_TOKEN_PATH)
@@ -89,7 +89,7 @@ def start_on_loopback(directory: str | None = None) -> str:
 
 
 def _init(address: str, **options: Any) -> Any:
-    """Ray reads some variables only when it is imported, which the program may have done."""
+    """Calls `ray.init`, after redoing the settings that Ray reads only when it is imported."""
     ray, constants = load(), importlib.import_module("ray._private.ray_constants")
     if options.get("_node_ip_address") == _LOOPBACK:  # Or Ray takes that for the outside address.
         vars(constants)["ENABLE_RAY_CLUSTER"] = False
@@ -155,13 +155,13 @@ def stop_run(member: Membership, run: str, first: Any) -> None:
 
 
 def _named(member: Membership, run: str, index: int) -> dict[str, Any]:
-    """The first server is found by the job's name alone, and says which run it serves."""
+    """A server's name in Ray. The first has only the job's name, and knows the run's."""
     name = f"{member.name}/{run}/server-{index}" if index else f"{member.name}/server-0"
     return {"name": name, "namespace": "jaxkv"}
 
 
 def _on_own_node(member: Membership, index: int) -> Any:
-    """Servers take the nodes in turn. Ray's own "SPREAD" often puts two on one.
+    """A strategy that gives servers the nodes in turn. Ray's "SPREAD" often puts two on one.
 
     A node with no CPUs, such as a head, is not meant for work. Each job starts at another node.
     """
@@ -212,7 +212,7 @@ _SMALL_BYTES, _MOST_HELD_BYTES = 64 * 1024, 4 * 2**20
 
 
 def wrap(method: str, message: Any, is_held: bool = False) -> Any:
-    """Ray passes bytes on much sooner than objects, but can share large arrays without a copy."""
+    """Pickles a small message, since Ray sends bytes sooner. It shares large arrays uncopied."""
     if method in _FREQUENT:
         size = sum(getattr(leaf, "nbytes", 0) for leaf in jax.tree.leaves(message))
         if size <= (_MOST_HELD_BYTES if is_held else _SMALL_BYTES):

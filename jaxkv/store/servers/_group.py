@@ -17,7 +17,10 @@ from ._partitioner import Partitioner
 
 
 class AsyncGroup(ProcessGroup):
-    """A rendezvous here also waits for all pushes, and goes on without a worker that is lost."""
+    """The asynchronous workers, with one store's servers and settings.
+
+    A rendezvous also waits for all pushes, and goes on without a worker that is lost.
+    """
 
     def __init__(self, num_servers: int, timeout: float | None, max_staleness: int | None) -> None:
         self.heartbeat, self.partitioner = heartbeat(), Partitioner(num_servers)
@@ -40,7 +43,9 @@ class AsyncGroup(ProcessGroup):
     def leads(self) -> bool:
         return all(rank > self.rank for rank in self.others())
 
-    def rendezvous(self, call: str, signature: Any = None, message: bytes = b"") -> ByRank:
+    def rendezvous(
+        self, call: str, signature: Signature | None = None, message: bytes = b""
+    ) -> ByRank:
         jax.effects_barrier()
         self.heartbeat.client.flush()
         self.heartbeat.arrivals = number = self.heartbeat.arrivals + 1
@@ -65,13 +70,13 @@ class AsyncGroup(ProcessGroup):
         return {rank: message for rank, (_, message) in notes.items()}
 
     def patient(self) -> "AsyncGroup":
-        """For waiting on a worker that may send tables, each of whose own waits has the timeout."""
+        """This group with a longer wait at a rendezvous, for a leader who may be sending tables."""
         patient = copy.copy(self)
         patient._least_patience = DEFAULT_TIMEOUT
         return patient
 
     def once(self, call: str, signature: Signature, task: Callable[[], None]) -> None:
-        """Has the first worker run `task` when all are here, and lets them go on when it has."""
+        """Waits for all workers, has the first of them run `task`, and waits until it is done."""
         servers = {"num_servers": str(self.partitioner.num_servers)}
         present = self.rendezvous(call, servers | dict(signature))
         if self.rank not in present:

@@ -19,7 +19,7 @@ _PERIOD = 0.5
 _LEAST_SILENT_BEATS = 6
 
 
-class Heartbeat:
+class AsyncHeartbeat:
     """This process's side of the job. A thread says that it is alive, and hears who else is.
 
     Attributes:
@@ -91,6 +91,6 @@ class Heartbeat:
 
 
 @functools.cache
-def heartbeat() -> Heartbeat:
+def heartbeat() -> AsyncHeartbeat:
     """This process's heartbeat. The first call joins the job."""
-    return Heartbeat()
+    return AsyncHeartbeat()

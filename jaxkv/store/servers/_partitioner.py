@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxkv.core import KVStoreError, by_name
+from jaxkv.core import KVStoreError, PyTree, Shape, Shaped, by_name
 from jaxkv.distributed.reducers import Compression, HostRows, Message
 from jaxkv.optim.state import StateSpec
 from jaxkv.tables import WHOLE, Policy, RowLayout, Source
@@ -18,20 +18,20 @@ _select = jax.jit(Compression.select, static_argnums=(0, 2, 3))
 
 @dataclasses.dataclass(frozen=True)
 class Partitioner:
-    """Splits each array that has a row for every server. Each holds a copy of any other."""
+    """Splits an array by rows. If it has fewer rows than there are servers, each holds a copy."""
 
     num_servers: int
 
-    def layout(self, like: Any) -> RowLayout:
+    def layout(self, like: Shaped | Message) -> RowLayout:
         rows = like.shape[0] if like.shape else 0
         return RowLayout(rows, self.num_servers if rows >= self.num_servers else 1)
 
-    def split_layouts(self, types: Any) -> dict[str, RowLayout]:
+    def split_layouts(self, types: PyTree) -> dict[str, RowLayout]:
         """The layout of each parameter that is split, by name."""
         layouts = {name: self.layout(like) for name, like in by_name(types).items()}
         return {name: layout for name, layout in layouts.items() if layout.num_shards > 1}
 
-    def block_shape(self, like: Any, server: int) -> tuple[int, ...]:
+    def block_shape(self, like: Shaped | Message, server: int) -> Shape:
         layout = self.layout(like)
         is_whole = layout.num_shards == 1
         return like.shape if is_whole else (len(layout.ids_of(server)), *like.shape[1:])
@@ -57,7 +57,7 @@ class Partitioner:
             for part, (a, b) in zip(parts, itertools.pairwise(starts), strict=True)
         ]
 
-    def split_request(self, source: Source, like: Any, wanted: Any) -> list[Any]:
+    def split_request(self, source: Source, like: Shaped, wanted: Any) -> list[Any]:
         """What to ask each server for: nothing (None), `WHOLE`, or some of its rows."""
         layout = source.layout(self.layout(like), like)
         if wanted is None or wanted is WHOLE or layout.num_shards == 1:
@@ -66,7 +66,7 @@ class Partitioner:
         return [rows[owners == server] for server in range(self.num_servers)]
 
     def join_answers(
-        self, source: Source, like: Any, wanted: Any, blocks: Sequence[np.ndarray]
+        self, source: Source, like: Shaped, wanted: Any, blocks: Sequence[np.ndarray]
     ) -> np.ndarray:
         """The rows that were wanted, from the answers of those that `split_request` asked."""
         layout = source.layout(self.layout(like), like)
@@ -87,7 +87,7 @@ class Partitioner:
         return message.replace(shape=self.block_shape(message, server), dense=dense, words=words)
 
 
-def checked_spec(policy: Policy, types: Any, partitioner: Partitioner) -> StateSpec:
+def checked_spec(policy: Policy, types: PyTree, partitioner: Partitioner) -> StateSpec:
     """The state spec of a policy, if that is known to go row by row for dense pushes."""
     layouts = partitioner.split_layouts(types)
     spec = policy.spec(types, layouts)
@@ -116,7 +116,7 @@ def checked_spec(policy: Policy, types: Any, partitioner: Partitioner) -> StateS
 
 
 def check_sparse_push(spec: StateSpec, sparse: Collection[str]) -> None:
-    """The same for a push in which the leaves named in `sparse` have only rows."""
+    """Refuses an optimizer that mixes rows when the leaves named in `sparse` get only rows."""
     _refuse(spec.sparse_mixing(sparse, may_mix_entries=False))
 
 

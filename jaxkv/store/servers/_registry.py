@@ -12,7 +12,7 @@ _RENDEZVOUS_KEPT = 16
 _SECONDS_TO_LISTEN = 3.0  # Heartbeats may be queued behind a call that took long.
 
 
-class Entry(enum.Enum):
+class JoinAnswer(enum.Enum):
     """What becomes of a worker that asks to join."""
 
     JOINED = enum.auto()
@@ -29,7 +29,7 @@ class Presence(NamedTuple):
 
 
 class Registry:
-    """No call waits, since a server has one thread; a worker asks again."""
+    """The workers and their rendezvous. Workers poll it, since a server has only one thread."""
 
     def __init__(self) -> None:
         self._workers: dict[int, Presence] = {}
@@ -42,8 +42,8 @@ class Registry:
 
     def join(
         self, rank: int, identity: str, attempt: int, most_silence: float
-    ) -> tuple[Entry, str]:
-        """Also returns what tells these servers from those of the job's other runs.
+    ) -> tuple[JoinAnswer, str]:
+        """Answers a worker that asks to join, and returns the name of this run of the job too.
 
         A restarted job has its old name, and so finds its old servers. A worker therefore joins
         others only once one of them has been heard from since it came.
@@ -55,7 +55,7 @@ class Registry:
             have_left = all(worker.has_left for worker in self._workers.values())
             self._is_over |= attempt > self._attempt or have_left or is_silent
             if self._is_over or self._last_heard < came:
-                return Entry.RUN_IS_OVER if self._is_over else Entry.UNDECIDED, self._run
+                return JoinAnswer.RUN_IS_OVER if self._is_over else JoinAnswer.UNDECIDED, self._run
             if rank in self._workers:
                 raise KVStoreError(
                     f"A job of this name is running, and already has a rank {rank}. Give each "
@@ -63,10 +63,10 @@ class Registry:
                 )
         self._identities[rank], self._attempt, self._last_heard = identity, attempt, now
         self._workers.setdefault(rank, Presence())
-        return Entry.JOINED, self._run
+        return JoinAnswer.JOINED, self._run
 
     def beat(self, rank: int, has_left: bool = False) -> dict[int, Presence]:
-        """Returns all who have joined."""
+        """Notes a worker's heartbeat, and returns the presence of all who have joined."""
         own, self._last_heard = self._workers[rank], time.monotonic()
         self._workers[rank] = own._replace(beats=own.beats + 1, has_left=own.has_left or has_left)
         return self._workers

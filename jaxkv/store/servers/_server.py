@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxkv.core import KVStoreError
+from jaxkv.core import KVStoreError, PyTree
 
 from ._partitioner import Partitioner
 from ._registry import Registry
@@ -58,7 +58,9 @@ class Server:
     def shard(self, table: int, method: str, *arguments: Any) -> Any:
         return getattr(self._shard(table), method)(*arguments)
 
-    def create(self, table: int, types: Any, partitioner: Partitioner, make: bytes | None) -> None:
+    def create(
+        self, table: int, types: PyTree, partitioner: Partitioner, make: bytes | None
+    ) -> None:
         self._shards[table] = Shard(types, partitioner, self._index, make)
 
     def release(self, rank: int, tables: Sequence[int]) -> None:

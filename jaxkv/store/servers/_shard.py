@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkv.core import KVStoreError, by_name
+from jaxkv.core import KVStoreError, PyTree, by_name
 from jaxkv.distributed import capacity_for, placed_like
 from jaxkv.distributed.reducers import HostRows, Message
 from jaxkv.distributed.streams import to_host
@@ -27,9 +27,9 @@ Request = Mapping[Source, Any]
 
 
 class Shard:
-    """A `LocalTable` of blocks. Arrays are numbered as the leaves of its `arrays()`."""
+    """One server's blocks of a table, in a `LocalTable`. Arrays go by their order in `arrays()`."""
 
-    def __init__(self, types: Any, partitioner: Partitioner, server: int, make: bytes | None):
+    def __init__(self, types: PyTree, partitioner: Partitioner, server: int, make: bytes | None):
         self._clocks: dict[int, Clock] = {}
         self.bookmarks: dict[int, Any] = {}  # Where each rank is in its batches.
         self._names, self._structure = list(by_name(types)), jax.tree.structure(types)
@@ -111,7 +111,7 @@ class Shard:
                 leaves[index] = self._unstaged(index, leaves[index])
             return jax.tree.unflatten(structure, leaves)
 
-        self.bookmarks = {}  # They told of the old rows.
+        self.bookmarks = {}  # They described the rows that are replaced.
         arrays = with_new_rows_up_to_date(overlaid, self._settled())
         self._table = self._table.with_arrays(*relisted(arrays, to_host, placed_like))
 
@@ -163,6 +163,6 @@ _reset = jax.jit(LocalTable.reset, static_argnums=1, donate_argnums=0)
 
 @jax.jit
 def _without_history(table: LocalTable) -> tuple[Any, Any]:
-    """The servers may be a few pushes apart, so their histories would not fit each other."""
+    """Catches all rows up, and empties the history: each server's may end at a different push."""
     params, state = settle(*table.arrays())
     return params, with_backlogs_of(table.policy.init(params), state)

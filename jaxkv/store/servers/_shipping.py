@@ -7,14 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkv.core import LARGE_TABLE, by_name, flatten_with_path
+from jaxkv.core import LARGE_TABLE, PyTree, by_name, flatten_with_path
 from jaxkv.core.rowwise import Piecewise, fill_in_chunks, in_pieces
 
 from ._partitioner import Partitioner
 
 
 @jax.tree_util.register_pytree_with_keys_class
-class StandIn:
+class ScriptNode:
     """Takes the place of a node whose class is in the script. Its children keep their paths.
 
     Such a class reaches a server as a copy, which is not the pytree that the original is.
@@ -30,12 +30,12 @@ class StandIn:
         return list(zip(self._keys, self._children, strict=True)), self._keys
 
     @classmethod
-    def tree_unflatten(cls, keys: Any, children: Any) -> "StandIn":
+    def tree_unflatten(cls, keys: Any, children: Any) -> "ScriptNode":
         return cls(keys, children)
 
 
-def shippable_types(node: Any) -> Any:
-    """The tree, with a `StandIn` for each node of a class that a server cannot import."""
+def shippable_types(node: PyTree) -> PyTree:
+    """The tree, with a `ScriptNode` for each node of a class that a server cannot import."""
     named, structure = flatten_with_path(node, lambda child: child is not node)
     if len(named) == 1 and not named[0][0]:
         return node
@@ -44,10 +44,10 @@ def shippable_types(node: Any) -> Any:
     is_importable = kind.__module__ != "__main__" and "<locals>" not in kind.__qualname__
     if is_importable or isinstance(node, tuple):  # A named tuple needs no registering.
         return structure.unflatten(children)
-    return StandIn(tuple(key for (key,), _ in named), children)
+    return ScriptNode(tuple(key for (key,), _ in named), children)
 
 
-def exported(make: Callable[[], Any], types: Any, partitioner: Partitioner) -> bytes:
+def exported(make: Callable[[], PyTree], types: PyTree, partitioner: Partitioner) -> bytes:
     """A program for the CPU that gives a server's blocks of `make()`, from the server's number.
 
     All servers run the same program, so each block is as long as the first server's.
@@ -79,6 +79,6 @@ def exported(make: Callable[[], Any], types: Any, partitioner: Partitioner) -> b
 
 
 def run_exported(program: bytes, server: int, shapes: Sequence[tuple[int, ...]]) -> list[jax.Array]:
-    """A server's blocks, which have `shapes`."""
+    """Runs a program from `exported` for one server, and cuts its blocks to `shapes`."""
     blocks = jax.export.deserialize(bytearray(program)).call(np.int32(server))
     return [x[: shape[0]] if shape else x for x, shape in zip(blocks, shapes, strict=True)]

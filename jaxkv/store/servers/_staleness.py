@@ -62,7 +62,7 @@ class Staleness:
         return max(self._clock, (self._group.heartbeat.arrivals, 0))
 
     def _clocks_of_others(self, what: str) -> dict[int, Clock]:
-        """How far each is on every server, but for those gone or at the next rendezvous."""
+        """Each other worker's least clock on any server, unless it is gone or at a rendezvous."""
         heartbeat = self._group.heartbeat
         ranks = [r for r in self._group.others() if heartbeat.arrivals_of(r) <= heartbeat.arrivals]
         by_server = self._group.call_all(what, "shard", self._table, "clocks")

@@ -7,9 +7,10 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from jaxkv import keys
+from jaxkv.batches import Keys
 from jaxkv.core import labels_of
 from jaxkv.distributed import constrained, on_each_device, replicated
-from jaxkv.keys import Assignment, Backup, Keys, NewRows, Vocabularies, Vocabulary
+from jaxkv.keys import Assignment, Backup, NewRows, Vocabularies, Vocabulary
 from jaxkv.tables import DeviceTable
 
 

@@ -114,7 +114,7 @@ ON_THREE_NODES = """
 import os, time
 import numpy as np
 import jaxkv
-from jaxkv.store.servers import LOOPBACK_ENVIRONMENT
+from jaxkv.store.servers._cluster import LOOPBACK_ENVIRONMENT
 
 os.environ.update(LOOPBACK_ENVIRONMENT)
 import ray

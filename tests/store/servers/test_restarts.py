@@ -8,7 +8,7 @@ import pytest
 
 from jaxkv import KVStoreError
 from jaxkv.store.servers import _registry
-from jaxkv.store.servers._registry import Entry, Registry
+from jaxkv.store.servers._registry import JoinAnswer, Registry
 from tests.hosts import jobs
 
 WORKER = """
@@ -64,21 +64,23 @@ def entry(monkeypatch):
             registry.beat(0)
         return registry.join(rank, "newcomer" if now else "first", 0, 100)[0]
 
-    assert ask(0, 0) is Entry.JOINED
+    assert ask(0, 0) is JoinAnswer.JOINED
     return ask
 
 
 def test_a_worker_joins_others_once_they_have_been_heard_from(entry):
-    assert entry(1, 1) is Entry.UNDECIDED
-    assert entry(2, 1, beats=True) is Entry.JOINED
+    assert entry(1, 1) is JoinAnswer.UNDECIDED
+    assert entry(2, 1, beats=True) is JoinAnswer.JOINED
 
 
 @pytest.mark.parametrize("rank", [0, 1])
 def test_a_run_that_stays_silent_is_over(entry, rank):
-    assert [entry(now, rank) for now in (1, 99, 101)] == [Entry.UNDECIDED] * 2 + [Entry.RUN_IS_OVER]
+    assert [entry(now, rank) for now in (1, 99, 101)] == [JoinAnswer.UNDECIDED] * 2 + [
+        JoinAnswer.RUN_IS_OVER
+    ]
 
 
 def test_a_run_that_lives_is_kept_though_its_server_was_busy(entry):
-    assert entry(500, 0) is Entry.UNDECIDED
+    assert entry(500, 0) is JoinAnswer.UNDECIDED
     with pytest.raises(KVStoreError, match="is running, and already has a rank 0"):
         entry(501, 0, beats=True)
