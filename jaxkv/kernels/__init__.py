@@ -16,8 +16,7 @@ sees no such equation.
 
 - `_eligibility`, `_platforms`: Which programs may have kernels, and whose.
 - `_trial`: Compares a GPU's kernels with XLA before they are trusted.
-- `_surroundings`: Finds out where a kernel would cost a whole table. It alone reads local variables
-  of JAX's lowering, and leaves the work to XLA if they are gone.
+- `_in_memory`: Checks that a table is a whole array already, so that a kernel costs only its rows.
 - `core`, `reference`, `cpu`, `cuda`: What the platforms share, and the three implementations.
 """
 

@@ -46,7 +46,6 @@ look_up = Operation(
     reference=lambda lookups: list(map(reference.look_up, lookups)),
     native=_natively,
     table=lambda lookup: lookup.table,
-    is_lookup=True,
 )
 
 

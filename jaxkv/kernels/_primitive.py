@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax.extend import core
+from jax.extend.mlir import ir
 from jax.interpreters import ad, batching, mlir, partial_eval
 
 from jaxkv.core import flatten, is_float
@@ -21,9 +22,11 @@ from jaxkv.core.tracing import NO_TAGS, Equation, propagate
 from jaxkv.kernels.core import Backend, Declined, attempt, note, without_kernels
 
 from ._eligibility import may_apply
-from ._surroundings import PRIMITIVE_NAME, obstacle_for
+from ._in_memory import ArraysInMemory
 
-_primitive = core.Primitive(PRIMITIVE_NAME)
+_COMPUTED = "the table is computed, and XLA computes only the rows that are read"
+
+_primitive = core.Primitive("jaxkv_kernel")
 _primitive.multiple_results = True
 
 
@@ -38,7 +41,6 @@ class Operation:
         native: The same by a backend's kernels, or `Declined` for some. It is also told which
             arrays of each result are wanted, and may give None for the others.
         table: The array of a task that a kernel needs in memory, where XLA might not.
-        is_lookup: Whether only that array's rows are read, and nothing is written.
         unpruned: Takes the place of `native` if JAX has not removed the program's dead code, so
             that every result seems wanted. That is so under `keep_unused`, and in JAX 0.10's
             `while`.
@@ -49,7 +51,6 @@ class Operation:
     reference: Callable[[Sequence[Any]], Sequence[Any]]
     native: Callable[[Backend, Sequence[Any], Sequence[Any]], Sequence[Any]]
     table: Callable[[Any], Any] = lambda _: None
-    is_lookup: bool = False
     unpruned: Callable[[Backend, Sequence[Any], Sequence[Any]], Sequence[Any]] | None = None
 
     def __call__(self, tasks: Sequence[Any]) -> list[Any]:
@@ -244,15 +245,13 @@ def _prune(used: Sequence[bool], *others: Any) -> tuple[list[bool], Equation | N
     return is_read, equation.replace(invars=invars, outvars=outvars, params=params)
 
 
-def _obstacles(work: _Work) -> list[Declined | None]:
-    """For each task, why the program around it leaves it to XLA."""
-    found, first = [], 0
-    for member in work.members:
-        position = None if member.table is None else first + member.table
-        reason = None if position is None else obstacle_for(position, work.operation.is_lookup)
-        found.append(Declined(reason) if reason else None)
-        first += member.task.num_leaves
-    return found
+def _obstacles(work: _Work, operands: Sequence[ir.Value], module: ir.Module) -> list[Any]:
+    """For each task, `Declined` if a kernel would make XLA compute its whole table, or None."""
+    whole = ArraysInMemory(module)
+    return [
+        None if x.table is None or own[x.table] in whole else Declined(_COMPUTED)
+        for x, own in zip(work.members, work.by_operands(operands), strict=True)
+    ]
 
 
 def _lower(backend_for: Callable[[Any], Backend], context: Any, *operands: Any, work: _Work) -> Any:
@@ -261,7 +260,7 @@ def _lower(backend_for: Callable[[Any], Backend], context: Any, *operands: Any, 
         for member in work.members:
             note(member.name, str(backend))
         return mlir.lower_fun(_plain, multiple_results=True)(context, *operands, work=work)
-    obstacles = _obstacles(work)
+    obstacles = _obstacles(work, operands, context.module_context.module)
     native = operation.native if work.is_pruned else operation.unpruned or operation.native
 
     def lowered(*operands: Any) -> list[Any]:

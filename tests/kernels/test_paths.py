@@ -280,6 +280,38 @@ def test_a_table_that_is_cast_or_scaled_outside_the_loss_is_not_made_whole(chang
     assert scratch_bytes(gradient, LARGE, None, IDS[0]) < 0.1 * LARGE_BYTES
 
 
+def mapped(function):
+    mesh = jax.make_mesh((2,), ("x",), (AxisType.Auto,))
+    return jax.shard_map(function, mesh=mesh, in_specs=jax.P(), out_specs=jax.P(), check_vma=False)
+
+
+def in_branch(function):
+    return lambda x, ids: lax.cond(ids[0, 0] > 0, function, function, x, ids)
+
+
+def in_loop(function):
+    return lambda x, ids: lax.map(lambda own: function(x, own), jnp.stack([ids, ids]))
+
+
+@pytest.mark.parametrize(
+    ("change", "wrap", "is_in_memory"),
+    [
+        (jax.jit(lambda x: x.at[IDS[0, 0]].add(1)), jax.jit, True),
+        (lambda x: 2 * x, in_branch, True),
+        (lambda x: 0.1 * jnp.ones_like(x), lambda f: in_loop(jax.jit(f)), True),
+        (lambda x: x[:-1], jax.jit, False),
+        (lambda x: 2 * x, lambda f: jax.jit(jax.jit(f)), False),
+        (lambda x: 2 * x, mapped, False),
+        (lambda x: x, lambda f: mapped(jax.jit(f)), True),
+    ],
+)
+def test_a_kernel_gets_a_table_only_if_xla_has_it_whole_in_any_case(change, wrap, is_in_memory):
+    def gradient(table, ids):
+        return wrap(lambda *given: jaxkv.grad(loss_fn)(*given).values)(change(table), ids)
+
+    assert (paths(gradient, LARGE, IDS[0])["pooling bags"] is None) == is_in_memory
+
+
 INSIDE = {
     "jit": lambda table, ids: jax.jit(jaxkv.grad(loss_fn))(table, ids[0]),
     "remat": lambda table, ids: jaxkv.grad(jax.checkpoint(loss_fn))(table, ids[0]),

@@ -1,0 +1,90 @@
+"""Finding out, from the StableHLO that has been emitted so far, whether a table is in memory.
+
+A kernel takes whole arrays. Given `2 * table`, it would make XLA compute every row, where XLA's own
+gather computes only those that it reads. So a kernel does not get a table that is computed.
+
+JAX lowers a function before the call of it. An argument therefore counts as computed if a caller
+has computed any table like it. The body of a loop or a branch cannot be seen as a caller, since JAX
+adds it to the module only when it is finished.
+"""
+
+import functools
+import math
+from collections.abc import Iterator
+
+from jax.extend.mlir import ir
+
+# XLA fuses no work into what reads the results of these.
+_MAKE_ARRAYS = {
+    f"stablehlo.{name}"
+    for name in ("case", "constant", "custom_call", "optimization_barrier", "scatter", "while")
+}
+_SHARDINGS = "sdy.reshard", "sdy.sharding_constraint"
+
+
+class ArraysInMemory:
+    """The operands of the equation that is being lowered which XLA has whole in any case."""
+
+    def __init__(self, module: ir.Module) -> None:
+        self._module, self._block = module, ir.InsertionPoint.current.block
+        self._is_computed_by_caller = functools.cache(self._search_callers)
+
+    def __contains__(self, value: ir.Value) -> bool:
+        origin = self._origin(value, self._block)
+        return origin if isinstance(origin, bool) else not self._is_computed_by_caller(value.type)
+
+    def _origin(self, value: ir.Value, block: ir.Block) -> bool | ir.BlockArgument:
+        """Whether a value of `block` is in memory, or else the argument on which that depends."""
+        maker = value.owner
+        if (maker if isinstance(maker, ir.Block) else maker.operation.block) != block:
+            return True  # It enters a branch or a loop.
+        if isinstance(maker, ir.Block):
+            parent, argument = maker.owner.operation, ir.BlockArgument(value)
+            if parent.name == "sdy.manual_computation":
+                return self._origin(parent.operands[argument.arg_number], parent.block)
+            return argument if parent.name == "func.func" else True
+        operation = maker.operation
+        if operation.name in _SHARDINGS:
+            return self._origin(operation.operands[0], block)
+        if operation.name != "func.call":
+            return operation.name in _MAKE_ARRAYS
+        callee = ir.SymbolTable(self._module.operation)[operation.attributes["callee"].value]
+        body = callee.regions[0].blocks[0]
+        origin = self._origin(_last(body).operands[ir.OpResult(value).result_number], body)
+        if isinstance(origin, bool):
+            return origin
+        return self._origin(operation.operands[origin.arg_number], block)
+
+    def _search_callers(self, table: ir.RankedTensorType) -> bool:
+        return any(
+            value.type.element_type == table.element_type
+            and value.type.shape[-1:] == table.shape[-1:]
+            and self._origin(value, caller) is False
+            for caller in self._callers()
+            for value in _made_from_arguments(caller, _size(table))
+        )
+
+    def _callers(self) -> Iterator[ir.Block]:
+        """The bodies of the other functions that do not return yet."""
+        for function in self._module.body:
+            for body in (block for region in function.regions for block in region):
+                is_unfinished = len(body.operations) and _last(body).name != "func.return"
+                if is_unfinished and body != self._block:
+                    yield body
+
+
+def _made_from_arguments(body: ir.Block, least_size: int) -> set[ir.Value]:
+    """The large arrays that come from large arguments. First weights and zeros do not."""
+    found = {x for x in body.arguments if _size(x.type) >= least_size}
+    for operation in body:
+        if not found.isdisjoint(operation.operands):
+            found |= {x for x in operation.results if _size(x.type) >= least_size}
+    return found
+
+
+def _size(kind: ir.Type) -> int:
+    return math.prod(kind.shape) if isinstance(kind, ir.RankedTensorType) else 0
+
+
+def _last(block: ir.Block) -> ir.Operation:
+    return block.operations[len(block.operations) - 1].operation
