@@ -20,8 +20,8 @@ from benchmarks.raw_ids.streams import KNOWN, RawStream
 from benchmarks.rounds import Rounds, Samples
 from benchmarks.workers import Worker
 from benchmarks.workloads import Workload
-from jaxkv.tables._pulled_rows import StandIn
-from jaxkv.train.step import Program
+from jaxkv.tables._pulled_rows import PulledTable
+from jaxkv.train.step import CachedProgram
 
 TARGETS = {KNOWN: 1.3, "evicting": 1.6}
 TORCHREC_TARGET, GROWTH_TARGET, OFFLOAD_TARGET = 3, 1.3, 2
@@ -71,15 +71,15 @@ class RawLoop:
 
     def bytes_to_device(self) -> list[int]:
         """Those of one step, and those of its distinct rows."""
-        sent, call, ids = [], Program.__call__, self._ids(self._stream.take(1)[0])
+        sent, call, ids = [], CachedProgram.__call__, self._ids(self._stream.take(1)[0])
 
-        def counting(program: Program, table: Any, *rest: Any) -> Any:
-            sent.extend(x.nbytes for x in jax.tree.leaves(table) if isinstance(table, StandIn))
+        def counting(program: CachedProgram, table: Any, *rest: Any) -> Any:
+            sent.extend(x.nbytes for x in jax.tree.leaves(table) if isinstance(table, PulledTable))
             return call(program, table, *rest)
 
-        Program.__call__ = counting  # type: ignore[method-assign]
+        CachedProgram.__call__ = counting  # type: ignore[method-assign]
         self._state, _ = self._trainer.step(self._state, {"ids": ids, "target": self._target})
-        Program.__call__ = call  # type: ignore[method-assign]
+        CachedProgram.__call__ = call  # type: ignore[method-assign]
         return [sum(sent), len(np.unique(ids)) * self._target[0].nbytes]
 
 

@@ -18,7 +18,7 @@ class CallArguments(NamedTuple):
         """What a call has in common with its trace."""
         return self.structure, self.static, tuple(getattr(x, "shape", ()) for x in self.leaves)
 
-    def signature(self) -> Hashable:
+    def signature(self) -> tuple[Hashable, Hashable]:
         """Differs between calls that need different programs."""
         return self.shapes(), tuple(map(_placement, self.leaves))
 

@@ -8,15 +8,13 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxkv.core import warn
-from jaxkv.core.tracing import is_traced, is_tracing
+from jaxkv.core.tracing import ProgramCache, is_traced, is_tracing
 
 from . import _pins
 from ._arguments import CallArguments, Statics
 from ._audit import UnreadableProgram, report_on
 from ._report import describe
 from ._stock_optax import explaining_stock_optax
-
-_MOST_SIGNATURES = 256  # Forgetting one costs a look at JAX's caches, and no compilation.
 
 
 def jit(fun: Callable[..., Any] | None = None, /, **options: Any) -> Any:
@@ -51,8 +49,14 @@ def jit(fun: Callable[..., Any] | None = None, /, **options: Any) -> Any:
     return functools.partial(jit, **options) if fun is None else Jitted(fun, options)
 
 
-class _Plan(NamedTuple):
-    """How calls of one signature are made. Unless `is_final`, the results have another one."""
+class _CallPlan(NamedTuple):
+    """How calls of one signature are made.
+
+    Attributes:
+        function: The jitted function to call.
+        places: By a leaf's number, the format in which the function needs it.
+        is_final: False if the results will be placed otherwise, so that the next call differs.
+    """
 
     function: Any
     places: dict[int, Any]
@@ -81,11 +85,11 @@ class Jitted:
         self._function, self._watched, self._options = function, watched, options
         self._plain: Any = jax.jit(watched, **options)
         self._statics, self._unchecked = statics, unchecked
-        self._plans: dict[Hashable, _Plan] = {}
-        self._may_pin = self._has_warned = False
+        self._plans: ProgramCache[_CallPlan] = ProgramCache()
+        self._may_pin = self._has_warned = self._has_plans = False
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self._may_pin or self._unchecked or not self._plans:
+        if self._may_pin or self._unchecked or not self._has_plans:
             return self._planned_call(args, kwargs)
         results = self._plain(*args, **kwargs)
         if self._unchecked:  # The call was traced anew. Donated arrays still have their types.
@@ -107,6 +111,7 @@ class Jitted:
 
     def clear_cache(self) -> None:
         self._plans.clear()
+        self._has_plans = False
         self._plain.clear_cache()
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
@@ -120,14 +125,13 @@ class Jitted:
 
     def _planned_call(self, args: Any, kwargs: dict[str, Any]) -> Any:
         call = self._statics.split(args, kwargs)
-        plan = None if is_traced(call.leaves) else self._plans.get(call.signature())
+        plan = None if is_traced(call.leaves) else self._plans.find(*call.signature())
         is_new = plan is None
         if plan is None:
             if not _can_be_planned(call):
                 return self._plain(*args, **kwargs)
-            if len(self._plans) >= _MOST_SIGNATURES:
-                self._plans.clear()
-            plan = self._plans[call.signature()] = self._plan(call)
+            self._plans.put(*call.signature(), plan := self._plan(call))
+            self._has_plans = True
         if misplaced := _pins.misplaced(call.leaves, plan.places):
             if is_tracing():
                 return self._plain(*args, **kwargs)
@@ -139,8 +143,8 @@ class Jitted:
             self._unchecked.discard(call.shapes())
         return results
 
-    def _plan(self, call: CallArguments) -> _Plan:
-        plain, leaves = _Plan(self._plain, {}), call.leaves
+    def _plan(self, call: CallArguments) -> _CallPlan:
+        plain, leaves = _CallPlan(self._plain, {}), call.leaves
         # JAX does not trace anew for arrays that have only moved from the CPU to a TPU.
         self._may_pin |= _pins.reorders(jax.default_backend())
         if is_traced(leaves) or not _pins.may_need_pins(leaves):
@@ -152,7 +156,7 @@ class Jitted:
         if not (pins := _pins.pins_for(traced, leaves, self._options.get("out_shardings"))):
             return plain
         options = self._options | {"out_shardings": pins.outputs}
-        return _Plan(jax.jit(self._watched, **options), pins.inputs)
+        return _CallPlan(jax.jit(self._watched, **options), pins.inputs)
 
     def _warn_of_copies(self, function: Any, call: CallArguments, args: Any, kwargs: Any) -> None:
         if self._has_warned or not any(map(_pins.is_large, call.leaves)):
@@ -179,6 +183,6 @@ def _can_be_planned(call: CallArguments) -> bool:
     return not (any(map(_pins.is_large, call.leaves)) and is_tracing())
 
 
-def _traced(plan: _Plan, call: CallArguments) -> jax.stages.Traced:
+def _traced(plan: _CallPlan, call: CallArguments) -> jax.stages.Traced:
     args, kwargs = call.arguments(_pins.as_if_moved, plan.places)
     return plan.function.trace(*args, **kwargs)

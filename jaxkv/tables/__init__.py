@@ -7,5 +7,5 @@ from ._policy import Policy, Updater
 from ._pulled_rows import WHOLE, Wanted
 from ._runtime import Run, Runtime
 from ._source import Source
-from ._stored import Stored, call_on_stored, is_stored, plain
+from ._stored import WritableView, call_on_stored
 from ._table import BatchStream, Change, DeviceTable, Listen, LocalTable, Replan, Table

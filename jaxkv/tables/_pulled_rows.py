@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxkv.core import map_with_name
-from jaxkv.core.tracing import Var, jaxprs
+from jaxkv.core.tracing import Equation, evaluate, jaxprs
 from jaxkv.distributed import aligned, capacity_for, constrained, replicated
 from jaxkv.distributed.reducers import as_message
 from jaxkv.sparse import MAX_ROWS, TableView, merge, mesh_of, take_rows
@@ -56,7 +56,7 @@ class PulledRows:
     def run(
         self, program: Any, start_pull: StartPull, capacities: dict[Any, int], meanwhile: Any
     ) -> Any:
-        """Runs a program to its end, on a `StandIn` that holds these rows."""
+        """Runs a program to its end, on a `PulledTable` that holds these rows."""
         held = {name: _padded(*own, capacities, name) for name, own in self._rows.items()}
         serve = functools.partial(self._read, start_pull)
         result = _run(program, serve, self._types, self._wholes, held, meanwhile)
@@ -125,7 +125,7 @@ def wanted_by(program: Callable[[Any], Any], types: Any) -> Wanted:
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class StandIn:
+class PulledTable:
     """An external table inside a program.
 
     Attributes:
@@ -151,42 +151,44 @@ class StandIn:
         """While a listening program is traced, what each of its lookups reads."""
         return []
 
-    def having_heard(self, read: Callable[[], Any]) -> "StandIn":
-        """Runs `read` for its lookups' ids, which become `rows`.
+    def having_heard(self, read: Callable[[], Any]) -> "PulledTable":
+        """Traces `read`, and returns a table whose `rows` are the ids that it looks up.
 
-        A callback takes longer than the rest of a step. So only the lookups inside a loop or a
-        branch keep theirs.
+        A listening view reports its ids by a callback, which takes longer than the rest of a step.
+        So each callback outside loops and branches is dropped, and its ids become a result.
         """
-        jaxpr, constants = jaxprs.open_program(jax.make_jaxpr(lambda: [read(), None][1])())
-        values, sources, heard = dict(zip(jaxpr.constvars, constants, strict=True)), [], []
-        for equation in jaxpr.eqns:
-            operands = [values[x] if isinstance(x, Var) else x.val for x in equation.invars]
+        sources, heard = [], []
+
+        def apply(equation: Equation, operands: list[Any]) -> list[Any]:
             if equation.outvars:
-                values.update(zip(equation.outvars, jaxprs.bind(equation, operands), strict=True))
-            elif found := re.search(rf"{_HEARD}(\d+)", str(equation.source_info.name_stack)):
+                return jaxprs.bind(equation, operands)
+            if found := re.search(rf"{_HEARD}(\d+)", str(equation.source_info.name_stack)):
                 sources.append(self.listened[int(found[1])])
                 heard.append(operands[-1])
+            return []
+
+        evaluate(jax.make_jaxpr(lambda: [read(), None][1])(), [], apply)
         return dataclasses.replace(self, rows=heard, sources=tuple(sources))
 
     def views(self) -> Any:
         def view(name: str, like: Any) -> Any:
-            return self.wholes[name] if name in self.wholes else _View(self, name, like)
+            return self.wholes[name] if name in self.wholes else _PulledView(self, name, like)
 
         structure, leaves = self.types
         return map_with_name(view, structure.unflatten(leaves))
 
-    def push(self, grads: Mapping[str, Any], finite: Any = True) -> "StandIn":
+    def push(self, grads: Mapping[str, Any], finite: Any = True) -> "PulledTable":
         messages = {name: as_message(grad) for name, grad in grads.items()}
         return dataclasses.replace(self, wholes={}, rows=[], sources=(), pushed=(messages, finite))
 
-    def push_if_room(self, grads: Mapping[str, Any], finite: Any) -> tuple["StandIn", Any]:
+    def push_if_room(self, grads: Mapping[str, Any], finite: Any) -> tuple["PulledTable", Any]:
         return self.push(grads, finite), finite
 
 
-class _View(TableView):
+class _PulledView(TableView):
     """Reads the rows that were pulled. Others, as those that weights choose, take a callback."""
 
-    def __init__(self, table: StandIn, name: Any, like: jax.ShapeDtypeStruct) -> None:
+    def __init__(self, table: PulledTable, name: Any, like: jax.ShapeDtypeStruct) -> None:
         self._table, self._name, self._like = table, name, like
 
     @property
@@ -221,12 +223,13 @@ class _View(TableView):
         are_here = jnp.all(places < count)
         return jax.lax.cond(are_here, lambda: take_rows(rows, places), from_host)  # type: ignore[no-any-return]
 
-    def flattened(self) -> "_View":
+    def flattened(self) -> "_PulledView":
         source = Source(self._name, is_flat=True)
-        return _View(self._table, source, self._like.update(shape=source.shape(self._like)))
+        return _PulledView(self._table, source, self._like.update(shape=source.shape(self._like)))
 
     def whole(self) -> jax.Array:
-        assert self._table.is_listening  # Which saw to it that the array is among the wholes.
+        # Listening notes the array here. A later program is given it whole, and gets no view of it.
+        assert self._table.is_listening
         self._table.wholes[self._name] = ()
         return jnp.zeros_like(self._like)
 
@@ -253,7 +256,7 @@ def _run(
         (sources, (structure, (*leaves,)), wholes is None),
     )
     try:
-        result = program(StandIn(np.int32(ticket), wholes or {}, rows, None, *static))
+        result = program(PulledTable(np.int32(ticket), wholes or {}, rows, None, *static))
         meanwhile()
         result = jax.block_until_ready(result)
         jax.effects_barrier()

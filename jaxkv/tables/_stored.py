@@ -13,49 +13,57 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxkv.core import flatten, holds, rowwise
-from jaxkv.core.tracing import NO_TAGS, Equation, Tags, Var, all_tags, jaxprs, propagate
+from jaxkv.core import Shape, flatten, holds, rowwise
+from jaxkv.core.tracing import (
+    NO_TAGS,
+    Equation,
+    Program,
+    Tags,
+    all_tags,
+    control_flow,
+    evaluate,
+    jaxprs,
+    propagate,
+)
 from jaxkv.kernels import without_kernels
 from jaxkv.kernels.reference import SCATTER_ADD
-from jaxkv.sparse import flat_shape
+from jaxkv.sparse import TableView, as_array, flat_shape
 
-_CALLS = ("jit", "closed_call", "custom_jvp_call")
-_Forms = Sequence["Stored | None"]
+_Forms = Sequence["WritableView | None"]
 
 
-class Stored(abc.ABC):
-    """A pytree that stands for an array in a program."""
+class WritableView(TableView):
+    """A view whose rows can also be written, so that an optimizer can run on it.
 
-    shape: tuple[int, ...]
+    It is a pytree, and each write gives a new one. Its `rows` clips ids that are out of range.
+    """
+
+    shape: Shape
     dtype: Any
 
-    @abc.abstractmethod
-    def plain(self) -> jax.Array:
-        """The whole array."""
+    @property
+    def type(self) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(self.shape, self.dtype)
 
     @abc.abstractmethod
     def like(self, value: Any) -> Self:
-        """Another array of this shape, plain or stored, in this one's form."""
+        """A view in this one's form, with the contents of an array or a view of the same shape."""
 
     @abc.abstractmethod
-    def reshaped(self, shape: tuple[int, ...]) -> "Stored | None":
+    def reshaped(self, shape: tuple[int, ...]) -> "WritableView | None":
         """The same in another shape, if that costs nothing."""
 
     @abc.abstractmethod
-    def take(self, ids: jax.Array) -> jax.Array:
-        """As `take_rows`."""
-
-    @abc.abstractmethod
     def put(self, ids: jax.Array, rows: jax.Array) -> Self:
-        """As `put_rows`."""
+        """Replaces rows, as `put_rows` does."""
 
     @abc.abstractmethod
     def add(self, ids: jax.Array, rows: jax.Array) -> Self:
-        """As `add_rows`."""
+        """Adds to rows, as `add_rows` does."""
 
     @property
     def has_rows(self) -> bool:
-        """Whether those three work along its first axis."""
+        """Whether `rows`, `put` and `add` work along its first axis."""
         return True
 
     def mapped(self, equation: Equation, operands: Sequence[Any]) -> list[Any] | None:
@@ -63,48 +71,38 @@ class Stored(abc.ABC):
         return None
 
 
-def is_stored(node: Any) -> bool:
-    return isinstance(node, Stored)
+def _is_writable(node: Any) -> bool:
+    return isinstance(node, WritableView)
 
 
 def call_on_stored(function: Callable[[Any], Any], tree: Any) -> Any:
-    """`function(tree)`. Results that are a `Stored` of the tree with other contents stay so."""
-    if not holds(tree, Stored):
+    """Calls `function(tree)`, in which it sees an array for each `WritableView`.
+
+    A result that is such an array with some rows changed is returned as a view again.
+    """
+    if not holds(tree, WritableView):
         return function(tree)
-    leaves, structure = flatten(tree, is_stored)
-    types = jax.eval_shape(lambda: list(map(plain, leaves)))
+    leaves, structure = flatten(tree, _is_writable)
+    types = jax.eval_shape(lambda: list(map(as_array, leaves)))
     with without_kernels():
         trace = jax.make_jaxpr(lambda x: function(structure.unflatten(x)), return_shape=True)
         program, like = trace(types)
     return jax.tree.unflatten(jax.tree.structure(like), _run(program, leaves))
 
 
-def plain(value: Any) -> Any:
-    """An array as it is, or the whole of a `Stored`."""
-    return value.plain() if is_stored(value) else value
+def _run(program: Program, inputs: Sequence[Any]) -> list[Any]:
+    def apply(equation: Equation, operands: list[Any]) -> list[Any]:
+        results = _in_form(equation, operands) if any(map(_is_writable, operands)) else None
+        return jaxprs.bind(equation, list(map(as_array, operands))) if results is None else results
 
-
-def _run(program: Any, inputs: Sequence[Any]) -> list[Any]:
-    jaxpr, constants = jaxprs.open_program(program)
-    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *inputs], strict=True))
-
-    def read(atoms: Sequence[Any]) -> list[Any]:
-        return [values[atom] if isinstance(atom, Var) else atom.val for atom in atoms]
-
-    for equation in jaxpr.eqns:
-        operands = read(equation.invars)
-        results = _in_form(equation, operands) if any(map(is_stored, operands)) else None
-        if results is None:
-            results = jaxprs.bind(equation, list(map(plain, operands)))
-        values.update(zip(equation.outvars, results, strict=True))
-    return read(jaxpr.outvars)
+    return evaluate(program, inputs, apply)
 
 
 def _in_form(equation: Equation, operands: list[Any]) -> list[Any] | None:
     """The results of an equation that has a stored operand, unless that must be made plain."""
     name, params, first = equation.primitive.name, equation.params, operands[0]
-    if name in _CALLS:
-        return _run(jaxprs.called_programs(equation)[0], operands)
+    if (body := jaxprs.body_of_call(equation)) is not None:
+        return _run(body, operands)
     if name == "while":
         return _run_while(equation, operands)
     if name == "cond" and params.get("branches_platforms") is None:
@@ -116,15 +114,15 @@ def _in_form(equation: Equation, operands: list[Any]) -> list[Any] | None:
     if name == "reshape" and params["dimensions"] is None:
         reshaped = first.reshaped(jaxprs.shape_of(equation.outvars[0]))
         return None if reshaped is None else [reshaped]
-    if name == "dynamic_slice" and is_stored(first) and first.has_rows:  # For a single id.
+    if name == "dynamic_slice" and _is_writable(first) and first.has_rows:  # For a single id.
         is_one_row = tuple(params["slice_sizes"]) == (1, *first.shape[1:])
-        return [first.take(jnp.reshape(operands[1], 1))] if is_one_row else None
-    if not (is_stored(first) and first.has_rows and _is_by_whole_rows(equation)):
+        return [first.rows(jnp.reshape(operands[1], 1))] if is_one_row else None
+    if not (_is_writable(first) and first.has_rows and _is_by_whole_rows(equation)):
         return None
-    ids = plain(operands[1]).reshape(-1)
+    ids = as_array(operands[1]).reshape(-1)
     if name == "gather":
-        return [first.take(ids).reshape(jaxprs.shape_of(equation.outvars[0]))]
-    rows = jnp.reshape(plain(operands[2]), (len(ids), *first.shape[1:]))
+        return [first.rows(ids).reshape(jaxprs.shape_of(equation.outvars[0]))]
+    rows = jnp.reshape(as_array(operands[2]), (len(ids), *first.shape[1:]))
     return [first.put(ids, rows) if name == "scatter" else first.add(ids, rows)]
 
 
@@ -153,7 +151,7 @@ def _is_by_whole_rows(equation: Equation) -> bool:
 
 
 def _run_elementwise(equation: Equation, operands: list[Any]) -> list[Any] | None:
-    like = next(filter(is_stored, operands))
+    like = next(filter(_is_writable, operands))
     shapes = {jaxprs.shape_of(atom) for atom in equation.invars}
     if not shapes <= {like.shape, ()} or equation.primitive.name == "sharding_constraint":
         return None
@@ -162,17 +160,18 @@ def _run_elementwise(equation: Equation, operands: list[Any]) -> list[Any] | Non
 
 def _run_to(forms: _Forms, program: Any, inputs: Sequence[Any]) -> list[Any]:
     pairs = zip(forms, _run(program, inputs), strict=True)
-    return [plain(value) if form is None else form.like(value) for form, value in pairs]
+    return [as_array(value) if form is None else form.like(value) for form, value in pairs]
 
 
 def _run_while(equation: Equation, operands: list[Any]) -> list[Any]:
-    params = equation.params
-    start, stop = params["cond_nconsts"], jaxprs.carried_operands(equation).start
-    forms = [x if is_stored(x) else None for x in operands[stop:]]
-    return lax.while_loop(
-        lambda carry: _run(params["cond_jaxpr"], [*operands[:start], *carry])[0],
-        lambda carry: _run_to(forms, params["body_jaxpr"], [*operands[start:stop], *carry]),
-        operands[stop:],
+    (test, test_constants), (body, body_constants) = jaxprs.while_parts(equation, operands)
+    first = operands[len(test_constants) + len(body_constants) :]
+    forms = [x if _is_writable(x) else None for x in first]
+    return control_flow.while_loop(
+        equation,
+        lambda carry: _run(test, [*test_constants, *carry])[0],
+        lambda carry: _run_to(forms, body, [*body_constants, *carry]),
+        first,
     )
 
 
@@ -197,6 +196,6 @@ def _result_forms(equation: Equation, operands: Sequence[Any]) -> _Forms:
             None,
         )
 
-    tags = [frozenset([i]) if is_stored(x) else NO_TAGS for i, x in enumerate(operands)]
+    tags = [frozenset([i]) if _is_writable(x) else NO_TAGS for i, x in enumerate(operands)]
     by_branch = [propagate(branch, tags, transfer) for branch in equation.params["branches"]]
     return list(map(form_of, equation.outvars, *by_branch))

@@ -15,7 +15,7 @@ from jaxkv.keys import Checked, Rows, Vocabularies
 from ._planner import Planner
 from ._workers import Workers
 from .state import TrainState
-from .step import Objective, Program
+from .step import CachedProgram, Objective
 from .vocabularies import (
     Blanks,
     Start,
@@ -35,7 +35,7 @@ class Inspector:
         self._objective, self._planner, self._in_parts = objective, planner, in_parts
         self._workers: Workers = planner.workers
         self._known = ProgramCache()
-        self._finding = Program(ProgramCache(), self._workers.run, self._find, None)
+        self._finding = CachedProgram(ProgramCache(), self._workers.run, self._find, None)
 
     def before_step(
         self, state: TrainState, given: PyTree, batch: PyTree

@@ -4,14 +4,15 @@ import abc
 import collections
 import json
 import weakref
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxkv.core import is_function, map_nodes
+from jaxkv.core import PyTree, is_function, map_nodes
+from jaxkv.core.tracing import ProgramCache
 from jaxkv.distributed import (
     Alone,
     ProcessGroup,
@@ -122,7 +123,7 @@ class Lockstep(Workers):
     def __init__(self, mesh: Mesh, group: SyncGroup) -> None:
         super().__init__(mesh, group, group)
         self._requests = Requests(group)
-        self._compiled: MutableMapping[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
+        self._programs: ProgramCache[tuple[jax.stages.Compiled, Any]] = ProgramCache()
         self._compared: set[Any] = set()
 
     def start(self, settings: Mapping[str, Any], params: Any, small: Any) -> tuple[Any, Any]:
@@ -166,20 +167,29 @@ class Lockstep(Workers):
 
     def run(self, jitted: Any, *arguments: Any) -> Any:
         leaves, structure = jax.tree.flatten(arguments)
-        key = jitted.__name__, structure, tuple((leaf.shape, leaf.dtype) for leaf in leaves)
-        known = self._compiled.setdefault(jitted, {})
-        if key not in known:
-            with compiling_alike(self.mesh):
-                traced, lowered = self.trace(jitted, *arguments)
-                compiled = lowered.compile()
-            # Only once, since workers may drop a program and compile it again at different times.
-            if key not in self._compared:
-                # A rendezvous also helps Gloo, which has a short timeout of its own to connect.
-                name = "the digest of the program, with the numbers in its loss and its optimizer,"
-                self.agree_on(self.group.connection.call, {name: fingerprint(traced, lowered)})
-                self._compared.add(key)
-            known[key] = compiled
-        return self.group.wait(lambda: jax.block_until_ready(known[key](*arguments)))
+        types = tuple((leaf.shape, leaf.dtype) for leaf in leaves)
+        kind, programs = (weakref.ref(jitted), structure), self._programs
+
+        def make() -> tuple[jax.stages.Compiled, Any]:
+            compiled = self._compiled(jitted, arguments, (jitted.__name__, structure, types))
+            # A program may hold large constants, so it is freed when its function is.
+            return compiled, weakref.ref(jitted, lambda _: programs.drop(kind, types))
+
+        compiled, _ = programs.get(kind, types, make, None)
+        return self.group.wait(lambda: jax.block_until_ready(compiled(*arguments)))
+
+    def _compiled(self, jitted: Any, arguments: PyTree, key: Hashable) -> jax.stages.Compiled:
+        """Compiles ahead of the call, and checks that all workers have the same program."""
+        with compiling_alike(self.mesh):
+            traced, lowered = self.trace(jitted, *arguments)
+            compiled = lowered.compile()
+        # Only once, since workers may drop a program and compile it again at different times.
+        if key not in self._compared:
+            # A rendezvous also helps Gloo, which has a short timeout of its own to connect.
+            name = "the digest of the program, with the numbers in its loss and its optimizer,"
+            self.agree_on(self.group.connection.call, {name: fingerprint(traced, lowered)})
+            self._compared.add(key)
+        return compiled
 
     def local(self, tree: Any) -> Any:
         return map_nodes(jax.Array, lambda array: array.addressable_data(0), tree)

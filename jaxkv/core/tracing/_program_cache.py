@@ -8,7 +8,7 @@ import collections
 import functools
 from collections.abc import Callable, Hashable
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import jax
 
@@ -19,34 +19,57 @@ MOST_PROGRAMS = 96
 _MOST_QUIET_SHAPES = 8
 _CROWDED, _NEARLY_FULL = 0.5, 0.75
 
+Compiled = TypeVar("Compiled")
 
-class ProgramCache:
-    """The programs that were used last: fewer than the most, if they are large ones."""
+
+class ProgramCache(Generic[Compiled]):
+    """The programs that were used last: `MOST_PROGRAMS`, or fewer if they are large.
+
+    A key has two parts. The `kind` says which function it is, on which structures, and `shapes`
+    what else it was compiled for. So the cache can tell when one function has had many shapes.
+    """
 
     def __init__(self) -> None:
-        self._programs: collections.OrderedDict[Any, Any] = collections.OrderedDict()
+        self._programs: collections.OrderedDict[Any, Compiled] = collections.OrderedDict()
         self._dropped: set[int] = set()
         self._told: set[str] = set()
 
-    def get(self, kind: Hashable, shapes: Any, make: Callable[[], Any], what: str | None) -> Any:
-        """The program for `shapes`. Warns of `what` changes shape, when one `kind` has had many."""
-        key, programs = (kind, shapes), self._programs
-        program = programs.pop(key, None)
-        is_new = program is None
-        programs[key] = program = make() if is_new else program
-        if not is_new:
-            return program
+    def __len__(self) -> int:
+        return len(self._programs)
+
+    def find(self, kind: Hashable, shapes: Hashable) -> Compiled | None:
+        """The program of this key, or None if it is not kept."""
+        if (program := self._programs.pop((kind, shapes), None)) is not None:
+            self._programs[kind, shapes] = program
+        return program
+
+    def put(self, kind: Hashable, shapes: Hashable, program: Compiled) -> None:
+        """Keeps a program, and drops the oldest ones if there are too many."""
+        self._programs[kind, shapes] = program
         self._evict()
-        if what and hash(key) in self._dropped:
+
+    def get(
+        self, kind: Hashable, shapes: Hashable, make: Callable[[], Compiled], what: str | None
+    ) -> Compiled:
+        """The program of this key, which `make` gives if it is not kept.
+
+        Unless `what` is None, it is the subject of a warning about too many shapes: "Batches".
+        """
+        if (program := self.find(kind, shapes)) is not None:
+            return program
+        self.put(kind, shapes, program := make())
+        if what and hash((kind, shapes)) in self._dropped:
             self._warn_once(f"{what} cycle through more shapes than there is room to keep compiled")
-        elif what and sum(k == kind for k, _ in list(programs)) > _MOST_QUIET_SHAPES:
+        elif what and sum(k == kind for k, _ in list(self._programs)) > _MOST_QUIET_SHAPES:
             self._warn_once(f"{what} have come in more than {_MOST_QUIET_SHAPES} shapes")
         return program
 
-    def put(self, kind: Hashable, shapes: Hashable, program: Any) -> None:
-        """Keeps a program that was made for another key, and serves this one too."""
-        self._programs[kind, shapes] = program
-        self._evict()
+    def drop(self, kind: Hashable, shapes: Hashable) -> None:
+        """Frees the program of this key, if it is kept."""
+        self._programs.pop((kind, shapes), None)
+
+    def clear(self) -> None:
+        self._programs.clear()
 
     def _evict(self) -> None:
         programs = self._programs

@@ -16,8 +16,8 @@ from jax import lax
 from jaxkv.core import is_table_like
 from jaxkv.core.tracing import Equation, jaxprs
 from jaxkv.kernels.reference import scatter_add
-from jaxkv.sparse import flat_shape, merge, put_rows, take_rows
-from jaxkv.tables import RowLayout, Stored, is_stored, plain
+from jaxkv.sparse import as_array, flat_shape, merge, put_rows, take_rows
+from jaxkv.tables import RowLayout, WritableView
 
 LINE = 128
 
@@ -77,7 +77,7 @@ class Packing:
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Packed(Stored):
+class Packed(WritableView):
     """An array of one or more shards, held in lines. Rows are read and written by whole lines."""
 
     lines: jax.Array
@@ -100,10 +100,13 @@ class Packed(Stored):
         return in_form(self.packing, value)
 
     def mapped(self, equation: Equation, operands: Sequence[Any]) -> list[Any]:
-        lines = [self.like(x).lines if is_stored(x) or jnp.ndim(x) else x for x in operands]
+        lines = [
+            self.like(x).lines if isinstance(x, WritableView) or jnp.ndim(x) else x
+            for x in operands
+        ]
         return [self.holding(result) for result in jaxprs.bind(equation, lines)]
 
-    def plain(self) -> jax.Array:
+    def whole(self) -> jax.Array:
         return self.packing.unpack(self.lines)  # type: ignore[no-any-return]
 
     def holding(self, lines: jax.Array) -> Self:
@@ -118,7 +121,7 @@ class Packed(Stored):
         )
         return next((form for form in forms if form.shape == shape), None)
 
-    def take(self, ids: jax.Array) -> jax.Array:
+    def rows(self, ids: jax.Array) -> jax.Array:
         places, slots = self._locate(jnp.clip(ids, 0, self.shape[0] - 1))
         rows, half = take_rows(self.lines, places), self.packing.slots.num_shards // 2
         while half:  # Halving, since a TPU would pad a new axis over the slots to a line.
@@ -170,7 +173,7 @@ class Packed(Stored):
 def in_form(packing: Packing | None, value: Any) -> Any:
     """An array or a `Packed`, with this packing or with none."""
     if packing is None:
-        return plain(value)
+        return as_array(value)
     if isinstance(value, Packed) and value.packing == packing:
         return value
-    return Packed(packing.pack(jnp.asarray(plain(value))), packing)
+    return Packed(packing.pack(jnp.asarray(as_array(value))), packing)

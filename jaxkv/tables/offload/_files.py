@@ -18,7 +18,7 @@ import numpy as np
 from jaxkv.core import is_table_like, warn
 from jaxkv.core.tracing import if_computed
 from jaxkv.distributed.streams import ArrayStream, Box, RowStream
-from jaxkv.tables import Stored
+from jaxkv.tables import WritableView
 
 from ._folder import File, Folder
 
@@ -107,14 +107,14 @@ class _Version:
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Versioned(Stored):
+class Versioned(WritableView):
     """An array in a file, inside a program."""
 
     number: jax.Array
     shape: tuple[int, ...] = dataclasses.field(metadata={"static": True})
     dtype: Any = dataclasses.field(metadata={"static": True})
 
-    def plain(self) -> jax.Array:
+    def whole(self) -> jax.Array:
         like = jax.ShapeDtypeStruct(self.shape, self.dtype)
         whole = _call(lambda x: _in_use[int(x)].whole().reshape(self.shape), like, self.number)
         message = (
@@ -136,7 +136,7 @@ class Versioned(Stored):
         is_by_rows = len(shape) and math.prod(shape) == math.prod(self.shape)
         return dataclasses.replace(self, shape=shape) if is_by_rows else None
 
-    def take(self, ids: jax.Array) -> jax.Array:
+    def rows(self, ids: jax.Array) -> jax.Array:
         def read(number: Any, ids: Any) -> np.ndarray:
             return self._version(number).take(self.shape, np.asarray(ids))
 

@@ -2,5 +2,5 @@
 
 from ._objective import Objective, without_trivial
 from ._placement import abstract_batch, batch_signature, join_parts, place_batch
-from ._program import Program
+from ._program import CachedProgram
 from ._step import Stepped, TrainingStep

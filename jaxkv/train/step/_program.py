@@ -13,7 +13,7 @@ BATCHES, GRADIENTS = "Batches", "Gradients"
 
 
 @dataclasses.dataclass
-class Program:
+class CachedProgram:
     """Like `jax.jit(function)`, with its programs in a `cache` of bounded size.
 
     Attributes:

@@ -33,7 +33,7 @@ from jaxkv.train.vocabularies import (
 
 from ._objective import Objective, Outcome
 from ._placement import spread
-from ._program import BATCHES, GRADIENTS, Program
+from ._program import BATCHES, GRADIENTS, CachedProgram
 from ._room import RoomFinder
 
 Stepped = tuple[Any, tuple[Progress, dict[str, Any]]]
@@ -47,7 +47,7 @@ class TrainingStep:
 
     def __init__(self, objective: Objective, reducer: StepReducer, run: Run) -> None:
         self._objective, self._reducer, self._mesh = objective, reducer, objective.mesh
-        program = functools.partial(Program, ProgramCache(), run)
+        program = functools.partial(CachedProgram, ProgramCache(), run)
         self._calling, self._listening = program(self._call, BATCHES), program(self._listen, None)
         # A reducer that is not compiled runs in Python, between the programs of two stages.
         whole: Any = program if reducer.is_compiled else _uncompiled

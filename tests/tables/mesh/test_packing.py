@@ -38,7 +38,7 @@ def test_reads_and_writes_are_numpys(shard_shape, shards, dtype):
     def use(lines, padded):
         packed = Packed(lines, packing)
         written = packed.put(padded, rows), packed.add(jnp.tile(padded, 2), np.vstack([rows] * 2))
-        return packed.take(padded), *(x.plain() for x in written)
+        return packed.rows(padded), *(x.whole() for x in written)
 
     taken, put, added = use(packing.pack(table), np.append(ids, [-1, count]).astype(np.int32))
 
@@ -53,7 +53,7 @@ def test_a_nan_is_overwritten_and_spares_its_neighbours():
     packing, table = Packing((4, 2)), np.float32([[np.nan, 1], [2, 3], [4, 5], [np.nan, 7]])
     packed = Packed(jnp.asarray(packing.pack(table)), packing)
 
-    new = packed.put(jnp.array([0, 1]), jnp.array([[8, 9], [np.nan, 0]])).plain()
+    new = packed.put(jnp.array([0, 1]), jnp.array([[8, 9], [np.nan, 0]])).whole()
 
     np.testing.assert_array_equal(new, [[8, 9], [np.nan, 0], [4, 5], [np.nan, 7]])
 

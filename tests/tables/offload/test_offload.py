@@ -14,9 +14,9 @@ import optax
 import pytest
 
 import jaxkv
-from jaxkv.tables._pulled_rows import StandIn
+from jaxkv.tables._pulled_rows import PulledTable
 from jaxkv.tables.offload import OffloadedTable
-from jaxkv.train.step import Program
+from jaxkv.train.step import CachedProgram
 from tests.hosts import jobs
 from tests.tables.mesh import runs
 from tests.tables.mesh.runs import assert_close, hard_batches, make_params
@@ -93,17 +93,17 @@ def test_rows_that_the_weights_choose_are_fetched_when_they_are_read(offload):
 
 
 def test_only_a_batchs_distinct_rows_reach_the_device_and_the_next_are_fetched_early(monkeypatch):
-    sent, order, call, pull = [], [], Program.__call__, OffloadedTable.start_pull
+    sent, order, call, pull = [], [], CachedProgram.__call__, OffloadedTable.start_pull
 
     def noting(program, table, *rest):
-        if isinstance(table, StandIn) and not table.is_listening:
+        if isinstance(table, PulledTable) and not table.is_listening:
             sent.append(
                 sum(x.nbytes for x in jax.tree.leaves(table) if not isinstance(x, jax.Array))
             )
             order.append("step")
         return call(program, table, *rest)
 
-    monkeypatch.setattr(Program, "__call__", noting)
+    monkeypatch.setattr(CachedProgram, "__call__", noting)
     monkeypatch.setattr(
         OffloadedTable, "start_pull", lambda x, *y: order.append(y[1]) or pull(x, *y)
     )

@@ -15,7 +15,7 @@ import optax
 import pytest
 
 import jaxkv
-from jaxkv.train.step import Program
+from jaxkv.train.step import CachedProgram
 
 ROWS, IDS = 40, np.array([1, 2, 2, 3])
 OPTIONS = {
@@ -136,7 +136,7 @@ def test_recover_gives_the_state_whose_first_step_failed_after_blanking_rows(off
     trainer, first = trainer_for(**options), np.arange(ROWS, dtype=np.float32)
     expected = trainer.params(trainer.step(trainer.init(first), {"id": IDS})[0])
     state = trainer.init(first)
-    with mock.patch.object(Program, "__call__", side_effect=MemoryError):
+    with mock.patch.object(CachedProgram, "__call__", side_effect=MemoryError):
         with pytest.raises(MemoryError):
             trainer.step(state, {"id": IDS})
         with pytest.raises(MemoryError) as caught:
