@@ -8,7 +8,7 @@ import jax
 
 from jaxkv.core import PyTree, is_function
 from jaxkv.core.rowwise import Claim
-from jaxkv.sparse import type_of
+from jaxkv.sparse import TableView, type_of
 
 from ._indexing import indexed_inputs, looked_up_inputs
 from ._plan import LookupPlan, Usage, make_plan
@@ -61,7 +61,13 @@ def decide(trace: Trace, sparse: SparseOption) -> tuple[Trace, list[Decision]]:
         return not new.read_without_gradient or is_costly(trace.inputs[leaf])
 
     movable = [x for x in leaves if can_be_table(trace, x) and wanted[x] is not False]
-    trace, moved, failed, looked_up = rewritten(trace, movable, helps, is_gain)
+    # Only those that are sparse already, so that a view gets the same kind of gradient as an array.
+    views = [
+        leaf
+        for leaf in movable
+        if isinstance(trace.inputs[leaf], TableView) and _decide_leaf(usage[leaf], True, None)[0]
+    ]
+    trace, moved, failed, looked_up = rewritten(trace, movable, views, helps, is_gain)
     indexed |= {leaf for leaf in looked_up if usage[leaf].dense_uses}
     now = usage_in(trace) if moved else usage
 

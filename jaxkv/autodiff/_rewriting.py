@@ -50,13 +50,17 @@ class Rewriting(NamedTuple):
 def rewritten(
     trace: Trace,
     leaves: Collection[int],
+    views: Collection[int],
     is_wanted: Callable[[Claim], bool],
     is_gain: Callable[[int, Usage], bool],
 ) -> Rewriting:
-    """Moves the wanted lookups of those `leaves` whose usage is then a gain."""
+    """Moves the wanted lookups of those `leaves` whose usage is then a gain.
+
+    `views` are the leaves that are views, and that get a sparse gradient in any case.
+    """
     if not leaves:
         return Rewriting(trace, {}, {}, set())
-    rewriter = Rewriter(trace.program, leaves)
+    rewriter = Rewriter(trace.program, leaves, views)
     shapes = [type_of(x).shape for x in trace.inputs]
     claims = {x for x in rewriter.claims if is_wanted(x) and _fits(shapes[x.input], x)}
     looked_up = {claim.input for claim in claims if claim.is_by_rows}
@@ -79,10 +83,11 @@ def for_reading(program: Program, inputs: Sequence[Any]) -> Program:
     `inputs` has the array or the view that each input will be, or None if it is no table.
     """
     tables = {i: type_of(x) for i, x in enumerate(inputs) if x is not None and is_costly(x)}
-    tables = {i: x for i, x in tables.items() if isinstance(inputs[i], TableView) or is_float(x)}
+    views = {i for i in tables if isinstance(inputs[i], TableView)}
+    tables = {i: x for i, x in tables.items() if i in views or is_float(x)}
     if not tables:
         return program
-    rewriter = Rewriter(program, tables)
+    rewriter = Rewriter(program, tables, views)
     claims = {claim for claim in rewriter.claims if _fits(tables[claim.input].shape, claim)}
     if not claims:
         return without_unused_reads(program, inputs)

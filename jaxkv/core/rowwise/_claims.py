@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from typing import NamedTuple
 
 from jaxkv.core import LARGE_TABLE
@@ -32,16 +32,20 @@ class Claim(NamedTuple):
 
 
 class Claims:
-    """Follows lookups back to `inputs`. A claim may be wrong, so callers check the new program."""
+    """Follows lookups back to `inputs`. A claim may be wrong, so callers check the new program.
 
-    def __init__(self, inputs: Mapping[ArrayNode, int]) -> None:
-        self._inputs = inputs
+    The inputs numbered in `views` are costly to make whole, and get no dense gradient. Any read of
+    a few of their rows counts as a lookup, even where that of a weight would not.
+    """
+
+    def __init__(self, inputs: Mapping[ArrayNode, int], views: Container[int]) -> None:
+        self._inputs, self._views = inputs, views
         self._behind = functools.cache(self._find_behind)
 
     def of(self, node: ArrayNode) -> set[Claim]:
         """The claims of a node that is a lookup, unless it already reads whole rows of an input."""
         windows = Windows.of(node.equation)
-        if windows is None or (axis := windows.row_axis) is None or not _is_lookup(windows):
+        if windows is None or (axis := windows.row_axis) is None or not _can_be_moved(windows):
             return set()
         source = node.operands[0]
         if source in self._inputs and axis == 0 and windows.sizes[1:] == windows.shape[1:]:
@@ -51,11 +55,16 @@ class Claims:
         def is_by_rows(table: ArrayNode) -> bool:
             return axis == 0 or (not picks_columns and len(source.shape) <= len(table.shape))
 
+        def counts(table: ArrayNode, own: int) -> bool:
+            if own == 0 and self._inputs[table] in self._views:
+                return True
+            is_bias = picks_columns and len(table.shape) == 1  # It was added to logits.
+            return _is_lookup(windows) and _has_rows(table.shape, own) and not is_bias
+
         return {
             Claim(self._inputs[found], own == 1, is_of_part, is_by_rows(found))
             for found, own, is_of_part in self._behind(source, axis)
-            # A bias that was added to logits is no table.
-            if _has_rows(found.shape, own) and not (picks_columns and len(found.shape) == 1)
+            if counts(found, own)
         }
 
     def _find_behind(self, node: ArrayNode, axis: int) -> frozenset[tuple[ArrayNode, int, bool]]:
@@ -99,15 +108,21 @@ def _sources(node: ArrayNode, axis: int) -> Iterator[tuple[ArrayNode, int]]:
         )
 
 
-def _is_lookup(windows: Windows) -> bool:
+def _can_be_moved(windows: Windows) -> bool:
     equation, size = windows.equation, math.prod(windows.shape)
     result = math.prod(jaxprs.shape_of(equation.outvars[0]))
     if not result or not size or _axes.is_explicitly_split(equation):
         return False
-    if equation.primitive.name != "gather":  # Models cut small arrays up for many other reasons.
-        return windows.row_axis == 0 and (equation.primitive.name != "slice" or size >= LARGE_TABLE)
     # Picking many single numbers from a matrix costs less than reading a row for each.
     return windows.size_of_rows <= max(size, 4 * result, _CHEAP_ROWS)
+
+
+def _is_lookup(windows: Windows) -> bool:
+    """Models slice arrays for many other reasons, above all small ones and along later axes."""
+    name = windows.equation.primitive.name
+    if name == "gather":
+        return True
+    return windows.row_axis == 0 and (name != "slice" or math.prod(windows.shape) >= LARGE_TABLE)
 
 
 def _has_rows(shape: tuple[int, ...], axis: int) -> bool:

@@ -54,12 +54,15 @@ class _Body(NamedTuple):
 
 
 class Rewriter:
-    """Finds the lookups of a program that could be made in some of its inputs."""
+    """Finds the lookups of a program that could be made in the inputs numbered in `tables`.
 
-    def __init__(self, program: Program, tables: Collection[int]) -> None:
+    `views` are those of them in which any read of a few rows is worth moving, as in `Claims`.
+    """
+
+    def __init__(self, program: Program, tables: Collection[int], views: Collection[int]) -> None:
         self._constants: dict[ArrayNode, Any] = {}
         inputs = [ArrayNode(var.aval) for var in jaxprs.open_program(program)[0].invars]
-        self._claims = Claims({inputs[number]: number for number in tables})
+        self._claims = Claims({inputs[number]: number for number in tables}, views)
         self._main = self._body(program, inputs, ())
 
     @property

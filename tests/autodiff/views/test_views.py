@@ -118,7 +118,7 @@ def test_a_function_with_its_own_derivative_works_only_on_the_rows_that_it_looks
 def test_parts_of_rows_and_loops_read_only_rows_where_no_gradient_is_taken():
     def reads(table, ids):
         _unused = table + 1
-        parts = table[ids, 1:], (2 * table.T)[:, ids], table[3, 1]
+        parts = table[ids, 1:], (2 * table.T)[:, ids], table[3, 1], table.T[:, 2:4]
         each = jax.vmap(lambda one: counted(jax.numpy.tanh(table), one))(ids[:, None])
         return *parts, counted(table, ids), each
 
