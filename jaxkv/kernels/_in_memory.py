@@ -4,8 +4,8 @@ A kernel takes whole arrays. Given `2 * table`, it would make XLA compute every 
 gather computes only those that it reads. So a kernel does not get a table that is computed.
 
 JAX lowers a function before the call of it. An argument therefore counts as computed if a caller
-has computed any table like it. The body of a loop or a branch cannot be seen as a caller, since JAX
-adds it to the module only when it is finished.
+has computed any array of its type. The body of a loop or a branch cannot be seen as a caller,
+since JAX adds it to the module only when it is finished.
 """
 
 import functools
@@ -31,7 +31,7 @@ class ArraysInMemory:
 
     def __contains__(self, value: ir.Value) -> bool:
         origin = self._origin(value, self._block)
-        return origin if isinstance(origin, bool) else not self._is_computed_by_caller(value.type)
+        return origin if isinstance(origin, bool) else not self._is_computed_by_caller(origin.type)
 
     def _origin(self, value: ir.Value, block: ir.Block) -> bool | ir.BlockArgument:
         """Whether a value of `block` is in memory, or else the argument on which that depends."""
@@ -57,9 +57,7 @@ class ArraysInMemory:
 
     def _search_callers(self, table: ir.RankedTensorType) -> bool:
         return any(
-            value.type.element_type == table.element_type
-            and value.type.shape[-1:] == table.shape[-1:]
-            and self._origin(value, caller) is False
+            value.type == table and self._origin(value, caller) is False
             for caller in self._callers()
             for value in _made_from_arguments(caller, _size(table))
         )
