@@ -7,12 +7,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxkv.core import ordering
 from jaxkv.core.tracing import is_traced, jaxprs
 from jaxkv.sparse import (
     Readers,
     RowSparse,
     TableView,
-    after,
     concatenate,
     in_shape,
     no_entries,
@@ -143,7 +143,8 @@ def _differentiate(
     def entries(site: Site) -> RowSparse:
         listing = listings[site.key]
         if site.leaf in awaited:
-            listing = listing._replace(ids=after(listing.ids, results_for(awaited[site.leaf])))
+            ids = ordering.after_whole(listing.ids, results_for(awaited[site.leaf]))
+            listing = listing._replace(ids=ids)
         return gradient_of(site, listing, cotangents[site.key], dtypes[site.leaf])
 
     for leaf in tables:

@@ -1,8 +1,9 @@
 """Finding the reads of a table that its gradient does not depend on.
 
-Up to JAX 0.12.1, XLA copies a table twice unless what is written to it depends on all that was read
-from it. That fails for a metric on other rows, and for a loss that is linear in its rows. A wrong
-verdict here changes no value.
+The write to a table must follow all its reads (see `core/ordering`), and usually does, since it
+takes the gradient. A metric on other rows, or a loss that is linear in its rows, leaves reads
+unordered, and XLA up to JAX 0.12.1 then copies the table twice. A wrong verdict here changes no
+value.
 """
 
 import collections

@@ -30,7 +30,7 @@ from ._platforms import backend_for
 from ._primitive import lower_with
 from ._report import explain_kernels
 from ._rows import add_entries, add_rows, put_rows, replace_rows
-from ._stepping import StepResult, TableStep, step, step_unfused
+from ._stepping import KernelStep, StepResult, step, step_unfused
 from ._texts import digest_texts
 
 lower_with(backend_for)

@@ -7,10 +7,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxkv.core import is_narrow, widen
+from jaxkv.core import is_narrow, ordering, widen
 from jaxkv.kernels import reference
 from jaxkv.kernels.core import Add, Backend, Declined, Put, Visit, is_stored
-from jaxkv.kernels.reference import as_table, per_row
+from jaxkv.kernels.reference import as_table
 
 from ._lookups import take_rows
 from ._merging import Entries, merge_and_sum
@@ -34,11 +34,8 @@ def put_rows(table: Any, ids: Any, rows: jax.Array) -> jax.Array:
 
 
 def replace_rows(table: jax.Array, ids: jax.Array, old: jax.Array, new: jax.Array) -> jax.Array:
-    """`put_rows` for rows that were read as `old`.
-
-    XLA copies the table unless what is written to it depends on what was read from it.
-    """
-    return put_rows(table, ids, jnp.where(per_row(ids < len(table), new), new, old))
+    """`put_rows` for rows that were read as `old`, so that XLA writes them after that read."""
+    return put_rows(table, ids, ordering.replacing(old, new, ids < len(table)))
 
 
 def add_entries(pairs: Sequence[tuple[jax.Array, Entries]]) -> list[jax.Array]:

@@ -26,7 +26,7 @@ from ._rows import add_merged, replace_rows
 _NAME = "stepping rows"
 
 
-class TableStep(NamedTuple):
+class KernelStep(NamedTuple):
     """One table's step.
 
     Attributes:
@@ -72,7 +72,7 @@ class _Traced:
     is_addable: bool = dataclasses.field(metadata={"static": True})
 
 
-def step(steps: Sequence[TableStep]) -> list[StepResult]:
+def step(steps: Sequence[KernelStep]) -> list[StepResult]:
     """The result of each step."""
     if not steps or not may_apply([own[:3] for own in steps], _NAME):
         return step_unfused(steps)
@@ -86,10 +86,10 @@ def step(steps: Sequence[TableStep]) -> list[StepResult]:
     return stepped
 
 
-def step_unfused(steps: Sequence[TableStep]) -> list[StepResult]:
+def step_unfused(steps: Sequence[KernelStep]) -> list[StepResult]:
     """The same, where each function is called on the rows where they stand in the trace."""
 
-    def stepped(own: TableStep, ids: jax.Array, sums: jax.Array) -> StepResult:
+    def stepped(own: KernelStep, ids: jax.Array, sums: jax.Array) -> StepResult:
         def written(table: jax.Array, old: jax.Array, new: jax.Array) -> jax.Array:
             flat = as_table(table, own.grad.num_rows)
             return replace_rows(flat, ids, old, new).reshape(table.shape)
@@ -106,7 +106,7 @@ def _rows_of(tables: Any, ids: jax.Array, num_rows: int) -> Any:
     return jax.tree.map(lambda x: take_rows(as_table(x, num_rows), ids, vectorized=True), tables)
 
 
-def _trace(own: TableStep) -> _Traced:
+def _trace(own: KernelStep) -> _Traced:
     state, structure = flatten(own.state)
 
     def flat(ids: jax.Array, sums: jax.Array, weight: Any, state: list[Any]) -> list[Any]:
@@ -153,12 +153,12 @@ def _types(own: _Traced) -> StepResult:
 
 
 def _reference(traced: Sequence[_Traced]) -> list[StepResult]:
-    def untraced(own: _Traced) -> TableStep:
+    def untraced(own: _Traced) -> KernelStep:
         def function(*blocks: Any) -> tuple[jax.Array, list[jax.Array]]:
             _, update, *new = jaxprs.call(own.program, *own.constants, *jax.tree.leaves(blocks))
             return update, new
 
-        return TableStep(own.grad, own.weight, own.state, function)
+        return KernelStep(own.grad, own.weight, own.state, function)
 
     results = step_unfused(list(map(untraced, traced)))
     return _with_sums(traced, results, [own.is_addable for own in traced])

@@ -13,7 +13,7 @@ from jaxkv.kernels.cuda import Cuda, warn_once
 from ._lookups import look_up
 from ._merging import Entries, merge
 from ._rows import add_rows
-from ._stepping import TableStep, step
+from ._stepping import KernelStep, step
 
 _WIDTH, _BAGS, _LENGTH = 20, 300, 4  # Some lanes are idle, and a hot id has two levels of tiles.
 _ROWS = 7, 2000  # Fewer than the ids, and more.
@@ -90,7 +90,7 @@ def _work(tables: Any, states: Any, bags: Any, offsets: Any, factors: Any, share
     sources = jnp.arange(len(ids), dtype=jnp.int32) // _LENGTH
     entries = ids, shared[sources] * factors[:, None], Bags(shared, sources, factors)
     steps = [
-        TableStep(Entries(len(table), *entries), table, state, _rule)
+        KernelStep(Entries(len(table), *entries), table, state, _rule)
         for table, state in zip(tables, states, strict=True)
     ]
     stepped = [

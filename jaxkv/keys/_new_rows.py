@@ -12,8 +12,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxkv import kernels
-from jaxkv.core import PyTree, by_name, map_with_name
-from jaxkv.sparse import MAX_ROWS, put_rows, zero_after
+from jaxkv.core import PyTree, by_name, map_with_name, ordering
+from jaxkv.sparse import MAX_ROWS, put_rows
 from jaxkv.tables import DeviceTable
 
 from ._first_rows import Initializer, Likeness, first_rows
@@ -68,7 +68,7 @@ def with_new_rows(table: DeviceTable, makers: Makers, new: NewRows) -> tuple[Dev
             old = table.stored_rows(name, ids)
             pairs = zip(backup[name], old, strict=True)
             backup[name] = [lax.dynamic_update_slice_in_dim(*x, start, 0) for x in pairs]
-            later = ids + sum(zero_after(x.astype(jnp.float32)) for x in old).astype(jnp.int32)  # type: ignore[union-attr]
+            later = ordering.after(ids, *old)
             table = table.reset(name, later, first_rows(makers[name], keys, name, types[name]))
         return table, backup
 

@@ -1,7 +1,8 @@
 """Row-sparse arrays, ids, lookups, and trees of gradients."""
 
+from jaxkv.core.ordering import after_whole as after
 from jaxkv.kernels import add_rows, merge, put_rows, replace_rows, take_rows
-from jaxkv.kernels.reference import after, per_row, zero_after
+from jaxkv.kernels.reference import per_row
 
 from ._bags import embedding_bag
 from ._derivation import Derivation, LookupEntries, Readers

@@ -23,8 +23,8 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import get_opaque_trace_state
 
+from jaxkv.core import ordering
 from jaxkv.kernels import Bags
-from jaxkv.kernels.reference import after
 
 
 class LookupEntries(NamedTuple):
@@ -95,7 +95,7 @@ class Derivation:
         """
         if self.leaves or not self.readers or self.readers.trace != get_opaque_trace_state():
             return ids
-        return after(ids, self.readers.results)
+        return ordering.after_whole(ids, self.readers.results)
 
     def mapped(self, linear: Callable[[jax.Array], jax.Array]) -> "Derivation":
         """What still holds after a cast or a scaling of the values."""

@@ -12,7 +12,7 @@ from ._row_sparse import RowSparse, kernel_entries, with_derivation
 
 
 class RowStep(NamedTuple):
-    """A `kernels.TableStep` whose gradient is a RowSparse."""
+    """A `kernels.KernelStep` whose gradient is a RowSparse."""
 
     grad: RowSparse
     weight: Any
@@ -30,8 +30,8 @@ def step_unfused(step: RowStep) -> tuple[RowSparse, Any]:
     return _as_update(step, *kernels.step_unfused([_for_kernels(step)]))
 
 
-def _for_kernels(step: RowStep) -> kernels.TableStep:
-    return kernels.TableStep(kernel_entries(step.grad), *step[1:])
+def _for_kernels(step: RowStep) -> kernels.KernelStep:
+    return kernels.KernelStep(kernel_entries(step.grad), *step[1:])
 
 
 def _as_update(step: RowStep, result: kernels.StepResult) -> tuple[RowSparse, Any]:

@@ -3,7 +3,6 @@
 from . import _directory as directory
 from ._cpu_loops import vectorized_gather
 from ._merge import merged_ids, summed
-from ._ordering import after, zero_after
 from ._rows import as_table, look_up, per_row, put_rows
 from ._scatter import PRIMITIVE_NAME as SCATTER_ADD
 from ._scatter import scatter_add, segments_of

@@ -10,10 +10,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxkv.core import mix32
+from jaxkv.core import mix32, ordering
 
 from . import _slots
-from ._ordering import after
 from ._slots import COUNT, HIGH, LOW, MOST, NEXT, SEEN, Plan, Slots
 
 _LINKED_AT_ONCE = 4096
@@ -88,7 +87,7 @@ def commit(
     fresh: Any,
     is_taken: Any,
 ) -> jax.Array:
-    fresh = after(fresh, [rows, counts])  # XLA copies the words unless all reads come first.
+    fresh = ordering.after_whole(fresh, [rows, counts])  # These were read from the words.
     is_new, own = is_taken & (fresh < len(keys)), _read(rows, fresh)
     entries = slots.entry_of(own)
     words = _unlinked(slots, words, entries, is_new & (own < totals[0]))

@@ -29,10 +29,10 @@ from ._facts import (
     Link,
     Number,
     Other,
-    Provenance,
     Row,
     Singled,
     Value,
+    ValueOrigin,
     doubt,
     is_mapped,
     sources_of,
@@ -133,7 +133,7 @@ def _selected(where: EquationPath, choice: Case, options: Sequence[Case]) -> lis
     return [chosen]
 
 
-def _of_nan(name: str, dtype: Any, sources: frozenset[Provenance]) -> Case:
+def _of_nan(name: str, dtype: Any, sources: frozenset[ValueOrigin]) -> Case:
     if dtype == np.bool_:
         return Number(name in ("ne", "convert_element_type"))
     if jnp.issubdtype(dtype, jnp.inexact):
@@ -236,7 +236,9 @@ def _other(cases: Sequence[Case], dtype: Any, name: str) -> Other:
     return Other(sources - large | _after(name, cases, dtype, large) if large else sources)
 
 
-def _after(name: str, cases: Sequence[Case], dtype: Any, large: set[Provenance]) -> set[Provenance]:
+def _after(
+    name: str, cases: Sequence[Case], dtype: Any, large: set[ValueOrigin]
+) -> set[ValueOrigin]:
     """What an operation leaves of floats that have lost their last digits."""
     is_integer = jnp.issubdtype(dtype, jnp.integer)
     has_fraction = any(isinstance(x, Number) and abs(x.value or 0) < 1 for x in cases)

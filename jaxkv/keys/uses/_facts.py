@@ -111,7 +111,7 @@ class IndexUse(NamedTuple):
 # Cases: what some of an array's elements may be.
 
 
-class Provenance(NamedTuple):
+class ValueOrigin(NamedTuple):
     """Where numbers come from. For those of the batch, `leaf` names the array."""
 
     kind: str
@@ -120,7 +120,7 @@ class Provenance(NamedTuple):
 
 COLUMN, NAN, CAST_NAN, ROUNDED = "column", "nan", "cast nan", "rounded"
 SHRUNK = "shrunk"  # Rounded and then divided, so that only a remainder shows the lost digits.
-CONSTANT, DRAWN, PADDING = Provenance("constant"), Provenance("drawn"), Provenance("padding")
+CONSTANT, DRAWN, PADDING = ValueOrigin("constant"), ValueOrigin("drawn"), ValueOrigin("padding")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -151,14 +151,14 @@ class Number:
     """A known number. None stands for NaN, which is not equal to itself."""
 
     value: Any
-    sources: frozenset[Provenance] = frozenset()
+    sources: frozenset[ValueOrigin] = frozenset()
 
 
 @dataclasses.dataclass(frozen=True)
 class Other:
     """Any number that does not depend on the number of a row."""
 
-    sources: frozenset[Provenance] = frozenset()
+    sources: frozenset[ValueOrigin] = frozenset()
 
 
 Case = Row | Changed | Number | Other
@@ -216,7 +216,7 @@ def is_mapped(case: Case) -> bool:
     return case.origin == "mapped" if isinstance(case, Row) else getattr(case, "is_mapped", False)
 
 
-def sources_of(cases: Iterable[Case], *kinds: str) -> frozenset[Provenance]:
+def sources_of(cases: Iterable[Case], *kinds: str) -> frozenset[ValueOrigin]:
     """Where the numbers of these cases come from. Given `kinds`, only the sources of those."""
     every = (source for case in cases for source in getattr(case, "sources", ()))
     return frozenset(source for source in every if not kinds or source.kind in kinds)
@@ -239,7 +239,7 @@ class Facts:
     """
 
     links: list[Link] = dataclasses.field(default_factory=list)
-    float_ids: set[Provenance] = dataclasses.field(default_factory=set)
+    float_ids: set[ValueOrigin] = dataclasses.field(default_factory=set)
 
     def made_from(self, sources: Iterable[Axis | None], where: EquationPath, kept: int = 0) -> Axis:
         """A new axis, with a link that says that it is made from `sources`."""

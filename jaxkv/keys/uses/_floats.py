@@ -22,18 +22,18 @@ from ._facts import (
     Mask,
     Number,
     Other,
-    Provenance,
     Value,
+    ValueOrigin,
 )
 from ._flow import run
 
 
 def column_cases(name: str, like: Any, masks: Sequence[Mask] = (None, None)) -> list[Any]:
     """The cases of a column that no vocabulary maps, with where it has NaN and large numbers."""
-    column = Provenance(COLUMN, name)
+    column = ValueOrigin(COLUMN, name)
     cases: list[Case] = [
-        Number(None, frozenset([Provenance(NAN, name)])),
-        Other(frozenset([column, Provenance(ROUNDED, name)])),
+        Number(None, frozenset([ValueOrigin(NAN, name)])),
+        Other(frozenset([column, ValueOrigin(ROUNDED, name)])),
     ]
     return [(Other(frozenset([column])), None), *zip(cases, masks, strict=True)][
         : 3 if is_float(like) else 1
@@ -46,9 +46,9 @@ class FloatIds:
     Most programs cast no float to an index, and their batches are then never looked at.
     """
 
-    def __init__(self, program: Program, suspects: set[Provenance]) -> None:
+    def __init__(self, program: Program, suspects: set[ValueOrigin]) -> None:
         self._program, self._names = program if suspects else None, {x.leaf for x in suspects}
-        self._known: dict[Any, set[Provenance]] = {}
+        self._known: dict[Any, set[ValueOrigin]] = {}
 
     def __bool__(self) -> bool:
         return bool(self._names)
@@ -73,7 +73,7 @@ class FloatIds:
                 "kept their last digits. Pass the ids as integers, or give them a vocabulary."
             )
 
-    def _reaching(self, leaves: Mapping[str, Any], masks: Mapping[str, Any]) -> set[Provenance]:
+    def _reaching(self, leaves: Mapping[str, Any], masks: Mapping[str, Any]) -> set[ValueOrigin]:
         assert self._program is not None
         variables = jaxprs.open_program(self._program)[0].invars
         inputs = [Value(tuple(Axis() for _ in jaxprs.shape_of(var))) for var in variables]

@@ -21,5 +21,5 @@ from ._final import (
     refuse_changed_finals,
     update_as_arrays,
 )
-from ._row_probe import RowProbe, Sizes, first_step, resized
+from ._row_probe import RowCounts, RowProbe, first_step, resized
 from ._stock import is_cheap, is_empty, takes_rows, with_arrays_if_needed

@@ -9,11 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxkv.core import is_float, rowwise
+from jaxkv.core import is_float, ordering, rowwise
 from jaxkv.core.tracing import Equation, Var, is_traced, jaxprs
 
-# jaxkv's own functions that only seem to go by place; see their docstrings.
-_HARMLESS_CALLS = ("any_steps_left", "row_places", "zero_after")
 _ID_PLUMBING = ("broadcast_in_dim", "convert_element_type", "reshape", "select_n", "squeeze")
 
 IsTrusted = Callable[[Equation], bool]
@@ -86,7 +84,7 @@ def axis_sizes(program: Any) -> set[int]:
 
 def _equations(program: Any, is_trusted: IsTrusted) -> Iterator[Equation]:
     for equation in jaxprs.open_program(program)[0].eqns:
-        if equation.params.get("name") not in _HARMLESS_CALLS and not is_trusted(equation):
+        if not jaxprs.is_in_scope(equation, ordering.KEEPS_ROWS_APART) and not is_trusted(equation):
             yield equation
             for inner in jaxprs.inner_programs(equation):
                 yield from _equations(inner, is_trusted)

@@ -30,7 +30,7 @@ from ._row_mixing import (
     uses_values,
 )
 
-Sizes = Mapping[str, int]
+RowCounts = Mapping[str, int]
 """Other numbers of rows for some leaves, by name."""
 
 _BY_SIZE = "goes by the number of an array's rows, as a mask or label chosen by size does"
@@ -38,7 +38,7 @@ _PACKAGE = f"{Path(__file__).parents[2]}{os.sep}"
 _LEAST_ENTRIES = 37
 
 
-def resized(types: Any, sizes: Sizes) -> Any:
+def resized(types: Any, sizes: RowCounts) -> Any:
     """The shapes and dtypes of parameters with other numbers of rows."""
 
     def resize(name: str, like: Any) -> jax.ShapeDtypeStruct:
@@ -109,12 +109,12 @@ class RowProbe:
             return "an operation on arrays of a fixed number of rows"
         return find_row_mixing(self._marked, {*self._markers.values()}, is_trusted)
 
-    def goes_by_size(self, sizes: Sizes) -> bool:
+    def goes_by_size(self, sizes: RowCounts) -> bool:
         """Whether the arithmetic is another when tables have these numbers of rows."""
         return resized(self._types, sizes) != self._types and self._differs(self._attempt(sizes))
 
     def dense_dependence(
-        self, other_sizes: Iterable[Sizes] = (), shares_totals: bool = False
+        self, other_sizes: Iterable[RowCounts] = (), shares_totals: bool = False
     ) -> str | None:
         """Says how an update of dense gradients depends on other rows, their order or number.
 
@@ -182,13 +182,13 @@ class RowProbe:
         expected = arithmetic_of(self._whole, _keeps_lists)
         return program is None or arithmetic_of(program, _keeps_lists) != expected
 
-    def _attempt(self, sizes: Sizes) -> Any:
+    def _attempt(self, sizes: RowCounts) -> Any:
         try:
             return self._traced(sizes, self._entries)
         except (TypeError, ValueError, IndexError):  # As from a mask with the real number of rows.
             return None
 
-    def _traced(self, sizes: Sizes, entries: int) -> Any:
+    def _traced(self, sizes: RowCounts, entries: int) -> Any:
         step = functools.partial(first_step, self._optimizer, sparse=self._sparse, entries=entries)
         with xla_only():
             return jax.make_jaxpr(step)(resized(self._types, sizes))

@@ -6,12 +6,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxkv.core import widen
+from jaxkv.core import ordering, widen
 from jaxkv.optim.step import (
     Block,
+    BlockGradient,
     Context,
     PendingRows,
-    Rows,
     read_block,
     round_to_nearest,
     rounds,
@@ -28,7 +28,6 @@ from jaxkv.sparse import (
     put_rows,
     refuse_undeclared,
     take_rows,
-    zero_after,
 )
 
 from ._history import LONGEST_LAG, History, spans_of
@@ -108,7 +107,7 @@ def step_lagging(
     """Steps a leaf. `history` does not have this step yet.
 
     Returns:
-        The leaf's update, new state and lag, and a `zero_after` its reads of `history`.
+        The leaf's update, new state and lag, and a zero that depends on its reads of `history`.
     """
     if is_stacked(grad):
         refuse_undeclared(grad, 'sparse_mode="catch_up"')
@@ -121,7 +120,7 @@ def step_lagging(
         change, new = step_leaf(context, grad, new)
         update += change
     cleared = lag._replace(at_most=jnp.zeros_like(lag.at_most))
-    return update, new._replace(weight=leaf.weight), cleared, zero_after(update)
+    return update, new._replace(weight=leaf.weight), cleared, ordering.after(jnp.uint32(0), update)
 
 
 def _step_rows(
@@ -144,10 +143,10 @@ def _step_rows(
         missed = _missed_by_rows(lag._replace(last_step=last_step), history, plan.ids)
         owed, new = _caught_up(old, missed, history)
         sums = plan.sum(values).astype(owed.dtype)
-        rows = Rows(sums, plan.ids, plan.ids < grad.shape[0], counts)
+        rows = BlockGradient(sums, plan.ids, plan.ids < grad.shape[0], counts)
         change, new = shared_step(context, rows, new, leaf.exact_weight)
-        # The gradient stands for the reads that the loss made.
-        zero += zero_after(missed.spans.shrink) + zero_after(rows.sums) + zero_after(owed)
+        # The gradient depends on the reads that the loss made, so the writes follow those too.
+        zero = ordering.after(zero, missed.spans.shrink, rows.sums, owed)
         last_step = put_rows(last_step, plan.ids, jnp.full(plan.ids.shape, history.now + 1 + zero))
         state = write_rows(block, plan.ids, old, new)._replace(weight=None)
         return RowSparse(plan.ids, owed + change, grad.shape), (state, last_step, zero)

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxkv.core import ordering
 from jaxkv.optim.step import Slots
 from jaxkv.sparse import per_row
 
@@ -50,10 +51,11 @@ def _past_cuts(history: History, slots: Slots, start: _Progress) -> _Progress:
         drift += later.drifted(drift, spans.new_slots(drift, slots))
         return spans.then(later), drift, still_left
 
-    return lax.while_loop(lambda progress: any_steps_left(progress[2]), carry_on, start)
+    return lax.while_loop(lambda progress: _any_steps_left(progress[2]), carry_on, start)
 
 
+@jax.named_scope(ordering.KEEPS_ROWS_APART)
 @jax.jit
-def any_steps_left(left: jax.Array) -> jax.Array:
+def _any_steps_left(left: jax.Array) -> jax.Array:
     """This mixes no rows: a turn of the loop adds nothing to a row that has no steps left."""
     return jnp.any(left > 0)

@@ -9,7 +9,16 @@ from jax.typing import DTypeLike
 
 from jaxkv.core import is_off
 from jaxkv.optim.settings import Options
-from jaxkv.optim.step import Block, Context, Divisor, Rows, Rule, Slots, ZeroGradient, shared_step
+from jaxkv.optim.step import (
+    Block,
+    BlockGradient,
+    Context,
+    Divisor,
+    Rule,
+    Slots,
+    ZeroGradient,
+    shared_step,
+)
 
 from . import _series
 from ._history import BLOCK_STEPS, History, last_knee, record
@@ -51,7 +60,7 @@ def record_step(history: History, context: Context) -> History:
         )
 
     def step_idle(weight: jax.Array, slots: Slots) -> tuple[jax.Array, Slots]:
-        rows = Rows(jnp.zeros_like(weight), jnp.zeros(len(weight), jnp.int32))
+        rows = BlockGradient(jnp.zeros_like(weight), jnp.zeros(len(weight), jnp.int32))
         block = Block(weight, None, slots)
         change, block = shared_step(context, rows, block, block.exact_weight)
         return change, block.slots

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 from jaxkv.core import by_name, holds
-from jaxkv.optim.analysis import RowProbe, Sizes, first_step, resized
+from jaxkv.optim.analysis import RowCounts, RowProbe, first_step, resized
 from jaxkv.optim.catch_up import CatchUpState
 from jaxkv.optim.step import Pending
 from jaxkv.sparse import is_row_sparse
@@ -67,7 +67,7 @@ class StateSpec:
                 roles[node.touched], roles[node.num_touched] = Role.IDS, Role.LENGTH
         return roles
 
-    def goes_by_row(self, sizes: Sizes | None = None) -> bool:
+    def goes_by_row(self, sizes: RowCounts | None = None) -> bool:
         """Whether the state for other numbers of rows differs only in having as many."""
         sizes = self._grown if sizes is None else sizes
         pairs = list(zip(self.owners, self._shapes({}), strict=True))
@@ -90,7 +90,7 @@ class StateSpec:
             return None
         return probe.sparse_dependence(may_mix_entries)
 
-    def suits_owners(self, sparse: Collection[str], sizes: Sizes, is_padded: bool) -> bool:
+    def suits_owners(self, sparse: Collection[str], sizes: RowCounts, is_padded: bool) -> bool:
         """Whether devices that each step `sizes` rows of the tables give the result of one.
 
         `is_padded` tells if a table that is not among the `sparse` has rows of padding.
@@ -116,7 +116,7 @@ class StateSpec:
         named = by_name(updates, is_row_sparse)
         return all(is_row_sparse(named.get(name)) for name in sparse)
 
-    def _shapes(self, sizes: Sizes) -> list[tuple[int, ...]]:
+    def _shapes(self, sizes: RowCounts) -> list[tuple[int, ...]]:
         state = self.state_types
         if sizes:
             state = jax.eval_shape(self.optimizer.init, resized(self.types, sizes))

@@ -37,5 +37,5 @@ from ._rule import (
     squares,
     whole_weight_squares,
 )
-from ._shared_step import Block, Rows, rounds_weight, shared_step
+from ._shared_step import Block, BlockGradient, rounds_weight, shared_step
 from ._stacks import ids_of_rows

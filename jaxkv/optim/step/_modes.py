@@ -10,13 +10,13 @@ import jax
 import jax.numpy as jnp
 
 from jaxkv import sparse
-from jaxkv.core import sum_dtype, widen
+from jaxkv.core import ordering, sum_dtype, widen
 from jaxkv.optim.settings import Options
 from jaxkv.sparse import RowSparse
 
 from ._rounds import PendingRows, first_round, fold_rows, map_rows
 from ._rule import Context
-from ._shared_step import Block, Rows, shared_step
+from ._shared_step import Block, BlockGradient, shared_step
 from ._stacks import Job, flattened, restacked
 
 
@@ -56,7 +56,7 @@ def _row_step(context: Context, grad: RowSparse, leaf: Block, state: Block) -> s
         counts = sparse.merge(grad.indices, grad.shape[0]).sum(sparse.entry_counts(grad))
 
     def step(ids: jax.Array, sums: jax.Array, weight: Any, old: Block) -> tuple[jax.Array, Block]:
-        rows = Rows(sums.astype(_step_dtype(grad, leaf)), ids, ids < grad.shape[0], counts)
+        rows = BlockGradient(sums.astype(_step_dtype(grad, leaf)), ids, ids < grad.shape[0], counts)
         update, new = shared_step(context, rows, old._replace(weight=weight), leaf.exact_weight)
         return update, new._replace(weight=None)
 
@@ -118,16 +118,17 @@ def write_rows(leaf: Block, ids: jax.Array, old: Block, new: Block) -> Block:
     return Block(leaf.weight, master, slots)
 
 
+@jax.named_scope(ordering.KEEPS_ROWS_APART)
 @functools.partial(jax.jit, static_argnums=0)
-def row_places(num_rows: int) -> jax.Array:
+def _row_places(num_rows: int) -> jax.Array:
     """The places of all rows. Rules use them through `row_ids`, which knows the layout."""
     return jnp.arange(num_rows, dtype=jnp.int32)
 
 
-def _all_rows(grad: Any, options: Options, dtype: jnp.dtype) -> Rows:
-    ids = row_places(grad.shape[0]) if grad.shape else jnp.int32(0)
+def _all_rows(grad: Any, options: Options, dtype: jnp.dtype) -> BlockGradient:
+    ids = _row_places(grad.shape[0]) if grad.shape else jnp.int32(0)
     if not isinstance(grad, RowSparse):
-        return Rows(widen(grad).astype(dtype), ids)
+        return BlockGradient(widen(grad).astype(dtype), ids)
     counts = None
     if options.decay_per == "entry":  # An absent row is a zero gradient, listed once.
         counts = fold_rows(
@@ -136,4 +137,4 @@ def _all_rows(grad: Any, options: Options, dtype: jnp.dtype) -> Rows:
             jnp.zeros_like(ids),
         )
         counts = jnp.maximum(counts, 1)
-    return Rows(grad.astype(dtype).todense(), ids, counts=counts)
+    return BlockGradient(grad.astype(dtype).todense(), ids, counts=counts)

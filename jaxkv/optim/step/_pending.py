@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxkv import sparse
-from jaxkv.core import sum_dtype
+from jaxkv.core import ordering, sum_dtype
 from jaxkv.core.tracing import jaxprs
 from jaxkv.sparse import RowSparse, put_rows, take_rows
 
@@ -52,8 +52,7 @@ def with_rows(pending: Pending, grad: RowSparse) -> Pending:
     """Adds a sparse gradient."""
     plan, sums = sparse.merge_entries(grad)
     num_rows = grad.shape[0]
-    # A GPU would read the counts anew in each write below, and then need a copy of the old ones.
-    before = jax.lax.optimization_barrier(take_rows(pending.listings, plan.ids))
+    before = ordering.read_once(take_rows(pending.listings, plan.ids))
     is_new = (plan.ids < num_rows) & (before == 0)
     places = pending.num_touched + jnp.cumsum(is_new, dtype=jnp.int32) - 1
     sums = _listed(before, take_rows(pending.sums, plan.ids)) + sums.astype(pending.sums.dtype)

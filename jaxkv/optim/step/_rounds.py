@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxkv import sparse
-from jaxkv.core import LARGE_TABLE, flatten, warn
+from jaxkv.core import LARGE_TABLE, flatten, ordering, warn
 from jaxkv.core.tracing import NO_TAGS, is_traced, jaxprs, propagate
 from jaxkv.sparse import Derivation, Provenance, RowSparse, RowSparseType, is_row_sparse
 
@@ -23,7 +23,7 @@ from ._pending import Pending, listed_rows, with_rows
 _Carry = TypeVar("_Carry")
 
 
-class _Form(NamedTuple):
+class _PendingType(NamedTuple):
     """The static data of `PendingRows`."""
 
     rows: RowSparseType
@@ -75,26 +75,16 @@ class PendingRows(RowSparse):
     def including(self, ids: jax.Array) -> "PendingRows":
         """These rows, and zeros for those of `ids` that are not among them."""
         # The factor may come from a norm of these rows, which must be read before any is written.
-        ids = ids + sparse.zero_after(self._factor).astype(ids.dtype)
+        ids = ordering.after(ids, self._factor)
         zeros = jnp.zeros((len(ids), *self.shape[1:]), self.dtype)
         rows = sparse.from_merged(ids, zeros, jnp.zeros_like(ids), self.shape)
-        pending, padding = with_rows(self.pending, rows), self._padding(self._factor)
+        pending = with_rows(self.pending, rows)
         # XLA copies a list that is written just once between two loops that read it.
-        touched = sparse.put_rows(pending.touched, padding, padding)
-        return self.over(pending._replace(touched=touched))
+        return self.over(pending._replace(touched=_rewritten(pending.touched, self._factor)))
 
     def after(self, result: jax.Array) -> "PendingRows":
-        """These rows, in an array that XLA takes to be written once `result` is there.
-
-        Without that, it copies an array that one loop reads and a later one writes.
-        """
-        pending, padding = self.pending, self._padding(result)
-        row = jnp.zeros((2, *self.shape[1:]), self.dtype)
-        return self.over(pending._replace(sums=sparse.put_rows(pending.sums, padding, row)))
-
-    def _padding(self, result: jax.Array) -> jax.Array:
-        """Ids of no row, which wait for `result`. XLA may not scatter a single one in place."""
-        return jnp.full(2, self.shape[0] + sparse.zero_after(result.astype(self.dtype)), jnp.int32)
+        """These rows, for a loop that writes them after another has read them for `result`."""
+        return self.over(self.pending._replace(sums=_rewritten(self.pending.sums, result)))
 
     @property
     def _sealed_ids(self) -> jax.Array:  # type: ignore[override]
@@ -111,8 +101,10 @@ class PendingRows(RowSparse):
         return self.part(0, self.shape[0])
 
     def _with_provenance(self, provenance: Provenance) -> RowSparse:
-        form = _Form(RowSparseType(self.shape, provenance), self.round_size, self.is_in_state)
-        return self._of_form(form, self._sealed_count, self._factor, self._arrays)
+        static = _PendingType(
+            RowSparseType(self.shape, provenance), self.round_size, self.is_in_state
+        )
+        return self._of_type(static, self._sealed_count, self._factor, self._arrays)
 
     def _mapped(self, linear: Callable[[jax.Array], jax.Array]) -> RowSparse:
         factor = linear(self._factor)
@@ -129,27 +121,27 @@ class PendingRows(RowSparse):
     def __repr__(self) -> str:
         return f"RowSparse(shape={self.shape}, entries=accumulated)"
 
-    def tree_flatten_with_keys(self) -> tuple[Iterable[tuple[Any, Any]], _Form]:
+    def tree_flatten_with_keys(self) -> tuple[Iterable[tuple[Any, Any]], _PendingType]:
         key, rows = jax.tree_util.GetAttrKey, RowSparseType(self.shape, self._provenance)
         children = [
             (key("count"), self._sealed_count),
             (key("factor"), self._factor),
             (key("arrays"), self._arrays),
         ]
-        return children, _Form(rows, self.round_size, self.is_in_state)
+        return children, _PendingType(rows, self.round_size, self.is_in_state)
 
     @classmethod
-    def _of_form(cls, form: _Form, *children: Any) -> "PendingRows":
+    def _of_type(cls, static: _PendingType, *children: Any) -> "PendingRows":
         self = object.__new__(cls)
         self._sealed_count, self._factor, self._arrays = children
-        self._shape, self._provenance = form.rows.shape, form.rows.provenance
+        self._shape, self._provenance = static.rows.shape, static.rows.provenance
         self._derivation = Derivation()
-        self.round_size, self.is_in_state = form.round_size, form.is_in_state
+        self.round_size, self.is_in_state = static.round_size, static.is_in_state
         return self
 
     @classmethod
-    def tree_unflatten(cls, form: Any, children: Iterable[Any]) -> "PendingRows":
-        self = cls._of_form(form, *children)
+    def tree_unflatten(cls, static: Any, children: Iterable[Any]) -> "PendingRows":
+        self = cls._of_type(static, *children)
         has_left_jit = isinstance(self._factor, jax.Array) and not is_traced(self._factor)
         if has_left_jit and self.is_in_state and math.prod(self._shape) >= LARGE_TABLE:
             warn(
@@ -258,6 +250,13 @@ def update_in_place(update: Callable[[Any], tuple[Any, Any]], grads: Any) -> tup
             count = jnp.maximum(old.pending.num_touched, new.pending.num_touched)
             given[i] = old.over(new.pending._replace(num_touched=count))
     return structure.unflatten(results), state, structure.unflatten(given)
+
+
+def _rewritten(array: jax.Array, result: jax.Array) -> jax.Array:
+    """The same array, from a write to no row that waits for `result`."""
+    # XLA may not scatter a single row in place.
+    padding = ordering.after(jnp.full(2, len(array), jnp.int32), result)
+    return sparse.put_rows(array, padding, jnp.zeros((2, *array.shape[1:]), array.dtype))
 
 
 def _constant_updates(update: Callable[[Any], tuple[Any, Any]], grads: Any) -> list[bool]:

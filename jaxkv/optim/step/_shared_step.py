@@ -28,7 +28,7 @@ class Block(NamedTuple):
         return None if self.weight is None else widen(self.weight)
 
 
-class Rows(NamedTuple):
+class BlockGradient(NamedTuple):
     """The gradient of a block.
 
     Attributes:
@@ -45,7 +45,7 @@ class Rows(NamedTuple):
 
 
 def shared_step(
-    context: Context, rows: Rows, block: Block, whole_weight: Callable[[], jax.Array]
+    context: Context, rows: BlockGradient, block: Block, whole_weight: Callable[[], jax.Array]
 ) -> tuple[jax.Array, Block]:
     """Returns the update of the block's weight, and the block with its new master and slots."""
     rule, options, weight = context.rule, context.options, block.exact_weight()
@@ -84,7 +84,9 @@ def rounds_weight(options: Options, weight: Any) -> bool:
     return is_narrow and (bool(options.multi_precision) or options.bounds_weights)
 
 
-def _clip_and_decay(grad: jax.Array, weight: Any, context: Context, rows: Rows) -> jax.Array:
+def _clip_and_decay(
+    grad: jax.Array, weight: Any, context: Context, rows: BlockGradient
+) -> jax.Array:
     def decayed(grad: jax.Array, place: str) -> jax.Array:
         if context.rule.decay != place or is_off(context.decay):
             return grad
@@ -107,7 +109,7 @@ def _within_norm(weight: jax.Array, bound: Any) -> jax.Array:
 
 
 def _land(
-    change: jax.Array, weight: Any, block: Block, context: Context, rows: Rows
+    change: jax.Array, weight: Any, block: Block, context: Context, rows: BlockGradient
 ) -> tuple[jax.Array, Any]:
     """Bounds and rounds the new weight. Returns the update that gives it, and the new master."""
     options = context.options

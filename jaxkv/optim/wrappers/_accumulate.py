@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from jaxkv import sparse
-from jaxkv.core import by_name, check_count, flatten_with_path, is_trainable, types_of
+from jaxkv.core import by_name, check_count, flatten_with_path, is_trainable, ordering, types_of
 from jaxkv.core.tracing import is_traced
 from jaxkv.optim.analysis import checked_update
 from jaxkv.optim.core import factory
@@ -179,12 +179,11 @@ def _emptied(pending: Pending, mean: Any, update: Any) -> tuple[Any, Pending]:
     pending = mean.pending
 
     def clear(start: jax.Array, counts: jax.Array) -> jax.Array:
-        return _cleared(pending._replace(listings=counts), start, size)
+        return _cleared(pending._replace(listings=counts), start, mean.round_size)
 
-    # XLA copies the counts unless it knows that the optimizer has read them by then.
+    # The optimizer reads the counts, so they are cleared only after it has written its update.
     read = sparse.take_rows((update if rounds.is_pending(update) else mean).pending.sums, none)
-    size, zero = mean.round_size, sparse.zero_after(read).astype(jnp.int32)
-    later = mean.over(pending._replace(num_touched=pending.num_touched + zero))
+    later = mean.over(pending._replace(num_touched=ordering.after(pending.num_touched, read)))
     emptied = pending._replace(listings=rounds.in_rounds(clear, later, pending.listings))
     if rounds.is_pending(update) and not update.is_in_state:
         count = update.pending.num_touched
@@ -195,6 +194,5 @@ def _emptied(pending: Pending, mean: Any, update: Any) -> tuple[Any, Pending]:
 def _cleared(pending: Pending, start: Any, size: int) -> jax.Array:
     """The counts, with zeros for the rows at `size` places of the list."""
     ids = pending_rows.listed_ids(pending, start, size)
-    # XLA copies an array unless the write that clears it depends on the read before it.
-    zeros = jnp.minimum(jnp.abs(sparse.take_rows(pending.listings, ids)), 0)
-    return sparse.put_rows(pending.listings, ids, zeros)
+    old = sparse.take_rows(pending.listings, ids)
+    return sparse.replace_rows(pending.listings, ids, old, jnp.zeros_like(old))

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import optax
 
 from jaxkv import sparse
-from jaxkv.core import flatten_with_path, is_trainable, sum_dtype, widen
+from jaxkv.core import flatten_with_path, is_trainable, ordering, sum_dtype, widen
 from jaxkv.optim.analysis import AVERAGED, as_final, checked_update, counting_finals
 from jaxkv.optim.catch_up import lags
 from jaxkv.optim.core import factory
@@ -196,8 +196,7 @@ def _followed(update: Any, weight: Any, gap: Gap, count: jax.Array, decay: Any) 
 
     def step(rows: RowSparse, gap: Gap) -> sparse.RowStep:
         def follow(ids: jax.Array, sums: jax.Array, old: jax.Array, gap: Gap) -> tuple[Any, Gap]:
-            # XLA copies the weights unless what is added to them depends on what was read.
-            return jnp.where(per_row(ids < rows.shape[0], sums), sums, old), moved(sums, old, gap)
+            return ordering.replacing(old, sums, ids < rows.shape[0]), moved(sums, old, gap)
 
         return sparse.RowStep(rows, weight, gap, follow)
 
