@@ -15,11 +15,11 @@ class CallArguments(NamedTuple):
     static: tuple[tuple[int | str, Any], ...]
 
     def shapes(self) -> Hashable:
-        """What a call has in common with its trace."""
+        """A key that is equal for a call and for its trace, in which the arrays are tracers."""
         return self.structure, self.static, tuple(getattr(x, "shape", ()) for x in self.leaves)
 
     def signature(self) -> tuple[Hashable, Hashable]:
-        """Differs between calls that need different programs."""
+        """The shapes and the placements. Calls that need different programs differ in these."""
         return self.shapes(), tuple(map(_placement, self.leaves))
 
     def arguments(self, move: Callable[[Any, Any], Any], places: dict[int, Any]) -> tuple[Any, Any]:

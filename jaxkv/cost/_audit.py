@@ -16,7 +16,7 @@ from ._whole_work import whole_work
 
 
 class UnreadableProgram(RuntimeError):
-    """The text of a compiled program is no stable format, and has a form that is not known here."""
+    """Raised if a compiled program's text, which is no stable format, cannot be parsed."""
 
 
 def audit(fn: Any, /, *args: Any, **kwargs: Any) -> Report:
@@ -64,7 +64,7 @@ def report_on(compiled: jax.stages.Compiled) -> Report:
         ) from error
 
 
-def _report(module: _hlo.Module, arguments: list[Argument], scratch_bytes: int) -> Report:
+def _report(module: _hlo.HloModule, arguments: list[Argument], scratch_bytes: int) -> Report:
     tables = Tables(module, {i for i, x in enumerate(arguments) if x.size >= LARGE_TABLE})
     findings = []
     for work in whole_work(module.entry, tables):
@@ -94,7 +94,7 @@ def _compiled(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> jax.sta
     return getattr(compiled, "compiled", compiled)  # Flax and Equinox wrap JAX's own.
 
 
-def _arguments(compiled: jax.stages.Compiled, module: _hlo.Module) -> list[Argument]:
+def _arguments(compiled: jax.stages.Compiled, module: _hlo.HloModule) -> list[Argument]:
     shardings = jax.tree.leaves(compiled.input_shardings, lambda x: x is None)
     infos = jax.tree.leaves(compiled.args_info, lambda x: x is None)
     # An unused argument has no sharding and no parameter. Tokens and constants come first.
@@ -112,7 +112,7 @@ def _arguments(compiled: jax.stages.Compiled, module: _hlo.Module) -> list[Argum
     ]
 
 
-def _collectives(module: _hlo.Module) -> tuple[Collective, ...]:
+def _collectives(module: _hlo.HloModule) -> tuple[Collective, ...]:
     def received(instruction: _hlo.Instruction) -> int:
         # A reduce-scatter receives a part from every device, and keeps only their sum.
         sides = instruction.operands if instruction.opcode == "reduce-scatter" else [instruction]

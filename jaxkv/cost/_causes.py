@@ -90,5 +90,5 @@ def _reorders(step: Instruction) -> bool:
 
 
 def _is_prefetch(step: Instruction) -> bool:
-    """A TPU moves what fits into its small, fast memory, while other work goes on."""
+    """Whether this is a TPU's copy into its small, fast memory, which overlaps other work."""
     return not _reorders(step) and len({"S(1)" in layout for layout in _layouts(step)}) > 1

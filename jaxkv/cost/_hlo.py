@@ -15,7 +15,7 @@ _CALLEES = re.compile(r"\b(?:calls|to_apply|body|condition|\w+_computations?)=(%
 _OP_NAME = re.compile(r'op_name="((?:[^"\\]|\\.)*)"')
 
 
-class Array(NamedTuple):
+class ArrayType(NamedTuple):
     """The type of one device's part of a value. `layout` is XLA's text, as in `1,0:T(8,128)`."""
 
     dtype: str
@@ -28,7 +28,7 @@ class Array(NamedTuple):
 
     @property
     def rows(self) -> int:
-        """Tables may be stacked, so all axes but the last count."""
+        """The number of rows. Tables may be stacked, so all axes but the last count."""
         return math.prod(self.shape[:-1] or self.shape)
 
     @property
@@ -43,7 +43,7 @@ class Instruction:
 
     opcode: str
     type: str
-    arrays: list[Array]
+    arrays: list[ArrayType]
     operands: list["Instruction"]
     attributes: str
     callees: dict[str, list["Computation"]]
@@ -90,14 +90,14 @@ class Computation:
     root: Instruction
 
 
-class Module(NamedTuple):
+class HloModule(NamedTuple):
     """A program. `heirs` has, for a parameter's number, the result that takes over its buffer."""
 
     entry: Computation
     heirs: dict[int, int]
 
 
-def parse(text: str) -> Module:
+def parse(text: str) -> HloModule:
     """The program of `Compiled.as_text()`."""
     computations: dict[str, Computation] = {}
     entry, lines = None, iter(text.splitlines())
@@ -108,7 +108,7 @@ def parse(text: str) -> Module:
     if entry is None:
         raise ValueError("it has no entry")
     pairs = re.findall(r"\{(\d*)\}: \((\d+), \{\}, \w+-alias\)", text.partition("\n")[0])
-    return Module(entry, {int(parameter): int(result or 0) for result, parameter in pairs})
+    return HloModule(entry, {int(parameter): int(result or 0) for result, parameter in pairs})
 
 
 def walk(computation: Computation, in_loop: bool = False) -> Iterator[tuple[Instruction, bool]]:
@@ -154,15 +154,15 @@ def _split_at_closing(text: str) -> tuple[str, str]:
     return text, ""
 
 
-def _arrays(type: str) -> list[Array]:
+def _arrays(type: str) -> list[ArrayType]:
     return [
-        Array(dtype, tuple(map(int, re.findall(r"\d+", sizes))), layout)
+        ArrayType(dtype, tuple(map(int, re.findall(r"\d+", sizes))), layout)
         for dtype, sizes, layout in _ARRAY.findall(type)
     ]
 
 
 def _made_synchronous(done: Instruction) -> Instruction:
-    """Accelerators split an operation into its start and its end. The end stands for both."""
+    """Folds the start of each asynchronous operation into its end, which then stands for both."""
     if not (done.opcode.endswith("-done") and done.operands[0].opcode.endswith("-start")):
         return done
     start = done.operands[0]

@@ -3,7 +3,7 @@
 import collections
 from collections.abc import Collection, Sequence
 
-from ._hlo import Computation, Instruction, Module, walk
+from ._hlo import Computation, HloModule, Instruction, walk
 from ._operations import (
     COLLECTIVES,
     MAKERS,
@@ -32,7 +32,7 @@ class Tables:
         densified: For a table, the instructions that write its gradient's rows into a dense array.
     """
 
-    def __init__(self, module: Module, large: Collection[int]) -> None:
+    def __init__(self, module: HloModule, large: Collection[int]) -> None:
         self._origins: dict[Instruction, list[Origins]] = {}
         self._types = [x.arrays[0] for x in module.entry.parameters]
         given = [[frozenset({i}) if i in large else _NOTHING] for i in range(len(self._types))]

@@ -82,7 +82,7 @@ def pins_for(traced: Any, leaves: list[Any], out_shardings: Any) -> Pins | None:
 
 
 def misplaced(leaves: list[Any], places: dict[int, Any]) -> dict[int, Any]:
-    """The places of the arguments that are not yet there. After a loop's first call, none."""
+    """The pins of the arguments that have another layout. A loop has none after one call."""
     return {
         i: place
         for i, place in places.items()
@@ -91,7 +91,7 @@ def misplaced(leaves: list[Any], places: dict[int, Any]) -> dict[int, Any]:
 
 
 def moved(leaf: Any, place: Any) -> jax.Array:
-    """A donated argument in its place. A table's old buffer is freed at once."""
+    """Copies a donated argument into its pinned layout, and frees a table's old buffer."""
     return jax.device_put(leaf, place, donate=isinstance(place, Format))
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ._hlo import Array, Computation, Instruction
+from ._hlo import ArrayType, Computation, Instruction
 from ._operations import CONTROL_FLOW, FREE, touched_in_part, written_in_place
 from ._origins import Tables
 
@@ -13,7 +13,7 @@ class Work(NamedTuple):
 
     instruction: Instruction
     table: int
-    array: Array
+    array: ArrayType
     steps: list[Instruction]
 
 
@@ -29,7 +29,7 @@ def whole_work(computation: Computation, tables: Tables) -> Iterator[Work]:
 def _work_of(instruction: Instruction, tables: Tables) -> Iterator[Work]:
     parts = _parts_that_run_whole(instruction)
     steps: dict[int, list[Instruction]] = {}
-    arrays: dict[int, Array] = {}
+    arrays: dict[int, ArrayType] = {}
     for part in parts:
         partial = touched_in_part(part)
         read = [x for i, x in enumerate(part.operands) if i not in partial]
@@ -45,13 +45,13 @@ def _work_of(instruction: Instruction, tables: Tables) -> Iterator[Work]:
         yield Work(instruction, table, arrays[table], steps[table])
 
 
-def _tables_in(instructions: list[Instruction], tables: Tables) -> dict[int, Array]:
+def _tables_in(instructions: list[Instruction], tables: Tables) -> dict[int, ArrayType]:
     pairs = (pair for x in instructions for pair in zip(tables.of(x), x.arrays, strict=True))
     return {table: array for table, array in pairs if table is not None}
 
 
 def _parts_that_run_whole(instruction: Instruction) -> list[Instruction]:
-    """A fusion computes only what its result needs: of `(2 * table)[ids]`, just those rows."""
+    """The steps of a fusion that cover a whole table. `(2 * table)[ids]` has none."""
     if instruction.opcode != "fusion":
         return [instruction]
     (body,) = instruction.called

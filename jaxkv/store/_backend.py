@@ -43,7 +43,7 @@ class StoreSettings(NamedTuple):
     servers: AsyncGroup | None = None
 
     def policy_for(self, like: Any) -> Policy:
-        """An optimizer has no state for a key that it cannot train."""
+        """The policy for a key of this type. An optimizer leaves out keys that are not floats."""
         return self.policy if self.policy.optimizer is None or is_float(like) else Policy()
 
     def new_residual(self, key: Key, like: Any) -> jax.Array | None:
@@ -56,7 +56,7 @@ Records = dict[Key, KeyRecord]
 
 @dataclasses.dataclass
 class StoreBackend(abc.ABC):
-    """The front end has checked all arguments. A method returns the records that it changes."""
+    """Where a store's keys are kept. It gets checked arguments, and returns changed records."""
 
     settings: StoreSettings
 
@@ -74,7 +74,7 @@ class StoreBackend(abc.ABC):
 
     @abc.abstractmethod
     def before(self, call: str, records: Records, argument: Any = None) -> None:
-        """Sees to it that a call which is neither a push nor a pull comes in its turn."""
+        """Called before any call but a push or a pull, to order it after the earlier ones."""
 
     @abc.abstractmethod
     def init(self, values: dict[Key, Any]) -> Records:
@@ -85,7 +85,7 @@ class StoreBackend(abc.ABC):
 
     @abc.abstractmethod
     def pull(self, records: Records) -> dict[Key, jax.Array]:
-        """Arrays that stay valid after later pushes."""
+        """The keys' values, as arrays that stay valid after later pushes."""
 
     @abc.abstractmethod
     def read_rows(self, key: Key, record: KeyRecord, id_arrays: Any, templates: Any) -> list[Any]:

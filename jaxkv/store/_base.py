@@ -1,13 +1,21 @@
 """The interface that custom stores implement."""
 
 import abc
+from collections.abc import Sequence
 from typing import Any, ClassVar, Self
 
 import optax
+from jax.typing import ArrayLike
 
 from jaxkv.core import KVStoreError
+from jaxkv.sparse import RowSparse
 
 Key = int | str
+OneOrMoreKeys = Key | Sequence[Key]
+
+Value = ArrayLike | RowSparse
+Values = Value | Sequence["Values"]
+"""A value, or a list with one for each key or device, or a list of such lists."""
 
 
 class KVStoreBase(abc.ABC):
@@ -25,11 +33,11 @@ class KVStoreBase(abc.ABC):
     supports_optimizer: ClassVar[bool] = False
 
     @abc.abstractmethod
-    def broadcast(self, key: Any, value: Any) -> tuple[Self, Any]:
+    def broadcast(self, key: OneOrMoreKeys, value: Values) -> tuple[Self, Any]:
         """Starts a key with `value`, and returns the store and the value all workers now share."""
 
     @abc.abstractmethod
-    def pushpull(self, key: Any, value: Any) -> tuple[Self, Any]:
+    def pushpull(self, key: OneOrMoreKeys, value: Values) -> tuple[Self, Any]:
         """Sums `value`, a list with one entry per device.
 
         Returns:

@@ -79,7 +79,7 @@ def _apply(policy: Policy, keys: tuple[Key, ...], records: Any, sent: Any) -> li
 
 
 def _apply_in_python(policy: Policy, keys: tuple[Key, ...], records: Any, sent: Any) -> Any:
-    """For an updater, which may keep count or read variables that change."""
+    """Applies a push uncompiled, since an updater may count or read variables that change."""
     place = place_of(records[0].value)
     values = [[jax.device_put(receive(part), place) for part in parts] for parts in sent]
     return _apply(policy, keys, records, values)
@@ -100,7 +100,7 @@ def _program(policy: Policy, donate: bool, keys: tuple[Key, ...], records: Any, 
 
 @functools.lru_cache(maxsize=4096)
 def _programs_of(policy: Policy, donate: bool, keys: tuple[Key, ...]) -> ProgramCache:
-    """One cache for all keys would be too small for a model that pushes each by itself."""
+    """The cache for these keys. One for all would overflow if each key is pushed by itself."""
     return ProgramCache()
 
 
@@ -127,7 +127,7 @@ def _one_device_each(parts: Sequence[Any]) -> tuple[Any, ...] | None:
 
 
 def _is_quicker_on_host(devices: Any, part: jax.Array, record: KeyRecord) -> bool:
-    """CPU devices share their memory, so a collective of small values costs only its start."""
+    """Whether to sum on the host, which beats a collective for small values on CPU devices."""
     is_small = record.residual is None and part.nbytes <= _SMALL_BYTES
     return is_small and devices[0].platform == "cpu"
 

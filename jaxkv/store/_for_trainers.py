@@ -15,7 +15,7 @@ def settings_of(store: KVStore) -> StoreSettings:
 
 
 def with_optimizer(store: KVStore, optimizer: optax.GradientTransformation) -> KVStore:
-    """A store like one without keys. That one stays as it is, even if it is a handle."""
+    """A copy of an empty store with an optimizer. Unlike `set_optimizer`, it changes no handle."""
     policy = store._settings.policy.with_optimizer(optimizer)
     return assembled(store._settings._replace(policy=policy), {})
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import jax
 import optax
 from jax.sharding import PartitionSpec
+from jax.typing import ArrayLike
 
 from jaxkv.core import NON_NEGATIVE, KVStoreError, check_number
 from jaxkv.distributed import Alone, ProcessGroup, SyncGroup
@@ -19,7 +20,7 @@ from jaxkv.tables import Policy, Updater
 
 from . import _arguments as arguments
 from ._backend import KeyRecord, Records, StoreBackend, StoreSettings, with_residuals
-from ._base import Key, KVStoreBase
+from ._base import Key, KVStoreBase, OneOrMoreKeys, Values
 from ._on_devices import OnDevices
 from ._on_servers import OnServers
 from ._templates import check_templates, filled_in, pull_rows
@@ -90,13 +91,15 @@ class KVStore(KVStoreBase, Portable):
         """The keys, in the order of `init`."""
         return list(self._records)
 
-    def init(self, key: Any, value: Any) -> KVStore:
+    def init(self, key: OneOrMoreKeys, value: Values) -> KVStore:
         """Adds new keys, each with a dense copy of its value. It may be called at any time."""
         given = arguments.initial_values(key, value, self._records)
         values = {k: as_dense(x, x.dtype) if is_row_sparse(x) else x for k, x in given.items()}
         return self._with_new_residuals(self._settings, self._backend.init(values))
 
-    def push(self, key: Any, value: Any, *, axis_name: Hashable | None = None) -> KVStore:
+    def push(
+        self, key: OneOrMoreKeys, value: Values, *, axis_name: Hashable | None = None
+    ) -> KVStore:
         """Sums values into keys.
 
         The sum goes to the optimizer or the updater, once for each key. With neither it replaces
@@ -115,7 +118,7 @@ class KVStore(KVStoreBase, Portable):
         records = {one: self._records[one] for one in values}
         return self._with(settings, self._backend.push(records, values, axis_name))
 
-    def pull(self, key: Any, out: Any = None, *, ignore_sparse: bool = True) -> Any:
+    def pull(self, key: OneOrMoreKeys, out: Any = None, *, ignore_sparse: bool = True) -> Any:
         """Returns the value of a key, or a list for a list of keys.
 
         Args:
@@ -131,7 +134,9 @@ class KVStore(KVStoreBase, Portable):
         pulled = [filled_in(like, values[one], ignore_sparse) for one, like in requests]
         return pulled if arguments.is_list(key) else pulled[0]
 
-    def row_sparse_pull(self, key: Any, row_ids: Any, out: Any = None) -> Any:
+    def row_sparse_pull(
+        self, key: OneOrMoreKeys, row_ids: ArrayLike | Sequence[Any], out: Any = None
+    ) -> Any:
         """Returns some rows of a key as a `RowSparse`, or a list for a list of keys.
 
         The result has one entry for each id: the distinct ids in order, and then padding.
@@ -151,7 +156,12 @@ class KVStore(KVStoreBase, Portable):
         return pulled if arguments.is_list(key) else pulled[0]
 
     def pushpull(
-        self, key: Any, value: Any, out: Any = None, *, axis_name: Hashable | None = None
+        self,
+        key: OneOrMoreKeys,
+        value: Values,
+        out: Any = None,
+        *,
+        axis_name: Hashable | None = None,
     ) -> tuple[KVStore, Any]:
         """Does `push` and then `pull`, and returns the new store and what was pulled."""
         if out is not None:  # A bad `out` must not leave a push behind.
@@ -159,7 +169,7 @@ class KVStore(KVStoreBase, Portable):
         store = self.push(key, value, axis_name=axis_name)
         return store, store.pull(key, out)
 
-    def broadcast(self, key: Any, value: Any, out: Any = None) -> tuple[KVStore, Any]:
+    def broadcast(self, key: OneOrMoreKeys, value: Values, out: Any = None) -> tuple[KVStore, Any]:
         """Does `init` and then `pull`, and returns the new store and what was pulled."""
         store = self.init(key, value)
         pulled = store.pull(key, out)
@@ -208,7 +218,7 @@ class KVStore(KVStoreBase, Portable):
         threshold: float = 0.5,
         *,
         num_devices: int | None = None,
-        exclude: Any = (),
+        exclude: OneOrMoreKeys = (),
     ) -> KVStore:
         """Quantizes every dense float value that is pushed, and keeps the error for the next push.
 
@@ -308,7 +318,9 @@ class KVStore(KVStoreBase, Portable):
     def _backend(self) -> StoreBackend:
         return backend_for(self._settings)
 
-    def _checked_requests(self, key: Any, out: Any, ignore_sparse: bool) -> list[tuple[Key, Any]]:
+    def _checked_requests(
+        self, key: OneOrMoreKeys, out: Any, ignore_sparse: bool
+    ) -> list[tuple[Key, Any]]:
         requests = arguments.pull_requests(key, out, self._records)
         for one, like in requests:
             check_templates(one, self._records[one].value, like, ignore_sparse)

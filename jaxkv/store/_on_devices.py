@@ -111,7 +111,7 @@ class OnDevices(StoreBackend):
 
 
 def _usable(records: Records) -> Records:
-    """`jax.device_get` and some checkpoint readers leave NumPy arrays in a store."""
+    """Refuses donated arrays, and converts NumPy ones, such as `jax.device_get` leaves."""
     for key, (value, _, _) in records.items():
         if not isinstance(value, jax.Array):
             records = records | {key: jax.tree.map(jnp.array, records[key])}
@@ -154,7 +154,7 @@ def _signature(policy: Policy, records: Records) -> dict[str, str]:
 
 @functools.lru_cache(maxsize=4096)
 def _digest(policy: Policy, key: Key, shape: tuple[int, ...], dtype: Any) -> str:
-    """A key's first step shows what a `repr` hides: schedules, and closures."""
+    """A digest of a key's first step. It covers schedules and closures, which `repr` hides."""
     step = jax.jit(lambda params: first_step(policy.optimizer, params))
     with xla_only():  # Workers with and without a compiler must agree.
         traced = step.trace({key: jax.ShapeDtypeStruct(shape, dtype)})
@@ -177,7 +177,7 @@ def _check_axis(axis_name: Hashable, workers: SyncGroup | None) -> None:
 
 
 def _refuse_summed(values: dict[Key, list[Any]], axis_name: Hashable) -> None:
-    """The type of a value in `shard_map` says whether all devices have the same."""
+    """Refuses a gradient whose type in `shard_map` says that it has been summed already."""
     for key, own in values.items():
         dense = (x for x in own if not is_row_sparse(x) and is_float(x))
         axes = tuple({axis for x in dense for axis in replicated_axes(x, axis_name)})

@@ -31,7 +31,7 @@ class Feeding:
     """What an external table keeps from one step to the next.
 
     Attributes:
-        stream: That of `fed_by`.
+        stream: The loop that `fed_by` was given, or None outside one.
         is_lazy: Whether the last push changed no other rows than it listed.
         capacities: The sizes to which the last program's rows were padded.
     """
@@ -60,21 +60,21 @@ class ExternalTable(Table):
 
     @abc.abstractmethod
     def send(self, messages: Mapping[str, Message], step: int | None = None) -> None:
-        """Has one step taken on `outgoing` messages. It need not wait for that."""
+        """Starts one step on messages from `outgoing`. It need not wait for the step to end."""
 
     def may_run_ahead(self) -> bool:
         """Whether the rows for the next step may be read before this one's push."""
         return True
 
     def meanwhile(self, wait: Callable[[], None]) -> None:
-        """Called while a program runs. `wait` ends the pull for the next batch."""
+        """Called while a program runs. A table may call `wait` to finish the next batch's pull."""
 
     def outgoing(self, messages: Mapping[str, Message]) -> Mapping[str, Message]:
-        """A push as `send` takes it."""
+        """Converts a push to the form that `send` takes: by default, to NumPy arrays."""
         return jax.tree.map(np.asarray, messages)  # type: ignore[no-any-return]
 
     def forget_prefetch(self) -> None:
-        """To be called when rows change by any means but a push."""
+        """Drops the rows that were pulled ahead. Call it when anything but a push changes rows."""
         self.feeding.prefetch = None
 
     def pull(self, name: str, ids: Any = None) -> Any:

@@ -21,7 +21,7 @@ def as_maker(params: Any) -> Any:
 
 
 def refuse_abstract(params: Any) -> None:
-    """A state that is made of such parameters would hold no weights."""
+    """Refuses parameters that are all abstract, since their state would hold no weights."""
     leaves = jax.tree.leaves(params)
     if leaves and all(map(_is_abstract, leaves)):
         raise TypeError(

@@ -10,7 +10,10 @@ from .state import InjectedSettings, Lineage, Succession, TrainState, new_token
 
 
 class Adopter:
-    """It knows its own states by a token, since they must not keep a trainer alive."""
+    """Takes over states that were restored, copied or made by another trainer.
+
+    The trainer's own states carry its token, and not the trainer, which they must not keep alive.
+    """
 
     def __init__(self, workers: Workers, has_custom_store: bool) -> None:
         self._workers, self._has_custom_store, self._token = workers, has_custom_store, object()
@@ -20,7 +23,7 @@ class Adopter:
         return Succession(self._token)
 
     def adopted(self, state: TrainState) -> TrainState:
-        """The state to step. It has the same arrays."""
+        """The state to step: on a new branch of its run, and with this trainer's settings."""
         if (maker := state.succession.trainer) is self._token:
             return state
         if isinstance(state.reducer_state, KVStoreBase) and not self._has_custom_store:
@@ -28,11 +31,11 @@ class Adopter:
         return self.with_edits(state if maker else state.replace(run=self._branched(state)))
 
     def with_run(self, state: TrainState) -> TrainState:
-        """A state from which `replace(run=None)` has taken its run starts a new one."""
+        """Starts a new run for a state that has none, as after `replace(run=None)`."""
         return state.replace(run=self._agreed(Lineage.new(), state)) if state.run is None else state
 
     def with_edits(self, state: TrainState) -> TrainState:
-        """With each injected setting that this trainer's optimizer has, and the run's had not."""
+        """Puts in each injected setting that the script has changed since the run began."""
         if state.succession.trainer is self._token or state.settings is None:
             return state
         settings = InjectedSettings(state.table)
@@ -41,7 +44,7 @@ class Adopter:
         return state.replace(table=table, settings=own)
 
     def _branched(self, state: TrainState) -> jax.Array:
-        """A restored or copied state may not be the only one that goes on from its step."""
+        """A new branch of the state's run, since other copies may go on from the same step."""
         run = self.with_run(state).run
         if self._workers.group.size > self._workers.lockstep.size:
             return run  # Servers hold one set of weights, and `restore` has branched.

@@ -78,7 +78,7 @@ def choose_store(
 def checked_offload(
     offload: Any, kvstore: Any, update_on_kvstore: Any, is_sharded: bool, pack: Any
 ) -> bool | Path:
-    """Offloaded tables are the host's, so no other option may place them."""
+    """Returns `offload` as a flag or a path. Refuses other options that place the tables."""
     if not isinstance(offload, bool | str | os.PathLike) or offload == "":
         raise TypeError(f"offload must be True, False or a folder, but got {offload!r}.")
     needs_store = not (kvstore is None or kvstore in ("device", "local")) or update_on_kvstore
@@ -91,7 +91,7 @@ def checked_offload(
 
 
 def choose_workers(store: KVStoreBase | None, devices: Any) -> Workers:
-    """With the devices that a step runs on. Of several workers, each uses the like of `devices`."""
+    """The job's workers, with the mesh of the devices that they have chosen for a step."""
     group = backend_for(settings_of(store)).group() if isinstance(store, KVStore) else Alone()
     listed = _listed(devices)
     if isinstance(group, SyncGroup):
@@ -104,7 +104,7 @@ def choose_workers(store: KVStoreBase | None, devices: Any) -> Workers:
 
 
 def choose_reducer(store: KVStoreBase | None, updates_weights: bool, mesh: Mesh) -> StepReducer:
-    """A built-in store's work is compiled into the step, so only its compression matters."""
+    """The reducer for a store. Of a built-in one only the compression matters."""
     if is_custom(store):
         return CustomStoreReducer(mesh=mesh, updates_weights=updates_weights)
     if isinstance(store, KVStore):

@@ -33,24 +33,24 @@ _CPU_STEPS_IN_FLIGHT = 2
 
 
 class Workers(abc.ABC):
-    """The defaults are for a worker that waits for no other."""
+    """A trainer's dealings with the job's other workers. By default it waits for none."""
 
     def __init__(
         self, mesh: Mesh, group: ProcessGroup, lockstep: ProcessGroup | None = None
     ) -> None:
-        """`lockstep` are those of the `group` who make every call together."""
+        """`lockstep` is the part of the `group` that makes every call together."""
         self.mesh, self.group, self.lockstep = mesh, group, lockstep or Alone()
 
     def requests(self) -> Requests:
-        """Those of a new `fit`. Threads may each run one."""
+        """The requests to stop for a new `fit`. Each thread's `fit` has its own."""
         return Requests(self.lockstep)
 
     def start(self, settings: Mapping[str, Any], params: Any, small: Any) -> tuple[Any, Any]:
-        """The parameters or their function, and the other first values, that all start from."""
+        """Agrees on the parameters, or their function, and on a state's other first values."""
         return params, small
 
     def agreed(self, call: str, name: str, tree: Any) -> Any:
-        """The arrays that all workers go on with."""
+        """The arrays that all workers go on with: in lockstep, those of rank 0."""
         return tree
 
     def agree_on(self, call: str, signature: Mapping[str, str]) -> None:
@@ -196,7 +196,7 @@ class Lockstep(Workers):
 
 
 def _digest(make: Callable[[], Any]) -> bytes:
-    """Equal on workers whose functions make equal parameters."""
+    """A digest of the program of `make`. Workers with equal ones make equal parameters."""
     with xla_only():
         traced = jax.jit(lambda: Skeleton.strip(make())[1]).trace()
     return fingerprint(traced, traced.lower()).encode()

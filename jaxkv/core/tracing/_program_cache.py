@@ -37,19 +37,19 @@ class ProgramCache(Generic[Compiled]):
     def __len__(self) -> int:
         return len(self._programs)
 
-    def find(self, kind: Hashable, shapes: Hashable) -> Compiled | None:
+    def find(self, kind: Hashable, shapes: object) -> Compiled | None:
         """The program of this key, or None if it is not kept."""
         if (program := self._programs.pop((kind, shapes), None)) is not None:
             self._programs[kind, shapes] = program
         return program
 
-    def put(self, kind: Hashable, shapes: Hashable, program: Compiled) -> None:
+    def put(self, kind: Hashable, shapes: object, program: Compiled) -> None:
         """Keeps a program, and drops the oldest ones if there are too many."""
         self._programs[kind, shapes] = program
         self._evict()
 
     def get(
-        self, kind: Hashable, shapes: Hashable, make: Callable[[], Compiled], what: str | None
+        self, kind: Hashable, shapes: object, make: Callable[[], Compiled], what: str | None
     ) -> Compiled:
         """The program of this key, which `make` gives if it is not kept.
 
@@ -64,7 +64,7 @@ class ProgramCache(Generic[Compiled]):
             self._warn_once(f"{what} have come in more than {_MOST_QUIET_SHAPES} shapes")
         return program
 
-    def drop(self, kind: Hashable, shapes: Hashable) -> None:
+    def drop(self, kind: Hashable, shapes: object) -> None:
         """Frees the program of this key, if it is kept."""
         self._programs.pop((kind, shapes), None)
 

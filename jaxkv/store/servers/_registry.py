@@ -1,4 +1,4 @@
-"""Who is in an asynchronous job. The first server keeps this for all the workers."""
+"""The workers of an asynchronous job, as the first server records them for all."""
 
 import enum
 import secrets

@@ -102,7 +102,7 @@ class Server:
         return self._shards[table]
 
     def _exit_when_abandoned(self) -> None:
-        """A job whose workers all crashed must not keep a cluster's memory for ever."""
+        """Ends the server once all workers are silent, so that a crashed job frees its memory."""
         while time.monotonic() - self._last_heard < _SECONDS_UNHEARD:
             time.sleep(60)
         os._exit(0)

@@ -21,7 +21,7 @@ class Deal(NamedTuple):
 
     @classmethod
     def of(cls, ids: jax.Array, devices: int) -> Self:
-        """The batch's axis is most likely the first that divides, or else the longest."""
+        """Splits the first axis that divides, or else the longest. Only speed depends on it."""
         shape = ids.shape or (1,)
         even = (axis for axis, size in enumerate(shape) if size % devices == 0)
         return cls(ids.shape, next(even, shape.index(max(shape))), devices)
@@ -40,7 +40,7 @@ class Deal(NamedTuple):
 
 
 def to_all(part: LookupEntries, mesh: Mesh) -> LookupEntries:
-    """Some entries on every device. Each still works out only its share of them."""
+    """Replicates a gradient's entries, after each device has computed only its share."""
     deal = Deal.of(part.ids, mesh.size)
     if deal.shape and deal.shape[deal.axis] >= mesh.size:
         axes = [None] * deal.axis + [mesh.axis_names]

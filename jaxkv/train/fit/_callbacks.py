@@ -57,7 +57,7 @@ class _OnStep(Callback):
 
 
 class Callbacks:
-    """Those of one `fit`. A checkpoint knows each by its class or function, and by their order."""
+    """The callbacks of one `fit`. A checkpoint names each by its class or function, and a count."""
 
     def __init__(self, given: Any) -> None:
         if not isinstance(given, Iterable | None):
@@ -88,7 +88,7 @@ class Callbacks:
         return stopper
 
     def states(self) -> dict[str, Any]:
-        """Copies, of JSON values."""
+        """A copy of each callback's state, as JSON values."""
         states = {name: callback.get_state() for name, callback in self._named.items()}
         return json.loads(json.dumps(states, default=_as_json))  # type: ignore[no-any-return]
 

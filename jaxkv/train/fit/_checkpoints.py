@@ -13,6 +13,7 @@ import jax
 from jaxkv.distributed import ProcessGroup
 from jaxkv.io.checkpoint import restore, restore_noted, save_noted
 from jaxkv.io.storage import has_checkpoint
+from jaxkv.store import KVStoreBase
 from jaxkv.train.state import Lineage, Place, TrainState
 
 from ._ownership import Saved
@@ -26,7 +27,7 @@ class Resumption(NamedTuple):
     """A recorded call that the present one may stand for.
 
     Attributes:
-        record: This worker's, in which `call` may be followed by others.
+        record: This worker's record, in which `call` may be followed by others.
         following: The number of the script's next call.
         is_passed: Whether the state is from a later call, so that this one takes no step.
         restores: Whether the checkpoint's state replaces the given one.
@@ -46,8 +47,8 @@ class Checkpoints:
 
     Attributes:
         job: All workers.
-        savers: Those among them who save together.
-        number: That of this call.
+        savers: The workers that save together.
+        number: The number of this call among its script's calls with this path.
         is_opening: Whether it is its script's first with this path.
         holds_run: Whether the path has a checkpoint of this run.
     """
@@ -62,7 +63,7 @@ class Checkpoints:
     _records: list[FitRecord] = dataclasses.field(default_factory=list)  # By rank.
 
     def start_new(self, state: TrainState) -> None:
-        """For a call that resumes nothing."""
+        """Starts a call that resumes nothing. Refuses a path that holds another run."""
         saved = Saved.at(self.path, self.savers)
         self.holds_run = self._precedes(saved, state)
         self._refuse_to_lose(saved, state)
@@ -137,16 +138,16 @@ class Checkpoints:
     def records(
         self, own: FitRecord, bookmarks: Mapping[int, Any] | None = None
     ) -> list[FitRecord]:
-        """Every worker's, given this one's record of this call alone.
+        """Every worker's record, given this worker's record of this call alone.
 
-        Those who do not save with it are where the `bookmarks` of their last pushes say.
+        Workers that do not save with this one are where the `bookmarks` of their last pushes say.
         """
         return [self._record_of(rank, own, bookmarks or {}) for rank in range(self.job.size)]
 
     def save(
         self, state: TrainState, own: FitRecord, bookmarks: Callable[[], Mapping[int, Any]]
     ) -> None:
-        """`bookmarks` gives those that go with the weights that have just been read."""
+        """Saves with the records. `bookmarks()` says where other workers were for these weights."""
         if self.holds_run or not self.overwrites:  # Another job may have been given this path.
             saved = Saved.at(self.path, self.savers)
             if saved and saved.lineage and not self._precedes(saved, state):
@@ -217,7 +218,7 @@ class Checkpoints:
         return Resumption(record, call, number, number + 1, is_passed, restores)
 
     def _after_restore(self) -> list[Resumption]:
-        """The last call. If its script made several, that script may also be starting again."""
+        """The calls that a restored state may resume: the last, or the first of its script."""
         last = len(self._calls) - 1
         opening = max((n for n, call in enumerate(self._calls) if call.is_opening), default=0)
         firsts = [[x.calls[n].position.first for x in self._records] for n in (opening, last)]
@@ -229,7 +230,7 @@ class Checkpoints:
         return [self._resuming(last, restores=True)._replace(following=opening + 1)]
 
     def _cut_short(self, state: TrainState, place: Place) -> Resumption:
-        """A copy of an exception's state knows no more than how far it has come."""
+        """Resumes the call that an exception ended. A copy of its state has only the count."""
         self._records = state.succession.unfinished or self._records
         number, batches = min(place.call, len(self._calls)), place.batches or 0
         if number == len(self._calls):
@@ -259,7 +260,7 @@ def _noting_the_template() -> Iterator[None]:
 def _free_tables(state: TrainState) -> None:
     """Consumes a large state before its successor is read, since both may not fit."""
     arrays = [leaf for leaf in jax.tree.leaves(state.table) if isinstance(leaf, jax.Array)]
-    has_custom_store = state.store_settings is None and state.kvstore is not None
+    has_custom_store = isinstance(state.reducer_state, KVStoreBase)
     if not has_custom_store and sum(array.nbytes for array in arrays) > _FREED_BYTES:
         for array in *arrays, state.step:
             array.delete()

@@ -11,7 +11,7 @@ from jaxkv.core import as_bytes, mix32, plain_data
 
 
 def checksum(batch: Any, before: int) -> int:
-    """That of some batches and this one. It is on every step's path."""
+    """Adds a batch to the checksum of those before it. This runs in every step."""
     for leaf in jax.tree.leaves(batch):
         for part in _own_parts(leaf):
             before = xxh3_64_intdigest(part.ravel(), before)  # type: ignore[arg-type]
@@ -19,7 +19,7 @@ def checksum(batch: Any, before: int) -> int:
 
 
 def fingerprint(batch: Any, leads: bool) -> int:
-    """The workers' add up to the same, however many of them share a batch by its rows."""
+    """A number for a worker's part of a batch. Their sum does not depend on how it is split."""
     total = 0
     for number, leaf in enumerate(jax.tree.leaves(batch)):
         for part in _own_parts(leaf) if leaf.ndim or leads else ():  # All have each scalar.
@@ -29,7 +29,7 @@ def fingerprint(batch: Any, leads: bool) -> int:
 
 
 def _own_parts(leaf: Any) -> list[np.ndarray]:
-    """As the loss gets them, so that the container of a batch does not count."""
+    """A batch's arrays as the loss gets them, so that their container does not count."""
     if type(leaf) is np.ndarray:
         return [leaf if leaf.itemsize <= 4 else leaf.astype(canonicalize_dtype(leaf.dtype))]
     leaf = plain_data(leaf)

@@ -113,7 +113,7 @@ class EarlyStopping(Callback):
         """Called before the first step, with the state that is trained."""
         self._context, self._run = context, Lineage.of(state.run).identity
         if (saved := self._saved(state)) and not Lineage.of(state.run).is_recorded:
-            # 81e6be5 recorded no run. A script that it began goes on with the best that it has
+            # Older checkpoints record no run. Their script goes on with the best that it has
             # found, or that it will find again.
             self._is_earlier_best_own = self.best_value is not None or saved.step > int(state.step)
         self._value_of(saved, state)
@@ -146,7 +146,7 @@ class EarlyStopping(Callback):
         )
 
     def _keep(self, state: TrainState, value: float) -> None:
-        """A resumed run may be behind its best state, and find lesser ones on the way there."""
+        """Saves the state if it beats the saved one, which a resumed run may not have reached."""
         if self._best is None:
             return
         if self._gain(value, self._value_of(self._saved(state), state)) > 0:
@@ -160,7 +160,7 @@ class EarlyStopping(Callback):
         return Saved.at(checked_path(self._best), group_of(state, restores=False))
 
     def _value_of(self, saved: Saved | None, state: TrainState) -> float | None:
-        """That of the state at `best`, or None if any state may go there. Refuses another's."""
+        """The saved best value, or None if any state may replace it. Refuses another run's."""
         if saved is None:
             return None
         noted = saved.notes.get("best", {})

@@ -15,7 +15,7 @@ from ._records import Position
 _NONE = object()
 
 
-class _Read(NamedTuple):
+class _Fetched(NamedTuple):
     """What the source gave, and its state after that."""
 
     batch: Any = _NONE
@@ -23,21 +23,21 @@ class _Read(NamedTuple):
     error: BaseException | None = None
 
 
-_END = _Read()
+_END = _Fetched()
 
 
 class Feed:
     """Reads a batch only when it is asked for, and holds at most one that has had no step.
 
     Attributes:
-        position: That after the last batch that has had its step.
+        position: The position after the last batch that has had its step.
         is_waiting: Whether the source has control.
     """
 
     def __init__(
         self, batches: Iterable[Any], read: Callable[[Any], Any], is_saved: bool, leads: bool
     ) -> None:
-        """`read` makes a tree of arrays of a batch. `leads` is for one of the workers."""
+        """`read` makes a tree of arrays of a batch. `leads` is true on exactly one worker."""
         self._batches, self.read, self._is_saved, self._leads = batches, read, is_saved, leads
         self.is_waiting = False
         self._start()
@@ -46,12 +46,12 @@ class Feed:
         self.position = Position(checksum=0 if self._is_saved else None)
         self._iterator: Iterator[Any] | None = None
         self._stateful: Any = None
-        self._next: _Read | None = None
+        self._next: _Fetched | None = None
         self._taken = _END
 
     @property
     def has_batch(self) -> bool:
-        """Whether one has been taken from the source, and has had no step."""
+        """Whether a batch has been taken from the source, and has had no step."""
         return self._next is not None and self._next.batch is not _NONE
 
     @property
@@ -65,7 +65,7 @@ class Feed:
             try:
                 self._next = self._fetch()
             except BaseException as error:
-                self._next = _Read(error=error)
+                self._next = _Fetched(error=error)
         return self._next.batch if self.has_batch else None
 
     def is_empty(self) -> bool:
@@ -78,7 +78,7 @@ class Feed:
         return not self.has_batch
 
     def take(self) -> Any:
-        """The next batch, for which `advance` follows."""
+        """Hands out the next batch. Call `advance` once it has had its step."""
         if self._is_saved and not self.position.batches:
             self.position = self.position._replace(first=self.first())
         assert self._next is not None
@@ -148,7 +148,7 @@ class Feed:
             return position._replace(source=None)
         return position
 
-    def _fetch(self) -> _Read:
+    def _fetch(self) -> _Fetched:
         try:
             self.is_waiting = True
             batch = next(self._opened(), _NONE)
@@ -157,7 +157,7 @@ class Feed:
         if batch is _NONE:
             return _END
         source = None if self._stateful is None else _literal(self._stateful.get_state())
-        return _Read(self.read(batch), source)
+        return _Fetched(self.read(batch), source)
 
     def _opened(self) -> Iterator[Any]:
         """Calls `iter` once, since it may rewind."""

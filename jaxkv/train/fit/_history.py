@@ -73,7 +73,7 @@ class MetricHistory:
         return results  # type: ignore[no-any-return]
 
     def as_arrays(self) -> dict[str, Any]:
-        """Those that have been fetched."""
+        """The metrics that have been fetched, with an array for each."""
         empty = {x: np.zeros(0, bool if x == "skipped" else np.float32) for x in self.names}
         history = self._steps.stacked() if self._steps else empty
         if self._evaluations:
@@ -81,7 +81,7 @@ class MetricHistory:
         return history  # type: ignore[no-any-return]
 
     def show_loss(self, bar: Any) -> None:
-        """That of the last step that is done. This does not wait."""
+        """Shows the loss of the last step that is done. This does not wait."""
         if bar.disable:
             return
         ready = (x["loss"] for x in reversed(self._in_flight) if _is_ready(x["loss"]))
@@ -102,7 +102,7 @@ def _is_ready(value: Any) -> bool:
 
 
 def _block(*values: np.ndarray) -> Any:
-    """A deque is no pytree, so it stays one leaf."""
+    """Stacks values of one shape. Others go in a deque, which JAX treats as one leaf."""
     return np.stack(values) if len({x.shape for x in values}) == 1 else collections.deque(values)
 
 

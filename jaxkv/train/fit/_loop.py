@@ -43,7 +43,7 @@ def fit(
 
 
 class _Loop:
-    """It is the `BatchStream` of an external table, and tells the signals' handlers its `Phase`."""
+    """The loop of one `fit`. It is a table's `BatchStream`, and the signal handlers' `Phase`."""
 
     def __init__(
         self, stepper: Stepper, tasks: Tasks, batches: Iterable[Any], options: FitOptions

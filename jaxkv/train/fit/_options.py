@@ -12,7 +12,7 @@ from jaxkv.core import check_count
 
 @dataclasses.dataclass(frozen=True)
 class FitOptions:
-    """Those of `Trainer.fit`."""
+    """The checked arguments of `Trainer.fit`."""
 
     steps: int | None
     progress: bool

@@ -23,7 +23,7 @@ class Saved(NamedTuple):
 
     @classmethod
     def at(cls, path: Path, group: ProcessGroup) -> Self | None:
-        """None if there is no checkpoint. One worker looks, so that all decide alike."""
+        """The checkpoint at a path, or None. One worker looks, so that all decide alike."""
         call = "a look at a checkpoint"
         while True:  # The reader may be lost, where the others go on without it.
             reader = min(group.rendezvous(call))

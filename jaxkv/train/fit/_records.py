@@ -16,7 +16,7 @@ class Position(NamedTuple):
         source: What the source's `get_state` gave after the last of them, as a Python literal.
         is_at_end: Whether the source has been asked for more, and had none.
         first: The `fingerprint` of the first of them.
-        checksum: That of them all, in their order.
+        checksum: The checksum of them all, in their order.
     """
 
     batches: int = 0
@@ -47,10 +47,10 @@ class FitRecord(NamedTuple):
     """One worker's part of a checkpoint's notes.
 
     Attributes:
-        calls: Their numbers are their places in this list.
+        calls: The script's calls of `fit`, each at the index of its number.
         is_evaluated: Whether the last has made an evaluation at its position.
         stop: The batch after which a callback ends that call, and the callback's name.
-        callbacks: Their states.
+        callbacks: The callbacks' states, by name.
         metrics: The names of a step's metrics.
     """
 
@@ -62,7 +62,7 @@ class FitRecord(NamedTuple):
 
     @classmethod
     def from_notes(cls, fields: Mapping[str, Any]) -> Self:
-        """81e6be5 recorded one script, and not whether its last call was finished."""
+        """Reads a saved record. Older ones lack the two flags of a call, which are inferred."""
         calls, stop = [], fields["stop"]
         for index, (saved, first_step, evaluations, *rest) in enumerate(fields["calls"]):
             position, is_last = Position(*saved), index == len(fields["calls"]) - 1

@@ -45,7 +45,10 @@ def pass_over(
 def _begins(
     feed: Feed, resumption: Resumption, is_known: bool, may_be_new: bool, job: ProcessGroup
 ) -> bool:
-    """Whether the workers' first batch is that of a call. Unrecorded, it is if it must be."""
+    """Whether the workers' first batch is that of a call.
+
+    If the call recorded no first batch, it counts as the same unless the batches `may_be_new`.
+    """
     position = resumption.call.position
 
     def difference() -> int | None:
@@ -58,7 +61,7 @@ def _begins(
 
 
 def _go_to(feed: Feed, resumption: Resumption) -> str | None:
-    """Says how the batches differ from the call's, if they do."""
+    """Moves the feed to a call's position. Says how the batches differ, if they do."""
     position = resumption.call.position
     has_jumped = feed.can_jump_to(position) and feed.jump_to(position)
     problem = None if has_jumped else feed.read_to(position)

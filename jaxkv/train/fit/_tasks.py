@@ -42,10 +42,10 @@ class Stepper:
 
 
 class Tasks:
-    """Those of one call. `start` makes the `feed` and `wasted`.
+    """The work of one `fit` between its steps. `start` sets `feed` and `wasted`.
 
     Attributes:
-        state: The newest one.
+        state: The newest state.
         is_passed: Whether an earlier run of the script has gone past this call.
         is_finished: Whether this call has taken all its steps.
     """
@@ -109,7 +109,7 @@ class Tasks:
         return (stop is not None and stop[0] <= done) or (steps is not None and steps <= done)
 
     def run_due(self) -> None:
-        """Those whose interval ends here. A resumed call may still owe its first evaluation."""
+        """Saves and evaluates if an interval ends here, or if a resumed call still owes that."""
         saves, evaluates = self._options.tasks_at(done := self.done)
         if saves or evaluates:
             self._run_tasks(saves and self._start < done, evaluates and self._told_at < done)
@@ -119,7 +119,7 @@ class Tasks:
         self.history.fetch(everything=True, is_last=True)
 
     def save(self) -> None:
-        """Unless there is no checkpoint, or it has all this already."""
+        """Saves the state, unless there is no checkpoint or it is up to date."""
         if not self._checkpoints:
             return
         self.history.fetch(everything=bool(self._callbacks))
@@ -138,7 +138,7 @@ class Tasks:
         return self._checkpoints.number, self._call(position)._replace(evaluations=[])
 
     def hand_over(self, is_cut_short: bool) -> None:
-        """Puts in the state which call is the next for it."""
+        """Records in the state which call of the script comes next."""
         own, checkpoints = Lineage.of(self.state.run), self._checkpoints
         self.state.succession.unfinished = None
         if checkpoints and is_cut_short:
@@ -148,13 +148,13 @@ class Tasks:
             self._set_run(own.placed(checkpoints.path, self._following))
 
     def close(self) -> None:
-        """The callbacks and the history refer to this, and would keep the last state alive."""
+        """Drops all references, since the callbacks would otherwise keep the last state alive."""
         for stopping in self._early_stoppers:
             stopping._leave_fit()
         vars(self).clear()
 
     def _find_call(self, checkpoints: Checkpoints) -> None:
-        """The given state is replaced only once the batches are known to be the right ones."""
+        """Finds which recorded call this one is, and restores once its batches are proved right."""
         given, resumption = self.state, None
         if self._options.resume:
             resumptions, may_be_new = checkpoints.resumptions(given)
@@ -244,7 +244,7 @@ class Tasks:
             self._request_stop(self.done, stopper)
 
     def _record_run(self) -> None:
-        """Without that, a rerun after a kill would be another run, and be refused its `best`."""
+        """Saves once before a first best state, so that a rerun after a kill owns that state."""
         if self._checkpoints and not self._checkpoints.holds_run:
             self.save()
 

@@ -31,7 +31,7 @@ _DROPPED = (
 
 
 class WastedSteps:
-    """Warns at the first such batch, and at the end with the counts. Many are an error."""
+    """Warns of the first skipped step, and of the counts at the end. Very many are an error."""
 
     def __init__(self, state: TrainState) -> None:
         self._dropped_before = state.table.unapplied().dropped

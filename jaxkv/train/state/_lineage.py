@@ -47,7 +47,7 @@ class Lineage(NamedTuple):
     Attributes:
         identity: Drawn by `init`, and shared by all that comes of that state.
         branches: The token and the first step of each, from the newest back.
-        places: Those at which its script has called `fit`, from the newest back.
+        places: One for each checkpoint that its script has given `fit`, from the newest back.
     """
 
     identity: tuple[int, int]
@@ -69,11 +69,11 @@ class Lineage(NamedTuple):
 
     @property
     def is_recorded(self) -> bool:
-        """False for a checkpoint of an earlier release, and for what has come of one."""
+        """False for a checkpoint that recorded no run, and for the states that descend from one."""
         return self.branches[-1][0] != _UNRECORDED
 
     def array(self, like: jax.Array | None = None) -> Any:
-        """On the host, or on the devices of `like`."""
+        """The lineage as an array: on the host, or on the devices of `like`."""
         array = np.zeros(_SIZE, np.uint32)
         first = [*self.identity, *sum(self.branches, ())]
         places = [(x.path, x.call, 0 if x.batches is None else x.batches + 1) for x in self.places]
@@ -90,7 +90,7 @@ class Lineage(NamedTuple):
         return self._replace(places=(own, *others)[:_MOST_PLACES])
 
     def keeping(self, cut_short: bool) -> Self:
-        """With only the places of calls that were cut short, or only the others."""
+        """A copy with only the places of calls that were cut short, or with only the others."""
         kept = (x for x in self.places if (x.batches is not None) == cut_short)
         return self._replace(places=tuple(kept))
 
@@ -108,7 +108,10 @@ class Lineage(NamedTuple):
 
 
 class SavedLineage(HostLeaf):
-    """A restored state serves a new script, so only a call that was cut short is saved."""
+    """`TrainState.run` in a checkpoint.
+
+    A restored state serves a new script, so only the place of a call that was cut short is saved.
+    """
 
     shape, dtype, optional = (_SIZE,), np.dtype(np.uint32), True
 
@@ -123,7 +126,7 @@ class SavedLineage(HostLeaf):
         return saved if self._array is None else placed_like(saved, self._array)
 
     def missing(self, checkpoint_id: str) -> Any:
-        """Each such checkpoint is a run of its own, and the same one at every restore."""
+        """A checkpoint with no lineage is a run of its own, and the same one at every restore."""
         digest = hashlib.sha256(checkpoint_id.encode()).digest()
         low, high = np.frombuffer(digest, "<u4", 2).tolist()
         return self.from_host(Lineage((low, high), ((_UNRECORDED, 0),)).array())

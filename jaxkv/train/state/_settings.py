@@ -25,7 +25,7 @@ class InjectedSettings:
     """The injected values that a table's optimizer starts with.
 
     Attributes:
-        checksums: One for each, or None if there are none.
+        checksums: A checksum of each value, or None if there are none.
     """
 
     def __init__(self, table: Table) -> None:

@@ -18,7 +18,7 @@ class Succession:
 
     Attributes:
         trainer: Stands for the trainer that made the state. None for a restored or copied one.
-        unfinished: The records that the call which `run` says was cut short would have saved.
+        unfinished: If a `fit` was cut short at this state, the records that it would have saved.
     """
 
     def __init__(self, trainer: object = None) -> None:
@@ -39,5 +39,5 @@ class Succession:
             self._line = line
 
     def newest(self) -> Any:
-        """None if no step has used these arrays up."""
+        """The newest state that came of these arrays, or None if no step has used them up."""
         return self._line and self._line.newest

@@ -58,7 +58,7 @@ def abstract_batch(part: Any, mesh: Mesh, num_workers: int = 1) -> Any:
 
 
 def _sharding(shape: tuple[int, ...], mesh: Mesh, num_workers: int = 1) -> NamedSharding:
-    """Each device's part if the batch divides, or else each worker's."""
+    """Splits the first axis over the devices if they divide it, and else over the workers."""
     if shape and shape[0] % mesh.size == 0:
         return split(mesh)
     if not shape or num_workers == 1:

@@ -29,10 +29,11 @@ Gradients = Callable[[MeshTable, Progress, Any], Any]
 
 
 class RoomFinder:
-    """`gradients` gives a step's, by name. JAX drops all of it that their ids do not need."""
+    """Counts a step's ids with `gradients`, of which JAX drops all that the ids do not need."""
 
     def __init__(self, gradients: Gradients, run: Run) -> None:
-        self._gradients, self._run, self._programs = gradients, run, ProgramCache()
+        self._gradients, self._run = gradients, run
+        self._programs: ProgramCache[list[Any]] = ProgramCache()
 
     def prepared(self, table: Any, progress: Progress, given: Any, is_usual: bool = False) -> Any:
         """`table` with room for a step on a batch or on `Parts`, or for a usual one like it."""
@@ -62,7 +63,7 @@ class RoomFinder:
 
 
 def _transfer(equation: Equation, operands: list[Tags]) -> Tags:
-    """A callback need not answer the same twice."""
+    """Marks a callback's results as unsure, since it need not answer the same twice."""
     return _UNSURE if equation.primitive.name.endswith("callback") else all_tags(equation, operands)
 
 

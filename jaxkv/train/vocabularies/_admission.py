@@ -30,7 +30,7 @@ def with_found_rows(vocabularies: Vocabularies, batch: Any, mesh: Mesh) -> Any:
 def with_planned_rows(
     vocabularies: Vocabularies, batch: Any, mesh: Mesh
 ) -> tuple[Any, list[Assignment | None]]:
-    """The batch with the rows that its keys will have, and how they come to."""
+    """The batch with the rows that its keys will have, and each vocabulary's plan for them."""
     pairs = zip(vocabularies.members, _all_keys(vocabularies, batch, mesh), strict=True)
     plans = [_everywhere(keys.planned, mesh)(x, own) if len(own) else None for x, own in pairs]
     rows = [plan.rows.rows if plan else jnp.zeros(0, jnp.int32) for plan in plans]
@@ -52,7 +52,7 @@ def admitted(
 
 
 def with_new_state(model_state: Any, vocabularies: Vocabularies, plans: list[Any]) -> Any:
-    """The same for the tables in a model state."""
+    """The model state in whose tables each vocabulary's new rows have started afresh."""
     for vocabulary, plan in zip(vocabularies.members, plans, strict=True):
         if plan:
             makers = _makers(vocabulary, "model_state", model_state)
@@ -100,11 +100,11 @@ def _new_rows(plan: Assignment) -> NewRows:
 
 
 def _all_keys(vocabularies: Vocabularies, batch: Any, mesh: Mesh) -> list[jax.Array]:
-    """Columns are gathered first. To join split ones, XLA would split each key's two words."""
+    """Each vocabulary's keys. Columns are gathered first, or XLA would split a key's two words."""
     return vocabularies.keys_in(constrained(vocabularies.columns_in(batch), replicated(mesh)))
 
 
 def _everywhere(function: Any, mesh: Mesh) -> Any:
-    """Each device has a whole vocabulary and sees all keys, so all give a key the same row."""
+    """Runs a function on each device, with all keys, so that all give a key the same row."""
     spec = replicated(mesh).spec
     return function if mesh.size == 1 else on_each_device(function, mesh, spec, spec)

@@ -11,7 +11,10 @@ from jaxkv.keys import Record, Vocabularies, Vocabulary
 
 
 def with_kinds(vocabularies: Vocabularies, batch: Any, workers: ProcessGroup) -> Vocabularies:
-    """The same object if there is nothing to learn. One worker's part may be all padding."""
+    """Records or checks each vocabulary's kind of id, and returns the same object if none is new.
+
+    The workers pool what they see, since one's part of the batch may be all padding.
+    """
     columns, records = vocabularies.columns_in(batch), vocabularies.records
     if all(record.kind for record in records):
         # `fit` may have read this batch before the kinds were known.

@@ -119,7 +119,7 @@ class Start:
         return results, blanks
 
     def _is_measured(self, vocabulary: Vocabulary, label: str) -> bool:
-        """A restored vocabulary has measured its tables, but may serve other ones now."""
+        """Whether the vocabulary has measured a table of this label, row shape and dtype."""
         own, like = keys.likenesses_of(vocabulary).get(label), self._arrays[label]
         return bool(own) and (own.blank.shape, own.blank.dtype) == (like.shape[1:], like.dtype)  # type: ignore[union-attr]
 
