@@ -1,5 +1,7 @@
-"""The names, defaults and arithmetic of MXNet and MindSpore, on jaxkv's own update rules."""
+"""Coming from elsewhere: MXNet's and MindSpore's optimizers, and earlier releases' pickles."""
 
 from jaxkv.compat import mindspore, mxnet
 
-__all__ = ["mindspore", "mxnet"]
+from ._pickles import load_pickle
+
+__all__ = ["load_pickle", "mindspore", "mxnet"]

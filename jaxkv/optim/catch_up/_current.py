@@ -97,7 +97,8 @@ def settle(params: Any, opt_state: Any) -> tuple[Any, Any]:
     weights = {}
 
     def settled(state: CatchUpState) -> CatchUpState:
-        new = {path: _settled(*parts) for path, *parts in _lagging_leaves(params, state)}
+        lagging = _lagging_leaves(params, state)
+        new = {path: _settled(leaf, lag, history) for path, leaf, lag, history in lagging}
         weights.update({path: leaf.weight for path, leaf in new.items()})
         return state._replace(
             slots={

@@ -1,0 +1,130 @@
+"""What the releases pickled opens through `load_pickle`, and leads to the recorded weights."""
+
+import argparse
+import dataclasses
+import io
+import pickle
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxkv
+from jaxkv.compat import load_pickle
+from tests.release import cases, vocabularies
+from tests.release.cases import RELEASES
+from tests.release.stored import assert_recorded, sampled
+
+
+def is_compared(release, name):
+    return name not in cases.ON_SERVERS | cases.BY_FIELD
+
+
+@pytest.mark.parametrize(("release", "name"), sampled(is_compared))
+def test_a_state_and_its_optimizer_lead_to_the_recorded_weights(stored, release, name, tmp_path):
+    case, directory = RELEASES[release][name], stored / release / name
+    if isinstance(case, cases.Loop) and name not in cases.HOLD_CLOSURES and not case.is_stack:
+        optimizer = load_pickle(directory / "optimizer.pickle")
+        case = dataclasses.replace(case, make_optimizer=lambda: optimizer)
+
+    state = case.placed(load_pickle(directory / "state.pickle"), tmp_path)
+
+    assert_recorded(case.finish(state), directory / "outcome.npz")
+
+
+@pytest.mark.parametrize("name", ["trainer", "trainer_on_store", "trainer_offloaded", "store_2bit"])
+def test_a_state_can_be_kept_as_a_checkpoint(stored, name, tmp_path):
+    case, directory = RELEASES["81e6be5"][name], stored / "81e6be5" / name
+
+    jaxkv.save(tmp_path, load_pickle(directory / "state.pickle"))
+
+    assert_recorded(case.finish(jaxkv.restore(tmp_path, case.start())), directory / "outcome.npz")
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_rows_scales_schedules_and_errors_work_as_they_did(stored, release):
+    with (stored / release / "objects.pickle").open("rb") as file:
+        objects = load_pickle(file)
+
+    assert_recorded(cases.use_small_objects(objects), stored / release / "objects.npz")
+    assert list(map(type, objects["errors"])) == [jaxkv.KVStoreError, jaxkv.WorkerError]
+
+
+def test_the_gradient_of_a_stack_lists_the_same_rows(stored):
+    case = RELEASES["81e6be5"]["stack_adam"]
+    dense = jax.grad(cases.loss_fn)(case.params(), case.batch(0))
+
+    rows = load_pickle(stored / "81e6be5" / "stack_gradient.pickle")["table"]
+
+    np.testing.assert_allclose(rows.todense(), dense["table"], atol=1e-6)
+    assert {*rows.indices.tolist()} == {*(case.batch(0)["ids"] + np.array([[0, 11]])).flat}
+
+
+def test_vocabularies_keep_their_keys_and_scores(stored):
+    folder = stored / "81e6be5" / "vocabularies"
+    state, alone = load_pickle(folder / "state.pickle"), load_pickle(folder / "alone.pickle")
+
+    assert_recorded(vocabularies.use_alone(alone), folder / "alone.npz")
+    assert_recorded(
+        vocabularies.outcome(vocabularies.make_trainer(), state), folder / "outcome.npz"
+    )
+
+
+def call(module, name, *arguments):
+    """The instructions of a pickle that call a name, on what other instructions make."""
+    head = pickle.GLOBAL + f"{module}\n{name}\n".encode()
+    return head + pickle.MARK + b"".join(arguments) + pickle.TUPLE + pickle.REDUCE
+
+
+def opened(instructions):
+    return load_pickle(io.BytesIO(instructions + pickle.STOP))
+
+
+def test_objects_are_found_in_a_container_that_is_no_pytree_and_stay_shared():
+    lag = call("jaxkv.optim._lagging", "Lag", b"I3\n", b"I4\n")
+    pairs = pickle.MARK + b"Vfirst\n" + lag + b"p0\nVsecond\ng0\n" + pickle.DICT
+
+    found = opened(call("argparse", "Namespace") + pairs + pickle.BUILD)
+
+    assert type(found) is argparse.Namespace and found.first is found.second
+    assert jax.tree.leaves(found.first) == [3, 4]
+
+
+def test_a_variable_of_flax_stays_one():
+    nnx = pytest.importorskip("flax.nnx")
+
+    found = load_pickle(io.BytesIO(pickle.dumps(nnx.Param(jnp.ones(2)))))
+
+    assert type(found) is nnx.Param and found[...].tolist() == [1, 1]
+
+
+def test_cloudpickled_code_opens_and_says_why_it_cannot_run():
+    function = pickle.GLOBAL + b"jaxkv.optim._modes\nstep_leaf\n"
+    module = call("ray.cloudpickle.cloudpickle", "subimport", b"Vjaxkv.optim._trees\n")
+
+    function, module = opened(function), opened(module)
+
+    for use in function, lambda: module.map_nodes, lambda: isinstance(1, function):
+        with pytest.raises(RuntimeError, match="Make the optimizer again"):
+            use()
+
+
+def test_bad_input_is_refused(stored):
+    folder = stored / "81e6be5" / "trainer"
+    whole = (folder / "state.pickle").read_bytes()
+    present = pickle.dumps(RELEASES["81e6be5"]["trainer"].start())
+    trainer = call("jaxkv.train._trainer", "Trainer") + pickle.STOP
+    for given, error, message in [
+        (folder / "checkpoint", ValueError, "jaxkv.restore"),
+        (folder / "outcome.npz", ValueError, "not a pickle"),
+        (folder / "absent", FileNotFoundError, "absent"),
+        (io.BytesIO(), ValueError, "cut short"),
+        (io.BytesIO(whole[:-200]), ValueError, "cut short"),
+        (io.BytesIO(trainer), ValueError, "Trainer, which load_pickle does not convert"),
+        (io.BytesIO(present), ValueError, "release that wrote it"),
+        (whole, TypeError, "io.BytesIO"),
+        (io.StringIO(), TypeError, '"rb"'),
+    ]:
+        with pytest.raises(error, match=message):
+            load_pickle(given)
