@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxkv.core import flatten, sum_dtype
-from jaxkv.core.tracing import jaxprs
+from jaxkv.core import PyTree, flatten, sum_dtype
+from jaxkv.core.tracing import ClosedProgram, jaxprs
 from jaxkv.kernels.core import Add, Backend, Declined, Merged, Put, Visit, is_stored, xla_only
 from jaxkv.kernels.reference import as_table
 
@@ -38,8 +38,8 @@ class KernelStep(NamedTuple):
     """
 
     grad: Entries
-    weight: Any
-    state: Any
+    weight: jax.Array | None
+    state: PyTree
     function: Callable[[jax.Array, jax.Array, Any, Any], tuple[jax.Array, Any]]
 
 
@@ -53,10 +53,10 @@ class StepResult(NamedTuple):
         added: The weight plus the update, or None if no kernel can make that.
     """
 
-    ids: Any
-    update: Any
-    state: Any
-    added: Any = None
+    ids: jax.Array
+    update: jax.Array
+    state: PyTree
+    added: jax.Array | None = None
 
 
 @jax.tree_util.register_dataclass
@@ -68,12 +68,12 @@ class _Traced:
     weight: Any
     state: list[jax.Array]
     constants: list[Any]
-    program: Any = dataclasses.field(metadata={"static": True})
+    program: ClosedProgram = dataclasses.field(metadata={"static": True})
     is_addable: bool = dataclasses.field(metadata={"static": True})
 
 
 def step(steps: Sequence[KernelStep]) -> list[StepResult]:
-    """The result of each step."""
+    """Takes the steps in one equation, which a kernel may run in one pass."""
     if not steps or not may_apply([own[:3] for own in steps], _NAME):
         return step_unfused(steps)
     traced = list(map(_trace, steps))
@@ -87,7 +87,7 @@ def step(steps: Sequence[KernelStep]) -> list[StepResult]:
 
 
 def step_unfused(steps: Sequence[KernelStep]) -> list[StepResult]:
-    """The same, where each function is called on the rows where they stand in the trace."""
+    """Takes the steps by separate reads and writes, calling their functions in this trace."""
 
     def stepped(own: KernelStep, ids: jax.Array, sums: jax.Array) -> StepResult:
         def written(table: jax.Array, old: jax.Array, new: jax.Array) -> jax.Array:
@@ -121,7 +121,7 @@ def _trace(own: KernelStep) -> _Traced:
 
 
 def _block_types(grad: Entries, tables: Any) -> Any:
-    """The types of a function's arguments. Tracing them is slow, but a mesh's types say more."""
+    """The types of a step function's arguments. They are traced only on a mesh."""
 
     def read(grad: Entries, tables: Any) -> Any:
         [(plan, sums)] = merge_and_sum([grad])
@@ -165,7 +165,7 @@ def _reference(traced: Sequence[_Traced]) -> list[StepResult]:
 
 
 def _with_sums(traced: Sequence[_Traced], results: Sequence[Any], flags: Sequence[bool]) -> Any:
-    """The results, in which those that are flagged have their update added to their weight."""
+    """Fills in `added` for the results that are flagged, in one call."""
     chosen = [(own, x) for own, x, flag in zip(traced, results, flags, strict=True) if flag]
     pairs = [(own.weight, Entries(own.grad.num_rows, x.ids, x.update)) for own, x in chosen]
     sums = iter(add_merged(pairs))
@@ -204,7 +204,7 @@ def _natively_unpruned(
 
 
 def _uses(own: _Traced, wanted: StepResult) -> list[Any]:
-    """How a visit makes the ids, the update, each array of the state and the sum; or None."""
+    """How a visit makes the ids, the update, the state and the sum. None is for unwanted."""
     first_slot = int(own.weight is not None)
     uses: list[Any] = [Merged(0), Merged(1)]
     uses += [Put(2 + i, first_slot + i) for i in range(len(own.state))] + [Add(1, 0)]

@@ -1,4 +1,12 @@
-"""Row-sparse arrays, ids, lookups, and trees of gradients."""
+"""Row-sparse arrays, ids, lookups, and trees of gradients.
+
+A `RowSparse` is a pytree of two arrays, its ids and its values, with two more fields:
+
+- `_provenance`: Static data that says what made it, by which a wrong use is refused.
+- `_derivation`: Cheaper forms of it inside one trace, on which only speed depends.
+
+`_final_array` is the dense update that must not be changed, and `_view` the stand-in for a table.
+"""
 
 from jaxkv.core.ordering import after_whole as after
 from jaxkv.kernels import add_rows, merge, put_rows, replace_rows, take_rows
@@ -8,6 +16,7 @@ from ._bags import embedding_bag
 from ._derivation import Derivation, LookupEntries, Readers
 from ._final_array import ChangedUpdateError, FinalArray, unchanged
 from ._gradients import (
+    Gradient,
     aligned_leaves,
     as_current,
     as_dense,

@@ -127,5 +127,5 @@ def unchanged(update: Any) -> Any:
     return update.values
 
 
-def _is_one(factor: Any) -> bool:
+def _is_one(factor: object) -> bool:
     return isinstance(factor, int | float | np.generic) and bool(factor == 1)

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxkv.core import PyTree
 from jaxkv.core.tracing import is_traced
 
 MAX_ROWS = np.iinfo(np.int32).max
@@ -30,7 +31,7 @@ def refuse_masked(values: Any, name: str) -> None:
         )
 
 
-def refuse_wide_host_arrays(tree: Any, name: str) -> None:
+def refuse_wide_host_arrays(tree: PyTree, name: str) -> None:
     """Applies `refuse_wide_integers` to every NumPy or pandas array of integers in `tree`."""
     for path, leaf in jax.tree.leaves_with_path(tree):
         if not isinstance(leaf, jax.Array) and getattr(_dtype(leaf), "kind", "") in ("i", "u"):

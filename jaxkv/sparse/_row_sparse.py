@@ -299,13 +299,13 @@ def with_readers(value: _Value, readers: Readers | None) -> _Value:
 
 
 def listed(rows: RowSparse) -> tuple[jax.Array, kernels.Bags]:
-    """`entries` in their cheapest form. Any id that is out of range is padding."""
+    """The ids and the values, with one row for each bag if possible. Padding is out of range."""
     ids, bags = rows._derivation.ids, rows._derivation.bags
     return entries(rows)[0] if ids is None else ids, bags or kernels.Bags(rows.values)
 
 
 def kernel_entries(rows: RowSparse) -> kernels.Entries:
-    """`entries` with their cheapest form."""
+    """The entries as the kernels take them."""
     return kernels.Entries(rows.shape[0], listed(rows)[0], entries(rows)[1], rows._derivation.bags)
 
 
@@ -314,12 +314,12 @@ def parts_of(rows: RowSparse) -> tuple[LookupEntries, ...]:
     return rows._derivation.lookups or (LookupEntries(*entries(rows), entry_counts(rows)),)
 
 
-def final_error(value: Any) -> str | None:
+def final_error(value: object) -> str | None:
     """For an update that is right only if it is applied as it is, the error for a change."""
     return value.error if isinstance(value, FinalArray) else provenance_of(value).final
 
 
-def refuse_final(value: Any) -> None:
+def refuse_final(value: object) -> None:
     """Refuses to change an update that is right only if it is applied as it is."""
     if error := final_error(value):
         raise ChangedUpdateError(error)
@@ -349,14 +349,14 @@ def merge_entries(rows: RowSparse) -> tuple[kernels.Merge, jax.Array]:
 
 
 def merge_each(lists: Iterable[RowSparse]) -> list[tuple[kernels.Merge, jax.Array]]:
-    """`merge_entries` of each, in few calls of a kernel."""
+    """Returns `merge_entries` of each. Like tables share one call of a kernel."""
     return kernels.merge_and_sum(
         [kernels.Entries(x.shape[0], *entries(x), x._derivation.bags) for x in lists]
     )
 
 
 def joined_entries(parts: Sequence[RowSparse]) -> RowSparse:
-    """`concatenate` for plain rows."""
+    """The entries of several RowSparse values of one table, one after another."""
     values = jnp.concatenate([entries(part)[1] for part in parts])
     sealed = jnp.concatenate([part._sealed_ids for part in parts])
     rows = RowSparse._of(sealed, values, parts[0].shape)
@@ -422,7 +422,7 @@ def _checked_scalar(scalar: Any) -> Any:
 
 
 def distinct_rows(rows: RowSparse) -> RowSparse:
-    """`coalesced` for plain rows."""
+    """The distinct rows of one table in order, with their sums in float32 or wider."""
     plan, sums = merge_entries(rows)
     order = jnp.argsort(plan.ids)
     counts = plan.sum(entry_counts(rows))

@@ -92,10 +92,10 @@ class Policy:
         with explaining_stock_optax(grads):
             return fused_apply(self.optimizer, params, state, grads, finite, row_ids)
 
-    def spec(self, types: Any, tables: Collection[str] = ()) -> StateSpec:
+    def spec(self, types: PyTree, tables: Collection[str] = ()) -> StateSpec:
         """The state spec for parameters of `types`. An updater counts as a stateless optimizer."""
 
-        def update(grads: Any, state: Any, params: Any) -> Any:
+        def update(grads: PyTree, state: PyTree, params: PyTree) -> Any:
             merged = jax.tree.map(lambda x, grad: x if grad is None else grad, params, grads)
             return self.apply(params, state, merged)
 
@@ -122,8 +122,8 @@ class Policy:
         return hash((self.optimizer, self.updater, self.compression))
 
 
-def _unaliased(state: Any, params: Any) -> Any:
-    """State may start as a weight itself, or as one array twice; a buffer is donated only once."""
+def _unaliased(state: PyTree, params: PyTree) -> PyTree:
+    """Copies any array of the state that is a weight or a repeat, so that all can be donated."""
     seen = set(map(id, jax.tree.leaves(params)))
 
     def distinct(leaf: Any) -> Any:

@@ -76,6 +76,21 @@ def test_a_large_table_under_a_stock_optimizer_warns():
         jax.jit(optimizer.update).lower(grad, optimizer.init(table))
 
 
+def test_any_link_that_fails_on_rows_is_given_arrays():
+    doubling = optax.stateless(lambda grads, _: jax.tree.map(lambda x: 2 * x, grads))
+    optimizer = jaxkv.partition({0: doubling}, 0)
+
+    np.testing.assert_array_equal(optimizer.update(ROWS, optimizer.init(TABLE))[0][1], [2, 2])
+
+
+def test_a_refusal_of_jaxkvs_own_is_not_tried_again_with_arrays():
+    by_size = optax.masked(optax.scale(2.0), lambda table: len(table) > 2)
+    optimizer = jaxkv.partition({0: jaxkv.lazy(by_size)}, 0)
+
+    with pytest.raises(ValueError, match="number of rows"):
+        optimizer.update(ROWS, optimizer.init(TABLE))
+
+
 def by_name(params):
     return jax.tree.map_with_path(lambda path, _: LABELS[path[0].key], params)
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxkv.core import by_name
+from jaxkv.core import PyTree, Shape, by_name
 from jaxkv.core.tracing import NO_TAGS, is_traced, propagate
 from jaxkv.optim.catch_up import MOVES_ABSENT_ROWS, refusal
 from jaxkv.sparse import provenance_of, with_provenance
@@ -33,9 +33,9 @@ def omitting_rows(update: Any, grad: Any, moves: bool | Callable[[], bool]) -> A
 
 
 def moves_absent_rows(
-    tx: optax.GradientTransformation, types: Any, owners: Sequence[str | None], name: str
+    tx: optax.GradientTransformation, types: PyTree, owners: Sequence[str | None], name: str
 ) -> bool:
-    """For a stock transformation.
+    """Whether a stock transformation moves the rows of the leaf `name` that have a zero gradient.
 
     `types` are the parameters', and `owners` says whose rows each leaf of the state holds.
     """
@@ -54,8 +54,8 @@ def moves_absent_rows(
     return has_faded or bool(np.any(np.asarray(jax.tree.leaves(updates)[leaf])))
 
 
-def _reads_weight(tx: optax.GradientTransformation, types: Any, leaf: int) -> bool:
-    """By the program and not by a trial, since a decay may follow a schedule that starts at 0."""
+def _reads_weight(tx: optax.GradientTransformation, types: PyTree, leaf: int) -> bool:
+    """Whether a leaf's update depends on a weight. A trial would miss a decay that starts at 0."""
     program = jax.make_jaxpr(lambda g, s, p: tx.update(g, s, p)[0])(
         types, jax.eval_shape(tx.init, types), types
     )
@@ -64,5 +64,5 @@ def _reads_weight(tx: optax.GradientTransformation, types: Any, leaf: int) -> bo
     return bool(propagate(program, inputs)[leaf])
 
 
-def _few_rows(shape: tuple[int, ...]) -> tuple[int, ...]:
+def _few_rows(shape: Shape) -> Shape:
     return (_ROWS, *shape[1:]) if shape else shape

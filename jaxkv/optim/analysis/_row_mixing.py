@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from jaxkv.core import is_float, ordering, rowwise
-from jaxkv.core.tracing import Equation, Var, is_traced, jaxprs
+from jaxkv.core.tracing import Atom, Equation, Program, Var, is_traced, jaxprs
 
 _ID_PLUMBING = ("broadcast_in_dim", "convert_element_type", "reshape", "select_n", "squeeze")
 
@@ -18,7 +18,7 @@ IsTrusted = Callable[[Equation], bool]
 
 
 def find_row_mixing(
-    program: Any, row_counts: Collection[int], is_trusted: IsTrusted = lambda _: False
+    program: Program, row_counts: Collection[int], is_trusted: IsTrusted = lambda _: False
 ) -> str | None:
     """Names the first operation that is not known to treat each row alike and by itself."""
     if any(_varies_by_row(constant, row_counts) for constant in _constants(program)):
@@ -30,7 +30,10 @@ def find_row_mixing(
 
 
 def find_use_of_ids(
-    program: Any, entry_counts: Collection[int], row_counts: Collection[int], is_trusted: IsTrusted
+    program: Program,
+    entry_counts: Collection[int],
+    row_counts: Collection[int],
+    is_trusted: IsTrusted,
 ) -> str | None:
     """Names the first operation that does more with a gradient's ids than index or spot padding."""
     for equation in _equations(program, is_trusted):
@@ -50,7 +53,7 @@ def find_use_of_ids(
     return None
 
 
-def uses_values(program: Any, entries: int, is_trusted: IsTrusted) -> bool:
+def uses_values(program: Program, entries: int, is_trusted: IsTrusted) -> bool:
     """Whether any operation takes floats for each of a gradient's entries."""
     simple = (e for e in _equations(program, is_trusted) if not jaxprs.inner_programs(e))
     return any(_row_axes(x, [entries]) and is_float(x.aval) for e in simple for x in e.invars)
@@ -62,8 +65,8 @@ def reads_entries(equation: Equation, entry_counts: Collection[int]) -> bool:
     return is_indexing and bool(_row_axes(equation.invars[1], entry_counts))
 
 
-def arithmetic_of(program: Any, is_trusted: IsTrusted = lambda _: False) -> list[str]:
-    """A program's arithmetic and numbers. They differ with the rows only if it goes by those."""
+def arithmetic_of(program: Program, is_trusted: IsTrusted = lambda _: False) -> list[str]:
+    """Lists a program's arithmetic and numbers, to compare its traces for two numbers of rows."""
     found = []
     for equation in _equations(program, is_trusted):
         name = equation.primitive.name
@@ -75,14 +78,14 @@ def arithmetic_of(program: Any, is_trusted: IsTrusted = lambda _: False) -> list
     return found + [repr(np.unique(np.asarray(x)).tolist()) for x in numbers]
 
 
-def axis_sizes(program: Any) -> set[int]:
+def axis_sizes(program: Program) -> set[int]:
     """The size of every axis in a program."""
     atoms = (atom for e in _equations(program, lambda _: False) for atom in [*e.invars, *e.outvars])
     inputs = jaxprs.open_program(program)[0].invars
     return {size for atom in (*inputs, *atoms) for size in jaxprs.shape_of(atom)}
 
 
-def _equations(program: Any, is_trusted: IsTrusted) -> Iterator[Equation]:
+def _equations(program: Program, is_trusted: IsTrusted) -> Iterator[Equation]:
     for equation in jaxprs.open_program(program)[0].eqns:
         if not jaxprs.is_in_scope(equation, ordering.KEEPS_ROWS_APART) and not is_trusted(equation):
             yield equation
@@ -90,7 +93,7 @@ def _equations(program: Any, is_trusted: IsTrusted) -> Iterator[Equation]:
                 yield from _equations(inner, is_trusted)
 
 
-def _constants(program: Any, is_trusted: IsTrusted = lambda _: False) -> Iterator[Any]:
+def _constants(program: Program, is_trusted: IsTrusted = lambda _: False) -> Iterator[Any]:
     yield from jaxprs.open_program(program)[1]
     for equation in _equations(program, is_trusted):
         yield from (a.val for a in equation.invars if not isinstance(a, Var) and jaxprs.shape_of(a))
@@ -117,11 +120,11 @@ def _keeps_rows_apart(equation: Equation, row_counts: Collection[int]) -> bool:
     return rowwise.operand_axes(equation, outputs[0][0]) == [next(iter(x), None) for x in inputs]
 
 
-def _row_axes(atom: Any, row_counts: Collection[int]) -> list[int]:
+def _row_axes(atom: Atom, row_counts: Collection[int]) -> list[int]:
     return [axis for axis, size in enumerate(jaxprs.shape_of(atom)) if size in row_counts]
 
 
-def _is_signed(atom: Any) -> bool:
+def _is_signed(atom: Atom) -> bool:
     return getattr(getattr(atom.aval, "dtype", None), "kind", "") == "i"
 
 

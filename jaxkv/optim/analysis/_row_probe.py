@@ -13,9 +13,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 
-from jaxkv.core import by_name, is_trainable, map_with_name
-from jaxkv.core.tracing import Equation, is_traced, jaxprs
+from jaxkv.core import PyTree, by_name, is_trainable, map_with_name
+from jaxkv.core.tracing import Equation, Program, is_traced, jaxprs
 from jaxkv.kernels import xla_only
 from jaxkv.optim.step import RULE
 from jaxkv.sparse import TOTALS, RowSparse
@@ -38,7 +39,7 @@ _PACKAGE = f"{Path(__file__).parents[2]}{os.sep}"
 _LEAST_ENTRIES = 37
 
 
-def resized(types: Any, sizes: RowCounts) -> Any:
+def resized(types: PyTree, sizes: RowCounts) -> PyTree:
     """The shapes and dtypes of parameters with other numbers of rows."""
 
     def resize(name: str, like: Any) -> jax.ShapeDtypeStruct:
@@ -49,9 +50,12 @@ def resized(types: Any, sizes: RowCounts) -> Any:
 
 
 def first_step(
-    optimizer: Any, params: Any, sparse: Collection[str] = (), entries: int = _LEAST_ENTRIES
+    optimizer: optax.GradientTransformation,
+    params: PyTree,
+    sparse: Collection[str] = (),
+    entries: int = _LEAST_ENTRIES,
 ) -> tuple[Any, Any]:
-    """The step to trace, which shows all that an optimizer does with rows."""
+    """An optimizer's first update, with RowSparse gradients for the leaves named in `sparse`."""
 
     def gradient(name: str, weight: jax.Array) -> Any:
         if name not in sparse:
@@ -76,8 +80,8 @@ class RowProbe:
 
     def __init__(
         self,
-        optimizer: Any,
-        types: Any,
+        optimizer: optax.GradientTransformation,
+        types: PyTree,
         tables: Collection[str],
         sparse: Collection[str] = (),
         are_aligned: bool = True,
@@ -110,7 +114,7 @@ class RowProbe:
         return find_row_mixing(self._marked, {*self._markers.values()}, is_trusted)
 
     def goes_by_size(self, sizes: RowCounts) -> bool:
-        """Whether the arithmetic is another when tables have these numbers of rows."""
+        """Whether the arithmetic changes when tables have these numbers of rows."""
         return resized(self._types, sizes) != self._types and self._differs(self._attempt(sizes))
 
     def dense_dependence(
@@ -130,7 +134,7 @@ class RowProbe:
         return _BY_SIZE if by_size else None
 
     def sparse_dependence(self, may_mix_entries: bool) -> str | None:
-        """The same for what code other than jaxkv's own does with a RowSparse."""
+        """Says how a user's code depends on a RowSparse's other rows, their order or number."""
         if (marked := self._marked) is None:
             return _BY_SIZE
         rows = {*self._markers.values()}
@@ -155,7 +159,7 @@ class RowProbe:
         return _BY_SIZE if differs(-1) and differs(1) else None
 
     def needs_all_entries(self) -> bool:
-        """Whether it could tell if a RowSparse's entries were summed, and split by their rows."""
+        """Whether its result changes if a RowSparse's repeats are summed and its rows split up."""
         if (marked := self._marked) is None:
             return True
         rows = {*self._markers.values()}
@@ -178,7 +182,7 @@ class RowProbe:
     def _marked(self) -> Any:
         return self._attempt(self._markers)
 
-    def _differs(self, program: Any) -> bool:
+    def _differs(self, program: Program) -> bool:
         expected = arithmetic_of(self._whole, _keeps_lists)
         return program is None or arithmetic_of(program, _keeps_lists) != expected
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxkv.core import flatten, holds, is_narrow, is_trainable
+from jaxkv.core import PyTree, flatten, holds, is_narrow, is_trainable
 from jaxkv.core.tracing import is_traced
 from jaxkv.optim.settings import Options
 from jaxkv.optim.step import Block, Context, Rule, Slots, step_leaf
@@ -26,7 +26,7 @@ class Backlog(NamedTuple):
     """
 
     history: History
-    lags: Any
+    lags: PyTree
 
     def emptied(self) -> "Backlog":
         """The backlog of leaves that have all caught up.
@@ -47,18 +47,18 @@ class CatchUpState(NamedTuple):
 
     count: jax.Array  # type: ignore[assignment]  # Optax's name; it hides `tuple.count`.
     slots: dict[str, Any]
-    master: Any
+    master: PyTree
     scalars: Slots
     backlogs: dict[str, Backlog]
 
 
-def lags(opt_state: Any) -> bool:
+def lags(opt_state: PyTree) -> bool:
     """Whether a state is of an optimizer that catches up. This looks at no array."""
     return holds(opt_state, CatchUpState)
 
 
 def new_backlogs(
-    rule: Rule, options: Options, params: Any, settings: Sequence[dict[str, Any]]
+    rule: Rule, options: Options, params: PyTree, settings: Sequence[dict[str, Any]]
 ) -> dict[str, Backlog]:
     """The backlogs of new weights. `settings` has the per-leaf settings of each."""
     weights, structure = flatten(params, is_gradient_leaf)

@@ -158,7 +158,7 @@ def _step_rows(
 
 
 def _missed_by_rows(lag: Lag, history: History, ids: jax.Array) -> Missed:
-    """The steps that some rows missed, read in a `cond` so that one result stands for all."""
+    """The steps that some rows missed. The `cond` makes all its reads one operation to wait for."""
 
     def read() -> Missed:
         return lag.missed(take_rows(lag.last_step, ids), history)

@@ -114,5 +114,5 @@ def _size_series(divisor: Divisor, count: jax.Array) -> tuple[jax.Array, jax.Arr
 
 
 def _dynamics(rule: Rule) -> ZeroGradient:
-    assert rule.zero_gradient is not None  # `check_exact` has seen to it.
+    assert rule.zero_gradient is not None  # `check_exact` refuses a rule without one.
     return rule.zero_gradient

@@ -10,6 +10,7 @@ import optax
 
 from jaxkv import sparse
 from jaxkv.core import (
+    PyTree,
     by_name,
     flatten,
     is_function,
@@ -46,7 +47,7 @@ class OptimizerState(NamedTuple):
 
     count: jax.Array  # type: ignore[assignment]  # Optax's name; it hides `tuple.count`.
     slots: dict[str, Any]
-    master: Any
+    master: PyTree
     scalars: Slots
 
 
@@ -75,7 +76,7 @@ def build(
     catches_up = options.sparse_mode == "catch_up" and not is_idle
     state_type = CatchUpState if catches_up else OptimizerState
 
-    def init(params: Any) -> OptimizerState | CatchUpState:
+    def init(params: PyTree) -> OptimizerState | CatchUpState:
         def for_each_weight(make: Any) -> Any:
             return jax.tree.map(
                 lambda leaf: make(_as_weight(leaf)) if is_trainable(leaf) else None,
@@ -101,9 +102,14 @@ def build(
 
     @takes_rows
     def update(
-        grads: Any, state: Any, params: Any = None, *, row_ids: Any = None, **for_others: Any
-    ) -> tuple[Any, Any]:
-        """`row_ids` has the context's by leaf name. A chain hands all keywords to each link."""
+        grads: PyTree,
+        state: PyTree,
+        params: PyTree = None,
+        *,
+        row_ids: Any = None,
+        **for_others: Any,
+    ) -> tuple[PyTree, PyTree]:
+        """`row_ids` gives `Context.row_ids` by leaf name. Other keywords are for other links."""
         named = by_name(grads, sparse.is_gradient_leaf)
         _, structure = flatten(grads, sparse.is_gradient_leaf)
         _check_state(state, state_type, rule)
@@ -208,13 +214,13 @@ def _as_weight(leaf: Any) -> jax.Array:
     return jnp.asarray(leaf, jnp.result_type(leaf))  # Not weakly typed, or step 2 would recompile.
 
 
-def _refuse_sparse_weight(leaf: Any) -> bool:
+def _refuse_sparse_weight(leaf: object) -> bool:
     if is_row_sparse(leaf):
         raise TypeError("A weight cannot be a RowSparse; only gradients are. Call `.todense()`.")
     return False
 
 
-def _check_state(state: Any, state_type: Any, rule: Rule) -> None:
+def _check_state(state: PyTree, state_type: Any, rule: Rule) -> None:
     if not isinstance(state, state_type) or set(state.slots) != set(rule.slots):
         expected = "an OptimizerState" if state_type is OptimizerState else "a CatchUpState"
         found = list(state.slots) if isinstance(state, state_type) else type(state).__name__
@@ -224,7 +230,7 @@ def _check_state(state: Any, state_type: Any, rule: Rule) -> None:
         )
 
 
-def _leaves_with_state(structure: Any, state: Any, params: Any) -> list[Block]:
+def _leaves_with_state(structure: Any, state: PyTree, params: PyTree) -> list[Block]:
     weights = [None] * structure.num_leaves
     if params is not None:
         weights = sparse.aligned_leaves(structure, params, "the parameters have")
@@ -239,7 +245,9 @@ def _leaves_with_state(structure: Any, state: Any, params: Any) -> list[Block]:
     ]
 
 
-def _settings_by_leaf(prefixes: Mapping[str, Any], grads: Any, params: Any) -> list[dict[str, Any]]:
+def _settings_by_leaf(
+    prefixes: Mapping[str, Any], grads: PyTree, params: PyTree
+) -> list[dict[str, Any]]:
     structure: Any = jax.tree.structure(grads, sparse.is_gradient_leaf)
     settings: list[dict[str, Any]] = [{} for _ in range(structure.num_leaves)]
     numbered = structure.unflatten(range(structure.num_leaves))

@@ -6,9 +6,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import lax
 
-from jaxkv.core import by_name, flatten, holds, map_nodes, map_with_name, types_of
+from jaxkv.core import PyTree, by_name, flatten, holds, map_nodes, map_with_name, types_of
 from jaxkv.core.rowwise import in_pieces
 from jaxkv.optim.catch_up import Backlog, Lag, lags
 from jaxkv.optim.step import LISTED_WITHOUT_ENTRIES, Pending
@@ -19,18 +20,18 @@ from ._spec import Role, StateSpec
 _NEW_ROW = np.uint32(2**32 - 1)
 
 
-def with_backlogs_of(new: Any, settled: Any) -> Any:
+def with_backlogs_of(new: Any, settled: Any) -> PyTree:
     """A settled state with the empty histories of a `new` one, which are the same anywhere."""
     is_backlog = lambda node: isinstance(node, Backlog)  # noqa: E731
     return jax.tree.map(lambda a, b: a if is_backlog(a) else b, new, settled, is_leaf=is_backlog)
 
 
-def _with_last_steps(change: Callable[[Any], Any], tree: Any) -> Any:
+def _with_last_steps(change: Callable[[Any], Any], tree: PyTree) -> Any:
     """Applies `change` to each array that says when the rows of a table were last stepped."""
     return map_nodes(Lag, lambda x: x._replace(last_step=jax.tree.map(change, x.last_step)), tree)
 
 
-def with_new_rows_up_to_date(restore: Callable[[Any], Any], template: Any) -> Any:
+def with_new_rows_up_to_date(restore: Callable[[Any], Any], template: PyTree) -> PyTree:
     """`restore(template)`, where rows that come from the template count as up to date."""
 
     def mark(steps: Any) -> Any:
@@ -46,8 +47,8 @@ def with_new_rows_up_to_date(restore: Callable[[Any], Any], template: Any) -> An
 
 
 def relisted(
-    tree: Any, to_host: Callable[[Any], np.ndarray], place: Callable[[np.ndarray, Any], Any]
-) -> Any:
+    tree: PyTree, to_host: Callable[[Any], np.ndarray], place: Callable[[np.ndarray, Any], Any]
+) -> PyTree:
     """`tree` in which `accumulate` lists its pending rows at the places where they now are.
 
     A list does not go by row, so it is wrong once rows have been repeated or split anew. One
@@ -91,7 +92,13 @@ def relisted(
     return map_nodes(Pending, relist, tree) if holds(tree, Pending) else tree
 
 
-def stored_rows(optimizer: Any, params: Any, state: Any, name: str, ids: jax.Array) -> list[Any]:
+def stored_rows(
+    optimizer: optax.GradientTransformation,
+    params: PyTree,
+    state: PyTree,
+    name: str,
+    ids: jax.Array,
+) -> list[Any]:
     """Some rows of one table as they are stored, and then those of each array of their state."""
     leaves = jax.tree.leaves(state)
     own = [leaves[index] for index in _by_row(optimizer, params, state, name)]
@@ -99,8 +106,13 @@ def stored_rows(optimizer: Any, params: Any, state: Any, name: str, ids: jax.Arr
 
 
 def with_stored_rows(
-    optimizer: Any, params: Any, state: Any, name: str, ids: jax.Array, rows: Sequence[Any]
-) -> tuple[Any, Any]:
+    optimizer: optax.GradientTransformation,
+    params: PyTree,
+    state: PyTree,
+    name: str,
+    ids: jax.Array,
+    rows: Sequence[Any],
+) -> tuple[PyTree, PyTree]:
     """The inverse of `stored_rows`, for distinct ids. Padding changes nothing."""
     leaves, structure = flatten(state)
     for index, own in zip(_by_row(optimizer, params, state, name), rows[1:], strict=True):
@@ -110,8 +122,13 @@ def with_stored_rows(
 
 
 def reset_rows(
-    optimizer: Any, params: Any, state: Any, name: str, ids: jax.Array, rows: jax.Array
-) -> tuple[Any, Any]:
+    optimizer: optax.GradientTransformation,
+    params: PyTree,
+    state: PyTree,
+    name: str,
+    ids: jax.Array,
+    rows: jax.Array,
+) -> tuple[PyTree, PyTree]:
     """Gives the distinct `ids` of one table new weights, and the state that `init` gives those.
 
     They count as up to date, and a gradient that is pending for one becomes zero.
@@ -131,7 +148,12 @@ def reset_rows(
 
 
 def first_state_of_rows(
-    optimizer: Any, types: Any, name: str, indices: Sequence[int], ids: jax.Array, rows: jax.Array
+    optimizer: optax.GradientTransformation,
+    types: PyTree,
+    name: str,
+    indices: Sequence[int],
+    ids: jax.Array,
+    rows: jax.Array,
 ) -> dict[int, jax.Array]:
     """The rows `ids` of some arrays of a new state, by their numbers, if the weights are `rows`.
 
@@ -156,7 +178,9 @@ def first_state_of_rows(
     )
 
 
-def _by_row(optimizer: Any, params: Any, state: Any, name: str) -> list[int]:
+def _by_row(
+    optimizer: optax.GradientTransformation, params: PyTree, state: PyTree, name: str
+) -> list[int]:
     """The numbers of the state's arrays that have an entry for each row of a table."""
     if state is None:
         return []

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from jaxkv.core import PyTree
 from jaxkv.optim.step import AccumulateState
 
 _GATHERING = AccumulateState, optax.MultiStepsState, optax.ApplyEvery
@@ -16,7 +17,7 @@ _KINDS = *_GATHERING, optax.ApplyIfFiniteState
 
 
 class Unapplied(NamedTuple):
-    """Of several wrappers, as under `partition`, the one with the most counts.
+    """The gradients that an optimizer has not applied. Of several wrappers, the largest count.
 
     Attributes:
         dropped: How many gradients `apply_if_finite` has ever found not to be finite.
@@ -27,8 +28,8 @@ class Unapplied(NamedTuple):
     gathered: int = 0
 
 
-def unapplied(tree: Any) -> Unapplied:
-    """The counts for the optimizer states in a tree. This waits for them."""
+def unapplied(tree: PyTree) -> Unapplied:
+    """Reads the counts from the optimizer states in a tree, and waits for the device to do so."""
     dropped = gathered = 0
     for state in _wrappers(tree):
         if isinstance(state, optax.ApplyIfFiniteState):
@@ -39,14 +40,14 @@ def unapplied(tree: Any) -> Unapplied:
     return Unapplied(dropped, gathered)
 
 
-def _wrappers(tree: Any) -> Iterator[Any]:
+def _wrappers(tree: PyTree) -> Iterator[Any]:
     for node in jax.tree.leaves(tree, lambda node: isinstance(node, _KINDS)):
         if isinstance(node, _KINDS):
             yield node
             yield from _wrappers(list(node))
 
 
-def with_learning_rate(opt_state: Any, learning_rate: float) -> Any:
+def with_learning_rate(opt_state: PyTree, learning_rate: float) -> PyTree:
     """Sets the one rate that `optax.inject_hyperparams` put in a state."""
     holders = list(filter(_holds_rate, jax.tree.leaves(opt_state, _holds_rate)))
     if len(holders) != 1:
@@ -63,15 +64,15 @@ def with_learning_rate(opt_state: Any, learning_rate: float) -> Any:
     return jax.tree.map(lambda x: changed if x is holder else x, opt_state, is_leaf=_holds_rate)
 
 
-def injected(opt_state: Any) -> list[Any]:
+def injected(opt_state: PyTree) -> list[Any]:
     """The values that `optax.inject_hyperparams` keeps in a state, but for those of schedules."""
     found: list[Any] = []
     _map_injected(lambda value: found.append(value) or value, opt_state)  # type: ignore[func-returns-value]
     return found
 
 
-def with_injected(opt_state: Any, values: Mapping[int, Any]) -> Any:
-    """Sets some of them, by their places in that list."""
+def with_injected(opt_state: PyTree, values: Mapping[int, Any]) -> PyTree:
+    """Sets some injected values, given by their places in the list that `injected` returns."""
     places = itertools.count()
     return _map_injected(
         lambda old: _set_to(values[place], old) if (place := next(places)) in values else old,
@@ -79,7 +80,7 @@ def with_injected(opt_state: Any, values: Mapping[int, Any]) -> Any:
     )
 
 
-def _map_injected(function: Callable[[Any], Any], tree: Any) -> Any:
+def _map_injected(function: Callable[[Any], Any], tree: PyTree) -> Any:
     def visit(node: Any) -> Any:
         if not _is_injected(node):
             return node

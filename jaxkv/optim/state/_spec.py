@@ -6,8 +6,9 @@ from collections.abc import Collection
 from typing import Any
 
 import jax
+import optax
 
-from jaxkv.core import by_name, holds
+from jaxkv.core import PyTree, Shape, by_name, holds
 from jaxkv.optim.analysis import RowCounts, RowProbe, first_step, resized
 from jaxkv.optim.catch_up import CatchUpState
 from jaxkv.optim.step import Pending
@@ -29,14 +30,18 @@ class StateSpec:
     Each answer comes from tracing the optimizer, and only when it is first asked for.
 
     Args:
-        optimizer: Any optax transformation.
+        optimizer: optax.GradientTransformation optax transformation.
         types: The shapes and dtypes of the parameters.
         tables: The names of the leaves in question. The state of any other counts as shared.
         are_aligned: As for `RowProbe`.
     """
 
     def __init__(
-        self, optimizer: Any, types: Any, tables: Collection[str], are_aligned: bool = True
+        self,
+        optimizer: optax.GradientTransformation,
+        types: PyTree,
+        tables: Collection[str],
+        are_aligned: bool = True,
     ) -> None:
         self.optimizer, self.types, self._are_aligned = optimizer, types, are_aligned
         self._rows = {name: x.shape[0] for name, x in by_name(types).items() if name in tables}
@@ -44,7 +49,7 @@ class StateSpec:
         self._grown = {name: self._rows[name] + more for more, name in self._growth.items()}
 
     @functools.cached_property
-    def state_types(self) -> Any:
+    def state_types(self) -> PyTree:
         """The shapes and dtypes of the state."""
         return jax.eval_shape(self.optimizer.init, self.types)
 
@@ -52,7 +57,7 @@ class StateSpec:
     def owners(self) -> list[Any]:
         """For each array of the state, the name of the table that it grows with, or None."""
         before, after = self._shapes({}), self._shapes(self._grown)
-        if len(before) != len(after):  # `goes_by_row` tells.
+        if len(before) != len(after):  # `goes_by_row` then refuses it.
             return [None] * len(before)
         pairs = zip(before, after, strict=True)
         return [self._growth.get(new[0] - old[0]) if old and new else None for old, new in pairs]
@@ -81,7 +86,7 @@ class StateSpec:
         return RowProbe(self.optimizer, self.types, self._rows, are_aligned=self._are_aligned)
 
     def sparse_mixing(self, sparse: Collection[str], may_mix_entries: bool) -> str | None:
-        """Says how it does so, if the leaves named in `sparse` have sparse gradients."""
+        """Says how the optimizer mixes rows when the leaves in `sparse` have sparse gradients."""
         if not (tables := self._rows.keys() & sparse):
             return None
         try:
@@ -106,7 +111,7 @@ class StateSpec:
             return False
 
     def is_lazy(self, sparse: Collection[str]) -> bool:
-        """Whether a step with such gradients changes no other rows of them than it lists."""
+        """Whether a step changes only the listed rows, when these leaves have sparse gradients."""
         if holds(self.state_types, (CatchUpState, Pending)):
             return False
         try:
@@ -116,7 +121,7 @@ class StateSpec:
         named = by_name(updates, is_row_sparse)
         return all(is_row_sparse(named.get(name)) for name in sparse)
 
-    def _shapes(self, sizes: RowCounts) -> list[tuple[int, ...]]:
+    def _shapes(self, sizes: RowCounts) -> list[Shape]:
         state = self.state_types
         if sizes:
             state = jax.eval_shape(self.optimizer.init, resized(self.types, sizes))

@@ -32,7 +32,7 @@ def update_if(
     This is a `cond`, since XLA would copy every table of the state to serve a `where`.
     """
 
-    def keeping_types(state: Any) -> tuple[Any, Any]:
+    def keeping_types(state: PyTree) -> tuple[PyTree, PyTree]:
         updates, new_state = update(state)
         new_state = jax.tree.map(_typed_like, new_state, state)
         return _without_state(updates, new_state), new_state
@@ -40,15 +40,15 @@ def update_if(
     # Both branches call it, and share one trace. Outside `jit`, it would be compiled at every call.
     stepped = jax.jit(keeping_types) if is_traced(condition) else keeping_types
 
-    def vary(tree: Any, like: Any) -> Any:
+    def vary(tree: PyTree, like: Any) -> Any:
         return jax.tree.map(lambda x, other: varying_like(x, other, condition), tree, like)
 
-    def step(state: Any) -> tuple[Any, Any]:
+    def step(state: PyTree) -> tuple[PyTree, PyTree]:
         with jax.named_scope(jaxprs.ACROSS_ROWS):
             updates, new_state = stepped(state)
         return vary(updates, updates), vary(new_state, state)
 
-    def rest(state: Any) -> tuple[Any, Any]:
+    def rest(state: PyTree) -> tuple[PyTree, PyTree]:
         updates, new_state = stepped(state)  # Only their types are used, so XLA drops the work.
         return vary(_zeros_like(updates), updates), vary(state, new_state)
 
@@ -77,7 +77,7 @@ def _typed_like(new: Any, old: Any) -> Any:
     return jnp.asarray(new, jnp.result_type(old)) if is_widened else new
 
 
-def _without_state(updates: Any, state: Any) -> Any:
+def _without_state(updates: PyTree, state: PyTree) -> PyTree:
     """Takes out the tables that accumulated updates share with the state.
 
     A `cond` that returned one array twice would copy it.
@@ -87,6 +87,6 @@ def _without_state(updates: Any, state: Any) -> Any:
     return map_nodes(PendingRows, detach, updates)
 
 
-def _with_state(updates: Any, state: Any) -> Any:
+def _with_state(updates: PyTree, state: PyTree) -> PyTree:
     leaves = jax.tree.leaves(state)
     return map_nodes(_InState, lambda shared: leaves[shared.index], updates)

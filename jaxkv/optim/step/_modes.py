@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jaxkv import sparse
 from jaxkv.core import ordering, sum_dtype, widen
 from jaxkv.optim.settings import Options
-from jaxkv.sparse import RowSparse
+from jaxkv.sparse import Gradient, RowSparse
 
 from ._rounds import PendingRows, first_round, fold_rows, map_rows
 from ._rule import Context
@@ -36,8 +36,8 @@ def step_leaves(jobs: Sequence[Job]) -> list[tuple[Any, Block]]:
     ]
 
 
-def step_leaf(context: Context, grad: Any, leaf: Block) -> tuple[Any, Block]:
-    """`step_leaves` for one."""
+def step_leaf(context: Context, grad: Gradient | None, leaf: Block) -> tuple[Any, Block]:
+    """Returns one leaf's update, and the leaf with its new state."""
     return step_leaves([(context, grad, leaf)])[0]
 
 
@@ -45,7 +45,7 @@ def _is_lazy(context: Context, grad: Any) -> bool:
     return isinstance(grad, RowSparse) and context.options.sparse_mode != "dense"
 
 
-def _step_dtype(grad: Any, leaf: Block) -> jnp.dtype:
+def _step_dtype(grad: Gradient, leaf: Block) -> jnp.dtype:
     return sum_dtype(jnp.result_type((grad if leaf.weight is None else leaf.weight).dtype, float))
 
 
@@ -82,7 +82,7 @@ def _step_alone(context: Context, grad: Any, leaf: Block) -> tuple[Any, Block]:
 def _with_whole_norms(
     step: Callable[[RowSparse, Context], Any], grad: PendingRows, context: Context
 ) -> tuple[PendingRows, Context]:
-    """The gradient, and the context under which norms cover all rounds. Each takes a pass."""
+    """Works out each of a rule's norms in a pass over all rounds, for a context to hand out."""
     totals: list[jax.Array] = []
 
     def knowing_totals(parts: list[jax.Array]) -> Context:
@@ -121,11 +121,11 @@ def write_rows(leaf: Block, ids: jax.Array, old: Block, new: Block) -> Block:
 @jax.named_scope(ordering.KEEPS_ROWS_APART)
 @functools.partial(jax.jit, static_argnums=0)
 def _row_places(num_rows: int) -> jax.Array:
-    """The places of all rows. Rules use them through `row_ids`, which knows the layout."""
+    """The places of all rows. Rules turn them into ids with `row_ids`, which knows the layout."""
     return jnp.arange(num_rows, dtype=jnp.int32)
 
 
-def _all_rows(grad: Any, options: Options, dtype: jnp.dtype) -> BlockGradient:
+def _all_rows(grad: Gradient, options: Options, dtype: jnp.dtype) -> BlockGradient:
     ids = _row_places(grad.shape[0]) if grad.shape else jnp.int32(0)
     if not isinstance(grad, RowSparse):
         return BlockGradient(widen(grad).astype(dtype), ids)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxkv import sparse
-from jaxkv.core import ordering, sum_dtype
+from jaxkv.core import PyTree, ordering, sum_dtype
 from jaxkv.core.tracing import jaxprs
 from jaxkv.sparse import RowSparse, put_rows, take_rows
 
@@ -96,4 +96,4 @@ class AccumulateState(NamedTuple):
 
     mini_step: jax.Array
     pending: Any
-    inner_state: Any
+    inner_state: PyTree

@@ -13,7 +13,7 @@ from jaxkv.sparse import mesh_of
 
 
 def required(holds: Any, error: str) -> Any:
-    """`holds`, or else the error. The step must use the result, or XLA drops the check.
+    """Returns `holds`, or raises the error. The step must use the result, or XLA drops the check.
 
     A compiled program fails as a whole, so none of its results can be used or saved. It calls
     Python only to fail.

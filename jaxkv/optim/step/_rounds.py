@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxkv import sparse
-from jaxkv.core import LARGE_TABLE, flatten, ordering, warn
+from jaxkv.core import LARGE_TABLE, PyTree, flatten, ordering, warn
 from jaxkv.core.tracing import NO_TAGS, is_traced, jaxprs, propagate
 from jaxkv.sparse import Derivation, Provenance, RowSparse, RowSparseType, is_row_sparse
 
@@ -95,7 +95,7 @@ class PendingRows(RowSparse):
         return self._whole()._values
 
     def _whole(self) -> RowSparse:
-        """The plain value, for code that knows nothing of rounds."""
+        """All the rows as one plain RowSparse, for code that knows nothing of rounds."""
         if is_traced(self._arrays):
             _warn_of_cost("reads the entries of")
         return self.part(0, self.shape[0])
@@ -151,13 +151,13 @@ class PendingRows(RowSparse):
         return self
 
 
-def is_pending(value: Any) -> bool:
+def is_pending(value: object) -> bool:
     """Whether a gradient or an update has to be worked through in rounds."""
     return isinstance(value, PendingRows)
 
 
 def first_round(rows: Any) -> Any:
-    """A plain value of the shape that each round has. Anything else comes back as it is."""
+    """The first round of pending rows, as a plain RowSparse. Anything else comes back as it is."""
     return rows.part(0, rows.round_size) if is_pending(rows) else rows
 
 
@@ -229,7 +229,9 @@ def in_rounds(
     return structure.unflatten(loop(count, constants, leaves))
 
 
-def update_in_place(update: Callable[[Any], tuple[Any, Any]], grads: Any) -> tuple[Any, Any, Any]:
+def update_in_place(
+    update: Callable[[Any], tuple[Any, Any]], grads: PyTree
+) -> tuple[Any, Any, Any]:
     """Calls `update`, and returns its updates, its state, and what became of `grads`.
 
     A gradient's arrays may have been written over. XLA would copy them if the old ones were kept.
@@ -259,7 +261,7 @@ def _rewritten(array: jax.Array, result: jax.Array) -> jax.Array:
     return sparse.put_rows(array, padding, jnp.zeros((2, *array.shape[1:]), array.dtype))
 
 
-def _constant_updates(update: Callable[[Any], tuple[Any, Any]], grads: Any) -> list[bool]:
+def _constant_updates(update: Callable[[Any], tuple[Any, Any]], grads: PyTree) -> list[bool]:
     """For each gradient, whether the number of rows in its update is written into the program."""
     structure: Any = jax.tree.structure(grads, is_row_sparse)
 

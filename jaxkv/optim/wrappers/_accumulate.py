@@ -8,7 +8,15 @@ import jax.numpy as jnp
 import optax
 
 from jaxkv import sparse
-from jaxkv.core import by_name, check_count, flatten_with_path, is_trainable, ordering, types_of
+from jaxkv.core import (
+    PyTree,
+    by_name,
+    check_count,
+    flatten_with_path,
+    is_trainable,
+    ordering,
+    types_of,
+)
 from jaxkv.core.tracing import is_traced
 from jaxkv.optim.analysis import checked_update
 from jaxkv.optim.core import factory
@@ -25,7 +33,7 @@ from jaxkv.optim.step import (
 )
 from jaxkv.sparse import is_row_sparse
 
-_LEAST_ROUND = 4096  # Rows. This many cost little.
+_LEAST_ROUND = 4096  # A round of this many rows costs little.
 _LEFT_OUT = (
     "params{} had gradients earlier in this step of `jaxkv.accumulate`, but None in its last call, "
     "which was compiled to leave it out. Give it zeros or a RowSparse with no entries instead."
@@ -59,7 +67,7 @@ def accumulate(
         _check_size("max_entries", max_entries)
     inner = optax.with_extra_args_support(optimizer)
 
-    def init(params: Any) -> AccumulateState:
+    def init(params: PyTree) -> AccumulateState:
         def empty(leaf: Any) -> Pending | None:
             return pending_rows.nothing_pending(leaf) if is_trainable(leaf) else None
 
@@ -80,7 +88,9 @@ def accumulate(
         rows = pending_rows.listed_rows(pending, 0, min(size, num_rows), 1 / every)
         return sparse.with_provenance(rows, sparse.provenance_of(last))
 
-    def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
+    def update(
+        grads: PyTree, state: PyTree, params: PyTree = None, **extra: Any
+    ) -> tuple[PyTree, PyTree]:
         grads = _without_gaps(inner, grads, state.pending, params)
         named_grads, structure = flatten_with_path(grads, sparse.is_gradient_leaf)
         gathered = sparse.aligned_leaves(structure, state.pending, "the optimizer's state is for")
@@ -134,8 +144,10 @@ def _gathered(name: str, pending: Any, grad: Any) -> Any:
     return rounds.fold_rows(lambda rows, x: pending_rows.with_rows(x, rows), grad, pending)
 
 
-def _without_gaps(optimizer: Any, grads: Any, pending: Any, params: Any) -> Any:
-    """Puts a gradient that adds nothing for each None, if the step then comes out as it should."""
+def _without_gaps(
+    optimizer: optax.GradientTransformation, grads: PyTree, pending: Any, params: PyTree
+) -> PyTree:
+    """Replaces each None with a gradient that adds nothing, where that gives the same step."""
     is_pending = lambda node: isinstance(node, Pending)  # noqa: E731
     named, structure = flatten_with_path(grads, sparse.is_gradient_leaf)
     parts = sparse.aligned_leaves(structure, pending, "the optimizer's state is for")

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import optax
 
 from jaxkv import sparse
-from jaxkv.core import flatten_with_path, is_trainable, ordering, sum_dtype, widen
+from jaxkv.core import PyTree, flatten_with_path, is_trainable, ordering, sum_dtype, widen
 from jaxkv.optim.analysis import AVERAGED, as_final, checked_update, counting_finals
 from jaxkv.optim.catch_up import lags
 from jaxkv.optim.core import factory
@@ -52,8 +52,8 @@ class EmaState(NamedTuple):
 
     count: jax.Array  # type: ignore[assignment]  # Optax's name; it hides `tuple.count`.
     decay: jax.Array
-    gaps: Any
-    inner_state: Any
+    gaps: PyTree
+    inner_state: PyTree
 
 
 @factory
@@ -84,7 +84,7 @@ def ema(optimizer: optax.GradientTransformation, decay: float) -> optax.Gradient
         )
     inner = optax.with_extra_args_support(optimizer)
 
-    def init(params: Any) -> EmaState:
+    def init(params: PyTree) -> EmaState:
         if lags(inner_state := inner.init(params)):
             raise ValueError(
                 'jaxkv.ema has no exact form around sparse_mode="catch_up", under which absent '
@@ -98,7 +98,9 @@ def ema(optimizer: optax.GradientTransformation, decay: float) -> optax.Gradient
         )
         return EmaState(jnp.uint32(0), jnp.asarray(float(decay), float), gaps, inner_state)
 
-    def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
+    def update(
+        grads: PyTree, state: PyTree, params: PyTree = None, **extra: Any
+    ) -> tuple[PyTree, PyTree]:
         if params is None:
             raise ValueError(
                 "jaxkv.ema reads the weights. Pass them: `update(grads, state, params)`."
@@ -112,7 +114,8 @@ def ema(optimizer: optax.GradientTransformation, decay: float) -> optax.Gradient
             sparse.aligned_leaves(structure, x, "the optimizer's state is for") for x in state.gaps
         )
         gaps = list(map(Gap, *parts))
-        count, changes, dense = state.count + 1, [], {}
+        count, changes = state.count + 1, []
+        dense: dict[str, str] = {}  # The error for changing each dense update.
         for i, (path, change) in enumerate(named):
             if sparse.has_gradient(change) and gaps[i].values is not None:
                 error, change = sparse.final_error(change) or AVERAGED, sparse.unchanged(change)
@@ -129,7 +132,7 @@ def ema(optimizer: optax.GradientTransformation, decay: float) -> optax.Gradient
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def averaged(params: Any, state: Any) -> Any:
+def averaged(params: PyTree, state: PyTree) -> PyTree:
     """The average that `ema` keeps of `params`, in the optimizer's `state`."""
     gaps = {_without_variable(path): found for path, found in gaps_in(state)}
     if not gaps:
@@ -153,7 +156,7 @@ def averaged(params: Any, state: Any) -> Any:
     return result
 
 
-def gaps_in(state: Any) -> Iterator[tuple[Any, tuple[Gap, EmaState]]]:
+def gaps_in(state: PyTree) -> Iterator[tuple[Any, tuple[Gap, EmaState]]]:
     """Each leaf's path and gap. Under `partition`, a state has only some of the leaves."""
     for node in jax.tree.leaves(state, lambda node: isinstance(node, EmaState)):
         if isinstance(node, EmaState):

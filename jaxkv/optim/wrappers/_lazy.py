@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from jaxkv import core, sparse
+from jaxkv.core import PyTree
 from jaxkv.core.tracing import jaxprs
 from jaxkv.optim.analysis import (
     as_final,
@@ -54,14 +55,14 @@ def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformation:
 
     check_sizes = functools.cache(_check_sizes)
 
-    def init(params: Any) -> Any:
+    def init(params: PyTree) -> PyTree:
         weights = jax.tree.map(lambda p: _wide(p) if core.is_trainable(p) else None, params)
         leaves, structure = jax.tree.flatten(weights)
         spec_of(structure, _types_of(leaves))
         return tx.init(weights)
 
     @takes_rows
-    def update(grads: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+    def update(grads: PyTree, state: PyTree, params: PyTree = None) -> tuple[PyTree, PyTree]:
         given, weights = core.by_name(grads, sparse.is_gradient_leaf), None
         _, outer = core.flatten(grads, sparse.is_gradient_leaf)
         leaves = sparse.gradient_leaves(grads)
@@ -98,7 +99,9 @@ def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformation:
     return optax.GradientTransformation(init, update)
 
 
-def _on_single_rows(update: Any, spec: StateSpec, grads: Any, state: Any, params: Any) -> Any:
+def _on_single_rows(
+    update: Any, spec: StateSpec, grads: PyTree, state: PyTree, params: PyTree
+) -> Any:
     """Steps stacks that nobody has declared, each as one table of shape `(fields * rows, 1, ...)`.
 
     `init` saw the stacks themselves, so masks that go by rank must see the same rank here.
@@ -136,8 +139,8 @@ def _on_single_rows(update: Any, spec: StateSpec, grads: Any, state: Any, params
     return core.map_with_name(stacked, changes, is_leaf=is_row_sparse), new
 
 
-def _step_in_rounds(spec: StateSpec, grads: _ByName, weights: _ByName | None, state: Any) -> Any:
-    """As `_step`. Each accumulated leaf takes a pass of its own, and XLA drops all else in it."""
+def _step_in_rounds(spec: StateSpec, grads: _ByName, weights: _ByName | None, state: PyTree) -> Any:
+    """Calls `_step`, and once more in a loop over the rounds of each accumulated leaf."""
     tables, structure = core.flatten(state)
     plain = {name: rounds.first_round(grad) for name, grad in grads.items()}
     changes, new_state = _step(spec, plain, weights, state)
@@ -156,7 +159,7 @@ def _step_in_rounds(spec: StateSpec, grads: _ByName, weights: _ByName | None, st
     return changes, structure.unflatten(new_tables)
 
 
-def _step(spec: StateSpec, grads: _ByName, weights: _ByName | None, state: Any) -> Any:
+def _step(spec: StateSpec, grads: _ByName, weights: _ByName | None, state: PyTree) -> Any:
     """Reads the touched rows, steps them as dense arrays, and writes their state back."""
     by_rows = {name: grad for name, grad in grads.items() if is_row_sparse(grad)}
     merged = dict(zip(by_rows, sparse.merge_each(by_rows.values()), strict=True))
@@ -220,12 +223,14 @@ def _check_sizes(spec: StateSpec, rows: tuple[int | None, ...]) -> None:
         )
 
 
-def _refuse_changing_finals(tx: optax.GradientTransformation, types: Any, grads: list[Any]) -> None:
+def _refuse_changing_finals(
+    tx: optax.GradientTransformation, types: PyTree, grads: list[Any]
+) -> None:
     """Refuses to be a later link that changes the updates which must stay as they are."""
     if not any(errors := list(map(sparse.final_error, grads))):
         return
 
-    def update(params: Any) -> Any:
+    def update(params: PyTree) -> Any:
         leaves, structure = core.flatten(params)
         marked = (named_final(x, e, "") if e else x for x, e in zip(leaves, errors, strict=True))
         return tx.update(structure.unflatten(marked), tx.init(params), params)[0], None
@@ -233,7 +238,7 @@ def _refuse_changing_finals(tx: optax.GradientTransformation, types: Any, grads:
     refuse_changed_finals(update, types)
 
 
-def _checked_spec(tx: optax.GradientTransformation, types: Any) -> StateSpec:
+def _checked_spec(tx: optax.GradientTransformation, types: PyTree) -> StateSpec:
     """The spec of `tx`'s state, if `tx` can be lazy."""
     tables = [name for name, like in core.by_name(types).items() if like.shape]
     spec = StateSpec(tx, types, tables, are_aligned=False)

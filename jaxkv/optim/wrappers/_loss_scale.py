@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxkv.core import POSITIVE, Range, check_count, check_number, sum_dtype, widen
+from jaxkv.core import POSITIVE, PyTree, Range, check_count, check_number, sum_dtype, widen
 from jaxkv.core.tracing import is_traced
 from jaxkv.optim.settings import Number
 from jaxkv.sparse import map_gradients
@@ -65,11 +65,11 @@ class DynamicLossScale:
                 check_count(name, value, least=int(name == "period"))
             vars(self)[name] = jnp.asarray(value, jnp.int32 if is_count else jnp.float32)
 
-    def scale(self, loss: Any) -> Any:
+    def scale(self, loss: Any) -> PyTree:
         """Multiplies a loss, or a tree of them, by the scale, in float32 or wider."""
         return jax.tree.map(lambda x: widen(jnp.asarray(x)) * self.loss_scale, loss)
 
-    def unscale(self, grads: Any) -> Any:
+    def unscale(self, grads: PyTree) -> PyTree:
         """Divides gradients by the scale. Narrow ones become float32, or they would underflow."""
         return map_gradients(lambda g: g.astype(sum_dtype(g.dtype)) / self.loss_scale, grads)
 

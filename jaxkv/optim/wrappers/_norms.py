@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxkv.core import sum_dtype, widen
+from jaxkv.core import PyTree, sum_dtype, widen
 from jaxkv.core.tracing import jaxprs
 from jaxkv.optim.core import factory
 from jaxkv.optim.settings import Number
@@ -24,7 +24,7 @@ from jaxkv.sparse import (
 )
 
 
-def global_norm(updates: Any) -> jax.Array:
+def global_norm(updates: PyTree) -> jax.Array:
     """The Euclidean norm of all the gradients, with repeats summed first, in float32 or wider.
 
     Examples:
@@ -61,7 +61,7 @@ def clip_by_global_norm(max_norm: Number) -> optax.GradientTransformation:
     if max_norm is None:
         raise TypeError("max_norm must be a number of 0 or more, but got None.")
 
-    def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+    def update(updates: PyTree, state: PyTree, params: PyTree = None) -> tuple[PyTree, PyTree]:
         norm = global_norm(updates)
         scale = jnp.where(norm <= max_norm, 1, safe_divide(max_norm, norm))
 

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import optax
 
-from jaxkv.core import holds, is_function
+from jaxkv.core import PyTree, holds, is_function
 from jaxkv.optim.analysis import is_cheap, with_arrays_if_needed
 from jaxkv.optim.catch_up import CatchUpState
 from jaxkv.optim.core import OptimizerState, factory
@@ -17,7 +17,7 @@ from jaxkv.sparse import like_params
 @factory
 def partition(
     transforms: Mapping[Hashable, optax.GradientTransformation],
-    param_labels: Any,
+    param_labels: PyTree,
     *,
     mask_compatible_extra_args: bool = False,
 ) -> optax.GradientTransformation:
@@ -33,14 +33,16 @@ def partition(
     for label, tx in transforms.items():
         check_transformation(f"transforms[{label!r}]", tx)
 
-    def labels_of(tree: Any) -> Any:
+    def labels_of(tree: PyTree) -> PyTree:
         return param_labels(tree) if is_function(param_labels) else param_labels
 
-    def init(params: Any) -> Any:
+    def init(params: PyTree) -> PyTree:
         labels = labels_of(params)
         return optax.partition(transforms, lambda _: labels).init(params)
 
-    def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
+    def update(
+        grads: PyTree, state: PyTree, params: PyTree = None, **extra: Any
+    ) -> tuple[PyTree, PyTree]:
         like = like_params(grads)
         labels = labels_of(like if params is None else params)
         parts = {label: _taking_rows(tx) for label, tx in transforms.items()}
@@ -57,7 +59,9 @@ def _taking_rows(tx: optax.GradientTransformation) -> optax.GradientTransformati
     """`tx`, which is given arrays if it fails on a RowSparse."""
     own = optax.with_extra_args_support(tx).update
 
-    def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
+    def update(
+        grads: PyTree, state: PyTree, params: PyTree = None, **extra: Any
+    ) -> tuple[PyTree, PyTree]:
         # An array would make a jaxkv optimizer behind a stock link move its absent rows.
         tries = [] if holds(state, (OptimizerState, CatchUpState)) else [is_cheap, lambda _: True]
         return with_arrays_if_needed(lambda x: own(x, state, params, **extra), grads, tries)  # type: ignore[no-any-return]
@@ -66,14 +70,16 @@ def _taking_rows(tx: optax.GradientTransformation) -> optax.GradientTransformati
 
 
 def _masking(
-    tx: optax.GradientTransformation, names: list[str], labels: Any, own_label: Hashable
+    tx: optax.GradientTransformation, names: list[str], labels: PyTree, own_label: Hashable
 ) -> optax.GradientTransformation:
     """`tx`, seeing only its own leaves of the extra arguments in `names`."""
 
     def mask(label: Hashable, subtree: Any) -> Any:
         return subtree if label == own_label else optax.MaskedNode()
 
-    def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
+    def update(
+        grads: PyTree, state: PyTree, params: PyTree = None, **extra: Any
+    ) -> tuple[PyTree, PyTree]:
         extra |= {name: jax.tree.map(mask, labels, extra[name]) for name in names}
         return optax.with_extra_args_support(tx).update(grads, state, params, **extra)
 
