@@ -112,28 +112,27 @@ class DeviceStream(ArrayStream):
         workers = self._group.size if self._group else 1
         return (self._gathered([box] * workers) for box in pieces)
 
-    def read_share(
-        self, pieces: Sequence[Box], rank: int, workers: int
-    ) -> Iterator[tuple[Box, np.ndarray]]:
+    def shares(self, pieces: Sequence[Box], workers: int) -> list[Sequence[Box]]:
+        if self._group is None or not pieces or self._is_on_all(pieces[0]):
+            return super().shares(pieces, workers)
+        holders = [self._rank(self._overlaps(box, self._distinct)[0][0]) for box in pieces]
+        pairs = list(zip(pieces, holders, strict=True))
+        return [[box for box, holder in pairs if holder == rank] for rank in range(workers)]
+
+    def read_share(self, shares: Sequence[Sequence[Box]], rank: int) -> Iterator[np.ndarray]:
         if self._group is None:
-            yield from super().read_share(pieces, rank, workers)
+            yield from self.read(shares[rank])
             return
-        shares: list[Any] = [boxes.share(pieces, other, workers) for other in range(workers)]
-        if pieces and not self._is_on_all(pieces[0]):  # Then most pieces need not travel.
-            holders = [self._rank(self._overlaps(box, self._distinct)[0][0]) for box in pieces]
-            shares = [
-                [x for x, y in zip(pieces, holders, strict=True) if y == n] for n in range(workers)
-            ]
         for wanted in itertools.zip_longest(*shares):
             values = self._gathered(wanted)
             if wanted[rank] is not None:
-                yield wanted[rank], values
+                yield values
 
     def filled(self, source: ArrayStream) -> jax.Array:
         """Returns a new stored array. A worker reads only the pieces that it needs, or fewer."""
         buffers, group, pieces = self._new_buffers(), self._group, source.pieces()
         if group and source.is_slow and pieces and self._is_dealt_out(pieces[0]):
-            shares = [boxes.share(pieces, rank, group.size) for rank in range(group.size)]
+            shares = source.shares(pieces, group.size)
             own = source.read(shares[group.rank])
             for offered in itertools.zip_longest(*shares):
                 self._deal(buffers, offered, next(own, None))

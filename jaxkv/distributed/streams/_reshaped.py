@@ -28,20 +28,20 @@ class Reshaped(ArrayStream):
         return self._array.is_slow
 
     def read(self, pieces: Sequence[Box]) -> Iterator[np.ndarray]:
-        own = [part for piece in pieces for part in self._parts(piece)]
-        return boxes.recut(self._array.read(own), pieces)
+        return boxes.recut(self._array.read(self._own_pieces(pieces)), pieces)
 
-    def read_share(
-        self, pieces: Sequence[Box], rank: int, workers: int
-    ) -> Iterator[tuple[Box, np.ndarray]]:
-        """Workers who hold the array together must ask for the same pieces, so each reads all."""
-        own = set(boxes.share(pieces, rank, workers))
-        return (pair for pair in zip(pieces, self.read(pieces), strict=True) if pair[0] in own)
+    def read_share(self, shares: Sequence[Sequence[Box]], rank: int) -> Iterator[np.ndarray]:
+        own = self._array.read_share([self._own_pieces(share) for share in shares], rank)
+        return boxes.recut(own, shares[rank])
 
     def filled(self, source: ArrayStream) -> Any:
         row = self._array.shape[1:]
         rows = math.prod(source.shape) // math.prod(row) if 0 not in row else self._array.shape[0]
         return self._array.filled(Reshaped(source, (rows, *row)))
+
+    def _own_pieces(self, pieces: Sequence[Box]) -> list[Box]:
+        """The pieces of the underlying array that hold the same elements."""
+        return [part for piece in pieces for part in self._parts(piece)]
 
     def _parts(self, piece: Box) -> list[Box]:
         if not (size := math.prod(boxes.shape_of(piece))):

@@ -1,7 +1,7 @@
 """How a value tells a checkpoint which arrays stand for it, whatever its layout in memory."""
 
 import abc
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -28,6 +28,13 @@ class Portable(abc.ABC):
     def expecting(self, is_saved: Callable[[str], bool]) -> Self:
         """The template to restore into, given which names below this node a checkpoint has."""
         return self
+
+    def row_owners(self, tables: Collection[str]) -> dict[str, str]:
+        """Which arrays of `to_portable()` have an entry for each row of which of its `tables`.
+
+        All go by their names in that pytree. A name in `tables` that is no table's is ignored.
+        """
+        return {}
 
     def saving_group(self, restores: bool) -> ProcessGroup | None:
         """The workers who save or restore this node together, if its arrays do not show that."""

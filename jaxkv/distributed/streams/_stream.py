@@ -45,12 +45,13 @@ class ArrayStream(abc.ABC):
         """
         raise TypeError(f"A {type(self).__name__} can only be read, so nothing can fill it.")
 
-    def read_share(
-        self, pieces: Sequence[Box], rank: int, workers: int
-    ) -> Iterator[tuple[Box, np.ndarray]]:
-        """Yields this worker's share of the pieces with their values. Each goes to one worker."""
-        own = boxes.share(pieces, rank, workers)
-        return zip(own, self.read(own), strict=True)
+    def shares(self, pieces: Sequence[Box], workers: int) -> list[Sequence[Box]]:
+        """Deals pieces out to workers, so that each piece goes to one and few have to travel."""
+        return [boxes.share(pieces, rank, workers) for rank in range(workers)]
+
+    def read_share(self, shares: Sequence[Sequence[Box]], rank: int) -> Iterator[np.ndarray]:
+        """Yields the values of this worker's pieces, while each other worker reads its own."""
+        return self.read(shares[rank])
 
     @property
     def piece_shape(self) -> Shape:

@@ -1,7 +1,7 @@
 """Saving pytrees atomically, and restoring them under any layout."""
 
 from ._hidden import refuse_hidden_arrays, refuse_static_arrays
-from ._keyed import TableMark
+from ._marks import TableMark
 from ._save_restore import checked_path, restore, restore_noted, save, save_noted
 from ._stacks import StackMark
 from ._trees import group_of, leaves_to_save

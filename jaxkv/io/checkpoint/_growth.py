@@ -2,19 +2,20 @@
 
 import dataclasses
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any, Literal
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import jax
 import numpy as np
 
 from jaxkv.core import Shape
-from jaxkv.distributed.streams import ArrayStream, Box, SavedLeaf
+from jaxkv.distributed.streams import ArrayStream, Box
 from jaxkv.io.storage import ArrayEntry
+from jaxkv.optim.step import Pending
 
-from ._keyed import keyed
+from ._keyed import Grown, How, keyed
+from ._trees import Leaves
 
-How = bool | Literal["append", "repeat"]
 Grow = How | Mapping[str | int, How]
 
 _NAMES_SHOWN = 8
@@ -31,7 +32,7 @@ class Growth:
 
     Attributes:
         is_keyed: Whether it goes by a vocabulary's rows, or None if that cannot be told.
-        is_count: It counts each row's pending gradients.
+        is_count: Whether it counts each row's pending gradients, which a new row has none of.
     """
 
     how: How
@@ -43,7 +44,7 @@ class Growth:
 
     @property
     def keeps_last(self) -> bool:
-        """A vocabulary's last row is that of all unknown keys."""
+        """Whether the last row stays last, as a vocabulary's row for unknown keys must."""
         return bool(self.is_keyed) and self.axis == 0
 
     @property
@@ -59,7 +60,8 @@ class Growth:
         if self.is_keyed is None and self.how != "repeat":
             return (
                 "several tables have a vocabulary's rows; name those that are its own in the "
-                "template's `Vocabulary(..., tables=)`"
+                "template's `Vocabulary(..., tables=)`, and give each table its own `grow`, as in "
+                '`{"ids": True, "other": "append"}`'
             )
         if self.keeps_last:
             return None
@@ -125,34 +127,28 @@ def checked(grow: Any) -> Grow:
     return _checked(grow)
 
 
-def plan(
-    entries: Mapping[str, ArrayEntry],
-    leaves: Mapping[str, SavedLeaf],
-    of_optimizers: Collection[str],
-    grow: Grow,
-) -> dict[str, Growth]:
+def plan(entries: Mapping[str, ArrayEntry], tree: Leaves, grow: Grow) -> dict[str, Growth]:
     """What `grow` says of each leaf that differs from the saved array by having more rows."""
+    leaves = tree.saved
     for key in grow if isinstance(grow, Mapping) else ():
         if all(_position(key, name) < 0 for name in leaves):
             raise ValueError(
                 f"grow names {key!r}, which is no key, field or index of the template. Its arrays "
                 f"are named like {list(leaves)[:_NAMES_SHOWN]}."
             )
-    axes, sizes = {}, {}
+    grown = {}
     for name, leaf in leaves.items():
         axis = leaf.row_axis if leaf.any_shape else 0
         if axis is None or name not in entries:
             continue
         saved, shape = entries[name].shape[axis:], tuple(leaf.shape)[axis:]
         if saved and shape and saved[1:] == shape[1:] and saved[0] < shape[0]:
-            axes[name], sizes[name] = axis, (saved[0], shape[0])
-    hows = {name: _how(grow, name) for name in sizes}
-    followers = {name for name in sizes if axes[name] or name in of_optimizers}
-    hashed = {name for name, how in hows.items() if how == "repeat"}
-    is_keyed = keyed(sizes, entries, leaves, followers, hashed)
+            grown[name] = Grown(axis, (saved[0], shape[0]), _how(grow, name))
+    is_keyed = keyed(grown, entries, tree)
+    counts = {f"{name}.listings" for name, _ in tree.nodes_of(Pending)}
     return {
-        name: Growth(how, axes[name], *sizes[name], is_keyed[name], name.endswith(".listings"))
-        for name, how in hows.items()
+        name: Growth(own.how, own.axis, *own.sizes, is_keyed[name], name in counts)
+        for name, own in grown.items()
     }
 
 
@@ -170,7 +166,7 @@ def _checked(how: Any) -> How:
 
 
 def _how(grow: Grow, name: str) -> How:
-    """The last key in a name decides, since an optimizer's state has the table's at its end."""
+    """What `grow` says of an array. Of several keys on its path, the last one decides."""
     if not isinstance(grow, Mapping):
         return grow
     keys = [key for key in grow if _position(key, name) >= 0]

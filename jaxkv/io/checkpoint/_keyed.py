@@ -1,101 +1,89 @@
-"""Which of the arrays that grow go by a vocabulary's rows."""
+"""Which of the arrays that grow go by a vocabulary's rows, and so keep their last row last.
 
-import ast
+A table is a vocabulary's if a trainer has marked it in the checkpoint, or if the vocabulary names
+it. Every vocabulary has a table, so if no more tables have some sizes than there are vocabularies
+of those sizes that name none, these tables are theirs.
+
+Optimizer state goes with its table. A trainer says which table that is. For other state, all the
+tables that it could belong to must agree. Where none of this decides, the restore is refused.
+"""
+
 import re
-from collections.abc import Collection, Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Collection, Mapping
+from typing import Literal, NamedTuple
 
-import numpy as np
-
-from jaxkv.distributed.streams import HostLeaf, SavedLeaf
 from jaxkv.io.storage import ArrayEntry
 
-_MARK = re.compile(r"(?P<state>.*)\['keyed(?P<is_state>_state)?'\]\[(?P<name>['\"].*)\]", re.DOTALL)
+from ._marks import marks_in
+from ._trees import Leaves
 
-Sizes = tuple[int, int]
-"""The rows in the checkpoint, and in the template."""
+How = bool | Literal["append", "repeat"]
 
 
-class TableMark(HostLeaf):
-    """Says whether a leaf is a table of a vocabulary, by being longer than one byte.
+class Grown(NamedTuple):
+    """An array that has more rows in the template than in the checkpoint.
 
-    Its bytes are the start of that vocabulary's names. Those that 81e6be5 wrote are zeros.
+    Attributes:
+        axis: The axis of its rows.
+        sizes: The number of rows in the checkpoint, and in the template.
+        how: What `grow` says of it.
     """
 
-    any_shape, optional, dtype = True, True, np.dtype(np.uint8)
-
-    def __init__(self, vocabulary: str | None) -> None:
-        self._text = (vocabulary or "\0").encode()
-        self.shape = (len(self._text),)
-
-    def to_host(self) -> np.ndarray:
-        return np.frombuffer(self._text, self.dtype)
-
-    def from_host(self, saved: np.ndarray) -> bool:
-        return len(saved) > 1
-
-    def missing(self, checkpoint_id: str) -> bool:
-        return False
-
-
-class Mark(NamedTuple):
-    """A saved `TableMark`, by its own name and those of its trainer's state and of its table."""
-
-    name: str
-    state: str
-    table: str
-
-
-def marks_in(entries: Mapping[str, ArrayEntry]) -> Iterator[Mark]:
-    """Those that say yes."""
-    for match in filter(None, map(_MARK.fullmatch, sorted(entries))):
-        if entries[match[0]].optional and entries[match[0]].shape > (1,):
-            root = "model_state" if match["is_state"] else "params"
-            table = f"{match['state']}[{root!r}]{ast.literal_eval(match['name'])}"
-            yield Mark(match[0], match["state"], table)
+    axis: int
+    sizes: tuple[int, int]
+    how: How
 
 
 def keyed(
-    grown: Mapping[str, Sizes],
-    entries: Mapping[str, ArrayEntry],
-    leaves: Mapping[str, SavedLeaf],
-    followers: Collection[str],
-    hashed: Collection[str],
+    grown: Mapping[str, Grown], entries: Mapping[str, ArrayEntry], tree: Leaves
 ) -> dict[str, bool | None]:
-    """For each array, whether it goes by a vocabulary's rows, or None if that cannot be told.
+    """For each array, whether it goes by a vocabulary's rows, or None if that cannot be told."""
+    marks = list(marks_in(entries))
+    if not grown or not (marks or any(leaf.ends_in_unknown_row for leaf in tree.saved.values())):
+        return dict.fromkeys(grown, False)
+    owners = tree.row_owners(grown)
+    slots = tuple({f"{mark.state}['opt_state']" for mark in marks})
+    others = {name: own for name, own in grown.items() if name not in owners}
+    tables = {
+        name: own
+        for name, own in others.items()
+        if not (own.axis or name in tree.of_optimizers or name.startswith(slots))
+    }
+    sizes = {own.sizes for own in tables.values()}
+    # A partial template may hold state without its table.
+    tables |= {name: own for name, own in others.items() if own.sizes not in sizes}
+    found = _keyed_tables(tables, entries, tree)
+    found |= {name: _agreed(others[name], tables, found) for name in others.keys() - tables.keys()}
+    return found | {name: found[owner] for name, owner in owners.items()}
 
-    A trainer records its tables, and a vocabulary may declare them. Otherwise it has at least one,
-    so if no more tables have its sizes than there are such vocabularies, they are theirs.
 
-    Args:
-        followers: The arrays that belong to some table, as its optimizer state does.
-        hashed: Those that the user has said are hashed.
-    """
+def _keyed_tables(
+    tables: Mapping[str, Grown], entries: Mapping[str, ArrayEntry], tree: Leaves
+) -> dict[str, bool | None]:
     marks = list(marks_in(entries))
     recorded = tuple({f"{mark.state}[" for mark in marks})
-    slots = tuple({f"{mark.state}['opt_state']" for mark in marks})
-    tables = [name for name in grown if name not in followers and not name.startswith(slots)]
-    followed = {grown[name] for name in tables}
-    tables += [name for name, sizes in grown.items() if sizes not in followed]
     found: dict[str, bool | None] = {x: any(x == mark.table for mark in marks) for x in tables}
     undeclared = []
-    for name, leaf in leaves.items():
+    for name, leaf in tree.saved.items():
         if leaf.ends_in_unknown_row and name in entries:
             declared = [x for label in leaf.tables for x in _labelled(label, tables)]
             found |= dict.fromkeys(declared, True)
             if not declared and not name.startswith(recorded):
                 undeclared.append((entries[name].shape[0], leaf.shape[0]))
     for sizes in set(undeclared):
-        own = [x for x in tables if grown[x] == sizes and not found[x] and x not in hashed]
-        found |= dict.fromkeys(own, len(own) <= undeclared.count(sizes) or None)
-    for name in grown.keys() - found.keys():
-        alike = [table for table in tables if grown[table] == grown[name]]
-        found[name] = found[max(alike, key=lambda x: _likeness(x, name))]
+        unhashed = (name for name, own in tables.items() if own.how != "repeat")
+        candidates = [x for x in unhashed if tables[x].sizes == sizes and not found[x]]
+        found |= dict.fromkeys(candidates, len(candidates) <= undeclared.count(sizes) or None)
     return found
 
 
-def _words(name: str) -> list[str]:
-    return re.findall(r"\w+", name)
+def _agreed(
+    state: Grown, tables: Mapping[str, Grown], found: Mapping[str, bool | None]
+) -> bool | None:
+    """The answer that all tables share which have the sizes of some state and grow as it does."""
+    alike = [name for name, own in tables.items() if own.sizes == state.sizes]
+    answers = {found[x] for x in [x for x in alike if tables[x].how == state.how] or alike}
+    return answers.pop() if len(answers) == 1 else None
 
 
 def _labelled(label: str, names: Collection[str]) -> list[str]:
@@ -105,8 +93,5 @@ def _labelled(label: str, names: Collection[str]) -> list[str]:
     return [name for name, depth in depths.items() if depth == min(depths.values())]
 
 
-def _likeness(table: str, follower: str) -> tuple[int, int]:
-    """An optimizer's state repeats the end of its table's path. Of equals, the shorter is whole."""
-    path, text = _words(table), f".{'.'.join(_words(follower))}."
-    repeated = sum(f".{'.'.join(path[start:])}." in text for start in range(len(path)))
-    return repeated, -len(path)
+def _words(name: str) -> list[str]:
+    return re.findall(r"\w+", name)

@@ -19,8 +19,6 @@ from jaxkv.distributed.streams import (
 )
 from jaxkv.io.storage import ArrayEntry
 
-from ._growth import Growth
-
 _NUMBER_KINDS: dict[type, Any] = {
     bool: jnp.bool_,
     int: jnp.integer,
@@ -131,22 +129,18 @@ def entry_of(leaf: SavedLeaf, shape: tuple[int, ...], piece: tuple[int, ...]) ->
     return ArrayEntry(shape, _dtype_name(leaf), weak, leaf.optional, piece, [])
 
 
-def difference(entry: ArrayEntry, leaf: SavedLeaf, growth: Growth | None) -> str | None:
-    """Says why a saved array does not fit a leaf of the template, if it does not."""
-    problems = []
-    shape = tuple(leaf.shape)
+def dtype_difference(entry: ArrayEntry, leaf: SavedLeaf) -> str | None:
+    """Says why a saved array's dtype does not fit a leaf of the template, if it does not."""
     if entry.dtype != _dtype_name(leaf) and not _converts(entry, leaf):
-        problems.append(f"saved as {entry.dtype}, but the template has {_dtype_name(leaf)}")
-    elif isinstance(leaf, _DeviceLeaf) and jax.dtypes.canonicalize_dtype(leaf.dtype) != leaf.dtype:
-        problems.append(f"{leaf.dtype} needs jax_enable_x64, or a NumPy array in the template")
-    if entry.shape != shape and not leaf.any_shape:
-        shapes = f"saved with shape {entry.shape}, but the template has {shape}"
-        is_abstract = isinstance(leaf, _DeviceLeaf) and not isinstance(leaf.value, jax.Array)
-        if growth is None:
-            problems.append(shapes)
-        elif obstacle := growth.obstacle(is_abstract):
-            problems.append(f"{shapes} ({obstacle})")
-    return "; ".join(problems) or None
+        return f"saved as {entry.dtype}, but the template has {_dtype_name(leaf)}"
+    if isinstance(leaf, _DeviceLeaf) and jax.dtypes.canonicalize_dtype(leaf.dtype) != leaf.dtype:
+        return f"{leaf.dtype} needs jax_enable_x64, or a NumPy array in the template"
+    return None
+
+
+def is_abstract(leaf: SavedLeaf) -> bool:
+    """Whether a leaf is a `ShapeDtypeStruct`, and so has no rows to add to the saved ones."""
+    return isinstance(leaf, _DeviceLeaf) and not isinstance(leaf.value, jax.Array)
 
 
 def restored(leaf: SavedLeaf, entry: ArrayEntry, saved: ArrayStream) -> Any:
@@ -170,6 +164,7 @@ def _converts(entry: ArrayEntry, leaf: SavedLeaf) -> bool:
 
 
 def is_number(leaf: SavedLeaf) -> bool:
+    """Whether a leaf is a Python number."""
     return isinstance(leaf, _NumpyLeaf) and type(leaf.value) in _NUMBER_KINDS
 
 

@@ -1,22 +1,23 @@
 """Saving and restoring pytrees."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
 from jaxkv.core import PathLike, PyTree
 from jaxkv.core.files import LeftoversDeletedError
 from jaxkv.distributed import placed_like
-from jaxkv.distributed.streams import to_host
+from jaxkv.distributed.streams import SavedLeaf, to_host
 from jaxkv.io import storage
 from jaxkv.optim.state import relisted, with_new_rows_up_to_date
 
 from . import _growth as growing
 from ._growth import Grow
 from ._leaves import is_number, restored
+from ._migrations import added_since
 from ._stacks import by_row, saved_by_field
-from ._template import check_template, refuse_lagging_weights, refuse_tables_without_keys, uncut
+from ._template import check_template, refuse_lagging_weights, refuse_tables_without_keys
 from ._trees import group_of, leaves_to_save, named_leaves
 from ._writing import write
 
@@ -127,23 +128,16 @@ def restore_noted(
 
 def _restore(
     path: Path, see: Callable[[Notes], None], grow: Grow, partial: bool, like: PyTree
-) -> Any:
-    rebuilds: list[Callable[[], Any]] = []
-
-    def read(reader: storage.CheckpointReader) -> None:
+) -> PyTree:
+    def read(reader: storage.CheckpointReader) -> Callable[[], PyTree]:
         tree, rebuild = named_leaves(like, reader.index.arrays)
         leaves = tree.saved
-        values: dict[str, Any] = {}
-        rebuilds[:] = [functools.partial(rebuild, values)]
         by_field = saved_by_field(reader.index.arrays, leaves, tree.of_stacks)
         entries = {**reader.index.arrays, **by_field}
-        growths = growing.plan(entries, leaves, tree.of_optimizers, grow)
-        if partial:  # A trainer saves no settings of a model, such as Equinox's rate of dropout.
-            unsaved = (
-                name for name in leaves.keys() - entries.keys() if name.startswith("['params']")
-            )
-            values.update({x: leaves[x].value for x in unsaved if is_number(leaves[x])})  # type: ignore[attr-defined]
-        values.update(uncut(entries, leaves))
+        growths = growing.plan(entries, tree, grow)
+        values = added_since(entries, tree)
+        if partial:
+            values |= _unsaved_settings(entries, leaves)
         needed = {name: leaf for name, leaf in leaves.items() if name not in values}
         check_template(path, entries, needed, growths, tree.others if partial else None)
         refuse_lagging_weights(path, reader, leaves)
@@ -156,9 +150,16 @@ def _restore(
             values[name] = restored(leaves[name], entries[name], saved)
         for name in leaves.keys() - values.keys():
             values[name] = leaves[name].missing(reader.index.data)
+        return functools.partial(rebuild, values)
 
-    storage.read_together(path, group_of(like, restores=True), read)
-    return rebuilds[0]()
+    # Rebuilding commits what servers have staged, so it waits until all have read without fault.
+    return storage.read_together(path, group_of(like, restores=True), read)()
+
+
+def _unsaved_settings(saved: Collection[str], leaves: Mapping[str, SavedLeaf]) -> dict[str, Any]:
+    """A trainer saves no number among the parameters, such as Equinox's rate of dropout."""
+    unsaved = (name for name in leaves if name not in saved and name.startswith("['params']"))
+    return {name: leaves[name].value for name in unsaved if is_number(leaves[name])}  # type: ignore[attr-defined]
 
 
 def checked_path(path: PathLike) -> Path:

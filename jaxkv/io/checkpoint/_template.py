@@ -3,20 +3,17 @@
 import re
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-
-from jaxkv.distributed.streams import HostStream, SavedLeaf
+from jaxkv.distributed.streams import SavedLeaf
 from jaxkv.io.storage import ArrayEntry, CheckpointReader
 
 from ._growth import WHICH_TO_USE, Growth
-from ._keyed import marks_in
-from ._leaves import difference
+from ._leaves import dtype_difference, is_abstract
+from ._marks import marks_in
 
 _MOST_PROBLEMS_LISTED = 30
+# The names under which a checkpoint has a table's `Lag`, for templates that leave it out.
 _LAG = re.compile(r"(?P<lag>.*\.backlogs\['[^']*'\]\.lags(?P<table>.*))\.at_most", re.DOTALL)
-_CUTS = re.compile(r".*\.backlogs\['[^']*'\]\.history\.cuts", re.DOTALL)
 _SOME_LEAVES = (
     "To restore only some leaves, pass partial=True and name no others, as in "
     "`like={'params': params}` for a trainer's weights."
@@ -30,7 +27,10 @@ def check_template(
     growths: Mapping[str, Growth],
     others: Collection[str] | None,
 ) -> None:
-    """For a partial template, `others` names its leaves that hold no data."""
+    """Raises one error that lists every difference between a checkpoint and a template.
+
+    `others` is None unless the template is partial. Then it names the leaves that hold no data.
+    """
     is_partial = others is not None
     unused = [name for name, entry in entries.items() if name not in leaves and not entry.optional]
     found = (
@@ -40,7 +40,7 @@ def check_template(
         if name not in entries:
             if not leaf.optional:
                 found[name] = "in the template, but not in the checkpoint"
-        elif problem := difference(entries[name], leaf, growths.get(name)):
+        elif problem := _difference(entries[name], leaf, growths.get(name)):
             found[name] = problem
     for name in others or ():
         if any(saved.startswith(name) for saved in unused):
@@ -66,10 +66,22 @@ def check_template(
     )
 
 
+def _difference(entry: ArrayEntry, leaf: SavedLeaf, growth: Growth | None) -> str | None:
+    """Says why a saved array does not fit a leaf of the template, if it does not."""
+    problems, shape = [dtype_difference(entry, leaf)], tuple(leaf.shape)
+    if entry.shape != shape and not leaf.any_shape:
+        shapes = f"saved with shape {entry.shape}, but the template has {shape}"
+        if growth is None:
+            problems.append(shapes)
+        elif obstacle := growth.obstacle(is_abstract(leaf)):
+            problems.append(f"{shapes} ({obstacle})")
+    return "; ".join(filter(None, problems)) or None
+
+
 def refuse_tables_without_keys(
     path: Path, reader: CheckpointReader, leaves: Mapping[str, SavedLeaf]
 ) -> None:
-    """Without its vocabulary, a table's rows belong to no id, and would count as untrained."""
+    """Refuses a table without its vocabulary, since its rows would then belong to no id."""
     entries = reader.index.arrays
     for mark, state, table in marks_in(entries):
         if mark in leaves or table not in leaves:
@@ -83,20 +95,10 @@ def refuse_tables_without_keys(
             )
 
 
-def uncut(entries: Mapping[str, ArrayEntry], leaves: Mapping[str, SavedLeaf]) -> dict[str, Any]:
-    """The cuts of each history of catching up that was saved without any: zeros."""
-    unsaved = {name: x for name, x in leaves.items() if name not in entries}
-    return {
-        name: leaf.restored(HostStream(np.zeros(leaf.shape, leaf.dtype)))
-        for name, leaf in unsaved.items()
-        if _CUTS.fullmatch(name)
-    }
-
-
 def refuse_lagging_weights(
     path: Path, reader: CheckpointReader, leaves: Mapping[str, SavedLeaf]
 ) -> None:
-    """Without the optimizer's state, rows that have yet to catch up would pass for current."""
+    """Refuses weights that have yet to catch up, without the optimizer's state that says so."""
     entries = reader.index.arrays
     for match in filter(None, map(_LAG.fullmatch, entries.keys() - leaves.keys())):
         rows = entries[f"{match['lag']}.last_step"].shape

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from jaxkv.core import by_name
+from jaxkv.core import PyTree, by_name
 from jaxkv.core.tracing import is_traced
 from jaxkv.distributed import Alone, ProcessGroup, joined
 from jaxkv.distributed.streams import ArrayStream, Portable, SavedLeaf
@@ -27,10 +27,11 @@ class Leaves:
         saved: Those that a checkpoint holds.
         others: Those that come from the template.
         shared: The names of those that all workers hold together, or hold alike.
-        of_optimizers: The names of those in the state of an optimizer.
+        of_optimizers: The names of those in a state of one of jaxkv's or optax's optimizers.
         of_stacks: The names of those among them that go by the rows of a stack of tables.
         in_checkpoint: For a template, the names of the arrays that it is to be restored from.
-        structures: Those of the tree's parts, with their names.
+        structures: The structure of each part of the tree, with that part's name.
+        nodes: The `Portable`s and the optimizers' states in the tree, with their names.
     """
 
     saved: dict[str, SavedLeaf] = dataclasses.field(default_factory=dict)
@@ -40,16 +41,28 @@ class Leaves:
     of_stacks: set[str] = dataclasses.field(default_factory=set)
     in_checkpoint: Collection[str] = ()
     structures: list[tuple[Any, str]] = dataclasses.field(default_factory=list)
+    nodes: list[tuple[str, Any]] = dataclasses.field(default_factory=list)
+
+    def nodes_of(self, kind: type) -> list[tuple[str, Any]]:
+        return [(name, node) for name, node in self.nodes if isinstance(node, kind)]
+
+    def row_owners(self, names: Collection[str]) -> dict[str, str]:
+        """For some of the leaves named, the one among them whose rows a `Portable` says it has."""
+        owners = {}
+        for root, node in self.nodes_of(Portable):
+            own = [name.removeprefix(root) for name in names if name.startswith(root)]
+            owners |= {root + x: root + table for x, table in node.row_owners(own).items()}
+        return {name: table for name, table in owners.items() if name in names}
 
 
-def named_leaves(tree: Any, in_checkpoint: Collection[str] = ()) -> tuple[Leaves, Rebuild]:
+def named_leaves(tree: PyTree, in_checkpoint: Collection[str] = ()) -> tuple[Leaves, Rebuild]:
     """The leaves, and a function that makes the tree from a value for each saved one."""
     leaves = Leaves(in_checkpoint=in_checkpoint)
     return leaves, _visit(tree, "", leaves, False)
 
 
-def leaves_to_save(tree: Any) -> Leaves:
-    """Refuses a tree that has arrays anywhere else. A template may, and keeps its own."""
+def leaves_to_save(tree: PyTree) -> Leaves:
+    """The leaves of a tree. Refuses one with arrays in places that a checkpoint would miss."""
     leaves, _ = named_leaves(tree)
     for name, leaf in leaves.others.items():
         refuse_hidden_arrays(leaf, name)
@@ -58,7 +71,7 @@ def leaves_to_save(tree: Any) -> Leaves:
     return leaves
 
 
-def group_of(tree: Any, restores: bool) -> ProcessGroup:
+def group_of(tree: PyTree, restores: bool) -> ProcessGroup:
     """The workers that save or restore the tree together, or else this process alone."""
     nodes = jax.tree.leaves(tree, lambda node: _own_group(node, restores) is not None)
     groups = filter(None, (_own_group(node, restores) for node in nodes))
@@ -73,6 +86,10 @@ def _own_group(node: Any, restores: bool) -> ProcessGroup | None:
 
 
 def _is_optimizer_state(node: Any) -> bool:
+    """Optax's states have no base class, so only the library that defines one can tell it apart.
+
+    This serves trees of a user's own, which hold no optimizer that could be asked.
+    """
     return type(node).__module__.startswith(("jaxkv.optim.", "optax."))
 
 
@@ -81,7 +98,10 @@ def _is_visited_alone(node: Any) -> bool:
 
 
 def _visit(node: Any, name: str, leaves: Leaves, is_shared: bool) -> Rebuild:
-    """Not nested: a closure that calls itself is a cycle, which would keep every array alive."""
+    """Adds a node's leaves to `leaves`, and returns a function that makes the node from values.
+
+    It is no closure, since one that calls itself is a cycle, which would keep every array alive.
+    """
     if isinstance(node, StackedState):  # Its arrays keep the names that they have without it.
         own = by_name(node.inner_state, lambda x: isinstance(x, ArrayStream))
         leaves.of_stacks.update(name + x for x in itertools.compress(own, node.is_by_row))
@@ -89,6 +109,7 @@ def _visit(node: Any, name: str, leaves: Leaves, is_shared: bool) -> Rebuild:
         return lambda values: dataclasses.replace(node, inner_state=inner(values))
     if isinstance(node, Portable):
         node = node.expecting(lambda own: name + own in leaves.in_checkpoint)
+        leaves.nodes.append((name, node))
         is_shared = is_shared or group_of(node, restores=False).size > 1
         portable = _visit(node.to_portable(), name, leaves, is_shared)
         return lambda values: node.from_portable(portable(values))
@@ -103,6 +124,7 @@ def _visit(node: Any, name: str, leaves: Leaves, is_shared: bool) -> Rebuild:
         before = len(leaves.saved)
         parts = [_visit(x, name + jax.tree_util.keystr(k), leaves, is_shared) for k, x in children]
         if _is_optimizer_state(node):
+            leaves.nodes.append((name, node))
             added = len(leaves.saved) - before
             leaves.of_optimizers.update(itertools.islice(reversed(leaves.saved), added))
         return lambda values: jax.tree.unflatten(structure, [part(values) for part in parts])

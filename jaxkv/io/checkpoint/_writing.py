@@ -48,5 +48,7 @@ def _cut(
             f"{stream.dtype} of shape {shape} to save, which it could not restore."
         )
     piece = boxes.piece_shape(shape, np.dtype(leaf.dtype).itemsize, workers)
-    pieces = boxes.pieces(shape, piece)
-    return entry_of(leaf, shape, piece), stream.read_share(pieces, rank, workers)
+    # A leaf that is not shared has one share, which is rank 0's.
+    shares = stream.shares(boxes.pieces(shape, piece), workers) + [[]] * (rank + 1 - workers)
+    own = zip(shares[rank], stream.read_share(shares, rank), strict=True)
+    return entry_of(leaf, shape, piece), own

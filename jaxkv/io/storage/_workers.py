@@ -5,7 +5,7 @@ import functools
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from jaxkv.distributed import ProcessGroup, Signature
 
@@ -16,6 +16,8 @@ from ._reader import CheckpointReader
 from ._zarr import Writer
 
 _MOST_READS = 20
+
+Result = TypeVar("Result")
 
 
 def write_together(
@@ -76,13 +78,19 @@ def _unless_revoked(group: ProcessGroup, data: Path, task: Callable[[], Any]) ->
 
 
 def read_together(
-    path: Path, group: ProcessGroup, read: Callable[[CheckpointReader], None]
-) -> None:
+    path: Path, group: ProcessGroup, read: Callable[[CheckpointReader], Result]
+) -> Result:
     """Calls `read` until every worker has read the same checkpoint to its end."""
+    results: list[Result] = []
+
+    def keep(reader: CheckpointReader) -> None:
+        results.clear()  # An earlier attempt's arrays must not stay in memory beside the new ones.
+        results.append(read(reader))
+
     for _ in range(_MOST_READS):
         with contextlib.ExitStack() as lock:
-            if _read_once(path, group, read, lock):
-                return
+            if _read_once(path, group, keep, lock):
+                return results[0]
     raise OSError(
         f"Could not read {path}: saves replaced it during each of {_MOST_READS} tries. Save less "
         "often, or give each save a path of its own."

@@ -87,10 +87,11 @@ class Shards(ArrayStream):
     def read(self, pieces: Sequence[Box]) -> Iterator[np.ndarray]:
         return self._stream().read(pieces)
 
-    def read_share(
-        self, pieces: Sequence[Box], rank: int, workers: int
-    ) -> Iterator[tuple[Box, np.ndarray]]:
-        return self._stream().read_share(pieces, rank, workers)
+    def shares(self, pieces: Sequence[Box], workers: int) -> list[Sequence[Box]]:
+        return self._stream().shares(pieces, workers)
+
+    def read_share(self, shares: Sequence[Sequence[Box]], rank: int) -> Iterator[np.ndarray]:
+        return self._stream().read_share(shares, rank)
 
     def filled(self, source: ArrayStream) -> Self:
         """A worker keeps its own devices' rows and no more."""

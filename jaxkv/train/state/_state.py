@@ -2,13 +2,14 @@
 
 import dataclasses
 import functools
+from collections.abc import Collection
 from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
 
 from jaxkv.batches import read_batch
-from jaxkv.core import KVStoreError, PyTree, labels_of, shapes_by_name
+from jaxkv.core import KVStoreError, PyTree, by_name, labels_of, shapes_by_name
 from jaxkv.distributed import split
 from jaxkv.distributed.reducers import SavedResidual
 from jaxkv.distributed.streams import Portable
@@ -185,6 +186,14 @@ class TrainState(Portable):
         return self.replace(
             **fields, table=table, reducer_state=reducer_state, run=run, keyed=keyed
         )
+
+    def row_owners(self, tables: Collection[str]) -> dict[str, str]:
+        types = self.table.types
+        own = {name: path for name in by_name(types) if (path := f"['params']{name}") in tables}
+        spec = self.table.policy.spec(types, own)
+        state = zip(by_name(spec.state_types), spec.owners, strict=True)
+        owners = {f"['opt_state']{name}": own[owner] for name, owner in state if owner in own}
+        return owners | {f"['residuals'][{name!r}]": path for name, path in own.items()}
 
     def __repr__(self) -> str:
         progress = "consumed" if self.is_consumed else f"step={self.step}"

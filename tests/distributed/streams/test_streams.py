@@ -5,7 +5,14 @@ import numpy as np
 import pytest
 
 from jaxkv.distributed import _chunks, meshes, split
-from jaxkv.distributed.streams import DeviceStream, HostStream, RowStream, boxes, stream_of
+from jaxkv.distributed.streams import (
+    DeviceStream,
+    HostStream,
+    Reshaped,
+    RowStream,
+    boxes,
+    stream_of,
+)
 from jaxkv.tables.mesh._shards import Shards
 from jaxkv.tables.offload import Folder
 from jaxkv.tables.offload._files import FileArray
@@ -30,6 +37,10 @@ def in_a_file(values, folder):
     return FileArray(folder, values).filled(HostStream(values))
 
 
+def reshaped(values, folder):
+    return Reshaped(in_shards(values.reshape(-1, 4), folder), values.shape)
+
+
 PLACES = [on_devices, in_shards, in_a_file]
 
 
@@ -38,13 +49,14 @@ def small_pieces(request, monkeypatch):
     monkeypatch.setattr(_chunks, "_CHUNK_BYTES", request.param)
 
 
-@pytest.mark.parametrize("make", [computed, *PLACES])
+@pytest.mark.parametrize("make", [computed, reshaped, *PLACES])
 def test_the_workers_shares_hold_each_piece_once(make, tmp_path):
     stream = make(VALUES, Folder(tmp_path))
-    shares = [pair for rank in range(3) for pair in stream.read_share(stream.pieces(), rank, 3)]
+    shares = stream.shares(stream.pieces(), 3)
+    read = [values for rank in range(3) for values in stream.read_share(shares, rank)]
 
-    assert [box for box, _ in shares] == stream.pieces()
-    for box, values in shares:
+    assert [box for share in shares for box in share] == stream.pieces()
+    for box, values in zip(stream.pieces(), read, strict=True):
         assert values.nbytes <= _chunks.chunk_bytes()
         np.testing.assert_array_equal(values, VALUES[boxes.index_of(box)], strict=True)
     np.testing.assert_array_equal(np.concatenate(list(stream.whole_rows())), VALUES)

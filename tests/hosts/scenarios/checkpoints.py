@@ -73,7 +73,7 @@ def shared_evenly(rank, directory):
     state, path = trainer.init(table), directory / "even"
     like = trainer.template(table)
     _, written = bytes_moved(_zarr.Writer, "write", lambda: jaxkv.save(path, state))
-    restored, read = bytes_moved(_zarr._Array, "verified", lambda: jaxkv.restore(path, like))
+    restored, read = bytes_moved(_zarr._ZarrArray, "verified", lambda: jaxkv.restore(path, like))
     np.testing.assert_array_equal(trainer.params(restored), table)
     alone = jaxkv.restore(path, {"params": table * 0}, partial=True)["params"]
     np.testing.assert_array_equal(alone, table)

@@ -64,9 +64,9 @@ def test_a_sharded_table_streams(tmp_path, monkeypatch, chunk_bytes):
     save(tmp_path, trainer.init({"a": table, "b": -table}))
     like = trainer.init(dict.fromkeys("ab", np.zeros((28, 2), "f")))
     like = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), like)
-    sizes, verified = [], _zarr._Array.verified
+    sizes, verified = [], _zarr._ZarrArray.verified
     watched = lambda *given: sizes.append(given[-1].nbytes) or verified(*given)  # noqa: E731
-    monkeypatch.setattr(_zarr._Array, "verified", watched)
+    monkeypatch.setattr(_zarr._ZarrArray, "verified", watched)
     grown = trainer.params(restore(tmp_path, like, grow="repeat"))
 
     np.testing.assert_array_equal(grown["a"], np.tile(table, (4, 1)))
@@ -180,6 +180,18 @@ def test_having_a_vocabularys_size_does_not_make_a_table_its_own(tmp_path):
         grown = restore(tmp_path, like, grow={"ids": True, "hashed_ids": "repeat"})
         for tree in grown["params"], grown["state"].slots["mu"]:
             assert [tree[name].tolist() for name in names] == [[1, 2, 2, 2], [1, 2, 1, 2]]
+
+
+def test_state_that_may_be_either_tables_is_refused_until_grow_names_them(tmp_path):
+    names = ["ids", "positions"]
+    save(tmp_path, own_loop(2, names))
+    like = own_loop(4, names, tables=["ids"])
+    with pytest.raises(ValueError, match=r"\['mu'\]\['ids'\]: .*give each table its own `grow`"):
+        restore(tmp_path, like, grow="append")
+
+    grown = restore(tmp_path, like, grow={"ids": True, "positions": "append"})
+    for tree in grown["params"], grown["state"].slots["mu"]:
+        assert [tree[name].tolist() for name in names] == [[1, 2, 2, 2], [1, 2, 3, 4]]
 
 
 def test_a_trainers_record_tells_tables_of_one_size_and_name_apart(tmp_path):
