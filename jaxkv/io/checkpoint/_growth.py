@@ -80,10 +80,10 @@ class Growth:
 
     def applied(self, saved: ArrayStream) -> ArrayStream:
         """Returns all the rows that come from the checkpoint. Any others are the template's."""
-        return _Grown(saved, self) if self.keeps_last or self.how == "repeat" else saved
+        return _GrownStream(saved, self) if self.keeps_last or self.how == "repeat" else saved
 
 
-class _Grown(ArrayStream):
+class _GrownStream(ArrayStream):
     """A saved array whose rows repeat, or whose last row does until keys get the new rows."""
 
     is_slow = True

@@ -48,7 +48,7 @@ class Leaves:
 
     def row_owners(self, names: Collection[str]) -> dict[str, str]:
         """For some of the leaves named, the one among them whose rows a `Portable` says it has."""
-        owners = {}
+        owners: dict[str, str] = {}
         for root, node in self.nodes_of(Portable):
             own = [name.removeprefix(root) for name in names if name.startswith(root)]
             owners |= {root + x: root + table for x, table in node.row_owners(own).items()}

@@ -48,7 +48,7 @@ def _cut(
             f"{stream.dtype} of shape {shape} to save, which it could not restore."
         )
     piece = boxes.piece_shape(shape, np.dtype(leaf.dtype).itemsize, workers)
-    # A leaf that is not shared has one share, which is rank 0's.
+    # A leaf that the workers do not share is all rank 0's, and the others have nothing to write.
     shares = stream.shares(boxes.pieces(shape, piece), workers) + [[]] * (rank + 1 - workers)
     own = zip(shares[rank], stream.read_share(shares, rank), strict=True)
     return entry_of(leaf, shape, piece), own

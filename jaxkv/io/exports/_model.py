@@ -13,7 +13,16 @@ import numpy as np
 
 from jaxkv.autodiff import call_on_views
 from jaxkv.batches import explaining_gaps
-from jaxkv.core import LARGE_TABLE, by_name, is_table_like, map_with_name, types_of, warn
+from jaxkv.core import (
+    LARGE_TABLE,
+    PathLike,
+    PyTree,
+    by_name,
+    is_table_like,
+    map_with_name,
+    types_of,
+    warn,
+)
 from jaxkv.core.tracing import ProgramCache, fresh_jit, is_tracing
 from jaxkv.distributed import chunk_bounds
 from jaxkv.io.storage import exists
@@ -28,7 +37,7 @@ from ._safetensors import DTYPES, MappedFile
 
 
 def load(
-    path: str | os.PathLike[str], like: Any = None, *, model_state_like: Any = None
+    path: PathLike, like: PyTree = None, *, model_state_like: PyTree = None
 ) -> "ExportedModel":
     """Maps a file that `export` wrote. It runs no code from the file, and reads no table.
 
@@ -66,8 +75,8 @@ class ExportedModel:
         quantized: How each quantized table is stored, by its `jax.tree_util.keystr`.
     """
 
-    def __init__(self, file: MappedFile, like: Any, model_state_like: Any) -> None:
-        self._file, self._params = file, _Tree(file, "params", "like")
+    def __init__(self, file: MappedFile, like: PyTree, model_state_like: PyTree) -> None:
+        self._file, self._params = file, _ExportedTree(file, "params", "like")
         self._model_state_like = model_state_like
         self._fill = self._params.filler(like)
         listed = file.description["vocabularies"]
@@ -80,13 +89,13 @@ class ExportedModel:
         self._damage: Exception | None = None
 
     @functools.cached_property
-    def model_state(self) -> Any:
+    def model_state(self) -> PyTree:
         """What the trainer's state had under this name, as NumPy arrays."""
         self._file.look_for_changes()
-        tree = _Tree(self._file, "model_state", "model_state_like")
+        tree = _ExportedTree(self._file, "model_state", "model_state_like")
         return tree.filler(self._model_state_like)({k: x.whole() for k, x in tree.arrays.items()})
 
-    def apply(self, fn: Callable[[Any, Any], Any], batch: Any) -> Any:
+    def apply(self, fn: Callable[[PyTree, PyTree], Any], batch: PyTree) -> Any:
         """Returns `fn(params, batch)`, compiled, reading only the rows that it looks up.
 
         The batch is as for `Trainer.apply`, raw ids included.
@@ -117,7 +126,7 @@ class ExportedModel:
             raise self._damage
         return result
 
-    def params(self) -> Any:
+    def params(self) -> PyTree:
         """All parameters, as NumPy arrays of the types that they were exported from."""
         self._file.look_for_changes()
         return self._fill({name: array.whole() for name, array in self._params.arrays.items()})
@@ -128,13 +137,19 @@ class ExportedModel:
         self._file.verify()
 
     def _program(self, fn: Any, batch: Any) -> tuple[Any, dict[str, jax.Array], Any]:
-        """Whole arrays are arguments, since constants would be compiled in. A trace finds them."""
+        """Returns the compiled function, the arrays that it reads whole, and its uses of rows.
+
+        Those arrays are arguments, since constants would be compiled in. Tracing finds them.
+        """
         arrays, uses = self._params.arrays, self._uses(fn, batch)
         needed = {name for name, x in arrays.items() if x.is_small} | self._on_device.keys()
 
         def call(wholes: dict[str, Any], fn: Any, batch: Any) -> Any:
             lazy = arrays.keys() - wholes.keys()
-            views = {name: _View(self, arrays[name], lambda x=name: needed.add(x)) for name in lazy}  # type: ignore[misc]
+            views = {
+                name: _ExportedView(self, arrays[name], lambda x=name: needed.add(x))
+                for name in lazy
+            }  # type: ignore[misc]
             return call_on_views(lambda views: fn(self._fill(wholes | views), batch), views)
 
         jitted, wholes = fresh_jit(call), None
@@ -144,9 +159,11 @@ class ExportedModel:
         return jitted, wholes, uses
 
     def _uses(self, fn: Any, batch: Any) -> Any:
-        """The arrays go by their labels, which the file has as the names of their tensors."""
+        """Proves that `fn` uses the vocabularies' rows safely. Arrays go by their labels."""
         arrays, own, facts = self._params.arrays, self._vocabularies, []
-        types = {x.label: _View(self, x, lambda: None).type for x in arrays.values() if not x.key}
+        types = {
+            x.label: _ExportedView(self, x, lambda: None).type for x in arrays.values() if not x.key
+        }
         for name, member, record in zip(own.names, own.members, own.records, strict=True):
             rows = rows_of(name, member.num_rows, member.tables, record)
             rows = rows._replace(
@@ -167,7 +184,7 @@ class ExportedModel:
         return checked_function(function, given, own, facts, keyed).uses
 
     def _state_tables(self, tables: Collection[str]) -> list[Any]:
-        arrays = _Tree(self._file, "model_state", "model_state_like").arrays.values()
+        arrays = _ExportedTree(self._file, "model_state", "model_state_like").arrays.values()
         return [array.whole() for array in arrays if array.label in tables]
 
     def _whole(self, name: str) -> jax.Array:
@@ -185,7 +202,7 @@ class ExportedModel:
         return self._on_device[name]
 
 
-class _Array:
+class _ExportedArray:
     """One array of a file, as it was before it was quantized."""
 
     def __init__(self, file: MappedFile, described: Mapping[str, Any]) -> None:
@@ -215,14 +232,19 @@ class _Array:
         return jax.random.wrap_key_data(array, impl=self.key) if self.key else array
 
 
-class _Tree:
-    """`root` is its name in the file, and `option` that of `load`'s argument for its template."""
+class _ExportedTree:
+    """The parameters or the model state in a file.
+
+    Args:
+        root: The tree's name in the file.
+        option: The name of `load`'s argument for its template.
+    """
 
     def __init__(self, file: MappedFile, root: str, option: str) -> None:
         described, self._option = file.description[root], option
         self._subject = f"The {root} of the export at {file.path}"
         self.structure, self._numbers = described["structure"], described["numbers"]
-        self.arrays = {name: _Array(file, x) for name, x in described["arrays"].items()}
+        self.arrays = {name: _ExportedArray(file, x) for name, x in described["arrays"].items()}
 
     def filler(self, like: Any) -> Callable[[Mapping[str, Any]], Any]:
         """A function from the arrays by name to the tree."""
@@ -256,11 +278,15 @@ class _Tree:
         return lambda arrays: map_with_name(arrays.get, rest)
 
 
-class _View(TableView):
-    """Rows come from the host, by a callback."""
+class _ExportedView(TableView):
+    """An exported table inside a program. Its rows come from the host, by a callback."""
 
     def __init__(
-        self, model: ExportedModel, array: _Array, need: Callable[[], None], is_flat: bool = False
+        self,
+        model: ExportedModel,
+        array: _ExportedArray,
+        need: Callable[[], None],
+        is_flat: bool = False,
     ) -> None:
         self._model, self._array, self._need, self._is_flat = model, array, need, is_flat
 
@@ -277,8 +303,8 @@ class _View(TableView):
         self._need()
         return jnp.zeros_like(self.type)
 
-    def flattened(self) -> "_View":
-        return _View(self._model, self._array, self._need, is_flat=True)
+    def flattened(self) -> "_ExportedView":
+        return _ExportedView(self._model, self._array, self._need, is_flat=True)
 
     def _read(self, ids: Any) -> np.ndarray:
         ids, like = np.asarray(ids), self.type

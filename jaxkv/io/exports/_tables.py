@@ -17,7 +17,13 @@ _LEAST_ROWS = 1000
 def tables_to_quantize(
     params: Any, kind: str | None, tables: Any, known: Collection[str], sizes: Collection[int]
 ) -> list[str]:
-    """`tables` is the user's choice, `known` are looked up, and `sizes` are vocabularies' rows."""
+    """The names of the arrays to quantize as `kind`.
+
+    Args:
+        tables: The user's choice, or None for the default that `export` documents.
+        known: The names of the arrays that are known to be looked up.
+        sizes: The vocabularies' numbers of rows.
+    """
     types = {name: type_of(x) for name, x in by_name(params, is_array).items() if is_array(x)}
     least = _LEAST_ROWS * (10 if known or sizes else 1)  # Beside known tables, more are layers.
 
@@ -45,6 +51,6 @@ def tables_to_quantize(
 
 
 def _is_long(shape: tuple[int, ...], least: int) -> bool:
-    """Stacked tables have their rows along the second axis."""
+    """Whether an array has many more rows than columns. A stack's are along its second axis."""
     rows = max(shape[: max(len(shape) - 1, 1)], default=0)
     return rows >= least and (len(shape) == 1 or rows > 8 * shape[-1])
