@@ -67,20 +67,20 @@ def _converted(value: Any) -> Any:
     """
     buffer, aside = io.BytesIO(), []
 
-    class Writer(pickle.Pickler):
+    class SettingAside(pickle.Pickler):
         def persistent_id(self, node: Any) -> int | None:
             if not isinstance(node, OldObject | _NOT_COPIED):
                 return None
             aside.append(node.present if isinstance(node, OldObject) else node)
             return len(aside) - 1
 
-    class Reader(pickle.Unpickler):
+    class PuttingBack(pickle.Unpickler):
         def persistent_load(self, place: int) -> Any:
             return aside[place]
 
-    Writer(buffer).dump(value)
+    SettingAside(buffer).dump(value)
     buffer.seek(0)
-    return Reader(buffer).load()
+    return PuttingBack(buffer).load()
 
 
 class _OldClass(type):
