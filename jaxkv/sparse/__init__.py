@@ -8,7 +8,6 @@ A `RowSparse` is a pytree of two arrays, its ids and its values, with two more f
 `_final_array` is the dense update that must not be changed, and `_view` the stand-in for a table.
 """
 
-from jaxkv.core.ordering import after_whole as after
 from jaxkv.kernels import add_rows, merge, put_rows, replace_rows, take_rows
 from jaxkv.kernels.reference import per_row
 

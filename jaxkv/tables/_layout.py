@@ -8,15 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkv.sparse import (
-    RowSparse,
-    as_flat,
-    as_stacked,
-    entries,
-    entry_counts,
-    from_merged,
-    is_stacked,
-)
+from jaxkv.sparse import RowSparse, entries, entry_counts, from_merged
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,9 +88,6 @@ class RowLayout:
 
     def to_stored(self, table: Any) -> Any:
         """The stored form of a table, or of its gradient."""
-        if is_stacked(table):
-            flat = self.of_stack(table.shape).to_stored(as_flat(table))
-            return as_stacked(flat, (self.stored_rows, *table.shape[1:]))
         if isinstance(table, RowSparse):
             (ids, values), shape = entries(table), (self.stored_rows, *table.shape[1:])
             return from_merged(self.places_or_padding(ids), values, entry_counts(table), shape)

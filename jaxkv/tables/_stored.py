@@ -27,7 +27,7 @@ from jaxkv.core.tracing import (
 )
 from jaxkv.kernels import without_kernels
 from jaxkv.kernels.reference import SCATTER_ADD
-from jaxkv.sparse import TableView, as_array, flat_shape
+from jaxkv.sparse import TableView, as_array
 
 _Forms = Sequence["WritableView | None"]
 
@@ -50,21 +50,12 @@ class WritableView(TableView):
         """A view in this one's form, with the contents of an array or a view of the same shape."""
 
     @abc.abstractmethod
-    def reshaped(self, shape: tuple[int, ...]) -> "WritableView | None":
-        """The same in another shape, if that costs nothing."""
-
-    @abc.abstractmethod
     def put(self, ids: jax.Array, rows: jax.Array) -> Self:
         """Replaces rows, as `put_rows` does."""
 
     @abc.abstractmethod
     def add(self, ids: jax.Array, rows: jax.Array) -> Self:
         """Adds to rows, as `add_rows` does."""
-
-    @property
-    def has_rows(self) -> bool:
-        """Whether `rows`, `put` and `add` work along its first axis."""
-        return True
 
     def mapped(self, equation: Equation, operands: Sequence[Any]) -> list[Any] | None:
         """The results of elementwise work on arrays of this shape, if the form can do that."""
@@ -111,13 +102,10 @@ def _in_form(equation: Equation, operands: list[Any]) -> list[Any] | None:
         return lax.switch(first, branches)  # type: ignore[no-any-return]
     if name in rowwise.ELEMENTWISE:
         return _run_elementwise(equation, operands)
-    if name == "reshape" and params["dimensions"] is None:
-        reshaped = first.reshaped(jaxprs.shape_of(equation.outvars[0]))
-        return None if reshaped is None else [reshaped]
-    if name == "dynamic_slice" and _is_writable(first) and first.has_rows:  # For a single id.
+    if name == "dynamic_slice" and _is_writable(first):  # For a single id.
         is_one_row = tuple(params["slice_sizes"]) == (1, *first.shape[1:])
         return [first.rows(jnp.reshape(operands[1], 1))] if is_one_row else None
-    if not (_is_writable(first) and first.has_rows and _is_by_whole_rows(equation)):
+    if not (_is_writable(first) and _is_by_whole_rows(equation)):
         return None
     ids = as_array(operands[1]).reshape(-1)
     if name == "gather":
@@ -180,10 +168,7 @@ def _result_forms(equation: Equation, operands: Sequence[Any]) -> _Forms:
 
     def transfer(inner: Equation, given: list[Tags]) -> Tags:
         shapes = set(map(jaxprs.shape_of, inner.outvars))
-        own = ((index, operands[index].shape) for index in all_tags(inner, given))
-        return frozenset(
-            i for i, x in own if x in shapes or (len(x) > 2 and flat_shape(x) in shapes)
-        )
+        return frozenset(x for x in all_tags(inner, given) if operands[x].shape in shapes)
 
     def form_of(result: Any, *reached: Tags) -> Any:
         forms = (operands[index] for index in sorted(NO_TAGS.union(*reached)))

@@ -15,6 +15,7 @@ from jaxkv.core import PyTree, Shape, by_name, map_with_name, types_of
 from jaxkv.distributed.reducers import as_gradient
 from jaxkv.optim.catch_up import current, settle
 from jaxkv.optim.state import (
+    Stacks,
     Unapplied,
     reset_rows,
     stored_rows,
@@ -67,6 +68,7 @@ class Table(abc.ABC):
         types: The parameters' shapes and dtypes.
         in_program: Whether a step's program takes the arrays, and reuses their memory.
         is_offloaded: Whether its rows, and so their vocabularies, are on this process's host.
+        flattens_stacks: Whether `with_stacks` gives a table whose `types` have each as one table.
         is_sharded: Whether a push sends rows to other devices, and needs room for that.
         num_changes: How often its arrays have been replaced in place. A failed step that has raised
             this number has left the table unfit for another.
@@ -76,6 +78,7 @@ class Table(abc.ABC):
     types: PyTree
     in_program: ClassVar[bool] = False
     is_offloaded: ClassVar[bool] = False
+    flattens_stacks: ClassVar[bool] = True
     is_sharded = False
     num_changes = 0
 
@@ -114,6 +117,13 @@ class Table(abc.ABC):
     def planned(self, grads: Mapping[str, Any], replan: Replan, run: Run) -> Self:
         """The table laid out for gradients of these types. This one stays valid."""
         return self
+
+    def with_stacks(self, stacks: Stacks, has_values: bool = True) -> Self:
+        """The table that steps these parameters by single rows. This one stays valid."""
+        raise NotImplementedError(
+            f"A {type(self).__name__} cannot hold the stacked tables {stacks.by_name}. Give it one "
+            "table for each field."
+        )
 
     def fed_by(self, stream: BatchStream) -> contextlib.AbstractContextManager[None]:
         """Within this context, each batch's rows may be fetched during the step before."""

@@ -89,7 +89,7 @@ class Inspector:
         pairs = zip(own.names, own.members, strict=True)
         labels = list(keys.labelled(table.types, state.model_state))
         facts = [_known_rows(*both, state, labels, started, fn is None) for both in pairs]
-        checked = keys.checked_function(function, (table.types, *rest), own, facts, state.keyed)
+        checked = keys.checked_function(function, (state.types, *rest), own, facts, state.keyed)
         if fn is not None or not own:
             return checked
         is_recorded = True

@@ -125,7 +125,8 @@ class Planner:
             if may_leave_store and any(map(is_row_sparse, grads.values())):
                 self.updates_on_store = False
             if state.awaits_gradient:
-                table = state.table.planned(grads, self.layouts.corrected, self.workers.run)
+                own = jax.eval_shape(state.skeleton.for_table, grads)
+                table = state.table.planned(own, self.layouts.corrected, self.workers.run)
                 changes |= {"table": table, "awaits_gradient": False}
             if self.reducer.compression:
                 changes["reducer_state"] = self._residuals(state, grads)
@@ -137,7 +138,8 @@ class Planner:
     def _gradient_types(
         self, state: TrainState, find: GradientTypes, given: PyTree
     ) -> dict[str, Any]:
-        key = state.skeleton.structure, *state.table.shapes(), jax.tree.structure(given)
+        model = state.skeleton.structure, state.skeleton.stacks.shapes, *state.table.shapes()
+        key = *model, jax.tree.structure(given)
         if key not in self._gradients:
             self._gradients[key] = find(state.table, state.progress, given)
         return self._gradients[key]

@@ -14,7 +14,7 @@ from jaxkv.tables import Table
 from ._adoption import Adopter
 from ._inspection import Inspector
 from ._planner import Planner
-from .state import Progress, TrainState
+from .state import Progress, TrainState, knowing_stacks
 from .step import Stepped, TrainingStep, place_batch
 from .vocabularies import Blanks, RefusalWatch, blanked
 
@@ -84,7 +84,12 @@ class StepRunner:
         batch = self._workers.place(given, "step {next}", state.step)
         with explaining_gaps(given):
             state, blanks = self._inspector.before_step(state, given, batch)
-        following, metrics = self._advance(self._step.on_batch, state, batch, blanks)
+
+        def attempt(own: TrainState) -> tuple[TrainState, dict[str, Any]]:
+            left = blanks if own.step is state.step else {}  # A first try may have blanked them.
+            return self._advance(self._step.on_batch, own, batch, left)
+
+        following, metrics = knowing_stacks(attempt, state)
         if state.vocabularies:
             self._refusals.see(state.vocabularies, following.vocabularies, batch, metrics)
         return following, metrics

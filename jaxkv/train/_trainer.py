@@ -1,5 +1,6 @@
 """The same training program on one device, many devices or many hosts."""
 
+import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -20,9 +21,10 @@ from jaxkv.core import (
 from jaxkv.distributed import meshes
 from jaxkv.io.exports import Model, export_together
 from jaxkv.keys import Vocabularies, Vocabulary
-from jaxkv.optim.wrappers import DynamicLossScale
+from jaxkv.optim.state import NO_STACKS, Stacks, stacks_in
+from jaxkv.optim.wrappers import DynamicLossScale, without_declaration
 from jaxkv.store import KVStore, KVStoreBase
-from jaxkv.tables import Table
+from jaxkv.tables import Table, streamed_as_stacks
 from jaxkv.tables.mesh import Layouts
 
 from . import fit as fitting
@@ -34,7 +36,7 @@ from ._inspection import Inspector
 from ._planner import Planner
 from ._runner import StepRunner
 from ._store_choice import checked_offload, choose_reducer, choose_store, choose_workers, is_custom
-from .state import HeldInterrupt, Lineage, Skeleton, TrainState
+from .state import HeldInterrupt, Lineage, Skeleton, TrainState, knowing_stacks
 from .step import Objective, TrainingStep
 
 
@@ -102,6 +104,10 @@ class Trainer:
             raise TypeError(f"optimizer must be like `jaxkv.adam(1e-3)`, but got {optimizer!r}.")
         if not isinstance(loss_scale, DynamicLossScale | None):
             raise TypeError(f"loss_scale must be a jaxkv.DynamicLossScale, but got {loss_scale!r}.")
+        self._declared_stacks: Callable[[PyTree], Stacks] = lambda params: NO_STACKS
+        # A custom store that updates is handed the optimizer as it is.
+        if not (update_on_kvstore and isinstance(kvstore, KVStoreBase) and is_custom(kvstore)):
+            optimizer, self._declared_stacks = without_declaration(optimizer)
         is_sharded = any(jax.tree.leaves(shard))
         offload = checked_offload(offload, kvstore, update_on_kvstore, is_sharded, pack)
         kvstore = None if offload else kvstore
@@ -154,7 +160,7 @@ class Trainer:
         """
         refuse_abstract(params)
         first = self._workers.start(self._settings, params, self._small(key, model_state))
-        return self._planner.first_state(*first, self._adopter.succession())
+        return self._declared(self._planner.first_state(*first, self._adopter.succession()))
 
     def template(
         self, params: PyTree, *, key: jax.Array | None = None, model_state: PyTree = None
@@ -168,7 +174,7 @@ class Trainer:
         params = as_maker(params)
         if self._planner.has_servers or is_custom(self._store) or isinstance(params, Table):
             return self.init(params, key=key, model_state=model_state)
-        return self._planner.template(params, self._small(key, model_state))
+        return self._declared(self._planner.template(params, self._small(key, model_state)))
 
     @meshes.outside_explicit_mesh()
     def lower(self, state: TrainState, batch: PyTree) -> jax.stages.Lowered:
@@ -184,8 +190,12 @@ class Trainer:
             )
         batch = self._workers.abstract(state.with_keys(batch))
         state = self._inspector.as_after_start(abstract(state), batch)
-        state = self._planner.planned(state, self._step.gradient_types, batch)
-        return self._workers.trace(*self._step.usual(state.table, state.progress, batch))[1]
+
+        def lowered(state: TrainState) -> jax.stages.Lowered:
+            state = self._planner.planned(state, self._step.gradient_types, batch)
+            return self._workers.trace(*self._step.usual(state.table, state.progress, batch))[1]
+
+        return knowing_stacks(lowered, state)
 
     @meshes.outside_explicit_mesh()
     def step(self, state: TrainState, batch: PyTree) -> tuple[TrainState, dict[str, Any]]:
@@ -293,7 +303,8 @@ class Trainer:
         check_number("batch_size", batch_size, POSITIVE)
         state = self._runner.checked(state)
         trees = gradient_trees(grads, state.skeleton)
-        check_gradients(trees[0], state.table.types)
+        check_gradients(trees[0], state.types)
+        state = state.with_stacks(stacks_in(trees[0]))
         divisor = np.float32(batch_size)
         capacities = self._workers.capacities(trees, divisor, state.step)
         parts = self._reducer.given(trees, divisor, capacities)
@@ -316,7 +327,7 @@ class Trainer:
         What is sharded or on servers may fit on no device, so it comes as NumPy arrays.
         """
         weights = self._runner.checked(state).table.weights()
-        return state.skeleton.fill(self._workers.local(weights))
+        return state.skeleton.fill(state.skeleton.flat.as_stacks(self._workers.local(weights)))
 
     @meshes.outside_explicit_mesh()
     def export(
@@ -336,9 +347,12 @@ class Trainer:
 
         def apply(fn: Any, batch: PyTree) -> Any:
             batch = self._workers.place(batch, "export", state.step)
-            return self._step.call(fn, table, progress._replace(vocabularies=None), batch)
+            as_held = dataclasses.replace(state.skeleton, flat=NO_STACKS)
+            own = progress._replace(vocabularies=None, skeleton=as_held)
+            return self._step.call(fn, table, own, batch)
 
-        params = state.skeleton.fill(streamed_weights(table, apply))
+        weights = streamed_as_stacks(streamed_weights(table, apply), state.skeleton.flat)
+        params = state.skeleton.fill(weights)
         model = Model(params, state.vocabularies, state.model_state, self._step.sparse, state.keyed)
         export_together(path, self._workers.lockstep, model, quantize, tables)
 
@@ -349,8 +363,9 @@ class Trainer:
         """
         table = self._reachable("set_params", state).table
         weights = self._workers.agreed("set_params", "params", Skeleton.strip(params)[1])
-        if (found := shapes_by_name(weights)) != (expected := shapes_by_name(table.types)):
+        if (found := shapes_by_name(weights)) != (expected := shapes_by_name(state.types)):
             raise ValueError(f"Expected parameters of the shapes {expected}, but got {found}.")
+        weights = state.skeleton.flat.as_tables(weights)
         with HeldInterrupt(lambda: state.is_untouched):
             following = state.replace(table=table.with_weights(weights))
             state.succession.pass_to(following)
@@ -367,6 +382,10 @@ class Trainer:
         state = state.replace(table=state.table.with_learning_rate(learning_rate))
         state.succession.pass_to(state)
         return state
+
+    def _declared(self, state: TrainState) -> TrainState:
+        """A first state with the stacks that `jaxkv.stacked` names, if the optimizer is of that."""
+        return state.with_stacks(self._declared_stacks(state.types))
 
     def _small(self, key: Any, model_state: PyTree) -> dict[str, Any]:
         """The first values of all but the table."""

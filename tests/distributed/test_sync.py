@@ -59,7 +59,7 @@ def job(request):
 
 @pytest.mark.slow
 def test_a_rewritten_model_trains_as_its_twin(trio):
-    twins.assert_trained_as_by_hand(jaxkv.adam(0.05), *trio.result("rewritten", 2))
+    twins.assert_trained_as_by_hand(twins.by_rows(), *trio.result("rewritten", 2))
 
 
 @pytest.mark.slow

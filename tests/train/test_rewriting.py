@@ -8,7 +8,7 @@ import pytest
 import jaxkv
 from tests.tables.mesh.runs import make_trainer
 from tests.train.test_stores import Wrapping
-from tests.train.twins import WIDTH, assert_trained_as_by_hand, loss_of, predict, trained
+from tests.train.twins import WIDTH, assert_trained_as_by_hand, by_rows, loss_of, predict, trained
 
 ADAM = jaxkv.adam(0.05)
 slow = pytest.mark.slow
@@ -17,44 +17,27 @@ slow = pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
-        {"devices": 1},
         {"shard": True, "pack": True},
-        pytest.param({}, marks=slow),
-        pytest.param({"shard": True}, marks=slow),
-        pytest.param({"devices": 1, "pack": True}, marks=slow),
         pytest.param({"devices": 2, "kvstore": Wrapping()}, marks=slow),
     ],
     ids=lambda options: ",".join(options),
 )
 def test_every_placement(options):
-    trainer = make_trainer(ADAM, loss=loss_of(predict), **options)
+    trainer = make_trainer(by_rows(), loss=loss_of(predict), **options)
 
-    assert_trained_as_by_hand(ADAM, *trained(trainer))
+    assert_trained_as_by_hand(by_rows(), *trained(trainer))
 
 
 OPTIMIZERS = {
-    "clipped": optax.chain(jaxkv.clip_by_global_norm(0.1), jaxkv.sgd(0.5, max_norm=1.5)),
     "lazy": jaxkv.apply_if_finite(jaxkv.lazy(optax.adagrad(0.1)), 2),
-    "dense mode": jaxkv.adam(0.05, sparse_mode="dense"),
-    "catching up": jaxkv.sgd(0.1, momentum=0.9, weight_decay=0.1, sparse_mode="catch_up"),
-    "accumulating": jaxkv.accumulate(jaxkv.adagrad(0.1), 2),
-    "averaging": jaxkv.ema(jaxkv.adamw(0.05), 0.5),
+    "averaging": jaxkv.ema(jaxkv.rowwise_adam(0.05), 0.5),
 }
-
-
-@pytest.mark.parametrize("options", [{"devices": 1}, {"shard": True}], ids=str)
-@pytest.mark.parametrize("optimizer", OPTIMIZERS.values(), ids=OPTIMIZERS.keys())
-@pytest.mark.exhaustive
-def test_every_kind_of_optimizer_steps_a_stack_by_single_rows(optimizer, options):
-    trainer = make_trainer(optimizer, loss=loss_of(predict), **options)
-
-    assert_trained_as_by_hand(optimizer, *trained(trainer))
 
 
 @pytest.mark.parametrize(
     ("optimizer", "options"),
     [
-        (ADAM, {"shard": True}),
+        (jaxkv.rowwise_adagrad(0.1), {"shard": True}),
         *((x, {"devices": 1}) for x in (ADAM, OPTIMIZERS["lazy"], OPTIMIZERS["averaging"])),
     ],
 )

@@ -45,6 +45,16 @@ def assert_trained_as_by_hand(optimizer, params, scores):
     assert_close(scores, predict_by_hand(expected, BATCHES[0]))
 
 
-def trained(trainer, part=lambda batch: batch):
-    state, _ = trainer.fit(trainer.init(make_params()), map(part, BATCHES), progress=False)
+def by_rows():
+    """It keeps three kinds of number for each row, which `init` makes for each field."""
+    return jaxkv.accumulate(jaxkv.rowwise_adam(0.05), 2)
+
+
+def trained(trainer, part=lambda batch: batch, checkpoint=None):
+    state, _ = trainer.fit(trainer.init(make_params()), map(part, BATCHES[:2]), progress=False)
+    state, _ = trainer.step(state, part(BATCHES[2]))
+    if checkpoint:
+        jaxkv.save(checkpoint, state)
+        state = jaxkv.restore(checkpoint, trainer.template(make_params()))
+    state, _ = trainer.step(state, part(BATCHES[3]))
     return trainer.params(state), trainer.apply(predict, state, part(BATCHES[0]))

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 
 from jaxkv import sparse
-from jaxkv.core import PyTree, Shape, by_name, flatten, is_trainable, map_with_name, types_of
+from jaxkv.core import PyTree, Shape, by_name, flatten, holds, is_trainable, map_with_name, types_of
 from jaxkv.optim.step import Pending
 
 from ._spec import StateSpec
@@ -36,6 +36,9 @@ class Stacks:
     def __or__(self, other: Self) -> Self:
         return type(self)(tuple(sorted({*self.shapes, *other.shapes})))
 
+    def __sub__(self, other: Self) -> Self:
+        return type(self)(tuple(own for own in self.shapes if own not in other.shapes))
+
     @property
     def by_name(self) -> dict[str, Shape]:
         return dict(self.shapes)
@@ -57,7 +60,17 @@ class Stacks:
         return map_with_name(changed, tree, is_leaf=sparse.is_gradient_leaf) if shapes else tree
 
 
+NO_STACKS = Stacks()
+
+
+def stacks_in(grads: PyTree) -> Stacks:
+    """The parameters whose gradients list single rows of stacks."""
+    named = by_name(grads, sparse.is_row_sparse)
+    return Stacks(tuple((x, named[x].shape) for x in sorted(named) if sparse.is_stacked(named[x])))
+
+
 def as_table(value: Any, shape: Shape) -> Any:
+    """A stack of `shape`, its type or its gradient, as that of one table."""
     if tuple(value.shape) != shape:
         raise ValueError(
             f"Expected stacked tables of shape {shape}, but got {value.shape}. Pass the tree that "
@@ -69,6 +82,7 @@ def as_table(value: Any, shape: Shape) -> Any:
 
 
 def as_stack(value: Any, shape: Shape) -> Any:
+    """The inverse of `as_table`."""
     if sparse.is_row_sparse(value):
         return sparse.as_stacked(value, shape)
     if isinstance(value, sparse.TableView):
@@ -116,6 +130,9 @@ class StackedState:
         """For each array of `inner_state`, whether it goes by the rows of a stack."""
         return [owner is not None for owner in self.owners]
 
+    def without_arrays(self) -> Self:
+        return dataclasses.replace(self, inner_state=None)
+
     def flat(self) -> Any:
         """The state as the optimizer has it."""
         return self.mapped(lambda x, _: _reshaped(x, sparse.flat_shape(x.shape)), self.inner_state)
@@ -140,14 +157,22 @@ def _array_types(params: PyTree) -> PyTree:
     return types_of(arrays)
 
 
-def check_same_state(stacks: Stacks, by_field: PyTree, by_row: PyTree) -> None:
-    """Refuses an optimizer that a stack's rank steers, given the types of both its states."""
-    if jax.tree.structure(by_field) != jax.tree.structure(by_row):
-        name, shape = stacks.shapes[0]
+def check_same_state(old: PyTree, new: StackedState) -> None:
+    """Refuses a state that was made for the stacks' own shapes, if it cannot become `new`."""
+    if holds(old, StackedState):
         raise ValueError(
-            f"params{name} is a stack of tables, so the optimizer sees it as one table of shape "
-            f"{sparse.flat_shape(shape)}. But its state is then of another kind than for the shape "
-            f"{shape}. Choose labels and masks by name, and not by shape."
+            "jaxkv.stacked must be around the whole optimizer, and not around a part of it. A "
+            "Trainer does not need it."
+        )
+    shapes = ([jnp.shape(x) for x in jax.tree.leaves(tree)] for tree in (old, new))
+    if jax.tree.structure(old) != jax.tree.structure(new.inner_state) or not all(
+        own == needed or (is_by_row and goes_by_field(own, needed))
+        for own, needed, is_by_row in zip(*shapes, new.is_by_row, strict=True)
+    ):
+        raise ValueError(
+            f"The optimizer sees each of the stacks {new.stacks.by_name} as one table, of shape "
+            "(fields * rows, ...). But the state that it made for the stacks' own shapes is of "
+            "another kind. Choose labels and masks by name, and not by rank or shape."
         )
 
 
@@ -161,7 +186,7 @@ def stacked_state(
     field's. `params` may be abstract.
     """
     like = StackedState.of(optimizer, stacks.as_tables(_array_types(params)), stacks)
-    check_same_state(stacks, state, like.inner_state)
+    check_same_state(state, like)
 
     def by_row(old: Any, new: jax.ShapeDtypeStruct) -> Any:
         return for_each_row(old, new.shape[1]) if goes_by_field(jnp.shape(old), new.shape) else old

@@ -35,7 +35,7 @@ def stacked(
             parameters to one.
 
     Examples:
-        >>> import jaxkv
+        >>> import jax, jaxkv
         >>> optimizer = stacked(jaxkv.rowwise_adagrad(0.1), {"tables": True, "head": False})
         >>> state = optimizer.init({"tables": jnp.ones((3, 100, 8)), "head": jnp.ones((8, 2))})
         >>> [x.shape for x in jax.tree.leaves(state.inner_state.slots)]

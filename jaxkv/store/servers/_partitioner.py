@@ -8,9 +8,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxkv.core import KVStoreError, PyTree, Shape, Shaped, by_name
+from jaxkv.core import KVStoreError, PyTree, Shape, Shaped, by_name, map_with_name
 from jaxkv.distributed.reducers import Compression, HostRows, Message
 from jaxkv.optim.state import StateSpec
+from jaxkv.optim.wrappers import stacked
 from jaxkv.tables import WHOLE, Policy, RowLayout, Source
 
 _select = jax.jit(Compression.select, static_argnums=(0, 2, 3))
@@ -113,6 +114,12 @@ def checked_spec(policy: Policy, types: PyTree, partitioner: Partitioner) -> Sta
             "Use num_servers=1."
         )
     return spec
+
+
+def declaring(policy: Policy, params: PyTree, stacks: Collection[str]) -> Policy:
+    """The policy whose optimizer knows that the parameters named are stacks of tables."""
+    flags = map_with_name(lambda name, _: name in stacks, params)
+    return policy.with_optimizer(stacked(policy.optimizer, flags))
 
 
 def check_sparse_push(spec: StateSpec, sparse: Collection[str]) -> None:

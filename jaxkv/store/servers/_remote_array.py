@@ -43,7 +43,8 @@ class RemoteArray(ArrayStream):
         if self._role is Role.LENGTH:
             lengths = self._read([...] * self._group.partitioner.num_servers)
             return HostStream(np.array(sum(lengths), self.dtype))
-        if self._role is Role.IDS:  # Each server lists its own rows.
+        # Each server lists its own rows. A stack's list is saved as it is, for `restore` to mend.
+        if self._role is Role.IDS and len(self.shape) == 1:
             lengths = self._read([...] * len(shards), self._index + 1)
             lists = self._read([slice(int(length)) for length in lengths])
             ids = np.concatenate(list(map(layout.ids_on, shards, lists)))

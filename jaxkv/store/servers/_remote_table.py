@@ -10,14 +10,14 @@ from typing import Any, Self
 import jax
 import numpy as np
 
-from jaxkv.core import by_name
+from jaxkv.core import by_name, flatten
 from jaxkv.distributed.reducers import Message
-from jaxkv.optim.state import Role, StateSpec, Unapplied
+from jaxkv.optim.state import Role, Stacks, StateSpec, Unapplied
 from jaxkv.tables import BatchStream, ExternalTable, Policy, Wanted
 
 from ._exchange import pull_from_servers, push_to_servers
 from ._group import AsyncGroup
-from ._partitioner import checked_spec
+from ._partitioner import checked_spec, declaring
 from ._remote_array import RemoteArray
 from ._shipping import exported, shippable_types
 from ._staleness import Staleness
@@ -31,6 +31,8 @@ class RemoteTable(ExternalTable):
         number: What the servers know the table by.
         kinds: The kinds of push that the servers have taken under the present policy.
     """
+
+    flattens_stacks = False  # Workers could not agree on a moment to deal the rows anew.
 
     def __init__(self, group: AsyncGroup, types: Any, policy: Policy, position: int = 0) -> None:
         """`position` tells apart the tables that are made at one rendezvous."""
@@ -50,6 +52,11 @@ class RemoteTable(ExternalTable):
         """Notes that the servers now have `policy`, for which `check` gave `spec`."""
         self.policy, self.spec = policy, spec
         self.kinds: set[Any] = set()
+
+    def with_stacks(self, stacks: Stacks, has_values: bool = True) -> Self:
+        """Each server keeps its fields, and steps them as one table. Any worker may call this."""
+        self.call("a step with stacked tables", "with_stacks", list(stacks.by_name))
+        return self
 
     def create(self, params: Any, is_function: bool) -> None:
         """On one worker: fills the servers from arrays, or by a function that each of them runs."""
@@ -108,8 +115,9 @@ class RemoteTable(ExternalTable):
     def arrays(self) -> tuple[Any, Any]:
         """These serve one save or one restore."""
         take_once = functools.cache(self._take_snapshot)
-        leaves, structure = jax.tree.flatten((self.types, self.spec.state_types))
-        roles = [Role.ROWS] * len(self.leaf_types) + self.spec.roles
+        spec = self._spec_on_servers()
+        leaves, structure = jax.tree.flatten((self.types, spec.state_types))
+        roles = [Role.ROWS] * len(self.leaf_types) + spec.roles
         arrays = (RemoteArray(self, i, like, roles[i], take_once) for i, like in enumerate(leaves))
         return jax.tree.unflatten(structure, arrays)
 
@@ -134,12 +142,23 @@ class RemoteTable(ExternalTable):
         """The counts over all workers' pushes, each of which reaches every server."""
         return self.group.start("a count of steps", "shard", [(self.number, "unapplied")])()[0]
 
+    def _spec_on_servers(self) -> StateSpec:
+        """Another worker may have told the servers of stacks, or be telling them now."""
+        found = self.call("a save or a restore", "with_stacks", [])
+        if not (names := set().union(*found)):
+            return self.spec
+        self.with_stacks(Stacks.among(self.types, names))
+        tables = self.group.partitioner.split_layouts(self.types)
+        return declaring(self.policy, self.types, names).spec(self.types, tables)
+
     def _take_snapshot(self) -> None:
         group = self.group
         self._bookmarks = group.call_all("a snapshot", "take_snapshot", group.rank, self.number)[0]
 
     def _stage_weights(self, weights: Any) -> None:
-        jax.tree.map(RemoteArray.stage_whole, self.arrays()[0], weights)
+        leaves, structure = flatten(self.types)
+        for index, array in enumerate(structure.flatten_up_to(weights)):
+            RemoteArray(self, index, leaves[index], Role.ROWS, None).stage_whole(array)
 
     def _commit(self, call: str, num_arrays: int, weights: Any = None) -> Self:
         def task() -> None:

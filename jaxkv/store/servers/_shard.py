@@ -1,7 +1,7 @@
 """One server's rows of a table."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -13,10 +13,17 @@ from jaxkv.distributed import capacity_for, placed_like
 from jaxkv.distributed.reducers import HostRows, Message
 from jaxkv.distributed.streams import to_host
 from jaxkv.optim.catch_up import lags, settle
-from jaxkv.optim.state import Unapplied, relisted, with_backlogs_of, with_new_rows_up_to_date
+from jaxkv.optim.state import (
+    Stacks,
+    Unapplied,
+    relisted,
+    stacked_state,
+    with_backlogs_of,
+    with_new_rows_up_to_date,
+)
 from jaxkv.tables import LocalTable, Policy, Source
 
-from ._partitioner import Partitioner
+from ._partitioner import Partitioner, declaring
 from ._shipping import run_exported
 
 Clock = tuple[int, float]
@@ -44,7 +51,7 @@ class Shard:
 
         self._push = jax.jit(functools.partial(LocalTable.push, row_ids=row_ids), donate_argnums=0)
         self._table = LocalTable(make and jax.jit(functools.partial(made, make))(), None, Policy())
-        self._lags = False
+        self._lags, self._policy, self._stacks = False, Policy(), set[str]()
 
     def set_policy(self, policy: Policy) -> None:
         """Starts the optimizer's state afresh."""
@@ -52,7 +59,17 @@ class Shard:
         if params is None:
             params = jax.tree.unflatten(self._structure, map(self._unstaged, sorted(self._staged)))
         self._table = LocalTable(params, jax.tree.map(jnp.asarray, policy.init(params)), policy)
-        self._lags = lags(self._table.opt_state)
+        self._lags, self._policy, self._stacks = lags(self._table.opt_state), policy, set()
+
+    def with_stacks(self, names: Collection[str]) -> set[str]:
+        """Steps these parameters by single rows from now on. Returns all that are so stepped."""
+        if not self._stacks.issuperset(names):
+            (params, state), every = self._table.arrays(), self._stacks.union(names)
+            state, optimizer = state.inner_state if self._stacks else state, self._policy.optimizer
+            state = stacked_state(optimizer, params, Stacks.among(params, every), state)
+            self._table = LocalTable(params, state, declaring(self._policy, params, every))
+            self._stacks = every
+        return self._stacks
 
     def num_bytes(self) -> int:
         return sum(array.nbytes for array in jax.tree.leaves(self._table))

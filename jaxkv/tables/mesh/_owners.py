@@ -10,17 +10,8 @@ from jax import lax
 from jax.sharding import Mesh
 
 from jaxkv.distributed import on_each_device, replicated, split
-from jaxkv.sparse import (
-    OWNERS,
-    LookupEntries,
-    RowSparse,
-    as_flat,
-    in_shape,
-    is_row_sparse,
-    is_stacked,
-    parts_of,
-)
-from jaxkv.tables import Policy, RowLayout
+from jaxkv.sparse import OWNERS, LookupEntries, RowSparse, is_row_sparse, parts_of
+from jaxkv.tables import Policy
 
 from . import _exchange
 from ._dealing import Deal, flattened
@@ -55,10 +46,8 @@ def push(
     shared = {name: grad for name, grad in grads.items() if name not in layouts}
 
     def exchange(sent: Any) -> Any:
-        entries = {k: _flat(parts, as_flat(grads[k]).shape[1:]) for k, parts in sent.items()}
-        received, fits = _exchange.push(entries, _by_row(layouts, grads), room)
-        shapes = {name: (layouts[name].shard_rows, *grads[name].shape[1:]) for name in sent}
-        return {name: in_shape(rows, shapes[name]) for name, rows in received.items()}, fits
+        entries = {k: _flat(parts, grads[k].shape[1:]) for k, parts in sent.items()}
+        return _exchange.push(entries, layouts, room)
 
     def on_each_owner(arrays: Any, own: Any, shared: Any, finite: Any) -> Any:
         owner = lax.axis_index(OWNERS)
@@ -77,7 +66,7 @@ def push(
 
 def room_needed(params: Any, grads: Mapping[str, Any], mesh: Mesh) -> jax.Array | None:
     """The least room for a `push`. None if the gradients' shapes show that any will do."""
-    layouts = _by_row(layouts_of(params), grads)
+    layouts = layouts_of(params)
     ids = {k: [part.ids for part in own] for k, own in _dealt(grads, layouts, mesh).items()}
     counts = {name: sum(x.size for x in own) // mesh.size for name, own in ids.items()}
     if not _exchange.may_overflow(counts, layouts):
@@ -87,12 +76,6 @@ def room_needed(params: Any, grads: Mapping[str, Any], mesh: Mesh) -> jax.Array 
         return _exchange.room_needed({name: flattened(own) for name, own in ids.items()}, layouts)
 
     return on_each_device(count, mesh, split(mesh).spec, replicated(mesh).spec)(ids)  # type: ignore[no-any-return]
-
-
-def _by_row(layouts: Mapping[str, RowLayout], grads: Mapping[str, Any]) -> dict[str, RowLayout]:
-    """The layout of the rows that each gradient lists."""
-    stacks = {name: grad.shape for name, grad in grads.items() if is_stacked(grad)}
-    return {k: x.of_stack(stacks[k]) if k in stacks else x for k, x in layouts.items()}
 
 
 def _for_owners(grads: Mapping[str, Any], layouts: Mapping[str, Any]) -> dict[str, RowSparse]:
@@ -105,9 +88,7 @@ def _dealt(grads: Mapping[str, Any], layouts: Any, mesh: Mesh) -> dict[str, list
         counts = None if part.counts is None else deal.dealt(part.counts, 0)
         return LookupEntries(deal.dealt(part.ids, -1), deal.dealt(part.values, 0), counts)
 
-    return {
-        k: list(map(dealt, parts_of(as_flat(x)))) for k, x in _for_owners(grads, layouts).items()
-    }
+    return {k: list(map(dealt, parts_of(x))) for k, x in _for_owners(grads, layouts).items()}
 
 
 def _flat(parts: list[LookupEntries], row_shape: tuple[int, ...]) -> LookupEntries:

@@ -13,10 +13,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxkv.core import is_table_like
 from jaxkv.core.tracing import Equation, jaxprs
 from jaxkv.kernels.reference import scatter_add
-from jaxkv.sparse import as_array, flat_shape, merge, put_rows, take_rows
+from jaxkv.sparse import as_array, merge, put_rows, take_rows
 from jaxkv.tables import RowLayout, WritableView
 
 LINE = 128
@@ -28,25 +27,13 @@ class Packing:
 
     Attributes:
         shard_shape: The shape of one shard. Each starts on a new line.
-        is_stack: Whether its rows are along the first two axes, as those of stacked tables are.
     """
 
     shard_shape: tuple[int, ...]
-    is_stack: bool = False
-
-    @classmethod
-    def of(cls, shard_shape: tuple[int, ...]) -> Self:
-        """No gradient has shown yet whether an array is a stack, so this goes by its shape."""
-        return cls(shard_shape, len(shard_shape) > 2 and is_table_like(shard_shape, axis=1))
-
-    @property
-    def flat(self) -> "Packing":
-        """The packing of the same lines as one table."""
-        return Packing(flat_shape(self.shard_shape)) if self.is_stack else self
 
     @property
     def width(self) -> int:
-        return math.prod(self.flat.shard_shape[1:])
+        return math.prod(self.shard_shape[1:])
 
     @property
     def slot_width(self) -> int:
@@ -57,7 +44,7 @@ class Packing:
     @property
     def slots(self) -> RowLayout:
         """A line's slots take a shard's rows in turn, as shards take a table's."""
-        return RowLayout(self.flat.shard_shape[0], max(LINE // self.slot_width, 1))
+        return RowLayout(self.shard_shape[0], max(LINE // self.slot_width, 1))
 
     def lines_shape(self, num_shards: int) -> tuple[int, int]:
         return num_shards * self.slots.shard_rows, self.slots.num_shards * self.slot_width
@@ -92,10 +79,6 @@ class Packed(WritableView):
     def dtype(self) -> Any:  # type: ignore[override]
         return self.lines.dtype
 
-    @property
-    def has_rows(self) -> bool:
-        return not self.packing.is_stack
-
     def like(self, value: Any) -> Any:
         return in_form(self.packing, value)
 
@@ -111,15 +94,6 @@ class Packed(WritableView):
 
     def holding(self, lines: jax.Array) -> Self:
         return dataclasses.replace(self, lines=lines)
-
-    def reshaped(self, shape: tuple[int, ...]) -> "Packed | None":
-        """The same lines as stacked tables or as one table, if they have `shape` so."""
-        shards = self.shape[0] // self.packing.shard_shape[0]
-        other = Packing.of((shape[0] // shards, *shape[1:])) if shape else self.packing
-        forms = (
-            Packed(self.lines, x) for x in (other, self.packing.flat) if x.flat == self.packing.flat
-        )
-        return next((form for form in forms if form.shape == shape), None)
 
     def rows(self, ids: jax.Array) -> jax.Array:
         places, slots = self._locate(jnp.clip(ids, 0, self.shape[0] - 1))

@@ -88,6 +88,14 @@ def whole(like: Any, mesh: Mesh) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=replicated(mesh))
 
 
+def kept_alike(mesh: Mesh, old: Any, like: jax.ShapeDtypeStruct) -> Any:
+    """The plan of an array of another type, which is split and packed if `old` is."""
+    if not is_shards(old):
+        return whole(like, mesh)
+    is_packed = bool(old.packing) and _gains_by_packing(like)
+    return Shards.planned(like, old.table, mesh, old.is_split, is_packed)
+
+
 def _warn_if_large(shards: Shards) -> None:
     """A dense layer is replicated without a word, but not what a user would take for a table."""
     if math.prod(shards.shape) >= _LARGE_LAYER and is_table_like(shards.shape):

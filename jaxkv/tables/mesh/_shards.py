@@ -39,7 +39,7 @@ class Shards(ArrayStream):
     def planned(cls, like: Any, table: str, mesh: Mesh, is_split: bool, is_packed: bool) -> Any:
         """The abstract form of an array. It is plain if it is neither split nor packed."""
         layout = RowLayout(like.shape[0], mesh.size if is_split else 1)
-        packing = Packing.of((layout.shard_rows, *like.shape[1:])) if is_packed else None
+        packing = Packing((layout.shard_rows, *like.shape[1:])) if is_packed else None
         shape = (layout.stored_rows, *like.shape[1:])
         shape = packing.lines_shape(layout.num_shards) if packing else shape
         sharding = (split if is_split else replicated)(mesh)

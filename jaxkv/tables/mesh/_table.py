@@ -14,12 +14,11 @@ from jaxkv.core.tracing import ProgramCache, fresh_jit
 from jaxkv.distributed import constrained, meshes, replicated, split
 from jaxkv.distributed.reducers import as_gradient
 from jaxkv.optim.catch_up import lags, settle
+from jaxkv.optim.state import Stacks
 from jaxkv.sparse import (
     RowSparse,
-    as_flat,
     concatenate,
     from_merged,
-    in_shape,
     is_row_sparse,
     pad_out_of_range,
     parts_of,
@@ -33,12 +32,14 @@ from jaxkv.tables import (
     Run,
     Runtime,
     call_on_stored,
+    flat_arrays,
 )
 
 from . import _owners
 from ._dealing import to_all
 from ._lists import has_lists, relisted_since
 from ._placement import moved, place_params
+from ._plan import kept_alike
 from ._shards import (
     Shards,
     closed,
@@ -100,6 +101,10 @@ class MeshTable(DeviceTable):
         plan = replan(arrays, [name for name, grad in grads.items() if not is_row_sparse(grad)])
         is_abstract = any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(arrays))
         return self.with_arrays(*(plan if is_abstract else moved(arrays, plan, self.mesh, run)))
+
+    def with_stacks(self, stacks: Stacks, has_values: bool = True) -> Self:
+        blank, optimizer = functools.partial(kept_alike, self.mesh), self.policy.optimizer
+        return self.with_arrays(*flat_arrays(self.arrays(), optimizer, stacks, blank, has_values))
 
     def computed(self, function: Change, argument: PyTree, run: Run) -> PyTree:
         def compute(table: MeshTable, argument: PyTree) -> PyTree:
@@ -221,8 +226,6 @@ class MeshTable(DeviceTable):
         if self.mesh.size == 1 or not is_row_sparse(grad):
             return constrained(grad, replicated(self.mesh))
 
-        shape, grad = grad.shape, as_flat(grad)
-
         def as_rows(ids: jax.Array, values: jax.Array, counts: Any) -> RowSparse:
             rows = RowSparse(ids, values, grad.shape)
             return rows if counts is None else from_merged(ids, values, counts, grad.shape)
@@ -230,7 +233,7 @@ class MeshTable(DeviceTable):
         # Joined first, the parts would each be split anew.
         parts = [to_all(part, self.mesh) for part in parts_of(grad)]
         rows = concatenate([as_rows(*part) for part in parts])
-        return in_shape(constrained(rows, replicated(self.mesh)), shape)
+        return constrained(rows, replicated(self.mesh))
 
     def _changed(self, change: Callable[[Any, Any], Any]) -> Self:
         """Applies a function of the weights and their state, with rows at their places."""

@@ -38,7 +38,8 @@ def views_of(params: Any, opt_state: Any, mesh: Mesh) -> Any:
 
 def _by_place(shards: Shards) -> jax.Array:
     """Warns if a program has to unpack a table."""
-    if not (shards.packing and is_table_like(shards.shape)):
+    is_stack = len(shards.shape) > 2 and is_table_like(shards.shape, axis=1)
+    if not (shards.packing and (is_table_like(shards.shape) or is_stack)):
         return shards.by_place()
     message = (
         f"Each call will unpack a copy of params{shards.table}, since it reads every row. For many "
@@ -77,7 +78,10 @@ class ShardsView(TableView):
     def whole(self) -> jax.Array:
         return self.shards.layout.from_stored(as_array(self.by_place)).reshape(self.type.shape)
 
-    def flattened(self) -> "ShardsView":
+    def flattened(self) -> TableView | jax.Array:
+        """For `Trainer.apply`, which may meet a stack before a step has made one table of it."""
+        if self.shards.packing:
+            return super().flattened()
         return dataclasses.replace(self, is_flat=True)
 
     def unordered(self) -> Unordered | None:

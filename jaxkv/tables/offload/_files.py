@@ -7,7 +7,6 @@ the versions before it. The files change only once the program has ended.
 
 import dataclasses
 import itertools
-import math
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any, Self
@@ -70,23 +69,21 @@ class _Version:
         self.alive.append(self)
         return np.int32(number)
 
-    def take(self, shape: tuple[int, ...], ids: np.ndarray) -> np.ndarray:
-        rows = self.array.reshape(shape).take(ids, axis=0, mode="clip")
-        ids = ids.clip(0, shape[0] - 1)
+    def take(self, ids: np.ndarray) -> np.ndarray:
+        rows = self.array.take(ids, axis=0, mode="clip")
+        ids = ids.clip(0, len(self.array) - 1)
         for written, values in self.writes:
             places = np.searchsorted(written, ids).clip(max=len(written) - 1)
             is_written = written[places] == ids
             rows[is_written] = values[places[is_written]]
         return rows
 
-    def written(
-        self, shape: tuple[int, ...], ids: np.ndarray, rows: np.ndarray, adds: bool
-    ) -> Self:
-        (real,) = np.nonzero((ids >= 0) & (ids < shape[0]))
+    def written(self, ids: np.ndarray, rows: np.ndarray, adds: bool) -> Self:
+        (real,) = np.nonzero((ids >= 0) & (ids < len(self.array)))
         distinct, firsts, places = np.unique(ids[real], return_index=True, return_inverse=True)
         values = rows[real[firsts]]
         if adds:
-            values += self.take(shape, distinct)
+            values += self.take(distinct)
             repeats = np.delete(np.arange(len(real)), firsts)
             np.add.at(values, places[repeats], rows[real[repeats]])
         writes = (*self.writes, (distinct, values)) if len(real) else self.writes
@@ -97,12 +94,8 @@ class _Version:
 
     def applied(self, array: np.ndarray) -> np.ndarray:
         for ids, values in self.writes:
-            array.reshape(-1, *values.shape[1:])[ids] = values
+            array[ids] = values
         return array
-
-    def is_by_rows_of(self, shape: tuple[int, ...]) -> bool:
-        """Whether its writes are of such rows. Those of stacked tables may be of whole fields."""
-        return all(values.shape[1:] == shape[1:] for _, values in self.writes)
 
 
 @jax.tree_util.register_dataclass
@@ -116,7 +109,7 @@ class Versioned(WritableView):
 
     def whole(self) -> jax.Array:
         like = jax.ShapeDtypeStruct(self.shape, self.dtype)
-        whole = _call(lambda x: _in_use[int(x)].whole().reshape(self.shape), like, self.number)
+        whole = _call(lambda x: _in_use[int(x)].whole(), like, self.number)
         message = (
             f"An array of shape {self.shape} is read whole from its file into memory. If that is "
             'for sparse_mode="dense", use "lazy" or "catch_up". Otherwise use offload=True.'
@@ -132,13 +125,9 @@ class Versioned(WritableView):
 
         return dataclasses.replace(self, number=_call(keep, _NUMBER, self.number, value))
 
-    def reshaped(self, shape: tuple[int, ...]) -> "Versioned | None":
-        is_by_rows = len(shape) and math.prod(shape) == math.prod(self.shape)
-        return dataclasses.replace(self, shape=shape) if is_by_rows else None
-
     def rows(self, ids: jax.Array) -> jax.Array:
         def read(number: Any, ids: Any) -> np.ndarray:
-            return self._version(number).take(self.shape, np.asarray(ids))
+            return _in_use[int(number)].take(np.asarray(ids))
 
         return _call(
             read, jax.ShapeDtypeStruct((len(ids), *self.shape[1:]), self.dtype), self.number, ids
@@ -152,21 +141,9 @@ class Versioned(WritableView):
 
     def _written(self, ids: jax.Array, rows: jax.Array, adds: bool) -> Self:
         def write(number: Any, ids: Any, rows: Any) -> np.int32:
-            return (
-                self._version(number)
-                .written(self.shape, np.asarray(ids), np.asarray(rows), adds)
-                .numbered()
-            )
+            return _in_use[int(number)].written(np.asarray(ids), np.asarray(rows), adds).numbered()
 
         return dataclasses.replace(self, number=_call(write, _NUMBER, self.number, ids, rows))
-
-    def _version(self, number: Any) -> _Version:
-        version = _in_use[int(number)]
-        return (
-            version
-            if version.is_by_rows_of(self.shape)
-            else _Version(version.whole(), (), version.alive)
-        )
 
 
 def _call(function: Any, like: Any, *arguments: Any) -> jax.Array:
@@ -194,7 +171,7 @@ def call_on_files(program: Any, inputs: Sequence[Any], homes: Sequence[Any]) -> 
     for index, version in changes.items():
         target, results[index] = np.asarray(homes[index]), homes[index]
         if version.array is not target:
-            target[...] = version.array.reshape(target.shape)
+            target[...] = version.array
         version.applied(target)
     return results  # type: ignore[no-any-return]
 

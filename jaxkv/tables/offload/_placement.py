@@ -85,6 +85,13 @@ class Host:
         return jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=replicated(host_mesh()))
 
 
+def kept_alike(old: Any, like: jax.ShapeDtypeStruct) -> Any:
+    """An abstract array of another type, in the place of `old`."""
+    if isinstance(old, FileArray):
+        return FileArray(old.folder, like)
+    return jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=old.sharding)
+
+
 def types_in(tree: Any) -> Any:
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), tree)
 

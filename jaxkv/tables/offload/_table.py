@@ -12,6 +12,7 @@ from jaxkv.core import PyTree, by_name, flatten, is_table_like, map_with_name, w
 from jaxkv.distributed import aligned, capacity_for, chunk_bounds, replicated
 from jaxkv.distributed.reducers import Message
 from jaxkv.optim.catch_up import lags, settle
+from jaxkv.optim.state import Stacks
 from jaxkv.sparse import is_row_sparse
 from jaxkv.tables import (
     WHOLE,
@@ -25,9 +26,10 @@ from jaxkv.tables import (
     Runtime,
     Source,
     Wanted,
+    flat_arrays,
 )
 
-from ._placement import Host, arrays_by_row, filled, host_mesh, types_in
+from ._placement import Host, arrays_by_row, filled, host_mesh, kept_alike, types_in
 from ._programs import PrunedProgram, traced
 
 
@@ -111,6 +113,10 @@ class OffloadedTable(ExternalTable):
         host = dataclasses.replace(self.host, resident=tuple(sorted(resident)) if is_apart else ())
         arrays = host.corrected((params, opt_state), self.policy, tables, self._runtime.mesh)
         return type(self)(*arrays, host, self._runtime)  # type: ignore[call-arg]
+
+    def with_stacks(self, stacks: Stacks, has_values: bool = True) -> Self:
+        arrays = flat_arrays(self.arrays(), self.policy.optimizer, stacks, kept_alike, has_values)
+        return self.with_arrays(*arrays)
 
     def computed(self, function: Change, argument: PyTree, run: Run) -> PyTree:
         return self.call(function, argument)

@@ -4,5 +4,5 @@ from ._interrupts import Handler, HeldInterrupt
 from ._lineage import Lineage, Place, SavedLineage, new_token
 from ._settings import InjectedSettings
 from ._skeleton import Skeleton
-from ._state import Progress, TrainState
+from ._state import Progress, TrainState, knowing_stacks
 from ._succession import Succession

@@ -2,8 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Collection
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple, Self, TypeVar
 
 import jax
 import numpy as np
@@ -13,18 +13,20 @@ from jaxkv.core import KVStoreError, PyTree, by_name, labels_of, shapes_by_name
 from jaxkv.distributed import split
 from jaxkv.distributed.reducers import SavedResidual
 from jaxkv.distributed.streams import Portable
-from jaxkv.io.checkpoint import TableMark
+from jaxkv.io.checkpoint import StackMark, TableMark
 from jaxkv.keys import Vocabularies
+from jaxkv.optim.state import StackedState, Stacks
 from jaxkv.optim.wrappers import DynamicLossScale
 from jaxkv.store import KVStoreBase, StoreSettings, store_around
-from jaxkv.tables import Table
+from jaxkv.tables import Table, state_as_stacks, streamed_as_stacks
 from jaxkv.train.vocabularies import after_growth
 
 from ._lineage import Lineage, SavedLineage
 from ._settings import SavedSettings
-from ._skeleton import Skeleton
+from ._skeleton import NewStacks, Skeleton
 from ._succession import Succession
 
+_Result = TypeVar("_Result")
 _SAVED_AS_THEY_ARE = "step", "model_state", "loss_scale", "key", "vocabularies"
 
 
@@ -98,6 +100,23 @@ class TrainState(Portable):
         small = self.step, self.model_state, self.loss_scale, self.key, self.skeleton
         return Progress(*small, self.reducer_state, self.vocabularies)
 
+    @property
+    def types(self) -> PyTree:
+        """The shapes and dtypes of the parameters' arrays, as the loss sees them."""
+        return self.skeleton.flat.as_stacks(self.table.types)
+
+    def with_stacks(self, found: Stacks) -> Self:
+        """The state in which these parameters train by single rows. This one stays valid."""
+        skeleton, optimizer = self.skeleton, self.table.policy.optimizer
+        if not (new := found - skeleton.stacks):
+            return self
+        table, stacks = self.table.with_stacks(new, not self.is_abstract), skeleton.stacks | new
+        skeleton = dataclasses.replace(skeleton, stacks=stacks)
+        if table.flattens_stacks:
+            state = optimizer and StackedState.of(optimizer, table.types, stacks).without_arrays()
+            skeleton = dataclasses.replace(skeleton, flat=stacks, flat_state=state)
+        return self.replace(table=table, skeleton=skeleton)
+
     def replace(self, **changes: Any) -> Self:
         """A copy with some fields changed. `kvstore` can be changed only if it is a custom one."""
         if "kvstore" in changes:
@@ -162,7 +181,13 @@ class TrainState(Portable):
                 f"The optimizer's state is inside a {type(store).__name__}, which is not "
                 "a pytree and cannot be saved. Register it as one, or use update_on_kvstore=False."
             )
+        params, stacks = streamed_as_stacks(params, self.skeleton.flat), self.skeleton.stacks
+        if self.skeleton.flat_state:
+            opt_state = state_as_stacks(opt_state, self.skeleton.flat_state)
+        elif isinstance(opt_state, StackedState):  # Another worker may have told the servers.
+            stacks = opt_state.stacks
         saved = {"params": params, "opt_state": opt_state, "kvstore": store}
+        saved["stacks"] = {name: StackMark() for name in stacks.by_name}
         saved["residuals"] = self._saved_residuals()
         saved["keyed"] = self._marks("params", self.table.types, self.keyed)
         saved["keyed_state"] = self._marks("model_state", self.model_state, None)
@@ -171,8 +196,14 @@ class TrainState(Portable):
         saved["settings"] = None if self.settings is None else SavedSettings(self.settings)
         return saved | {name: getattr(self, name) for name in _SAVED_AS_THEY_ARE}
 
+    def expecting(self, is_saved: Callable[[str], bool]) -> Self:
+        named = by_name(self.types)
+        names = [x for x in named if is_saved(f"['stacks'][{x!r}]") and named[x].ndim > 1]
+        return self.with_stacks(Stacks.among(self.types, names))
+
     def from_portable(self, tree: PyTree) -> Self:
-        table, run = self.table.with_arrays(tree["params"], tree["opt_state"]), tree["run"]
+        opt_state = tree["opt_state"].inner_state if self.skeleton.flat_state else tree["opt_state"]
+        table, run = self.table.with_arrays(tree["params"], opt_state), tree["run"]
         if token := table.restore_token():  # No first step is the same for all its workers.
             run = Lineage.of(run).branched(token, int(tree["step"])).array(tree["step"])
         residuals = {name: value for name, value in tree["residuals"].items() if value is not None}
@@ -197,7 +228,7 @@ class TrainState(Portable):
 
     def __repr__(self) -> str:
         progress = "consumed" if self.is_consumed else f"step={self.step}"
-        return f"TrainState({progress}, params={shapes_by_name(self.table.types)})"
+        return f"TrainState({progress}, params={shapes_by_name(self.types)})"
 
     @property
     def _custom_store(self) -> KVStoreBase | None:
@@ -221,7 +252,20 @@ class TrainState(Portable):
         if not isinstance(residuals := self.reducer_state, dict):
             return {}
         mesh, saved = self.step.sharding.mesh, {}  # type: ignore[attr-defined]
-        for name, shape in shapes_by_name(self.table.types).items():
+        for name, shape in shapes_by_name(self.types).items():
             like = jax.ShapeDtypeStruct((mesh.size, *shape), np.float32, sharding=split(mesh))
             saved[name] = SavedResidual(residuals.get(name), like, is_mean=True)
         return saved
+
+
+def knowing_stacks(attempt: Callable[[TrainState], _Result], state: TrainState) -> _Result:
+    """`attempt(state)`, tried again with each stack that it finds while it traces a step.
+
+    `init` has seen no batch. Finding the stacks in this way costs a model without any nothing.
+    """
+    while True:
+        try:
+            return attempt(state)
+        except NewStacks as found:
+            stacks = found.stacks
+        state = state.newest().with_stacks(stacks)

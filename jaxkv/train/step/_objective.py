@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from jaxkv.autodiff import refusing_lost_changes, value_and_grad
-from jaxkv.core import shapes_by_name, types_of, widen
+from jaxkv.core import ordering, shapes_by_name, types_of, widen
 from jaxkv.optim.wrappers import all_finite
-from jaxkv.sparse import after, has_gradient, is_gradient_leaf
+from jaxkv.sparse import has_gradient, is_gradient_leaf
 from jaxkv.train.state import Progress
 
 from ._placement import cut_into_parts, spread
@@ -88,14 +88,16 @@ class Objective:
             return scaled, {**aux, "loss": loss}
 
         both = value_and_grad(scaled_loss, has_aux=True, allow_int=True, sparse=self.sparse)
-        (_, metrics), grads = both(table.views())
+        (_, metrics), grads = both(progress.skeleton.flat.as_stacks(table.views()))
+        progress.skeleton.check_stacks(grads)
         grads = without_trivial(grads)
         if progress.loss_scale is not None:
             grads = progress.loss_scale.unscale(grads)
             metrics["loss_scale"] = progress.loss_scale.loss_scale
         model_state = _next_model_state(progress.model_state, metrics)
         # The tables are written only after this flag, and so after all that the metrics read.
-        is_read = after(jnp.int32(0), jax.tree.leaves((metrics, model_state)) * self.has_aux) == 0
+        read = jax.tree.leaves((metrics, model_state)) * self.has_aux
+        is_read = ordering.after_whole(jnp.int32(0), read) == 0
         return grads, Outcome(metrics, model_state, all_finite([metrics["loss"], grads]) & is_read)
 
     def _bound(self, progress: Progress, part: Any) -> Callable[[Any, Any], Any]:

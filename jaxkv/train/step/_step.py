@@ -120,7 +120,8 @@ class TrainingStep:
     def _gradients(self, table: Any, progress: Progress, given: Any) -> Any:
         if not isinstance(given, Parts):
             given = self._parts(table, progress.bare(), given)
-        return self._reducer.mean(given, progress.reducer_state, True)[0]
+        grads = self._reducer.mean(given, progress.reducer_state, True)[0]
+        return progress.skeleton.for_table(grads)
 
     def _parts(self, table: Any, progress: Progress, batch: Any) -> Parts:
         """Gradients that have the shapes and the ids of a step's."""
@@ -166,7 +167,7 @@ class TrainingStep:
 
     def _apply(self, table: Any, progress: Progress, outcome: Any, finite: Any, grads: Any) -> Any:
         if grads is not None:
-            table, finite = table.push_if_room(grads, finite)
+            table, finite = table.push_if_room(progress.skeleton.for_table(grads), finite)
         metrics = {"skipped": ~finite}
         if outcome is not None:
             progress, metrics = _after(progress, outcome, finite), outcome.metrics | metrics
@@ -178,7 +179,8 @@ class TrainingStep:
         if progress.vocabularies:
             batch = with_found_rows(progress.vocabularies, batch, self._mesh)
         fill, batch = progress.skeleton.fill, spread(batch, self._mesh)
-        return self._readable_everywhere(call_on_views(lambda x: fn(fill(x), batch), table.views()))
+        views = progress.skeleton.flat.as_stacks(table.views())
+        return self._readable_everywhere(call_on_views(lambda x: fn(fill(x), batch), views))
 
     def _listener(self, fn: Any, progress: Progress) -> Listen:
         return lambda x, batch, n: self._listening(x, progress.bare(), fn, np.int32(n), batch)

@@ -86,8 +86,8 @@ def lazy_training(rank, directory):
 
 
 def rewritten(rank, directory):
-    loss_fn = twins.loss_of(twins.predict)
-    return twins.trained(trainer_for(jaxkv.adam(0.05), loss_fn=loss_fn))
+    trainer = trainer_for(twins.by_rows(), loss_fn=twins.loss_of(twins.predict))
+    return twins.trained(trainer, checkpoint=directory / "stack")
 
 
 def order_of_exchanges(rank, directory):

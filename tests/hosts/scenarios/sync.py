@@ -92,9 +92,10 @@ def replicated(rank, directory):
 
 
 def rewritten(rank, directory):
-    loss_fn, optimizer = twins.loss_of(twins.predict), jaxkv.adam(0.05)
+    loss_fn, optimizer = twins.loss_of(twins.predict), twins.by_rows()
     trainer = jaxkv.Trainer(loss_fn, optimizer, "dist_sync", shard=True)
-    return twins.trained(trainer, lambda batch: np.split(batch, jax.process_count())[rank])
+    part = lambda batch: np.split(batch, jax.process_count())[rank]  # noqa: E731
+    return twins.trained(trainer, part, directory / "stack")
 
 
 def raw_ids(rank, directory):

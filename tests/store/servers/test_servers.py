@@ -86,7 +86,7 @@ def test_one_worker_trains_as_one_process_does(single):
 
 
 def test_a_rewritten_model_trains_as_its_twin(single):
-    twins.assert_trained_as_by_hand(jaxkv.adam(0.05), *single.result("rewritten", 0))
+    twins.assert_trained_as_by_hand(twins.by_rows(), *single.result("rewritten", 0))
 
 
 def test_fit_pulls_for_the_next_step_before_this_one_is_pushed(single):

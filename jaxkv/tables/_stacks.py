@@ -1,0 +1,99 @@
+"""Turning the stacks that a table holds into plain tables, and showing them as stacks again."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import optax
+
+from jaxkv.core import PyTree, Shape, flatten, map_with_name
+from jaxkv.distributed import placed_like
+from jaxkv.distributed.streams import ArrayStream, DeviceStream, HostStream, Reshaped, to_host
+from jaxkv.optim.state import (
+    StackedState,
+    Stacks,
+    check_same_state,
+    for_each_row,
+    goes_by_field,
+    relisted,
+)
+from jaxkv.sparse import flat_shape
+
+Blank = Callable[[Any, jax.ShapeDtypeStruct], Any]
+"""Takes an array of a table and another type. Gives an array of that type to fill, kept alike."""
+
+
+def flat_arrays(
+    arrays: tuple[PyTree, PyTree],
+    optimizer: optax.GradientTransformation | None,
+    stacks: Stacks,
+    blank: Blank,
+    has_values: bool,
+) -> tuple[PyTree, PyTree]:
+    """A copy of weights and state in which each of `stacks` is one table. The others are shared.
+
+    Where the state has one value for each field, each of the field's rows gets it.
+    """
+    (params, state), shapes = arrays, stacks.by_name
+
+    def flat(old: Any, shape: Shape) -> Any:
+        new = blank(old, jax.ShapeDtypeStruct(flat_shape(shape), old.dtype))
+        return _filled(new, old, shape) if has_values else new
+
+    params = map_with_name(
+        lambda name, x: flat(x, shapes[name]) if name in shapes else x, params, is_leaf=_is_stream
+    )
+    if optimizer is None:
+        return params, state
+    like = StackedState.of(optimizer, _types_of(params), stacks)
+    check_same_state(_types_of(state), like)
+    leaves, structure = flatten(state, _is_stream)
+    triples = zip(leaves, jax.tree.leaves(like), like.is_by_row, strict=True)
+    state = structure.unflatten(flat(x, y.shape) if is_own else x for x, y, is_own in triples)
+    return params, relisted(state, to_host, placed_like) if has_values else state
+
+
+def streamed_as_stacks(params: PyTree, stacks: Stacks) -> PyTree:
+    """Weights in which those stacks are tables, as they are saved and exported."""
+    shapes = stacks.by_name
+    return map_with_name(
+        lambda name, x: Reshaped(_stream(x), shapes[name]) if name in shapes else x,
+        params,
+        is_leaf=_is_stream,
+    )
+
+
+def state_as_stacks(state: PyTree, form: StackedState) -> StackedState:
+    """The same for their optimizer's state. `form` says which of its arrays go by their rows."""
+    stack = lambda x, rows: Reshaped(_stream(x), (*rows, *x.shape[1:]))  # noqa: E731
+    return dataclasses.replace(form, inner_state=form.mapped(stack, state, _is_stream))
+
+
+def _filled(new: Any, old: Any, shape: Shape) -> Any:
+    """Rows that change their devices or their packing go through the host, a few at a time."""
+    if goes_by_field(old.shape, shape):
+        source: ArrayStream = HostStream(for_each_row(_stream(old).to_host(), shape[1]))
+    elif isinstance(old, jax.Array) and isinstance(new, jax.ShapeDtypeStruct):
+        return _reshaping(new.shape, old.sharding)(old)
+    else:
+        source = _stream(old)
+    return _stream(new).filled(Reshaped(source, new.shape))
+
+
+@functools.lru_cache(maxsize=64)
+def _reshaping(shape: Shape, sharding: jax.sharding.Sharding) -> Callable[[jax.Array], jax.Array]:
+    return jax.jit(lambda array: array.reshape(shape), out_shardings=sharding)
+
+
+def _is_stream(node: object) -> bool:
+    return isinstance(node, ArrayStream)
+
+
+def _stream(array: Any) -> ArrayStream:
+    return array if isinstance(array, ArrayStream) else DeviceStream(array)
+
+
+def _types_of(tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), tree, is_leaf=_is_stream)
