@@ -27,4 +27,4 @@ from ._vocabulary import (
     recorded,
     size_on_host,
 )
-from .uses import Rows
+from .uses import VocabularyFacts

@@ -13,7 +13,7 @@ from jaxkv.kernels import xla_only
 
 from ._columns import Vocabularies
 from ._record import Record
-from .uses import ProgramInput, Rows, Uses, uses_of
+from .uses import ProgramInput, Uses, VocabularyFacts, uses_of
 
 
 class Checked(NamedTuple):
@@ -44,10 +44,12 @@ def labelled(params: PyTree, model_state: PyTree) -> dict[str, Any]:
 
 def rows_of(
     name: Any, num_rows: int, declared: Collection[str] | None, record: Record, **facts: Any
-) -> Rows:
+) -> VocabularyFacts:
     """What the analysis is told of a vocabulary. `facts` replace what the record says."""
     is_declared = declared is not None
-    known = Rows(name, num_rows, record.tables, is_declared, is_declared, record.is_pinned)
+    known = VocabularyFacts(
+        name, num_rows, record.tables, is_declared, is_declared, record.is_pinned
+    )
     known = known._replace(**facts)
     return known._replace(tables=[*dict.fromkeys([*(declared or ()), *known.tables])])
 
@@ -56,7 +58,7 @@ def checked_function(
     function: Callable[[Any, Any, Any, Any], tuple[Any, Any]],
     arguments: tuple[Any, Any, Any, Any],
     vocabularies: Vocabularies,
-    rows: Sequence[Rows],
+    rows: Sequence[VocabularyFacts],
     keyed: Collection[str],
 ) -> Checked:
     """Traces a function, and raises unless it uses the vocabularies' rows safely.

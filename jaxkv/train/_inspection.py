@@ -10,7 +10,7 @@ from jaxkv import keys
 from jaxkv.core import PyTree, flatten, is_float, labels_of, types_of
 from jaxkv.core.tracing import ProgramCache
 from jaxkv.distributed import constrained, replicated
-from jaxkv.keys import Checked, Rows, Vocabularies
+from jaxkv.keys import Checked, Vocabularies, VocabularyFacts
 
 from ._planner import Planner
 from ._workers import Workers
@@ -167,7 +167,7 @@ def _known_rows(
     labels: list[str],
     started: set[str],
     is_loss: bool,
-) -> Rows:
+) -> VocabularyFacts:
     """A loss may bring new tables. Any other function must keep to those that have been trained."""
     record = keys.record_of(vocabulary)
     keys.check_labels(f"the vocabulary {name!r}", vocabulary.tables or (), labels)

@@ -14,4 +14,4 @@ vocabulary's is one of its tables. An operation with no rule here leaves a *doub
 """
 
 from ._floats import FloatIds
-from ._verdict import ProgramInput, Rows, Uses, check_table, uses_of
+from ._verdict import ProgramInput, Uses, VocabularyFacts, check_table, uses_of

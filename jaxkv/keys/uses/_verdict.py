@@ -46,7 +46,7 @@ class ProgramInput(NamedTuple):
     vocabulary: int | None = None
 
 
-class Rows(NamedTuple):
+class VocabularyFacts(NamedTuple):
     """What is known of a vocabulary beforehand.
 
     Attributes:
@@ -87,7 +87,7 @@ class Uses(NamedTuple):
 def uses_of(
     program: Program,
     inputs: Sequence[ProgramInput],
-    vocabularies: Sequence[Rows],
+    vocabularies: Sequence[VocabularyFacts],
     keyed: Collection[str] = (),
     kept: Collection[int] = (),
 ) -> Uses:
@@ -130,7 +130,7 @@ def check_table(vocabulary: str, num_rows: int, label: str, shape: tuple[int, ..
 
 
 def _input(
-    array: ProgramInput, var: Var, axes: Sequence[Axis], vocabularies: Sequence[Rows]
+    array: ProgramInput, var: Var, axes: Sequence[Axis], vocabularies: Sequence[VocabularyFacts]
 ) -> Value:
     shape = jaxprs.shape_of(var)
     if array.name is None or (array.is_column and 0 in shape):
@@ -145,7 +145,7 @@ def _input(
 
 
 def _with_prefixes_unified(
-    links: list[Link], axes: Sequence[Axis], vocabularies: Sequence[Rows]
+    links: list[Link], axes: Sequence[Axis], vocabularies: Sequence[VocabularyFacts]
 ) -> list[Link]:
     """An axis that starts with all of a vocabulary's rows is that vocabulary's.
 
@@ -166,7 +166,7 @@ def _with_prefixes_unified(
     return links
 
 
-def _refuse_shared_axes(axes: Sequence[Axis], vocabularies: Sequence[Rows]) -> None:
+def _refuse_shared_axes(axes: Sequence[Axis], vocabularies: Sequence[VocabularyFacts]) -> None:
     names: dict[Axis, Any] = {}
     for axis, own in zip(axes, vocabularies, strict=True):
         if (other := names.setdefault(axis.root, own.name)) != own.name:
@@ -210,7 +210,7 @@ class _Verdict:
     """Decides whether the rows of one vocabulary are used safely."""
 
     def __init__(
-        self, rows: Rows, axis: Axis, shapes: Mapping[str, Shape], links: list[Link]
+        self, rows: VocabularyFacts, axis: Axis, shapes: Mapping[str, Shape], links: list[Link]
     ) -> None:
         self.rows, self._axis, self._shapes, self._links = rows, axis.root, shapes, links
         self._subject = f"the vocabulary {rows.name!r}"
