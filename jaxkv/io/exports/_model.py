@@ -85,7 +85,8 @@ class ExportedModel:
         self.vocabularies: Mapping[Any, Any] = self._vocabularies
         self.quantized = {name: x.kind for name, x in self._params.arrays.items() if x.kind}
         self._on_device: dict[str, jax.Array] = {}
-        self._programs, self._lock = ProgramCache(), threading.Lock()
+        self._programs: ProgramCache[Any] = ProgramCache()
+        self._lock = threading.Lock()
         self._damage: Exception | None = None
 
     @functools.cached_property
@@ -147,9 +148,9 @@ class ExportedModel:
         def call(wholes: dict[str, Any], fn: Any, batch: Any) -> Any:
             lazy = arrays.keys() - wholes.keys()
             views = {
-                name: _ExportedView(self, arrays[name], lambda x=name: needed.add(x))
+                name: _ExportedView(self, arrays[name], functools.partial(needed.add, name))
                 for name in lazy
-            }  # type: ignore[misc]
+            }
             return call_on_views(lambda views: fn(self._fill(wholes | views), batch), views)
 
         jitted, wholes = fresh_jit(call), None
