@@ -47,6 +47,7 @@ def trio(pair):
         "rewritten",
         "raw_ids",
         "uneven_ids",
+        "grown_vocabulary",
     )
     assert job.done.returncode == 0, job.done.stderr
     return job
@@ -290,3 +291,9 @@ def test_without_a_launcher_the_job_has_one_worker():
     assert (trainer.kvstore.rank, trainer.kvstore.num_workers) == (0, 1)
     params = model.trained(trainer, model.make_params(), model.make_batches())
     assert_close(params, model.with_optax(model.make_batches()))
+
+
+@pytest.mark.slow
+def test_workers_that_restore_a_larger_vocabulary_blank_its_new_rows(trio):
+    for weights in trio.results("grown_vocabulary"):
+        assert weights[0] != 0 and weights[1:] == [0] * 6 + [4]  # The last row is for unknown ids.

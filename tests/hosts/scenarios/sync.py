@@ -129,6 +129,19 @@ def uneven_ids(rank, directory):
     }
 
 
+def grown_vocabulary(rank, directory):
+    def trainer_for(rows):
+        loss = lambda table, batch: table[batch["id"]].sum()  # noqa: E731
+        options = {"shard": True, "vocabularies": {"id": jaxkv.Vocabulary(rows)}}
+        return jaxkv.Trainer(loss, jaxkv.sgd(1.0), "dist_sync", **options)
+
+    small, large = trainer_for(4), trainer_for(8)
+    state, _ = small.step(small.init(np.arange(1, 5, dtype="f")), {"id": [7]})
+    jaxkv.save(directory / "small", state)
+    template = large.template(np.zeros(8, "f"))
+    return large.params(jaxkv.restore(directory / "small", template, grow=True)).tolist()
+
+
 def sharded(rank, directory):
     trainer = sharding_trainer("dense")
     batches = parts(model.make_batches())
