@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Protocol, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from jaxkv.core import PyTree, Shape, by_name, map_with_name, types_of
 from jaxkv.distributed.reducers import as_gradient
@@ -27,6 +28,12 @@ from jaxkv.sparse import as_array, rows_of
 
 from ._policy import Policy
 from ._runtime import Run, Runtime
+
+Gradients = Mapping[str, Any]
+"""By a parameter's name: an array, a `RowSparse` or a `Message`."""
+
+StepProgram = Callable[[Any], tuple[Any, PyTree]]
+"""Takes the table as a program sees it, and gives the next one and a result."""
 
 Listen = Callable[[Any, Any, int], Any]
 """Takes a table, a batch and a number of steps ahead, and only reads what a program would."""
@@ -87,26 +94,28 @@ class Table(abc.ABC):
         """The up-to-date rows of a vector of ids in range, or with None the whole array."""
 
     @abc.abstractmethod
-    def push(self, grads: Mapping[str, Any], finite: Any = True) -> Self:
-        """Takes one step on arrays, `RowSparse` values or messages, if `finite`."""
+    def push(self, grads: Gradients, finite: bool | jax.Array = True) -> Self:
+        """Takes one step of the optimizer, if `finite`."""
 
     @abc.abstractmethod
     def reset(self, name: str, ids: Any, rows: Any) -> Self:
         """Gives distinct ids new weights and a fresh optimizer state. Padding changes nothing."""
 
     @abc.abstractmethod
-    def arrays(self) -> tuple[Any, Any]:
+    def arrays(self) -> tuple[PyTree, PyTree]:
         """The trees of weights and optimizer state. What is too large is an `ArrayStream`."""
 
     @abc.abstractmethod
-    def with_arrays(self, params: Any, opt_state: Any) -> Self:
+    def with_arrays(self, params: PyTree, opt_state: PyTree) -> Self:
         """Takes trees like those of `arrays`, with what each `filled` returned."""
 
     @abc.abstractmethod
-    def run(self, program: Any, batch: Any, step: Any, listen: Listen | None = None) -> Any:
+    def run(
+        self, program: StepProgram, batch: PyTree, step: ArrayLike, listen: Listen | None = None
+    ) -> Any:
         """Calls a compiled `program`, and returns the next table and the program's other result.
 
-        The program takes a pytree with `views` and `push`, and returns it first. `listen` can tell
+        The program's table is a pytree with `views` and `push`. `listen` can tell
         beforehand which rows it reads for its `batch`. `step` counts the steps so far, for errors.
         """
 
@@ -114,7 +123,7 @@ class Table(abc.ABC):
         """The same arrays, for the trainer of `runtime`. By default a table keeps its optimizer."""
         return self
 
-    def planned(self, grads: Mapping[str, Any], replan: Replan, run: Run) -> Self:
+    def planned(self, grads: Gradients, replan: Replan, run: Run) -> Self:
         """The table laid out for gradients of these types. This one stays valid."""
         return self
 
@@ -145,16 +154,16 @@ class Table(abc.ABC):
         """The parameters as they are stored, if this process has them and no row lags."""
         return None
 
-    def weights(self) -> Any:
+    def weights(self) -> PyTree:
         """A copy of the up-to-date parameters."""
         return map_with_name(lambda name, _: np.array(self.pull(name)), self.types)
 
-    def with_weights(self, weights: Any) -> Self:
+    def with_weights(self, weights: PyTree) -> Self:
         """Takes a copy of other parameters. They have no missed steps to catch up on."""
         cast = jax.tree.map(lambda x, like: jnp.array(x, like.dtype), weights, self.types)
         return self.with_arrays(cast, settle(*self.arrays())[1])
 
-    def with_opt_state(self, change: Callable[[Any], Any]) -> Self:
+    def with_opt_state(self, change: Callable[[PyTree], PyTree]) -> Self:
         """Changes numbers in the optimizer's state. Servers are sent the function."""
         params, opt_state = self.arrays()
         return self.with_arrays(params, change(opt_state))
@@ -169,7 +178,7 @@ class Table(abc.ABC):
         return {}
 
     def restore_token(self) -> int | None:
-        """For such workers, a number that they have drawn together at the last restore."""
+        """If workers push without waiting, a number that they drew together at the last restore."""
         return None
 
     def unapplied(self) -> Unapplied:
@@ -183,7 +192,7 @@ class DeviceTable(Table):
     in_program = True
 
     @abc.abstractmethod
-    def views(self) -> Any:
+    def views(self) -> PyTree:
         """A tree like the parameters, of arrays and `TableView`s, for a loss to read."""
 
     @abc.abstractmethod
@@ -194,7 +203,7 @@ class DeviceTable(Table):
     def with_stored_rows(self, name: str, ids: Any, rows: Sequence[jax.Array]) -> Self:
         """Puts back what `stored_rows` gave. Padding changes nothing."""
 
-    def push_if_room(self, grads: Mapping[str, Any], finite: Any = True) -> tuple[Self, Any]:
+    def push_if_room(self, grads: Gradients, finite: bool | jax.Array = True) -> tuple[Self, Any]:
         """`push`, and whether the step was taken. Only a sharded table can lack room for it."""
         return self.push(grads, finite), finite
 
@@ -202,7 +211,9 @@ class DeviceTable(Table):
         view = by_name(self.views())[name]
         return as_array(view) if ids is None else rows_of(view, ids)
 
-    def run(self, program: Any, batch: Any, step: Any, listen: Listen | None = None) -> Any:
+    def run(
+        self, program: StepProgram, batch: PyTree, step: ArrayLike, listen: Listen | None = None
+    ) -> Any:
         return program(self)
 
 
@@ -211,18 +222,18 @@ class DeviceTable(Table):
 class LocalTable(DeviceTable):
     """Whole arrays, wherever they lie: a store's key, or one server's shard."""
 
-    params: Any
-    opt_state: Any
+    params: PyTree
+    opt_state: PyTree
     policy: Policy = dataclasses.field(metadata={"static": True})
 
     @property
-    def types(self) -> Any:  # type: ignore[override]
+    def types(self) -> PyTree:  # type: ignore[override]
         return types_of(self.params)
 
-    def views(self) -> Any:
+    def views(self) -> PyTree:
         return current(self.params, self.opt_state)
 
-    def push(self, grads: Mapping[str, Any], finite: Any = True, row_ids: Any = None) -> Self:
+    def push(self, grads: Gradients, finite: bool | jax.Array = True, row_ids: Any = None) -> Self:
         """`row_ids` is as for `Policy.apply`."""
         tree = map_with_name(lambda name, _: as_gradient(grads.get(name)), self.params)
         return self.with_arrays(*self.policy.apply(*self.arrays(), tree, finite, row_ids))
@@ -237,8 +248,8 @@ class LocalTable(DeviceTable):
         arrays = with_stored_rows(self.policy.optimizer, *self.arrays(), name, ids, rows)
         return self.with_arrays(*arrays)
 
-    def arrays(self) -> tuple[Any, Any]:
+    def arrays(self) -> tuple[PyTree, PyTree]:
         return self.params, self.opt_state
 
-    def with_arrays(self, params: Any, opt_state: Any) -> Self:
+    def with_arrays(self, params: PyTree, opt_state: PyTree) -> Self:
         return type(self)(params, opt_state, self.policy)

@@ -34,7 +34,7 @@ class Inspector:
     def __init__(self, objective: Objective, planner: Planner, in_parts: bool) -> None:
         self._objective, self._planner, self._in_parts = objective, planner, in_parts
         self._workers: Workers = planner.workers
-        self._known = ProgramCache()
+        self._known: ProgramCache[Checked] = ProgramCache()
         self._finding = CachedProgram(ProgramCache(), self._workers.run, self._find, None)
 
     def before_step(
@@ -49,7 +49,8 @@ class Inspector:
             return state, {}
         own = state.vocabularies and with_kinds(state.vocabularies, given, self._workers.lockstep)
         self._check_values(checked, state, given, batch)
-        learnt, blanks = state if own is state.vocabularies else state.replace(vocabularies=own), {}
+        learnt = state if own is state.vocabularies else state.replace(vocabularies=own)
+        blanks: Blanks = {}
         if own and not checked.is_recorded:
             learnt, blanks = self._with_tables(learnt, checked)
         if learnt is not state:  # The next step need not trace the loss again.
@@ -73,7 +74,7 @@ class Inspector:
         if not state.vocabularies and not any(map(is_float, jax.tree.leaves(batch))):
             return None
         trace = functools.partial(self._traced, fn, state, batch)
-        return self._known.get(*_signature(fn, state, batch), trace, None)  # type: ignore[no-any-return]
+        return self._known.get(*_signature(fn, state, batch), trace, None)
 
     def _traced(self, fn: Any, state: TrainState, batch: Any) -> Checked:
         table, progress = state.table, state.progress

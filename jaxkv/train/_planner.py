@@ -39,7 +39,7 @@ class Planner:
     """
 
     optimizer: optax.GradientTransformation
-    store: Any
+    store: Any  # A `KVStoreBase`, or None.
     update_on_kvstore: bool | None
     layouts: Layouts
     workers: Workers
@@ -60,7 +60,7 @@ class Planner:
         self._folder: Any = lambda: None  # Only states keep it, and with it the folder's lock.
 
     def first_state(self, params: Any, small: dict[str, Any], succession: Succession) -> TrainState:
-        """`params` may also be a function that makes them, or a `Table` that holds them."""
+        """The state for `init`. `params` may be a function that makes them, or a `Table`."""
         skeleton, types, source = self._described(params)
         store, is_made, awaits = self.store, is_function(params), bool(self.offload)
         if self.offload:
@@ -79,7 +79,7 @@ class Planner:
         return jax.block_until_ready(state.replace(awaits_gradient=awaits, succession=succession))  # type: ignore[no-any-return]
 
     def template(self, params: Any, small: dict[str, Any]) -> TrainState:
-        """The same of abstract arrays, for tables that are on the mesh or offloaded."""
+        """`first_state` with abstract arrays, for tables that are on the mesh or offloaded."""
         skeleton, types, _ = self._described(params)
         if self.offload:
             host = self._host()
@@ -153,7 +153,7 @@ class Planner:
         return Host(folder)
 
     def _placed(self, small: dict[str, Any], place: Any) -> dict[str, Any]:
-        """A vocabulary lives where its tables do."""
+        """Puts the small values on the mesh, but offloaded tables' vocabularies on the host."""
         own = (
             place(small["vocabularies"], host_mesh() if self.offload else self._mesh)
             if small["vocabularies"]
@@ -187,9 +187,10 @@ class Planner:
 
     def _residuals(self, state: TrainState, grads: dict[str, Any]) -> Any:
         assert isinstance(self.reducer, MeshReducer)  # A custom store does not compress.
+        held = state.reducer_state if isinstance(state.reducer_state, dict) else None
         if not state.is_abstract:
-            return self.reducer.with_residuals(state.reducer_state, grads)
-        types = jax.eval_shape(self.reducer.with_residuals, state.reducer_state, grads)
+            return self.reducer.with_residuals(held, grads)
+        types = jax.eval_shape(self.reducer.with_residuals, held, grads)
         return jax.tree.map(lambda like: like.update(sharding=split(self._mesh)), types)
 
     def _mesh_table(self, types: Any, source: Any, is_made: bool) -> tuple[Table, Any]:

@@ -90,7 +90,7 @@ class StepRunner:
             return self._advance(self._step.on_batch, own, batch, left)
 
         following, metrics = knowing_stacks(attempt, state)
-        if state.vocabularies:
+        if following.vocabularies:
             self._refusals.see(state.vocabularies, following.vocabularies, batch, metrics)
         return following, metrics
 

@@ -53,7 +53,7 @@ from ._shards import (
 )
 from ._views import views_of
 
-_programs = ProgramCache()
+_programs: ProgramCache[Any] = ProgramCache()  # Those of `computed` and `changed`.
 
 
 @jax.tree_util.register_dataclass
@@ -113,10 +113,11 @@ class MeshTable(DeviceTable):
         return self._run_compiled(function, compute, argument, run)
 
     def changed(self, function: Change, argument: PyTree, run: Run) -> Self:
-        def change(table: MeshTable, argument: PyTree) -> MeshTable:
-            return function(table, argument)[0]  # type: ignore[no-any-return]
+        def change(table: MeshTable, argument: PyTree) -> PyTree:
+            return function(table, argument)[0].arrays()
 
-        return self._run_compiled(function, change, argument, run, donate_argnums=0)  # type: ignore[no-any-return]
+        arrays = self._run_compiled(function, change, argument, run, donate_argnums=0)
+        return self.with_arrays(*arrays)
 
     def stored_weights(self) -> PyTree | None:
         return None if lags(self.opt_state) else self.params

@@ -10,7 +10,7 @@ import optax
 from jax import lax
 
 from jaxkv.autodiff import call_on_views
-from jaxkv.core import by_name, types_of
+from jaxkv.core import PyTree, by_name, types_of
 from jaxkv.core.tracing import ProgramCache
 from jaxkv.distributed import constrained, replicated
 from jaxkv.distributed.reducers import Parts, StepReducer
@@ -59,7 +59,7 @@ class TrainingStep:
         self.sparse: set[str] = set()  # The parameters that have had a sparse gradient.
         self._room = RoomFinder(self._gradients, run)
 
-    def on_batch(self, table: Table, progress: Progress, batch: Any) -> Stepped:
+    def on_batch(self, table: Table, progress: Progress, batch: PyTree) -> Stepped:
         if progress.vocabularies and table.is_offloaded:
             return self._admitting_on_host(table, progress, batch)
         table, listen = self._room.prepared(table, progress, batch), self._listener(None, progress)
@@ -69,13 +69,13 @@ class TrainingStep:
         table = self._room.prepared(table, progress, parts)
         return table.run(lambda x: self._learning(x, progress, None, parts), parts, progress.step)
 
-    def usual(self, table: Table, progress: Progress, batch: Any) -> tuple[Any, ...]:
+    def usual(self, table: Table, progress: Progress, batch: PyTree) -> tuple[Any, ...]:
         """The jitted step for a usual batch of these shapes, followed by its arguments."""
         arguments = self._room.prepared(table, progress, batch, is_usual=True), progress, batch
         return self._stepping.compiled_for(*arguments), *arguments
 
-    def call(self, fn: Any, table: Table, progress: Progress, batch: Any) -> Any:
-        """`fn(params, batch)`."""
+    def call(self, fn: Any, table: Table, progress: Progress, batch: PyTree) -> Any:
+        """Runs `fn(params, batch)` compiled, on views of the table."""
         fn, progress = jax.tree_util.Partial(fn), progress.bare()
         if progress.vocabularies and table.is_offloaded:
             batch = found_on_host(progress.vocabularies, batch)
@@ -90,8 +90,9 @@ class TrainingStep:
             given = jax.eval_shape(self._parts, plain, types_of(progress.bare()), given)
         return jax.eval_shape(Parts.firsts, given)
 
-    def _admitting_on_host(self, table: Any, progress: Progress, batch: Any) -> Stepped:
-        """`_step`, in which only the work on rows is the device's."""
+    def _admitting_on_host(self, table: Any, progress: Progress, batch: PyTree) -> Stepped:
+        """`_step` for an offloaded table, whose keys are given their rows on the host."""
+        assert progress.vocabularies is not None
         vocabularies, rest = progress.vocabularies, progress._replace(vocabularies=None)
         changes_before = table.num_changes
         rows, admission = admit_on_host(table, vocabularies, batch)
@@ -123,13 +124,13 @@ class TrainingStep:
         grads = self._reducer.mean(given, progress.reducer_state, True)[0]
         return progress.skeleton.for_table(grads)
 
-    def _parts(self, table: Any, progress: Progress, batch: Any) -> Parts:
+    def _parts(self, table: Any, progress: Progress, batch: PyTree) -> Parts:
         """Gradients that have the shapes and the ids of a step's."""
         if progress.vocabularies:
             batch, _ = with_planned_rows(progress.vocabularies, batch, self._mesh)
         return self._differentiate(table, progress, batch)[0]
 
-    def _step(self, table: Any, progress: Progress, batch: Any) -> Stepped:
+    def _step(self, table: Any, progress: Progress, batch: PyTree) -> Stepped:
         if not (vocabularies := progress.vocabularies):
             return self._step_on_rows(table, progress, batch)
         batch, plans = with_planned_rows(vocabularies, batch, self._mesh)
@@ -146,18 +147,20 @@ class TrainingStep:
         progress = progress._replace(vocabularies=constrained(vocabularies, replicated(self._mesh)))
         return table, (progress, metrics | self._readable_everywhere(counts))
 
-    def _step_on_rows(self, table: Any, progress: Progress, batch: Any) -> Stepped:
+    def _step_on_rows(self, table: Any, progress: Progress, batch: PyTree) -> Stepped:
         parts, outcome = self._differentiating(table, progress.bare(), batch)
         return self._learn(table, progress, outcome, parts)
 
     def _learn(self, table: Any, progress: Progress, outcome: Any, parts: Parts) -> Stepped:
-        """With no `outcome`, the gradients are a caller's."""
+        """Reduces and applies gradients. `outcome` is None if a caller has computed them."""
         finite = True if outcome is None else outcome.finite
         grads, reducer_state, finite = self._reducer.mean(parts, progress.reducer_state, finite)
         table, progress, metrics = self._applying(table, progress.bare(), outcome, finite, grads)
         return table, (progress._replace(reducer_state=reducer_state), metrics)
 
-    def _differentiate(self, table: Any, progress: Progress, batch: Any) -> tuple[Parts, Outcome]:
+    def _differentiate(
+        self, table: Any, progress: Progress, batch: PyTree
+    ) -> tuple[Parts, Outcome]:
         if self._reducer.takes_parts():
             stacked, outcome = self._objective.of_each_part(table, progress, batch)
             return self._reducer.of_devices(stacked), outcome
@@ -175,7 +178,7 @@ class TrainingStep:
         progress = constrained(progress._replace(step=count), replicated(self._mesh))
         return table, progress, self._readable_everywhere(metrics)
 
-    def _call(self, table: Any, progress: Progress, fn: Any, batch: Any) -> Any:
+    def _call(self, table: Any, progress: Progress, fn: Any, batch: PyTree) -> Any:
         if progress.vocabularies:
             batch = with_found_rows(progress.vocabularies, batch, self._mesh)
         fill, batch = progress.skeleton.fill, spread(batch, self._mesh)
@@ -185,7 +188,9 @@ class TrainingStep:
     def _listener(self, fn: Any, progress: Progress) -> Listen:
         return lambda x, batch, n: self._listening(x, progress.bare(), fn, np.int32(n), batch)
 
-    def _listen(self, table: Any, progress: Progress, fn: Any, steps_ahead: Any, batch: Any) -> Any:
+    def _listen(
+        self, table: Any, progress: Progress, fn: Any, steps_ahead: Any, batch: PyTree
+    ) -> Any:
         progress = progress._replace(step=progress.step + steps_ahead)
         if fn is None:
             read = functools.partial(self._differentiate, table, progress, batch)
@@ -194,7 +199,7 @@ class TrainingStep:
         return table.having_heard(read), None
 
     def _readable_everywhere(self, tree: Any) -> Any:
-        """A worker can read only what its own devices hold."""
+        """Replicates results, since a worker can read only what its own devices hold."""
         return constrained(tree, replicated(self._mesh)) if self._mesh.is_multi_process else tree
 
 

@@ -131,17 +131,22 @@ def test_a_copy_of_a_state_goes_its_own_way_with_any_trainer(name):
 
 
 @pytest.mark.parametrize("offload", [False, True])
-def test_recover_gives_the_state_whose_first_step_failed_after_blanking_rows(offload):
+def test_recover_gives_the_state_whose_first_step_failed(offload, tmp_path):
     options = {"vocabularies": {"id": jaxkv.Vocabulary(ROWS)}, "offload": offload}
     trainer, first = trainer_for(**options), np.arange(ROWS, dtype=np.float32)
-    expected = trainer.params(trainer.step(trainer.init(first), {"id": IDS})[0])
+    stepped, _ = trainer.step(trainer.init(first), {"id": IDS})
+    jaxkv.save(tmp_path, stepped)
+    expected, restored = trainer.params(stepped), jaxkv.restore(tmp_path, trainer.template(first))
     state = trainer.init(first)
     with mock.patch.object(CachedProgram, "__call__", side_effect=MemoryError):
         with pytest.raises(MemoryError):
             trainer.step(state, {"id": IDS})
+        with pytest.raises(MemoryError):
+            trainer.step(restored, {"id": IDS + 9})
         with pytest.raises(MemoryError) as caught:
             trainer.fit(trainer.init(first), [{"id": IDS}], progress=False)
 
+    np.testing.assert_array_equal(trainer.params(trainer.recover(restored)), expected)
     for own in trainer.recover(state), caught.value.state:
         np.testing.assert_array_equal(trainer.params(trainer.step(own, {"id": IDS})[0]), expected)
 
