@@ -7,6 +7,6 @@ from ._policy import Policy, Updater
 from ._pulled_rows import WHOLE, Wanted
 from ._runtime import Run, Runtime
 from ._source import Source
-from ._stacks import flat_arrays, state_as_stacks, streamed_as_stacks
+from ._stacks import flat_arrays, streamed_as_stacks
 from ._stored import WritableView, call_on_stored
 from ._table import BatchStream, Change, DeviceTable, Listen, LocalTable, Replan, Table

@@ -1,6 +1,5 @@
 """Turning the stacks that a table holds into plain tables, and showing them as stacks again."""
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -11,14 +10,8 @@ import optax
 from jaxkv.core import PyTree, Shape, flatten, map_with_name
 from jaxkv.distributed import placed_like
 from jaxkv.distributed.streams import ArrayStream, DeviceStream, HostStream, Reshaped, to_host
-from jaxkv.optim.state import (
-    StackedState,
-    Stacks,
-    check_same_state,
-    for_each_row,
-    goes_by_field,
-    relisted,
-)
+from jaxkv.optim.state import check_same_state, for_each_row, goes_by_field, relisted, stacked_types
+from jaxkv.optim.step import Stacks
 from jaxkv.sparse import flat_shape
 
 Blank = Callable[[Any, jax.ShapeDtypeStruct], Any]
@@ -47,11 +40,11 @@ def flat_arrays(
     )
     if optimizer is None:
         return params, state
-    like = StackedState.of(optimizer, _types_of(params), stacks)
+    like = stacked_types(optimizer, _types_of(params), stacks)
     check_same_state(_types_of(state), like)
     leaves, structure = flatten(state, _is_stream)
-    triples = zip(leaves, jax.tree.leaves(like), like.is_by_row, strict=True)
-    state = structure.unflatten(flat(x, y.shape) if is_own else x for x, y, is_own in triples)
+    triples = zip(leaves, jax.tree.leaves(like.by_fields()), like.row_axes(), strict=True)
+    state = structure.unflatten(flat(x, y.shape) if rows else x for x, y, rows in triples)
     return params, relisted(state, to_host, placed_like) if has_values else state
 
 
@@ -63,12 +56,6 @@ def streamed_as_stacks(params: PyTree, stacks: Stacks) -> PyTree:
         params,
         is_leaf=_is_stream,
     )
-
-
-def state_as_stacks(state: PyTree, form: StackedState) -> StackedState:
-    """The same for their optimizer's state. `form` says which of its arrays go by their rows."""
-    stack = lambda x, rows: Reshaped(_stream(x), (*rows, *x.shape[1:]))  # noqa: E731
-    return dataclasses.replace(form, inner_state=form.mapped(stack, state, _is_stream))
 
 
 def _filled(new: Any, old: Any, shape: Shape) -> Any:

@@ -16,7 +16,6 @@ from jaxkv.core import PyTree, Shape, by_name, map_with_name, types_of
 from jaxkv.distributed.reducers import as_gradient
 from jaxkv.optim.catch_up import current, settle
 from jaxkv.optim.state import (
-    Stacks,
     Unapplied,
     reset_rows,
     stored_rows,
@@ -24,6 +23,7 @@ from jaxkv.optim.state import (
     with_learning_rate,
     with_stored_rows,
 )
+from jaxkv.optim.step import Stacks
 from jaxkv.sparse import as_array, rows_of
 
 from ._policy import Policy

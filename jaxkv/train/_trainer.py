@@ -21,7 +21,7 @@ from jaxkv.core import (
 from jaxkv.distributed import meshes
 from jaxkv.io.exports import Model, export_together
 from jaxkv.keys import Vocabularies, Vocabulary
-from jaxkv.optim.state import NO_STACKS, Stacks, stacks_in
+from jaxkv.optim.step import NO_STACKS, Stacks, stacks_in
 from jaxkv.optim.wrappers import DynamicLossScale, without_declaration
 from jaxkv.store import KVStore, KVStoreBase
 from jaxkv.tables import Table, streamed_as_stacks

@@ -132,7 +132,7 @@ def _restore(
     def read(reader: storage.CheckpointReader) -> Callable[[], PyTree]:
         tree, rebuild = named_leaves(like, reader.index.arrays)
         leaves = tree.saved
-        by_field = saved_by_field(reader.index.arrays, leaves, tree.of_stacks)
+        by_field = saved_by_field(reader.index.arrays, leaves)
         entries = {**reader.index.arrays, **by_field}
         growths = growing.plan(entries, tree, grow)
         values = added_since(entries, tree)

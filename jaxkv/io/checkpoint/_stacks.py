@@ -5,13 +5,16 @@ optimizer that did not know of the stack has saved some with one value for each 
 """
 
 import dataclasses
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
-from jaxkv.distributed.streams import ArrayStream, HostLeaf, HostStream, SavedLeaf
+from jaxkv.core import Shape
+from jaxkv.distributed.streams import ArrayStream, HostLeaf, HostStream, Reshaped, SavedLeaf
 from jaxkv.io.storage import ArrayEntry
 from jaxkv.optim.state import for_each_row, goes_by_field
+from jaxkv.sparse import flat_shape
 
 
 class StackMark(HostLeaf):
@@ -26,14 +29,28 @@ class StackMark(HostLeaf):
         return None
 
 
+class StackLeaf(SavedLeaf):
+    """An array of an optimizer's state that has an entry for each of a stack's `(fields, rows)`."""
+
+    def __init__(self, flat: SavedLeaf, rows: Shape) -> None:
+        self._flat, self.shape, self.dtype = flat, (*rows, *flat.shape[1:]), flat.dtype
+
+    def stream(self) -> ArrayStream:
+        return Reshaped(self._flat.stream(), self.shape)
+
+    def restored(self, saved: ArrayStream) -> Any:
+        return self._flat.restored(Reshaped(saved, flat_shape(saved.shape)))
+
+
 def saved_by_field(
-    entries: Mapping[str, ArrayEntry], leaves: Mapping[str, SavedLeaf], of_stacks: Collection[str]
+    entries: Mapping[str, ArrayEntry], leaves: Mapping[str, SavedLeaf]
 ) -> dict[str, ArrayEntry]:
     """The arrays that were saved with a value for each field, as `by_row` will give them."""
     return {
         name: dataclasses.replace(entry, shape=(entry.shape[0], *leaves[name].shape[1:]))
         for name, entry in entries.items()
-        if name in of_stacks and goes_by_field(entry.shape, leaves[name].shape)
+        if isinstance(leaves.get(name), StackLeaf)
+        and goes_by_field(entry.shape, leaves[name].shape)
     }
 
 

@@ -11,10 +11,11 @@ from jaxkv.core import PyTree, by_name
 from jaxkv.core.tracing import is_traced
 from jaxkv.distributed import Alone, ProcessGroup, joined
 from jaxkv.distributed.streams import ArrayStream, Portable, SavedLeaf
-from jaxkv.optim.state import StackedState
+from jaxkv.optim.step import StackedState
 
 from ._hidden import refuse_hidden_arrays, refuse_static_arrays
 from ._leaves import as_saved_leaf
+from ._stacks import StackLeaf
 
 Rebuild = Callable[[Mapping[str, Any]], Any]
 
@@ -28,7 +29,6 @@ class Leaves:
         others: Those that come from the template.
         shared: The names of those that all workers hold together, or hold alike.
         of_optimizers: The names of those in a state of one of jaxkv's or optax's optimizers.
-        of_stacks: The names of those among them that go by the rows of a stack of tables.
         in_checkpoint: For a template, the names of the arrays that it is to be restored from.
         structures: The structure of each part of the tree, with that part's name.
         nodes: The `Portable`s and the optimizers' states in the tree, with their names.
@@ -38,7 +38,6 @@ class Leaves:
     others: dict[str, Any] = dataclasses.field(default_factory=dict)
     shared: set[str] = dataclasses.field(default_factory=set)
     of_optimizers: set[str] = dataclasses.field(default_factory=set)
-    of_stacks: set[str] = dataclasses.field(default_factory=set)
     in_checkpoint: Collection[str] = ()
     structures: list[tuple[Any, str]] = dataclasses.field(default_factory=list)
     nodes: list[tuple[str, Any]] = dataclasses.field(default_factory=list)
@@ -103,10 +102,12 @@ def _visit(node: Any, name: str, leaves: Leaves, is_shared: bool) -> Rebuild:
     It is no closure, since one that calls itself is a cycle, which would keep every array alive.
     """
     if isinstance(node, StackedState):  # Its arrays keep the names that they have without it.
-        own = by_name(node.inner_state, lambda x: isinstance(x, ArrayStream))
-        leaves.of_stacks.update(name + x for x in itertools.compress(own, node.is_by_row))
         inner = _visit(node.inner_state, name, leaves, is_shared)
-        return lambda values: dataclasses.replace(node, inner_state=inner(values))
+        names = by_name(node.inner_state, lambda x: isinstance(x, ArrayStream))
+        for own, rows in zip(names, node.row_axes(), strict=True):
+            if rows:
+                leaves.saved[name + own] = StackLeaf(leaves.saved[name + own], rows)
+        return lambda values: node.holding(inner(values))
     if isinstance(node, Portable):
         node = node.expecting(lambda own: name + own in leaves.in_checkpoint)
         leaves.nodes.append((name, node))

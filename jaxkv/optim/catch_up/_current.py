@@ -10,8 +10,8 @@ import numpy as np
 
 from jaxkv.autodiff import call_on_views
 from jaxkv.core import Shape, map_nodes
-from jaxkv.optim.step import Block
-from jaxkv.sparse import StackView, TableView, flat_table, refuse_views
+from jaxkv.optim.step import Block, declared_stacks
+from jaxkv.sparse import StackView, TableView, refuse_views
 
 from ._backlog import CatchUpState, lags
 from ._history import History
@@ -76,11 +76,13 @@ def current(params: Any, opt_state: Any) -> Any:
         (1.0, 0.5)
     """
     _refuse_swapped(params)
-    views = {
-        path: _view(leaf, lag, history)
-        for state in _states(opt_state)
-        for path, leaf, lag, history in _lagging_leaves(params, state)
-    }
+    if not (states := list(_states(opt_state))):
+        return params
+    stacks, views = declared_stacks(opt_state), {}
+    for state in states:
+        for path, *parts in _lagging_leaves(stacks.as_tables(params), state):
+            table, shape = CurrentTable(*parts), stacks.by_name.get(jax.tree_util.keystr(path))
+            views[path] = CurrentStack(table, shape) if shape else table
     return _with_leaves(params, views) if views else params
 
 
@@ -94,11 +96,12 @@ def settle(params: Any, opt_state: Any) -> tuple[Any, Any]:
     _refuse_swapped(params)
     if not list(_states(opt_state)):
         return params, opt_state
-    weights = {}
+    stacks, weights = declared_stacks(opt_state), {}
+    params = stacks.as_tables(params)
 
     def settled(state: CatchUpState) -> CatchUpState:
         lagging = _lagging_leaves(params, state)
-        new = {path: _settled(leaf, lag, history) for path, leaf, lag, history in lagging}
+        new = {path: settle_leaf(leaf, lag, history) for path, leaf, lag, history in lagging}
         weights.update({path: leaf.weight for path, leaf in new.items()})
         return state._replace(
             slots={
@@ -110,24 +113,7 @@ def settle(params: Any, opt_state: Any) -> tuple[Any, Any]:
         )
 
     opt_state = map_nodes(CatchUpState, settled, opt_state)
-    return _with_leaves(params, weights), opt_state
-
-
-def _view(leaf: Block, lag: Lag, history: History) -> TableView:
-    table = CurrentTable(*_as_table(leaf, lag), history)
-    return table if lag.last_step.ndim == 1 else CurrentStack(table, leaf.weight.shape)
-
-
-def _settled(leaf: Block, lag: Lag, history: History) -> Block:
-    new = settle_leaf(*_as_table(leaf, lag), history)
-    return jax.tree.map(lambda x, old: x.reshape(old.shape), new, leaf)  # type: ignore[no-any-return]
-
-
-def _as_table(leaf: Block, lag: Lag) -> tuple[Block, Lag]:
-    """Under `jaxkv.stacked`, a stack's step numbers have both of its axes of rows."""
-    if lag.last_step.ndim == 1:
-        return leaf, lag
-    return jax.tree.map(flat_table, leaf), lag._replace(last_step=flat_table(lag.last_step))
+    return stacks.as_stacks(_with_leaves(params, weights)), opt_state
 
 
 def _refuse_swapped(params: Any) -> None:
@@ -163,10 +149,9 @@ def _lagging_leaves(
     for history, tree in state.backlogs.values():
         for path, lag in jax.tree.leaves_with_path(tree, lambda node: isinstance(node, Lag)):
             weight = weights.get(path)
-            rows = checked_lag(lag).last_step.shape
-            if getattr(weight, "shape", ())[: len(rows)] != rows:
+            if getattr(weight, "shape", ())[:1] != checked_lag(lag).last_step.shape:
                 raise ValueError(
-                    f"The optimizer's state is for {lag.last_step.size} rows at "
+                    f"The optimizer's state is for {len(lag.last_step)} rows at "
                     f"params{jax.tree_util.keystr(path)}, but the shape there is "
                     f"{getattr(weight, 'shape', None)}. Pass the tree that `init` was called on."
                 )

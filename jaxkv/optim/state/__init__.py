@@ -11,14 +11,4 @@ from ._new_rows import (
 )
 from ._shared import Unapplied, injected, unapplied, with_injected, with_learning_rate
 from ._spec import Role, StateSpec
-from ._stacks import (
-    NO_STACKS,
-    StackedState,
-    Stacks,
-    as_table,
-    check_same_state,
-    for_each_row,
-    goes_by_field,
-    stacked_state,
-    stacks_in,
-)
+from ._stacks import check_same_state, for_each_row, goes_by_field, stacked_state, stacked_types

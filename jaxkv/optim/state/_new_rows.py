@@ -71,8 +71,7 @@ def relisted(
         if pending.listings is None:  # It is kept elsewhere, as on servers, and listed there.
             return pending
         counts, touched, count = map(read, (pending.listings, pending.touched, pending.num_touched))
-        is_stack = (counts.ndim, count.ndim) == (2, 0)  # As `jaxkv.stacked` keeps it.
-        if (counts.ndim != 1 and not is_stack) or count.ndim > 1:  # A scalar's, or under `vmap`.
+        if counts.ndim != 1 or count.ndim > 1:  # A scalar's, or several under `vmap`.
             return pending
         lists, lengths = touched.reshape(count.size, -1).copy(), []
         for own, listed in zip(lists, counts.reshape(lists.shape), strict=True):
@@ -80,12 +79,10 @@ def relisted(
             lengths.append(len(rows))
             if not np.array_equal(np.sort(own[: len(rows)]), rows):
                 own[:] = np.pad(rows, (0, len(own) - len(rows)))
-        if np.array_equal(lists.ravel(), touched.ravel()) and np.array_equal(
-            lengths, count.ravel()
-        ):
+        if np.array_equal(lists.ravel(), touched) and np.array_equal(lengths, count.ravel()):
             return pending
         return pending._replace(
-            touched=written(pending.touched, lists.reshape(touched.shape)),
+            touched=written(pending.touched, lists.ravel()),
             num_touched=written(pending.num_touched, np.reshape(lengths, count.shape)),
         )
 

@@ -38,4 +38,5 @@ from ._rule import (
     whole_weight_squares,
 )
 from ._shared_step import Block, BlockGradient, rounds_weight, shared_step
-from ._stacks import ids_of_rows
+from ._stacks import NO_STACKS, StackedState, Stacks, as_table, declared_stacks, stacks_in
+from ._undeclared_stacks import ids_of_rows

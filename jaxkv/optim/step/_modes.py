@@ -17,7 +17,7 @@ from jaxkv.sparse import Gradient, RowSparse
 from ._rounds import PendingRows, first_round, fold_rows, map_rows
 from ._rule import Context
 from ._shared_step import Block, BlockGradient, shared_step
-from ._stacks import Job, flattened, restacked
+from ._undeclared_stacks import Job, flattened, restacked
 
 
 def step_leaves(jobs: Sequence[Job]) -> list[tuple[Any, Block]]:

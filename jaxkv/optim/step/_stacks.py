@@ -1,53 +1,140 @@
-"""Stepping a stack that nobody has declared, which is right if its state is like its weights."""
+"""The boundary between stacks of tables and an optimizer, which sees each stack as one table."""
 
 import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Any
+import operator
+from collections.abc import Callable, Collection
+from typing import Any, Self
 
 import jax
+import jax.numpy as jnp
 
 from jaxkv import sparse
-from jaxkv.core import sum_dtype
-
-from ._rule import Context
-from ._shared_step import Block
-
-Job = tuple[Context, Any, Block]
-"""A leaf with its context and its gradient. None is no gradient."""
-
-RowIds = Callable[[jax.Array], jax.Array]
+from jaxkv.core import PyTree, Shape, by_name, flatten, map_with_name
 
 
-def flattened(context: Context, grad: Any, leaf: Block) -> Job:
-    """A job whose gradient is that of one table. The kernels take a stack's arrays as they are."""
-    if not sparse.is_stacked(grad):
-        return context, grad, leaf
-    table = jax.ShapeDtypeStruct(sparse.flat_shape(grad.shape), sum_dtype(grad.dtype))
-    for name, slot in leaf.slots.items():
-        row = jax.eval_shape(context.rule.slots[name], table).shape[1:]
-        if slot.shape != (*grad.shape[:2], *row):
-            sparse.refuse_undeclared(grad, "a row-wise rule")
-    context = dataclasses.replace(context, row_ids=ids_of_rows(context.row_ids, grad.shape[1]))
-    flat = jax.tree.map(sparse.flat_table, leaf) if context.options.sparse_mode == "dense" else leaf
-    return context, sparse.as_flat(grad), flat
+@dataclasses.dataclass(frozen=True)
+class Stacks:
+    """Which parameters are stacks `(fields, rows, ...)`, and so tables of `fields * rows` rows.
+
+    Attributes:
+        shapes: The name and the shape of each stack, in the order of the names.
+    """
+
+    shapes: tuple[tuple[str, Shape], ...] = ()
+
+    @classmethod
+    def among(cls, params: PyTree, names: Collection[str]) -> Self:
+        named = by_name(params)
+        return cls(tuple((name, tuple(jnp.shape(named[name]))) for name in sorted(names)))
+
+    def __bool__(self) -> bool:
+        return bool(self.shapes)
+
+    def __or__(self, other: Self) -> Self:
+        return type(self)(tuple(sorted({*self.shapes, *other.shapes})))
+
+    def __sub__(self, other: Self) -> Self:
+        return type(self)(tuple(own for own in self.shapes if own not in other.shapes))
+
+    @property
+    def by_name(self) -> dict[str, Shape]:
+        return dict(self.shapes)
+
+    def as_tables(self, tree: PyTree) -> PyTree:
+        """Parameters, their types or their gradients, with each stack as one table."""
+        return self._mapped(tree, as_table)
+
+    def as_stacks(self, tree: PyTree) -> PyTree:
+        """The inverse of `as_tables`. It also takes updates, and views of the tables."""
+        return self._mapped(tree, as_stack)
+
+    def _mapped(self, tree: PyTree, change: Callable[[Any, Shape], Any]) -> PyTree:
+        shapes = self.by_name
+
+        def changed(name: str, leaf: Any) -> Any:
+            return change(leaf, shapes[name]) if name in shapes and leaf is not None else leaf
+
+        return map_with_name(changed, tree, is_leaf=sparse.is_gradient_leaf) if shapes else tree
 
 
-def restacked(update: Any, new: Block, leaf: Block, grad: Any) -> tuple[Any, Block]:
-    """The results of a `flattened` job, in the shapes of the `leaf` and the `grad` it came from."""
-    new = new._replace(weight=leaf.weight)
-    if not sparse.is_stacked(grad):
-        return update, new
-    new = jax.tree.map(lambda x, old: x.reshape(old.shape), new, leaf)._replace(weight=leaf.weight)
-    if sparse.is_row_sparse(update):
-        return sparse.as_stacked(update, grad.shape), new
-    return update.reshape(grad.shape), new
+NO_STACKS = Stacks()
 
 
-def ids_of_rows(field_ids: RowIds, rows: int) -> RowIds:
-    """The map from places to the ids of a stack's rows, given that map for its fields."""
-    return functools.partial(_ids_of_rows, field_ids, rows)
+def stacks_in(grads: PyTree) -> Stacks:
+    """The parameters whose gradients list single rows of stacks."""
+    named = by_name(grads, sparse.is_row_sparse)
+    return Stacks(tuple((x, named[x].shape) for x in sorted(named) if sparse.is_stacked(named[x])))
 
 
-def _ids_of_rows(field_ids: RowIds, rows: int, places: jax.Array) -> jax.Array:
-    return field_ids(places // rows) * rows + places % rows
+def as_table(value: Any, shape: Shape) -> Any:
+    """A stack of `shape`, its type or its gradient, as that of one table."""
+    if tuple(value.shape) != shape:
+        raise ValueError(
+            f"Expected stacked tables of shape {shape}, but got {value.shape}. Pass the tree that "
+            "`init` was called on."
+        )
+    if sparse.is_row_sparse(value):
+        return sparse.single_rows(value)
+    return _reshaped(value, sparse.flat_shape(shape))
+
+
+def as_stack(value: Any, shape: Shape) -> Any:
+    """The inverse of `as_table`."""
+    if sparse.is_row_sparse(value):
+        return sparse.as_stacked(value, shape)
+    if isinstance(value, sparse.TableView):
+        return sparse.StackView(value, shape)
+    return _reshaped(value, shape)
+
+
+def _reshaped(value: Any, shape: Shape) -> Any:
+    if isinstance(value, jax.ShapeDtypeStruct):
+        return jax.ShapeDtypeStruct(shape, value.dtype)
+    if isinstance(value, sparse.FinalArray):
+        return value.with_values(value.values.reshape(shape))
+    return value.reshape(shape)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class StackedState:
+    """The state of `stacked`. A checkpoint names its arrays as those of `inner_state`.
+
+    Attributes:
+        inner_state: The state of the optimizer, for which each stack is one table.
+        stacks: The parameters that are stacks.
+        owners: For each array of `inner_state`, the stack by whose rows it goes, or None.
+    """
+
+    inner_state: Any
+    stacks: Stacks = dataclasses.field(metadata={"static": True})
+    owners: tuple[str | None, ...] = dataclasses.field(metadata={"static": True})
+
+    def holding(self, inner_state: PyTree) -> Self:
+        return dataclasses.replace(self, inner_state=inner_state)
+
+    def row_axes(self) -> list[Shape | None]:
+        """For each array of `inner_state`, `(fields, rows)` if it goes by the rows of a stack."""
+        shapes = self.stacks.by_name
+        return [None if owner is None else shapes[owner][:2] for owner in self.owners]
+
+    def by_fields(self) -> PyTree:
+        """`inner_state`, with both axes of a stack's rows in each array that goes by them."""
+        return self._mapped(lambda x, rows: _reshaped(x, (*rows, *x.shape[1:])), self.inner_state)
+
+    def from_fields(self, state: PyTree) -> Self:
+        """The inverse of `by_fields`, for other contents."""
+        return self.holding(self._mapped(lambda x, _: as_table(x, tuple(x.shape)), state))
+
+    def _mapped(self, change: Callable[[Any, Shape], Any], state: PyTree) -> PyTree:
+        leaves, structure = flatten(state)
+        pairs = zip(leaves, self.row_axes(), strict=True)
+        return structure.unflatten(x if rows is None else change(x, rows) for x, rows in pairs)
+
+
+def declared_stacks(state: PyTree) -> Stacks:
+    """The parameters that an optimizer's state takes for stacks."""
+    nodes = jax.tree.leaves(state, lambda node: isinstance(node, StackedState))
+    own = (node.stacks for node in nodes if isinstance(node, StackedState))
+    return functools.reduce(operator.or_, own, NO_STACKS)

@@ -18,7 +18,7 @@ from jaxkv.optim.analysis import AVERAGED, as_final, checked_update, counting_fi
 from jaxkv.optim.catch_up import lags
 from jaxkv.optim.core import factory
 from jaxkv.optim.settings import check_transformation
-from jaxkv.optim.step import round_to_nearest, rounds
+from jaxkv.optim.step import declared_stacks, round_to_nearest, rounds
 from jaxkv.sparse import RowSparse, is_row_sparse, per_row
 
 
@@ -141,14 +141,17 @@ def averaged(params: PyTree, state: PyTree) -> PyTree:
             "parameters first and the state second."
         )
 
+    stacks = {name.removesuffix(".value"): x for name, x in declared_stacks(state).shapes}
+
     def average(path: Any, weight: Any) -> Any:
         if (path := _without_variable(path)) not in gaps:
             return weight
         gap, own = gaps.pop(path)
-        if jnp.shape(weight) != gap.values.shape:
+        shape = stacks.get(jax.tree_util.keystr(path), gap.values.shape)
+        if jnp.shape(weight) != shape:
             raise _mismatch(path, gap)
         weight = jnp.asarray(weight)
-        return (widen(weight) + gap.at(own.count, own.decay)).astype(weight.dtype)
+        return (widen(weight) + gap.at(own.count, own.decay).reshape(shape)).astype(weight.dtype)
 
     result = jax.tree.map_with_path(average, params)
     for path, (gap, _) in gaps.items():

@@ -11,8 +11,8 @@ from jaxkv import sparse
 from jaxkv.core import PyTree, by_name, holds, is_function, is_trainable, picked
 from jaxkv.optim.core import factory
 from jaxkv.optim.settings import check_transformation
-from jaxkv.optim.state import StackedState, Stacks, stacked_state
-from jaxkv.optim.step import ids_of_rows
+from jaxkv.optim.state import stacked_state, stacked_types
+from jaxkv.optim.step import StackedState, Stacks, ids_of_rows
 
 
 @factory
@@ -39,7 +39,7 @@ def stacked(
         >>> optimizer = stacked(jaxkv.rowwise_adagrad(0.1), {"tables": True, "head": False})
         >>> state = optimizer.init({"tables": jnp.ones((3, 100, 8)), "head": jnp.ones((8, 2))})
         >>> [x.shape for x in jax.tree.leaves(state.inner_state.slots)]
-        [(8,), (3, 100)]
+        [(8,), (300,)]
     """
     check_transformation("optimizer", optimizer)
     inner = optax.with_extra_args_support(optimizer)
@@ -49,7 +49,7 @@ def stacked(
         tables = own.as_tables(params)
         if holds(state := inner.init(tables), StackedState):
             raise ValueError("Use jaxkv.stacked once, around the whole optimizer.")
-        return StackedState.of(inner, tables, own).holding(state)
+        return stacked_types(inner, tables, own).holding(state)
 
     def update(grads: PyTree, state: Any, params: PyTree = None, **extra: Any) -> tuple[Any, Any]:
         if not isinstance(state, StackedState):
@@ -63,8 +63,8 @@ def stacked(
                 if name in field_ids
             }
         tables = None if params is None else own.as_tables(params)
-        updates, flat = inner.update(own.as_tables(grads), state.flat(), tables, **extra)
-        return own.as_stacks(updates), state.holding(flat)
+        updates, new = inner.update(own.as_tables(grads), state.inner_state, tables, **extra)
+        return own.as_stacks(updates), state.holding(new)
 
     return optax.GradientTransformationExtraArgs(init, update)
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
@@ -11,7 +11,8 @@ import numpy as np
 from jaxkv.core import KVStoreError, PyTree, Shape, Shaped, by_name, map_with_name
 from jaxkv.distributed.reducers import Compression, HostRows, Message
 from jaxkv.optim.state import StateSpec
-from jaxkv.optim.wrappers import stacked
+from jaxkv.optim.step import Stacks
+from jaxkv.optim.wrappers import stacked, without_declaration
 from jaxkv.tables import WHOLE, Policy, RowLayout, Source
 
 _select = jax.jit(Compression.select, static_argnums=(0, 2, 3))
@@ -114,6 +115,12 @@ def checked_spec(policy: Policy, types: PyTree, partitioner: Partitioner) -> Sta
             "Use num_servers=1."
         )
     return spec
+
+
+def undeclared(policy: Policy) -> tuple[Policy, Callable[[PyTree], Stacks]]:
+    """The policy without `jaxkv.stacked` around its optimizer, and what gives that one's stacks."""
+    optimizer, declared = without_declaration(policy.optimizer)
+    return dataclasses.replace(policy, optimizer=optimizer), declared
 
 
 def declaring(policy: Policy, params: PyTree, stacks: Collection[str]) -> Policy:

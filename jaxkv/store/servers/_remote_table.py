@@ -12,12 +12,14 @@ import numpy as np
 
 from jaxkv.core import by_name, flatten
 from jaxkv.distributed.reducers import Message
-from jaxkv.optim.state import Role, Stacks, StateSpec, Unapplied
+from jaxkv.distributed.streams import ArrayStream, Reshaped
+from jaxkv.optim.state import Role, StateSpec, Unapplied, stacked_types
+from jaxkv.optim.step import StackedState, Stacks
 from jaxkv.tables import BatchStream, ExternalTable, Policy, Wanted
 
 from ._exchange import pull_from_servers, push_to_servers
 from ._group import AsyncGroup
-from ._partitioner import checked_spec, declaring
+from ._partitioner import checked_spec, undeclared
 from ._remote_array import RemoteArray
 from ._shipping import exported, shippable_types
 from ._staleness import Staleness
@@ -46,7 +48,7 @@ class RemoteTable(ExternalTable):
 
     def check(self, policy: Policy) -> StateSpec:
         """Refuses a policy that these servers cannot run."""
-        return checked_spec(policy, self.types, self.group.partitioner)
+        return checked_spec(undeclared(policy)[0], self.types, self.group.partitioner)
 
     def adopt(self, policy: Policy, spec: StateSpec) -> None:
         """Notes that the servers now have `policy`, for which `check` gave `spec`."""
@@ -115,11 +117,19 @@ class RemoteTable(ExternalTable):
     def arrays(self) -> tuple[Any, Any]:
         """These serve one save or one restore."""
         take_once = functools.cache(self._take_snapshot)
-        spec = self._spec_on_servers()
-        leaves, structure = jax.tree.flatten((self.types, spec.state_types))
-        roles = [Role.ROWS] * len(self.leaf_types) + spec.roles
+        stacked = self._stacked_types()
+        state_types = stacked.by_fields() if stacked else self.spec.state_types
+        leaves, structure = jax.tree.flatten((self.types, state_types))
+        roles = [Role.ROWS] * len(self.leaf_types) + self.spec.roles
         arrays = (RemoteArray(self, i, like, roles[i], take_once) for i, like in enumerate(leaves))
-        return jax.tree.unflatten(structure, arrays)
+        params, state = jax.tree.unflatten(structure, arrays)
+        if stacked is None:
+            return params, state
+
+        def flat(array: RemoteArray, like: jax.ShapeDtypeStruct) -> ArrayStream:
+            return array if array.shape == like.shape else Reshaped(array, like.shape)
+
+        return params, stacked.holding(jax.tree.map(flat, state, stacked.inner_state))
 
     def with_arrays(self, params: Any, opt_state: Any) -> Self:
         """Puts in what the arrays have staged."""
@@ -142,14 +152,13 @@ class RemoteTable(ExternalTable):
         """The counts over all workers' pushes, each of which reaches every server."""
         return self.group.start("a count of steps", "shard", [(self.number, "unapplied")])()[0]
 
-    def _spec_on_servers(self) -> StateSpec:
-        """Another worker may have told the servers of stacks, or be telling them now."""
-        found = self.call("a save or a restore", "with_stacks", [])
-        if not (names := set().union(*found)):
-            return self.spec
-        self.with_stacks(Stacks.among(self.types, names))
-        tables = self.group.partitioner.split_layouts(self.types)
-        return declaring(self.policy, self.types, names).spec(self.types, tables)
+    def _stacked_types(self) -> StackedState | None:
+        """Those of the state, if any worker has told the servers of stacks, or is telling them."""
+        names = set().union(*self.call("a save or a restore", "with_stacks", []))
+        if not (stacks := Stacks.among(self.types, names)):
+            return None
+        self.with_stacks(stacks)
+        return stacked_types(self.spec.optimizer, stacks.as_tables(self.types), stacks)
 
     def _take_snapshot(self) -> None:
         group = self.group

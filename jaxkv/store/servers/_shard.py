@@ -14,16 +14,16 @@ from jaxkv.distributed.reducers import HostRows, Message
 from jaxkv.distributed.streams import to_host
 from jaxkv.optim.catch_up import lags, settle
 from jaxkv.optim.state import (
-    Stacks,
     Unapplied,
     relisted,
     stacked_state,
     with_backlogs_of,
     with_new_rows_up_to_date,
 )
+from jaxkv.optim.step import StackedState, Stacks
 from jaxkv.tables import LocalTable, Policy, Source
 
-from ._partitioner import Partitioner, declaring
+from ._partitioner import Partitioner, declaring, undeclared
 from ._shipping import run_exported
 
 Clock = tuple[int, float]
@@ -58,15 +58,17 @@ class Shard:
         params = self._settled()[0]
         if params is None:
             params = jax.tree.unflatten(self._structure, map(self._unstaged, sorted(self._staged)))
+        policy, declared = undeclared(policy)
         self._table = LocalTable(params, jax.tree.map(jnp.asarray, policy.init(params)), policy)
         self._lags, self._policy, self._stacks = lags(self._table.opt_state), policy, set()
+        self.with_stacks(declared(params).by_name)
 
     def with_stacks(self, names: Collection[str]) -> set[str]:
         """Steps these parameters by single rows from now on. Returns all that are so stepped."""
         if not self._stacks.issuperset(names):
-            (params, state), every = self._table.arrays(), self._stacks.union(names)
-            state, optimizer = state.inner_state if self._stacks else state, self._policy.optimizer
-            state = stacked_state(optimizer, params, Stacks.among(params, every), state)
+            (params, state), every = _by_fields(self._table.arrays()), self._stacks.union(names)
+            stacks = Stacks.among(params, every)
+            state = stacked_state(self._policy.optimizer, params, stacks, state)
             self._table = LocalTable(params, state, declaring(self._policy, params, every))
             self._stacks = every
         return self._stacks
@@ -113,7 +115,7 @@ class Shard:
     def snapshot(self) -> list[np.ndarray]:
         """A copy of every array."""
         arrays = _without_history(self._table) if self._lags else self._table.arrays()
-        return [np.array(leaf) for leaf in jax.tree.leaves(arrays)]
+        return [np.array(leaf) for leaf in jax.tree.leaves(_by_fields(arrays))]
 
     def stage(self, index: int, block: np.ndarray, is_first: bool) -> None:
         """Takes the next rows of an array, which `commit` or the first `set_policy` puts in."""
@@ -123,10 +125,11 @@ class Shard:
         """Writes what was staged over the first rows of some arrays."""
 
         def overlaid(tree: Any) -> Any:
-            leaves, structure = jax.tree.flatten(tree)
+            leaves, structure = jax.tree.flatten(_by_fields(tree))
             for index in indices:
                 leaves[index] = self._unstaged(index, leaves[index])
-            return jax.tree.unflatten(structure, leaves)
+            params, state = jax.tree.unflatten(structure, leaves)
+            return params, tree[1].from_fields(state) if self._stacks else state
 
         self.bookmarks = {}  # They described the rows that are replaced.
         arrays = with_new_rows_up_to_date(overlaid, self._settled())
@@ -183,3 +186,9 @@ def _without_history(table: LocalTable) -> tuple[Any, Any]:
     """Catches all rows up, and empties the history: each server's may end at a different push."""
     params, state = settle(*table.arrays())
     return params, with_backlogs_of(table.policy.init(params), state)
+
+
+def _by_fields(arrays: tuple[PyTree, PyTree]) -> tuple[PyTree, PyTree]:
+    """Weights and state as they travel, in which a stack's state is split as its fields are."""
+    params, state = arrays
+    return params, state.by_fields() if isinstance(state, StackedState) else state

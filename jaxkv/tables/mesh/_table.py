@@ -14,7 +14,7 @@ from jaxkv.core.tracing import ProgramCache, fresh_jit
 from jaxkv.distributed import constrained, meshes, replicated, split
 from jaxkv.distributed.reducers import as_gradient
 from jaxkv.optim.catch_up import lags, settle
-from jaxkv.optim.state import Stacks
+from jaxkv.optim.step import Stacks
 from jaxkv.sparse import (
     RowSparse,
     concatenate,

@@ -12,7 +12,7 @@ from jaxkv.core import PyTree, by_name, flatten, is_table_like, map_with_name, w
 from jaxkv.distributed import aligned, capacity_for, chunk_bounds, replicated
 from jaxkv.distributed.reducers import Message
 from jaxkv.optim.catch_up import lags, settle
-from jaxkv.optim.state import Stacks
+from jaxkv.optim.step import Stacks
 from jaxkv.sparse import is_row_sparse
 from jaxkv.tables import (
     WHOLE,

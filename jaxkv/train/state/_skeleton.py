@@ -11,7 +11,7 @@ import numpy as np
 from jaxkv.autodiff import differentiable
 from jaxkv.core import PyTree, by_name, flatten
 from jaxkv.distributed.reducers import as_gradient
-from jaxkv.optim.state import NO_STACKS, StackedState, Stacks, as_table, stacks_in
+from jaxkv.optim.step import NO_STACKS, StackedState, Stacks, as_table, stacks_in
 from jaxkv.sparse import refuse_masked
 
 

@@ -15,10 +15,11 @@ from jaxkv.distributed.reducers import SavedResidual
 from jaxkv.distributed.streams import Portable
 from jaxkv.io.checkpoint import StackMark, TableMark
 from jaxkv.keys import Vocabularies
-from jaxkv.optim.state import StackedState, Stacks
+from jaxkv.optim.state import stacked_types
+from jaxkv.optim.step import StackedState, Stacks
 from jaxkv.optim.wrappers import DynamicLossScale
 from jaxkv.store import KVStoreBase, StoreSettings, store_around
-from jaxkv.tables import Table, state_as_stacks, streamed_as_stacks
+from jaxkv.tables import Table, streamed_as_stacks
 from jaxkv.train.vocabularies import after_growth
 
 from ._lineage import Lineage, SavedLineage
@@ -113,7 +114,7 @@ class TrainState(Portable):
         table, stacks = self.table.with_stacks(new, not self.is_abstract), skeleton.stacks | new
         skeleton = dataclasses.replace(skeleton, stacks=stacks)
         if table.flattens_stacks:
-            state = optimizer and StackedState.of(optimizer, table.types, stacks).without_arrays()
+            state = optimizer and stacked_types(optimizer, table.types, stacks).holding(None)
             skeleton = dataclasses.replace(skeleton, flat=stacks, flat_state=state)
         return self.replace(table=table, skeleton=skeleton)
 
@@ -183,7 +184,7 @@ class TrainState(Portable):
             )
         params, stacks = streamed_as_stacks(params, self.skeleton.flat), self.skeleton.stacks
         if self.skeleton.flat_state:
-            opt_state = state_as_stacks(opt_state, self.skeleton.flat_state)
+            opt_state = self.skeleton.flat_state.holding(opt_state)
         elif isinstance(opt_state, StackedState):  # Another worker may have told the servers.
             stacks = opt_state.stacks
         saved = {"params": params, "opt_state": opt_state, "kvstore": store}

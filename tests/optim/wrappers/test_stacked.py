@@ -118,12 +118,12 @@ def test_wrong_declarations_are_refused():
         jaxkv.stacked(jaxkv.stacked(jaxkv.sgd(0.1))).init(make_params()["stack"])
 
 
-@pytest.mark.parametrize("name", ["accumulate", "catch_up", "finite"])
+@pytest.mark.parametrize("name", ["rule", "accumulate", "catch_up"])
 def test_a_declared_stack_costs_only_its_rows(name):
     optimizer = {
         "accumulate": jaxkv.accumulate(jaxkv.rowwise_adam(0.1), 2),
         "catch_up": jaxkv.adamw(0.1, sparse_mode="catch_up"),
-        "finite": jaxkv.apply_if_finite(jaxkv.rowwise_adagrad(0.1), 2),
+        "rule": jaxkv.rowwise_adam(0.1),
     }[name]
     optimizer = jaxkv.stacked(optimizer, IS_STACK)
     params = make_params() | {"stack": jax.ShapeDtypeStruct((FIELDS, 400_000, WIDTH), np.float32)}
