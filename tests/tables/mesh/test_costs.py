@@ -15,7 +15,7 @@ import optax
 import pytest
 
 import jaxkv
-from jaxkv.distributed import Buffer
+from jaxkv.distributed.streams import Buffer
 from tests.tables.mesh.audited import WIDTH, audited, received
 
 ADAM = jaxkv.adam(0.1)
