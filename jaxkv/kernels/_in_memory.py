@@ -23,9 +23,13 @@ _SHARDINGS = "sdy.reshard", "sdy.sharding_constraint"
 
 
 class ArraysInMemory:
-    """The operands of the equation that is being lowered which XLA has whole in any case."""
+    """The operands of the equation that is being lowered which XLA has whole in any case.
 
-    def __init__(self, module: ir.Module) -> None:
+    To a kernel that `only_reads`, a reshaped array is the same memory. One that writes gets a copy.
+    """
+
+    def __init__(self, module: ir.Module, only_reads: bool = False) -> None:
+        self._keeping = (*_SHARDINGS, "stablehlo.reshape") if only_reads else _SHARDINGS
         self._module, self._block = module, ir.InsertionPoint.current.block
         self._is_computed_by_caller = functools.cache(self._search_callers)
 
@@ -44,7 +48,7 @@ class ArraysInMemory:
                 return self._origin(parent.operands[argument.arg_number], parent.block)
             return argument if parent.name == "func.func" else True
         operation = maker.operation
-        if operation.name in _SHARDINGS:
+        if operation.name in self._keeping:
             return self._origin(operation.operands[0], block)
         if operation.name != "func.call":
             return operation.name in _MAKE_ARRAYS

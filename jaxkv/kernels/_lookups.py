@@ -46,6 +46,7 @@ look_up = Operation(
     reference=lambda lookups: list(map(reference.look_up, lookups)),
     native=_natively,
     table=lambda lookup: lookup.table,
+    only_reads=True,
 )
 
 

@@ -41,6 +41,7 @@ class Operation:
         native: The same by a backend's kernels, or `Declined` for some. It is also told which
             arrays of each result are wanted, and may give None for the others.
         table: The array of a task that a kernel needs in memory, where XLA might not.
+        only_reads: Whether no kernel writes to that array.
         unpruned: Takes the place of `native` if JAX has not removed the program's dead code, so
             that every result seems wanted. That is so under `keep_unused`, and in JAX 0.10's
             `while`.
@@ -51,6 +52,7 @@ class Operation:
     reference: Callable[[Sequence[Any]], Sequence[Any]]
     native: Callable[[Backend, Sequence[Any], Sequence[Any]], Sequence[Any]]
     table: Callable[[Any], Any] = lambda _: None
+    only_reads: bool = False
     unpruned: Callable[[Backend, Sequence[Any], Sequence[Any]], Sequence[Any]] | None = None
 
     def __call__(self, tasks: Sequence[Any]) -> list[Any]:
@@ -247,7 +249,7 @@ def _prune(used: Sequence[bool], *others: Any) -> tuple[list[bool], Equation | N
 
 def _obstacles(work: _Work, operands: Sequence[ir.Value], module: ir.Module) -> list[Any]:
     """For each task, `Declined` if a kernel would make XLA compute its whole table, or None."""
-    whole = ArraysInMemory(module)
+    whole = ArraysInMemory(module, work.operation.only_reads)
     return [
         None if x.table is None or own[x.table] in whole else Declined(_COMPUTED)
         for x, own in zip(work.members, work.by_operands(operands), strict=True)

@@ -41,6 +41,11 @@ class Stacks:
     def by_name(self) -> dict[str, Shape]:
         return dict(self.shapes)
 
+    def shape_of(self, name: str) -> Shape | None:
+        """None for any other parameter. Flax NNX has `.value` after a name in only some trees."""
+        own = name.removesuffix(".value")
+        return next((x for known, x in self.shapes if known.removesuffix(".value") == own), None)
+
     def as_tables(self, tree: PyTree) -> PyTree:
         """Parameters, their types or their gradients, with each stack as one table."""
         return self._mapped(tree, as_table)
@@ -50,12 +55,11 @@ class Stacks:
         return self._mapped(tree, as_stack)
 
     def _mapped(self, tree: PyTree, change: Callable[[Any, Shape], Any]) -> PyTree:
-        shapes = self.by_name
-
         def changed(name: str, leaf: Any) -> Any:
-            return change(leaf, shapes[name]) if name in shapes and leaf is not None else leaf
+            shape = self.shape_of(name)
+            return leaf if shape is None or leaf is None else change(leaf, shape)
 
-        return map_with_name(changed, tree, is_leaf=sparse.is_gradient_leaf) if shapes else tree
+        return map_with_name(changed, tree, is_leaf=sparse.is_gradient_leaf) if self else tree
 
 
 NO_STACKS = Stacks()

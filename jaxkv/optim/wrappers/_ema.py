@@ -141,13 +141,13 @@ def averaged(params: PyTree, state: PyTree) -> PyTree:
             "parameters first and the state second."
         )
 
-    stacks = {name.removesuffix(".value"): x for name, x in declared_stacks(state).shapes}
+    stacks = declared_stacks(state)
 
     def average(path: Any, weight: Any) -> Any:
         if (path := _without_variable(path)) not in gaps:
             return weight
         gap, own = gaps.pop(path)
-        shape = stacks.get(jax.tree_util.keystr(path), gap.values.shape)
+        shape = stacks.shape_of(jax.tree_util.keystr(path)) or gap.values.shape
         if jnp.shape(weight) != shape:
             raise _mismatch(path, gap)
         weight = jnp.asarray(weight)

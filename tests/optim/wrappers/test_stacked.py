@@ -111,6 +111,24 @@ def test_each_row_gets_the_state_of_its_field(tmp_path):
         assert_close(declared.update(one, old, stack)[0].todense(), -0.1 * mean / np.sqrt(sums))
 
 
+def test_the_optimizer_of_flax_takes_a_declaration():
+    nnx = pytest.importorskip("flax.nnx", exc_type=ModuleNotFoundError)
+    model, rule = nnx.Module(), jaxkv.rowwise_adam(0.05)
+    model.stack, model.head = (nnx.Param(jnp.asarray(x)) for x in make_params().values())
+    declared = jaxkv.stacked(rule, lambda params: jax.tree.map(lambda x: x.ndim == 3, params))
+    optimizer = nnx.Optimizer(model, declared, wrt=nnx.Param)
+
+    @nnx.jit
+    def step(model, optimizer, ids):
+        loss = lambda x: loss_fn({"stack": x.stack[...], "head": x.head[...]}, ids)  # noqa: E731
+        optimizer.update(model, jaxkv.nnx.grad(loss)(model))
+
+    for ids in BATCHES:
+        step(model, optimizer, ids)
+
+    assert_close(model.stack[...], stacks.apart(rule, make_params())["stack"])
+
+
 def test_wrong_declarations_are_refused():
     with pytest.raises(ValueError, match=r"params\['head'\].*no stack"):
         jaxkv.stacked(jaxkv.sgd(0.1)).init(make_params())
