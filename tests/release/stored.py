@@ -19,7 +19,7 @@ VARIANTS |= {f"trainer_{x}" for x in ("untrained_sharded", "packed", "sharded_ca
 
 
 def sampled(is_wanted):
-    """Pairs of a release and a case, as pytest's parameters. Equal cases share their programs."""
+    """Pairs of a release and a case, as pytest's parameters."""
     return [
         pytest.param(release, name, marks=[pytest.mark.slow] * (name in VARIANTS))
         for release, cases in RELEASES.items()

@@ -1,7 +1,6 @@
-"""What the releases pickled opens through `load_pickle`, and leads to the recorded weights."""
+"""`load_pickle` on small objects, odd containers and bad input. `test_states.py` has the runs."""
 
 import argparse
-import dataclasses
 import io
 import pickle
 
@@ -14,32 +13,7 @@ import jaxkv
 from jaxkv.compat import load_pickle
 from tests.release import cases, vocabularies
 from tests.release.cases import RELEASES
-from tests.release.stored import assert_recorded, sampled
-
-
-def is_compared(release, name):
-    return name not in cases.ON_SERVERS | cases.BY_FIELD
-
-
-@pytest.mark.parametrize(("release", "name"), sampled(is_compared))
-def test_a_state_and_its_optimizer_lead_to_the_recorded_weights(stored, release, name, tmp_path):
-    case, directory = RELEASES[release][name], stored / release / name
-    if isinstance(case, cases.Loop) and name not in cases.HOLD_CLOSURES and not case.is_stack:
-        optimizer = load_pickle(directory / "optimizer.pickle")
-        case = dataclasses.replace(case, make_optimizer=lambda: optimizer)
-
-    state = case.placed(load_pickle(directory / "state.pickle"), tmp_path)
-
-    assert_recorded(case.finish(state), directory / "outcome.npz")
-
-
-@pytest.mark.parametrize("name", ["trainer", "trainer_on_store", "trainer_offloaded", "store_2bit"])
-def test_a_state_can_be_kept_as_a_checkpoint(stored, name, tmp_path):
-    case, directory = RELEASES["81e6be5"][name], stored / "81e6be5" / name
-
-    jaxkv.save(tmp_path, load_pickle(directory / "state.pickle"))
-
-    assert_recorded(case.finish(jaxkv.restore(tmp_path, case.start())), directory / "outcome.npz")
+from tests.release.stored import assert_recorded
 
 
 @pytest.mark.parametrize("release", RELEASES)
