@@ -3,10 +3,10 @@
 from ._averages import averaged
 from ._external import ExternalTable, Feeding
 from ._layout import RowLayout
+from ._lookup_target import LookupTarget
 from ._policy import Policy, Updater
 from ._pulled_rows import WHOLE, Wanted
 from ._runtime import Run, Runtime
-from ._source import Source
 from ._stacks import flat_arrays, streamed_as_stacks
 from ._stored import WritableView, call_on_stored
 from ._table import BatchStream, Change, DeviceTable, Listen, LocalTable, Replan, Table

@@ -13,8 +13,8 @@ import numpy as np
 from jaxkv.core import by_name, map_with_name
 from jaxkv.distributed.reducers import Message, as_message
 
+from ._lookup_target import LookupTarget
 from ._pulled_rows import WHOLE, PulledRows, Wanted, wanted_by
-from ._source import Source
 from ._table import BatchStream, Listen, Table
 
 
@@ -95,7 +95,7 @@ class ExternalTable(Table):
             self.forget_prefetch()
         elif (prefetch := self.feeding.prefetch) is not None:  # A worker always sees its own steps.
             pushed = {
-                Source(name, True) if rows.is_stacked else name: np.asarray(rows.ids)
+                LookupTarget(name, True) if rows.is_stacked else name: np.asarray(rows.ids)
                 for name, rows in ((name, messages[name].rows) for name in sparse)
             }
             prefetch.stale.update(

@@ -18,13 +18,13 @@ from jaxkv.distributed import aligned, capacity_for, constrained, replicated
 from jaxkv.distributed.reducers import as_message
 from jaxkv.sparse import MAX_ROWS, TableView, merge, mesh_of, take_rows
 
-from ._source import Source
+from ._lookup_target import LookupTarget
 
 WHOLE = "whole"
 """Asks for all of an array, where a pull otherwise gives ids."""
 
 Wanted = dict[Any, Any]
-"""By an array's name, `WHOLE` or ids. Single rows of stacked tables go by a flat `Source`."""
+"""By an array's name, `WHOLE` or ids. Single rows of stacked tables go by a flat `LookupTarget`."""
 StartPull = Callable[[Wanted], Callable[[], Any]]
 
 # Programs find their rows by a ticket, so that they hold no table and serve any of its shapes.
@@ -224,7 +224,7 @@ class _PulledView(TableView):
         return jax.lax.cond(are_here, lambda: take_rows(rows, places), from_host)  # type: ignore[no-any-return]
 
     def flattened(self) -> "_PulledView":
-        source = Source(self._name, is_flat=True)
+        source = LookupTarget(self._name, is_flat=True)
         return _PulledView(self._table, source, self._like.update(shape=source.shape(self._like)))
 
     def whole(self) -> jax.Array:

@@ -73,6 +73,14 @@ def test_every_call_shows_the_stack_in_its_own_shape(tmp_path):
     assert str((FIELDS, ROWS, WIDTH)) in repr(state)
 
 
+def test_a_store_that_holds_the_weights_shows_the_stack():
+    trainer = make_trainer(ROW_WISE, 2, loss_fn, update_on_kvstore=True)
+
+    state = stepped(trainer, trainer.init(make_params()), BATCHES[:1])
+
+    assert_close(state.kvstore.pull("params"), trainer.params(state))
+
+
 def test_rows_and_not_fields_are_dealt_to_the_devices():
     trainer = make_trainer(ROW_WISE, loss=loss_fn, shard=True)
 

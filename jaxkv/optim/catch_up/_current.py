@@ -80,8 +80,9 @@ def current(params: Any, opt_state: Any) -> Any:
         return params
     stacks, views = declared_stacks(opt_state), {}
     for state in states:
-        for path, *parts in _lagging_leaves(stacks.as_tables(params), state):
-            table, shape = CurrentTable(*parts), stacks.shape_of(jax.tree_util.keystr(path))
+        for path, leaf, lag, history in _lagging_leaves(stacks.as_tables(params), state):
+            table = CurrentTable(leaf, lag, history)
+            shape = stacks.shape_of(jax.tree_util.keystr(path))
             views[path] = CurrentStack(table, shape) if shape else table
     return _with_leaves(params, views) if views else params
 

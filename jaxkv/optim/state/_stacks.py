@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxkv.core import PyTree, Shape, holds, is_trainable, types_of
+from jaxkv.core import PyTree, Shape, flatten, holds, is_trainable, types_of
 from jaxkv.optim.step import Pending, StackedState, Stacks
 from jaxkv.sparse import flat_shape
 
@@ -40,7 +40,7 @@ def check_same_state(old: PyTree, new: StackedState) -> None:
             "Trainer does not need it."
         )
     shapes = ([jnp.shape(x) for x in jax.tree.leaves(tree)] for tree in (old, new.by_fields()))
-    if jax.tree.structure(old) != jax.tree.structure(new.inner_state) or not all(
+    if flatten(old)[1] != flatten(new.inner_state)[1] or not all(
         own == needed or (rows and goes_by_field(own, needed))
         for own, needed, rows in zip(*shapes, new.row_axes(), strict=True)
     ):

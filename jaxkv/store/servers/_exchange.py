@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxkv.distributed.reducers import Message
-from jaxkv.tables import Source, Wanted
+from jaxkv.tables import LookupTarget, Wanted
 
 from ._group import AsyncGroup
 from ._partitioner import check_sparse_push
@@ -61,7 +61,7 @@ def pull_from_servers(
     def arrive() -> list[dict[Any, np.ndarray]]:
         by_server = [answer for answer in answers() if answer is not None]
 
-        def joined(index: int, source: Source, like: Any, ids: Any) -> np.ndarray:
+        def joined(index: int, source: LookupTarget, like: Any, ids: Any) -> np.ndarray:
             blocks = [own[index][source] for own in by_server if source in own[index]]
             return partitioner.join_answers(source, like, ids, blocks)
 
@@ -73,9 +73,9 @@ def pull_from_servers(
     return arrive
 
 
-def _source(table: Any, key: Any) -> tuple[Source, Any]:
+def _source(table: Any, key: Any) -> tuple[LookupTarget, Any]:
     """What a key of `Wanted` stands for, and the type of its parameter."""
-    source = key if isinstance(key, Source) else Source(key, is_flat=False)
+    source = key if isinstance(key, LookupTarget) else LookupTarget(key, is_flat=False)
     return source, table.leaf_types[source.name]
 
 

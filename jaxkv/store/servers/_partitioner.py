@@ -13,7 +13,7 @@ from jaxkv.distributed.reducers import Compression, HostRows, Message
 from jaxkv.optim.state import StateSpec
 from jaxkv.optim.step import Stacks
 from jaxkv.optim.wrappers import stacked, without_declaration
-from jaxkv.tables import WHOLE, Policy, RowLayout, Source
+from jaxkv.tables import WHOLE, LookupTarget, Policy, RowLayout
 
 _select = jax.jit(Compression.select, static_argnums=(0, 2, 3))
 
@@ -59,7 +59,7 @@ class Partitioner:
             for part, (a, b) in zip(parts, itertools.pairwise(starts), strict=True)
         ]
 
-    def split_request(self, source: Source, like: Shaped, wanted: Any) -> list[Any]:
+    def split_request(self, source: LookupTarget, like: Shaped, wanted: Any) -> list[Any]:
         """What to ask each server for: nothing (None), `WHOLE`, or some of its rows."""
         layout = source.layout(self.layout(like), like)
         if wanted is None or wanted is WHOLE or layout.num_shards == 1:
@@ -68,7 +68,7 @@ class Partitioner:
         return [rows[owners == server] for server in range(self.num_servers)]
 
     def join_answers(
-        self, source: Source, like: Shaped, wanted: Any, blocks: Sequence[np.ndarray]
+        self, source: LookupTarget, like: Shaped, wanted: Any, blocks: Sequence[np.ndarray]
     ) -> np.ndarray:
         """The rows that were wanted, from the answers of those that `split_request` asked."""
         layout = source.layout(self.layout(like), like)

@@ -21,7 +21,7 @@ from jaxkv.optim.state import (
     with_new_rows_up_to_date,
 )
 from jaxkv.optim.step import StackedState, Stacks
-from jaxkv.tables import LocalTable, Policy, Source
+from jaxkv.tables import LocalTable, LookupTarget, Policy
 
 from ._partitioner import Partitioner, declaring, undeclared
 from ._shipping import run_exported
@@ -29,7 +29,7 @@ from ._shipping import run_exported
 Clock = tuple[int, float]
 """A worker's last rendezvous, and its pushes since. All start level after a rendezvous."""
 
-Request = Mapping[Source, Any]
+Request = Mapping[LookupTarget, Any]
 """For each array that is read, `WHOLE` or some rows."""
 
 
@@ -102,7 +102,7 @@ class Shard:
     def push(self, checked: dict[str, Message]) -> None:
         self._table = self._push(self._table, checked)
 
-    def pull(self, request: Request) -> dict[Source, np.ndarray]:
+    def pull(self, request: Request) -> dict[LookupTarget, np.ndarray]:
         arrays = dict(zip(self._names, jax.tree.leaves(self._table.params), strict=True))
         return {x: self._read(x, arrays[x.name], ids) for x, ids in request.items()}
 
@@ -161,7 +161,7 @@ class Shard:
         capacity = self._capacity("push", index, len(rows.ids))
         return message.replace(rows=HostRows.joined([rows], capacity))
 
-    def _read(self, source: Source, array: jax.Array, wanted: Any) -> np.ndarray:
+    def _read(self, source: LookupTarget, array: jax.Array, wanted: Any) -> np.ndarray:
         ids = None if isinstance(wanted, str) else wanted
         if self._lags and ids is not None:
             capacity = self._capacity("pull", self._names.index(source.name), len(ids))
@@ -173,7 +173,7 @@ class Shard:
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def _pull_rows(table: LocalTable, source: Source, ids: jax.Array) -> jax.Array:
+def _pull_rows(table: LocalTable, source: LookupTarget, ids: jax.Array) -> jax.Array:
     return source.rows_in(by_name(table.views())[source.name], ids)
 
 

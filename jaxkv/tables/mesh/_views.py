@@ -15,7 +15,7 @@ from jaxkv.core.tracing import if_computed
 from jaxkv.distributed import on_each_device, split
 from jaxkv.optim.catch_up import current, lags
 from jaxkv.sparse import Request, TableView, Unordered, as_array
-from jaxkv.tables import Source, call_on_stored
+from jaxkv.tables import LookupTarget, call_on_stored
 
 from . import _exchange
 from ._dealing import Deal, flattened
@@ -63,8 +63,8 @@ class ShardsView(TableView):
         return self.shards.is_split
 
     @property
-    def source(self) -> Source:
-        return Source(self.shards.table, self.is_flat)
+    def source(self) -> LookupTarget:
+        return LookupTarget(self.shards.table, self.is_flat)
 
     @property
     def type(self) -> jax.ShapeDtypeStruct:
@@ -106,9 +106,11 @@ class ShardsView(TableView):
         return [deal.undealt(rows) for deal, rows in zip(deals, pull(arrays, dealt), strict=True)]
 
 
-def _pulled(names: Sequence[Source], arrays: Any, ids: Sequence[jax.Array]) -> list[jax.Array]:
+def _pulled(
+    names: Sequence[LookupTarget], arrays: Any, ids: Sequence[jax.Array]
+) -> list[jax.Array]:
     """One device's rows for several lookups. Those of one table have their repeats in common."""
-    by_table: dict[Source, list[jax.Array]] = collections.defaultdict(list)
+    by_table: dict[LookupTarget, list[jax.Array]] = collections.defaultdict(list)
     starts = []
     for name, own in zip(names, ids, strict=True):
         starts.append(sum(earlier.size for earlier in by_table[name]))
@@ -123,8 +125,8 @@ def _pulled(names: Sequence[Source], arrays: Any, ids: Sequence[jax.Array]) -> l
     ]
 
 
-def _read(arrays: Any, places: Mapping[Source, jax.Array]) -> dict[Source, jax.Array]:
-    def read(arrays: Any) -> dict[Source, jax.Array]:
+def _read(arrays: Any, places: Mapping[LookupTarget, jax.Array]) -> dict[LookupTarget, jax.Array]:
+    def read(arrays: Any) -> dict[LookupTarget, jax.Array]:
         tables = by_name(current(*arrays))
         return {source: source.rows_in(tables[source.name], own) for source, own in places.items()}
 

@@ -20,11 +20,11 @@ from jaxkv.tables import (
     ExternalTable,
     Feeding,
     LocalTable,
+    LookupTarget,
     Policy,
     Replan,
     Run,
     Runtime,
-    Source,
     Wanted,
     flat_arrays,
 )
@@ -200,7 +200,7 @@ class OffloadedTable(ExternalTable):
         return flat
 
     def _pulled(self, source: Any, ids: Any) -> Any:
-        source = source if isinstance(source, Source) else Source(source, False)
+        source = source if isinstance(source, LookupTarget) else LookupTarget(source, False)
         index = [*self._by_name()].index(source.name)
         array, is_lagging = self._leaves[index], lags(self.arrays()[1])
         if ids is WHOLE and index in self.host.resident:
@@ -237,7 +237,7 @@ class _Reset:
 
 @dataclasses.dataclass(frozen=True)
 class _Pull:
-    source: Source
+    source: LookupTarget
 
     def __call__(self, table: LocalTable, ids: Any = None) -> tuple[LocalTable, Any]:
         name = self.source.name

@@ -9,17 +9,17 @@ import jax
 import numpy as np
 
 from jaxkv.batches import read_batch
-from jaxkv.core import KVStoreError, PyTree, by_name, labels_of, shapes_by_name
+from jaxkv.core import KVStoreError, PyTree, by_name, holds, labels_of, shapes_by_name
 from jaxkv.distributed import split
 from jaxkv.distributed.reducers import SavedResidual
-from jaxkv.distributed.streams import Portable
+from jaxkv.distributed.streams import ArrayStream, Portable
 from jaxkv.io.checkpoint import StackMark, TableMark
 from jaxkv.keys import Vocabularies
 from jaxkv.optim.state import stacked_types
 from jaxkv.optim.step import StackedState, Stacks
 from jaxkv.optim.wrappers import DynamicLossScale
 from jaxkv.store import KVStoreBase, StoreSettings, store_around
-from jaxkv.tables import Table, streamed_as_stacks
+from jaxkv.tables import LocalTable, Table, streamed_as_stacks
 from jaxkv.train.vocabularies import after_growth
 
 from ._lineage import Lineage, SavedLineage
@@ -94,7 +94,11 @@ class TrainState(Portable):
         """The store, if it holds the weights or is a custom one; otherwise None."""
         if self.store_settings is None:
             return self._custom_store
-        return store_around(self.store_settings, self.table)
+        table, stacks, form = self.table, self.skeleton.flat, self.skeleton.flat_state
+        if form and not holds(table.arrays()[0], ArrayStream):  # A copy, in the stacks' shapes.
+            params, opt_state = table.arrays()
+            table = LocalTable(stacks.as_stacks(params), form.holding(opt_state), table.policy)
+        return store_around(self.store_settings, table)
 
     @property
     def progress(self) -> Progress:
@@ -262,7 +266,7 @@ class TrainState(Portable):
 def knowing_stacks(attempt: Callable[[TrainState], _Result], state: TrainState) -> _Result:
     """`attempt(state)`, tried again with each stack that it finds while it traces a step.
 
-    `init` has seen no batch. Finding the stacks in this way costs a model without any nothing.
+    `init` has seen no batch. A model without stacks pays nothing for this way of finding them.
     """
     while True:
         try:

@@ -9,8 +9,11 @@ from jaxkv.sparse import flat_shape, flattened, rows_of
 from ._layout import RowLayout
 
 
-class Source(NamedTuple):
-    """A parameter by its name, or if it `is_flat`, the tables stacked in it as one table."""
+class LookupTarget(NamedTuple):
+    """A parameter by its name, or if it `is_flat`, the tables stacked in it as one table.
+
+    A stack is read so on servers, and by `Trainer.apply` before a step has made one table of it.
+    """
 
     name: str
     is_flat: bool
