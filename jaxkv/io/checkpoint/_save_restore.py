@@ -39,7 +39,7 @@ def save(path: PathLike, tree: PyTree) -> None:
 
     Args:
         path: A local directory that is missing, is empty or holds a checkpoint.
-        tree: PyTree pytree. It stays valid, and may be donated as soon as this returns.
+        tree: Any pytree. It stays valid, and may be donated as soon as this returns.
 
     Raises:
         FileExistsError: Something other than a checkpoint is at `path`.

@@ -68,7 +68,7 @@ def export(
 
     Args:
         path: The file. If it is a directory, the file is `model.safetensors` in it.
-        params: PyTree pytree of arrays.
+        params: Any pytree of arrays.
         quantize: How tables are stored: None for their own bits, `"float16"`, or `"int8"` or
             `"int4"` with a scale and an offset for each row. All other arrays keep their bits, as
             do tables that would get no smaller.

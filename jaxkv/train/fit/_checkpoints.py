@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import jax
 
+from jaxkv.core.files import make_folders
 from jaxkv.distributed import ProcessGroup
 from jaxkv.io.checkpoint import restore, restore_noted, save_noted
 from jaxkv.io.storage import has_checkpoint
@@ -163,6 +164,9 @@ class Checkpoints:
                 return {"fit": list(gathered.values())}
             return {"fit": [x._asdict() for x in self.records(own, bookmarks())]}
 
+        if not self._saves_for_all:
+            # Saves take turns only at a path that exists. Otherwise the older weights could stay.
+            make_folders(self.path)
         save_noted(self.path, state, notes)
         self.holds_run = True
 

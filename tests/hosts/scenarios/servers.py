@@ -356,8 +356,6 @@ def owned_checkpoints(rank, directory):
         trainer_for(optax.inject_hyperparams(jaxkv.sgd)(rate), loss_fn=lambda w, i: -w[i].sum())
         for rate in (1.0, 4.0)
     )
-    # Saves take turns only at a path that exists. Of two first saves, the earlier one may stay.
-    (directory / "early").mkdir(exist_ok=True)
     first.fit(first.init(params), batches, checkpoint=directory / "early", progress=False)
     first.kvstore.barrier()
 
