@@ -14,7 +14,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxkv import kernels
 from jaxkv.core import Shape
-from jaxkv.core.tracing import is_traced, jaxprs
+from jaxkv.core.tracing import is_traced, jaxprs, trusted, untrusted
 from jaxkv.kernels.reference import per_row
 
 from ._derivation import UNKNOWN, Derivation, DerivationLink, LookupEntries, Readers, joined_bags
@@ -59,6 +59,7 @@ class RowSparse:
 
     __array_ufunc__ = None  # Makes `numpy_array + self` call `__radd__`.
 
+    @trusted
     def __init__(self, indices: Any, values: Any, shape: Sequence[int]) -> None:
         shape = _checked_shape(shape)
         ids = unsplit(as_ids(indices, "RowSparse indices"))
@@ -74,6 +75,7 @@ class RowSparse:
         self._shape, self._provenance, self._derivation = shape, BY_HAND, UNKNOWN
 
     @classmethod
+    @trusted
     def fromdense(cls, x: ArrayLike, size: int | None = None) -> RowSparse:
         """Lists the rows of `x` that are not all zero.
 
@@ -106,6 +108,7 @@ class RowSparse:
         return cls(ids, values, x.shape)
 
     @property
+    @trusted
     def indices(self) -> jax.Array:
         """The int32 id of each entry. Padding reads as `shape[0]`."""
         return self._derivation.after_readers(_unseal(self._sealed_ids, self._shape[0]))
@@ -125,31 +128,36 @@ class RowSparse:
         """The type of the values."""
         return self._values.dtype
 
+    @trusted
     def todense(self) -> jax.Array:
         """Returns the whole array."""
         return jnp.zeros(self.shape, self.dtype) + self
 
+    @trusted
     def coalesce(self) -> RowSparse:
         """Sums repeats: the result lists each touched row once, in order, and then padding."""
         ids, sums = entries(distinct_rows(self))
         merged = RowSparse(ids, sums.astype(self.dtype), self.shape)
         return with_provenance(merged, self._provenance)
 
+    @trusted
     def astype(self, dtype: DTypeLike) -> RowSparse:
         """Casts the values."""
         return self._mapped(lambda values: values.astype(dtype))
 
+    @trusted
     def retain(self, ids: Any) -> RowSparse:
         """Keeps the entries of the rows in `ids`, and turns the others into padding."""
         own, values = entries(self)
         wanted = pad_out_of_range(unsplit(as_ids(ids)), self.shape[0])
-        with jax.named_scope(jaxprs.ACROSS_ROWS):
+        with untrusted():
             kept = jnp.isin(own, wanted, method="binary_search")  # The default compares all pairs.
         values = jnp.where(per_row(kept, values), values, jnp.zeros((), self.dtype))
         ids = jnp.where(kept, own, self.shape[0])
         rows = from_merged(ids, values, entry_counts(self), self.shape)
         return with_provenance(rows, self._provenance)
 
+    @trusted
     def __add__(self, other: Any) -> Any:
         """Joins the entries of two RowSparse, or adds rows to an array and keeps its float type."""
         if type(other) is int and other == 0:  # The start of Python's `sum`.
@@ -170,6 +178,7 @@ class RowSparse:
 
     __radd__ = __add__
 
+    @trusted
     def __neg__(self) -> RowSparse:
         refuse_final(self)
         return self._mapped(operator.neg)
@@ -232,13 +241,17 @@ class RowSparse:
     def _with_provenance(self, provenance: Provenance) -> RowSparse:
         return self._of(self._sealed_ids, self._values, self._shape, provenance, self._derivation)
 
+    @trusted
     def _scaled(self, operation: Callable[[Any, Any], Any], scalar: Any) -> RowSparse:
         if self._provenance.final and (is_traced(scalar) or np.asarray(scalar) != 1):
             refuse_final(self)
-        # The scalar is the caller's, and may have been computed from all rows.
-        return self._mapped(
-            jax.named_scope(jaxprs.ACROSS_ROWS)(lambda values: operation(values, scalar))
-        )
+
+        def scaled(values: jax.Array) -> jax.Array:
+            # The scalar is the caller's, and may have been computed from all rows.
+            with untrusted(), jax.named_scope(jaxprs.SCALING):
+                return operation(values, scalar)
+
+        return self._mapped(scaled)
 
     def _mapped(self, linear: Callable[[jax.Array], jax.Array]) -> RowSparse:
         """These entries, after a cast or a scaling of their values."""
@@ -421,6 +434,7 @@ def _checked_scalar(scalar: Any) -> Any:
     return scalar
 
 
+@trusted
 def distinct_rows(rows: RowSparse) -> RowSparse:
     """The distinct rows of one table in order, with their sums in float32 or wider."""
     plan, sums = merge_entries(rows)

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxkv.core import Shape
+from jaxkv.core.tracing import trusted
 
 from ._provenance import Provenance
 from ._row_sparse import (
@@ -55,6 +56,7 @@ class StackedRows(RowSparse):
     def retain(self, ids: Any) -> RowSparse:
         return StackedRows(self.flat.retain(ids), self.shape)
 
+    @trusted
     def __add__(self, other: Any) -> Any:
         if not isinstance(other, RowSparse) or other.shape != self.shape:
             return super().__add__(other)

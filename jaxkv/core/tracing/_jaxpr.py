@@ -17,12 +17,10 @@ Atom: TypeAlias = core.Var | core.Literal
 EquationPath: TypeAlias = tuple[Equation, ...]
 """An equation, after the equations of the calls, branches and loops that it is in."""
 
-# Names of scopes, for the checks that trust the rest of jaxkv's code to treat all rows alike.
-ACROSS_ROWS = "jaxkv_across_rows"  # jaxkv's code that does not, or that calls a user's.
-CHECKED_ROWS = "jaxkv_checked_rows"  # A user's code that `lazy` has checked.
+# Names of scopes.
 ROW_LISTS = "jaxkv_row_lists"  # Keeps a list of ids, which each shard of a table has for itself.
-# And of the lookups that read single rows of tables that are stacked in one array.
-STACKED_ROWS = "jaxkv_stacked_rows"
+SCALING = "jaxkv_scaling"  # Multiplies or divides all the entries of a RowSparse by one number.
+STACKED_ROWS = "jaxkv_stacked_rows"  # Reads single rows of tables that are stacked in one array.
 
 
 def open_program(program: Any) -> tuple[Jaxpr, Sequence[Any]]:
@@ -113,14 +111,19 @@ def at_line_of(equation: Equation) -> Any:
 
 
 def located(path: Sequence[Equation]) -> Equation:
-    """The innermost of some nested equations, with a line of the user's if it has none."""
-    if len(path) == 1 or source_line(path[-1]):
-        return path[-1]
-    return path[-1].replace(source_info=located(path[:-1]).source_info)
+    """The innermost of some nested equations, in all their scopes, and at a line of the user's."""
+    if len(path) == 1:
+        return path[0]
+    outer, own = located(path[:-1]).source_info, path[-1].source_info
+    lined = own if source_line(path[-1]) else outer
+    return path[-1].replace(source_info=lined.replace(name_stack=outer.name_stack + own.name_stack))
 
 
 def source_line(equation: Equation) -> str:
-    """Where the user's code made an equation; empty inside JAX's own compiled functions."""
+    """Where the user's code made an equation; empty inside JAX's own compiled functions.
+
+    JAX guesses this from the stack, so it may only word a message.
+    """
     return source_info_util.summarize(equation.source_info)
 
 

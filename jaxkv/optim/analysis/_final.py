@@ -20,7 +20,16 @@ import optax
 from jax.ad_checkpoint import checkpoint_name
 
 from jaxkv.core import PyTree, is_narrow, is_trainable
-from jaxkv.core.tracing import IDENTITIES, NO_TAGS, Equation, Tags, all_tags, jaxprs, propagate
+from jaxkv.core.tracing import (
+    IDENTITIES,
+    NO_TAGS,
+    Equation,
+    Tags,
+    all_tags,
+    jaxprs,
+    propagate,
+    untrusted,
+)
 from jaxkv.sparse import ChangedUpdateError, FinalArray, is_row_sparse, with_provenance
 
 _REMEDY = (
@@ -107,7 +116,8 @@ def checked_update(
 ) -> tuple[PyTree, PyTree]:
     """`update(grads, state, params)`, unless it changes a dense final update of its own parts."""
     step = functools.partial(update, grads, state, params)
-    updates, new_state = step()
+    with untrusted():
+        updates, new_state = step()
     leaves = jax.tree.leaves(updates, lambda node: isinstance(node, FinalArray))
     if _has_narrow(params) or any(isinstance(x, FinalArray) and x.rewrites for x in leaves):
         refuse_changed_finals(step)

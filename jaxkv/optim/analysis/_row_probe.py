@@ -6,9 +6,7 @@ that a mask or label chosen by size stays as it is.
 
 import functools
 import itertools
-import os
 from collections.abc import Callable, Collection, Iterable, Mapping
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -16,7 +14,7 @@ import jax.numpy as jnp
 import optax
 
 from jaxkv.core import PyTree, by_name, is_trainable, map_with_name
-from jaxkv.core.tracing import Equation, Program, is_traced, jaxprs
+from jaxkv.core.tracing import Equation, Program, is_traced, is_trusted, jaxprs
 from jaxkv.kernels import xla_only
 from jaxkv.optim.step import RULE
 from jaxkv.sparse import TOTALS, RowSparse
@@ -35,7 +33,6 @@ RowCounts = Mapping[str, int]
 """Other numbers of rows for some leaves, by name."""
 
 _BY_SIZE = "goes by the number of an array's rows, as a mask or label chosen by size does"
-_PACKAGE = f"{Path(__file__).parents[2]}{os.sep}"
 _LEAST_ENTRIES = 37
 
 
@@ -107,11 +104,11 @@ class RowProbe:
         """Whether the optimizer closes over tracers, as under `optax.inject_hyperparams`."""
         return is_traced(self._whole.consts)
 
-    def mixing(self, is_trusted: Callable[[Equation], bool]) -> str | None:
+    def mixing(self, is_exempt: Callable[[Equation], bool]) -> str | None:
         """Names the first operation that is not known to treat each row alike and by itself."""
         if self._marked is None:
             return "an operation on arrays of a fixed number of rows"
-        return find_row_mixing(self._marked, {*self._markers.values()}, is_trusted)
+        return find_row_mixing(self._marked, {*self._markers.values()}, is_exempt)
 
     def goes_by_size(self, sizes: RowCounts) -> bool:
         """Whether the arithmetic changes when tables have these numbers of rows."""
@@ -125,10 +122,10 @@ class RowProbe:
         With `shares_totals`, jaxkv's own norms and tests cover all the table's parts.
         """
 
-        def is_trusted(equation: Equation) -> bool:
+        def is_exempt(equation: Equation) -> bool:
             return _keeps_lists(equation) or (shares_totals and _is_total(equation))
 
-        if self._marked is not None and (found := self.mixing(is_trusted)):
+        if self._marked is not None and (found := self.mixing(is_exempt)):
             return f"combines an array's rows or goes by their order, in {found}"
         by_size = self._differs(self._marked) or any(map(self.goes_by_size, other_sizes))
         return _BY_SIZE if by_size else None
@@ -139,22 +136,22 @@ class RowProbe:
             return _BY_SIZE
         rows = {*self._markers.values()}
         entries = {self._entries, *rows}  # Merging leaves a small table one entry for each row.
-        if found := find_use_of_ids(marked, entries, rows, _is_own):
+        if found := find_use_of_ids(marked, entries, rows, is_trusted):
             return f"goes by the ids of a sparse gradient, in {found}"
 
-        def is_trusted(equation: Equation) -> bool:
+        def is_exempt(equation: Equation) -> bool:
             is_total = may_mix_entries and equation.primitive.name.startswith("reduce_")
-            return is_total or _is_own(equation) or reads_entries(equation, entries)
+            return is_total or is_trusted(equation) or reads_entries(equation, entries)
 
-        if found := find_row_mixing(marked, rows if may_mix_entries else entries, is_trusted):
+        if found := find_row_mixing(marked, rows if may_mix_entries else entries, is_exempt):
             return f"combines the rows of a sparse gradient, in {found}"
         # A number that goes by the size differs on both sides. `accumulate` changes its program at
         # one size, and so on one side at most.
-        own, more = arithmetic_of(marked, _is_own), 0 if may_mix_entries else 1
+        own, more = arithmetic_of(marked, is_trusted), 0 if may_mix_entries else 1
 
         def differs(by: int) -> bool:
             sizes = {name: marker + by for name, marker in self._markers.items()}
-            return arithmetic_of(self._traced(sizes, self._entries + by * more), _is_own) != own
+            return arithmetic_of(self._traced(sizes, self._entries + by * more), is_trusted) != own
 
         return _BY_SIZE if differs(-1) and differs(1) else None
 
@@ -165,17 +162,17 @@ class RowProbe:
         rows = {*self._markers.values()}
         entries = {self._entries, *rows}
 
-        def is_own(equation: Equation) -> bool:
-            is_scaling = equation.primitive.name in ("mul", "div") and _is_from_here(equation)
-            return is_scaling or _is_total(equation) or _is_own(equation)
+        def is_harmless(equation: Equation) -> bool:
+            is_scaling = jaxprs.is_in_scope(equation, jaxprs.SCALING)
+            return is_scaling or _is_total(equation) or is_trusted(equation)
 
         def sees_sums(equation: Equation) -> bool:
-            return is_own(equation) or jaxprs.is_in_scope(equation, RULE)
+            return is_harmless(equation) or jaxprs.is_in_scope(equation, RULE)
 
         return bool(
             uses_values(marked, self._entries, sees_sums)
-            or find_use_of_ids(marked, entries, rows, is_own)
-            or find_row_mixing(marked, entries, is_own)
+            or find_use_of_ids(marked, entries, rows, is_harmless)
+            or find_row_mixing(marked, entries, is_harmless)
         )
 
     @functools.cached_property
@@ -200,17 +197,6 @@ class RowProbe:
 
 def _keeps_lists(equation: Equation) -> bool:
     return jaxprs.is_in_scope(equation, jaxprs.ROW_LISTS)
-
-
-def _is_own(equation: Equation) -> bool:
-    """Whether jaxkv made an equation, or has checked it as `lazy` does."""
-    if jaxprs.is_in_scope(equation, jaxprs.CHECKED_ROWS):
-        return True
-    return _is_from_here(equation) and not jaxprs.is_in_scope(equation, jaxprs.ACROSS_ROWS)
-
-
-def _is_from_here(equation: Equation) -> bool:
-    return jaxprs.source_line(equation).startswith(_PACKAGE)
 
 
 def _is_total(equation: Equation) -> bool:

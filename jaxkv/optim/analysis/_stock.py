@@ -8,7 +8,7 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 
 from jaxkv.core import LARGE_TABLE, PyTree, by_name, map_with_name, warn
-from jaxkv.core.tracing import if_computed
+from jaxkv.core.tracing import if_computed, trusted
 from jaxkv.optim.step import rounds
 from jaxkv.sparse import RowSparse, final_error, is_row_sparse
 
@@ -61,6 +61,7 @@ def with_arrays_if_needed(
     return with_arrays_if_needed(update, dense, tries[1:])
 
 
+@trusted
 def _as_array(is_chosen: Choice, name: str, grad: Any) -> Any:
     if not (is_row_sparse(grad) and is_chosen(grad)):
         return grad

@@ -1,7 +1,7 @@
 """Turning a rule into an optax transformation over a tree of dense and sparse gradients."""
 
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -20,6 +20,7 @@ from jaxkv.core import (
     sum_dtype,
     widen,
 )
+from jaxkv.core.tracing import trusted, untrusted
 from jaxkv.optim import catch_up
 from jaxkv.optim.analysis import (
     CATCHES_UP,
@@ -76,6 +77,7 @@ def build(
     catches_up = options.sparse_mode == "catch_up" and not is_idle
     state_type = CatchUpState if catches_up else OptimizerState
 
+    @trusted
     def init(params: PyTree) -> OptimizerState | CatchUpState:
         def for_each_weight(make: Any) -> Any:
             return jax.tree.map(
@@ -87,7 +89,7 @@ def build(
         state = OptimizerState(
             count=jnp.asarray(first_count, jnp.int32),
             slots={
-                name: for_each_weight(lambda weight, make=make: make(widen(weight)))
+                name: for_each_weight(lambda weight, make=make: _first_slot(make, widen(weight)))
                 for name, make in rule.slots.items()
             },
             master=for_each_weight(
@@ -101,6 +103,7 @@ def build(
         return CatchUpState(*state, catch_up.new_backlogs(rule, options, params, settings))
 
     @takes_rows
+    @trusted
     def update(
         grads: PyTree,
         state: PyTree,
@@ -122,7 +125,8 @@ def build(
         decay = _at("weight decay", options.weight_decay, state.count)
         scale = options.update_scale
         scale = None if scale is None else _at("update_scale", scale, state.count)
-        scalars = rule.advance(state.scalars, count, rate)
+        with untrusted():
+            scalars = rule.advance(state.scalars, count, rate)
         work = []
         for (name, grad), leaf, own in zip(named.items(), leaves, settings, strict=True):
             context = Context(
@@ -168,6 +172,11 @@ def build(
     return optax.GradientTransformationExtraArgs(init, update)
 
 
+def _first_slot(make: Callable[[jax.Array], jax.Array], weight: jax.Array) -> jax.Array:
+    with untrusted():
+        return make(weight)
+
+
 def _marked(
     name: str, change: Any, grad: Any, weight: Any, options: Options, is_idle: bool, extra: Any
 ) -> Any:
@@ -190,7 +199,8 @@ def _marked(
 def _at(name: str, setting: Any, count: jax.Array) -> Any:
     if not callable(setting):
         return 0.0 if setting is None else setting
-    value = setting(count)
+    with untrusted():
+        value = setting(count)
     if value is None or jnp.ndim(value):  # An array would broadcast against the touched rows.
         found = None if value is None else f"an array of shape {jnp.shape(value)}"
         raise ValueError(
@@ -253,7 +263,8 @@ def _settings_by_leaf(
     numbered = structure.unflatten(range(structure.num_leaves))
     for name, prefix in prefixes.items():
         if is_function(prefix):
-            prefix = prefix(sparse.like_params(grads) if params is None else params)
+            with untrusted():
+                prefix = prefix(sparse.like_params(grads) if params is None else params)
         values, prefix_structure = flatten(prefix, lambda value: value is None)
         try:
             subtrees = prefix_structure.flatten_up_to(numbered)

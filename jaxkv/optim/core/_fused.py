@@ -27,7 +27,7 @@ def fused_apply(
     without writing the update out, and any sums that it cannot make share one more call.
 
     Args:
-        optimizer: optax.GradientTransformation optax transformation.
+        optimizer: Any optax transformation.
         params: The weights.
         state: The optimizer's state.
         grads: A tree like `params`, in which None is no gradient.

@@ -30,7 +30,7 @@ class StateSpec:
     Each answer comes from tracing the optimizer, and only when it is first asked for.
 
     Args:
-        optimizer: optax.GradientTransformation optax transformation.
+        optimizer: Any optax transformation.
         types: The shapes and dtypes of the parameters.
         tables: The names of the leaves in question. The state of any other counts as shared.
         are_aligned: As for `RowProbe`.

@@ -5,11 +5,13 @@ import jax.numpy as jnp
 
 from jaxkv import sparse
 from jaxkv.core import PyTree, flatten_with_path, is_trainable, widen
+from jaxkv.core.tracing import trusted
 from jaxkv.sparse import RowSparse
 
 from ._rounds import is_pending
 
 
+@trusted
 def apply_updates(params: PyTree, updates: PyTree) -> PyTree:
     """Like `optax.apply_updates`, but None leaves a parameter, or a subtree of them, unchanged."""
     named_updates, structure = flatten_with_path(updates, sparse.is_gradient_leaf)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxkv.core import PyTree, is_trainable, map_nodes
-from jaxkv.core.tracing import is_traced, jaxprs
+from jaxkv.core.tracing import is_traced, trusted, untrusted
 from jaxkv.sparse import FinalArray, varying_like
 
 from ._rounds import PendingRows
@@ -43,17 +43,19 @@ def update_if(
     def vary(tree: PyTree, like: Any) -> Any:
         return jax.tree.map(lambda x, other: varying_like(x, other, condition), tree, like)
 
+    @trusted
     def step(state: PyTree) -> tuple[PyTree, PyTree]:
-        with jax.named_scope(jaxprs.ACROSS_ROWS):
+        with untrusted():
             updates, new_state = stepped(state)
         return vary(updates, updates), vary(new_state, state)
 
+    @trusted
     def rest(state: PyTree) -> tuple[PyTree, PyTree]:
         updates, new_state = stepped(state)  # Only their types are used, so XLA drops the work.
         return vary(_zeros_like(updates), updates), vary(state, new_state)
 
     if is_traced(condition):
-        with jax.named_scope(jaxprs.ACROSS_ROWS):
+        with untrusted():
             updates, state = lax.cond(condition, step, rest, state)
     else:
         updates, state = (step if condition else rest)(state)
@@ -71,6 +73,7 @@ def _zeros_like(updates: PyTree) -> PyTree:
     return jax.tree.map(zeros, updates, is_leaf=lambda node: isinstance(node, FinalArray))
 
 
+@trusted
 def _typed_like(new: Any, old: Any) -> Any:
     """Undoes the widening of a stock optimizer's narrow state by a float32 gradient."""
     is_widened = is_trainable(old) and jnp.result_type(new) != jnp.result_type(old)

@@ -9,11 +9,13 @@ import jax
 import jax.numpy as jnp
 
 from jaxkv.core import mix32
+from jaxkv.core.tracing import trusted
 from jaxkv.sparse import per_row
 
 from ._rule import Context
 
 
+@trusted
 def normal(context: Context, ids: jax.Array, like: jax.Array, seed: jax.Array | int) -> jax.Array:
     """Standard normal draws for the rows `ids`, in the shape and type of `like`."""
     key = jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), context.salt), context.count)

@@ -15,7 +15,7 @@ from jax import lax
 
 from jaxkv import sparse
 from jaxkv.core import LARGE_TABLE, PyTree, flatten, ordering, warn
-from jaxkv.core.tracing import NO_TAGS, is_traced, jaxprs, propagate
+from jaxkv.core.tracing import NO_TAGS, is_traced, jaxprs, propagate, trusted
 from jaxkv.sparse import Derivation, Provenance, RowSparse, RowSparseType, is_row_sparse
 
 from ._pending import Pending, listed_rows, with_rows
@@ -94,6 +94,7 @@ class PendingRows(RowSparse):
     def _values(self) -> jax.Array:  # type: ignore[override]
         return self._whole()._values
 
+    @trusted
     def _whole(self) -> RowSparse:
         """All the rows as one plain RowSparse, for code that knows nothing of rounds."""
         if is_traced(self._arrays):

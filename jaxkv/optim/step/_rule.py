@@ -9,15 +9,15 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jaxkv.core import check_choice
+from jaxkv.core.tracing import trusted
 from jaxkv.optim.settings import Number, Options
 from jaxkv.sparse import TOTALS, over_owners, per_row
 
 Slots = dict[str, jax.Array]
 Change = tuple[jax.Array, Slots]
 SlotMaker = Callable[[jax.Array], jax.Array]
-RULE = (
-    "jaxkv_rule"  # The scope of a rule's step, which sees each row once, with its repeats summed.
-)
+RULE = "jaxkv_rule"
+"""The scope of a rule's step, which sees each row once, with its repeats summed."""
 
 Decay = Literal["after_clip", "before_clip", "decoupled", "in_rule"]
 
@@ -89,6 +89,7 @@ class Step:
         """The number of this step, from 1."""
         return self.context.count
 
+    @trusted
     def norm(self, x: jax.Array) -> jax.Array:
         """The Euclidean norm of `x` over the real rows."""
         if self.touched is not None:
@@ -157,6 +158,7 @@ class Rule:
         check_choice("decay", self.decay, get_args(Decay))
 
 
+@trusted
 def whole_weight_squares(step: Step) -> jax.Array:
     """The sum of the squares of all the weight's rows, on whichever devices they are."""
     return over_owners(_squares(step.whole_weight()))

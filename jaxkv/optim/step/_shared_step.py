@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxkv.core import is_off, shapes_by_name, widen
+from jaxkv.core.tracing import untrusted
 from jaxkv.optim.settings import Options
 from jaxkv.sparse import per_row
 
@@ -64,7 +65,7 @@ def shared_step(
         and weight is not None
         and weight.dtype != block.weight.dtype,
     )
-    with jax.named_scope(RULE):
+    with untrusted(), jax.named_scope(RULE):
         change, slots = rule.step(step)
     given, returned = shapes_by_name(step.slots), shapes_by_name(slots)
     if not given.items() <= returned.items():

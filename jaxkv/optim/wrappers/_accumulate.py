@@ -17,7 +17,7 @@ from jaxkv.core import (
     ordering,
     types_of,
 )
-from jaxkv.core.tracing import is_traced
+from jaxkv.core.tracing import is_traced, trusted, untrusted
 from jaxkv.optim.analysis import checked_update
 from jaxkv.optim.core import factory
 from jaxkv.optim.settings import check_transformation
@@ -67,11 +67,14 @@ def accumulate(
         _check_size("max_entries", max_entries)
     inner = optax.with_extra_args_support(optimizer)
 
+    @trusted
     def init(params: PyTree) -> AccumulateState:
         def empty(leaf: Any) -> Pending | None:
             return pending_rows.nothing_pending(leaf) if is_trainable(leaf) else None
 
-        return AccumulateState(jnp.int32(0), jax.tree.map(empty, params), inner.init(params))
+        with untrusted():
+            inner_state = inner.init(params)
+        return AccumulateState(jnp.int32(0), jax.tree.map(empty, params), inner_state)
 
     def mean_of(pending: Pending, last: Any) -> Any:
         """The step's gradient, of the same kind as the `last` of those gathered."""
@@ -88,6 +91,7 @@ def accumulate(
         rows = pending_rows.listed_rows(pending, 0, min(size, num_rows), 1 / every)
         return sparse.with_provenance(rows, sparse.provenance_of(last))
 
+    @trusted
     def update(
         grads: PyTree, state: PyTree, params: PyTree = None, **extra: Any
     ) -> tuple[PyTree, PyTree]:
@@ -104,6 +108,7 @@ def accumulate(
                 is_lost = is_due & (gathered[i].num_touched > 0)
                 is_due &= required(sparse.over_owners(~is_lost), _LEFT_OUT.format(name))
 
+        @trusted
         def step(carried: tuple[list[Any], Any]) -> tuple[Any, tuple[list[Any], Any]]:
             pending, means = list(carried[0]), [grad for _, grad in named_grads]
             trained = [i for i, grad in enumerate(means) if sparse.has_gradient(grad)]

@@ -14,6 +14,7 @@ import optax
 
 from jaxkv import sparse
 from jaxkv.core import PyTree, flatten_with_path, is_trainable, ordering, sum_dtype, widen
+from jaxkv.core.tracing import trusted
 from jaxkv.optim.analysis import AVERAGED, as_final, checked_update, counting_finals
 from jaxkv.optim.catch_up import lags
 from jaxkv.optim.core import factory
@@ -98,6 +99,7 @@ def ema(optimizer: optax.GradientTransformation, decay: float) -> optax.Gradient
         )
         return EmaState(jnp.uint32(0), jnp.asarray(float(decay), float), gaps, inner_state)
 
+    @trusted
     def update(
         grads: PyTree, state: PyTree, params: PyTree = None, **extra: Any
     ) -> tuple[PyTree, PyTree]:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import optax
 
 from jaxkv.core import check_count, map_nodes, widen
+from jaxkv.core.tracing import trusted
 from jaxkv.optim.analysis import checked_update
 from jaxkv.optim.core import factory
 from jaxkv.optim.settings import check_transformation
@@ -30,6 +31,7 @@ from jaxkv.sparse import (
 )
 
 
+@trusted
 def all_finite(grads: Any) -> jax.Array:
     """Whether a tree of gradients holds no NaN and no infinity. Padding does not count."""
     finite, flags = jnp.asarray(True), []
@@ -102,6 +104,7 @@ def apply_if_finite(
             jnp.int32(0), jnp.asarray(True), jnp.int32(0), inner.init(params)
         )
 
+    @trusted
     def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
         inner_update = functools.partial(inner.update, **extra)
         for grad in jax.tree.leaves(grads, lambda node: isinstance(node, FinalArray)):
@@ -111,6 +114,7 @@ def apply_if_finite(
         total = state.total_notfinite
         total = jnp.where(finite, total, optax.safe_increment(total))
 
+        @trusted
         def step(carried: tuple[Any, Any]) -> tuple[Any, tuple[Any, Any]]:
             inner_state, traced = carried
             updates, inner_state, used = rounds.update_in_place(

@@ -9,7 +9,7 @@ import optax
 
 from jaxkv import core, sparse
 from jaxkv.core import PyTree
-from jaxkv.core.tracing import jaxprs
+from jaxkv.core.tracing import trusted
 from jaxkv.optim.analysis import (
     as_final,
     moves_absent_rows,
@@ -62,6 +62,7 @@ def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformation:
         return tx.init(weights)
 
     @takes_rows
+    @trusted
     def update(grads: PyTree, state: PyTree, params: PyTree = None) -> tuple[PyTree, PyTree]:
         given, weights = core.by_name(grads, sparse.is_gradient_leaf), None
         _, outer = core.flatten(grads, sparse.is_gradient_leaf)
@@ -186,8 +187,8 @@ def _step(spec: StateSpec, grads: _ByName, weights: _ByName | None, state: PyTre
     old = list(map(read, spec.owners, tables))
     sums = structure.unflatten(merged[k][1] if k in merged else _wide(g) for k, g in grads.items())
     rows = weights and structure.unflatten(_wide(read(name, weights[name])) for name in grads)
-    with jax.named_scope(jaxprs.CHECKED_ROWS):
-        changes, new_state = spec.optimizer.update(sums, state_structure.unflatten(old), rows)
+    # This stays trusted, since `_checked_spec` has proved that it goes row by row.
+    changes, new_state = spec.optimizer.update(sums, state_structure.unflatten(old), rows)
     updates = dict(zip(grads, structure.flatten_up_to(changes), strict=True))
     for name, (plan, _) in merged.items():  # A later link may decay a row once for each entry.
         counts = plan.sum(sparse.entry_counts(grads[name]))

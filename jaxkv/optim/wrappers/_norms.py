@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import optax
 
 from jaxkv.core import PyTree, sum_dtype, widen
-from jaxkv.core.tracing import jaxprs
+from jaxkv.core.tracing import trusted, untrusted
 from jaxkv.optim.core import factory
 from jaxkv.optim.settings import Number
 from jaxkv.optim.step import rounds, safe_divide, safe_sqrt
@@ -24,6 +24,7 @@ from jaxkv.sparse import (
 )
 
 
+@trusted
 def global_norm(updates: PyTree) -> jax.Array:
     """The Euclidean norm of all the gradients, with repeats summed first, in float32 or wider.
 
@@ -45,10 +46,10 @@ def global_norm(updates: PyTree) -> jax.Array:
     return safe_sqrt(totals[0] + over_owners(totals[1]))
 
 
-@jax.named_scope(jaxprs.ACROSS_ROWS)
 @jax.named_scope(TOTALS)
 def _squares(values: jax.Array) -> jax.Array:
-    return jnp.sum((jnp.abs(widen(values)) * 1.0) ** 2)  # Integers would wrap.
+    with untrusted():
+        return jnp.sum((jnp.abs(widen(values)) * 1.0) ** 2)  # Integers would wrap.
 
 
 @factory
@@ -61,6 +62,7 @@ def clip_by_global_norm(max_norm: Number) -> optax.GradientTransformation:
     if max_norm is None:
         raise TypeError("max_norm must be a number of 0 or more, but got None.")
 
+    @trusted
     def update(updates: PyTree, state: PyTree, params: PyTree = None) -> tuple[PyTree, PyTree]:
         norm = global_norm(updates)
         scale = jnp.where(norm <= max_norm, 1, safe_divide(max_norm, norm))

@@ -9,6 +9,7 @@ import optax
 
 from jaxkv import sparse
 from jaxkv.core import PyTree, by_name, holds, is_function, is_trainable, picked
+from jaxkv.core.tracing import trusted, untrusted
 from jaxkv.optim.core import factory
 from jaxkv.optim.settings import check_transformation
 from jaxkv.optim.state import stacked_state, stacked_types
@@ -44,13 +45,17 @@ def stacked(
     check_transformation("optimizer", optimizer)
     inner = optax.with_extra_args_support(optimizer)
 
+    @trusted
     def init(params: PyTree) -> StackedState:
         own = _picked_stacks(stacks, params)
         tables = own.as_tables(params)
-        if holds(state := inner.init(tables), StackedState):
+        with untrusted():
+            state = inner.init(tables)
+        if holds(state, StackedState):
             raise ValueError("Use jaxkv.stacked once, around the whole optimizer.")
         return stacked_types(inner, tables, own).holding(state)
 
+    @trusted
     def update(grads: PyTree, state: Any, params: PyTree = None, **extra: Any) -> tuple[Any, Any]:
         if not isinstance(state, StackedState):
             like = sparse.like_params(grads) if params is None else params
@@ -63,7 +68,9 @@ def stacked(
                 if name in field_ids
             }
         tables = None if params is None else own.as_tables(params)
-        updates, new = inner.update(own.as_tables(grads), state.inner_state, tables, **extra)
+        grads = own.as_tables(grads)
+        with untrusted():
+            updates, new = inner.update(grads, state.inner_state, tables, **extra)
         return own.as_stacks(updates), state.holding(new)
 
     return optax.GradientTransformationExtraArgs(init, update)

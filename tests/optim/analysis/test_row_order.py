@@ -1,5 +1,7 @@
 """What several servers accept gives the whole array's result on their blocks, and no more."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,6 +9,7 @@ import optax
 import pytest
 
 import jaxkv
+from jaxkv import extend
 from jaxkv.optim.state import StateSpec
 from jaxkv.store.servers import _partitioner
 from jaxkv.tables import Policy
@@ -127,6 +130,43 @@ BY_ALL_ENTRIES = [
 def test_a_sparse_push_may_not_go_by_ids_or_mix_entries(function):
     with pytest.raises(jaxkv.KVStoreError, match=r"(sparse gradient|number of).*Use num_servers=1"):
         check_sparse_push(Policy(on_entries(function)), TYPES, {"['w']"})
+
+
+WRAPPERS = {
+    "accumulate": lambda tx: jaxkv.accumulate(tx, 2),
+    "apply_if_finite": lambda tx: jaxkv.apply_if_finite(tx, 1),
+    "ema": lambda tx: jaxkv.ema(tx, 0.9),
+    "partition": lambda tx: jaxkv.partition({"all": tx}, "all"),
+    "stacked": lambda tx: jaxkv.stacked(tx, False),
+}
+
+
+@pytest.mark.parametrize("name", WRAPPERS)
+def test_a_wrapper_does_not_vouch_for_the_optimizer_in_it(name):
+    def mixing(function):
+        spec = StateSpec(WRAPPERS[name](on_entries(function)), TYPES, {"['w']"})
+        return spec.sparse_mixing({"['w']"}, may_mix_entries=True)
+
+    assert "goes by the ids" in mixing(BY_ID["scale by id"])
+    assert mixing(lambda g: -g.coalesce() * 2) is None
+
+
+def descend(step):
+    return -step.grad * step.context.settings.get("factor", 1), step.slots
+
+
+@pytest.mark.parametrize(
+    ("rule", "settings"),
+    [
+        (extend.Rule(lambda step: (jnp.cumsum(step.grad, axis=0), {})), None),
+        (extend.Rule(descend, {"sums": functools.partial(jnp.cumsum, axis=0)}), None),
+        (extend.Rule(descend), {"factor": functools.partial(jax.tree.map, jnp.median)}),
+    ],
+)
+def test_nor_does_build_for_a_users_functions_even_if_no_line_of_theirs_runs(rule, settings):
+    tx = extend.build(rule, 0.1, extend.Options(), settings)
+    with pytest.raises(jaxkv.KVStoreError, match="combines the rows of a sparse gradient"):
+        check_sparse_push(Policy(tx), TYPES, {"['w']"})
 
 
 def test_an_updater_may_index_with_the_ids():
