@@ -1,6 +1,5 @@
 """Turning the stacks that a table holds into plain tables, and showing them as stacks again."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +7,7 @@ import jax
 import optax
 
 from jaxkv.core import PyTree, Shape, flatten, map_with_name
+from jaxkv.core.tracing import ProgramCache
 from jaxkv.distributed import placed_like
 from jaxkv.distributed.streams import ArrayStream, DeviceStream, HostStream, Reshaped, to_host
 from jaxkv.optim.state import check_same_state, for_each_row, goes_by_field, relisted, stacked_types
@@ -16,6 +16,8 @@ from jaxkv.sparse import flat_shape
 
 Blank = Callable[[Any, jax.ShapeDtypeStruct], Any]
 """Takes an array of a table and another type. Gives an array of that type to fill, kept alike."""
+
+_programs: ProgramCache[Callable[[jax.Array], jax.Array]] = ProgramCache()
 
 
 def flat_arrays(
@@ -63,15 +65,18 @@ def _filled(new: Any, old: Any, shape: Shape) -> Any:
     if goes_by_field(old.shape, shape):
         source: ArrayStream = HostStream(for_each_row(_stream(old).to_host(), shape[1]))
     elif isinstance(old, jax.Array) and isinstance(new, jax.ShapeDtypeStruct):
-        return _reshaping(new.shape, old.sharding)(old)
+        return _reshaped(old, new.shape)
     else:
         source = _stream(old)
     return _stream(new).filled(Reshaped(source, new.shape))
 
 
-@functools.lru_cache(maxsize=64)
-def _reshaping(shape: Shape, sharding: jax.sharding.Sharding) -> Callable[[jax.Array], jax.Array]:
-    return jax.jit(lambda array: array.reshape(shape), out_shardings=sharding)
+def _reshaped(array: jax.Array, shape: Shape) -> jax.Array:
+    def make() -> Callable[[jax.Array], jax.Array]:
+        return jax.jit(lambda own: own.reshape(shape), out_shardings=sharding)
+
+    sharding = array.sharding
+    return _programs.get(sharding, shape, make, None)(array)
 
 
 def _is_stream(node: object) -> bool:

@@ -86,7 +86,8 @@ class StepRunner:
             state, blanks = self._inspector.before_step(state, given, batch)
 
         def attempt(own: TrainState) -> tuple[TrainState, dict[str, Any]]:
-            left = blanks if own.step is state.step else {}  # A first try may have blanked them.
+            # A first try that blanked the rows has used the given state up.
+            left = {} if blanks and state.is_consumed else blanks
             return self._advance(self._step.on_batch, own, batch, left)
 
         following, metrics = knowing_stacks(attempt, state)

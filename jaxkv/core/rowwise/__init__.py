@@ -16,7 +16,6 @@ of stacked tables is a `StackedRows`, which code that works on rows takes as tha
 """
 
 from ._axes import (
-    ACCUMULATING,
     ARITHMETIC,
     ELEMENTWISE,
     REDUCTIONS,

@@ -37,8 +37,6 @@ ELEMENTWISE = ARITHMETIC | _MARKS | {"convert_element_type"}
 REDUCTIONS = _names(
     "argmax argmin reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum reduce_xor"
 )
-# How these round depends on the order of their terms, which XLA picks by their shapes.
-ACCUMULATING = _names("cumlogsumexp cumprod cumsum dot_general reduce_prod reduce_sum scatter-add")
 _ALONG_AN_AXIS = _names("concatenate cumlogsumexp cummax cummin cumprod cumsum sort split top_k")
 _SCATTERS = _names("scatter scatter-add scatter-max scatter-min scatter-mul")
 _BY_KEY = _names("random_bits random_fold_in random_split random_unwrap random_wrap")

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -14,11 +14,14 @@ from jax.sharding import make_single_device_sharding
 from numpy.typing import ArrayLike
 
 from jaxkv.core import Shape
+from jaxkv.core.tracing import ProgramCache
 from jaxkv.distributed import all_to_all, chunk_bytes, copy_to, joined, meshes, placing_like
 
 from . import _boxes as boxes
 from ._boxes import Box
 from ._stream import ArrayStream, HostStream
+
+_programs: ProgramCache[Callable[[], jax.Array]] = ProgramCache()
 
 
 def stream_of(array: jax.Array | np.ndarray | np.generic | ArrayStream) -> ArrayStream:
@@ -240,7 +243,7 @@ class DeviceStream(ArrayStream):
             if not _is_sliced(math.prod(shape) * self.dtype.itemsize, self._sharding):
                 return np.zeros(shape, self.dtype)
             with placing_like(self.stored) as sharding, meshes.outside_explicit_mesh():
-                return _zeros(shape, self.dtype, sharding and _on(device, sharding))()
+                return _zeros(shape, self.dtype, sharding and _on(device, sharding))
 
         return {device: Buffer(zeros(device)) for device in filter(_is_here, self._parts)}
 
@@ -287,9 +290,11 @@ def _corner(box: Box) -> np.ndarray:
     return np.array([axis.start for axis in box], np.uint32)
 
 
-@functools.lru_cache(maxsize=64)
-def _zeros(shape: tuple[int, ...], dtype: np.dtype, sharding: Any) -> Any:
-    return jax.jit(lambda: jnp.zeros(shape, dtype), out_shardings=sharding)
+def _zeros(shape: Shape, dtype: np.dtype, sharding: Any) -> jax.Array:
+    def make() -> Callable[[], jax.Array]:
+        return jax.jit(lambda: jnp.zeros(shape, dtype), out_shardings=sharding)
+
+    return _programs.get(sharding, (shape, dtype), make, None)()
 
 
 @functools.partial(jax.jit, static_argnums=2)

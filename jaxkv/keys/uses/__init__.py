@@ -13,5 +13,4 @@ vocabulary's is one of its tables. An operation with no rule here leaves a *doub
 - `_floats`: The same flow shows whether a NaN, or a rounded number, could become an index.
 """
 
-from ._floats import FloatIds
 from ._verdict import ProgramInput, Uses, VocabularyFacts, check_table, uses_of

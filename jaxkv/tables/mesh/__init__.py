@@ -26,5 +26,5 @@ Since `step` waits for the count, it runs at most one step ahead of the devices.
 
 from . import _placement as placement
 from ._plan import Layouts, whole
-from ._shards import is_shards, table_types
+from ._shards import table_types
 from ._table import MeshTable
