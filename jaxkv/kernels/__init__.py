@@ -6,7 +6,7 @@
 | `_merging` | Finding repeated ids, and summing their rows |
 | `_rows` | Writing and adding rows |
 | `_stepping` | Merging, a rule and writing back, in one pass |
-| `_directories` | A vocabulary's plan and commit |
+| `_directories` | Finding the rows of a vocabulary's keys, and giving rows to new keys |
 | `_texts` | The digests of strings, on the host and outside any program |
 
 An operation takes the tasks of many tables, and puts them in one equation of `_primitive`. Its
@@ -14,7 +14,7 @@ lowering picks a platform's `Backend` or the reference, since only then are the 
 devices and an export known. Code that reads a traced program traces it under `xla_only`, and so
 sees no such equation.
 
-- `_eligibility`, `_platforms`: Which programs may have kernels, and whose.
+- `_eligibility`, `_platforms`: Which programs may use kernels, and from which backend.
 - `_trial`: Compares a GPU's kernels with XLA before they are trusted.
 - `_in_memory`: Checks that a table is a whole array already, so that a kernel costs only its rows.
 - `core`, `reference`, `cpu`, `cuda`: What the platforms share, and the three implementations.

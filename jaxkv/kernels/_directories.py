@@ -1,13 +1,17 @@
-"""The operations of a map from keys to rows. `reference/_slots` describes its words."""
+"""The operations of a directory, the hash map from a vocabulary's keys to its rows.
+
+A directory is stored in a vector of int32 `words`, which `reference/_slots` describes. `totals`
+holds the number of rows in use and the clock. Each key is a pair of uint32.
+"""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxkv.kernels.core import attempt
+from jaxkv.core import PyTree
+from jaxkv.kernels.core import Backend, attempt
 from jaxkv.kernels.reference import Plan, Slots, directory
 
 from ._primitive import Operation
@@ -18,22 +22,32 @@ _FINDING = "finding the rows of keys"
 def find_keys(slots: Slots, keys: jax.Array, words: jax.Array, totals: jax.Array) -> jax.Array:
     """The row of each key, or -1."""
 
-    def natively(backend: Any, keys: jax.Array, words: jax.Array, totals: jax.Array) -> Any:
+    def natively(
+        backend: Backend, keys: jax.Array, words: jax.Array, totals: jax.Array
+    ) -> jax.Array:
         none = jnp.zeros(len(keys), bool)
         return backend.plan_keys(slots.numbers, None, 0, keys, words, totals, none)[0]
 
     def plainly(keys: jax.Array, words: jax.Array, _: jax.Array) -> jax.Array:
         return directory.located(slots, keys, words)
 
-    return _run(_FINDING, _integers(len(keys)), plainly, natively, keys, words, totals)  # type: ignore[no-any-return]
+    return _run(_FINDING, _integers(len(keys)), plainly, natively, keys, words, totals)
 
 
 def plan_keys(
-    slots: Slots, evict: str | None, keys: jax.Array, words: Any, totals: Any, is_wanted: jax.Array
+    slots: Slots,
+    evict: str | None,
+    keys: jax.Array,
+    words: jax.Array,
+    totals: jax.Array,
+    is_wanted: jax.Array,
 ) -> Plan:
-    """Finds a row for each key that has none, if it `is_wanted` at its first listing."""
+    """Chooses a row for each new key, without changing the directory.
 
-    def natively(backend: Any, *operands: jax.Array) -> Plan:
+    A key gets a row only if `is_wanted` is true where the key first occurs in the batch.
+    """
+
+    def natively(backend: Backend, *operands: jax.Array) -> Plan:
         samples = slots.most_samples(len(operands[0]))
         return Plan(*backend.plan_keys(slots.numbers, evict, samples, *operands))
 
@@ -41,14 +55,19 @@ def plan_keys(
         return directory.plan(slots, evict, *operands)
 
     types = Plan._make(map(_integers, [len(keys)] * 4 + [3]))
-    return _run(_FINDING, types, plainly, natively, keys, words, totals, is_wanted)  # type: ignore[no-any-return]
+    return _run(_FINDING, types, plainly, natively, keys, words, totals, is_wanted)
 
 
 def commit_keys(
-    slots: Slots, keys: jax.Array, words: Any, totals: Any, plan: Plan, is_taken: jax.Array
+    slots: Slots,
+    keys: jax.Array,
+    words: jax.Array,
+    totals: jax.Array,
+    plan: Plan,
+    is_taken: jax.Array,
 ) -> jax.Array:
-    """The words after a plan that was made for them, or unchanged unless `is_taken`."""
-    return _run(  # type: ignore[no-any-return]
+    """Applies a plan to the words that it was made for. If not `is_taken`, nothing changes."""
+    return _run(
         "giving rows to keys",
         _integers(len(words)),
         lambda *operands: directory.commit(slots, *operands),
@@ -57,8 +76,8 @@ def commit_keys(
     )
 
 
-def blanks(types: Any, ids: jax.Array) -> Any:
-    """A tree of arrays of any contents, which are made once the int32 `ids` are."""
+def blanks(types: PyTree, ids: jax.Array) -> PyTree:
+    """Allocates a tree of uninitialized arrays, no earlier than the int32 `ids` are computed."""
     leaves, structure = jax.tree.flatten(types)
     return _run(
         "making room for old rows",
@@ -74,10 +93,14 @@ def _integers(count: int) -> jax.ShapeDtypeStruct:
 
 
 def _run(
-    name: str, types: Any, plainly: Callable[..., Any], natively: Callable[..., Any], *operands: Any
-) -> Any:
-    """A directory shares no call with others, so its operations have one task."""
-    operation = Operation(
+    name: str,
+    types: PyTree,
+    plainly: Callable[..., PyTree],
+    natively: Callable[..., PyTree],
+    *operands: jax.Array,
+) -> PyTree:
+    """Runs an operation with a single task, since directories do not share a kernel's call."""
+    operation: Operation[tuple[jax.Array, ...], PyTree] = Operation(
         name=lambda _: name,
         types=lambda _: types,
         reference=lambda tasks: [plainly(*tasks[0])],

@@ -1,9 +1,11 @@
 """Which programs may have kernels, as far as that is known while they are traced."""
 
-from typing import Any
+from collections.abc import Collection, Hashable
 
 import jax
+from jax.sharding import AbstractMesh, Mesh
 
+from jaxkv.core import PyTree
 from jaxkv.core.tracing import is_tracing
 from jaxkv.kernels.core import SWITCH, Mode, is_switched_off, mode, note
 
@@ -11,10 +13,10 @@ _SWITCHED_OFF = f"{SWITCH} is 0"
 SEVERAL_DEVICES = "the program spans several devices outside `shard_map`"
 
 
-def may_apply(operands: Any, *names: str) -> bool:
+def may_apply(operands: PyTree, *names: str) -> bool:
     """Whether work on a tree of arrays may yet go to a kernel. Outside `jit`, none does.
 
-    If not, `explain_kernels` gives the reason for the work of these names.
+    If it may not, the reason is recorded under each of `names` for `explain_kernels`.
     """
     if mode() in (Mode.XLA_ONLY, Mode.WITHOUT_KERNELS) or not is_tracing():
         return False
@@ -27,6 +29,6 @@ def may_apply(operands: Any, *names: str) -> bool:
     return not obstacle
 
 
-def is_split(mesh: Any, manual_axes: Any) -> bool:
+def is_split(mesh: Mesh | AbstractMesh, manual_axes: Collection[Hashable]) -> bool:
     """Whether XLA may split arrays over a mesh. It would gather them whole for a kernel."""
     return any(size > 1 and axis not in manual_axes for axis, size in mesh.shape.items())

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 
 from jax.extend.mlir import ir
 
-# XLA fuses no work into what reads the results of these.
+# XLA always writes the results of these to memory, and never fuses them into their readers.
 _MAKE_ARRAYS = {
     f"stablehlo.{name}"
     for name in ("case", "constant", "custom_call", "optimization_barrier", "scatter", "while")
@@ -23,9 +23,9 @@ _SHARDINGS = "sdy.reshard", "sdy.sharding_constraint"
 
 
 class ArraysInMemory:
-    """The operands of the equation that is being lowered which XLA has whole in any case.
+    """Tells which operands of the equation being lowered XLA keeps whole in memory anyway.
 
-    To a kernel that `only_reads`, a reshaped array is the same memory. One that writes gets a copy.
+    A reshaped array counts only if the kernel `only_reads`. XLA copies it for one that writes.
     """
 
     def __init__(self, module: ir.Module, only_reads: bool = False) -> None:
@@ -43,7 +43,8 @@ class ArraysInMemory:
         if (maker if isinstance(maker, ir.Block) else maker.operation.block) != block:
             return True  # It enters a branch or a loop.
         if isinstance(maker, ir.Block):
-            parent, argument = maker.owner.operation, ir.BlockArgument(value)
+            parent = maker.owner.operation
+            argument: ir.BlockArgument = ir.BlockArgument(value)
             if parent.name == "sdy.manual_computation":
                 return self._origin(parent.operands[argument.arg_number], parent.block)
             return argument if parent.name == "func.func" else True
@@ -52,7 +53,8 @@ class ArraysInMemory:
             return self._origin(operation.operands[0], block)
         if operation.name != "func.call":
             return operation.name in _MAKE_ARRAYS
-        callee = ir.SymbolTable(self._module.operation)[operation.attributes["callee"].value]
+        name = ir.FlatSymbolRefAttr(operation.attributes["callee"]).value
+        callee = ir.SymbolTable(self._module.operation)[name]
         body = callee.regions[0].blocks[0]
         origin = self._origin(_last(body).operands[ir.OpResult(value).result_number], body)
         if isinstance(origin, bool):
@@ -67,7 +69,7 @@ class ArraysInMemory:
         )
 
     def _callers(self) -> Iterator[ir.Block]:
-        """The bodies of the other functions that do not return yet."""
+        """The bodies of the other functions that are still being lowered, and so may be callers."""
         for function in self._module.body:
             for body in (block for region in function.regions for block in region):
                 is_unfinished = len(body.operations) and _last(body).name != "func.return"
@@ -76,8 +78,11 @@ class ArraysInMemory:
 
 
 def _made_from_arguments(body: ir.Block, least_size: int) -> set[ir.Value]:
-    """The large arrays that come from large arguments. First weights and zeros do not."""
-    found = {x for x in body.arguments if _size(x.type) >= least_size}
+    """The large arguments of a function, and the large arrays that it computes from them.
+
+    Arrays that are made from nothing large, such as initial weights and zeros, are left out.
+    """
+    found: set[ir.Value] = {x for x in body.arguments if _size(x.type) >= least_size}
     for operation in body:
         if not found.isdisjoint(operation.operands):
             found |= {x for x in operation.results if _size(x.type) >= least_size}

@@ -2,10 +2,10 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxkv.core import LARGE_TABLE
@@ -17,7 +17,9 @@ from ._primitive import Operation
 LOOKING_UP, POOLING = "looking up rows", "pooling bags"
 
 
-def _natively(backend: Backend, lookups: Sequence[Lookup], _: Any) -> list[Any]:
+def _natively(
+    backend: Backend, lookups: Sequence[Lookup], _: Sequence[bool]
+) -> list[jax.Array | Declined]:
     if backend.is_on_cpu and jax.__version_info__ < (0, 12, 2):
         lookups = list(map(_after_equal_gather, lookups))
     return [
@@ -29,9 +31,10 @@ def _natively(backend: Backend, lookups: Sequence[Lookup], _: Any) -> list[Any]:
 def _after_equal_gather(lookup: Lookup) -> Lookup:
     """Makes a kernel wait for the same lookup in plain JAX, if the program has one.
 
-    A program may work its loss out once more, outside `jaxkv.grad`. Nothing would order that read
-    before the step's write, so this XLA would copy the table. The kernel therefore takes the first
-    number of the gather. XLA makes one of two equal gathers, and of a lone one only that number.
+    A program may compute its loss a second time, outside `jaxkv.grad`. Nothing orders that read
+    before the step's write, so XLA before JAX 0.12.2 would copy the table. The kernel therefore
+    takes the gather's first number as an operand. If the program has the same gather, XLA merges
+    the two. If it has none, XLA computes only that one number.
     """
     if lookup.as_written is None or lookup.table.size < LARGE_TABLE or not lookup.ids.size:
         return lookup
@@ -40,7 +43,7 @@ def _after_equal_gather(lookup: Lookup) -> Lookup:
     return dataclasses.replace(lookup, after=lax.bitcast_convert_type(first, jnp.uint32))
 
 
-look_up = Operation(
+look_up: Operation[Lookup, jax.Array] = Operation(
     name=lambda lookup: POOLING if lookup.pools else LOOKING_UP,
     types=lambda lookup: lookup.type,
     reference=lambda lookups: list(map(reference.look_up, lookups)),
@@ -50,12 +53,14 @@ look_up = Operation(
 )
 
 
-def take_rows(table: Any, ids: Any, vectorized: bool = False) -> jax.Array:
+def take_rows(
+    table: jax.Array | np.ndarray, ids: jax.Array | np.ndarray, vectorized: bool = False
+) -> jax.Array:
     """Reads rows. Padding reads the nearest row, which costs less than filling in zeros.
 
-    `vectorized` is for the rows that an optimizer steps, whose gather XLA would leave scalar.
+    `vectorized` helps XLA to emit vector code for the gather on a CPU. Optimizers' steps use it.
     """
     if table.shape[0] == 0:
         return jnp.zeros(ids.shape + table.shape[1:], table.dtype)
     lookup = Lookup(jnp.asarray(table), jnp.asarray(ids), is_vectorized=vectorized)
-    return look_up([lookup])[0] if is_stored(table.dtype) else reference.look_up(lookup)  # type: ignore[no-any-return]
+    return look_up([lookup])[0] if is_stored(table.dtype) else reference.look_up(lookup)

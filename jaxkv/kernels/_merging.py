@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxkv.core import sum_dtype
+from jaxkv.core import PyTree, sum_dtype
 from jaxkv.kernels import reference
 from jaxkv.kernels.core import Backend, Bags, Declined, Merged, Visit, is_listed_by_id, is_stored
 
@@ -27,16 +27,17 @@ class Entries:
         num_rows: The rows of the table.
         ids: An int32 for each entry. One that is out of range is padding.
         values: A row for each entry, or None if only the ids matter.
-        bags: The same values in a form that may be shorter.
+        bags: The same values in compact form, where the entries of a bag share one row.
     """
 
     num_rows: int = dataclasses.field(metadata={"static": True})
-    ids: Any
+    ids: jax.Array
     values: Any = None
     bags: Bags | None = None
 
     @property
     def shortest(self) -> Bags:
+        """The values in their most compact form."""
         return self.bags or Bags(self.values)
 
 
@@ -57,13 +58,13 @@ class Merge(NamedTuple):
         # A kernel's list is no longer than the entries.
         if len(values) < len(self.ids) or not _may_sum(entries):
             return reference.summed(self.segments, values, len(self.ids))
-        return _merge([entries])[0][1]  # type: ignore[no-any-return]
+        return _merge([entries])[0][1]
 
 
 @functools.partial(jax.jit, static_argnames="num_rows")
 def merge(ids: jax.Array, num_rows: int) -> Merge:
     """Plans the merge of a vector of int32 ids."""
-    return _merge([Entries(num_rows, ids)])[0][0] if len(ids) else Merge(ids, ids)  # type: ignore[no-any-return]
+    return _merge([Entries(num_rows, ids)])[0][0] if len(ids) else Merge(ids, ids)
 
 
 def merge_and_sum(lists: Sequence[Entries]) -> list[tuple[Merge, jax.Array]]:
@@ -82,7 +83,7 @@ def _may_sum(entries: Entries) -> bool:
     return is_stored(entries.values.dtype) and may_apply(entries, _SUMMING)
 
 
-def _types(entries: Entries) -> tuple[Merge, Any]:
+def _types(entries: Entries) -> tuple[Merge, jax.ShapeDtypeStruct | None]:
     count, values = len(entries.ids), entries.values
     size = min(count, entries.num_rows)
     plan = Merge._make(jax.ShapeDtypeStruct((n,), jnp.int32) for n in (size, count))
@@ -91,15 +92,18 @@ def _types(entries: Entries) -> tuple[Merge, Any]:
     return plan, jax.ShapeDtypeStruct((size, *values.shape[1:]), sum_dtype(values.dtype))
 
 
-def _reference(entries: Entries) -> tuple[Merge, Any]:
+def _reference(entries: Entries) -> tuple[Merge, jax.Array | None]:
     plan = Merge(*reference.merged_ids(entries.ids, entries.num_rows))
     if entries.values is None:
         return plan, None
     return plan, reference.summed(plan.segments, entries.values, len(plan.ids))
 
 
-def _natively(backend: Backend, lists: Sequence[Entries], wanted: Sequence[Any]) -> list[Any]:
-    """A visit gives the ids and the sums. Only the segments, or ids alone, need another kernel."""
+def _natively(backend: Backend, lists: Sequence[Entries], wanted: Sequence[PyTree]) -> list[Any]:
+    """Gets the merged ids and the sums from a visit.
+
+    The backend's `merge` runs only if the segments are wanted, or if there are no sums to make.
+    """
     visits, plans = {}, {}
     for index, (own, (plan, has_sums)) in enumerate(zip(lists, wanted, strict=True)):
         if has_sums:
@@ -122,7 +126,7 @@ def _natively(backend: Backend, lists: Sequence[Entries], wanted: Sequence[Any])
     ]
 
 
-_merge = Operation(
+_merge: Operation[Entries, tuple[Merge, Any]] = Operation(
     name=lambda entries: "finding repeated ids" if entries.values is None else _SUMMING,
     types=_types,
     reference=lambda lists: list(map(_reference, lists)),

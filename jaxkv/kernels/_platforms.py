@@ -1,4 +1,4 @@
-"""Whose kernels a program gets when it is lowered."""
+"""Choosing the backend whose kernels a program uses, when the program is lowered."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ from jax.interpreters import mlir
 
 from jaxkv.kernels.core import Backend, Declined, Mode, backend_on_trial, mode
 from jaxkv.kernels.cpu import Cpu
-from jaxkv.kernels.cuda import Cuda, Gpus, Host
+from jaxkv.kernels.cuda import Cuda, Emulator, Gpus
 
 from ._eligibility import SEVERAL_DEVICES, is_split
 from ._trial import objection_to
@@ -27,11 +27,11 @@ def backend_for(context: Any) -> Backend:
     if any(x.memory_space == jax.memory.Space.Host for x in context.avals_in):
         raise Declined("an array is in the host's memory")
     if backend := backend_on_trial():
-        return backend  # type: ignore[no-any-return]
+        return backend
     if module.platforms[0] == "cuda":
         gpus = Gpus.of(module.backend)
         return _trusted(Cuda(gpus), module.backend) if gpus.ordinals else Cuda(gpus)
-    return _trusted(Cuda(Host()), "cpu") if mode() is Mode.EMULATED else Cpu()
+    return _trusted(Cuda(Emulator()), "cpu") if mode() is Mode.EMULATED else Cpu()
 
 
 def _trusted(backend: Cuda, client: Any) -> Cuda:

@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -17,45 +17,52 @@ from jax.extend import core
 from jax.extend.mlir import ir
 from jax.interpreters import ad, batching, mlir, partial_eval
 
-from jaxkv.core import flatten, is_float
-from jaxkv.core.tracing import NO_TAGS, Equation, propagate
+from jaxkv.core import PyTree, Shaped, flatten, is_float
+from jaxkv.core.tracing import NO_TAGS, ClosedProgram, Equation, propagate
 from jaxkv.kernels.core import Backend, Declined, attempt, note, without_kernels
 
 from ._eligibility import may_apply
 from ._in_memory import ArraysInMemory
 
 _COMPUTED = "the table is computed, and XLA computes only the rows that are read"
+_Task = TypeVar("_Task")
+_Result = TypeVar("_Result")
+_Item = TypeVar("_Item")
 
 _primitive = core.Primitive("jaxkv_kernel")
 _primitive.multiple_results = True
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Operation:
+class Operation(Generic[_Task, _Result]):
     """A kind of work on rows. Its tasks and their results are pytrees of arrays.
 
     Attributes:
         name: What `explain_kernels` calls a task.
         types: The shapes and dtypes of a task's result.
         reference: The results of some tasks, in plain JAX or by other operations.
-        native: The same by a backend's kernels, or `Declined` for some. It is also told which
-            arrays of each result are wanted, and may give None for the others.
-        table: The array of a task that a kernel needs in memory, where XLA might not.
+        native: Computes the same results with a backend's kernels, and gives `Declined` for each
+            task that they cannot do. Its last argument has a tree of flags for each result, which
+            says which arrays the program uses. It may give None for the others.
+        table: Picks the array of a task that a kernel needs whole in memory. If that array is
+            computed, the task goes to the reference, where XLA computes only the rows it reads.
         only_reads: Whether no kernel writes to that array.
         unpruned: Takes the place of `native` if JAX has not removed the program's dead code, so
             that every result seems wanted. That is so under `keep_unused`, and in JAX 0.10's
             `while`.
     """
 
-    name: Callable[[Any], str]
-    types: Callable[[Any], Any]
-    reference: Callable[[Sequence[Any]], Sequence[Any]]
-    native: Callable[[Backend, Sequence[Any], Sequence[Any]], Sequence[Any]]
-    table: Callable[[Any], Any] = lambda _: None
+    name: Callable[[_Task], str]
+    types: Callable[[_Task], PyTree]
+    reference: Callable[[Sequence[_Task]], Sequence[_Result]]
+    native: Callable[[Backend, Sequence[_Task], Sequence[PyTree]], Sequence[_Result | Declined]]
+    table: Callable[[_Task], jax.Array | None] = lambda _: None
     only_reads: bool = False
-    unpruned: Callable[[Backend, Sequence[Any], Sequence[Any]], Sequence[Any]] | None = None
+    unpruned: (
+        Callable[[Backend, Sequence[_Task], Sequence[PyTree]], Sequence[_Result | Declined]] | None
+    ) = None
 
-    def __call__(self, tasks: Sequence[Any]) -> list[Any]:
+    def __call__(self, tasks: Sequence[_Task]) -> list[_Result]:
         """The result of each task."""
         if not tasks or not may_apply(tasks, *map(self.name, tasks)):
             return list(self.reference(tasks))
@@ -66,29 +73,40 @@ class Operation:
 
 
 class _Member(NamedTuple):
-    """A task without its arrays. `table` is a position among those."""
+    """The static description of one task of an equation.
+
+    Attributes:
+        name: What `explain_kernels` calls the task.
+        task: The task's tree structure.
+        table: The position among the task's leaves of the array that `Operation.table` picks.
+        result: The result's tree structure.
+        types: The shape and dtype of each leaf of the result.
+        wanted: Whether the program uses each leaf of the result.
+    """
 
     name: str
     task: Any
     table: int | None
     result: Any
-    types: Sequence[Any]
+    types: Sequence[Shaped]
     wanted: tuple[bool, ...]
 
     @classmethod
-    def of(cls, operation: Operation, task: Any) -> "_Member":
+    def of(cls, operation: Operation, task: PyTree) -> "_Member":
         (leaves, structure), table = flatten(task), operation.table(task)
         position = next((i for i, leaf in enumerate(leaves) if leaf is table), None)
         types, result = flatten(operation.types(task))
         return cls(operation.name(task), structure, position, result, types, (True,) * len(types))
 
-    def chosen(self, result: Any) -> list[Any]:
+    def chosen(self, result: PyTree) -> list[jax.Array]:
         """The wanted arrays of a result."""
         return _chosen(self.result.flatten_up_to(result), self.wanted)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Work:
+    """The parameter of an equation: its operation, its tasks, and whether JAX has pruned it."""
+
     operation: Operation
     members: tuple[_Member, ...]
     is_pruned: bool = False
@@ -99,47 +117,47 @@ class _Work:
     def of(self, members: Iterable[_Member]) -> "_Work":
         return _Work(self.operation, tuple(members), self.is_pruned)
 
-    def by_operands(self, flat: Iterable[Any]) -> list[list[Any]]:
-        """Cuts a list that has an item for each operand into each member's."""
+    def by_operands(self, flat: Iterable[_Item]) -> list[list[_Item]]:
+        """Splits a list that has an item for each operand into one list for each member."""
         return _cut(flat, (member.task.num_leaves for member in self.members))
 
-    def by_results(self, flat: Iterable[Any]) -> list[list[Any]]:
+    def by_results(self, flat: Iterable[_Item]) -> list[list[_Item]]:
         return _cut(flat, (sum(member.wanted) for member in self.members))
 
-    def tasks(self, operands: Sequence[Any]) -> list[Any]:
+    def tasks(self, operands: Sequence[jax.Array]) -> list[PyTree]:
         pairs = zip(self.members, self.by_operands(operands), strict=True)
         return [member.task.unflatten(own) for member, own in pairs]
 
-    def flat(self, results: Sequence[Any]) -> list[Any]:
+    def flat(self, results: Sequence[PyTree]) -> list[jax.Array]:
         return _joined(map(_Member.chosen, self.members, results))
 
 
-def _cut(flat: Iterable[Any], counts: Iterable[int]) -> list[list[Any]]:
+def _cut(flat: Iterable[_Item], counts: Iterable[int]) -> list[list[_Item]]:
     rest = iter(flat)
     return [list(itertools.islice(rest, count)) for count in counts]
 
 
-def _joined(lists: Iterable[Iterable[Any]]) -> list[Any]:
+def _joined(lists: Iterable[Iterable[_Item]]) -> list[_Item]:
     return list(itertools.chain.from_iterable(lists))
 
 
-def _chosen(items: Iterable[Any], flags: Iterable[Any]) -> list[Any]:
+def _chosen(items: Iterable[_Item], flags: Iterable[bool]) -> list[_Item]:
     return [item for item, flag in zip(items, flags, strict=True) if flag]
 
 
-def _plain(*operands: Any, work: _Work) -> list[Any]:
+def _plain(*operands: jax.Array, work: _Work) -> list[jax.Array]:
     with without_kernels():
         return work.flat(work.operation.reference(work.tasks(operands)))
 
 
-def _traced(operands: Sequence[Any], work: _Work) -> Any:
+def _traced(operands: Sequence[Any], work: _Work) -> ClosedProgram:
     return jax.make_jaxpr(lambda *given: _plain(*given, work=work))(*operands)
 
 
-def _result_types(*operands: Any, work: _Work) -> list[Any]:
+def _result_types(*operands: jax.core.ShapedArray, work: _Work) -> list[jax.core.ShapedArray]:
     meshes = [x.sharding.mesh for x in operands if not x.sharding.mesh.empty]
-    if any(mesh.manual_axes or mesh.explicit_axes for mesh in meshes):  # Their types say more.
-        return _traced(operands, work).out_avals  # type: ignore[no-any-return]
+    if any(mesh.manual_axes or mesh.explicit_axes for mesh in meshes):  # Shardings must be traced.
+        return _traced(operands, work).out_avals
     sharding = jax.sharding.NamedSharding(meshes[0], jax.P()) if meshes else None
     return [
         jax.core.ShapedArray(x.shape, x.dtype, getattr(x, "weak_type", False), sharding=sharding)
@@ -154,10 +172,12 @@ def _reached(types: Sequence[Any], marked: Sequence[bool], work: _Work) -> list[
     return list(map(bool, propagate(_traced(types, work), tags, opaque=("cond", "while"))))
 
 
-def _of_some(operands: Sequence[Any], marked: Sequence[bool], work: _Work) -> Any:
+def _of_some(
+    operands: Sequence[Any], marked: Sequence[bool], work: _Work
+) -> Callable[..., list[jax.Array]]:
     """The reference as a function of the marked operands alone."""
 
-    def function(*given: Any) -> list[Any]:
+    def function(*given: jax.Array) -> list[jax.Array]:
         rest = iter(given)
         filled = (next(rest) if flag else x for x, flag in zip(operands, marked, strict=True))
         return _plain(*filled, work=work)
@@ -166,11 +186,16 @@ def _of_some(operands: Sequence[Any], marked: Sequence[bool], work: _Work) -> An
 
 
 def _transformed(
-    work: _Work, operands: Sequence[Any], marks: Sequence[Any], rule: Any, reason: str
-) -> tuple[list[Any], list[Any]]:
-    """The results and their marks, such as tangents. None is no mark.
+    work: _Work,
+    operands: Sequence[jax.Array],
+    marks: Sequence[Any],
+    rule: Callable[..., tuple[list[jax.Array], list[Any]]],
+    reason: str,
+) -> tuple[list[jax.Array], list[Any]]:
+    """Applies `jvp` or `vmap` task by task, and returns the results and their marks.
 
-    `rule` gives both for one task. The tasks with no marks keep their kernels.
+    A mark is a tangent or a batch axis, and None for an array that has none. `rule` transforms the
+    reference of one task. Tasks with no marked operand are not transformed, and keep their kernels.
     """
     own_operands, own_marks = work.by_operands(operands), work.by_operands(marks)
     is_kept = [all(mark is None for mark in own) for own in own_marks]
@@ -189,7 +214,9 @@ def _transformed(
     return results, result_marks
 
 
-def _jvp(primals: Sequence[Any], tangents: Sequence[Any], work: _Work) -> tuple[Any, Any]:
+def _jvp(
+    primals: Sequence[jax.Array], tangents: Sequence[jax.Array | ad.Zero], work: _Work
+) -> tuple[list[jax.Array], list[jax.Array | ad.Zero]]:
     """Zero tangents stay symbolic, or each would be a table of zeros."""
 
     def rule(work: _Work, primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
@@ -215,7 +242,9 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, work: _Work) -> list[A
     return [next(rest) if flag else None for flag in is_linear]
 
 
-def _batch(axis: Any, operands: Sequence[Any], dims: Sequence[Any], work: _Work) -> Any:
+def _batch(
+    axis: Any, operands: Sequence[jax.Array], dims: Sequence[int | None], work: _Work
+) -> tuple[list[jax.Array], list[int | None]]:
     """A result that depends on no batched operand stays unbatched, as a shared table must."""
 
     def rule(work: _Work, operands: Sequence[Any], dims: Sequence[Any]) -> Any:
@@ -247,7 +276,9 @@ def _prune(used: Sequence[bool], *others: Any) -> tuple[list[bool], Equation | N
     return is_read, equation.replace(invars=invars, outvars=outvars, params=params)
 
 
-def _obstacles(work: _Work, operands: Sequence[ir.Value], module: ir.Module) -> list[Any]:
+def _obstacles(
+    work: _Work, operands: Sequence[ir.Value], module: ir.Module
+) -> list[Declined | None]:
     """For each task, `Declined` if a kernel would make XLA compute its whole table, or None."""
     whole = ArraysInMemory(module, work.operation.only_reads)
     return [
@@ -256,7 +287,12 @@ def _obstacles(work: _Work, operands: Sequence[ir.Value], module: ir.Module) -> 
     ]
 
 
-def _lower(backend_for: Callable[[Any], Backend], context: Any, *operands: Any, work: _Work) -> Any:
+def _lower(
+    backend_for: Callable[[mlir.LoweringRuleContext], Backend],
+    context: mlir.LoweringRuleContext,
+    *operands: ir.Value,
+    work: _Work,
+) -> Any:
     backend, operation = attempt(backend_for, context), work.operation
     if isinstance(backend, Declined):
         for member in work.members:
@@ -265,7 +301,7 @@ def _lower(backend_for: Callable[[Any], Backend], context: Any, *operands: Any, 
     obstacles = _obstacles(work, operands, context.module_context.module)
     native = operation.native if work.is_pruned else operation.unpruned or operation.native
 
-    def lowered(*operands: Any) -> list[Any]:
+    def lowered(*operands: jax.Array) -> list[jax.Array]:
         tasks, results = work.tasks(operands), list[Any](obstacles)
         wanted = [member.result.unflatten(member.wanted) for member in work.members]
 
@@ -288,8 +324,11 @@ def _lower(backend_for: Callable[[Any], Backend], context: Any, *operands: Any, 
     return mlir.lower_fun(lowered, multiple_results=True)(context, *operands)
 
 
-def lower_with(backend_for: Callable[[Any], Backend]) -> None:
-    """Sets what picks an equation's kernels. That comes from above, since it tries operations."""
+def lower_with(backend_for: Callable[[mlir.LoweringRuleContext], Backend]) -> None:
+    """Registers the primitive's lowering, with the function that picks an equation's backend.
+
+    This module cannot import that function, because it tries a backend out by running operations.
+    """
     mlir.register_lowering(_primitive, functools.partial(_lower, backend_for), cacheable=False)
 
 

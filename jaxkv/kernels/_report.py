@@ -1,6 +1,7 @@
 """Saying whether native kernels are in use, and why."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 
 from jaxkv.kernels.core import Log, logging_to
 
-from ._merging import merge
+from ._merging import Merge, merge
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,7 +39,9 @@ class KernelReport:
         return "\n".join(lines) or "The program does no work on sparse rows."
 
 
-def explain_kernels(fun: Any = None, *args: Any, **kwargs: Any) -> KernelReport:
+def explain_kernels(
+    fun: Callable[..., Any] | None = None, *args: Any, **kwargs: Any
+) -> KernelReport:
     """Says whether native kernels or XLA do the work on rows, and why.
 
     Args:
@@ -53,10 +56,10 @@ def explain_kernels(fun: Any = None, *args: Any, **kwargs: Any) -> KernelReport:
     """
     log = Log()
     with logging_to(log):
-        traceable = fun if hasattr(fun, "lower") else jax.jit(fun or _trial)
+        traceable: Any = fun if hasattr(fun, "lower") else jax.jit(fun or _trial)
         traceable.lower(*args, **kwargs)
     return KernelReport(tuple(dict.fromkeys(log.entries)), log.platform)
 
 
-def _trial() -> Any:
+def _trial() -> Merge:
     return merge(jnp.zeros(1, jnp.int32), 2)

@@ -2,10 +2,10 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxkv.core import is_narrow, ordering, widen
 from jaxkv.kernels import reference
@@ -20,17 +20,19 @@ from ._primitive import Operation
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class _Write:
-    table: Any
+    table: jax.Array
     entries: Entries
     is_distinct: bool = dataclasses.field(metadata={"static": True})
 
 
-def put_rows(table: Any, ids: Any, rows: jax.Array) -> jax.Array:
+def put_rows(
+    table: jax.Array | np.ndarray, ids: jax.Array | np.ndarray, rows: jax.Array
+) -> jax.Array:
     """Overwrites rows, each listed at most once. Padding writes nothing."""
     table, ids = jnp.asarray(table), jnp.asarray(ids)
     if not is_stored(table.dtype) or rows.shape != (ids.size, *table.shape[1:]):
         return reference.put_rows(table, ids, rows)
-    return _put([_Write(table, Entries(len(table), ids, rows), True)])[0]  # type: ignore[no-any-return]
+    return _put([_Write(table, Entries(len(table), ids, rows), True)])[0]
 
 
 def replace_rows(table: jax.Array, ids: jax.Array, old: jax.Array, new: jax.Array) -> jax.Array:
@@ -41,7 +43,7 @@ def replace_rows(table: jax.Array, ids: jax.Array, old: jax.Array, new: jax.Arra
 def add_entries(pairs: Sequence[tuple[jax.Array, Entries]]) -> list[jax.Array]:
     """Adds entries to each of some tables, and rounds each row once.
 
-    A table may be stacked tables with the entries' number of rows in all.
+    A table may be a stack of tables, whose two row axes together have the entries' `num_rows`.
     """
     writes = [_Write(table, entries, False) for table, entries in pairs]
     together = iter(_add([write for write in writes if is_stored(write.table.dtype)]))
@@ -53,7 +55,7 @@ def add_merged(pairs: Sequence[tuple[jax.Array, Entries]]) -> list[jax.Array]:
     return _add([_Write(table, entries, True) for table, entries in pairs])
 
 
-def add_rows(table: Any, ids: jax.Array, rows: jax.Array) -> jax.Array:
+def add_rows(table: jax.Array | np.ndarray, ids: jax.Array, rows: jax.Array) -> jax.Array:
     """`add_entries` for one table, a vector of ids and their rows."""
     return add_entries([(jnp.asarray(table), Entries(len(table), ids, rows))])[0]
 
@@ -67,10 +69,12 @@ def _added(write: _Write) -> jax.Array:
     else:
         given = entries.ids, entries.values
         table = reference.scatter_add(table, *given, is_distinct=write.is_distinct)
-    return table.reshape(write.table.shape)  # type: ignore[no-any-return]
+    return table.reshape(write.table.shape)
 
 
-def _visited(backend: Backend, writes: Sequence[_Write], use: Put | Add) -> list[Any]:
+def _visited(
+    backend: Backend, writes: Sequence[_Write], use: Put | Add
+) -> list[jax.Array | Declined]:
     visits = [
         Visit(x.num_rows, x.ids, x.shortest, [write.table], [use], is_distinct=write.is_distinct)
         for write in writes
@@ -83,7 +87,7 @@ def _type_of_table(write: _Write) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(write.table.shape, write.table.dtype)
 
 
-_put = Operation(
+_put: Operation[_Write, jax.Array] = Operation(
     name=lambda _: "writing rows",
     types=_type_of_table,
     reference=lambda writes: [
@@ -92,7 +96,7 @@ _put = Operation(
     native=lambda backend, writes, _: _visited(backend, writes, Put(1, 0)),
     table=lambda write: write.table,  # XLA would copy a reshaped one for a kernel.
 )
-_add = Operation(
+_add: Operation[_Write, jax.Array] = Operation(
     name=lambda _: "adding rows",
     types=_type_of_table,
     reference=lambda writes: list(map(_added, writes)),

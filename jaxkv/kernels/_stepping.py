@@ -8,11 +8,11 @@ unused sum would overwrite a table that is still needed, and XLA would copy the 
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 
-from jaxkv.core import PyTree, flatten, sum_dtype
+from jaxkv.core import PyTree, Shaped, flatten, sum_dtype
 from jaxkv.core.tracing import ClosedProgram, jaxprs
 from jaxkv.kernels.core import Add, Backend, Declined, Merged, Put, Visit, is_stored, xla_only
 from jaxkv.kernels.reference import as_table
@@ -24,6 +24,7 @@ from ._primitive import Operation
 from ._rows import add_merged, replace_rows
 
 _NAME = "stepping rows"
+_Use: TypeAlias = Merged | Put | Add
 
 
 class KernelStep(NamedTuple):
@@ -31,7 +32,7 @@ class KernelStep(NamedTuple):
 
     Attributes:
         grad: Its gradient. For stacked tables, it is that of them all as one table.
-        weight: The table, or None if it is not at hand.
+        weight: The table, or None if the optimizer was given no parameters.
         state: A pytree of arrays with the same rows.
         function: Takes the merged ids, their sums in float32 or wider, and those rows of `weight`
             and of `state`. Returns the rows' update and their new state.
@@ -40,7 +41,7 @@ class KernelStep(NamedTuple):
     grad: Entries
     weight: jax.Array | None
     state: PyTree
-    function: Callable[[jax.Array, jax.Array, Any, Any], tuple[jax.Array, Any]]
+    function: Callable[[jax.Array, jax.Array, Any, PyTree], tuple[jax.Array, PyTree]]
 
 
 class StepResult(NamedTuple):
@@ -62,12 +63,17 @@ class StepResult(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class _Traced:
-    """A step whose function is a program of `constants` and flat rows. It gives the ids first."""
+    """A `KernelStep` whose function has been traced to a program.
+
+    The program takes `constants`, the merged ids, their sums and the rows of the weight and the
+    state. It returns the ids, the update and the new state. `is_addable` says whether a kernel can
+    add the update to the weight.
+    """
 
     grad: Entries
     weight: Any
     state: list[jax.Array]
-    constants: list[Any]
+    constants: list[jax.Array]
     program: ClosedProgram = dataclasses.field(metadata={"static": True})
     is_addable: bool = dataclasses.field(metadata={"static": True})
 
@@ -77,7 +83,7 @@ def step(steps: Sequence[KernelStep]) -> list[StepResult]:
     if not steps or not may_apply([own[:3] for own in steps], _NAME):
         return step_unfused(steps)
     traced = list(map(_trace, steps))
-    if any(own.program.effects for own in traced):  # A kernel cannot print, for one.
+    if any(own.program.effects for own in traced):  # A kernel cannot print or call back.
         return step_unfused(steps)
     stepped = []
     for given, (ids, update, state, added) in zip(steps, _step(traced), strict=True):
@@ -102,14 +108,16 @@ def step_unfused(steps: Sequence[KernelStep]) -> list[StepResult]:
     return [stepped(own, plan.ids, sums) for own, (plan, sums) in zip(steps, merged, strict=True)]
 
 
-def _rows_of(tables: Any, ids: jax.Array, num_rows: int) -> Any:
+def _rows_of(tables: PyTree, ids: jax.Array, num_rows: int) -> PyTree:
     return jax.tree.map(lambda x: take_rows(as_table(x, num_rows), ids, vectorized=True), tables)
 
 
 def _trace(own: KernelStep) -> _Traced:
     state, structure = flatten(own.state)
 
-    def flat(ids: jax.Array, sums: jax.Array, weight: Any, state: list[Any]) -> list[Any]:
+    def flat(
+        ids: jax.Array, sums: jax.Array, weight: jax.Array | None, state: list[jax.Array]
+    ) -> list[jax.Array]:
         update, new = own.function(ids, sums, weight, structure.unflatten(state))
         return [ids, update, *jax.tree.leaves(new)]
 
@@ -120,14 +128,14 @@ def _trace(own: KernelStep) -> _Traced:
     return _Traced(own.grad, own.weight, state, constants, program, is_addable)
 
 
-def _block_types(grad: Entries, tables: Any) -> Any:
-    """The types of a step function's arguments. They are traced only on a mesh."""
+def _block_types(grad: Entries, tables: PyTree) -> PyTree:
+    """The types of a step function's arguments. On a mesh, they are traced to get shardings."""
 
-    def read(grad: Entries, tables: Any) -> Any:
+    def read(grad: Entries, tables: PyTree) -> PyTree:
         [(plan, sums)] = merge_and_sum([grad])
         return plan.ids, sums, *_rows_of(tables, plan.ids, grad.num_rows)
 
-    def block(x: Any, row_axes: int = 1) -> jax.ShapeDtypeStruct:
+    def block(x: Shaped, row_axes: int = 1) -> jax.ShapeDtypeStruct:
         size = min(len(grad.ids), grad.num_rows)
         return jax.ShapeDtypeStruct((size, *x.shape[row_axes:]), x.dtype)
 
@@ -139,7 +147,7 @@ def _block_types(grad: Entries, tables: Any) -> Any:
     return block(grad.ids), block(sums), *rows
 
 
-def _weight_if_read(own: _Traced) -> Any:
+def _weight_if_read(own: _Traced) -> jax.Array | None:
     jaxpr, _ = jaxprs.open_program(own.program)
     rows = jaxpr.invars[-1 - len(own.state)]
     atoms = [*jaxpr.outvars, *(atom for equation in jaxpr.eqns for atom in equation.invars)]
@@ -149,12 +157,12 @@ def _weight_if_read(own: _Traced) -> Any:
 def _types(own: _Traced) -> StepResult:
     ids, update = own.program.out_avals[:2]
     like = StepResult(ids, update, own.state, own.weight if own.is_addable else None)
-    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), like)  # type: ignore[no-any-return]
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), like)
 
 
 def _reference(traced: Sequence[_Traced]) -> list[StepResult]:
     def untraced(own: _Traced) -> KernelStep:
-        def function(*blocks: Any) -> tuple[jax.Array, list[jax.Array]]:
+        def function(*blocks: PyTree) -> tuple[jax.Array, list[jax.Array]]:
             _, update, *new = jaxprs.call(own.program, *own.constants, *jax.tree.leaves(blocks))
             return update, new
 
@@ -164,8 +172,10 @@ def _reference(traced: Sequence[_Traced]) -> list[StepResult]:
     return _with_sums(traced, results, [own.is_addable for own in traced])
 
 
-def _with_sums(traced: Sequence[_Traced], results: Sequence[Any], flags: Sequence[bool]) -> Any:
-    """Fills in `added` for the results that are flagged, in one call."""
+def _with_sums(
+    traced: Sequence[_Traced], results: Sequence[Any], flags: Sequence[bool]
+) -> list[Any]:
+    """Computes `added`, the weight plus the update, for the flagged results, in one call."""
     chosen = [(own, x) for own, x, flag in zip(traced, results, flags, strict=True) if flag]
     pairs = [(own.weight, Entries(own.grad.num_rows, x.ids, x.update)) for own, x in chosen]
     sums = iter(add_merged(pairs))
@@ -174,8 +184,10 @@ def _with_sums(traced: Sequence[_Traced], results: Sequence[Any], flags: Sequenc
 
 def _natively(
     backend: Backend, traced: Sequence[_Traced], wanted: Sequence[StepResult]
-) -> list[Any]:
-    def result(own: _Traced, uses: list[Any], made: Any) -> Any:
+) -> list[StepResult | Declined]:
+    def result(
+        own: _Traced, uses: list[Any], made: list[jax.Array] | Declined
+    ) -> StepResult | Declined:
         if isinstance(made, Declined):
             return made
         rest = iter(made)
@@ -189,13 +201,13 @@ def _natively(
     made = iter(backend.visit([visit for visit in visits if visit.uses]))
     results = list(map(result, traced, uses, (next(made) if x.uses else [] for x in visits)))
     flags = [f and not isinstance(x, Declined) for x, f in zip(results, adds_later, strict=True)]
-    return _with_sums(traced, results, flags)  # type: ignore[no-any-return]
+    return _with_sums(traced, results, flags)
 
 
 def _natively_unpruned(
     backend: Backend, traced: Sequence[_Traced], wanted: Sequence[StepResult]
-) -> list[Any]:
-    """Makes each sum in a call of its own, which XLA drops if the program does not use it."""
+) -> list[StepResult | Declined]:
+    """Computes each `added` in a separate call, which XLA drops if the program does not use it."""
     results = _natively(backend, traced, [own._replace(added=None) for own in wanted])
     return [
         _with_sums([own], [result], [own.is_addable and not isinstance(result, Declined)])[0]
@@ -204,7 +216,7 @@ def _natively_unpruned(
 
 
 def _uses(own: _Traced, wanted: StepResult) -> list[Any]:
-    """How a visit makes the ids, the update, the state and the sum. None is for unwanted."""
+    """What a visit does for the ids, the update, each state and `added`. None means unwanted."""
     first_slot = int(own.weight is not None)
     uses: list[Any] = [Merged(0), Merged(1)]
     uses += [Put(2 + i, first_slot + i) for i in range(len(own.state))] + [Add(1, 0)]
@@ -212,13 +224,13 @@ def _uses(own: _Traced, wanted: StepResult) -> list[Any]:
     return [use if flag else None for use, flag in zip(uses, flags, strict=True)]
 
 
-def _visit(own: _Traced, uses: Sequence[Any]) -> Visit:
+def _visit(own: _Traced, uses: Sequence[_Use | None]) -> Visit:
     grad, tables = own.grad, jax.tree.leaves([own.weight, own.state])
     used = [use for use in uses if use is not None]
     return Visit(grad.num_rows, grad.ids, grad.shortest, tables, used, own.program, own.constants)
 
 
-_step = Operation(
+_step: Operation[_Traced, StepResult] = Operation(
     lambda _: _NAME,
     _types,
     _reference,

@@ -1,12 +1,12 @@
 """Comparing a device's CUDA kernels with XLA on a small input, before a process trusts them."""
 
 import threading
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxkv.core import PyTree
 from jaxkv.kernels.core import Bags, Log, Lookup, logging_to, on_trial, without_kernels
 from jaxkv.kernels.cuda import Cuda, warn_once
 
@@ -22,8 +22,11 @@ _lock = threading.Lock()
 _verdicts: dict[Cuda, str | None] = {}
 
 
-def objection_to(backend: Cuda, device: Any) -> str | None:
-    """Why a backend's kernels must not be used, if they failed their one trial on `device`."""
+def objection_to(backend: Cuda, device: jax.Device) -> str | None:
+    """Why a backend's kernels must not be used, or None if they agree with XLA on `device`.
+
+    The trial runs once for each backend, and its verdict is remembered.
+    """
     with _lock:
         if backend not in _verdicts:
             found: list[str | None] = []
@@ -41,8 +44,8 @@ def objection_to(backend: Cuda, device: Any) -> str | None:
         return _verdicts[backend]
 
 
-def _try(backend: Cuda, device: Any) -> str | None:
-    def results() -> list[Any]:
+def _try(backend: Cuda, device: jax.Device) -> str | None:
+    def results() -> list[np.ndarray]:
         with jax.transfer_guard("allow"):
             given = jax.device_put(_inputs(), device)
             return jax.tree.leaves(jax.device_get(jax.jit(lambda x: _work(*x))(given)))
@@ -63,7 +66,7 @@ def _try(backend: Cuda, device: Any) -> str | None:
     return "the CUDA kernels disagreed with XLA in a trial on this device"
 
 
-def _inputs() -> tuple[Any, ...]:
+def _inputs() -> tuple[PyTree, ...]:
     rng = np.random.default_rng(0)
 
     def eighths(*shape: int) -> np.ndarray:
@@ -77,13 +80,22 @@ def _inputs() -> tuple[Any, ...]:
     return tables, states, ids, offsets, eighths(ids.size), eighths(_BAGS, _WIDTH)
 
 
-def _rule(_: jax.Array, sums: jax.Array, weight: jax.Array, state: Any) -> Any:
+def _rule(
+    _: jax.Array, sums: jax.Array, weight: jax.Array, state: list[jax.Array]
+) -> tuple[jax.Array, list[jax.Array]]:
     squares = state[0] + jnp.sum(sums * sums, axis=1)
     mean = state[1].astype(jnp.float32) / 2 + sums
     return -sums / jnp.sqrt(squares)[:, None] - weight / 8, [squares, mean.astype(jnp.float16)]
 
 
-def _work(tables: Any, states: Any, bags: Any, offsets: Any, factors: Any, shared: Any) -> Any:
+def _work(
+    tables: list[jax.Array],
+    states: list[list[jax.Array]],
+    bags: jax.Array,
+    offsets: jax.Array,
+    factors: jax.Array,
+    shared: jax.Array,
+) -> PyTree:
     ids = bags.reshape(-1)
     lookups = [Lookup(tables[0], ids), Lookup(tables[1], bags, pools=True, fill=0)]
     lookups.append(Lookup(tables[1], ids, factors, offsets, pools=True))

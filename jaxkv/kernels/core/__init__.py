@@ -2,7 +2,7 @@
 
 - `_work`: What a platform is asked to do, and the `Backend` that does it.
 - `_graph`: A rule's jaxpr as a graph of operations on one row.
-- `_printer`, `native/arithmetic.h`: That graph as C++, but for how a platform reads and stores.
+- `_printer`, `native/arithmetic.h`: Prints that graph as C++. Platforms add the reads and stores.
 - `_calls`, `native/ffi.h`: Calling a kernel from XLA, which checks the types that it is given.
 - `_building`, `_cache`: Compiling, within a time limit, and keeping what was compiled.
 - `_switch`: Whether kernels are wanted.

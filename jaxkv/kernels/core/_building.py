@@ -42,7 +42,7 @@ class Builds:
         self._failures: dict[Hashable, str] = {}
 
     def once(self, build: Callable[..., _Built], *arguments: Hashable) -> _Built:
-        """What `build(*arguments)` has given. Raises `Declined` if it has failed."""
+        """Calls `build(*arguments)` once and remembers the result. A failure raises `Declined`."""
         key = build, arguments
         with self._lock:
             if key not in self._built and key not in self._failures:
@@ -53,7 +53,7 @@ class Builds:
                     self.warn_once(f"{self._failures[key]}\n{self._remedy}")
             if key in self._failures:
                 raise Declined(self._failures[key])
-            return self._built[key]  # type: ignore[no-any-return]
+            return self._built[key]
 
     def warn_once(self, reason: str) -> None:
         if not self._has_warned:
@@ -66,15 +66,15 @@ class Builds:
 
 
 def built(
-    source: str, headers: Path, command: Callable[[Path], Sequence[str]], version: Any
+    source: str, headers: Path, command: Callable[[Path], Sequence[str]], version: object
 ) -> Path:
-    """What a compiler makes of `source`, unless the cache has that.
+    """Compiles `source`, or finds the result in the cache, and returns the binary's path.
 
     Args:
         source: The compiler's input, which may include `headers` and the shared ones.
-        headers: A platform's folder of them.
+        headers: The folder of a platform's headers.
         command: Gives the compiler's command for the path of its output.
-        version: All else that decides that output.
+        version: Anything else that affects the output. Its `repr` is part of the cache's key.
     """
     folders = headers, _SHARED_HEADERS
     key = [source, *map(_contents, folders), command(Path()), version]
@@ -86,7 +86,7 @@ def built(
 
 
 def compiled_cpp(source: str, headers: Path, *flags: str) -> ctypes.CDLL:
-    """A library for this processor."""
+    """Compiles C++ for this processor, and loads it as a shared library."""
 
     def command(path: Path) -> list[str]:
         return _cpp(*flags, "-shared", "-o", str(path))
@@ -95,14 +95,17 @@ def compiled_cpp(source: str, headers: Path, *flags: str) -> ctypes.CDLL:
 
 
 def xla_library(name: str, headers: Path) -> ctypes.CDLL:
-    """The library of a file that uses XLA's interface, which changes with jaxlib."""
+    """Compiles and loads a file that uses XLA's FFI. It is rebuilt when that interface changes."""
     interface = Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h").read_bytes()
     source = f'#include "{name}"  // For the interface {digest(interface)}.\n'
     return compiled_cpp(source, headers, "-isystem", jax.ffi.include_dir())
 
 
 def run_compiler(command: Sequence[str], source: str) -> str:
-    """What a compiler prints. It has a process group, so that its own children can be ended."""
+    """Runs a compiler on `source`, and returns what it prints.
+
+    The compiler gets its own process group, so that a timeout ends its child processes too.
+    """
     pipes: Any = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
     with subprocess.Popen(command, **pipes, text=True, errors="replace", process_group=0) as child:
         try:
@@ -138,7 +141,7 @@ def _cpp(*arguments: str) -> list[str]:
     if os.name != "posix":
         raise OSError("they need Linux or macOS")
     compiler = shlex.split(os.environ.get("CXX") or "c++")
-    # The last flag would win, and none can come first, since CXX may start with a wrapper.
+    # A later flag would override the user's, and ours cannot go first: CXX may name a wrapper.
     if not any(word.startswith(("-march=", "-mcpu=")) for word in compiler):
         compiler.append("-march=native")
     return [*compiler, *_FLAGS.split(), *arguments, "-x", "c++", "-"]

@@ -19,7 +19,7 @@ MOST_BYTES = 64 * 2**20  # A few thousand kernels.
 
 
 def cached(key: str, build: Callable[[Path], None]) -> Path:
-    """The binary for `key`, which `build` writes to a given path if there is no sound one."""
+    """The path of the binary for `key`. If no intact one is cached, `build(path)` writes it."""
     with contextlib.suppress(OSError):  # A home may be read-only, full, or someone else's.
         return _cached_in(_private(platformdirs.user_cache_path("jaxkv")), key, build)
     return _cached_in(_temporary(), key, build)
@@ -50,7 +50,10 @@ def _cached_in(root: Path, key: str, build: Callable[[Path], None]) -> Path:
 
 
 def _trim(root: Path, room: int) -> None:
-    """Keeps the binaries that were used last. A process that has loaded another loses nothing."""
+    """Deletes the least recently used binaries, until the rest fit in `room` bytes.
+
+    A process that has already loaded a deleted binary is not affected.
+    """
     entries = []
     for folder in os.scandir(root):
         with contextlib.suppress(OSError):  # Others may be trimming too.

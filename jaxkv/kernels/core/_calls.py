@@ -3,10 +3,13 @@
 import collections
 import math
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+
+from jaxkv.core import Shape
 
 from ._switch import Declined
 
@@ -21,24 +24,27 @@ class Signature(NamedTuple):
     """The types that a kernel checks on entry, each a dtype's name and a rank.
 
     Attributes:
-        shared: Those of its first operands or results.
-        each: Those that follow for each table.
+        shared: The types of the leading operands or results, which all tables share.
+        each: The types that follow, repeated for each table.
     """
 
     shared: tuple[tuple[str, int], ...] = ()
     each: tuple[tuple[str, int], ...] = ()
 
     def __str__(self) -> str:
-        """As `native/ffi.h` reads it."""
+        """The text that `native/ffi.h` parses."""
         return "|".join("".join(f"{dtype}/{rank} " for dtype, rank in part) for part in self)
 
 
-def is_stored(dtype: Any) -> bool:
+def is_stored(dtype: np.dtype | str) -> bool:
     """Whether kernels read and write rows of this type."""
     return str(dtype) in ("float32", *NARROW)
 
 
-def checked_width(row_shape: tuple[int, ...], num_rows: int, ids: Any, *arrays: Any) -> int:
+def checked_width(
+    row_shape: Shape, num_rows: int, ids: jax.Array, *arrays: jax.Array | jax.ShapeDtypeStruct
+) -> int:
+    """How many numbers a row has. Raises `Declined` if kernels cannot handle these arrays."""
     width = math.prod(row_shape)
     for array in arrays:
         if not is_stored(array.dtype):
@@ -51,6 +57,7 @@ def checked_width(row_shape: tuple[int, ...], num_rows: int, ids: Any, *arrays: 
 
 
 def flat_ids(ids: jax.Array, num_rows: int) -> jax.Array:
+    """The ids as a vector of int32. Those that are out of range stay out of range."""
     if ids.dtype != jnp.int32:  # A cast alone could wrap an id into the table.
         limits = jnp.iinfo(ids.dtype)
         ids = jnp.clip(ids, max(limits.min, -1), min(limits.max, num_rows)).astype(jnp.int32)
@@ -65,7 +72,7 @@ def as_flags(*flags: bool) -> str:
 def grouped(
     items: Iterable[_Item | Declined], kernel_of: Callable[[_Item], Hashable]
 ) -> list[list[int]]:
-    """The positions of the items that have one kernel, for each kernel."""
+    """Groups the positions of the items by their kernel, leaving out those that are declined."""
     groups = collections.defaultdict(list)
     for index, item in enumerate(items):
         if not isinstance(item, Declined):
@@ -75,21 +82,21 @@ def grouped(
 
 def call(
     target: str,
-    operands: Sequence[Any],
-    types: Sequence[Any],
+    operands: Sequence[jax.Array | np.ndarray],
+    types: Sequence[jax.ShapeDtypeStruct],
     aliases: Mapping[int, int],
     tables: Iterable[int],
-    **attributes: Any,
+    **attributes: str | np.ndarray,
 ) -> list[jax.Array]:
     """Calls a kernel.
 
     Args:
         target: Its name in XLA.
         operands: Its operands.
-        types: Those of its results.
-        aliases: For each operand that changes in place, its result.
-        tables: The operands that have more rows than it looks up, for `audit` to find.
-        **attributes: What else it is told.
+        types: The shapes and dtypes of its results.
+        aliases: Maps the position of each operand that changes in place to that of its result.
+        tables: The positions of the operands of which it touches only some rows. `audit` reads it.
+        **attributes: Static values that are passed to the kernel.
     """
     function = jax.ffi.ffi_call(target, list(types), input_output_aliases=dict(aliases))
     return list(function(*operands, jaxkv_tables=" ".join(map(str, tables)), **attributes))

@@ -6,7 +6,7 @@ What does not depend on the rows, such as a bias correction, is left to XLA and 
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple, get_args
 
 import jax
@@ -38,7 +38,7 @@ Varies = Literal["never", "by row", "by column"]
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Node:
-    """An array of the traced function, as one row has it.
+    """An array of the traced function, seen from a single row.
 
     Attributes:
         operation: One of `_OPERATIONS`, or `select`, `convert`, `bitcast`, `round`,
@@ -59,12 +59,16 @@ class Node:
 
 
 class Store(NamedTuple):
-    """A result, which takes `value` at the row's id in `table`, or else at its place in a list."""
+    """One result of a visit.
+
+    `value` is written at the row's id in `table`, or, if that is None, at the row's place in a
+    merged list. `is_wide` says whether it has a number for each column, and not one for the row.
+    """
 
     value: Node
     type: jax.ShapeDtypeStruct
     is_wide: bool
-    table: Any
+    table: jax.Array | None
 
 
 class RowGraph(NamedTuple):
@@ -125,17 +129,20 @@ def _row_shape(table: jax.Array, num_rows: int) -> tuple[int, ...]:
 
 @dataclasses.dataclass(frozen=True)
 class _Translator:
-    """For functions whose arrays have `size` rows of `row_shape`, or of one number each."""
+    """Turns equations into nodes, for a block of `size` rows.
+
+    Each array that depends on the rows must have `row_shape`, or one number, for each row.
+    """
 
     size: int
     row_shape: tuple[int, ...]
 
     def results(self, program: Program, inputs: Sequence[Any]) -> list[Any]:
-        """Runs a program on nodes and arrays. What only arrays went into is an array."""
+        """Evaluates a program on nodes and arrays. A result that depends on no node is an array."""
         return evaluate_inlined(program, inputs, lambda path, values: self._apply(path[-1], values))
 
     def node(self, value: Any, aval: Any) -> Node:
-        """`value` as it is, or the leaf that reads it if it is the same for all rows."""
+        """Returns a node unchanged, and wraps an array, which all rows share, in a leaf."""
         if isinstance(value, Node):
             return value
         dtype = _checked_dtype(aval)
@@ -175,7 +182,7 @@ class _Translator:
         return [node]
 
     def _fills_rows(self, equation: Equation) -> bool:
-        """Whether it repeats one number for each row, which XLA would write out."""
+        """Whether the equation broadcasts one number to all rows, which a kernel need not store."""
         if equation.primitive.name != "broadcast_in_dim":
             return False
         before, after = map(jaxprs.shape_of, [equation.invars[0], equation.outvars[0]])
@@ -209,7 +216,9 @@ def _checked_dtype(aval: Any) -> str:
     return name
 
 
-def _elementwise(name: str, params: Any, operands: Sequence[Node], dtype: str) -> Node | None:
+def _elementwise(
+    name: str, params: Mapping[str, Any], operands: Sequence[Node], dtype: str
+) -> Node | None:
     """The node of a primitive whose result has `dtype`, if the graph can say what it does."""
 
     def node(operation: str, *inputs: Node) -> Node:

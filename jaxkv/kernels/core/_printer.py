@@ -1,4 +1,4 @@
-"""Writing a graph as C++, in the words of `native/arithmetic.h`.
+"""Printing a graph as C++ that calls the functions of `native/arithmetic.h`.
 
 On a CPU a value is a vector of some columns, and on a GPU it is one lane's number. The formulas are
 the same for both. A platform's printer adds how the leaves are read and the results stored.
@@ -28,7 +28,8 @@ _FORMULAS = {name: f"{{0}} {sign} {{1}}" for name, sign in _SIGNS.items()} | {
     "shift_right_arithmetic": "lax::shift_right(I32({0}), U32({1}))",
 }
 _WRAPPING = ("add", "sub", "mul", "neg")  # In C++, only unsigned integers may overflow.
-# The numbers that a compiler can make use of. Others are passed in, so one kernel serves them all.
+# Only 0 and 1 are written into the source, where they help the compiler. Other numbers are passed
+# in, so that one kernel serves every learning rate.
 _WRITTEN_IN = {0, np.float32(1).view(np.uint32).item()}
 
 
@@ -41,7 +42,7 @@ class Printer(abc.ABC):
     """Gathers the statements for one row.
 
     Attributes:
-        columns: The parameters of a function of some columns.
+        columns: The C++ parameters that tell a `column_function` which columns to compute.
         lines: The statements so far.
         numbers: The bits of the numbers that the kernel must be called with.
     """
@@ -56,21 +57,24 @@ class Printer(abc.ABC):
 
     @abc.abstractmethod
     def leaf(self, node: Node) -> str:
-        """What reads a leaf, in any type of 32 bits. For a `number`, see `number`."""
+        """The C++ expression that reads a leaf other than a `number`, as any 32-bit type."""
 
     @abc.abstractmethod
     def number(self, index: int) -> str:
-        """What reads one of `numbers`."""
+        """The C++ expression that reads `numbers[index]`."""
 
     def new_name(self) -> str:
         return f"v{next(self._counter)}"
 
     def row_value(self, node: Node) -> str:
-        """The name of a value that a row has one of."""
+        """Defines a variable for a node that has one number for each row, and returns its name."""
         return self._name(node, self._row)
 
     def column_function(self, nodes: Sequence[Node], result: str = "%s") -> str:
-        """A function of some columns, which returns `result` with the names of `nodes` in it."""
+        """A C++ lambda that computes `nodes` for some columns.
+
+        It returns the expression `result`, in which `%s` stands for the nodes' variables.
+        """
         scope = _Scope([], {})
         names = ", ".join([self._name(node, scope) for node in nodes])
         lines = "\n".join([*scope.lines, f"return {result % names};"])

@@ -4,9 +4,12 @@ import contextlib
 import enum
 import os
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import jax
+
+if TYPE_CHECKING:
+    from ._work import Backend
 
 SWITCH = "JAXKV_KERNELS"
 _Result = TypeVar("_Result")
@@ -16,8 +19,8 @@ class Declined(Exception):
     """No kernel can do this work, for the reason given."""
 
 
-def attempt(function: Callable[..., _Result], *arguments: Any) -> _Result | Declined:
-    """A function's result, or its refusal, so that one table's does not stop the others."""
+def attempt(function: Callable[..., _Result], *arguments: object) -> _Result | Declined:
+    """Calls a function, and returns any `Declined` that it raises, so other tables can go on."""
     try:
         return function(*arguments)
     except Declined as reason:
@@ -45,27 +48,27 @@ class Log:
 _mode, _log, _on_trial = (jax.make_user_context(None) for _ in range(3))
 
 
-def xla_only() -> contextlib.AbstractContextManager[Any]:
+def xla_only() -> contextlib.AbstractContextManager[None]:
     """Traces plain JAX operations, for code that reads the program."""
     return _mode(Mode.XLA_ONLY)
 
 
-def without_kernels() -> contextlib.AbstractContextManager[Any]:
+def without_kernels() -> contextlib.AbstractContextManager[None]:
     """Traces a program that will run, and that calls no kernel."""
     return _mode(Mode.WITHOUT_KERNELS)
 
 
-def emulating_cuda() -> contextlib.AbstractContextManager[Any]:
+def emulating_cuda() -> contextlib.AbstractContextManager[None]:
     """Makes a CPU run the source of the CUDA kernels in place of its own."""
     return _mode(Mode.EMULATED)
 
 
-def on_trial(backend: Any) -> contextlib.AbstractContextManager[Any]:
-    """Uses a backend's kernels, though they are not yet trusted."""
+def on_trial(backend: "Backend") -> contextlib.AbstractContextManager[None]:
+    """Makes lowerings use this backend's kernels, so that they can be compared with XLA."""
     return _on_trial(backend)
 
 
-def backend_on_trial() -> Any:
+def backend_on_trial() -> "Backend | None":
     return _on_trial.value
 
 
@@ -87,7 +90,7 @@ def _setting() -> str:
     return value
 
 
-def logging_to(log: Log) -> contextlib.AbstractContextManager[Any]:
+def logging_to(log: Log) -> contextlib.AbstractContextManager[None]:
     return _log(log)
 
 

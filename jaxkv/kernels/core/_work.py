@@ -7,11 +7,14 @@ import abc
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+from jaxkv.core import Shape
+from jaxkv.core.tracing import ClosedProgram
 
 from ._switch import Declined
 
@@ -21,7 +24,7 @@ _STATIC = {"static": True}
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Lookup:
-    """Reads a table's rows, and perhaps sums bags of them in float32.
+    """A request to read a table's rows, and optionally to sum bags of them in float32.
 
     Attributes:
         table: The array of rows.
@@ -34,19 +37,20 @@ class Lookup:
         pools: Whether it sums bags.
         fill: What an id out of range reads, or None if it reads the nearest row.
         row_axes: How many of the table's axes run over rows: two for stacked tables.
-        as_written: How the user's program reads the rows. XLA then does it that way, so that it
-            can share them with an equal lookup, and a derivative is JAX's own.
+        as_written: The lookup as the user's program wrote it, a function of the table and
+            `indices`. The reference calls it, so that XLA can merge it with an equal lookup and
+            its derivative is JAX's own.
         is_vectorized: Whether XLA should be helped to make vector code of it on a CPU.
     """
 
-    table: Any
-    ids: Any
-    factors: Any = None
-    offsets: Any = None
-    indices: Sequence[Any] = ()
-    after: Any = None
+    table: jax.Array
+    ids: jax.Array
+    factors: jax.Array | None = None
+    offsets: jax.Array | None = None
+    indices: Sequence[jax.Array] = ()
+    after: jax.Array | None = None
     pools: bool = dataclasses.field(default=False, metadata=_STATIC)
-    fill: Any = dataclasses.field(default=None, metadata=_STATIC)
+    fill: float | None = dataclasses.field(default=None, metadata=_STATIC)
     row_axes: int = dataclasses.field(default=1, metadata=_STATIC)
     as_written: Callable[..., jax.Array] | None = dataclasses.field(default=None, metadata=_STATIC)
     is_vectorized: bool = dataclasses.field(default=False, metadata=_STATIC)
@@ -56,19 +60,19 @@ class Lookup:
         return math.prod(self.table.shape[: self.row_axes])
 
     @property
-    def row_shape(self) -> tuple[int, ...]:
-        return self.table.shape[self.row_axes :]  # type: ignore[no-any-return]
+    def row_shape(self) -> Shape:
+        return self.table.shape[self.row_axes :]
 
     @property
-    def bags_shape(self) -> tuple[int, ...]:
+    def bags_shape(self) -> Shape:
         """The axes of the result that run over its rows."""
         if self.offsets is not None:
             return (len(self.offsets) - 1,)
-        return self.ids.shape[:-1] if self.pools else self.ids.shape  # type: ignore[no-any-return]
+        return self.ids.shape[:-1] if self.pools else self.ids.shape
 
     @property
     def type(self) -> jax.ShapeDtypeStruct:
-        """That of the result."""
+        """The shape and dtype of the result."""
         shape, own = self.bags_shape + self.row_shape, jax.typeof(self.table)
         if self.pools:
             return jax.ShapeDtypeStruct(shape, jnp.float32)
@@ -78,7 +82,7 @@ class Lookup:
     def fill_bits(self) -> int:
         """The fill value in the table's type, as the bits of a float32."""
         fill = np.asarray(0 if self.fill is None else self.fill, self.table.dtype)
-        return fill.astype(np.float32).view(np.uint32).item()  # type: ignore[no-any-return]
+        return fill.astype(np.float32).view(np.uint32).item()
 
 
 class Bags(NamedTuple):
@@ -90,27 +94,30 @@ class Bags(NamedTuple):
 
 
 class Merged(NamedTuple):
-    """A result that lists the merged rows. Padding has zeros, or as an id the number of rows."""
+    """Returns an output of a visit's function as a list with one entry for each merged row.
+
+    Padding entries are zeros, or the number of rows in a list of ids.
+    """
 
     output: int
 
 
 class Put(NamedTuple):
-    """A result that replaces the rows of one of the tables, in place."""
+    """Writes an output of a visit's function over the rows of one of its tables, in place."""
 
     output: int
     table: int
 
 
 class Add(NamedTuple):
-    """A result that is added to the rows of one of the tables, in place."""
+    """Adds an output of a visit's function to the rows of one of its tables, in place."""
 
     output: int
     table: int
 
 
 class Visit(NamedTuple):
-    """Sums a table's entries by id, and calls a function on each distinct row.
+    """A request to sum a table's entries by id, and to call a function on each distinct row.
 
     Attributes:
         num_rows: The rows of each table.
@@ -122,7 +129,7 @@ class Visit(NamedTuple):
         program: The traced function of `constants`, the merged ids, their sums, and the rows of
             each table, in blocks of `min(len(ids), num_rows)` rows. By default its outputs are
             those ids and sums.
-        constants: Its first arguments.
+        constants: The program's first arguments, which are the same for all rows.
         is_distinct: Whether no row is listed twice, so that there is nothing to sum.
     """
 
@@ -131,18 +138,25 @@ class Visit(NamedTuple):
     entries: Bags
     tables: Sequence[jax.Array]
     uses: Sequence[Merged | Put | Add]
-    program: Any = None
-    constants: Sequence[Any] = ()
+    program: ClosedProgram | None = None
+    constants: Sequence[jax.Array] = ()
     is_distinct: bool = False
 
 
-def is_listed_by_id(ids: Any, num_rows: int) -> bool:
-    """In a merged list a row has the place of its first entry, or its id if that is shorter."""
-    return num_rows <= ids.size  # type: ignore[no-any-return]
+def is_listed_by_id(ids: jax.Array, num_rows: int) -> bool:
+    """Whether the merged list has one place for each row of the table, in the order of ids.
+
+    That is so if the table has no more rows than there are ids. Otherwise the list has one place
+    for each entry, and a row takes the place of its first entry.
+    """
+    return num_rows <= ids.size
 
 
 class Backend(abc.ABC):
-    """One platform's kernels. A method does all its work in few calls, and may decline a part.
+    """One platform's kernels.
+
+    Each method takes the work of many tables, and does it in as few calls as it can. In place of a
+    result, it gives `Declined` for a table that it has no kernel for.
 
     Attributes:
         name: What `explain_kernels` calls it.
@@ -173,15 +187,18 @@ class Backend(abc.ABC):
     def plan_keys(
         self, numbers: Sequence[int], evict: str | None, samples: int, *operands: jax.Array
     ) -> list[jax.Array]:
-        """The arrays of a plan. The operands start with the keys; `samples` bounds the sample."""
+        """The fields of a directory's `Plan`, given the keys, words, totals and `is_wanted`.
+
+        `numbers` is `Slots.numbers`, and `samples` is the most rows that eviction may sample.
+        """
         raise self._lacking()
 
     def commit_keys(self, numbers: Sequence[int], *operands: jax.Array) -> jax.Array:
-        """The next words, in place. The operands start with the keys and the words."""
+        """Applies a plan to a directory's words in place. The first operands are keys and words."""
         raise self._lacking()
 
     def blanks(self, types: Sequence[jax.ShapeDtypeStruct], ids: jax.Array) -> list[jax.Array]:
-        """Arrays of any contents."""
+        """Allocates uninitialized arrays, no earlier than `ids` are computed."""
         raise self._lacking()
 
     def _lacking(self) -> Declined:

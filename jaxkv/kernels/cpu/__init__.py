@@ -4,7 +4,7 @@ Each row belongs to one thread, by a hash of its id. That thread finds the row's
 and steps the row, so there are no locks, and the number of threads changes no result.
 
 - `_lookups`, `_visits`, `_directories`: Put a kernel's source and operands together.
-- `_texts`: The digests of strings, which Python calls for.
+- `_texts`: The digests of strings, called from Python and not from XLA.
 - `_visitor`: Prints a rule's graph.
 - `_calls`, `_library`: Build a kernel, and make one call for all the tables that share it.
 - `native/runtime.cc`, `merger.h`, `pages.h`: The one library that knows XLA: threads, finding
@@ -37,12 +37,12 @@ class Cpu(Backend):
         results = call_together(call_to_look_up, lookups, _MOST_BYTES_TOGETHER)
         return [x if isinstance(x, Declined) else x[0] for x in results]
 
-    def merge(self, lists: Sequence[tuple[jax.Array, int]]) -> list[Any]:
+    def merge(self, lists: Sequence[tuple[jax.Array, int]]) -> list[list[jax.Array] | Declined]:
         return call_together(lambda own: call_to_merge(*own), lists)
 
-    def visit(self, visits: Sequence[Visit]) -> list[Any]:
+    def visit(self, visits: Sequence[Visit]) -> list[list[jax.Array] | Declined]:
         return call_together(call_to_visit, visits)
 
-    plan_keys = staticmethod(_directories.plan_keys)  # type: ignore[assignment]
-    commit_keys = staticmethod(_directories.commit_keys)  # type: ignore[assignment]
-    blanks = staticmethod(_directories.blanks)  # type: ignore[assignment]
+    plan_keys = staticmethod(_directories.plan_keys)
+    commit_keys = staticmethod(_directories.commit_keys)
+    blanks = staticmethod(_directories.blanks)

@@ -16,8 +16,8 @@ MERGE_BYTES = 32  # What merging one id costs, in the time that moving a byte ta
 _Work = TypeVar("_Work")
 
 
-class Kernel(NamedTuple):
-    """What `native/kernel.h` is told of a kernel.
+class CpuKernel(NamedTuple):
+    """The description from which a kernel's C++ source is made. See `native/kernel.h`.
 
     Attributes:
         header: The file that has its loop.
@@ -25,7 +25,7 @@ class Kernel(NamedTuple):
         operands: The dtype and rank of each operand of one table.
         results: The same for the results.
         width: The numbers in a row.
-        bytes_per_id: The memory that it moves, which decides on threads. With none, there is one.
+        bytes_per_id: The memory traffic for one id, which sets the number of threads. 0 means one.
         merges: Whether repeated ids are found first.
         lists: Whether a result is a merged list.
         body: Its generated code.
@@ -55,15 +55,15 @@ class Call(NamedTuple):
     """One table's work.
 
     Attributes:
-        kernel: What does it.
-        operands: They start with its numbers and its ids.
-        types: Those of its results.
+        kernel: The kernel that does the work.
+        operands: Its operands. The first is a vector of uint32 settings, and the second the ids.
+        types: The shapes and dtypes of its results.
         aliases: For each operand that changes in place, its result.
         tables: The operands that have more rows than there are ids.
     """
 
-    kernel: Kernel
-    operands: list[Any]
+    kernel: CpuKernel
+    operands: list[jax.Array | np.ndarray]
     types: list[jax.ShapeDtypeStruct]
     aliases: dict[int, int] = {}  # noqa: RUF012
     tables: Sequence[int] = ()
@@ -72,7 +72,7 @@ class Call(NamedTuple):
 def call_together(
     call_for: Callable[[_Work], Call], work: Sequence[_Work], most_bytes: float = math.inf
 ) -> list[list[jax.Array] | Declined]:
-    """Makes one call of all that have the same kernel, so that threads can share the tables out.
+    """Joins the calls that use the same kernel into one, whose threads divide up the tables.
 
     If their results have more than `most_bytes` in all, each keeps a call of its own.
     """
@@ -96,8 +96,8 @@ def call_together(
 
 def joined_call(target: str, calls: Sequence[Call]) -> list[jax.Array]:
     """The results of all the calls, one after another."""
-    operands: list[Any] = []
-    types: list[Any] = []
+    operands: list[jax.Array | np.ndarray] = []
+    types: list[jax.ShapeDtypeStruct] = []
     aliases: dict[int, int] = {}
     tables: list[int] = []
     for own in calls:
@@ -108,5 +108,5 @@ def joined_call(target: str, calls: Sequence[Call]) -> list[jax.Array]:
     return call(target, operands, types, aliases, tables)
 
 
-def as_numbers(*numbers: Any) -> np.ndarray:
+def as_numbers(*numbers: int) -> np.ndarray:
     return np.array(numbers, np.uint32)

@@ -1,14 +1,13 @@
-"""The kernels of a map from keys to rows, which `native/directory.h` has."""
+"""Calls of the kernels in `native/directory.h`, which map a vocabulary's keys to rows."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jaxkv.kernels.core import IDS, WORDS, Declined
 
-from ._calls import Call, Kernel, as_numbers, joined_call
+from ._calls import Call, CpuKernel, as_numbers, joined_call
 from ._library import target_for
 
 _EVICTIONS = {None: "kNever", "lru": "kLeastRecent", "lfu": "kLeastFrequent"}
@@ -33,7 +32,7 @@ def commit_keys(numbers: Sequence[int], *operands: jax.Array) -> jax.Array:
 
 
 def blanks(types: Sequence[jax.ShapeDtypeStruct], ids: jax.Array) -> list[jax.Array]:
-    """A CPU's `lax.empty` would spend time on filling them."""
+    """Allocates arrays and leaves them uninitialized. On a CPU, `lax.empty` would fill them."""
     return _call("leave_blank", [WORDS, IDS], [0], [ids], list(types), {})
 
 
@@ -42,11 +41,11 @@ def _call(
     declared: Sequence[tuple[str, int]],
     numbers: Sequence[int],
     operands: Sequence[jax.Array],
-    types: list[Any],
+    types: list[jax.ShapeDtypeStruct],
     aliases: dict[int, int],
 ) -> list[jax.Array]:
     if len(operands[0]) > _MOST_KEYS:
         raise Declined("there are too many keys for 32-bit positions")
-    kernel = Kernel("directory.h", function, declared, [(x.dtype.name, x.ndim) for x in types])
+    kernel = CpuKernel("directory.h", function, declared, [(x.dtype.name, x.ndim) for x in types])
     own = Call(kernel, [as_numbers(*numbers), *operands], types, aliases)
     return joined_call(target_for(kernel.source), [own])

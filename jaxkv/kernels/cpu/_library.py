@@ -21,7 +21,7 @@ def target_for(source: str) -> str:
 
 
 def host_library(header: str) -> ctypes.CDLL:
-    """The functions of a header that Python calls itself."""
+    """Compiles a header whose functions Python calls directly, without XLA."""
     return _builds.once(compiled_cpp, f'#include "{header}"\n', NATIVE)
 
 

@@ -1,4 +1,4 @@
-"""The kernels that are the same for every rule."""
+"""Calls of the kernels that look rows up and that merge ids. Neither depends on a rule."""
 
 import math
 
@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from jaxkv.kernels.core import FLOATS, IDS, WORDS, Lookup, as_flags, checked_width, flat_ids
 
-from ._calls import MERGE_BYTES, Call, Kernel, as_numbers
+from ._calls import MERGE_BYTES, Call, CpuKernel, as_numbers
 
 
 def call_to_look_up(lookup: Lookup) -> Call:
@@ -17,10 +17,11 @@ def call_to_look_up(lookup: Lookup) -> Call:
     first = numbers if lookup.after is None else jnp.concatenate([numbers, lookup.after])
     operands = [first, flat_ids(ids, num_rows), table]
     declared = [WORDS, IDS, (table.dtype.name, table.ndim)]
-    if weighs := lookup.factors is not None:
+    weighs, is_ragged = lookup.factors is not None, lookup.offsets is not None
+    if lookup.factors is not None:
         operands.append(lookup.factors.reshape(-1))
         declared.append(FLOATS)
-    if is_ragged := lookup.offsets is not None:
+    if lookup.offsets is not None:
         operands.append(flat_ids(lookup.offsets, ids.size))
         declared.append(IDS)
     rows = jax.ShapeDtypeStruct(
@@ -29,13 +30,13 @@ def call_to_look_up(lookup: Lookup) -> Call:
     options = as_flags(lookup.fill is not None, lookup.pools, weighs, is_ragged)
     function = f"look_up<{table.dtype.name}, {rows.dtype.name}, {options}>"
     cost = max(width * table.dtype.itemsize, 64) * (1 if lookup.pools else 2)
-    kernel = Kernel("lookup.h", function, declared, [(rows.dtype.name, rows.ndim)], width, cost)
+    kernel = CpuKernel("lookup.h", function, declared, [(rows.dtype.name, rows.ndim)], width, cost)
     return Call(kernel, operands, [rows], tables=[2] * (num_rows > ids.size))
 
 
 def call_to_merge(ids: jax.Array, num_rows: int) -> Call:
     checked_width((), num_rows, ids)
-    kernel = Kernel("merge.h", "write_merge", [WORDS, IDS], [IDS, IDS])
+    kernel = CpuKernel("merge.h", "write_merge", [WORDS, IDS], [IDS, IDS])
     kernel = kernel._replace(bytes_per_id=MERGE_BYTES // 4, merges=True, lists=True)
     sizes = min(len(ids), num_rows), len(ids)
     types = [jax.ShapeDtypeStruct((size,), jnp.int32) for size in sizes]

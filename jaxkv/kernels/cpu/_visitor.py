@@ -1,19 +1,23 @@
 """Printing a graph as the `Visitor` of `native/visit.h`, which works on vectors of columns."""
 
 from collections.abc import Sequence
-from typing import Any
+
+import jax
 
 from jaxkv.kernels.core import Node, Printer, Store
 
 
-class Visitor(Printer):
-    """Gathers the source of a kernel, and the operands that it must get after its `first` few."""
+class CpuPrinter(Printer):
+    """Prints a visitor's C++ class, and collects the operands that it reads.
+
+    Those operands follow the kernel's own, of which there are `first`.
+    """
 
     columns = "[[maybe_unused]] int chunk"
 
     def __init__(self, first: int, num_rows: int) -> None:
         super().__init__()
-        self.operands: list[Any] = []
+        self.operands: list[jax.Array] = []
         self.bytes_per_row = 0
         self._first, self._num_rows = first, num_rows
         self._members: list[str] = []
@@ -24,12 +28,12 @@ class Visitor(Printer):
     def table_positions(self) -> list[int]:
         return [position for position, _ in self._tables.values()]
 
-    def position(self, table: Any) -> int:
-        """The position among all operands of a table, which is from now on fetched ahead."""
+    def position(self, table: jax.Array) -> int:
+        """Registers a table as an operand whose rows are prefetched, and returns its position."""
         return self._table(table)[0]
 
     def source(self, stores: Sequence[Store]) -> str:
-        """The class, which writes each of `stores` to the result of the same position."""
+        """The C++ class, which writes each of `stores` to the result of the same position."""
         targets, padding = [], []
         for i, store in enumerate(stores):
             dtype, index = store.type.dtype.name, "place" if store.table is None else "id"
@@ -90,11 +94,11 @@ class Visitor(Printer):
         self._members.append(f"{ctype} const {name} = {value};")
         return name
 
-    def _operand(self, array: Any) -> int:
+    def _operand(self, array: jax.Array) -> int:
         self.operands.append(array)
         return self._first + len(self.operands) - 1
 
-    def _table(self, table: Any) -> tuple[int, str]:
+    def _table(self, table: jax.Array) -> tuple[int, str]:
         """A table's position, and the name of the pointer to it."""
         if id(table) not in self._tables:
             dtype, width = table.dtype.name, table.size // self._num_rows

@@ -13,8 +13,8 @@ from jaxkv.kernels.core import (
     row_graph,
 )
 
-from ._calls import MERGE_BYTES, Call, Kernel, as_numbers
-from ._visitor import Visitor
+from ._calls import MERGE_BYTES, Call, CpuKernel, as_numbers
+from ._visitor import CpuPrinter
 
 
 def call_to_visit(visit: Visit) -> Call:
@@ -22,14 +22,14 @@ def call_to_visit(visit: Visit) -> Call:
     first = [flat_ids(visit.ids, visit.num_rows), *jax.tree.leaves(visit.entries)]
     declared = [WORDS, IDS, (values.dtype.name, values.ndim)]
     declared += [IDS] * (sources is not None) + [FLOATS] * (factors is not None)
-    visitor = Visitor(len(declared), visit.num_rows)
+    visitor = CpuPrinter(len(declared), visit.num_rows)
     stores = enumerate(graph.stores)
     aliases = {visitor.position(x.table): i for i, x in stores if x.table is not None}
     body = visitor.source(graph.stores)
 
     options = as_flags(sources is not None, factors is not None, not visit.is_distinct)
     types = [store.type for store in graph.stores]
-    kernel = Kernel(
+    kernel = CpuKernel(
         header="visit.h",
         function=f"visit<{values.dtype.name}, {options}, Visitor>",
         operands=declared + [(x.dtype.name, x.ndim) for x in visitor.operands],

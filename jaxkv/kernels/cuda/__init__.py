@@ -17,10 +17,10 @@ from typing import Any
 
 import jax
 
-from jaxkv.kernels.core import Backend, Lookup, Visit
+from jaxkv.kernels.core import Backend, Declined, Lookup, Visit
 
 from . import _lookups, _runs, _visits
-from ._targets import Gpus, Host, Target, warn_once
+from ._targets import Emulator, Gpus, Target, warn_once
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,11 +36,11 @@ class Cuda(Backend):
     def is_on_cpu(self) -> bool:  # type: ignore[override]
         return self.target.platform == "cpu"
 
-    def look_up(self, lookups: Sequence[Lookup]) -> list[Any]:
+    def look_up(self, lookups: Sequence[Lookup]) -> list[jax.Array | Declined]:
         return _lookups.look_up(self.target, lookups)
 
-    def merge(self, lists: Sequence[tuple[jax.Array, int]]) -> list[Any]:
+    def merge(self, lists: Sequence[tuple[jax.Array, int]]) -> list[list[jax.Array] | Declined]:
         return _runs.merge(self.target, lists)
 
-    def visit(self, visits: Sequence[Visit]) -> list[Any]:
+    def visit(self, visits: Sequence[Visit]) -> list[list[jax.Array] | Declined]:
         return _visits.visit(self.target, visits)

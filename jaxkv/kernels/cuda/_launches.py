@@ -23,15 +23,15 @@ _HANDLER = "jaxkv_cuda"
 _Job = TypeVar("_Job")
 
 
-class Kernel(NamedTuple):
+class CudaKernel(NamedTuple):
     """One function of a module.
 
     Attributes:
         name: What a profile calls it, after `jaxkv_`.
         function: The C++ function of `Arguments` that it runs.
-        operands: Their types.
-        results: Their types.
-        numbers: How many each table has, after the one for its first block.
+        operands: The types of its operands.
+        results: The types of its results.
+        numbers: How many uint32 settings each table passes, besides the index of its first block.
     """
 
     name: str
@@ -48,20 +48,20 @@ class Kernel(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Module:
-    """What is compiled at once.
+    """The kernels that are compiled together, from one source.
 
     Attributes:
         header: The file of `native` that has its functions.
         width: The numbers in a row.
-        kernels: Those that it offers.
+        kernels: The kernels that it defines.
         constants: The C++ that comes before the header.
-        body: And after it.
-        tables: How many its kernels have room for.
+        body: The C++ that comes after the header.
+        tables: How many tables one launch of its kernels can take.
     """
 
     header: str
     width: int
-    kernels: tuple[Kernel, ...]
+    kernels: tuple[CudaKernel, ...]
     constants: str = ""
     body: str = ""
     tables: int = 1
@@ -78,14 +78,14 @@ class Module:
 
     @property
     def in_flight(self) -> int:
-        """How many rows a group asks for at once. Several chunks of each take many registers."""
+        """How many rows a group loads at once. Fewer if a row takes many registers."""
         return 2 if 1 < math.ceil(self.width / self.vector / self.lanes) <= 4 else 4
 
     @property
     def most_tables(self) -> int:
-        """How many fit in the parameters of a launch."""
+        """How many tables fit in the parameters of a launch."""
 
-        def size(kernel: Kernel, tables: int) -> int:
+        def size(kernel: CudaKernel, tables: int) -> int:
             return int(np.dot(kernel.room(tables), [8, 8, 4]))
 
         return min(
@@ -93,7 +93,10 @@ class Module:
         )
 
     def for_tables(self, count: int) -> "Module":
-        """With room for that many. All of it is copied at each launch, but each size is a build."""
+        """This module with room for `count` tables, rounded up to a power of two.
+
+        Each launch copies all the room, used or not, but each different size must be compiled.
+        """
         room = max(4, 1 << (count - 1).bit_length())
         return dataclasses.replace(self, tables=min(room, self.most_tables))
 
@@ -126,19 +129,22 @@ class Loaded(NamedTuple):
         self,
         kernel: str,
         shares: Sequence[Share],
-        operands: Sequence[Any],
-        types: Sequence[Any],
+        operands: Sequence[jax.Array | np.ndarray],
+        types: Sequence[jax.ShapeDtypeStruct],
         aliases: Mapping[int, int] = {},
         tables: Iterable[int] = (),
         option: int = 0,
     ) -> list[jax.Array]:
-        """Runs a kernel, with a share for each table. The rest is mostly as for `core.call`."""
+        """Runs a kernel, with a share for each table.
+
+        `option` is one number that all tables share. `core.call` describes the other arguments.
+        """
         blocks, numbers = 0, [len(shares), option]
         for share in shares:
             numbers += [blocks, *share.numbers]
             blocks += -(-share.groups * self.module.lanes // THREADS)
-        told = {"kernel": f"{kernel}_{self.key}", "numbers": np.array([blocks, *numbers], "uint32")}
-        return call(_HANDLER, operands, types, aliases, tables, **told)
+        name, settings = f"{kernel}_{self.key}", np.array([blocks, *numbers], "uint32")
+        return call(_HANDLER, operands, types, aliases, tables, kernel=name, numbers=settings)
 
 
 def plan_launches(
@@ -148,14 +154,14 @@ def plan_launches(
     module_for: Callable[[Sequence[_Job]], Module],
     size: Callable[[_Job], Sequence[int]],
 ) -> Iterator[tuple[Loaded, list[int]]]:
-    """Shares jobs out among launches, and gives the module and the positions of each.
+    """Divides jobs among launches, and yields each launch's module and its jobs' positions.
 
     Args:
         target: Where they run.
         results: Each job, or `Declined`. One whose module cannot be loaded is declined here.
         kind: Equal for the jobs that can share a launch.
         module_for: The module of some such jobs.
-        size: What a job counts, as for `within_limits`.
+        size: Gives a job's number of entries and its number of sort keys.
     """
     for group in grouped(results, kind):
         most_tables = module_for([results[group[0]]]).most_tables
@@ -184,8 +190,8 @@ def within_limits(
     return parts
 
 
-def joined(arrays: Sequence[Any], dtype: str) -> Any:
-    """One vector of them all, which XLA makes in few launches where it would need one for each."""
+def joined(arrays: Sequence[jax.Array], dtype: str) -> Any:
+    """Concatenates arrays into one vector, in groups small enough for XLA to fuse each."""
     if len(arrays) > _MOST_JOINED:
         starts = range(0, len(arrays), _MOST_JOINED)
         parts = [joined(arrays[start : start + _MOST_JOINED], dtype) for start in starts]
@@ -195,7 +201,7 @@ def joined(arrays: Sequence[Any], dtype: str) -> Any:
 
 def starts_of(sizes: Iterable[int]) -> list[int]:
     """Where each of some parts starts, and then their total."""
-    return np.cumsum([0, *sizes]).tolist()  # type: ignore[no-any-return]
+    return np.cumsum([0, *sizes]).tolist()
 
 
 class _Entry(ctypes.Structure):

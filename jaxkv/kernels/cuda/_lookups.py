@@ -19,7 +19,7 @@ from jaxkv.kernels.core import (
     flat_ids,
 )
 
-from ._launches import Kernel, Loaded, Module, Share, joined, plan_launches, starts_of
+from ._launches import CudaKernel, Loaded, Module, Share, joined, plan_launches, starts_of
 from ._targets import Target
 
 _SHARED = IDS, FLOATS, IDS
@@ -29,7 +29,7 @@ _TABLE_NUMBERS = 8
 _FEW_BAGS, _LONG_BAG = 512, 256
 
 
-def look_up(target: Target, lookups: Sequence[Lookup]) -> list[Any]:
+def look_up(target: Target, lookups: Sequence[Lookup]) -> list[jax.Array | Declined]:
     results: list[Any] = [attempt(_checked, lookup) for lookup in lookups]
     launches = plan_launches(
         target, results, _kind, _module, lambda x: (max(x.ids.size, _count_bags(x)), 0)
@@ -66,7 +66,7 @@ def _module(lookups: Sequence[Lookup]) -> Module:
     width, table, result = _kind(lookups[0])
     function = f"look_up<{table[0]}, {as_flags(_weigh(lookups))}>"
     types = Signature(_SHARED, (table,)), Signature((), (result,))
-    return Module("lookup.h", width, (Kernel("look_up", function, *types, _TABLE_NUMBERS),))
+    return Module("lookup.h", width, (CudaKernel("look_up", function, *types, _TABLE_NUMBERS),))
 
 
 def _launch(loaded: Loaded, lookups: Sequence[Lookup]) -> list[jax.Array]:

@@ -9,13 +9,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxkv.kernels.core import IDS, WORDS, Signature, attempt, checked_width, is_listed_by_id
+from jaxkv.kernels.core import (
+    IDS,
+    WORDS,
+    Declined,
+    Signature,
+    attempt,
+    checked_width,
+    is_listed_by_id,
+)
 
-from ._launches import Kernel, Module, Share, joined, plan_launches, starts_of, within_limits
+from ._launches import CudaKernel, Module, Share, joined, plan_launches, starts_of, within_limits
 from ._targets import Target
 
 SORTED = WORDS, IDS  # The keys and the items.
-NUMBERS = 7  # Those of each table.
+NUMBERS = 7  # How many settings `Runs.numbers` gives for each table.
 
 
 class TableIds(NamedTuple):
@@ -35,15 +43,18 @@ class TableIds(NamedTuple):
 
     @property
     def size(self) -> tuple[int, int]:
-        """Its entries and its keys."""
+        """How many entries it has, and how many sort keys it takes up, with one for padding."""
         return len(self.ids), self.num_rows + 1
 
 
 class Runs(NamedTuple):
-    """The keys and items that have the entries of one launch's tables, from `begin` on."""
+    """The sorted entries of one launch's tables, which start at `begin` in `keys` and `items`.
 
-    keys: Any
-    items: Any
+    A key is an id plus its table's item of `first_keys`. The entries of one key form a run.
+    """
+
+    keys: jax.Array
+    items: jax.Array
     begin: int
     id_lists: Sequence[TableIds]
     first_keys: Sequence[int]
@@ -53,7 +64,7 @@ class Runs(NamedTuple):
         return sum(len(table.ids) for table in self.id_lists)
 
     def numbers(self, first_tiles: Sequence[int] = ()) -> list[list[int]]:
-        """Those of each table."""
+        """The settings of each table, in the order of `TableNumber` in `native/runs.h`."""
         firsts = starts_of(len(table.ids) for table in self.id_lists)
         each = zip(
             self.id_lists, firsts, self.first_keys, first_tiles or [0] * len(firsts), strict=False
@@ -64,7 +75,7 @@ class Runs(NamedTuple):
         ]
 
     def shares(self, groups: Callable[[int], int], numbers: Sequence[list[int]]) -> list[Share]:
-        """`groups` gives those that a table needs from the count of its entries."""
+        """Each table's share of a launch. `groups` maps its count of entries to groups of lanes."""
         pairs = zip(self.id_lists, numbers, strict=True)
         return [Share(groups(len(table.ids)), own) for table, own in pairs]
 
@@ -87,7 +98,7 @@ def as_listed(id_lists: Sequence[TableIds]) -> Runs:
     """The keys in the order of the ids, with no items. That is enough if no row is listed twice."""
     first_keys = starts_of(table.num_rows + 1 for table in id_lists)
     ids = joined([table.ids for table in id_lists], "int32").astype(jnp.uint32)
-    # Worked out for each table before they are joined, XLA would run out of room in a fusion.
+    # The keys are computed after joining. Table by table, one fusion would need too many operands.
     ends = np.cumsum([len(table.ids) for table in id_lists[:-1]], dtype=np.int32)
     tables = jnp.searchsorted(ends, lax.iota(jnp.int32, len(ids)), "right", method="scan_unrolled")
     bounds = np.array([[table.num_rows for table in id_lists], first_keys[:-1]], np.uint32)
@@ -96,12 +107,16 @@ def as_listed(id_lists: Sequence[TableIds]) -> Runs:
     return Runs(keys, joined([], "int32"), 0, id_lists, first_keys)
 
 
-def merge(target: Target, lists: Sequence[tuple[jax.Array, int]]) -> list[Any]:
+def merge(
+    target: Target, lists: Sequence[tuple[jax.Array, int]]
+) -> list[list[jax.Array] | Declined]:
     def table(ids: jax.Array, num_rows: int) -> TableIds:
         checked_width((), num_rows, ids)
         return TableIds(ids, num_rows)
 
-    kernel = Kernel("merge", "write_merge", Signature(SORTED), Signature((), (IDS, IDS)), NUMBERS)
+    kernel = CudaKernel(
+        "merge", "write_merge", Signature(SORTED), Signature((), (IDS, IDS)), NUMBERS
+    )
     module = Module("merge.h", 1, (kernel,))
     results: list[Any] = [attempt(table, *own) for own in lists]
     launches = list(plan_launches(target, results, type, lambda _: module, attrgetter("size")))

@@ -40,14 +40,17 @@ class Target(abc.ABC):
 
     @abc.abstractmethod
     def load(self, source: str, kernels: Sequence[str]) -> tuple[int, list[int]] | None:
-        """The address of a function like `cuLaunchKernel`, and each kernel as that takes it.
+        """Builds a module. Returns the address of the launch function and each kernel's handle.
 
-        None if the source was built, but there is no device to load it on.
+        The launch function has the signature of `cuLaunchKernel`. The result is None if the source
+        was built, but there is no device to load it on.
         """
 
 
 @dataclasses.dataclass(frozen=True)
-class Host(Target):
+class Emulator(Target):
+    """Runs the CUDA source on a CPU, through `native/on_host.h`."""
+
     name, platform, handler = "emulated CUDA", "cpu", "jaxkv_on_host"
 
     def load(self, source: str, kernels: Sequence[str]) -> tuple[int, list[int]]:
@@ -58,7 +61,7 @@ class Host(Target):
 
 @dataclasses.dataclass(frozen=True)
 class Gpus(Target):
-    """GPUs of one compute capability, such as 90, with CUDA's number for each that is here."""
+    """GPUs of one compute capability, such as 90. `ordinals` are CUDA's ids of the local ones."""
 
     capability: int
     ordinals: tuple[int, ...] = ()
@@ -66,7 +69,7 @@ class Gpus(Target):
 
     @classmethod
     def of(cls, client: Any) -> "Gpus":
-        """Those of a JAX backend, which may only describe them, or be that of the CPU."""
+        """The GPUs of a JAX client. There are no local ones when compiling for another machine."""
         is_gpu = client is not None and client.platform != "cpu"
         local = client.local_devices() if is_gpu else []
         found = {x.compute_capability for x in local or (client.devices() if is_gpu else [])}
@@ -78,7 +81,7 @@ class Gpus(Target):
         return cls(capability, tuple(device.local_hardware_id for device in local))
 
     def command(self, output: Path) -> list[str]:
-        """The compiler's. A cubin loads on a driver that is older than NVRTC; PTX does not."""
+        """The command that compiles to a cubin. Unlike PTX, that loads on an older driver."""
         script = str(Path(__file__).with_name("_nvrtc.py"))
         architecture = f"--gpu-architecture=sm_{self.capability}"
         return [sys.executable, "-P", script, str(output), architecture, *_OPTIONS]

@@ -1,18 +1,19 @@
 """Printing a graph as the `Visitor` of `native/visit.h`, in which each lane has some columns."""
 
-from typing import Any
+from collections.abc import Sized
 
+import jax
 from jax import lax
 
 from jaxkv.kernels.core import Node, Printer, RowGraph, as_flags
 
 
-class Visitor(Printer):
-    """The source of a visitor, and what one table must give it.
+class CudaPrinter(Printer):
+    """Prints a visitor's C++ class, and collects what one table must pass to it.
 
     Attributes:
-        source: The class.
-        operands: The table's own, which start with the values of its entries.
+        source: The C++ class.
+        operands: The table's operands. The first holds the values of its entries.
         scalars: The numbers that XLA works out, as uint32.
         tables: The positions among the operands of the arrays that are read or written by row.
         aliases: For each of those that is written, its result.
@@ -20,9 +21,9 @@ class Visitor(Printer):
 
     columns = "[[maybe_unused]] int chunk, [[maybe_unused]] int i"
 
-    def __init__(self, graph: RowGraph, values: Any) -> None:
+    def __init__(self, graph: RowGraph, values: jax.Array) -> None:
         super().__init__()
-        self.operands, self.scalars = [values], list[Any]()
+        self.operands, self.scalars = [values], list[jax.Array]()
         self.tables: list[int] = []
         self._fetches: list[str] = []
         stores = list(enumerate(graph.stores))
@@ -52,12 +53,12 @@ class Visitor(Printer):
         return f"{self._fetched(f'Fetched<{node.dtype}>({rows} + id * kWidth)')}(chunk, i)"
 
     def _fetched(self, value: str) -> str:
-        """The name of what is asked for before the entries are summed."""
+        """Declares a value that is loaded before the entries are summed, and returns its name."""
         name = self.new_name()
         self._fetches.append(f"const auto {name} = {value};")
         return name
 
-    def _table(self, table: Any) -> int:
+    def _table(self, table: jax.Array) -> int:
         for position in self.tables:
             if self.operands[position] is table:
                 return position
@@ -85,7 +86,7 @@ class Visitor(Printer):
             self.lines.append(f"map_columns<{len(wide)}>({make}, {use});")
         if any(not store.is_wide and store.table is not None for store in graph.stores):
             self.lines.append("wait_for_lanes();")
-        counts = {"kOperands": self.operands, "kResults": graph.stores}
+        counts: dict[str, Sized] = {"kOperands": self.operands, "kResults": graph.stores}
         counts |= {"kNumbers": self.numbers, "kScalars": self.scalars}
         return "\n".join(
             [

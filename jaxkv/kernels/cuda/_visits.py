@@ -12,6 +12,7 @@ from jaxkv.kernels.core import (
     FLOATS,
     IDS,
     WORDS,
+    Declined,
     Signature,
     Visit,
     as_flags,
@@ -21,10 +22,10 @@ from jaxkv.kernels.core import (
     row_graph,
 )
 
-from ._launches import Kernel, Loaded, Module, Share, joined, plan_launches, starts_of
+from ._launches import CudaKernel, Loaded, Module, Share, joined, plan_launches, starts_of
 from ._runs import NUMBERS, SORTED, Runs, TableIds, as_listed, sorted_together
 from ._targets import Target
-from ._visitor import Visitor
+from ._visitor import CudaPrinter
 
 _FAN_BITS = 4  # A tile has 16 entries, or 16 tiles.
 _LEAST_TILES = 4  # A level with fewer is not worth its launch.
@@ -37,7 +38,7 @@ _SHARED = *SORTED, IDS, FLOATS, _TILES, WORDS  # Then: sources, factors, tiles a
 
 class _Job(NamedTuple):
     visit: Visit
-    visitor: Visitor
+    visitor: CudaPrinter
     width: int
     lists: bool
     types: list[jax.ShapeDtypeStruct]
@@ -46,7 +47,7 @@ class _Job(NamedTuple):
     def of(cls, visit: Visit) -> "_Job":
         graph = row_graph(visit)
         types = [store.type for store in graph.stores]
-        return cls(visit, Visitor(graph, visit.entries.values), graph.width, graph.lists, types)
+        return cls(visit, CudaPrinter(graph, visit.entries.values), graph.width, graph.lists, types)
 
     @property
     def kind(self) -> tuple[Any, ...]:
@@ -75,7 +76,7 @@ class _Form(NamedTuple):
         return cls(merges, by_position, has_sources, weighs)
 
 
-def visit(target: Target, visits: Sequence[Visit]) -> list[Any]:
+def visit(target: Target, visits: Sequence[Visit]) -> list[list[jax.Array] | Declined]:
     results: list[Any] = [attempt(_Job.of, own) for own in visits]
     launches = list(plan_launches(target, results, lambda job: job.kind, _module, _size))
     jobs = [[results[index] for index in members] for _, members in launches]
@@ -109,12 +110,12 @@ def _module(jobs: Sequence[_Job]) -> Module:
     reader = f"Reader<{operands[0][0]}, {as_flags(*form)}>"
     numbers = NUMBERS + len(visitor.numbers)
     types = Signature(_SHARED, operands), Signature((), results)
-    kernels = [Kernel("visit", f"visit<{reader}, Visitor>", *types, numbers)]
+    kernels = [CudaKernel("visit", f"visit<{reader}, Visitor>", *types, numbers)]
     if form.merges:
         values, tiles = Signature(_SHARED, operands[:1]), Signature((_TILES,))
-        kernels.append(Kernel("sum_entries", f"sum_entries<{reader}>", values, tiles, NUMBERS))
+        kernels.append(CudaKernel("sum_entries", f"sum_entries<{reader}>", values, tiles, NUMBERS))
         kernels.append(
-            Kernel("sum_tiles", "sum_tiles", Signature((*SORTED, _TILES)), tiles, NUMBERS)
+            CudaKernel("sum_tiles", "sum_tiles", Signature((*SORTED, _TILES)), tiles, NUMBERS)
         )
     constants = f"constexpr int kFanBits = {_FAN_BITS}, kLeastTiles = {_LEAST_TILES};"
     return Module("visit.h", jobs[0].width, tuple(kernels), constants, visitor.source)
@@ -137,7 +138,7 @@ def _launch(loaded: Loaded, jobs: Sequence[_Job], form: _Form, runs: Runs) -> li
     turns = min(max(runs.num_entries * loaded.module.lanes // _THREADS_PER_TURN, 1), _MOST_TURNS)
     numbers = [own + job.visitor.numbers for own, job in zip(numbers, jobs, strict=True)]
     shares = runs.shares(lambda count: -(-count // turns), numbers)
-    types: list[Any] = []
+    types: list[jax.ShapeDtypeStruct] = []
     aliases: dict[int, int] = {}
     tables = []
     for job in jobs:
@@ -156,9 +157,16 @@ def _levels(count: int) -> list[int]:
 
 
 def _sum_tiles(
-    loaded: Loaded, jobs: Sequence[_Job], levels: Sequence[list[int]], numbers: Any, first: Any
-) -> Any:
-    """The sums of each table's tiles of all `levels`. `first` are the operands before them."""
+    loaded: Loaded,
+    jobs: Sequence[_Job],
+    levels: Sequence[list[int]],
+    numbers: Sequence[list[int]],
+    first: Sequence[jax.Array],
+) -> jax.Array:
+    """Sums each table's tiles, with one launch for each level.
+
+    `first` holds the shared operands that come before the tiles.
+    """
     tiles = _no_tiles()
     types = [jax.ShapeDtypeStruct((sum(map(sum, levels)), jobs[0].width), jnp.float32)]
     for level, counts in enumerate(itertools.zip_longest(*levels, fillvalue=0), 1):

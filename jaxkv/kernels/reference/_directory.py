@@ -4,7 +4,7 @@ Users can change a vocabulary's arrays, so no link is trusted. One that leads to
 to an earlier one, ends its chain.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +21,7 @@ _LINKED_AT_ONCE = 4096
 class _Trail(NamedTuple):
     """For Brent's test of cycles: each walk's entry at the last turn that was a power of two."""
 
-    turn: Any
+    turn: jax.Array
     marks: jax.Array
 
     @classmethod
@@ -37,7 +37,7 @@ def located(slots: Slots, keys: jax.Array, words: jax.Array) -> jax.Array:
         differs = (_read(words, entries + LOW) != low) | (_read(words, entries + HIGH) != high)
         return (entries > 0) & differs
 
-    def follow(carry: Any) -> Any:
+    def follow(carry: tuple[jax.Array, jax.Array, _Trail]) -> tuple[jax.Array, jax.Array, _Trail]:
         entries, is_walking, trail = carry
         following, trail = _followed(slots, words, entries + NEXT, trail)
         entries = jnp.where(is_walking, following, entries)
@@ -49,7 +49,12 @@ def located(slots: Slots, keys: jax.Array, words: jax.Array) -> jax.Array:
 
 
 def plan(
-    slots: Slots, evict: str | None, keys: jax.Array, words: jax.Array, totals: Any, is_wanted: Any
+    slots: Slots,
+    evict: str | None,
+    keys: jax.Array,
+    words: jax.Array,
+    totals: jax.Array,
+    is_wanted: jax.Array,
 ) -> Plan:
     totals = totals.at[0].set(jnp.clip(totals[0], 0, slots.capacity))
     count, size = len(keys), totals[0]
@@ -79,13 +84,13 @@ def plan(
 
 def commit(
     slots: Slots,
-    keys: Any,
-    words: Any,
-    totals: Any,
-    rows: Any,
-    counts: Any,
-    fresh: Any,
-    is_taken: Any,
+    keys: jax.Array,
+    words: jax.Array,
+    totals: jax.Array,
+    rows: jax.Array,
+    counts: jax.Array,
+    fresh: jax.Array,
+    is_taken: jax.Array,
 ) -> jax.Array:
     fresh = ordering.after_whole(fresh, [rows, counts])  # These were read from the words.
     is_new, own = is_taken & (fresh < len(keys)), _read(rows, fresh)
@@ -98,11 +103,11 @@ def commit(
         words = _write(
             words, slots.entry_of(rows) + field, values, is_taken & (counts != 0) & (rows >= 0)
         )
-    return words  # type: ignore[no-any-return]
+    return words
 
 
 def relinked(slots: Slots, words: jax.Array, size: jax.Array) -> jax.Array:
-    """Makes the chains of the first `size` entries, in words that have none."""
+    """Builds the hash chains of the first `size` entries, in words that have no chains yet."""
     count = min(slots.capacity, _LINKED_AT_ONCE)
 
     def link(turn: jax.Array, words: jax.Array) -> jax.Array:
@@ -113,7 +118,7 @@ def relinked(slots: Slots, words: jax.Array, size: jax.Array) -> jax.Array:
         return _linked(slots, words, entries, keys, rows < size)
 
     size = jnp.clip(size, 0, slots.capacity)
-    return lax.fori_loop(jnp.int32(0), -(-size // count), link, words)  # type: ignore[no-any-return]
+    return lax.fori_loop(jnp.int32(0), -(-size // count), link, words)
 
 
 def _first_listings(keys: jax.Array) -> jax.Array:
@@ -125,9 +130,19 @@ def _first_listings(keys: jax.Array) -> jax.Array:
 
 
 def _victims(
-    slots: Slots, evict: str, words: Any, totals: Any, present: Any, needed: Any, distinct: Any
+    slots: Slots,
+    evict: str,
+    words: jax.Array,
+    totals: jax.Array,
+    present: jax.Array,
+    needed: jax.Array,
+    distinct: jax.Array,
 ) -> tuple[jax.Array, jax.Array]:
-    """The least used of a sample, which takes one row from each of equal runs of all rows."""
+    """Chooses up to `needed` rows to evict, and returns them and their count.
+
+    It samples one row from each of equal ranges of the rows, and picks the least used. Rows that
+    are `present` in the batch are never picked.
+    """
     size, clock = totals[0], totals[1].astype(jnp.uint32)
     # It must have enough rows besides those of the batch's own keys.
     count = jnp.maximum(_slots.SAMPLES_PER_KEY * needed + _slots.LEAST_SAMPLES, needed + distinct)
@@ -146,13 +161,20 @@ def _victims(
     return _listed(is_chosen, rows, len(present)), evicted
 
 
-def _unlinked(slots: Slots, words: jax.Array, entries: jax.Array, is_evicted: Any) -> jax.Array:
-    """Walks the chain of each evicted entry. Walks of one chain write the same words."""
+def _unlinked(
+    slots: Slots, words: jax.Array, entries: jax.Array, is_evicted: jax.Array
+) -> jax.Array:
+    """Removes the evicted entries from their chains.
+
+    Each entry walks its own chain. Walks of the same chain write the same words, so do not clash.
+    """
     links = slots.head_of(_read(words, entries + LOW), _read(words, entries + HIGH))
     # A negative count marks them. It depends on the read before it, or XLA would copy the words.
     words = _write(words, entries + COUNT, -1 - links, is_evicted)
 
-    def step(carry: Any) -> Any:
+    def step(
+        carry: tuple[jax.Array, jax.Array, jax.Array, _Trail],
+    ) -> tuple[jax.Array, jax.Array, jax.Array, _Trail]:
         words, links, is_walking, trail = carry
         here, trail = _followed(slots, words, links, trail)
         is_walking &= here > 0
@@ -161,10 +183,12 @@ def _unlinked(slots: Slots, words: jax.Array, entries: jax.Array, is_evicted: An
         return words, jnp.where(is_walking & ~is_gone, here + NEXT, links), is_walking, trail
 
     first = words, links, is_evicted, _Trail.new(links)
-    return lax.while_loop(lambda x: jnp.any(x[2]), step, first)[0]  # type: ignore[no-any-return]
+    return lax.while_loop(lambda x: jnp.any(x[2]), step, first)[0]
 
 
-def _followed(slots: Slots, words: Any, links: Any, trail: _Trail) -> tuple[jax.Array, _Trail]:
+def _followed(
+    slots: Slots, words: jax.Array, links: jax.Array, trail: _Trail
+) -> tuple[jax.Array, _Trail]:
     """The entries that some links lead to, or 0."""
     entries, (turn, marks) = _read(words, links), trail
     is_entry = (entries >= slots.entry_of(0)) & (entries <= slots.entry_of(slots.capacity - 1))
@@ -172,7 +196,9 @@ def _followed(slots: Slots, words: Any, links: Any, trail: _Trail) -> tuple[jax.
     return entries, _Trail(turn + 1, jnp.where(turn & (turn - 1), marks, entries))
 
 
-def _linked(slots: Slots, words: Any, entries: Any, keys: Any, is_new: Any) -> jax.Array:
+def _linked(
+    slots: Slots, words: jax.Array, entries: jax.Array, keys: jax.Array, is_new: jax.Array
+) -> jax.Array:
     """Puts entries at the front of their chains, after chaining those of one bucket together."""
     low, high = _halves(keys)
     heads = jnp.where(is_new, slots.head_of(low, high), slots.buckets)

@@ -1,7 +1,6 @@
 """Reading and writing whole rows by id."""
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,8 +17,8 @@ def per_row(column: jax.Array, like: jax.Array) -> jax.Array:
     return column.reshape(column.shape + (1,) * (like.ndim - column.ndim))
 
 
-def as_table(array: Any, num_rows: int) -> Any:
-    """A table as it is, or stacked tables that have so many rows in all as one table."""
+def as_table(array: jax.Array, num_rows: int) -> jax.Array:
+    """Flattens the two row axes of a stack of `num_rows` rows in all. A table is unchanged."""
     return array if len(array) == num_rows else array.reshape(num_rows, *array.shape[2:])
 
 
@@ -40,7 +39,7 @@ def look_up(lookup: Lookup) -> jax.Array:
     return scatter_add(zeros, segments_of(lookup.offsets, len(rows)), rows, lookup.offsets)
 
 
-def take_rows(table: jax.Array, ids: jax.Array, fill: Any = None) -> jax.Array:
+def take_rows(table: jax.Array, ids: jax.Array, fill: float | None = None) -> jax.Array:
     """An id out of range reads `fill`, or if that is None the nearest row."""
     if ids.shape == (1,) and math.prod(table.shape) >= LARGE_TABLE:
         # XLA makes a slice of one row, and may read that again after the table is written.

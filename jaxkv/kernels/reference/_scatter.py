@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
@@ -25,7 +26,12 @@ _primitive = core.Primitive(PRIMITIVE_NAME)
 
 
 def scatter_add(
-    table: Any, ids: Any, rows: jax.Array, offsets: Any = None, *, is_distinct: bool = False
+    table: jax.Array | np.ndarray,
+    ids: jax.Array | np.ndarray,
+    rows: jax.Array,
+    offsets: jax.Array | np.ndarray | None = None,
+    *,
+    is_distinct: bool = False,
 ) -> jax.Array:
     """Adds a row for each of a vector of ids, in the table's type. One out of range adds nothing.
 
@@ -45,20 +51,24 @@ def scatter_add(
     if is_read or not jnp.issubdtype(table.dtype, jnp.inexact) or 0 in table.shape + ids.shape:
         return _scattered(table, ids, rows)
     operands = [table, ids, rows] + ([] if offsets is None else [jnp.asarray(offsets)])
-    return _primitive.bind(*jaxprs.varying_alike(operands))  # type: ignore[no-any-return]
+    return _primitive.bind(*jaxprs.varying_alike(operands))
 
 
-def segments_of(offsets: Any, count: int) -> jax.Array:
+def segments_of(offsets: jax.Array | np.ndarray, count: int) -> jax.Array:
     """The bag of each of `count` ids. It is out of range for those that are in none."""
     starts = jnp.zeros(count, jnp.int32).at[offsets].add(1, mode="drop")
     return jnp.cumsum(starts, dtype=jnp.int32) - 1
 
 
-def _scattered(table: Any, ids: Any, rows: Any, *_: Any, **promises: bool) -> jax.Array:
-    return table.at[ids].add(rows, mode="drop", wrap_negative_indices=False, **promises)  # type: ignore[no-any-return]
+def _scattered(
+    table: jax.Array, ids: jax.Array, rows: jax.Array, *_: jax.Array, unique_indices: bool = False
+) -> jax.Array:
+    return table.at[ids].add(
+        rows, mode="drop", wrap_negative_indices=False, unique_indices=unique_indices
+    )
 
 
-def _in_order(table: jax.Array, ids: jax.Array, rows: jax.Array, *offsets: Any) -> jax.Array:
+def _in_order(table: jax.Array, ids: jax.Array, rows: jax.Array, *offsets: jax.Array) -> jax.Array:
     if jax.export.is_symbolic_dim(ids.shape[0]):  # The number of passes would not be known.
         return _scattered(table, ids, rows)
     if not offsets:
@@ -104,7 +114,7 @@ def _transpose(cotangent: Any, table: Any, ids: Any, rows: Any, *offsets: Any) -
     return [own if ad.is_undefined_primal(operand) else None for operand, own in pairs]
 
 
-def _batch(operands: Sequence[Any], dims: Sequence[Any]) -> tuple[Any, int]:
+def _batch(operands: Sequence[jax.Array], dims: Sequence[int | None]) -> tuple[jax.Array, int]:
     either = functools.partial(lax.platform_dependent, cuda=_in_order, default=_scattered)
     return jax.vmap(either, tuple(dims))(*operands), 0
 
@@ -112,7 +122,7 @@ def _batch(operands: Sequence[Any], dims: Sequence[Any]) -> tuple[Any, int]:
 _compiled = jax.jit(_primitive.bind)
 
 
-def _eagerly(*operands: Any) -> Any:
+def _eagerly(*operands: jax.Array) -> jax.Array:
     with jax.disable_jit(False):
         return _compiled(*operands)
 

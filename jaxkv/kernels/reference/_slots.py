@@ -27,9 +27,9 @@ class Plan(NamedTuple):
 
     Attributes:
         rows: The key's row, or -1.
-        is_new: Whether it gets that row now.
-        counts: At a key's first listing, how often it has been seen with this batch. Elsewhere 0.
-        fresh: The first listings of the keys that get a row, and then the number of keys.
+        is_new: Whether the key gets that row in this batch.
+        counts: Where a key first occurs, how often it has been seen, with this batch. Elsewhere 0.
+        fresh: The positions where the keys that get a row first occur, padded with the key count.
         tally: How many distinct keys are admitted, evicted and refused.
     """
 
@@ -42,7 +42,10 @@ class Plan(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Slots:
-    """The positions of `capacity` rows. The methods take NumPy and JAX arrays alike."""
+    """Computes positions in the words of a directory with `capacity` rows.
+
+    The methods take NumPy and JAX arrays alike.
+    """
 
     capacity: int
 
@@ -56,7 +59,7 @@ class Slots:
 
     @property
     def numbers(self) -> tuple[int, ...]:
-        """What the kernels are told."""
+        """The settings that are passed to the directory's kernels."""
         return self.capacity, self.buckets, *PADDING_KEY.tolist(), SAMPLES_PER_KEY, LEAST_SAMPLES
 
     def head_of(self, low: Any, high: Any) -> Any:

@@ -13,7 +13,7 @@ _MASK_OF_FIRST_BYTES = np.array([256**count - 1 for count in range(_WORD_BYTES +
 
 @dataclasses.dataclass(frozen=True)
 class Texts:
-    """Strings where they lie. Text `i` is `lengths[i]` bytes from `starts[i]` of its buffer.
+    """Strings in their original buffers. Text `i` is `lengths[i]` bytes from `starts[i]`.
 
     Attributes:
         homes: The number of each text's buffer, or None if there is only one.
@@ -29,7 +29,7 @@ class Texts:
 
     @classmethod
     def of(cls, items: Sequence[Any]) -> Self:
-        """From Python's strings, or from its bytes."""
+        """Packs a list of `str`, or a list of `bytes`, into one buffer."""
         is_bytes = isinstance(items[0], bytes)
         joined = b"\0".join(items) if is_bytes else _encoded("\0".join(items))
         data = np.frombuffer(joined + b"\0", np.uint8)

@@ -14,7 +14,7 @@ import pytest
 
 from jaxkv import kernels
 from jaxkv.kernels.core import Declined, call
-from jaxkv.kernels.cuda import Gpus, Host, _launches, _lookups
+from jaxkv.kernels.cuda import Emulator, Gpus, _launches, _lookups
 from tests.kernels.cpu.test_library import STEP
 from tests.kernels.helpers import finished, start_python
 
@@ -107,7 +107,7 @@ def test_kernels_are_built_for_the_gpus_that_a_backend_has_or_describes():
 def test_the_launcher_refuses_what_a_kernel_does_not_take():
     table, ids, factors = jnp.ones((3, 2)), jnp.int32([1]), jnp.ones(1)
     module = _lookups._module([kernels.Lookup(table, ids)]).for_tables(1)
-    loaded, like = _launches._load(Host(), module), jax.ShapeDtypeStruct((1, 2), "float32")
+    loaded, like = _launches._load(Emulator(), module), jax.ShapeDtypeStruct((1, 2), "float32")
     numbers = [1, 0, 1, 3, 0, 1, 0, 0]
 
     def run(*tables, numbers=numbers, loaded=loaded):

@@ -1,4 +1,4 @@
-// What every handler of XLA's calls does: saying what it is, and checking what it is given.
+// What every FFI handler does: answering XLA's query for metadata, and checking its buffers' types.
 //
 // This uses the FFI's C interface, since the C++ one takes ten times as long to compile.
 #pragma once

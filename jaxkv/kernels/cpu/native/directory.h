@@ -1,5 +1,5 @@
 // Finding and changing the rows of keys. In `reference`, `_slots.py` describes the words, and
-// `_directory.py` does the same in XLA. Each loop asks for the memory that the next one reads.
+// `_directory.py` does the same in XLA. Each loop prefetches the memory that the next one reads.
 #pragma once
 
 #include "kernel.h"
@@ -162,7 +162,7 @@ void plan(const Share& share) {
     rows[i] = own.row_of(entry);
     counts[i] += before < kMost - counts[i] ? before : kMost - counts[i];
   };
-  // All chains are walked abreast, which hides the wait for memory. Few outlast these rounds.
+  // All chains advance together, which hides memory latency. Few are longer than these rounds.
   constexpr int kRounds = 8;
   int32_t left = distinct;
   for (int32_t k = 0; k < distinct; ++k) own.fetch_entry(links[k] = own.entry_at(links[k]));

@@ -1,4 +1,4 @@
-// What the runtime and a kernel say to each other. A kernel knows nothing of XLA or of threads.
+// The interface between the runtime and a kernel. A kernel knows nothing of XLA or of threads.
 //
 // Kernels include no standard header but this one's, since each is compiled while a user waits.
 #pragma once
@@ -22,7 +22,7 @@ struct Array {
 // The first two operands of every kernel. `numbers` is uint32, and starts with the table's rows.
 enum Operand { kNumbers, kIds };
 
-// One listing of an id. Listings of the same id are chained, in the order of their positions.
+// One occurrence of an id. Those of the same id are chained, in the order of their positions.
 struct Entry {
   int32_t id;
   int32_t position;
@@ -51,7 +51,7 @@ struct Share {
 struct Kernel {
   const char *operand_types, *result_types;  // As `ffi.h` reads them.
   int64_t num_operands, num_results;         // For each table. One call may serve many.
-  int64_t bytes_per_id;                      // The memory that it moves, which decides on threads.
+  int64_t bytes_per_id;                      // Memory traffic, which sets the number of threads.
   bool merges;
   bool lists;  // Whether a result is a merged list, whose vacant places it fills.
   void (*run)(const Share&);

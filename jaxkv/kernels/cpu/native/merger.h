@@ -42,7 +42,7 @@ class Merger {
     int32_t* vacant = vacant_.reserve(size + 1);
     if (!entries || !firsts || !vacant) return false;
 
-    // Here and below, each item is written and then kept or not, since a branch would be a guess.
+    // Here and below, each item is written and then kept or not, since a branch would mispredict.
     int64_t count = 0;
     for (int64_t i = 0; i < size; ++i) {
       const uint32_t id = ids[i];
@@ -108,7 +108,7 @@ class Merger {
     for (int64_t e = count; e > 0; --e) {
       const int32_t id = entries[e].id;
       uint32_t slot = kIsDirect ? id : hash(id) >> (32 - bits);
-      // One test for "taken, and by another id", which is rarely true. Each half is a coin toss.
+      // One test for "taken, and by another id", which is rarely true. Two would mispredict.
       while (!kIsDirect && (-slots[slot] >> 31 & (entries[slots[slot]].id ^ id)) != 0) {
         slot = (slot + 1) & mask;
       }

@@ -9,7 +9,7 @@
 namespace jaxkv {
 namespace {
 
-constexpr int64_t kBytesPerThread = 1 << 17;  // Less is done before another thread has woken.
+constexpr int64_t kBytesPerThread = 1 << 17;  // Less work ends before another thread wakes up.
 constexpr int64_t kTasksPerThread = 8;        // So that the threads end at about the same time.
 constexpr int kSpins = 1 << 14;
 
@@ -65,7 +65,7 @@ void help(void* shared) {
   release(job);
 }
 
-// Errors have no use here: without a pool, the caller does all the work.
+// An error is discarded, since without a thread pool the caller simply does all the work.
 bool succeeded(const XLA_FFI_Api* api, XLA_FFI_Error* error) {
   XLA_FFI_Error_Destroy_Args args = {XLA_FFI_Error_Destroy_Args_STRUCT_SIZE, nullptr, error};
   if (error) api->XLA_FFI_Error_Destroy(&args);

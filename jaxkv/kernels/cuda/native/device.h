@@ -24,8 +24,8 @@ struct List {
   T at[kCount];
 };
 
-// They stay in the constant memory of a launch's parameters, so any number of tables can be
-// indexed.
+// A kernel's arguments. They stay in the constant memory of the launch's parameters, so they can be
+// indexed for any number of tables.
 struct Arguments {
   void* const* operands;
   void* const* results;
@@ -64,8 +64,8 @@ inline JAXKV_INLINE uint32_t lanes_of_group() {
 inline JAXKV_INLINE int lesser(int x, int y) { return x < y ? x : y; }
 inline JAXKV_INLINE int greater(int x, int y) { return x > y ? x : y; }
 
-// The first of [begin, end) for which `holds` is false, if it is true for all before and none
-// after.
+// Binary search for the first index of [begin, end) at which `holds` is false. It must be true
+// before that index, and false from there on.
 template <class Holds>
 inline JAXKV_INLINE int bisect(int begin, int end, Holds holds) {
   while (begin < end) {

@@ -12,7 +12,7 @@ namespace {
 using Launch = int (*)(void* kernel, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
                        unsigned shared_bytes, void* stream, void** parameters, void** extra);
 
-// Whoever adds one keeps it and its strings alive.
+// The caller of `jaxkv_add` must keep the kernel and its strings alive.
 struct Kernel {
   const char *name, *operand_types, *result_types;
   void* handle;
@@ -94,7 +94,7 @@ XLA_FFI_Error* execute(const XLA_FFI_CallFrame& frame, void* stream) {
 }  // namespace
 }  // namespace jaxkv
 
-// One thread at a time may call this, while any launch.
+// Only one thread at a time may call this. Other threads may launch kernels meanwhile.
 extern "C" void jaxkv_add(jaxkv::Kernel* kernel) {
   const jaxkv::Kernel*& bucket = jaxkv::bucket_of(kernel->name, strlen(kernel->name));
   kernel->next = bucket;

@@ -96,7 +96,7 @@ inline JAXKV_INLINE Row sum_of_run(const Arguments& arguments, const Runs& runs,
   Row sum = row_with(-0.0f);
   const auto entry_at = [&](int entry)
                             JAXKV_INLINE { return Read::at(arguments, runs, own_operands, entry); };
-  if (is_alone) {  // As most are.
+  if (is_alone) {  // Most runs have a single entry.
     add_up(sum, 1, [&](int) JAXKV_INLINE { return entry_at(begin); });
     return sum;
   }
