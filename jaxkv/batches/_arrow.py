@@ -28,7 +28,7 @@ _VIEW_BYTES, _MOST_INLINE = 16, 12
 
 @dataclasses.dataclass(frozen=True)
 class Chunks:
-    """A column, or a table: its schema, and each chunk's array with the places that count."""
+    """An Arrow column or table: its schema, and each chunk's array with the positions to read."""
 
     schema: Any
     arrays: Sequence[tuple[Any, Places]]
@@ -93,7 +93,7 @@ def _presence(view: Any, places: Places) -> np.ndarray | None:
 
 
 def _present(schema: Any, array: Any, view: Any, places: Places) -> Column:
-    """The values at places that are not null, counted from the start of the buffers."""
+    """Reads the values at `places`, which are not null and count from the start of the buffers."""
     kind = schema.format
     if kind in _NUMBERS:
         numbers = _buffer(view, 1, _NUMBERS[kind])[places]

@@ -30,7 +30,7 @@ class Column(NamedTuple):
         return np.ones(self.shape, bool) if self.is_given is None else self.is_given
 
     def among(self, is_present: np.ndarray) -> "Column":
-        """Spreads the first axis over the places that are present. The others are missing."""
+        """Puts the first axis's items at the places where `is_present` is true, and gaps elsewhere."""
         if is_present.all():
             return self.reshaped(is_present.shape)
         return self._spread(is_present)._replace(is_missing=True)
@@ -49,7 +49,7 @@ class Column(NamedTuple):
         return self._replace(shape=shape, is_given=is_given)
 
     def filled(self, values: np.ndarray, gap: Any) -> np.ndarray:
-        """An array of one number for each of `values`, and `gap` elsewhere."""
+        """An array of the column's shape, with `values` at the given places and `gap` elsewhere."""
         if self.is_given is None:
             return values.reshape(self.shape)
         result = np.full(self.shape, gap, values.dtype)

@@ -1,4 +1,4 @@
-"""The one place that knows users' containers. It imports no library that they have not."""
+"""Reading users' containers: lists, pandas, Arrow and so on. No such library is imported here."""
 
 import collections
 import contextlib
@@ -19,7 +19,7 @@ from ._column import Column
 
 
 def opened(value: Any) -> Any:
-    """A table as a dict of its columns. Anything else is left for `read_column`."""
+    """Turns a data frame or an Arrow table into a dict of columns. Other values pass through."""
     if type(value) is _arrow.Chunks:
         if not value.is_table:
             return value

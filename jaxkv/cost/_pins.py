@@ -101,7 +101,7 @@ def as_if_moved(leaf: Any, place: Any) -> jax.ShapeDtypeStruct:
 
 
 def is_placed(leaf: Any) -> bool:
-    """Whether an argument says where it must be."""
+    """Whether an argument is committed to particular devices."""
     if isinstance(leaf, jax.ShapeDtypeStruct):
         return isinstance(getattr(leaf.sharding, "mesh", None), jax.sharding.Mesh) or isinstance(
             leaf.sharding, jax.sharding.SingleDeviceSharding

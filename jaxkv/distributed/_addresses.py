@@ -141,7 +141,10 @@ def _outside_addresses() -> list[str]:
 
 
 def _are_all_here(size: int, port: int) -> bool:
-    """Whether every other worker calls on loopback, as `wait_for_coordinator` does."""
+    """Whether all other workers are on this host.
+
+    A worker in `wait_for_coordinator` sends its rank to the loopback address, where this listens.
+    """
     missing = {str(rank).encode() for rank in range(1, size)}
     deadline = time.monotonic() + _SECONDS_OF_ROLL_CALL
     with socket.socket(type=socket.SOCK_DGRAM) as roll, contextlib.suppress(TimeoutError):

@@ -53,7 +53,10 @@ class Heartbeat:
         return self._member.ending_of(rank) or ("has ended" if status.has_left else None)
 
     def is_silent(self, rank: int) -> bool:
-        """Whether a worker's heartbeat has stopped. It counts reads, as this host may be slow."""
+        """Whether a worker's heartbeat has stopped.
+
+        Silence is counted in reads and not in seconds, since this host may be the slow one.
+        """
         return self._seen[rank][1] >= _BEATS_OF_SILENCE
 
     def has_lost_coordinator(self) -> bool:

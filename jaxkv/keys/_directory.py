@@ -149,7 +149,7 @@ class SavedEntries(SavedLeaf):
 
 
 def beside(totals: Any, array: Any) -> Any:
-    """An array in the same place as a directory's totals, which all its devices have."""
+    """Places an array as `totals` is placed, which is whole on each of a directory's devices."""
     if isinstance(totals, np.ndarray):
         return array
     if isinstance(totals, jax.ShapeDtypeStruct):

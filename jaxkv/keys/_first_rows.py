@@ -28,10 +28,11 @@ def small_normal(key: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Arra
 
 
 class Likeness(NamedTuple):
-    """What a table's rows were like as the model made them. Each field is like one row.
+    """Statistics of a table's initial rows, from which the rows of new keys are drawn.
 
     Attributes:
-        mean: None for a placeholder, as is `spread`. Its rows come from `small_normal`.
+        mean: The mean row. None if the table was all zeros, when `small_normal` makes new rows.
+        spread: The standard deviation of each column, or None if `mean` is.
         blank: What a row holds while no id owns it.
     """
 
@@ -41,7 +42,7 @@ class Likeness(NamedTuple):
 
     @classmethod
     def measured(cls, sample: np.ndarray, is_constant: bool, is_trained: bool) -> "Likeness":
-        """From a sample of a table's rows. Zeros that are to be trained count as a placeholder."""
+        """Measures a sample of a table's rows. A trained table of zeros gives no statistics."""
         first, zeros = sample[0], np.zeros_like(sample[0])
         if is_trained and is_float(sample) and not sample.any():
             return cls(None, None, zeros)
@@ -72,7 +73,7 @@ def first_rows(
 
 
 def _drawn(initializer: Initializer, key: jax.Array, name: str, like: Shaped) -> Any:
-    """An initializer's first row for the whole table, whose shape may set its scale."""
+    """Draws one row as the initializer would for the whole table, whose shape may set its scale."""
     shape = (1, *like.shape[1:])
     if jnp.shape(row := initializer(key, shape, like.dtype)) != shape:
         raise ValueError(

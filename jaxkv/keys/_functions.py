@@ -106,7 +106,10 @@ def checked_function(
 def check_limits(
     vocabularies: Vocabularies, limits: Sequence[int | None], rows: Mapping[str, Any]
 ) -> None:
-    """Refuses unknown ids where an array that lacks their row is read. `rows` are by column."""
+    """Raises if padding or an unknown id would be read from an array that has no row for it.
+
+    `rows` holds each column's rows, and `limits` the length of each vocabulary's shortest array.
+    """
     for name, own in rows.items():
         limit, own = limits[vocabularies.numbers[name]], np.asarray(own)
         if limit is not None and np.any((own < 0) | (own >= limit)):

@@ -164,7 +164,7 @@ def _read(values: Any, padding: Any, length: int | None, seed: int) -> _Ids:
 
 
 def _numbers(values: np.ndarray | Texts, seed: int) -> tuple[np.ndarray, Any, Any]:
-    """Returns the values' bits or digests in a new array, which are text, and which are -1."""
+    """Returns each value's 64 bits or digest, a flag for the texts and a flag for the -1s."""
     if isinstance(values, Texts):
         return kernels.digest_texts(values, seed), True, False
     if values.dtype == object:

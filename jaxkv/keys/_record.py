@@ -73,7 +73,7 @@ class Record:
         return dataclasses.replace(self, kind=min(kinds))
 
     def migrated(self, has_minus_one: bool) -> "Record":
-        """The record for keys that 81e6be5 stored without one. `self` is their template's."""
+        """The record for keys that were saved before records existed. `self` is the template's."""
         is_id = has_minus_one and self.padding == NO_ID
         padding = Padding(has_minus_one=False) if is_id else self.padding
         return Record(EITHER, padding, self.is_pinned, is_migrated=True)

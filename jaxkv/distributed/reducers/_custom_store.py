@@ -66,7 +66,7 @@ class CustomStoreReducer(StepReducer):
         return self.given(trees, self.mesh.size, [])
 
     def given(self, trees: Sequence[PyTree], divisor: Any, capacities: list[int]) -> Parts:
-        """Divides before the sum, since a store that runs the optimizer must be pushed the mean."""
+        """Divides the gradients first, since a store that runs the optimizer must get the mean."""
         return Parts.of(jax.tree.map(lambda x: divided(x, divisor), trees, is_leaf=is_row_sparse))
 
     def mean(self, parts: Parts, state: Any, finite: Any) -> tuple[Any, Any, Any]:

@@ -24,7 +24,7 @@ _sum = jax.jit(sum_list, inline=True)
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Message:
-    """Values of one shape, which stand for their sum. A kind that it has none of is None.
+    """Several values of one shape, to be summed. The fields of absent kinds of value are None.
 
     Attributes:
         dense: The sum of the dense values.

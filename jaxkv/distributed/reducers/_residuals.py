@@ -48,7 +48,10 @@ class SavedResidual(HostLeaf):
 
 
 def _fitted(saved: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    """Gives each of another number of devices the mean, and new rows zeros."""
+    """Adapts saved residuals to `shape`.
+
+    If the number of devices has changed, each gets the mean. New rows get zeros.
+    """
     if len(saved) != shape[0]:
         saved = np.repeat(saved.mean(axis=0, keepdims=True), shape[0], axis=0)
     return np.pad(saved, [(0, want - have) for want, have in zip(shape, saved.shape, strict=True)])

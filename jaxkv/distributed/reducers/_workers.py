@@ -86,7 +86,10 @@ def _joined(everyones: Sequence[Message], pads: bool) -> Message:
 
 
 def _describe(message: Message, is_compiled: bool) -> str:
-    """What all workers' messages must agree in. A compiled push must agree in length too."""
+    """Describes what must be the same in all workers' messages.
+
+    Inside a compiled program, that includes the number of rows.
+    """
     kinds = []
     if message.dense is not None:
         kinds.append(f"dense {sum_dtype(message.dense.dtype)}")

@@ -90,7 +90,7 @@ def elementwise(facts: Facts, where: EquationPath, operands: Sequence[Value]) ->
 
 
 def mixed(operands: Sequence[Value], where: EquationPath, result: int = 0) -> list[Case]:
-    """The cases of what is made from any of the operands' elements, in an unknown way."""
+    """The cases of a result that may depend on any of the operands' elements in any way."""
     cases = [case for operand in operands for case in operand.cases]
     doubt(cases, where)
     dtype = _dtype(where[-1].outvars[result])
@@ -157,7 +157,10 @@ def _computed(where: EquationPath, numbers: Sequence[Number]) -> Number | None:
 
 
 def _of_rows(facts: Facts, where: EquationPath, cases: Sequence[Case]) -> Case | None:
-    """An operation's result on a row, if that is the row again or the same for all rows."""
+    """The case of an operation's result on a row's number.
+
+    It is None unless the result is that number again, perhaps shifted, or is the same for all rows.
+    """
     name, row = where[-1].primitive.name, next(x for x in cases if isinstance(x, Row))
     first, last = row.shift, row.shift + row.count - 1
     if name == "convert_element_type":
@@ -239,7 +242,7 @@ def _other(cases: Sequence[Case], dtype: Any, name: str) -> Other:
 def _after(
     name: str, cases: Sequence[Case], dtype: Any, large: set[ValueOrigin]
 ) -> set[ValueOrigin]:
-    """What an operation leaves of floats that have lost their last digits."""
+    """Which of the `large` origins, floats that may have been rounded, still affect the result."""
     is_integer = jnp.issubdtype(dtype, jnp.integer)
     has_fraction = any(isinstance(x, Number) and abs(x.value or 0) < 1 for x in cases)
     if name == "rem":

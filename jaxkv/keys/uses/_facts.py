@@ -10,7 +10,10 @@ from jaxkv.core.tracing import EquationPath
 
 
 class Axis:
-    """Stands for all axes whose places line up. It is a set in a union-find, and carries notes."""
+    """A set of array axes whose positions correspond, with notes on how they are used.
+
+    The sets are kept in a union-find structure, and `unified` joins them.
+    """
 
     def __init__(self, *notes: Any) -> None:
         self._parent, self._notes = self, list(notes)
@@ -27,7 +30,7 @@ class Axis:
 
 
 def unified(*axes: Axis | None) -> Axis | None:
-    """Joins axes into one. None is an axis along which all is the same, so it lines up with any."""
+    """Joins axes into one set. None stands for a broadcast axis, which corresponds to any other."""
     roots = list({axis.root: None for axis in axes if axis})
     for other in roots[1:]:
         roots[0]._notes += other._notes
@@ -36,7 +39,7 @@ def unified(*axes: Axis | None) -> Axis | None:
 
 
 class Link(NamedTuple):
-    """Axes that are made from others in an unknown order.
+    """A record that some axes are made from others, whose positions move in an unknown way.
 
     Attributes:
         kept: How many of the first source's first places are those of the result.
@@ -74,7 +77,7 @@ class BatchAxis(NamedTuple):
 
 
 class Singled(NamedTuple):
-    """Places that are picked by their numbers: from `first` on, and before `stop`.
+    """A note that the positions from `first` up to `stop` are picked by their numbers.
 
     Attributes:
         is_range: They are a slice or a mask, as of the rows in use, and no single ids.
@@ -87,7 +90,10 @@ class Singled(NamedTuple):
 
 
 class Doubt(NamedTuple):
-    """A use that is not known to be safe. `what` goes on from the equation's description."""
+    """A note of a use that cannot be proved safe.
+
+    In the error message, `what` continues the sentence that the equation's description begins.
+    """
 
     where: EquationPath
     what: str
@@ -125,7 +131,7 @@ CONSTANT, DRAWN, PADDING = ValueOrigin("constant"), ValueOrigin("drawn"), ValueO
 
 @dataclasses.dataclass(frozen=True)
 class Row:
-    """One of the first `count` places along an axis, plus `shift`.
+    """An element that is the number of one of an axis's first `count` positions, plus `shift`.
 
     Attributes:
         origin: `"mapped"` by a vocabulary, `"found"` by a search such as `argmax`, or `"iota"`.
@@ -139,7 +145,7 @@ class Row:
 
 @dataclasses.dataclass(frozen=True)
 class Changed:
-    """A number that is computed from the number of a place along an axis."""
+    """An element that is computed from the number of a position along an axis."""
 
     axis: Axis
     is_mapped: bool
@@ -198,7 +204,7 @@ class Value:
         return list(zip(self.cases, self.masks, strict=True))
 
     def instance(self) -> "Value":
-        """A generic value with new axes."""
+        """A copy of this value with fresh axes, which carry the same notes."""
         new: dict[Axis, Axis] = {}
 
         def renamed(axis: Axis) -> Axis:
@@ -223,7 +229,7 @@ def sources_of(cases: Iterable[Case], *kinds: str) -> frozenset[ValueOrigin]:
 
 
 def doubt(cases: Iterable[Case], where: EquationPath) -> None:
-    """Notes that the numbers of rows among these cases have been used as numbers."""
+    """Notes a `Doubt` for each row among these cases, because its number is used as a quantity."""
     for case in cases:
         if isinstance(case, Row | Changed):
             own = case.where if isinstance(case, Changed) else where
@@ -232,7 +238,7 @@ def doubt(cases: Iterable[Case], where: EquationPath) -> None:
 
 @dataclasses.dataclass
 class Facts:
-    """What is gathered besides the notes.
+    """What the analysis gathers about a program, besides the notes on its axes.
 
     Attributes:
         float_ids: The `CAST_NAN` and `ROUNDED` sources that reach an index.

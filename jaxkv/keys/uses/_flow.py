@@ -203,7 +203,7 @@ def _looped(
     carry: list[Value],
     parts: list[Value],
 ) -> list[Value]:
-    """What a loop may carry at any turn, followed by its body's other results."""
+    """Analyses a loop's body until its carry settles. Returns that carry and the other results."""
     carry = [Value(tuple(x or Axis() for x in own.axes), own.cases, own.masks) for own in carry]
     turn = 0
     while True:
@@ -220,7 +220,10 @@ def _looped(
 
 
 def _blurred(old: Value, new: Value, where: EquationPath, result: int) -> Value:
-    """Widens a loop's carry so that it settles: only sources are added, and those are few."""
+    """Makes a loop's carry less precise, so that the analysis of the loop must end.
+
+    From here on the carry can only gain origins, and there are finitely many of those.
+    """
     cases = [*(x for x in old.cases if isinstance(x, Other)), *mixed([new], where, result)]
     return Value.of(new.axes, ((case, None) for case in cases))
 

@@ -117,7 +117,7 @@ def moved(facts: Facts, where: EquationPath, operands: Sequence[Value]) -> list[
 def cut(
     facts: Facts, where: EquationPath, axis: Axis | None, size: int, length: int, is_first: bool
 ) -> Axis | None:
-    """The axis of `length` consecutive places, which may be known to be the first."""
+    """The axis of a slice of `length` positions. `is_first` says that it starts at 0."""
     if length == size:
         return axis
     return facts.made_from([axis], where, length * is_first) if axis and length > 1 else None

@@ -147,9 +147,9 @@ def _input(
 def _with_prefixes_unified(
     links: list[Link], axes: Sequence[Axis], vocabularies: Sequence[VocabularyFacts]
 ) -> list[Link]:
-    """An axis that starts with all of a vocabulary's rows is that vocabulary's.
+    """Unifies a vocabulary's axis with each axis that starts with all of its rows.
 
-    Returns the links that remain. A join's later operands still lead on.
+    Returns the links that remain. Those from a concatenation's later operands are kept.
     """
     links, is_settled = list(links), False
     while not is_settled:
@@ -218,7 +218,11 @@ class _Verdict:
         self.tables = [label for label in shapes if label in owners]
 
     def checked(self) -> int | None:
-        """Returns the rows of the shortest array that a pinned vocabulary's ids may run past."""
+        """Raises if a use is unsafe.
+
+        Returns the length of the shortest array that a pinned vocabulary's rows may overrun, or
+        None.
+        """
         rows, reads = self.rows, self._notes(IndexUse)
         self._check_tables()
         for read in reads:
@@ -309,7 +313,7 @@ class _Verdict:
                 )
 
     def _moves(self) -> Iterator[Doubt]:
-        """Doubts work that moves rows, if its result meets rows or a parameter again."""
+        """Yields a `Doubt` for work that moves rows, if the result is combined with another array."""
         what = "moves or mixes rows, which then meet a table or another array"
         yield from (
             Doubt(x.where, what)

@@ -27,7 +27,7 @@ class Deal(NamedTuple):
         return cls(ids.shape, next(even, shape.index(max(shape))), devices)
 
     def dealt(self, array: jax.Array, filler: Any) -> jax.Array:
-        """An array with a first axis that is split evenly."""
+        """Moves the split axis to the front, and pads it with `filler` to divide evenly."""
         array = jnp.moveaxis(array if self.shape else array[None], self.axis, 0)
         gaps = [(0, -len(array) % self.devices, 0)] + [(0, 0, 0)] * (array.ndim - 1)
         return lax.pad(array, jnp.asarray(filler, array.dtype), gaps) if gaps[0][1] else array

@@ -1,4 +1,4 @@
-"""Listing anew the rows that `accumulate` has gathered, when they move between shards."""
+"""Rebuilding `accumulate`'s lists of touched rows after a table's rows have changed shards."""
 
 import functools
 from typing import Any
@@ -16,7 +16,10 @@ def has_lists(tree: Any) -> bool:
 
 
 def relisted_since(before: Any, tree: Any) -> Any:
-    """`tree`, with new lists wherever `before` had one for each shard. This reads every count."""
+    """Rebuilds the lists of touched rows in `tree`, wherever `before` had one for each shard.
+
+    This reads the count of every row.
+    """
 
     def relist(old: Any, new: Any) -> Any:
         if not (_is_pending(old) and isinstance(old.num_touched, ListLengths)):

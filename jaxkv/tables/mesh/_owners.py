@@ -22,7 +22,10 @@ Step = Callable[[Any, Mapping[str, Any], Any, Any], Any]
 
 
 def suit(policy: Policy, params: Any, grads: Mapping[str, Any]) -> bool:
-    """Whether there are rows to send to owners, and the optimizer gives the same result there."""
+    """Whether a step should run on the rows' owners.
+
+    It should if a split table has a sparse gradient, and the optimizer gives the same result there.
+    """
     layouts = layouts_of(params)
     if not _for_owners(grads, layouts):
         return False
@@ -36,9 +39,10 @@ def suit(policy: Policy, params: Any, grads: Mapping[str, Any]) -> bool:
 def push(
     step: Step, arrays: Any, grads: Mapping[str, Any], finite: Any, mesh: Mesh, room: int | None
 ) -> tuple[Any, jax.Array] | None:
-    """The next arrays, and whether the step was taken: it is not if ids find no `room`.
+    """Takes a step on the owners. Returns the next arrays, and whether the step was taken.
 
-    None if JAX refuses the optimizer, as it does one whose shared state would differ by owner.
+    It is not taken if some ids do not fit in their buckets. The result is None if JAX refuses the
+    optimizer, which it does if state that all owners share would come to differ between them.
     """
     layouts, each, whole = layouts_of(arrays[0]), split(mesh).spec, replicated(mesh).spec
     sent = _dealt(grads, layouts, mesh)

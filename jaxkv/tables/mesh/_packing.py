@@ -43,7 +43,7 @@ class Packing:
 
     @property
     def slots(self) -> RowLayout:
-        """A line's slots take a shard's rows in turn, as shards take a table's."""
+        """How rows map to the slots of lines: round-robin, as a table's rows map to shards."""
         return RowLayout(self.shard_shape[0], max(LINE // self.slot_width, 1))
 
     def lines_shape(self, num_shards: int) -> tuple[int, int]:
@@ -109,7 +109,7 @@ class Packed(WritableView):
         return self.holding(scatter_add(self.lines, places, self._spread(rows, slots, -0.0)))
 
     def put(self, ids: jax.Array, rows: jax.Array) -> Self:
-        """Rows of one line are joined first, by their bits."""
+        """Writes rows. Those that share a line are first combined bitwise into one line."""
         (places, slots), dtype = self._locate(ids), self.lines.dtype
         if self.packing.slots.num_shards == 1:
             return self.holding(put_rows(self.lines, places, self._spread(rows, slots, 0)))

@@ -123,7 +123,7 @@ def _made_by_owners(array: Piecewise, like: Shards, mesh: Mesh) -> jax.Array:
 
 
 def _sent_to_owners(table: jax.Array, layout: RowLayout, mesh: Mesh) -> jax.Array:
-    """`layout.to_stored`, for which XLA may make the table in blocks and need not join them."""
+    """Does what `layout.to_stored` does by an all-to-all, so no device needs the whole table."""
     count = layout.num_shards
     if count == 1:
         return table

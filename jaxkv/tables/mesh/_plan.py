@@ -58,7 +58,7 @@ class Layouts:
         return params, _plan_state(policy, params, mesh)
 
     def are_open(self, params: Any) -> bool:
-        """Whether a gradient may yet show that one of these is laid out as a table, and is none."""
+        """Whether the layout of some parameter would change if its gradient proved to be dense."""
         chosen = [leaf for leaf in jax.tree.leaves(params, is_shards) if is_shards(leaf)]
         return any(self._forms(leaf) != (leaf.is_split, bool(leaf.packing)) for leaf in chosen)
 
@@ -97,7 +97,7 @@ def kept_alike(mesh: Mesh, old: Any, like: jax.ShapeDtypeStruct) -> Any:
 
 
 def _warn_if_large(shards: Shards) -> None:
-    """A dense layer is replicated without a word, but not what a user would take for a table."""
+    """Warns that a parameter will be replicated, if it is large and looks like a table."""
     if math.prod(shards.shape) >= _LARGE_LAYER and is_table_like(shards.shape):
         warn(
             f"params{shards.table} has a dense gradient, so shard=True puts the whole of it, with "

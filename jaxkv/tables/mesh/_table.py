@@ -96,7 +96,7 @@ class MeshTable(DeviceTable):
         return dataclasses.replace(self, policy=runtime.policy, mesh=runtime.mesh)
 
     def planned(self, grads: Mapping[str, Any], replan: Replan, run: Run) -> Self:
-        """An array with no gradient stays as it is."""
+        """Lays the arrays out to suit these gradients. An array with no gradient stays as it is."""
         arrays = self.arrays()
         plan = replan(arrays, [name for name, grad in grads.items() if not is_row_sparse(grad)])
         is_abstract = any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(arrays))
@@ -167,7 +167,7 @@ class MeshTable(DeviceTable):
         return dataclasses.replace(self, room=room)
 
     def weights(self) -> Any:
-        """Sharded tables may fit on no device, and so come to the host."""
+        """Copies the weights. Split tables come to the host, since they may fit on no one device."""
 
         def copy(array: Any) -> Any:
             if is_shards(array):
@@ -223,7 +223,10 @@ class MeshTable(DeviceTable):
         return self._in_place(relisted_since(before, arrays))
 
     def _everywhere(self, grad: Any) -> Any:
-        """Left split, rows would be added to zeros on each device and the tables summed."""
+        """Replicates a gradient.
+
+        If rows were left split, XLA would add them to zeros on each device and sum whole tables.
+        """
         if self.mesh.size == 1 or not is_row_sparse(grad):
             return constrained(grad, replicated(self.mesh))
 
@@ -242,7 +245,7 @@ class MeshTable(DeviceTable):
         return self._in_place(closed(self.arrays(), arrays))
 
     def _in_place(self, arrays: Any) -> Self:
-        """Each array stays where it was, and so can be updated in place."""
+        """The table with these arrays, each held to its sharding so that it is updated in place."""
         if self.mesh.size > 1:
             arrays = jax.lax.with_sharding_constraint(arrays, shardings_of(arrays, self.mesh))
         return self.with_arrays(*arrays)

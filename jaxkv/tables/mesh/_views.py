@@ -37,7 +37,7 @@ def views_of(params: Any, opt_state: Any, mesh: Mesh) -> Any:
 
 
 def _by_place(shards: Shards) -> jax.Array:
-    """Warns if a program has to unpack a table."""
+    """`shards.by_place()`, with a warning if the program really unpacks a large table."""
     is_stack = len(shards.shape) > 2 and is_table_like(shards.shape, axis=1)
     if not (shards.packing and (is_table_like(shards.shape) or is_stack)):
         return shards.by_place()
@@ -109,7 +109,7 @@ class ShardsView(TableView):
 def _pulled(
     names: Sequence[LookupTarget], arrays: Any, ids: Sequence[jax.Array]
 ) -> list[jax.Array]:
-    """One device's rows for several lookups. Those of one table have their repeats in common."""
+    """Pulls one device's rows for several lookups. Lookups of one table are merged first."""
     by_table: dict[LookupTarget, list[jax.Array]] = collections.defaultdict(list)
     starts = []
     for name, own in zip(names, ids, strict=True):

@@ -177,7 +177,7 @@ def call_on_files(program: Any, inputs: Sequence[Any], homes: Sequence[Any]) -> 
 
 
 def _change(result: Any, home: FileArray) -> _Version:
-    """What to write to a file. One that comes from another file is read before any is written."""
+    """What to write to a file. A result from another file is read now, before any is written."""
     if not isinstance(result, Versioned):
         return _Version(np.asarray(result), (), [])
     version = _in_use[int(result.number)]

@@ -83,7 +83,7 @@ class Folder:
             ) from error
 
     def _new_file(self, clean_up: contextlib.ExitStack) -> BinaryIO:
-        """Only its owner can read it, since no other process has any use for it."""
+        """Creates a scratch file that only its owner can read."""
         if not self._is_locked:
             return clean_up.enter_context(tempfile.TemporaryFile(dir=self.path))
         path = self.path / _PATTERN.format(secrets.token_hex(8))
@@ -106,7 +106,7 @@ class File:
             self._pages.madvise(mmap.MADV_RANDOM)
 
     def rows(self, start: int, stop: int) -> np.ndarray:
-        """For a pass over the file. Through the mapping, it would all stay in this process."""
+        """Reads a range of rows without the mapping, whose pages would stay in this process."""
         self._folder.refuse_if_forked()  # A child shares the position too.
         like = self.array[start:stop]
         with self._position:

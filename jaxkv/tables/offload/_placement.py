@@ -56,7 +56,10 @@ class Host:
     def first_arrays(
         self, types: Any, source: Any, is_made: bool, policy: Policy
     ) -> tuple[Any, Any]:
-        """From the parameters, or from a function that `is_made` them."""
+        """The initial parameters and optimizer state.
+
+        `source` is the parameters, or, if `is_made`, a function that makes them.
+        """
         like, like_state = self.template(types, policy)
         with jax.default_device(host_mesh().devices.item()):
             params = _made(source, like) if is_made else jax.tree.map(filled, like, source)
@@ -79,7 +82,10 @@ class Host:
         return structure.unflatten(map(place, range(len(leaves)), leaves))
 
     def _like(self, like: Any, is_by_row: bool) -> Any:
-        """Counts and lists of rows stay in memory. They take 4 bytes a row."""
+        """The abstract form of an array: in a file, or else in memory.
+
+        Counts and lists of rows always stay in memory, since they take only 4 bytes a row.
+        """
         if self.folder and is_by_row and is_trainable(like) and math.prod(like.shape):
             return FileArray(self.folder, like)
         return jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=replicated(host_mesh()))

@@ -42,7 +42,7 @@ class PrunedProgram:
         self._jitted = jax.jit(run, donate_argnums=donated, out_shardings=place)
 
     def fetch(self, inputs: Sequence[Any]) -> list[Any]:
-        """What it reads, in its own place."""
+        """Moves the inputs that this program reads to where it runs."""
         return [_moved(inputs[index], self._place) for index in self.reads]
 
     def run(self, fetched: Sequence[Any], inputs: Sequence[Any]) -> dict[int, Any]:

@@ -25,7 +25,7 @@ _log = logging.getLogger("jaxkv")
 
 
 class Resumption(NamedTuple):
-    """A recorded call that the present one may stand for.
+    """A call of `fit` that a checkpoint records, and that the present call may continue.
 
     Attributes:
         record: This worker's record, in which `call` may be followed by others.
@@ -72,7 +72,7 @@ class Checkpoints:
             self._records = self._records_in(saved.notes) if saved and self.holds_run else []
 
     def resumptions(self, state: TrainState) -> tuple[list[Resumption], bool]:
-        """The calls that this one may resume, and whether other batches make it a new one."""
+        """The recorded calls that this one may resume, and whether it may be a new call instead."""
         saved, own = Saved.at(self.path, self.job), Lineage.of(state.run)
         self.holds_run = is_ancestor = self._precedes(saved, state)
         self._records = self._records_in(saved.notes) if saved else []
@@ -179,7 +179,7 @@ class Checkpoints:
         return self._records[self.job.rank].calls if self._records else []
 
     def _precedes(self, saved: Saved | None, state: TrainState) -> bool:
-        """Whether `state` is the saved state, or came of it."""
+        """Whether `state` is the saved state, or was trained on from it."""
         if saved is None or saved.lineage is None:
             return False
         # Workers that do not wait for each other have one set of weights, and their own steps.
@@ -234,7 +234,10 @@ class Checkpoints:
         return [self._resuming(last, restores=True)._replace(following=opening + 1)]
 
     def _cut_short(self, state: TrainState, place: Place) -> Resumption:
-        """Resumes the call that an exception ended. A copy of its state has only the count."""
+        """Resumes the call that an exception ended.
+
+        A copy of that call's state has no record of it, and knows only the number of batches.
+        """
         self._records = state.succession.unfinished or self._records
         number, batches = min(place.call, len(self._calls)), place.batches or 0
         if number == len(self._calls):

@@ -1,4 +1,4 @@
-"""Numbers by which a resumed run knows its batches again."""
+"""Checksums by which a resumed run verifies that it is given the same batches."""
 
 from typing import Any
 
@@ -19,7 +19,10 @@ def checksum(batch: Any, before: int) -> int:
 
 
 def fingerprint(batch: Any, leads: bool) -> int:
-    """A number for a worker's part of a batch. Their sum does not depend on how it is split."""
+    """A hash of one worker's part of a batch.
+
+    The sum of all workers' hashes does not depend on how the batch is split among them.
+    """
     total = 0
     for number, leaf in enumerate(jax.tree.leaves(batch)):
         for part in _own_parts(leaf) if leaf.ndim or leads else ():  # All have each scalar.

@@ -134,7 +134,7 @@ class Feed:
         return self.first() == first
 
     def saved(self) -> Position:
-        """The position, with only a state that can be read back."""
+        """The position to save. The source's state is left out if it could not be parsed back."""
         first = self.position.first if self.position.batches else None  # Its step has failed.
         position = self.position._replace(is_at_end=self.is_at_end, first=first)
         try:
@@ -168,7 +168,7 @@ class Feed:
         return self._iterator
 
     def _source(self) -> Any:
-        """What can save and set its position, as Grain's iterators can."""
+        """The object that has `get_state` and `set_state`, as Grain's iterators do, if any."""
         if self._is_container_with_state():
             return self._batches
         self._opened()

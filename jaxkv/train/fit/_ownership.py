@@ -1,4 +1,4 @@
-"""Whose checkpoint is at a path."""
+"""Finding out which run a checkpoint belongs to, so that `fit` overwrites no other run's."""
 
 import functools
 from pathlib import Path
@@ -37,7 +37,7 @@ class Saved(NamedTuple):
         return self.lineage is not None and self.lineage.identity == Lineage.of(state.run).identity
 
     def whose(self, state: TrainState) -> str:
-        """Why `state` may not replace it, for a message."""
+        """The part of an error message that says why `state` may not replace this checkpoint."""
         if self.lineage is None:
             return "is damaged, or is not of a trainer's state"
         if self.is_of_run(state):

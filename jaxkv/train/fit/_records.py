@@ -76,7 +76,10 @@ class FitRecord(NamedTuple):
 
 
 def for_workers(records: list[FitRecord], size: int) -> list[FitRecord]:
-    """The records of so many workers. Another number of them can only share the same batches."""
+    """Adapts the saved records to `size` workers.
+
+    If that number has changed, the new workers must divide the same global batches among them.
+    """
     if len(records) == size:
         return records
 

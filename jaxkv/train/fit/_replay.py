@@ -18,7 +18,10 @@ _REMEDY = (
 def pass_over(
     feed: Feed, resumptions: list[Resumption], may_be_new: bool, path: Path, job: ProcessGroup
 ) -> Resumption | None:
-    """The call whose batches these are. With None they are new, and `feed` is at its start."""
+    """Finds the recorded call that had these batches, and skips those that it has trained on.
+
+    Returns None if the batches are new, and `feed` is then at its start.
+    """
     is_known = len(resumptions) == 1 and not may_be_new
     chosen = next((x for x in resumptions if _begins(feed, x, is_known, may_be_new, job)), None)
     if chosen is None and may_be_new:

@@ -26,7 +26,7 @@ class Phase(Protocol):
 
     @property
     def is_whole(self) -> bool:
-        """Whether an exception would leave it a state."""
+        """Whether the loop holds a valid state, and not one that a running step has consumed."""
 
 
 class _StalledError(BaseException):
@@ -97,7 +97,10 @@ class DeferredSignal(Handler):
             self._watch.start()
 
     def _remind(self) -> None:
-        """A signal is all that wakes the main thread from a blocking call."""
+        """Sends the signal again while the loop waits for a batch.
+
+        Nothing but a signal can wake the main thread from a blocking call.
+        """
         while hasattr(signal, "pthread_kill") and not self._over.wait(self.patience):
             if self._phase.awaits_batch:
                 self._is_overdue = True

@@ -132,7 +132,7 @@ class Tasks:
         self._saved_as = progress
 
     def bookmark(self, position: Position) -> tuple[int, FitCall] | None:
-        """This call at a position, for another worker's save."""
+        """This call's number and record at a position, for another worker to save."""
         if not self._checkpoints:
             return None
         return self._checkpoints.number, self._call(position)._replace(evaluations=[])

@@ -52,7 +52,7 @@ def after_growth(
 
 @meshes.outside_explicit_mesh()
 def _run_together(sharding: Any, jitted: Any, *arguments: PyTree) -> Any:
-    """Workers restore together, and must run the same program with or without a C++ compiler."""
+    """Runs a program on all workers, without kernels, since some may have no C++ compiler."""
     if sharding.is_fully_addressable:
         return jitted(*arguments)
     with without_kernels(), compiling_alike(sharding.mesh):
@@ -144,9 +144,10 @@ class Start:
 
 
 def _span_to_measure(size: int, last: int, is_weights: bool) -> RowRange:
-    """The rows that no id owns. If they are too few to show a spread, weights go by all rows.
+    """The rows to measure: those that no id owns.
 
-    A model state goes by its unknown row then, since it holds counts and the like.
+    If those are too few to show a spread, weights are measured over all rows. A model state is
+    then measured on the row for unknown ids, since its other rows hold counts and the like.
     """
     if last - size > 1:
         return RowRange.sampled(size, last, last)
