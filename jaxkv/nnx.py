@@ -9,7 +9,7 @@ import jax
 
 from jaxkv import autodiff
 from jaxkv.autodiff import checked_positions, loss_and_aux, without_value
-from jaxkv.core import FLAX
+from jaxkv.core import FLAX, PyTree
 from jaxkv.sparse import refuse_wide_host_arrays
 
 __all__ = ["grad", "value_and_grad"]
@@ -55,13 +55,13 @@ def value_and_grad(
         refuse_wide_host_arrays(args, "args")
         refuse_wide_host_arrays(kwargs, "kwargs")
         positions = checked_positions([choice.argnum for choice in wanted], len(args))
-        chosen: list[Any] = [None] * len(args)
+        chosen: list[PyTree] = [None] * len(args)
         for position, choice in zip(positions, wanted, strict=True):
             chosen[position] = _variables_of(args[position], choice.filter)
         _refuse_shared(chosen)
         objects = _objects_in((args, kwargs))
 
-        def pure_fun(*traced: Any) -> tuple[Any, Any]:
+        def pure_fun(*traced: PyTree) -> tuple[Any, Any]:
             with nnx.merge_context(_TAG, True) as context:
                 copies = context.merge(*before)
             inner_args, inner_kwargs = _with_objects((args, kwargs), copies)
@@ -115,23 +115,23 @@ def grad(
     return without_value(both, has_aux)
 
 
-def _is_object(value: Any) -> bool:
+def _is_object(value: object) -> bool:
     """Whether `value` is one of NNX's mutable objects, such as a module or a variable."""
     nnx = FLAX.load()
     return isinstance(value, nnx.Pytree | nnx.Variable)
 
 
-def _objects_in(tree: Any) -> list[Any]:
+def _objects_in(tree: PyTree) -> list[Any]:
     return list(filter(_is_object, jax.tree.leaves(tree, _is_object)))
 
 
-def _with_objects(tree: Any, objects: Sequence[Any]) -> Any:
+def _with_objects(tree: PyTree, objects: Sequence[Any]) -> PyTree:
     """`tree` with others in place of `_objects_in(tree)`."""
     remaining = iter(objects)
     return jax.tree.map(lambda x: next(remaining) if _is_object(x) else x, tree, is_leaf=_is_object)
 
 
-def _variables_of(argument: Any, wrt: Any) -> Any:
+def _variables_of(argument: PyTree, wrt: Any) -> PyTree:
     """What to differentiate: `argument` with each module replaced by its variables in `wrt`."""
     nnx = FLAX.load()
     states = [
@@ -140,7 +140,7 @@ def _variables_of(argument: Any, wrt: Any) -> Any:
     return _with_objects(argument, states)
 
 
-def _holding(argument: Any, values: Any) -> Any:
+def _holding(argument: PyTree, values: PyTree) -> PyTree:
     """The inverse of `_variables_of`, which writes `values` into the modules of `argument`."""
 
     def hold(leaf: Any, value: Any) -> Any:
@@ -152,7 +152,7 @@ def _holding(argument: Any, values: Any) -> Any:
     return jax.tree.map(hold, argument, values, is_leaf=_is_object)
 
 
-def _refuse_shared(chosen: Sequence[Any]) -> None:
+def _refuse_shared(chosen: Sequence[PyTree]) -> None:
     names: dict[int, str] = {}
     for path, leaf in jax.tree.leaves_with_path(chosen, _is_object):
         name = f"args{jax.tree_util.keystr(path)}"
@@ -170,11 +170,11 @@ class _Placeholder:
     index: int
 
 
-def _without_inputs(tree: Any, inputs: Sequence[Any]) -> Any:
+def _without_inputs(tree: PyTree, inputs: Sequence[Any]) -> PyTree:
     """Keeps unchanged weights out of the result, where `shard_map` would type them as varying."""
     placeholders = {id(leaf): _Placeholder(i) for i, leaf in enumerate(inputs)}
     return jax.tree.map(lambda leaf: placeholders.get(id(leaf), leaf), tree)
 
 
-def _filled(tree: Any, items: Sequence[Any]) -> Any:
+def _filled(tree: PyTree, items: Sequence[Any]) -> PyTree:
     return jax.tree.map(lambda x: items[x.index] if isinstance(x, _Placeholder) else x, tree)

@@ -16,6 +16,7 @@ or waiting to catch up serve an unchanged loss. `autodiff/views` does any other 
 table where its rows are stored.
 """
 
+from ._decisions import SparseOption
 from ._explain import explain
 from ._grad import grad, value_and_grad, without_value
 from ._interpreter import call_on_views

@@ -30,7 +30,7 @@ class Column(NamedTuple):
         return np.ones(self.shape, bool) if self.is_given is None else self.is_given
 
     def among(self, is_present: np.ndarray) -> "Column":
-        """Puts the first axis's items at the places where `is_present` is true, and gaps elsewhere."""
+        """Puts the items of the first axis where `is_present` is true, and gaps elsewhere."""
         if is_present.all():
             return self.reshaped(is_present.shape)
         return self._spread(is_present)._replace(is_missing=True)

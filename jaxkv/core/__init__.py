@@ -31,4 +31,4 @@ from ._trees import (
     shapes_by_name,
     types_of,
 )
-from ._types import PathLike, PyTree, Shape, Shaped
+from ._types import AnyArray, PathLike, PyTree, Shape, Shaped

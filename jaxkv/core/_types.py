@@ -3,10 +3,16 @@
 import os
 from typing import Any, Protocol, TypeAlias
 
+import jax
+import numpy as np
+
 PyTree: TypeAlias = Any
 """Any nest of containers that JAX can flatten. Python's types cannot say more about one."""
 
 Shape: TypeAlias = tuple[int, ...]
+
+AnyArray: TypeAlias = jax.Array | np.ndarray
+"""An array on a device or on the host. Unlike `ArrayLike`, it is never a Python number."""
 
 PathLike: TypeAlias = str | os.PathLike[str]
 

@@ -5,12 +5,12 @@ from typing import Any
 
 import jax
 
-from jaxkv.core import map_nodes
+from jaxkv.core import PyTree, map_nodes
 from jaxkv.distributed.streams import ArrayStream, Portable
 from jaxkv.optim import wrappers
 
 
-def averaged(params: Any, state: Any) -> Any:
+def averaged(params: PyTree, state: Any) -> PyTree:
     """The moving average that `jaxkv.ema` keeps, at the cost of the whole tables.
 
     Args:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self
 import jax
 import numpy as np
 
-from jaxkv.core import by_name, map_with_name
+from jaxkv.core import AnyArray, PyTree, by_name, map_with_name
 from jaxkv.distributed.reducers import Message, as_message
 
 from ._lookup_target import LookupTarget
@@ -21,7 +21,7 @@ from ._table import BatchStream, Listen, Table
 class _Prefetch(NamedTuple):
     """The pull for the next batch, and what must be pulled again before that is used."""
 
-    batch: Any
+    batch: PyTree
     rows: PulledRows
     stale: Wanted
 
@@ -55,7 +55,9 @@ class ExternalTable(Table):
         return Feeding()
 
     @abc.abstractmethod
-    def start_pull(self, wanted: Wanted, step: int | None = None) -> Callable[[], dict[str, Any]]:
+    def start_pull(
+        self, wanted: Wanted, step: int | None = None
+    ) -> Callable[[], dict[str, AnyArray]]:
         """Returns a function that waits for the rows. They hold every push made here so far."""
 
     @abc.abstractmethod
@@ -77,14 +79,16 @@ class ExternalTable(Table):
         """Drops the rows that were pulled ahead. Call it when anything but a push changes rows."""
         self.feeding.prefetch = None
 
-    def pull(self, name: str, ids: Any = None) -> Any:
+    def pull(self, name: str, ids: AnyArray | None = None) -> AnyArray:
         return self.start_pull({name: WHOLE if ids is None else np.asarray(ids)})()[name]
 
-    def weights(self) -> Any:
+    def weights(self) -> PyTree:
         pulled = self.start_pull(dict.fromkeys(by_name(self.types), WHOLE))()
         return map_with_name(lambda name, _: np.array(pulled[name]), self.types)
 
-    def push(self, grads: Mapping[str, Any], finite: Any = True, step: int | None = None) -> Self:
+    def push(
+        self, grads: Mapping[str, Any], finite: jax.Array | bool = True, step: int | None = None
+    ) -> Self:
         if not finite:
             return self
         messages = self.outgoing({name: as_message(grad) for name, grad in grads.items()})
@@ -114,8 +118,8 @@ class ExternalTable(Table):
                 known = prefetch.stale.get(name)
                 prefetch.stale[name] = both if known is None else np.union1d(known, both)
 
-    def run(self, program: Any, batch: Any, step: Any, listen: Listen | None = None) -> Any:
-        def wanted_for(batch: Any, ahead: int) -> Wanted:
+    def run(self, program: Any, batch: PyTree, step: Any, listen: Listen | None = None) -> Any:
+        def wanted_for(batch: PyTree, ahead: int) -> Wanted:
             return wanted_by(lambda x: listen(x, batch, ahead), self.types) if listen else {}
 
         feeding, step = self.feeding, int(step) + 1

@@ -1,9 +1,10 @@
 """What a lookup reads rows of."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 
+from jaxkv.core import Shaped
 from jaxkv.sparse import flat_shape, flattened, rows_of
 
 from ._layout import RowLayout
@@ -18,13 +19,13 @@ class LookupTarget(NamedTuple):
     name: str
     is_flat: bool
 
-    def shape(self, like: Any) -> tuple[int, ...]:
+    def shape(self, like: Shaped) -> tuple[int, ...]:
         """Its shape, given the parameter's type."""
         return flat_shape(like.shape) if self.is_flat else tuple(like.shape)
 
-    def layout(self, layout: RowLayout, like: Any) -> RowLayout:
+    def layout(self, layout: RowLayout, like: Shaped) -> RowLayout:
         """Its layout, given the parameter's."""
         return layout.of_stack(like.shape) if self.is_flat else layout
 
-    def rows_in(self, parameter: Any, ids: jax.Array) -> jax.Array:
+    def rows_in(self, parameter: jax.Array, ids: jax.Array) -> jax.Array:
         return rows_of(flattened(parameter) if self.is_flat else parameter, ids)

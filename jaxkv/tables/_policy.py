@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
+from jax.tree_util import KeyPath
 
 from jaxkv.core import KVStoreError, PyTree
 from jaxkv.cost import explaining_stock_optax
@@ -48,7 +49,7 @@ class Policy:
         names = (field.name for field in dataclasses.fields(self))
         return setting_signature({f"the {name}": getattr(self, name) for name in names})
 
-    def with_optimizer(self, optimizer: Any) -> "Policy":
+    def with_optimizer(self, optimizer: optax.GradientTransformation) -> "Policy":
         if not isinstance(optimizer, optax.GradientTransformation):
             raise KVStoreError(
                 f"Expected an optimizer such as `jaxkv.sgd(0.1)`, but got {optimizer!r}. For a "
@@ -102,7 +103,7 @@ class Policy:
         stateless = optax.GradientTransformation(self.init, update)
         return StateSpec(self.optimizer or stateless, types, tables)
 
-    def _replaced(self, finite: Any, path: Any, stored: Any, merged: Any) -> Any:
+    def _replaced(self, finite: jax.Array | bool, path: KeyPath, stored: Any, merged: Any) -> Any:
         if merged is None:
             return stored
         if self.updater is not None:  # Only a store has one, and its trees are `{key: value}`.

@@ -11,8 +11,9 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import AbstractMesh, Mesh
 
-from jaxkv.core import map_with_name
+from jaxkv.core import PyTree, map_with_name
 from jaxkv.core.tracing import Equation, evaluate, jaxprs
 from jaxkv.distributed import aligned, capacity_for, constrained, replicated
 from jaxkv.distributed.reducers import as_message
@@ -36,7 +37,7 @@ _tickets = itertools.cycle(range(2**16))
 class PulledRows:
     """Some rows of a table, each id once and in order. Any not `wanted` is pulled when read."""
 
-    def __init__(self, types: Any, wanted: Wanted) -> None:
+    def __init__(self, types: PyTree, wanted: Wanted) -> None:
         self._types, self.wanted = types, wanted
         self._rows: dict[str, tuple[np.ndarray, np.ndarray]] = {}
         self._wholes: dict[str, np.ndarray] = {}
@@ -54,7 +55,11 @@ class PulledRows:
                 self._add(name, wanted[name], rows)
 
     def run(
-        self, program: Any, start_pull: StartPull, capacities: dict[Any, int], meanwhile: Any
+        self,
+        program: Any,
+        start_pull: StartPull,
+        capacities: dict[Any, int],
+        meanwhile: Callable[[], object],
     ) -> Any:
         """Runs a program to its end, on a `PulledTable` that holds these rows."""
         held = {name: _padded(*own, capacities, name) for name, own in self._rows.items()}
@@ -64,7 +69,7 @@ class PulledRows:
             raise self._failure
         return result
 
-    def _add(self, name: str, ids: Any, rows: np.ndarray) -> None:
+    def _add(self, name: str, ids: np.ndarray, rows: np.ndarray) -> None:
         if ids is WHOLE:
             self._wholes[name] = rows
             return
@@ -98,7 +103,9 @@ class PulledRows:
         return known.take(np.searchsorted(known, ids), mode="clip") == ids
 
 
-def _padded(ids: np.ndarray, rows: np.ndarray, capacities: dict[Any, int], name: Any) -> Any:
+def _padded(
+    ids: np.ndarray, rows: np.ndarray, capacities: dict[Any, int], name: Any
+) -> tuple[np.ndarray, np.ndarray]:
     """In a size that recurs, with some to spare, since each size is compiled anew."""
     count, before = len(ids), capacities.get(name, 0)
     size = capacities[name] = capacity_for(count if count <= before else count + count // 8, before)
@@ -113,7 +120,7 @@ def _distinct(parts: list[np.ndarray]) -> np.ndarray:
     return ids[np.append(True, ids[1:] != ids[:-1])] if len(ids) else ids
 
 
-def wanted_by(program: Callable[[Any], Any], types: Any) -> Wanted:
+def wanted_by(program: Callable[[Any], Any], types: PyTree) -> Wanted:
     """What a program reads, as far as that does not depend on the weights."""
     heard = collections.defaultdict(list)
     table, _ = _run(program, lambda name, ids: heard[name].append(ids.copy()), types, None, {})
@@ -141,7 +148,7 @@ class PulledTable:
     rows: list[Any]
     pushed: Any
     sources: tuple[Any, ...] = dataclasses.field(metadata={"static": True})
-    types: Any = dataclasses.field(metadata={"static": True})
+    types: PyTree = dataclasses.field(metadata={"static": True})
     is_listening: bool = dataclasses.field(metadata={"static": True})
     # A push can still fail after the program, and must then leave the state as it was.
     in_program: ClassVar[bool] = False
@@ -170,18 +177,20 @@ class PulledTable:
         evaluate(jax.make_jaxpr(lambda: [read(), None][1])(), [], apply)
         return dataclasses.replace(self, rows=heard, sources=tuple(sources))
 
-    def views(self) -> Any:
-        def view(name: str, like: Any) -> Any:
+    def views(self) -> PyTree:
+        def view(name: str, like: jax.ShapeDtypeStruct) -> Any:
             return self.wholes[name] if name in self.wholes else _PulledView(self, name, like)
 
         structure, leaves = self.types
         return map_with_name(view, structure.unflatten(leaves))
 
-    def push(self, grads: Mapping[str, Any], finite: Any = True) -> "PulledTable":
+    def push(self, grads: Mapping[str, Any], finite: jax.Array | bool = True) -> "PulledTable":
         messages = {name: as_message(grad) for name, grad in grads.items()}
         return dataclasses.replace(self, wholes={}, rows=[], sources=(), pushed=(messages, finite))
 
-    def push_if_room(self, grads: Mapping[str, Any], finite: Any) -> tuple["PulledTable", Any]:
+    def push_if_room(
+        self, grads: Mapping[str, Any], finite: jax.Array | bool
+    ) -> tuple["PulledTable", Any]:
         return self.push(grads, finite), finite
 
 
@@ -234,7 +243,7 @@ class _PulledView(TableView):
         return jnp.zeros_like(self._like)
 
 
-def _whole(mesh: Any, array: jax.Array) -> jax.Array:
+def _whole(mesh: Mesh | AbstractMesh, array: jax.Array) -> jax.Array:
     """A callback runs on one device, which XLA cannot reach from a split array without warning."""
     return constrained(array, replicated(mesh)) if mesh.size and not mesh.manual_axes else array  # type: ignore[no-any-return]
 
@@ -245,7 +254,12 @@ def _serve(name: str, like: Any, ticket: Any, ids: Any) -> Any:
 
 
 def _run(
-    program: Any, serve: Any, types: Any, wholes: Any, held: Any, meanwhile: Any = lambda: None
+    program: Any,
+    serve: Any,
+    types: PyTree,
+    wholes: Any,
+    held: Any,
+    meanwhile: Callable[[], object] = lambda: None,
 ) -> Any:
     """Without `wholes`, the program only listens."""
     leaves, structure = jax.tree.flatten(types)

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxkv.core import Shape, flatten, holds, rowwise
+from jaxkv.core import PyTree, Shape, flatten, holds, rowwise
 from jaxkv.core.tracing import (
     NO_TAGS,
     Equation,
@@ -62,11 +62,11 @@ class WritableView(TableView):
         return None
 
 
-def _is_writable(node: Any) -> bool:
+def _is_writable(node: object) -> bool:
     return isinstance(node, WritableView)
 
 
-def call_on_stored(function: Callable[[Any], Any], tree: Any) -> Any:
+def call_on_stored(function: Callable[[Any], Any], tree: PyTree) -> PyTree:
     """Calls `function(tree)`, in which it sees an array for each `WritableView`.
 
     A result that is such an array with some rows changed is returned as a view again.
@@ -146,7 +146,7 @@ def _run_elementwise(equation: Equation, operands: list[Any]) -> list[Any] | Non
     return like.mapped(equation, operands)  # type: ignore[no-any-return]
 
 
-def _run_to(forms: _Forms, program: Any, inputs: Sequence[Any]) -> list[Any]:
+def _run_to(forms: _Forms, program: Program, inputs: Sequence[Any]) -> list[Any]:
     pairs = zip(forms, _run(program, inputs), strict=True)
     return [as_array(value) if form is None else form.like(value) for form, value in pairs]
 

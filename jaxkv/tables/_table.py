@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxkv.core import PyTree, Shape, by_name, map_with_name, types_of
+from jaxkv.core import AnyArray, PyTree, Shape, by_name, map_with_name, types_of
 from jaxkv.distributed.reducers import as_gradient
 from jaxkv.optim.catch_up import current, settle
 from jaxkv.optim.state import (
@@ -52,9 +52,9 @@ class BatchStream(Protocol):
         batch: The one whose step is running, or None.
     """
 
-    batch: Any
+    batch: PyTree
 
-    def peek(self) -> Any:
+    def peek(self) -> PyTree:
         """The batch of the next step, or None if that may not be read yet."""
 
     def bookmark(self) -> Any:
@@ -90,7 +90,7 @@ class Table(abc.ABC):
     num_changes = 0
 
     @abc.abstractmethod
-    def pull(self, name: str, ids: Any = None) -> Any:
+    def pull(self, name: str, ids: AnyArray | None = None) -> AnyArray:
         """The up-to-date rows of a vector of ids in range, or with None the whole array."""
 
     @abc.abstractmethod
@@ -98,7 +98,7 @@ class Table(abc.ABC):
         """Takes one step of the optimizer, if `finite`."""
 
     @abc.abstractmethod
-    def reset(self, name: str, ids: Any, rows: Any) -> Self:
+    def reset(self, name: str, ids: AnyArray, rows: AnyArray) -> Self:
         """Gives distinct ids new weights and a fresh optimizer state. Padding changes nothing."""
 
     @abc.abstractmethod
@@ -196,18 +196,20 @@ class DeviceTable(Table):
         """A tree like the parameters, of arrays and `TableView`s, for a loss to read."""
 
     @abc.abstractmethod
-    def stored_rows(self, name: str, ids: Any) -> list[jax.Array]:
+    def stored_rows(self, name: str, ids: AnyArray) -> list[jax.Array]:
         """Some rows as they are stored, and then those of each array of their optimizer state."""
 
     @abc.abstractmethod
-    def with_stored_rows(self, name: str, ids: Any, rows: Sequence[jax.Array]) -> Self:
+    def with_stored_rows(self, name: str, ids: AnyArray, rows: Sequence[jax.Array]) -> Self:
         """Puts back what `stored_rows` gave. Padding changes nothing."""
 
-    def push_if_room(self, grads: Gradients, finite: bool | jax.Array = True) -> tuple[Self, Any]:
+    def push_if_room(
+        self, grads: Gradients, finite: bool | jax.Array = True
+    ) -> tuple[Self, jax.Array | bool]:
         """`push`, and whether the step was taken. Only a sharded table can lack room for it."""
         return self.push(grads, finite), finite
 
-    def pull(self, name: str, ids: Any = None) -> Any:
+    def pull(self, name: str, ids: Any = None) -> AnyArray:
         view = by_name(self.views())[name]
         return as_array(view) if ids is None else rows_of(view, ids)
 

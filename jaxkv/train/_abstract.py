@@ -5,13 +5,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxkv.core import PyTree
 
-def abstract(tree: Any) -> Any:
+
+def abstract(tree: PyTree) -> PyTree:
     """A tree of arrays without their values."""
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), tree)
 
 
-def as_maker(params: Any) -> Any:
+def as_maker(params: PyTree) -> Any:
     """Parameters of which some are abstract become a function that makes zeros for those."""
     if not any(map(_is_abstract, jax.tree.leaves(params))):
         return params
@@ -20,7 +22,7 @@ def as_maker(params: Any) -> Any:
     )
 
 
-def refuse_abstract(params: Any) -> None:
+def refuse_abstract(params: PyTree) -> None:
     """Refuses parameters that are all abstract, since their state would hold no weights."""
     leaves = jax.tree.leaves(params)
     if leaves and all(map(_is_abstract, leaves)):
@@ -30,5 +32,5 @@ def refuse_abstract(params: Any) -> None:
         )
 
 
-def _is_abstract(leaf: Any) -> bool:
+def _is_abstract(leaf: object) -> bool:
     return isinstance(leaf, jax.ShapeDtypeStruct)

@@ -7,19 +7,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkv.core import by_name
+from jaxkv.core import PyTree, by_name
 from jaxkv.sparse import as_flat, check_gradient, entries, is_gradient_leaf, is_row_sparse
 
 from .state import Skeleton
 from .step import without_trivial
 
 
-def gradient_trees(grads: Any, skeleton: Skeleton) -> list[Any]:
+def gradient_trees(grads: PyTree, skeleton: Skeleton) -> list[PyTree]:
     """Returns a list of gradient trees, each like the parameters and of the same kinds."""
     expected = skeleton.structure.unflatten([None] * skeleton.structure.num_leaves)
     structure: Any = jax.tree.structure(expected, is_gradient_leaf)
 
-    def fits(tree: Any) -> bool:
+    def fits(tree: PyTree) -> bool:
         return jax.tree.structure(tree, is_gradient_leaf) == structure
 
     parts = [grads] if fits(grads) else grads
@@ -36,20 +36,20 @@ def gradient_trees(grads: Any, skeleton: Skeleton) -> list[Any]:
     return jax.tree.map(lambda x: x if isinstance(x, jax.Array) else np.array(x, subok=True), parts)
 
 
-def check_gradients(grads: Any, types: Any) -> None:
+def check_gradients(grads: PyTree, types: PyTree) -> None:
     """Refuses gradients that do not belong to parameters of `types`."""
     weights = by_name(types)
     for name, grad in by_name(grads, is_row_sparse).items():
         check_gradient(name, grad, weights.get(name))
 
 
-def gradient_signature(grads: Any) -> dict[str, str]:
+def gradient_signature(grads: PyTree) -> dict[str, str]:
     """What the workers' gradients must have in common."""
     named = by_name(grads, is_row_sparse).items()
     return {f"the gradient of params{k}": f"{jnp.result_type(g)} {_kind(g)}" for k, g in named}
 
 
-def most_entries(trees: Sequence[Any]) -> list[int]:
+def most_entries(trees: Sequence[PyTree]) -> list[int]:
     """For each gradient, the most entries that it has in any tree."""
     by_leaf = zip(*(jax.tree.leaves(tree, is_row_sparse) for tree in trees), strict=True)
     return [

@@ -1,7 +1,7 @@
 """What a trainer checks of a function and a batch before it runs them, and what that starts."""
 
 import functools
-from collections.abc import Collection, Hashable
+from collections.abc import Callable, Collection, Hashable
 from typing import Any
 
 import jax
@@ -57,7 +57,9 @@ class Inspector:
             self._known.put(*_signature(None, learnt, batch), checked._replace(is_recorded=True))
         return learnt, blanks
 
-    def before_call(self, fn: Any, state: TrainState, given: PyTree, batch: PyTree) -> None:
+    def before_call(
+        self, fn: Callable[..., Any] | None, state: TrainState, given: PyTree, batch: PyTree
+    ) -> None:
         """The same checks for a function that `Trainer.apply` runs."""
         if checked := self._checked(jax.tree_util.Partial(fn), state, batch):
             self._check_values(checked, state, given, batch)
@@ -69,14 +71,16 @@ class Inspector:
             return state
         return self._with_tables(state, checked)[0]
 
-    def _checked(self, fn: Any, state: TrainState, batch: PyTree) -> Checked | None:
+    def _checked(
+        self, fn: Callable[..., Any] | None, state: TrainState, batch: PyTree
+    ) -> Checked | None:
         """What tracing `fn` shows, or with None the loss. None if there is nothing to check."""
         if not state.vocabularies and not any(map(is_float, jax.tree.leaves(batch))):
             return None
         trace = functools.partial(self._traced, fn, state, batch)
         return self._known.get(*_signature(fn, state, batch), trace, None)
 
-    def _traced(self, fn: Any, state: TrainState, batch: Any) -> Checked:
+    def _traced(self, fn: Callable[..., Any] | None, state: TrainState, batch: PyTree) -> Checked:
         table, progress = state.table, state.progress
         own, batch = state.vocabularies or Vocabularies([], []), types_of(batch)
         counts, columns = own.count_in(batch) if fn is None else [], own.columns_in(batch)
@@ -142,7 +146,9 @@ class Inspector:
         return constrained(with_found_rows(vocabularies, columns, mesh), replicated(mesh))
 
 
-def _signature(fn: Any, state: TrainState, batch: PyTree) -> tuple[Hashable, Hashable]:
+def _signature(
+    fn: Callable[..., Any] | None, state: TrainState, batch: PyTree
+) -> tuple[Hashable, Hashable]:
     """All that a check of `fn` depends on: the structures, and then the arrays' types."""
     leaves, structure = flatten(batch)
     kind: Any = structure, state.skeleton, jax.tree.structure(fn), state.keyed
@@ -153,7 +159,7 @@ def _signature(fn: Any, state: TrainState, batch: PyTree) -> tuple[Hashable, Has
     return kind, tuple([(leaf.shape, leaf.dtype) for leaf in leaves])
 
 
-def _started(state: TrainState, types: Any) -> set[str]:
+def _started(state: TrainState, types: PyTree) -> set[str]:
     """The labels of the arrays that this state's steps have treated as tables."""
     records = state.vocabularies.records if state.vocabularies else ()
     recorded = {label for record in records for label in record.tables}
@@ -184,5 +190,5 @@ def _known_rows(
     )
 
 
-def _state_tables(model_state: Any, tables: Collection[str]) -> list[Any]:
+def _state_tables(model_state: PyTree, tables: Collection[str]) -> list[Any]:
     return [x for label, x in keys.labelled(None, model_state).items() if label in tables]

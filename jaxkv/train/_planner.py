@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import optax
+from jax.sharding import Mesh
 
 from jaxkv.core import KVStoreError, PyTree, by_name, is_function, types_of
 from jaxkv.distributed import meshes, split, type_signature
@@ -59,7 +60,9 @@ class Planner:
         self._gradients: dict[Hashable, dict[str, Any]] = {}
         self._folder: Any = lambda: None  # Only states keep it, and with it the folder's lock.
 
-    def first_state(self, params: Any, small: dict[str, Any], succession: Succession) -> TrainState:
+    def first_state(
+        self, params: PyTree, small: dict[str, PyTree], succession: Succession
+    ) -> TrainState:
         """The state for `init`. `params` may be a function that makes them, or a `Table`."""
         skeleton, types, source = self._described(params)
         store, is_made, awaits = self.store, is_function(params), bool(self.offload)
@@ -78,7 +81,7 @@ class Planner:
         # Until the copies are done, they may still be reading the caller's host arrays.
         return jax.block_until_ready(state.replace(awaits_gradient=awaits, succession=succession))  # type: ignore[no-any-return]
 
-    def template(self, params: Any, small: dict[str, Any]) -> TrainState:
+    def template(self, params: PyTree, small: dict[str, PyTree]) -> TrainState:
         """`first_state` with abstract arrays, for tables that are on the mesh or offloaded."""
         skeleton, types, _ = self._described(params)
         if self.offload:
@@ -152,7 +155,9 @@ class Planner:
             self._folder = weakref.ref(folder)
         return Host(folder)
 
-    def _placed(self, small: dict[str, Any], place: Any) -> dict[str, Any]:
+    def _placed(
+        self, small: dict[str, PyTree], place: Callable[[PyTree, Mesh], PyTree]
+    ) -> dict[str, PyTree]:
         """Puts the small values on the mesh, but offloaded tables' vocabularies on the host."""
         own = (
             place(small["vocabularies"], host_mesh() if self.offload else self._mesh)
@@ -161,7 +166,7 @@ class Planner:
         )
         return place(small | {"vocabularies": None}, self._mesh) | {"vocabularies": own}  # type: ignore[no-any-return]
 
-    def _described(self, params: Any) -> tuple[Skeleton, Any, Any]:
+    def _described(self, params: PyTree) -> tuple[Skeleton, PyTree, Any]:
         skeleton, types, source = _described(params)
         names = list(by_name(types))
         if unknown := [name for name in self.reducer.uncompressed if name not in names]:
@@ -171,7 +176,12 @@ class Planner:
         return skeleton, types, source
 
     def _first(
-        self, table: Table, store: Any, skeleton: Skeleton, small: dict[str, Any], place: Any
+        self,
+        table: Table,
+        store: Any,
+        skeleton: Skeleton,
+        small: dict[str, PyTree],
+        place: Callable[[PyTree, Mesh], PyTree],
     ) -> TrainState:
         """`place(tree, mesh)` puts the `small` values on the devices, or says where they go."""
         residuals: Any = None if self.reducer.compression is None else {}
@@ -193,7 +203,7 @@ class Planner:
         types = jax.eval_shape(self.reducer.with_residuals, held, grads)
         return jax.tree.map(lambda like: like.update(sharding=split(self._mesh)), types)
 
-    def _mesh_table(self, types: Any, source: Any, is_made: bool) -> tuple[Table, Any]:
+    def _mesh_table(self, types: PyTree, source: Any, is_made: bool) -> tuple[Table, Any]:
         mesh, run, store = self._mesh, self.workers.run, self.store
         plan, state_plan = self.layouts.plan(types, self._policy)
         if is_made:
@@ -205,7 +215,7 @@ class Planner:
         opt_state = placement.make_opt_state(self._policy, params, state_plan, mesh, run)
         return MeshTable(params, opt_state, self._policy, mesh), store
 
-    def _remote_table(self, types: Any, source: Any, is_made: bool) -> Table:
+    def _remote_table(self, types: PyTree, source: Any, is_made: bool) -> Table:
         policy, group = settings_of(self.store).policy, self.workers.group
         assert isinstance(group, AsyncGroup)
         table = RemoteTable(group, types, policy)
@@ -214,7 +224,7 @@ class Planner:
         return table
 
 
-def _abstract_on(tree: Any, mesh: Any) -> Any:
+def _abstract_on(tree: PyTree, mesh: Any) -> PyTree:
     return jax.tree.map(lambda leaf: whole(leaf, mesh), tree)
 
 
@@ -225,7 +235,7 @@ def _check_optimizer(*policies: Policy) -> None:
         raise ValueError(f"This state's table runs {held}, not the trainer's {own}. {remedy}")
 
 
-def _described(params: Any) -> tuple[Skeleton, Any, Any]:
+def _described(params: PyTree) -> tuple[Skeleton, PyTree, Any]:
     """The skeleton, the arrays' types, and the arrays or what gives them."""
     if isinstance(params, Table):
         leaves, structure = jax.tree.flatten(params.types)

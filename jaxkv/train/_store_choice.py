@@ -1,7 +1,7 @@
 """Which store, workers and reducer a trainer's arguments call for."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +9,7 @@ import jax
 import optax
 from jax.sharding import Mesh
 
-from jaxkv.core import KVStoreError, check_choice, warn
+from jaxkv.core import KVStoreError, PyTree, check_choice, warn
 from jaxkv.distributed import Alone, SyncGroup, meshes
 from jaxkv.distributed.reducers import CustomStoreReducer, MeshReducer, StepReducer
 from jaxkv.store import KVStore, KVStoreBase, backend_for, create, settings_of, with_optimizer
@@ -26,7 +26,7 @@ def is_custom(store: KVStoreBase | None) -> bool:
 def choose_store(
     kvstore: Any,
     update_on_kvstore: bool | None,
-    devices: Any,
+    devices: Sequence[jax.Device] | None,
     optimizer: optax.GradientTransformation,
     is_sharded: bool,
 ) -> KVStoreBase | None:
@@ -76,7 +76,7 @@ def choose_store(
 
 
 def checked_offload(
-    offload: Any, kvstore: Any, update_on_kvstore: Any, is_sharded: bool, pack: Any
+    offload: Any, kvstore: Any, update_on_kvstore: bool | None, is_sharded: bool, pack: PyTree
 ) -> bool | Path:
     """Returns `offload` as a flag or a path. Refuses other options that place the tables."""
     if not isinstance(offload, bool | str | os.PathLike) or offload == "":
@@ -90,7 +90,7 @@ def checked_offload(
     return offload if isinstance(offload, bool) else Path(offload).expanduser().absolute()
 
 
-def choose_workers(store: KVStoreBase | None, devices: Any) -> Workers:
+def choose_workers(store: KVStoreBase | None, devices: Sequence[jax.Device] | None) -> Workers:
     """The job's workers, with the mesh of the devices that they have chosen for a step."""
     group = backend_for(settings_of(store)).group() if isinstance(store, KVStore) else Alone()
     listed = _listed(devices)
@@ -112,7 +112,7 @@ def choose_reducer(store: KVStoreBase | None, updates_weights: bool, mesh: Mesh)
     return MeshReducer(mesh=mesh)
 
 
-def _listed(devices: Any) -> list[Any]:
+def _listed(devices: Sequence[jax.Device] | None) -> list[jax.Device]:
     given = jax.local_devices() if devices is None else devices
     listed = list(given) if isinstance(given, Iterable) else []
     if (
@@ -127,7 +127,7 @@ def _listed(devices: Any) -> list[Any]:
     return listed
 
 
-def _on_every_worker(group: SyncGroup, listed: list[Any]) -> list[Any]:
+def _on_every_worker(group: SyncGroup, listed: list[jax.Device]) -> list[jax.Device]:
     """The devices that the workers chose, in the order of ranks."""
     everyones = jax.devices()
     local = jax.local_devices()

@@ -8,10 +8,12 @@ import jax
 import numpy as np
 import optax
 
+from jaxkv.autodiff import SparseOption
 from jaxkv.batches import explaining_gaps
 from jaxkv.core import (
     NON_NEGATIVE,
     POSITIVE,
+    AnyArray,
     KVStoreError,
     PathLike,
     PyTree,
@@ -89,12 +91,12 @@ class Trainer:
         kvstore: str | KVStoreBase | None = "device",
         update_on_kvstore: bool | None = None,
         devices: Sequence[jax.Device] | None = None,
-        shard: Any = False,
-        sparse: Any = "auto",
+        shard: PyTree = False,
+        sparse: SparseOption = "auto",
         has_aux: bool = False,
         *,
         loss_scale: DynamicLossScale | None = None,
-        pack: Any = None,
+        pack: PyTree = None,
         vocabularies: Mapping[Any, Vocabulary] | None = None,
         offload: bool | PathLike = False,
     ) -> None:
@@ -198,7 +200,7 @@ class Trainer:
         return knowing_stacks(lowered, state)
 
     @meshes.outside_explicit_mesh()
-    def step(self, state: TrainState, batch: PyTree) -> tuple[TrainState, dict[str, Any]]:
+    def step(self, state: TrainState, batch: PyTree) -> tuple[TrainState, dict[str, PyTree]]:
         """Takes one step, and consumes `state`.
 
         In one process it returns as soon as the step has been started. With other workers, servers
@@ -237,18 +239,20 @@ class Trainer:
     def fit(
         self,
         state: TrainState,
-        batches: Iterable[Any],
+        batches: Iterable[PyTree],
         *,
         steps: int | None = None,
         progress: bool = True,
-        evaluate: Callable[[TrainState], Any] | None = None,
+        evaluate: Callable[[TrainState], PyTree] | None = None,
         evaluate_every: int | None = None,
         checkpoint: PathLike | None = None,
         checkpoint_every: int | None = None,
         resume: bool = False,
         overwrite: bool = False,
-        callbacks: Iterable[fitting.Callback | Callable[[int, dict[str, Any]], Any]] = (),
-    ) -> tuple[TrainState, dict[str, Any]]:
+        callbacks: Iterable[
+            fitting.Callback | Callable[[int, dict[str, PyTree]], bool | None]
+        ] = (),
+    ) -> tuple[TrainState, dict[str, PyTree]]:
         """Takes a step on each batch, and consumes `state`.
 
         Ctrl-C ends it after the present step, saves if there is a checkpoint, and raises
@@ -290,7 +294,9 @@ class Trainer:
         return fitting.fit(stepper, state, batches, options)
 
     @meshes.outside_explicit_mesh()
-    def apply_gradients(self, state: TrainState, grads: PyTree, batch_size: Any = 1) -> TrainState:
+    def apply_gradients(
+        self, state: TrainState, grads: PyTree, batch_size: float | AnyArray = 1
+    ) -> TrainState:
         """Steps on gradients computed elsewhere, and consumes `state`.
 
         Args:
@@ -312,7 +318,9 @@ class Trainer:
             return self._runner.on_gradients(state, parts)
 
     @meshes.outside_explicit_mesh()
-    def apply(self, fn: Callable[[Any, Any], Any], state: TrainState, batch: PyTree) -> Any:
+    def apply(
+        self, fn: Callable[[PyTree, PyTree], PyTree], state: TrainState, batch: PyTree
+    ) -> PyTree:
         """Returns `fn(params, batch)`, compiled, reading only the rows that it looks up."""
         state = self._runner.checked(state)
         given = state.with_keys(batch, needs_all=False)
@@ -336,7 +344,7 @@ class Trainer:
         state: TrainState,
         quantize: str | None = None,
         *,
-        tables: Any = None,
+        tables: PyTree = None,
     ) -> None:
         """Writes the up-to-date weights, the vocabularies and the model state, for `jaxkv.load`.
 
@@ -387,7 +395,7 @@ class Trainer:
         """A first state with the stacks that `jaxkv.stacked` names, if the optimizer is of that."""
         return state.with_stacks(self._declared_stacks(state.types))
 
-    def _small(self, key: Any, model_state: PyTree) -> dict[str, Any]:
+    def _small(self, key: jax.Array | None, model_state: PyTree) -> dict[str, PyTree]:
         """The first values of all but the table."""
         _check_key(key)
         own = {"loss_scale": self._loss_scale, "vocabularies": self._vocabularies}
@@ -413,7 +421,7 @@ def _checked_vocabularies(given: Any, store: KVStoreBase | None) -> Vocabularies
     return Vocabularies.checked(given)
 
 
-def _checked_pack(pack: Any, store: KVStoreBase | None) -> Any:
+def _checked_pack(pack: PyTree, store: KVStoreBase | None) -> PyTree:
     if not is_custom(store):
         return pack
     if any(jax.tree.leaves(pack)):
@@ -421,7 +429,7 @@ def _checked_pack(pack: Any, store: KVStoreBase | None) -> Any:
     return False
 
 
-def _check_key(key: Any) -> None:
+def _check_key(key: jax.Array | None) -> None:
     if key is None:
         return
     try:

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax.sharding import Mesh
+from jax.typing import ArrayLike
 
 from jaxkv.core import PyTree, is_function, map_nodes
 from jaxkv.core.tracing import ProgramCache
@@ -45,39 +46,43 @@ class Workers(abc.ABC):
         """The requests to stop for a new `fit`. Each thread's `fit` has its own."""
         return Requests(self.lockstep)
 
-    def start(self, settings: Mapping[str, Any], params: Any, small: Any) -> tuple[Any, Any]:
+    def start(
+        self, settings: Mapping[str, object], params: PyTree, small: PyTree
+    ) -> tuple[PyTree, PyTree]:
         """Agrees on the parameters, or their function, and on a state's other first values."""
         return params, small
 
-    def agreed(self, call: str, name: str, tree: Any) -> Any:
+    def agreed(self, call: str, name: str, tree: PyTree) -> PyTree:
         """The arrays that all workers go on with: in lockstep, those of rank 0."""
         return tree
 
     def agree_on(self, call: str, signature: Mapping[str, str]) -> None:
         """Refuses a call that must be the same on all workers, and is not."""
 
-    def place(self, batch: Any, call: str, step: jax.Array) -> Any:
+    def place(self, batch: PyTree, call: str, step: jax.Array) -> PyTree:
         """This worker's batch, as a program takes it. `call` may name the `last` or `next` step."""
         return place_batch(batch, self.mesh)
 
-    def abstract(self, batch: Any) -> Any:
+    def abstract(self, batch: PyTree) -> PyTree:
         """The shapes and shardings of what `place` gives. The batch may be abstract."""
         return abstract_batch(batch, self.mesh)
 
-    def trace(self, jitted: Any, *arguments: Any) -> tuple[Any, jax.stages.Lowered]:
+    def trace(
+        self, jitted: Any, *arguments: PyTree
+    ) -> tuple[jax.stages.Traced, jax.stages.Lowered]:
         """The program that `run` would run, traced and lowered."""
         traced = jitted.trace(*arguments)
         return traced, traced.lower()
 
-    def capacities(self, trees: list[Any], divisor: Any, step: jax.Array) -> list[int]:
+    def capacities(self, trees: list[PyTree], divisor: ArrayLike, step: jax.Array) -> list[int]:
         """For each given gradient, the most entries that any device has."""
         return most_entries(trees)
 
     @abc.abstractmethod
-    def run(self, jitted: Any, *arguments: Any) -> Any:
+    def run(self, jitted: Any, *arguments: PyTree) -> PyTree:
         """Runs a program that may hold collectives."""
 
-    def local(self, tree: Any) -> Any:
+    def local(self, tree: PyTree) -> PyTree:
         """A program's outputs, as arrays of this process."""
         return tree
 
@@ -93,7 +98,9 @@ class Independent(Workers):
         self._shares_threads = mesh.size > 1 and mesh.devices.flat[0].platform == "cpu"
         self._in_flight: collections.deque[jax.Array] = collections.deque()
 
-    def start(self, settings: Mapping[str, Any], params: Any, small: Any) -> tuple[Any, Any]:
+    def start(
+        self, settings: Mapping[str, object], params: PyTree, small: PyTree
+    ) -> tuple[PyTree, PyTree]:
         if self.group.size == 1:
             return params, small
         runs = self.group.together("init", small["run"].tolist)
@@ -105,7 +112,7 @@ class Independent(Workers):
         if self._shares_threads:
             self._in_flight.append(result)
 
-    def run(self, jitted: Any, *arguments: Any) -> Any:
+    def run(self, jitted: Any, *arguments: PyTree) -> PyTree:
         while len(self._in_flight) >= _CPU_STEPS_IN_FLIGHT:
             try:
                 self._in_flight.popleft().block_until_ready()
@@ -126,7 +133,9 @@ class Lockstep(Workers):
         self._programs: ProgramCache[tuple[jax.stages.Compiled, Any]] = ProgramCache()
         self._compared: set[Any] = set()
 
-    def start(self, settings: Mapping[str, Any], params: Any, small: Any) -> tuple[Any, Any]:
+    def start(
+        self, settings: Mapping[str, object], params: PyTree, small: PyTree
+    ) -> tuple[PyTree, PyTree]:
         is_made = is_function(params)
         self.agree_on("init", setting_signature({**settings, "params as a function": is_made}))
         if is_made and len({*self.group.rendezvous("init", {}, _digest(params)).values()}) > 1:
@@ -140,32 +149,34 @@ class Lockstep(Workers):
         self._requests = Requests(self.group)
         return self._requests
 
-    def agreed(self, call: str, name: str, tree: Any) -> Any:
+    def agreed(self, call: str, name: str, tree: PyTree) -> PyTree:
         return from_rank_0(self.group, call, name, tree)
 
     def agree_on(self, call: str, signature: Mapping[str, str]) -> None:
         self.group.rendezvous(call, signature)
 
-    def place(self, batch: Any, call: str, step: jax.Array) -> Any:
+    def place(self, batch: PyTree, call: str, step: jax.Array) -> PyTree:
         call = call.format(last=int(step), next=int(step) + 1)
         notes = self.group.rendezvous(call, batch_signature(batch), self._requests.note())
         self._requests.hear(notes.values())
         return join_parts(batch, self.mesh)
 
-    def abstract(self, batch: Any) -> Any:
+    def abstract(self, batch: PyTree) -> PyTree:
         return abstract_batch(batch, self.mesh, self.group.size)
 
-    def capacities(self, trees: list[Any], divisor: Any, step: jax.Array) -> list[int]:
+    def capacities(self, trees: list[PyTree], divisor: ArrayLike, step: jax.Array) -> list[int]:
         signature = {"batch_size": str(divisor), **gradient_signature(trees[0])}
         call = f"step {int(step) + 1} (apply_gradients)"
         notes = self.group.rendezvous(call, signature, json.dumps(most_entries(trees)).encode())
         return list(map(max, *map(json.loads, notes.values())))
 
-    def trace(self, jitted: Any, *arguments: Any) -> tuple[Any, jax.stages.Lowered]:
+    def trace(
+        self, jitted: Any, *arguments: PyTree
+    ) -> tuple[jax.stages.Traced, jax.stages.Lowered]:
         with without_kernels():  # One worker may have no compiler, and all must run alike.
             return super().trace(jitted, *arguments)
 
-    def run(self, jitted: Any, *arguments: Any) -> Any:
+    def run(self, jitted: Any, *arguments: PyTree) -> PyTree:
         leaves, structure = jax.tree.flatten(arguments)
         types = tuple((leaf.shape, leaf.dtype) for leaf in leaves)
         kind, programs = (weakref.ref(jitted), structure), self._programs
@@ -191,11 +202,11 @@ class Lockstep(Workers):
             self._compared.add(key)
         return compiled
 
-    def local(self, tree: Any) -> Any:
+    def local(self, tree: PyTree) -> PyTree:
         return map_nodes(jax.Array, lambda array: array.addressable_data(0), tree)
 
 
-def _digest(make: Callable[[], Any]) -> bytes:
+def _digest(make: Callable[[], PyTree]) -> bytes:
     """A digest of the program of `make`. Workers with equal ones make equal parameters."""
     with xla_only():
         traced = jax.jit(lambda: Skeleton.strip(make())[1]).trace()

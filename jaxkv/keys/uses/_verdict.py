@@ -313,7 +313,7 @@ class _Verdict:
                 )
 
     def _moves(self) -> Iterator[Doubt]:
-        """Yields a `Doubt` for work that moves rows, if the result is combined with another array."""
+        """Yields a `Doubt` for work that moves rows and then combines them with another array."""
         what = "moves or mixes rows, which then meet a table or another array"
         yield from (
             Doubt(x.where, what)

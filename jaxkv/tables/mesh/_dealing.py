@@ -1,12 +1,13 @@
 """Giving each device its share of a lookup's ids, so that they stay where the batch put them."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.typing import ArrayLike
 
 from jaxkv.distributed import constrained, replicated
 from jaxkv.sparse import LookupEntries
@@ -26,7 +27,7 @@ class Deal(NamedTuple):
         even = (axis for axis, size in enumerate(shape) if size % devices == 0)
         return cls(ids.shape, next(even, shape.index(max(shape))), devices)
 
-    def dealt(self, array: jax.Array, filler: Any) -> jax.Array:
+    def dealt(self, array: jax.Array, filler: ArrayLike) -> jax.Array:
         """Moves the split axis to the front, and pads it with `filler` to divide evenly."""
         array = jnp.moveaxis(array if self.shape else array[None], self.axis, 0)
         gaps = [(0, -len(array) % self.devices, 0)] + [(0, 0, 0)] * (array.ndim - 1)

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxkv.core import flatten, sum_dtype, widen
+from jaxkv.core import PyTree, Shape, flatten, sum_dtype, widen
 from jaxkv.sparse import OWNERS, LookupEntries, RowSparse, add_rows, from_merged, per_row, take_rows
 from jaxkv.tables import RowLayout
 
@@ -32,7 +32,7 @@ def pull(ids: ByName, layouts: RowLayouts, read: Callable[[ByName], ByName]) -> 
     sizes = {name: capacity(len(own), layouts[name]) for name, own in ids.items()}
     needed = jnp.max(jnp.stack([-(-routes[name].fullest // sizes[name]) for name in ids]))
 
-    def one_round(turn: Any) -> tuple[jax.Array, ByName, ByName]:
+    def one_round(turn: jax.Array | int) -> tuple[jax.Array, ByName, ByName]:
         """How many rounds any device needs, the rows, and which of them this round has."""
         places = {k: routes[k].places(layouts[k], sizes[k], turn) for k in ids}
         buckets = {k: routes[k].buckets(layouts[k], sizes[k], places[k]) for k in ids}
@@ -42,7 +42,7 @@ def pull(ids: ByName, layouts: RowLayouts, read: Callable[[ByName], ByName]) -> 
         rows = {name: take_rows(lax.collapse(found[name], 0, 2), places[name]) for name in ids}
         return jnp.max(rounds), rows, {name: places[name] < asked[name].size for name in ids}
 
-    def go_on(carry: tuple[Any, Any, ByName]) -> tuple[Any, Any, ByName]:
+    def go_on(carry: tuple[jax.Array, jax.Array, ByName]) -> tuple[jax.Array, jax.Array, ByName]:
         turn, _, rows = carry
         rounds, new, is_new = one_round(turn)
         rows = {k: jnp.where(per_row(is_new[k], new[k]), new[k], rows[k]) for k in ids}
@@ -67,7 +67,7 @@ def push(
         size = capacity(len(ids), layout, room)
         places, shape = way.places(layout, size), (layout.num_shards, size)
 
-        def summed(values: Any, places: Any = places, shape: Any = shape) -> jax.Array:
+        def summed(values: Any, places: jax.Array = places, shape: Shape = shape) -> jax.Array:
             zeros = jnp.zeros((math.prod(shape), *values.shape[1:]), sum_dtype(values.dtype))
             return add_rows(zeros, places, widen(values)).reshape(*shape, *values.shape[1:])
 
@@ -100,7 +100,7 @@ def _to_all(number: jax.Array) -> jax.Array:
     return lax.broadcast(number, [lax.axis_size(OWNERS)])
 
 
-def _swapped(tree: Any) -> Any:
+def _swapped(tree: PyTree) -> PyTree:
     """An all-to-all of arrays whose first axis is the devices. Types of one size go together."""
     arrays, structure = flatten(tree)
     results = list(arrays)

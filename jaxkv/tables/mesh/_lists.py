@@ -6,16 +6,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxkv.core import PyTree
 from jaxkv.optim.step import Pending
 
 from ._shards import ListLengths, is_shards
 
 
-def has_lists(tree: Any) -> bool:
+def has_lists(tree: PyTree) -> bool:
     return any(isinstance(node, ListLengths) for node in jax.tree.leaves(tree, is_shards))
 
 
-def relisted_since(before: Any, tree: Any) -> Any:
+def relisted_since(before: PyTree, tree: PyTree) -> PyTree:
     """Rebuilds the lists of touched rows in `tree`, wherever `before` had one for each shard.
 
     This reads the count of every row.
@@ -35,7 +36,7 @@ def relisted_since(before: Any, tree: Any) -> Any:
     return jax.tree.map(relist, before, tree, is_leaf=lambda x: _is_pending(x) or is_shards(x))
 
 
-def _is_pending(node: Any) -> bool:
+def _is_pending(node: object) -> bool:
     return isinstance(node, Pending)
 
 

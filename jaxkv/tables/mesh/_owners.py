@@ -9,9 +9,11 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import Mesh
 
+from jaxkv.core import PyTree
 from jaxkv.distributed import on_each_device, replicated, split
-from jaxkv.sparse import OWNERS, LookupEntries, RowSparse, is_row_sparse, parts_of
+from jaxkv.sparse import OWNERS, Gradient, LookupEntries, RowSparse, is_row_sparse, parts_of
 from jaxkv.tables import Policy
+from jaxkv.tables._layout import RowLayout
 
 from . import _exchange
 from ._dealing import Deal, flattened
@@ -21,7 +23,7 @@ Step = Callable[[Any, Mapping[str, Any], Any, Any], Any]
 """Takes opened arrays, gradients, whether they are finite, and `row_ids`. Gives the next arrays."""
 
 
-def suit(policy: Policy, params: Any, grads: Mapping[str, Any]) -> bool:
+def suit(policy: Policy, params: PyTree, grads: Mapping[str, Any]) -> bool:
     """Whether a step should run on the rows' owners.
 
     It should if a split table has a sparse gradient, and the optimizer gives the same result there.
@@ -37,8 +39,13 @@ def suit(policy: Policy, params: Any, grads: Mapping[str, Any]) -> bool:
 
 
 def push(
-    step: Step, arrays: Any, grads: Mapping[str, Any], finite: Any, mesh: Mesh, room: int | None
-) -> tuple[Any, jax.Array] | None:
+    step: Step,
+    arrays: PyTree,
+    grads: Mapping[str, Any],
+    finite: jax.Array | bool,
+    mesh: Mesh,
+    room: int | None,
+) -> tuple[PyTree, jax.Array] | None:
     """Takes a step on the owners. Returns the next arrays, and whether the step was taken.
 
     It is not taken if some ids do not fit in their buckets. The result is None if JAX refuses the
@@ -53,7 +60,12 @@ def push(
         entries = {k: _flat(parts, grads[k].shape[1:]) for k, parts in sent.items()}
         return _exchange.push(entries, layouts, room)
 
-    def on_each_owner(arrays: Any, own: Any, shared: Any, finite: Any) -> Any:
+    def on_each_owner(
+        arrays: PyTree,
+        own: dict[str, Gradient],
+        shared: dict[str, Gradient],
+        finite: jax.Array | bool,
+    ) -> PyTree:
         owner = lax.axis_index(OWNERS)
         row_ids = {name: functools.partial(x.ids_on, owner) for name, x in layouts.items()}
         return closed(arrays, step(opened(arrays), own | shared, finite, row_ids))
@@ -68,7 +80,7 @@ def push(
         return None
 
 
-def room_needed(params: Any, grads: Mapping[str, Any], mesh: Mesh) -> jax.Array | None:
+def room_needed(params: PyTree, grads: Mapping[str, Any], mesh: Mesh) -> jax.Array | None:
     """The least room for a `push`. None if the gradients' shapes show that any will do."""
     layouts = layouts_of(params)
     ids = {k: [part.ids for part in own] for k, own in _dealt(grads, layouts, mesh).items()}
@@ -82,11 +94,13 @@ def room_needed(params: Any, grads: Mapping[str, Any], mesh: Mesh) -> jax.Array 
     return on_each_device(count, mesh, split(mesh).spec, replicated(mesh).spec)(ids)  # type: ignore[no-any-return]
 
 
-def _for_owners(grads: Mapping[str, Any], layouts: Mapping[str, Any]) -> dict[str, RowSparse]:
+def _for_owners(grads: Mapping[str, Any], layouts: Mapping[str, RowLayout]) -> dict[str, RowSparse]:
     return {name: grad for name, grad in grads.items() if name in layouts and is_row_sparse(grad)}
 
 
-def _dealt(grads: Mapping[str, Any], layouts: Any, mesh: Mesh) -> dict[str, list[LookupEntries]]:
+def _dealt(
+    grads: Mapping[str, Any], layouts: Mapping[str, RowLayout], mesh: Mesh
+) -> dict[str, list[LookupEntries]]:
     def dealt(part: LookupEntries) -> LookupEntries:
         deal = Deal.of(part.ids, mesh.size)
         counts = None if part.counts is None else deal.dealt(part.counts, 0)

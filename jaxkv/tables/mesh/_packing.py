@@ -11,6 +11,7 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxkv.core.tracing import Equation, jaxprs
@@ -76,7 +77,7 @@ class Packed(WritableView):
         return (len(self.lines) // self.packing.slots.shard_rows * size, *row)
 
     @property
-    def dtype(self) -> Any:  # type: ignore[override]
+    def dtype(self) -> np.dtype:  # type: ignore[override]
         return self.lines.dtype
 
     def like(self, value: Any) -> Any:

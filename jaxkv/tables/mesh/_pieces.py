@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxkv.distributed.streams import Box, Buffer, DeviceStream, Holding, boxes
@@ -20,7 +21,7 @@ class ShardStream(DeviceStream):
         super().__init__(stored, shape)
         self._layout, self._packing = layout, packing
 
-    def holdings(self, device: Any, stored: Box) -> list[Holding]:
+    def holdings(self, device: jax.Device | None, stored: Box) -> list[Holding]:
         size = max(self.stored.shape[0] // self._layout.num_shards, 1)
         rest = boxes.whole(self.shape[1:])
         return [

@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 from jax.sharding import Mesh
 
-from jaxkv.core import by_name, flatten
+from jaxkv.core import PyTree, by_name, flatten
 from jaxkv.core.rowwise import Piecewise, fill_in_chunks, in_pieces
 from jaxkv.core.tracing import is_tracing
 from jaxkv.distributed import constrained, meshes, on_each_device, replicated, split
@@ -22,7 +22,7 @@ from ._packing import Packing
 from ._shards import Shards, closed, is_shards, opened, shardings_of
 
 
-def place_params(params: Any, plan: Any, mesh: Mesh) -> Any:
+def place_params(params: PyTree, plan: PyTree, mesh: Mesh) -> PyTree:
     """Copies parameters to the devices. Tables go through the host, and arrive shard by shard."""
 
     def place(like: Any, leaf: Any) -> Any:
@@ -38,7 +38,7 @@ def place_params(params: Any, plan: Any, mesh: Mesh) -> Any:
     return jax.tree.map(place, plan, params, is_leaf=is_shards)
 
 
-def make_params(make: Callable[[], Any], plan: Any, mesh: Mesh, run: Run) -> Any:
+def make_params(make: Callable[[], PyTree], plan: PyTree, mesh: Mesh, run: Run) -> PyTree:
     """Runs `make` so that each device makes only its own part of a table, wherever it can."""
     leaves, structure = flatten(plan, is_shards)
 
@@ -60,24 +60,24 @@ def make_params(make: Callable[[], Any], plan: Any, mesh: Mesh, run: Run) -> Any
     return run(jax.jit(make_parts, out_shardings=shardings_of(plan, mesh)))
 
 
-def make_opt_state(policy: Policy, params: Any, plan: Any, mesh: Mesh, run: Run) -> Any:
+def make_opt_state(policy: Policy, params: PyTree, plan: PyTree, mesh: Mesh, run: Run) -> PyTree:
     """Initialises an optimizer for the stored parameters."""
 
-    def init_opt_state(params: Any) -> Any:
+    def init_opt_state(params: PyTree) -> PyTree:
         state = call_on_stored(lambda x: meshes.fresh_copies(policy.init(x)), opened(params))
         return closed(plan, state)
 
     return run(jax.jit(init_opt_state, out_shardings=shardings_of(plan, mesh)), params)
 
 
-def moved(tree: Any, plan: Any, mesh: Mesh, run: Run) -> Any:
+def moved(tree: PyTree, plan: PyTree, mesh: Mesh, run: Run) -> PyTree:
     """`tree` laid out as in `plan`, from device to device. What is so already stays untouched."""
     (old, _), (new, structure) = flatten(tree, is_shards), flatten(plan, is_shards)
     differs = [flatten(a)[1] != flatten(b)[1] for a, b in zip(old, new, strict=True)]
     if not any(differs):
         return tree
 
-    def some(leaves: list[Any]) -> Any:
+    def some(leaves: list[Any]) -> PyTree:
         return structure.unflatten(
             x if flag else None for x, flag in zip(leaves, differs, strict=True)
         )
@@ -87,7 +87,7 @@ def moved(tree: Any, plan: Any, mesh: Mesh, run: Run) -> Any:
             return like.from_ids(shards.by_id())
         return constrained(shards, replicated(mesh)).by_id()
 
-    def move(before: Any) -> Any:
+    def move(before: PyTree) -> PyTree:
         return relisted_since(before, jax.tree.map(move_one, before, some(new), is_leaf=is_shards))
 
     after = run(jax.jit(move, out_shardings=shardings_of(some(new), mesh)), some(old))

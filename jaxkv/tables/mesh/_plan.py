@@ -14,6 +14,8 @@ from jax.sharding import Mesh
 
 from jaxkv.core import (
     LARGE_TABLE,
+    PyTree,
+    Shaped,
     by_name,
     is_table_like,
     is_trainable,
@@ -36,10 +38,10 @@ class Layouts:
     """A trainer's `shard` and `pack`. True, and None for `pack`, mean "if it is a table"."""
 
     mesh: Mesh
-    shard: Any = False
-    pack: Any = None
+    shard: PyTree = False
+    pack: PyTree = None
 
-    def plan(self, types: Any, policy: Policy) -> tuple[Any, Any]:
+    def plan(self, types: PyTree, policy: Policy) -> tuple[PyTree, PyTree]:
         """The plans of the parameters and of the optimizer's state, before any gradient is seen."""
         mesh = self.mesh
         if self.pack is None:
@@ -48,7 +50,9 @@ class Layouts:
         else:
             pack = picked("pack", self.pack, types)
 
-        def plan(name: str, like: Any, shards: bool, packs: bool) -> Any:
+        def plan(
+            name: str, like: jax.ShapeDtypeStruct, shards: bool, packs: bool
+        ) -> Shards | jax.ShapeDtypeStruct:
             if not (like.ndim and like.size and is_trainable(like)):
                 return whole(like, mesh)
             is_split = shards and mesh.size > 1
@@ -57,12 +61,12 @@ class Layouts:
         params = map_with_name(plan, types, picked("shard", self.shard, types), pack)
         return params, _plan_state(policy, params, mesh)
 
-    def are_open(self, params: Any) -> bool:
+    def are_open(self, params: PyTree) -> bool:
         """Whether the layout of some parameter would change if its gradient proved to be dense."""
         chosen = [leaf for leaf in jax.tree.leaves(params, is_shards) if is_shards(leaf)]
         return any(self._forms(leaf) != (leaf.is_split, bool(leaf.packing)) for leaf in chosen)
 
-    def corrected(self, tree: Any, dense: Collection[str]) -> Any:
+    def corrected(self, tree: PyTree, dense: Collection[str]) -> PyTree:
         """The plan for `tree`, once the parameters named have shown a dense gradient."""
 
         def correct(shards: Shards) -> Any:
@@ -83,12 +87,12 @@ class Layouts:
         return shards.is_split and self.shard is not True, bool(shards.packing) and is_asked
 
 
-def whole(like: Any, mesh: Mesh) -> jax.ShapeDtypeStruct:
+def whole(like: Shaped, mesh: Mesh) -> jax.ShapeDtypeStruct:
     """An abstract array of which every device has a copy."""
     return jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=replicated(mesh))
 
 
-def kept_alike(mesh: Mesh, old: Any, like: jax.ShapeDtypeStruct) -> Any:
+def kept_alike(mesh: Mesh, old: Any, like: jax.ShapeDtypeStruct) -> Shards | jax.ShapeDtypeStruct:
     """The plan of an array of another type, which is split and packed if `old` is."""
     if not is_shards(old):
         return whole(like, mesh)
@@ -106,12 +110,12 @@ def _warn_if_large(shards: Shards) -> None:
         )
 
 
-def _gains_by_packing(like: Any) -> bool:
+def _gains_by_packing(like: jax.ShapeDtypeStruct) -> bool:
     is_in_lines = like.ndim == 2 and like.shape[1] % LINE == 0
     return like.ndim > 1 and not is_in_lines and bool(jnp.issubdtype(like.dtype, jnp.floating))
 
 
-def _plan_state(policy: Policy, params: Any, mesh: Mesh) -> Any:
+def _plan_state(policy: Policy, params: PyTree, mesh: Mesh) -> PyTree:
     """The state of a table is split as the table is, and packed if it has the table's shape."""
     layouts, tables = layouts_of(params), by_name(params, is_shards)
     spec = policy.spec(table_types(params), layouts)

@@ -1,7 +1,7 @@
 """An array whose rows are split over the devices of a mesh, or packed into lines, or both."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
 import jax
@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
-from jaxkv.core import map_nodes
+from jaxkv.core import PyTree, Shaped, map_nodes
 from jaxkv.distributed import replicated, split
 from jaxkv.distributed.streams import ArrayStream, Box, DeviceStream, HostStream, to_host
 from jaxkv.tables import RowLayout
@@ -36,7 +36,7 @@ class Shards(ArrayStream):
     packing: Packing | None = dataclasses.field(default=None, metadata={"static": True})
 
     @classmethod
-    def planned(cls, like: Any, table: str, mesh: Mesh, is_split: bool, is_packed: bool) -> Any:
+    def planned(cls, like: Shaped, table: str, mesh: Mesh, is_split: bool, is_packed: bool) -> Any:
         """The abstract form of an array. It is plain if it is neither split nor packed."""
         layout = RowLayout(like.shape[0], mesh.size if is_split else 1)
         packing = Packing((layout.shard_rows, *like.shape[1:])) if is_packed else None
@@ -53,7 +53,7 @@ class Shards(ArrayStream):
         return (self.layout.num_rows, *like[1:])
 
     @property
-    def dtype(self) -> Any:  # type: ignore[override]
+    def dtype(self) -> np.dtype:  # type: ignore[override]
         return self.stored.dtype
 
     @property
@@ -72,11 +72,11 @@ class Shards(ArrayStream):
         array = in_form(self.packing, array)
         return self.storing(array.lines if self.packing else array)
 
-    def by_place(self) -> Any:
+    def by_place(self) -> jax.Array:
         """`opened`, but never packed."""
         return in_form(None, self.opened())
 
-    def by_id(self) -> Any:
+    def by_id(self) -> jax.Array:
         """The array that a plain run would have."""
         return self.layout.from_stored(self.by_place())
 
@@ -121,13 +121,13 @@ class ListLengths(Shards):
     def shape(self) -> tuple[int, ...]:  # type: ignore[override]
         return ()
 
-    def opened(self) -> Any:
+    def opened(self) -> jax.Array:
         return self.stored[0] if len(self.stored) == 1 else self.stored
 
     def closed(self, array: Any) -> Self:
         return self.storing(jnp.broadcast_to(array, self.stored.shape))
 
-    def by_id(self) -> Any:
+    def by_id(self) -> jax.Array:
         return self.stored.sum(dtype=self.dtype)
 
     def from_ids(self, array: Any) -> Self:
@@ -142,7 +142,7 @@ class ListLengths(Shards):
         return HostStream(to_host(self.stored).sum(dtype=self.dtype))
 
 
-def is_shards(node: Any) -> bool:
+def is_shards(node: object) -> bool:
     """An `is_leaf` that keeps tree functions out of `Shards`."""
     return isinstance(node, Shards)
 
@@ -151,17 +151,17 @@ def is_split(node: Any) -> bool:
     return is_shards(node) and node.is_split
 
 
-def map_shards(function: Any, tree: Any) -> Any:
+def map_shards(function: Callable[[Shards], Any], tree: PyTree) -> PyTree:
     """Applies `function` to the `Shards` in a tree, and leaves all else."""
     return map_nodes(Shards, function, tree)
 
 
-def opened(tree: Any) -> Any:
+def opened(tree: PyTree) -> PyTree:
     """The tree with each `Shards` opened."""
     return map_shards(lambda shards: shards.opened(), tree)
 
 
-def closed(like: Any, tree: Any) -> Any:
+def closed(like: PyTree, tree: PyTree) -> PyTree:
     """The inverse of `opened`, for a tree of other contents."""
 
     def close(old: Any, new: Any) -> Any:
@@ -170,12 +170,12 @@ def closed(like: Any, tree: Any) -> Any:
     return jax.tree.map(close, like, tree, is_leaf=is_shards)
 
 
-def table_types(tree: Any) -> Any:
+def table_types(tree: PyTree) -> PyTree:
     """The shapes and dtypes of a tree's arrays, with a `Shards` as the table that it is."""
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), tree, is_leaf=is_shards)
 
 
-def shardings_of(tree: Any, mesh: Mesh) -> Any:
+def shardings_of(tree: PyTree, mesh: Mesh) -> PyTree:
     """The sharding that each array of a tree should have."""
 
     def sharding(node: Any) -> NamedSharding | Shards:
@@ -185,11 +185,11 @@ def shardings_of(tree: Any, mesh: Mesh) -> Any:
     return jax.tree.map(sharding, tree, is_leaf=is_shards)
 
 
-def specs_of(tree: Any, mesh: Mesh) -> Any:
+def specs_of(tree: PyTree, mesh: Mesh) -> PyTree:
     """The same for `shard_map`."""
     return jax.tree.map(lambda sharding: sharding.spec, shardings_of(tree, mesh))
 
 
-def layouts_of(params: Any) -> dict[str, RowLayout]:
+def layouts_of(params: PyTree) -> dict[str, RowLayout]:
     """The layout of each split parameter, by name."""
     return {x.table: x.layout for x in jax.tree.leaves(params, is_shards) if is_split(x)}

@@ -9,13 +9,14 @@ from typing import Any, Self
 import jax
 from jax.sharding import Mesh
 
-from jaxkv.core import LARGE_TABLE, PyTree, Shape, flatten, warn
+from jaxkv.core import LARGE_TABLE, AnyArray, PyTree, Shape, flatten, warn
 from jaxkv.core.tracing import ProgramCache, fresh_jit
 from jaxkv.distributed import constrained, meshes, replicated, split
 from jaxkv.distributed.reducers import as_gradient
 from jaxkv.optim.catch_up import lags, settle
 from jaxkv.optim.step import Stacks
 from jaxkv.sparse import (
+    Gradient,
     RowSparse,
     concatenate,
     from_merged,
@@ -67,8 +68,8 @@ class MeshTable(DeviceTable):
         room: How often the usual buckets of the next push are doubled. None has room for any ids.
     """
 
-    params: Any
-    opt_state: Any
+    params: PyTree
+    opt_state: PyTree
     policy: Policy = dataclasses.field(metadata={"static": True})
     mesh: Mesh = dataclasses.field(metadata={"static": True})
     room: int | None = dataclasses.field(default=None, metadata={"static": True})
@@ -82,7 +83,7 @@ class MeshTable(DeviceTable):
         return self.unbound, self.arrays()
 
     @property
-    def types(self) -> Any:  # type: ignore[override]
+    def types(self) -> PyTree:  # type: ignore[override]
         return table_types(self.params)
 
     @property
@@ -96,7 +97,7 @@ class MeshTable(DeviceTable):
         return dataclasses.replace(self, policy=runtime.policy, mesh=runtime.mesh)
 
     def planned(self, grads: Mapping[str, Any], replan: Replan, run: Run) -> Self:
-        """Lays the arrays out to suit these gradients. An array with no gradient stays as it is."""
+        """Lays the arrays out to suit these gradients. Those with no gradient stay as they are."""
         arrays = self.arrays()
         plan = replan(arrays, [name for name, grad in grads.items() if not is_row_sparse(grad)])
         is_abstract = any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(arrays))
@@ -122,7 +123,7 @@ class MeshTable(DeviceTable):
     def stored_weights(self) -> PyTree | None:
         return None if lags(self.opt_state) else self.params
 
-    def views(self) -> Any:
+    def views(self) -> PyTree:
         return views_of(self.params, self.opt_state, self.mesh)
 
     def room_needed(self, grads: Mapping[str, Any]) -> jax.Array | None:
@@ -130,10 +131,12 @@ class MeshTable(DeviceTable):
         grads = {name: as_gradient(grad) for name, grad in grads.items()}
         return _owners.room_needed(self.params, grads, self.mesh)
 
-    def push(self, grads: Mapping[str, Any], finite: Any = True) -> Self:
+    def push(self, grads: Mapping[str, Any], finite: jax.Array | bool = True) -> Self:
         return self.with_room(None).push_if_room(grads, finite)[0]
 
-    def push_if_room(self, grads: Mapping[str, Any], finite: Any = True) -> tuple[Self, Any]:
+    def push_if_room(
+        self, grads: Mapping[str, Any], finite: jax.Array | bool = True
+    ) -> tuple[Self, jax.Array | bool]:
         """Also tells whether the step was taken, which needs `finite` and enough `room`."""
         layouts, grads = layouts_of(self.params), {k: as_gradient(x) for k, x in grads.items()}
         grads |= {k: self._everywhere(x) for k, x in grads.items() if k not in layouts}
@@ -142,34 +145,34 @@ class MeshTable(DeviceTable):
             return self.with_room(None).with_arrays(*pushed[0]), pushed[1]
         return self.with_room(None)._pushed_everywhere(grads, finite), finite
 
-    def reset(self, name: str, ids: Any, rows: Any) -> Self:
+    def reset(self, name: str, ids: AnyArray, rows: AnyArray) -> Self:
         places = self._places(name, ids)
         return self._changed(lambda *x: self._local(x).reset(name, places, rows).arrays())
 
-    def stored_rows(self, name: str, ids: Any) -> list[jax.Array]:
+    def stored_rows(self, name: str, ids: AnyArray) -> list[jax.Array]:
         places, arrays = self._places(name, ids), opened(self.arrays())
         rows = call_on_stored(lambda x: self._local(x).stored_rows(name, places), arrays)
         return constrained(rows, replicated(self.mesh))  # type: ignore[no-any-return]
 
-    def with_stored_rows(self, name: str, ids: Any, rows: Sequence[jax.Array]) -> Self:
+    def with_stored_rows(self, name: str, ids: AnyArray, rows: Sequence[jax.Array]) -> Self:
         places = self._places(name, ids)
         return self._changed(
             lambda *x: self._local(x).with_stored_rows(name, places, rows).arrays()
         )
 
-    def arrays(self) -> tuple[Any, Any]:
+    def arrays(self) -> tuple[PyTree, PyTree]:
         return self.params, self.opt_state
 
-    def with_arrays(self, params: Any, opt_state: Any) -> Self:
+    def with_arrays(self, params: PyTree, opt_state: PyTree) -> Self:
         return dataclasses.replace(self, params=params, opt_state=opt_state)
 
     def with_room(self, room: int | None) -> Self:
         return dataclasses.replace(self, room=room)
 
-    def weights(self) -> Any:
-        """Copies the weights. Split tables come to the host, since they may fit on no one device."""
+    def weights(self) -> PyTree:
+        """Copies the weights. Split tables come to the host, since they may fit on no device."""
 
-        def copy(array: Any) -> Any:
+        def copy(array: Any) -> AnyArray:
             if is_shards(array):
                 return array.to_host() if array.is_split else _unpacked(array)
             return meshes.copy_to_all(array, self.mesh)
@@ -177,7 +180,7 @@ class MeshTable(DeviceTable):
         params = _settled(self, 0) if lags(self.opt_state) else self.params
         return jax.tree.map(copy, params, is_leaf=is_shards)
 
-    def with_weights(self, weights: Any) -> Self:
+    def with_weights(self, weights: PyTree) -> Self:
         # Until the copies are done, they may still be reading the caller's host arrays.
         params = jax.block_until_ready(place_params(weights, self.params, self.mesh))
         opt_state = _settled(self, 1) if lags(self.opt_state) else self.opt_state
@@ -191,19 +194,21 @@ class MeshTable(DeviceTable):
         jitted = _programs.get(kind, types, lambda: fresh_jit(wrapper, **options), None)
         return run(jitted, self, argument)
 
-    def _places(self, name: str, ids: Any) -> Any:
+    def _places(self, name: str, ids: AnyArray) -> Any:
         layout = layouts_of(self.params).get(name)
         return layout.places_or_padding(pad_out_of_range(ids, layout.num_rows)) if layout else ids
 
-    def _stepped(self, arrays: Any, grads: Mapping[str, Any], finite: Any, row_ids: Any) -> Any:
+    def _stepped(
+        self, arrays: PyTree, grads: Mapping[str, Any], finite: jax.Array | bool, row_ids: Any
+    ) -> PyTree:
         return call_on_stored(
             lambda x: self._local(x).push(grads, finite, row_ids).arrays(), arrays
         )
 
-    def _local(self, arrays: Any) -> LocalTable:
+    def _local(self, arrays: PyTree) -> LocalTable:
         return LocalTable(arrays[0], arrays[1], self.policy)
 
-    def _pushed_everywhere(self, grads: dict[str, Any], finite: Any) -> Self:
+    def _pushed_everywhere(self, grads: dict[str, Any], finite: jax.Array | bool) -> Self:
         """Every device gets every row's gradient, and XLA splits the optimizer's work."""
         layouts, before = layouts_of(self.params), self.arrays()
         by_id = self._needing_id_order(grads) if layouts else set()
@@ -222,7 +227,7 @@ class MeshTable(DeviceTable):
         arrays = jax.tree.map(close, before, arrays, is_leaf=is_shards)
         return self._in_place(relisted_since(before, arrays))
 
-    def _everywhere(self, grad: Any) -> Any:
+    def _everywhere(self, grad: Any) -> Gradient:
         """Replicates a gradient.
 
         If rows were left split, XLA would add them to zeros on each device and sum whole tables.
@@ -230,7 +235,7 @@ class MeshTable(DeviceTable):
         if self.mesh.size == 1 or not is_row_sparse(grad):
             return constrained(grad, replicated(self.mesh))
 
-        def as_rows(ids: jax.Array, values: jax.Array, counts: Any) -> RowSparse:
+        def as_rows(ids: jax.Array, values: jax.Array, counts: jax.Array | None) -> RowSparse:
             rows = RowSparse(ids, values, grad.shape)
             return rows if counts is None else from_merged(ids, values, counts, grad.shape)
 
@@ -239,13 +244,13 @@ class MeshTable(DeviceTable):
         rows = concatenate([as_rows(*part) for part in parts])
         return constrained(rows, replicated(self.mesh))
 
-    def _changed(self, change: Callable[[Any, Any], Any]) -> Self:
+    def _changed(self, change: Callable[[PyTree, PyTree], PyTree]) -> Self:
         """Applies a function of the weights and their state, with rows at their places."""
         arrays = call_on_stored(lambda arrays: change(*arrays), opened(self.arrays()))
         return self._in_place(closed(self.arrays(), arrays))
 
-    def _in_place(self, arrays: Any) -> Self:
-        """The table with these arrays, each held to its sharding so that it is updated in place."""
+    def _in_place(self, arrays: PyTree) -> Self:
+        """The table with these arrays, held to their shardings so they are updated in place."""
         if self.mesh.size > 1:
             arrays = jax.lax.with_sharding_constraint(arrays, shardings_of(arrays, self.mesh))
         return self.with_arrays(*arrays)
@@ -281,6 +286,6 @@ _unpacked = jax.jit(Shards.by_id)
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def _settled(table: MeshTable, which: int) -> Any:
+def _settled(table: MeshTable, which: int) -> PyTree:
     """The weights (0) or the optimizer's state (1), once every row has caught up."""
     return table._changed(settle).arrays()[which]

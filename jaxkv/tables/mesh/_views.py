@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from jaxkv.core import by_name, is_table_like, warn
+from jaxkv.core import PyTree, by_name, is_table_like, warn
 from jaxkv.core.tracing import if_computed
 from jaxkv.distributed import on_each_device, split
 from jaxkv.optim.catch_up import current, lags
@@ -23,7 +23,7 @@ from ._packing import in_form
 from ._shards import Shards, is_shards, map_shards, opened, specs_of
 
 
-def views_of(params: Any, opt_state: Any, mesh: Mesh) -> Any:
+def views_of(params: PyTree, opt_state: PyTree, mesh: Mesh) -> PyTree:
     """A tree like the parameters, with a view for each that is not a plain, up-to-date array."""
     arrays = params, opt_state if lags(opt_state) else None
 
@@ -54,7 +54,7 @@ class ShardsView(TableView):
 
     shards: Shards
     by_place: Any
-    arrays: Any
+    arrays: PyTree
     mesh: Mesh
     is_flat: bool = False
 
@@ -107,7 +107,7 @@ class ShardsView(TableView):
 
 
 def _pulled(
-    names: Sequence[LookupTarget], arrays: Any, ids: Sequence[jax.Array]
+    names: Sequence[LookupTarget], arrays: PyTree, ids: Sequence[jax.Array]
 ) -> list[jax.Array]:
     """Pulls one device's rows for several lookups. Lookups of one table are merged first."""
     by_table: dict[LookupTarget, list[jax.Array]] = collections.defaultdict(list)
@@ -125,8 +125,10 @@ def _pulled(
     ]
 
 
-def _read(arrays: Any, places: Mapping[LookupTarget, jax.Array]) -> dict[LookupTarget, jax.Array]:
-    def read(arrays: Any) -> dict[LookupTarget, jax.Array]:
+def _read(
+    arrays: PyTree, places: Mapping[LookupTarget, jax.Array]
+) -> dict[LookupTarget, jax.Array]:
+    def read(arrays: PyTree) -> dict[LookupTarget, jax.Array]:
         tables = by_name(current(*arrays))
         return {source: source.rows_in(tables[source.name], own) for source, own in places.items()}
 

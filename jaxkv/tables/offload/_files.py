@@ -8,13 +8,14 @@ the versions before it. The files change only once the program has ended.
 import dataclasses
 import itertools
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
 import jax
 import numpy as np
+from jax.typing import DTypeLike
 
-from jaxkv.core import is_table_like, warn
+from jaxkv.core import Shaped, is_table_like, warn
 from jaxkv.core.tracing import if_computed
 from jaxkv.distributed.streams import ArrayStream, Box, RowStream
 from jaxkv.tables import WritableView
@@ -29,10 +30,10 @@ _in_use: weakref.WeakValueDictionary[int, "_Version"] = weakref.WeakValueDiction
 class FileArray(ArrayStream):
     """A table, or a part of its optimizer state. That of a template has no `file`."""
 
-    def __init__(self, folder: Folder, like: Any, file: File | None = None) -> None:
+    def __init__(self, folder: Folder, like: Shaped, file: File | None = None) -> None:
         self.folder, self.file, self.shape, self.dtype = folder, file, like.shape, like.dtype
 
-    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         if self.file is None:
             raise ValueError("This table is part of a template, and has no rows to give.")
         return np.array(self.file.array, dtype, copy=copy)
@@ -120,13 +121,13 @@ class Versioned(WritableView):
         if isinstance(value, Versioned):
             return value
 
-        def keep(number: Any, array: Any) -> np.int32:
+        def keep(number: np.ndarray, array: np.ndarray) -> np.int32:
             return _Version(np.array(array), (), _in_use[int(number)].alive).numbered()
 
         return dataclasses.replace(self, number=_call(keep, _NUMBER, self.number, value))
 
     def rows(self, ids: jax.Array) -> jax.Array:
-        def read(number: Any, ids: Any) -> np.ndarray:
+        def read(number: np.ndarray, ids: np.ndarray) -> np.ndarray:
             return _in_use[int(number)].take(np.asarray(ids))
 
         return _call(
@@ -140,17 +141,19 @@ class Versioned(WritableView):
         return self._written(ids, rows, adds=True)
 
     def _written(self, ids: jax.Array, rows: jax.Array, adds: bool) -> Self:
-        def write(number: Any, ids: Any, rows: Any) -> np.int32:
+        def write(number: np.ndarray, ids: np.ndarray, rows: np.ndarray) -> np.int32:
             return _in_use[int(number)].written(np.asarray(ids), np.asarray(rows), adds).numbered()
 
         return dataclasses.replace(self, number=_call(write, _NUMBER, self.number, ids, rows))
 
 
-def _call(function: Any, like: Any, *arguments: Any) -> jax.Array:
+def _call(function: Callable[..., Any], like: Any, *arguments: Any) -> jax.Array:
     return jax.pure_callback(function, like, *arguments)  # type: ignore[no-any-return]
 
 
-def call_on_files(program: Any, inputs: Sequence[Any], homes: Sequence[Any]) -> list[Any]:
+def call_on_files(
+    program: Callable[..., Any], inputs: Sequence[Any], homes: Sequence[Any]
+) -> list[Any]:
     """Runs a program on flat arrays. A result whose home is a `FileArray` is written to that."""
     alive: list[_Version] = []
 

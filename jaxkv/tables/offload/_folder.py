@@ -13,11 +13,11 @@ import threading
 import weakref
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, BinaryIO, NoReturn
+from typing import BinaryIO, NoReturn
 
 import numpy as np
 
-from jaxkv.core import as_bytes, unless_forked
+from jaxkv.core import Shaped, as_bytes, unless_forked
 
 if sys.platform != "win32":
     import fcntl
@@ -55,7 +55,7 @@ class Folder:
                 "Save the state there, and restore it here with a folder of its own."
             )
 
-    def mapped(self, like: Any, chunks: Iterable[np.ndarray]) -> "File":
+    def mapped(self, like: Shaped, chunks: Iterable[np.ndarray]) -> "File":
         """A new file with an array's rows.
 
         All of it is written before it is mapped. A hole would need its space only when a step
@@ -98,7 +98,7 @@ class Folder:
 class File:
     """An array in a file, which is deleted when this is. It outlasts the loss of its name."""
 
-    def __init__(self, folder: Folder, file: BinaryIO, like: Any) -> None:
+    def __init__(self, folder: Folder, file: BinaryIO, like: Shaped) -> None:
         self._folder, self._file, self._position = folder, file, threading.Lock()
         self._pages = mmap.mmap(file.fileno(), 0)
         self.array = np.frombuffer(self._pages, np.uint8).view(like.dtype).reshape(like.shape)

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxkv.core import LARGE_TABLE, by_name, flatten, is_trainable, map_with_name
+from jaxkv.core import LARGE_TABLE, PyTree, Shaped, by_name, flatten, is_trainable, map_with_name
 from jaxkv.core.rowwise import fill_in_chunks, in_pieces
 from jaxkv.distributed import chunk_bounds, meshes, placed_like, replicated
 from jaxkv.distributed.streams import ArrayStream, DeviceStream, RowStream
@@ -45,7 +45,7 @@ class Host:
     folder: Folder | None
     resident: tuple[int, ...] = ()
 
-    def template(self, types: Any, policy: Policy) -> tuple[Any, Any]:
+    def template(self, types: PyTree, policy: Policy) -> tuple[PyTree, PyTree]:
         """The abstract parameters and optimizer state."""
         arrays = types, jax.eval_shape(lambda x: meshes.fresh_copies(policy.init(x)), types)
         large = {name for name, x in by_name(types).items() if math.prod(x.shape) >= LARGE_TABLE}
@@ -54,8 +54,8 @@ class Host:
         return structure.unflatten(self._like(x, i in rows) for i, x in enumerate(leaves))  # type: ignore[no-any-return]
 
     def first_arrays(
-        self, types: Any, source: Any, is_made: bool, policy: Policy
-    ) -> tuple[Any, Any]:
+        self, types: PyTree, source: Any, is_made: bool, policy: Policy
+    ) -> tuple[PyTree, PyTree]:
         """The initial parameters and optimizer state.
 
         `source` is the parameters, or, if `is_made`, a function that makes them.
@@ -65,7 +65,9 @@ class Host:
             params = _made(source, like) if is_made else jax.tree.map(filled, like, source)
             return params, _first_state(params, like_state, policy)
 
-    def corrected(self, arrays: Any, policy: Policy, tables: Collection[str], mesh: Mesh) -> Any:
+    def corrected(
+        self, arrays: tuple[PyTree, PyTree], policy: Policy, tables: Collection[str], mesh: Mesh
+    ) -> PyTree:
         """The arrays once `tables` are known to be those that have sparse gradients."""
         (leaves, structure), rows = (
             flatten(arrays),
@@ -81,7 +83,7 @@ class Host:
 
         return structure.unflatten(map(place, range(len(leaves)), leaves))
 
-    def _like(self, like: Any, is_by_row: bool) -> Any:
+    def _like(self, like: Shaped, is_by_row: bool) -> FileArray | jax.ShapeDtypeStruct:
         """The abstract form of an array: in a file, or else in memory.
 
         Counts and lists of rows always stay in memory, since they take only 4 bytes a row.
@@ -98,11 +100,11 @@ def kept_alike(old: Any, like: jax.ShapeDtypeStruct) -> Any:
     return jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=old.sharding)
 
 
-def types_in(tree: Any) -> Any:
+def types_in(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), tree)
 
 
-def arrays_by_row(types: Any, policy: Policy, names: Collection[str]) -> dict[int, str]:
+def arrays_by_row(types: PyTree, policy: Policy, names: Collection[str]) -> dict[int, str]:
     """The numbers of some parameters and of their state by row, each with the parameter's name."""
     params = by_name(types)
     names = [name for name in names if params[name].shape and is_trainable(params[name])]
@@ -143,7 +145,7 @@ def _in_chunks(rows_at: Callable[..., jax.Array], like: Any, *arrays: Any) -> Ar
     return RowStream(like, read_rows, most_rows)
 
 
-def _made(make: Callable[[], Any], like: Any) -> Any:
+def _made(make: Callable[[], PyTree], like: PyTree) -> PyTree:
     names, streamed = list(by_name(like)), set()
 
     def others() -> list[Any]:
@@ -165,7 +167,7 @@ def _made(make: Callable[[], Any], like: Any) -> Any:
     return map_with_name(array, like)
 
 
-def _first_state(params: Any, like: Any, policy: Policy) -> Any:
+def _first_state(params: PyTree, like: PyTree, policy: Policy) -> PyTree:
     """The arrays in files are made by rows, and all others by one program."""
     types, named, (leaves, structure) = types_in(params), by_name(params), flatten(like)
     in_files = [name for name, x in named.items() if isinstance(x, FileArray)]
@@ -180,5 +182,5 @@ def _first_state(params: Any, like: Any, policy: Policy) -> Any:
     return structure.unflatten(made.get(index, leaf) for index, leaf in enumerate(leaves))
 
 
-def _state_rows(policy: Policy, types: Any, name: str, index: int, ids: Any, rows: Any) -> Any:
+def _state_rows(policy: Policy, types: PyTree, name: str, index: int, ids: Any, rows: Any) -> Any:
     return first_state_of_rows(policy.optimizer, types, name, [index], ids, rows)[index]

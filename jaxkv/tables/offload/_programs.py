@@ -8,7 +8,8 @@ import jax
 import numpy as np
 from jax.sharding import Sharding
 
-from jaxkv.core.tracing import jaxprs
+from jaxkv.core import PyTree
+from jaxkv.core.tracing import ClosedProgram, jaxprs
 from jaxkv.kernels import xla_only
 from jaxkv.tables import call_on_stored
 
@@ -24,7 +25,11 @@ class PrunedProgram:
     """
 
     def __init__(
-        self, program: Any, writes: Collection[int], arrays: Sequence[Any], place: Sharding
+        self,
+        program: ClosedProgram,
+        writes: Collection[int],
+        arrays: Sequence[Any],
+        place: Sharding,
     ) -> None:
         jaxpr, num_arrays = jaxprs.open_program(program)[0], len(arrays)
         is_same = lambda i: i < num_arrays and jaxpr.outvars[i] is jaxpr.invars[i]  # noqa: E731
@@ -57,7 +62,7 @@ class PrunedProgram:
         return dict(zip(self.writes, results, strict=True))
 
 
-def traced(function: Callable[..., Any], inputs: Any) -> tuple[Any, Any]:
+def traced(function: Callable[..., Any], inputs: Any) -> tuple[ClosedProgram, PyTree]:
     """The program of `function(*inputs)` on flat arrays, and the types of its result."""
     types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), inputs)
     trace = functools.partial(jax.make_jaxpr(function, return_shape=True), *types)

@@ -8,7 +8,7 @@ from typing import Any, Self
 import jax
 import numpy as np
 
-from jaxkv.core import PyTree, by_name, flatten, is_table_like, map_with_name, warn
+from jaxkv.core import AnyArray, PyTree, by_name, flatten, is_table_like, map_with_name, warn
 from jaxkv.distributed import aligned, capacity_for, chunk_bounds, replicated
 from jaxkv.distributed.reducers import Message
 from jaxkv.optim.catch_up import lags, settle
@@ -86,10 +86,10 @@ class OffloadedTable(ExternalTable):
         params, opt_state = self.arrays()
         return None if lags(opt_state) else params
 
-    def arrays(self) -> tuple[Any, Any]:
+    def arrays(self) -> tuple[PyTree, PyTree]:
         return self._structure.unflatten(self._leaves)  # type: ignore[no-any-return]
 
-    def with_arrays(self, params: Any, opt_state: Any) -> Self:
+    def with_arrays(self, params: PyTree, opt_state: PyTree) -> Self:
         self.forget_prefetch()
         return type(self)(params, opt_state, self.host, self._runtime)
 
@@ -153,7 +153,9 @@ class OffloadedTable(ExternalTable):
         self._leaves[:] = [results.pop(index, leaf) for index, leaf in enumerate(self._leaves)]
         return result.unflatten(results.values())
 
-    def start_pull(self, wanted: Wanted, step: int | None = None) -> Callable[[], dict[str, Any]]:
+    def start_pull(
+        self, wanted: Wanted, step: int | None = None
+    ) -> Callable[[], dict[str, AnyArray]]:
         return lambda: {source: self._pulled(source, ids) for source, ids in wanted.items()}
 
     def meanwhile(self, wait: Callable[[], None]) -> None:
@@ -165,13 +167,13 @@ class OffloadedTable(ExternalTable):
     def send(self, messages: Mapping[str, Message], step: int | None = None) -> None:
         self.call(_push, messages)
 
-    def reset(self, name: str, ids: Any, rows: Any) -> Self:
+    def reset(self, name: str, ids: AnyArray, rows: AnyArray) -> Self:
         self.forget_prefetch()
         self.call(_Reset(name), np.asarray(ids), np.asarray(rows))
         return self
 
-    def weights(self) -> Any:
-        def copy(name: str, like: Any) -> np.ndarray:
+    def weights(self) -> PyTree:
+        def copy(name: str, like: jax.ShapeDtypeStruct) -> np.ndarray:
             if not (like.shape and lags(self.arrays()[1])):
                 return np.array(self._by_name()[name])
             whole = np.empty(like.shape, like.dtype)
@@ -181,7 +183,7 @@ class OffloadedTable(ExternalTable):
 
         return map_with_name(copy, self.types)
 
-    def with_weights(self, weights: Any) -> Self:
+    def with_weights(self, weights: PyTree) -> Self:
         params, opt_state = self.arrays()
         params = jax.tree.map(filled, params, weights)
         if lags(opt_state):
@@ -231,7 +233,9 @@ def _settle(table: LocalTable) -> tuple[LocalTable, None]:
 class _Reset:
     name: str
 
-    def __call__(self, table: LocalTable, ids: Any, rows: Any) -> tuple[LocalTable, None]:
+    def __call__(
+        self, table: LocalTable, ids: jax.Array, rows: jax.Array
+    ) -> tuple[LocalTable, None]:
         return table.reset(self.name, ids, rows), None
 
 

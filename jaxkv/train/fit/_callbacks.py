@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxkv.core import PyTree
 from jaxkv.train.state import TrainState
 
 
@@ -21,7 +22,7 @@ class Callback:
         """Called with the state that `fit` was given, before `set_state`."""
         return None
 
-    def on_step(self, step: int, metrics: dict[str, Any]) -> bool | None:
+    def on_step(self, step: int, metrics: dict[str, PyTree]) -> bool | None:
         """Called for each step, in order, with its metrics as NumPy values.
 
         That is a few steps later, so that the device need not wait. True ends the `fit` four steps
@@ -29,7 +30,9 @@ class Callback:
         """
         return None
 
-    def on_evaluation(self, step: int, results: dict[str, Any], state: TrainState) -> bool | None:
+    def on_evaluation(
+        self, step: int, results: dict[str, PyTree], state: TrainState
+    ) -> bool | None:
         """Called with what `evaluate` returned, and the state that it was given."""
         return None
 
@@ -52,7 +55,7 @@ class _OnStep(Callback):
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
 
-    def on_step(self, step: int, metrics: dict[str, Any]) -> Any:
+    def on_step(self, step: int, metrics: dict[str, PyTree]) -> Any:
         return self._function(step, metrics)
 
 
@@ -77,7 +80,7 @@ class Callbacks:
     def __iter__(self) -> Iterator[Callback]:
         return iter(self._named.values())
 
-    def tell(self, event: str, *arguments: Any) -> str | None:
+    def tell(self, event: str, *arguments: object) -> str | None:
         """Calls a method of each. Returns the name of the first that asks for the end."""
         stopper = None
         for name, callback in self._named.items():
@@ -101,7 +104,7 @@ class Callbacks:
         return name in self._named and self._named[name].stays_stopped()
 
 
-def _check_type(callback: Any) -> None:
+def _check_type(callback: object) -> None:
     if isinstance(callback, type) or not (isinstance(callback, Callback) or callable(callback)):
         raise TypeError(
             "A callback must be an instance of `jaxkv.Callback`, or a function of (step, metrics), "
@@ -109,7 +112,7 @@ def _check_type(callback: Any) -> None:
         )
 
 
-def _as_json(value: Any) -> Any:
+def _as_json(value: object) -> Any:
     if hasattr(value, "tolist"):
         return value.tolist()
     raise TypeError(

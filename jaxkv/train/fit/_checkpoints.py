@@ -98,7 +98,7 @@ class Checkpoints:
         # Between the calls that it passes over, a script may have changed the state.
         return [self._resuming(number, not is_ancestor or number == len(calls) - 1)], False
 
-    def as_reader(self, state: TrainState) -> Any:
+    def as_reader(self, state: TrainState) -> TrainState:
         """`state` with the saved vocabularies, which may take other ids for padding."""
         if not state.vocabularies:
             return state
@@ -107,7 +107,7 @@ class Checkpoints:
                 **restore(self.path, {"vocabularies": state.vocabularies}, partial=True)
             )
 
-    def restored(self, state: TrainState) -> Any:
+    def restored(self, state: TrainState) -> TrainState:
         def see(_: Any) -> None:
             if not self._records:
                 raise ValueError(

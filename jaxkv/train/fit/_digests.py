@@ -7,10 +7,10 @@ import numpy as np
 from jax.dtypes import canonicalize_dtype
 from xxhash import xxh3_64_intdigest
 
-from jaxkv.core import as_bytes, mix32, plain_data
+from jaxkv.core import PyTree, as_bytes, mix32, plain_data
 
 
-def checksum(batch: Any, before: int) -> int:
+def checksum(batch: PyTree, before: int) -> int:
     """Adds a batch to the checksum of those before it. This runs in every step."""
     for leaf in jax.tree.leaves(batch):
         for part in _own_parts(leaf):
@@ -18,7 +18,7 @@ def checksum(batch: Any, before: int) -> int:
     return before
 
 
-def fingerprint(batch: Any, leads: bool) -> int:
+def fingerprint(batch: PyTree, leads: bool) -> int:
     """A hash of one worker's part of a batch.
 
     The sum of all workers' hashes does not depend on how the batch is split among them.

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxkv.core import NON_NEGATIVE, check_choice, check_count, check_number
+from jaxkv.core import NON_NEGATIVE, PyTree, check_choice, check_count, check_number
 from jaxkv.io.checkpoint import checked_path, group_of, save_noted
 from jaxkv.train.state import Lineage, TrainState
 
@@ -81,7 +81,7 @@ class EarlyStopping(Callback):
             self.best_value, self.best_step, self._waited, self._trained = None, None, 0, 0
         return self.stopped
 
-    def on_evaluation(self, step: int, results: dict[str, Any], state: TrainState) -> bool:
+    def on_evaluation(self, step: int, results: dict[str, PyTree], state: TrainState) -> bool:
         metric = self._goal[0]
         if metric not in results or np.size(results[metric]) != 1:
             raise ValueError(

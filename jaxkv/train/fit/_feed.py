@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxkv.core import warn
+from jaxkv.core import PyTree, warn
 from jaxkv.train.state import TrainState
 
 from ._digests import checksum, fingerprint
@@ -18,7 +18,7 @@ _NONE = object()
 class _Fetched(NamedTuple):
     """What the source gave, and its state after that."""
 
-    batch: Any = _NONE
+    batch: PyTree = _NONE
     source: str | None = None
     error: BaseException | None = None
 
@@ -35,7 +35,11 @@ class Feed:
     """
 
     def __init__(
-        self, batches: Iterable[Any], read: Callable[[Any], Any], is_saved: bool, leads: bool
+        self,
+        batches: Iterable[PyTree],
+        read: Callable[[PyTree], PyTree],
+        is_saved: bool,
+        leads: bool,
     ) -> None:
         """`read` makes a tree of arrays of a batch. `leads` is true on exactly one worker."""
         self._batches, self.read, self._is_saved, self._leads = batches, read, is_saved, leads
@@ -59,7 +63,7 @@ class Feed:
         """Whether the source has been asked for more, and had none."""
         return self._next is _END
 
-    def peek(self) -> Any:
+    def peek(self) -> PyTree:
         """The next batch, or None. An error waits for `is_empty`, which comes after the step."""
         if self._next is None:
             try:
@@ -77,7 +81,7 @@ class Feed:
             raise error
         return not self.has_batch
 
-    def take(self) -> Any:
+    def take(self) -> PyTree:
         """Hands out the next batch. Call `advance` once it has had its step."""
         if self._is_saved and not self.position.batches:
             self.position = self.position._replace(first=self.first())
@@ -159,7 +163,7 @@ class Feed:
         source = None if self._stateful is None else _literal(self._stateful.get_state())
         return _Fetched(self.read(batch), source)
 
-    def _opened(self) -> Iterator[Any]:
+    def _opened(self) -> Iterator[PyTree]:
         """Calls `iter` once, since it may rewind."""
         if self._iterator is None:
             self._iterator = iter(self._batches)
@@ -178,7 +182,7 @@ class Feed:
         return _has_state(self._batches) and not isinstance(self._batches, Iterator)
 
 
-def _has_state(source: Any) -> bool:
+def _has_state(source: object) -> bool:
     return all(callable(getattr(source, name, None)) for name in ("get_state", "set_state"))
 
 

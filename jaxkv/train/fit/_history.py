@@ -9,6 +9,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxkv.core import PyTree
+
 _ROWS_IN_A_BLOCK = 128
 
 
@@ -22,12 +24,12 @@ class _Columns:
     def __bool__(self) -> bool:
         return bool(self._rows or self._blocks)
 
-    def append(self, row: Any) -> None:
+    def append(self, row: PyTree) -> None:
         self._rows.append(row)
         if len(self._rows) == _ROWS_IN_A_BLOCK:
             self._close_block()
 
-    def stacked(self) -> Any:
+    def stacked(self) -> PyTree:
         """A tree with an array for each leaf, or a list where the shapes differ."""
         self._close_block()
         return jax.tree.map(_joined, *self._blocks)
@@ -44,14 +46,14 @@ class MetricHistory:
     `see` is given each step's on the host, and whether the `fit` is at its end.
     """
 
-    def __init__(self, see: Callable[[dict[str, Any], bool], None], lag: int) -> None:
+    def __init__(self, see: Callable[[dict[str, PyTree], bool], None], lag: int) -> None:
         self._see, self._lag = see, lag
         self._steps, self._evaluations = _Columns(), _Columns()
         self._in_flight: collections.deque[dict[str, Any]] = collections.deque()
         self._num_skipped, self._last_loss = 0, None
         self.names = ["loss", "skipped"]  # Of the metrics, for a call that takes no step.
 
-    def add(self, metrics: dict[str, Any]) -> None:
+    def add(self, metrics: dict[str, PyTree]) -> None:
         self._in_flight.append(metrics)
         self.names = list(metrics)
 
@@ -65,14 +67,14 @@ class MetricHistory:
             self._last_loss = metrics["loss"]
             self._see(metrics, is_last)
 
-    def add_evaluation(self, step: int, result: Any) -> dict[str, Any]:
+    def add_evaluation(self, step: int, result: PyTree) -> dict[str, PyTree]:
         """Returns the results by name, on the host."""
         named = result if isinstance(result, Mapping) else {"value": result}
         results = jax.tree.map(np.array, dict(named))
         self._evaluations.append({"step": np.array(step), **results})
         return results  # type: ignore[no-any-return]
 
-    def as_arrays(self) -> dict[str, Any]:
+    def as_arrays(self) -> dict[str, PyTree]:
         """The metrics that have been fetched, with an array for each."""
         empty = {x: np.zeros(0, bool if x == "skipped" else np.float32) for x in self.names}
         history = self._steps.stacked() if self._steps else empty

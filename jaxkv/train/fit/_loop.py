@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from typing import Any
 
+from jaxkv.core import PyTree
 from jaxkv.train.state import TrainState
 
 from ._history import progress_bar
@@ -15,8 +16,8 @@ from ._tasks import Stepper, Tasks
 
 
 def fit(
-    stepper: Stepper, state: TrainState, batches: Iterable[Any], options: FitOptions
-) -> tuple[Any, Any]:
+    stepper: Stepper, state: TrainState, batches: Iterable[PyTree], options: FitOptions
+) -> tuple[TrainState, dict[str, PyTree]]:
     """See `Trainer.fit`."""
     if isinstance(batches, Mapping) or hasattr(batches, "columns") or inspect.isroutine(batches):
         raise TypeError(
@@ -46,7 +47,7 @@ class _Loop:
     """The loop of one `fit`. It is a table's `BatchStream`, and the signal handlers' `Phase`."""
 
     def __init__(
-        self, stepper: Stepper, tasks: Tasks, batches: Iterable[Any], options: FitOptions
+        self, stepper: Stepper, tasks: Tasks, batches: Iterable[PyTree], options: FitOptions
     ) -> None:
         self._stepper, self._tasks, self._feed, self._options = stepper, tasks, tasks.feed, options
         limits = [len(batches) if isinstance(batches, Sized) else None, options.steps]
@@ -78,7 +79,7 @@ class _Loop:
                 if handler.is_pending:
                     handler.pass_on()
 
-    def peek(self) -> Any:
+    def peek(self) -> PyTree:
         """The next batch, unless the call may end before its step."""
         following = self._tasks.done + 1
         may_end = self._tasks.ends_at(following) or any(self._options.tasks_at(following))

@@ -48,7 +48,7 @@ class FitOptions:
         )
 
 
-def _check_task(name: str, task: Any, every: int | None, is_valid: bool, expected: str) -> None:
+def _check_task(name: str, task: object, every: int | None, is_valid: bool, expected: str) -> None:
     if task is not None and not is_valid:
         raise TypeError(f"{name} must be {expected}, but got {task!r}.")
     if every is not None:

@@ -65,7 +65,7 @@ class DeferredSignal(Handler):
         else:
             self._act_by_default()
 
-    def handle(self, *_: Any) -> None:
+    def handle(self, *_: object) -> None:
         if os.getpid() != self._process:  # A loader's forked process has nothing to save.
             self.pass_on()
         elif self._is_overdue:
@@ -75,7 +75,7 @@ class DeferredSignal(Handler):
         else:
             self._take()
 
-    def __exit__(self, *_: Any) -> None:
+    def __exit__(self, *_: object) -> None:
         self._over.set()
         if self._watch is not None:
             self._watch.join()

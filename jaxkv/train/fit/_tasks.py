@@ -35,8 +35,8 @@ class Stepper:
         reader: For a state, the function that makes a batch ready for `step`.
     """
 
-    reader: Callable[[TrainState], Callable[[Any], PyTree]]
-    step: Callable[[TrainState, PyTree], tuple[TrainState, dict[str, Any]]]
+    reader: Callable[[TrainState], Callable[[PyTree], PyTree]]
+    step: Callable[[TrainState, PyTree], tuple[TrainState, dict[str, PyTree]]]
     group: ProcessGroup
     requests: Requests
 
@@ -79,7 +79,7 @@ class Tasks:
     def done(self) -> int:
         return self.feed.position.batches
 
-    def start(self, batches: Iterable[Any]) -> None:
+    def start(self, batches: Iterable[PyTree]) -> None:
         """Resumes if asked to, and refuses a path at which this run would lose another."""
         requests, callbacks, checkpoints = self._requests, self._callbacks, self._checkpoints
         given, leads = self.state, self._stepper.group.rank == 0
@@ -262,7 +262,7 @@ class Tasks:
         is_opening = self._checkpoints.is_opening
         return FitCall(position, self._first_step, self._evaluations, is_opening, self.is_finished)
 
-    def _see(self, metrics: dict[str, Any], is_last: bool) -> None:
+    def _see(self, metrics: dict[str, PyTree], is_last: bool) -> None:
         self._seen += 1
         if self._callbacks:
             stopper = self._callbacks.tell("on_step", self._first_step + self._seen, dict(metrics))

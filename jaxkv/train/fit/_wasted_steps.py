@@ -2,11 +2,10 @@
 
 import collections
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
-from jaxkv.core import warn
+from jaxkv.core import PyTree, warn
 from jaxkv.train.state import TrainState
 
 _FIRST_LOOK, _LONGEST_GAP = 32, 1024  # Steps. A look at the optimizer's state waits for the device.
@@ -42,7 +41,7 @@ class WastedSteps:
         self._has_told_of_dropped = False
         self._skipped: collections.deque[int] = collections.deque(maxlen=_MOST_SKIPPED)
 
-    def see(self, metrics: Mapping[str, Any], number: int, is_last: bool) -> None:
+    def see(self, metrics: Mapping[str, PyTree], number: int, is_last: bool) -> None:
         """Takes the metrics of each step in turn. `is_last` says that `conclude` follows now."""
         self._num_seen += 1
         if not metrics["skipped"]:

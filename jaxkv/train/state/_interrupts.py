@@ -28,7 +28,7 @@ class Handler(abc.ABC):
             _signals.signal(self.number, self.handle)
         return self
 
-    def __exit__(self, *_: Any) -> None:
+    def __exit__(self, *_: object) -> None:
         if self.usual is not None:
             _signals.signal(self.number, self.usual)
 
@@ -49,7 +49,7 @@ class HeldInterrupt(Handler):
     def __init__(self, is_whole: Callable[[], bool]) -> None:
         self._is_whole = is_whole
 
-    def __exit__(self, *_: Any) -> None:
+    def __exit__(self, *_: object) -> None:
         super().__exit__()
         if self._held:
             self.usual(*self._held)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Self
 import jax
 import numpy as np
 
+from jaxkv.core import AnyArray
 from jaxkv.distributed import placed_like
 from jaxkv.distributed.streams import HostLeaf, to_host
 
@@ -122,10 +123,10 @@ class SavedLineage(HostLeaf):
     def to_host(self) -> np.ndarray:
         return Lineage.of(self._array).keeping(cut_short=True).array()  # type: ignore[no-any-return]
 
-    def from_host(self, saved: np.ndarray) -> Any:
+    def from_host(self, saved: np.ndarray) -> AnyArray:
         return saved if self._array is None else placed_like(saved, self._array)
 
-    def missing(self, checkpoint_id: str) -> Any:
+    def missing(self, checkpoint_id: str) -> AnyArray:
         """A checkpoint with no lineage is a run of its own, and the same one at every restore."""
         digest = hashlib.sha256(checkpoint_id.encode()).digest()
         low, high = np.frombuffer(digest, "<u4", 2).tolist()

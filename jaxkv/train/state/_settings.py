@@ -29,7 +29,7 @@ class InjectedSettings:
     """
 
     def __init__(self, table: Table) -> None:
-        def first_values() -> list[Any]:  # XLA drops the arrays.
+        def first_values() -> list[jax.Array]:  # XLA drops the arrays.
             zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), table.types)
             return injected(table.policy.init(zeros))
 

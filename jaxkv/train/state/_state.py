@@ -39,7 +39,7 @@ class Progress(NamedTuple):
     loss_scale: DynamicLossScale | None
     key: jax.Array | None
     skeleton: Skeleton
-    reducer_state: Any
+    reducer_state: PyTree
     vocabularies: Vocabularies | None = None
 
     def bare(self) -> "Progress":
@@ -173,7 +173,7 @@ class TrainState(Portable):
         """Whether this is a template, which has no values."""
         return isinstance(self.step, jax.ShapeDtypeStruct)
 
-    def with_keys(self, batch: Any, needs_all: bool = True) -> Any:
+    def with_keys(self, batch: PyTree, needs_all: bool = True) -> PyTree:
         """A batch of arrays, with keys in place of the raw ids in the vocabularies' columns."""
         if not self.vocabularies:
             return read_batch(batch)
@@ -239,7 +239,7 @@ class TrainState(Portable):
     def _custom_store(self) -> KVStoreBase | None:
         return self.reducer_state if isinstance(self.reducer_state, KVStoreBase) else None
 
-    def _marks(self, root: str, tree: Any, keyed: frozenset[str] | None) -> dict[str, TableMark]:
+    def _marks(self, root: str, tree: PyTree, keyed: frozenset[str] | None) -> dict[str, TableMark]:
         """For each array of a tree, whose table it is. A template cannot know that."""
         if not self.vocabularies:
             return {}

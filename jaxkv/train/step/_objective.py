@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from jaxkv.autodiff import refusing_lost_changes, value_and_grad
-from jaxkv.core import ordering, shapes_by_name, types_of, widen
+from jaxkv.autodiff import SparseOption, refusing_lost_changes, value_and_grad
+from jaxkv.core import PyTree, ordering, shapes_by_name, types_of, widen
 from jaxkv.optim.wrappers import all_finite
 from jaxkv.sparse import has_gradient, is_gradient_leaf
 from jaxkv.train.state import Progress
@@ -22,8 +22,8 @@ _RESERVED_METRICS = ("loss", "skipped", "loss_scale", "evaluation")
 class Outcome(NamedTuple):
     """What the loss function gave, besides its gradient."""
 
-    metrics: dict[str, Any]
-    model_state: Any
+    metrics: dict[str, PyTree]
+    model_state: PyTree
     finite: jax.Array
 
 
@@ -33,19 +33,21 @@ class Objective:
 
     loss_fn: Callable[..., Any] | None
     has_aux: bool
-    sparse: Any
+    sparse: SparseOption
     mesh: Mesh
     part: int | None  # This worker's rank, if its batches are steps of their own beside others'.
 
-    def of_whole_batch(self, table: Any, progress: Progress, batch: Any) -> tuple[Any, Outcome]:
+    def of_whole_batch(
+        self, table: Any, progress: Progress, batch: PyTree
+    ) -> tuple[PyTree, Outcome]:
         """One gradient for all devices, which XLA computes with the batch split among them."""
         return self._differentiate(table, progress, spread(batch, self.mesh), self.part)
 
-    def of_each_part(self, table: Any, progress: Progress, batch: Any) -> tuple[Any, Outcome]:
+    def of_each_part(self, table: Any, progress: Progress, batch: PyTree) -> tuple[PyTree, Outcome]:
         """A gradient for each device, stacked; and the mean of their outcomes."""
         parts, axes = cut_into_parts(batch, self.mesh)
 
-        def differentiate(own: Any, part: jax.Array) -> tuple[Any, Outcome]:
+        def differentiate(own: Any, part: jax.Array) -> tuple[PyTree, Outcome]:
             return self._differentiate(table, progress, own, part if self.mesh.size > 1 else None)
 
         grads, outcomes = jax.vmap(differentiate, (axes, 0))(parts, jnp.arange(self.mesh.size))
@@ -59,16 +61,18 @@ class Objective:
         model_state = jax.tree.map(_shared, outcomes.model_state)
         return spread(grads, self.mesh), Outcome(metrics, model_state, jnp.all(outcomes.finite))
 
-    def unbound(self, progress: Progress, batch: Any, in_parts: bool) -> tuple[Any, ...]:
+    def unbound(self, progress: Progress, batch: PyTree, in_parts: bool) -> tuple[Any, ...]:
         """The loss as `checked_function` takes it, and the types of its last three arguments."""
 
-        def function(params: Any, model_state: Any, others: Any, batch: Any) -> tuple[Any, Any]:
+        def function(
+            params: PyTree, model_state: PyTree, others: PyTree, batch: PyTree
+        ) -> tuple[Any, Any]:
             own = progress._replace(model_state=model_state, step=others[0], key=others[1])
             loss, aux = self._checked(self._bound(own, None)(params, batch))
             metrics = dict(aux)
             return (loss, metrics), metrics.pop("model_state", None)
 
-        def first_part(batch: Any) -> Any:
+        def first_part(batch: PyTree) -> PyTree:
             return jax.tree.map(
                 lambda x: x[0] if x.ndim else x, cut_into_parts(batch, self.mesh)[0]
             )
@@ -77,12 +81,12 @@ class Objective:
         return function, *types_of((progress.model_state, (progress.step, progress.key), batch))
 
     def _differentiate(
-        self, table: Any, progress: Progress, batch: Any, part: Any
-    ) -> tuple[Any, Outcome]:
+        self, table: Any, progress: Progress, batch: PyTree, part: jax.Array | int | None
+    ) -> tuple[PyTree, Outcome]:
         """Each `part` of a batch gets a random key of its own."""
         loss_fn = self._bound(progress, part)
 
-        def scaled_loss(params: Any) -> tuple[Any, dict[str, Any]]:
+        def scaled_loss(params: PyTree) -> tuple[jax.Array, dict[str, PyTree]]:
             loss, aux = self._checked(loss_fn(params, batch))
             scaled = loss if progress.loss_scale is None else progress.loss_scale.scale(loss)
             return scaled, {**aux, "loss": loss}
@@ -100,7 +104,9 @@ class Objective:
         is_read = ordering.after_whole(jnp.int32(0), read) == 0
         return grads, Outcome(metrics, model_state, all_finite([metrics["loss"], grads]) & is_read)
 
-    def _bound(self, progress: Progress, part: Any) -> Callable[[Any, Any], Any]:
+    def _bound(
+        self, progress: Progress, part: jax.Array | int | None
+    ) -> Callable[[PyTree, PyTree], PyTree]:
         """The loss as a function of the parameters' arrays and a batch."""
         if self.loss_fn is None:
             raise TypeError("This trainer has no loss_fn. Give it one, or call `apply_gradients`.")
@@ -112,7 +118,7 @@ class Objective:
             inputs["model_state"] = progress.model_state
         return lambda params, batch: watched(progress.skeleton.fill(params), batch, **inputs)
 
-    def _checked(self, result: Any) -> tuple[Any, Mapping[str, Any]]:
+    def _checked(self, result: Any) -> tuple[jax.Array, Mapping[str, PyTree]]:
         is_pair = isinstance(result, tuple) and len(result) == 2
         if is_pair != self.has_aux or (is_pair and not isinstance(result[1], Mapping)):
             raise TypeError(
@@ -125,12 +131,12 @@ class Objective:
         return loss, aux
 
 
-def without_trivial(grads: Any) -> Any:
+def without_trivial(grads: PyTree) -> PyTree:
     """Replaces the `float0` gradients of integer leaves with None."""
     return jax.tree.map(lambda g: g if has_gradient(g) else None, grads, is_leaf=is_gradient_leaf)
 
 
-def _next_model_state(old: Any, metrics: dict[str, Any]) -> Any:
+def _next_model_state(old: PyTree, metrics: dict[str, PyTree]) -> PyTree:
     new = metrics.pop("model_state", None)
     old_shapes, new_shapes = shapes_by_name(old), shapes_by_name(new)
     if old_shapes != new_shapes:

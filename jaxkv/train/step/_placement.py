@@ -6,12 +6,12 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxkv.core import as_typed_array, by_name, is_key, plain_data
+from jaxkv.core import PyTree, as_typed_array, by_name, is_key, plain_data
 from jaxkv.core.tracing import is_traced
 from jaxkv.distributed import constrained, replicated, split, type_signature
 
 
-def place_batch(batch: Any, mesh: Mesh) -> Any:
+def place_batch(batch: PyTree, mesh: Mesh) -> PyTree:
     """Sends each device its part."""
     here, leaves = set(mesh.devices.flat), jax.tree.leaves(batch)
     if mesh.size == 1 and all(
@@ -41,7 +41,7 @@ def _quickest_source(leaf: Any) -> Any:
     return np.asarray(leaf) if [device.platform for device in devices] == ["cpu"] else leaf
 
 
-def abstract_batch(part: Any, mesh: Mesh, num_workers: int = 1) -> Any:
+def abstract_batch(part: PyTree, mesh: Mesh, num_workers: int = 1) -> PyTree:
     """The types and shardings of the whole batch, of which each worker has such a `part`."""
 
     def abstract(leaf: Any) -> jax.ShapeDtypeStruct:
@@ -67,7 +67,7 @@ def _sharding(shape: tuple[int, ...], mesh: Mesh, num_workers: int = 1) -> Named
     return NamedSharding(by_worker, PartitionSpec("workers"))
 
 
-def batch_signature(part: Any) -> dict[str, str]:
+def batch_signature(part: PyTree) -> dict[str, str]:
     """What the workers' parts must have in common: types, and the values of scalars."""
     signature = type_signature("batch", jax.tree.map(as_typed_array, part))
     for name, leaf in by_name(part).items():
@@ -76,7 +76,7 @@ def batch_signature(part: Any) -> dict[str, str]:
     return signature
 
 
-def join_parts(part: Any, mesh: Mesh) -> Any:
+def join_parts(part: PyTree, mesh: Mesh) -> PyTree:
     """The batch that is all workers' parts, one after another along the first axis."""
     num_workers = mesh.size // len(mesh.local_devices)
 
@@ -95,12 +95,12 @@ def join_parts(part: Any, mesh: Mesh) -> Any:
     return jax.tree.map(join, part)
 
 
-def spread(batch: Any, mesh: Mesh) -> Any:
+def spread(batch: PyTree, mesh: Mesh) -> PyTree:
     """Inside `jit`, splits the work on a batch over the devices even if it does not divide."""
     return jax.tree.map(lambda x: constrained(x, split(mesh)) if x.ndim else x, batch)
 
 
-def cut_into_parts(batch: Any, mesh: Mesh) -> tuple[Any, Any]:
+def cut_into_parts(batch: PyTree, mesh: Mesh) -> tuple[PyTree, PyTree]:
     """Gives each array a first axis over the devices. Returns the batch and its `vmap` axes."""
     sizes = {len(leaf) for leaf in jax.tree.leaves(batch) if leaf.ndim}
     if mesh.size > 1 and (len(sizes) > 1 or any(size % mesh.size for size in sizes)):

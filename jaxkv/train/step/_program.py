@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 
+from jaxkv.core import PyTree
 from jaxkv.core.tracing import ProgramCache, fresh_jit
 from jaxkv.tables import Run
 
@@ -28,10 +29,10 @@ class CachedProgram:
     what: str | None
     consumes: bool = False
 
-    def __call__(self, *arguments: Any) -> Any:
+    def __call__(self, *arguments: PyTree) -> PyTree:
         return self.run(self.compiled_for(*arguments), *arguments)
 
-    def compiled_for(self, *arguments: Any) -> Any:
+    def compiled_for(self, *arguments: PyTree) -> Any:
         """The jitted function for these arguments."""
         leaves, structure = jax.tree.flatten(arguments[-1])
         functions = [jax.tree.structure(x) for x in arguments if type(x) is jax.tree_util.Partial]

@@ -9,10 +9,11 @@ from typing import Any
 
 import jax
 
-from jaxkv.core import flatten, is_trainable
+from jaxkv.core import PyTree, flatten, is_trainable
 from jaxkv.core.tracing import (
     NO_TAGS,
     Equation,
+    Program,
     ProgramCache,
     Tags,
     all_tags,
@@ -35,7 +36,9 @@ class RoomFinder:
         self._gradients, self._run = gradients, run
         self._programs: ProgramCache[list[Any]] = ProgramCache()
 
-    def prepared(self, table: Any, progress: Progress, given: Any, is_usual: bool = False) -> Any:
+    def prepared(
+        self, table: Any, progress: Progress, given: PyTree, is_usual: bool = False
+    ) -> Any:
         """`table` with room for a step on a batch or on `Parts`, or for a usual one like it."""
         if not table.is_sharded:
             return table
@@ -47,10 +50,10 @@ class RoomFinder:
             return table.with_room(None)
         return table.with_room(0 if is_usual else int(self._run(count, *arguments)))
 
-    def _counter(self, table: MeshTable, progress: Progress, given: Any) -> Any:
+    def _counter(self, table: MeshTable, progress: Progress, given: PyTree) -> Any:
         """The program that counts, or None if the step should have room for any ids."""
 
-        def count_ids(table: MeshTable, progress: Progress, given: Any) -> Any:
+        def count_ids(table: MeshTable, progress: Progress, given: PyTree) -> Any:
             return table.room_needed(self._gradients(table, progress, given))
 
         jitted = fresh_jit(count_ids)
@@ -67,7 +70,7 @@ def _transfer(equation: Equation, operands: list[Tags]) -> Tags:
     return _UNSURE if equation.primitive.name.endswith("callback") else all_tags(equation, operands)
 
 
-def _acts(program: Any) -> bool:
+def _acts(program: Program) -> bool:
     """Whether running a program twice would show, as with printing. A dormant `check` does not."""
     for equation in jaxprs.open_program(program)[0].eqns:
         if equation.effects and equation.primitive.name != "check":

@@ -1,6 +1,7 @@
 """The one training step: prepare, differentiate, reduce, apply."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -74,7 +75,13 @@ class TrainingStep:
         arguments = self._room.prepared(table, progress, batch, is_usual=True), progress, batch
         return self._stepping.compiled_for(*arguments), *arguments
 
-    def call(self, fn: Any, table: Table, progress: Progress, batch: PyTree) -> Any:
+    def call(
+        self,
+        fn: Callable[[PyTree, PyTree], PyTree],
+        table: Table,
+        progress: Progress,
+        batch: PyTree,
+    ) -> PyTree:
         """Runs `fn(params, batch)` compiled, on views of the table."""
         fn, progress = jax.tree_util.Partial(fn), progress.bare()
         if progress.vocabularies and table.is_offloaded:
@@ -83,7 +90,7 @@ class TrainingStep:
         reads = batch, progress.step, self._listener(fn, progress)
         return table.run(lambda x: (x, self._calling(x, progress, fn, batch)), *reads)[1]
 
-    def gradient_types(self, table: Table, progress: Progress, given: Any) -> dict[str, Any]:
+    def gradient_types(self, table: Table, progress: Progress, given: PyTree) -> dict[str, Any]:
         """By name, one gradient of a step on a batch or on `Parts`."""
         if not isinstance(given, Parts):
             plain = LocalTable(table.types, None, table.policy)
@@ -118,7 +125,7 @@ class TrainingStep:
         rest = rest if is_taken else rest._replace(model_state=progress.model_state)
         return table, (rest._replace(vocabularies=vocabularies), metrics | counts)
 
-    def _gradients(self, table: Any, progress: Progress, given: Any) -> Any:
+    def _gradients(self, table: Any, progress: Progress, given: PyTree) -> Any:
         if not isinstance(given, Parts):
             given = self._parts(table, progress.bare(), given)
         grads = self._reducer.mean(given, progress.reducer_state, True)[0]
@@ -151,7 +158,9 @@ class TrainingStep:
         parts, outcome = self._differentiating(table, progress.bare(), batch)
         return self._learn(table, progress, outcome, parts)
 
-    def _learn(self, table: Any, progress: Progress, outcome: Any, parts: Parts) -> Stepped:
+    def _learn(
+        self, table: Any, progress: Progress, outcome: Outcome | None, parts: Parts
+    ) -> Stepped:
         """Reduces and applies gradients. `outcome` is None if a caller has computed them."""
         finite = True if outcome is None else outcome.finite
         grads, reducer_state, finite = self._reducer.mean(parts, progress.reducer_state, finite)
@@ -168,7 +177,14 @@ class TrainingStep:
         self.sparse |= {k for k, x in by_name(grads, is_row_sparse).items() if is_row_sparse(x)}
         return Parts.of([grads]), outcome
 
-    def _apply(self, table: Any, progress: Progress, outcome: Any, finite: Any, grads: Any) -> Any:
+    def _apply(
+        self,
+        table: Any,
+        progress: Progress,
+        outcome: Outcome | None,
+        finite: Any,
+        grads: Any,
+    ) -> Any:
         if grads is not None:
             table, finite = table.push_if_room(progress.skeleton.for_table(grads), finite)
         metrics = {"skipped": ~finite}
@@ -178,7 +194,7 @@ class TrainingStep:
         progress = constrained(progress._replace(step=count), replicated(self._mesh))
         return table, progress, self._readable_everywhere(metrics)
 
-    def _call(self, table: Any, progress: Progress, fn: Any, batch: PyTree) -> Any:
+    def _call(self, table: Any, progress: Progress, fn: Any, batch: PyTree) -> PyTree:
         if progress.vocabularies:
             batch = with_found_rows(progress.vocabularies, batch, self._mesh)
         fill, batch = progress.skeleton.fill, spread(batch, self._mesh)
@@ -189,7 +205,7 @@ class TrainingStep:
         return lambda x, batch, n: self._listening(x, progress.bare(), fn, np.int32(n), batch)
 
     def _listen(
-        self, table: Any, progress: Progress, fn: Any, steps_ahead: Any, batch: PyTree
+        self, table: Any, progress: Progress, fn: Any, steps_ahead: jax.Array, batch: PyTree
     ) -> Any:
         progress = progress._replace(step=progress.step + steps_ahead)
         if fn is None:
@@ -198,7 +214,7 @@ class TrainingStep:
             read = functools.partial(self._call, table, progress, fn, batch)
         return table.having_heard(read), None
 
-    def _readable_everywhere(self, tree: Any) -> Any:
+    def _readable_everywhere(self, tree: PyTree) -> PyTree:
         """Replicates results, since a worker can read only what its own devices hold."""
         return constrained(tree, replicated(self._mesh)) if self._mesh.is_multi_process else tree
 

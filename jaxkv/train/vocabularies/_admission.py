@@ -1,5 +1,6 @@
 """Giving a batch's keys their rows before a step, and keeping that only if the step is taken."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -8,7 +9,7 @@ from jax.sharding import Mesh
 
 from jaxkv import keys
 from jaxkv.batches import Keys
-from jaxkv.core import labels_of
+from jaxkv.core import PyTree, labels_of
 from jaxkv.distributed import constrained, on_each_device, replicated
 from jaxkv.keys import Assignment, Backup, NewRows, Vocabularies, Vocabulary
 from jaxkv.tables import DeviceTable
@@ -21,15 +22,15 @@ class Admission(NamedTuple):
     backups: list[Backup]
 
 
-def with_found_rows(vocabularies: Vocabularies, batch: Any, mesh: Mesh) -> Any:
+def with_found_rows(vocabularies: Vocabularies, batch: PyTree, mesh: Mesh) -> PyTree:
     """The batch with the rows that its keys have already."""
     pairs = zip(vocabularies.members, map(Keys, _all_keys(vocabularies, batch, mesh)), strict=True)
     return vocabularies.with_rows(batch, [_everywhere(Vocabulary.find, mesh)(*x) for x in pairs])
 
 
 def with_planned_rows(
-    vocabularies: Vocabularies, batch: Any, mesh: Mesh
-) -> tuple[Any, list[Assignment | None]]:
+    vocabularies: Vocabularies, batch: PyTree, mesh: Mesh
+) -> tuple[PyTree, list[Assignment | None]]:
     """The batch with the rows that its keys will have, and each vocabulary's plan for them."""
     pairs = zip(vocabularies.members, _all_keys(vocabularies, batch, mesh), strict=True)
     plans = [_everywhere(keys.planned, mesh)(x, own) if len(own) else None for x, own in pairs]
@@ -51,7 +52,9 @@ def admitted(
     return table, Admission(plans, backups)
 
 
-def with_new_state(model_state: Any, vocabularies: Vocabularies, plans: list[Any]) -> Any:
+def with_new_state(
+    model_state: PyTree, vocabularies: Vocabularies, plans: list[Assignment | None]
+) -> PyTree:
     """The model state in whose tables each vocabulary's new rows have started afresh."""
     for vocabulary, plan in zip(vocabularies.members, plans, strict=True):
         if plan:
@@ -68,7 +71,7 @@ def taken_back(table: DeviceTable, admission: Admission, is_taken: Any) -> Any:
 
 
 def committed(
-    vocabularies: Vocabularies, admission: Admission, is_taken: Any, mesh: Mesh
+    vocabularies: Vocabularies, admission: Admission, is_taken: jax.Array, mesh: Mesh
 ) -> tuple[Vocabularies, dict[str, jax.Array]]:
     """The vocabularies after the step, and their metrics."""
     members, metrics = [], {}
@@ -85,7 +88,7 @@ def committed(
     return vocabularies.holding(members), metrics
 
 
-def _makers(vocabulary: Vocabulary, root: str, tree: Any) -> dict[str, Any]:
+def _makers(vocabulary: Vocabulary, root: str, tree: PyTree) -> dict[str, Any]:
     record, likenesses = keys.record_of(vocabulary), keys.likenesses_of(vocabulary)
     return {
         name: keys.initializer_of(vocabulary.initializer, label, root != "params")
@@ -99,12 +102,12 @@ def _new_rows(plan: Assignment) -> NewRows:
     return NewRows(plan.keys, plan.rows.rows, plan.rows.fresh, plan.rows.tally[0])
 
 
-def _all_keys(vocabularies: Vocabularies, batch: Any, mesh: Mesh) -> list[jax.Array]:
+def _all_keys(vocabularies: Vocabularies, batch: PyTree, mesh: Mesh) -> list[jax.Array]:
     """Each vocabulary's keys. Columns are gathered first, or XLA would split a key's two words."""
     return vocabularies.keys_in(constrained(vocabularies.columns_in(batch), replicated(mesh)))
 
 
-def _everywhere(function: Any, mesh: Mesh) -> Any:
+def _everywhere(function: Callable[..., Any], mesh: Mesh) -> Callable[..., Any]:
     """Runs a function on each device, with all keys, so that all give a key the same row."""
     spec = replicated(mesh).spec
     return function if mesh.size == 1 else on_each_device(function, mesh, spec, spec)

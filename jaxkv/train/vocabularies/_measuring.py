@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxkv.core import by_name
+from jaxkv.core import PyTree, Shaped, by_name
 from jaxkv.sparse import MAX_ROWS
 from jaxkv.tables import DeviceTable
 
@@ -51,7 +51,9 @@ def blanked(table: DeviceTable, spans: Mapping[str, RowRange]) -> tuple[DeviceTa
     """The table with each span's rows, and their optimizer state, started from its one row."""
     for name, span in spans.items():
 
-        def reset(ids: jax.Array, table: Any, name: str = name, span: RowRange = span) -> Any:
+        def reset(
+            ids: jax.Array, table: DeviceTable, name: str = name, span: RowRange = span
+        ) -> DeviceTable:
             rows = lax.broadcast(jnp.asarray(span.detail), ids.shape)
             return table.reset(name, jnp.where(ids < span.stop, ids, MAX_ROWS), rows)
 
@@ -60,11 +62,11 @@ def blanked(table: DeviceTable, spans: Mapping[str, RowRange]) -> tuple[DeviceTa
 
 
 def _in_chunks(
-    like: Any, span: RowRange, function: Callable[[jax.Array, Any], Any], carry: Any
-) -> Any:
+    like: Shaped, span: RowRange, function: Callable[[jax.Array, Any], Any], carry: PyTree
+) -> PyTree:
     size = min(like.shape[0], max(1, _CHUNK // max(1, math.prod(like.shape[1:]))))
 
-    def turn(chunk: jax.Array, carry: Any) -> Any:
+    def turn(chunk: jax.Array, carry: PyTree) -> PyTree:
         return function(span.start + chunk * size + lax.iota(jnp.int32, size), carry)
 
     return lax.fori_loop(jnp.int32(0), -((span.start - span.stop) // size), turn, carry)

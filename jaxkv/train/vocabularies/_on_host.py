@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxkv.core import labels_of
+from jaxkv.core import PyTree, labels_of
 from jaxkv.keys import Vocabularies
 from jaxkv.tables import LocalTable
 from jaxkv.tables.offload import OffloadedTable, host_mesh
@@ -20,13 +20,15 @@ from ._admission import (
 )
 
 
-def found_on_host(vocabularies: Vocabularies, batch: Any) -> Any:
+def found_on_host(vocabularies: Vocabularies, batch: PyTree) -> PyTree:
     """The batch with the rows that its keys have already."""
     rows = _find(vocabularies, jax.device_get(vocabularies.columns_in(batch)))
     return vocabularies.with_columns(batch, jax.device_get(rows))
 
 
-def admit_on_host(table: OffloadedTable, vocabularies: Vocabularies, batch: Any) -> tuple[Any, Any]:
+def admit_on_host(
+    table: OffloadedTable, vocabularies: Vocabularies, batch: PyTree
+) -> tuple[Any, Any]:
     """Starts new rows afresh. Returns the batch with its rows, and what `settle_on_host` needs."""
     rows, admission = table.call(_admit, vocabularies, vocabularies.columns_in(batch))
     for record, plan in zip(vocabularies.records, admission.assignments, strict=True):
@@ -37,7 +39,7 @@ def admit_on_host(table: OffloadedTable, vocabularies: Vocabularies, batch: Any)
     return vocabularies.with_columns(batch, jax.device_get(rows)), admission
 
 
-def new_state_on_host(model_state: Any, vocabularies: Vocabularies, admission: Any) -> Any:
+def new_state_on_host(model_state: PyTree, vocabularies: Vocabularies, admission: Any) -> PyTree:
     """The model state with its new rows started afresh. The given one stays valid."""
     labels = set(labels_of("model_state", model_state).values())
     if all(labels.isdisjoint(record.tables) for record in vocabularies.records):
@@ -53,7 +55,7 @@ def take_back_on_host(table: OffloadedTable, admission: Any) -> None:
 
 def settle_on_host(
     table: OffloadedTable, vocabularies: Vocabularies, admission: Any, is_taken: bool
-) -> tuple[Vocabularies, dict[str, Any]]:
+) -> tuple[Vocabularies, dict[str, PyTree]]:
     """The next vocabularies, and their metrics."""
     if not is_taken:
         take_back_on_host(table, admission)

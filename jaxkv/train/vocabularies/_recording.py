@@ -6,11 +6,12 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from jaxkv import keys
+from jaxkv.core import PyTree
 from jaxkv.distributed import ProcessGroup
 from jaxkv.keys import Record, Vocabularies, Vocabulary
 
 
-def with_kinds(vocabularies: Vocabularies, batch: Any, workers: ProcessGroup) -> Vocabularies:
+def with_kinds(vocabularies: Vocabularies, batch: PyTree, workers: ProcessGroup) -> Vocabularies:
     """Records or checks each vocabulary's kind of id, and returns the same object if none is new.
 
     The workers pool what they see, since one's part of the batch may be all padding.

@@ -3,6 +3,7 @@
 import weakref
 from typing import Any
 
+from jaxkv.core import PyTree
 from jaxkv.keys import Vocabularies, may_refuse, warn_of_refusals
 
 
@@ -14,7 +15,9 @@ class RefusalWatch:
         self._sizes: dict[str, int] = {}  # The most rows that can be in use after that step.
         self._told: set[str] = set()
 
-    def see(self, before: Any, after: Vocabularies, batch: Any, metrics: dict[str, Any]) -> None:
+    def see(
+        self, before: Any, after: Vocabularies, batch: PyTree, metrics: dict[str, PyTree]
+    ) -> None:
         sizes, self._sizes = self._sizes if before is self._last() else {}, {}
         self._last = weakref.ref(after)
         for name, vocabulary, count in zip(

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import jax
@@ -51,7 +51,7 @@ def after_growth(
 
 
 @meshes.outside_explicit_mesh()
-def _run_together(sharding: Any, jitted: Any, *arguments: PyTree) -> Any:
+def _run_together(sharding: Any, jitted: Callable[..., Any], *arguments: PyTree) -> PyTree:
     """Runs a program on all workers, without kernels, since some may have no C++ compiler."""
     if sharding.is_fully_addressable:
         return jitted(*arguments)
@@ -154,10 +154,10 @@ def _span_to_measure(size: int, last: int, is_weights: bool) -> RowRange:
     return RowRange.sampled(0, last, last) if is_weights else RowRange.sampled(last, last + 1, last)
 
 
-def left_alone(optimizer: optax.GradientTransformation, types: Any) -> Collection[str]:
+def left_alone(optimizer: optax.GradientTransformation, types: PyTree) -> Collection[str]:
     """The labels of the parameters whose updates depend on no gradient, as with `set_to_zero`."""
 
-    def updates(grads: Any, state: Any, params: Any) -> Any:
+    def updates(grads: PyTree, state: PyTree, params: PyTree) -> PyTree:
         return update_as_arrays(optimizer, grads, state, params)[0]
 
     def transfer(equation: Equation, operands: list[Tags]) -> Tags:
