@@ -73,7 +73,7 @@ class ExternalTable(Table):
 
     def outgoing(self, messages: Mapping[str, Message]) -> Mapping[str, Message]:
         """Converts a push to the form that `send` takes: by default, to NumPy arrays."""
-        return jax.tree.map(np.asarray, messages)  # type: ignore[no-any-return]
+        return jax.tree.map(np.asarray, messages)
 
     def forget_prefetch(self) -> None:
         """Drops the rows that were pulled ahead. Call it when anything but a push changes rows."""

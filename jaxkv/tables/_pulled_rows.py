@@ -230,7 +230,7 @@ class _PulledView(TableView):
             segments[count:]
         ]
         are_here = jnp.all(places < count)
-        return jax.lax.cond(are_here, lambda: take_rows(rows, places), from_host)  # type: ignore[no-any-return]
+        return jax.lax.cond(are_here, lambda: take_rows(rows, places), from_host)
 
     def flattened(self) -> "_PulledView":
         source = LookupTarget(self._name, is_flat=True)
@@ -245,7 +245,7 @@ class _PulledView(TableView):
 
 def _whole(mesh: Mesh | AbstractMesh, array: jax.Array) -> jax.Array:
     """A callback runs on one device, which XLA cannot reach from a split array without warning."""
-    return constrained(array, replicated(mesh)) if mesh.size and not mesh.manual_axes else array  # type: ignore[no-any-return]
+    return constrained(array, replicated(mesh)) if mesh.size and not mesh.manual_axes else array
 
 
 def _serve(name: str, like: Any, ticket: Any, ids: Any) -> Any:

@@ -99,7 +99,7 @@ def _in_form(equation: Equation, operands: list[Any]) -> list[Any] | None:
     if name == "cond" and params.get("branches_platforms") is None:
         forms = _result_forms(equation, operands)
         branches = [functools.partial(_run_to, forms, x, operands[1:]) for x in params["branches"]]
-        return lax.switch(first, branches)  # type: ignore[no-any-return]
+        return lax.switch(first, branches)
     if name in rowwise.ELEMENTWISE:
         return _run_elementwise(equation, operands)
     if name == "dynamic_slice" and _is_writable(first):  # For a single id.
@@ -143,7 +143,7 @@ def _run_elementwise(equation: Equation, operands: list[Any]) -> list[Any] | Non
     shapes = {jaxprs.shape_of(atom) for atom in equation.invars}
     if not shapes <= {like.shape, ()} or equation.primitive.name == "sharding_constraint":
         return None
-    return like.mapped(equation, operands)  # type: ignore[no-any-return]
+    return like.mapped(equation, operands)
 
 
 def _run_to(forms: _Forms, program: Program, inputs: Sequence[Any]) -> list[Any]:

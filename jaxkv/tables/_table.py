@@ -229,7 +229,7 @@ class LocalTable(DeviceTable):
     policy: Policy = dataclasses.field(metadata={"static": True})
 
     @property
-    def types(self) -> PyTree:  # type: ignore[override]
+    def types(self) -> PyTree:
         return types_of(self.params)
 
     def views(self) -> PyTree:

@@ -79,7 +79,7 @@ class Planner:
             awaits = self.layouts.are_open(table.arrays()[0])
         state = self._first(table, store, skeleton, small, meshes.copy_to_all)
         # Until the copies are done, they may still be reading the caller's host arrays.
-        return jax.block_until_ready(state.replace(awaits_gradient=awaits, succession=succession))  # type: ignore[no-any-return]
+        return jax.block_until_ready(state.replace(awaits_gradient=awaits, succession=succession))
 
     def template(self, params: PyTree, small: dict[str, PyTree]) -> TrainState:
         """`first_state` with abstract arrays, for tables that are on the mesh or offloaded."""
@@ -164,7 +164,7 @@ class Planner:
             if small["vocabularies"]
             else None
         )
-        return place(small | {"vocabularies": None}, self._mesh) | {"vocabularies": own}  # type: ignore[no-any-return]
+        return place(small | {"vocabularies": None}, self._mesh) | {"vocabularies": own}
 
     def _described(self, params: PyTree) -> tuple[Skeleton, PyTree, Any]:
         skeleton, types, source = _described(params)

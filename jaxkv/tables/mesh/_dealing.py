@@ -46,7 +46,7 @@ def to_all(part: LookupEntries, mesh: Mesh) -> LookupEntries:
     if deal.shape and deal.shape[deal.axis] >= mesh.size:
         axes = [None] * deal.axis + [mesh.axis_names]
         part = constrained(part, NamedSharding(mesh, PartitionSpec(*axes)))
-    return constrained(part, replicated(mesh))  # type: ignore[no-any-return]
+    return constrained(part, replicated(mesh))
 
 
 def flattened(arrays: Sequence[jax.Array], row_shape: tuple[int, ...] = ()) -> jax.Array:

@@ -12,8 +12,7 @@ from jax.sharding import Mesh
 from jaxkv.core import PyTree
 from jaxkv.distributed import on_each_device, replicated, split
 from jaxkv.sparse import OWNERS, Gradient, LookupEntries, RowSparse, is_row_sparse, parts_of
-from jaxkv.tables import Policy
-from jaxkv.tables._layout import RowLayout
+from jaxkv.tables import Policy, RowLayout
 
 from . import _exchange
 from ._dealing import Deal, flattened

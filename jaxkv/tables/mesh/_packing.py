@@ -77,7 +77,7 @@ class Packed(WritableView):
         return (len(self.lines) // self.packing.slots.shard_rows * size, *row)
 
     @property
-    def dtype(self) -> np.dtype:  # type: ignore[override]
+    def dtype(self) -> np.dtype:
         return self.lines.dtype
 
     def like(self, value: Any) -> Any:
@@ -91,7 +91,7 @@ class Packed(WritableView):
         return [self.holding(result) for result in jaxprs.bind(equation, lines)]
 
     def whole(self) -> jax.Array:
-        return self.packing.unpack(self.lines)  # type: ignore[no-any-return]
+        return self.packing.unpack(self.lines)
 
     def holding(self, lines: jax.Array) -> Self:
         return dataclasses.replace(self, lines=lines)

@@ -113,7 +113,7 @@ def _made_by_owners(array: Piecewise, like: Shards, mesh: Mesh) -> jax.Array:
             assert packing is not None
             slots = lax.iota(jnp.int32, packing.slots.num_shards)
             rows = rows_at(packing.slots.ids_on(slots[None], lines[:, None]).reshape(-1))
-            return Packing(rows.shape).pack(rows)  # type: ignore[no-any-return]
+            return Packing(rows.shape).pack(rows)
 
         if packing:
             return fill_in_chunks(lines_at, packing.slots.shard_rows)
@@ -133,4 +133,4 @@ def _sent_to_owners(table: jax.Array, layout: RowLayout, mesh: Mesh) -> jax.Arra
         return lax.all_to_all(by_owner, OWNERS, 0, 0, tiled=True)[: layout.shard_rows]
 
     blocks = RowLayout(layout.num_rows, count * count).pad(table)
-    return on_each_device(exchange, mesh, split(mesh).spec, split(mesh).spec)(blocks)  # type: ignore[no-any-return]
+    return on_each_device(exchange, mesh, split(mesh).spec, split(mesh).spec)(blocks)

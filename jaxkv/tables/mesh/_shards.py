@@ -53,7 +53,7 @@ class Shards(ArrayStream):
         return (self.layout.num_rows, *like[1:])
 
     @property
-    def dtype(self) -> np.dtype:  # type: ignore[override]
+    def dtype(self) -> np.dtype:
         return self.stored.dtype
 
     @property

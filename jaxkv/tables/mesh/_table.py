@@ -83,7 +83,7 @@ class MeshTable(DeviceTable):
         return self.unbound, self.arrays()
 
     @property
-    def types(self) -> PyTree:  # type: ignore[override]
+    def types(self) -> PyTree:
         return table_types(self.params)
 
     @property
@@ -152,7 +152,7 @@ class MeshTable(DeviceTable):
     def stored_rows(self, name: str, ids: AnyArray) -> list[jax.Array]:
         places, arrays = self._places(name, ids), opened(self.arrays())
         rows = call_on_stored(lambda x: self._local(x).stored_rows(name, places), arrays)
-        return constrained(rows, replicated(self.mesh))  # type: ignore[no-any-return]
+        return constrained(rows, replicated(self.mesh))
 
     def with_stored_rows(self, name: str, ids: AnyArray, rows: Sequence[jax.Array]) -> Self:
         places = self._places(name, ids)

@@ -148,7 +148,7 @@ class Versioned(WritableView):
 
 
 def _call(function: Callable[..., Any], like: Any, *arguments: Any) -> jax.Array:
-    return jax.pure_callback(function, like, *arguments)  # type: ignore[no-any-return]
+    return jax.pure_callback(function, like, *arguments)
 
 
 def call_on_files(
@@ -176,7 +176,7 @@ def call_on_files(
         if version.array is not target:
             target[...] = version.array
         version.applied(target)
-    return results  # type: ignore[no-any-return]
+    return results
 
 
 def _change(result: Any, home: FileArray) -> _Version:

@@ -51,7 +51,7 @@ class Host:
         large = {name for name, x in by_name(types).items() if math.prod(x.shape) >= LARGE_TABLE}
         leaves, structure = flatten(arrays)
         rows = arrays_by_row(types, policy, large)
-        return structure.unflatten(self._like(x, i in rows) for i, x in enumerate(leaves))  # type: ignore[no-any-return]
+        return structure.unflatten(self._like(x, i in rows) for i, x in enumerate(leaves))
 
     def first_arrays(
         self, types: PyTree, source: Any, is_made: bool, policy: Policy
@@ -139,7 +139,7 @@ def _in_chunks(rows_at: Callable[..., jax.Array], like: Any, *arrays: Any) -> Ar
 
     def read_rows(rows: range) -> jax.Array:
         given = (np.asarray(array)[rows.start : rows.stop] for array in arrays)
-        return make(len(rows), np.int32(rows.start), *given)  # type: ignore[no-any-return]
+        return make(len(rows), np.int32(rows.start), *given)
 
     _, most_rows = chunk_bounds(max([like, *arrays], key=lambda x: math.prod(x.shape)))[0]
     return RowStream(like, read_rows, most_rows)

@@ -42,7 +42,7 @@ class PrunedProgram:
         donated = [position for position, i in enumerate(self.reads) if i in replaced]
 
         def run(*inputs: Any) -> list[Any]:
-            return call_on_stored(lambda own: jaxprs.call(pruned, *own), inputs)  # type: ignore[no-any-return]
+            return call_on_stored(lambda own: jaxprs.call(pruned, *own), inputs)
 
         self._jitted = jax.jit(run, donate_argnums=donated, out_shardings=place)
 

@@ -67,15 +67,15 @@ class OffloadedTable(ExternalTable):
         return cls(*arrays, *static)
 
     @functools.cached_property
-    def types(self) -> PyTree:  # type: ignore[override]
+    def types(self) -> PyTree:
         return types_in(self.arrays()[0])
 
     @property
-    def feeding(self) -> Feeding:  # type: ignore[override]
+    def feeding(self) -> Feeding:
         own = self._runtime.per_thread
         if not hasattr(own, "feeding"):
             own.feeding = Feeding()
-        return own.feeding  # type: ignore[no-any-return]
+        return own.feeding
 
     def bound(self, runtime: Runtime) -> Self:
         other = type(self)(*self.arrays(), self.host, runtime)
@@ -87,7 +87,7 @@ class OffloadedTable(ExternalTable):
         return None if lags(opt_state) else params
 
     def arrays(self) -> tuple[PyTree, PyTree]:
-        return self._structure.unflatten(self._leaves)  # type: ignore[no-any-return]
+        return self._structure.unflatten(self._leaves)
 
     def with_arrays(self, params: PyTree, opt_state: PyTree) -> Self:
         self.forget_prefetch()

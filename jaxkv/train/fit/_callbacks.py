@@ -93,7 +93,7 @@ class Callbacks:
     def states(self) -> dict[str, Any]:
         """A copy of each callback's state, as JSON values."""
         states = {name: callback.get_state() for name, callback in self._named.items()}
-        return json.loads(json.dumps(states, default=_as_json))  # type: ignore[no-any-return]
+        return json.loads(json.dumps(states, default=_as_json))
 
     def set_states(self, states: Mapping[str, Any]) -> None:
         for name, callback in self._named.items():

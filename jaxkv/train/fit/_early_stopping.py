@@ -165,7 +165,7 @@ class EarlyStopping(Callback):
             return None
         noted = saved.notes.get("best", {})
         if saved.is_of_run(state) and noted.get("goal") == self._goal:
-            return noted["value"]  # type: ignore[no-any-return]
+            return noted["value"]
         is_earlier = not noted and saved.lineage is not None and not saved.lineage.is_recorded
         if (is_earlier and self._is_earlier_best_own) or self._context.overwrites:
             return None

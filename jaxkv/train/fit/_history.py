@@ -72,7 +72,7 @@ class MetricHistory:
         named = result if isinstance(result, Mapping) else {"value": result}
         results = jax.tree.map(np.array, dict(named))
         self._evaluations.append({"step": np.array(step), **results})
-        return results  # type: ignore[no-any-return]
+        return results
 
     def as_arrays(self) -> dict[str, PyTree]:
         """The metrics that have been fetched, with an array for each."""
@@ -80,7 +80,7 @@ class MetricHistory:
         history = self._steps.stacked() if self._steps else empty
         if self._evaluations:
             history["evaluation"] = self._evaluations.stacked()
-        return history  # type: ignore[no-any-return]
+        return history
 
     def show_loss(self, bar: Any) -> None:
         """Shows the loss of the last step that is done. This does not wait."""

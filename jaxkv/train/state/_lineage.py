@@ -121,7 +121,7 @@ class SavedLineage(HostLeaf):
         self._array = array
 
     def to_host(self) -> np.ndarray:
-        return Lineage.of(self._array).keeping(cut_short=True).array()  # type: ignore[no-any-return]
+        return Lineage.of(self._array).keeping(cut_short=True).array()
 
     def from_host(self, saved: np.ndarray) -> AnyArray:
         return saved if self._array is None else placed_like(saved, self._array)

@@ -59,7 +59,7 @@ def settle_on_host(
     """The next vocabularies, and their metrics."""
     if not is_taken:
         take_back_on_host(table, admission)
-    return _commit(vocabularies, admission._replace(backups=None), np.bool_(is_taken))  # type: ignore[no-any-return]
+    return _commit(vocabularies, admission._replace(backups=None), np.bool_(is_taken))
 
 
 def _admit(table: LocalTable, vocabularies: Vocabularies, columns: Any) -> tuple[LocalTable, Any]:
