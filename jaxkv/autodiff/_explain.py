@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from jaxkv.batches import stand_in_batch
+from jaxkv.core import PyTree
 
 from ._decisions import Decision, SparseOption, decide
 from ._trace import checked_positions, trace_call
@@ -20,7 +21,7 @@ class Explanation:
     """
 
     leaves: tuple[Decision, ...]
-    labels: Any = dataclasses.field(default=None, compare=False)
+    labels: PyTree = dataclasses.field(default=None, compare=False)
 
     def __repr__(self) -> str:
         labels = [f"{leaf.name} {leaf.shape}" for leaf in self.leaves]

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxkv.core import ordering
+from jaxkv.core import PyTree, ordering
 from jaxkv.core.tracing import is_traced, jaxprs
 from jaxkv.sparse import (
     Readers,
@@ -39,7 +39,7 @@ def value_and_grad(
     *,
     allow_int: bool = False,
     sparse: SparseOption = "auto",
-) -> Callable[..., tuple[Any, Any]]:
+) -> Callable[..., tuple[PyTree, PyTree]]:
     """Like `jax.value_and_grad`, but a table that is only looked up gets a `RowSparse` gradient.
 
     Lookups are moved ahead of any row-wise work, so `f(table)[ids]` costs what `f(table[ids])`
@@ -65,7 +65,7 @@ def value_and_grad(
         raise TypeError(f"Expected a function to differentiate, but got {type(fun).__name__}.")
 
     @functools.wraps(fun)
-    def value_and_grad_fun(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
+    def value_and_grad_fun(*args: Any, **kwargs: Any) -> tuple[PyTree, PyTree]:
         trace = trace_call(refusing_lost_changes(fun, argnums), argnums, has_aux, args, kwargs)
         trace, decisions = decide(trace, sparse)
         reported = report_costs(trace, decisions)
@@ -82,7 +82,7 @@ def grad(
     *,
     allow_int: bool = False,
     sparse: SparseOption = "auto",
-) -> Callable[..., Any]:
+) -> Callable[..., PyTree]:
     """Like `jax.grad`, but a table that is only looked up gets a `RowSparse` gradient.
 
     The arguments are those of `value_and_grad`.
@@ -96,11 +96,13 @@ def grad(
     return without_value(both, has_aux)
 
 
-def without_value(both: Callable[..., tuple[Any, Any]], has_aux: bool) -> Callable[..., Any]:
+def without_value(
+    both: Callable[..., tuple[PyTree, PyTree]], has_aux: bool
+) -> Callable[..., PyTree]:
     """Turns what a `value_and_grad` returns into what its `grad` does."""
 
     @functools.wraps(both)
-    def grad_fun(*args: Any, **kwargs: Any) -> Any:
+    def grad_fun(*args: Any, **kwargs: Any) -> PyTree:
         result, gradients = both(*args, **kwargs)
         return (gradients, result[1]) if has_aux else gradients
 
@@ -109,7 +111,7 @@ def without_value(both: Callable[..., tuple[Any, Any]], has_aux: bool) -> Callab
 
 def _differentiate(
     trace: Trace, decisions: Sequence[Decision], reported: set[int], allow_int: bool
-) -> tuple[Any, Any]:
+) -> tuple[PyTree, PyTree]:
     """Returns `(loss, aux)` and the gradient."""
     plan = plan_for(trace, decisions)
     dtypes = [type_of(leaf).dtype for leaf in trace.inputs]
@@ -120,7 +122,7 @@ def _differentiate(
     }
     taps = {site.key: jaxprs.as_varying(tap_for(site, dtypes[site.leaf])) for site in plan.sites}
 
-    def tapped(dense: dict[int, Any], taps: BySite) -> tuple[Any, _interpreter.Results]:
+    def tapped(dense: dict[int, jax.Array], taps: BySite) -> tuple[Any, _interpreter.Results]:
         inputs = [dense.get(i, leaf) for i, leaf in enumerate(trace.inputs)]
         outputs, listings = _interpreter.run(plan, inputs, taps)
         outputs = [jnp.asarray(output) for output in outputs]  # A constant comes as a literal.
@@ -135,7 +137,7 @@ def _differentiate(
     awaited = outputs_to_wait_for(trace.program, local) if local else {}
     results = [[output] for output in outputs] + [jax.tree.leaves((gradients, cotangents))]
 
-    def results_for(indices: Iterable[int]) -> list[Any]:
+    def results_for(indices: Iterable[int]) -> list[jax.Array]:
         return [result for index in sorted(indices) for result in results[index]]
 
     readers = Readers(results_for({0}.union(*awaited.values())))

@@ -18,6 +18,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxkv import kernels, sparse
+from jaxkv.core import PyTree
 from jaxkv.core.tracing import (
     Environment,
     Equation,
@@ -130,7 +131,7 @@ def _pass_on(equation: Equation, table: ConvertedView) -> ConvertedView:
     return table.then(lax.stop_gradient) if equation.primitive.name == "stop_gradient" else table
 
 
-def _gated(table: ConvertedView, spread: Equation, flags: Any) -> ConvertedView:
+def _gated(table: ConvertedView, spread: Equation, flags: jax.Array) -> ConvertedView:
     trained = jnp.asarray(True if table.trained is None else table.trained)
     taken = lax.broadcast_in_dim(flags, trained.shape, spread.params["broadcast_dimensions"])
     return table.replace(trained=trained & taken.astype(bool))
@@ -174,7 +175,12 @@ def _may_share_call(table: ConvertedView) -> bool:
 
 
 def _run_pool(
-    equation: Equation, site: Site, operands: list[Any], bags: _Unpooled, factors: Any, taps: BySite
+    equation: Equation,
+    site: Site,
+    operands: list[Any],
+    bags: _Unpooled,
+    factors: jax.Array | None,
+    taps: BySite,
 ) -> Task[Results]:
     """Sums a site's bags. A kernel reads the table itself, which leaves `operands` dead code."""
     if factors is not None:
@@ -197,7 +203,11 @@ def _run_pool(
 
 
 def _read_rows(
-    equation: Equation, read: RowRead, table: ConvertedView, operands: list[Any], fetched: Any
+    equation: Equation,
+    read: RowRead,
+    table: ConvertedView,
+    operands: list[Any],
+    fetched: jax.Array | None,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Returns the rows before any cast, their ids, and the ids that a gradient flows to."""
     indices, padding = [sparse.unsplit(index) for index in operands], read.table_shape[0]
@@ -314,7 +324,7 @@ def _run_on_views(equation: Equation, operands: list[Any], consumer: Consumer) -
     return apply_to_views(equation, [view_or_array(x, consumer) for x in operands], consumer)
 
 
-def _may_enter(value: Any) -> bool:
+def _may_enter(value: object) -> bool:
     """Whether a value may be taken as it is into a `while`, or a function with its own derivative.
 
     A view whose reads have effects is only noting ids, and reads zeros. Those effects would keep
@@ -338,19 +348,19 @@ def _run_while(equation: Equation, operands: list[Any], consumer: Consumer) -> l
     return control_flow.while_loop(equation, lambda carry: goes_on(carry)[0], body, first)
 
 
-def _run_custom(equation: Equation, operands: list[Any], consumer: Consumer) -> list[Any]:
+def _run_custom(equation: Equation, operands: list[Any], consumer: Consumer) -> list[jax.Array]:
     """Runs a function with its own derivative. Tables are made whole only if that is taken."""
     tables = [as_converted(x).source if _is_uncopied_view(x) else None for x in operands]
     plan = _plan_without_gradient(for_reading(jaxprs.body_of_call(equation), tables), operands)
     in_place: dict[int, StoredOrderView] = {}
 
-    def from_rows() -> list[Any]:
+    def from_rows() -> list[jax.Array]:
         outputs, _ = finish(_run(plan, operands, {}, consumer))
         outputs = [in_stored_order(view_or_array(x, consumer)) for x in outputs]
         in_place.update({i: x for i, x in enumerate(outputs) if isinstance(x, StoredOrderView)})
         return consumer.arrays([x.stored if i in in_place else x for i, x in enumerate(outputs)])
 
-    def from_tables() -> list[Any]:
+    def from_tables() -> list[jax.Array]:
         outputs = jaxprs.bind(equation, consumer.arrays(operands))
         for index, like in in_place.items():
             outputs[index] = like.aligned(outputs[index], like.axis, consumer)
@@ -365,7 +375,7 @@ def _run_custom(equation: Equation, operands: list[Any], consumer: Consumer) -> 
     return results
 
 
-def _is_uncopied_view(value: Any) -> bool:
+def _is_uncopied_view(value: object) -> bool:
     """Whether a value is a view with its rows along the first axis, as a plan's inputs have."""
     if isinstance(value, StoredOrderView):
         return False
@@ -379,7 +389,7 @@ def _plan_without_gradient(program: Program, first_inputs: Sequence[Any]) -> Loo
     return make_plan(program, tables, [False] * len(jaxpr.outvars))[0]
 
 
-def call_on_views(fun: Callable[..., Any], params: Any, *args: Any, **kwargs: Any) -> Any:
+def call_on_views(fun: Callable[..., Any], params: PyTree, *args: Any, **kwargs: Any) -> PyTree:
     """`fun(params, ...)`, in which a lookup of a `TableView` reads only its rows."""
     trace = trace_call(lambda *a, **k: (None, fun(*a, **k)), 0, True, (params, *args), kwargs)
     plan = _plan_without_gradient(for_reading(trace.program, trace.inputs), trace.inputs)

@@ -2,11 +2,13 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 
 from jaxkv import kernels, sparse
 from jaxkv.core import LARGE_TABLE
@@ -43,7 +45,7 @@ def nothing_listed(site: Site) -> Listing:
     return jax.tree.map(jaxprs.as_varying, listing)
 
 
-def tap_for(site: Site, dtype: Any) -> jax.Array:
+def tap_for(site: Site, dtype: DTypeLike) -> jax.Array:
     """The zeros to add to a site's rows, or to their sums."""
     read = site.read
     if site.pooling is None:
@@ -52,10 +54,12 @@ def tap_for(site: Site, dtype: Any) -> jax.Array:
     return jnp.zeros(site.stack + bags + read.table_shape[1:], jnp.float32)
 
 
-def lookup_for(equation: Equation, read: RowRead, table: Any, indices: Any) -> kernels.Lookup:
+def lookup_for(
+    equation: Equation, read: RowRead, table: Any, indices: Sequence[jax.Array]
+) -> kernels.Lookup:
     """What a `gather` reads, with the axes of its ids first."""
 
-    def as_written(*operands: Any) -> jax.Array:
+    def as_written(*operands: jax.Array) -> jax.Array:
         return read.as_entries(jaxprs.bind(equation, operands)[0])
 
     whole = [sparse.unsplit(index) for index in indices]
@@ -67,7 +71,9 @@ def lookup_for(equation: Equation, read: RowRead, table: Any, indices: Any) -> k
     return dataclasses.replace(lookup, row_axes=1 + read.is_stacked, is_vectorized=True)
 
 
-def gather(equation: Equation, read: RowRead, table: jax.Array, indices: Any) -> jax.Array:
+def gather(
+    equation: Equation, read: RowRead, table: jax.Array, indices: Sequence[jax.Array]
+) -> jax.Array:
     """The result of a lookup's equation, in a call of its own."""
     if equation.primitive.name == "gather" and kernels.may_apply(
         [table, indices], kernels.LOOKING_UP
@@ -85,7 +91,7 @@ def _may_be_copied(table: jax.Array) -> bool:
     )
 
 
-def gradient_of(site: Site, listing: Listing, cotangent: jax.Array, dtype: Any) -> RowSparse:
+def gradient_of(site: Site, listing: Listing, cotangent: jax.Array, dtype: DTypeLike) -> RowSparse:
     """The entries of one site, from the gradient of its tap."""
     (ids, factors, segments), shape, bags = listing, site.read.table_shape, None
     if site.pooling is None:

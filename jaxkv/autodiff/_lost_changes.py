@@ -17,7 +17,7 @@ def refusing_lost_changes(
     if nnx is None:
         return fun
 
-    def is_variable(node: Any) -> bool:
+    def is_variable(node: object) -> bool:
         return isinstance(node, nnx.Variable)
 
     def watched_fun(*args: Any, **kwargs: Any) -> Any:

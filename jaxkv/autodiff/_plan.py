@@ -4,9 +4,10 @@ import collections
 import dataclasses
 import itertools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 
 from jaxkv.core import tracing
 from jaxkv.core.tracing import IDENTITIES, Equation, Jaxpr, Program, Var, jaxprs
@@ -29,7 +30,7 @@ class Origin(NamedTuple):
 
     leaf: int
     stopped: bool = False
-    casts: tuple[Any, ...] = ()
+    casts: tuple[np.dtype, ...] = ()
     row_axis: int = 0
 
 
@@ -63,7 +64,7 @@ class Identity(NamedTuple):
 class Cast(NamedTuple):
     """A step that changes a table's float type."""
 
-    dtype: Any
+    dtype: np.dtype
 
 
 class Copies(NamedTuple):

@@ -12,7 +12,7 @@ from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from jaxkv.core import is_float
-from jaxkv.core.tracing import IDENTITIES, Equation, Tags, all_tags, jaxprs, propagate
+from jaxkv.core.tracing import IDENTITIES, Equation, Program, Tags, all_tags, jaxprs, propagate
 
 _CURVED = (
     *("abs", "cos", "erf", "erfc", "exp", "exp2", "expm1", "integer_pow", "log", "log1p"),
@@ -38,7 +38,7 @@ class _Read(NamedTuple):
     is_curved: bool = False
 
 
-def outputs_to_wait_for(program: Any, tables: Collection[int]) -> dict[int, set[int]]:
+def outputs_to_wait_for(program: Program, tables: Collection[int]) -> dict[int, set[int]]:
     """For each table, the outputs that must be made before it is written. The first is the loss."""
     numbers, awaited = itertools.count(), collections.defaultdict[int, set[int]](set)
 

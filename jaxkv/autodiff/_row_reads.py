@@ -2,7 +2,6 @@
 
 import abc
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -37,10 +36,10 @@ class RowRead(abc.ABC):
         self._index_axes, self._copy_axes = index_axes, copy_axes
 
     @abc.abstractmethod
-    def ids(self, index_operands: Sequence[Any]) -> jax.Array:
+    def ids(self, index_operands: Sequence[jax.Array]) -> jax.Array:
         """The rows that JAX's own derivative would add to, as ids in the internal form."""
 
-    def clamped_ids(self, index_operands: Sequence[Any]) -> jax.Array:
+    def clamped_ids(self, index_operands: Sequence[jax.Array]) -> jax.Array:
         """The rows that are read, before any are replaced by a fill value."""
         return self.ids(index_operands)
 
@@ -50,12 +49,12 @@ class RowRead(abc.ABC):
         return False
 
     @property
-    def fill(self) -> Any:
+    def fill(self) -> float | None:
         """What an id out of range reads, or None if it reads the nearest row."""
         is_filled = self.params.get("mode") == lax.GatherScatterMode.FILL_OR_DROP
         return self.params["fill_value"] if is_filled else None
 
-    def listed_ids(self, index_operands: Sequence[Any]) -> jax.Array:
+    def listed_ids(self, index_operands: Sequence[jax.Array]) -> jax.Array:
         """As `ids`, but int32 padding may be any id that is out of range, which saves a pass."""
         is_clipped = self.params.get("mode") == lax.GatherScatterMode.CLIP
         if self.is_simple and not is_clipped and index_operands[0].dtype == jnp.int32:
@@ -103,7 +102,7 @@ class _Gather(RowRead):
         is_whole = self.result_shape == self.ids_shape + self.table_shape[1:]
         return not self.row_axis and has_one_index and is_ordered and is_whole
 
-    def ids(self, index_operands: Sequence[Any]) -> jax.Array:
+    def ids(self, index_operands: Sequence[jax.Array]) -> jax.Array:
         if self.params["mode"] == lax.GatherScatterMode.CLIP:
             return self.clamped_ids(index_operands)
         # In the other modes the derivative drops a read that is out of range on any axis.
@@ -113,11 +112,11 @@ class _Gather(RowRead):
             ids = jnp.where(start == 0, ids, num_rows)
         return ids
 
-    def clamped_ids(self, index_operands: Sequence[Any]) -> jax.Array:
+    def clamped_ids(self, index_operands: Sequence[jax.Array]) -> jax.Array:
         rows = self._starts_by_axis(index_operands)[0]
         return jnp.clip(rows, 0, self.table_shape[0] - 1).astype(jnp.int32)
 
-    def _starts_by_axis(self, index_operands: Sequence[Any]) -> dict[int, jax.Array]:
+    def _starts_by_axis(self, index_operands: Sequence[jax.Array]) -> dict[int, jax.Array]:
         starts = jnp.asarray(as_ids(index_operands[0]))
         axes = self.params["dimension_numbers"].start_index_map
         return {
@@ -140,17 +139,17 @@ class _StackGather(RowRead):
         super().__init__(equation, [0], [])
         self._rows, self.table_shape = self.table_shape[1], flat_shape(self.table_shape)
 
-    def ids(self, index_operands: Sequence[Any]) -> jax.Array:
+    def ids(self, index_operands: Sequence[jax.Array]) -> jax.Array:
         is_listed = pad_out_of_range(index_operands[0][:, 1], self._rows) < self._rows
         return jnp.where(is_listed, self.clamped_ids(index_operands), self.table_shape[0])
 
-    def clamped_ids(self, index_operands: Sequence[Any]) -> jax.Array:
+    def clamped_ids(self, index_operands: Sequence[jax.Array]) -> jax.Array:
         fields, rows = jnp.unstack(index_operands[0], axis=1)
         return fields * self._rows + jnp.clip(rows, 0, self._rows - 1)
 
 
 class _DynamicSlice(RowRead):
-    def ids(self, index_operands: Sequence[Any]) -> jax.Array:
+    def ids(self, index_operands: Sequence[jax.Array]) -> jax.Array:
         count = self.ids_shape[-1]
         start = as_ids(jnp.asarray(index_operands[self.row_axis]))
         start = jnp.clip(start, 0, self.table_shape[0] - count).astype(jnp.int32)
@@ -158,7 +157,7 @@ class _DynamicSlice(RowRead):
 
 
 class _Slice(RowRead):
-    def ids(self, index_operands: Sequence[Any]) -> jax.Array:
+    def ids(self, index_operands: Sequence[jax.Array]) -> jax.Array:
         axis, strides = self.row_axis, self.params["strides"]
         start, limit = self.params["start_indices"][axis], self.params["limit_indices"][axis]
         ids = np.arange(start, limit, strides[axis] if strides else 1, dtype=np.int32)

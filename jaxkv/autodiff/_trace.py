@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 import jax
 import numpy as np
 
+from jaxkv.core import PyTree
 from jaxkv.core.tracing import ClosedProgram
 from jaxkv.kernels import xla_only
 from jaxkv.sparse import TableView, as_own, refuse_wide_host_arrays
@@ -26,7 +27,7 @@ class Partition:
     taken: list[bool]
 
     @classmethod
-    def of(cls, tree: Any, taken: Sequence[bool]) -> "Partition":
+    def of(cls, tree: PyTree, taken: Sequence[bool]) -> "Partition":
         leaves, structure = jax.tree.flatten(tree)
         kept = [None if flag else leaf for leaf, flag in zip(leaves, taken, strict=True)]
         return cls(structure, kept, list(taken))
@@ -35,7 +36,7 @@ class Partition:
         """Picks from a list with an item for every leaf those of the leaves taken out."""
         return [leaf for leaf, flag in zip(leaves, self.taken, strict=True) if flag]
 
-    def fill(self, values: Sequence[Any], keep_others: bool = True) -> Any:
+    def fill(self, values: Sequence[Any], keep_others: bool = True) -> PyTree:
         """Rebuilds the tree with `values` in the gaps, and with None or its own leaves around."""
         remaining = iter(values)
         return self.structure.unflatten(
@@ -94,7 +95,7 @@ def trace_call(
     ]
     results: list[tuple[Partition, int]] = []
 
-    def flat_fun(*inputs: Any) -> list[Any]:
+    def flat_fun(*inputs: Any) -> list[jax.Array]:
         filled = arguments.fill(inputs)
         replaced = dict(zip(positions, [filled] if single else filled, strict=True))
         result = fun(*(replaced.get(i, arg) for i, arg in enumerate(args)), **kwargs)
@@ -113,7 +114,7 @@ def trace_call(
     return Trace(program, given, inputs, arguments.take(names), arguments, *results[-1])
 
 
-def loss_and_aux(result: Any, has_aux: bool) -> tuple[Any, Any]:
+def loss_and_aux(result: PyTree, has_aux: bool) -> tuple[PyTree, PyTree]:
     """Takes apart the result of a function to differentiate."""
     if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
         raise TypeError(
@@ -137,7 +138,7 @@ def checked_positions(argnums: Sequence[int], num_args: int) -> list[int]:
     return positions
 
 
-def differentiable(argument: Any) -> list[bool]:
+def differentiable(argument: PyTree) -> list[bool]:
     """Picks an argument's arrays, and its Python numbers unless they are a model's settings."""
     leaves = jax.tree.leaves(argument)
     is_array = [
@@ -152,7 +153,7 @@ def differentiable(argument: Any) -> list[bool]:
     return [True] * len(leaves) if all_floats or only_numbers else is_array
 
 
-def _holds_equinox_module(tree: Any) -> bool:
+def _holds_equinox_module(tree: PyTree) -> bool:
     module = getattr(sys.modules.get("equinox"), "Module", ())  # None exists before its import.
     nodes = jax.tree.leaves(tree, lambda node: isinstance(node, module))
     return any(isinstance(node, module) for node in nodes)

@@ -26,7 +26,7 @@ def finish(task: Task[_Result]) -> _Result:
         try:
             requests = task.send(rows)
         except StopIteration as done:
-            return done.value  # type: ignore[no-any-return]
+            return done.value
         fetched = iter(serve([x for x in requests if isinstance(x, Request)]))
         read = iter(kernels.look_up([x for x in requests if isinstance(x, kernels.Lookup)]))
         rows = [next(fetched if isinstance(x, Request) else read) for x in requests]

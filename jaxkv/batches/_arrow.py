@@ -35,10 +35,10 @@ class Chunks:
 
     @property
     def is_table(self) -> bool:
-        return self.schema.format == "+s"  # type: ignore[no-any-return]
+        return self.schema.format == "+s"
 
 
-def is_arrow(value: Any) -> bool:
+def is_arrow(value: object) -> bool:
     kind = type(value)
     return hasattr(kind, "__arrow_c_stream__") or hasattr(kind, "__arrow_c_array__")
 

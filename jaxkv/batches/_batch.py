@@ -1,7 +1,7 @@
 """From a batch as a user brings it to a tree of arrays."""
 
 import contextlib
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Callable, Container, Hashable, Iterator, Mapping
 from numbers import Number
 from typing import Any
 
@@ -27,7 +27,7 @@ _ARRAYS = np.ndarray, Keys, jax.Array
 
 def read_batch(
     batch: PyTree,
-    id_columns: Container[Any] = (),
+    id_columns: Container[Hashable] = (),
     read_ids: Callable[[Any, Any], Any] | None = None,
 ) -> PyTree:
     """A batch with dicts for its tables, and with arrays of NumPy or JAX for their columns.
@@ -52,7 +52,7 @@ def read_batch(
     return _mapped(read, batch, (), id_columns)
 
 
-def stand_in_batch(batch: PyTree, id_columns: Container[Any]) -> PyTree:
+def stand_in_batch(batch: PyTree, id_columns: Container[Hashable]) -> PyTree:
     """As `read_batch`, for code that only traces. Row 0 stands for whatever must be a raw id."""
 
     def read(path: KeyPath, value: Any) -> Any:
@@ -102,9 +102,9 @@ def explaining_gaps(batch: PyTree) -> Iterator[None]:
 
 
 def _mapped(
-    read: Callable[[KeyPath, Any], Any], tree: Any, root: KeyPath, ids: Container[Any]
-) -> Any:
-    def is_leaf(path: KeyPath, node: Any) -> bool:
+    read: Callable[[KeyPath, Any], Any], tree: PyTree, root: KeyPath, ids: Container[Hashable]
+) -> PyTree:
+    def is_leaf(path: KeyPath, node: object) -> bool:
         if column_name((*root, *path)) in ids:
             return not isinstance(node, Mapping)
         return isinstance(node, Keys) or (type(node) is list and _holds_values(node))
@@ -116,7 +116,7 @@ def _mapped(
 
 
 def _read_leaf(
-    read: Callable[[KeyPath, Any], Any], leaf: Any, path: KeyPath, ids: Container[Any]
+    read: Callable[[KeyPath, Any], Any], leaf: Any, path: KeyPath, ids: Container[Hashable]
 ) -> Any:
     try:
         leaf = leaf if isinstance(leaf, _ARRAYS) else opened(leaf)
@@ -128,7 +128,7 @@ def _read_leaf(
     return _mapped(read, leaf, path, ids)
 
 
-def _holds_values(items: list[Any]) -> bool:
+def _holds_values(items: list[object]) -> bool:
     """Whether a list is a column, of numbers or strings at any depth, and not a tree of arrays."""
     pending = [iter(items)]
     has_items = False

@@ -48,7 +48,7 @@ class Column(NamedTuple):
         is_given = None if self.is_given is None else self.is_given.reshape(shape)
         return self._replace(shape=shape, is_given=is_given)
 
-    def filled(self, values: np.ndarray, gap: Any) -> np.ndarray:
+    def filled(self, values: np.ndarray, gap: object) -> np.ndarray:
         """An array of the column's shape, with `values` at the given places and `gap` elsewhere."""
         if self.is_given is None:
             return values.reshape(self.shape)

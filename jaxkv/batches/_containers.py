@@ -57,7 +57,7 @@ def read_column(value: Any) -> Column:
     return _of_objects(value) if _is_list(type(value)) else _of_objects([value]).reshaped(())
 
 
-def is_column(value: Any) -> bool:
+def is_column(value: object) -> bool:
     """Whether what `opened` gave is a container, and not a single value."""
     return isinstance(value, list | _arrow.Chunks) or _is_array(type(value))
 
@@ -72,7 +72,7 @@ def as_numpy(value: Any) -> np.ndarray:
     if isinstance(value, _class("torch", "Tensor")):
         is_foreign = value.dtype == sys.modules["torch"].bfloat16
         array = (value.float() if is_foreign else value).numpy(force=True)
-        return array.astype(jax.numpy.bfloat16) if is_foreign else array  # type: ignore[no-any-return]
+        return array.astype(jax.numpy.bfloat16) if is_foreign else array
     try:
         return np.asarray(value)
     except jax.errors.TracerArrayConversionError:
@@ -87,7 +87,7 @@ def _class(module: str, name: str) -> Any:
     return getattr(sys.modules.get(module), name, ())
 
 
-def _is_pandas(value: Any) -> bool:
+def _is_pandas(value: object) -> bool:
     kinds = _class("pandas", "Series"), _class("pandas", "Index")
     return isinstance(value, (*kinds, _class("pandas.api.extensions", "ExtensionArray")))
 

@@ -1,10 +1,11 @@
 """The type of ids that have become keys."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, Self
 
 import jax
 import numpy as np
+from jax.typing import DTypeLike
 
 INTEGERS, TEXT = "integers", "text"
 # NumPy's functions that move whole keys along an axis, with that argument's position and default.
@@ -48,7 +49,7 @@ class Keys:
     @property
     def shape(self) -> tuple[int, ...]:
         """The shape of `array`, which ends in 2."""
-        return self.array.shape  # type: ignore[no-any-return]
+        return self.array.shape
 
     @property
     def ndim(self) -> int:
@@ -56,7 +57,7 @@ class Keys:
         return len(self.shape)
 
     @property
-    def dtype(self) -> Any:
+    def dtype(self) -> np.dtype:
         """The dtype of `array`."""
         return self.array.dtype
 
@@ -64,7 +65,7 @@ class Keys:
         """The same keys in another shape, which must end in 2."""
         return type(self)(self.array.reshape(*shape), self.kinds)
 
-    def view(self, dtype: Any) -> np.ndarray:
+    def view(self, dtype: DTypeLike) -> np.ndarray:
         """As NumPy's. For integer ids, `keys.view(np.int64)[..., 0]` gives them back."""
         return np.ascontiguousarray(self.array).view(dtype)
 
@@ -93,10 +94,16 @@ class Keys:
     def __ne__(self, other: Any) -> Any:
         return ~(self == other)
 
-    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self.array, dtype, copy=copy)
 
-    def __array_function__(self, function: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    def __array_function__(
+        self,
+        function: Callable[..., Any],
+        _: Collection[type],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> Any:
         plain = jax.tree.map(
             lambda x: x.array if is_keys(x) else x, (args, kwargs), is_leaf=is_keys
         )
@@ -123,7 +130,7 @@ class Keys:
         return self
 
 
-def is_keys(value: Any) -> bool:
+def is_keys(value: object) -> bool:
     return isinstance(value, Keys)
 
 

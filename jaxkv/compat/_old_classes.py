@@ -66,7 +66,7 @@ def _history(now: Any, live_blocks: Any, eps: Any, head: Any, middle: Any, tail:
 def _pending(sums: Any, listings: Any, touched: Any, num_touched: Any) -> Pending:
     """A sharded table listed places in its shards, so its list is made anew from the counts."""
     pending = Pending(sums=sums, listings=listings, touched=touched, num_touched=num_touched)
-    return relisted(pending, np.asarray, lambda listed, _: jnp.asarray(listed))  # type: ignore[no-any-return]
+    return relisted(pending, np.asarray, lambda listed, _: jnp.asarray(listed))
 
 
 class _OldLayout(NamedTuple):
@@ -127,7 +127,7 @@ def _vocabulary(
     min_count, initializer = _settings
     empty = keys.Vocabulary(_rows.slots + 1, min_count, _rows.evict, initializer)
     saved = {"rows": _rows.as_saved(), "waiting": _waiting and _waiting.as_saved(), "record": None}
-    return empty.from_portable(saved)  # type: ignore[no-any-return]
+    return empty.from_portable(saved)
 
 
 def _vocabularies(_groups: Any, members: Any, columns: Any, names: Any) -> keys.Vocabularies:
@@ -139,7 +139,7 @@ def _store_settings(
     donate: bool,
     policy: Policy,
     num_residuals: int,
-    uncompressed: frozenset[Any],
+    uncompressed: frozenset[int | str],
     timeout: float | None = None,
     servers: None = None,
 ) -> store.StoreSettings:

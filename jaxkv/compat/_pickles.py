@@ -68,7 +68,7 @@ def _converted(value: Any) -> Any:
     buffer, aside = io.BytesIO(), []
 
     class SettingAside(pickle.Pickler):
-        def persistent_id(self, node: Any) -> int | None:
+        def persistent_id(self, node: object) -> int | None:
             if not isinstance(node, OldObject | _NOT_COPIED):
                 return None
             aside.append(node.present if isinstance(node, OldObject) else node)
@@ -90,7 +90,7 @@ class _OldClass(type):
             raise AttributeError(name)
         return _OldClass(f"{cls.__name__}.{name}", (cls,), {})
 
-    def __instancecheck__(cls, instance: Any) -> bool:
+    def __instancecheck__(cls, instance: object) -> bool:
         """Stored code must not take one of today's objects for something else."""
         if cls is not OldObject:
             raise RuntimeError(_OLD_CODE)

@@ -15,7 +15,7 @@ def mix32(x: Any) -> Any:
     return x ^ (x >> 16)
 
 
-def json_checksum(value: Any) -> int:
+def json_checksum(value: object) -> int:
     """A CRC-32 of values and not of text, which survives a change of line endings or spaces."""
     return zlib.crc32(json.dumps(value, sort_keys=True, separators=(",", ":")).encode())
 

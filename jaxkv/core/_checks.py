@@ -24,7 +24,7 @@ NON_NEGATIVE = Range("a finite number of 0 or more", lambda x: 0 <= x < math.inf
 POSITIVE = Range("a finite number above 0", lambda x: 0 < x < math.inf)
 
 
-def check_choice(name: str, value: object, choices: Collection[Any]) -> None:
+def check_choice(name: str, value: object, choices: Collection[object]) -> None:
     """Refuses a value that is not one of `choices`."""
     if not isinstance(value, str | bool | np.bool_) or value not in choices:
         raise ValueError(f"{name} must be one of {list(choices)}, but got {value!r}.")
@@ -42,7 +42,7 @@ def check_number(name: str, value: Any, allowed: Range) -> None:
             f"{name} came as {dtype}, which is too coarse for a setting: in bfloat16, 0.999 is 1. "
             "Pass float32; with optax.inject_hyperparams, set hyperparam_dtype=jnp.float32."
         )
-    if not isinstance(value, jax.core.Tracer) and not allowed.contains(float(value)):  # type: ignore[arg-type]
+    if not isinstance(value, jax.core.Tracer) and not allowed.contains(float(value)):
         raise ValueError(f"{name} must be {allowed.description}, but got {value}.")
 
 

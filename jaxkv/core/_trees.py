@@ -67,7 +67,7 @@ def is_trainable(leaf: Any) -> bool:
     return dtype is not None and jnp.issubdtype(dtype, jnp.inexact)
 
 
-def is_function(value: Any) -> bool:
+def is_function(value: object) -> bool:
     """Whether `value` is a function, and not a tree that happens to be callable, like a model."""
     return callable(value) and all(map(callable, jax.tree.leaves(value)))
 

@@ -53,7 +53,7 @@ def replacing(old: jax.Array, new: jax.Array, is_listed: jax.Array) -> jax.Array
 
 def read_once(rows: jax.Array) -> jax.Array:
     """The same rows. A GPU would otherwise read them anew in each write that uses them."""
-    return jax.lax.optimization_barrier(rows)  # type: ignore[no-any-return]
+    return jax.lax.optimization_barrier(rows)
 
 
 @jax.jit

@@ -1,7 +1,7 @@
 """Telling a jitted function's static arguments from its arrays, as `jax.jit` does."""
 
 import inspect
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from jaxkv.core import flatten
@@ -34,7 +34,12 @@ class CallArguments(NamedTuple):
 class Statics:
     """Where a function's static arguments are, whether given by position or by name."""
 
-    def __init__(self, function: Callable[..., Any], numbers: Any, names: Any) -> None:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        numbers: int | Sequence[int] | None,
+        names: str | Sequence[str] | None,
+    ) -> None:
         self._numbers = {numbers} if isinstance(numbers, int) else set(numbers or ())
         self._names = {names} if isinstance(names, str) else set(names or ())
         if (numbers is None) != (names is None):  # Each of the two then implies the other.

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxkv.core import warn
+from jaxkv.core import PyTree, warn
 from jaxkv.core.tracing import ProgramCache, is_traced, is_tracing
 
 from . import _pins
@@ -106,7 +106,7 @@ class Jitted:
     def lower(self, /, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
         return self.trace(*args, **kwargs).lower()
 
-    def eval_shape(self, /, *args: Any, **kwargs: Any) -> Any:
+    def eval_shape(self, /, *args: Any, **kwargs: Any) -> PyTree:
         return self._plain.eval_shape(*args, **kwargs)
 
     def clear_cache(self) -> None:
@@ -114,7 +114,7 @@ class Jitted:
         self._has_plans = False
         self._plain.clear_cache()
 
-    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import jax
 from jax.experimental.layout import Format, Layout
 
-from jaxkv.core import LARGE_TABLE, flatten
+from jaxkv.core import LARGE_TABLE, PyTree, flatten
 
 _PLATFORMS_THAT_REORDER = ("tpu",)
 
@@ -21,7 +21,7 @@ class Pins(NamedTuple):
     """Where to put some of a function's flat arguments, and the `out_shardings` to match."""
 
     inputs: dict[int, Any]
-    outputs: Any
+    outputs: PyTree
 
 
 def reorders(platform: str) -> bool:
@@ -42,7 +42,7 @@ def is_large(leaf: Any) -> bool:
     return math.prod(getattr(leaf, "shape", ())) >= LARGE_TABLE
 
 
-def awaits_placement(traced: Any, leaves: list[Any], in_shardings: Any) -> bool:
+def awaits_placement(traced: jax.stages.Traced, leaves: list[Any], in_shardings: PyTree) -> bool:
     """Whether JAX has yet to choose the devices of a table. A pin would have to name them."""
     unplaced = [x for x in leaves if _may_go_by_column(x) and not is_placed(x)]
     if not unplaced:
@@ -53,7 +53,7 @@ def awaits_placement(traced: Any, leaves: list[Any], in_shardings: Any) -> bool:
     return "mhlo.num_partitions = 1 " not in traced.lower().as_text()
 
 
-def pins_for(traced: Any, leaves: list[Any], out_shardings: Any) -> Pins | None:
+def pins_for(traced: jax.stages.Traced, leaves: list[Any], out_shardings: PyTree) -> Pins | None:
     """Pins each table that is donated and returned. Any other would be copied at every call."""
     infos = jax.tree.leaves(traced.args_info)
     donated = [i for i, info in enumerate(infos) if info.donated]
@@ -128,11 +128,11 @@ def _sharding(leaf: Any) -> Any:
     return jax.device_put(0).sharding  # The default device, which a context may have changed.
 
 
-def _devices(leaf: Any) -> list[Any]:
+def _devices(leaf: Any) -> list[jax.Device]:
     return list(_sharding(leaf).device_set)
 
 
-def _by_leaf(prefix: Any, tree: Any) -> list[Any]:
+def _by_leaf(prefix: PyTree, tree: PyTree) -> list[Any]:
     """What a prefix of a tree, in which None is a value, gives each of the tree's leaves."""
     values, structure = flatten(prefix, lambda x: x is None)
     subtrees = structure.flatten_up_to(tree)

@@ -6,8 +6,8 @@ The note is a hint that is worded from the error's text and traceback. Nothing e
 import contextlib
 import traceback
 from collections.abc import Iterator
-from typing import Any
 
+from jaxkv.core import PyTree
 from jaxkv.sparse import ChangedUpdateError, gradient_leaves, is_row_sparse
 
 # Arithmetic on a RowSparse fails on the type of its ids, and pairing it with a state on its class.
@@ -30,7 +30,7 @@ _INSTEAD = {
 
 
 @contextlib.contextmanager
-def explaining_stock_optax(grads: Any = None) -> Iterator[None]:
+def explaining_stock_optax(grads: PyTree = None) -> Iterator[None]:
     """Adds the note to an error that sparse gradients may have caused.
 
     Args:

@@ -168,7 +168,7 @@ def _one_device_each(connection: Connection) -> Mesh:
 
 
 @functools.cache
-def _program(mesh: Mesh, operation: str, shape: tuple[int, ...], dtype: Any) -> Any:
+def _program(mesh: Mesh, operation: str, shape: tuple[int, ...], dtype: np.dtype) -> Any:
     swap = functools.partial(jax.lax.all_to_all, split_axis=0, concat_axis=0, tiled=True)
     collective: Any = {"sum": jax.lax.psum, "gather": jax.lax.all_gather, "swap": swap}[operation]
     on_each = jax.shard_map(

@@ -125,7 +125,7 @@ def type_signature(prefix: str, tree: PyTree) -> dict[str, str]:
     return {prefix + name: f"{x.dtype}{list(x.shape)}" for name, x in by_name(tree).items()}
 
 
-def setting_signature(settings: Mapping[str, Any]) -> dict[str, str]:
+def setting_signature(settings: Mapping[str, object]) -> dict[str, str]:
     """The `repr` of each setting, without memory addresses, which differ between processes."""
     return {name: re.sub(r" at 0x[0-9a-fA-F]+", "", repr(x)) for name, x in settings.items()}
 

@@ -17,7 +17,7 @@ from jaxkv.sparse import OWNERS
 AXIS = OWNERS
 
 
-def mesh_over(devices: Sequence[Any]) -> Mesh:
+def mesh_over(devices: Sequence[jax.Device]) -> Mesh:
     """The devices along one axis, over which XLA splits the work."""
     return Mesh(np.array(devices), (AXIS,), axis_types=(AxisType.Auto,))
 
@@ -75,7 +75,7 @@ def on_each_device(
         function, mesh=mesh, in_specs=inputs, out_specs=outputs, check_vma=checks
     )
 
-    def on_own_mesh(*arguments: Any) -> Any:  # The caller may have set another.
+    def on_own_mesh(*arguments: PyTree) -> PyTree:  # The caller may have set another.
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
             return mapped(*arguments)
 

@@ -132,4 +132,4 @@ def abandon() -> None:
 def _credentials() -> dict[str, Any]:
     """The settings of mutual TLS in JAX's configuration, which has them from 0.12 on."""
     read = getattr(distributed, "_get_mtls_kwargs", None)
-    return read(None, None, None, None, None) if read else {}  # type: ignore[no-any-return]
+    return read(None, None, None, None, None) if read else {}

@@ -23,7 +23,7 @@ class SyncGroup(ProcessGroup):
         self.rank, self.size = connection.rank, connection.size
 
     @property
-    def timeout(self) -> float:  # type: ignore[override]
+    def timeout(self) -> float:
         return self._timeout or [DEFAULT_TIMEOUT, *self.connection.timeouts][-1]
 
     def rendezvous(

@@ -44,7 +44,7 @@ class Settings(NamedTuple):
 
 def initializer_of(given: Any, label: str, is_state: bool = False) -> Initializer | None:
     """The initializer of one table. A single one serves the weights, but not the model state."""
-    return given.get(label) if isinstance(given, dict) else None if is_state else given  # type: ignore[no-any-return]
+    return given.get(label) if isinstance(given, dict) else None if is_state else given
 
 
 def check_initializers(subject: str, given: Any, tables: Sequence[str]) -> None:

@@ -1,7 +1,7 @@
 """The two halves of `Vocabulary.assign`, with the counts of the keys that wait."""
 
 import copy
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -64,7 +64,9 @@ def may_refuse(vocabulary: "Vocabulary", num_keys: int, size: int | None = None)
     return size is None or size + num_keys >= vocabulary.num_rows
 
 
-def warn_of_refusals(subject: str, num_rows: int, evict: str | None, refused: Any) -> None:
+def warn_of_refusals(
+    subject: str, num_rows: int, evict: str | None, refused: jax.Array | bool
+) -> None:
     if np.any(refused):
         cause = "one batch has more keys than that" if evict else "it is full and has evict=None"
         warn(

@@ -41,7 +41,7 @@ class Vocabularies(Mapping[Columns, Vocabulary]):
         return {name: i for i, columns in enumerate(self.columns) for name in columns}
 
     @classmethod
-    def checked(cls, given: Any) -> Self:
+    def checked(cls, given: object) -> Self:
         """Checks and wraps the dict that a user gives as `vocabularies`."""
         if not (
             isinstance(given, Mapping) and all(isinstance(x, Vocabulary) for x in given.values())
@@ -117,7 +117,7 @@ class Vocabularies(Mapping[Columns, Vocabulary]):
     def __getitem__(self, key: Columns) -> Vocabulary:
         for columns, member in zip(self.columns, self.members, strict=True):
             if key == columns or key in columns:
-                return member  # type: ignore[no-any-return]
+                return member
         raise KeyError(key)
 
     def __iter__(self) -> Iterator[Columns]:

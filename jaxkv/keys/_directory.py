@@ -107,7 +107,7 @@ class _EntryStream(DeviceStream):
         super().__init__(directory.words, (num_rows, FIELDS - 1))
         self._slots = directory.slots
 
-    def holdings(self, device: Any, stored: Box) -> list[Holding]:
+    def holdings(self, device: jax.Device | None, stored: Box) -> list[Holding]:
         if len(stored[0]) < self._slots.num_words:
             raise ValueError("A vocabulary is split over devices. Give each device a whole copy.")
         return [Holding(device, boxes.whole(self.shape))]

@@ -14,6 +14,7 @@ import jax.extend.random
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 
 from jaxkv.core import Shaped, is_float, mix32
 from jaxkv.core.rowwise import BY_POSITION, in_pieces
@@ -22,7 +23,7 @@ from jaxkv.core.tracing import is_traced
 Initializer = Callable[[jax.Array, tuple[int, ...], Any], Any]
 
 
-def small_normal(key: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
+def small_normal(key: jax.Array, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
     """`jax.nn.initializers.normal(0.01)`, as a function that can be pickled."""
     return jax.nn.initializers.normal(0.01)(key, shape, dtype)
 
@@ -72,7 +73,7 @@ def first_rows(
     return jax.vmap(row_of)(keys)
 
 
-def _drawn(initializer: Initializer, key: jax.Array, name: str, like: Shaped) -> Any:
+def _drawn(initializer: Initializer, key: jax.Array, name: str, like: Shaped) -> jax.Array:
     """Draws one row as the initializer would for the whole table, whose shape may set its scale."""
     shape = (1, *like.shape[1:])
     if jnp.shape(row := initializer(key, shape, like.dtype)) != shape:
@@ -92,8 +93,8 @@ def _drawn(initializer: Initializer, key: jax.Array, name: str, like: Shaped) ->
     return table.rows(jnp.zeros(1, jnp.int32))
 
 
-def _hashed(key: jax.Array, counts: Any, stream: int) -> jax.Array:
-    return mix32(mix32(key[0] + counts * np.uint32(0x9E3779B9)) ^ (key[1] + np.uint32(stream)))  # type: ignore[no-any-return]
+def _hashed(key: jax.Array, counts: jax.Array, stream: int) -> jax.Array:
+    return mix32(mix32(key[0] + counts * np.uint32(0x9E3779B9)) ^ (key[1] + np.uint32(stream)))
 
 
 def _fold_in(key: jax.Array, data: Any) -> jax.Array:

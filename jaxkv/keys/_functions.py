@@ -1,13 +1,13 @@
 """Checking a function of the parameters and a batch, for a trainer and for a loaded model alike."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxkv.batches import column_name
-from jaxkv.core import PyTree, by_name, flatten, labels_of
+from jaxkv.core import AnyArray, PyTree, by_name, flatten, labels_of
 from jaxkv.core.tracing import jaxprs, live_variables
 from jaxkv.kernels import xla_only
 
@@ -43,7 +43,7 @@ def labelled(params: PyTree, model_state: PyTree) -> dict[str, Any]:
 
 
 def rows_of(
-    name: Any, num_rows: int, declared: Collection[str] | None, record: Record, **facts: Any
+    name: Hashable, num_rows: int, declared: Collection[str] | None, record: Record, **facts: Any
 ) -> VocabularyFacts:
     """What the analysis is told of a vocabulary. `facts` replace what the record says."""
     is_declared = declared is not None
@@ -55,8 +55,8 @@ def rows_of(
 
 
 def checked_function(
-    function: Callable[[Any, Any, Any, Any], tuple[Any, Any]],
-    arguments: tuple[Any, Any, Any, Any],
+    function: Callable[[PyTree, PyTree, PyTree, PyTree], tuple[PyTree, PyTree]],
+    arguments: tuple[PyTree, PyTree, PyTree, PyTree],
     vocabularies: Vocabularies,
     rows: Sequence[VocabularyFacts],
     keyed: Collection[str],
@@ -104,7 +104,7 @@ def checked_function(
 
 
 def check_limits(
-    vocabularies: Vocabularies, limits: Sequence[int | None], rows: Mapping[str, Any]
+    vocabularies: Vocabularies, limits: Sequence[int | None], rows: Mapping[str, AnyArray]
 ) -> None:
     """Raises if padding or an unknown id would be read from an array that has no row for it.
 

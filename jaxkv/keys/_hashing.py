@@ -235,7 +235,7 @@ def _padded(column: Column, length: int) -> Column:
     return column._replace(shape=is_given.shape, is_given=is_given)
 
 
-def _check_option(name: str, value: Any, low: int, bits: int) -> None:
+def _check_option(name: str, value: int, low: int, bits: int) -> None:
     expected = f"Expected {name} to be an integer from {low} to 2**{bits} - 1, got {value!r}."
     if not is_integer_type(type(value)):
         raise TypeError(f"{expected} Pass a Python or NumPy integer.")

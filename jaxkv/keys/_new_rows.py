@@ -43,10 +43,10 @@ class NewRows(NamedTuple):
     def capacity(self) -> int:
         return -(-len(self.rows) // self.chunk_size) * self.chunk_size
 
-    def in_chunks(self, function: Callable[..., Any], carry: Any) -> Any:
+    def in_chunks(self, function: Callable[..., Any], carry: PyTree) -> PyTree:
         """Folds `function(start, keys, ids, carry)` over the chunks, whose ids end in padding."""
 
-        def turn(chunk: jax.Array, carry: Any) -> Any:
+        def turn(chunk: jax.Array, carry: PyTree) -> PyTree:
             start = chunk * self.chunk_size
             places = start + lax.iota(jnp.int32, self.chunk_size)
             own = self.fresh.at[places].get(mode="clip")
@@ -62,7 +62,7 @@ def with_new_rows(table: DeviceTable, makers: Makers, new: NewRows) -> tuple[Dev
     if not names:
         return table, {}
 
-    def reset(start: jax.Array, keys: jax.Array, ids: jax.Array, carry: Any) -> Any:
+    def reset(start: jax.Array, keys: jax.Array, ids: jax.Array, carry: PyTree) -> PyTree:
         table, backup = carry[0], dict(carry[1])
         for name in names:
             old = table.stored_rows(name, ids)
@@ -74,13 +74,15 @@ def with_new_rows(table: DeviceTable, makers: Makers, new: NewRows) -> tuple[Dev
 
     ids = jax.ShapeDtypeStruct((new.capacity,), jnp.int32)
     like = jax.eval_shape(lambda x, ids: {k: x.stored_rows(k, ids) for k in names}, table, ids)
-    return new.in_chunks(reset, (table, kernels.blanks(like, new.rows)))  # type: ignore[no-any-return]
+    return new.in_chunks(reset, (table, kernels.blanks(like, new.rows)))
 
 
 def with_old_rows(table: DeviceTable, backup: Backup, new: NewRows, is_taken: jax.Array) -> Any:
     """Undoes `with_new_rows`, unless the step `is_taken`."""
 
-    def reinstate(start: jax.Array, _: jax.Array, ids: jax.Array, table: Any) -> Any:
+    def reinstate(
+        start: jax.Array, _: jax.Array, ids: jax.Array, table: DeviceTable
+    ) -> DeviceTable:
         for name, arrays in backup.items():
             old = [lax.dynamic_slice_in_dim(x, start, new.chunk_size) for x in arrays]
             table = table.with_stored_rows(name, ids, old)
@@ -92,7 +94,7 @@ def with_old_rows(table: DeviceTable, backup: Backup, new: NewRows, is_taken: ja
 def with_new_state(model_state: PyTree, makers: Makers, new: NewRows) -> PyTree:
     """Resets the new rows of those arrays of a model state that `makers` names."""
 
-    def reset(_: jax.Array, keys: jax.Array, ids: jax.Array, state: Any) -> Any:
+    def reset(_: jax.Array, keys: jax.Array, ids: jax.Array, state: PyTree) -> PyTree:
         def one(name: str, array: jax.Array) -> jax.Array:
             if name not in makers:
                 return array

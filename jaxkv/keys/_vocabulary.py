@@ -9,10 +9,11 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import lax
 
 from jaxkv.batches import Keys
-from jaxkv.core import by_name, check_choice, check_count, labels_of, picked
+from jaxkv.core import AnyArray, PyTree, by_name, check_choice, check_count, labels_of, picked
 from jaxkv.core.tracing import is_traced
 from jaxkv.distributed.streams import Portable
 from jaxkv.kernels.reference import MOST_ROWS, Plan
@@ -149,14 +150,14 @@ class Vocabulary(Portable):
     @property
     def size(self) -> jax.Array:
         """The number of rows in use."""
-        return self._rows.totals[0]  # type: ignore[no-any-return]
+        return self._rows.totals[0]
 
     @property
     def counts(self) -> dict[str, jax.Array]:
         """How many keys have been `"admitted"`, `"evicted"` and `"refused"` so far."""
         return dict(zip(TALLY, self._rows.totals[2:], strict=True))
 
-    def assign(self, keys: Any) -> tuple[Self, jax.Array, jax.Array]:
+    def assign(self, keys: Keys | AnyArray) -> tuple[Self, jax.Array, jax.Array]:
         """Gives rows to the keys that have none. Under `jit`, donate the vocabulary.
 
         Args:
@@ -185,12 +186,12 @@ class Vocabulary(Portable):
             plan.is_new.reshape(keys.shape[:-1]) > 0,
         )
 
-    def find(self, keys: Any) -> jax.Array:
+    def find(self, keys: Keys | AnyArray) -> jax.Array:
         """Each key's int32 row, or -1. This changes nothing, and counts as no use of a key."""
         keys = checked_keys(keys)
         if not keys.size:
             return jnp.zeros(keys.shape[:-1], jnp.int32)
-        return _find(self._rows, keys.reshape(-1, 2)).reshape(keys.shape[:-1])  # type: ignore[no-any-return]
+        return _find(self._rows, keys.reshape(-1, 2)).reshape(keys.shape[:-1])
 
     def items(self) -> tuple[Keys, np.ndarray]:
         """The keys that have a row, and those rows, on the host.
@@ -203,14 +204,14 @@ class Vocabulary(Portable):
 
     def reset(
         self,
-        optimizer: Any,
-        params: Any,
-        opt_state: Any,
-        keys: Any,
-        rows: Any,
-        is_new: Any,
+        optimizer: optax.GradientTransformation | None,
+        params: PyTree,
+        opt_state: PyTree,
+        keys: Keys | AnyArray,
+        rows: jax.Array,
+        is_new: jax.Array,
         tables: Any = None,
-    ) -> tuple[Any, Any]:
+    ) -> tuple[PyTree, PyTree]:
         """Starts the rows that `assign` has just given out afresh, in a loop of your own.
 
         Their weights come from `initializer`, and all of their optimizer state is as new.
@@ -247,7 +248,7 @@ class Vocabulary(Portable):
                 f"of shape {is_new.shape}. Pass what one call of `assign` took and gave."
             )
         table, given = LocalTable(params, opt_state, Policy(optimizer)), (keys, rows, is_new)
-        return _reset(table, makers, *given).arrays()  # type: ignore[no-any-return]
+        return _reset(table, makers, *given).arrays()
 
     def __repr__(self) -> str:
         options = f"min_count={self.min_count}, evict={self.evict!r}"
@@ -269,7 +270,7 @@ class Vocabulary(Portable):
         self._rows, self._waiting, self._likenesses = children
         return self
 
-    def to_portable(self) -> Any:
+    def to_portable(self) -> PyTree:
         waiting = self._waiting and _directory.portable(self._waiting, 2 * self.num_rows, False)
         rows = _directory.portable(self._rows, self.num_rows, True)
         rows["entries"].tables = self.tables or self._record.tables
@@ -279,7 +280,7 @@ class Vocabulary(Portable):
             "record": SavedRecord(self._record, self._likenesses),
         }
 
-    def from_portable(self, tree: Any) -> Any:
+    def from_portable(self, tree: PyTree) -> "Vocabulary":
         new = copy.copy(self)
         new._rows = _directory.restored(self._rows, tree["rows"])
         new._waiting = self._waiting and _directory.restored(self._waiting, tree["waiting"])
@@ -346,7 +347,7 @@ _find = jax.jit(Directory.find)
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def _reset(table: Any, makers: Any, keys: Any, rows: Any, is_new: Any) -> Any:
+def _reset(table: Any, makers: Any, keys: jax.Array, rows: jax.Array, is_new: jax.Array) -> Any:
     if not rows.size:
         return table
     (fresh,) = jnp.nonzero(is_new.reshape(-1), size=rows.size, fill_value=rows.size)

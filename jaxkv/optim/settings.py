@@ -121,7 +121,7 @@ def _check_seed(value: Any) -> None:
         raise TypeError(f"seed must be an integer, not a key or a float, but got {value!r}.")
 
 
-def check_transformation(name: str, value: Any) -> None:
+def check_transformation(name: str, value: object) -> None:
     """Refuses anything without an `init` and an `update`, such as a factory not yet called."""
     if not (hasattr(value, "init") and hasattr(value, "update")):
         raise TypeError(

@@ -1,10 +1,12 @@
 """Looking up bags of ids, and pooling each."""
 
+from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, get_args
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from jaxkv.core import widen
 from jaxkv.core.tracing import checked_zeros, is_traced
@@ -19,11 +21,11 @@ _DISORDERED = "offsets must not decrease, and must be from 0 to the number of id
 
 def embedding_bag(
     table: jax.Array,
-    ids: Any,
-    weights: Any = None,
+    ids: ArrayLike | Sequence[Any],
+    weights: ArrayLike | Sequence[Any] | None = None,
     combiner: Combiner = "sum",
     *,
-    offsets: Any = None,
+    offsets: ArrayLike | Sequence[Any] | None = None,
 ) -> jax.Array:
     """Looks up bags of ids and pools each, in float32 or wider.
 
@@ -138,7 +140,9 @@ def _ragged(ids: Any, offsets: Any) -> tuple[_RaggedBags, Any]:
     return bags, xp.where(is_in_a_bag, signed, -1)
 
 
-def _summed(bags: Any, rows: jax.Array, listed: jax.Array, weights: Any, combiner: str) -> Any:
+def _summed(
+    bags: Any, rows: jax.Array, listed: jax.Array, weights: Any, combiner: str
+) -> jax.Array:
     if weights is not None:
         weights = jnp.asarray(weights).astype(rows.dtype)
         if weights.shape != listed.shape:

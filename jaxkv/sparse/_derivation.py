@@ -17,7 +17,7 @@ other. So this is the one thing that a RowSparse holds beside its pytree, under 
 import dataclasses
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -54,7 +54,7 @@ class SteppedTable:
 class Readers:
     """The results of the loss function that read a table."""
 
-    results: Sequence[Any]
+    results: Sequence[jax.Array]
     trace: object = dataclasses.field(default_factory=get_opaque_trace_state)
 
 

@@ -90,7 +90,7 @@ class FinalArray:
     def __mul__(self, factor: Any) -> "FinalArray":
         return self if _is_one(factor) else self._refuse()
 
-    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+    def _refuse(self, *_: object, **__: object) -> NoReturn:
         raise ChangedUpdateError(self.error)
 
     __radd__ = __add__

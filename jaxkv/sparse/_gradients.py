@@ -27,14 +27,14 @@ def has_gradient(leaf: object) -> bool:
     return leaf is not None and getattr(leaf, "dtype", None) != jax.dtypes.float0
 
 
-def gradient_leaves(tree: PyTree) -> list[Any]:
+def gradient_leaves(tree: PyTree) -> list[Gradient]:
     """The arrays and RowSparse values of a tree of gradients."""
     given = filter(has_gradient, jax.tree.leaves(tree, is_gradient_leaf))
     leaves = (leaf.values if isinstance(leaf, FinalArray) else leaf for leaf in given)
     return [leaf if is_row_sparse(leaf) else jnp.asarray(leaf) for leaf in leaves]
 
 
-def map_gradients(function: Callable[[Any], Gradient], tree: PyTree) -> PyTree:
+def map_gradients(function: Callable[[Gradient], Gradient], tree: PyTree) -> PyTree:
     """Applies `function` to each of `gradient_leaves(tree)`."""
 
     def apply(leaf: Any) -> Any:

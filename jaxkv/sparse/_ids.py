@@ -22,7 +22,7 @@ def refuse_wide_integers(values: np.ndarray, name: str) -> None:
             raise _too_wide(name, extreme, limits.dtype)
 
 
-def refuse_masked(values: Any, name: str) -> None:
+def refuse_masked(values: object, name: str) -> None:
     """Refuses a NumPy array with masked entries, whose hidden values would be used."""
     if isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values):
         raise ValueError(

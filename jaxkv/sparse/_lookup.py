@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxkv.core import AnyArray
 from jaxkv.core.tracing import checked_zeros, is_traced
 from jaxkv.kernels.reference import per_row
 
@@ -38,7 +39,9 @@ def lookup(table: jax.Array, ids: Any, padding_id: int | None = None) -> jax.Arr
     return rows if past_the_end is None else jnp.where(per_row(past_the_end, rows), jnp.nan, rows)
 
 
-def rows_or_zeros(table: Any, ids: Any, padding_id: Any) -> tuple[jax.Array, jax.Array | None]:
+def rows_or_zeros(
+    table: Any, ids: AnyArray, padding_id: int | None
+) -> tuple[jax.Array, jax.Array | None]:
     """The rows, and which ids are past the end if that is not known yet."""
     table, ids = _checked_table(table), as_ids(ids)
     num_rows = table.shape[0]
@@ -66,7 +69,7 @@ def rows_or_zeros(table: Any, ids: Any, padding_id: Any) -> tuple[jax.Array, jax
     return rows, faults > 0
 
 
-def _differs(ids: Any, padding_id: Any) -> Any:
+def _differs(ids: AnyArray, padding_id: int) -> AnyArray:
     padding = as_ids(padding_id, "padding_id")
     if padding.ndim:
         raise ValueError(f"padding_id must be one integer, but has shape {padding.shape}.")

@@ -197,7 +197,7 @@ class RowSparse:
     def __truediv__(self, scalar: ArrayLike) -> RowSparse:
         return self._scaled(operator.truediv, _checked_scalar(scalar))
 
-    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         raise TypeError("A RowSparse is not converted to an array implicitly. Call `.todense()`.")
 
     def __repr__(self) -> str:

@@ -4,6 +4,7 @@ The entries of a RowSparse are whole on every device, since any of them may belo
 On one device, and on `Auto` or `Manual` axes, nothing here adds an operation.
 """
 
+from collections.abc import Hashable
 from typing import Any
 
 import jax
@@ -26,7 +27,7 @@ def unsplit(array: Any) -> Any:
     return jax.reshard(array, sharding_on_mesh_of(array)) if any(split_of(array)) else array
 
 
-def mesh_of(value: Any) -> Any:
+def mesh_of(value: Any) -> AbstractMesh:
     """The abstract mesh of an array, or the current one for a value that has none."""
     mesh = jax.typeof(value).sharding.mesh if isinstance(value, jax.Array) else None
     return jax.sharding.get_abstract_mesh() if mesh is None or mesh.empty else mesh
@@ -48,7 +49,7 @@ def varying_like(array: Any, *others: Any) -> Any:
     The branches of a `cond` must agree in that, and so must the turns of a loop.
     """
 
-    def axes(x: Any) -> frozenset[Any]:
+    def axes(x: Any) -> frozenset[Hashable]:
         typed = x if isinstance(x, jax.ShapeDtypeStruct) else jax.typeof(x)
         return frozenset(getattr(typed.manual_axis_type, "varying", ()))
 

@@ -65,7 +65,7 @@ class TableView(abc.ABC):
 
     def flattened(self) -> "TableView | jax.Array":
         """The tables that are stacked in this one, as one table."""
-        return flat_table(self.whole())  # type: ignore[no-any-return]
+        return flat_table(self.whole())
 
     @classmethod
     def rows_of_each(cls, requests: Sequence[Request]) -> list[jax.Array]:

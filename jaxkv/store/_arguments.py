@@ -7,14 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkv.core import KVStoreError, is_float
+from jaxkv.core import KVStoreError, Shaped, is_float
 from jaxkv.sparse import RowSparse, as_flat, entries, refuse_masked, refuse_wide_integers
 from jaxkv.tables import Policy
 
 from ._base import Key
 
 
-def is_list(value: Any) -> bool:
+def is_list(value: object) -> bool:
     """Whether an argument holds several keys, values or templates."""
     return isinstance(value, list | tuple)
 
@@ -126,7 +126,7 @@ def holds_id_arrays(row_ids: Any, nested_lists_count: bool) -> bool:
     )
 
 
-def residual_count(num_devices: Any) -> int:
+def residual_count(num_devices: int | None) -> int:
     """The checked `num_devices` of `set_gradient_compression`."""
     num_devices = jax.local_device_count() if num_devices is None else num_devices
     if not isinstance(num_devices, int) or num_devices < 1:
@@ -134,7 +134,7 @@ def residual_count(num_devices: Any) -> int:
     return num_devices
 
 
-def check_shape(key: Key, value: Any, stored: Any, name: str) -> None:
+def check_shape(key: Key, value: Any, stored: Shaped, name: str) -> None:
     """Refuses a value or template whose shape is not the key's."""
     if value.shape != stored.shape:
         raise KVStoreError(
@@ -144,7 +144,7 @@ def check_shape(key: Key, value: Any, stored: Any, name: str) -> None:
         )
 
 
-def check_dtype(key: Key, value: Any, stored: Any, is_gradient: bool) -> None:
+def check_dtype(key: Key, value: Any, stored: Shaped, is_gradient: bool) -> None:
     """Refuses a pushed value of another type than the key's. A gradient may be any float."""
     if value.dtype == stored.dtype or (is_gradient and is_float(value) and is_float(stored)):
         return
@@ -154,7 +154,7 @@ def check_dtype(key: Key, value: Any, stored: Any, is_gradient: bool) -> None:
     )
 
 
-def _as_key(key: Any) -> Key:
+def _as_key(key: object) -> Key:
     if isinstance(key, str):
         return str.__str__(key)  # Plain, also for NumPy's strings and for enums.
     if isinstance(key, int | np.integer) and not isinstance(key, bool):

@@ -2,12 +2,12 @@
 
 import abc
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
 import jax
 
-from jaxkv.core import is_float
+from jaxkv.core import PyTree, Shaped, is_float
 from jaxkv.distributed import ProcessGroup
 from jaxkv.distributed.reducers import LocalReducer, Reducer, receive
 from jaxkv.store.servers import AsyncGroup
@@ -27,7 +27,7 @@ class KeyRecord(NamedTuple):
     """
 
     value: jax.Array
-    optimizer_state: Any = None
+    optimizer_state: PyTree = None
     residual: jax.Array | None = None
 
 
@@ -42,11 +42,11 @@ class StoreSettings(NamedTuple):
     timeout: float | None = None
     servers: AsyncGroup | None = None
 
-    def policy_for(self, like: Any) -> Policy:
+    def policy_for(self, like: Shaped) -> Policy:
         """The policy for a key of this type. An optimizer leaves out keys that are not floats."""
         return self.policy if self.policy.optimizer is None or is_float(like) else Policy()
 
-    def new_residual(self, key: Key, like: Any) -> jax.Array | None:
+    def new_residual(self, key: Key, like: Shaped) -> jax.Array | None:
         reducer = LocalReducer(self.policy.compression, self.uncompressed)
         return reducer.new_residual(key, like, self.num_residuals)
 
@@ -73,7 +73,7 @@ class StoreBackend(abc.ABC):
         """The inverse of `table`."""
 
     @abc.abstractmethod
-    def before(self, call: str, records: Records, argument: Any = None) -> None:
+    def before(self, call: str, records: Records, argument: object = None) -> None:
         """Called before any call but a push or a pull, to order it after the earlier ones."""
 
     @abc.abstractmethod
@@ -81,7 +81,9 @@ class StoreBackend(abc.ABC):
         """Adds keys, as yet without residuals."""
 
     @abc.abstractmethod
-    def push(self, records: Records, values: dict[Key, list[Any]], axis_name: Any) -> Records: ...
+    def push(
+        self, records: Records, values: dict[Key, list[Any]], axis_name: Hashable | None
+    ) -> Records: ...
 
     @abc.abstractmethod
     def pull(self, records: Records) -> dict[Key, jax.Array]:

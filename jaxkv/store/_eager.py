@@ -61,7 +61,7 @@ def push_eagerly(
 
 
 @functools.cache
-def collective_sum(devices: tuple[Any, ...], compression: Compression | None) -> Any:
+def collective_sum(devices: tuple[jax.Device, ...], compression: Compression | None) -> Any:
     """The program that sums values joined along their first axis, and gives any new residuals."""
     reducer = MeshReducer(compression, mesh=_mesh_over(devices))
 
@@ -85,7 +85,9 @@ def _apply_in_python(policy: Policy, keys: tuple[Key, ...], records: Any, sent: 
     return _apply(policy, keys, records, values)
 
 
-def _program(policy: Policy, donate: bool, keys: tuple[Key, ...], records: Any, sent: Any) -> Any:
+def _program(
+    policy: Policy, donate: bool, keys: tuple[Key, ...], records: Sequence[KeyRecord], sent: Any
+) -> Any:
     """What applies a push. Each number of sparse entries has a program of its own."""
     if policy.updater is not None and not donate:
         return _apply_in_python
@@ -111,7 +113,7 @@ def _split_as(old: jax.Array, record: KeyRecord) -> KeyRecord:
     return record._replace(value=jax.device_put(record.value, old.sharding))
 
 
-def _one_device_each(parts: Sequence[Any]) -> tuple[Any, ...] | None:
+def _one_device_each(parts: Sequence[Any]) -> tuple[jax.Device, ...] | None:
     """The devices of two or more like dense arrays, if each has one to itself.
 
     Rows need no collective: they are only joined, and only the store's device needs them.
@@ -126,7 +128,9 @@ def _one_device_each(parts: Sequence[Any]) -> tuple[Any, ...] | None:
     return devices if is_one_each and is_one_platform and parts[0].size else None
 
 
-def _is_quicker_on_host(devices: Any, part: jax.Array, record: KeyRecord) -> bool:
+def _is_quicker_on_host(
+    devices: tuple[jax.Device, ...], part: jax.Array, record: KeyRecord
+) -> bool:
     """Whether to sum on the host, which beats a collective for small values on CPU devices."""
     is_small = record.residual is None and part.nbytes <= _SMALL_BYTES
     return is_small and devices[0].platform == "cpu"
@@ -135,7 +139,9 @@ def _is_quicker_on_host(devices: Any, part: jax.Array, record: KeyRecord) -> boo
 _mesh_over = functools.cache(meshes.mesh_over)
 
 
-def _sum_across(devices: Any, parts: list[jax.Array], policy: Policy, record: KeyRecord) -> Any:
+def _sum_across(
+    devices: tuple[jax.Device, ...], parts: list[jax.Array], policy: Policy, record: KeyRecord
+) -> Any:
     """The sum of one value from each device, and the new residuals if there are any."""
     mesh = _mesh_over(devices)
     joined = meshes.joined_blocks(parts if parts[0].ndim else [x[None] for x in parts], mesh)

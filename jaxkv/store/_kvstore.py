@@ -11,7 +11,7 @@ import optax
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
-from jaxkv.core import NON_NEGATIVE, KVStoreError, check_number
+from jaxkv.core import NON_NEGATIVE, KVStoreError, PyTree, check_number
 from jaxkv.distributed import Alone, ProcessGroup, SyncGroup
 from jaxkv.distributed.reducers import Compression, SavedResidual
 from jaxkv.distributed.streams import Portable
@@ -290,7 +290,7 @@ class KVStore(KVStoreBase, Portable):
         records = dict(zip(sorted(keys), children, strict=True))
         return assembled(settings, {key: records[key] for key in keys})
 
-    def to_portable(self) -> Any:
+    def to_portable(self) -> PyTree:
         backend, saved = self._backend, {}
         workers = group if isinstance(group := backend.group(), SyncGroup) else None
         for key, record in self._records.items():
@@ -300,7 +300,7 @@ class KVStore(KVStoreBase, Portable):
             saved[key] = KeyRecord(value, state, residual)
         return saved
 
-    def from_portable(self, tree: Any) -> KVStore:
+    def from_portable(self, tree: PyTree) -> KVStore:
         backend, restored = self._backend, {}
         for key, (value, state, residual) in tree.items():
             old = self._records[key]._replace(residual=residual)

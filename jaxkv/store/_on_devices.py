@@ -6,8 +6,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from jaxkv.core import KVStoreError, is_float
+from jaxkv.core import KVStoreError, PyTree, is_float
 from jaxkv.core.tracing import is_traced
 from jaxkv.distributed import Alone, ProcessGroup, SyncGroup, fingerprint, from_rank_0, sync_group
 from jaxkv.distributed.reducers import (
@@ -44,7 +45,7 @@ class OnDevices(StoreBackend):
         params, state = table.arrays()
         return KeyRecord(next(iter(params.values())), state, old.residual)
 
-    def before(self, call: str, records: Records, argument: Any = None) -> None:
+    def before(self, call: str, records: Records, argument: object = None) -> None:
         _usable(records)
         self.group().rendezvous(call, {"its argument": repr(argument)})
 
@@ -53,7 +54,9 @@ class OnDevices(StoreBackend):
         shared = from_rank_0(workers, "init", "the key ", values) if workers else values
         return {key: self._fresh(key, jnp.array(shared[key], shared[key].dtype)) for key in values}
 
-    def push(self, records: Records, values: dict[Key, list[Any]], axis_name: Any) -> Records:
+    def push(
+        self, records: Records, values: dict[Key, list[Any]], axis_name: Hashable | None
+    ) -> Records:
         records, policy, workers = _usable(records), self.settings.policy, self._workers()
         if axis_name is not None:
             _check_axis(axis_name, workers)
@@ -129,12 +132,14 @@ def _current(key: Key, record: KeyRecord) -> jax.Array:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _read_whole(key: Key, stored: jax.Array, state: Any) -> jax.Array:
+def _read_whole(key: Key, stored: jax.Array, state: PyTree) -> jax.Array:
     return as_array(current({key: stored}, state)[key])
 
 
 @functools.partial(jax.jit, static_argnums=(0, 4))
-def _read(key: Key, stored: Any, state: Any, id_arrays: list[Any], stays: tuple[bool, ...]) -> Any:
+def _read(
+    key: Key, stored: Any, state: PyTree, id_arrays: list[Any], stays: tuple[bool, ...]
+) -> Any:
     """A RowSparse for each output that stays here, and only the values for the others."""
     table, found = current({key: stored}, state)[key], []
     for ids, stay in zip(id_arrays, stays, strict=True):
@@ -153,7 +158,7 @@ def _signature(policy: Policy, records: Records) -> dict[str, str]:
 
 
 @functools.lru_cache(maxsize=4096)
-def _digest(policy: Policy, key: Key, shape: tuple[int, ...], dtype: Any) -> str:
+def _digest(policy: Policy, key: Key, shape: tuple[int, ...], dtype: np.dtype) -> str:
     """A digest of a key's first step. It covers schedules and closures, which `repr` hides."""
     step = jax.jit(lambda params: first_step(policy.optimizer, params))
     with xla_only():  # Workers with and without a compiler must agree.

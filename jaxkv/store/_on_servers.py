@@ -1,6 +1,6 @@
 """The back end whose keys are on servers: `"dist_async"`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental import io_callback
 
-from jaxkv.core import KVStoreError, types_of
+from jaxkv.core import KVStoreError, PyTree, types_of
 from jaxkv.core.tracing import is_tracing
 from jaxkv.distributed import type_signature
 from jaxkv.distributed.reducers import LocalReducer, Message, outgoing, rows_at
@@ -33,7 +33,7 @@ class OnServers(StoreBackend):
     def record(self, old: KeyRecord, table: Table) -> KeyRecord:
         return old
 
-    def before(self, call: str, records: Records, argument: Any = None) -> None:
+    def before(self, call: str, records: Records, argument: object = None) -> None:
         if is_tracing(argument):
             raise KVStoreError(f'Call `{call}` of a "dist_async" store outside `jit`.')
         jax.effects_barrier()
@@ -54,7 +54,9 @@ class OnServers(StoreBackend):
         self.group().once("init", signature, create)
         return {key: KeyRecord(types[key], tables[key]) for key in values}
 
-    def push(self, records: Records, values: dict[Key, list[Any]], axis_name: Any) -> Records:
+    def push(
+        self, records: Records, values: dict[Key, list[Any]], axis_name: Hashable | None
+    ) -> Records:
         if axis_name is not None:
             raise KVStoreError(
                 'A "dist_async" store cannot be pushed to inside `pmap` or `shard_map`. Sum there '
@@ -125,7 +127,9 @@ def _tables(records: Records) -> list[RemoteTable]:
     return [record.optimizer_state for record in records.values()]
 
 
-def _call(function: Callable[..., Any], types: Any, *inputs: Any, is_compiled: bool) -> Any:
+def _call(
+    function: Callable[..., Any], types: PyTree, *inputs: PyTree, is_compiled: bool
+) -> PyTree:
     """Calls `function` now, or inside `jit` each time that the program runs."""
     if is_compiled:
         return io_callback(function, types, *inputs, ordered=True)

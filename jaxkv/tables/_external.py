@@ -57,7 +57,7 @@ class ExternalTable(Table):
     @abc.abstractmethod
     def start_pull(
         self, wanted: Wanted, step: int | None = None
-    ) -> Callable[[], dict[str, AnyArray]]:
+    ) -> Callable[[], Mapping[str, AnyArray]]:
         """Returns a function that waits for the rows. They hold every push made here so far."""
 
     @abc.abstractmethod

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.sharding import PartitionSpec
+from jax.typing import ArrayLike
 
 from jaxkv.core import rowwise
 from jaxkv.core.tracing import Equation, jaxprs
@@ -59,10 +60,10 @@ def _gather(equation: Equation, table: DerivedView, indices: Any) -> jax.Array |
     indices = indices.at[..., column].set(places.reshape(indices.shape[:-1]).astype(indices.dtype))
     operands = rows, table.everywhere(indices) if isinstance(table, StoredOrderView) else indices
     unordered = {"indices_are_sorted": False, "unique_indices": False}
-    return rowwise.bind_anywhere(equation, operands, **unordered)[0]  # type: ignore[no-any-return]
+    return rowwise.bind_anywhere(equation, operands, **unordered)[0]
 
 
-def _dynamic_slice(equation: Equation, table: DerivedView, *starts: Any) -> jax.Array | None:
+def _dynamic_slice(equation: Equation, table: DerivedView, *starts: jax.Array) -> jax.Array | None:
     size = equation.params["slice_sizes"][table.axis]
     if not rowwise.are_few(size, table.count):
         return None
@@ -70,7 +71,7 @@ def _dynamic_slice(equation: Equation, table: DerivedView, *starts: Any) -> jax.
     first = jnp.clip(as_ids(start), 0, table.count - size).astype(np.int32)
     rows = table.rows(first + lax.iota(np.int32, size))
     # The equation clamps its start along the rows to 0, since it is given only those it reads.
-    return rowwise.bind_anywhere(equation, [rows, *starts])[0]  # type: ignore[no-any-return]
+    return rowwise.bind_anywhere(equation, [rows, *starts])[0]
 
 
 def _slice(equation: Equation, table: DerivedView) -> jax.Array | StoredOrderView | None:
@@ -164,7 +165,7 @@ def _extreme(table: StoredOrderView, axes: Sequence[int], is_largest: bool) -> j
     return jnp.where(jnp.isnan(values).any(axes), jnp.nan, best) if is_float else best
 
 
-def _range_of(dtype: Any) -> tuple[Any, Any]:
+def _range_of(dtype: np.dtype) -> tuple[ArrayLike, ArrayLike]:
     if jnp.issubdtype(dtype, jnp.integer):
         return jnp.iinfo(dtype).min, jnp.iinfo(dtype).max
     if jnp.issubdtype(dtype, jnp.floating):  # Some of 8 bits have no infinity.
@@ -173,7 +174,7 @@ def _range_of(dtype: Any) -> tuple[Any, Any]:
     return False, True
 
 
-def _masked(table: StoredOrderView, array: jax.Array, axis: int, neutral: Any) -> jax.Array:
+def _masked(table: StoredOrderView, array: jax.Array, axis: int, neutral: ArrayLike) -> jax.Array:
     """Replaces the padding of an array that is in the order of `table`."""
     if array.shape[axis] == table.count:
         return array

@@ -49,7 +49,7 @@ class ConvertedView(DerivedView):
 
     @property
     def type(self) -> jax.ShapeDtypeStruct:
-        return jax.eval_shape(self._converted, sparse.type_of(self.source))  # type: ignore[no-any-return]
+        return jax.eval_shape(self._converted, sparse.type_of(self.source))
 
     def rows(self, ids: jax.Array) -> jax.Array:
         return self._converted(sparse.rows_of(self.source, ids))
@@ -91,7 +91,7 @@ def as_converted(table: Any) -> ConvertedView:
     return ConvertedView(table, sparse.mesh_of(table))
 
 
-def is_view(value: Any) -> bool:
+def is_view(value: object) -> bool:
     """Whether a value is made from a view, unlike an array and its casts."""
     return isinstance(value.source if isinstance(value, ConvertedView) else value, TableView)
 

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+from jax.typing import ArrayLike
 
 from jaxkv import sparse
 from jaxkv.core import LARGE_TABLE, Shape, is_float, rowwise
@@ -80,7 +81,7 @@ class StoredOrderView(DerivedView):
     def places(self, ids: jax.Array) -> jax.Array:
         """Where `stored` has the rows of a vector of ids in range."""
         places = self.order.ordered(jnp.arange(self.stored.shape[self.axis], dtype=jnp.int32), 0)
-        return self.everywhere(places[ids])  # type: ignore[no-any-return]
+        return self.everywhere(places[ids])
 
     def rows(self, ids: jax.Array) -> jax.Array:
         return jnp.take(self.stored, self.places(ids), self.axis, mode="clip")
@@ -175,10 +176,10 @@ def _on_stored(
         return plain(operands)
     both = jax.custom_jvp(lambda operands, _: plain(operands))
     both.defjvp(derivative)
-    return both(operands, like.order.ids() < like.count)  # type: ignore[no-any-return]
+    return both(operands, like.order.ids() < like.count)
 
 
-def padded_with(filler: Any, array: jax.Array, axis: int, is_row: jax.Array) -> jax.Array:
+def padded_with(filler: ArrayLike, array: jax.Array, axis: int, is_row: jax.Array) -> jax.Array:
     """Fills in the places along an axis that hold no row."""
     flags = lax.broadcast_in_dim(is_row, array.shape, [axis])
     return lax.select(flags, array, lax.full_like(array, np.asarray(filler, array.dtype)))

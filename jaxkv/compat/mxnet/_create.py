@@ -7,7 +7,7 @@ import jax
 import optax
 
 from jaxkv.compat.arguments import FLAG, checked, count, find, keywords_of, number, one_of, optional
-from jaxkv.core import NON_NEGATIVE, check_number, is_function
+from jaxkv.core import NON_NEGATIVE, PyTree, check_number, is_function
 from jaxkv.optim.core import factory
 from jaxkv.optim.settings import BOUND, FINITE, FRACTION, check_keywords
 
@@ -79,7 +79,7 @@ def _scheduler(name: str, value: Any) -> Any:
     return value
 
 
-def _multipliers(name: str, prefix: Any) -> Any:
+def _multipliers(name: str, prefix: PyTree) -> PyTree:
     if not is_function(prefix):
         for path, value in jax.tree.leaves_with_path(prefix):
             check_number(name + jax.tree_util.keystr(path), value, NON_NEGATIVE)

@@ -1,12 +1,12 @@
 """MXNet's two optimizers for large batches, which are `sgd` at a scaled rate."""
 
 from dataclasses import replace
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 
+from jaxkv.core import PyTree
 from jaxkv.optim.rules import lars_rule, momentum_slots, trust_ratio
 from jaxkv.optim.settings import Number
 from jaxkv.optim.step import Slots, Step, safe_divide, safe_sqrt, whole_weight_squares
@@ -89,7 +89,7 @@ def lbsgd(
         return stepper
     gatherer = accumulate(stepper, batch_scale)
 
-    def init(params: Any) -> Any:
+    def init(params: PyTree) -> optax.OptState:
         return gatherer.init(params)._replace(mini_step=jnp.int32(head_start))
 
     return optax.GradientTransformation(init, gatherer.update)

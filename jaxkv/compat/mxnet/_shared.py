@@ -3,10 +3,11 @@
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any
 
+import jax
 import optax
 
+from jaxkv.core import PyTree
 from jaxkv.core.tracing import is_traced
 from jaxkv.optim.core import build
 from jaxkv.optim.settings import Number, Options
@@ -18,14 +19,14 @@ class Shared:
     """The options, with MXNet's defaults. The default rate depends on the optimizer."""
 
     learning_rate: Number = None
-    lr_scheduler: Callable[[Any], Number] | None = None
+    lr_scheduler: Callable[[jax.Array], Number] | None = None
     wd: Number = 0.0
     rescale_grad: Number = 1.0
     clip_gradient: Number = None
     multi_precision: bool = False
     begin_num_update: int = 0
-    lr_mult: Any = None
-    wd_mult: Any = None
+    lr_mult: PyTree = None
+    wd_mult: PyTree = None
 
     def __post_init__(self) -> None:
         if self.learning_rate is None or self.lr_scheduler is None:
@@ -41,7 +42,7 @@ class Shared:
                 f"base_lr is {base_lr}. Give the rate to the schedule and leave learning_rate out."
             )
 
-    def rate_at(self, num_update: Any, default: float = 0.01) -> Number:
+    def rate_at(self, num_update: jax.Array, default: float = 0.01) -> Number:
         """The learning rate of the update of this number, counted from 1."""
         if self.lr_scheduler is not None:
             return self.lr_scheduler(num_update)

@@ -9,6 +9,8 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+import jax
+
 from jaxkv.core import is_key
 from jaxkv.core.tracing import IDENTITIES, Equation, jaxprs
 
@@ -75,7 +77,9 @@ def result_axis(equation: Equation, operand: int, axis: int) -> int | None:
     return None
 
 
-def bind_rows(equation: Equation, operands: Sequence[Any], sizes: Mapping[int, int]) -> list[Any]:
+def bind_rows(
+    equation: Equation, operands: Sequence[Any], sizes: Mapping[int, int]
+) -> list[jax.Array]:
     """Applies an equation that is row-wise along some axes to operands of other `sizes` there."""
     name, params = equation.primitive.name, equation.params
     changes: dict[str, Any] = {}
@@ -91,7 +95,7 @@ def bind_rows(equation: Equation, operands: Sequence[Any], sizes: Mapping[int, i
     return bind_anywhere(equation, operands, **changes)
 
 
-def bind_anywhere(equation: Equation, operands: Sequence[Any], **changes: Any) -> list[Any]:
+def bind_anywhere(equation: Equation, operands: Sequence[Any], **changes: Any) -> list[jax.Array]:
     """Applies an equation without regard to the mesh that it was traced on."""
     if equation.primitive.name in _MARKS:
         return list(operands)

@@ -72,7 +72,7 @@ def rows_of(
         case "tile" if tuple(params["reps"]) == _axes.with_size(
             [1] * len(operands[0].shape), axis, params["reps"][axis]
         ):
-            return of(operands[0], places.at(axis, ids % operands[0].shape[axis]))  # type: ignore[no-any-return]
+            return of(operands[0], places.at(axis, ids % operands[0].shape[axis]))
         case "reshape" if is_alone and params["dimensions"] is None:
             return _reshaped(of, node, places)
         case "scatter" | "scatter-add" | "scatter-mul":
@@ -182,7 +182,7 @@ def _joined(
     parts: Sequence[ArrayNode],
     places: Places,
     axis: int,
-    start: Any,
+    start: jax.Array | int,
     rows: jax.Array,
 ) -> jax.Array:
     """Puts in the rows of arrays that follow one another from `start` on."""
@@ -202,7 +202,7 @@ def _reshaped(of: ReadPlaces, node: ArrayNode, places: Places) -> jax.Array | No
     if merged := merged_axes(before, node.shape, axis):  # As of stacked tables to one table.
         strides = {x: math.prod(before[x + 1 : merged[-1] + 1]) for x in merged}
         split = {x: ids // stride % before[x] for x, stride in strides.items()}
-        return of(source, places.replace(ids=split, axis=merged[-1])).reshape(shape)  # type: ignore[no-any-return]
+        return of(source, places.replace(ids=split, axis=merged[-1])).reshape(shape)
     for own in _axes.aligned_axes(before, node.shape, axis):
         run, rest = divmod(before[own], node.shape[axis])
         if not rest:  # Each row is made of several, as by `arange(n * d).reshape(n, d)`.
@@ -210,7 +210,7 @@ def _reshaped(of: ReadPlaces, node: ArrayNode, places: Places) -> jax.Array | No
                 x if x is None else jnp.repeat(x, run) for x in (places.needed, places.trained)
             )
             runs = ids[:, None] * run + lax.iota(np.int32, run)[None]
-            return of(source, Places({own: runs.reshape(-1)}, own, *flags)).reshape(shape)  # type: ignore[no-any-return]
+            return of(source, Places({own: runs.reshape(-1)}, own, *flags)).reshape(shape)
     return None
 
 
@@ -245,7 +245,7 @@ def _scattered(of: ReadPlaces, node: ArrayNode, places: Places, axis: int) -> ja
     def written(source: jax.Array) -> jax.Array:
         own = places.at(axis, jnp.maximum(source, 0))
         if updates.shape == tuple(window) and len(in_updates) == len(window):  # It may be long.
-            return of(updates, own.only(source >= 0))  # type: ignore[no-any-return]
+            return of(updates, own.only(source >= 0))
         each = jnp.moveaxis(of(updates, None), [*in_updates.values()], range(-len(in_updates), 0))
         each = jnp.moveaxis(each.reshape(writes, *window), 0, axis)
         return gathered(each.reshape(_axes.with_size(window, axis, writes * run)), own)

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from jaxkv.core import is_trainable
-from jaxkv.core.tracing import Equation, Program, Var, evaluate, jaxprs
+from jaxkv.core.tracing import Atom, Equation, Program, Var, evaluate, jaxprs
 
 Axes = list[int | None]
 _RowAxes = dict[Var, int | None]
@@ -40,13 +41,13 @@ class CustomDerivatives(NamedTuple):
         return axes
 
     def bind_custom(
-        self, equation: Equation, operands: Sequence[Any], sizes: Mapping[int, int]
+        self, equation: Equation, operands: Sequence[ArrayLike], sizes: Mapping[int, int]
     ) -> list[Any]:
         """Calls such a function on some rows."""
         floats, count = _floats(equation), len(equation.outvars)
 
         @jax.custom_jvp
-        def function(*operands: Any) -> list[Any]:
+        def function(*operands: ArrayLike) -> list[Any]:
             return self._run(jaxprs.body_of_call(equation), operands, sizes)
 
         @function.defjvp
@@ -73,7 +74,7 @@ class CustomDerivatives(NamedTuple):
         jaxpr, _ = jaxprs.open_program(program)
         found: _RowAxes = {}
 
-        def agree(atoms: Sequence[Any], axes: Sequence[int | None]) -> bool:
+        def agree(atoms: Sequence[Atom], axes: Sequence[int | None]) -> bool:
             pairs = zip(atoms, axes, strict=True)
             return all(
                 found.setdefault(x, own) == own if isinstance(x, Var) else own is None
@@ -100,10 +101,12 @@ class CustomDerivatives(NamedTuple):
         unused = (self._unused_axis(equation, i, axis) for i in range(len(found)))
         return [own.pop() if own else other for own, other in zip(found, unused, strict=True)]
 
-    def _run(self, program: Program, inputs: Sequence[Any], sizes: Mapping[int, int]) -> list[Any]:
+    def _run(
+        self, program: Program, inputs: Sequence[ArrayLike], sizes: Mapping[int, int]
+    ) -> list[Any]:
         found = {axis: self._row_axes(program, axis) or {} for axis in sizes}
 
-        def apply(equation: Equation, operands: list[Any]) -> list[Any]:
+        def apply(equation: Equation, operands: list[ArrayLike]) -> list[Any]:
             used = [var for var in equation.outvars if var in found[next(iter(sizes))]]
             if not used:
                 return [None] * len(equation.outvars)
@@ -113,7 +116,9 @@ class CustomDerivatives(NamedTuple):
 
         return evaluate(program, inputs, apply)
 
-    def _bind(self, equation: Equation, operands: list[Any], sizes: Mapping[int, int]) -> list[Any]:
+    def _bind(
+        self, equation: Equation, operands: list[ArrayLike], sizes: Mapping[int, int]
+    ) -> list[Any]:
         if not sizes:
             return jaxprs.bind(equation, operands)
         if equation.primitive.name == "jit":
@@ -136,7 +141,7 @@ def _derivative(equation: Equation) -> Any:
     """The program from the operands and the floats' tangents to the results and theirs, or None."""
     floats, types = _floats(equation), [atom.aval for atom in equation.invars]
 
-    def both(operands: list[Any], tangents: list[Any]) -> list[Any]:
+    def both(operands: list[ArrayLike], tangents: list[Any]) -> list[Any]:
         def call(*values: Any) -> list[Any]:
             given = dict(zip(floats, values, strict=True))
             return jaxprs.bind(equation, [given.get(i, x) for i, x in enumerate(operands)])

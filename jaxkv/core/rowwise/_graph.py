@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxkv.core import AnyArray
 from jaxkv.core.tracing import Equation, EquationPath
 
 
@@ -122,7 +123,7 @@ def both(first: jax.Array | None, second: jax.Array | None) -> jax.Array | None:
     return first if second is None else second if first is None else first & second
 
 
-def select(flags: jax.Array, axis: int, chosen: Any, others: Any) -> jax.Array:
+def select(flags: jax.Array, axis: int, chosen: AnyArray, others: AnyArray) -> jax.Array:
     """As `jnp.where`, with one flag for each position along `axis`."""
     shape = [len(flags) if own == axis else 1 for own in range(jnp.ndim(chosen))]
     return jnp.where(lax.reshape(flags, shape), chosen, others)

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxkv.core import is_table_like, warn
+from jaxkv.core import PyTree, is_table_like, warn
 from jaxkv.core.tracing import Atom, EquationPath, evaluate_inlined, jaxprs
 
 from . import _axes, _draws
@@ -87,7 +87,7 @@ class Piecewise:
             )
 
 
-def in_pieces(make: Callable[[], Any]) -> list[Piecewise]:
+def in_pieces(make: Callable[[], PyTree]) -> list[Piecewise]:
     """The leaves of `make()`. Call this inside a trace, which drops the wholes that go unused."""
     program = jax.make_jaxpr(lambda: jax.tree.leaves(make()))()
     return [Piecewise(node) for node in evaluate_inlined(program, [], _recorded, _constant)]

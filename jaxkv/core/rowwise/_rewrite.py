@@ -18,6 +18,7 @@ from jax import lax
 
 from jaxkv.core import is_trainable
 from jaxkv.core.tracing import (
+    Atom,
     ClosedProgram,
     Equation,
     EquationPath,
@@ -78,7 +79,7 @@ class Rewriter:
         tables = {inputs[claim.input]: claim.is_stack for claim in claims}
         _add_wholes(self._main, set(claims), wholes)
 
-        def run(*arrays: Any) -> list[Any]:
+        def run(*arrays: jax.Array) -> list[jax.Array]:
             values = collections.ChainMap(dict(zip(inputs, arrays, strict=True)), self._constants)
             return _Replay(set(claims), tables, wholes, for_gradient, values).body(self._main)
 
@@ -134,7 +135,7 @@ class Rewriter:
             node.inner = functools.cache(functools.partial(in_stack, stack))
         return [*operands[:num_constants], *own, turn]
 
-    def _constant(self, atom: Any, value: Any) -> ArrayNode:
+    def _constant(self, atom: Atom, value: Any) -> ArrayNode:
         self._constants[node := ArrayNode(atom.aval)] = value
         return node
 
@@ -172,20 +173,20 @@ class _Replay:
     for_gradient: bool
     values: _Values
 
-    def body(self, body: _Body) -> list[Any]:
+    def body(self, body: _Body) -> list[jax.Array]:
         for step in body.steps:
             self.values.update(zip(step.results, self._results(step), strict=True))
         return [self.values[node] for node in body.outputs]
 
-    def _results(self, step: _PlacedEquation) -> list[Any]:
+    def _results(self, step: _PlacedEquation) -> list[jax.Array]:
         equation, operands = step.path[-1], [self.values[node] for node in step.operands]
         if self.claims.isdisjoint(step.claims):
             return jaxprs.bind(jaxprs.located(step.path), operands)
         match equation.primitive.name:
             case "remat2":
-                return control_flow.remat(equation, self._nested(step.bodies[0]))  # type: ignore[no-any-return]
+                return control_flow.remat(equation, self._nested(step.bodies[0]))
             case "cond":
-                return control_flow.cond(equation, operands[0], [*map(self._nested, step.bodies)])  # type: ignore[no-any-return]
+                return control_flow.cond(equation, operands[0], [*map(self._nested, step.bodies)])
             case "scan":
                 return self._scan(equation, step.bodies[0], operands)
             case "while":
@@ -195,7 +196,7 @@ class _Replay:
         with jaxprs.at_line_of(jaxprs.located(step.path)):
             return [self._looked_up(step, operands)]
 
-    def _looked_up(self, step: _PlacedEquation, operands: list[Any]) -> Any:
+    def _looked_up(self, step: _PlacedEquation, operands: list[jax.Array]) -> jax.Array:
         windows, (source, *_), (result,) = Windows.of(step.path[-1]), step.operands, step.results
         is_made = source in self.wholes and source.operation is not None
         assert windows
@@ -210,20 +211,22 @@ class _Replay:
         exact, fixed = lax.stop_gradient((jaxprs.bind(result.equation, operands)[0], rows))
         return jnp.where(jnp.isfinite(fixed), exact + (rows - fixed), rows)
 
-    def _nested(self, body: _Body, given: Any = ()) -> Callable[[], list[Any]]:
+    def _nested(self, body: _Body, given: Any = ()) -> Callable[[], list[jax.Array]]:
         """The body as a function, whose values stay in the trace that calls it."""
 
-        def run() -> list[Any]:
+        def run() -> list[jax.Array]:
             values = collections.ChainMap(dict(given), self.values)
             return dataclasses.replace(self, values=values).body(body)
 
         return run
 
-    def _scan(self, equation: Equation, body: _Body, operands: list[Any]) -> list[Any]:
+    def _scan(self, equation: Equation, body: _Body, operands: list[jax.Array]) -> list[jax.Array]:
         num_constants, num_carried = jaxprs.scan_layout(equation)
         rest = [*operands[num_constants:], lax.iota(np.int32, equation.params["length"])]
 
-        def turn(carry: list[Any], slices: list[Any]) -> tuple[list[Any], list[Any]]:
+        def turn(
+            carry: list[jax.Array], slices: list[jax.Array]
+        ) -> tuple[list[jax.Array], list[jax.Array]]:
             given = zip(body.inputs[num_constants:], [*carry, *slices], strict=True)
             outputs = self._nested(body, given)()
             return outputs[:num_carried], outputs[num_carried:]
@@ -231,8 +234,10 @@ class _Replay:
         carry, stacked = control_flow.scan(equation, turn, rest[:num_carried], rest[num_carried:])
         return [*carry, *stacked]
 
-    def _while(self, equation: Equation, bodies: list[_Body], operands: list[Any]) -> list[Any]:
-        def run(body: _Body, carry: list[Any]) -> list[Any]:
+    def _while(
+        self, equation: Equation, bodies: list[_Body], operands: list[jax.Array]
+    ) -> list[jax.Array]:
+        def run(body: _Body, carry: list[jax.Array]) -> list[jax.Array]:
             carried = body.inputs[len(body.inputs) - len(carry) :]
             return self._nested(body, zip(carried, carry, strict=True))()
 

@@ -42,7 +42,7 @@ class RowMaker(abc.ABC):
             )
         return self._made[key][0]
 
-    def _rows(self, node: ArrayNode, places: Places) -> Any:
+    def _rows(self, node: ArrayNode, places: Places) -> jax.Array:
         if inner := node.inner():
             if node.operation != "cond":
                 return self.of(inner[0], places)
@@ -65,7 +65,7 @@ class RowMaker(abc.ABC):
             rows = jnp.take_along_axis(rows, places.ids[axis].reshape(shape), axis, mode="clip")
         return rows
 
-    def _row_by_row(self, node: ArrayNode, places: Places, axes: Any) -> Any:
+    def _row_by_row(self, node: ArrayNode, places: Places, axes: Any) -> jax.Array:
         wanted = [places.moved({x: axes[x][i] for x in axes}) for i in range(len(node.operands))]
         operands = list(map(self.of, node.operands, wanted))
         if len(axes) == 1:
@@ -80,7 +80,7 @@ class RowMaker(abc.ABC):
         in_axes = [None if own is None else 0 for own in wanted]
         return places.unlisted(jax.vmap(at_one_place, in_axes, axis_size=len(places))(*listed))
 
-    def _in_branch(self, node: ArrayNode, places: Places) -> Any:
+    def _in_branch(self, node: ArrayNode, places: Places) -> jax.Array:
         outside, self._made = self._made, dict(self._made)  # No tracer may leave the branch.
         try:
             return self.of(node, places)

@@ -76,7 +76,7 @@ class Windows:
             axes = [axis for axis in axes if axis != len(self.shape) - 1]
         return max(sorted(axes), key=self.shape.__getitem__, default=None)
 
-    def starts(self, indices: Sequence[Any]) -> dict[int, Any]:
+    def starts(self, indices: Sequence[jax.Array]) -> dict[int, Any]:
         """By axis, where each window starts, in the shape of the batch."""
         name, params = self.equation.primitive.name, self.equation.params
         if name != "gather":
@@ -89,7 +89,7 @@ class Windows:
         copies = {int(x): lax.broadcasted_iota(np.int32, self.batch_shape, y) for x, y in paired}
         return copies | {axis: columns[..., i] for i, axis in enumerate(self.indexed)}
 
-    def whole(self, indices: Sequence[Any], read: Callable[[Places], jax.Array]) -> jax.Array:
+    def whole(self, indices: Sequence[jax.Array], read: Callable[[Places], jax.Array]) -> jax.Array:
         """The equation's result, from the rows of its operand that `read` gives."""
         axis, batch = self.row_axis, self.batch_shape
         assert axis is not None

@@ -27,7 +27,7 @@ def checked_zeros(faults: jax.Array, message: str) -> jax.Array:
     if _rules is None:
         _check(faults, message)
         return faults
-    return _primitive.bind(faults, message=message)  # type: ignore[no-any-return]
+    return _primitive.bind(faults, message=message)
 
 
 @functools.partial(jax.jit, static_argnums=1)

@@ -7,10 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxkv.core import PyTree
+
 from ._jaxpr import Equation, open_program, shape_of
 
 
-def remat(equation: Equation, body: Callable[[], Any]) -> Any:
+def remat(equation: Equation, body: Callable[[], PyTree]) -> PyTree:
     prevent_cse = equation.params["prevent_cse"]
     return jax.checkpoint(
         body,
@@ -19,7 +21,9 @@ def remat(equation: Equation, body: Callable[[], Any]) -> Any:
     )()
 
 
-def scan(equation: Equation, step: Callable[[Any, Any], Any], carry: Any, slices: Any) -> Any:
+def scan(
+    equation: Equation, step: Callable[[PyTree, PyTree], PyTree], carry: PyTree, slices: PyTree
+) -> PyTree:
     settings = {name: equation.params[name] for name in ("length", "reverse", "unroll")}
     return lax.scan(step, carry, slices, **settings)
 
@@ -44,7 +48,7 @@ def while_loop(
     return lax.while_loop(lambda carry: jnp.any(goes_on(carry)), turn, carry)
 
 
-def cond(equation: Equation, choice: Any, branches: Sequence[Callable[[], Any]]) -> Any:
+def cond(equation: Equation, choice: jax.Array, branches: Sequence[Callable[[], PyTree]]) -> PyTree:
     platforms = equation.params.get("branches_platforms")
     if platforms is None:
         return lax.switch(choice, branches)

@@ -1,5 +1,6 @@
 """All that depends on how a JAX version lays out its traced programs."""
 
+import contextlib
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeAlias
 
@@ -7,6 +8,8 @@ import jax
 import numpy as np
 from jax.extend import core, source_info_util
 from jax.interpreters import partial_eval
+
+from jaxkv.core import PyTree
 
 Jaxpr = core.Jaxpr
 Equation = core.JaxprEqn
@@ -28,7 +31,7 @@ def open_program(program: Any) -> tuple[Jaxpr, Sequence[Any]]:
     return getattr(program, "jaxpr", program), getattr(program, "consts", ())
 
 
-def bodies_of(equation: Equation) -> Sequence[Any]:
+def bodies_of(equation: Equation) -> Sequence[Program]:
     """The programs inside a `jit`, `remat`, `scan` or `cond`; none for any other equation."""
     if equation.primitive.name == "cond":
         return equation.params["branches"]
@@ -43,7 +46,7 @@ def body_of_call(equation: Equation) -> Any:
     return called_programs(equation)[0] if equation.primitive.name in calls else None
 
 
-def called_programs(equation: Equation) -> Sequence[Any]:
+def called_programs(equation: Equation) -> Sequence[Program]:
     """The programs whose outputs may be an equation's results: its `bodies`, and the like."""
     for name in ("body_jaxpr", "call_jaxpr"):  # A `while`, and a function with its own derivative.
         if name in equation.params:
@@ -52,7 +55,7 @@ def called_programs(equation: Equation) -> Sequence[Any]:
     return [equation.params["jaxpr"]] if is_mapped else bodies_of(equation)
 
 
-def inner_programs(equation: Equation) -> Sequence[Any]:
+def inner_programs(equation: Equation) -> Sequence[Program]:
     """Its `called_programs`, and a loop's condition."""
     condition = [equation.params["cond_jaxpr"]] if "cond_jaxpr" in equation.params else []
     return [*called_programs(equation), *condition]
@@ -76,7 +79,7 @@ def while_parts(equation: Equation, operands: Sequence[Any]) -> list[tuple[Progr
     ]
 
 
-def body_operands(equation: Equation) -> Sequence[Any]:
+def body_operands(equation: Equation) -> Sequence[Atom]:
     """The operands that become the inputs of an equation's `bodies`."""
     return equation.invars[1:] if equation.primitive.name == "cond" else equation.invars
 
@@ -104,7 +107,7 @@ def bind_changed(equation: Equation, operands: Sequence[Any], changes: dict[str,
     return list(results) if primitive.multiple_results else [results]
 
 
-def at_line_of(equation: Equation) -> Any:
+def at_line_of(equation: Equation) -> contextlib.AbstractContextManager[None]:
     """A context in which new equations get this one's source line and scopes."""
     names = source_info_util.current_name_stack() + equation.source_info.name_stack
     return source_info_util.user_context(equation.source_info.traceback, name_stack=names)
@@ -148,12 +151,12 @@ def is_in_scope(equation: Equation, name: str) -> bool:
     return name in str(equation.source_info.name_stack)
 
 
-def is_plain_array(atom: Any) -> bool:
+def is_plain_array(atom: Atom) -> bool:
     """Whether a variable is an ordinary array, unlike a mutable reference."""
     return isinstance(atom.aval, jax.core.ShapedArray)
 
 
-def shape_of(atom: Any) -> tuple[int, ...]:
+def shape_of(atom: Atom) -> tuple[int, ...]:
     """The shape of a variable or a literal; empty for what has none, such as a token."""
     return tuple(getattr(atom.aval, "shape", ()))
 
@@ -174,7 +177,7 @@ def without_constants(
 
 def program_without_constants(
     function: Callable[..., list[Any]], *arguments: Any
-) -> tuple[Any, list[Any]]:
+) -> tuple[ClosedProgram, list[jax.Array]]:
     """The same as a program, whose inputs are those arrays and the leaves of the arguments."""
     jaxpr, constants = open_program(jax.make_jaxpr(function)(*arguments))
     # In some versions of JAX a jaxpr holds its constants, so it is traced again without them.
@@ -189,7 +192,7 @@ def without_dead_code(program: Program) -> ClosedProgram:
     return core.ClosedJaxpr(kept, constants)
 
 
-def call_without_dead_code(function: Callable[..., Any], *arguments: Any) -> Any:
+def call_without_dead_code(function: Callable[..., Any], *arguments: Any) -> PyTree:
     """`function(*arguments)`, which adds to the present trace only the work that it returns."""
     program, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
     kept, inputs = pruned(program, range(len(program.out_avals)))
@@ -197,14 +200,14 @@ def call_without_dead_code(function: Callable[..., Any], *arguments: Any) -> Any
     return jax.tree.unflatten(jax.tree.structure(shapes), call(kept, *(leaves[i] for i in inputs)))
 
 
-def pruned(program: Any, outputs: Collection[int]) -> tuple[Any, list[int]]:
+def pruned(program: ClosedProgram, outputs: Collection[int]) -> tuple[ClosedProgram, list[int]]:
     """The closed program of only some outputs, and the numbers of the inputs that it takes."""
     jaxpr, constants = open_program(program)
     kept, used = partial_eval.dce_jaxpr(jaxpr, [i in outputs for i in range(len(jaxpr.outvars))])
     return core.ClosedJaxpr(kept, constants), [index for index, flag in enumerate(used) if flag]
 
 
-def call(program: Any, *operands: Any) -> list[Any]:
+def call(program: ClosedProgram, *operands: Any) -> list[Any]:
     """Runs a closed program."""
     return core.jaxpr_as_fun(program)(*operands)
 

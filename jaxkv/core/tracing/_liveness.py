@@ -10,7 +10,7 @@ from typing import Any
 import jax.numpy as jnp
 
 from . import _jaxpr
-from ._jaxpr import Equation, Jaxpr, Var
+from ._jaxpr import Atom, Equation, Jaxpr, Var
 
 
 def live_variables(jaxpr: Jaxpr, live_outputs: Sequence[bool]) -> set[Var]:
@@ -62,7 +62,7 @@ def live_body_outputs(equation: Equation, live: set[Var]) -> list[bool]:
             flags[i] = True
 
 
-def _can_carry_gradient(atom: Any) -> bool:
+def _can_carry_gradient(atom: Atom) -> bool:
     return isinstance(atom, Var) and (
         not _jaxpr.is_plain_array(atom) or jnp.issubdtype(atom.aval.dtype, jnp.inexact)  # type: ignore[attr-defined]
     )

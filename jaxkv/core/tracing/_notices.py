@@ -15,7 +15,7 @@ _primitive = core.Primitive("jaxkv_notice")
 
 def if_computed(array: jax.Array, notify: Callable[[], None]) -> jax.Array:
     """Returns `array`. `notify` is called when a program that needs the result is compiled."""
-    return _primitive.bind(array, notify=notify)  # type: ignore[no-any-return]
+    return _primitive.bind(array, notify=notify)
 
 
 def _run(array: Any, *, notify: Callable[[], None]) -> Any:

@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.typing import ArrayLike
 
-from jaxkv.core import KVStoreError, PyTree, by_name, flatten, is_trainable
+from jaxkv.core import KVStoreError, PyTree, Shape, by_name, flatten, is_trainable
 from jaxkv.core.tracing import live_variables
 from jaxkv.distributed import meshes, replicated
 from jaxkv.optim.analysis import update_as_arrays
@@ -42,7 +43,9 @@ class CustomStoreReducer(StepReducer):
     def takes_parts(self) -> bool:
         return True
 
-    def broadcast(self, store: Any, params: Any, optimizer: Any) -> tuple[Any, Any]:
+    def broadcast(
+        self, store: Any, params: PyTree, optimizer: optax.GradientTransformation | None
+    ) -> tuple[Any, Any]:
         """Gives the store each parameter under its name, and takes what the store answers."""
         if self.updates_weights:
             _refuse_coupling(optimizer, params)
@@ -65,11 +68,13 @@ class CustomStoreReducer(StepReducer):
         trees = [jax.tree.map(operator.itemgetter(i), stacked) for i in range(self.mesh.size)]
         return self.given(trees, self.mesh.size, [])
 
-    def given(self, trees: Sequence[PyTree], divisor: Any, capacities: list[int]) -> Parts:
+    def given(
+        self, trees: Sequence[PyTree], divisor: ArrayLike | None, capacities: list[int]
+    ) -> Parts:
         """Divides the gradients first, since a store that runs the optimizer must get the mean."""
         return Parts.of(jax.tree.map(lambda x: divided(x, divisor), trees, is_leaf=is_row_sparse))
 
-    def mean(self, parts: Parts, state: Any, finite: Any) -> tuple[Any, Any, Any]:
+    def mean(self, parts: Parts, state: Any, finite: jax.Array | bool) -> tuple[Any, Any, Any]:
         sparse = [name for name, grad in parts.firsts().items() if is_row_sparse(grad)]
         if sparse and not state.supports_sparse:
             raise ValueError(
@@ -92,7 +97,7 @@ class CustomStoreReducer(StepReducer):
             )
         return None, state if self.updates_weights else store, np.False_
 
-    def _ask(self, store: Any, call: str, key: str, value: Any, shape: Any) -> tuple[Any, Any]:
+    def _ask(self, store: Any, call: str, key: str, value: Any, shape: Shape) -> tuple[Any, Any]:
         store, answer = getattr(store, call)(key, value)
         if (found := getattr(answer, "shape", type(answer).__name__)) != shape:
             raise KVStoreError(
@@ -107,11 +112,11 @@ def _are_finite(answers: dict[str, Message]) -> jax.Array:
     return all_finite([message.total() for message in answers.values()])
 
 
-def _refuse_coupling(optimizer: optax.GradientTransformation, params: Any) -> None:
+def _refuse_coupling(optimizer: optax.GradientTransformation, params: PyTree) -> None:
     """Refuses an optimizer under which one parameter's gradient affects another's update."""
     leaves, structure = flatten(params)
 
-    def update(grads: list[Any], params: Any) -> list[Any]:
+    def update(grads: list[jax.Array], params: PyTree) -> list[jax.Array]:
         pairs = zip(grads, leaves, strict=True)
         tree = structure.unflatten(grad if is_trainable(leaf) else None for grad, leaf in pairs)
         updates, _ = update_as_arrays(optimizer, tree, optimizer.init(params), params)

@@ -108,7 +108,7 @@ class HostRows:
     def as_row_sparse(self) -> RowSparse:
         """Inside `jit`, the value that these rows stand for."""
         ids, counts, values = map(jnp.asarray, (self.ids, self.counts, self.values))
-        return in_shape(from_merged(ids, values, counts, self.table_shape), self.shape)  # type: ignore[no-any-return]
+        return in_shape(from_merged(ids, values, counts, self.table_shape), self.shape)
 
 
 def _sums(values: np.ndarray, order: np.ndarray, starts: np.ndarray) -> np.ndarray:

@@ -6,11 +6,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from jaxkv.core import PyTree, by_name
 from jaxkv.distributed import constrained, meshes, on_each_device, replicated, split
 from jaxkv.optim.wrappers import all_finite
-from jaxkv.sparse import RowSparse, as_flat, concatenate, in_shape, is_row_sparse
+from jaxkv.sparse import Gradient, RowSparse, as_flat, concatenate, in_shape, is_row_sparse
 
 from ._reducer import AxisReducer, Messages, Parts, Residuals, Stacked, StepReducer, Values
 from ._sums import sum_list
@@ -26,7 +27,7 @@ class MeshReducer(StepReducer):
         if not any(isinstance(own, Stacked) for own in values.values()):
             return self._own_messages({key: [sum_list(own)] for key, own in values.items()}, state)
 
-        def reduce_own(values: Any, residuals: Residuals) -> Any:
+        def reduce_own(values: Values, residuals: Residuals) -> Any:
             own = {key: [first] for key, first in Parts(values).firsts().items()}
             return AxisReducer(self.compression, axis_name=meshes.AXIS).reduce(own, residuals)
 
@@ -37,7 +38,9 @@ class MeshReducer(StepReducer):
         sums, state = on_each_device(reduce_own, self.mesh, each, (whole, each))(dense, state)
         return sums | self._own_messages(rows, {})[0], state
 
-    def with_residuals(self, state: Residuals | None, grads: Mapping[str, Any]) -> Any:
+    def with_residuals(
+        self, state: Residuals | None, grads: Mapping[str, Gradient | jax.ShapeDtypeStruct]
+    ) -> Any:
         """`state` with a residual for each of the dense `grads` that is compressed."""
         if self.compression is None:
             return state
@@ -52,7 +55,9 @@ class MeshReducer(StepReducer):
     def of_devices(self, stacked: PyTree) -> Parts:
         return _stacked_parts(stacked, self.mesh.size)
 
-    def given(self, trees: Sequence[PyTree], divisor: Any, capacities: list[int]) -> Parts:
+    def given(
+        self, trees: Sequence[PyTree], divisor: ArrayLike | None, capacities: list[int]
+    ) -> Parts:
         mesh, devices = self.mesh, self.mesh.local_devices
         if mesh.size == 1 or (len(trees) == 1 and not mesh.is_multi_process):
             return Parts.of(jax.device_put(trees, replicated(mesh)), divisor)
@@ -72,7 +77,7 @@ class MeshReducer(StepReducer):
 
         return _stacked_parts(jax.tree.map(stack, *trees, is_leaf=is_row_sparse), divisor)
 
-    def mean(self, parts: Parts, state: Any, finite: Any) -> tuple[Any, Any, Any]:
+    def mean(self, parts: Parts, state: Any, finite: jax.Array | bool) -> tuple[Any, Any, Any]:
         if parts.divisor is None and self.compression is None:  # It is that of the whole batch.
             return parts.firsts(), state, finite
         before = self.with_residuals(state, parts.firsts())  # Only a `MeshTable` has them planned.
@@ -86,16 +91,16 @@ class MeshReducer(StepReducer):
         return sums, constrained(kept, split(self.mesh)), finite
 
 
-def _stacked_parts(stacked: PyTree, divisor: Any) -> Parts:
+def _stacked_parts(stacked: PyTree, divisor: ArrayLike | None) -> Parts:
     return Parts({name: Stacked(x) for name, x in by_name(stacked, is_row_sparse).items()}, divisor)
 
 
 def _unstacked(stacked: RowSparse) -> RowSparse:
-    return jax.tree.map(lambda x: x.reshape(len(x) * x.shape[1], *x.shape[2:]), stacked)  # type: ignore[no-any-return]
+    return jax.tree.map(lambda x: x.reshape(len(x) * x.shape[1], *x.shape[2:]), stacked)
 
 
 @functools.partial(jax.jit, static_argnames="size")
-def _as_block(grad: Any, size: int) -> Any:
+def _as_block(grad: Any, size: int) -> Gradient:
     if is_row_sparse(grad):
         missing = size - len(grad.values)
         zeros = jnp.zeros((missing, *grad.values.shape[1:]), grad.dtype)

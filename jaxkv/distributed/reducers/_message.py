@@ -42,7 +42,10 @@ class Message:
 
     @classmethod
     def of(
-        cls, values: Sequence[Any], compression: Compression | None = None, residual: Any = None
+        cls,
+        values: Sequence[Any],
+        compression: Compression | None = None,
+        residual: jax.Array | None = None,
     ) -> tuple["Message", Any]:
         """Returns the message and the new residual. With no residual, nothing is compressed."""
         dense = {i: x for i, x in enumerate(values) if not isinstance(x, RowSparse | HostRows)}

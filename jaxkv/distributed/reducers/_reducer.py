@@ -9,6 +9,7 @@ from typing import Any, ClassVar, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh, Sharding
+from jax.typing import ArrayLike
 
 from jaxkv.core import KVStoreError, PyTree, Shaped, by_name, is_float
 from jaxkv.sparse import is_row_sparse
@@ -30,7 +31,7 @@ class Reducer(abc.ABC):
     """Sums the values that several parties have for each key, and owns compression's residuals."""
 
     compression: Compression | None = None
-    uncompressed: Collection[Any] = frozenset()  # Keys that are never compressed.
+    uncompressed: Collection[int | str] = frozenset()  # Keys that are never compressed.
 
     def new_residual(
         self, key: Hashable, like: Shaped, count: int, sharding: Sharding | None = None
@@ -105,10 +106,10 @@ class Parts(NamedTuple):
     """
 
     values: Mapping[str, Any]
-    divisor: Any = None
+    divisor: ArrayLike | None = None
 
     @classmethod
-    def of(cls, trees: Sequence[PyTree], divisor: Any = None) -> "Parts":
+    def of(cls, trees: Sequence[PyTree], divisor: ArrayLike | None = None) -> "Parts":
         """From trees like the parameters, in which None is no gradient."""
         named = [by_name(tree, is_row_sparse) for tree in trees]
         values = ((name, [own[name] for own in named]) for name in named[0])
@@ -138,11 +139,13 @@ class StepReducer(Reducer):
         """Inside `jit`, the parts for a tree of gradients whose first axis runs over devices."""
 
     @abc.abstractmethod
-    def given(self, trees: Sequence[PyTree], divisor: Any, capacities: list[int]) -> Parts:
+    def given(
+        self, trees: Sequence[PyTree], divisor: ArrayLike | None, capacities: list[int]
+    ) -> Parts:
         """The parts for a user's own gradients. `capacities` bounds each leaf's entries."""
 
     @abc.abstractmethod
-    def mean(self, parts: Parts, state: Any, finite: Any) -> tuple[Any, Any, Any]:
+    def mean(self, parts: Parts, state: Any, finite: jax.Array | bool) -> tuple[Any, Any, Any]:
         """Returns the gradients by name, the next state, and whether `finite` holds for them too.
 
         If it does not, the gradients may be None, and nothing of them stays in the state.

@@ -60,7 +60,7 @@ def sum_over_axis(value: Value, axis_name: Hashable) -> Value:
     if not isinstance(value, RowSparse):
         return lax.psum(widen(value), axis_name)
     if entries(flat := as_flat(value))[0].size == 0:
-        return in_shape(no_entries(flat.shape, value.dtype), value.shape)  # type: ignore[no-any-return]
+        return in_shape(no_entries(flat.shape, value.dtype), value.shape)
     # Gathering the leaves as they are keeps the count of entries that is stored with each id.
     return jax.tree.map(lambda leaf: gather_over_axis(leaf, axis_name), value)
 

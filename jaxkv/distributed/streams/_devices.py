@@ -13,7 +13,7 @@ from jax import lax
 from jax.sharding import make_single_device_sharding
 from numpy.typing import ArrayLike
 
-from jaxkv.core import Shape
+from jaxkv.core import PyTree, Shape
 from jaxkv.core.tracing import ProgramCache
 from jaxkv.distributed import all_to_all, chunk_bytes, copy_to, joined, meshes, placing_like
 
@@ -65,7 +65,7 @@ class Buffer:
             given = self._beside((values, _corner(box)))
             self.array = _update(self.array, *given).block_until_ready()
 
-    def _beside(self, tree: Any) -> Any:
+    def _beside(self, tree: PyTree) -> Any:
         return jax.device_put(tree, self.array.sharding if self.array.committed else None)
 
 
@@ -98,7 +98,7 @@ class DeviceStream(ArrayStream):
         is_local = sharding is None or sharding.is_fully_addressable or sharding.is_fully_replicated
         self._group = None if is_local else joined()
 
-    def holdings(self, device: Any, stored: Box) -> list[Holding]:
+    def holdings(self, device: jax.Device | None, stored: Box) -> list[Holding]:
         """Says which elements of the array are in a device's part of the stored array."""
         return [Holding(device, stored)]
 
@@ -146,7 +146,7 @@ class DeviceStream(ArrayStream):
         return self._finished(buffers, (source if self.keeps_other_rows else self).shape[0])
 
     @functools.cached_property
-    def _parts(self) -> dict[Any, Box]:
+    def _parts(self) -> dict[jax.Device | None, Box]:
         """Each device's part of the stored array. None stands for the host, or for no sharding."""
         shape = self.stored.shape
         if self._sharding is None:
@@ -170,7 +170,7 @@ class DeviceStream(ArrayStream):
         return list({x.box: x for x in (self._all if self._group else self._own)}.values())
 
     @functools.cached_property
-    def _buffers(self) -> dict[Any, Buffer]:
+    def _buffers(self) -> dict[jax.Device | None, Buffer]:
         if isinstance(self.stored, jax.Array):
             return {shard.device: Buffer(shard.data) for shard in self.stored.addressable_shards}
         if isinstance(self.stored, jax.ShapeDtypeStruct):
@@ -216,7 +216,9 @@ class DeviceStream(ArrayStream):
             values[boxes.index_of(place)] = block
         return values
 
-    def _deal(self, buffers: dict[Any, Buffer], offered: Sequence[Box | None], values: Any) -> None:
+    def _deal(
+        self, buffers: dict[jax.Device | None, Buffer], offered: Sequence[Box | None], values: Any
+    ) -> None:
         """Sends the piece that this worker has read to its holders, and takes in the others'."""
         group = self._group
         assert group is not None
@@ -233,12 +235,14 @@ class DeviceStream(ArrayStream):
         blocks = np.split(content.view(self.dtype), np.cumsum([*map(math.prod, shapes)], dtype=int))
         return list(map(np.reshape, blocks, shapes))
 
-    def _put_own(self, buffers: dict[Any, Buffer], box: Box, values: np.ndarray) -> None:
+    def _put_own(
+        self, buffers: dict[jax.Device | None, Buffer], box: Box, values: np.ndarray
+    ) -> None:
         for holding, place, own in self._overlaps(box, self._own):
             self.put(buffers[holding.device], holding, own, values[boxes.index_of(place)])
 
-    def _new_buffers(self) -> dict[Any, Buffer]:
-        def zeros(device: Any) -> Any:
+    def _new_buffers(self) -> dict[jax.Device | None, Buffer]:
+        def zeros(device: jax.Device | None) -> Any:
             shape = boxes.shape_of(self._parts[device])
             if not _is_sliced(math.prod(shape) * self.dtype.itemsize, self._sharding):
                 return np.zeros(shape, self.dtype)
@@ -247,7 +251,7 @@ class DeviceStream(ArrayStream):
 
         return {device: Buffer(zeros(device)) for device in filter(_is_here, self._parts)}
 
-    def _finished(self, buffers: dict[Any, Buffer], done: int) -> jax.Array:
+    def _finished(self, buffers: dict[jax.Device | None, Buffer], done: int) -> jax.Array:
         """Makes an array of the buffers, after copying the stored rows from `done` on into them."""
         rest = self.shape[0] - done, *self.shape[1:]
         for box in boxes.pieces(rest, boxes.piece_shape(rest, self.dtype.itemsize)):
@@ -266,11 +270,11 @@ class DeviceStream(ArrayStream):
         return jax.make_array_from_single_device_arrays(self.stored.shape, sharding, arrays)
 
 
-def _is_here(device: Any) -> bool:
+def _is_here(device: jax.Device | None) -> bool:
     return device is None or device.process_index == jax.process_index()
 
 
-def _on(device: Any, like: Any) -> Any:
+def _on(device: jax.Device | None, like: Any) -> Any:
     return make_single_device_sharding(device, memory_kind=like.memory_kind)
 
 

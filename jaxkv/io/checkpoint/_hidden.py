@@ -22,7 +22,7 @@ _NO_DATA = (
 )
 
 
-def refuse_hidden_arrays(leaf: Any, name: str) -> None:
+def refuse_hidden_arrays(leaf: object, name: str) -> None:
     """Refuses an object that holds arrays and is not a pytree, and a function that holds any."""
     if not _hides_arrays(leaf, _NO_DATA):
         return
@@ -55,7 +55,7 @@ def _nodes(structure: Any) -> Iterator[tuple[type, Any]]:
             yield from _nodes(child)
 
 
-def _hides_arrays(value: Any, passed_over: tuple[type, ...]) -> bool:
+def _hides_arrays(value: object, passed_over: tuple[type, ...]) -> bool:
     pending, seen = [(value, False)], {}  # Holding what was seen keeps its id from being reused.
     while pending:
         node, is_in_callable = pending.pop()

@@ -76,7 +76,7 @@ class _DeviceLeaf(HostLeaf):
     def stream(self) -> ArrayStream:
         return DeviceStream(self._checked()) if self._has_rows() else super().stream()
 
-    def restored(self, saved: ArrayStream) -> Any:
+    def restored(self, saved: ArrayStream) -> jax.Array:
         if not self._has_rows():
             return super().restored(saved)
         is_grown = saved.shape != self.shape
@@ -189,4 +189,4 @@ def _weakly_typed(array: jax.Array) -> jax.Array:
 
 @functools.partial(jax.jit, donate_argnums=1)
 def _like_numbers(number: Any, array: jax.Array) -> jax.Array:
-    return jnp.vectorize(lambda value: jax.lax.full_like(number, value))(array)  # type: ignore[no-any-return]
+    return jnp.vectorize(lambda value: jax.lax.full_like(number, value))(array)

@@ -106,11 +106,11 @@ def restore(path: PathLike, like: Tree, *, grow: Grow = False, partial: bool = F
     )
     given = like.get("vocabularies") if partial and isinstance(like, dict) else None
     if type(given) is not dict:
-        return read(like)  # type: ignore[no-any-return]
+        return read(like)
     # A trainer takes a vocabulary under a tuple of columns, and saves it under the first.
     names = {key: key[0] if isinstance(key, tuple) else key for key in given}
     tree = read(like | {"vocabularies": {names[key]: x for key, x in given.items()}})  # type: ignore[operator]
-    return tree | {"vocabularies": {key: tree["vocabularies"][x] for key, x in names.items()}}  # type: ignore[no-any-return]
+    return tree | {"vocabularies": {key: tree["vocabularies"][x] for key, x in names.items()}}
 
 
 def restore_noted(
@@ -119,7 +119,7 @@ def restore_noted(
     see: Callable[[Notes], None],
     grow: Grow = False,
     partial: bool = False,
-) -> Any:
+) -> PyTree:
     """`restore`, which calls `see` with the notes after checking the template, before reading."""
     read = functools.partial(_restore, storage.local_path(path), see, grow, partial)
     tree = read(like) if grow in (False, "repeat") else with_new_rows_up_to_date(read, like)

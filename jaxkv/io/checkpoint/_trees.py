@@ -84,7 +84,7 @@ def _own_group(node: Any, restores: bool) -> ProcessGroup | None:
     return node.saving_group(restores) if isinstance(node, Portable) else None
 
 
-def _is_optimizer_state(node: Any) -> bool:
+def _is_optimizer_state(node: object) -> bool:
     """Optax's states have no base class, so only the library that defines one can tell it apart.
 
     This serves trees of a user's own, which hold no optimizer that could be asked.
@@ -92,11 +92,11 @@ def _is_optimizer_state(node: Any) -> bool:
     return type(node).__module__.startswith(("jaxkv.optim.", "optax."))
 
 
-def _is_visited_alone(node: Any) -> bool:
+def _is_visited_alone(node: object) -> bool:
     return isinstance(node, Portable) or _is_optimizer_state(node)
 
 
-def _visit(node: Any, name: str, leaves: Leaves, is_shared: bool) -> Rebuild:
+def _visit(node: PyTree, name: str, leaves: Leaves, is_shared: bool) -> Rebuild:
     """Adds a node's leaves to `leaves`, and returns a function that makes the node from values.
 
     It is no closure, since one that calls itself is a cycle, which would keep every array alive.

@@ -12,7 +12,7 @@ from jaxkv.distributed.streams import ArrayStream, RowStream, boxes, stream_of, 
 from jaxkv.sparse import TableView
 
 
-def is_array(leaf: Any) -> bool:
+def is_array(leaf: object) -> bool:
     kinds = jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct
     return isinstance(leaf, kinds | ArrayStream | TableView)
 

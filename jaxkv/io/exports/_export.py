@@ -12,6 +12,7 @@ import numpy as np
 from jaxkv.core import (
     PathLike,
     PyTree,
+    Shaped,
     by_name,
     check_choice,
     holds,
@@ -203,7 +204,7 @@ class _Contents:
         self.streams.append((lambda: chunks_of(leaf), encode))
         return {"shape": shape, "dtype": stored, "quantize": kind, "key": impl, "tensors": names}
 
-    def _add(self, name: str, like: Any) -> str:
+    def _add(self, name: str, like: Shaped) -> str:
         while name in (*self.tensors, "__metadata__", _safetensors.CHECKSUMS):
             name += "'"
         self.tensors[name] = like

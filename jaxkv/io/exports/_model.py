@@ -96,7 +96,7 @@ class ExportedModel:
         tree = _ExportedTree(self._file, "model_state", "model_state_like")
         return tree.filler(self._model_state_like)({k: x.whole() for k, x in tree.arrays.items()})
 
-    def apply(self, fn: Callable[[PyTree, PyTree], Any], batch: PyTree) -> Any:
+    def apply(self, fn: Callable[[PyTree, PyTree], PyTree], batch: PyTree) -> PyTree:
         """Returns `fn(params, batch)`, compiled, reading only the rows that it looks up.
 
         The batch is as for `Trainer.apply`, raw ids included.
@@ -137,7 +137,9 @@ class ExportedModel:
         self._file.look_for_changes()
         self._file.verify()
 
-    def _program(self, fn: Any, batch: Any) -> tuple[Any, dict[str, jax.Array], Any]:
+    def _program(
+        self, fn: Callable[..., Any], batch: PyTree
+    ) -> tuple[Any, dict[str, jax.Array], Any]:
         """Returns the compiled function, the arrays that it reads whole, and its uses of rows.
 
         Those arrays are arguments, since constants would be compiled in. Tracing finds them.
@@ -145,7 +147,7 @@ class ExportedModel:
         arrays, uses = self._params.arrays, self._uses(fn, batch)
         needed = {name for name, x in arrays.items() if x.is_small} | self._on_device.keys()
 
-        def call(wholes: dict[str, Any], fn: Any, batch: Any) -> Any:
+        def call(wholes: dict[str, jax.Array], fn: Callable[..., Any], batch: PyTree) -> PyTree:
             lazy = arrays.keys() - wholes.keys()
             views = {
                 name: _ExportedView(self, arrays[name], functools.partial(needed.add, name))
@@ -159,7 +161,7 @@ class ExportedModel:
             jitted.trace(wholes, fn, batch)
         return jitted, wholes, uses
 
-    def _uses(self, fn: Any, batch: Any) -> Any:
+    def _uses(self, fn: Callable[..., Any], batch: PyTree) -> Any:
         """Proves that `fn` uses the vocabularies' rows safely. Arrays go by their labels."""
         arrays, own, facts = self._params.arrays, self._vocabularies, []
         types = {
@@ -176,7 +178,7 @@ class ExportedModel:
             )
             facts.append(rows)
 
-        def function(params: Any, _: None, __: None, batch: Any) -> tuple[Any, None]:
+        def function(params: PyTree, _: None, __: None, batch: PyTree) -> tuple[PyTree, None]:
             named = {k: self._whole(k) if x.key else params[x.label] for k, x in arrays.items()}
             return fn(self._fill(named), batch), None
 
@@ -247,7 +249,7 @@ class _ExportedTree:
         self.structure, self._numbers = described["structure"], described["numbers"]
         self.arrays = {name: _ExportedArray(file, x) for name, x in described["arrays"].items()}
 
-    def filler(self, like: Any) -> Callable[[Mapping[str, Any]], Any]:
+    def filler(self, like: PyTree) -> Callable[[Mapping[str, Any]], Any]:
         """A function from the arrays by name to the tree."""
         if like is None and self.structure is None:
             raise ValueError(
@@ -298,7 +300,7 @@ class _ExportedView(TableView):
 
     def rows(self, ids: jax.Array) -> jax.Array:
         like = self.type.update(shape=(len(ids), *self.type.shape[1:]))
-        return jax.pure_callback(self._read, like, ids, vmap_method="expand_dims")  # type: ignore[no-any-return]
+        return jax.pure_callback(self._read, like, ids, vmap_method="expand_dims")
 
     def whole(self) -> jax.Array:
         self._need()

@@ -1,16 +1,19 @@
 """Storing a table's rows in fewer bits. A row is the last axis."""
 
 import math
-from typing import Any
 
 import jax
 import numpy as np
+
+from jaxkv.core import Shaped
 
 KINDS = None, "float16", "int8", "int4"
 _LEVELS = {"int8": 255, "int4": 15}
 
 
-def stored_types(kind: str | None, shape: tuple[int, ...], dtype: Any) -> list[Any]:
+def stored_types(
+    kind: str | None, shape: tuple[int, ...], dtype: np.dtype
+) -> list[jax.ShapeDtypeStruct]:
     """The tensors of an array: its values or codes, and for codes each row's scale and offset."""
     like = jax.ShapeDtypeStruct
     if kind not in _LEVELS:
@@ -19,7 +22,7 @@ def stored_types(kind: str | None, shape: tuple[int, ...], dtype: Any) -> list[A
     return [like((*shape[:-1], width), np.uint8), like((*shape[:-1], 2), np.float32)]
 
 
-def is_smaller(kind: str | None, shape: tuple[int, ...], dtype: Any) -> bool:
+def is_smaller(kind: str | None, shape: tuple[int, ...], dtype: np.dtype) -> bool:
     """Whether quantizing saves space. For narrow rows, their scales and offsets may undo that."""
     if not shape or (kind in _LEVELS and len(shape) < 2):
         return False
@@ -49,7 +52,7 @@ def encoded(kind: str | None, rows: np.ndarray, name: str) -> list[np.ndarray]:
     return [codes, np.concatenate([scale, offset], axis=-1)]
 
 
-def decoded(kind: str | None, tensors: list[np.ndarray], like: Any) -> np.ndarray:
+def decoded(kind: str | None, tensors: list[np.ndarray], like: Shaped) -> np.ndarray:
     """Some rows of the array `like`, from those of its tensors."""
     values = tensors[0]
     if kind == "int4":
@@ -61,7 +64,7 @@ def decoded(kind: str | None, tensors: list[np.ndarray], like: Any) -> np.ndarra
     return values.astype(like.dtype, copy=False)
 
 
-def _refuse_unless(holds: Any, kind: str, name: str) -> None:
+def _refuse_unless(holds: bool | np.bool_, kind: str, name: str) -> None:
     if not holds:
         raise ValueError(
             f"{name} holds a number that is not finite, or is too large for quantize={kind!r}. "

@@ -16,8 +16,9 @@ from typing import Any, BinaryIO
 
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
-from jaxkv.core import as_bytes, json_checksum
+from jaxkv.core import Shaped, as_bytes, json_checksum
 from jaxkv.core.files import make_folders, replacing_file
 from jaxkv.distributed import chunk_bytes
 
@@ -34,13 +35,13 @@ DTYPES = dict(zip(_NAMES, map(np.dtype, "?BbHhIiQqefdF"), strict=True)) | {
 }
 
 
-def dtype_name(dtype: Any) -> str | None:
+def dtype_name(dtype: DTypeLike) -> str | None:
     return next((name for name, own in DTYPES.items() if own == dtype), None)
 
 
 def write(
     path: Path,
-    tensors: Mapping[str, Any],
+    tensors: Mapping[str, Shaped],
     description: Any,
     parts: Iterable[tuple[str, np.ndarray]],
 ) -> None:
@@ -222,4 +223,4 @@ class MappedFile:
             )
         if recorded != str(json_checksum(header | {"__metadata__": metadata})):
             raise self.damaged("its header fails its checksum")
-        return header  # type: ignore[no-any-return]
+        return header

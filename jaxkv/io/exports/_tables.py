@@ -1,12 +1,11 @@
 """Which arrays of a model are tables, and so are quantized."""
 
 from collections.abc import Collection
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jaxkv.core import by_name, picked, warn
+from jaxkv.core import PyTree, by_name, picked, warn
 
 from ._arrays import is_array, type_of
 from ._quantize import is_smaller
@@ -15,7 +14,7 @@ _LEAST_ROWS = 1000
 
 
 def tables_to_quantize(
-    params: Any, kind: str | None, tables: Any, known: Collection[str], sizes: Collection[int]
+    params: PyTree, kind: str | None, tables: PyTree, known: Collection[str], sizes: Collection[int]
 ) -> list[str]:
     """The names of the arrays to quantize as `kind`.
 

@@ -69,7 +69,7 @@ class Writer:
     def __enter__(self) -> "Writer":
         return self
 
-    def __exit__(self, kind: Any, *_: Any) -> None:
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         self._defers_errors = True  # No write may outlast the deletion of a failed save's files.
         while self._in_flight:
             self._finish_oldest()

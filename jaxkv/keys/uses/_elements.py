@@ -133,7 +133,7 @@ def _selected(where: EquationPath, choice: Case, options: Sequence[Case]) -> lis
     return [chosen]
 
 
-def _of_nan(name: str, dtype: Any, sources: frozenset[ValueOrigin]) -> Case:
+def _of_nan(name: str, dtype: np.dtype, sources: frozenset[ValueOrigin]) -> Case:
     if dtype == np.bool_:
         return Number(name in ("ne", "convert_element_type"))
     if jnp.issubdtype(dtype, jnp.inexact):
@@ -232,7 +232,7 @@ def _changed(case: Row | Changed, where: EquationPath) -> Changed:
     return case if isinstance(case, Changed) else Changed(case.axis, is_mapped(case), where)
 
 
-def _other(cases: Sequence[Case], dtype: Any, name: str) -> Other:
+def _other(cases: Sequence[Case], dtype: np.dtype, name: str) -> Other:
     """A result that depends on no row. A boolean one has no sources, since it only selects."""
     sources = sources_of(x for x in cases if isinstance(x, Other) and dtype != np.bool_)
     large = {x for x in sources if x.kind in (ROUNDED, SHRUNK)}
@@ -240,7 +240,7 @@ def _other(cases: Sequence[Case], dtype: Any, name: str) -> Other:
 
 
 def _after(
-    name: str, cases: Sequence[Case], dtype: Any, large: set[ValueOrigin]
+    name: str, cases: Sequence[Case], dtype: np.dtype, large: set[ValueOrigin]
 ) -> set[ValueOrigin]:
     """Which of the `large` origins, floats that may have been rounded, still affect the result."""
     is_integer = jnp.issubdtype(dtype, jnp.integer)
@@ -252,7 +252,7 @@ def _after(
     return large if name in _KEEP_DIGITS or (is_integer and name not in _BOUNDING) else set()
 
 
-def _exact_range(dtype: Any) -> tuple[int, int]:
+def _exact_range(dtype: np.dtype) -> tuple[int, int]:
     if jnp.issubdtype(dtype, jnp.integer):
         return jnp.iinfo(dtype).min, jnp.iinfo(dtype).max
     most = 2 ** (jnp.finfo(dtype).nmant + 1) if jnp.issubdtype(dtype, jnp.floating) else -1

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxkv.batches import MISSING_ID_ADVICE
-from jaxkv.core import by_name, is_float
+from jaxkv.core import PyTree, by_name, is_float
 from jaxkv.core.tracing import Program, jaxprs
 
 from ._facts import (
@@ -53,7 +53,7 @@ class FloatIds:
     def __bool__(self) -> bool:
         return bool(self._names)
 
-    def check(self, batch: Any) -> None:
+    def check(self, batch: PyTree) -> None:
         """Raises if a NaN or a rounded number is in a column that reaches an index."""
         leaves = by_name(batch)
         masks = {name: _unfit(leaves[name]) for name in sorted(self._names)}

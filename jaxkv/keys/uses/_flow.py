@@ -125,7 +125,7 @@ def _results(facts: Facts, where: EquationPath, operands: list[Value]) -> list[V
 
 
 def _mixed(
-    axes: Sequence[Any], operands: Sequence[Value], where: EquationPath, result: int = 0
+    axes: Sequence[Axis | None], operands: Sequence[Value], where: EquationPath, result: int = 0
 ) -> Value:
     return Value.of(axes, ((case, None) for case in mixed(operands, where, result)))
 

@@ -197,7 +197,7 @@ def _joined(facts: Facts, where: EquationPath, operands: Sequence[Value]) -> Val
 
     def placed(mask: Mask, number: int) -> np.ndarray:
         if mask is None:
-            return owners == number  # type: ignore[no-any-return]
+            return owners == number
         mask = np.expand_dims(mask, axis) if is_stack else mask
         mask = np.broadcast_to(mask, rowwise.with_size(mask.shape, axis, sizes[number]))
         gaps = [(0, 0)] * len(shape)

@@ -198,8 +198,13 @@ def _window(
 
 
 def _written(
-    facts: Facts, where: EquationPath, axis: Any, update: Any, size: int, length: int
-) -> Any:
+    facts: Facts,
+    where: EquationPath,
+    axis: Axis | None,
+    update: Axis | None,
+    size: int,
+    length: int,
+) -> Axis | None:
     """An array's axis, once `length` places along it have been replaced."""
     if length == size:
         return unified(axis, update)

@@ -78,7 +78,7 @@ _FLAG = frozenset(["flag"])  # A boolean, or its cast to 0 or 1.
 
 
 def as_final(
-    update: Any, error: str, leaf: str, extra_args: Mapping[str, Any] | None = None
+    update: Any, error: str, leaf: str, extra_args: Mapping[str, object] | None = None
 ) -> Any:
     """Marks a leaf's update, with the error for changing it. `extra_args` are those of `update`."""
     if is_row_sparse(update):
@@ -108,7 +108,7 @@ def update_as_arrays(
 ) -> tuple[PyTree, PyTree]:
     """The optimizer's `update`, for a caller that puts it through `checked_update`, or drops it."""
     extra |= {_AS_ARRAYS: True} if _has_narrow(params) else {}
-    return optax.with_extra_args_support(optimizer).update(grads, state, params, **extra)  # type: ignore[no-any-return]
+    return optax.with_extra_args_support(optimizer).update(grads, state, params, **extra)
 
 
 def checked_update(
@@ -146,7 +146,7 @@ def _has_narrow(params: PyTree) -> bool:
 
 def _named(value: jax.Array, role: str, error: str, leaf: str) -> jax.Array:
     reason = next(key for key, message in _REASONS.items() if message == error)
-    return checkpoint_name(value, f"jaxkv_final {role} {reason} {leaf}")  # type: ignore[no-any-return]
+    return checkpoint_name(value, f"jaxkv_final {role} {reason} {leaf}")
 
 
 def _tags_in(outputs: Iterable[Tags]) -> list[_Tag]:

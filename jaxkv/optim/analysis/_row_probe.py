@@ -13,11 +13,11 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxkv.core import PyTree, by_name, is_trainable, map_with_name
-from jaxkv.core.tracing import Equation, Program, is_traced, is_trusted, jaxprs
+from jaxkv.core import PyTree, Shaped, by_name, is_trainable, map_with_name
+from jaxkv.core.tracing import ClosedProgram, Equation, Program, is_traced, is_trusted, jaxprs
 from jaxkv.kernels import xla_only
 from jaxkv.optim.step import RULE
-from jaxkv.sparse import TOTALS, RowSparse
+from jaxkv.sparse import TOTALS, Gradient, RowSparse
 
 from ._final import update_as_arrays
 from ._row_mixing import (
@@ -39,7 +39,7 @@ _LEAST_ENTRIES = 37
 def resized(types: PyTree, sizes: RowCounts) -> PyTree:
     """The shapes and dtypes of parameters with other numbers of rows."""
 
-    def resize(name: str, like: Any) -> jax.ShapeDtypeStruct:
+    def resize(name: str, like: Shaped) -> jax.ShapeDtypeStruct:
         shape = (sizes[name], *like.shape[1:]) if name in sizes else like.shape
         return jax.ShapeDtypeStruct(shape, like.dtype)
 
@@ -51,17 +51,17 @@ def first_step(
     params: PyTree,
     sparse: Collection[str] = (),
     entries: int = _LEAST_ENTRIES,
-) -> tuple[Any, Any]:
+) -> tuple[PyTree, PyTree]:
     """An optimizer's first update, with RowSparse gradients for the leaves named in `sparse`."""
 
-    def gradient(name: str, weight: jax.Array) -> Any:
+    def gradient(name: str, weight: jax.Array) -> Gradient | None:
         if name not in sparse:
             return weight if is_trainable(weight) else None
         rows = jnp.zeros((entries, *weight.shape[1:]), weight.dtype)
         return RowSparse(jnp.zeros(entries, jnp.int32), rows, weight.shape)
 
     grads = map_with_name(gradient, params)
-    return update_as_arrays(optimizer, grads, optimizer.init(params), params)  # type: ignore[no-any-return]
+    return update_as_arrays(optimizer, grads, optimizer.init(params), params)
 
 
 class RowProbe:
@@ -176,7 +176,7 @@ class RowProbe:
         )
 
     @functools.cached_property
-    def _marked(self) -> Any:
+    def _marked(self) -> ClosedProgram:
         return self._attempt(self._markers)
 
     def _differs(self, program: Program) -> bool:
@@ -189,7 +189,7 @@ class RowProbe:
         except (TypeError, ValueError, IndexError):  # As from a mask with the real number of rows.
             return None
 
-    def _traced(self, sizes: RowCounts, entries: int) -> Any:
+    def _traced(self, sizes: RowCounts, entries: int) -> ClosedProgram:
         step = functools.partial(first_step, self._optimizer, sparse=self._sparse, entries=entries)
         with xla_only():
             return jax.make_jaxpr(step)(resized(self._types, sizes))

@@ -46,7 +46,7 @@ class CatchUpState(NamedTuple):
     """
 
     count: jax.Array  # type: ignore[assignment]  # Optax's name; it hides `tuple.count`.
-    slots: dict[str, Any]
+    slots: dict[str, PyTree]
     master: PyTree
     scalars: Slots
     backlogs: dict[str, Backlog]

@@ -7,9 +7,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from jaxkv.autodiff import call_on_views
-from jaxkv.core import Shape, map_nodes
+from jaxkv.core import PyTree, Shape, map_nodes
 from jaxkv.optim.step import Block, declared_stacks
 from jaxkv.sparse import StackView, TableView, refuse_views
 
@@ -30,7 +31,7 @@ class _Current(TableView):
     def __getitem__(self, index: Any) -> jax.Array:
         return call_on_views(lambda table: table[index], self)
 
-    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self.whole(), dtype)
 
     def __repr__(self) -> str:  # JAX quotes this when it is handed a view.
@@ -58,7 +59,7 @@ class CurrentStack(_Current, StackView):
     """The same for a stack that `jaxkv.stacked` has declared."""
 
 
-def current(params: Any, opt_state: Any) -> Any:
+def current(params: PyTree, opt_state: PyTree) -> PyTree:
     """The up-to-date parameters, to hand to `jaxkv.grad` at the cost of the rows it reads.
 
     Each leaf that `sparse_mode="catch_up"` may have left behind becomes a view. A view can be
@@ -87,7 +88,7 @@ def current(params: Any, opt_state: Any) -> Any:
     return _with_leaves(params, views) if views else params
 
 
-def settle(params: Any, opt_state: Any) -> tuple[Any, Any]:
+def settle(params: PyTree, opt_state: PyTree) -> tuple[PyTree, PyTree]:
     """Brings every row up to date, at the cost of the whole tables, and returns both arguments.
 
     Training goes on the same from either pair. Settle before evaluating or exporting the weights,
@@ -117,12 +118,12 @@ def settle(params: Any, opt_state: Any) -> tuple[Any, Any]:
     return stacks.as_stacks(_with_leaves(params, weights)), opt_state
 
 
-def _refuse_swapped(params: Any) -> None:
+def _refuse_swapped(params: PyTree) -> None:
     if lags(params):
         raise TypeError("The parameters come first, and then the optimizer's state. Swap them.")
 
 
-def _states(opt_state: Any) -> Iterator[CatchUpState]:
+def _states(opt_state: PyTree) -> Iterator[CatchUpState]:
     """The states that catch up. Refuses one whose updates a later link of a chain may change."""
     is_node = lambda node: type(node) in (CatchUpState, *_CHAINS)  # noqa: E731
     for node in jax.tree.leaves(opt_state, is_node):
@@ -141,7 +142,7 @@ def _states(opt_state: Any) -> Iterator[CatchUpState]:
 
 
 def _lagging_leaves(
-    params: Any, state: CatchUpState
+    params: PyTree, state: CatchUpState
 ) -> Iterator[tuple[_Path, Block, Lag, History]]:
     """Goes by paths, since under `partition` a state has only some of the leaves."""
     weights, masters = _by_path(params), _by_path(state.master)
@@ -160,9 +161,9 @@ def _lagging_leaves(
             yield path, Block(jnp.asarray(weight), masters.get(path), own), lag, history
 
 
-def _by_path(tree: Any) -> dict[_Path, Any]:
+def _by_path(tree: PyTree) -> dict[_Path, Any]:
     return dict(jax.tree.leaves_with_path(tree))
 
 
-def _with_leaves(tree: Any, new: dict[_Path, Any]) -> Any:
+def _with_leaves(tree: PyTree, new: dict[_Path, Any]) -> PyTree:
     return jax.tree.map_with_path(lambda path, leaf: new.get(path, leaf), tree)

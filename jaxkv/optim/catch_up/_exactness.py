@@ -8,9 +8,9 @@ import jax.numpy as jnp
 
 from jaxkv.core import is_narrow
 from jaxkv.core.tracing import is_traced
-from jaxkv.optim.settings import Options
+from jaxkv.optim.settings import Number, Options
 from jaxkv.optim.step import Rule, required
-from jaxkv.sparse import provenance_of
+from jaxkv.sparse import Gradient, provenance_of
 
 _LEAST_EPS = 1e-15  # The series samples second moments well below its square, in float32.
 MOVES_ABSENT_ROWS = (
@@ -32,7 +32,7 @@ def refusal(problem: str) -> str:
     return f'sparse_mode="catch_up" has no exact form for {problem} {_OTHERWISE}'
 
 
-def check_gradient_source(name: str, grad: Any, lags: bool) -> None:
+def check_gradient_source(name: str, grad: Gradient, lags: bool) -> None:
     """Catches a sparse gradient that the dense run would not have had."""
     provenance = provenance_of(grad)
     if provenance.omits_rows and provenance.omits_rows():
@@ -45,7 +45,7 @@ def check_gradient_source(name: str, grad: Any, lags: bool) -> None:
         )
 
 
-def exact_rate(rate: Any, rule: Rule, options: Options) -> Any:
+def exact_rate(rate: Number, rule: Rule, options: Options) -> Number:
     """`rate`, once the traced settings have passed what `check_exact` asks of the others."""
     for holds, problem in _requirements(rule, options):
         if is_traced(holds):

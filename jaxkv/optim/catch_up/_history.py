@@ -72,7 +72,7 @@ def without_series(span: Span) -> Span:
     return span._replace(drift={}, knee={}) if span.knee else span
 
 
-def _places(history: History, lags: Any) -> jax.Array:
+def _places(history: History, lags: jax.Array | int) -> jax.Array:
     return ((history.now - lags) % (NUM_BLOCKS * BLOCK_STEPS)).astype(jnp.int32)
 
 
@@ -100,8 +100,8 @@ def record(
     history: History,
     step: Span,
     step_after: Callable[[Span], Span],
-    live_blocks: Any,
-    is_cut: Any = False,
+    live_blocks: jax.Array | int,
+    is_cut: jax.Array | bool = False,
 ) -> History:
     """Adds one step.
 
@@ -120,13 +120,15 @@ def record(
     fresh = jax.tree.map(lambda x: x[None], step.emptied())
     offsets, rest = jnp.arange(BLOCK_STEPS, dtype=jnp.int32), history.middle.then(history.tail)
 
-    def start(age: Any) -> jax.Array:
+    def start(age: jax.Array | int) -> jax.Array:
         return (newest - age) % NUM_BLOCKS * BLOCK_STEPS
 
-    def read(ring: Any, age: Any) -> Any:
+    def read(ring: Any, age: jax.Array | int) -> Any:
         return jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, start(age), BLOCK_STEPS), ring)
 
-    def extended(age: Any, spans: Span, cuts: jax.Array | None) -> tuple[Span, jax.Array | None]:
+    def extended(
+        age: jax.Array | int, spans: Span, cuts: jax.Array | None
+    ) -> tuple[Span, jax.Array | None]:
         longer = spans.then(step_after(spans))
         if cuts is None:
             return longer, None
@@ -139,7 +141,7 @@ def record(
         return select(cuts > 0, spans, longer), cuts
 
     # Each turn reads for the next: XLA would copy what one turn both read and then wrote.
-    def extend(age: Any, carry: tuple[Any, Any]) -> tuple[Any, Any]:
+    def extend(age: jax.Array | int, carry: tuple[Any, Any]) -> tuple[Any, Any]:
         ring, block = carry
         ring = jax.tree.map(
             lambda x, new: lax.dynamic_update_slice_in_dim(x, new.astype(x.dtype), start(age), 0),

@@ -63,7 +63,7 @@ def no_lag(weight: Any) -> Lag:
     return Lag(jnp.zeros(jnp.shape(weight)[:1], jnp.uint32), jnp.uint32(0))
 
 
-def checked_lag(lag: Any) -> Lag:
+def checked_lag(lag: Lag) -> Lag:
     """Refuses what `nnx.Optimizer` makes of a lag when it stores a step's result."""
     if not isinstance(lag, Lag):
         raise TypeError(

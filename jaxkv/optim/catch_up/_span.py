@@ -1,6 +1,6 @@
 """What a run of zero gradients does to a row."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -76,7 +76,7 @@ class Span(NamedTuple):
 def select(condition: jax.Array, chosen: Span, other: Span) -> Span:
     """Picks from two lists of spans, one by one."""
 
-    def pick(a: Any, b: Any) -> jax.Array:
+    def pick(a: jax.Array, b: jax.Array) -> jax.Array:
         return jnp.where(per_row(condition, b), a, b).astype(b.dtype)
 
     return jax.tree.map(pick, chosen, other)

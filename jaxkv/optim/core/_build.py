@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from jaxkv import sparse
@@ -47,7 +48,7 @@ class OptimizerState(NamedTuple):
     """
 
     count: jax.Array  # type: ignore[assignment]  # Optax's name; it hides `tuple.count`.
-    slots: dict[str, Any]
+    slots: dict[str, PyTree]
     master: PyTree
     scalars: Slots
 
@@ -56,7 +57,7 @@ def build(
     rule: Rule,
     learning_rate: NumberOrSchedule,
     options: Options,
-    per_leaf: Mapping[str, Any] | None = None,
+    per_leaf: Mapping[str, PyTree] | None = None,
     first_count: int = 0,
 ) -> optax.GradientTransformation:
     """Makes the optimizer of a rule.
@@ -79,7 +80,7 @@ def build(
 
     @trusted
     def init(params: PyTree) -> OptimizerState | CatchUpState:
-        def for_each_weight(make: Any) -> Any:
+        def for_each_weight(make: Any) -> PyTree:
             return jax.tree.map(
                 lambda leaf: make(_as_weight(leaf)) if is_trainable(leaf) else None,
                 params,
@@ -109,7 +110,7 @@ def build(
         state: PyTree,
         params: PyTree = None,
         *,
-        row_ids: Any = None,
+        row_ids: Mapping[str, Callable[[jax.Array], jax.Array]] | None = None,
         **for_others: Any,
     ) -> tuple[PyTree, PyTree]:
         """`row_ids` gives `Context.row_ids` by leaf name. Other keywords are for other links."""
@@ -178,7 +179,13 @@ def _first_slot(make: Callable[[jax.Array], jax.Array], weight: jax.Array) -> ja
 
 
 def _marked(
-    name: str, change: Any, grad: Any, weight: Any, options: Options, is_idle: bool, extra: Any
+    name: str,
+    change: Any,
+    grad: Any,
+    weight: Any,
+    options: Options,
+    is_idle: bool,
+    extra: Mapping[str, Any],
 ) -> Any:
     """A leaf's update, with the provenance by which later links' wrong uses of it are caught."""
     promises_dense = options.sparse_mode == "catch_up"
@@ -214,7 +221,7 @@ def _scaled(value: Any, scale: Any) -> Any:
     return value if scale is None else value * scale
 
 
-def _keeps_master(dtype: Any, options: Options) -> bool:
+def _keeps_master(dtype: np.dtype, options: Options) -> bool:
     return is_narrow(dtype) and options.multi_precision not in (False, "stochastic")
 
 
@@ -230,7 +237,9 @@ def _refuse_sparse_weight(leaf: object) -> bool:
     return False
 
 
-def _check_state(state: PyTree, state_type: Any, rule: Rule) -> None:
+def _check_state(
+    state: PyTree, state_type: type[OptimizerState | CatchUpState], rule: Rule
+) -> None:
     if not isinstance(state, state_type) or set(state.slots) != set(rule.slots):
         expected = "an OptimizerState" if state_type is OptimizerState else "a CatchUpState"
         found = list(state.slots) if isinstance(state, state_type) else type(state).__name__
@@ -256,7 +265,7 @@ def _leaves_with_state(structure: Any, state: PyTree, params: PyTree) -> list[Bl
 
 
 def _settings_by_leaf(
-    prefixes: Mapping[str, Any], grads: PyTree, params: PyTree
+    prefixes: Mapping[str, PyTree], grads: PyTree, params: PyTree
 ) -> list[dict[str, Any]]:
     structure: Any = jax.tree.structure(grads, sparse.is_gradient_leaf)
     settings: list[dict[str, Any]] = [{} for _ in range(structure.num_leaves)]

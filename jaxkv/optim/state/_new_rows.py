@@ -9,7 +9,7 @@ import numpy as np
 import optax
 from jax import lax
 
-from jaxkv.core import PyTree, by_name, flatten, holds, map_nodes, map_with_name, types_of
+from jaxkv.core import PyTree, Shaped, by_name, flatten, holds, map_nodes, map_with_name, types_of
 from jaxkv.core.rowwise import in_pieces
 from jaxkv.optim.catch_up import Backlog, Lag, lags
 from jaxkv.optim.step import LISTED_WITHOUT_ENTRIES, Pending
@@ -20,21 +20,21 @@ from ._spec import Role, StateSpec
 _NEW_ROW = np.uint32(2**32 - 1)
 
 
-def with_backlogs_of(new: Any, settled: Any) -> PyTree:
+def with_backlogs_of(new: PyTree, settled: PyTree) -> PyTree:
     """A settled state with the empty histories of a `new` one, which are the same anywhere."""
     is_backlog = lambda node: isinstance(node, Backlog)  # noqa: E731
     return jax.tree.map(lambda a, b: a if is_backlog(a) else b, new, settled, is_leaf=is_backlog)
 
 
-def _with_last_steps(change: Callable[[Any], Any], tree: PyTree) -> Any:
+def _with_last_steps(change: Callable[[Any], Any], tree: PyTree) -> PyTree:
     """Applies `change` to each array that says when the rows of a table were last stepped."""
     return map_nodes(Lag, lambda x: x._replace(last_step=jax.tree.map(change, x.last_step)), tree)
 
 
-def with_new_rows_up_to_date(restore: Callable[[Any], Any], template: PyTree) -> PyTree:
+def with_new_rows_up_to_date(restore: Callable[[PyTree], PyTree], template: PyTree) -> PyTree:
     """`restore(template)`, where rows that come from the template count as up to date."""
 
-    def mark(steps: Any) -> Any:
+    def mark(steps: jax.Array) -> Any:
         return steps if isinstance(steps, jax.ShapeDtypeStruct) else steps | _NEW_ROW
 
     def admit(backlog: Backlog) -> Backlog:
@@ -60,7 +60,7 @@ def relisted(
         (array,) = jax.tree.leaves(field)  # Of a sharded table, this is the stored array.
         return to_host(array)
 
-    def written(field: Any, values: Any) -> Any:
+    def written(field: Any, values: np.ndarray) -> Any:
         def write(old: Any) -> Any:
             host = np.asarray(values, jnp.result_type(old))
             return place(host, old) if isinstance(old, jax.Array) else host
@@ -95,7 +95,7 @@ def stored_rows(
     state: PyTree,
     name: str,
     ids: jax.Array,
-) -> list[Any]:
+) -> list[jax.Array]:
     """Some rows of one table as they are stored, and then those of each array of their state."""
     leaves = jax.tree.leaves(state)
     own = [leaves[index] for index in _by_row(optimizer, params, state, name)]
@@ -108,7 +108,7 @@ def with_stored_rows(
     state: PyTree,
     name: str,
     ids: jax.Array,
-    rows: Sequence[Any],
+    rows: Sequence[jax.Array],
 ) -> tuple[PyTree, PyTree]:
     """The inverse of `stored_rows`, for distinct ids. Padding changes nothing."""
     leaves, structure = flatten(state)
@@ -158,7 +158,7 @@ def first_state_of_rows(
     """
 
     def state_of(id: jax.Array, row: jax.Array) -> list[jax.Array]:
-        def weights(own: str, like: Any) -> jax.Array:
+        def weights(own: str, like: Shaped) -> jax.Array:
             return lax.broadcast(row, like.shape[:1]) if own == name else jnp.zeros_like(like)
 
         pieces = in_pieces(lambda: optimizer.init(map_with_name(weights, types)))

@@ -80,7 +80,7 @@ def with_injected(opt_state: PyTree, values: Mapping[int, Any]) -> PyTree:
     )
 
 
-def _map_injected(function: Callable[[Any], Any], tree: PyTree) -> Any:
+def _map_injected(function: Callable[[Any], Any], tree: PyTree) -> PyTree:
     def visit(node: Any) -> Any:
         if not _is_injected(node):
             return node
@@ -99,7 +99,7 @@ def _set_to(value: Any, old: Any) -> jax.Array:
     return jnp.full_like(old, value, np.float32 if is_widened else old.dtype)
 
 
-def _is_injected(node: Any) -> bool:
+def _is_injected(node: object) -> bool:
     return isinstance(node, optax.InjectStatefulHyperparamsState)
 
 

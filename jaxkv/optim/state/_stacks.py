@@ -52,7 +52,7 @@ def check_same_state(old: PyTree, new: StackedState) -> None:
 
 
 def stacked_state(
-    optimizer: optax.GradientTransformation, params: PyTree, stacks: Stacks, state: Any
+    optimizer: optax.GradientTransformation, params: PyTree, stacks: Stacks, state: PyTree
 ) -> StackedState:
     """Migrates a state that `optimizer` made for `params` without knowing of their stacks.
 

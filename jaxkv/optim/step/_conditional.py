@@ -40,7 +40,7 @@ def update_if(
     # Both branches call it, and share one trace. Outside `jit`, it would be compiled at every call.
     stepped = jax.jit(keeping_types) if is_traced(condition) else keeping_types
 
-    def vary(tree: PyTree, like: Any) -> Any:
+    def vary(tree: PyTree, like: PyTree) -> PyTree:
         return jax.tree.map(lambda x, other: varying_like(x, other, condition), tree, like)
 
     @trusted

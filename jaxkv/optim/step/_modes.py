@@ -41,7 +41,7 @@ def step_leaf(context: Context, grad: Gradient | None, leaf: Block) -> tuple[Any
     return step_leaves([(context, grad, leaf)])[0]
 
 
-def _is_lazy(context: Context, grad: Any) -> bool:
+def _is_lazy(context: Context, grad: Gradient | None) -> bool:
     return isinstance(grad, RowSparse) and context.options.sparse_mode != "dense"
 
 
@@ -55,7 +55,9 @@ def _row_step(context: Context, grad: RowSparse, leaf: Block, state: Block) -> s
     if context.options.decay_per == "entry":
         counts = sparse.merge(grad.indices, grad.shape[0]).sum(sparse.entry_counts(grad))
 
-    def step(ids: jax.Array, sums: jax.Array, weight: Any, old: Block) -> tuple[jax.Array, Block]:
+    def step(
+        ids: jax.Array, sums: jax.Array, weight: jax.Array | None, old: Block
+    ) -> tuple[jax.Array, Block]:
         rows = BlockGradient(sums.astype(_step_dtype(grad, leaf)), ids, ids < grad.shape[0], counts)
         update, new = shared_step(context, rows, old._replace(weight=weight), leaf.exact_weight)
         return update, new._replace(weight=None)

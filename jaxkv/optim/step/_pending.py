@@ -41,7 +41,7 @@ def nothing_pending(weight: Any) -> Pending:
 
 
 @jax.named_scope(jaxprs.ROW_LISTS)
-def with_dense(pending: Pending, grad: Any) -> Pending:
+def with_dense(pending: Pending, grad: jax.Array) -> Pending:
     """Adds a dense gradient, which touches every row."""
     ids = jnp.arange(pending.touched.size, dtype=jnp.int32).reshape(pending.touched.shape)
     sums = _listed(pending.listings, pending.sums) + jnp.asarray(grad, pending.sums.dtype)
@@ -65,14 +65,16 @@ def with_rows(pending: Pending, grad: RowSparse) -> Pending:
     )
 
 
-def listed_ids(pending: Pending, start: Any, size: int) -> jax.Array:
+def listed_ids(pending: Pending, start: jax.Array | int, size: int) -> jax.Array:
     """The ids at `size` places of the list, with padding after its end."""
     places = start + jnp.arange(size, dtype=jnp.int32)
     ids = take_rows(pending.touched, places)
     return jnp.where(places < pending.num_touched, ids, len(pending.touched))
 
 
-def listed_rows(pending: Pending, start: Any, size: int, factor: Any) -> RowSparse:
+def listed_rows(
+    pending: Pending, start: jax.Array | int, size: int, factor: jax.Array | float
+) -> RowSparse:
     """The rows at `size` places of the list, times a factor."""
     ids, shape = listed_ids(pending, start, size), pending.sums.shape
     counts, sums = take_rows(pending.listings, ids), take_rows(pending.sums, ids)
@@ -95,5 +97,5 @@ class AccumulateState(NamedTuple):
     """
 
     mini_step: jax.Array
-    pending: Any
+    pending: PyTree
     inner_state: PyTree

@@ -12,7 +12,7 @@ from jaxkv.core.tracing import is_traced
 from jaxkv.sparse import mesh_of
 
 
-def required(holds: Any, error: str) -> Any:
+def required(holds: jax.Array, error: str) -> jax.Array:
     """Returns `holds`, or raises the error. The step must use the result, or XLA drops the check.
 
     A compiled program fails as a whole, so none of its results can be used or saved. It calls
@@ -27,7 +27,7 @@ def required(holds: Any, error: str) -> Any:
     def check(holds: jax.Array) -> jax.Array:
         def fail() -> jax.Array:
             like = jax.ShapeDtypeStruct((), jnp.bool_)
-            return holds & jax.pure_callback(refuse, like, holds, vmap_method="broadcast_all")  # type: ignore[no-any-return]
+            return holds & jax.pure_callback(refuse, like, holds, vmap_method="broadcast_all")
 
         return lax.cond(holds, lambda: holds, fail)
 

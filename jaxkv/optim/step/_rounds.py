@@ -43,7 +43,11 @@ class PendingRows(RowSparse):
     __slots__ = ("_arrays", "_factor", "_sealed_count", "is_in_state", "round_size")
 
     def __init__(
-        self, pending: Pending, round_size: int, factor: Any = 1, is_in_state: bool = False
+        self,
+        pending: Pending,
+        round_size: int,
+        factor: jax.Array | float = 1,
+        is_in_state: bool = False,
     ) -> None:
         self._arrays, self._shape = pending[:3], pending.sums.shape
         self._provenance, self._derivation = Provenance(), Derivation()
@@ -67,7 +71,7 @@ class PendingRows(RowSparse):
         rows._provenance = self._provenance
         return rows
 
-    def part(self, start: Any, size: int) -> RowSparse:
+    def part(self, start: jax.Array | int, size: int) -> RowSparse:
         """Some of the rows, as a plain value."""
         rows = listed_rows(self.pending, start, size, self._factor)
         return sparse.with_provenance(rows, self._provenance)
@@ -203,23 +207,23 @@ def in_rounds(
         carry = jax.tree.map(sparse.varying_like, carry, jax.eval_shape(step, start, carry))
     leaves, structure = flatten(carry)
 
-    def flat_step(start: jax.Array, *leaves: Any) -> list[Any]:
+    def flat_step(start: jax.Array, *leaves: jax.Array) -> list[jax.Array]:
         return jax.tree.leaves(step(start, structure.unflatten(leaves)))
 
     run_step, constants = jaxprs.without_constants(flat_step, start, *leaves)
 
     @jax.custom_jvp
-    def loop(count: jax.Array, constants: Any, leaves: list[Any]) -> list[Any]:
-        def one_round(number: jax.Array, leaves: list[Any]) -> list[Any]:
+    def loop(count: jax.Array, constants: Any, leaves: list[jax.Array]) -> list[jax.Array]:
+        def one_round(number: jax.Array, leaves: list[jax.Array]) -> list[jax.Array]:
             return run_step(*constants, number * size, *leaves)
 
         return lax.fori_loop(count * 0, (count + size - 1) // size, one_round, leaves)
 
-    def static_loop(count: jax.Array, constants: Any, leaves: list[Any]) -> list[Any]:
+    def static_loop(count: jax.Array, constants: Any, leaves: list[jax.Array]) -> list[jax.Array]:
         """Reverse mode cannot differentiate a loop whose length is not static."""
 
-        def one_round(leaves: list[Any], start: jax.Array) -> tuple[list[Any], None]:
-            def run() -> list[Any]:
+        def one_round(leaves: list[jax.Array], start: jax.Array) -> tuple[list[jax.Array], None]:
+            def run() -> list[jax.Array]:
                 return run_step(*constants, start + count * 0, *leaves)
 
             return lax.cond(start < count, run, lambda: leaves), None
@@ -231,8 +235,8 @@ def in_rounds(
 
 
 def update_in_place(
-    update: Callable[[Any], tuple[Any, Any]], grads: PyTree
-) -> tuple[Any, Any, Any]:
+    update: Callable[[PyTree], tuple[PyTree, PyTree]], grads: PyTree
+) -> tuple[PyTree, PyTree, PyTree]:
     """Calls `update`, and returns its updates, its state, and what became of `grads`.
 
     A gradient's arrays may have been written over. XLA would copy them if the old ones were kept.
@@ -262,11 +266,13 @@ def _rewritten(array: jax.Array, result: jax.Array) -> jax.Array:
     return sparse.put_rows(array, padding, jnp.zeros((2, *array.shape[1:]), array.dtype))
 
 
-def _constant_updates(update: Callable[[Any], tuple[Any, Any]], grads: PyTree) -> list[bool]:
+def _constant_updates(
+    update: Callable[[PyTree], tuple[PyTree, PyTree]], grads: PyTree
+) -> list[bool]:
     """For each gradient, whether the number of rows in its update is written into the program."""
     structure: Any = jax.tree.structure(grads, is_row_sparse)
 
-    def counts(traced: Any) -> list[Any]:
+    def counts(traced: PyTree) -> list[jax.Array | int]:
         updates = structure.flatten_up_to(update(traced)[0])
         return [u.pending.num_touched if is_pending(u) else 0 for u in updates]
 

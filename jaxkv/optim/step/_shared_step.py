@@ -100,7 +100,7 @@ def _clip_and_decay(
     return decayed(grad, "after_clip")
 
 
-def _within_norm(weight: jax.Array, bound: Any) -> jax.Array:
+def _within_norm(weight: jax.Array, bound: jax.Array | float) -> jax.Array:
     """Scales each row that is longer than `bound` back to it."""
     if weight.ndim <= 1:
         return jnp.clip(weight, -bound, bound)
@@ -111,7 +111,7 @@ def _within_norm(weight: jax.Array, bound: Any) -> jax.Array:
 
 def _land(
     change: jax.Array, weight: Any, block: Block, context: Context, rows: BlockGradient
-) -> tuple[jax.Array, Any]:
+) -> tuple[jax.Array, jax.Array | None]:
     """Bounds and rounds the new weight. Returns the update that gives it, and the new master."""
     options = context.options
     narrow = rounds_weight(options, block.weight)

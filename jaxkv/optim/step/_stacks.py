@@ -111,7 +111,7 @@ class StackedState:
         owners: For each array of `inner_state`, the stack by whose rows it goes, or None.
     """
 
-    inner_state: Any
+    inner_state: PyTree
     stacks: Stacks = dataclasses.field(metadata={"static": True})
     owners: tuple[str | None, ...] = dataclasses.field(metadata={"static": True})
 

@@ -31,7 +31,7 @@ from jaxkv.optim.step import (
     rounds,
     update_if,
 )
-from jaxkv.sparse import is_row_sparse
+from jaxkv.sparse import Gradient, is_row_sparse
 
 _LEAST_ROUND = 4096  # A round of this many rows costs little.
 _LEFT_OUT = (
@@ -76,7 +76,7 @@ def accumulate(
             inner_state = inner.init(params)
         return AccumulateState(jnp.int32(0), jax.tree.map(empty, params), inner_state)
 
-    def mean_of(pending: Pending, last: Any) -> Any:
+    def mean_of(pending: Pending, last: Any) -> Gradient:
         """The step's gradient, of the same kind as the `last` of those gathered."""
         if not is_row_sparse(last):
             return pending.sums / every
@@ -130,7 +130,7 @@ def accumulate(
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def _check_size(name: str, value: Any) -> None:
+def _check_size(name: str, value: object) -> None:
     if isinstance(value, jax.Array):
         raise TypeError(
             f"{name} sets the size of the updates, so it must be a Python integer and not an "
@@ -150,7 +150,7 @@ def _gathered(name: str, pending: Any, grad: Any) -> Any:
 
 
 def _without_gaps(
-    optimizer: optax.GradientTransformation, grads: PyTree, pending: Any, params: PyTree
+    optimizer: optax.GradientTransformation, grads: PyTree, pending: PyTree, params: PyTree
 ) -> PyTree:
     """Replaces each None with a gradient that adds nothing, where that gives the same step."""
     is_pending = lambda node: isinstance(node, Pending)  # noqa: E731
@@ -208,7 +208,7 @@ def _emptied(pending: Pending, mean: Any, update: Any) -> tuple[Any, Pending]:
     return update, emptied._replace(num_touched=none)
 
 
-def _cleared(pending: Pending, start: Any, size: int) -> jax.Array:
+def _cleared(pending: Pending, start: jax.Array | int, size: int) -> jax.Array:
     """The counts, with zeros for the rows at `size` places of the list."""
     ids = pending_rows.listed_ids(pending, start, size)
     old = sparse.take_rows(pending.listings, ids)

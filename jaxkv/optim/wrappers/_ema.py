@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
+from jax.tree_util import KeyPath
 
 from jaxkv import sparse
 from jaxkv.core import PyTree, flatten_with_path, is_trainable, ordering, sum_dtype, widen
@@ -145,7 +146,7 @@ def averaged(params: PyTree, state: PyTree) -> PyTree:
 
     stacks = declared_stacks(state)
 
-    def average(path: Any, weight: Any) -> Any:
+    def average(path: KeyPath, weight: Any) -> jax.Array:
         if (path := _without_variable(path)) not in gaps:
             return weight
         gap, own = gaps.pop(path)
@@ -161,7 +162,7 @@ def averaged(params: PyTree, state: PyTree) -> PyTree:
     return result
 
 
-def gaps_in(state: PyTree) -> Iterator[tuple[Any, tuple[Gap, EmaState]]]:
+def gaps_in(state: PyTree) -> Iterator[tuple[KeyPath, tuple[Gap, EmaState]]]:
     """Each leaf's path and gap. Under `partition`, a state has only some of the leaves."""
     for node in jax.tree.leaves(state, lambda node: isinstance(node, EmaState)):
         if isinstance(node, EmaState):
@@ -174,12 +175,12 @@ def gaps_in(state: PyTree) -> Iterator[tuple[Any, tuple[Gap, EmaState]]]:
                 yield path, (Gap(own, last), node)
 
 
-def _without_variable(path: Any) -> Any:
+def _without_variable(path: KeyPath) -> KeyPath:
     """Flax NNX wraps a weight in a variable in some trees, and not in others."""
     return path[:-1] if path[-1:] == (jax.tree_util.GetAttrKey("value"),) else path
 
 
-def _mismatch(path: Any, gap: Gap) -> ValueError:
+def _mismatch(path: KeyPath, gap: Gap) -> ValueError:
     return ValueError(
         f"The state has an average of shape {gap.values.shape} for "
         f"params{jax.tree_util.keystr(path)}, which the parameters do not have. Pass the tree "
@@ -192,7 +193,9 @@ def _no_gap(weight: Any) -> Gap:
     return Gap(values, jnp.zeros(values.shape[: max(values.ndim - 1, 1)], jnp.uint32))
 
 
-def _followed(update: Any, weight: Any, gap: Gap, count: jax.Array, decay: Any) -> tuple[Any, Gap]:
+def _followed(
+    update: Any, weight: Any, gap: Gap, count: jax.Array, decay: jax.Array | float
+) -> tuple[Any, Gap]:
     """A leaf's update, with repeats summed, and its gap once that is applied."""
     weight = jnp.asarray(weight)
 

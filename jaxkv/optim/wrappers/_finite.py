@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxkv.core import check_count, map_nodes, widen
+from jaxkv.core import PyTree, check_count, map_nodes, widen
 from jaxkv.core.tracing import trusted
 from jaxkv.optim.analysis import checked_update
 from jaxkv.optim.core import factory
@@ -32,7 +32,7 @@ from jaxkv.sparse import (
 
 
 @trusted
-def all_finite(grads: Any) -> jax.Array:
+def all_finite(grads: PyTree) -> jax.Array:
     """Whether a tree of gradients holds no NaN and no infinity. Padding does not count."""
     finite, flags = jnp.asarray(True), []
     for leaf in map(as_flat, gradient_leaves(grads)):
@@ -99,13 +99,15 @@ def apply_if_finite(
         check_count("max_consecutive_errors", max_consecutive_errors, least=0)
     inner = optax.with_extra_args_support(inner)
 
-    def init(params: Any) -> optax.ApplyIfFiniteState:
+    def init(params: PyTree) -> optax.ApplyIfFiniteState:
         return optax.ApplyIfFiniteState(
             jnp.int32(0), jnp.asarray(True), jnp.int32(0), inner.init(params)
         )
 
     @trusted
-    def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
+    def update(
+        grads: PyTree, state: Any, params: PyTree = None, **extra: Any
+    ) -> tuple[PyTree, PyTree]:
         inner_update = functools.partial(inner.update, **extra)
         for grad in jax.tree.leaves(grads, lambda node: isinstance(node, FinalArray)):
             refuse_final(grad)  # The optimizer that made it would keep the step that is skipped.
@@ -115,7 +117,7 @@ def apply_if_finite(
         total = jnp.where(finite, total, optax.safe_increment(total))
 
         @trusted
-        def step(carried: tuple[Any, Any]) -> tuple[Any, tuple[Any, Any]]:
+        def step(carried: tuple[PyTree, PyTree]) -> tuple[PyTree, tuple[PyTree, PyTree]]:
             inner_state, traced = carried
             updates, inner_state, used = rounds.update_in_place(
                 lambda grads: checked_update(inner_update, grads, inner_state, params),
@@ -134,7 +136,7 @@ def apply_if_finite(
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def _with_finiteness(grads: Any) -> tuple[Any, jax.Array]:
+def _with_finiteness(grads: PyTree) -> tuple[PyTree, jax.Array]:
     """Writes accumulated rows back as it reads them, or XLA would copy them for the `cond`."""
     pending = _pending_among(grads)
     finite = all_finite(_with_pending(grads, [None] * len(pending)))
@@ -144,11 +146,11 @@ def _with_finiteness(grads: Any) -> tuple[Any, jax.Array]:
     return _with_pending(grads, pending), over_owners(finite)
 
 
-def _pending_among(grads: Any) -> list[Any]:
+def _pending_among(grads: PyTree) -> list[Any]:
     return list(filter(rounds.is_pending, jax.tree.leaves(grads, is_row_sparse)))
 
 
-def _with_pending(grads: Any, others: list[Any]) -> Any:
+def _with_pending(grads: PyTree, others: list[Any]) -> PyTree:
     """`grads` with `others` in place of `_pending_among(grads)`."""
     rest = iter(others)
     return map_nodes(PendingRows, lambda _: next(rest), grads)

@@ -140,7 +140,9 @@ def _on_single_rows(
     return core.map_with_name(stacked, changes, is_leaf=is_row_sparse), new
 
 
-def _step_in_rounds(spec: StateSpec, grads: _ByName, weights: _ByName | None, state: PyTree) -> Any:
+def _step_in_rounds(
+    spec: StateSpec, grads: _ByName, weights: _ByName | None, state: PyTree
+) -> tuple[PyTree, PyTree]:
     """Calls `_step`, and once more in a loop over the rounds of each accumulated leaf."""
     tables, structure = core.flatten(state)
     plain = {name: rounds.first_round(grad) for name, grad in grads.items()}
@@ -160,7 +162,9 @@ def _step_in_rounds(spec: StateSpec, grads: _ByName, weights: _ByName | None, st
     return changes, structure.unflatten(new_tables)
 
 
-def _step(spec: StateSpec, grads: _ByName, weights: _ByName | None, state: PyTree) -> Any:
+def _step(
+    spec: StateSpec, grads: _ByName, weights: _ByName | None, state: PyTree
+) -> tuple[PyTree, PyTree]:
     """Reads the touched rows, steps them as dense arrays, and writes their state back."""
     by_rows = {name: grad for name, grad in grads.items() if is_row_sparse(grad)}
     merged = dict(zip(by_rows, sparse.merge_each(by_rows.values()), strict=True))
@@ -171,7 +175,7 @@ def _step(spec: StateSpec, grads: _ByName, weights: _ByName | None, state: PyTre
             "Call `init` on the weights that are being trained, and give each a gradient."
         )
 
-    def read(name: Any, table: Any) -> Any:
+    def read(name: Any, table: jax.Array) -> jax.Array:
         if name not in merged:
             return table
         if table.shape[:1] != grads[name].shape[:1]:
@@ -181,7 +185,7 @@ def _step(spec: StateSpec, grads: _ByName, weights: _ByName | None, state: PyTre
             )
         return sparse.take_rows(table, merged[name][0].ids, vectorized=True)
 
-    def write(name: Any, table: Any, old: Any, new: Any) -> Any:
+    def write(name: Any, table: jax.Array, old: jax.Array, new: jax.Array) -> jax.Array:
         return sparse.replace_rows(table, merged[name][0].ids, old, new) if name in merged else new
 
     old = list(map(read, spec.owners, tables))

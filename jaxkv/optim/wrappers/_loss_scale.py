@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from jaxkv.core import POSITIVE, PyTree, Range, check_count, check_number, sum_dtype, widen
 from jaxkv.core.tracing import is_traced
@@ -65,7 +66,7 @@ class DynamicLossScale:
                 check_count(name, value, least=int(name == "period"))
             vars(self)[name] = jnp.asarray(value, jnp.int32 if is_count else jnp.float32)
 
-    def scale(self, loss: Any) -> PyTree:
+    def scale(self, loss: PyTree) -> PyTree:
         """Multiplies a loss, or a tree of them, by the scale, in float32 or wider."""
         return jax.tree.map(lambda x: widen(jnp.asarray(x)) * self.loss_scale, loss)
 
@@ -73,7 +74,7 @@ class DynamicLossScale:
         """Divides gradients by the scale. Narrow ones become float32, or they would underflow."""
         return map_gradients(lambda g: g.astype(sum_dtype(g.dtype)) / self.loss_scale, grads)
 
-    def adjust(self, grads_finite: Any) -> "DynamicLossScale":
+    def adjust(self, grads_finite: ArrayLike) -> "DynamicLossScale":
         """Returns the scale for the next step, given whether this one's gradients were finite."""
         finite = jnp.asarray(grads_finite)
         if finite.shape or finite.dtype != bool:

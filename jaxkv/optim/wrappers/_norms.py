@@ -1,7 +1,5 @@
 """The norm of a tree of gradients, and clipping by it."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import optax
@@ -13,6 +11,7 @@ from jaxkv.optim.settings import Number
 from jaxkv.optim.step import rounds, safe_divide, safe_sqrt
 from jaxkv.sparse import (
     TOTALS,
+    Gradient,
     as_flat,
     gradient_leaves,
     is_owners_own,
@@ -67,7 +66,7 @@ def clip_by_global_norm(max_norm: Number) -> optax.GradientTransformation:
         norm = global_norm(updates)
         scale = jnp.where(norm <= max_norm, 1, safe_divide(max_norm, norm))
 
-        def clip(leaf: Any) -> Any:
+        def clip(leaf: Gradient) -> Gradient:
             dtype = sum_dtype(jnp.result_type(leaf.dtype, float))
             return leaf.astype(dtype) * scale.astype(dtype)
 

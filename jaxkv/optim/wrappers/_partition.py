@@ -64,7 +64,7 @@ def _taking_rows(tx: optax.GradientTransformation) -> optax.GradientTransformati
     ) -> tuple[PyTree, PyTree]:
         # An array would make a jaxkv optimizer behind a stock link move its absent rows.
         tries = [] if holds(state, (OptimizerState, CatchUpState)) else [is_cheap, lambda _: True]
-        return with_arrays_if_needed(lambda x: own(x, state, params, **extra), grads, tries)  # type: ignore[no-any-return]
+        return with_arrays_if_needed(lambda x: own(x, state, params, **extra), grads, tries)
 
     return optax.GradientTransformationExtraArgs(tx.init, update)
 
@@ -74,7 +74,7 @@ def _masking(
 ) -> optax.GradientTransformation:
     """`tx`, seeing only its own leaves of the extra arguments in `names`."""
 
-    def mask(label: Hashable, subtree: Any) -> Any:
+    def mask(label: Hashable, subtree: PyTree) -> PyTree:
         return subtree if label == own_label else optax.MaskedNode()
 
     def update(

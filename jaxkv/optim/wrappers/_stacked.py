@@ -18,7 +18,7 @@ from jaxkv.optim.step import StackedState, Stacks, ids_of_rows
 
 @factory
 def stacked(
-    optimizer: optax.GradientTransformation, stacks: Any = True
+    optimizer: optax.GradientTransformation, stacks: PyTree = True
 ) -> optax.GradientTransformation:
     """Trains each stack `(fields, rows, ...)` as `optimizer` would train its separate tables.
 
@@ -56,7 +56,9 @@ def stacked(
         return stacked_types(inner, tables, own).holding(state)
 
     @trusted
-    def update(grads: PyTree, state: Any, params: PyTree = None, **extra: Any) -> tuple[Any, Any]:
+    def update(
+        grads: PyTree, state: PyTree, params: PyTree = None, **extra: Any
+    ) -> tuple[PyTree, PyTree]:
         if not isinstance(state, StackedState):
             like = sparse.like_params(grads) if params is None else params
             state = stacked_state(inner, like, _picked_stacks(stacks, like), state)
@@ -82,11 +84,11 @@ def without_declaration(
     """The optimizer inside `stacked`, and what gives the stacks that it declares, if any."""
     if getattr(optimizer, "factory", None) is not stacked:
         return optimizer, lambda params: Stacks()
-    settings = optimizer.settings  # type: ignore[attr-defined]
+    settings = optimizer.settings
     return settings["optimizer"], functools.partial(_picked_stacks, settings.get("stacks", True))
 
 
-def _picked_stacks(choice: Any, params: PyTree) -> Stacks:
+def _picked_stacks(choice: PyTree, params: PyTree) -> Stacks:
     choice = choice(params) if is_function(choice) else choice
     flags, named = by_name(picked("stacks", choice, params)), by_name(params)
     names = [name for name, leaf in named.items() if flags[name] and is_trainable(leaf)]

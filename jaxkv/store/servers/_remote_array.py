@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxkv.core import Shaped
 from jaxkv.distributed.streams import ArrayStream, Box, HostStream, RowStream
 from jaxkv.optim.state import Role
 
@@ -18,7 +19,9 @@ class RemoteArray(ArrayStream):
     checkpoint can be verified before `RemoteTable.with_arrays` puts any of it to use.
     """
 
-    def __init__(self, table: Any, index: int, like: Any, role: Role, take_snapshot: Any) -> None:
+    def __init__(
+        self, table: Any, index: int, like: Shaped, role: Role, take_snapshot: Any
+    ) -> None:
         self._group, self._table, self._index = table.group, table.number, index
         self.shape, self.dtype, self._role = like.shape, like.dtype, role
         partitioner = Partitioner(1) if role is Role.SHARED else table.group.partitioner

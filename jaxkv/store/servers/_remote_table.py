@@ -10,7 +10,7 @@ from typing import Any, Self
 import jax
 import numpy as np
 
-from jaxkv.core import by_name, flatten
+from jaxkv.core import AnyArray, PyTree, by_name, flatten
 from jaxkv.distributed.reducers import Message
 from jaxkv.distributed.streams import ArrayStream, Reshaped
 from jaxkv.optim.state import Role, StateSpec, Unapplied, stacked_types
@@ -36,7 +36,7 @@ class RemoteTable(ExternalTable):
 
     flattens_stacks = False  # Workers could not agree on a moment to deal the rows anew.
 
-    def __init__(self, group: AsyncGroup, types: Any, policy: Policy, position: int = 0) -> None:
+    def __init__(self, group: AsyncGroup, types: PyTree, policy: Policy, position: int = 0) -> None:
         """`position` tells apart the tables that are made at one rendezvous."""
         self.group, self.types, self.leaf_types = group, types, by_name(types)
         self.number = (group.heartbeat.arrivals + 1) << 32 | position
@@ -73,7 +73,9 @@ class RemoteTable(ExternalTable):
         """Calls a method of the table's `Shard` on every server."""
         return self.group.call_all(what, "shard", self.number, method, *arguments, once=True)
 
-    def start_pull(self, wanted: Wanted, step: int | None = None) -> Callable[[], dict[str, Any]]:
+    def start_pull(
+        self, wanted: Wanted, step: int | None = None
+    ) -> Callable[[], Mapping[str, np.ndarray]]:
         arrive = pull_from_servers({self: wanted}, step)
         return lambda: arrive()[0]
 
@@ -102,7 +104,7 @@ class RemoteTable(ExternalTable):
     def restore_token(self) -> int | None:
         return self._restore_token
 
-    def reset(self, name: str, ids: Any, rows: Any) -> Self:
+    def reset(self, name: str, ids: AnyArray, rows: AnyArray) -> Self:
         """Any one worker may call this."""
         ids, rows, index = np.asarray(ids), np.asarray(rows), list(self.leaf_types).index(name)
         partitioner = self.group.partitioner
@@ -114,7 +116,7 @@ class RemoteTable(ExternalTable):
         self.group.start("a reset", "shard", calls, once=True)()
         return self
 
-    def arrays(self) -> tuple[Any, Any]:
+    def arrays(self) -> tuple[PyTree, PyTree]:
         """These serve one save or one restore."""
         take_once = functools.cache(self._take_snapshot)
         stacked = self._stacked_types()
@@ -131,7 +133,7 @@ class RemoteTable(ExternalTable):
 
         return params, stacked.holding(jax.tree.map(flat, state, stacked.inner_state))
 
-    def with_arrays(self, params: Any, opt_state: Any) -> Self:
+    def with_arrays(self, params: PyTree, opt_state: PyTree) -> Self:
         """Puts in what the arrays have staged."""
         self._commit("restore", len(self.leaf_types) + len(self.spec.roles))
         if self.group.size > 1:
@@ -139,10 +141,10 @@ class RemoteTable(ExternalTable):
             self._restore_token = min(drawn.values())
         return self
 
-    def with_weights(self, weights: Any) -> Self:
+    def with_weights(self, weights: PyTree) -> Self:
         return self._commit("set_params", len(self.leaf_types), weights)
 
-    def with_opt_state(self, change: Callable[[Any], Any]) -> Self:
+    def with_opt_state(self, change: Callable[[PyTree], PyTree]) -> Self:
         """Any one worker may call this."""
         if self.policy.optimizer is not None:
             self.call("a change of the optimizer's settings", "change_opt_state", change)
@@ -164,12 +166,12 @@ class RemoteTable(ExternalTable):
         group = self.group
         self._bookmarks = group.call_all("a snapshot", "take_snapshot", group.rank, self.number)[0]
 
-    def _stage_weights(self, weights: Any) -> None:
+    def _stage_weights(self, weights: PyTree) -> None:
         leaves, structure = flatten(self.types)
         for index, array in enumerate(structure.flatten_up_to(weights)):
             RemoteArray(self, index, leaves[index], Role.ROWS, None).stage_whole(array)
 
-    def _commit(self, call: str, num_arrays: int, weights: Any = None) -> Self:
+    def _commit(self, call: str, num_arrays: int, weights: PyTree = None) -> Self:
         def task() -> None:
             if weights is not None:
                 self._stage_weights(weights)

@@ -46,7 +46,7 @@ class Shard:
         layouts = partitioner.split_layouts(types)
         row_ids = {name: functools.partial(x.ids_on, server) for name, x in layouts.items()}
 
-        def made(program: bytes) -> Any:
+        def made(program: bytes) -> PyTree:
             return jax.tree.unflatten(self._structure, run_exported(program, server, self._shapes))
 
         self._push = jax.jit(functools.partial(LocalTable.push, row_ids=row_ids), donate_argnums=0)
@@ -86,7 +86,7 @@ class Shard:
     def set_bookmark(self, rank: int, bookmark: Any) -> None:
         self.bookmarks[rank] = bookmark
 
-    def change_opt_state(self, change: Callable[[Any], Any]) -> None:
+    def change_opt_state(self, change: Callable[[PyTree], PyTree]) -> None:
         self._table = self._table.with_opt_state(change)
 
     def unapplied(self) -> Unapplied:
@@ -124,7 +124,7 @@ class Shard:
     def commit(self, indices: Sequence[int]) -> None:
         """Writes what was staged over the first rows of some arrays."""
 
-        def overlaid(tree: Any) -> Any:
+        def overlaid(tree: PyTree) -> PyTree:
             leaves, structure = jax.tree.flatten(_by_fields(tree))
             for index in indices:
                 leaves[index] = self._unstaged(index, leaves[index])
@@ -135,7 +135,7 @@ class Shard:
         arrays = with_new_rows_up_to_date(overlaid, self._settled())
         self._table = self._table.with_arrays(*relisted(arrays, to_host, placed_like))
 
-    def _settled(self) -> tuple[Any, Any]:
+    def _settled(self) -> tuple[PyTree, PyTree]:
         return jax.jit(settle)(*self._table.arrays()) if self._lags else self._table.arrays()
 
     def _unstaged(self, index: int, old: jax.Array | None = None) -> jax.Array:
@@ -182,7 +182,7 @@ _reset = jax.jit(LocalTable.reset, static_argnums=1, donate_argnums=0)
 
 
 @jax.jit
-def _without_history(table: LocalTable) -> tuple[Any, Any]:
+def _without_history(table: LocalTable) -> tuple[PyTree, PyTree]:
     """Catches all rows up, and empties the history: each server's may end at a different push."""
     params, state = settle(*table.arrays())
     return params, with_backlogs_of(table.policy.init(params), state)

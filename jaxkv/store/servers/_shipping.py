@@ -53,7 +53,9 @@ def exported(make: Callable[[], PyTree], types: PyTree, partitioner: Partitioner
     All servers run the same program, so each block is as long as the first server's.
     """
 
-    def block(name: str, like: Any, piece: Piecewise, server: jax.Array) -> jax.Array:
+    def block(
+        name: str, like: jax.ShapeDtypeStruct, piece: Piecewise, server: jax.Array
+    ) -> jax.Array:
         layout = partitioner.layout(like)
 
         def ids_at(places: jax.Array) -> jax.Array:

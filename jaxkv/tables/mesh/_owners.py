@@ -90,7 +90,7 @@ def room_needed(params: PyTree, grads: Mapping[str, Any], mesh: Mesh) -> jax.Arr
     def count(ids: Any) -> jax.Array:
         return _exchange.room_needed({name: flattened(own) for name, own in ids.items()}, layouts)
 
-    return on_each_device(count, mesh, split(mesh).spec, replicated(mesh).spec)(ids)  # type: ignore[no-any-return]
+    return on_each_device(count, mesh, split(mesh).spec, replicated(mesh).spec)(ids)
 
 
 def _for_owners(grads: Mapping[str, Any], layouts: Mapping[str, RowLayout]) -> dict[str, RowSparse]:
