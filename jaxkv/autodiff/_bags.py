@@ -27,7 +27,10 @@ class Pooling(NamedTuple):
 
 
 def sole_uses(jaxpr: Jaxpr) -> dict[Var, int | None]:
-    """The number of the equation that alone uses each variable. Outputs follow in number."""
+    """For each variable, the index of its only user, or None if it has several.
+
+    The users are the equations in order, followed by the program's outputs.
+    """
     users = [equation.invars for equation in jaxpr.eqns] + [[atom] for atom in jaxpr.outvars]
     uses: dict[Var, int | None] = {}
     for index, atoms in enumerate(users):

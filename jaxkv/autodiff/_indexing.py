@@ -37,9 +37,10 @@ def indexed_inputs(program: ClosedProgram) -> set[int]:
 
 
 def indexed_twice(program: ClosedProgram) -> dict[int, str]:
-    """The inputs of which much is looked up, and from that a small part, as in `stack[0][ids]`.
+    """Finds the inputs that are read in two stages, as in `stack[0][ids]`.
 
-    This too decides only whether to warn. It describes the second lookup of each.
+    The first stage takes a large part, and the second a small part of that. Returns a description
+    of each input's second lookup. This is a heuristic, and decides only whether to warn.
     """
     found: dict[int, str] = {}
 
@@ -66,9 +67,10 @@ def indexed_twice(program: ClosedProgram) -> dict[int, str]:
 
 
 def looked_up_after_work(program: ClosedProgram, leaves: Collection[int]) -> dict[int, str]:
-    """The leaves from which any work, such as a graph's, makes as many rows, which are looked up.
+    """Finds the leaves that are looked up after work that keeps their number of rows.
 
-    This too decides only whether to warn. It describes the lookup of each.
+    A graph convolution is an example of such work. Returns a description of each leaf's lookup.
+    This is a heuristic, and decides only whether to warn.
     """
     found: dict[int, str] = {}
 

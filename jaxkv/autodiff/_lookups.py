@@ -123,7 +123,10 @@ def _spread(by_bag: jax.Array, listing: Listing, row_shape: tuple[int, ...]) -> 
 
 
 def _with_part(rows: RowSparse, ids: jax.Array, values: jax.Array, num_scans: int) -> RowSparse:
-    """The axes of scans go after the others, of which the first is most likely the batch's."""
+    """Records in `rows` the entries of its lookup, in the lookup's own shape.
+
+    The axes of scans are moved last, so that the batch's axis is most likely to come first.
+    """
     scans = range(num_scans), range(ids.ndim - num_scans, ids.ndim)
     part = sparse.LookupEntries(*(jnp.moveaxis(sparse.unsplit(x), *scans) for x in (ids, values)))
     return sparse.with_derivation(rows, Derivation(lookups=(part,)))

@@ -53,7 +53,10 @@ class Site:
     pooling: Pooling | None = None
 
     def stacked(self, lengths: tuple[int, ...]) -> "Site":
-        """The site as an enclosing plan lists it. A call shares it, as its caller may pool it."""
+        """The site as an enclosing plan lists it, with the `lengths` of the scans around it.
+
+        With no scan it is the same object, so that a caller can still pool its rows.
+        """
         return dataclasses.replace(self, stack=lengths + self.stack) if lengths else self
 
 

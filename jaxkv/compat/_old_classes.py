@@ -57,14 +57,17 @@ def _stacked_rows_of_leaves(shape: Shape, leaves: list[jax.Array]) -> sparse.Row
 
 
 def _history(now: Any, live_blocks: Any, eps: Any, head: Any, middle: Any, tail: Any) -> Any:
-    """No span had been cut."""
+    """Converts an old history. It had no `cuts`, and zeros say that no span is cut."""
     cuts = jnp.zeros_like(head.shrink, jnp.uint16) if head.knee else None
     spans = {"head": head, "middle": middle, "tail": tail}
     return catch_up.History(now=now, live_blocks=live_blocks, eps=eps, cuts=cuts, **spans)
 
 
 def _pending(sums: Any, listings: Any, touched: Any, num_touched: Any) -> Pending:
-    """A sharded table listed places in its shards, so its list is made anew from the counts."""
+    """Converts old pending gradients, and rebuilds their list of touched rows from the counts.
+
+    The old list of a sharded table held places in its shards, and not ids.
+    """
     pending = Pending(sums=sums, listings=listings, touched=touched, num_touched=num_touched)
     return relisted(pending, np.asarray, lambda listed, _: jnp.asarray(listed))
 
@@ -104,7 +107,7 @@ def _whole_table(
 
 
 def _whole_length(stored: jax.Array, layout: Any, table: str, packing: None) -> jax.Array:
-    """Each shard counted the rows that `accumulate` had listed."""
+    """The number of rows that `accumulate` had listed, summed over the shards."""
     return stored.sum(dtype=stored.dtype)
 
 
@@ -151,7 +154,10 @@ def _kvstore(_settings: store.StoreSettings, _records: dict[Any, Any]) -> store.
 
 
 def _host(folder: None, resident: tuple[int, ...]) -> Host:
-    """A state with a folder could not be pickled. The first step decides what leaves the host."""
+    """Converts an old `Host`, which never has a folder, since that could not be pickled.
+
+    `resident` is dropped, because the first step decides again which arrays leave the host.
+    """
     return Host(None)
 
 

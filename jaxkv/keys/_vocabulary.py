@@ -128,23 +128,23 @@ class Vocabulary(Portable):
 
     @property
     def min_count(self) -> int:
-        """As it was given."""
+        """The constructor's `min_count`."""
         return self._settings.min_count
 
     @property
     def evict(self) -> str | None:
-        """As it was given."""
+        """The constructor's `evict`."""
         return self._rows.evict
 
     @property
     def initializer(self) -> Any:
-        """As it was given."""
+        """The constructor's `initializer`."""
         own = self._settings.initializer
         return dict(own) if isinstance(own, tuple) else own
 
     @property
     def tables(self) -> tuple[str, ...] | None:
-        """As they were given."""
+        """The constructor's `tables`."""
         return self._settings.tables
 
     @property

@@ -102,7 +102,10 @@ def _program(
 
 @functools.lru_cache(maxsize=4096)
 def _programs_of(policy: Policy, donate: bool, keys: tuple[Key, ...]) -> ProgramCache:
-    """The cache for these keys. One for all would overflow if each key is pushed by itself."""
+    """The cache of programs for these keys.
+
+    A single cache for all keys would overflow if each key were pushed by itself.
+    """
     return ProgramCache()
 
 

@@ -28,7 +28,7 @@ def averaged(params: PyTree, state: Any) -> PyTree:
 
 
 def _on_host(state: wrappers.EmaState) -> wrappers.EmaState:
-    """The averages' arrays are read, and no other part of the optimizer's state."""
+    """Brings the averages to the host, without reading any other part of the optimizer's state."""
     own = map_nodes(ArrayStream, lambda leaf: leaf.to_host(), state._replace(inner_state=None))
     inner = map_nodes(wrappers.EmaState, _on_host, state.inner_state)
     return jax.device_get(own)._replace(inner_state=inner)

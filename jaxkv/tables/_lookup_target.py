@@ -20,11 +20,11 @@ class LookupTarget(NamedTuple):
     is_flat: bool
 
     def shape(self, like: Shaped) -> tuple[int, ...]:
-        """Its shape, given the parameter's type."""
+        """The shape of what is looked up, given the parameter's type."""
         return flat_shape(like.shape) if self.is_flat else tuple(like.shape)
 
     def layout(self, layout: RowLayout, like: Shaped) -> RowLayout:
-        """Its layout, given the parameter's."""
+        """The layout of what is looked up, given the parameter's layout."""
         return layout.of_stack(like.shape) if self.is_flat else layout
 
     def rows_in(self, parameter: jax.Array, ids: jax.Array) -> jax.Array:

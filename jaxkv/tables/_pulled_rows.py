@@ -106,7 +106,7 @@ class PulledRows:
 def _padded(
     ids: np.ndarray, rows: np.ndarray, capacities: dict[Any, int], name: Any
 ) -> tuple[np.ndarray, np.ndarray]:
-    """In a size that recurs, with some to spare, since each size is compiled anew."""
+    """Pads pulled ids and rows to a size that is likely to recur, since each size is compiled."""
     count, before = len(ids), capacities.get(name, 0)
     size = capacities[name] = capacity_for(count if count <= before else count + count // 8, before)
     padded = np.full(size, MAX_ROWS, np.int32), aligned((size, *rows.shape[1:]), rows.dtype)
@@ -244,7 +244,7 @@ class _PulledView(TableView):
 
 
 def _whole(mesh: Mesh | AbstractMesh, array: jax.Array) -> jax.Array:
-    """A callback runs on one device, which XLA cannot reach from a split array without warning."""
+    """Replicates an array for a callback, which runs on one device. XLA would otherwise warn."""
     return constrained(array, replicated(mesh)) if mesh.size and not mesh.manual_axes else array
 
 
@@ -261,7 +261,10 @@ def _run(
     held: Any,
     meanwhile: Callable[[], object] = lambda: None,
 ) -> Any:
-    """Without `wholes`, the program only listens."""
+    """Runs a program on a `PulledTable`, and waits for it.
+
+    If `wholes` is None, the program only reports which ids it would read.
+    """
     leaves, structure = jax.tree.flatten(types)
     _serving[ticket := next(_tickets)] = serve
     sources = tuple(sorted(held, key=str))

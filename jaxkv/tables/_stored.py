@@ -164,7 +164,10 @@ def _run_while(equation: Equation, operands: list[Any]) -> list[Any]:
 
 
 def _result_forms(equation: Equation, operands: Sequence[Any]) -> _Forms:
-    """A result of a `cond` has the form of a stored operand that leads to it, in its shape."""
+    """For each result of a `cond`, the stored operand whose form it takes, or None.
+
+    That is an operand of the same shape and dtype from which the result is computed.
+    """
 
     def transfer(inner: Equation, given: list[Tags]) -> Tags:
         shapes = set(map(jaxprs.shape_of, inner.outvars))

@@ -32,7 +32,7 @@ def streamed_weights(table: Table, apply: Callable[[Any, Any], Any]) -> PyTree:
 
 @dataclasses.dataclass(frozen=True)
 class _Rows:
-    """Equal ones share a compiled program."""
+    """A function that reads `count` rows of a parameter. Equal instances share a program."""
 
     name: str
     count: Any

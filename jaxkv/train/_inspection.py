@@ -169,13 +169,16 @@ def _started(state: TrainState, types: PyTree) -> set[str]:
 
 def _known_rows(
     name: Any,
-    vocabulary: Any,
+    vocabulary: keys.Vocabulary,
     state: TrainState,
     labels: list[str],
     started: set[str],
     is_loss: bool,
 ) -> VocabularyFacts:
-    """A loss may bring new tables. Any other function must keep to those that have been trained."""
+    """What the analysis of a function is told about a vocabulary and its tables.
+
+    A loss may use new tables. Any other function must keep to those that have been trained.
+    """
     record = keys.record_of(vocabulary)
     keys.check_labels(f"the vocabulary {name!r}", vocabulary.tables or (), labels)
     tables = [label for label in record.tables if label in (started if is_loss else labels)]

@@ -122,7 +122,11 @@ def _summed_product(
 
 
 def _top_k(equation: Equation, scores: StoredOrderView, consumer: Consumer) -> list[jax.Array]:
-    """Each device orders and ranks some queries' scores. Left to XLA, each would take them all."""
+    """Runs `top_k` with the queries split among the devices.
+
+    Each device puts its queries' scores in the order of ids and ranks them. Left to XLA, every
+    device would gather all the scores.
+    """
     assert scores.mesh
     mesh, k, stored = (
         scores.mesh,

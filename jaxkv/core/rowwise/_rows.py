@@ -29,7 +29,7 @@ class RowMaker(abc.ABC):
         """All of an array."""
 
     def looked_up(self, node: ArrayNode, places: Places) -> jax.Array:
-        """Some places of an array that is had whole."""
+        """Makes an array whole, and gathers some places from it."""
         return gathered(self.of(node, None), places)
 
     def of(self, node: ArrayNode, places: Places | None) -> Any:

@@ -80,14 +80,18 @@ def _keyed_tables(
 def _agreed(
     state: Grown, tables: Mapping[str, Grown], found: Mapping[str, bool | None]
 ) -> bool | None:
-    """The answer that all tables share which have the sizes of some state and grow as it does."""
+    """Whether an array of optimizer state goes by a vocabulary's rows, judged by its tables.
+
+    Those are the tables with the same sizes, preferring any that grow in the same way. The result
+    is None if they disagree.
+    """
     alike = [name for name, own in tables.items() if own.sizes == state.sizes]
     answers = {found[x] for x in [x for x in alike if tables[x].how == state.how] or alike}
     return answers.pop() if len(answers) == 1 else None
 
 
 def _labelled(label: str, names: Collection[str]) -> list[str]:
-    """A label is a path from the parameters' root, which is the outermost place that has it."""
+    """The names that a label stands for: the least nested of those whose paths end with it."""
     path = _words(label)
     depths = {x: len(_words(x)) for x in names if _words(x)[-len(path) :] == path}
     return [name for name, depth in depths.items() if depth == min(depths.values())]

@@ -60,7 +60,7 @@ class Format1Arrays:
             raise DamagedCheckpointError.at(self._path, f"{error.filename} is missing") from error
 
     def _file(self, number: int) -> Path:
-        """Orbax stored each piece as one uncompressed chunk."""
+        """The path of a piece, which Orbax stored as one uncompressed chunk."""
         return self._path / self._index.data / str(number) / "bytes" / "c" / "0"
 
 

@@ -144,7 +144,10 @@ def _states(opt_state: PyTree) -> Iterator[CatchUpState]:
 def _lagging_leaves(
     params: PyTree, state: CatchUpState
 ) -> Iterator[tuple[_Path, Block, Lag, History]]:
-    """Goes by paths, since under `partition` a state has only some of the leaves."""
+    """Yields each leaf that may lag, with its path, its lag and its history.
+
+    Leaves are matched by path, since under `partition` a state has only some of them.
+    """
     weights, masters = _by_path(params), _by_path(state.master)
     refuse_views(weights.values())
     slots = {name: _by_path(tree) for name, tree in state.slots.items()}

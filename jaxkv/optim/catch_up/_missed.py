@@ -57,5 +57,8 @@ def _past_cuts(history: History, slots: Slots, start: _Progress) -> _Progress:
 @jax.named_scope(ordering.KEEPS_ROWS_APART)
 @jax.jit
 def _any_steps_left(left: jax.Array) -> jax.Array:
-    """This mixes no rows: a turn of the loop adds nothing to a row that has no steps left."""
+    """Whether any row has steps left to take.
+
+    This does not mix rows, since a further turn of the loop adds nothing to a row that is done.
+    """
     return jnp.any(left > 0)

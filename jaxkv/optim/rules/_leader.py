@@ -72,7 +72,10 @@ def ftml_rule(b1: Number, b2: Number, eps: Number) -> Rule:
 
 
 def _resting_at_rate_zero(solve: Callable[[Step], Change]) -> Callable[[Step], Change]:
-    """These rules divide by the rate, which is zero at the start of a warm-up."""
+    """Makes a rule change nothing while its rate is zero, as at the start of a warm-up.
+
+    These rules would otherwise divide by zero.
+    """
 
     def guarded(step: Step) -> Change:
         resting = step.rate == 0

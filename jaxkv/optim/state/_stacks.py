@@ -27,7 +27,7 @@ def stacked_types(
 
 
 def _array_types(params: PyTree) -> PyTree:
-    """A model may have other leaves too, such as functions."""
+    """The types of a model's arrays, with None for its other leaves, such as functions."""
     arrays = jax.tree.map(lambda x: x if is_trainable(x) or hasattr(x, "dtype") else None, params)
     return types_of(arrays)
 

@@ -260,7 +260,7 @@ def update_in_place(
 
 
 def _rewritten(array: jax.Array, result: jax.Array) -> jax.Array:
-    """The same array, from a write to no row that waits for `result`."""
+    """Returns `array` unchanged, by way of an empty write that XLA must run after `result`."""
     # XLA may not scatter a single row in place.
     padding = ordering.after(jnp.full(2, len(array), jnp.int32), result)
     return sparse.put_rows(array, padding, jnp.zeros((2, *array.shape[1:]), array.dtype))

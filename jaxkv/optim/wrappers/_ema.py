@@ -176,7 +176,7 @@ def gaps_in(state: PyTree) -> Iterator[tuple[KeyPath, tuple[Gap, EmaState]]]:
 
 
 def _without_variable(path: KeyPath) -> KeyPath:
-    """Flax NNX wraps a weight in a variable in some trees, and not in others."""
+    """A path without the `.value` that Flax NNX adds to a weight in only some trees."""
     return path[:-1] if path[-1:] == (jax.tree_util.GetAttrKey("value"),) else path
 
 

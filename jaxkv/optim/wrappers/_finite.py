@@ -47,7 +47,10 @@ def all_finite(grads: PyTree) -> jax.Array:
 
 
 def _all_of(flags: list[jax.Array]) -> jax.Array:
-    """Like arrays are joined first, since on a mesh each reduction is a collective."""
+    """Whether all flags are true.
+
+    Arrays of one shape are combined first, since on a mesh each reduction is a collective.
+    """
     by_shape: dict[tuple[int, ...], Any] = {}
     for own in flags:
         by_shape[own.shape] = own & by_shape.get(own.shape, True)

@@ -34,7 +34,10 @@ class RemoteArray(ArrayStream):
         group.call_all("a snapshot", "drop_snapshot", group.rank, self._table, self._index)
 
     def filled(self, source: ArrayStream) -> None:
-        """Only the first worker reads. Each server makes its own lists of ids from the counts."""
+        """Stages the rows of `source` on the servers. Only the first worker reads and sends them.
+
+        Lists of touched rows are not sent, since each server rebuilds its own from the counts.
+        """
         if self._group.leads():
             self._stage(source)
 

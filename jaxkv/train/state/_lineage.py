@@ -21,17 +21,17 @@ _UNRECORDED = 1  # The token of a branch that was saved with no lineage. 0 is no
 
 
 def new_token() -> int:
-    """Not from a generator that a script may have seeded."""
+    """A random token. It comes from the system, since a script may have seeded Python's own."""
     return _UNRECORDED + 1 + secrets.randbelow(2**32 - _UNRECORDED - 1)
 
 
 class Place(NamedTuple):
-    """Where a script stands among the calls of one checkpoint.
+    """Which of a script's calls of `fit` on one checkpoint comes next.
 
     Attributes:
         path: A checksum of the checkpoint's path.
         call: The number of its next call there, or of the one that was cut short.
-        batches: How many that one has had, or None if none was cut short.
+        batches: How many batches the call that was cut short has had, or None if there is none.
     """
 
     path: int

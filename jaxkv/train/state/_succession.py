@@ -5,7 +5,7 @@ from typing import Any
 
 
 class _Line:
-    """The states that came of each other. Only the newest is kept."""
+    """A sequence of states, each stepped from the one before. Only the newest is kept."""
 
     newest: Any = None
 
@@ -31,7 +31,7 @@ class Succession:
         return Succession, ()
 
     def pass_to(self, state: Any) -> None:
-        """Notes that `state` has come of these arrays, or is a later form of them."""
+        """Records `state` as the successor of these arrays."""
         line = self._find_line() or _Line()
         line.newest, successor = state, state.succession
         self._find_line = successor._find_line = weakref.ref(line)

@@ -83,7 +83,7 @@ class Objective:
     def _differentiate(
         self, table: Any, progress: Progress, batch: PyTree, part: jax.Array | int | None
     ) -> tuple[PyTree, Outcome]:
-        """Each `part` of a batch gets a random key of its own."""
+        """The loss's gradient and outcome. Each `part` of a batch gets its own random key."""
         loss_fn = self._bound(progress, part)
 
         def scaled_loss(params: PyTree) -> tuple[jax.Array, dict[str, PyTree]]:

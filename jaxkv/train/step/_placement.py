@@ -34,7 +34,7 @@ def place_batch(batch: PyTree, mesh: Mesh) -> PyTree:
 
 
 def _quickest_source(leaf: Any) -> Any:
-    """JAX splits a CPU device's array with a compiled call, but a NumPy view of it directly."""
+    """Turns an array on one CPU device into a NumPy view, which JAX splits faster."""
     if not isinstance(leaf, jax.Array) or is_traced(leaf) or is_key(leaf) or leaf.weak_type:
         return leaf
     devices: set[Any] = leaf.sharding.device_set

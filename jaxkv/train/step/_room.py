@@ -71,7 +71,10 @@ def _transfer(equation: Equation, operands: list[Tags]) -> Tags:
 
 
 def _acts(program: Program) -> bool:
-    """Whether running a program twice would show, as with printing. A dormant `check` does not."""
+    """Whether a program has an effect, such as printing, that would show if it ran twice.
+
+    A `check` does not count, since it does nothing outside `checkify`.
+    """
     for equation in jaxprs.open_program(program)[0].eqns:
         if equation.effects and equation.primitive.name != "check":
             inner = jaxprs.inner_programs(equation)
