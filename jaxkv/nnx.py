@@ -23,8 +23,8 @@ def value_and_grad(
     has_aux: bool = False,
     *,
     allow_int: bool = False,
-    sparse: Any = "auto",
-) -> Callable[..., tuple[Any, Any]]:
+    sparse: PyTree = "auto",
+) -> Callable[..., tuple[PyTree, PyTree]]:
     """Like `flax.nnx.value_and_grad`, but a table that is only looked up gets a `RowSparse`.
 
     What `fun` changes in the modules among its arguments stays changed, so random streams and
@@ -51,7 +51,7 @@ def value_and_grad(
     ]
 
     @functools.wraps(fun)
-    def value_and_grad_fun(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
+    def value_and_grad_fun(*args: Any, **kwargs: Any) -> tuple[PyTree, PyTree]:
         refuse_wide_host_arrays(args, "args")
         refuse_wide_host_arrays(kwargs, "kwargs")
         positions = checked_positions([choice.argnum for choice in wanted], len(args))
@@ -61,7 +61,7 @@ def value_and_grad(
         _refuse_shared(chosen)
         objects = _objects_in((args, kwargs))
 
-        def pure_fun(*traced: PyTree) -> tuple[Any, Any]:
+        def pure_fun(*traced: PyTree) -> tuple[PyTree, PyTree]:
             with nnx.merge_context(_TAG, True) as context:
                 copies = context.merge(*before)
             inner_args, inner_kwargs = _with_objects((args, kwargs), copies)
@@ -98,7 +98,7 @@ def grad(
     has_aux: bool = False,
     *,
     allow_int: bool = False,
-    sparse: Any = "auto",
+    sparse: PyTree = "auto",
 ) -> Callable[..., Any]:
     """Like `flax.nnx.grad`, but a table that is only looked up gets a `RowSparse` gradient.
 

@@ -1,11 +1,13 @@
 """The type of ids that have become keys."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, Self
 
 import jax
 import numpy as np
 from jax.typing import DTypeLike
+
+from jaxkv.core import AnyArray
 
 INTEGERS, TEXT = "integers", "text"
 # NumPy's functions that move whole keys along an axis, with that argument's position and default.
@@ -35,7 +37,9 @@ class Keys:
     array: Any
     kinds: frozenset[str]
 
-    def __init__(self, array: Any, kinds: frozenset[str] = frozenset()) -> None:
+    def __init__(
+        self, array: AnyArray | jax.ShapeDtypeStruct, kinds: frozenset[str] = frozenset()
+    ) -> None:
         if isinstance(array, Keys):
             array, kinds = array.array, array.kinds
         if not looks_like_keys(array):
@@ -61,7 +65,7 @@ class Keys:
         """The dtype of `array`."""
         return self.array.dtype
 
-    def reshape(self, *shape: Any) -> Self:
+    def reshape(self, *shape: int | Sequence[int]) -> Self:
         """The same keys in another shape, which must end in 2."""
         return type(self)(self.array.reshape(*shape), self.kinds)
 
@@ -69,7 +73,7 @@ class Keys:
         """As NumPy's. For integer ids, `keys.view(np.int64)[..., 0]` gives them back."""
         return np.ascontiguousarray(self.array).view(dtype)
 
-    def tolist(self) -> Any:
+    def tolist(self) -> list[Any]:
         """`array` as lists."""
         return self.array.tolist()
 

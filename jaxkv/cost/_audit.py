@@ -1,6 +1,7 @@
 """Compiling a function, and reporting what costs a whole table."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -19,7 +20,9 @@ class UnreadableProgram(RuntimeError):
     """Raised if a compiled program's text, which is no stable format, cannot be parsed."""
 
 
-def audit(fn: Any, /, *args: Any, **kwargs: Any) -> Report:
+def audit(
+    fn: Callable[..., Any] | jax.stages.Lowered | jax.stages.Compiled, /, *args: Any, **kwargs: Any
+) -> Report:
     """Compiles a function, and prints each copy of a large table and each pass over one.
 
     A large table is an argument of at least 100,000 elements of which only some rows are looked up
@@ -77,7 +80,11 @@ def _report(module: _hlo.HloModule, arguments: list[Argument], scratch_bytes: in
     return Report(tuple(findings), names, scratch_bytes, _collectives(module))
 
 
-def _compiled(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> jax.stages.Compiled:
+def _compiled(
+    fn: Any,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> jax.stages.Compiled:
     if isinstance(fn, jax.stages.Lowered | jax.stages.Compiled):
         if args or kwargs:
             raise TypeError(

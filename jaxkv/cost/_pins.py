@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import jax
 from jax.experimental.layout import Format, Layout
+from jax.sharding import Sharding
 
 from jaxkv.core import LARGE_TABLE, PyTree, flatten
 
@@ -90,12 +91,12 @@ def misplaced(leaves: list[Any], places: dict[int, Any]) -> dict[int, Any]:
     }
 
 
-def moved(leaf: Any, place: Any) -> jax.Array:
+def moved(leaf: Any, place: Format | Sharding) -> jax.Array:
     """Copies a donated argument into its pinned layout, and frees a table's old buffer."""
     return jax.device_put(leaf, place, donate=isinstance(place, Format))
 
 
-def as_if_moved(leaf: Any, place: Any) -> jax.ShapeDtypeStruct:
+def as_if_moved(leaf: Any, place: Format | Sharding) -> jax.ShapeDtypeStruct:
     type = jax.typeof(leaf)
     return jax.ShapeDtypeStruct(type.shape, type.dtype, sharding=place, weak_type=type.weak_type)
 
@@ -122,7 +123,7 @@ def _is_in(leaf: Any, layout: Any) -> bool:
     return not isinstance(own, Layout) or own.major_to_minor == layout.major_to_minor
 
 
-def _sharding(leaf: Any) -> Any:
+def _sharding(leaf: Any) -> Sharding:
     if isinstance(leaf, jax.Array) or is_placed(leaf):
         return leaf.sharding
     return jax.device_put(0).sharding  # The default device, which a context may have changed.

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxkv.batches import Keys, column_name, is_keys, looks_like_keys, read_batch, read_column
-from jaxkv.core import PyTree
+from jaxkv.core import AnyArray, PyTree
 
 from ._arguments import EITHER_KEYS_OR_IDS
 from ._hashing import keys_of_column
@@ -89,7 +89,9 @@ class Vocabularies(Mapping[Columns, Vocabulary]):
             present = {column_name(path): leaf for path, leaf in pairs}
         return {name: present[name] for name in self.numbers if name in present}
 
-    def with_columns(self, batch: PyTree, columns: Mapping[str, Any]) -> PyTree:
+    def with_columns(
+        self, batch: PyTree, columns: Mapping[str, AnyArray | jax.ShapeDtypeStruct | Keys]
+    ) -> PyTree:
         """The batch with other values for some of its columns."""
         replace = lambda path, leaf: columns.get(column_name(path), leaf)  # noqa: E731
         return jax.tree.map_with_path(replace, batch, is_leaf=is_keys) if columns else batch

@@ -137,7 +137,7 @@ class Vocabulary(Portable):
         return self._rows.evict
 
     @property
-    def initializer(self) -> Any:
+    def initializer(self) -> Initializer | Mapping[str, Initializer] | None:
         """The constructor's `initializer`."""
         own = self._settings.initializer
         return dict(own) if isinstance(own, tuple) else own
@@ -210,7 +210,7 @@ class Vocabulary(Portable):
         keys: Keys | AnyArray,
         rows: jax.Array,
         is_new: jax.Array,
-        tables: Any = None,
+        tables: PyTree = None,
     ) -> tuple[PyTree, PyTree]:
         """Starts the rows that `assign` has just given out afresh, in a loop of your own.
 

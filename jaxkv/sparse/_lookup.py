@@ -1,10 +1,12 @@
 """Lookups that know about padding."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from jaxkv.core import AnyArray
 from jaxkv.core.tracing import checked_zeros, is_traced
@@ -16,7 +18,9 @@ from ._sharding import rows_sharding
 _PAST_THE_END = "Id {} is past the end of a table of {} rows."
 
 
-def lookup(table: jax.Array, ids: Any, padding_id: int | None = None) -> jax.Array:
+def lookup(
+    table: jax.Array, ids: ArrayLike | Sequence[Any], padding_id: int | None = None
+) -> jax.Array:
     """Reads rows, without the silent wrapping and clamping of `table[ids]`.
 
     A negative id, or `padding_id`, reads zeros and trains nothing. An id past the end raises
@@ -40,7 +44,7 @@ def lookup(table: jax.Array, ids: Any, padding_id: int | None = None) -> jax.Arr
 
 
 def rows_or_zeros(
-    table: Any, ids: AnyArray, padding_id: int | None
+    table: Any, ids: ArrayLike | Sequence[Any], padding_id: int | None
 ) -> tuple[jax.Array, jax.Array | None]:
     """The rows, and which ids are past the end if that is not known yet."""
     table, ids = _checked_table(table), as_ids(ids)

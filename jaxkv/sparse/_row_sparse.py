@@ -60,7 +60,12 @@ class RowSparse:
     __array_ufunc__ = None  # Makes `numpy_array + self` call `__radd__`.
 
     @trusted
-    def __init__(self, indices: Any, values: Any, shape: Sequence[int]) -> None:
+    def __init__(
+        self,
+        indices: ArrayLike | Sequence[Any],
+        values: ArrayLike | Sequence[Any],
+        shape: Sequence[int],
+    ) -> None:
         shape = _checked_shape(shape)
         ids = unsplit(as_ids(indices, "RowSparse indices"))
         values = unsplit(jnp.asarray(values))
@@ -146,7 +151,7 @@ class RowSparse:
         return self._mapped(lambda values: values.astype(dtype))
 
     @trusted
-    def retain(self, ids: Any) -> RowSparse:
+    def retain(self, ids: ArrayLike | Sequence[int]) -> RowSparse:
         """Keeps the entries of the rows in `ids`, and turns the others into padding."""
         own, values = entries(self)
         wanted = pad_out_of_range(unsplit(as_ids(ids)), self.shape[0])

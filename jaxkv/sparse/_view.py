@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+from jax.typing import ArrayLike
 
 from jaxkv.core import Shape
 from jaxkv.core.tracing import jaxprs
@@ -114,7 +115,7 @@ def serve(requests: Sequence[Request]) -> list[jax.Array]:
     return type(own[0].view).rows_of_each(own) if own else []
 
 
-def type_of(leaf: Any) -> Any:
+def type_of(leaf: ArrayLike | TableView) -> Any:
     """The shape and dtype of an array or a view."""
     return leaf.type if isinstance(leaf, TableView) else jax.typeof(leaf)
 

@@ -2,12 +2,12 @@
 
 import abc
 from collections.abc import Sequence
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import optax
 from jax.typing import ArrayLike
 
-from jaxkv.core import KVStoreError
+from jaxkv.core import KVStoreError, PyTree
 from jaxkv.sparse import RowSparse
 
 Key = int | str
@@ -33,11 +33,11 @@ class KVStoreBase(abc.ABC):
     supports_optimizer: ClassVar[bool] = False
 
     @abc.abstractmethod
-    def broadcast(self, key: OneOrMoreKeys, value: Values) -> tuple[Self, Any]:
+    def broadcast(self, key: OneOrMoreKeys, value: Values) -> tuple[Self, PyTree]:
         """Starts a key with `value`, and returns the store and the value all workers now share."""
 
     @abc.abstractmethod
-    def pushpull(self, key: OneOrMoreKeys, value: Values) -> tuple[Self, Any]:
+    def pushpull(self, key: OneOrMoreKeys, value: Values) -> tuple[Self, PyTree]:
         """Sums `value`, a list with one entry per device.
 
         Returns:

@@ -118,7 +118,7 @@ class KVStore(KVStoreBase, Portable):
         records = {one: self._records[one] for one in values}
         return self._with(settings, self._backend.push(records, values, axis_name))
 
-    def pull(self, key: OneOrMoreKeys, out: Any = None, *, ignore_sparse: bool = True) -> Any:
+    def pull(self, key: OneOrMoreKeys, out: PyTree = None, *, ignore_sparse: bool = True) -> PyTree:
         """Returns the value of a key, or a list for a list of keys.
 
         Args:
@@ -135,8 +135,8 @@ class KVStore(KVStoreBase, Portable):
         return pulled if arguments.is_list(key) else pulled[0]
 
     def row_sparse_pull(
-        self, key: OneOrMoreKeys, row_ids: ArrayLike | Sequence[Any], out: Any = None
-    ) -> Any:
+        self, key: OneOrMoreKeys, row_ids: ArrayLike | Sequence[Any], out: PyTree = None
+    ) -> PyTree:
         """Returns some rows of a key as a `RowSparse`, or a list for a list of keys.
 
         The result has one entry for each id: the distinct ids in order, and then padding.
@@ -159,17 +159,19 @@ class KVStore(KVStoreBase, Portable):
         self,
         key: OneOrMoreKeys,
         value: Values,
-        out: Any = None,
+        out: PyTree = None,
         *,
         axis_name: Hashable | None = None,
-    ) -> tuple[KVStore, Any]:
+    ) -> tuple[KVStore, PyTree]:
         """Does `push` and then `pull`, and returns the new store and what was pulled."""
         if out is not None:  # A bad `out` must not leave a push behind.
             self._checked_requests(key, out, ignore_sparse=True)
         store = self.push(key, value, axis_name=axis_name)
         return store, store.pull(key, out)
 
-    def broadcast(self, key: OneOrMoreKeys, value: Values, out: Any = None) -> tuple[KVStore, Any]:
+    def broadcast(
+        self, key: OneOrMoreKeys, value: Values, out: PyTree = None
+    ) -> tuple[KVStore, PyTree]:
         """Does `init` and then `pull`, and returns the new store and what was pulled."""
         store = self.init(key, value)
         pulled = store.pull(key, out)
@@ -319,8 +321,8 @@ class KVStore(KVStoreBase, Portable):
         return backend_for(self._settings)
 
     def _checked_requests(
-        self, key: OneOrMoreKeys, out: Any, ignore_sparse: bool
-    ) -> list[tuple[Key, Any]]:
+        self, key: OneOrMoreKeys, out: PyTree, ignore_sparse: bool
+    ) -> list[tuple[Key, PyTree]]:
         requests = arguments.pull_requests(key, out, self._records)
         for one, like in requests:
             check_templates(one, self._records[one].value, like, ignore_sparse)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkv.core import KVStoreError
+from jaxkv.core import KVStoreError, PyTree
 from jaxkv.distributed.reducers import moved, place_of, sharding_of
 from jaxkv.sparse import RowSparse, as_ids, pad_out_of_range
 
@@ -15,7 +15,7 @@ from ._arguments import check_shape, holds_id_arrays, is_list
 from ._base import Key
 
 
-def check_templates(key: Key, stored: Any, out: Any, ignore_sparse: bool) -> None:
+def check_templates(key: Key, stored: Any, out: PyTree, ignore_sparse: bool) -> None:
     """Refuses an `out`, which is a template or a list of them or None, that does not fit a key."""
     for template in out if is_list(out) else [out]:
         if template is None or (ignore_sparse and isinstance(template, RowSparse)):
@@ -28,7 +28,7 @@ def check_templates(key: Key, stored: Any, out: Any, ignore_sparse: bool) -> Non
         check_shape(key, template, stored, "out")
 
 
-def filled_in(out: Any, value: jax.Array, ignore_sparse: bool) -> Any:
+def filled_in(out: PyTree, value: jax.Array, ignore_sparse: bool) -> PyTree:
     """What a checked `out` would hold after a pull of `value`."""
     if is_list(out):
         return [filled_in(template, value, ignore_sparse) for template in out]
@@ -40,8 +40,8 @@ def filled_in(out: Any, value: jax.Array, ignore_sparse: bool) -> Any:
 
 
 def pull_rows(
-    key: Key, stored: Any, row_ids: Any, out: Any, read: Callable[[Any, Any], list[RowSparse]]
-) -> Any:
+    key: Key, stored: Any, row_ids: Any, out: PyTree, read: Callable[[Any, Any], list[RowSparse]]
+) -> PyTree:
     """Returns the rows of one array of ids, or of each in a list, in the form of `out`.
 
     `read` is given the arrays of distinct ids and their templates, and `stored` gives only a type.

@@ -4,7 +4,7 @@ import abc
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -39,8 +39,8 @@ class Feeding:
     prefetch: _Prefetch | None = None
     stream: BatchStream | None = None
     is_lazy: bool = False
-    capacities: dict[Any, int] = dataclasses.field(default_factory=dict)
-    lazy_by_kind: dict[Any, bool] = dataclasses.field(default_factory=dict)
+    capacities: dict[Hashable, int] = dataclasses.field(default_factory=dict)
+    lazy_by_kind: dict[Hashable, bool] = dataclasses.field(default_factory=dict)
 
 
 class ExternalTable(Table):
@@ -118,7 +118,9 @@ class ExternalTable(Table):
                 known = prefetch.stale.get(name)
                 prefetch.stale[name] = both if known is None else np.union1d(known, both)
 
-    def run(self, program: Any, batch: PyTree, step: Any, listen: Listen | None = None) -> Any:
+    def run(
+        self, program: Any, batch: PyTree, step: Any, listen: Listen | None = None
+    ) -> tuple[Self, PyTree]:
         def wanted_for(batch: PyTree, ahead: int) -> Wanted:
             return wanted_by(lambda x: listen(x, batch, ahead), self.types) if listen else {}
 

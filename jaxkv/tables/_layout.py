@@ -53,7 +53,7 @@ class RowLayout:
         """Where a shard has its ids from `start` up to `stop`."""
         return slice(len(self.ids_of(shard, start)), len(self.ids_of(shard, stop)))
 
-    def block(self, chunk: Any, shard: int, start: int = 0) -> Any:
+    def block(self, chunk: np.ndarray, shard: int, start: int = 0) -> np.ndarray:
         """A shard's part of the consecutive rows from the id `start` on."""
         if self.num_shards == 1:
             return chunk

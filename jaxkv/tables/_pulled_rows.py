@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import itertools
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, ClassVar
 
 import jax
@@ -56,11 +56,11 @@ class PulledRows:
 
     def run(
         self,
-        program: Any,
+        program: Callable[..., Any],
         start_pull: StartPull,
-        capacities: dict[Any, int],
+        capacities: dict[Hashable, int],
         meanwhile: Callable[[], object],
-    ) -> Any:
+    ) -> PyTree:
         """Runs a program to its end, on a `PulledTable` that holds these rows."""
         held = {name: _padded(*own, capacities, name) for name, own in self._rows.items()}
         serve = functools.partial(self._read, start_pull)
@@ -104,7 +104,7 @@ class PulledRows:
 
 
 def _padded(
-    ids: np.ndarray, rows: np.ndarray, capacities: dict[Any, int], name: Any
+    ids: np.ndarray, rows: np.ndarray, capacities: dict[Hashable, int], name: Hashable
 ) -> tuple[np.ndarray, np.ndarray]:
     """Pads pulled ids and rows to a size that is likely to recur, since each size is compiled."""
     count, before = len(ids), capacities.get(name, 0)
@@ -120,7 +120,7 @@ def _distinct(parts: list[np.ndarray]) -> np.ndarray:
     return ids[np.append(True, ids[1:] != ids[:-1])] if len(ids) else ids
 
 
-def wanted_by(program: Callable[[Any], Any], types: PyTree) -> Wanted:
+def wanted_by(program: Callable[[Callable[..., Any]], Callable[..., Any]], types: PyTree) -> Wanted:
     """What a program reads, as far as that does not depend on the weights."""
     heard = collections.defaultdict(list)
     table, _ = _run(program, lambda name, ids: heard[name].append(ids.copy()), types, None, {})
@@ -143,7 +143,7 @@ class PulledTable:
         is_listening: Whether all reads as zeros, and is only noted. XLA drops all but the ids.
     """
 
-    ticket: Any
+    ticket: jax.Array | np.int32
     wholes: dict[str, Any]
     rows: list[Any]
     pushed: Any
@@ -178,7 +178,7 @@ class PulledTable:
         return dataclasses.replace(self, rows=heard, sources=tuple(sources))
 
     def views(self) -> PyTree:
-        def view(name: str, like: jax.ShapeDtypeStruct) -> Any:
+        def view(name: str, like: jax.ShapeDtypeStruct) -> TableView | jax.Array:
             return self.wholes[name] if name in self.wholes else _PulledView(self, name, like)
 
         structure, leaves = self.types
@@ -190,7 +190,7 @@ class PulledTable:
 
     def push_if_room(
         self, grads: Mapping[str, Any], finite: jax.Array | bool
-    ) -> tuple["PulledTable", Any]:
+    ) -> tuple["PulledTable", jax.Array | bool]:
         return self.push(grads, finite), finite
 
 
@@ -248,19 +248,19 @@ def _whole(mesh: Mesh | AbstractMesh, array: jax.Array) -> jax.Array:
     return constrained(array, replicated(mesh)) if mesh.size and not mesh.manual_axes else array
 
 
-def _serve(name: str, like: Any, ticket: Any, ids: Any) -> Any:
+def _serve(name: str, like: jax.ShapeDtypeStruct, ticket: np.ndarray, ids: np.ndarray) -> Any:
     rows = _serving[int(ticket)](name, np.asarray(ids))
     return np.zeros(like.shape, like.dtype) if like is not None and rows is None else rows
 
 
 def _run(
-    program: Any,
-    serve: Any,
+    program: Callable[..., Any],
+    serve: Callable[..., Any],
     types: PyTree,
-    wholes: Any,
+    wholes: dict[str, Any] | None,
     held: Any,
     meanwhile: Callable[[], object] = lambda: None,
-) -> Any:
+) -> PyTree:
     """Runs a program on a `PulledTable`, and waits for it.
 
     If `wholes` is None, the program only reports which ids it would read.

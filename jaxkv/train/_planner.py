@@ -224,7 +224,7 @@ class Planner:
         return table
 
 
-def _abstract_on(tree: PyTree, mesh: Any) -> PyTree:
+def _abstract_on(tree: PyTree, mesh: Mesh) -> PyTree:
     return jax.tree.map(lambda leaf: whole(leaf, mesh), tree)
 
 

@@ -40,7 +40,9 @@ _OTHER_FILES = {
 }
 
 
-def load_params(path: str | os.PathLike[str]) -> dict[str, Any] | list[Any]:
+def load_params(
+    path: str | os.PathLike[str],
+) -> dict[str, np.ndarray | RowSparse] | list[np.ndarray | RowSparse]:
     """Reads a file written by `mx.nd.save`, `save_parameters`, `export` or `save_checkpoint`.
 
     MXNet need not be installed. No size in the file is trusted beyond what the file holds.

@@ -46,7 +46,7 @@ class Message:
         values: Sequence[Any],
         compression: Compression | None = None,
         residual: jax.Array | None = None,
-    ) -> tuple["Message", Any]:
+    ) -> tuple["Message", jax.Array | None]:
         """Returns the message and the new residual. With no residual, nothing is compressed."""
         dense = {i: x for i, x in enumerate(values) if not isinstance(x, RowSparse | HostRows)}
         sparse = [x for i, x in enumerate(values) if i not in dense]

@@ -72,7 +72,7 @@ def new_backlogs(
         if jnp.ndim(weight):
             members.setdefault(_backlog_name(settings[i]), {})[i] = weight
 
-    def backlog(own: dict[int, Any]) -> Backlog:
+    def backlog(own: dict[int, jax.Array]) -> Backlog:
         is_double = any(jnp.result_type(weight) == jnp.float64 for weight in own.values())
         no_steps = _zero_gradient.no_steps(rule, options, jnp.float64 if is_double else jnp.float32)
         own_lags = (no_lag(own[i]) if i in own else None for i in range(len(weights)))

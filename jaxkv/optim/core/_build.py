@@ -32,7 +32,7 @@ from jaxkv.optim.analysis import (
     takes_rows,
 )
 from jaxkv.optim.catch_up import CatchUpState
-from jaxkv.optim.settings import NumberOrSchedule, Options
+from jaxkv.optim.settings import Number, NumberOrSchedule, Options
 from jaxkv.optim.step import Block, Context, Rule, Slots, rounds, rounds_weight, step_leaves
 from jaxkv.sparse import is_row_sparse
 
@@ -80,7 +80,7 @@ def build(
 
     @trusted
     def init(params: PyTree) -> OptimizerState | CatchUpState:
-        def for_each_weight(make: Any) -> PyTree:
+        def for_each_weight(make: Callable[..., Any]) -> PyTree:
             return jax.tree.map(
                 lambda leaf: make(_as_weight(leaf)) if is_trainable(leaf) else None,
                 params,
@@ -203,7 +203,7 @@ def _marked(
     return sparse.with_provenance(change, promises_dense=True) if promises_dense else change
 
 
-def _at(name: str, setting: Any, count: jax.Array) -> Any:
+def _at(name: str, setting: Number | optax.Schedule, count: jax.Array) -> Number:
     if not callable(setting):
         return 0.0 if setting is None else setting
     with untrusted():
@@ -217,7 +217,7 @@ def _at(name: str, setting: Any, count: jax.Array) -> Any:
     return value
 
 
-def _scaled(value: Any, scale: Any) -> Any:
+def _scaled(value: Number, scale: Any) -> Number:
     return value if scale is None else value * scale
 
 

@@ -117,7 +117,7 @@ def arrays_by_row(types: PyTree, policy: Policy, names: Collection[str]) -> dict
     return found
 
 
-def filled(like: Any, array: Any) -> Any:
+def filled(like: Shaped, array: Any) -> Any:
     """A copy of an array in the place of `like`."""
     if not like.shape:
         return placed_like(np.asarray(array, like.dtype), like)
@@ -125,11 +125,11 @@ def filled(like: Any, array: Any) -> Any:
     return _holding(like, RowStream(like, lambda own: rows[own.start : own.stop]))
 
 
-def _holding(like: Any, source: ArrayStream) -> Any:
+def _holding(like: Shaped, source: ArrayStream) -> Any:
     return (like if isinstance(like, FileArray) else DeviceStream(like)).filled(source)
 
 
-def _in_chunks(rows_at: Callable[..., jax.Array], like: Any, *arrays: Any) -> ArrayStream:
+def _in_chunks(rows_at: Callable[..., jax.Array], like: Shaped, *arrays: Any) -> ArrayStream:
     """`rows_at(ids, *rows)` for all ids, with those rows of `arrays`."""
 
     def chunk(size: int, start: jax.Array, *rows: jax.Array) -> jax.Array:

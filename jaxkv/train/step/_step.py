@@ -37,7 +37,7 @@ from ._placement import spread
 from ._program import BATCHES, GRADIENTS, CachedProgram
 from ._room import RoomFinder
 
-Stepped = tuple[Any, tuple[Progress, dict[str, Any]]]
+Stepped = tuple[Any, tuple[Progress, dict[str, PyTree]]]
 """The next table, with the next progress and the metrics."""
 
 _NO_STEP = 2**32 - 1  # Folded into a key, it gives one that no step is handed.
@@ -194,18 +194,25 @@ class TrainingStep:
         progress = constrained(progress._replace(step=count), replicated(self._mesh))
         return table, progress, self._readable_everywhere(metrics)
 
-    def _call(self, table: Any, progress: Progress, fn: Any, batch: PyTree) -> PyTree:
+    def _call(
+        self, table: Any, progress: Progress, fn: Callable[..., Any], batch: PyTree
+    ) -> PyTree:
         if progress.vocabularies:
             batch = with_found_rows(progress.vocabularies, batch, self._mesh)
         fill, batch = progress.skeleton.fill, spread(batch, self._mesh)
         views = progress.skeleton.flat.as_stacks(table.views())
         return self._readable_everywhere(call_on_views(lambda x: fn(fill(x), batch), views))
 
-    def _listener(self, fn: Any, progress: Progress) -> Listen:
+    def _listener(self, fn: Callable[..., Any] | None, progress: Progress) -> Listen:
         return lambda x, batch, n: self._listening(x, progress.bare(), fn, np.int32(n), batch)
 
     def _listen(
-        self, table: Any, progress: Progress, fn: Any, steps_ahead: jax.Array, batch: PyTree
+        self,
+        table: Any,
+        progress: Progress,
+        fn: Callable[..., Any] | None,
+        steps_ahead: jax.Array,
+        batch: PyTree,
     ) -> Any:
         progress = progress._replace(step=progress.step + steps_ahead)
         if fn is None:
@@ -219,7 +226,9 @@ class TrainingStep:
         return constrained(tree, replicated(self._mesh)) if self._mesh.is_multi_process else tree
 
 
-def _uncompiled(function: Any, what: Any, consumes: bool = False) -> Any:
+def _uncompiled(
+    function: Callable[..., Any], what: str | None, consumes: bool = False
+) -> Callable[..., Any]:
     return function
 
 
