@@ -8,7 +8,7 @@ import traceback
 from collections.abc import Iterator
 
 from jaxkv.core import PyTree
-from jaxkv.sparse import ChangedUpdateError, gradient_leaves, is_row_sparse
+from jaxkv.sparse import ChangedUpdateError, UndeclaredStackError, gradient_leaves, is_row_sparse
 
 # Arithmetic on a RowSparse fails on the type of its ids, and pairing it with a state on its class.
 _SYMPTOMS = ("key<fry>", "RowSparse", "StackedRows", "PendingRows")
@@ -39,7 +39,7 @@ def explaining_stock_optax(grads: PyTree = None) -> Iterator[None]:
     try:
         yield
     except (TypeError, ValueError) as error:
-        is_explained = isinstance(error, ChangedUpdateError)
+        is_explained = isinstance(error, ChangedUpdateError | UndeclaredStackError)
         is_explained |= any(note.startswith(_NOTE) for note in getattr(error, "__notes__", ()))
         has_rows = any(map(is_row_sparse, gradient_leaves(grads)))
         if (has_rows or _is_from_rows_in_optax(error)) and not is_explained:

@@ -61,6 +61,7 @@ from ._row_sparse import (
 )
 from ._sharding import mesh_of, moved_to, unsplit, varying_like
 from ._stacks import (
+    UndeclaredStackError,
     as_flat,
     as_stacked,
     coalesced,

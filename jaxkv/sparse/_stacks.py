@@ -147,9 +147,13 @@ def coalesced(rows: RowSparse) -> RowSparse:
     return in_shape(distinct_rows(as_flat(rows)), rows.shape)  # type: ignore[no-any-return]
 
 
+class UndeclaredStackError(ValueError):
+    """A stack's sparse gradient has reached an optimizer that keeps a number for each field."""
+
+
 def refuse_undeclared(stack: RowSparse, keeper: str) -> NoReturn:
     """Refuses a stack's gradient, for which `keeper` has made one number a field and not a row."""
-    raise ValueError(
+    raise UndeclaredStackError(
         f"This gradient lists single rows of stacked tables of shape {stack.shape}, but {keeper} "
         "keeps a number for each row, and its `init` could not know that the array is a stack. "
         "Declare it, as in `jaxkv.stacked(optimizer, {'tables': True, 'head': False})`, or use "

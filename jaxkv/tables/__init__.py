@@ -7,6 +7,6 @@ from ._lookup_target import LookupTarget
 from ._policy import Policy, Updater
 from ._pulled_rows import WHOLE, Wanted
 from ._runtime import Run, Runtime
-from ._stacks import flat_arrays, streamed_as_stacks
+from ._stacks import Transfer, flat_arrays, streamed_as_stacks
 from ._stored import WritableView, call_on_stored
 from ._table import BatchStream, Change, DeviceTable, Listen, LocalTable, Replan, Table

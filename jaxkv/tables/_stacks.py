@@ -1,9 +1,11 @@
 """Turning the stacks that a table holds into plain tables, and showing them as stacks again."""
 
+import enum
 from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 import optax
 
 from jaxkv.core import PyTree, Shape, flatten, map_with_name
@@ -20,34 +22,50 @@ Blank = Callable[[Any, jax.ShapeDtypeStruct], Any]
 _programs: ProgramCache[Callable[[jax.Array], jax.Array]] = ProgramCache()
 
 
+class Transfer(enum.Enum):
+    """How the values of a stack and of its optimizer state get into their flat arrays."""
+
+    NONE = enum.auto()  # The flat arrays are abstract, and the old ones stay valid.
+    COPY = enum.auto()  # The old arrays stay valid.
+    MOVE = enum.auto()  # Each old array gives its memory to the flat one, or is deleted after it.
+
+
 def flat_arrays(
     arrays: tuple[PyTree, PyTree],
     optimizer: optax.GradientTransformation | None,
     stacks: Stacks,
     blank: Blank,
-    has_values: bool,
+    transfer: Transfer,
 ) -> tuple[PyTree, PyTree]:
-    """A copy of weights and state in which each of `stacks` is one table. The others are shared.
+    """Weights and state in which each of `stacks` is one table. The other arrays are shared.
 
-    Where the state has one value for each field, each of the field's rows gets it.
+    Where the state has one value for each field, each of the field's rows gets it. An optimizer
+    that cannot take the stacks is refused before any array is moved.
     """
     (params, state), shapes = arrays, stacks.by_name
+    like = optimizer and stacked_types(optimizer, stacks.as_tables(_types_of(params)), stacks)
+    if like:
+        check_same_state(_types_of(state), like)
 
     def flat(old: Any, shape: Shape) -> Any:
         new = blank(old, jax.ShapeDtypeStruct(flat_shape(shape), old.dtype))
-        return _filled(new, old, shape) if has_values else new
+        if transfer is Transfer.NONE:
+            return new
+        new = _filled(new, old, shape, transfer)
+        if transfer is Transfer.MOVE:
+            jax.block_until_ready(new)  # So that only one array at a time exists twice.
+            _delete(old)
+        return new
 
     params = map_with_name(
         lambda name, x: flat(x, shapes[name]) if name in shapes else x, params, is_leaf=_is_stream
     )
-    if optimizer is None:
+    if not like:
         return params, state
-    like = stacked_types(optimizer, _types_of(params), stacks)
-    check_same_state(_types_of(state), like)
     leaves, structure = flatten(state, _is_stream)
     triples = zip(leaves, jax.tree.leaves(like.by_fields()), like.row_axes(), strict=True)
     state = structure.unflatten(flat(x, y.shape) if rows else x for x, y, rows in triples)
-    return params, relisted(state, to_host, placed_like) if has_values else state
+    return params, state if transfer is Transfer.NONE else relisted(state, to_host, placed_like)
 
 
 def streamed_as_stacks(params: PyTree, stacks: Stacks) -> PyTree:
@@ -60,23 +78,32 @@ def streamed_as_stacks(params: PyTree, stacks: Stacks) -> PyTree:
     )
 
 
-def _filled(new: Any, old: Any, shape: Shape) -> Any:
+def _filled(new: Any, old: Any, shape: Shape, transfer: Transfer) -> Any:
     """Rows that change their devices or their packing go through the host, a few at a time."""
     if goes_by_field(old.shape, shape):
         source: ArrayStream = HostStream(for_each_row(_stream(old).to_host(), shape[1]))
     elif isinstance(old, jax.Array) and isinstance(new, jax.ShapeDtypeStruct):
-        return _reshaped(old, new.shape)
+        return _reshaped(old, new.shape, transfer)
     else:
         source = _stream(old)
     return _stream(new).filled(Reshaped(source, new.shape))
 
 
-def _reshaped(array: jax.Array, shape: Shape) -> jax.Array:
+def _reshaped(array: jax.Array, shape: Shape, transfer: Transfer) -> jax.Array:
     def make() -> Callable[[jax.Array], jax.Array]:
-        return jax.jit(lambda own: own.reshape(shape), out_shardings=sharding)
+        donated = (0,) if transfer is Transfer.MOVE else ()
+        return jax.jit(
+            lambda own: own.reshape(shape), out_shardings=sharding, donate_argnums=donated
+        )
 
     sharding = array.sharding
-    return _programs.get(sharding, shape, make, None)(array)
+    return _programs.get((sharding, transfer), shape, make, None)(array)
+
+
+def _delete(array: Any) -> None:
+    for leaf in jax.tree.leaves(array):
+        if not isinstance(leaf, np.ndarray):  # It is a JAX array, or one in a file.
+            leaf.delete()
 
 
 def _is_stream(node: object) -> bool:

@@ -28,6 +28,7 @@ from jaxkv.sparse import as_array, rows_of
 
 from ._policy import Policy
 from ._runtime import Run, Runtime
+from ._stacks import Transfer
 
 Gradients = Mapping[str, Any]
 """By a parameter's name: an array, a `RowSparse` or a `Message`."""
@@ -127,8 +128,8 @@ class Table(abc.ABC):
         """The table laid out for gradients of these types. This one stays valid."""
         return self
 
-    def with_stacks(self, stacks: Stacks, has_values: bool = True) -> Self:
-        """The table that steps these parameters by single rows. This one stays valid."""
+    def with_stacks(self, stacks: Stacks, transfer: Transfer) -> Self:
+        """The table that steps these parameters by single rows. A `MOVE` uses this one up."""
         raise NotImplementedError(
             f"A {type(self).__name__} cannot hold the stacked tables {stacks.by_name}. Give it one "
             "table for each field."

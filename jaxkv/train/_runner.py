@@ -9,7 +9,8 @@ from jaxkv.batches import Keys, explaining_gaps
 from jaxkv.core import PyTree
 from jaxkv.distributed import meshes, replicated
 from jaxkv.distributed.reducers import Parts
-from jaxkv.tables import Table
+from jaxkv.optim.step import Stacks
+from jaxkv.tables import Table, Transfer
 
 from ._adoption import Adopter
 from ._inspection import Inspector
@@ -85,18 +86,21 @@ class StepRunner:
         with explaining_gaps(given):
             state, blanks = self._inspector.before_step(state, given, batch)
 
-        def attempt(own: TrainState) -> tuple[TrainState, dict[str, Any]]:
-            # A first try that blanked the rows has used the given state up.
-            left = {} if blanks and state.is_consumed else blanks
-            return self._advance(self._step.on_batch, own, batch, left)
+        def blanks_left() -> Blanks:  # Whatever uses the given state up blanks the rows.
+            return {} if blanks and state.is_consumed else blanks
 
-        following, metrics = knowing_stacks(attempt, state)
+        following, metrics = knowing_stacks(
+            lambda own: self._advance(self._step.on_batch, own, batch, blanks_left()),
+            state,
+            lambda own, stacks: self._with_stacks(own, stacks, blanks_left()),
+        )
         if following.vocabularies:
             self._refusals.see(state.vocabularies, following.vocabularies, batch, metrics)
         return following, metrics
 
-    def on_gradients(self, state: TrainState, parts: Parts) -> TrainState:
-        """Steps a checked state on a caller's gradients."""
+    def on_gradients(self, state: TrainState, parts: Parts, stacks: Stacks) -> TrainState:
+        """Steps a checked state on a caller's gradients, which list single rows of `stacks`."""
+        state = self._with_stacks(state, stacks, {})
         return self._advance(self._step.on_gradients, state, parts, {})[0]
 
     def _advance(
@@ -125,6 +129,20 @@ class StepRunner:
         state = state.stepped(table, progress, self._adopter.succession())
         old.succession.pass_to(state)
         return state, self._workers.local(metrics)
+
+    def _with_stacks(self, old: TrainState, stacks: Stacks, blanks: Blanks) -> TrainState:
+        """Moves new stacks into flat arrays, which uses `old` up, so that it keeps no copy."""
+        if not (stacks - old.skeleton.stacks and old.table.flattens_stacks):
+            return old.with_stacks(stacks, Transfer.NONE)
+        try:
+            state = self._adopter.adopted(old).with_stacks(stacks, Transfer.MOVE)
+            if blanks:  # The vocabularies already say that this has been done.
+                state = state.replace(table=state.table.changed(blanked, blanks, self._workers.run))
+        except BaseException:
+            if old.lacks_arrays:
+                old.step.delete()
+            raise
+        return self._standing_in(old, state)
 
     def _standing_in(self, old: TrainState, state: TrainState) -> TrainState:
         """Makes `state` the successor of `old`, whose arrays it has taken over without a step."""

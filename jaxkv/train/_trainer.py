@@ -26,7 +26,7 @@ from jaxkv.keys import Vocabularies, Vocabulary
 from jaxkv.optim.step import NO_STACKS, Stacks, stacks_in
 from jaxkv.optim.wrappers import DynamicLossScale, without_declaration
 from jaxkv.store import KVStore, KVStoreBase
-from jaxkv.tables import Table, streamed_as_stacks
+from jaxkv.tables import Table, Transfer, streamed_as_stacks
 from jaxkv.tables.mesh import Layouts
 
 from . import fit as fitting
@@ -197,7 +197,7 @@ class Trainer:
             state = self._planner.planned(state, self._step.gradient_types, batch)
             return self._workers.trace(*self._step.usual(state.table, state.progress, batch))[1]
 
-        return knowing_stacks(lowered, state)
+        return knowing_stacks(lowered, state, lambda own, new: own.with_stacks(new, Transfer.NONE))
 
     @meshes.outside_explicit_mesh()
     def step(self, state: TrainState, batch: PyTree) -> tuple[TrainState, dict[str, PyTree]]:
@@ -310,12 +310,11 @@ class Trainer:
         state = self._runner.checked(state)
         trees = gradient_trees(grads, state.skeleton)
         check_gradients(trees[0], state.types)
-        state = state.with_stacks(stacks_in(trees[0]))
         divisor = np.float32(batch_size)
         capacities = self._workers.capacities(trees, divisor, state.step)
         parts = self._reducer.given(trees, divisor, capacities)
         with HeldInterrupt(lambda: state.is_untouched):
-            return self._runner.on_gradients(state, parts)
+            return self._runner.on_gradients(state, parts, stacks_in(trees[0]))
 
     @meshes.outside_explicit_mesh()
     def apply(
@@ -393,7 +392,7 @@ class Trainer:
 
     def _declared(self, state: TrainState) -> TrainState:
         """A first state with the stacks that `jaxkv.stacked` names, if the optimizer is of that."""
-        return state.with_stacks(self._declared_stacks(state.types))
+        return state.with_stacks(self._declared_stacks(state.types), Transfer.MOVE)
 
     def _small(self, key: jax.Array | None, model_state: PyTree) -> dict[str, PyTree]:
         """The first values of all but the table."""

@@ -170,3 +170,50 @@ NO_TABLES = {
 @pytest.mark.parametrize(("shape", "read"), NO_TABLES.values(), ids=NO_TABLES.keys())
 def test_a_weight_that_is_needed_whole_gets_no_warning(shape, read):
     assert differentiate(jax.ShapeDtypeStruct(shape, np.float32), read).shape == shape
+
+
+FIELD_READS = {
+    "index": lambda s, ids: s[3][ids[:, 3]] + s[7, ids[:, 7]],
+    "arange": lambda s, ids: s[jnp.arange(len(s)), ids],
+    "vmap": lambda s, ids: jax.vmap(lambda t, i: t[i])(s, ids.T),
+    "vmap of examples": lambda s, ids: jax.vmap(lambda i: s[jnp.arange(len(s)), i])(ids),
+    "scan": lambda s, ids: jax.lax.map(lambda x: x[0][x[1]], (s, ids.T)),
+    "scan of numbers": lambda s, ids: jax.lax.map(lambda f: s[f][ids[:, f]], jnp.arange(len(s))),
+}
+
+
+def row_of_gradient(read, shape):
+    """The shape of a listed row, which `jit` must not change. None for a dense gradient."""
+    ids = np.random.default_rng(0).integers(0, min(shape[:2]), (2, shape[0]), np.int32)
+
+    def loss(table, ids):
+        return jnp.sum(jnp.sin(read(table, ids)))
+
+    eager = checked_grad(loss, normal(*shape), ids)
+    traced = jax.eval_shape(jaxkv.grad(loss), normal(*shape), ids)
+    assert jax.tree.structure(eager) == jax.tree.structure(traced)
+    return eager.values.shape[1:] if is_sparse(eager) else None
+
+
+@pytest.mark.parametrize("row", [(WIDTH,), ()])
+@pytest.mark.parametrize("read", FIELD_READS)
+def test_fields_that_constants_pick_are_a_stack_at_any_shape(read, row):
+    assert row_of_gradient(FIELD_READS[read], (20, 6, *row)) == row
+
+
+@pytest.mark.parametrize(
+    ("read", "shape", "row"),
+    [
+        (lambda s, ids: s[:, ids[0]], (20, 6, WIDTH), (WIDTH,)),
+        (lambda t, ids: t[ids[0], 2], (6, 20, WIDTH), (20, WIDTH)),
+        (lambda t, ids: t[ids[0]][:, jnp.arange(2)], (6, 20, WIDTH), (20, WIDTH)),
+        (lambda w, ids: w[:, ids[0]], (3, 40), None),
+        (lambda w, ids: w[0, ids[0]] + w[ids[0], ids[1]], (6, 6), (6,)),
+        (lambda b, ids: (b[0][None] + jnp.ones((6, 1)))[jnp.arange(6), ids[0, :6]], (8, 7), (7,)),
+        (lambda s, ids: s[ids[0], ids[1]], (6, 20, WIDTH), (WIDTH,)),
+        (lambda t, ids: t[ids[0], ids[1]], (20, 6, WIDTH), (6, WIDTH)),
+    ],
+    ids=["all fields", "part", "parts", "layer", "transitions", "bias", "long", "short"],
+)
+def test_what_else_is_a_stack(read, shape, row):
+    assert row_of_gradient(read, shape) == row

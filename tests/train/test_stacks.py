@@ -127,3 +127,61 @@ def test_an_optimizer_that_needs_the_shape_of_the_stack_is_refused(optimizer, re
     with pytest.raises(ValueError, match=remedy):
         trainer.step(state, BATCHES[0])
     assert_close(trainer.params(state), make_params())
+
+
+@pytest.mark.parametrize("place", ["one device", "sharded", "offloaded"])
+def test_the_state_given_to_a_first_step_keeps_no_copy_of_a_stack(place, tmp_path):
+    trainer = placed(list(PLACEMENTS).index(place), ROW_WISE, tmp_path)
+    first = trainer.init(make_params())
+    stack = jax.tree.leaves(first.table.arrays()[0]["stack"])[0]
+
+    second, _ = trainer.step(first, BATCHES[0])
+
+    assert stack.is_deleted()
+    assert trainer.recover(first) is second
+
+
+def test_a_stack_becomes_a_table_in_its_own_memory_and_only_in_a_step(tmp_path):
+    trainer = make_trainer(ROW_WISE, 1, loss_fn)
+    state = trainer.init(make_params())
+    address = state.table.arrays()[0]["stack"].unsafe_buffer_pointer()
+    other = stepped(trainer, trainer.init(make_params()), BATCHES[:1])
+    jaxkv.save(tmp_path, other)
+
+    trainer.lower(state, BATCHES[0])
+    restored = jaxkv.restore(tmp_path, state)
+    state = stepped(trainer, state, BATCHES[:1])
+
+    assert state.table.arrays()[0]["stack"].unsafe_buffer_pointer() == address
+    assert_close(trainer.params(restored), trainer.params(state))
+
+
+def test_a_first_step_that_fails_once_the_stack_has_moved_leaves_a_state():
+    trainer = make_trainer(optax.adam(0.1), 1, loss_fn)
+    state = trainer.init(make_params())
+
+    with pytest.raises((TypeError, ValueError), match="stock optax"):
+        trainer.step(state, BATCHES[0])
+    assert_close(trainer.params(trainer.recover(state)), make_params())
+
+
+@pytest.mark.parametrize(("shard", "row"), [(False, (WIDTH,)), (True, ())])
+def test_apply_reads_single_rows_of_a_packed_stack_before_any_step(shard, row, monkeypatch):
+    trainer, params = make_trainer(ROW_WISE, 2, loss_fn, shard=shard, pack=True), make_params(row)
+    monkeypatch.setattr("jaxkv.core._errors.LARGE_TABLE", 1)  # Unpacking would warn.
+
+    loss = trainer.apply(loss_fn, trainer.init(params), BATCHES[0])
+
+    assert_close(loss, loss_fn(params, BATCHES[0]))
+
+
+def test_a_mask_that_goes_by_rank_treats_a_stack_as_its_tables():
+    def matrices(params):
+        return jax.tree.map(lambda x: x.ndim == 2, params)
+
+    optimizer = jaxkv.adamw(0.05, weight_decay=0.5, mask=matrices)
+    trainer = make_trainer(optimizer, 1, loss_fn)
+
+    state = stepped(trainer, trainer.init(make_params()), BATCHES)
+
+    assert_close(trainer.params(state), stacks.apart(optimizer, make_params()))

@@ -33,7 +33,7 @@ def rows_of(
     equation, operands = node.equation, node.operands
     if not all(0 < size < _MOST_PLACES for own in (node, *operands[:1]) for size in own.shape):
         return None
-    if windows := Windows.of(equation):
+    if windows := Windows.of(node):
         return _in_windows(of, node, places, windows)
     if node.operation == "unstack" and equation.params["axis"] <= places.axis:
         return _unstacked(of, node, places, equation.params["axis"])

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from jaxkv.core import LARGE_TABLE
@@ -10,7 +10,8 @@ from jaxkv.core.tracing import jaxprs
 
 from . import _axes, _by_place
 from ._graph import ArrayNode
-from ._windows import Windows, may_be_stack
+from ._stacks import proven_row_axes
+from ._windows import Windows, is_stack_by_default
 
 _CHEAP_ROWS = 40 * LARGE_TABLE  # Elements.
 
@@ -36,15 +37,22 @@ class Claims:
 
     The inputs numbered in `views` are costly to make whole, and get no dense gradient. Any read of
     a few of their rows counts as a lookup, even where that of a weight would not.
+    `nodes` are the results of all the program's equations. Each gather is told its `row_axis`.
     """
 
-    def __init__(self, inputs: Mapping[ArrayNode, int], views: Container[int]) -> None:
+    def __init__(
+        self, inputs: Mapping[ArrayNode, int], views: Container[int], nodes: Sequence[ArrayNode]
+    ) -> None:
         self._inputs, self._views = inputs, views
         self._behind = functools.cache(self._find_behind)
+        self._row_axes = proven_row_axes(nodes, self._behind)
+        for node in nodes:
+            if node.operation == "gather":
+                node.row_axis = self._proven_row_axis(node)
 
     def of(self, node: ArrayNode) -> set[Claim]:
         """The claims of a node that is a lookup, unless it already reads whole rows of an input."""
-        windows = Windows.of(node.equation)
+        windows = Windows.of(node)
         if windows is None or (axis := windows.row_axis) is None or not _can_be_moved(windows):
             return set()
         source = node.operands[0]
@@ -59,13 +67,28 @@ class Claims:
             if own == 0 and self._inputs[table] in self._views:
                 return True
             is_bias = picks_columns and len(table.shape) == 1  # It was added to logits.
-            return _is_lookup(windows) and _has_rows(table.shape, own) and not is_bias
+            return _is_lookup(windows) and self._has_rows(table, own) and not is_bias
 
         return {
             Claim(self._inputs[found], own == 1, is_of_part, is_by_rows(found))
             for found, own, is_of_part in self._behind(source, axis)
             if counts(found, own)
         }
+
+    def _has_rows(self, table: ArrayNode, axis: int) -> bool:
+        if axis != 1:
+            return axis == 0
+        proven = self._row_axes.get(table)
+        return is_stack_by_default(table.shape) if proven is None else proven == 1
+
+    def _proven_row_axis(self, gather: ArrayNode) -> int | None:
+        windows = Windows.of(gather)
+        assert windows is not None
+        for axis in windows.narrow_axes:
+            behind = self._behind(gather.operands[0], axis)
+            if any(self._row_axes.get(found) == own for found, own, _ in behind):
+                return axis
+        return None
 
     def _find_behind(self, node: ArrayNode, axis: int) -> frozenset[tuple[ArrayNode, int, bool]]:
         if node in self._inputs:
@@ -86,7 +109,7 @@ def _sources(node: ArrayNode, axis: int) -> Iterator[tuple[ArrayNode, int]]:
     equation, operands = node.equation, node.operands
     if (axes := _axes.operand_axes(equation, axis)) is not None:
         yield from ((x, own) for x, own in zip(operands, axes, strict=True) if own is not None)
-    if windows := Windows.of(equation):
+    if windows := Windows.of(node):
         yield from ((operands[0], x) for x, own in windows.result_axes.items() if own == axis)
         rows = windows.row_axis
         # A lookup of as many rows as the table has is a table too, unlike a batch's rows.
@@ -123,7 +146,3 @@ def _is_lookup(windows: Windows) -> bool:
     if name == "gather":
         return True
     return windows.row_axis == 0 and (name != "slice" or math.prod(windows.shape) >= LARGE_TABLE)
-
-
-def _has_rows(shape: tuple[int, ...], axis: int) -> bool:
-    return axis == 0 or (axis == 1 and may_be_stack(shape))

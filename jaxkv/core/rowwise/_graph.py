@@ -22,6 +22,9 @@ class ArrayNode:
         operands: That equation's operands.
         index: Which of its results this is.
         inner: For the result of a call, the same array as each of the bodies makes it.
+        is_constant: Whether it is made of literal numbers and ranges alone. An array that the
+            function has captured is not, since a batch is captured too outside `jit`.
+        row_axis: For a gather, the axis of its operand's rows, if the program has shown that.
     """
 
     aval: Any
@@ -29,6 +32,8 @@ class ArrayNode:
     operands: Sequence["ArrayNode"] = ()
     index: int = 0
     inner: Callable[[], Sequence["ArrayNode"]] = tuple
+    is_constant: bool = False
+    row_axis: int | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -23,6 +23,7 @@ from jaxkv.core.tracing import (
     Equation,
     EquationPath,
     Program,
+    Var,
     control_flow,
     evaluate,
     jaxprs,
@@ -63,8 +64,10 @@ class Rewriter:
     def __init__(self, program: Program, tables: Collection[int], views: Collection[int]) -> None:
         self._constants: dict[ArrayNode, Any] = {}
         inputs = [ArrayNode(var.aval) for var in jaxprs.open_program(program)[0].invars]
-        self._claims = Claims({inputs[number]: number for number in tables}, views)
+        self._nodes: list[ArrayNode] = []  # It grows when a lookup is followed into a scan's stack.
         self._main = self._body(program, inputs, ())
+        claims = Claims({inputs[number]: number for number in tables}, views, self._nodes)
+        _add_claims(self._main, claims)
 
     @property
     def claims(self) -> set[Claim]:
@@ -100,18 +103,21 @@ class Rewriter:
         results = [ArrayNode(x.aval, path, operands, i) for i, x in enumerate(equation.outvars)]
         if equation.primitive.name == "while":
             bodies = self._while_bodies(path, operands)
-            return _PlacedEquation(path, operands, results, bodies, _claims_in(bodies))
-        if not (programs := jaxprs.bodies_of(equation)):
-            claims = self._claims.of(results[0]) if results else set()
-            return _PlacedEquation(path, operands, results, [], claims)
-        if equation.primitive.name == "scan":
+        elif not (programs := jaxprs.bodies_of(equation)):
+            bodies = []
+        elif equation.primitive.name == "scan":
             bodies = [self._body(programs[0], self._scan_inputs(path, operands), path)]
         else:
             inputs = operands[len(operands) - len(jaxprs.body_operands(equation)) :]
             bodies = [self._body(program, inputs, path) for program in programs]
             for result in [] if equation.effects else results:
                 result.inner = [body.outputs[result.index] for body in bodies].copy
-        return _PlacedEquation(path, operands, results, bodies, _claims_in(bodies))
+        sources = [*operands, *(node for body in bodies for node in body.outputs)]
+        is_constant = not equation.effects and all(node.is_constant for node in sources)
+        for result in results:
+            result.is_constant = is_constant
+        self._nodes += results
+        return _PlacedEquation(path, operands, results, bodies, set())
 
     def _while_bodies(self, path: EquationPath, operands: list[ArrayNode]) -> list[_Body]:
         """The condition and the body. A lookup is followed out of them only into a constant."""
@@ -124,7 +130,7 @@ class Rewriter:
         num_constants, num_carried = jaxprs.scan_layout(path[-1])
         jaxpr, _ = jaxprs.open_program(jaxprs.bodies_of(path[-1])[0])
         own = [ArrayNode(var.aval) for var in jaxpr.invars[num_constants:]]
-        turn = ArrayNode(jax.typeof(np.int32(0)))
+        turn = ArrayNode(jax.typeof(np.int32(0)), is_constant=True)
 
         def in_stack(stack: ArrayNode) -> list[ArrayNode]:
             pick = functools.partial(lax.dynamic_index_in_dim, keepdims=False)
@@ -132,12 +138,22 @@ class Rewriter:
             return self._body(program, [stack, turn], path).outputs
 
         for node, stack in list(zip(own, operands[num_constants:], strict=True))[num_carried:]:
+            node.is_constant = stack.is_constant
             node.inner = functools.cache(functools.partial(in_stack, stack))
         return [*operands[:num_constants], *own, turn]
 
     def _constant(self, atom: Atom, value: Any) -> ArrayNode:
-        self._constants[node := ArrayNode(atom.aval)] = value
+        is_number = not isinstance(atom, Var) and not jaxprs.shape_of(atom)
+        self._constants[node := ArrayNode(atom.aval, is_constant=is_number)] = value
         return node
+
+
+def _add_claims(body: _Body, claims: Claims) -> None:
+    for step in body.steps:
+        for inner in step.bodies:
+            _add_claims(inner, claims)
+        is_single = step.results and not step.bodies
+        step.claims.update(claims.of(step.results[0]) if is_single else _claims_in(step.bodies))
 
 
 def _claims_in(bodies: Sequence[_Body]) -> set[Claim]:
@@ -163,7 +179,7 @@ class _Replay:
     """Runs bodies in the ambient trace, with the claimed lookups moved.
 
     Attributes:
-        tables: ReadPlaces each claimed input, whether it is a stack.
+        tables: For each claimed input, whether it is a stack.
         wholes: The arrays that are needed whole.
     """
 
@@ -197,7 +213,8 @@ class _Replay:
             return [self._looked_up(step, operands)]
 
     def _looked_up(self, step: _PlacedEquation, operands: list[jax.Array]) -> jax.Array:
-        windows, (source, *_), (result,) = Windows.of(step.path[-1]), step.operands, step.results
+        (source, *_), (result,) = step.operands, step.results
+        windows = Windows.of(result)
         is_made = source in self.wholes and source.operation is not None
         assert windows
         if is_made and not self.for_gradient:

@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxkv.core import Shape
+from jaxkv.core import Shape, is_table_like
 from jaxkv.core.tracing import Equation, jaxprs
 
-from ._graph import Places, both, select
+from ._graph import ArrayNode, Places, both, select
 
 _Modes = lax.GatherScatterMode
 ByAxis = Mapping[int, Any]
@@ -33,6 +33,7 @@ class Windows:
         sizes: A window's size along each of its axes.
         result_axes: For each of those axes that the result keeps, which it is there.
         indexed: The axes along which windows start elsewhere than at 0, or may.
+        proven_row_axis: The axis of the operand's rows, if the program has shown that.
     """
 
     equation: Equation
@@ -40,9 +41,11 @@ class Windows:
     sizes: tuple[int, ...]
     result_axes: Mapping[int, int]
     indexed: tuple[int, ...]
+    proven_row_axis: int | None = None
 
     @classmethod
-    def of(cls, equation: Equation) -> Self | None:
+    def of(cls, node: ArrayNode) -> Self | None:
+        equation = node.equation
         name, params = equation.primitive.name, equation.params
         if name not in ("gather", "dynamic_slice", "slice"):
             return None
@@ -56,7 +59,8 @@ class Windows:
         kept = zip((x for x in axes if x not in dropped), numbers.offset_dims, strict=True)
         result_axes = {axis: int(own) for axis, own in kept}
         indexed = tuple(map(int, numbers.start_index_map))
-        return cls(equation, shape, tuple(params["slice_sizes"]), result_axes, indexed)
+        sizes = tuple(params["slice_sizes"])
+        return cls(equation, shape, sizes, result_axes, indexed, node.row_axis)
 
     @property
     def batch_axes(self) -> list[int]:
@@ -69,10 +73,17 @@ class Windows:
         return tuple(jaxprs.shape_of(self.equation.outvars[0])[x] for x in self.batch_axes)
 
     @property
+    def narrow_axes(self) -> list[int]:
+        """The axes along which a window has only a few places."""
+        return [axis for axis in self.indexed if are_few(self.sizes[axis], self.shape[axis])]
+
+    @property
     def row_axis(self) -> int | None:
         """The axis along which this picks a few rows. In `table[ids, column]` it is the first."""
-        axes = [axis for axis in self.indexed if are_few(self.sizes[axis], self.shape[axis])]
-        if len(axes) > 1 and not (len(self.shape) == 2 and may_be_stack(self.shape)):
+        if self.proven_row_axis is not None:
+            return self.proven_row_axis
+        axes = self.narrow_axes
+        if len(axes) > 1 and not (len(self.shape) == 2 and is_stack_by_default(self.shape)):
             axes = [axis for axis in axes if axis != len(self.shape) - 1]
         return max(sorted(axes), key=self.shape.__getitem__, default=None)
 
@@ -181,13 +192,14 @@ class Windows:
         return math.prod((*self.batch_shape, *self.sizes[: axis + 1], *self.shape[axis + 1 :]))
 
 
-def may_be_stack(shape: Shape) -> bool:
-    """Whether a lookup along the second axis of such an array reads the rows of a stack.
+def is_stack_by_default(shape: Shape) -> bool:
+    """Whether an array that is looked up along its second axis is a stack, if nothing proves it.
 
-    No program can show this, since `stack[fields, ids]` and `table[ids, parts]` are one operation.
-    So the manual defines it, under "Stacked tables", by these proportions and at any size.
+    `stack[fields, ids]` and `table[ids, parts]` are one operation, and so are `stack[:, ids]` and
+    a layer's `w[:, actions]`. Any fixed answer would give one of each pair a whole-table cost, or
+    another optimizer. So the manual defines these proportions, under "Stacked tables".
     """
-    return 2 * shape[1] > shape[0] if len(shape) > 2 else shape[1] > 8 * shape[0]
+    return 2 * shape[1] > shape[0] if len(shape) > 2 else is_table_like(shape[::-1])
 
 
 def _spread(array: jax.Array, shape: tuple[int, ...]) -> jax.Array:

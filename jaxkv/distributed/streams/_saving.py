@@ -25,8 +25,11 @@ class Portable(abc.ABC):
     def from_portable(self, tree: PyTree) -> Self:
         """Returns a node laid out like this one, given its `to_portable()` pytree restored."""
 
-    def expecting(self, is_saved: Callable[[str], bool]) -> Self:
-        """The template to restore into, given which names below this node a checkpoint has."""
+    def expecting(self, is_saved: Callable[[str], bool], needs_values: bool) -> Self:
+        """The template to restore into, given which names below this node a checkpoint has.
+
+        Its arrays may be abstract unless the restore `needs_values`, to append rows from them.
+        """
         return self
 
     def row_owners(self, tables: Collection[str]) -> dict[str, str]:

@@ -122,15 +122,19 @@ def restore_noted(
 ) -> PyTree:
     """`restore`, which calls `see` with the notes after checking the template, before reading."""
     read = functools.partial(_restore, storage.local_path(path), see, grow, partial)
-    tree = read(like) if grow in (False, "repeat") else with_new_rows_up_to_date(read, like)
+    tree = with_new_rows_up_to_date(read, like) if _may_append(grow) else read(like)
     return relisted(tree, to_host, placed_like)
+
+
+def _may_append(grow: Grow) -> bool:
+    return grow not in (False, "repeat")
 
 
 def _restore(
     path: Path, see: Callable[[Notes], None], grow: Grow, partial: bool, like: PyTree
 ) -> PyTree:
     def read(reader: storage.CheckpointReader) -> Callable[[], PyTree]:
-        tree, rebuild = named_leaves(like, reader.index.arrays)
+        tree, rebuild = named_leaves(like, reader.index.arrays, _may_append(grow))
         leaves = tree.saved
         by_field = saved_by_field(reader.index.arrays, leaves)
         entries = {**reader.index.arrays, **by_field}

@@ -30,6 +30,7 @@ class Leaves:
         shared: The names of those that all workers hold together, or hold alike.
         of_optimizers: The names of those in a state of one of jaxkv's or optax's optimizers.
         in_checkpoint: For a template, the names of the arrays that it is to be restored from.
+        needs_values: Whether a restore may take rows from the template's arrays.
         structures: The structure of each part of the tree, with that part's name.
         nodes: The `Portable`s and the optimizers' states in the tree, with their names.
     """
@@ -39,6 +40,7 @@ class Leaves:
     shared: set[str] = dataclasses.field(default_factory=set)
     of_optimizers: set[str] = dataclasses.field(default_factory=set)
     in_checkpoint: Collection[str] = ()
+    needs_values: bool = True
     structures: list[tuple[Any, str]] = dataclasses.field(default_factory=list)
     nodes: list[tuple[str, Any]] = dataclasses.field(default_factory=list)
 
@@ -54,9 +56,11 @@ class Leaves:
         return {name: table for name, table in owners.items() if name in names}
 
 
-def named_leaves(tree: PyTree, in_checkpoint: Collection[str] = ()) -> tuple[Leaves, Rebuild]:
+def named_leaves(
+    tree: PyTree, in_checkpoint: Collection[str] = (), needs_values: bool = True
+) -> tuple[Leaves, Rebuild]:
     """The leaves, and a function that makes the tree from a value for each saved one."""
-    leaves = Leaves(in_checkpoint=in_checkpoint)
+    leaves = Leaves(in_checkpoint=in_checkpoint, needs_values=needs_values)
     return leaves, _visit(tree, "", leaves, False)
 
 
@@ -109,7 +113,7 @@ def _visit(node: PyTree, name: str, leaves: Leaves, is_shared: bool) -> Rebuild:
                 leaves.saved[name + own] = StackLeaf(leaves.saved[name + own], rows)
         return lambda values: node.holding(inner(values))
     if isinstance(node, Portable):
-        node = node.expecting(lambda own: name + own in leaves.in_checkpoint)
+        node = node.expecting(lambda own: name + own in leaves.in_checkpoint, leaves.needs_values)
         leaves.nodes.append((name, node))
         is_shared = is_shared or group_of(node, restores=False).size > 1
         portable = _visit(node.to_portable(), name, leaves, is_shared)

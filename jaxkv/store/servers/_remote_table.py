@@ -15,7 +15,7 @@ from jaxkv.distributed.reducers import Message
 from jaxkv.distributed.streams import ArrayStream, Reshaped
 from jaxkv.optim.state import Role, StateSpec, Unapplied, stacked_types
 from jaxkv.optim.step import StackedState, Stacks
-from jaxkv.tables import BatchStream, ExternalTable, Policy, Wanted
+from jaxkv.tables import BatchStream, ExternalTable, Policy, Transfer, Wanted
 
 from ._exchange import pull_from_servers, push_to_servers
 from ._group import AsyncGroup
@@ -55,7 +55,7 @@ class RemoteTable(ExternalTable):
         self.policy, self.spec = policy, spec
         self.kinds: set[Any] = set()
 
-    def with_stacks(self, stacks: Stacks, has_values: bool = True) -> Self:
+    def with_stacks(self, stacks: Stacks, transfer: Transfer) -> Self:
         """Each server keeps its fields, and steps them as one table. Any worker may call this."""
         self.call("a step with stacked tables", "with_stacks", list(stacks.by_name))
         return self
@@ -159,7 +159,7 @@ class RemoteTable(ExternalTable):
         names = set().union(*self.call("a save or a restore", "with_stacks", []))
         if not (stacks := Stacks.among(self.types, names)):
             return None
-        self.with_stacks(stacks)
+        self.with_stacks(stacks, Transfer.MOVE)
         return stacked_types(self.spec.optimizer, stacks.as_tables(self.types), stacks)
 
     def _take_snapshot(self) -> None:

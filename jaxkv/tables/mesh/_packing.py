@@ -104,6 +104,15 @@ class Packed(WritableView):
             rows, half = jnp.where((slots & half)[:, None] > 0, right, left), half // 2
         return rows[:, : self.packing.width].reshape(len(ids), *self.shape[1:])
 
+    def rows_of_stack(self, ids: jax.Array) -> jax.Array:
+        """Single rows of a stack whose whole fields were packed, by `field * rows + row`."""
+        rows, *row = self.shape[1:]
+        fields, within = jnp.divmod(jnp.clip(ids, 0, self.shape[0] * rows - 1), rows)
+        (places, slots), width = self._locate(fields), math.prod(row)
+        starts = slots * self.packing.slot_width + within * width
+        columns = starts[:, None] + jnp.arange(width, dtype=starts.dtype)[None]
+        return self.lines[places[:, None], columns].reshape(len(ids), *row)
+
     def add(self, ids: jax.Array, rows: jax.Array) -> Self:
         places, slots = self._locate(ids)
         # Adding 0.0 would change a neighbour's -0.0.

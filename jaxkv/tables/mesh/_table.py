@@ -32,6 +32,7 @@ from jaxkv.tables import (
     Replan,
     Run,
     Runtime,
+    Transfer,
     call_on_stored,
     flat_arrays,
 )
@@ -103,9 +104,9 @@ class MeshTable(DeviceTable):
         is_abstract = any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(arrays))
         return self.with_arrays(*(plan if is_abstract else moved(arrays, plan, self.mesh, run)))
 
-    def with_stacks(self, stacks: Stacks, has_values: bool = True) -> Self:
+    def with_stacks(self, stacks: Stacks, transfer: Transfer) -> Self:
         blank, optimizer = functools.partial(kept_alike, self.mesh), self.policy.optimizer
-        return self.with_arrays(*flat_arrays(self.arrays(), optimizer, stacks, blank, has_values))
+        return self.with_arrays(*flat_arrays(self.arrays(), optimizer, stacks, blank, transfer))
 
     def computed(self, function: Change, argument: PyTree, run: Run) -> PyTree:
         def compute(table: MeshTable, argument: PyTree) -> PyTree:

@@ -80,7 +80,7 @@ class ShardsView(TableView):
 
     def flattened(self) -> TableView | jax.Array:
         """For `Trainer.apply`, which may meet a stack before a step has made one table of it."""
-        if self.shards.packing:
+        if self.shards.packing and lags(self.arrays[1]):  # Such a field catches up as a whole.
             return super().flattened()
         return dataclasses.replace(self, is_flat=True)
 
@@ -130,6 +130,12 @@ def _read(
 ) -> dict[LookupTarget, jax.Array]:
     def read(arrays: PyTree) -> dict[LookupTarget, jax.Array]:
         tables = by_name(current(*arrays))
-        return {source: source.rows_in(tables[source.name], own) for source, own in places.items()}
+        return {x: x.rows_in(tables[x.name], own) for x, own in places.items() if x not in found}
 
-    return {name: in_form(None, x) for name, x in call_on_stored(read, opened(arrays)).items()}
+    stored = by_name(arrays[0], is_shards)
+    found = {
+        source: stored[source.name].opened().rows_of_stack(own)
+        for source, own in places.items()
+        if source.is_flat and stored[source.name].packing
+    }
+    return found | {x: in_form(None, y) for x, y in call_on_stored(read, opened(arrays)).items()}

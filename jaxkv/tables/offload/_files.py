@@ -52,6 +52,10 @@ class FileArray(ArrayStream):
 
         return type(self)(self.folder, self, self.folder.mapped(self, all_rows()))
 
+    def delete(self) -> None:
+        """Gives the file up, though a state that is used up may still refer to this array."""
+        self.file = None
+
 
 @dataclasses.dataclass(eq=False)
 class _Version:

@@ -25,6 +25,7 @@ from jaxkv.tables import (
     Replan,
     Run,
     Runtime,
+    Transfer,
     Wanted,
     flat_arrays,
 )
@@ -114,8 +115,9 @@ class OffloadedTable(ExternalTable):
         arrays = host.corrected((params, opt_state), self.policy, tables, self._runtime.mesh)
         return type(self)(*arrays, host, self._runtime)  # type: ignore[call-arg]
 
-    def with_stacks(self, stacks: Stacks, has_values: bool = True) -> Self:
-        arrays = flat_arrays(self.arrays(), self.policy.optimizer, stacks, kept_alike, has_values)
+    def with_stacks(self, stacks: Stacks, transfer: Transfer) -> Self:
+        self.forget_prefetch()
+        arrays = flat_arrays(self.arrays(), self.policy.optimizer, stacks, kept_alike, transfer)
         return self.with_arrays(*arrays)
 
     def computed(self, function: Change, argument: PyTree, run: Run) -> PyTree:

@@ -19,7 +19,7 @@ from jaxkv.optim.state import stacked_types
 from jaxkv.optim.step import StackedState, Stacks
 from jaxkv.optim.wrappers import DynamicLossScale
 from jaxkv.store import KVStoreBase, StoreSettings, store_around
-from jaxkv.tables import LocalTable, Table, streamed_as_stacks
+from jaxkv.tables import LocalTable, Table, Transfer, streamed_as_stacks
 from jaxkv.train.vocabularies import after_growth
 
 from ._lineage import Lineage, SavedLineage
@@ -110,12 +110,16 @@ class TrainState(Portable):
         """The shapes and dtypes of the parameters' arrays, as the loss sees them."""
         return self.skeleton.flat.as_stacks(self.table.types)
 
-    def with_stacks(self, found: Stacks) -> Self:
-        """The state in which these parameters train by single rows. This one stays valid."""
+    def with_stacks(self, found: Stacks, transfer: Transfer) -> Self:
+        """The state in which these parameters train by single rows.
+
+        A `MOVE` takes their arrays from this state. A template has no values to transfer.
+        """
         skeleton, optimizer = self.skeleton, self.table.policy.optimizer
         if not (new := found - skeleton.stacks):
             return self
-        table, stacks = self.table.with_stacks(new, not self.is_abstract), skeleton.stacks | new
+        table = self.table.with_stacks(new, Transfer.NONE if self.is_abstract else transfer)
+        stacks = skeleton.stacks | new
         skeleton = dataclasses.replace(skeleton, stacks=stacks)
         if table.flattens_stacks:
             state = optimizer and stacked_types(optimizer, table.types, stacks).holding(None)
@@ -201,10 +205,11 @@ class TrainState(Portable):
         saved["settings"] = None if self.settings is None else SavedSettings(self.settings)
         return saved | {name: getattr(self, name) for name in _SAVED_AS_THEY_ARE}
 
-    def expecting(self, is_saved: Callable[[str], bool]) -> Self:
+    def expecting(self, is_saved: Callable[[str], bool], needs_values: bool) -> Self:
         named = by_name(self.types)
         names = [x for x in named if is_saved(f"['stacks'][{x!r}]") and named[x].ndim > 1]
-        return self.with_stacks(Stacks.among(self.types, names))
+        transfer = Transfer.COPY if needs_values else Transfer.NONE
+        return self.with_stacks(Stacks.among(self.types, names), transfer)
 
     def from_portable(self, tree: PyTree) -> Self:
         opt_state = tree["opt_state"].inner_state if self.skeleton.flat_state else tree["opt_state"]
@@ -263,7 +268,11 @@ class TrainState(Portable):
         return saved
 
 
-def knowing_stacks(attempt: Callable[[TrainState], _Result], state: TrainState) -> _Result:
+def knowing_stacks(
+    attempt: Callable[[TrainState], _Result],
+    state: TrainState,
+    with_stacks: Callable[[TrainState, Stacks], TrainState],
+) -> _Result:
     """`attempt(state)`, tried again with each stack that it finds while it traces a step.
 
     `init` has seen no batch. A model without stacks pays nothing for this way of finding them.
@@ -273,4 +282,4 @@ def knowing_stacks(attempt: Callable[[TrainState], _Result], state: TrainState) 
             return attempt(state)
         except NewStacks as found:
             stacks = found.stacks
-        state = state.newest().with_stacks(stacks)
+        state = with_stacks(state.newest(), stacks)

@@ -155,3 +155,12 @@ def test_a_declared_stack_costs_only_its_rows(name):
     report = jaxkv.audit(jax.jit(step, donate_argnums=(0, 1)).lower(params, state, BATCHES[0]))
 
     assert report.ok, report
+
+
+def test_a_store_does_not_blame_stock_optax_for_an_undeclared_stack():
+    params, optimizer = make_params(), jaxkv.rowwise_adagrad(0.1)
+    store = jaxkv.create("local").set_optimizer(optimizer).init("w", params["stack"])
+
+    with pytest.raises(ValueError, match=r"jaxkv\.stacked") as caught:
+        store.push("w", jaxkv.grad(loss_fn)(params, BATCHES[0])["stack"])
+    assert "stock optax" not in str(getattr(caught.value, "__notes__", ()))
