@@ -2,7 +2,6 @@
 
 import argparse
 import importlib
-import runpy
 import sys
 
 from benchmarks.contenders.agreement import DisagreementError
@@ -13,7 +12,7 @@ from benchmarks.workers import WorkerError
 # they need different packages.
 BENCHMARKS = {
     "step": ("step.suite", "a step on a CPU, beside other libraries; the Trainer; raw ids"),
-    "gpu": ("gpu", "a step on a GPU, beside PyTorch"),
+    "gpu": ("gpu.suite", "a step on a GPU, beside PyTorch"),
     "store": ("stores.kvstore", "push and pull in one process, beside MXNet"),
     "hosts": ("stores.hosts", "push and pull between processes, beside MXNet"),
     "catch-up": ("catch_up.speed", "the time and memory of catching up"),
@@ -29,10 +28,6 @@ def main() -> None:
     for name, (_, summary) in BENCHMARKS.items():
         commands.add_parser(name, help=summary, add_help=False)
     chosen, rest = parser.parse_known_args()
-    if chosen.name == "gpu":
-        sys.argv[1:] = rest
-        runpy.run_module("benchmarks.gpu", run_name="__main__")
-        return
 
     benchmark = importlib.import_module(f"benchmarks.{BENCHMARKS[chosen.name][0]}")
     options = Options(prog=f"{parser.prog} {chosen.name}", description=benchmark.__doc__)

@@ -16,6 +16,7 @@ import jax
 import numpy as np
 
 from benchmarks import report
+from benchmarks.options import Options, rounds_of
 from benchmarks.rounds import Rounds, Samples
 
 from .loops import Batches, Fit, Jaxkv, Loop, Torch, Xla
@@ -114,27 +115,27 @@ def profile(model: Model, rules: Sequence[str]) -> None:
     report.print_table("The tables' own kernels", caption, header, rows)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="*", choices=MODELS, default=list(MODELS))
-    parser.add_argument("--drawn", type=int, default=4, help="how many more to draw")
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--rules", nargs="+", choices=FBGEMM_MILLISECONDS, default=["sgd", "adam"])
-    parser.add_argument("--peers", nargs="*", choices=PEERS, default=["torch"])
-    parser.add_argument("--tiny", action="store_true", help="miniatures, which need no GPU")
-    args = parser.parse_args()
+def add_options(options: Options) -> None:
+    options.add_selection("--models", MODELS, "the named models", nargs="*")
+    options.add_count("--drawn", 4, "how many more to draw", least=0)
+    options.add_count("--seed", 0, "of the drawn models", least=0)
+    options.add_selection("--rules", FBGEMM_MILLISECONDS, "the optimizers")
+    text = "the other contenders (torch)"
+    options.add_argument("--peers", nargs="*", choices=PEERS, default=["torch"], help=text)
+    options.add_rounds(5)
+    options.add_tiny()
+
+
+def run(args: argparse.Namespace) -> None:
+    """Prints the three tables."""
     if jax.default_backend() != "gpu" and not args.tiny:
-        parser.error("JAX finds no GPU")
+        raise SystemExit("JAX finds no GPU. Only `--tiny` runs without one.")
 
     def sized(model: Model) -> Model:
         return model.tiny() if args.tiny else model
 
-    rounds = Rounds(2, 0.002) if args.tiny else Rounds(5, 0.1)
+    rounds = rounds_of(args)
     models = {name: MODELS[name] for name in args.models} | drawn_models(args.seed, args.drawn)
     profile(sized(MODELS["sequence"]), args.rules)
     fit_over_bare_loop(sized(MODELS["zipf"]), rounds)
     race({name: sized(model) for name, model in models.items()}, args.rules, args.peers, rounds)
-
-
-if __name__ == "__main__":
-    main()
