@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-import jax
+from jax.typing import ArrayLike
 
 from jaxkv.core import LARGE_TABLE, is_table_like, warn
 from jaxkv.core.tracing import if_computed
@@ -63,7 +63,7 @@ def report_costs(trace: Trace, decisions: Sequence[Decision]) -> set[int]:
     return set(faults)
 
 
-def read_whole(decision: Decision, leaf: Any, is_reported: bool) -> jax.Array:
+def read_whole(decision: Decision, leaf: Any, is_reported: bool) -> ArrayLike:
     """The array of a leaf with a dense gradient. Warns if it is sharded and not yet reported."""
     array, is_remote = as_array(leaf), isinstance(leaf, TableView) and leaf.is_remote
     if not is_remote or not _is_large(decision) or is_reported:

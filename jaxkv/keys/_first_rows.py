@@ -14,7 +14,7 @@ import jax.extend.random
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxkv.core import Shaped, is_float, mix32
 from jaxkv.core.rowwise import BY_POSITION, in_pieces
@@ -97,7 +97,7 @@ def _hashed(key: jax.Array, counts: jax.Array, stream: int) -> jax.Array:
     return mix32(mix32(key[0] + counts * np.uint32(0x9E3779B9)) ^ (key[1] + np.uint32(stream)))
 
 
-def _fold_in(key: jax.Array, data: Any) -> jax.Array:
+def _fold_in(key: jax.Array, data: ArrayLike) -> jax.Array:
     """Two rounds of a Feistel network, so that different keys stay different."""
     low = key[0] ^ mix32(key[1] + mix32(jnp.asarray(data, jnp.uint32) + np.uint32(1)))
     return jnp.stack([low, key[1] ^ mix32(mix32(low) + np.uint32(1))], axis=-1)

@@ -73,7 +73,7 @@ def checked_function(
     params, model_state, others, batch = arguments
     counts: list[int] = []
 
-    def flat(*given: Any) -> list[Any]:
+    def flat(*given: Any) -> list[jax.Array]:
         own = function(*given)
         parts = [[x for x in jax.tree.leaves(part) if isinstance(x, jax.Array)] for part in own]
         counts.extend(map(len, parts))

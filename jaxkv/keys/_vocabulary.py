@@ -347,7 +347,9 @@ _find = jax.jit(Directory.find)
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def _reset(table: Any, makers: Any, keys: jax.Array, rows: jax.Array, is_new: jax.Array) -> Any:
+def _reset(
+    table: LocalTable, makers: Any, keys: jax.Array, rows: jax.Array, is_new: jax.Array
+) -> Any:
     if not rows.size:
         return table
     (fresh,) = jnp.nonzero(is_new.reshape(-1), size=rows.size, fill_value=rows.size)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxkv.core import widen
+from jaxkv.core import AnyArray, widen
 from jaxkv.core.tracing import checked_zeros, is_traced
 from jaxkv.kernels.reference import per_row, scatter_add, segments_of
 
@@ -113,7 +113,7 @@ class _RaggedBags(NamedTuple):
         return self.sum(flags.astype(jnp.int32)) > 0
 
 
-def _ragged(ids: Any, offsets: Any) -> tuple[_RaggedBags, Any]:
+def _ragged(ids: AnyArray, offsets: AnyArray) -> tuple[_RaggedBags, Any]:
     """The bags, and the ids with -1 for those that are in none."""
     if ids.ndim != 1 or offsets.ndim != 1 or not offsets.size:
         raise ValueError(
@@ -141,7 +141,7 @@ def _ragged(ids: Any, offsets: Any) -> tuple[_RaggedBags, Any]:
 
 
 def _summed(
-    bags: Any, rows: jax.Array, listed: jax.Array, weights: Any, combiner: str
+    bags: "_EvenBags | _RaggedBags", rows: jax.Array, listed: jax.Array, weights: Any, combiner: str
 ) -> jax.Array:
     if weights is not None:
         weights = jnp.asarray(weights).astype(rows.dtype)

@@ -71,7 +71,7 @@ def aligned_leaves(structure: Any, tree: PyTree, what: str) -> list[Any]:
         ) from error
 
 
-def refuse_views(weights: Iterable[Any]) -> None:
+def refuse_views(weights: Iterable[object]) -> None:
     """Refuses what `current` returns, where the stored parameters are needed."""
     if any(isinstance(weight, TableView) for weight in weights):
         raise TypeError(

@@ -1,10 +1,12 @@
 """Checks on row ids, and their one internal form: int32, with padding equal to the row count."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from jaxkv.core import PyTree
 from jaxkv.core.tracing import is_traced
@@ -40,7 +42,7 @@ def refuse_wide_host_arrays(tree: PyTree, name: str) -> None:
                 refuse_wide_integers(values, name + jax.tree_util.keystr(path))
 
 
-def as_ids(ids: Any, name: str = "ids") -> jax.Array | np.ndarray:
+def as_ids(ids: ArrayLike | Sequence[Any], name: str = "ids") -> jax.Array | np.ndarray:
     """Returns `ids` as an array of integers that are at least 32 bits wide."""
     if isinstance(ids, jax.Array) or is_traced(ids):
         ids = jnp.asarray(ids)

@@ -247,7 +247,7 @@ class RowSparse:
         return self._of(self._sealed_ids, self._values, self._shape, provenance, self._derivation)
 
     @trusted
-    def _scaled(self, operation: Callable[[Any, Any], Any], scalar: Any) -> RowSparse:
+    def _scaled(self, operation: Callable[[Any, Any], Any], scalar: ArrayLike) -> RowSparse:
         if self._provenance.final and (is_traced(scalar) or np.asarray(scalar) != 1):
             refuse_final(self)
 
@@ -428,7 +428,7 @@ def _checked_shape(shape: Sequence[int]) -> Shape:
     return sizes
 
 
-def _checked_scalar(scalar: Any) -> Any:
+def _checked_scalar(scalar: ArrayLike) -> Any:
     is_numeric = isinstance(scalar, jax.Array | np.ndarray | np.generic | int | float | complex)
     if not is_numeric or jnp.ndim(scalar) != 0:
         raise TypeError(

@@ -10,8 +10,10 @@ from typing import Any
 import jax
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
+from jaxkv.core import AnyArray
 
-def split_of(array: Any) -> tuple[Any, ...]:
+
+def split_of(array: AnyArray) -> tuple[Any, ...]:
     """The `Explicit` mesh axes that each axis of `array` is split over, if any."""
     return tuple(jax.typeof(array).sharding.spec) if isinstance(array, jax.Array) else ()
 

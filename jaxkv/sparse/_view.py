@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 from jax.typing import ArrayLike
 
-from jaxkv.core import Shape
+from jaxkv.core import AnyArray, Shape
 from jaxkv.core.tracing import jaxprs
 from jaxkv.kernels import take_rows
 
@@ -115,12 +115,12 @@ def serve(requests: Sequence[Request]) -> list[jax.Array]:
     return type(own[0].view).rows_of_each(own) if own else []
 
 
-def type_of(leaf: ArrayLike | TableView) -> Any:
+def type_of(leaf: ArrayLike | TableView) -> jax.ShapeDtypeStruct | jax.core.ShapedArray:
     """The shape and dtype of an array or a view."""
     return leaf.type if isinstance(leaf, TableView) else jax.typeof(leaf)
 
 
-def rows_of(leaf: Any, ids: jax.Array) -> jax.Array:
+def rows_of(leaf: AnyArray | TableView, ids: jax.Array) -> jax.Array:
     """Rows of an array or a view."""
     return leaf.rows(ids) if isinstance(leaf, TableView) else take_rows(leaf, ids)
 

@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkv.core import KVStoreError, Shaped, is_float
+from jaxkv.core import AnyArray, KVStoreError, PyTree, Shaped, is_float
 from jaxkv.sparse import RowSparse, as_flat, entries, refuse_masked, refuse_wide_integers
 from jaxkv.tables import Policy
 
-from ._base import Key
+from ._base import Key, Values
 
 
 def is_list(value: object) -> bool:
@@ -57,7 +57,7 @@ def one_per_key(key: Any, argument: Any, name: str) -> list[Any]:
     return list(argument)
 
 
-def as_values(key: Key, value: Any) -> list[Any]:
+def as_values(key: Key, value: Any) -> list[AnyArray | RowSparse]:
     """Returns one value, or one for each device, as a list of arrays and RowSparse."""
     values = [_as_value(key, one) for one in (value if is_list(value) else [value])]
     if not values:
@@ -65,7 +65,7 @@ def as_values(key: Key, value: Any) -> list[Any]:
     return values
 
 
-def initial_values(key: Any, value: Any, known: Collection[Key]) -> dict[Key, Any]:
+def initial_values(key: Any, value: Values, known: Collection[Key]) -> dict[Key, Any]:
     """The checked arguments of `init`: one value for each new key."""
     values: dict[Key, Any] = {}
     for one, given in zip(as_keys(key, known), one_per_key(key, value, "value"), strict=True):
@@ -81,8 +81,8 @@ def initial_values(key: Any, value: Any, known: Collection[Key]) -> dict[Key, An
 
 
 def pushed_values(
-    key: Any, value: Any, stored: Mapping[Key, Any], policy: Policy
-) -> dict[Key, list[Any]]:
+    key: Any, value: Values, stored: Mapping[Key, Any], policy: Policy
+) -> dict[Key, list[AnyArray | RowSparse]]:
     """The checked arguments of `push`: int keys in ascending order, strings in that of `init`."""
     values: dict[Key, list[Any]] = {}
     keys = known_keys(key, stored)
@@ -103,7 +103,7 @@ def pushed_values(
     return {one: values[one] for one in order if one in values}
 
 
-def pull_requests(key: Any, out: Any, known: Collection[Key]) -> list[tuple[Key, Any]]:
+def pull_requests(key: Any, out: PyTree, known: Collection[Key]) -> list[tuple[Key, PyTree]]:
     """The checked arguments of `pull`: each key with its templates."""
     keys = known_keys(key, known)
     outs = [None] * len(keys) if out is None else one_per_key(key, out, "out")
@@ -162,7 +162,7 @@ def _as_key(key: object) -> Key:
     raise KVStoreError(f"A key must be a Python int or str, but got {key!r}.")
 
 
-def _as_value(key: Key, value: Any) -> Any:
+def _as_value(key: Key, value: Any) -> AnyArray | RowSparse:
     if isinstance(value, RowSparse):
         if value.values.ndim != len(value.shape):
             try:

@@ -10,6 +10,7 @@ import jax
 from jaxkv.core import PyTree, Shaped, is_float
 from jaxkv.distributed import ProcessGroup
 from jaxkv.distributed.reducers import LocalReducer, Reducer, receive
+from jaxkv.sparse import RowSparse
 from jaxkv.store.servers import AsyncGroup
 from jaxkv.tables import LocalTable, Policy, Table
 
@@ -90,7 +91,9 @@ class StoreBackend(abc.ABC):
         """The keys' values, as arrays that stay valid after later pushes."""
 
     @abc.abstractmethod
-    def read_rows(self, key: Key, record: KeyRecord, id_arrays: Any, templates: Any) -> list[Any]:
+    def read_rows(
+        self, key: Key, record: KeyRecord, id_arrays: Any, templates: Any
+    ) -> list[RowSparse]:
         """A `RowSparse` for each array of distinct ids, which are in order and then padded."""
 
     @abc.abstractmethod
@@ -101,11 +104,11 @@ class StoreBackend(abc.ABC):
     def barrier(self, records: Records) -> None: ...
 
 
-def residuals_of(records: Records) -> dict[Key, Any]:
+def residuals_of(records: Records) -> dict[Key, jax.Array | None]:
     return {key: record.residual for key, record in records.items()}
 
 
-def with_residuals(records: Records, residuals: Mapping[Key, Any]) -> Records:
+def with_residuals(records: Records, residuals: Mapping[Key, jax.Array | None]) -> Records:
     return {key: record._replace(residual=residuals[key]) for key, record in records.items()}
 
 

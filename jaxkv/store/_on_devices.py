@@ -78,7 +78,9 @@ class OnDevices(StoreBackend):
         # A donating push will overwrite the stored array, so the caller gets a copy.
         return {key: _copy(x) for key, x in values.items()} if self.settings.donate else values
 
-    def read_rows(self, key: Key, record: KeyRecord, id_arrays: Any, templates: Any) -> list[Any]:
+    def read_rows(
+        self, key: Key, record: KeyRecord, id_arrays: Any, templates: Any
+    ) -> list[RowSparse]:
         """Reads for all the outputs in one call, and then sends off those that belong elsewhere."""
         stored, state, _ = _usable({key: record})[key]
         places = [place_of(template) for template in templates]

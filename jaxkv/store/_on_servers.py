@@ -90,7 +90,9 @@ class OnServers(StoreBackend):
         values = jax.tree.map(jnp.array, _call(fetch, types, is_compiled=is_tracing()))
         return dict(zip(records, values, strict=True))
 
-    def read_rows(self, key: Key, record: KeyRecord, id_arrays: Any, templates: Any) -> list[Any]:
+    def read_rows(
+        self, key: Key, record: KeyRecord, id_arrays: Any, templates: Any
+    ) -> list[RowSparse]:
         table, shape, dtype = self.table(key, record), record.value.shape, record.value.dtype
 
         def fetch(padded: Any) -> np.ndarray:

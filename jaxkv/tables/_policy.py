@@ -57,7 +57,7 @@ class Policy:
             )
         return Policy(optimizer, None, self.compression)
 
-    def with_updater(self, updater: Any) -> "Policy":
+    def with_updater(self, updater: Updater) -> "Policy":
         if not callable(updater) or updater.__hash__ is None:
             raise KVStoreError(
                 "An updater must be a hashable function `(key, merged, stored) -> new_stored`, "

@@ -69,7 +69,7 @@ class PulledRows:
             raise self._failure
         return result
 
-    def _add(self, name: str, ids: np.ndarray, rows: np.ndarray) -> None:
+    def _add(self, name: str, ids: Any, rows: np.ndarray) -> None:
         if ids is WHOLE:
             self._wholes[name] = rows
             return
@@ -120,7 +120,7 @@ def _distinct(parts: list[np.ndarray]) -> np.ndarray:
     return ids[np.append(True, ids[1:] != ids[:-1])] if len(ids) else ids
 
 
-def wanted_by(program: Callable[[Callable[..., Any]], Callable[..., Any]], types: PyTree) -> Wanted:
+def wanted_by(program: Callable[["PulledTable"], object], types: PyTree) -> Wanted:
     """What a program reads, as far as that does not depend on the weights."""
     heard = collections.defaultdict(list)
     table, _ = _run(program, lambda name, ids: heard[name].append(ids.copy()), types, None, {})

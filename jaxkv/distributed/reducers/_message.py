@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from jaxkv.core import sum_dtype
 from jaxkv.sparse import RowSparse, concatenate, is_row_sparse
@@ -104,6 +105,6 @@ def as_gradient(gradient: Any) -> Any:
     return gradient.total() if isinstance(gradient, Message) else gradient
 
 
-def divided(value: Any, divisor: Any) -> Any:
+def divided(value: Any, divisor: ArrayLike | None) -> Any:
     """Divides in float32 or wider, where small gradients cannot underflow. None is no divisor."""
     return value if divisor is None else value.astype(sum_dtype(value.dtype)) / divisor

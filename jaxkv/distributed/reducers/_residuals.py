@@ -23,7 +23,11 @@ class SavedResidual(HostLeaf):
     row_axis = 1
 
     def __init__(
-        self, value: Any, like: Any, group: SyncGroup | None = None, is_mean: bool = False
+        self,
+        value: jax.Array | None,
+        like: Any,
+        group: SyncGroup | None = None,
+        is_mean: bool = False,
     ) -> None:
         self._value = np.zeros(0, np.float32) if value is None else value
         self.shape, self.dtype, self._like = like.shape, like.dtype, like

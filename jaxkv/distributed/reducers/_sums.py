@@ -3,7 +3,6 @@
 import functools
 import operator
 from collections.abc import Hashable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -43,7 +42,7 @@ def allreduce(tree: PyTree, axis_name: Hashable, mean: bool = False) -> PyTree:
         [3.0, 3.0]
     """
 
-    def reduce(leaf: Any) -> Any:
+    def reduce(leaf: Value) -> Value:
         if getattr(leaf, "dtype", None) == jax.dtypes.float0:  # An integer's gradient.
             return leaf
         leaf = leaf if is_row_sparse(leaf) else jnp.asarray(leaf)

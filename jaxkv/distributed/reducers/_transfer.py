@@ -13,7 +13,7 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding, make_single_device_sharding
 
 from jaxkv.core.tracing import is_traced
-from jaxkv.sparse import RowSparse, is_row_sparse
+from jaxkv.sparse import Gradient, RowSparse, is_row_sparse
 
 from ._host_rows import HostRows
 
@@ -42,7 +42,7 @@ def send(value: Any, place: Sharding) -> Any:
     return HostRows.of(value) if isinstance(value, RowSparse) else np.asarray(value)
 
 
-def receive(sent: Any) -> Any:
+def receive(sent: Any) -> Gradient:
     """The value that `send` was given."""
     return sent.as_row_sparse() if isinstance(sent, HostRows) else sent
 

@@ -120,7 +120,7 @@ class _GrownStream(ArrayStream):
         return values
 
 
-def checked(grow: Any) -> Grow:
+def checked(grow: Grow) -> Grow:
     """`grow` as "append", "repeat", True, False or a dict of these."""
     if isinstance(grow, Mapping):
         return {key: _checked(how) for key, how in grow.items()}

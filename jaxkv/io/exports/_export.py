@@ -174,7 +174,7 @@ class _Contents:
         structure = _structure.described(tree, is_array)
         return {"structure": structure, "arrays": arrays, "numbers": numbers}
 
-    def add_vocabulary(self, columns: Any, vocabulary: Vocabulary) -> dict[str, Any]:
+    def add_vocabulary(self, columns: tuple[str, ...], vocabulary: Vocabulary) -> dict[str, Any]:
         size = int(to_host(vocabulary.size))
         types = {"keys": np.uint64, "rows": np.int32}
         names = [

@@ -227,7 +227,7 @@ class _ExportedArray:
         ]
         return _quantize.decoded(self.kind, parts, self.type)
 
-    def whole(self) -> Any:
+    def whole(self) -> np.ndarray:
         array: Any = np.empty(self.type.shape or (1,), self.type.dtype)
         for start, stop in chunk_bounds(array):
             array[start:stop] = self.rows(slice(start, stop))

@@ -13,7 +13,6 @@ and steps the row, so there are no locks, and the number of threads changes no r
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 

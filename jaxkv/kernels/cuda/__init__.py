@@ -13,7 +13,6 @@ every run gives the same bits. Shapes are passed at the launch, so a new one bui
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 

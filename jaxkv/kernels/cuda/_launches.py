@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxkv.core import AnyArray
 from jaxkv.kernels.core import Declined, Signature, attempt, call, digest, grouped, xla_library
 
 from ._targets import NATIVE, Target, builds
@@ -190,7 +191,7 @@ def within_limits(
     return parts
 
 
-def joined(arrays: Sequence[jax.Array], dtype: str) -> Any:
+def joined(arrays: Sequence[AnyArray], dtype: str) -> Any:
     """Concatenates arrays into one vector, in groups small enough for XLA to fuse each."""
     if len(arrays) > _MOST_JOINED:
         starts = range(0, len(arrays), _MOST_JOINED)

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxkv.core import AnyArray
 from jaxkv.kernels.core import (
     FLOATS,
     IDS,
@@ -161,7 +162,7 @@ def _sum_tiles(
     jobs: Sequence[_Job],
     levels: Sequence[list[int]],
     numbers: Sequence[list[int]],
-    first: Sequence[jax.Array],
+    first: Sequence[AnyArray],
 ) -> jax.Array:
     """Sums each table's tiles, with one launch for each level.
 

@@ -9,12 +9,13 @@ A series fits one knee. When a changed setting moves the knee, the spans of the 
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxkv.core import PyTree
 from jaxkv.core.tracing import is_traced
 from jaxkv.sparse import take_rows
 
@@ -123,7 +124,9 @@ def record(
     def start(age: jax.Array | int) -> jax.Array:
         return (newest - age) % NUM_BLOCKS * BLOCK_STEPS
 
-    def read(ring: Any, age: jax.Array | int) -> Any:
+    def read(
+        ring: tuple[Span, jax.Array | None], age: jax.Array | int
+    ) -> tuple[Span, jax.Array | None]:
         return jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, start(age), BLOCK_STEPS), ring)
 
     def extended(
@@ -141,7 +144,7 @@ def record(
         return select(cuts > 0, spans, longer), cuts
 
     # Each turn reads for the next: XLA would copy what one turn both read and then wrote.
-    def extend(age: jax.Array | int, carry: tuple[Any, Any]) -> tuple[Any, Any]:
+    def extend(age: jax.Array | int, carry: tuple[PyTree, PyTree]) -> tuple[PyTree, PyTree]:
         ring, block = carry
         ring = jax.tree.map(
             lambda x, new: lax.dynamic_update_slice_in_dim(x, new.astype(x.dtype), start(age), 0),

@@ -20,6 +20,7 @@ from jaxkv.optim.step import (
     write_rows,
 )
 from jaxkv.sparse import (
+    Gradient,
     RowSparse,
     entries,
     entry_counts,
@@ -58,7 +59,7 @@ class Lag(NamedTuple):
         return Missed(*spans_of(history, lags))
 
 
-def no_lag(weight: Any) -> Lag:
+def no_lag(weight: jax.Array) -> Lag:
     """The lag of a new leaf."""
     return Lag(jnp.zeros(jnp.shape(weight)[:1], jnp.uint32), jnp.uint32(0))
 
@@ -103,7 +104,7 @@ def settle_leaf(leaf: Block, lag: Lag, history: History) -> Block:
 
 def step_lagging(
     context: Context, grad: Any, leaf: Block, lag: Lag, history: History
-) -> tuple[Any, Block, Lag, jax.Array]:
+) -> tuple[Gradient, Block, Lag, jax.Array]:
     """Steps a leaf. `history` does not have this step yet.
 
     Returns:
@@ -131,7 +132,9 @@ def _step_rows(
     if isinstance(grad, PendingRows):
         grad, swept = grad.including(swept), swept[:0]
 
-    def step(grad: RowSparse, carry: tuple[Any, ...]) -> tuple[RowSparse, tuple[Any, ...]]:
+    def step(
+        grad: RowSparse, carry: tuple[Block, jax.Array, jax.Array]
+    ) -> tuple[RowSparse, tuple[Block, jax.Array, jax.Array]]:
         state, last_step, zero = carry
         block = state._replace(weight=leaf.weight)
         ids, values = entries(grad)

@@ -1,7 +1,7 @@
 """Gradient descent, with momentum, layer-wise rates, delay compensation or noise."""
 
 from collections.abc import Callable
-from typing import Any, Unpack
+from typing import Unpack
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,9 @@ from jaxkv.optim.settings import AllOptions, Mask, Number, NumberOrSchedule, Opt
 from jaxkv.optim.step import Change, Rule, Step, ZeroGradient, filled, normal, safe_divide
 
 
-def momentum_slots(momentum: Number, dtype: DTypeLike | None = None) -> dict[str, Any]:
+def momentum_slots(
+    momentum: Number, dtype: DTypeLike | None = None
+) -> dict[str, Callable[[jax.Array], jax.Array]]:
     """The slot of `with_momentum`, if it needs one."""
     return {} if is_off(momentum) else {"trace": filled(dtype=dtype)}
 

@@ -20,7 +20,7 @@ from ._shared_step import Block, BlockGradient, shared_step
 from ._undeclared_stacks import Job, flattened, restacked
 
 
-def step_leaves(jobs: Sequence[Job]) -> list[tuple[Any, Block]]:
+def step_leaves(jobs: Sequence[Job]) -> list[tuple[Gradient | None, Block]]:
     """Each leaf's update, and the leaf with its new state. Like tables are stepped together."""
     given, jobs = jobs, [flattened(*job) for job in jobs]
     lazy = {
@@ -65,7 +65,7 @@ def _row_step(context: Context, grad: RowSparse, leaf: Block, state: Block) -> s
     return sparse.RowStep(grad, leaf.weight, state, step)
 
 
-def _step_alone(context: Context, grad: Any, leaf: Block) -> tuple[Any, Block]:
+def _step_alone(context: Context, grad: Any, leaf: Block) -> tuple[Gradient | None, Block]:
     """Steps a whole leaf, or accumulated rows in rounds."""
     if grad is None:
         return None, leaf

@@ -1,12 +1,12 @@
 """The gradients that `accumulate` has gathered."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from jaxkv import sparse
-from jaxkv.core import PyTree, ordering, sum_dtype
+from jaxkv.core import AnyArray, PyTree, ordering, sum_dtype
 from jaxkv.core.tracing import jaxprs
 from jaxkv.sparse import RowSparse, put_rows, take_rows
 
@@ -33,7 +33,7 @@ class Pending(NamedTuple):
     num_touched: jax.Array
 
 
-def nothing_pending(weight: Any) -> Pending:
+def nothing_pending(weight: AnyArray) -> Pending:
     """The state of a new leaf."""
     sums = jnp.zeros_like(weight, sum_dtype(jnp.result_type(weight)))
     rows = sums.shape[:1]

@@ -213,13 +213,17 @@ def in_rounds(
     run_step, constants = jaxprs.without_constants(flat_step, start, *leaves)
 
     @jax.custom_jvp
-    def loop(count: jax.Array, constants: Any, leaves: list[jax.Array]) -> list[jax.Array]:
+    def loop(
+        count: jax.Array, constants: list[jax.Array], leaves: list[jax.Array]
+    ) -> list[jax.Array]:
         def one_round(number: jax.Array, leaves: list[jax.Array]) -> list[jax.Array]:
             return run_step(*constants, number * size, *leaves)
 
         return lax.fori_loop(count * 0, (count + size - 1) // size, one_round, leaves)
 
-    def static_loop(count: jax.Array, constants: Any, leaves: list[jax.Array]) -> list[jax.Array]:
+    def static_loop(
+        count: jax.Array, constants: list[jax.Array], leaves: list[jax.Array]
+    ) -> list[jax.Array]:
         """Reverse mode cannot differentiate a loop whose length is not static."""
 
         def one_round(leaves: list[jax.Array], start: jax.Array) -> tuple[list[jax.Array], None]:

@@ -79,14 +79,14 @@ def shared_step(
     return update, Block(block.weight, master, slots)
 
 
-def rounds_weight(options: Options, weight: Any) -> bool:
+def rounds_weight(options: Options, weight: jax.Array | None) -> bool:
     """Whether the optimizer rounds a weight itself, and does not leave that to `apply_updates`."""
     is_narrow = weight is not None and _precision.is_narrow(weight.dtype)
     return is_narrow and (bool(options.multi_precision) or options.bounds_weights)
 
 
 def _clip_and_decay(
-    grad: jax.Array, weight: Any, context: Context, rows: BlockGradient
+    grad: jax.Array, weight: jax.Array | None, context: Context, rows: BlockGradient
 ) -> jax.Array:
     def decayed(grad: jax.Array, place: str) -> jax.Array:
         if context.rule.decay != place or is_off(context.decay):

@@ -139,7 +139,7 @@ def _check_size(name: str, value: object) -> None:
     check_count(name, value, least=1)
 
 
-def _gathered(name: str, pending: Any, grad: Any) -> Any:
+def _gathered(name: str, pending: Pending, grad: Any) -> Pending:
     sparse.refuse_final(grad)
     if sparse.is_stacked(grad):
         sparse.refuse_undeclared(grad, "`accumulate`")
@@ -184,7 +184,7 @@ def _without_gaps(
     )
 
 
-def _emptied(pending: Pending, mean: Any, update: Any) -> tuple[Any, Pending]:
+def _emptied(pending: Pending, mean: Any, update: Any) -> tuple[Gradient | None, Pending]:
     """Ends a leaf's step. Returns its update, which may share arrays with the emptied state."""
     none = jnp.zeros_like(pending.num_touched)
     if not is_row_sparse(mean):

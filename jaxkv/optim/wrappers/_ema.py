@@ -21,7 +21,7 @@ from jaxkv.optim.catch_up import lags
 from jaxkv.optim.core import factory
 from jaxkv.optim.settings import check_transformation
 from jaxkv.optim.step import declared_stacks, round_to_nearest, rounds
-from jaxkv.sparse import RowSparse, is_row_sparse, per_row
+from jaxkv.sparse import Gradient, RowSparse, is_row_sparse, per_row
 
 
 class Gap(NamedTuple):
@@ -188,14 +188,14 @@ def _mismatch(path: KeyPath, gap: Gap) -> ValueError:
     )
 
 
-def _no_gap(weight: Any) -> Gap:
+def _no_gap(weight: jax.Array) -> Gap:
     values = jnp.zeros_like(weight, sum_dtype(jnp.result_type(weight)))
     return Gap(values, jnp.zeros(values.shape[: max(values.ndim - 1, 1)], jnp.uint32))
 
 
 def _followed(
-    update: Any, weight: Any, gap: Gap, count: jax.Array, decay: jax.Array | float
-) -> tuple[Any, Gap]:
+    update: Any, weight: jax.Array, gap: Gap, count: jax.Array, decay: jax.Array | float
+) -> tuple[Gradient, Gap]:
     """A leaf's update, with repeats summed, and its gap once that is applied."""
     weight = jnp.asarray(weight)
 
@@ -206,7 +206,9 @@ def _followed(
         return Gap(values.astype(gap.values.dtype), jnp.broadcast_to(count, gap.steps.shape))
 
     def step(rows: RowSparse, gap: Gap) -> sparse.RowStep:
-        def follow(ids: jax.Array, sums: jax.Array, old: jax.Array, gap: Gap) -> tuple[Any, Gap]:
+        def follow(
+            ids: jax.Array, sums: jax.Array, old: jax.Array, gap: Gap
+        ) -> tuple[jax.Array, Gap]:
             return ordering.replacing(old, sums, ids < rows.shape[0]), moved(sums, old, gap)
 
         return sparse.RowStep(rows, weight, gap, follow)

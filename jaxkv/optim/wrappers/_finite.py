@@ -109,7 +109,7 @@ def apply_if_finite(
 
     @trusted
     def update(
-        grads: PyTree, state: Any, params: PyTree = None, **extra: Any
+        grads: PyTree, state: optax.ApplyIfFiniteState, params: PyTree = None, **extra: Any
     ) -> tuple[PyTree, PyTree]:
         inner_update = functools.partial(inner.update, **extra)
         for grad in jax.tree.leaves(grads, lambda node: isinstance(node, FinalArray)):

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from jaxkv import core, sparse
-from jaxkv.core import PyTree
+from jaxkv.core import AnyArray, PyTree
 from jaxkv.core.tracing import trusted
 from jaxkv.optim.analysis import (
     as_final,
@@ -23,7 +23,7 @@ from jaxkv.optim.core import OptimizerState, factory
 from jaxkv.optim.settings import check_transformation
 from jaxkv.optim.state import StateSpec
 from jaxkv.optim.step import rounds
-from jaxkv.sparse import is_row_sparse
+from jaxkv.sparse import Gradient, is_row_sparse
 
 _DELAYING_STATES = (optax.MultiStepsState, optax.ApplyEvery)
 
@@ -201,11 +201,11 @@ def _step(
     return updates, state_structure.unflatten(written)
 
 
-def _wide(array: Any) -> jax.Array:
+def _wide(array: AnyArray) -> jax.Array:
     return core.widen(jnp.asarray(array))
 
 
-def _types_of(leaves: list[Any]) -> _Types:
+def _types_of(leaves: list[Gradient]) -> _Types:
     return tuple(jax.ShapeDtypeStruct(x.shape, core.sum_dtype(x.dtype)) for x in leaves)
 
 

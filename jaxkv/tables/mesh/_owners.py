@@ -87,7 +87,7 @@ def room_needed(params: PyTree, grads: Mapping[str, Any], mesh: Mesh) -> jax.Arr
     if not _exchange.may_overflow(counts, layouts):
         return None
 
-    def count(ids: Any) -> jax.Array:
+    def count(ids: dict[str, list[jax.Array]]) -> jax.Array:
         return _exchange.room_needed({name: flattened(own) for name, own in ids.items()}, layouts)
 
     return on_each_device(count, mesh, split(mesh).spec, replicated(mesh).spec)(ids)

@@ -93,7 +93,7 @@ class Host:
         return jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=replicated(host_mesh()))
 
 
-def kept_alike(old: Any, like: jax.ShapeDtypeStruct) -> Any:
+def kept_alike(old: Any, like: jax.ShapeDtypeStruct) -> FileArray | jax.ShapeDtypeStruct:
     """An abstract array of another type, in the place of `old`."""
     if isinstance(old, FileArray):
         return FileArray(old.folder, like)
@@ -117,7 +117,7 @@ def arrays_by_row(types: PyTree, policy: Policy, names: Collection[str]) -> dict
     return found
 
 
-def filled(like: Shaped, array: Any) -> Any:
+def filled(like: Shaped, array: Any) -> FileArray | jax.Array:
     """A copy of an array in the place of `like`."""
     if not like.shape:
         return placed_like(np.asarray(array, like.dtype), like)
@@ -125,7 +125,7 @@ def filled(like: Shaped, array: Any) -> Any:
     return _holding(like, RowStream(like, lambda own: rows[own.start : own.stop]))
 
 
-def _holding(like: Shaped, source: ArrayStream) -> Any:
+def _holding(like: Shaped, source: ArrayStream) -> FileArray | jax.Array:
     return (like if isinstance(like, FileArray) else DeviceStream(like)).filled(source)
 
 

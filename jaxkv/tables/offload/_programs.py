@@ -62,7 +62,7 @@ class PrunedProgram:
         return dict(zip(self.writes, results, strict=True))
 
 
-def traced(function: Callable[..., Any], inputs: Any) -> tuple[ClosedProgram, PyTree]:
+def traced(function: Callable[..., Any], inputs: PyTree) -> tuple[ClosedProgram, PyTree]:
     """The program of `function(*inputs)` on flat arrays, and the types of its result."""
     types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), inputs)
     trace = functools.partial(jax.make_jaxpr(function, return_shape=True), *types)
