@@ -74,7 +74,7 @@ class StackedRows(RowSparse):
         return cls(kind.tree_unflatten(own, children), shape)
 
     @classmethod
-    def _of(cls, sealed_ids: jax.Array, values: jax.Array, shape: Shape, *rest: Any) -> Self:  # type: ignore[override]
+    def _of(cls, sealed_ids: jax.Array, values: jax.Array, shape: Shape, *rest: Any) -> Self:
         return cls(RowSparse._of(sealed_ids, values, flat_shape(shape), *rest), shape)
 
     def _with_provenance(self, provenance: Provenance) -> RowSparse:
@@ -144,7 +144,7 @@ def concatenate(parts: Sequence[RowSparse]) -> RowSparse:
 
 def coalesced(rows: RowSparse) -> RowSparse:
     """The distinct rows in order, with their sums in float32 or wider."""
-    return in_shape(distinct_rows(as_flat(rows)), rows.shape)  # type: ignore[no-any-return]
+    return in_shape(distinct_rows(as_flat(rows)), rows.shape)
 
 
 class UndeclaredStackError(ValueError):

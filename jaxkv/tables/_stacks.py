@@ -79,7 +79,10 @@ def streamed_as_stacks(params: PyTree, stacks: Stacks) -> PyTree:
 
 
 def _filled(new: Any, old: Any, shape: Shape, transfer: Transfer) -> Any:
-    """Rows that change their devices or their packing go through the host, a few at a time."""
+    """An array laid out as `new`, with the values of `old`.
+
+    Rows that change their devices or their packing go through the host, a few at a time.
+    """
     if goes_by_field(old.shape, shape):
         source: ArrayStream = HostStream(for_each_row(_stream(old).to_host(), shape[1]))
     elif isinstance(old, jax.Array) and isinstance(new, jax.ShapeDtypeStruct):

@@ -113,7 +113,7 @@ class Table(abc.ABC):
     @abc.abstractmethod
     def run(
         self, program: StepProgram, batch: PyTree, step: ArrayLike, listen: Listen | None = None
-    ) -> Any:
+    ) -> tuple[Self, PyTree]:
         """Calls a compiled `program`, and returns the next table and the program's other result.
 
         The program's table is a pytree with `views` and `push`. `listen` can tell
@@ -216,7 +216,7 @@ class DeviceTable(Table):
 
     def run(
         self, program: StepProgram, batch: PyTree, step: ArrayLike, listen: Listen | None = None
-    ) -> Any:
+    ) -> tuple[Self, PyTree]:
         return program(self)
 
 
@@ -236,7 +236,12 @@ class LocalTable(DeviceTable):
     def views(self) -> PyTree:
         return current(self.params, self.opt_state)
 
-    def push(self, grads: Gradients, finite: bool | jax.Array = True, row_ids: Any = None) -> Self:
+    def push(
+        self,
+        grads: Gradients,
+        finite: bool | jax.Array = True,
+        row_ids: Mapping[str, Callable[[jax.Array], jax.Array]] | None = None,
+    ) -> Self:
         """`row_ids` is as for `Policy.apply`."""
         tree = map_with_name(lambda name, _: as_gradient(grads.get(name)), self.params)
         return self.with_arrays(*self.policy.apply(*self.arrays(), tree, finite, row_ids))

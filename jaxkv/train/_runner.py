@@ -61,13 +61,13 @@ class StepRunner:
             )
         return self._planner.bound(state)
 
-    def reader(self, state: TrainState) -> Callable[[Any], Any]:
+    def reader(self, state: TrainState) -> Callable[[PyTree], PyTree]:
         """The function with which `fit` makes a batch ready for `on_batch`."""
         mesh, state = self._workers.mesh, self.checked(state)
         if state.table.in_program:
             return state.with_keys
 
-        def placed(batch: Any) -> Any:
+        def placed(batch: PyTree) -> PyTree:
             # A table that fetches rows ahead recognises their batch as the same object. So the
             # batch is copied to the device now, and `on_batch` then leaves it as it is.
             given, own = state.with_keys(batch), state.vocabularies
@@ -80,7 +80,7 @@ class StepRunner:
 
         return placed
 
-    def on_batch(self, state: TrainState, given: PyTree) -> tuple[TrainState, dict[str, Any]]:
+    def on_batch(self, state: TrainState, given: PyTree) -> tuple[TrainState, dict[str, PyTree]]:
         """Steps a checked state on a batch that has been read."""
         batch = self._workers.place(given, "step {next}", state.step)
         with explaining_gaps(given):
@@ -109,7 +109,7 @@ class StepRunner:
         old: TrainState,
         given: PyTree,
         blanks: Blanks,
-    ) -> tuple[TrainState, dict[str, Any]]:
+    ) -> tuple[TrainState, dict[str, PyTree]]:
         state = self._planner.planned(self._adopter.adopted(old), self._step.gradient_types, given)
         if blanks:  # As late as can be, since this uses up the given state.
             table = state.table.changed(blanked, blanks, self._workers.run)

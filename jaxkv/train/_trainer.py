@@ -391,7 +391,7 @@ class Trainer:
         return state
 
     def _declared(self, state: TrainState) -> TrainState:
-        """A first state with the stacks that `jaxkv.stacked` names, if the optimizer is of that."""
+        """Gives a first state the stacks that the optimizer declares with `jaxkv.stacked`."""
         return state.with_stacks(self._declared_stacks(state.types), Transfer.MOVE)
 
     def _small(self, key: jax.Array | None, model_state: PyTree) -> dict[str, PyTree]:

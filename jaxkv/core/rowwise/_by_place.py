@@ -164,7 +164,10 @@ def _is_gate(node: ArrayNode, places: Places) -> bool:
 
 
 def _gated(of: ReadPlaces, node: ArrayNode, places: Places) -> jax.Array:
-    """An example that does not take a branch must not list the rows that the branch reads."""
+    """The rows of a node for which `_is_gate` holds.
+
+    An example that does not take a branch must not list the rows that the branch reads.
+    """
     flags, closed, opened = node.operands
     taken = places.listed(of(flags, places)).reshape(len(places), -1)[:, 0].astype(bool)
     return places.where(taken, of(opened, places.only(taken)), of(closed, places))

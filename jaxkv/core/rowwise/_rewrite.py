@@ -161,7 +161,10 @@ def _claims_in(bodies: Sequence[_Body]) -> set[Claim]:
 
 
 def _add_wholes(body: _Body, claims: set[Claim], wholes: set[ArrayNode]) -> None:
-    """Adds to `wholes` the arrays that they are made from, except what a moved lookup reads."""
+    """Extends `wholes`, the arrays that must be made whole, with all that they depend on.
+
+    A table that is read only by a moved lookup is not added.
+    """
     for step in reversed(body.steps):
         if wholes.isdisjoint(step.results) and not step.path[-1].effects:
             continue

@@ -161,7 +161,10 @@ def _restore(
 
 
 def _unsaved_settings(saved: Collection[str], leaves: Mapping[str, SavedLeaf]) -> dict[str, Any]:
-    """A trainer saves no number among the parameters, such as Equinox's rate of dropout."""
+    """The template's Python numbers among the parameters, such as Equinox's rate of dropout.
+
+    A trainer does not save those, so they are restored from the template.
+    """
     unsaved = (name for name in leaves if name not in saved and name.startswith("['params']"))
     return {name: leaves[name].value for name in unsaved if is_number(leaves[name])}  # type: ignore[attr-defined]
 

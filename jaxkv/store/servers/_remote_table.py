@@ -105,7 +105,7 @@ class RemoteTable(ExternalTable):
         return self._restore_token
 
     def reset(self, name: str, ids: AnyArray, rows: AnyArray) -> Self:
-        """Any one worker may call this."""
+        """Gives rows new weights and a fresh state. One worker may call this by itself."""
         ids, rows, index = np.asarray(ids), np.asarray(rows), list(self.leaf_types).index(name)
         partitioner = self.group.partitioner
         layout = partitioner.layout(self.leaf_types[name])
@@ -117,7 +117,7 @@ class RemoteTable(ExternalTable):
         return self
 
     def arrays(self) -> tuple[PyTree, PyTree]:
-        """These serve one save or one restore."""
+        """Streams of the weights and the optimizer's state, valid for one save or one restore."""
         take_once = functools.cache(self._take_snapshot)
         stacked = self._stacked_types()
         state_types = stacked.by_fields() if stacked else self.spec.state_types
@@ -145,7 +145,7 @@ class RemoteTable(ExternalTable):
         return self._commit("set_params", len(self.leaf_types), weights)
 
     def with_opt_state(self, change: Callable[[PyTree], PyTree]) -> Self:
-        """Any one worker may call this."""
+        """Changes the optimizer's state on the servers. One worker may call this by itself."""
         if self.policy.optimizer is not None:
             self.call("a change of the optimizer's settings", "change_opt_state", change)
         return self
@@ -155,7 +155,7 @@ class RemoteTable(ExternalTable):
         return self.group.start("a count of steps", "shard", [(self.number, "unapplied")])()[0]
 
     def _stacked_types(self) -> StackedState | None:
-        """Those of the state, if any worker has told the servers of stacks, or is telling them."""
+        """The types of the state if any worker has told the servers of stacks, or else None."""
         names = set().union(*self.call("a save or a restore", "with_stacks", []))
         if not (stacks := Stacks.among(self.types, names)):
             return None

@@ -188,7 +188,12 @@ class MeshTable(DeviceTable):
         return self.with_arrays(params, opt_state)
 
     def _run_compiled(
-        self, function: Change, wrapper: Any, argument: PyTree, run: Run, **options: Any
+        self,
+        function: Change,
+        wrapper: Callable[..., Any],
+        argument: PyTree,
+        run: Run,
+        **options: Any,
     ) -> Any:
         leaves, structure = flatten((self, argument))
         kind, types = (function, wrapper.__name__, structure), tuple(map(jax.typeof, leaves))
@@ -200,7 +205,11 @@ class MeshTable(DeviceTable):
         return layout.places_or_padding(pad_out_of_range(ids, layout.num_rows)) if layout else ids
 
     def _stepped(
-        self, arrays: PyTree, grads: Mapping[str, Any], finite: jax.Array | bool, row_ids: Any
+        self,
+        arrays: PyTree,
+        grads: Mapping[str, Any],
+        finite: jax.Array | bool,
+        row_ids: Mapping[str, Callable[[jax.Array], jax.Array]] | None,
     ) -> PyTree:
         return call_on_stored(
             lambda x: self._local(x).push(grads, finite, row_ids).arrays(), arrays

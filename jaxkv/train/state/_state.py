@@ -245,7 +245,7 @@ class TrainState(Portable):
         return self.reducer_state if isinstance(self.reducer_state, KVStoreBase) else None
 
     def _marks(self, root: str, tree: PyTree, keyed: frozenset[str] | None) -> dict[str, TableMark]:
-        """For each array of a tree, whose table it is. A template cannot know that."""
+        """For each array of a tree, a mark that says which vocabulary's table it is, if any."""
         if not self.vocabularies:
             return {}
         pairs = zip(self.vocabularies.names, self.vocabularies.records, strict=True)
@@ -258,7 +258,10 @@ class TrainState(Portable):
         return marks
 
     def _saved_residuals(self) -> dict[str, SavedResidual]:
-        """One for every parameter, since a template has none until it has been planned."""
+        """Compression's residuals as they are saved.
+
+        Every parameter gets an entry, since a template does not yet know which have a residual.
+        """
         if not isinstance(residuals := self.reducer_state, dict):
             return {}
         mesh, saved = self.step.sharding.mesh, {}  # type: ignore[attr-defined]
