@@ -17,7 +17,8 @@ def proven_row_axes(nodes: Iterable[ArrayNode], behind: Behind) -> dict[ArrayNod
     of its first axes are picked alike. So is a matrix whose first axis is taken whole, since that
     is also how a dense layer's columns are picked.
     """
-    by_data, by_constants = collections.defaultdict(set), collections.defaultdict(set)
+    by_data: dict[ArrayNode, set[int]] = collections.defaultdict(set)
+    by_constants: dict[ArrayNode, set[int]] = collections.defaultdict(set)
     looked_up_within = set()
     for node in nodes:
         for axis, is_by_data in _picked_axes(node):
