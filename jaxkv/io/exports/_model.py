@@ -15,6 +15,7 @@ from jaxkv.autodiff import call_on_views
 from jaxkv.batches import explaining_gaps
 from jaxkv.core import (
     LARGE_TABLE,
+    AnyArray,
     PathLike,
     PyTree,
     by_name,
@@ -227,7 +228,7 @@ class _ExportedArray:
         ]
         return _quantize.decoded(self.kind, parts, self.type)
 
-    def whole(self) -> np.ndarray:
+    def whole(self) -> AnyArray:
         array: Any = np.empty(self.type.shape or (1,), self.type.dtype)
         for start, stop in chunk_bounds(array):
             array[start:stop] = self.rows(slice(start, stop))
