@@ -184,11 +184,11 @@ def with_tags(batch):
         (lambda: [pd.concat([pandas_of(TABLE)] * 2, axis=1)], "repeat"),
         (
             lambda: (x.assign(tags="a") for x in pd.read_csv(io.StringIO(CSV), chunksize=2)),
-            r"batch\['zip'\].*holds text.*are integers.*dtype=\{column: str\}",
+            r"column 'zip' holds text.*are integers.*dtype=\{column: str\}",
         ),
         (
             lambda: [RATINGS, RATINGS | {"tags": jaxkv.to_keys([[17]] * 8)}],
-            r"batch\['tags'\].*holds integers.*are text",
+            r"column 'tags' holds integers.*are text",
         ),
     ],
 )

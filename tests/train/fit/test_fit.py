@@ -192,12 +192,12 @@ def test_an_interrupt_from_the_batches_is_raised_with_the_state(counter):
 
 
 def test_ctrl_c_just_after_the_state_was_consumed_loses_nothing(counter, monkeypatch, ctrl_c):
-    def step(state, batch, step=counter._step_on):
+    def step(state, batch, step=counter._runner.on_batch):
         stepped = step(state, batch)
         ctrl_c()
         return stepped
 
-    monkeypatch.setattr(counter, "_step_on", step)
+    monkeypatch.setattr(counter._runner, "on_batch", step)
     assert interrupted(counter, [1.0] * 3) == (1, 1)
 
 
@@ -231,7 +231,7 @@ def test_a_handler_of_ctrl_c_that_returns_lets_it_go_on(counter, ctrl_c):
 
 
 def test_a_long_history_takes_little_more_than_its_numbers():
-    history = _history.History(lambda *_: None, lag=0)
+    history = _history.MetricHistory(lambda *_: None, lag=0)
     tracemalloc.start()
     for step in range(5000):
         history.add(
@@ -258,11 +258,11 @@ def test_metrics_are_read_only_long_after_their_step(counter, monkeypatch):
                 lags.append(len(started) - 1 - started.index(self))
             return np.zeros(())
 
-    def step(state, batch, step=counter._step_on):
+    def step(state, batch, step=counter._runner.on_batch):
         state, metrics = step(state, batch)
         return state, metrics | {"loss": Watched()}
 
-    monkeypatch.setattr(counter, "_step_on", step)
+    monkeypatch.setattr(counter._runner, "on_batch", step)
     count(counter, [1.0] * MANY)
     assert min(lags) >= 32
 
@@ -273,11 +273,11 @@ def test_ctrl_c_while_waiting_for_the_last_metrics_loses_nothing(counter, monkey
             ctrl_c()
             return np.zeros(())
 
-    def step(state, batch, step=counter._step_on):
+    def step(state, batch, step=counter._runner.on_batch):
         state, metrics = step(state, batch)
         return state, metrics | {"slow": Slow()}
 
-    monkeypatch.setattr(counter, "_step_on", step)
+    monkeypatch.setattr(counter._runner, "on_batch", step)
     assert interrupted(counter, [1.0] * 3) == (3, 3)
 
 
