@@ -24,7 +24,7 @@ from jaxkv.kernels.core import Backend, Declined, attempt, note, without_kernels
 from ._eligibility import may_apply
 from ._in_memory import ArraysInMemory
 
-_COMPUTED = "the table is computed, and XLA computes only the rows that are read"
+_COMPUTED = "the table, or one like it in a caller, is computed; XLA computes only the rows read"
 _Task = TypeVar("_Task")
 _Result = TypeVar("_Result")
 _Item = TypeVar("_Item")

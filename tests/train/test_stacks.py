@@ -185,3 +185,11 @@ def test_a_mask_that_goes_by_rank_treats_a_stack_as_its_tables():
     state = stepped(trainer, trainer.init(make_params()), BATCHES)
 
     assert_close(trainer.params(state), stacks.apart(optimizer, make_params()))
+
+
+def test_a_template_without_values_cannot_give_a_stack_more_fields(tmp_path):
+    trainer = jaxkv.Trainer(lambda stack, ids: stack[1][ids].sum(), jaxkv.adagrad(0.1))
+    jaxkv.save(tmp_path, trainer.step(trainer.init(jnp.ones((2, 9, 4))), np.arange(4))[0])
+
+    with pytest.raises(ValueError, match="no new rows to give; pass an array"):
+        jaxkv.restore(tmp_path, trainer.template(lambda: jnp.ones((3, 9, 4))), grow="append")

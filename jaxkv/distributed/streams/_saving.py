@@ -52,6 +52,7 @@ class SavedLeaf(abc.ABC):
         dtype: The dtype of the array.
         any_shape: Whether a saved array of any shape is accepted, for `restored` to fit.
         row_axis: With `any_shape`, the axis that goes by a table's rows, if one does.
+        is_abstract: Whether it has a type but no values, and so no rows to append.
         optional: Whether a checkpoint may lack this leaf, and a template may lack it once saved.
         ends_in_unknown_row: Whether it holds a vocabulary's keys. The tables of a vocabulary keep
             their last row last as they grow.
@@ -64,6 +65,7 @@ class SavedLeaf(abc.ABC):
     dtype: Any
     any_shape: ClassVar[bool] = False
     row_axis: ClassVar[int | None] = None
+    is_abstract: bool = False
     optional: bool = False
     ends_in_unknown_row: bool = False
     tables: tuple[str, ...] = ()

@@ -62,6 +62,7 @@ class _DeviceLeaf(HostLeaf):
 
     def __init__(self, value: jax.Array | jax.ShapeDtypeStruct, name: str) -> None:
         self.value, self._name = value, name
+        self.is_abstract = isinstance(value, jax.ShapeDtypeStruct)
         data = jax.ShapeDtypeStruct(value.shape, value.dtype)
         data = jax.eval_shape(self._note_key_impl, data) if is_key(value) else data
         self.shape, self.dtype = data.shape, data.dtype
@@ -136,11 +137,6 @@ def dtype_difference(entry: ArrayEntry, leaf: SavedLeaf) -> str | None:
     if isinstance(leaf, _DeviceLeaf) and jax.dtypes.canonicalize_dtype(leaf.dtype) != leaf.dtype:
         return f"{leaf.dtype} needs jax_enable_x64, or a NumPy array in the template"
     return None
-
-
-def is_abstract(leaf: SavedLeaf) -> bool:
-    """Whether a leaf is a `ShapeDtypeStruct`, and so has no rows to add to the saved ones."""
-    return isinstance(leaf, _DeviceLeaf) and not isinstance(leaf.value, jax.Array)
 
 
 def restored(leaf: SavedLeaf, entry: ArrayEntry, saved: ArrayStream) -> Any:

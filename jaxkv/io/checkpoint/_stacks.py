@@ -34,6 +34,7 @@ class StackLeaf(SavedLeaf):
 
     def __init__(self, flat: SavedLeaf, rows: Shape) -> None:
         self._flat, self.shape, self.dtype = flat, (*rows, *flat.shape[1:]), flat.dtype
+        self.is_abstract = flat.is_abstract
 
     def stream(self) -> ArrayStream:
         return Reshaped(self._flat.stream(), self.shape)

@@ -8,7 +8,7 @@ from jaxkv.distributed.streams import SavedLeaf
 from jaxkv.io.storage import ArrayEntry, CheckpointReader
 
 from ._growth import WHICH_TO_USE, Growth
-from ._leaves import dtype_difference, is_abstract
+from ._leaves import dtype_difference
 from ._marks import marks_in
 
 _MOST_PROBLEMS_LISTED = 30
@@ -73,7 +73,7 @@ def _difference(entry: ArrayEntry, leaf: SavedLeaf, growth: Growth | None) -> st
         shapes = f"saved with shape {entry.shape}, but the template has {shape}"
         if growth is None:
             problems.append(shapes)
-        elif obstacle := growth.obstacle(is_abstract(leaf)):
+        elif obstacle := growth.obstacle(leaf.is_abstract):
             problems.append(f"{shapes} ({obstacle})")
     return "; ".join(filter(None, problems)) or None
 

@@ -47,7 +47,8 @@ def check_same_state(old: PyTree, new: StackedState) -> None:
         raise ValueError(
             f"The optimizer sees each of the stacks {new.stacks.by_name} as one table, of shape "
             "(fields * rows, ...). But the state that it made for the stacks' own shapes is of "
-            "another kind. Choose labels and masks by name, and not by rank or shape."
+            "another kind. Choose labels and masks by name, and not by rank or shape. If the "
+            "optimizer itself goes by an array's axes, pass sparse=False for those leaves."
         )
 
 
