@@ -82,6 +82,7 @@ def test_every_optimizer_traces_as_it_does_without(dtype):
         assert found[0] == jax.eval_shape(lambda: params)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compresses", [False, True])
 def test_a_trainer(compresses):
     def train():

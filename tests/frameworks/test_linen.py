@@ -85,6 +85,7 @@ def test_the_dense_step_fails_the_check_for_being_in_place(variables):
         helpers.assert_in_place(compiled)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", helpers.LAYOUTS)
 def test_the_trainer_matches_dense(variables, dense, layout):
     trained = helpers.fit(

@@ -16,6 +16,7 @@ VARIANTS |= {"dense_mode", "narrow_slot", "schedule", "sgd", "store_1bit", "accu
 VARIANTS |= {"max_norm", "store_donating", "stack_adam", "trainer_stack_accumulate"}
 VARIANTS |= {f"trainer_{x}" for x in ("replicated", "without_store", "dense", "ema", "catch_up")}
 VARIANTS |= {f"trainer_{x}" for x in ("untrained_sharded", "packed", "sharded_catch_up")}
+VARIANTS |= {"trainer_stack_catch_up", "store_catch_up", "catch_up_sgd", "trainer_stack_packed"}
 
 
 def sampled(is_wanted):

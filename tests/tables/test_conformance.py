@@ -62,7 +62,7 @@ TABLES = {
     "offloaded": functools.partial(offloaded, False),
     "offloaded to files": functools.partial(offloaded, True),
 }
-QUICK = ("local", "replicated", "files")
+QUICK = ("replicated", "files")
 
 
 @pytest.mark.parametrize("check", conformance.CHECKS)

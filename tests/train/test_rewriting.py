@@ -14,12 +14,10 @@ ADAM = jaxkv.adam(0.05)
 slow = pytest.mark.slow
 
 
+@slow
 @pytest.mark.parametrize(
     "options",
-    [
-        {"shard": True, "pack": True},
-        pytest.param({"devices": 2, "kvstore": Wrapping()}, marks=slow),
-    ],
+    [{"shard": True, "pack": True}, {"devices": 2, "kvstore": Wrapping()}],
     ids=lambda options: ",".join(options),
 )
 def test_every_placement(options):

@@ -34,7 +34,7 @@ def placed(number, optimizer, path):
 
 
 def drawn_runs():
-    marks = [[]] * 4 + [[pytest.mark.slow]] * 4 + [[pytest.mark.exhaustive]] * 48
+    marks = [[]] * 2 + [[pytest.mark.slow]] * 6 + [[pytest.mark.exhaustive]] * 48
     return [pytest.param(seed, marks=own) for seed, own in enumerate(marks)]
 
 

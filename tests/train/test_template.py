@@ -45,6 +45,7 @@ def described(state):
     return structure, [(leaf.shape, leaf.dtype, leaf.sharding.spec) for leaf in leaves]
 
 
+@pytest.mark.slow
 def test_a_template_is_the_first_state_without_values_and_resumes_a_run(trainer, tmp_path):
     template, state = (
         trainer.template(make_params, **small()),

@@ -41,6 +41,7 @@ def test_only_the_named_leaves_are_read(tmp_path):
         restore(tmp_path, like=trainer.template(PARAMS))
 
 
+@pytest.mark.slow
 def test_another_optimizer_goes_on_with_the_weights_and_the_vocabulary(tmp_path):
     vocabularies = {("id", "other"): jaxkv.Vocabulary(9), "third": jaxkv.Vocabulary(9)}
     trainer, state = saved(tmp_path, jaxkv.adam(0.1), vocabularies=vocabularies)
@@ -78,6 +79,7 @@ def test_a_leaf_that_was_not_saved_is_refused(tmp_path):
         restore(tmp_path, like={"params": PARAMS})
 
 
+@pytest.mark.slow
 def test_rows_that_have_yet_to_catch_up_are_refused(tmp_path):
     trainer, state = saved(tmp_path, jaxkv.adam(0.1, sparse_mode="catch_up"))
     with pytest.raises(ValueError, match=r"\['params'\]\['(table|bias)'\].*out of date.*settle"):

@@ -24,6 +24,7 @@ def loss_fn(params, ids):
     return ((params["table"][ids] + params["offset"]) ** 2).sum()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["lazy", "catch_up"])
 @pytest.mark.parametrize("placement", PLACEMENTS)
 def test_it_holds_the_weights_brought_up_to_date(tmp_path, monkeypatch, placement, mode):

@@ -16,6 +16,7 @@ STEPS = 300
 BATCHES = runs.draw_batches(STEPS)
 
 
+@pytest.mark.slow
 def test_under_chain_accumulate_and_skipped_steps():
     spoilt = np.arange(STEPS) % 50 >= 47  # Whole groups of three, and groups that a skip splits.
     spoilt[[7, 8, 100]] = True
@@ -31,6 +32,7 @@ def test_under_chain_accumulate_and_skipped_steps():
     runs.assert_close(found, runs.train_stock(stock, joined))
 
 
+@pytest.mark.slow
 def test_partitioned_rules_with_master_weights_equal_the_dense_mode():
     ones = jnp.ones((runs.ROWS, 2))
     params = {"nadam": ones, "rowwise": ones, "narrow": ones.astype(jnp.bfloat16), "bare": ones}

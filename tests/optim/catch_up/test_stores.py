@@ -79,6 +79,7 @@ def test_grown_rows_owe_none_of_the_saved_steps(tmp_path):
     runs.assert_close(trainer.params(state), expected, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_store_pulls_current_rows_before_and_after_a_checkpoint(tmp_path):
     table = runs.initial_params()["table"]
     empty = jaxkv.create(optimizer=OURS).init("table", table)

@@ -97,6 +97,7 @@ def test_any_order_of_sizes_equals_multi_steps(wrap):
     chex.assert_trees_all_close(found, expected, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_nan_in_the_last_round_skips_the_whole_step():
     grads = list(gradients())
     spoilt = grads[1] | {"table": grads[1]["table"] * np.nan}
@@ -131,6 +132,7 @@ def test_code_that_reads_the_entries_is_right_and_warns_of_its_cost():
     chex.assert_trees_all_close(found, train(optax.stateless(halve), means()), atol=1e-6)
 
 
+@pytest.mark.slow
 def test_rounds_inside_shard_map():
     tx, whole = jaxkv.accumulate(INNER["clipped"](), 2), PartitionSpec()
 

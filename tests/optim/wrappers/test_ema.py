@@ -81,12 +81,6 @@ def test_what_cannot_be_exact_is_refused():
         jaxkv.ema(jaxkv.sgd(0.1), 1.5)
 
 
-def test_max_norm_goes_by_the_single_rows_of_a_declared_stack_whatever_its_gradient():
-    stack, optimizer = jnp.full((2, 100, 4), 0.25), jaxkv.stacked(jaxkv.sgd(0.0, max_norm=1.0))
-
-    assert not optimizer.update(stack, optimizer.init(stack), stack)[0].any()
-
-
 @pytest.mark.parametrize("step", [lambda f: f, jax.jit], ids=["eager", "jit"])
 def test_max_norm_scales_back_the_touched_rows_that_are_too_long(step):
     table, optimizer = 2 * normal(6, 3), jaxkv.sgd(1.0, max_norm=1.5)

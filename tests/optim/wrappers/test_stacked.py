@@ -16,7 +16,7 @@ def drawn_cases(quick, count):
     return [pytest.param(x, marks=() if x < quick else pytest.mark.slow) for x in range(count)]
 
 
-@pytest.mark.parametrize("seed", drawn_cases(4, len(stacks.RULES)))
+@pytest.mark.parametrize("seed", drawn_cases(2, len(stacks.RULES)))
 def test_a_declared_stack_trains_as_its_tables(seed):
     optimizer, params = stacks.drawn(seed)
 

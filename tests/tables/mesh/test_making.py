@@ -48,6 +48,7 @@ def test_parts_have_the_bits_of_the_whole(devices, pack):
     np.testing.assert_allclose(found["w"], expected["w"], atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("nothing_passes_through_the_host")
 def test_any_other_initializer_runs_whole_with_a_warning():
     trainer = make_trainer(jaxkv.sgd(0.1), 3, shard=True)

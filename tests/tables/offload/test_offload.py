@@ -68,9 +68,9 @@ def test_fit_gives_a_plain_loops_weights(name, offload, monkeypatch):
     assert_close(trainer.apply(runs.loss_fn, state, batches[0]), runs.loss_fn(expected, batches[0]))
 
 
-@pytest.mark.parametrize("devices", [[DEVICE], pytest.param(jax.devices(), marks=slow)], ids=len)
-def test_a_rewritten_stack_trains_as_its_twin(offload, devices):
-    trainer = make_trainer(ADAM, offload, twins.loss_of(twins.predict), devices)
+@slow
+def test_a_rewritten_stack_trains_as_its_twin(offload):
+    trainer = make_trainer(ADAM, offload, twins.loss_of(twins.predict), jax.devices())
 
     twins.assert_trained_as_by_hand(ADAM, *twins.trained(trainer))
 
@@ -161,6 +161,7 @@ def test_a_whole_table_is_moved_only_with_a_warning(tmp_path):
         trainer.step(state, runs.batch_of([1, 2]))
 
 
+@pytest.mark.slow
 def test_a_folder_serves_one_run_at_a_time_and_is_left_clean(tmp_path):
     (tmp_path / "mine.rows").touch()
     (tmp_path / f"jaxkv-offload-{'0' * 16}.rows").touch()

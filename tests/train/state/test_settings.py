@@ -33,6 +33,7 @@ def test_the_latest_choice_of_a_rate_holds(tmp_path, options):
     assert moved_by_a_step(edited, state) == moved_by_a_step(edited, restored(edited)) == 2
 
 
+@pytest.mark.slow
 def test_a_resumed_run_equals_one_whose_settings_are_plain(tmp_path):
     def final(make, folder):
         for steps, rate, decay in (2, 1.0, 0.125), (4, 1.0, 0.25), (6, 0.5, 0.25):
