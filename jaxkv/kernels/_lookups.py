@@ -20,7 +20,7 @@ LOOKING_UP, POOLING = "looking up rows", "pooling bags"
 def _natively(
     backend: Backend, lookups: Sequence[Lookup], _: Sequence[bool]
 ) -> list[jax.Array | Declined]:
-    if backend.is_on_cpu and jax.__version_info__ < (0, 12, 2):
+    if backend.is_on_cpu:
         lookups = list(map(_after_equal_gather, lookups))
     return [
         rows if isinstance(rows, Declined) else rows.reshape(lookup.type.shape)
@@ -32,7 +32,7 @@ def _after_equal_gather(lookup: Lookup) -> Lookup:
     """Makes a kernel wait for the same lookup in plain JAX, if the program has one.
 
     A program may compute its loss a second time, outside `jaxkv.grad`. Nothing orders that read
-    before the step's write, so XLA before JAX 0.12.2 would copy the table. The kernel therefore
+    before the step's write, so on a CPU, XLA may copy the table. The kernel therefore
     takes the gather's first number as an operand. If the program has the same gather, XLA merges
     the two. If it has none, XLA computes only that one number.
     """
