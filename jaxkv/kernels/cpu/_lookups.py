@@ -13,9 +13,7 @@ from ._calls import MERGE_BYTES, Call, CpuKernel, as_numbers
 def call_to_look_up(lookup: Lookup) -> Call:
     table, ids, num_rows = lookup.table, lookup.ids, lookup.num_rows
     width = checked_width(lookup.row_shape, num_rows, ids, table, lookup.type)
-    numbers = as_numbers(num_rows, lookup.fill_bits)
-    first = numbers if lookup.after is None else jnp.concatenate([numbers, lookup.after])
-    operands = [first, flat_ids(ids, num_rows), table]
+    operands = [as_numbers(num_rows, lookup.fill_bits), flat_ids(ids, num_rows), table]
     declared = [WORDS, IDS, (table.dtype.name, table.ndim)]
     weighs, is_ragged = lookup.factors is not None, lookup.offsets is not None
     if lookup.factors is not None:
@@ -24,6 +22,9 @@ def call_to_look_up(lookup: Lookup) -> Call:
     if lookup.offsets is not None:
         operands.append(flat_ids(lookup.offsets, ids.size))
         declared.append(IDS)
+    # An operand of its own: XLA would wake threads to join it to the numbers.
+    operands.append(as_numbers(0) if lookup.after is None else lookup.after)
+    declared.append(WORDS)
     rows = jax.ShapeDtypeStruct(
         (math.prod(lookup.bags_shape), *lookup.row_shape), lookup.type.dtype
     )

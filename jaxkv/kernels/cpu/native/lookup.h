@@ -6,7 +6,7 @@
 namespace jaxkv {
 
 // Operands: numbers (rows, the bits of the fill value), ids, the table, perhaps a factor for each
-// id, and perhaps offsets. The result has a row for each bag, which is a run of ids: from one
+// id, perhaps offsets, and a word that is ignored. The result has a row for each bag: a run from one
 // offset to the next, or of a common length.
 template <class Stored, class Result, bool kFills, bool kPools, bool kWeighs, bool kIsRagged>
 void look_up(const Share& share) {
