@@ -6,8 +6,8 @@
 namespace jaxkv {
 
 // Operands: numbers (rows, the bits of the fill value), ids, the table, perhaps a factor for each
-// id, perhaps offsets, and a word that is ignored. The result has a row for each bag: a run from one
-// offset to the next, or of a common length.
+// id, perhaps offsets, and a word that is ignored. The result has a row for each bag, which is a
+// run of ids: from one offset to the next, or of a common length.
 template <class Stored, class Result, bool kFills, bool kPools, bool kWeighs, bool kIsRagged>
 void look_up(const Share& share) {
   constexpr int64_t kAhead = rows_ahead(kWidth * sizeof(Stored));
