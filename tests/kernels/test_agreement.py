@@ -145,7 +145,7 @@ def ragged_bags(table, ids, weights, offsets, combiner):
     return jnp.tensordot(factors, table[ids].astype("float32"), 1)
 
 
-@pytest.mark.parametrize("seed", seeds(6, times=3))
+@pytest.mark.parametrize("seed", seeds(3, times=6))
 def test_bags_between_offsets_and_their_gradient_are_those_of_a_matrix(seed):
     rng = np.random.default_rng(seed)
     combiner, turns = ["sum", "mean", "sqrtn"][seed % 3], 1 + seed // 3 % 2

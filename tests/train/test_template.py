@@ -90,6 +90,7 @@ def test_lower_gives_the_program_that_a_step_runs(monkeypatch):
     assert texts == [lowered.as_text()]
 
 
+@pytest.mark.slow
 def test_nothing_is_allocated_for_a_table_that_fits_nowhere():
     trainer = make_trainer(lambda table, ids: table[ids].sum(), jaxkv.adam(0.1), 4, shard=True)
     gc.collect()

@@ -46,6 +46,7 @@ def test_it_holds_the_weights_brought_up_to_date(tmp_path, monkeypatch, placemen
     assert not state.is_consumed
 
 
+@pytest.mark.slow
 def test_raw_ids_score_as_in_the_trainer(tmp_path):
     trainer, (*batches, unseen) = stream.make_trainer(jaxkv.sgd(0.1)), stream.make_batches(4)
     state, _ = trainer.fit(trainer.init(stream.make_params()), batches, progress=False)

@@ -78,14 +78,14 @@ def test_a_kernel_that_fails_to_build_leaves_the_others_on(tmp_path):
 
 def test_a_kernel_refuses_operands_of_other_types_ranks_or_counts():
     call = call_to_look_up(Lookup(jnp.ones((3, 2)), jnp.int32([1])))
-    numbers, ids, table = call.operands
+    numbers, ids, table, after = call.operands
 
     def run(*operands, types=call.types):
         return jax.ffi.ffi_call(target_for(call.kernel.source), types)(*operands)[0].tolist()
 
-    assert run(numbers, ids, table) == [[1, 1]]
-    wrong = [(numbers, ids, table.astype("float16")), (numbers, ids[None], table), (numbers, ids)]
-    for operands in [*wrong, call.operands * 2]:
+    assert run(numbers, ids, table, after) == [[1, 1]]
+    wrong = [(numbers, ids, table.astype("float16"), after), (numbers, ids[None], table, after)]
+    for operands in [*wrong, (numbers, ids, table), call.operands * 2]:
         with pytest.raises((ValueError, RuntimeError), match="other types or ranks"):
             run(*operands)
     with pytest.raises((ValueError, RuntimeError), match="other types or ranks"):

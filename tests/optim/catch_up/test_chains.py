@@ -51,6 +51,7 @@ def test_after_a_rule_that_needs_no_catching_up_only_such_a_link_is_refused():
     )
 
 
+@pytest.mark.slow
 def test_earlier_links_that_leave_absent_rows_alone_are_exact():
     only_dense = {"table": False, "head": True, "offset": True}
     earlier = optax.chain(

@@ -135,6 +135,7 @@ def test_shared_options_and_wrappers_hold_on_shards(optimizer, dtype):
     assert_close(trainer.params(state), plain_loop(optimizer, params, batches))
 
 
+@pytest.mark.slow
 def test_a_sharded_table_serves_every_kind_of_read():
     def loss(params, batch):
         table, ids = params["table"], batch["ids"]

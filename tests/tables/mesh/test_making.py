@@ -27,10 +27,8 @@ def nothing_passes_through_the_host(monkeypatch):
 
 
 @pytest.mark.usefixtures("nothing_passes_through_the_host", "full_optimisation")
-@pytest.mark.parametrize(
-    ("devices", "pack"),
-    [(3, True), *(pytest.param(*x, marks=pytest.mark.slow) for x in [(4, False), (1, True)])],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("devices", "pack"), [(3, True), (4, False), (1, True)])
 def test_parts_have_the_bits_of_the_whole(devices, pack):
     def make():
         layer = jax.nn.initializers.orthogonal()(jax.random.key(1), (5, 6))

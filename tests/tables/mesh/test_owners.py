@@ -50,12 +50,13 @@ MODELS = {
 
 
 @pytest.mark.usefixtures("only_owners_step")
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "options"),
     [
         ("totals", SHARDED),
-        pytest.param("totals", PACKED, marks=pytest.mark.slow),
-        pytest.param("wrappers", BOTH, marks=pytest.mark.slow),
+        ("totals", PACKED),
+        ("wrappers", BOTH),
         pytest.param("rounds", BOTH, marks=pytest.mark.exhaustive),
         pytest.param("rules", BOTH, marks=pytest.mark.exhaustive),
     ],

@@ -180,6 +180,7 @@ SCORES = {
 }
 
 
+@pytest.mark.slow
 def test_work_on_every_row_is_exact_with_its_ties():
     check(each(SCORES), QUERIES)
 

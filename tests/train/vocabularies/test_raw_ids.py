@@ -79,12 +79,9 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize(
-    "options", [{}, pytest.param({"devices": 2, "shard": True}, marks=slow)], ids=str
-)
-@pytest.mark.parametrize(
-    "case", ["catching up", *(pytest.param(x, marks=slow) for x in [*CASES][1:])]
-)
+@slow
+@pytest.mark.parametrize("options", [{}, {"devices": 2, "shard": True}], ids=str)
+@pytest.mark.parametrize("case", CASES)
 def test_a_reused_row_starts_afresh(case, options):
     run(*CASES[case], **options)
 
