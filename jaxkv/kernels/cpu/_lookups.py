@@ -5,6 +5,7 @@ import math
 import jax
 import jax.numpy as jnp
 
+from jaxkv.core import AnyArray
 from jaxkv.kernels.core import FLOATS, IDS, WORDS, Lookup, as_flags, checked_width, flat_ids
 
 from ._calls import MERGE_BYTES, Call, CpuKernel, as_numbers
@@ -13,7 +14,8 @@ from ._calls import MERGE_BYTES, Call, CpuKernel, as_numbers
 def call_to_look_up(lookup: Lookup) -> Call:
     table, ids, num_rows = lookup.table, lookup.ids, lookup.num_rows
     width = checked_width(lookup.row_shape, num_rows, ids, table, lookup.type)
-    operands = [as_numbers(num_rows, lookup.fill_bits), flat_ids(ids, num_rows), table]
+    operands: list[AnyArray] = [as_numbers(num_rows, lookup.fill_bits)]
+    operands += [flat_ids(ids, num_rows), table]
     declared = [WORDS, IDS, (table.dtype.name, table.ndim)]
     weighs, is_ragged = lookup.factors is not None, lookup.offsets is not None
     if lookup.factors is not None:
