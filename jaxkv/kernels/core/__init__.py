@@ -1,6 +1,7 @@
 """What the kernels of all platforms share.
 
 - `_work`: What a platform is asked to do, and the `Backend` that does it.
+- `_lines`: A packed table, as a kernel takes it.
 - `_graph`: A rule's jaxpr as a graph of operations on one row.
 - `_printer`, `native/arithmetic.h`: Prints that graph as C++. Platforms add the reads and stores.
 - `_calls`, `native/ffi.h`: Calling a kernel from XLA, which checks the types that it is given.
@@ -23,6 +24,7 @@ from ._calls import (
     is_stored,
 )
 from ._graph import Node, RowGraph, Store, row_graph
+from ._lines import KernelTable, Lines, array_of, pitch_of
 from ._printer import Printer
 from ._switch import (
     SWITCH,
