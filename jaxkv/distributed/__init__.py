@@ -1,10 +1,10 @@
 """Process groups, synchronous workers, and arrays that span devices and hosts.
 
 A collective that one worker never enters blocks the rest for ever, and one with other shapes sums
-garbage. So a rendezvous at JAX's coordinator comes before each. Every wait runs on a thread that
-the caller can give up on, and heartbeats say whom it was waiting for. XLA ends a worker that loses
-its coordinator, so that runs in a process of its own (`_coordinator`). A rank need not be JAX's
-`process_index`.
+garbage. So a rendezvous comes before each, over the workers' own connections (`_links`) or else at
+JAX's coordinator. Every wait runs on a thread that the caller can give up on, and heartbeats say
+whom it was waiting for. XLA ends a worker that loses its coordinator, so that runs in a process of
+its own (`_coordinator`). A rank need not be JAX's `process_index`.
 """
 
 from . import _gpus as gpus

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxkv.core import KVStoreError, PyTree, as_bytes, as_typed_array, is_key
-from jaxkv.core.tracing import is_traced
+from jaxkv.core.tracing import ProgramCache, is_traced
 
 from ._chunks import aligned, capacity_for, chunk_bounds, chunk_bytes
 from ._connection import Connection
@@ -20,6 +21,8 @@ from ._meshes import AXIS, joined_blocks, mesh_over, replicated, split
 from ._sync_group import SyncGroup
 
 SMALL_BYTES = 32 * 1024  # Up to this size, data rides along with the note of a rendezvous.
+
+_programs: ProgramCache[jax.stages.Compiled] = ProgramCache()
 
 
 def all_gather(
@@ -31,14 +34,15 @@ def all_gather(
 ) -> list[list[np.ndarray]]:
     """Returns, after a rendezvous, each worker's `arrays`, whose first axes may differ in length.
 
-    With `avoids_devices` all goes through the coordinator, so that a running program may call this.
+    With `avoids_devices` all rides along with the note, so that a running program may call this.
     """
     lengths = np.array([len(array) for array in arrays], np.int64)
     pieces = [_padded_bytes(array) for array in arrays]
     size = sum(map(len, pieces))
-    is_inline = avoids_devices or size <= SMALL_BYTES
-    message: list[Any] = [lengths, *pieces] if is_inline else [lengths]
-    notes = group.rendezvous(call, signature, b"".join(message)).values()
+    # Gloo would use TCP too, but only after a second exchange and with padding.
+    has_no_better_way = group.connection.links is not None and jax.default_backend() == "cpu"
+    is_inline = avoids_devices or size <= SMALL_BYTES or has_no_better_way
+    notes = group.share(call, signature, [lengths, *pieces] if is_inline else [lengths])
     all_lengths = [np.frombuffer(note, np.int64, len(arrays)).tolist() for note in notes]
     bounds = [_bounds(arrays, own) for own in all_lengths]
     contents: Any = [np.frombuffer(note, np.uint8, offset=lengths.nbytes) for note in notes]
@@ -63,8 +67,7 @@ def all_to_all(group: SyncGroup, call: str, sent: Sequence[Sequence[np.ndarray]]
     outgoing = [np.concatenate([none, *map(as_bytes, arrays)]) for arrays in sent]
     kept, outgoing[group.rank] = outgoing[group.rank], none
     own = np.array(list(map(len, outgoing)), np.int64)
-    message: list[Any] = [own, *outgoing] if own.sum() <= SMALL_BYTES else [own]
-    notes = list(group.rendezvous(call, {}, b"".join(message)).values())
+    notes = group.share(call, {}, [own, *outgoing] if own.sum() <= SMALL_BYTES else [own])
     sizes = np.array([np.frombuffer(note, np.int64, group.size) for note in notes])
     if sizes.sum(axis=1).max() <= SMALL_BYTES:
         starts = own.nbytes + sizes[:, : group.rank].sum(axis=1)
@@ -148,7 +151,7 @@ def _padded_bytes(array: np.ndarray) -> np.ndarray:
 def _bounds(arrays: Sequence[np.ndarray], lengths: Sequence[int]) -> list[int]:
     """Where each array starts in a worker's bytes, and where they end."""
     sizes = (
-        length * like.itemsize * int(np.prod(like.shape[1:]))
+        length * like.itemsize * math.prod(like.shape[1:])
         for like, length in zip(arrays, lengths, strict=True)
     )
     return [0, *itertools.accumulate(size + -size % 8 for size in sizes)]
@@ -157,7 +160,8 @@ def _bounds(arrays: Sequence[np.ndarray], lengths: Sequence[int]) -> list[int]:
 def _run(group: SyncGroup, operation: str, block: Any) -> jax.Array:
     mesh = _one_device_each(group.connection)
     blocks = joined_blocks([jax.device_put(block, mesh.local_devices[0])], mesh)
-    program = _program(mesh, operation, blocks.shape, blocks.dtype)
+    make = functools.partial(_compiled, mesh, operation, blocks.shape, blocks.dtype)
+    program = _programs.get((mesh, operation, blocks.dtype), blocks.shape, make, None)
     return group.wait(lambda: program(blocks).addressable_data(0).block_until_ready())
 
 
@@ -167,8 +171,9 @@ def _one_device_each(connection: Connection) -> Mesh:
     return mesh_over([by_process[process] for process in connection.processes])
 
 
-@functools.cache
-def _program(mesh: Mesh, operation: str, shape: tuple[int, ...], dtype: np.dtype) -> Any:
+def _compiled(
+    mesh: Mesh, operation: str, shape: tuple[int, ...], dtype: np.dtype
+) -> jax.stages.Compiled:
     swap = functools.partial(jax.lax.all_to_all, split_axis=0, concat_axis=0, tiled=True)
     collective: Any = {"sum": jax.lax.psum, "gather": jax.lax.all_gather, "swap": swap}[operation]
     on_each = jax.shard_map(

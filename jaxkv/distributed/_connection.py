@@ -16,22 +16,25 @@ from typing import Any, NoReturn
 
 import jax
 
-from jaxkv.core import WorkerError, keeping_sigterm, unless_forked
+from jaxkv.core import WorkerError, keeping_sigterm, unless_forked, warn
 
-from . import _addresses
+from . import _addresses, _links
 from ._heartbeat import PERIOD, Heartbeat
+from ._links import Note
 from ._membership import RESTART, SECONDS_TO_START, Membership
 
 _NOTES_PER_PAGE = 16  # Notes are deleted a page at a time.
 _FOREVER_MS = 2**31 - 1
 _SECONDS_TO_FIND_CAUSE = 4.0
+_SILENT = "is silent (killed or frozen)"
 
 
 class Connection:
-    """This process's side of a job of several workers, through JAX's coordinator.
+    """This process's side of a job of several workers.
 
     Attributes:
         call: What the last rendezvous was for.
+        links: Its connections to the others. Without any, notes go through JAX's coordinator.
         num_pushes: How many pushes to a store have been made.
         processes: For each rank, JAX's `process_index`, which a TPU slice assigns by itself.
         timeouts: Those that stores were given, in order.
@@ -43,6 +46,7 @@ class Connection:
         self._runtime = _runtime
         self.rank, self.size, self.call, self.num_pushes = member.rank, member.size, "the start", 0
         self.timeouts: list[float] = []
+        self.links: _links.Links | None = None
         patience = max(timeout, SECONDS_TO_START)
         self._others = [rank for rank in range(self.size) if rank != self.rank]
         self._timeout, self._is_in_collective = timeout, False
@@ -60,10 +64,13 @@ class Connection:
         atexit.register(unless_forked(self._leave))  # After JAX's own, and so run before it.
         notes = self.exchange("the start", f"at {seen}".encode(), patience)
         if self._owns_runtime:
-            own = _addresses.own_address([note.decode()[3:] or seen for note in notes], self.rank)
+            own = _addresses.own_address([str(x[3:], "utf-8") or seen for x in notes], self.rank)
             self.wait(lambda: _runtime.start_devices(self._client, own), patience)
+            # Links are not encrypted, and a runtime that the program has started itself may be.
+            if self.size <= _links.MOST_WORKERS and not _runtime.is_encrypted():
+                self._link(own, patience)
         notes = self.exchange("the start", f"process {jax.process_index()}".encode(), patience)
-        self.processes = [int(note.split()[1]) for note in notes]
+        self.processes = [int(bytes(note).split()[1]) for note in notes]
 
     def _connect(self, address: str, timeout: float) -> None:
         """Waits for all workers to connect. The client's own timeout would end the process."""
@@ -77,7 +84,17 @@ class Connection:
                 f"{address} in {timeout:g} s. Check that each has started, and can reach that."
             )
 
-    def exchange(self, call: str, note: bytes, timeout: float) -> list[bytes]:
+    def _link(self, address: str, timeout: float) -> None:
+        exchange = functools.partial(self.exchange, "the start", timeout=timeout)
+        try:
+            self.links = _links.linked(self.rank, self.size, address, exchange)
+        except _links.UnreachableError as reason:
+            warn(
+                f"The workers meet through the coordinator, which is slower, because {reason}. "
+                "Let them open TCP connections to each other on any port."
+            )
+
+    def exchange(self, call: str, note: bytes, timeout: float) -> list[Note]:
         """Posts a note at the next rendezvous, and returns those of all ranks."""
         jax.effects_barrier()  # Compiled pushes that are still running come first.
         self._refuse_if_failed()
@@ -120,7 +137,9 @@ class Connection:
         finally:
             self._heartbeat.watching = False
 
-    def _swap(self, number: int, note: bytes) -> list[bytes]:
+    def _swap(self, number: int, note: bytes) -> list[Note]:
+        if self.links is not None:
+            return self.links.swap(note)
         page, line = divmod(number, _NOTES_PER_PAGE)
         place = f"jaxkv/rendezvous/{page}/{line}/"
         self._client.key_value_set_bytes(f"{place}{self.rank}", note)
@@ -152,7 +171,7 @@ class Connection:
         if heartbeat.has_lost_coordinator():
             self._fail(f"{waited}; the coordinator, beside rank 0 or the launcher, is silent")
         gone = filter(heartbeat.is_silent, self._others)
-        silent = [f"rank {r} is silent (killed or frozen)" for r in gone]
+        silent = [f"rank {rank} {_SILENT}" for rank in gone]
         late = [
             f"rank {rank} has not come to it"
             for rank in self._others
@@ -166,11 +185,14 @@ class Connection:
         heartbeat = self._heartbeat
         heartbeat.watching = True
         deadline = time.monotonic() + _SECONDS_TO_FIND_CAUSE
+        cut_off = [error.rank] if isinstance(error, _links.BrokenLinkError) else []
         while time.monotonic() < deadline:
-            for rank in self._others:
-                if ending := heartbeat.ending(rank) or (heartbeat.is_silent(rank) and "is gone"):
+            for rank in cut_off or self._others:
+                if ending := heartbeat.ending(rank) or (heartbeat.is_silent(rank) and _SILENT):
                     self._fail(f"rank {rank} {ending}", error)
             time.sleep(PERIOD / 2)
+        if cut_off:
+            self._fail(str(error), error)
         self._note_failure(f"rank {self.rank} met an error at {self.call}: {error}")
         raise error
 

@@ -119,6 +119,11 @@ def hosts_coordinator() -> bool:
     return bool(_coordinators) or distributed.global_state.service is not None
 
 
+def is_encrypted() -> bool:
+    """Whether JAX's configuration asks for TLS to the coordinator."""
+    return any(_credentials().values())
+
+
 def abandon() -> None:
     """Lets the process exit without JAX's last barrier, even from inside a stuck collective."""
     state = distributed.global_state

@@ -1,16 +1,21 @@
 """Workers in lockstep, so that no collective hangs or sums things that do not match.
 
 A collective that one worker never enters blocks the others for ever. So a rendezvous comes before
-each, at which all say which call they are at and with what shapes.
+each, at which all say which call they are at and with what shapes. Only a digest of that travels,
+in front of the call's own data. Every worker sees every digest, so if any differs, all go on to a
+second exchange, of the words that name the difference.
 """
 
+import hashlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ._connection import Connection
 from ._group import ByRank, ProcessGroup, Signature, check_agreement
 from ._membership import DEFAULT_TIMEOUT, membership
+
+_DIGEST_BYTES = 16
 
 _connections: list[Connection] = []
 
@@ -29,12 +34,17 @@ class SyncGroup(ProcessGroup):
     def rendezvous(
         self, call: str, signature: Signature | None = None, message: bytes = b""
     ) -> ByRank:
-        header = json.dumps({"call": call, **(signature or {})}).encode()
-        notes = self.connection.exchange(call, header + b"\n" + message, self.timeout)
-        headers, _, messages = zip(*(note.partition(b"\n") for note in notes), strict=True)
-        if len(set(headers)) > 1:
-            check_agreement(dict(enumerate(map(json.loads, headers))))
-        return dict(enumerate(messages))
+        return dict(enumerate(map(bytes, self.share(call, signature or {}, [message]))))
+
+    def share(self, call: str, signature: Signature, pieces: Sequence[Any]) -> list[memoryview]:
+        """`rendezvous`, for a long message that is given as several buffers."""
+        header = json.dumps({"call": call, **signature}).encode()
+        digest = hashlib.sha256(header).digest()[:_DIGEST_BYTES]
+        notes = self.connection.exchange(call, b"".join([digest, *pieces]), self.timeout)
+        if any(note[:_DIGEST_BYTES] != digest for note in notes):
+            headers = self.connection.exchange(call, header, self.timeout)
+            check_agreement({rank: json.loads(bytes(x)) for rank, x in enumerate(headers)})
+        return [memoryview(note)[_DIGEST_BYTES:] for note in notes]
 
     def wait(self, task: Callable[[], Any]) -> Any:
         """Runs a task that holds a collective, for no longer than the timeout."""
