@@ -9,7 +9,7 @@
 - `_switch`: Whether kernels are wanted.
 """
 
-from ._building import Builds, built, compiled_cpp, xla_library
+from ._building import Builds, built, compiled_cpp, failed_builds, toolchain, xla_library
 from ._cache import digest
 from ._calls import (
     FLOATS,

@@ -31,6 +31,9 @@ _ERROR_LINES = 5
 _FAILURES = (OSError, ImportError, ValueError, RuntimeError, subprocess.SubprocessError)
 _Built = TypeVar("_Built")
 
+failed_builds: set[str] = set()
+"""A digest of each build that has failed in this process."""
+
 
 class Builds:
     """One platform's kernels. Each is tried once, and only the first failure gives a warning."""
@@ -50,6 +53,7 @@ class Builds:
                     self._built[key] = build(*arguments)
                 except _FAILURES as error:
                     self._failures[key] = f"a kernel could not be built or loaded: {error}"
+                    failed_builds.add(digest(repr([build.__name__, arguments]).encode()))
                     self.warn_once(f"{self._failures[key]}\n{self._remedy}")
             if key in self._failures:
                 raise Declined(self._failures[key])
@@ -99,6 +103,15 @@ def xla_library(name: str, headers: Path) -> ctypes.CDLL:
     interface = Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h").read_bytes()
     source = f'#include "{name}"  // For the interface {digest(interface)}.\n'
     return compiled_cpp(source, headers, "-isystem", jax.ffi.include_dir())
+
+
+@functools.cache
+def toolchain() -> str | None:
+    """A digest of the C++ compiler, its flags and this processor. None if there is no compiler."""
+    try:
+        return digest(repr([_cpp(), _predefined()]).encode())[:16]
+    except _FAILURES:
+        return None
 
 
 def run_compiler(command: Sequence[str], source: str) -> str:
