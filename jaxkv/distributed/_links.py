@@ -16,6 +16,7 @@ from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import psutil
 
 MOST_WORKERS = 128  # Each takes a descriptor, and a place in the queue of a listening socket.
 _SECONDS_TO_CONNECT = 10.0
@@ -31,18 +32,18 @@ class UnreachableError(Exception):
 
 
 class BrokenLinkError(ConnectionError):
-    """The connection to the worker of this `rank` has ended."""
+    """The connection to the worker of this `rank` has failed."""
 
     def __init__(self, rank: int, cause: OSError) -> None:
-        super().__init__(f"the connection to rank {rank} has ended: {cause}")
+        super().__init__(f"the connection to rank {rank} has failed: {cause}")
         self.rank = rank
 
 
 class Links:
     """One worker's connections, by the rank at the other end."""
 
-    def __init__(self, rank: int, sockets: Mapping[int, socket.socket]) -> None:
-        self._rank, self._sockets = rank, sockets
+    def __init__(self, sockets: Mapping[int, socket.socket]) -> None:
+        self._sockets, self._most_bytes = sockets, psutil.virtual_memory().total
         for link in sockets.values():
             link.setblocking(False)
 
@@ -54,8 +55,10 @@ class Links:
         notes: list[Note] = [note] * (len(self._sockets) + 1)
 
         def receiving(rank: int, link: socket.socket) -> Iterator[None]:
-            length = yield from _receiving(link, _LENGTH_BYTES)
-            notes[rank] = yield from _receiving(link, int.from_bytes(length))
+            length = int.from_bytes((yield from _receiving(link, _LENGTH_BYTES)))
+            if length > self._most_bytes:
+                raise ConnectionError(f"a note of {length} bytes would not fit in memory")
+            notes[rank] = yield from _receiving(link, length)
 
         links = self._sockets.items()
         transfers = {(rank, select.POLLOUT): _sending(link, note) for rank, link in links}
@@ -127,7 +130,7 @@ def linked(rank: int, size: int, address: str, exchange: Exchange) -> Links:
         raise
     for link in sockets.values():
         link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return Links(rank, sockets)
+    return Links(sockets)
 
 
 def _on_all(exchange: Exchange, what: str, task: Callable[[], Any]) -> list[Any]:
