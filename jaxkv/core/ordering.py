@@ -29,11 +29,14 @@ from ._dtypes import is_key
 KEEPS_ROWS_APART = "jaxkv_keeps_rows_apart"
 """The scope of work that seems to mix rows or to go by their places, but does neither."""
 
+ONLY_ORDERS = "jaxkv_only_orders"
+"""The scope of work whose result is always zero, which a kernel can therefore leave out."""
+
 
 def after(integers: jax.Array, *results: jax.Array) -> jax.Array:
     """The same integers, which now depend on the first number of each result. That costs little."""
     for result in results:
-        with jax.named_scope(KEEPS_ROWS_APART):
+        with jax.named_scope(KEEPS_ROWS_APART), jax.named_scope(ONLY_ORDERS):
             zero = _zero_after_first(result)
         integers = integers + zero.astype(integers.dtype)
     return integers

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxkv.core import PyTree, sum_dtype
+from jaxkv.core import PyTree, Shape, sum_dtype
 from jaxkv.kernels import reference
 from jaxkv.kernels.core import Backend, Bags, Declined, Merged, Visit, is_listed_by_id, is_stored
 
@@ -27,18 +27,26 @@ class Entries:
         num_rows: The rows of the table.
         ids: An int32 for each entry. One that is out of range is padding.
         values: A row for each entry, or None if only the ids matter.
-        bags: The same values in compact form, where the entries of a bag share one row.
+        bags: The same values in the form that a kernel reads most cheaply.
+        is_distinct: Whether it names no row twice, or is only read, so that it needs no merging.
     """
 
     num_rows: int = dataclasses.field(metadata={"static": True})
     ids: jax.Array
     values: Any = None
     bags: Bags | None = None
+    is_distinct: bool = dataclasses.field(default=False, metadata={"static": True})
 
     @property
     def shortest(self) -> Bags:
         """The values in their most compact form."""
         return self.bags or Bags(self.values)
+
+    @classmethod
+    def of_zeros(cls, ids: jax.Array, shape: Shape) -> "Entries":
+        """Entries that only pick rows of a table of `shape`, each by itself."""
+        values, one = (jnp.zeros((count, *shape[1:]), jnp.float32) for count in (len(ids), 1))
+        return cls(shape[0], ids, values, Bags(one), is_distinct=True)
 
 
 class Merge(NamedTuple):

@@ -22,7 +22,6 @@ from ._primitive import Operation
 class _Write:
     table: jax.Array
     entries: Entries
-    is_distinct: bool = dataclasses.field(metadata={"static": True})
 
 
 def put_rows(
@@ -32,7 +31,7 @@ def put_rows(
     table, ids = jnp.asarray(table), jnp.asarray(ids)
     if not is_stored(table.dtype) or rows.shape != (ids.size, *table.shape[1:]):
         return reference.put_rows(table, ids, rows)
-    return _put([_Write(table, Entries(len(table), ids, rows), True)])[0]
+    return _put([_Write(table, Entries(len(table), ids, rows, is_distinct=True))])[0]
 
 
 def replace_rows(table: jax.Array, ids: jax.Array, old: jax.Array, new: jax.Array) -> jax.Array:
@@ -45,14 +44,9 @@ def add_entries(pairs: Sequence[tuple[jax.Array, Entries]]) -> list[jax.Array]:
 
     A table may be a stack of tables, whose two row axes together have the entries' `num_rows`.
     """
-    writes = [_Write(table, entries, False) for table, entries in pairs]
+    writes = [_Write(table, entries) for table, entries in pairs]
     together = iter(_add([write for write in writes if is_stored(write.table.dtype)]))
     return [next(together) if is_stored(x.table.dtype) else _added(x) for x in writes]
-
-
-def add_merged(pairs: Sequence[tuple[jax.Array, Entries]]) -> list[jax.Array]:
-    """`add_entries` for lists that name no row twice."""
-    return _add([_Write(table, entries, True) for table, entries in pairs])
 
 
 def add_rows(table: jax.Array | np.ndarray, ids: jax.Array, rows: jax.Array) -> jax.Array:
@@ -68,7 +62,7 @@ def _added(write: _Write) -> jax.Array:
         table = put_rows(table, plan.ids, old + sums.astype(old.dtype))
     else:
         given = entries.ids, entries.values
-        table = reference.scatter_add(table, *given, is_distinct=write.is_distinct)
+        table = reference.scatter_add(table, *given, is_distinct=entries.is_distinct)
     return table.reshape(write.table.shape)
 
 
@@ -76,7 +70,7 @@ def _visited(
     backend: Backend, writes: Sequence[_Write], use: Put | Add
 ) -> list[jax.Array | Declined]:
     visits = [
-        Visit(x.num_rows, x.ids, x.shortest, [write.table], [use], is_distinct=write.is_distinct)
+        Visit(x.num_rows, x.ids, x.shortest, [write.table], [use], is_distinct=x.is_distinct)
         for write in writes
         for x in [write.entries]
     ]

@@ -6,15 +6,16 @@ the same for both. A platform's printer adds how the leaves are read and the res
 
 import abc
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
 from ._calls import NARROW
-from ._graph import Node
+from ._nodes import Loop, Node
 
-_TYPES = {"int32": "I32", "uint32": "U32", "bool": "Mask"}
+_TYPES = {"int32": "I32", "uint32": "U32", "uint16": "U32", "bool": "Mask"}
 _TYPES |= dict.fromkeys(["float32", *NARROW], "F32")
 _SIGNS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _SIGNS |= {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^"}
@@ -35,7 +36,7 @@ _WRITTEN_IN = {0, np.float32(1).view(np.uint32).item()}
 
 class _Scope(NamedTuple):
     lines: list[str]
-    names: dict[Node, str]
+    names: dict[Node | Loop, str]
 
 
 class Printer(abc.ABC):
@@ -43,11 +44,13 @@ class Printer(abc.ABC):
 
     Attributes:
         columns: The C++ parameters that tell a `column_function` which columns to compute.
+        held_column: Follows the name of a C++ `Row`, to read those columns of it.
         lines: The statements so far.
         numbers: The bits of the numbers that the kernel must be called with.
     """
 
     columns: str
+    held_column: str
 
     def __init__(self) -> None:
         self.lines: list[str] = []
@@ -62,6 +65,18 @@ class Printer(abc.ABC):
     @abc.abstractmethod
     def number(self, index: int) -> str:
         """The C++ expression that reads `numbers[index]`."""
+
+    @abc.abstractmethod
+    def pointer(self, array: jax.Array) -> str:
+        """The C++ expression that points to an array which a `take` reads."""
+
+    @abc.abstractmethod
+    def column_of(self, row: str) -> str:
+        """The C++ expression that reads the present columns from a pointer to a row."""
+
+    @abc.abstractmethod
+    def for_columns(self, nodes: Sequence[Node], statements: Iterable[str]) -> str:
+        """C++ that computes the nodes chunk by chunk, and puts each for `%s` in its statement."""
 
     def new_name(self) -> str:
         return f"v{next(self._counter)}"
@@ -92,10 +107,57 @@ class Printer(abc.ABC):
     def _value(self, node: Node, scope: _Scope) -> str:
         if node.operation == "row_sum":
             return f"sum_columns({self.column_function(node.operands)})"
-        if node.operands:
-            return _formula(node, [self._name(operand, scope) for operand in node.operands])
-        read = f"splat_bits({self._bits(node)})" if node.operation == "number" else self.leaf(node)
+        if node.operation == "looped":
+            self._run(node.source[0])
+            return self._name(node.source[1], scope)
+        if node.operation == "carried":  # One that varies by row has a name already.
+            return self._row.names[node] + self.held_column
+        operands = [self._name(operand, scope) for operand in node.operands]
+        if node.operation == "take":
+            read = self._taken(node, f"int64_t{{first_lane({operands[0]})}}")
+        elif operands:
+            return _formula(node, operands)
+        elif node.operation == "number":
+            read = f"splat_bits({self._bits(node)})"
+        else:
+            read = self.leaf(node)
         return f"{read} != 0" if node.dtype == "bool" else f"bit_cast<{_TYPES[node.dtype]}>({read})"
+
+    def _taken(self, node: Node, index: str) -> str:
+        if node.varies == "by column":
+            return self.column_of(f"{self.pointer(node.source)} + {index} * kWidth")
+        return f"load_one({self.pointer(node.source)} + {index})"
+
+    def _run(self, loop: Loop) -> None:
+        """Prints a loop, once. Its carried values then have their last contents."""
+        outer = self._row
+        if loop in outer.names:
+            return
+        outer.names[loop] = ""
+        for node in loop.carried:
+            outer.names[node] = name = self.new_name()
+            kind = "Row" if node.varies == "by column" else _TYPES[node.dtype]
+            outer.lines.append(f"[[maybe_unused]] {kind} {name};")
+        self._assign(loop.carried, loop.first)
+        self._row = turn = _Scope([], dict(outer.names))
+        turn.lines.append(f"if (!first_lane({self.row_value(loop.goes_on)})) break;")
+        self._assign(loop.carried, loop.following)
+        self._row = outer
+        outer.lines.extend(["for (;;) {", *turn.lines, "}"])
+
+    def _assign(self, carried: Sequence[Node], values: Sequence[Node]) -> None:
+        """Gives carried values new contents, all of which are computed from the old ones."""
+        wide, narrow = {}, {}
+        for node, value in zip(carried, values, strict=True):
+            name = self._row.names[node]
+            if node.varies == "by column":
+                wide[f"{name}.at[chunk] = %s;"] = value
+            else:
+                narrow[name] = self.new_name()
+                self._row.lines.append(f"const auto {narrow[name]} = {self.row_value(value)};")
+        if wide:
+            self._row.lines.append(self.for_columns(list(wide.values()), wide))
+        self._row.lines.extend(f"{name} = {new};" for name, new in narrow.items())
 
     def _bits(self, number: Node) -> str:
         if (bits := number.source.view(np.uint32).item()) in _WRITTEN_IN:

@@ -86,7 +86,10 @@ class Lookup:
 
 
 class Bags(NamedTuple):
-    """Entries that may share rows: entry `i` is `values[sources[i]] * factors[i]`."""
+    """Entries that may share rows: entry `i` is `values[sources[i]] * factors[i]`.
+
+    Without `sources`, it has row `i`. An entry whose row is beyond `values` has zeros.
+    """
 
     values: jax.Array
     sources: jax.Array | None = None
@@ -96,7 +99,7 @@ class Bags(NamedTuple):
 class Merged(NamedTuple):
     """Returns an output of a visit's function as a list with one entry for each merged row.
 
-    Padding entries are zeros, or the number of rows in a list of ids.
+    Padding entries are zeros, or the number of rows in a list of int32.
     """
 
     output: int
@@ -127,10 +130,10 @@ class Visit(NamedTuple):
             two axes, since XLA copies what is reshaped for a kernel inside a `cond`.
         uses: The results, each made from an output of the function.
         program: The traced function of `constants`, the merged ids, their sums, and the rows of
-            each table, in blocks of `min(len(ids), num_rows)` rows. By default its outputs are
-            those ids and sums.
-        constants: The program's first arguments, which are the same for all rows.
-        is_distinct: Whether no row is listed twice, so that there is nothing to sum.
+            each table, in blocks of `size` rows. By default its outputs are those ids and sums.
+        constants: The program's first arguments.
+        is_distinct: Whether each entry is visited by itself, and keeps its place in the results.
+            A row that is written must then be listed only once.
     """
 
     num_rows: int
@@ -141,6 +144,11 @@ class Visit(NamedTuple):
     program: ClosedProgram | None = None
     constants: Sequence[jax.Array] = ()
     is_distinct: bool = False
+
+    @property
+    def size(self) -> int:
+        """How many places the merged list has."""
+        return self.ids.size if self.is_distinct else min(self.ids.size, self.num_rows)
 
 
 def is_listed_by_id(ids: jax.Array, num_rows: int) -> bool:

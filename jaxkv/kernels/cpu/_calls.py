@@ -26,7 +26,7 @@ class CpuKernel(NamedTuple):
         results: The same for the results.
         width: The numbers in a row.
         bytes_per_id: The memory traffic for one id, which sets the number of threads. 0 means one.
-        merges: Whether repeated ids are found first.
+        entries: How the runtime prepares the ids, as a name of the C++ `Entries`.
         lists: Whether a result is a merged list.
         body: Its generated code.
     """
@@ -37,7 +37,7 @@ class CpuKernel(NamedTuple):
     results: Sequence[tuple[str, int]]
     width: int = 1
     bytes_per_id: int = 0
-    merges: bool = False
+    entries: str = "kNoEntries"
     lists: bool = False
     body: str = ""
 
@@ -45,7 +45,7 @@ class CpuKernel(NamedTuple):
     def source(self) -> str:
         types = [f'"{Signature(each=tuple(own))}"' for own in (self.operands, self.results)]
         counts = len(self.operands), len(self.results), self.bytes_per_id
-        fields = [*types, *map(str, counts), as_flags(self.merges, self.lists), self.function]
+        fields = [*types, *map(str, counts), self.entries, as_flags(self.lists), self.function]
         lines = [f"constexpr int kWidth = {self.width};", f'#include "{self.header}"']
         lines += ["using namespace jaxkv;", "namespace {", self.body, "}"]
         return "\n".join([*lines, f"JAXKV_EXPORT({{{', '.join(fields)}}})", ""])

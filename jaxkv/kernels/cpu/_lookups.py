@@ -40,7 +40,7 @@ def call_to_look_up(lookup: Lookup) -> Call:
 def call_to_merge(ids: jax.Array, num_rows: int) -> Call:
     checked_width((), num_rows, ids)
     kernel = CpuKernel("merge.h", "write_merge", [WORDS, IDS], [IDS, IDS])
-    kernel = kernel._replace(bytes_per_id=MERGE_BYTES // 4, merges=True, lists=True)
+    kernel = kernel._replace(bytes_per_id=MERGE_BYTES // 4, entries="kMerged", lists=True)
     sizes = min(len(ids), num_rows), len(ids)
     types = [jax.ShapeDtypeStruct((size,), jnp.int32) for size in sizes]
     return Call(kernel, [as_numbers(num_rows), ids], types)

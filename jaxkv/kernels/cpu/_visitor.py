@@ -1,6 +1,6 @@
 """Printing a graph as the `Visitor` of `native/visit.h`, which works on vectors of columns."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import jax
 
@@ -13,7 +13,7 @@ class CpuPrinter(Printer):
     Those operands follow the kernel's own, of which there are `first`.
     """
 
-    columns = "[[maybe_unused]] int chunk"
+    columns, held_column = "[[maybe_unused]] int chunk", ".at[chunk]"
 
     def __init__(self, first: int, num_rows: int) -> None:
         super().__init__()
@@ -23,6 +23,7 @@ class CpuPrinter(Printer):
         self._members: list[str] = []
         self._fetches: list[str] = []
         self._tables: dict[int, tuple[int, str]] = {}
+        self._pointers: dict[int, str] = {}
 
     @property
     def table_positions(self) -> list[int]:
@@ -42,16 +43,11 @@ class CpuPrinter(Printer):
             if store.table is None:
                 padding.append(_padding_line(store, targets[-1]))
         pairs = list(zip(stores, targets, strict=True))
-        narrow = [(self.row_value(s.value), s, target) for s, target in pairs if not s.is_wide]
+        narrow = [(self.row_value(s.value), target) for s, target in pairs if not s.is_wide]
         if wide := [(store, target) for store, target in pairs if store.is_wide]:
-            make = self.column_function([store.value for store, _ in wide], "Chunks{%s}")
-            uses = [f"store({target}, chunk, x.of[{i}]);" for i, (_, target) in enumerate(wide)]
-            self.lines.append(f"struct Chunks {{ F32 of[{len(wide)}]; }};")
-            use = f"[&](int chunk, const Chunks& x) JAXKV_INLINE {{ {' '.join(uses)} }}"
-            self.lines.append(f"map_chunks({make}, {use});")
-        for name, store, target in narrow:
-            line = "*({}) = {}[0];" if store.type.dtype == "int32" else "store_one({}, {});"
-            self.lines.append(line.format(target, name))
+            statements = [f"store({target}, chunk, %s);" for _, target in wide]
+            self.lines.append(self.for_columns([store.value for store, _ in wide], statements))
+        self.lines += [f"store_one({target}, {name});" for name, target in narrow]
         return "\n".join(
             [
                 "struct Visitor {",
@@ -73,16 +69,33 @@ class CpuPrinter(Printer):
     def number(self, index: int) -> str:
         return self._member("uint32_t", f"numbers[{1 + index}]")
 
+    def pointer(self, array: jax.Array) -> str:
+        if id(array) not in self._pointers:
+            dtype = array.dtype.name
+            data = f"operands[{self._operand(array)}].as<{dtype}>()"
+            self._pointers[id(array)] = self._member(f"const {dtype}*", data)
+        return self._pointers[id(array)]
+
+    def column_of(self, row: str) -> str:
+        return f"load({row}, chunk)"
+
+    def for_columns(self, nodes: Sequence[Node], statements: Iterable[str]) -> str:
+        chunks = f"Chunks<{len(nodes)}>"
+        make = self.column_function(nodes, f"{chunks}{{{{%s}}}}")
+        uses = " ".join(own % f"x.of[{i}]" for i, own in enumerate(statements))
+        return f"map_chunks({make}, [&](int chunk, const {chunks}& x) JAXKV_INLINE {{ {uses} }});"
+
     def leaf(self, node: Node) -> str:
         is_wide = node.varies == "by column"
         match node.operation:
-            case "id":
-                return "splat_bits(uint32_t(id))"
+            case "id" | "place":
+                return f"splat_bits(uint32_t({node.operation}))"
             case "sums":
                 return "sums[chunk]" if is_wide else "sums[0]"
             case "table":
                 _, rows = self._table(node.source)
-                return f"load({rows} + id * kWidth, chunk)" if is_wide else f"load_one({rows} + id)"
+                wide = self.column_of(f"{rows} + id * kWidth")
+                return wide if is_wide else f"load_one({rows} + id)"
             case "scalar":
                 bits = f"read<uint32_t>(operands[{self._operand(node.source)}].data)"
                 return f"splat_bits({self._member('uint32_t', bits)})"

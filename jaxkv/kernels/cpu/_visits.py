@@ -27,7 +27,7 @@ def call_to_visit(visit: Visit) -> Call:
     aliases = {visitor.position(x.table): i for i, x in stores if x.table is not None}
     body = visitor.source(graph.stores)
 
-    options = as_flags(sources is not None, factors is not None, not visit.is_distinct)
+    options = as_flags(sources is not None, factors is not None)
     types = [store.type for store in graph.stores]
     kernel = CpuKernel(
         header="visit.h",
@@ -36,7 +36,7 @@ def call_to_visit(visit: Visit) -> Call:
         results=[(x.dtype.name, x.ndim) for x in types],
         width=graph.width,
         bytes_per_id=MERGE_BYTES + graph.width * values.dtype.itemsize + visitor.bytes_per_row,
-        merges=True,
+        entries="kAsListed" if visit.is_distinct else "kMerged",
         lists=graph.lists,
         body=body,
     )

@@ -1,11 +1,13 @@
 """Printing a graph as the `Visitor` of `native/visit.h`, in which each lane has some columns."""
 
-from collections.abc import Sized
+from collections.abc import Iterable, Sequence, Sized
 
 import jax
 from jax import lax
 
 from jaxkv.kernels.core import Node, Printer, RowGraph, as_flags
+
+_PADDING = {"int32": "num_rows", "uint32": "0u"}
 
 
 class CudaPrinter(Printer):
@@ -17,15 +19,19 @@ class CudaPrinter(Printer):
         scalars: The numbers that XLA works out, as uint32.
         tables: The positions among the operands of the arrays that are read or written by row.
         aliases: For each of those that is written, its result.
+        has_places: Whether it needs a row's place in the merged list.
     """
 
     columns = "[[maybe_unused]] int chunk, [[maybe_unused]] int i"
+    held_column = ".at[chunk].of[i]"
 
     def __init__(self, graph: RowGraph, values: jax.Array) -> None:
         super().__init__()
         self.operands, self.scalars = [values], list[jax.Array]()
         self.tables: list[int] = []
+        self.has_places = graph.lists
         self._fetches: list[str] = []
+        self._positions: dict[int, int] = {}
         stores = list(enumerate(graph.stores))
         self.aliases = {self._table(x.table): i for i, x in stores if x.table is not None}
         self.source = self._class(graph)
@@ -33,11 +39,26 @@ class CudaPrinter(Printer):
     def number(self, index: int) -> str:
         return f"own.numbers[{index}]"
 
+    def pointer(self, array: jax.Array) -> str:
+        return f"own.operand<{array.dtype.name}>({self._position(array)})"
+
+    def column_of(self, row: str) -> str:
+        return f"load({row}, chunk).of[i]"
+
+    def for_columns(self, nodes: Sequence[Node], statements: Iterable[str]) -> str:
+        make = self.column_function(nodes, f"List<F32, {len(nodes)}>{{{{%s}}}}")
+        uses = " ".join(own % f"x[{i}]" for i, own in enumerate(statements))
+        use = f"[&](int chunk, const Piece* x) JAXKV_INLINE {{ {uses} }}"
+        return f"map_columns<{len(nodes)}>({make}, {use});"
+
     def leaf(self, node: Node) -> str:
         is_wide = node.varies == "by column"
         match node.operation:
             case "id":
                 return "I32(id)"
+            case "place":
+                self.has_places = True
+                return "I32(place)"
             case "sums":
                 return "sums.at[chunk].of[i]" if is_wide else "sums.at[0].of[0]"
             case "scalar":
@@ -58,13 +79,16 @@ class CudaPrinter(Printer):
         self._fetches.append(f"const auto {name} = {value};")
         return name
 
+    def _position(self, array: jax.Array) -> int:
+        if id(array) not in self._positions:
+            self._positions[id(array)] = len(self.operands)
+            self.operands.append(array)
+        return self._positions[id(array)]
+
     def _table(self, table: jax.Array) -> int:
-        for position in self.tables:
-            if self.operands[position] is table:
-                return position
-        self.tables.append(len(self.operands))
-        self.operands.append(table)
-        return self.tables[-1]
+        if (position := self._position(table)) not in self.tables:
+            self.tables.append(position)
+        return position
 
     def _class(self, graph: RowGraph) -> str:
         wide: list[Node] = []
@@ -73,17 +97,15 @@ class CudaPrinter(Printer):
             dtype, index = store.type.dtype.name, "place" if store.table is None else "id"
             target = f"own.result<{dtype}>({i}) + {index}{' * kWidth' * store.is_wide}"
             if store.is_wide:
-                wide_stores.append(f"store({target}, chunk, x[{len(wide)}]);")
+                wide_stores.append(f"store({target}, chunk, %s);")
                 wide.append(store.value)
                 blank = f"JAXKV_EACH_CHUNK store({target}, chunk, Piece{{}});"
             else:
                 narrow_stores.append(f"store_one({target}, {self.row_value(store.value)});")
-                blank = f"store_one({target}, {'num_rows' if dtype == 'int32' else '0.0f'});"
+                blank = f"store_one({target}, {_PADDING.get(dtype, '0.0f')});"
             padding += [blank] * (store.table is None)
         if wide:
-            make = self.column_function(wide, f"List<F32, {len(wide)}>{{{{%s}}}}")
-            use = f"[&](int chunk, const Piece* x) JAXKV_INLINE {{ {' '.join(wide_stores)} }}"
-            self.lines.append(f"map_columns<{len(wide)}>({make}, {use});")
+            self.lines.append(self.for_columns(wide, wide_stores))
         if any(not store.is_wide and store.table is not None for store in graph.stores):
             self.lines.append("wait_for_lanes();")
         counts: dict[str, Sized] = {"kOperands": self.operands, "kResults": graph.stores}
@@ -93,6 +115,7 @@ class CudaPrinter(Printer):
                 "struct Visitor {",
                 *(f"static constexpr int {name} = {len(own)};" for name, own in counts.items()),
                 f"static constexpr bool kLists = {as_flags(graph.lists)};",
+                f"static constexpr bool kHasPlaces = {as_flags(self.has_places)};",
                 "Arguments own;",
                 "const uint32_t* scalars;",
                 "JAXKV_INLINE void vacate([[maybe_unused]] int64_t place, "

@@ -41,14 +41,13 @@ class _Job(NamedTuple):
     visit: Visit
     visitor: CudaPrinter
     width: int
-    lists: bool
     types: list[jax.ShapeDtypeStruct]
 
     @classmethod
     def of(cls, visit: Visit) -> "_Job":
         graph = row_graph(visit)
         types = [store.type for store in graph.stores]
-        return cls(visit, CudaPrinter(graph, visit.entries.values), graph.width, graph.lists, types)
+        return cls(visit, CudaPrinter(graph, visit.entries.values), graph.width, types)
 
     @property
     def kind(self) -> tuple[Any, ...]:
@@ -72,7 +71,7 @@ class _Form(NamedTuple):
     def of(cls, jobs: Sequence[_Job]) -> "_Form":
         merges, entries = not jobs[0].visit.is_distinct, [job.visit.entries for job in jobs]
         weighs = any(own.factors is not None for own in entries)
-        by_position = weighs or jobs[0].lists or not merges
+        by_position = weighs or jobs[0].visitor.has_places or not merges
         has_sources = by_position and any(own.sources is not None for own in entries)
         return cls(merges, by_position, has_sources, weighs)
 

@@ -32,6 +32,7 @@ inline const char* name_of(XLA_FFI_DataType dtype) {
   switch (dtype) {
     case XLA_FFI_DataType_PRED: return "bool";
     case XLA_FFI_DataType_S32: return "int32";
+    case XLA_FFI_DataType_U16: return "uint16";
     case XLA_FFI_DataType_U32: return "uint32";
     case XLA_FFI_DataType_F16: return "float16";
     case XLA_FFI_DataType_BF16: return "bfloat16";

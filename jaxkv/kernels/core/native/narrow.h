@@ -9,6 +9,7 @@ namespace jaxkv {
 using float32 = float;
 using int32 = int32_t;
 using uint32 = uint32_t;
+using uint16 = uint16_t;
 struct float16 {
   uint16_t bits;
 };

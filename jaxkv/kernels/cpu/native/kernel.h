@@ -34,9 +34,9 @@ struct Entry {
 struct Share {
   const Array* operands;
   const Array* results;
-  int64_t begin, end;  // Positions among the ids; for a kernel that merges, indices into `firsts`.
+  int64_t begin, end;  // Positions among the ids; if there are entries, indices into `firsts`.
 
-  // Only for a kernel that merges. No other thread has any of these rows, and all are in range.
+  // Only for a kernel that has entries. All their rows are in range.
   const Entry* entries;
   const int32_t* firsts;  // The index of each distinct id's first entry.
   const int32_t* vacant;  // The places in a merged list that no row takes.
@@ -48,11 +48,14 @@ struct Share {
   uint32_t num_rows() const { return operands[kNumbers].as<uint32_t>()[0]; }
 };
 
+// With `kMerged`, one thread has all the entries of a row. With `kAsListed`, each is by itself.
+enum Entries { kNoEntries, kAsListed, kMerged };
+
 struct Kernel {
   const char *operand_types, *result_types;  // As `ffi.h` reads them.
   int64_t num_operands, num_results;         // For each table. One call may serve many.
   int64_t bytes_per_id;                      // Memory traffic, which sets the number of threads.
-  bool merges;
+  Entries entries;
   bool lists;  // Whether a result is a merged list, whose vacant places it fills.
   void (*run)(const Share&);
 };

@@ -104,6 +104,13 @@ inline JAXKV_INLINE void store(T* row, int chunk, F32 x) {
 }
 
 // For arrays with one number a row, which a kernel holds in every lane.
+inline JAXKV_INLINE U32 load_one(const uint16_t* from) { return splat_bits(*from); }
+inline JAXKV_INLINE U32 load_one(const uint32_t* from) { return splat_bits(*from); }
+inline JAXKV_INLINE U32 load_one(const int32_t* from) { return splat_bits(*from); }
+inline JAXKV_INLINE void store_one(uint32_t* to, U32 x) { *to = x[0]; }
+inline JAXKV_INLINE void store_one(int32_t* to, I32 x) { *to = x[0]; }
+inline JAXKV_INLINE int32_t first_lane(I32 x) { return x[0]; }
+
 template <class T>
 inline JAXKV_INLINE F32 load_one(const T* from) {
   if constexpr (sizeof(T) == 4)
@@ -119,6 +126,16 @@ inline JAXKV_INLINE void store_one(T* to, F32 x) {
   else
     to->bits = encode(x, T{})[0];
 }
+
+// One chunk of each of several rows, and all the chunks of one.
+template <int kCount>
+struct Chunks {
+  F32 of[kCount];
+};
+
+struct Row {
+  F32 at[kChunks];
+};
 
 // Calls `use(chunk, make(chunk))` for each chunk. `use` may overwrite what `make` has read.
 template <class Make, class Use>

@@ -87,6 +87,28 @@ class Merger {
     return true;
   }
 
+  // The same for a range of the entries, each of which is visited by itself.
+  bool list(Share& share, uint32_t part, uint32_t parts, bool lists) {
+    const int32_t* ids = share.operands[kIds].as<int32_t>();
+    const int64_t size = share.operands[kIds].length;
+    const int64_t begin = size * part / parts, end = size * (part + 1) / parts;
+    const uint32_t num_rows = share.num_rows();
+    Entry* entries = entries_.reserve(end - begin + 1);
+    int32_t* firsts = firsts_.reserve(end - begin + 1);
+    int32_t* vacant = vacant_.reserve(end - begin + 1);
+    if (!entries || !firsts || !vacant) return false;
+
+    int32_t count = 0, num_vacant = 0;
+    for (int32_t i = static_cast<int32_t>(begin); i < end; ++i) {
+      const bool is_listed = static_cast<uint32_t>(ids[i]) < num_rows;
+      entries[count] = {ids[i], i, 0, 1}, firsts[count] = count, vacant[num_vacant] = i;
+      count += is_listed, num_vacant += !is_listed;
+    }
+    share.begin = 0, share.end = count, share.num_vacant = lists ? num_vacant : 0;
+    share.entries = entries, share.firsts = firsts, share.vacant = vacant;
+    return true;
+  }
+
  private:
   static constexpr int64_t kSlotsPerEntry = 8;  // Fewer cost collisions; more cost cache.
 

@@ -33,9 +33,11 @@ bool run(const Job& job, const Task& task) {
   Share share = {};
   share.operands = job.operands + task.table * kernel.num_operands;
   share.results = job.results + task.table * kernel.num_results;
-  if (kernel.merges) {
-    static thread_local Merger merger;
+  static thread_local Merger merger;
+  if (kernel.entries == kMerged) {
     if (!merger.merge(share, task.part, task.parts, kernel.lists)) return false;
+  } else if (kernel.entries == kAsListed) {
+    if (!merger.list(share, task.part, task.parts, kernel.lists)) return false;
   } else {
     share.begin = share.results[0].length * task.part / task.parts;
     share.end = share.results[0].length * (task.part + 1) / task.parts;
@@ -125,7 +127,7 @@ bool execute(const XLA_FFI_CallFrame& frame, const Kernel& kernel) {
   for (int64_t table = 0; table < num_tables && num_ids; ++table) {
     uint32_t parts = static_cast<uint32_t>((ids_of(table) * wanted + num_ids - 1) / num_ids);
     // Each part of a merge reads all the ids, so there are no more of those than threads.
-    if (kernel.merges && parts > threads) parts = static_cast<uint32_t>(threads);
+    if (kernel.entries == kMerged && parts > threads) parts = static_cast<uint32_t>(threads);
     for (uint32_t part = 0; part < parts; ++part)
       job->tasks[job->num_tasks++] = {table, part, parts};
   }

@@ -7,13 +7,14 @@ namespace jaxkv {
 
 // Operands: numbers, ids, the entries' values, perhaps each entry's row among those, perhaps a
 // factor for each entry, and then the visitor's own. `Visitor` is generated from a traced function.
-template <class Value, bool kHasSources, bool kWeighs, bool kSums, class Visitor>
+template <class Value, bool kHasSources, bool kWeighs, class Visitor>
 void visit(const Share& share) {
   constexpr int64_t kAhead = rows_ahead(Visitor::kBytes);
   const Value* values = share.operands[2].as<Value>();
   const uint32_t* sources = kHasSources ? share.operands[3].as<uint32_t>() : nullptr;
   const float* factors = kWeighs ? share.operands[3 + kHasSources].as<float>() : nullptr;
-  const uint32_t last = static_cast<uint32_t>(share.operands[2].length - 1);
+  const int64_t num_values = share.operands[2].length;
+  static constexpr Value kZeros[kWidth] = {};
   const Entry* entries = share.entries;
   const int32_t* firsts = share.firsts;
   const int64_t end = share.end;
@@ -21,11 +22,11 @@ void visit(const Share& share) {
 
   const auto value_of = [&](const Entry& entry) JAXKV_INLINE {
     const uint32_t source = kHasSources ? sources[entry.position] : entry.position;
-    return values + int64_t{kHasSources && source > last ? last : source} * kWidth;
+    return source < num_values ? values + int64_t{source} * kWidth : kZeros;
   };
   const auto fetch = [&](int64_t i) JAXKV_INLINE {
     visitor.fetch(entries[firsts[i]].id);
-    if (!kHasSources) prefetch(value_of(entries[firsts[i]]));
+    prefetch(value_of(entries[firsts[i]]));
   };
 
   for (int64_t i = 0; i < kAhead && i < end; ++i) fetch(i);
@@ -44,7 +45,7 @@ void visit(const Share& share) {
     };
     const Entry& first = entries[firsts[i]];
     take(first, true);
-    for (int32_t e = first.next; e; e = entries[e].next) take(entries[e], !kSums);
+    for (int32_t e = first.next; e; e = entries[e].next) take(entries[e], false);
     visitor.visit(first.id, share.place(first), sums);
   }
 }

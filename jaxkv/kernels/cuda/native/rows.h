@@ -56,7 +56,12 @@ inline JAXKV_INLINE T encode(F32 x, T type) {
 
 inline JAXKV_INLINE F32 decode(F32 x, F32) { return x; }
 inline JAXKV_INLINE F32 encode(F32 x, F32) { return x; }
+inline JAXKV_INLINE I32 decode(I32 x, I32) { return x; }
 inline JAXKV_INLINE I32 encode(I32 x, I32) { return x; }
+inline JAXKV_INLINE U32 decode(U32 x, U32) { return x; }
+inline JAXKV_INLINE U32 encode(U32 x, U32) { return x; }
+inline JAXKV_INLINE U32 decode(uint16_t x, uint16_t) { return x; }
+inline JAXKV_INLINE I32 first_lane(I32 x) { return x; }
 
 #ifdef __CUDACC_RTC__
 inline JAXKV_INLINE F32 decode(float16 x, float16) {
@@ -136,7 +141,7 @@ inline JAXKV_INLINE void store(T* row, const Row& from) {
 
 // For arrays with one number a row, which every lane reads and the first one writes.
 template <class T>
-inline JAXKV_INLINE F32 load_one(const T* from) {
+inline JAXKV_INLINE auto load_one(const T* from) {
   return decode(*from, T{});
 }
 

@@ -44,7 +44,7 @@ struct Reader {
     if (kByPosition && kHasSources) source = arguments.operand<int32_t>(kSources)[joined];
     const T* values = arguments.operand<T>(kSharedOperands + runs.table * own_operands);
     const F32 factor = kWeighs ? arguments.operand<F32>(kFactors)[joined] : 1;
-    return {values + int64_t{source < last ? source : last} * kWidth, factor};
+    return {values + int64_t{source < last ? source : last} * kWidth, factor, source > last};
   }
 };
 
@@ -122,10 +122,11 @@ inline JAXKV_INLINE void visit(const Arguments& arguments) {
   JAXKV_NO_UNROLL for (int entry = runs.group * turns; entry < stop; ++entry) {
     const bool starts = !runs.is_padding(entry) & (!Read::kIsSorted || runs.starts_run(entry));
     const bool ends = !Read::kIsSorted || runs.ends_run(entry);
-    int place = 0;
-    if constexpr (Visitor::kLists) {
-      const bool is_by_id = runs.is_by_id();
+    const bool is_by_id = Read::kIsSorted && runs.is_by_id();
+    int place = entry;
+    if constexpr (Read::kIsSorted && Visitor::kHasPlaces)
       place = is_by_id ? runs.id(entry) : runs.items[entry];
+    if constexpr (Visitor::kLists) {
       if (is_by_id ? entry < runs.num_rows() && !runs.lists(entry) : !starts)
         visitor.vacate(is_by_id ? entry : place, runs.num_rows());
     }
