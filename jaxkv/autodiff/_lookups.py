@@ -101,8 +101,11 @@ def gradient_of(site: Site, listing: Listing, cotangent: jax.Array, dtype: DType
         values = values if factors is None else values * sparse.per_row(factors, values)
         values = values.astype(dtype)
     rows = RowSparse(ids, values, shape)
+    if not is_traced(values):
+        return rows
+    parts = (_part(ids, values, len(site.stack)),)
     if not kernels.may_apply([ids, values]):
-        return _with_part(rows, ids, values, len(site.stack)) if is_traced(values) else rows
+        return sparse.with_derivation(rows, Derivation(lookups=parts))
     # A narrow type rounds each entry after its factor.
     if site.pooling is not None and (factors is None or dtype == jnp.float32):
         shared = cotangent.reshape(-1, *shape[1:]).astype(dtype)
@@ -111,7 +114,7 @@ def gradient_of(site: Site, listing: Listing, cotangent: jax.Array, dtype: DType
         if segments is not None:  # `sources` has each id's turn of the scans around it, if any.
             sources = sources * (len(shared) // count) + segments.reshape(-1)
         bags = kernels.Bags(shared, sources, None if factors is None else factors.reshape(-1))
-    return sparse.with_derivation(rows, Derivation(ids.reshape(-1), bags))
+    return sparse.with_derivation(rows, Derivation(ids.reshape(-1), bags, parts))
 
 
 def _spread(by_bag: jax.Array, listing: Listing, row_shape: tuple[int, ...]) -> jax.Array:
@@ -122,11 +125,10 @@ def _spread(by_bag: jax.Array, listing: Listing, row_shape: tuple[int, ...]) -> 
     return jnp.take_along_axis(by_bag, sparse.per_row(listing.segments, by_bag), axis, mode="clip")
 
 
-def _with_part(rows: RowSparse, ids: jax.Array, values: jax.Array, num_scans: int) -> RowSparse:
-    """Records in `rows` the entries of its lookup, in the lookup's own shape.
+def _part(ids: jax.Array, values: jax.Array, num_scans: int) -> sparse.LookupEntries:
+    """The entries of a lookup, in the lookup's own shape.
 
     The axes of scans are moved last, so that the batch's axis is most likely to come first.
     """
     scans = range(num_scans), range(ids.ndim - num_scans, ids.ndim)
-    part = sparse.LookupEntries(*(jnp.moveaxis(sparse.unsplit(x), *scans) for x in (ids, values)))
-    return sparse.with_derivation(rows, Derivation(lookups=(part,)))
+    return sparse.LookupEntries(*(jnp.moveaxis(sparse.unsplit(x), *scans) for x in (ids, values)))

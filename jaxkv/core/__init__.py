@@ -11,6 +11,7 @@ from ._checks import (
     is_off,
     is_url,
 )
+from ._dealing import Deal
 from ._dtypes import as_typed_array, is_float, is_key, is_narrow, plain_data, sum_dtype, widen
 from ._errors import LARGE_TABLE, KVStoreError, WorkerError, is_table_like, warn
 from ._extras import FLAX, RAY, TENSORSTORE

@@ -11,6 +11,7 @@ since JAX adds it to the module only when it is finished.
 import functools
 import math
 from collections.abc import Iterator
+from typing import Any
 
 from jax.extend.mlir import ir
 
@@ -37,6 +38,10 @@ class ArraysInMemory:
         origin = self._origin(value, self._block)
         return origin if isinstance(origin, bool) else not self._is_computed_by_caller(origin.type)
 
+    @functools.cached_property
+    def _functions(self) -> ir.SymbolTable:
+        return ir.SymbolTable(self._module.operation)
+
     def _origin(self, value: ir.Value, block: ir.Block) -> bool | ir.BlockArgument:
         """Whether a value of `block` is in memory, or else the argument on which that depends."""
         maker = value.owner
@@ -54,8 +59,7 @@ class ArraysInMemory:
         if operation.name != "func.call":
             return operation.name in _MAKE_ARRAYS
         name = ir.FlatSymbolRefAttr(operation.attributes["callee"]).value
-        callee = ir.SymbolTable(self._module.operation)[name]
-        body = callee.regions[0].blocks[0]
+        body = self._functions[name].regions[0].blocks[0]
         origin = self._origin(_last(body).operands[ir.OpResult(value).result_number], body)
         if isinstance(origin, bool):
             return origin
@@ -65,7 +69,7 @@ class ArraysInMemory:
         return any(
             value.type == table and self._origin(value, caller) is False
             for caller in self._callers()
-            for value in _made_from_arguments(caller, _size(table))
+            for value in _made_from_arguments(caller, size_of(table))
         )
 
     def _callers(self) -> Iterator[ir.Block]:
@@ -82,14 +86,20 @@ def _made_from_arguments(body: ir.Block, least_size: int) -> set[ir.Value]:
 
     Arrays that are made from nothing large, such as initial weights and zeros, are left out.
     """
-    found: set[ir.Value] = {x for x in body.arguments if _size(x.type) >= least_size}
+    found: set[ir.Value] = {x for x in body.arguments if size_of(x.type) >= least_size}
     for operation in body:
         if not found.isdisjoint(operation.operands):
-            found |= {x for x in operation.results if _size(x.type) >= least_size}
+            found |= {x for x in operation.results if size_of(x.type) >= least_size}
     return found
 
 
-def _size(kind: ir.Type) -> int:
+def entry_point(module: ir.Module) -> Any:
+    """The function of the whole program. Its signature is complete before its body is lowered."""
+    return next(function for function in module.body if function.name.value == "main")
+
+
+def size_of(kind: ir.Type) -> int:
+    """How many numbers an array of this type has. A token has none."""
     return math.prod(kind.shape) if isinstance(kind, ir.RankedTensorType) else 0
 
 

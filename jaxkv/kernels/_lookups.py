@@ -20,8 +20,7 @@ LOOKING_UP, POOLING = "looking up rows", "pooling bags"
 def _natively(
     backend: Backend, lookups: Sequence[Lookup], _: Sequence[bool]
 ) -> list[jax.Array | Declined]:
-    if backend.is_on_cpu:
-        lookups = list(map(_after_equal_gather, lookups))
+    lookups = list(map(_after_equal_gather, lookups))
     return [
         rows if isinstance(rows, Declined) else rows.reshape(lookup.type.shape)
         for lookup, rows in zip(lookups, backend.look_up(lookups), strict=True)
@@ -29,18 +28,21 @@ def _natively(
 
 
 def _after_equal_gather(lookup: Lookup) -> Lookup:
-    """Makes a kernel wait for the same lookup in plain JAX, if the program has one.
+    """Lets a kernel wait for the same lookup in plain JAX, if the program has one.
 
-    A program may compute its loss a second time, outside `jaxkv.grad`. Nothing orders that read
-    before the step's write, so on a CPU, XLA may copy the table. The kernel therefore
-    takes the gather's first number as an operand. If the program has the same gather, XLA merges
-    the two. If it has none, XLA computes only that one number.
+    A program may compute its loss a second time, outside `jaxkv.grad`. Nothing else orders that
+    read before the step's write.
     """
     if lookup.as_written is None or lookup.table.size < LARGE_TABLE or not lookup.ids.size:
         return lookup
     rows = lookup.as_written(lookup.table, *lookup.indices)
-    first = lax.slice(rows, [0] * rows.ndim, [1] * rows.ndim).reshape(1).astype(jnp.float32)
-    return dataclasses.replace(lookup, after=lax.bitcast_convert_type(first, jnp.uint32))
+    return dataclasses.replace(lookup, after=word_after(rows))
+
+
+def word_after(result: jax.Array) -> jax.Array:
+    """One uint32 that depends on the first number of a result."""
+    first = lax.slice(result, [0] * result.ndim, [1] * result.ndim).reshape(1)
+    return lax.bitcast_convert_type(first.astype(jnp.float32), jnp.uint32)
 
 
 look_up: Operation[Lookup, jax.Array] = Operation(

@@ -4,12 +4,13 @@ from typing import Any
 
 import jax
 from jax.interpreters import mlir
+from jax.sharding import AbstractMesh
 
 from jaxkv.kernels.core import Backend, Declined, Mode, backend_on_trial, mode
 from jaxkv.kernels.cpu import Cpu
 from jaxkv.kernels.cuda import Cuda, Emulator, Gpus
 
-from ._eligibility import SEVERAL_DEVICES, is_split
+from ._replicas import OnReplicas, Shardings
 from ._trial import objection_to
 
 
@@ -20,12 +21,28 @@ def backend_for(context: Any) -> Backend:
         raise Declined(f"the program is for {' and '.join(module.platforms)}")
     if module.lowering_parameters.for_export:
         raise Declined("the program is exported")
-    axes = module.axis_context
-    is_mapped = isinstance(axes, mlir.SPMDAxisContext)
-    if is_split(axes.mesh, axes.manual_axes) if is_mapped else axes.num_devices > 1:
-        raise Declined(SEVERAL_DEVICES)
     if any(x.memory_space == jax.memory.Space.Host for x in context.avals_in):
         raise Declined("an array is in the host's memory")
+    mesh, backend = _mesh_of_replicas(context), _backend_of_device(module)
+    return backend if mesh is None else OnReplicas(backend, mesh, Shardings(module.module))
+
+
+def _mesh_of_replicas(context: Any) -> AbstractMesh | None:
+    """The mesh over which XLA may split an equation's work, or None if one device does it."""
+    axes = context.module_context.axis_context
+    if isinstance(axes, mlir.SPMDAxisContext):
+        if any(size > 1 and x not in axes.manual_axes for x, size in axes.mesh.shape.items()):
+            raise Declined("it is in a `shard_map` that leaves several devices to XLA")
+        return None
+    if axes.num_devices == 1:
+        return None
+    meshes = {x.sharding.mesh for x in context.avals_in if not x.sharding.mesh.empty}
+    if len(meshes) != 1 or not jax.config.jax_use_shardy_partitioner:  # type: ignore[attr-defined]
+        raise Declined("the program spans several devices, and does not show where its tables are")
+    return meshes.pop()
+
+
+def _backend_of_device(module: Any) -> Backend:
     if backend := backend_on_trial():
         return backend
     if module.platforms[0] == "cuda":

@@ -99,13 +99,13 @@ class Derivation:
 
     def mapped(self, linear: Callable[[jax.Array], jax.Array]) -> "Derivation":
         """What still holds after a cast or a scaling of the values."""
+        lookups = tuple(own._replace(values=linear(own.values)) for own in self.lookups)
         if self.bags is None:
-            lookups = tuple(own._replace(values=linear(own.values)) for own in self.lookups)
             return Derivation(self.ids, lookups=lookups)
         values = linear(self.bags.values)
         # A narrow type rounds each entry after its factor.
         holds = self.bags.factors is None or values.dtype == self.bags.factors.dtype
-        return Derivation(self.ids, self.bags._replace(values=values) if holds else None)
+        return Derivation(self.ids, self.bags._replace(values=values) if holds else None, lookups)
 
 
 UNKNOWN = Derivation()

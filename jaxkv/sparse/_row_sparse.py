@@ -378,11 +378,11 @@ def joined_entries(parts: Sequence[RowSparse]) -> RowSparse:
     values = jnp.concatenate([entries(part)[1] for part in parts])
     sealed = jnp.concatenate([part._sealed_ids for part in parts])
     rows = RowSparse._of(sealed, values, parts[0].shape)
-    if any(part._derivation.bags for part in parts):
-        return with_derivation(rows, joined_bags([listed(part) for part in parts]))
+    has_bags = any(part._derivation.bags for part in parts)
+    derivation = joined_bags([listed(part) for part in parts]) if has_bags else UNKNOWN
     if any(part._derivation.lookups for part in parts):
-        return with_derivation(rows, Derivation(lookups=sum(map(parts_of, parts), ())))
-    return rows
+        derivation = dataclasses.replace(derivation, lookups=sum(map(parts_of, parts), ()))
+    return rows if derivation is UNKNOWN else with_derivation(rows, derivation)
 
 
 def entry_counts(rows: RowSparse) -> jax.Array:

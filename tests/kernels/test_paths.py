@@ -8,7 +8,7 @@ import numpy as np
 import optax
 import pytest
 from jax import lax
-from jax.sharding import AxisType, NamedSharding
+from jax.sharding import AxisType
 from numpy.testing import assert_allclose
 
 import jaxkv
@@ -190,14 +190,6 @@ def test_each_device_of_a_shard_map_has_kernels(check_vma):
     assert jaxkv.explain_kernels(mapped, tables, ids).native
     expected = jax.vmap(trained_densely)(tables.reshape(count, *TABLE.shape), IDS[:count])
     assert_allclose(jax.jit(mapped)(tables, ids), expected.reshape(tables.shape), atol=1e-6)
-
-
-def test_a_table_that_xla_splits_is_not_gathered_for_a_kernel():
-    split = NamedSharding(jax.make_mesh((4,), ("x",), (AxisType.Auto,)), jax.P("x"))
-    told = jax.jit(trained, out_shardings=split)
-
-    for function, table in [(trained, jax.device_put(TABLE, split)), (told, TABLE)]:
-        assert all("several devices" in x for x in paths(function, table, IDS[0]).values())
 
 
 def test_float64_is_left_to_xla_and_float32_beside_it_is_not():

@@ -30,7 +30,7 @@ _MOST_BYTES_TOGETHER = 2**18
 
 
 class Cpu(Backend):
-    name, is_on_cpu = "CPU", True
+    name = "CPU"
 
     def look_up(self, lookups: Sequence[Lookup]) -> list[jax.Array | Declined]:
         results = call_together(call_to_look_up, lookups, _MOST_BYTES_TOGETHER)

@@ -31,10 +31,6 @@ class Cuda(Backend):
     def name(self) -> str:  # type: ignore[override]
         return self.target.name
 
-    @property
-    def is_on_cpu(self) -> bool:  # type: ignore[override]
-        return self.target.platform == "cpu"
-
     def look_up(self, lookups: Sequence[Lookup]) -> list[jax.Array | Declined]:
         return _lookups.look_up(self.target, lookups)
 

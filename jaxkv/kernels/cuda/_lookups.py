@@ -13,10 +13,12 @@ from jaxkv.kernels.core import (
     Declined,
     Lookup,
     Signature,
+    array_of,
     as_flags,
     attempt,
     checked_width,
     flat_ids,
+    pitch_of,
 )
 
 from ._launches import CudaKernel, Loaded, Module, Share, joined, plan_launches, starts_of
@@ -35,7 +37,7 @@ def look_up(target: Target, lookups: Sequence[Lookup]) -> list[jax.Array | Decli
         target, results, _kind, _module, lambda x: (max(x.ids.size, _count_bags(x)), 0)
     )
     for loaded, members in launches:
-        made = _launch(loaded, [lookups[index] for index in members])
+        made = _launch(target, loaded, [lookups[index] for index in members])
         for index, rows in zip(members, made, strict=True):
             results[index] = rows
     return results
@@ -48,10 +50,11 @@ def _checked(lookup: Lookup) -> Lookup:
     return lookup
 
 
-def _kind(lookup: Lookup) -> tuple[int, tuple[str, int], tuple[str, int]]:
-    """Its width, and the types of its table and its result."""
-    table = lookup.table.dtype.name, lookup.table.ndim
-    return math.prod(lookup.row_shape), table, (lookup.type.dtype.name, 1 + len(lookup.row_shape))
+def _kind(lookup: Lookup) -> tuple[int, str, tuple[str, int], tuple[str, int]]:
+    """Its width, its pitch, and the types of its table and its result."""
+    table = lookup.table.dtype.name, array_of(lookup.table).ndim
+    result = lookup.type.dtype.name, 1 + len(lookup.row_shape)
+    return math.prod(lookup.row_shape), pitch_of(lookup.table), table, result
 
 
 def _count_bags(lookup: Lookup) -> int:
@@ -63,13 +66,13 @@ def _weigh(lookups: Sequence[Lookup]) -> bool:
 
 
 def _module(lookups: Sequence[Lookup]) -> Module:
-    width, table, result = _kind(lookups[0])
-    function = f"look_up<{table[0]}, {as_flags(_weigh(lookups))}>"
+    width, pitch, table, result = _kind(lookups[0])
+    function = f"look_up<{table[0]}, {pitch}, {as_flags(_weigh(lookups))}>"
     types = Signature(_SHARED, (table,)), Signature((), (result,))
     return Module("lookup.h", width, (CudaKernel("look_up", function, *types, _TABLE_NUMBERS),))
 
 
-def _launch(loaded: Loaded, lookups: Sequence[Lookup]) -> list[jax.Array]:
+def _launch(target: Target, loaded: Loaded, lookups: Sequence[Lookup]) -> list[jax.Array]:
     ids = [flat_ids(x.ids, x.num_rows) for x in lookups]
     factors = [
         jnp.ones(x.ids.size, jnp.float32) if x.factors is None else x.factors
@@ -88,9 +91,10 @@ def _launch(loaded: Loaded, lookups: Sequence[Lookup]) -> list[jax.Array]:
             layout = _EVEN, x.ids.shape[-1]
         fill = x.fill is not None, x.fill_bits
         shares.append(Share(groups, [bags, first_id, x.ids.size, x.num_rows, *layout, *fill]))
-    ids += [x.after.view(jnp.int32) for x in lookups if x.after is not None]
+    if target.platform == "cpu":  # On a GPU, `reads_late` keeps the table in place.
+        ids += [x.after.view(jnp.int32) for x in lookups if x.after is not None]
     operands = [joined(ids, "int32"), joined(factors, "float32"), joined(offsets, "int32")]
-    operands += [x.table for x in lookups]
+    operands += [array_of(x.table) for x in lookups]
     types = [jax.ShapeDtypeStruct((_count_bags(x), *x.row_shape), x.type.dtype) for x in lookups]
     tables = [len(_SHARED) + i for i, x in enumerate(lookups) if x.num_rows > x.ids.size]
     return loaded.launch("look_up", shares, operands, types, tables=tables)

@@ -9,13 +9,13 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import Mesh
 
-from jaxkv.core import PyTree
+from jaxkv.core import Deal, PyTree
 from jaxkv.distributed import on_each_device, replicated, split
 from jaxkv.sparse import OWNERS, Gradient, LookupEntries, RowSparse, is_row_sparse, parts_of
 from jaxkv.tables import Policy, RowLayout
 
 from . import _exchange
-from ._dealing import Deal, flattened
+from ._dealing import flattened
 from ._shards import closed, layouts_of, opened, specs_of, table_types
 
 Step = Callable[[Any, Mapping[str, Any], Any, Any], Any]
@@ -101,7 +101,7 @@ def _dealt(
     grads: Mapping[str, Any], layouts: Mapping[str, RowLayout], mesh: Mesh
 ) -> dict[str, list[LookupEntries]]:
     def dealt(part: LookupEntries) -> LookupEntries:
-        deal = Deal.of(part.ids, mesh.size)
+        deal = Deal.of(part.ids.shape, mesh.size)
         counts = None if part.counts is None else deal.dealt(part.counts, 0)
         return LookupEntries(deal.dealt(part.ids, -1), deal.dealt(part.values, 0), counts)
 

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from jaxkv.core import PyTree, by_name, is_table_like, warn
+from jaxkv.core import Deal, PyTree, by_name, is_table_like, warn
 from jaxkv.core.tracing import if_computed
 from jaxkv.distributed import on_each_device, split
 from jaxkv.optim.catch_up import current, lags
@@ -18,7 +18,7 @@ from jaxkv.sparse import Request, TableView, Unordered, as_array
 from jaxkv.tables import LookupTarget, call_on_stored
 
 from . import _exchange
-from ._dealing import Deal, flattened
+from ._dealing import flattened
 from ._packing import in_form
 from ._shards import Shards, is_shards, map_shards, opened, specs_of
 
@@ -97,7 +97,7 @@ class ShardsView(TableView):
     def rows_of_each(cls, requests: Sequence[Request]) -> list[jax.Array]:
         views: list[Any] = [request.view for request in requests]
         mesh, arrays, names = views[0].mesh, views[0].arrays, [view.source for view in views]
-        deals = [Deal.of(ids, mesh.size) for _, ids in requests]
+        deals = [Deal.of(ids.shape, mesh.size) for _, ids in requests]
         dealt = [deal.dealt(ids, -1) for deal, (_, ids) in zip(deals, requests, strict=True)]
 
         each = split(mesh).spec

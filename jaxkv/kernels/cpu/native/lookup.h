@@ -7,8 +7,10 @@ namespace jaxkv {
 
 // Operands: numbers (rows, the bits of the fill value), ids, the table, perhaps a factor for each
 // id, perhaps offsets, and a word that is ignored. The result has a row for each bag, which is a
-// run of ids: from one offset to the next, or of a common length.
-template <class Stored, class Result, bool kFills, bool kPools, bool kWeighs, bool kIsRagged>
+// run of ids: from one offset to the next, or of a common length. The table's rows start `kPitch`
+// numbers apart.
+template <class Stored, class Result, bool kFills, bool kPools, bool kWeighs, bool kIsRagged,
+          int kPitch = kWidth>
 void look_up(const Share& share) {
   constexpr int64_t kAhead = rows_ahead(kWidth * sizeof(Stored));
   const int32_t* ids = share.operands[kIds].as<int32_t>();
@@ -31,7 +33,7 @@ void look_up(const Share& share) {
 
   const auto row_at = [&](int64_t position) JAXKV_INLINE -> const Stored* {
     const int32_t id = ids[position], nearest = id < 0 ? 0 : id > last ? last : id;
-    return kFills && id != nearest ? filling : table + int64_t{nearest} * kWidth;
+    return kFills && id != nearest ? filling : table + int64_t{nearest} * kPitch;
   };
   const auto next_row = [&](int64_t position) JAXKV_INLINE {
     if (position + kAhead < end) prefetch(row_at(position + kAhead));

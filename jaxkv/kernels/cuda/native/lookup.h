@@ -11,7 +11,8 @@ enum TableNumber { kBags = 1, kFirstId, kCount, kRows, kPooling, kLayout, kFills
 // The layout of even bags is their length, and that of ragged ones the place of their first offset.
 enum Pooling { kSingle, kEven, kRagged };
 
-template <class T, bool kWeighs>
+// A table's rows start `kPitch` numbers apart.
+template <class T, int kPitch, bool kWeighs>
 inline JAXKV_INLINE void look_up(const Arguments& arguments) {
   const Place place(arguments, kOwn);
   const uint32_t* own = place.own;
@@ -26,7 +27,7 @@ inline JAXKV_INLINE void look_up(const Arguments& arguments) {
     const int id = ids[entry], nearest = greater(0, lesser(id, last));
     const F32 factor = kWeighs ? arguments.operand<F32>(kFactors)[own[kFirstId] + entry] : 1;
     const bool is_filled = (id != nearest) & (own[kFills] != 0);
-    return Term<T>{rows + int64_t{nearest} * kWidth, factor, is_filled, bit_cast<F32>(own[kFill])};
+    return Term<T>{rows + int64_t{nearest} * kPitch, factor, is_filled, bit_cast<F32>(own[kFill])};
   };
 
   if (own[kPooling] == kSingle) {
