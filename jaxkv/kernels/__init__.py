@@ -17,6 +17,7 @@ sees no such equation.
 - `_eligibility`, `_platforms`: Which programs may use kernels, and from which backend.
 - `_replicas`: A backend on several devices, for the tables of which each has a copy.
 - `_trial`: Compares a GPU's kernels with XLA before they are trusted.
+- `_identity`: Tells whether two processes have the same kernels.
 - `_in_memory`: Checks that a table is a whole array already, so that a kernel costs only its rows.
 - `core`, `reference`, `cpu`, `cuda`: What the platforms share, and the three implementations.
 """
@@ -25,6 +26,7 @@ from jaxkv.kernels.core import Bags, Lookup, emulating_cuda, without_kernels, xl
 
 from ._directories import blanks, commit_keys, find_keys, plan_keys
 from ._eligibility import may_apply
+from ._identity import kernels_identity
 from ._lookups import LOOKING_UP, POOLING, look_up, take_rows
 from ._merging import Entries, Merge, merge, merge_and_sum
 from ._platforms import backend_for
