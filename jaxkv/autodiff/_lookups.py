@@ -1,6 +1,5 @@
 """Running a lookup, with a kernel where there is one, and making the entries of its gradient."""
 
-import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -67,8 +66,16 @@ def lookup_for(
         ids = jnp.reshape(whole[0], read.ids_shape)
     else:
         ids = read.clamped_ids(whole) if read.fill is None else read.ids(whole)
-    lookup = kernels.Lookup(table, ids, indices=indices, fill=read.fill, as_written=as_written)
-    return dataclasses.replace(lookup, row_axes=1 + read.is_stacked, is_vectorized=True)
+    return kernels.Lookup(
+        table,
+        ids,
+        indices=indices,
+        fill=read.fill,
+        row_axes=1 + read.is_stacked,
+        as_written=as_written,
+        is_vectorized=True,
+        is_of_batch=True,
+    )
 
 
 def gather(

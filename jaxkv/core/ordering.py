@@ -12,6 +12,7 @@ The functions here add such a dependence, and change no value. They cannot use
 | Replaces the rows that were read | `replacing`, on the new rows |
 | Must follow some operations | `after`, on its ids or on the count of its loop |
 | Must follow all the work behind some results, of which XLA may fuse parts | `after_whole` |
+| Follows a kernel's read, but not XLA's equal one | `word_after`, as that kernel's operand |
 | Is one of several that use the same read | `read_once`, on what was read |
 
 A loop that writes an array must also get it from a write that follows any earlier loop that read
@@ -47,6 +48,16 @@ def after_whole(integers: jax.Array, results: Sequence[ArrayLike]) -> jax.Array:
     traced = [x for x in results if isinstance(x, jax.core.Tracer)]
     numbers = [x for x in traced if not is_key(x) and x.dtype != jax.dtypes.float0]
     return integers + _zero_after_all(numbers)
+
+
+def word_after(result: jax.Array) -> jax.Array:
+    """One uint32 that depends on the first number of a result, for a kernel to take and ignore.
+
+    If the program has the same result elsewhere, XLA merges the two, and the kernel waits for it.
+    If it has not, XLA computes only that one number.
+    """
+    first = jax.lax.slice(result, [0] * result.ndim, [1] * result.ndim).reshape(1)
+    return jax.lax.bitcast_convert_type(first.astype(jnp.float32), jnp.uint32)
 
 
 def replacing(old: jax.Array, new: jax.Array, is_listed: jax.Array) -> jax.Array:

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from jaxkv.core import LARGE_TABLE
 from jaxkv.kernels import reference
@@ -20,15 +19,15 @@ LOOKING_UP, POOLING = "looking up rows", "pooling bags"
 def _natively(
     backend: Backend, lookups: Sequence[Lookup], _: Sequence[bool]
 ) -> list[jax.Array | Declined]:
-    lookups = list(map(_after_equal_gather, lookups))
+    lookups = list(map(_with_own_gather, lookups))
     return [
         rows if isinstance(rows, Declined) else rows.reshape(lookup.type.shape)
         for lookup, rows in zip(lookups, backend.look_up(lookups), strict=True)
     ]
 
 
-def _after_equal_gather(lookup: Lookup) -> Lookup:
-    """Lets a kernel wait for the same lookup in plain JAX, if the program has one.
+def _with_own_gather(lookup: Lookup) -> Lookup:
+    """Offers a kernel the same lookup in plain JAX, to wait for.
 
     A program may compute its loss a second time, outside `jaxkv.grad`. Nothing else orders that
     read before the step's write.
@@ -36,13 +35,8 @@ def _after_equal_gather(lookup: Lookup) -> Lookup:
     if lookup.as_written is None or lookup.table.size < LARGE_TABLE or not lookup.ids.size:
         return lookup
     rows = lookup.as_written(lookup.table, *lookup.indices)
-    return dataclasses.replace(lookup, after=word_after(rows))
-
-
-def word_after(result: jax.Array) -> jax.Array:
-    """One uint32 that depends on the first number of a result."""
-    first = lax.slice(result, [0] * result.ndim, [1] * result.ndim).reshape(1)
-    return lax.bitcast_convert_type(first.astype(jnp.float32), jnp.uint32)
+    # Several devices each wait for a number of their own ids.
+    return dataclasses.replace(lookup, after=rows[(..., *[0] * len(lookup.row_shape))])
 
 
 look_up: Operation[Lookup, jax.Array] = Operation(

@@ -21,7 +21,6 @@ from jaxkv.core import Deal, PyTree
 from jaxkv.kernels.core import Backend, Declined, KernelTable, Lines, Lookup, Visit, array_of
 
 from ._in_memory import entry_point, size_of
-from ._lookups import word_after
 
 _MAY_BE_SPLIT = "the table, or an array of its size, may be split over several devices"
 _Work = TypeVar("_Work")
@@ -95,7 +94,7 @@ class OnReplicas(Backend):
     """Another backend's kernels, for the tables of which each device of a mesh has a copy.
 
     Every device does all of a visit, so the copies stay equal. The devices share out the lookups
-    that a user wrote, as they do the batch.
+    of a batch.
     """
 
     def __init__(self, inner: Backend, mesh: AbstractMesh, shardings: Shardings) -> None:
@@ -144,7 +143,7 @@ class OnReplicas(Backend):
             return []
         batch_axes = self._shardings.batch_axes()
         axes = tuple(axis for axis in self._mesh.axis_names if axis in batch_axes)
-        shares = [_Share(own, axes if own.as_written else (), self._mesh) for own in lookups]
+        shares = [_Share(own, axes if own.is_of_batch else (), self._mesh) for own in lookups]
         refusals: dict[int, Declined] = {}
 
         def on_each_device(operands: list[Any]) -> list[jax.Array | None]:
@@ -184,7 +183,7 @@ class _Share:
     def operands(self) -> list[PyTree]:
         """The table, the arrays that have a number for each id, and the offsets."""
         lookup, deal = self._lookup, self._deal
-        by_id, offsets = (lookup.ids, lookup.factors, self._first_numbers()), lookup.offsets
+        by_id, offsets = (lookup.ids, lookup.factors, lookup.after), lookup.offsets
         if offsets is None:
             by_id = jax.tree.map(lambda x: deal.dealt(x, 0), by_id)
         else:
@@ -193,8 +192,7 @@ class _Share:
 
     def lookup_of(self, operands: list[PyTree]) -> Lookup:
         """One device's lookup, from its parts of the `operands`."""
-        (table, (ids, factors, firsts), offsets), lookup = operands, self._lookup
-        after = None if firsts is None else word_after(firsts)
+        (table, (ids, factors, after), offsets), lookup = operands, self._lookup
         if offsets is not None and self._axes:
             count = (len(offsets) - 1) // self._deal.devices
             offsets = lax.dynamic_slice_in_dim(
@@ -207,11 +205,3 @@ class _Share:
 
     def joined(self, rows: jax.Array) -> jax.Array:
         return self._deal.undealt(rows)
-
-    def _first_numbers(self) -> jax.Array | None:
-        """What to wait for: a number of each row. One for all would have to be sent to all."""
-        lookup = self._lookup
-        if lookup.after is None or lookup.as_written is None:
-            return None
-        rows = lookup.as_written(lookup.table, *lookup.indices)
-        return rows[(..., *[0] * len(lookup.row_shape))]

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from ._calls import checked_width, is_stored
+from ._lines import KernelTable, array_of, pitch_of
 from ._nodes import Node
 from ._switch import Declined
 from ._translator import Translator
@@ -23,7 +24,14 @@ class Store(NamedTuple):
     value: Node
     type: jax.ShapeDtypeStruct
     is_wide: bool
-    table: jax.Array | None
+    table: KernelTable | None
+
+    @property
+    def offset(self) -> str:
+        """The C++ for how far into its result a row is written."""
+        if self.table is None:
+            return "place * kWidth" if self.is_wide else "place"
+        return f"id * {pitch_of(self.table)}" if self.is_wide else "id"
 
 
 class RowGraph(NamedTuple):
@@ -44,7 +52,7 @@ def row_graph(visit: Visit) -> RowGraph:
     width = checked_width(values.shape[1:], num_rows, visit.ids, values)
     translator = Translator(visit.size, values.shape[1:])
 
-    def rows_of(table: jax.Array) -> Node:
+    def rows_of(table: KernelTable) -> Node:
         varies = translator.varies((visit.size, *_row_shape(table, num_rows)))
         _check_type(table.dtype.name, varies, "the rows are")
         return Node("table", table.dtype.name, varies, source=table)
@@ -68,7 +76,7 @@ def row_graph(visit: Visit) -> RowGraph:
             _check_type(like.dtype.name, varies, "the rule gives")
         else:
             old = rows[use.table]
-            like, table, varies = old.source, old.source, old.varies
+            like, table, varies = array_of(old.source), old.source, old.varies
             value = Node("add", "float32", varies, (old, value)) if isinstance(use, Add) else value
         if value.dtype != like.dtype and not (is_stored(value.dtype) and is_stored(like.dtype)):
             raise Declined(f"the rule gives {value.dtype} for rows of {like.dtype}")
@@ -83,7 +91,7 @@ def _check_type(dtype: str, varies: str, subject: str) -> None:
         raise Declined(f"{subject} {dtype}")
 
 
-def _row_shape(table: jax.Array, num_rows: int) -> tuple[int, ...]:
+def _row_shape(table: KernelTable, num_rows: int) -> tuple[int, ...]:
     for axes in 1, 2:
         if math.prod(table.shape[:axes]) == num_rows:
             return table.shape[axes:]

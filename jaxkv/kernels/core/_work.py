@@ -16,6 +16,7 @@ import numpy as np
 from jaxkv.core import Shape
 from jaxkv.core.tracing import ClosedProgram
 
+from ._lines import KernelTable, array_of
 from ._switch import Declined
 
 _STATIC = {"static": True}
@@ -33,7 +34,7 @@ class Lookup:
         offsets: If it pools, where each bag starts in a vector of ids, and where the last ends.
             Without them, the bags are along the last axis of the ids.
         indices: The further operands of `as_written`.
-        after: None, or one uint32 that a kernel takes and ignores, so that XLA makes it first.
+        after: None, or an array of which a CPU's kernel waits for the first number.
         pools: Whether it sums bags.
         fill: What an id out of range reads, or None if it reads the nearest row.
         row_axes: How many of the table's axes run over rows: two for stacked tables.
@@ -41,9 +42,10 @@ class Lookup:
             `indices`. The reference calls it, so that XLA can merge it with an equal lookup and
             its derivative is JAX's own.
         is_vectorized: Whether XLA should be helped to make vector code of it on a CPU.
+        is_of_batch: Whether several devices should share out its ids, as they do a batch.
     """
 
-    table: jax.Array
+    table: KernelTable
     ids: jax.Array
     factors: jax.Array | None = None
     offsets: jax.Array | None = None
@@ -54,6 +56,7 @@ class Lookup:
     row_axes: int = dataclasses.field(default=1, metadata=_STATIC)
     as_written: Callable[..., jax.Array] | None = dataclasses.field(default=None, metadata=_STATIC)
     is_vectorized: bool = dataclasses.field(default=False, metadata=_STATIC)
+    is_of_batch: bool = dataclasses.field(default=False, metadata=_STATIC)
 
     @property
     def num_rows(self) -> int:
@@ -73,7 +76,7 @@ class Lookup:
     @property
     def type(self) -> jax.ShapeDtypeStruct:
         """The shape and dtype of the result."""
-        shape, own = self.bags_shape + self.row_shape, jax.typeof(self.table)
+        shape, own = self.bags_shape + self.row_shape, jax.typeof(array_of(self.table))
         if self.pools:
             return jax.ShapeDtypeStruct(shape, jnp.float32)
         return jax.ShapeDtypeStruct(shape, own.dtype, weak_type=own.weak_type)
@@ -139,7 +142,7 @@ class Visit(NamedTuple):
     num_rows: int
     ids: jax.Array
     entries: Bags
-    tables: Sequence[jax.Array]
+    tables: Sequence[KernelTable]
     uses: Sequence[Merged | Put | Add]
     program: ClosedProgram | None = None
     constants: Sequence[jax.Array] = ()
@@ -168,13 +171,11 @@ class Backend(abc.ABC):
 
     Attributes:
         name: What `explain_kernels` calls it.
-        is_on_cpu: Whether its kernels are in programs that XLA compiles for a CPU.
         reads_late: Whether XLA may fuse a program's own lookup into work on a step's update. It
             would copy the table for that if the step had already written it.
     """
 
     name: str
-    is_on_cpu: bool
     reads_late = False
 
     @abc.abstractmethod

@@ -5,8 +5,18 @@ import math
 import jax
 import jax.numpy as jnp
 
-from jaxkv.core import AnyArray
-from jaxkv.kernels.core import FLOATS, IDS, WORDS, Lookup, as_flags, checked_width, flat_ids
+from jaxkv.core import AnyArray, ordering
+from jaxkv.kernels.core import (
+    FLOATS,
+    IDS,
+    WORDS,
+    Lookup,
+    array_of,
+    as_flags,
+    checked_width,
+    flat_ids,
+    pitch_of,
+)
 
 from ._calls import MERGE_BYTES, Call, CpuKernel, as_numbers
 
@@ -15,8 +25,8 @@ def call_to_look_up(lookup: Lookup) -> Call:
     table, ids, num_rows = lookup.table, lookup.ids, lookup.num_rows
     width = checked_width(lookup.row_shape, num_rows, ids, table, lookup.type)
     operands: list[AnyArray] = [as_numbers(num_rows, lookup.fill_bits)]
-    operands += [flat_ids(ids, num_rows), table]
-    declared = [WORDS, IDS, (table.dtype.name, table.ndim)]
+    operands += [flat_ids(ids, num_rows), array_of(table)]
+    declared = [WORDS, IDS, (table.dtype.name, array_of(table).ndim)]
     weighs, is_ragged = lookup.factors is not None, lookup.offsets is not None
     if lookup.factors is not None:
         operands.append(lookup.factors.reshape(-1))
@@ -25,13 +35,13 @@ def call_to_look_up(lookup: Lookup) -> Call:
         operands.append(flat_ids(lookup.offsets, ids.size))
         declared.append(IDS)
     # An operand of its own: XLA would wake threads to join it to the numbers.
-    operands.append(as_numbers(0) if lookup.after is None else lookup.after)
+    operands.append(as_numbers(0) if lookup.after is None else ordering.word_after(lookup.after))
     declared.append(WORDS)
     rows = jax.ShapeDtypeStruct(
         (math.prod(lookup.bags_shape), *lookup.row_shape), lookup.type.dtype
     )
     options = as_flags(lookup.fill is not None, lookup.pools, weighs, is_ragged)
-    function = f"look_up<{table.dtype.name}, {rows.dtype.name}, {options}>"
+    function = f"look_up<{table.dtype.name}, {rows.dtype.name}, {pitch_of(table)}, {options}>"
     cost = max(width * table.dtype.itemsize, 64) * (1 if lookup.pools else 2)
     kernel = CpuKernel("lookup.h", function, declared, [(rows.dtype.name, rows.ndim)], width, cost)
     return Call(kernel, operands, [rows], tables=[2] * (num_rows > ids.size))

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 import jax
 
-from jaxkv.kernels.core import Node, Printer, Store
+from jaxkv.kernels.core import KernelTable, Node, Printer, Store, array_of, pitch_of
 
 
 class CpuPrinter(Printer):
@@ -29,7 +29,7 @@ class CpuPrinter(Printer):
     def table_positions(self) -> list[int]:
         return [position for position, _ in self._tables.values()]
 
-    def position(self, table: jax.Array) -> int:
+    def position(self, table: KernelTable) -> int:
         """Registers a table as an operand whose rows are prefetched, and returns its position."""
         return self._table(table)[0]
 
@@ -37,9 +37,9 @@ class CpuPrinter(Printer):
         """The C++ class, which writes each of `stores` to the result of the same position."""
         targets, padding = [], []
         for i, store in enumerate(stores):
-            dtype, index = store.type.dtype.name, "place" if store.table is None else "id"
+            dtype = store.type.dtype.name
             name = self._member(f"{dtype}*", f"results[{i}].as<{dtype}>()")
-            targets.append(f"{name} + {index}{' * kWidth' * store.is_wide}")
+            targets.append(f"{name} + {store.offset}")
             if store.table is None:
                 padding.append(_padding_line(store, targets[-1]))
         pairs = list(zip(stores, targets, strict=True))
@@ -94,7 +94,7 @@ class CpuPrinter(Printer):
                 return "sums[chunk]" if is_wide else "sums[0]"
             case "table":
                 _, rows = self._table(node.source)
-                wide = self.column_of(f"{rows} + id * kWidth")
+                wide = self.column_of(f"{rows} + id * {pitch_of(node.source)}")
                 return wide if is_wide else f"load_one({rows} + id)"
             case "scalar":
                 bits = f"read<uint32_t>(operands[{self._operand(node.source)}].data)"
@@ -111,13 +111,14 @@ class CpuPrinter(Printer):
         self.operands.append(array)
         return self._first + len(self.operands) - 1
 
-    def _table(self, table: jax.Array) -> tuple[int, str]:
+    def _table(self, table: KernelTable) -> tuple[int, str]:
         """A table's position, and the name of the pointer to it."""
         if id(table) not in self._tables:
             dtype, width = table.dtype.name, table.size // self._num_rows
-            position = self._operand(table)
+            position = self._operand(array_of(table))
             name = self._member(f"const {dtype}*", f"operands[{position}].as<{dtype}>()")
-            self._fetches.append(f"prefetch<{width}>({name} + id * {width});")
+            pitch = pitch_of(table) if width > 1 else 1
+            self._fetches.append(f"prefetch<{width}>({name} + id * {pitch});")
             self.bytes_per_row += max(width * table.dtype.itemsize, 64)
             self._tables[id(table)] = position, name
         return self._tables[id(table)]

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxkv.core import ordering
 from jaxkv.kernels.core import (
     FLOATS,
     IDS,
@@ -92,7 +93,8 @@ def _launch(target: Target, loaded: Loaded, lookups: Sequence[Lookup]) -> list[j
         fill = x.fill is not None, x.fill_bits
         shares.append(Share(groups, [bags, first_id, x.ids.size, x.num_rows, *layout, *fill]))
     if target.platform == "cpu":  # On a GPU, `reads_late` keeps the table in place.
-        ids += [x.after.view(jnp.int32) for x in lookups if x.after is not None]
+        awaited = [x.after for x in lookups if x.after is not None]
+        ids += [ordering.word_after(x).view(jnp.int32) for x in awaited]
     operands = [joined(ids, "int32"), joined(factors, "float32"), joined(offsets, "int32")]
     operands += [array_of(x.table) for x in lookups]
     types = [jax.ShapeDtypeStruct((_count_bags(x), *x.row_shape), x.type.dtype) for x in lookups]

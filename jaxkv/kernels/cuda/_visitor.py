@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence, Sized
 import jax
 from jax import lax
 
-from jaxkv.kernels.core import Node, Printer, RowGraph, as_flags
+from jaxkv.kernels.core import KernelTable, Node, Printer, RowGraph, array_of, as_flags, pitch_of
 
 _PADDING = {"int32": "num_rows", "uint32": "0u"}
 
@@ -71,7 +71,8 @@ class CudaPrinter(Printer):
         rows = f"own.operand<{node.dtype}>({self._table(node.source)})"
         if not is_wide:
             return self._fetched(f"load_one({rows} + id)")
-        return f"{self._fetched(f'Fetched<{node.dtype}>({rows} + id * kWidth)')}(chunk, i)"
+        row = f"{rows} + id * {pitch_of(node.source)}"
+        return f"{self._fetched(f'Fetched<{node.dtype}>({row})')}(chunk, i)"
 
     def _fetched(self, value: str) -> str:
         """Declares a value that is loaded before the entries are summed, and returns its name."""
@@ -79,13 +80,13 @@ class CudaPrinter(Printer):
         self._fetches.append(f"const auto {name} = {value};")
         return name
 
-    def _position(self, array: jax.Array) -> int:
+    def _position(self, array: KernelTable) -> int:
         if id(array) not in self._positions:
             self._positions[id(array)] = len(self.operands)
-            self.operands.append(array)
+            self.operands.append(array_of(array))
         return self._positions[id(array)]
 
-    def _table(self, table: jax.Array) -> int:
+    def _table(self, table: KernelTable) -> int:
         if (position := self._position(table)) not in self.tables:
             self.tables.append(position)
         return position
@@ -94,8 +95,8 @@ class CudaPrinter(Printer):
         wide: list[Node] = []
         wide_stores, narrow_stores, padding = [], [], []
         for i, store in enumerate(graph.stores):
-            dtype, index = store.type.dtype.name, "place" if store.table is None else "id"
-            target = f"own.result<{dtype}>({i}) + {index}{' * kWidth' * store.is_wide}"
+            dtype = store.type.dtype.name
+            target = f"own.result<{dtype}>({i}) + {store.offset}"
             if store.is_wide:
                 wide_stores.append(f"store({target}, chunk, %s);")
                 wide.append(store.value)

@@ -9,8 +9,8 @@ namespace jaxkv {
 // id, perhaps offsets, and a word that is ignored. The result has a row for each bag, which is a
 // run of ids: from one offset to the next, or of a common length. The table's rows start `kPitch`
 // numbers apart.
-template <class Stored, class Result, bool kFills, bool kPools, bool kWeighs, bool kIsRagged,
-          int kPitch = kWidth>
+template <class Stored, class Result, int kPitch, bool kFills, bool kPools, bool kWeighs,
+          bool kIsRagged>
 void look_up(const Share& share) {
   constexpr int64_t kAhead = rows_ahead(kWidth * sizeof(Stored));
   const int32_t* ids = share.operands[kIds].as<int32_t>();
