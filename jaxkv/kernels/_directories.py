@@ -11,22 +11,21 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxkv.core import PyTree
-from jaxkv.kernels.core import Backend, attempt
+from jaxkv.kernels.core import Backend, Declined, attempt
 from jaxkv.kernels.reference import Plan, Slots, directory
 
 from ._primitive import Operation
 
 _FINDING = "finding the rows of keys"
+_MOST_KEYS = 2**26
 
 
 def find_keys(slots: Slots, keys: jax.Array, words: jax.Array, totals: jax.Array) -> jax.Array:
     """The row of each key, or -1."""
 
-    def natively(
-        backend: Backend, keys: jax.Array, words: jax.Array, totals: jax.Array
-    ) -> jax.Array:
+    def natively(backend: Backend, *operands: jax.Array) -> jax.Array:
         none = jnp.zeros(len(keys), bool)
-        return backend.plan_keys(slots.numbers, None, 0, keys, words, totals, none)[0]
+        return backend.plan_keys(slots.numbers, None, 0, *operands, none)[0]
 
     def plainly(keys: jax.Array, words: jax.Array, _: jax.Array) -> jax.Array:
         return directory.located(slots, keys, words)
@@ -100,10 +99,17 @@ def _run(
     *operands: jax.Array,
 ) -> PyTree:
     """Runs an operation with a single task, since directories do not share a kernel's call."""
+
+    def checked(backend: Backend, keys: jax.Array, *others: jax.Array) -> PyTree:
+        if not 0 < len(keys) <= _MOST_KEYS:
+            raise Declined("there are no keys, or too many for 32-bit positions")
+        return natively(backend, keys, *others)
+
     operation: Operation[tuple[jax.Array, ...], PyTree] = Operation(
         name=lambda _: name,
         types=lambda _: types,
         reference=lambda tasks: [plainly(*tasks[0])],
-        native=lambda backend, tasks, _: [attempt(natively, backend, *tasks[0])],
+        native=lambda backend, tasks, _: [attempt(checked, backend, *tasks[0])],
+        trial="keys",
     )
     return operation([operands])[0]

@@ -14,7 +14,7 @@ from ._replicas import OnReplicas, Shardings
 from ._trial import objection_to
 
 
-def backend_for(context: Any) -> Backend:
+def backend_for(context: Any, trial: str) -> Backend:
     """The kernels for an equation that is being lowered. Raises `Declined` if there are none."""
     module = context.module_context
     if tuple(module.platforms) not in [("cpu",), ("cuda",)]:
@@ -23,7 +23,7 @@ def backend_for(context: Any) -> Backend:
         raise Declined("the program is exported")
     if any(x.memory_space == jax.memory.Space.Host for x in context.avals_in):
         raise Declined("an array is in the host's memory")
-    mesh, backend = _mesh_of_replicas(context), _backend_of_device(module)
+    mesh, backend = _mesh_of_replicas(context), _backend_of_device(module, trial)
     return backend if mesh is None else OnReplicas(backend, mesh, Shardings(module.module))
 
 
@@ -42,16 +42,16 @@ def _mesh_of_replicas(context: Any) -> AbstractMesh | None:
     return meshes.pop()
 
 
-def _backend_of_device(module: Any) -> Backend:
+def _backend_of_device(module: Any, trial: str) -> Backend:
     if backend := backend_on_trial():
         return backend
     if module.platforms[0] == "cuda":
         gpus = Gpus.of(module.backend)
-        return _trusted(Cuda(gpus), module.backend) if gpus.ordinals else Cuda(gpus)
-    return _trusted(Cuda(Emulator()), "cpu") if mode() is Mode.EMULATED else Cpu()
+        return _trusted(Cuda(gpus), module.backend, trial) if gpus.ordinals else Cuda(gpus)
+    return _trusted(Cuda(Emulator()), "cpu", trial) if mode() is Mode.EMULATED else Cpu()
 
 
-def _trusted(backend: Cuda, client: Any) -> Cuda:
-    if objection := objection_to(backend, jax.local_devices(backend=client)[0]):
+def _trusted(backend: Cuda, client: Any, trial: str) -> Cuda:
+    if objection := objection_to(backend, jax.local_devices(backend=client)[0], trial):
         raise Declined(objection)
     return backend

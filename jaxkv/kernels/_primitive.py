@@ -50,6 +50,7 @@ class Operation(Generic[_Task, _Result]):
         unpruned: Takes the place of `native` if JAX has not removed the program's dead code, so
             that every result seems wanted. That is so under `keep_unused`, and in JAX 0.10's
             `while`.
+        trial: Names the comparison with XLA, in `_trial`, that a GPU's kernels must pass for it.
     """
 
     name: Callable[[_Task], str]
@@ -61,6 +62,7 @@ class Operation(Generic[_Task, _Result]):
     unpruned: (
         Callable[[Backend, Sequence[_Task], Sequence[PyTree]], Sequence[_Result | Declined]] | None
     ) = None
+    trial: str = "rows"
 
     def __call__(self, tasks: Sequence[_Task]) -> list[_Result]:
         """The result of each task."""
@@ -288,12 +290,12 @@ def _obstacles(
 
 
 def _lower(
-    backend_for: Callable[[mlir.LoweringRuleContext], Backend],
+    backend_for: Callable[[mlir.LoweringRuleContext, str], Backend],
     context: mlir.LoweringRuleContext,
     *operands: ir.Value,
     work: _Work,
 ) -> Any:
-    backend, operation = attempt(backend_for, context), work.operation
+    backend, operation = attempt(backend_for, context, work.operation.trial), work.operation
     if isinstance(backend, Declined):
         for member in work.members:
             note(member.name, str(backend))
@@ -324,7 +326,7 @@ def _lower(
     return mlir.lower_fun(lowered, multiple_results=True)(context, *operands)
 
 
-def lower_with(backend_for: Callable[[mlir.LoweringRuleContext], Backend]) -> None:
+def lower_with(backend_for: Callable[[mlir.LoweringRuleContext, str], Backend]) -> None:
     """Registers the primitive's lowering, with the function that picks an equation's backend.
 
     This module cannot import that function, because it tries a backend out by running operations.

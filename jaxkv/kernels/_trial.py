@@ -1,15 +1,27 @@
 """Comparing a device's CUDA kernels with XLA on a small input, before a process trusts them."""
 
 import threading
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxkv.core import PyTree
-from jaxkv.kernels.core import Bags, Log, Lookup, logging_to, on_trial, without_kernels
+from jaxkv.kernels.core import (
+    Bags,
+    Log,
+    Lookup,
+    failed_builds,
+    logging_to,
+    on_trial,
+    without_kernels,
+)
 from jaxkv.kernels.cuda import Cuda, warn_once
+from jaxkv.kernels.reference import PADDING_KEY, Slots
 
+from ._directories import commit_keys, find_keys, plan_keys
 from ._lookups import look_up
 from ._merging import Entries, merge
 from ._rows import add_rows
@@ -17,38 +29,47 @@ from ._stepping import KernelStep, step
 
 _WIDTH, _BAGS, _LENGTH = 20, 300, 4  # Some lanes are idle, and a hot id has two levels of tiles.
 _ROWS = 7, 2000  # Fewer than the ids, and more.
+# Several blocks race for each hot key. The first batches fill the rows, and the others evict.
+_SLOTS, _BATCHES, _KEYS = Slots(1500), 4, 1100
 
 _lock = threading.Lock()
-_verdicts: dict[Cuda, str | None] = {}
+_verdicts: dict[tuple[Cuda, str], str | None] = {}
 
 
-def objection_to(backend: Cuda, device: jax.Device) -> str | None:
+def objection_to(backend: Cuda, device: jax.Device, trial: str = "rows") -> str | None:
     """Why a backend's kernels must not be used, or None if they agree with XLA on `device`.
 
-    The trial runs once for each backend, and its verdict is remembered.
+    There is a trial for the work on "rows", and one for a vocabulary's "keys", which most programs
+    do not need. Each runs once for each backend, and its verdict is remembered.
     """
+    if trial != "rows" and (objection := objection_to(backend, device)):
+        return objection
     with _lock:
-        if backend not in _verdicts:
+        if (backend, trial) not in _verdicts:
             found: list[str | None] = []
             # The caller is in the middle of a trace, and a new thread has none of its contexts.
-            thread = threading.Thread(target=lambda: found.append(_try(backend, device)))
+            given = backend, device, *_TRIALS[trial]
+            thread = threading.Thread(target=lambda: found.append(_try(*given)))
             try:
                 thread.start()
             except RuntimeError as error:  # Some versions of Python refuse while they shut down.
                 found.append(f"the CUDA kernels could not be tried: {error}")
             else:
                 thread.join()
-            [_verdicts[backend]] = found
+            [_verdicts[backend, trial]] = found
             if found[0]:
+                failed_builds.add(f"the trial of {trial}")
                 warn_once(f"{found[0]}.")
-        return _verdicts[backend]
+        return _verdicts[backend, trial]
 
 
-def _try(backend: Cuda, device: jax.Device) -> str | None:
+def _try(
+    backend: Cuda, device: jax.Device, inputs: Callable[[], PyTree], work: Callable[..., PyTree]
+) -> str | None:
     def results() -> list[np.ndarray]:
         with jax.transfer_guard("allow"):
-            given = jax.device_put(_inputs(), device)
-            return jax.tree.leaves(jax.device_get(jax.jit(lambda x: _work(*x))(given)))
+            given = jax.device_put(inputs(), device)
+            return jax.tree.leaves(jax.device_get(jax.jit(lambda x: work(*x))(given)))
 
     log = Log()
     try:
@@ -60,10 +81,16 @@ def _try(backend: Cuda, device: jax.Device) -> str | None:
             pairs = zip(found, results(), strict=True)
     except Exception as error:  # On unknown hardware, anything may go wrong.
         return f"a trial of the CUDA kernels failed: {error}"
-    # Sums of eighths are exact in any order. XLA's roots and quotients are not exact on a GPU.
-    if all(np.allclose(x, y, rtol=1e-5, atol=1e-6) for x, y in pairs):
+    if all(_agree(x, y) for x, y in pairs):
         return None
     return "the CUDA kernels disagreed with XLA in a trial on this device"
+
+
+def _agree(found: np.ndarray, expected: np.ndarray) -> bool:
+    """Sums of eighths are exact in any order. XLA's roots and quotients are not exact on a GPU."""
+    if np.issubdtype(expected.dtype, np.integer):
+        return np.array_equal(found, expected)
+    return np.allclose(found, expected, rtol=1e-5, atol=1e-6)
 
 
 def _inputs() -> tuple[PyTree, ...]:
@@ -110,3 +137,31 @@ def _work(
         for table, x in zip(tables, step(steps), strict=True)
     ]
     return look_up(lookups), stepped, [merge(ids, rows) for rows in _ROWS]
+
+
+def _batches_of_keys() -> tuple[PyTree, ...]:
+    rng = np.random.default_rng(0)
+    pool = rng.integers(2**32, size=(4 * _SLOTS.capacity, 2), dtype=np.uint32)
+    pool[0] = PADDING_KEY
+    picks = rng.integers(len(pool), size=(_BATCHES, _KEYS))
+    return pool, pool[np.where(rng.random(picks.shape) < 0.3, picks % 5, picks)]
+
+
+def _work_on_keys(pool: jax.Array, batches: jax.Array) -> PyTree:
+    """The order of a chain is not compared, but that each key is found in the end."""
+
+    def admit(carry: tuple[jax.Array, ...], keys: jax.Array) -> PyTree:
+        words, totals = carry
+        plan = plan_keys(_SLOTS, "lfu", keys, words, totals, jnp.ones(_KEYS, bool))
+        words = commit_keys(_SLOTS, keys, words, totals, plan, jnp.bool_(True))
+        return (words, totals + jnp.stack([plan.tally[0] - plan.tally[1], jnp.int32(1)])), plan
+
+    empty = jnp.zeros(_SLOTS.num_words, jnp.int32), jnp.array([0, 1], jnp.int32)
+    (words, totals), plans = lax.scan(admit, empty, batches)
+    return plans, find_keys(_SLOTS, pool, words, totals)
+
+
+_TRIALS: dict[str, tuple[Callable[[], PyTree], Callable[..., PyTree]]] = {
+    "rows": (_inputs, _work),
+    "keys": (_batches_of_keys, _work_on_keys),
+}

@@ -87,6 +87,24 @@ def test_special_values_give_the_bits_that_xla_gives(function, backend):
         assert_array_equal(bits(native[i]), bits(expected), err_msg=f"result {i}")
 
 
+def test_exponentials_and_logarithms_are_within_rounding_of_float64():
+    rng = np.random.default_rng(0)
+    sizes = np.concatenate([2 ** rng.uniform(-120, 127, 1900), rng.uniform(0, 87, 1900)])
+    x = np.concatenate([SPECIAL, sizes, -sizes, rng.uniform(-1, 2, 3800)]).astype("float32")
+    x = x.reshape(-1, len(SPECIAL))
+    step = stepped(lambda x, y: [jnp.exp(x), jnp.log(x), jnp.log1p(x), lax.erf_inv(x)])
+
+    *found, inverse = jax.jit(step)(x, x)
+
+    assert paths(step, x, x) == {"stepping rows": None}
+    for own, function in zip(found, [np.exp, np.log, np.log1p], strict=True):
+        with np.errstate(all="ignore"):
+            expected = function(x.astype("float64")).astype("float32")
+        assert_allclose(own, expected, rtol=2.5e-7, atol=np.finfo("float32").tiny)
+    # Near 1, it shows whether x * x is rounded before it is subtracted.
+    assert_allclose(inverse, on_cpu(lax.erf_inv, x), rtol=1e-5)
+
+
 @pytest.mark.parametrize("width", [1, 3, 19])
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_every_narrow_number_and_tie_is_read_and_rounded_as_numpy_does(dtype, width):

@@ -15,6 +15,7 @@ _ON_NUMBERS = {"eq", "ne", "lt", "le", "gt", "ge", "add", "sub", "mul", "neg", "
 _ON_BITS = {"and", "or", "xor", "not"}
 _SHIFTS = {"shift_left", "shift_right_logical", "shift_right_arithmetic"}
 _ON_FLOATS = {"abs", "ceil", "div", "floor", "is_finite", "nextafter", "sign", "sqrt"}
+_ON_FLOATS |= {"erf_inv", "exp", "log", "log1p"}
 _ONLY_CAST = (*NARROW, "uint16")
 # The primitives that are operations of the graph as they are, by the type of their operands.
 _OPERATIONS = {

@@ -5,13 +5,12 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
-from jaxkv.kernels.core import IDS, WORDS, Declined
+from jaxkv.kernels.core import IDS, WORDS
 
 from ._calls import Call, CpuKernel, as_numbers, joined_call
 from ._library import target_for
 
 _EVICTIONS = {None: "kNever", "lru": "kLeastRecent", "lfu": "kLeastFrequent"}
-_MOST_KEYS = 2**26
 _DIRECTORY = [WORDS, ("uint32", 2), IDS, IDS]  # After the numbers: keys, words and totals.
 
 
@@ -44,8 +43,6 @@ def _call(
     types: list[jax.ShapeDtypeStruct],
     aliases: dict[int, int],
 ) -> list[jax.Array]:
-    if len(operands[0]) > _MOST_KEYS:
-        raise Declined("there are too many keys for 32-bit positions")
     kernel = CpuKernel("directory.h", function, declared, [(x.dtype.name, x.ndim) for x in types])
     own = Call(kernel, [as_numbers(*numbers), *operands], types, aliases)
     return joined_call(target_for(kernel.source), [own])

@@ -2,10 +2,12 @@
 
 A group of up to 32 lanes holds one row. A lookup is one launch for all tables of a width. For a
 step, XLA sorts the ids of all tables at once, a few launches sum the long runs of hot ids in tiles,
-and one launch for each width steps the rows. There are no atomics, barriers or shared memory, so
-every run gives the same bits. Shapes are passed at the launch, so a new one builds nothing.
+and one launch for each width steps the rows. There are no barriers or shared memory. Only a
+vocabulary's kernels use atomics, on integers and where their order changes no result, so every run
+gives the same bits. Shapes are passed at the launch, so a new one builds nothing.
 
 - `_lookups`, `_visits`, `_runs`: Put the source, the operands and the numbers of a launch together.
+- `_directories`: The launches that give a vocabulary's keys their rows.
 - `_visitor`: Prints a rule's graph.
 - `_launches`: A module's source, and the call of `native/launcher.cc` that launches a kernel of it.
 - `_targets`, `_nvrtc`: Build and load a module, for a GPU or for `native/on_host.h`.
@@ -18,7 +20,7 @@ import jax
 
 from jaxkv.kernels.core import Backend, Declined, Lookup, Visit
 
-from . import _lookups, _runs, _visits
+from . import _directories, _lookups, _runs, _visits
 from ._targets import Emulator, Gpus, Target, warn_once
 
 
@@ -39,3 +41,14 @@ class Cuda(Backend):
 
     def visit(self, visits: Sequence[Visit]) -> list[list[jax.Array] | Declined]:
         return _visits.visit(self.target, visits)
+
+    def find_keys(self, numbers: Sequence[int], *operands: jax.Array) -> jax.Array:
+        return _directories.find_keys(self.target, numbers, *operands)
+
+    def plan_keys(
+        self, numbers: Sequence[int], evict: str | None, samples: int, *operands: jax.Array
+    ) -> list[jax.Array]:
+        return _directories.plan_keys(self.target, numbers, evict, samples, *operands)
+
+    def commit_keys(self, numbers: Sequence[int], *operands: jax.Array) -> jax.Array:
+        return _directories.commit_keys(self.target, numbers, *operands)

@@ -168,12 +168,17 @@ def plan_launches(
         most_tables = module_for([results[group[0]]]).most_tables
         for part in within_limits(group, lambda index: size(results[index]), most_tables):
             module = module_for([results[index] for index in part]).for_tables(len(part))
-            loaded = attempt(builds.once, _load, target, module)
+            loaded = attempt(load, target, module)
             if not isinstance(loaded, Declined):
                 yield loaded, part
                 continue
             for index in part:
                 results[index] = loaded
+
+
+def load(target: Target, module: Module) -> Loaded:
+    """Builds and loads a module, once. Raises `Declined` if that fails."""
+    return builds.once(_load, target, module)
 
 
 def within_limits(

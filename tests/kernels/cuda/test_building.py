@@ -76,7 +76,8 @@ def test_every_operation_of_a_graph_and_every_other_kernel_builds(capability, so
     def function(x, y):
         parts = test_arithmetic.comparisons, test_arithmetic.arithmetic, test_arithmetic.rounding
         parts += test_arithmetic.integers("int32"), test_arithmetic.integers("uint32")
-        return [z for part in parts for z in part(x, y)] + [jax.lax.rsqrt(x)]
+        inexact = jax.lax.rsqrt, jnp.exp, jnp.log, jnp.log1p, jax.lax.erf_inv
+        return [z for part in parts for z in part(x, y)] + [own(x) for own in inexact]
 
     def others(table, ids):
         plan, sums = kernels.merge_and_sum([kernels.Entries(99, ids, table[: len(ids)])])[0]
@@ -87,6 +88,19 @@ def test_every_operation_of_a_graph_and_every_other_kernel_builds(capability, so
 
     assert len(sources) == 5
     assert all(build(source, capability, tmp_path) for source in sources)
+
+
+def test_all_directories_share_kernels_that_build_and_need_no_loop(sources, tmp_path):
+    def assign(vocabularies, keys):
+        return [(own.find(keys), own.assign(keys)) for own in vocabularies]
+
+    vocabularies = [jaxkv.Vocabulary(199, 3, "lfu"), jaxkv.Vocabulary(999)]
+
+    lowered = lowered_for_gpu(assign, vocabularies, jaxkv.to_keys(IDS))
+
+    assert "stablehlo.while" not in lowered.as_text() and len(set(sources)) == 1
+    for capability in 80, 90:
+        assert set(build(sources[0], capability, tmp_path)) == {0}
 
 
 def test_lowering_for_a_gpu_builds_its_kernels_where_there_is_none(home):

@@ -3,67 +3,20 @@
 #pragma once
 
 #include "kernel.h"
+#include "slots.h"
 
 namespace jaxkv {
 
-enum Number { kCapacity, kBuckets, kPaddingLow, kPaddingHigh, kSamplesPerKey, kLeastSamples };
-enum Field { kLow, kHigh, kNext, kSeen, kCount, kFields };
-enum Eviction { kNever, kLeastRecent, kLeastFrequent };
-constexpr int32_t kMost = 0x7fffffff;
-
-struct Key {
-  uint32_t low, high;
-  bool operator==(const Key& other) const { return low == other.low && high == other.high; }
-};
-
-inline uint32_t mix(uint32_t x) {
-  x = (x ^ x >> 16) * 0x85ebca6bu;
-  x = (x ^ x >> 13) * 0xc2b2ae35u;
-  return x ^ x >> 16;
-}
-
-inline uint32_t hash_of(Key key) { return mix(key.low ^ mix(key.high + 0x9e3779b9u)); }
-
-// Operands: numbers, the keys, the words, and the number of rows in use with the clock. Users can
-// change the last two, so no link is trusted: one that leads to no entry ends its chain.
-struct Directory {
-  const uint32_t* numbers;
+// Operands: numbers, the keys, the words, and the number of rows in use with the clock.
+struct Directory : Slots<int32_t> {
   const Key* keys;
-  int32_t* words;
-  int32_t count, size, clock;
+  int32_t count;
 
   Directory(const Share& share, int32_t* words)
-      : numbers(share.operands[kNumbers].as<uint32_t>()),
+      : Slots(share.operands[kNumbers].as<uint32_t>(), words, share.operands[3].as<int32_t>()),
         keys(share.operands[kIds].as<Key>()),
-        words(words),
-        count(static_cast<int32_t>(share.operands[kIds].length)),
-        size(share.operands[3].as<int32_t>()[0]),
-        clock(share.operands[3].as<int32_t>()[1]) {
-    const int32_t capacity = numbers[kCapacity];
-    size = size < 0 ? 0 : size < capacity ? size : capacity;
-  }
+        count(static_cast<int32_t>(share.operands[kIds].length)) {}
 
-  int32_t head_of(uint32_t hash) const { return hash & (numbers[kBuckets] - 1); }
-  int32_t entry_of(int32_t row) const { return numbers[kBuckets] + row * kFields; }
-  int32_t row_of(int32_t entry) const { return (entry - numbers[kBuckets]) / kFields; }
-  Key key_at(int32_t entry) const {
-    return {uint32_t(words[entry + kLow]), uint32_t(words[entry + kHigh])};
-  }
-  int32_t entry_at(int32_t link) const {
-    const uint32_t offset = uint32_t(words[link]) - numbers[kBuckets];
-    return offset <= (numbers[kCapacity] - 1) * kFields ? words[link] : 0;
-  }
-  // The first link, from `link` on, whose entry `is_wanted`; or -1. Brent's test ends a cycle.
-  template <typename Test>
-  int32_t link_to(int32_t link, Test is_wanted) const {
-    for (uint32_t turn = 1, mark = 0;; ++turn) {
-      const int32_t entry = entry_at(link);
-      if (!entry || uint32_t(entry) == mark) return -1;
-      if (is_wanted(entry)) return link;
-      if (!(turn & (turn - 1))) mark = entry;
-      link = entry + kNext;
-    }
-  }
   void fetch(int32_t word) const { __builtin_prefetch(words + word); }
   void fetch_entry(int32_t entry) const { fetch(entry), fetch(entry + kFields - 1); }
 };
@@ -101,24 +54,18 @@ inline uint64_t select(uint64_t* values, int64_t count, int64_t rank) {
 template <Eviction kEviction>
 int32_t choose_victims(const Directory& own, const Batch& batch, int32_t needed, int32_t distinct,
                        int32_t* victims, uint64_t* scores) {
-  int64_t wanted = int64_t{needed} * own.numbers[kSamplesPerKey] + own.numbers[kLeastSamples];
-  if (wanted < needed + distinct) wanted = needed + distinct;
-  const int32_t count = wanted < own.size ? static_cast<int32_t>(wanted) : own.size;
+  const int32_t count = own.samples_for(needed, distinct);
   if (!count) return 0;
-  const uint32_t gap = own.size / count, longer = own.size % count, salt = mix(own.clock);
-  for (uint32_t i = 0; i < uint32_t(count); ++i) {
-    victims[i] = i * gap + (i < longer ? i : longer) + mix(i + salt) % (gap + (i < longer));
-  }
+  const Sample sample(own, count);
+  for (int32_t i = 0; i < count; ++i) victims[i] = sample.row(i);
   constexpr int32_t kAhead = 32;
   int32_t absent = 0, chosen = 0;
   for (int32_t i = 0; i < count; ++i) {
     if (i + kAhead < count) own.fetch_entry(own.entry_of(victims[i + kAhead]));
     const int32_t row = victims[i], entry = own.entry_of(row);
-    const uint64_t seen = own.words[entry + kSeen], times = own.words[entry + kCount];
     const Key key = own.key_at(entry);
     victims[absent] = row;
-    scores[absent] = kEviction == kLeastRecent ? seen << 32 | times : times << 32 | seen;
-    scores[count + absent] = scores[absent];
+    scores[count + absent] = scores[absent] = own.score_at(entry, kEviction);
     absent += !batch.slot_of(key, hash_of(key));
   }
   if (absent <= needed) return absent;
@@ -142,14 +89,13 @@ void plan(const Share& share) {
   int32_t *searching = firsts + own.count, *links = searching + own.count;
   const int64_t num_slots = share.results[6].length;
   const Batch batch{own.keys, share.results[6].as<int32_t>(), __builtin_clz(num_slots) + 1};
-  const Key padding{own.numbers[kPaddingLow], own.numbers[kPaddingHigh]};
 
   for (int64_t slot = 0; slot < num_slots; ++slot) batch.slots[slot] = 0;
   for (int32_t i = 0; i < own.count; ++i) rows[i] = -1, is_new[i] = counts[i] = 0;
   int32_t distinct = 0;
   for (int32_t i = 0; i < own.count; ++i) {
     firsts[i] = i;
-    if (own.keys[i] == padding) continue;
+    if (own.is_padding(own.keys[i])) continue;
     const uint32_t hash = hash_of(own.keys[i]);
     int32_t& slot = batch.slot_of(own.keys[i], hash);
     searching[distinct] = i, links[distinct] = own.head_of(hash);
@@ -158,9 +104,7 @@ void plan(const Share& share) {
     ++counts[firsts[i] = slot - 1];
   }
   const auto found = [&](int32_t i, int32_t entry) {
-    const int32_t before = own.words[entry + kCount];
-    rows[i] = own.row_of(entry);
-    counts[i] += before < kMost - counts[i] ? before : kMost - counts[i];
+    rows[i] = own.row_of(entry), counts[i] = own.count_with(entry, counts[i]);
   };
   // All chains advance together, which hides memory latency. Few are longer than these rounds.
   constexpr int kRounds = 8;
@@ -179,17 +123,14 @@ void plan(const Share& share) {
     }
   }
   for (int32_t k = 0; k < left; ++k) {
-    const Key key = own.keys[searching[k]];
-    const auto has_key = [&](int32_t entry) { return own.key_at(entry) == key; };
-    const int32_t link = own.link_to(own.head_of(hash_of(key)), has_key);
-    if (link >= 0) found(searching[k], own.words[link]);
+    if (const int32_t entry = own.find(own.keys[searching[k]])) found(searching[k], entry);
   }
 
   int32_t missing = 0, evicted = 0, *victims = share.results[7].as<int32_t>();
   for (int32_t i = 0; i < own.count; ++i) {
     fresh[missing] = i, missing += counts[i] && rows[i] < 0 && is_wanted[i];
   }
-  const int32_t room = own.numbers[kCapacity] - own.size, unused = missing < room ? missing : room;
+  const int32_t room = own.capacity() - own.size, unused = missing < room ? missing : room;
   if (kEviction != kNever && missing > unused) {
     uint64_t* scores = share.results[8].as<uint64_t>();
     evicted = choose_victims<kEviction>(own, batch, missing - unused, distinct, victims, scores);
@@ -223,18 +164,13 @@ inline void commit(const Share& share) {
     const Key key = own.keys[fresh[k]];
     const int32_t row = rows[fresh[k]], entry = own.entry_of(row), head = own.head_of(hash_of(key));
     if (row < own.size) {
-      const auto is_own = [&](int32_t other) { return other == entry; };
-      const int32_t link = own.link_to(own.head_of(hash_of(own.key_at(entry))), is_own);
+      const int32_t link = own.link_of(entry);
       if (link >= 0) words[link] = words[entry + kNext];
     }
     words[entry + kLow] = key.low, words[entry + kHigh] = key.high;
     words[entry + kNext] = words[head], words[head] = entry;
   }
-  for (int32_t i = 0; i < own.count; ++i) {
-    if (!counts[i] || rows[i] < 0) continue;
-    int32_t* entry = words + own.entry_of(rows[i]);
-    entry[kSeen] = counts[i] > 0 ? own.clock : 0, entry[kCount] = counts[i] > 0 ? counts[i] : 0;
-  }
+  for (int32_t i = 0; i < own.count; ++i) own.set_count(rows[i], counts[i]);
 }
 
 }  // namespace jaxkv

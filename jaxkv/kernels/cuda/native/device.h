@@ -9,6 +9,7 @@ using int32_t = int;
 using int64_t = long long;
 using uint16_t = unsigned short;
 using uint32_t = unsigned;
+using uint64_t = unsigned long long;
 #define JAXKV_UNROLL _Pragma("unroll")
 #define JAXKV_UNROLL_CHUNKS _Pragma("unroll kUnrolledChunks")
 #define JAXKV_NO_UNROLL _Pragma("unroll 1")

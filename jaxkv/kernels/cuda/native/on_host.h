@@ -2,7 +2,8 @@
 //
 // Each lane of a warp is a coroutine that goes through all the warps, from the last to the first.
 // It runs ahead of the others until it must wait for its group, as CUDA allows it to. So a kernel
-// that counts on an order that it has not asked for gives a wrong result here.
+// that counts on an order that it has not asked for gives a wrong result here. Before an atomic
+// operation, a lane lets another one run, so that those of different threads interleave.
 #pragma once
 
 #include <fenv.h>
@@ -35,8 +36,8 @@ struct Index {
 
 struct Lane {
   ucontext_t context;
-  uint64_t turns;    // How many times it has met its group.
-  float offered[2];  // No lane is more than one turn ahead of another.
+  uint64_t turns;       // How many times it has met its group.
+  uint32_t offered[2];  // No lane is more than one turn ahead of another.
   bool is_done;
 };
 
@@ -64,21 +65,44 @@ void call(void (*kernel)(Operands, Results, Numbers), void** parameters) {
          *static_cast<Numbers*>(parameters[2]));
 }
 
-// Offers a value to the lanes of `mask`, and waits for theirs. Returns where the values are.
-inline int meet(uint32_t mask, float value) {
-  const int own = grid->running;
+inline void switch_to(int other) {
   const Index thread = grid->thread, block = grid->block;
-  Lane& lane = grid->lanes[own];
-  if (!(mask >> own & 1)) fail("has left a lane out of its own mask");
+  Lane& lane = grid->lanes[grid->running];
+  swapcontext(&lane.context, &grid->lanes[grid->running = other].context);
+  grid->thread = thread, grid->block = block;
+}
+
+// Offers a value to the lanes of `mask`, and waits for theirs. Returns where the values are.
+inline int meet(uint32_t mask, uint32_t value) {
+  Lane& lane = grid->lanes[grid->running];
+  if (!(mask >> grid->running & 1)) fail("has left a lane out of its own mask");
   lane.offered[++lane.turns % 2] = value;
   for (int other = 0; other < kWarp; ++other) {
     while (mask >> other & 1 && grid->lanes[other].turns < lane.turns) {
       if (grid->lanes[other].is_done) fail("waits for a lane that has ended");
-      swapcontext(&lane.context, &grid->lanes[grid->running = other].context);
+      switch_to(other);
     }
   }
-  grid->thread = thread, grid->block = block;
   return lane.turns % 2;
+}
+
+// The lanes of `mask` that offer what is `wanted`.
+inline uint32_t lanes_offering(uint32_t mask, uint32_t value, uint32_t wanted) {
+  const int turn = meet(mask, value);
+  uint32_t found = 0;
+  for (int other = 0; other < kWarp; ++other)
+    found |= uint32_t{grid->lanes[other].offered[turn] == wanted} << other;
+  return found & mask;
+}
+
+// Replaces a word with `change` of it, and returns what it was.
+template <class Change>
+int32_t atomically(int32_t* word, Change change) {
+  const int other = (grid->running + 13) % kWarp;
+  if (!grid->lanes[other].is_done) switch_to(other);
+  const int32_t old = *word;
+  *word = change(old);
+  return old;
 }
 
 inline void run_lane() {
@@ -111,11 +135,38 @@ inline void resume(int lane) {
 
 inline void __syncwarp(uint32_t mask) { on_host::meet(mask, 0); }
 
-inline float __shfl_xor_sync(uint32_t mask, float value, int gap) {
-  const int other = on_host::grid->running ^ gap;
-  if (!(mask >> other & 1)) on_host::fail("reads a lane that is not in its mask");
+inline int __shfl_sync(uint32_t mask, int value, int other) {
+  if (other < 0 || other >= on_host::kWarp || !(mask >> other & 1))
+    on_host::fail("reads a lane that is not in its mask");
   const int turn = on_host::meet(mask, value);
   return on_host::grid->lanes[other].offered[turn];
+}
+
+inline uint32_t __ballot_sync(uint32_t mask, bool flag) {
+  return on_host::lanes_offering(mask, flag, true);
+}
+
+inline uint32_t __match_any_sync(uint32_t mask, uint32_t value) {
+  return on_host::lanes_offering(mask, value, value);
+}
+
+inline int __popc(uint32_t bits) { return __builtin_popcount(bits); }
+inline int __ffs(uint32_t bits) { return __builtin_ffs(bits); }
+
+inline int32_t atomicAdd(int32_t* word, int32_t value) {
+  return on_host::atomically(word, [&](int32_t old) { return old + value; });
+}
+
+inline int32_t atomicMin(int32_t* word, int32_t value) {
+  return on_host::atomically(word, [&](int32_t old) { return old < value ? old : value; });
+}
+
+inline int32_t atomicExch(int32_t* word, int32_t value) {
+  return on_host::atomically(word, [&](int32_t) { return value; });
+}
+
+inline int32_t atomicCAS(int32_t* word, int32_t expected, int32_t value) {
+  return on_host::atomically(word, [&](int32_t old) { return old == expected ? value : old; });
 }
 
 inline uint32_t __float_as_uint(float x) {
@@ -128,6 +179,10 @@ inline float __uint_as_float(uint32_t bits) {
   float x;
   memcpy(&x, &bits, sizeof x);
   return x;
+}
+
+inline float __shfl_xor_sync(uint32_t mask, float value, int gap) {
+  return __uint_as_float(__shfl_sync(mask, __float_as_uint(value), on_host::grid->running ^ gap));
 }
 
 // As `cuLaunchKernel`, for a grid and blocks of one axis. It returns when the kernel is done.
