@@ -5,7 +5,7 @@
 | `_lookups` | Looking rows up, and pooling bags |
 | `_merging` | Finding repeated ids, and summing their rows |
 | `_rows` | Writing and adding rows |
-| `_stepping` | Merging, a rule and writing back, in one pass |
+| `_stepping` | Merging, a rule and writing back, in one pass. `_blocks` does them in turn. |
 | `_directories` | Finding the rows of a vocabulary's keys, and giving rows to new keys |
 | `_texts` | The digests of strings, on the host and outside any program |
 
@@ -24,6 +24,7 @@ sees no such equation.
 
 from jaxkv.kernels.core import Bags, Lookup, emulating_cuda, without_kernels, xla_only
 
+from ._blocks import KernelStep, RowBlock, StepResult, step_unfused
 from ._directories import blanks, commit_keys, find_keys, plan_keys
 from ._eligibility import may_apply
 from ._identity import kernels_identity
@@ -33,7 +34,7 @@ from ._platforms import backend_for
 from ._primitive import lower_with
 from ._report import explain_kernels
 from ._rows import add_entries, add_rows, put_rows, replace_rows
-from ._stepping import KernelStep, StepResult, step, step_unfused
+from ._stepping import JointFunction, step, step_jointly
 from ._texts import digest_texts
 
 lower_with(backend_for)

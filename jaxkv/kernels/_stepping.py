@@ -7,62 +7,38 @@ unused sum would overwrite a table that is still needed, and XLA would copy the 
 """
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import jax
-import jax.numpy as jnp
 
-from jaxkv.core import PyTree, Shaped, flatten, sum_dtype, widen
+from jaxkv.core import PyTree, flatten
 from jaxkv.core.tracing import ClosedProgram, jaxprs
 from jaxkv.kernels.core import Add, Backend, Declined, Merged, Put, Visit, is_stored, xla_only
-from jaxkv.kernels.reference import as_table, per_row
 
+from ._blocks import (
+    KernelStep,
+    RowBlock,
+    StepResult,
+    block_types,
+    read_blocks,
+    step_unfused,
+    write_block,
+)
 from ._eligibility import may_apply
-from ._lookups import take_rows
-from ._merging import Entries, merge_and_sum
+from ._merging import Entries
 from ._primitive import Operation
-from ._rows import add_entries, replace_rows
+from ._rows import add_entries
 
 _NAME = "stepping rows"
 _Use: TypeAlias = Merged | Put | Add
 _Item = TypeVar("_Item")
 
 
-class KernelStep(NamedTuple):
-    """One table's step.
-
-    Attributes:
-        grad: Its gradient. For stacked tables, it is that of them all as one table.
-        weight: The table, or None if the optimizer was given no parameters.
-        state: A pytree of arrays with the same rows.
-        function: Takes the merged ids, their sums in float32 or wider, and those rows of `weight`
-            and of `state`. Returns the rows' update and their new state. An array of the state
-            that it returns as it got it is only read. The function may also use arrays that have
-            an item for each of its rows, and `take_rows` of small ones.
-    """
-
-    grad: Entries
-    weight: jax.Array | None
-    state: PyTree
-    function: Callable[[jax.Array, jax.Array, Any, PyTree], tuple[jax.Array, PyTree]]
-
-
-class StepResult(NamedTuple):
-    """The result of a step.
-
-    Attributes:
-        ids: The merged ids.
-        update: Their rows' update.
-        state: The new state.
-        added: The weight plus the update, or None if no kernel can make that.
-    """
-
-    ids: jax.Array
-    update: jax.Array
-    state: PyTree
-    added: jax.Array | None = None
+JointFunction: TypeAlias = Callable[[list[RowBlock]], tuple[list[tuple[jax.Array, PyTree]], PyTree]]
+"""Takes the blocks of many tables. Returns each one's update and new state, and other results."""
 
 
 @jax.tree_util.register_dataclass
@@ -71,7 +47,7 @@ class _Traced:
     """A `KernelStep` whose function has been traced to a program.
 
     The program takes `constants`, the merged ids, their sums and the rows of the weight and the
-    state. It returns the ids, the update and the new rows of each array of the state that
+    state. It returns the ids, the `updates` and the new rows of each array of the state that
     `is_written`. `is_addable` says whether a kernel can add the update to the weight.
     """
 
@@ -80,8 +56,10 @@ class _Traced:
     state: list[jax.Array]
     constants: list[jax.Array]
     program: ClosedProgram = dataclasses.field(metadata={"static": True})
+    updates: Any = dataclasses.field(metadata={"static": True})
     is_written: tuple[bool, ...] = dataclasses.field(metadata={"static": True})
     is_addable: bool = dataclasses.field(metadata={"static": True})
+    name: str = dataclasses.field(metadata={"static": True})
 
     def written(self, state: Sequence[_Item]) -> list[_Item]:
         """Those of some items, one for each array of the state, whose array is written."""
@@ -93,90 +71,87 @@ class _Traced:
         return [next(new) if flag else x for x, flag in zip(state, self.is_written, strict=True)]
 
 
-def step(steps: Sequence[KernelStep]) -> list[StepResult]:
-    """Takes the steps in one equation, which a kernel may run in one pass."""
-    if not steps or not may_apply([own[:3] for own in steps], _NAME):
+def step(steps: Sequence[KernelStep], name: str = _NAME) -> list[StepResult]:
+    """Takes the steps in one equation, which a kernel may run in one pass.
+
+    `name` is what `explain_kernels` calls the work.
+    """
+    if not steps or not may_apply([own[:3] for own in steps], name):
         return step_unfused(steps)
-    traced = list(map(_trace, steps))
+    traced = [_trace(own, name) for own in steps]
     if any(own.program.effects for own in traced):  # A kernel cannot print or call back.
         return step_unfused(steps)
     stepped = []
     for given, own, result in zip(steps, traced, _step(traced), strict=True):
         state = jax.tree.structure(given.state).unflatten(own.filled(own.state, result.state))
-        stepped.append(result._replace(state=state))
+        stepped.append(result._replace(update=own.updates.unflatten(result.update), state=state))
     return stepped
 
 
-def step_unfused(steps: Sequence[KernelStep]) -> list[StepResult]:
-    """Takes the steps by separate reads and writes, calling their functions in this trace."""
+def step_jointly(
+    steps: Sequence[KernelStep], function: JointFunction
+) -> tuple[list[StepResult], PyTree]:
+    """Takes steps that share one function. Returns their results, and the function's others.
 
-    def stepped(own: KernelStep, ids: jax.Array, sums: jax.Array) -> StepResult:
-        def written(table: jax.Array, old: jax.Array, new: jax.Array) -> jax.Array:
-            if new is old:
-                return table
-            flat = as_table(table, own.grad.num_rows)
-            return replace_rows(flat, ids, old, new).reshape(table.shape)
-
-        weight, old = _rows_of((own.weight, own.state), ids, own.grad.num_rows)
-        update, new = own.function(ids, sums, weight, old)
-        return StepResult(ids, update, jax.tree.map(written, own.state, old, new))
-
-    merged = _ids_and_sums([own.grad for own in steps])
-    return [stepped(own, *rows) for own, rows in zip(steps, merged, strict=True)]
-
-
-def _ids_and_sums(lists: Sequence[Entries]) -> list[tuple[jax.Array, jax.Array]]:
-    """The rows that each step visits. Padding has the number of rows for its id, and zeros."""
-
-    def as_listed(own: Entries) -> tuple[jax.Array, jax.Array]:
-        is_listed, values = (own.ids >= 0) & (own.ids < own.num_rows), widen(own.values)
-        sums = jnp.where(per_row(is_listed, values), values, jnp.zeros((), values.dtype))
-        return jnp.where(is_listed, own.ids, own.num_rows), sums
-
-    merged = ((x.ids, sums) for x, sums in merge_and_sum([x for x in lists if not x.is_distinct]))
-    return [as_listed(own) if own.is_distinct else next(merged) for own in lists]
+    They go through `step` if the function's program falls apart into one for each table.
+    """
+    may_fuse = steps and may_apply([own[:3] for own in steps], _NAME)
+    if may_fuse and (parts := _taken_apart(function, steps)):
+        *each, others = parts
+        return step([x._replace(function=f) for x, f in zip(steps, each, strict=True)]), others()
+    blocks = read_blocks(steps)
+    stepped, others = function(blocks)
+    triples = zip(steps, blocks, stepped, strict=True)
+    return [write_block(own, block, *new) for own, block, new in triples], others
 
 
-def _rows_of(tables: PyTree, ids: jax.Array, num_rows: int) -> PyTree:
-    return jax.tree.map(lambda x: take_rows(as_table(x, num_rows), ids, vectorized=True), tables)
+def _taken_apart(function: JointFunction, steps: Sequence[KernelStep]) -> list[Any] | None:
+    """A function of its own block for each table, and one of nothing for the other results."""
+    with xla_only():
+        blocks = list(map(block_types, steps))
+        program, (stepped, others) = jax.make_jaxpr(function, return_shape=True)(blocks)
+    if program.effects:  # Each part would have them all.
+        return None
+
+    def call(part: ClosedProgram, inputs: list[int], like: PyTree, *block: PyTree) -> PyTree:
+        leaves = jax.tree.leaves(block)
+        return jax.tree.structure(like).unflatten(jaxprs.call(part, *(leaves[i] for i in inputs)))
+
+    parts, results = [], [*stepped, others]
+    for given, made, like in zip(_ranges([*blocks, ()]), _ranges(results), results, strict=True):
+        part, inputs = jaxprs.pruned(program, made)
+        if any(index not in given for index in inputs):
+            return None
+        parts.append(functools.partial(call, part, [i - given.start for i in inputs], like))
+    return parts
 
 
-def _trace(own: KernelStep) -> _Traced:
+def _ranges(trees: Sequence[PyTree]) -> list[range]:
+    """Where the leaves of each tree are among those of all."""
+    ends = itertools.accumulate((len(jax.tree.leaves(tree)) for tree in trees), initial=0)
+    return list(itertools.starmap(range, itertools.pairwise(ends)))
+
+
+def _trace(own: KernelStep, name: str) -> _Traced:
     state, structure = flatten(own.state)
-    is_written: list[bool] = []
+    found: list[Any] = []
 
     def flat(
         ids: jax.Array, sums: jax.Array, weight: jax.Array | None, state: list[jax.Array]
     ) -> list[jax.Array]:
         update, new = own.function(ids, sums, weight, structure.unflatten(state))
         new = structure.flatten_up_to(new)
-        is_written[:] = [x is not old for x, old in zip(new, state, strict=True)]
-        return [ids, update, *itertools.compress(new, is_written)]
+        is_written = tuple(x is not old for x, old in zip(new, state, strict=True))
+        found[:] = jax.tree.structure(update), is_written
+        return [ids, *jax.tree.leaves(update), *itertools.compress(new, is_written)]
 
     with xla_only():
-        blocks = block_types(own.grad, (own.weight, state))
+        blocks = block_types(own._replace(state=state))
         program, constants = jaxprs.program_without_constants(flat, *blocks)
     is_addable = own.weight is not None and is_stored(own.weight.dtype)
-    return _Traced(own.grad, own.weight, state, constants, program, tuple(is_written), is_addable)
-
-
-def block_types(grad: Entries, tables: PyTree) -> PyTree:
-    """The types of a step function's arguments. On a mesh, they are traced to get shardings."""
-
-    def read(grad: Entries, tables: PyTree) -> PyTree:
-        [(ids, sums)] = _ids_and_sums([grad])
-        return ids, sums, *_rows_of(tables, ids, grad.num_rows)
-
-    def block(x: Shaped, row_axes: int = 1) -> jax.ShapeDtypeStruct:
-        size = len(grad.ids) if grad.is_distinct else min(len(grad.ids), grad.num_rows)
-        return jax.ShapeDtypeStruct((size, *x.shape[row_axes:]), x.dtype)
-
-    meshes = (jax.typeof(x).sharding.mesh for x in jax.tree.leaves([grad, tables]))
-    if any(mesh.manual_axes or mesh.explicit_axes for mesh in meshes):
-        return jax.eval_shape(read, grad, tables)
-    sums = jax.ShapeDtypeStruct(grad.values.shape, sum_dtype(grad.values.dtype))
-    rows = jax.tree.map(lambda x: block(x, 1 if len(x) == grad.num_rows else 2), tables)
-    return block(grad.ids), block(sums), *rows
+    return _Traced(
+        own.grad, own.weight, state, constants, program, found[0], found[1], is_addable, name
+    )
 
 
 def _weight_if_read(own: _Traced) -> jax.Array | None:
@@ -187,16 +162,17 @@ def _weight_if_read(own: _Traced) -> jax.Array | None:
 
 
 def _types(own: _Traced) -> StepResult:
-    ids, update = own.program.out_avals[:2]
+    ids, *update = own.program.out_avals[: 1 + own.updates.num_leaves]
     like = StepResult(ids, update, own.written(own.state), own.weight if own.is_addable else None)
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), like)
 
 
 def _reference(traced: Sequence[_Traced]) -> list[StepResult]:
     def untraced(own: _Traced) -> KernelStep:
-        def function(*blocks: PyTree) -> tuple[jax.Array, list[jax.Array]]:
-            _, update, *new = jaxprs.call(own.program, *own.constants, *jax.tree.leaves(blocks))
-            return update, own.filled(blocks[-1], new)
+        def function(*blocks: PyTree) -> tuple[list[jax.Array], list[jax.Array]]:
+            _, *made = jaxprs.call(own.program, *own.constants, *jax.tree.leaves(blocks))
+            count = own.updates.num_leaves
+            return made[:count], own.filled(blocks[-1], made[count:])
 
         return KernelStep(own.grad, own.weight, own.state, function)
 
@@ -210,7 +186,9 @@ def _with_sums(
 ) -> list[Any]:
     """Computes `added`, the weight plus the update, for the flagged results, in one call."""
     chosen = [(own, x) for own, x, flag in zip(traced, results, flags, strict=True) if flag]
-    updates = [Entries(own.grad.num_rows, x.ids, x.update, is_distinct=True) for own, x in chosen]
+    updates = [
+        Entries(own.grad.num_rows, x.ids, x.update[0], is_distinct=True) for own, x in chosen
+    ]
     sums = iter(add_entries([(own.weight, x) for (own, _), x in zip(chosen, updates, strict=True)]))
     return [x._replace(added=next(sums)) if f else x for x, f in zip(results, flags, strict=True)]
 
@@ -218,21 +196,22 @@ def _with_sums(
 def _natively(
     backend: Backend, traced: Sequence[_Traced], wanted: Sequence[StepResult]
 ) -> list[StepResult | Declined]:
-    def result(
-        own: _Traced, uses: list[Any], made: list[jax.Array] | Declined
-    ) -> StepResult | Declined:
-        if isinstance(made, Declined):
-            return made
-        rest = iter(made)
-        ids, update, *state, added = (use and next(rest) for use in uses)
-        return StepResult(ids, update, state, added)
+    def result(uses: StepResult, made: list[jax.Array] | Declined) -> StepResult | Declined:
+        return (
+            made
+            if isinstance(made, Declined)
+            else jax.tree.structure(uses, _is_use).unflatten(made)
+        )
 
+    adds_later = [backend.reads_late and bool(x.update[0] and x.added) for x in wanted]
+    wanted = [
+        x._replace(ids=True, added=False) if f else x
+        for x, f in zip(wanted, adds_later, strict=True)
+    ]
     uses = list(map(_uses, traced, wanted))
-    adds_later = [backend.reads_late and bool(update and added) for _, update, *_, added in uses]
-    uses = [[Merged(0), *x[1:-1], None] if f else x for x, f in zip(uses, adds_later, strict=True)]
     visits = list(map(_visit, traced, uses))
     made = iter(backend.visit([visit for visit in visits if visit.uses]))
-    results = list(map(result, traced, uses, (next(made) if x.uses else [] for x in visits)))
+    results = list(map(result, uses, (next(made) if x.uses else [] for x in visits)))
     flags = [f and not isinstance(x, Declined) for x, f in zip(results, adds_later, strict=True)]
     return _with_sums(traced, results, flags)
 
@@ -248,25 +227,33 @@ def _natively_unpruned(
     ]
 
 
-def _uses(own: _Traced, wanted: StepResult) -> list[Any]:
-    """What a visit does for the ids, the update, each state and `added`. None means unwanted."""
-    first_slot = int(own.weight is not None)
-    uses: list[Any] = [Merged(0), Merged(1)]
+def _uses(own: _Traced, wanted: StepResult) -> StepResult:
+    """What a visit does for each array of the result. None means that it is not wanted."""
+
+    def kept(use: _Use, is_wanted: object) -> Any:
+        return use if is_wanted else None
+
+    first_slot, first_new = int(own.weight is not None), 1 + own.updates.num_leaves
     slots = own.written(range(first_slot, first_slot + len(own.state)))
-    uses += [Put(output, table) for output, table in enumerate(slots, 2)] + [Add(1, 0)]
-    flags = [wanted.ids, wanted.update, *wanted.state, wanted.added]
-    return [use if flag else None for use, flag in zip(uses, flags, strict=True)]
+    puts = itertools.starmap(Put, enumerate(slots, first_new))
+    update = list(map(kept, map(Merged, range(1, first_new)), wanted.update))
+    state = list(map(kept, puts, wanted.state))
+    return StepResult(kept(Merged(0), wanted.ids), update, state, kept(Add(1, 0), wanted.added))
 
 
-def _visit(own: _Traced, uses: Sequence[_Use | None]) -> Visit:
+def _is_use(node: object) -> bool:
+    return isinstance(node, _Use)
+
+
+def _visit(own: _Traced, uses: StepResult) -> Visit:
     grad, tables = own.grad, jax.tree.leaves([own.weight, own.state])
-    used = [use for use in uses if use is not None]
+    used = jax.tree.leaves(uses, _is_use)
     given = grad.num_rows, grad.ids, grad.shortest, tables, used
     return Visit(*given, own.program, own.constants, grad.is_distinct)
 
 
 _step: Operation[_Traced, StepResult] = Operation(
-    lambda _: _NAME,
+    lambda own: own.name,
     _types,
     _reference,
     _natively,

@@ -49,7 +49,6 @@ from ._row_sparse import (
     from_merged,
     is_row_sparse,
     listed,
-    merge_each,
     merge_entries,
     no_entries,
     parts_of,
@@ -73,7 +72,16 @@ from ._stacks import (
     refuse_undeclared,
     single_rows,
 )
-from ._stepping import RowStep, step_rows, step_unfused
+from ._stepping import (
+    RowStep,
+    compute_rows,
+    merged_counts,
+    step_jointly,
+    step_rows,
+    step_unfused,
+    visit_rows,
+    with_zero_rows,
+)
 from ._view import (
     Request,
     StackView,

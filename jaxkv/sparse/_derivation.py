@@ -66,6 +66,9 @@ class Derivation:
         ids: Its int32 ids before they were sealed. Any that is out of range is padding.
         bags: Its values with one row for each bag.
         lookups: Its entries before they were joined, which would move them between devices.
+        factored: Its values as rows of an array that is in memory anyway, times a factor for each.
+            Only a kernel may read this, since that array may be a whole table.
+        is_distinct: Whether it lists no row twice, so that a step has nothing to merge.
         stepped: For an update, the table with the update added.
         readers: For a gradient or its update, what has read the table.
         leaves: The ids and values that this describes. Empty once a tree function has replaced
@@ -75,6 +78,8 @@ class Derivation:
     ids: jax.Array | None = None
     bags: Bags | None = None
     lookups: tuple[LookupEntries, ...] = ()
+    factored: Bags | None = None
+    is_distinct: bool = False
     stepped: SteppedTable | None = None
     readers: Readers | None = None
     leaves: tuple[jax.Array, ...] = ()
@@ -97,15 +102,23 @@ class Derivation:
             return ids
         return ordering.after_whole(ids, self.readers.results)
 
-    def mapped(self, linear: Callable[[jax.Array], jax.Array]) -> "Derivation":
-        """What still holds after a cast or a scaling of the values."""
+    def mapped(self, linear: Callable[[jax.Array], jax.Array], old: jax.Array) -> "Derivation":
+        """What still holds after a cast or a scaling of the values, which were `old`."""
         lookups = tuple(own._replace(values=linear(own.values)) for own in self.lookups)
-        if self.bags is None:
-            return Derivation(self.ids, lookups=lookups)
-        values = linear(self.bags.values)
-        # A narrow type rounds each entry after its factor.
-        holds = self.bags.factors is None or values.dtype == self.bags.factors.dtype
-        return Derivation(self.ids, self.bags._replace(values=values) if holds else None, lookups)
+        bags = factored = None
+        if self.bags is not None:
+            bags = self.bags._replace(values=linear(self.bags.values))
+            # A narrow type rounds each entry after its factor.
+            if bags.factors is not None and bags.values.dtype != bags.factors.dtype:
+                bags = None
+        elif old.dtype == jnp.float32:
+            factored, ones = self.factored or Bags(old), jnp.ones(len(old), old.dtype)
+            factors = linear(ones if factored.factors is None else factored.factors)
+            if factors.dtype != old.dtype:
+                factored = None
+            elif factors is not ones:
+                factored = factored._replace(factors=factors)
+        return Derivation(self.ids, bags, lookups, factored, self.is_distinct)
 
 
 UNKNOWN = Derivation()

@@ -260,9 +260,11 @@ class RowSparse:
 
     def _mapped(self, linear: Callable[[jax.Array], jax.Array]) -> RowSparse:
         """These entries, after a cast or a scaling of their values."""
-        values = linear(entries(self)[1])
-        rows = RowSparse._of(self._sealed_ids, values, self._shape, self._provenance)
-        return with_derivation(rows, self._derivation.mapped(linear))
+        old = entries(self)[1]
+        rows = RowSparse._of(self._sealed_ids, linear(old), self._shape, self._provenance)
+        if not is_traced(rows.values):
+            return rows
+        return with_derivation(rows, self._derivation.mapped(linear, old))
 
     def _added_to(self, array: jax.Array) -> jax.Array:
         return add_each([(array, self)])[0]
@@ -324,7 +326,9 @@ def listed(rows: RowSparse) -> tuple[jax.Array, kernels.Bags]:
 
 def kernel_entries(rows: RowSparse) -> kernels.Entries:
     """The entries as the kernels take them."""
-    return kernels.Entries(rows.shape[0], listed(rows)[0], entries(rows)[1], rows._derivation.bags)
+    known, (ids, _) = rows._derivation, listed(rows)
+    bags = known.factored or known.bags
+    return kernels.Entries(rows.shape[0], ids, entries(rows)[1], bags, known.is_distinct)
 
 
 def parts_of(rows: RowSparse) -> tuple[LookupEntries, ...]:
@@ -363,14 +367,7 @@ def entries(rows: RowSparse) -> tuple[jax.Array, jax.Array]:
 
 def merge_entries(rows: RowSparse) -> tuple[kernels.Merge, jax.Array]:
     """Returns the merge of `rows`' entries, and each merged entry's sum in float32 or wider."""
-    return merge_each([rows])[0]
-
-
-def merge_each(lists: Iterable[RowSparse]) -> list[tuple[kernels.Merge, jax.Array]]:
-    """Returns `merge_entries` of each. Like tables share one call of a kernel."""
-    return kernels.merge_and_sum(
-        [kernels.Entries(x.shape[0], *entries(x), x._derivation.bags) for x in lists]
-    )
+    return kernels.merge_and_sum([kernel_entries(rows)])[0]
 
 
 def joined_entries(parts: Sequence[RowSparse]) -> RowSparse:

@@ -86,7 +86,7 @@ class Translator:
             return self.results(body, values)
         if not any(map(_is_translated, values)) and not self._fills_rows(equation):
             return jaxprs.bind(equation, values)
-        if name in IDENTITIES:
+        if name in IDENTITIES or name == "optimization_barrier":
             return values
         if name == "while":
             return self._looped(equation, values)
@@ -105,6 +105,8 @@ class Translator:
         name, first = equation.primitive.name, operands[0]
         if name in _RESHAPES:
             return self._reshaped(equation, first)
+        if name == "slice" and first.varies != "by column" and _shapes(equation)[1][0] == self.size:
+            return first
         if name == "reduce_sum":
             return self._summed(equation, first)
         is_declared = jaxprs.is_in_scope(equation, ordering.KEEPS_ROWS_APART)

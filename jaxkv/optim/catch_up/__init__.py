@@ -54,6 +54,6 @@ from ._backlog import Backlog, CatchUpState, lags, new_backlogs, step_leaves
 from ._current import current, settle
 from ._exactness import MOVES_ABSENT_ROWS, check_exact, check_gradient_source, exact_rate, refusal
 from ._history import History
-from ._lagging import Lag
+from ._lagging import SWEEP_STEPS, Lag
 from ._span import Span
 from ._zero_gradient import leaves_rows_still

@@ -14,7 +14,7 @@ from jaxkv.sparse import aligned_leaves, is_gradient_leaf, over_owners
 
 from . import _exactness, _zero_gradient
 from ._history import History, empty_history
-from ._lagging import checked_lag, no_lag, step_lagging
+from ._lagging import LaggingLeaf, checked_lag, no_lag, step_lagging
 
 
 class Backlog(NamedTuple):
@@ -90,9 +90,8 @@ def step_leaves(
     for name, (history, tree) in backlogs.items():
         leaf_lags = aligned_leaves(structure, tree, "the optimizer's state is for")
         members = [i for i, lag in enumerate(leaf_lags) if lag is not None]
-        after_reads = jnp.uint32(0)
         for i in members:
-            context, grad, leaf = work[i]
+            context, _, leaf = work[i]
             if leaf.weight is None:
                 raise ValueError(
                     'sparse_mode="catch_up" reads the weights. Pass them all: '
@@ -103,9 +102,10 @@ def step_leaves(
                     "The mask of the weight decay is not the one that the state was made with. "
                     "Call `jaxkv.settle`, and then this optimizer's `init`."
                 )
-            update, leaf, leaf_lags[i], zero = step_lagging(
-                context, grad, leaf, checked_lag(leaf_lags[i]), history
-            )
+        leaves = [LaggingLeaf(*work[i], checked_lag(leaf_lags[i])) for i in members]
+        after_reads = jnp.uint32(0)
+        for i, stepped in zip(members, step_lagging(leaves, history), strict=True):
+            update, leaf, leaf_lags[i], zero = stepped
             results[i], after_reads = (update, leaf), after_reads + zero
         now = history.now + over_owners(after_reads)
         history = _zero_gradient.record_step(history._replace(now=now), work[members[0]][0])

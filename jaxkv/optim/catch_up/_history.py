@@ -21,8 +21,9 @@ from jaxkv.sparse import take_rows
 
 from ._span import Span, select
 
-# These set the shapes of saved state.
-BLOCK_STEPS = 256
+# These set the shapes of saved state. They are powers of two, since kernels do not divide integers.
+_BLOCK_BITS = 8
+BLOCK_STEPS = 1 << _BLOCK_BITS
 NUM_BLOCKS = 128
 LONGEST_LAG = (NUM_BLOCKS - 1) * BLOCK_STEPS
 
@@ -74,7 +75,7 @@ def without_series(span: Span) -> Span:
 
 
 def _places(history: History, lags: jax.Array | int) -> jax.Array:
-    return ((history.now - lags) % (NUM_BLOCKS * BLOCK_STEPS)).astype(jnp.int32)
+    return ((history.now - lags) & (NUM_BLOCKS * BLOCK_STEPS - 1)).astype(jnp.int32)
 
 
 def last_knee(history: History) -> jax.Array:
@@ -88,7 +89,7 @@ def spans_of(history: History, lags: jax.Array) -> tuple[Span, jax.Array | None]
     places = _places(history, lags)
     head = jax.tree.map(lambda x: take_rows(x, places), history.head)
     rest = history.middle.then(history.tail)
-    spans, left = head.then(jax.tree.map(lambda x: take_rows(x, places // BLOCK_STEPS), rest)), None
+    spans, left = head.then(jax.tree.map(lambda x: take_rows(x, places >> _BLOCK_BITS), rest)), None
     if history.cuts is not None:
         cuts = take_rows(history.cuts, places).astype(lags.dtype)
         spans = select(cuts > 0, head, spans)

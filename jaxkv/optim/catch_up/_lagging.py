@@ -1,38 +1,28 @@
 """One leaf whose absent rows lag: reading it, settling it and stepping it."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxkv import sparse
 from jaxkv.core import ordering, widen
 from jaxkv.optim.step import (
     Block,
     BlockGradient,
     Context,
     PendingRows,
-    read_block,
     round_to_nearest,
     rounds,
     shared_step,
     step_leaf,
-    write_rows,
 )
-from jaxkv.sparse import (
-    Gradient,
-    RowSparse,
-    entries,
-    entry_counts,
-    is_stacked,
-    merge,
-    put_rows,
-    refuse_undeclared,
-    take_rows,
-)
+from jaxkv.sparse import Gradient, RowSparse, take_rows
 
-from ._history import LONGEST_LAG, History, spans_of
-from ._missed import Missed
+from ._history import LONGEST_LAG, History
+from ._missed import take_missed
 
 # Every row is stepped at least this often. The other half of the history is a margin for rows
 # that a restore moves to other places.
@@ -51,12 +41,24 @@ class Lag(NamedTuple):
     last_step: jax.Array
     at_most: jax.Array
 
-    def missed(self, last_step: jax.Array, history: History) -> Missed:
-        """The steps missed by the rows whose `last_step` is given."""
-        lags = jnp.minimum(history.now - last_step, self.at_most)
+    def steps_missed(self, history: History) -> jax.Array:
+        """How many steps each row has missed."""
+        lags = jnp.minimum(history.now - self.last_step, self.at_most)
         # The sweep leaves no real row at 0 for so long; these are a layout's padding.
-        lags = jnp.where((last_step == 0) & (lags > LONGEST_LAG), 0, lags)
-        return Missed(*spans_of(history, lags))
+        return jnp.where((self.last_step == 0) & (lags > LONGEST_LAG), 0, lags)
+
+
+class LaggingLeaf(NamedTuple):
+    """A leaf that is about to be stepped, with its gradient or None."""
+
+    context: Context
+    grad: Any
+    leaf: Block
+    lag: Lag
+
+
+_Stepped = tuple[Gradient, Block, Lag, jax.Array]
+_RowState = tuple[Block, jax.Array]  # A leaf without its weight, and the last step of each row.
 
 
 def no_lag(weight: jax.Array) -> Lag:
@@ -79,13 +81,11 @@ def checked_lag(lag: Lag) -> Lag:
 def current_rows(leaf: Block, lag: Lag, history: History, ids: jax.Array) -> jax.Array:
     """Some rows of the weight, up to date."""
 
-    def caught_up() -> jax.Array:
-        missed = lag.missed(take_rows(lag.last_step, ids), history)
-        return _caught_up(read_block(leaf, ids), missed, history)[1].weight
+    def caught_up(rows: _RowState) -> jax.Array:
+        return _caught_up(rows[0], lag._replace(last_step=rows[1]), history)[1].weight
 
-    # A `cond` also keeps XLA from reading the state anew for each use of the rows, which would
-    # make it copy the state for the step's writes.
-    return lax.cond(lag.at_most == 0, lambda: take_rows(leaf.weight, ids), caught_up)
+    tables = leaf, lag.last_step
+    return sparse.compute_rows(caught_up, tables, ids, leaf.weight.shape, "catching rows up")
 
 
 @jax.jit
@@ -102,18 +102,38 @@ def settle_leaf(leaf: Block, lag: Lag, history: History) -> Block:
     return lax.cond(lag.at_most == 0, lambda: leaf, lambda: _all_caught_up(leaf, lag, history))
 
 
-def step_lagging(
-    context: Context, grad: Any, leaf: Block, lag: Lag, history: History
-) -> tuple[Gradient, Block, Lag, jax.Array]:
-    """Steps a leaf. `history` does not have this step yet.
+def step_lagging(leaves: Sequence[LaggingLeaf], history: History) -> list[_Stepped]:
+    """Steps leaves. `history` does not have this step yet. Like tables share a call of a kernel.
 
     Returns:
-        The leaf's update, new state and lag, and a zero that depends on its reads of `history`.
+        Each leaf's update, new state and lag, and a zero that depends on its reads of `history`.
     """
-    if is_stacked(grad):
-        refuse_undeclared(grad, 'sparse_mode="catch_up"')
-    if isinstance(grad, RowSparse):
-        return _step_rows(context, grad, leaf, lag, history)
+    steps = {}
+    for i, own in enumerate(leaves):
+        if sparse.is_stacked(own.grad):
+            sparse.refuse_undeclared(own.grad, 'sparse_mode="catch_up"')
+        if isinstance(own.grad, RowSparse) and not rounds.is_pending(own.grad):
+            # The swept rows join the step with the zero gradient that they have anyway.
+            grad = sparse.with_zero_rows(own.grad, _sweep(own.lag, history))
+            steps[i] = _row_step(own, history, grad, _row_state(own))
+    stepped = dict(zip(steps, sparse.step_rows([*steps.values()]), strict=True))
+
+    def result(i: int, own: LaggingLeaf) -> _Stepped:
+        if not isinstance(own.grad, RowSparse):
+            return _step_whole(*own, history)
+        (update, read), (state, last_step) = stepped.get(i) or _step_in_rounds(own, history)
+        lag = Lag(last_step, jnp.minimum(own.lag.at_most, LONGEST_LAG) + 1)
+        return (
+            update,
+            state._replace(weight=own.leaf.weight),
+            lag,
+            ordering.after(jnp.uint32(0), read),
+        )
+
+    return [result(*pair) for pair in enumerate(leaves)]
+
+
+def _step_whole(context: Context, grad: Any, leaf: Block, lag: Lag, history: History) -> _Stepped:
     # None leaves a leaf out of the step, so it must not catch up on it later.
     new = settle_leaf(leaf, lag, history)
     update = widen(new.weight) - widen(leaf.weight)
@@ -124,49 +144,43 @@ def step_lagging(
     return update, new._replace(weight=leaf.weight), cleared, ordering.after(jnp.uint32(0), update)
 
 
-def _step_rows(
-    context: Context, grad: RowSparse, leaf: Block, lag: Lag, history: History
-) -> tuple[RowSparse, Block, Lag, jax.Array]:
-    # The swept rows join the step with the zero gradient that they have anyway.
-    swept = _sweep(lag, history)
-    if isinstance(grad, PendingRows):
-        grad, swept = grad.including(swept), swept[:0]
+def _step_in_rounds(own: LaggingLeaf, history: History) -> tuple[Any, _RowState]:
+    def step(rows: RowSparse, carry: tuple[_RowState, jax.Array]) -> tuple[RowSparse, Any]:
+        [((update, read), state)] = sparse.step_rows([_row_step(own, history, rows, carry[0])])
+        return update, (state, ordering.after(carry[1], read))
+
+    grad: PendingRows = own.grad
+    grad, start = grad.including(_sweep(own.lag, history)), (_row_state(own), jnp.uint32(0))
+    update, (state, read) = rounds.map_rows(step, grad, start)
+    return (update, read), state
+
+
+def _row_state(own: LaggingLeaf) -> _RowState:
+    return own.leaf._replace(weight=None), own.lag.last_step
+
+
+def _row_step(
+    own: LaggingLeaf, history: History, grad: RowSparse, state: _RowState
+) -> sparse.RowStep:
+    """The step that brings the listed rows up to date, and then steps them by the rule.
+
+    Beside its update it gives a list that depends on its reads of `history`.
+    """
+    by_entry = own.context.options.decay_per == "entry"
+    counts = jnp.maximum(sparse.merged_counts(grad), 1) if by_entry else None
 
     def step(
-        grad: RowSparse, carry: tuple[Block, jax.Array, jax.Array]
-    ) -> tuple[RowSparse, tuple[Block, jax.Array, jax.Array]]:
-        state, last_step, zero = carry
-        block = state._replace(weight=leaf.weight)
-        ids, values = entries(grad)
-        plan = merge(jnp.concatenate([ids, swept]), grad.shape[0])
-        plan = plan._replace(segments=plan.segments[: len(ids)])
-        by_entry = context.options.decay_per == "entry"
-        counts = jnp.maximum(plan.sum(entry_counts(grad)), 1) if by_entry else None
-        old = read_block(block, plan.ids)
-        missed = _missed_by_rows(lag._replace(last_step=last_step), history, plan.ids)
-        owed, new = _caught_up(old, missed, history)
-        sums = plan.sum(values).astype(owed.dtype)
-        rows = BlockGradient(sums, plan.ids, plan.ids < grad.shape[0], counts)
-        change, new = shared_step(context, rows, new, leaf.exact_weight)
+        ids: jax.Array, sums: jax.Array, weight: jax.Array, old: _RowState
+    ) -> tuple[tuple[jax.Array, jax.Array], _RowState]:
+        lag = own.lag._replace(last_step=old[1])
+        owed, new = _caught_up(old[0]._replace(weight=weight), lag, history)
+        rows = BlockGradient(sums.astype(owed.dtype), ids, ids < grad.shape[0], counts)
+        change, new = shared_step(own.context, rows, new, own.leaf.exact_weight)
         # The gradient depends on the reads that the loss made, so the writes follow those too.
-        zero = ordering.after(zero, missed.spans.shrink, rows.sums, owed)
-        last_step = put_rows(last_step, plan.ids, jnp.full(plan.ids.shape, history.now + 1 + zero))
-        state = write_rows(block, plan.ids, old, new)._replace(weight=None)
-        return RowSparse(plan.ids, owed + change, grad.shape), (state, last_step, zero)
+        now = jnp.broadcast_to(ordering.after(history.now + 1, rows.sums, owed), ids.shape)
+        return (owed + change, now), (new._replace(weight=None), now)
 
-    start = leaf._replace(weight=None), lag.last_step, jnp.uint32(0)
-    update, (state, last_step, zero) = rounds.map_rows(step, grad, start)
-    at_most = jnp.minimum(lag.at_most, LONGEST_LAG) + 1
-    return update, state._replace(weight=leaf.weight), Lag(last_step, at_most), zero
-
-
-def _missed_by_rows(lag: Lag, history: History, ids: jax.Array) -> Missed:
-    """The steps that some rows missed. The `cond` makes all its reads one operation to wait for."""
-
-    def read() -> Missed:
-        return lag.missed(take_rows(lag.last_step, ids), history)
-
-    return lax.cond(lag.at_most == 0, lambda: read().emptied(), read)
+    return sparse.RowStep(grad, own.leaf.weight, state, step)
 
 
 def _sweep(lag: Lag, history: History) -> jax.Array:
@@ -184,13 +198,14 @@ def _sweep(lag: Lag, history: History) -> jax.Array:
 
 
 def _all_caught_up(leaf: Block, lag: Lag, history: History) -> Block:
-    return _caught_up(leaf, lag.missed(lag.last_step, history), history)[1]
+    return _caught_up(leaf, lag, history)[1]
 
 
-def _caught_up(block: Block, missed: Missed, history: History) -> tuple[jax.Array, Block]:
+def _caught_up(block: Block, lag: Lag, history: History) -> tuple[jax.Array, Block]:
     """Returns what the missed steps add to the stored weight, and the block after them."""
     weight = block.exact_weight()
-    change, slots = missed.taken(history, weight, block.slots)
+    lags = lag.steps_missed(history)
+    change, slots = take_missed(history, lags, lag.at_most > 0, weight, block.slots)
     if block.master is None:
         return change, Block(weight + change, None, slots)
     stored = round_to_nearest(weight + change, block.weight.dtype)

@@ -1,64 +1,48 @@
-"""The steps that some rows have missed, and how far those move their weights."""
+"""Taking the steps that some rows have missed."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxkv.core import ordering
+from jaxkv.core import ordering, widen
 from jaxkv.optim.step import Slots
 from jaxkv.sparse import per_row
 
-from ._history import History, spans_of, without_series
-from ._span import Span
+from ._history import History, spans_of
 
-_Progress = tuple[Span, jax.Array, Any]  # The steps so far, their drift, and the number left.
-
-
-class Missed(NamedTuple):
-    """The last steps of a history, for each of some rows.
-
-    Attributes:
-        spans: What those steps do, up to the first cut.
-        left: How many of them come after that. None if the rule's spans are never cut.
-    """
-
-    spans: Span
-    left: jax.Array | None
-
-    def emptied(self) -> "Missed":
-        """No steps, in the same shapes."""
-        return Missed(self.spans.emptied(), jax.tree.map(jnp.zeros_like, self.left))
-
-    def taken(self, history: History, weight: jax.Array, slots: Slots) -> tuple[jax.Array, Slots]:
-        """How far the rows move, and their new slots."""
-        spans, drift = self.spans, self.spans.drifted(weight, slots)
-        if self.left is not None:
-            spans, drift, _ = _past_cuts(history, slots, (without_series(spans), drift, self.left))
-        change = per_row(spans.shrink, weight) * weight + drift
-        return change.astype(weight.dtype), spans.new_slots(weight, slots)
+_Progress = tuple[jax.Array, Slots, Any]  # The weight's change, the slots, and the steps left.
 
 
 @jax.jit  # Outside `jit`, the loop would be compiled anew at every call.
-def _past_cuts(history: History, slots: Slots, start: _Progress) -> _Progress:
-    """Adds the spans that follow cuts. The loop takes a turn for each, and so usually none."""
+def take_missed(
+    history: History, lags: jax.Array, may_lag: jax.Array, weight: jax.Array, slots: Slots
+) -> tuple[jax.Array, Slots]:
+    """How far the last `lags` steps of a history move each row, and the rows' new slots.
 
-    def carry_on(progress: _Progress) -> _Progress:
-        spans, drift, left = progress
-        later, still_left = spans_of(history, left)
-        drift += per_row(later.shrink, drift).astype(drift.dtype) * drift
-        drift += later.drifted(drift, spans.new_slots(drift, slots))
-        return spans.then(later), drift, still_left
+    All reads of the history are in one loop or branch, which a later write can wait for. That also
+    keeps XLA from reading the slots anew for each use, for which it would copy their tables.
+    """
 
-    return lax.while_loop(lambda progress: _any_steps_left(progress[2]), carry_on, start)
+    def take_span(progress: _Progress) -> _Progress:
+        change, slots, lags = progress
+        (spans, left), moved = spans_of(history, lags), weight + change
+        more = per_row(spans.shrink, moved) * moved + spans.drifted(moved, slots)
+        return change + more.astype(change.dtype), spans.new_slots(moved, slots), left
+
+    start = jnp.zeros_like(weight), jax.tree.map(widen, slots), lags
+    if history.cuts is None:
+        change, new = lax.cond(may_lag, lambda: take_span(start)[:2], lambda: start[:2])
+    else:  # A row that lags takes one turn, and one more for each cut.
+        change, new, _ = lax.while_loop(lambda own: _any_steps_left(own[2]), take_span, start)
+    return change, {name: new[name].astype(slot.dtype) for name, slot in slots.items()}
 
 
-@jax.named_scope(ordering.KEEPS_ROWS_APART)
-@jax.jit
 def _any_steps_left(left: jax.Array) -> jax.Array:
     """Whether any row has steps left to take.
 
     This does not mix rows, since a further turn of the loop adds nothing to a row that is done.
     """
-    return jnp.any(left > 0)
+    with jax.named_scope(ordering.KEEPS_ROWS_APART):
+        return jnp.any(left > 0)

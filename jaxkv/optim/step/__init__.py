@@ -14,7 +14,7 @@ from . import _pending as pending_rows
 from . import _rounds as rounds
 from ._apply import apply_updates
 from ._conditional import update_if
-from ._modes import read_block, step_leaf, step_leaves, write_rows
+from ._modes import step_leaf, step_leaves
 from ._noise import normal
 from ._pending import LISTED_WITHOUT_ENTRIES, AccumulateState, Pending
 from ._precision import round_to_nearest

@@ -53,7 +53,7 @@ def _row_step(context: Context, grad: RowSparse, leaf: Block, state: Block) -> s
     """Makes any rule lazy: the listed rows are stepped as a block."""
     counts = None
     if context.options.decay_per == "entry":
-        counts = sparse.merge(grad.indices, grad.shape[0]).sum(sparse.entry_counts(grad))
+        counts = sparse.merged_counts(grad)
 
     def step(
         ids: jax.Array, sums: jax.Array, weight: jax.Array | None, old: Block
@@ -73,12 +73,15 @@ def _step_alone(context: Context, grad: Any, leaf: Block) -> tuple[Gradient | No
         rows = _all_rows(grad, context.options, _step_dtype(grad, leaf))
         return shared_step(context, rows, leaf, leaf.exact_weight)
 
-    def step(grad: RowSparse, state: Block, context: Context) -> tuple[RowSparse, Block]:
-        return sparse.step_unfused(_row_step(context, grad, leaf, state))
-
     state = leaf._replace(weight=None)  # A loop that carried the weight would copy it.
-    grad, context = _with_whole_norms(lambda rows, own: step(rows, state, own), grad, context)
-    return map_rows(functools.partial(step, context=context), grad, state)
+    grad, context = _with_whole_norms(
+        lambda rows, own: sparse.step_unfused(_row_step(own, rows, leaf, state)), grad, context
+    )
+
+    def step(rows: RowSparse, state: Block) -> tuple[RowSparse, Block]:
+        return sparse.step_rows([_row_step(context, rows, leaf, state)])[0]
+
+    return map_rows(step, grad, state)
 
 
 def _with_whole_norms(
@@ -106,18 +109,6 @@ def _with_whole_norms(
     upcoming = itertools.cycle(totals)  # A round may be traced more than once.
     grad = grad.after(jnp.sum(jnp.stack(totals))) if totals else grad
     return grad, dataclasses.replace(context, over_rounds=lambda _: next(upcoming))
-
-
-def read_block(leaf: Block, ids: jax.Array) -> Block:
-    """The weight and state of the rows `ids`."""
-    return jax.tree.map(lambda table: sparse.take_rows(table, ids, vectorized=True), leaf)
-
-
-def write_rows(leaf: Block, ids: jax.Array, old: Block, new: Block) -> Block:
-    """Replaces the state of the rows `ids`, which was read as `old`."""
-    states = [(block.master, block.slots) for block in (leaf, old, new)]
-    master, slots = jax.tree.map(lambda x, *rows: sparse.replace_rows(x, ids, *rows), *states)
-    return Block(leaf.weight, master, slots)
 
 
 @jax.named_scope(ordering.KEEPS_ROWS_APART)

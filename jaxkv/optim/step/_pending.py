@@ -1,5 +1,6 @@
 """The gradients that `accumulate` has gathered."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -8,7 +9,8 @@ import jax.numpy as jnp
 from jaxkv import sparse
 from jaxkv.core import AnyArray, PyTree, ordering, sum_dtype
 from jaxkv.core.tracing import jaxprs
-from jaxkv.sparse import RowSparse, put_rows, take_rows
+from jaxkv.kernels import Bags
+from jaxkv.sparse import Derivation, RowSparse, put_rows, take_rows
 
 LISTED_WITHOUT_ENTRIES = -1
 """The count of a row that was reset, and must not be put on the list a second time."""
@@ -50,19 +52,35 @@ def with_dense(pending: Pending, grad: jax.Array) -> Pending:
 
 def with_rows(pending: Pending, grad: RowSparse) -> Pending:
     """Adds a sparse gradient."""
-    plan, sums = sparse.merge_entries(grad)
-    num_rows = grad.shape[0]
-    before = ordering.read_once(take_rows(pending.listings, plan.ids))
-    is_new = (plan.ids < num_rows) & (before == 0)
-    places = pending.num_touched + jnp.cumsum(is_new, dtype=jnp.int32) - 1
-    sums = _listed(before, take_rows(pending.sums, plan.ids)) + sums.astype(pending.sums.dtype)
-    counts = jnp.maximum(jnp.maximum(before, 0) + plan.sum(sparse.entry_counts(grad)), 1)
-    return Pending(
-        sums=put_rows(pending.sums, plan.ids, sums),
-        listings=put_rows(pending.listings, plan.ids, counts),
-        touched=put_rows(pending.touched, jnp.where(is_new, places, num_rows), plan.ids),
-        num_touched=pending.num_touched + jnp.sum(is_new, dtype=jnp.int32),
-    )
+    return with_rows_of_each([(pending, grad)])[0]
+
+
+def with_rows_of_each(pairs: Sequence[tuple[Pending, RowSparse]]) -> list[Pending]:
+    """Adds a sparse gradient to each of some leaves. Like tables share one call of a kernel."""
+
+    def listed(pending: Pending, new_ids: jax.Array, rows: Sequence[jax.Array]) -> Pending:
+        is_new, count = new_ids < len(pending.touched), pending.num_touched
+        places = jnp.where(is_new, count + jnp.cumsum(is_new, dtype=jnp.int32) - 1, -1)
+        touched = put_rows(pending.touched, places, new_ids)
+        return Pending(rows[0], rows[1], touched, count + jnp.sum(is_new, dtype=jnp.int32))
+
+    visited = sparse.visit_rows([_adding(*pair) for pair in pairs], "accumulating rows")
+    return [listed(pending, *own) for (pending, _), own in zip(pairs, visited, strict=True)]
+
+
+def _adding(pending: Pending, grad: RowSparse) -> sparse.RowStep:
+    """The step that adds to the sums and the counts, and gives the ids that were not yet listed."""
+    counts, num_rows = sparse.merged_counts(grad), grad.shape[0]
+
+    def add(
+        ids: jax.Array, sums: jax.Array, _: None, old: list[jax.Array]
+    ) -> tuple[jax.Array, list[jax.Array]]:
+        before = ordering.read_once(old[1])
+        sums = _listed(before, old[0]) + sums.astype(pending.sums.dtype)
+        after = jnp.maximum(jnp.maximum(before, 0) + counts, 1)
+        return jnp.where(before == 0, ids, num_rows), [sums, after]
+
+    return sparse.RowStep(grad, None, [pending.sums, pending.listings], add)
 
 
 def listed_ids(pending: Pending, start: jax.Array | int, size: int) -> jax.Array:
@@ -80,7 +98,11 @@ def listed_rows(
     counts, sums = take_rows(pending.listings, ids), take_rows(pending.sums, ids)
     ids = jnp.where(counts == LISTED_WITHOUT_ENTRIES, shape[0], ids)
     sums = jnp.where(sparse.per_row(ids < shape[0], sums), sums * factor, 0)
-    return sparse.from_merged(ids, sums, jnp.maximum(counts, 1), shape)
+    rows = sparse.from_merged(ids, sums, jnp.maximum(counts, 1), shape)
+    factored = None
+    if sums.dtype == jnp.float32:  # A kernel reads the sums where they are.
+        factored = Bags(pending.sums, ids, jnp.full(size, factor, sums.dtype))
+    return sparse.with_derivation(rows, Derivation(ids, factored=factored, is_distinct=True))
 
 
 def _listed(counts: jax.Array, sums: jax.Array) -> jax.Array:

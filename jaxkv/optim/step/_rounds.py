@@ -6,6 +6,7 @@ size; the usual step takes one. The optimizer writes its update over the gradien
 """
 
 import math
+import operator
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeVar
 
@@ -120,7 +121,7 @@ class PendingRows(RowSparse):
         return rows
 
     def _added_to(self, array: jax.Array) -> jax.Array:
-        array = array + sparse.no_entries(self.shape, self.dtype)  # For the type of the sum.
+        array = array.astype(jax.eval_shape(operator.add, array, first_round(self)).dtype)
         return fold_rows(lambda rows, array: array + rows, self, array)
 
     def __repr__(self) -> str:
@@ -208,7 +209,9 @@ def in_rounds(
     leaves, structure = flatten(carry)
 
     def flat_step(start: jax.Array, *leaves: jax.Array) -> list[jax.Array]:
-        return jax.tree.leaves(step(start, structure.unflatten(leaves)))
+        # JAX does not remove dead code from every loop, and a kernel must know what is used.
+        carry = jaxprs.call_without_dead_code(step, start, structure.unflatten(leaves))
+        return jax.tree.leaves(carry)
 
     run_step, constants = jaxprs.without_constants(flat_step, start, *leaves)
 

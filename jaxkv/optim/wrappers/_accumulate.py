@@ -31,7 +31,7 @@ from jaxkv.optim.step import (
     rounds,
     update_if,
 )
-from jaxkv.sparse import Gradient, is_row_sparse
+from jaxkv.sparse import Gradient, RowSparse, is_row_sparse
 
 _LEAST_ROUND = 4096  # A round of this many rows costs little.
 _LEFT_OUT = (
@@ -100,13 +100,24 @@ def accumulate(
         gathered = sparse.aligned_leaves(structure, state.pending, "the optimizer's state is for")
         is_due = state.mini_step + 1 >= every
         inner_update = functools.partial(inner.update, **extra)
+        by_rows: dict[int, tuple[Pending, RowSparse]] = {}
         for i, (path, grad) in enumerate(named_grads):
             name = jax.tree_util.keystr(path)
             if sparse.has_gradient(grad):
-                gathered[i] = _gathered(name, gathered[i], grad)
+                _check_gradient(name, gathered[i], grad)
+                if not is_row_sparse(grad):
+                    gathered[i] = pending_rows.with_dense(gathered[i], grad)
+                elif rounds.is_pending(grad):
+                    gathered[i] = rounds.fold_rows(_with_round, grad, gathered[i])
+                else:
+                    by_rows[i] = gathered[i], grad
             elif isinstance(gathered[i], Pending):
                 is_lost = is_due & (gathered[i].num_touched > 0)
                 is_due &= required(sparse.over_owners(~is_lost), _LEFT_OUT.format(name))
+        for i, own in zip(
+            by_rows, pending_rows.with_rows_of_each([*by_rows.values()]), strict=True
+        ):
+            gathered[i] = own
 
         @trusted
         def step(carried: tuple[list[Any], Any]) -> tuple[Any, tuple[list[Any], Any]]:
@@ -139,14 +150,15 @@ def _check_size(name: str, value: object) -> None:
     check_count(name, value, least=1)
 
 
-def _gathered(name: str, pending: Pending, grad: Any) -> Pending:
+def _check_gradient(name: str, pending: Pending, grad: Any) -> None:
     sparse.refuse_final(grad)
     if sparse.is_stacked(grad):
         sparse.refuse_undeclared(grad, "`accumulate`")
     sparse.check_gradient(name, grad, getattr(pending, "sums", None))
-    if not is_row_sparse(grad):
-        return pending_rows.with_dense(pending, grad)
-    return rounds.fold_rows(lambda rows, x: pending_rows.with_rows(x, rows), grad, pending)
+
+
+def _with_round(rows: RowSparse, pending: Pending) -> Pending:
+    return pending_rows.with_rows(pending, rows)
 
 
 def _without_gaps(

@@ -5,7 +5,7 @@ stay as they are, so its gap is only multiplied by `decay` at each step. That is
 next needed.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -39,7 +39,8 @@ class Gap(NamedTuple):
     def at(self, count: jax.Array, decay: jax.Array) -> jax.Array:
         """The gap after step `count`, if the weights have not moved since."""
         missed = jnp.maximum((count - self.steps).astype(jnp.int32), 0).astype(self.values.dtype)
-        return self.values * per_row(decay.astype(missed.dtype) ** missed, self.values)
+        kept = jnp.where(missed == 0, 1, jnp.exp(missed * jnp.log(decay.astype(missed.dtype))))
+        return self.values * per_row(kept, self.values)
 
 
 class EmaState(NamedTuple):
@@ -117,16 +118,18 @@ def ema(optimizer: optax.GradientTransformation, decay: float) -> optax.Gradient
             sparse.aligned_leaves(structure, x, "the optimizer's state is for") for x in state.gaps
         )
         gaps = list(map(Gap, *parts))
-        count, changes = state.count + 1, []
+        count, changes = state.count + 1, [change for _, change in named]
+        errors = {
+            i: sparse.final_error(change) or AVERAGED
+            for i, change in enumerate(changes)
+            if sparse.has_gradient(change) and gaps[i].values is not None
+        }
+        leaves = [(sparse.unchanged(changes[i]), jnp.asarray(weights[i]), gaps[i]) for i in errors]
         dense: dict[str, str] = {}  # The error for changing each dense update.
-        for i, (path, change) in enumerate(named):
-            if sparse.has_gradient(change) and gaps[i].values is not None:
-                error, change = sparse.final_error(change) or AVERAGED, sparse.unchanged(change)
-                change, gaps[i] = _followed(change, weights[i], gaps[i], count, decay)
-                name = jax.tree_util.keystr(path)
-                change = as_final(change, error, name, extra)
-                dense |= {} if is_row_sparse(change) else {name: error}
-            changes.append(change)
+        for i, (change, gap) in zip(errors, _followed(leaves, count, decay), strict=True):
+            name = jax.tree_util.keystr(named[i][0])
+            changes[i], gaps[i] = as_final(change, errors[i], name, extra), gap
+            dense |= {} if is_row_sparse(change) else {name: errors[i]}
         count = counting_finals(count, dense)
         trees = Gap(*(structure.unflatten(gap[i] for gap in gaps) for i in (0, 1)))
         new_state = EmaState(count, jnp.full_like(state.decay, decay), trees, inner_state)
@@ -194,10 +197,9 @@ def _no_gap(weight: jax.Array) -> Gap:
 
 
 def _followed(
-    update: Any, weight: jax.Array, gap: Gap, count: jax.Array, decay: jax.Array | float
-) -> tuple[Gradient, Gap]:
-    """A leaf's update, with repeats summed, and its gap once that is applied."""
-    weight = jnp.asarray(weight)
+    leaves: Sequence[tuple[Any, jax.Array, Gap]], count: jax.Array, decay: jax.Array | float
+) -> list[tuple[Gradient, Gap]]:
+    """For each leaf's update, weight and gap: the update with repeats summed, and the new gap."""
 
     def moved(change: jax.Array, old: jax.Array, gap: Gap) -> Gap:
         exact = widen(old) + change.astype(gap.values.dtype)
@@ -205,7 +207,7 @@ def _followed(
         values = decay * (gap.at(count - 1, jnp.asarray(decay)) - (new - widen(old)))
         return Gap(values.astype(gap.values.dtype), jnp.broadcast_to(count, gap.steps.shape))
 
-    def step(rows: RowSparse, gap: Gap) -> sparse.RowStep:
+    def step(rows: RowSparse, weight: jax.Array, gap: Gap) -> sparse.RowStep:
         def follow(
             ids: jax.Array, sums: jax.Array, old: jax.Array, gap: Gap
         ) -> tuple[jax.Array, Gap]:
@@ -213,13 +215,23 @@ def _followed(
 
         return sparse.RowStep(rows, weight, gap, follow)
 
-    if not is_row_sparse(update):
-        return update, moved(jnp.asarray(update), weight, gap)
-    if rounds.is_pending(update):
-        return update, rounds.fold_rows(lambda *x: sparse.step_unfused(step(*x))[1], update, gap)
-    if sparse.is_stacked(update) and gap.steps.ndim < 2:  # Its rows are single numbers.
-        sparse.refuse_undeclared(update, "`ema`")
-    [(merged, new)] = sparse.step_rows([step(sparse.as_flat(update), gap)])
-    return sparse.with_provenance(
-        sparse.in_shape(merged, weight.shape), sparse.provenance_of(update)
-    ), new
+    def is_plain(update: Any) -> bool:
+        return is_row_sparse(update) and not rounds.is_pending(update)
+
+    def one(update: Any, weight: jax.Array, gap: Gap) -> tuple[Gradient, Gap]:
+        if is_plain(update):
+            merged, new = next(stepped)
+            merged = sparse.in_shape(merged, weight.shape)
+            return sparse.with_provenance(merged, sparse.provenance_of(update)), new
+        if not is_row_sparse(update):
+            return update, moved(jnp.asarray(update), weight, gap)
+        return update, rounds.fold_rows(
+            lambda rows, own: sparse.step_rows([step(rows, weight, own)])[0][1], update, gap
+        )
+
+    plain = [leaf for leaf in leaves if is_plain(leaf[0])]
+    for update, _, gap in plain:
+        if sparse.is_stacked(update) and gap.steps.ndim < 2:  # Its rows are single numbers.
+            sparse.refuse_undeclared(update, "`ema`")
+    stepped = iter(sparse.step_rows([step(sparse.as_flat(x), *rest) for x, *rest in plain]))
+    return [one(*leaf) for leaf in leaves]

@@ -1,6 +1,8 @@
 """Making a stock optax transformation lazy."""
 
 import functools
+from collections.abc import Iterable
+from itertools import chain
 from typing import Any
 
 import jax
@@ -9,7 +11,8 @@ import optax
 
 from jaxkv import core, sparse
 from jaxkv.core import AnyArray, PyTree
-from jaxkv.core.tracing import trusted
+from jaxkv.core.tracing import jaxprs, trusted
+from jaxkv.kernels import RowBlock
 from jaxkv.optim.analysis import (
     as_final,
     moves_absent_rows,
@@ -81,7 +84,11 @@ def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformation:
             return _on_single_rows(update, spec, grads, state, params)
         check_sizes(spec, tuple(map(_rows_seen, leaves)))
         _refuse_changing_finals(tx, spec.types, [given[name] for name in trained])
-        changes, state = _step_in_rounds(spec, trained, weights, state)
+        if any(map(rounds.is_pending, leaves)):  # No kernel may take a first round that is unused.
+            step = functools.partial(_step_in_rounds, spec, trained, weights, state)
+            changes, state = jaxprs.call_without_dead_code(step)
+        else:
+            changes, state = _step(spec, trained, weights, state)
 
         def update_of(name: str, grad: Any) -> Any:
             if name not in trained:
@@ -165,9 +172,7 @@ def _step_in_rounds(
 def _step(
     spec: StateSpec, grads: _ByName, weights: _ByName | None, state: PyTree
 ) -> tuple[PyTree, PyTree]:
-    """Reads the touched rows, steps them as dense arrays, and writes their state back."""
-    by_rows = {name: grad for name, grad in grads.items() if is_row_sparse(grad)}
-    merged = dict(zip(by_rows, sparse.merge_each(by_rows.values()), strict=True))
+    """Steps the touched rows of sparse leaves, and the whole of the others, as dense arrays."""
     (tables, state_structure), (_, structure) = core.flatten(state), core.flatten(spec.types)
     if len(tables) != len(spec.owners):
         raise ValueError(
@@ -175,30 +180,41 @@ def _step(
             "Call `init` on the weights that are being trained, and give each a gradient."
         )
 
-    def read(name: Any, table: jax.Array) -> jax.Array:
-        if name not in merged:
-            return table
-        if table.shape[:1] != grads[name].shape[:1]:
+    own: dict[str, list[int]] = {name: [] for name, x in grads.items() if is_row_sparse(x)}
+    for i, name in enumerate(spec.owners):
+        if name in own and tables[i].shape[:1] != grads[name].shape[:1]:
             raise ValueError(
-                f"A gradient has shape {grads[name].shape}, but its state has {table.shape}. "
+                f"A gradient has shape {grads[name].shape}, but its state has {tables[i].shape}. "
                 "Call `init` on the weights that are being trained."
             )
-        return sparse.take_rows(table, merged[name][0].ids, vectorized=True)
+        own.get(name, []).append(i)
 
-    def write(name: Any, table: jax.Array, old: jax.Array, new: jax.Array) -> jax.Array:
-        return sparse.replace_rows(table, merged[name][0].ids, old, new) if name in merged else new
+    def placed(each: Iterable[list[jax.Array]], others: list[Any]) -> PyTree:
+        """The state with the arrays of `each` sparse leaf, and otherwise those of `others`."""
+        new = dict(zip(chain(*own.values()), chain(*each), strict=True))
+        return state_structure.unflatten(new.get(i, x) for i, x in enumerate(others))
 
-    old = list(map(read, spec.owners, tables))
-    sums = structure.unflatten(merged[k][1] if k in merged else _wide(g) for k, g in grads.items())
-    rows = weights and structure.unflatten(_wide(read(name, weights[name])) for name in grads)
-    # This stays trusted, since `_checked_spec` has proved that it goes row by row.
-    changes, new_state = spec.optimizer.update(sums, state_structure.unflatten(old), rows)
-    updates = dict(zip(grads, structure.flatten_up_to(changes), strict=True))
-    for name, (plan, _) in merged.items():  # A later link may decay a row once for each entry.
-        counts = plan.sum(sparse.entry_counts(grads[name]))
-        updates[name] = sparse.from_merged(plan.ids, updates[name], counts, grads[name].shape)
-    written = map(write, spec.owners, tables, old, jax.tree.leaves(new_state))
-    return updates, state_structure.unflatten(written)
+    def step(blocks: list[RowBlock]) -> tuple[list[tuple[jax.Array, PyTree]], PyTree]:
+        named = dict(zip(own, blocks, strict=True))
+        sums = (named[k].sums if k in named else _wide(x) for k, x in grads.items())
+        rows = weights and structure.unflatten(
+            _wide(named[k].weight if k in named else weights[k]) for k in grads
+        )
+        old = placed((block.state for block in blocks), tables)
+        # This stays trusted, since `_checked_spec` has proved that it goes row by row.
+        changes, new_state = spec.optimizer.update(structure.unflatten(sums), old, rows)
+        updates = dict(zip(grads, structure.flatten_up_to(changes), strict=True))
+        new = jax.tree.leaves(new_state)
+        shared = [None if name in own else x for name, x in zip(spec.owners, new, strict=True)]
+        return [(updates.pop(k), [new[i] for i in own[k]]) for k in own], (updates, shared)
+
+    steps = [
+        sparse.RowStep(grads[k], weights and jnp.asarray(weights[k]), [tables[i] for i in own[k]])
+        for k in own
+    ]
+    stepped, (updates, shared) = sparse.step_jointly(steps, step)
+    updates |= {name: update for name, (update, _) in zip(own, stepped, strict=True)}
+    return updates, placed((new for _, new in stepped), shared)
 
 
 def _wide(array: AnyArray) -> jax.Array:

@@ -1,5 +1,7 @@
 """The norm of a tree of gradients, and clipping by it."""
 
+from collections.abc import Iterable
+
 import jax
 import jax.numpy as jnp
 import optax
@@ -12,14 +14,15 @@ from jaxkv.optim.step import rounds, safe_divide, safe_sqrt
 from jaxkv.sparse import (
     TOTALS,
     Gradient,
+    RowSparse,
+    RowStep,
     as_flat,
     gradient_leaves,
     is_owners_own,
     is_row_sparse,
     map_gradients,
-    merge_each,
-    merge_entries,
     over_owners,
+    visit_rows,
 )
 
 
@@ -34,21 +37,36 @@ def global_norm(updates: PyTree) -> jax.Array:
     """
     totals = [jnp.zeros((), jnp.float32)] * 2  # Of what every device has, and of its own rows.
     leaves = list(map(as_flat, gradient_leaves(updates)))
-    merged = iter(merge_each(x for x in leaves if is_row_sparse(x) and not rounds.is_pending(x)))
+    plain = (x for x in leaves if is_row_sparse(x) and not rounds.is_pending(x))
+    by_row = iter(_squares_by_row(plain))
     for leaf in leaves:
         if rounds.is_pending(leaf):
             start = jnp.zeros((), jax.eval_shape(_squares, jnp.zeros((), leaf.dtype)).dtype)
-            own = rounds.fold_rows(lambda x, own: own + _squares(merge_entries(x)[1]), leaf, start)
+            own = rounds.fold_rows(lambda x, own: own + _total(*_squares_by_row([x])), leaf, start)
         else:
-            own = _squares(next(merged)[1] if is_row_sparse(leaf) else leaf)
+            own = _total(next(by_row) if is_row_sparse(leaf) else _squares(leaf))
         totals[is_owners_own(own)] += own
     return safe_sqrt(totals[0] + over_owners(totals[1]))
 
 
-@jax.named_scope(TOTALS)
+def _squares_by_row(lists: Iterable[RowSparse]) -> list[jax.Array]:
+    """For each list, the sum of squares of each merged row. A kernel stores no such row."""
+
+    def squares(ids: jax.Array, sums: jax.Array, *_: None) -> tuple[jax.Array, None]:
+        return jnp.sum(_squares(sums), axis=tuple(range(1, sums.ndim))), None
+
+    steps = [RowStep(rows, None, None, squares) for rows in lists]
+    return [own for own, _ in visit_rows(steps, "measuring rows")]
+
+
 def _squares(values: jax.Array) -> jax.Array:
+    return (jnp.abs(widen(values)) * 1.0) ** 2  # Integers would wrap.
+
+
+@jax.named_scope(TOTALS)
+def _total(values: jax.Array) -> jax.Array:
     with untrusted():
-        return jnp.sum((jnp.abs(widen(values)) * 1.0) ** 2)  # Integers would wrap.
+        return jnp.sum(values)
 
 
 @factory

@@ -19,9 +19,10 @@ pytestmark = pytest.mark.usefixtures("cuda")
 def dense_sums(sizes, ids, values):
     """Each table's sums by row, from one call of the merge."""
     grads = [RowSparse(*x, (n, *x[1].shape[1:])) for n, *x in zip(sizes, ids, values, strict=True)]
+    merged = kernels.merge_and_sum([kernels.Entries(x.shape[0], *sparse.entries(x)) for x in grads])
     return [
         jnp.zeros(grad.shape).at[plan.ids].set(sums, mode="drop")
-        for grad, (plan, sums) in zip(grads, sparse.merge_each(grads), strict=True)
+        for grad, (plan, sums) in zip(grads, merged, strict=True)
     ]
 
 
