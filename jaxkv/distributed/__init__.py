@@ -2,9 +2,9 @@
 
 A collective that one worker never enters blocks the rest for ever, and one with other shapes sums
 garbage. So a rendezvous comes before each, over the workers' own connections (`_links`) or else at
-JAX's coordinator. Every wait runs on a thread that the caller can give up on, and heartbeats say
-whom it was waiting for. XLA ends a worker that loses its coordinator, so that runs in a process of
-its own (`_coordinator`). A rank need not be JAX's `process_index`.
+JAX's coordinator. The caller can give up on every wait, and heartbeats say whom it was waiting for.
+XLA ends a worker that loses its coordinator, so that runs in a process of its own (`_coordinator`).
+A rank need not be JAX's `process_index`.
 """
 
 from . import _gpus as gpus
@@ -23,6 +23,7 @@ from ._group import (
     type_signature,
     wait_for,
 )
+from ._kernels import kernel_path
 from ._membership import DEFAULT_TIMEOUT, RESTART, SECONDS_TO_START, Mailbox, Membership, membership
 from ._meshes import constrained, on_each_device, replicated, split
 from ._placing import copy_to, placed_like, placing_like

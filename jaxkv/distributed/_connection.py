@@ -1,10 +1,11 @@
 """A synchronous worker's connection to the others, on which no wait lasts for ever.
 
-Every wait runs on a thread of its own, which the caller can give up on. Heartbeats then say whom it
-was waiting for.
+A wait that cannot be cut short runs on a thread of its own, which the caller can give up on.
+Heartbeats then say whom it was waiting for.
 """
 
 import atexit
+import contextlib
 import functools
 import os
 import queue
@@ -16,10 +17,11 @@ from typing import Any, NoReturn
 
 import jax
 
-from jaxkv.core import WorkerError, keeping_sigterm, unless_forked, warn
+from jaxkv.core import KVStoreError, WorkerError, keeping_sigterm, unless_forked, warn
 
 from . import _addresses, _links
 from ._heartbeat import PERIOD, Heartbeat
+from ._kernels import KernelChoice
 from ._links import Note
 from ._membership import RESTART, SECONDS_TO_START, Membership
 
@@ -28,14 +30,19 @@ _FOREVER_MS = 2**31 - 1
 _SECONDS_TO_FIND_CAUSE = 4.0
 _SILENT = "is silent (killed or frozen)"
 
+_IsDone = Callable[[float], bool]
+"""Waits for at most that many seconds, and says whether something is done."""
+
 
 class Connection:
     """This process's side of a job of several workers.
 
     Attributes:
         call: What the last rendezvous was for.
+        kernels: Whether the workers use kernels.
         links: Its connections to the others. Without any, notes go through JAX's coordinator.
         num_pushes: How many pushes to a store have been made.
+        pushes_seen: A hash of each kind of push for which the workers have compared kernels.
         processes: For each rank, JAX's `process_index`, which a TPU slice assigns by itself.
         timeouts: Those that stores were given, in order.
     """
@@ -47,9 +54,11 @@ class Connection:
         self.rank, self.size, self.call, self.num_pushes = member.rank, member.size, "the start", 0
         self.timeouts: list[float] = []
         self.links: _links.Links | None = None
+        self.kernels, self.pushes_seen = KernelChoice(), set[int]()
         patience = max(timeout, SECONDS_TO_START)
         self._others = [rank for rank in range(self.size) if rank != self.rank]
         self._timeout, self._is_in_collective = timeout, False
+        self._turn, self._is_swapping = threading.RLock(), False
         self._tasks: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         threading.Thread(target=self._work, name="jaxkv-waiter", daemon=True).start()
         self._client, seen = _runtime.given_client(), ""
@@ -97,15 +106,25 @@ class Connection:
     def exchange(self, call: str, note: bytes, timeout: float) -> list[Note]:
         """Posts a note at the next rendezvous, and returns those of all ranks."""
         jax.effects_barrier()  # Compiled pushes that are still running come first.
-        self._refuse_if_failed()
-        number, self.call = self._heartbeat.own.arrivals + 1, call
-        self._heartbeat.own = self._heartbeat.own._replace(arrivals=number)
-        return self.wait(functools.partial(self._swap, number, note), timeout, is_rendezvous=True)
+        with self._turn:
+            self._refuse_if_failed()
+            if self._is_swapping:
+                raise KVStoreError(
+                    f"A signal handler has called {call} in the middle of {self.call}. Let it set "
+                    "a flag, and make the call between two steps."
+                )
+            number, self.call = self._heartbeat.own.arrivals + 1, call
+            self._heartbeat.own = self._heartbeat.own._replace(arrivals=number)
+            if self.links is not None:
+                return self._over_links(self.links, note, timeout)
+            swap = functools.partial(self._at_coordinator, number, note)
+            return self.wait(swap, timeout, is_rendezvous=True)
 
     def wait(self, task: Callable[[], Any], timeout: float, is_rendezvous: bool = False) -> Any:
         """Runs a task that depends on the other workers, for no longer than the timeout."""
         self._refuse_if_failed()
-        outcome: queue.SimpleQueue[tuple[Any, Exception | None]] = queue.SimpleQueue()
+        queued: queue.SimpleQueue[tuple[Any, Exception | None]] = queue.SimpleQueue()
+        outcomes: list[tuple[Any, Exception | None]] = []
 
         def run() -> None:
             ended: tuple[Any, Exception | None]
@@ -115,31 +134,44 @@ class Connection:
             except Exception as error:
                 ended = None, error
             self._is_in_collective = False
-            outcome.put(ended)
+            queued.put(ended)
 
-        deadline = time.monotonic() + timeout
+        def is_done(seconds: float) -> bool:
+            if not outcomes:
+                with contextlib.suppress(queue.Empty):
+                    outcomes.append(queued.get(timeout=seconds))
+            return bool(outcomes)
+
         self._tasks.put(run)
         try:
-            while True:
-                try:
-                    result, error = outcome.get(timeout=PERIOD / 2)
-                    break
-                except queue.Empty:
-                    self._look_for_endings(outcome)
-                    if time.monotonic() > deadline and outcome.empty():
-                        self._time_out(timeout, is_rendezvous)
+            self._watch(is_done, timeout, is_rendezvous)
+            [(result, error)] = outcomes
             if error is not None:
                 self._explain(error)
             return result
         except KeyboardInterrupt:
-            self._note_failure(f"rank {self.rank} was interrupted at {self.call}.")
+            self._note_interruption()
             raise
         finally:
             self._heartbeat.watching = False
 
-    def _swap(self, number: int, note: bytes) -> list[Note]:
-        if self.links is not None:
-            return self.links.swap(note)
+    def _over_links(self, links: _links.Links, note: bytes, timeout: float) -> list[Note]:
+        """Swaps notes on the caller's thread, since waking another takes longer than the swap."""
+        try:
+            self._is_swapping = True
+            swap = links.swap(note)
+            self._watch(swap.is_done, timeout, is_rendezvous=True)
+            return swap.notes
+        except BaseException as error:
+            if not self._heartbeat.own.failure:  # Half a note may be left on a link.
+                if isinstance(error, _links.BrokenLinkError):
+                    self._explain(error)
+                self._note_interruption()
+            raise
+        finally:
+            self._is_swapping = self._heartbeat.watching = False
+
+    def _at_coordinator(self, number: int, note: bytes) -> list[bytes]:
         page, line = divmod(number, _NOTES_PER_PAGE)
         place = f"jaxkv/rendezvous/{page}/{line}/"
         self._client.key_value_set_bytes(f"{place}{self.rank}", note)
@@ -154,17 +186,24 @@ class Connection:
             self._client.key_value_delete(f"jaxkv/rendezvous/{page - 1}/")
         return [notes[rank] for rank in range(self.size)]
 
-    def _look_for_endings(self, outcome: Any) -> None:
+    def _watch(self, is_done: _IsDone, timeout: float, is_rendezvous: bool) -> None:
+        """Waits until something is done. Raises if a worker ends first, or the time is up."""
+        deadline = time.monotonic() + timeout
+        while not is_done(PERIOD / 2):
+            self._look_for_endings(is_done)
+            if time.monotonic() > deadline and not is_done(0):
+                self._time_out(timeout, is_rendezvous)
+
+    def _look_for_endings(self, is_done: _IsDone) -> None:
         heartbeat = self._heartbeat
         heartbeat.watching = True
         for rank in self._others:
             if ending := heartbeat.ending(rank):
                 status = heartbeat.status(rank)
                 has_done_its_part = status.has_left and status.arrivals >= heartbeat.own.arrivals
-                if status.failure or not has_done_its_part:
-                    time.sleep(2 * PERIOD)  # Its last words may be on their way.
-                    if outcome.empty():
-                        self._fail(f"rank {rank} {heartbeat.ending(rank) or ending}")
+                # Its last words may be on their way.
+                if (status.failure or not has_done_its_part) and not is_done(2 * PERIOD):
+                    self._fail(f"rank {rank} {heartbeat.ending(rank) or ending}")
 
     def _time_out(self, timeout: float, is_rendezvous: bool) -> NoReturn:
         heartbeat, waited = self._heartbeat, f"timed out after {timeout:g} s"
@@ -200,6 +239,9 @@ class Connection:
         failure = f"{self.call} failed: {reason.rstrip('.')}."
         self._note_failure(failure)
         raise WorkerError(f"{failure} {RESTART}") from cause
+
+    def _note_interruption(self) -> None:
+        self._note_failure(f"rank {self.rank} was interrupted at {self.call}.")
 
     def _note_failure(self, failure: str) -> None:
         self._heartbeat.own = self._heartbeat.own._replace(failure=failure)

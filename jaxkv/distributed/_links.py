@@ -47,45 +47,55 @@ class Links:
         for link in sockets.values():
             link.setblocking(False)
 
-    def swap(self, note: bytes) -> list[Note]:
-        """Sends a note to all others, and returns those of all ranks. It may wait for ever.
+    def swap(self, note: bytes) -> "Swap":
+        """Begins to send a note to all others, and to read theirs. The last swap must be done."""
+        return Swap(self._sockets, note, self._most_bytes)
 
-        All transfers go on at once, since two workers who both only sent would block each other.
-        """
-        notes: list[Note] = [note] * (len(self._sockets) + 1)
 
-        def receiving(rank: int, link: socket.socket) -> Iterator[None]:
-            length = int.from_bytes((yield from _receiving(link, _LENGTH_BYTES)))
-            if length > self._most_bytes:
-                raise ConnectionError(f"a note of {length} bytes would not fit in memory")
-            notes[rank] = yield from _receiving(link, length)
+class Swap:
+    """Notes on their way. All travel at once, as two workers who only sent would block each other.
 
-        links = self._sockets.items()
-        transfers = {(rank, select.POLLOUT): _sending(link, note) for rank, link in links}
-        transfers |= {(rank, select.POLLIN): receiving(rank, link) for rank, link in links}
-        ready = list(transfers)
+    Attributes:
+        notes: Those of all ranks, once it is done.
+    """
+
+    def __init__(self, sockets: Mapping[int, socket.socket], note: bytes, most_bytes: int) -> None:
+        self.notes: list[Note] = [note] * (len(sockets) + 1)
+        self._sockets, self._most_bytes = sockets, most_bytes
+        self._transfers = {(rank, select.POLLOUT): _sending(x, note) for rank, x in sockets.items()}
+        self._transfers |= {(rank, select.POLLIN): self._reading(rank) for rank in sockets}
+
+    def is_done(self, seconds: float) -> bool:
+        """Goes on for at most about `seconds`, and says whether all has been sent and read."""
+        deadline, ready = time.monotonic() + seconds, list(self._transfers)
         while True:
             for key in ready:
                 try:
-                    next(transfers[key])
+                    next(self._transfers[key])
                 except StopIteration:
-                    del transfers[key]
+                    del self._transfers[key]
                 except OSError as error:
                     raise BrokenLinkError(key[0], error) from None
-            if not transfers:
-                return notes
-            ready = self._wait(list(transfers))
+            if not self._transfers or (left := deadline - time.monotonic()) <= 0:
+                return not self._transfers
+            ready = self._wait(left)
 
-    def _wait(self, waiting: list[tuple[int, int]]) -> list[tuple[int, int]]:
-        """Waits for any of these ranks' events, and returns the pairs of the links that stirred."""
+    def _reading(self, rank: int) -> Iterator[None]:
+        length = int.from_bytes((yield from _receiving(self._sockets[rank], _LENGTH_BYTES)))
+        if length > self._most_bytes:
+            raise ConnectionError(f"a note of {length} bytes would not fit in memory")
+        self.notes[rank] = yield from _receiving(self._sockets[rank], length)
+
+    def _wait(self, seconds: float) -> list[tuple[int, int]]:
+        """Waits until some links are ready, and returns the keys of their transfers."""
         events: dict[int, int] = {}
-        for rank, event in waiting:
+        for rank, event in self._transfers:
             events[rank] = events.get(rank, 0) | event
         poll = select.poll()
         for rank, event in events.items():
             poll.register(self._sockets[rank], event)
-        stirred = dict(poll.poll())
-        return [key for key in waiting if self._sockets[key[0]].fileno() in stirred]
+        ready = dict(poll.poll(1000 * seconds))
+        return [key for key in self._transfers if self._sockets[key[0]].fileno() in ready]
 
 
 def linked(rank: int, size: int, address: str, exchange: Exchange) -> Links:

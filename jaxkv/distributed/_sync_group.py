@@ -13,7 +13,7 @@ from typing import Any
 
 from ._connection import Connection
 from ._group import ByRank, ProcessGroup, Signature, check_agreement
-from ._membership import DEFAULT_TIMEOUT, membership
+from ._membership import DEFAULT_TIMEOUT, SECONDS_TO_START, membership
 
 _DIGEST_BYTES = 16
 
@@ -46,6 +46,16 @@ class SyncGroup(ProcessGroup):
             check_agreement({rank: json.loads(bytes(x)) for rank, x in enumerate(headers)})
         return [memoryview(note)[_DIGEST_BYTES:] for note in notes]
 
+    @property
+    def uses_kernels(self) -> bool:
+        """Whether all workers had the same kernels when they last compared them."""
+        return self.connection.kernels.uses_kernels
+
+    def compare_kernels(self) -> bool:
+        """Returns `uses_kernels`, after a rendezvous that is a part of the current call."""
+        self.connection.kernels.compare(self, self.connection.call)
+        return self.uses_kernels
+
     def wait(self, task: Callable[[], Any]) -> Any:
         """Runs a task that holds a collective, for no longer than the timeout."""
         return self.connection.wait(task, self.timeout)
@@ -61,6 +71,8 @@ def sync_group(timeout: float | None) -> SyncGroup | None:
     """This process's group, which it joins at the first call; None for a job of one."""
     if not _connections and (member := membership()).size > 1:
         _connections.append(Connection(member, timeout or DEFAULT_TIMEOUT))
+        patient = SyncGroup(_connections[0], max(timeout or DEFAULT_TIMEOUT, SECONDS_TO_START))
+        patient.compare_kernels()
     return SyncGroup(_connections[0], timeout) if _connections else None
 
 

@@ -2,7 +2,7 @@
 
 from jaxkv.core import PyTree
 from jaxkv.core.tracing import is_tracing
-from jaxkv.kernels.core import SWITCH, Mode, is_switched_off, mode, note
+from jaxkv.kernels.core import SWITCH, Mode, is_switched_off, mode, note, reason_for_no_kernels
 
 _SWITCHED_OFF = f"{SWITCH} is 0"
 
@@ -12,9 +12,14 @@ def may_apply(operands: PyTree, *names: str) -> bool:
 
     If it may not, the reason is recorded under each of `names` for `explain_kernels`.
     """
-    if mode() in (Mode.XLA_ONLY, Mode.WITHOUT_KERNELS) or not is_tracing():
+    if mode() is Mode.XLA_ONLY or not is_tracing():
         return False
-    obstacle = _SWITCHED_OFF if is_switched_off() else None
+    if mode() is Mode.WITHOUT_KERNELS:
+        obstacle = reason_for_no_kernels()
+    elif is_switched_off():
+        obstacle = _SWITCHED_OFF
+    else:
+        return True
     for name in names if obstacle else ():
         note(name, obstacle)
-    return not obstacle
+    return False

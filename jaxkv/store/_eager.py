@@ -31,6 +31,35 @@ def push_eagerly(
 ) -> Records:
     """Brings the values to their keys, and updates the keys of each place in one call."""
     policy, donate = settings.policy, settings.donate
+    calls, residuals = _calls(settings, records, values)
+    programs = [_program(settings, *call) for call in calls]
+    if donate:  # Any error must come before the first buffer is given up.
+        for program, call in zip(programs[1:], calls[1:], strict=True):
+            program.trace(policy, *call)
+    updated = {
+        key: _split_as(records[key].value, record)
+        for run, call in zip(programs, calls, strict=True)
+        for key, record in zip(call[0], run(policy, *call), strict=True)
+    }
+    return updated | {key: updated[key]._replace(residual=x) for key, x in residuals.items()}
+
+
+def is_compiled(settings: StoreSettings) -> bool:
+    """Whether an eager push is one program. An updater may count, or read variables that change."""
+    return settings.policy.updater is None or settings.donate
+
+
+def lower_push(settings: StoreSettings, records: Records, values: dict[Key, list[Any]]) -> None:
+    """Builds the kernels of a push that `is_compiled`, and changes nothing."""
+    for call in _calls(settings, records, values)[0]:
+        _program(settings, *call).lower(settings.policy, *call)
+
+
+def _calls(
+    settings: StoreSettings, records: Records, values: dict[Key, list[Any]]
+) -> tuple[list[tuple[Any, ...]], dict[Key, Any]]:
+    """The keys, records and values of each place, and the residuals that stay on other devices."""
+    policy = settings.policy
     by_place: dict[Sharding, list[tuple[Key, KeyRecord, list[Any]]]] = {}
     residuals = {}
     for key, parts in values.items():
@@ -46,18 +75,7 @@ def push_eagerly(
                 record = record if is_there else jax.device_put(record, place_of(total))
         place = place_of(record.value)
         by_place.setdefault(place, []).append((key, record, [send(x, place) for x in parts]))
-
-    calls = [tuple(zip(*group, strict=True)) for group in by_place.values()]
-    programs = [_program(policy, donate, *call) for call in calls]
-    if donate:  # Any error must come before the first buffer is given up.
-        for program, call in zip(programs[1:], calls[1:], strict=True):
-            program.trace(policy, *call)
-    updated = {
-        key: _split_as(records[key].value, record)
-        for run, call in zip(programs, calls, strict=True)
-        for key, record in zip(call[0], run(policy, *call), strict=True)
-    }
-    return updated | {key: updated[key]._replace(residual=x) for key, x in residuals.items()}
+    return [tuple(zip(*group, strict=True)) for group in by_place.values()], residuals
 
 
 @functools.cache
@@ -79,18 +97,18 @@ def _apply(policy: Policy, keys: tuple[Key, ...], records: Any, sent: Any) -> li
 
 
 def _apply_in_python(policy: Policy, keys: tuple[Key, ...], records: Any, sent: Any) -> Any:
-    """Applies a push uncompiled, since an updater may count or read variables that change."""
     place = place_of(records[0].value)
     values = [[jax.device_put(receive(part), place) for part in parts] for parts in sent]
     return _apply(policy, keys, records, values)
 
 
 def _program(
-    policy: Policy, donate: bool, keys: tuple[Key, ...], records: Sequence[KeyRecord], sent: Any
+    settings: StoreSettings, keys: tuple[Key, ...], records: Sequence[KeyRecord], sent: Any
 ) -> Any:
     """What applies a push. Each number of sparse entries has a program of its own."""
-    if policy.updater is not None and not donate:
+    if not is_compiled(settings):
         return _apply_in_python
+    policy, donate = settings.policy, settings.donate
     entries = tuple([x.values.shape for parts in sent for x in parts if hasattr(x, "values")])
     kind = tuple([record.value.shape for record in records]), len(entries)
     # An old value that the sum replaces is unused, yet decides the device and may give its memory.

@@ -10,7 +10,16 @@ import numpy as np
 
 from jaxkv.core import KVStoreError, PyTree, is_float
 from jaxkv.core.tracing import is_traced
-from jaxkv.distributed import Alone, ProcessGroup, SyncGroup, fingerprint, from_rank_0, sync_group
+from jaxkv.distributed import (
+    Alone,
+    ProcessGroup,
+    Signature,
+    SyncGroup,
+    fingerprint,
+    from_rank_0,
+    kernel_path,
+    sync_group,
+)
 from jaxkv.distributed.reducers import (
     AxisReducer,
     LocalReducer,
@@ -27,7 +36,7 @@ from jaxkv.tables import LocalTable, Policy, Table
 
 from ._backend import KeyRecord, Records, StoreBackend, pushed, residuals_of, with_residuals
 from ._base import Key
-from ._eager import push_eagerly
+from ._eager import is_compiled, lower_push, push_eagerly
 
 _copy = jax.jit(jnp.copy)
 
@@ -63,7 +72,8 @@ class OnDevices(StoreBackend):
             if policy.takes_gradients:
                 _refuse_summed(values, axis_name)
             over_axis = AxisReducer(policy.compression, axis_name=axis_name)
-            return pushed(policy, over_axis, records, values)
+            with kernel_path(workers is None or workers.uses_kernels):
+                return pushed(policy, over_axis, records, values)
         if workers is None:
             return self._push_here(records, values)
         signature = _signature(policy, records)
@@ -71,7 +81,8 @@ class OnDevices(StoreBackend):
         sums, residuals = reducer.reduce(values, residuals_of(records))
         bare = with_residuals(records, dict.fromkeys(records))
         values = {key: message.terms() for key, message in sums.items()}
-        return with_residuals(self._push_here(bare, values), residuals)
+        with kernel_path(self._agree_on_kernels(workers, signature, bare, values)):
+            return with_residuals(self._push_here(bare, values), residuals)
 
     def pull(self, records: Records) -> dict[Key, jax.Array]:
         values = {key: _current(key, record) for key, record in _usable(records).items()}
@@ -94,7 +105,8 @@ class OnDevices(StoreBackend):
         ]
 
     def restart(self, call: str, records: Records) -> Records:
-        fresh = {key: self._fresh(key, _current(key, x)) for key, x in _usable(records).items()}
+        with kernel_path(self._workers() is None):  # The workers do not compare these programs.
+            fresh = {key: self._fresh(key, _current(key, x)) for key, x in _usable(records).items()}
         return with_residuals(fresh, residuals_of(records))
 
     def barrier(self, records: Records) -> None:
@@ -107,6 +119,24 @@ class OnDevices(StoreBackend):
 
     def _fresh(self, key: Key, value: jax.Array) -> KeyRecord:
         return KeyRecord(value, self.settings.policy_for(value).init({key: value}))
+
+    def _agree_on_kernels(
+        self, workers: SyncGroup, signature: Signature, records: Records, sums: dict[Key, Any]
+    ) -> bool:
+        """Whether all workers apply these sums with kernels. They meet only for a new program."""
+        if not workers.uses_kernels or is_traced((records, sums)):
+            return workers.uses_kernels
+        if not is_compiled(self.settings):
+            return False
+        # Made only of what all workers have just agreed on, so that it is new to all or to none.
+        types = [(x.shape, x.dtype) for x in jax.tree.leaves(list(sums.values()))]
+        shapes = [(key, record.value.shape) for key, record in records.items()]
+        kind = hash((*signature.items(), *shapes, *types))
+        if kind not in workers.connection.pushes_seen:
+            lower_push(self.settings, records, sums)
+            workers.compare_kernels()
+            workers.connection.pushes_seen.add(kind)
+        return workers.uses_kernels
 
     def _push_here(self, records: Records, values: dict[Key, Any]) -> Records:
         policy = self.settings.policy

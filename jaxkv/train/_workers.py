@@ -21,9 +21,10 @@ from jaxkv.distributed import (
     compiling_alike,
     fingerprint,
     from_rank_0,
+    kernel_path,
     setting_signature,
 )
-from jaxkv.kernels import without_kernels, xla_only
+from jaxkv.kernels import xla_only
 
 from ._given_gradients import gradient_signature, most_entries
 from .fit import Requests
@@ -131,7 +132,7 @@ class Lockstep(Workers):
         super().__init__(mesh, group, group)
         self._requests = Requests(group)
         self._programs: ProgramCache[tuple[jax.stages.Compiled, Any]] = ProgramCache()
-        self._compared: set[Any] = set()
+        self._has_kernels: dict[Hashable, bool] = {}  # For each program that was compared.
 
     def start(
         self, settings: Mapping[str, object], params: PyTree, small: PyTree
@@ -173,8 +174,7 @@ class Lockstep(Workers):
     def trace(
         self, jitted: Any, *arguments: PyTree
     ) -> tuple[jax.stages.Traced, jax.stages.Lowered]:
-        with without_kernels():  # One worker may have no compiler, and all must run alike.
-            return super().trace(jitted, *arguments)
+        return self._traced(jitted, arguments, self._may_use_kernels())
 
     def run(self, jitted: Any, *arguments: PyTree) -> PyTree:
         leaves, structure = jax.tree.flatten(arguments)
@@ -191,16 +191,32 @@ class Lockstep(Workers):
 
     def _compiled(self, jitted: Any, arguments: PyTree, key: Hashable) -> jax.stages.Compiled:
         """Compiles ahead of the call, and checks that all workers have the same program."""
+        # They meet only once, as they may drop a program and compile it again at different times.
+        is_new = key not in self._has_kernels
+        has_kernels = self._has_kernels.get(key, self._may_use_kernels())
         with compiling_alike(self.mesh):
-            traced, lowered = self.trace(jitted, *arguments)
+            traced, lowered = self._traced(jitted, arguments, has_kernels)
+            if is_new and has_kernels and not (has_kernels := self.group.compare_kernels()):
+                traced, lowered = self._traced(jitted, arguments, has_kernels)
             compiled = lowered.compile()
-        # Only once, since workers may drop a program and compile it again at different times.
-        if key not in self._compared:
+        if is_new:
             # A rendezvous also helps Gloo, which has a short timeout of its own to connect.
             name = "the digest of the program, with the numbers in its loss and its optimizer,"
             self.agree_on(self.group.connection.call, {name: fingerprint(traced, lowered)})
-            self._compared.add(key)
+            self._has_kernels[key] = has_kernels
         return compiled
+
+    def _may_use_kernels(self) -> bool:
+        """The workers compare only the kernels of their default devices."""
+        return (
+            self.group.uses_kernels and self.mesh.devices.flat[0].platform == jax.default_backend()
+        )
+
+    def _traced(
+        self, jitted: Any, arguments: PyTree, has_kernels: bool
+    ) -> tuple[jax.stages.Traced, jax.stages.Lowered]:
+        with kernel_path(has_kernels):
+            return super().trace(jitted, *arguments)
 
     def local(self, tree: PyTree) -> PyTree:
         return map_nodes(jax.Array, lambda array: array.addressable_data(0), tree)

@@ -34,8 +34,15 @@ def on_workers(size, work, relay=lambda rank, notes: notes):
         return [x.exception() or x.result() for x in [pool.submit(worker, r) for r in range(size)]]
 
 
+def swapped(links, note):
+    swap = links.swap(note)
+    while not swap.is_done(0.001):
+        pass
+    return [bytes(note) for note in swap.notes]
+
+
 def own_rank(rank, links):
-    return [bytes(note) for note in links.swap(bytes([rank]))]
+    return swapped(links, bytes([rank]))
 
 
 @pytest.mark.parametrize("size", [2, 5])
@@ -46,13 +53,13 @@ def test_all_get_every_note_whatever_its_length(size):
     rounds = [[random.bytes(length) for length in own] for own in lengths]
 
     def work(rank, links):
-        return [[*map(bytes, links.swap(notes[rank]))] == notes for notes in rounds]
+        return [swapped(links, notes[rank]) == notes for notes in rounds]
 
     assert on_workers(size, work) == [[True] * len(rounds)] * size
 
 
 def test_a_worker_that_has_gone_is_named():
-    error, _ = on_workers(2, lambda rank, links: rank or links.swap(b"note"))
+    error, _ = on_workers(2, lambda rank, links: rank or swapped(links, b"note"))
 
     assert isinstance(error, BrokenLinkError) and error.rank == 1
 
@@ -60,7 +67,7 @@ def test_a_worker_that_has_gone_is_named():
 def test_a_length_that_cannot_be_right_is_refused():
     def work(rank, links):
         if rank == 0:
-            return links.swap(b"")
+            return swapped(links, b"")
         links._sockets[0].setblocking(True)
         links._sockets[0].sendall(b"\xff" * 8)
         return links._sockets[0].recv(8)

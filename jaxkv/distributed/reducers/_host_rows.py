@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.dtypes import canonicalize_dtype
 
 from jaxkv.core import KVStoreError, sum_dtype
 from jaxkv.core.tracing import is_traced
@@ -54,7 +55,8 @@ class HostRows:
             return first
 
         def join(arrays: list[np.ndarray], padding: int) -> np.ndarray:
-            whole = aligned((capacity, *arrays[0].shape[1:]), jnp.result_type(*arrays))
+            dtype = functools.reduce(jnp.promote_types, {array.dtype for array in arrays})
+            whole = aligned((capacity, *arrays[0].shape[1:]), canonicalize_dtype(dtype))
             np.concatenate(arrays, out=whole[:size])
             whole[size:] = padding
             return whole

@@ -12,6 +12,7 @@ from jax.experimental import io_callback
 from jaxkv.core import flatten, is_narrow, sum_dtype, widen
 from jaxkv.core.tracing import is_tracing
 from jaxkv.distributed import SMALL_BYTES, Signature, SyncGroup, all_gather, all_sum, capacity_for
+from jaxkv.kernels import kernels_identity
 
 from ._host_rows import HostRows
 from ._message import Message
@@ -35,12 +36,19 @@ class WorkerReducer(Reducer):
         signature = dict(self.signature)
         for key, message in zip(messages, own, strict=True):
             signature[f"the push to {key!r}"] = _describe(message, is_compiled)
-        exchange = functools.partial(self._exchange, signature, is_compiled)
         if is_compiled:
+            exchange = functools.partial(self._from_program, signature, self.group.uses_kernels)
             sums = io_callback(exchange, list(map(self._sum_type, own)), own, ordered=True)
         else:
-            sums = exchange([m.replace(rows=m.rows.merged()) if m.rows else m for m in own])
+            merged = [m.replace(rows=m.rows.merged()) if m.rows else m for m in own]
+            sums = self._exchange(signature, False, merged)
         return dict(zip(messages, sums, strict=True)), residuals
+
+    def _from_program(self, signature: Signature, has_kernels: bool, own: list[Message]) -> Any:
+        """A running program cannot change its path, so a difference in kernels is refused."""
+        kernels = kernels_identity() if has_kernels else "none"
+        name = "the set of kernels, which JAXKV_KERNELS=0 turns off,"
+        return self._exchange({**signature, name: kernels}, True, own)
 
     def _exchange(self, signature: Signature, is_compiled: bool, own: list[Message]) -> Any:
         """Sums all workers' messages. Devices sum large dense ones, unless a program is running."""
@@ -52,9 +60,9 @@ class WorkerReducer(Reducer):
         ]
         arrays, structure = flatten(jax.tree.map(np.asarray, listed))
         connection = self.group.connection
-        connection.num_pushes += 1
-        call = f"step {connection.num_pushes} ({'a compiled' if is_compiled else 'a'} push)"
+        call = f"step {connection.num_pushes + 1} ({'a compiled' if is_compiled else 'a'} push)"
         gathered = all_gather(self.group, call, signature, arrays, avoids_devices=is_compiled)
+        connection.num_pushes += 1  # Not for a refused one, or the workers' counts could differ.
         by_key = zip(*map(structure.unflatten, gathered), strict=True)
         sums = [_joined(everyones, pads=not is_compiled) for everyones in by_key]
         return [

@@ -39,6 +39,7 @@ from ._switch import (
     mode,
     note,
     on_trial,
+    reason_for_no_kernels,
     without_kernels,
     xla_only,
 )

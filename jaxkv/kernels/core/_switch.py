@@ -3,7 +3,7 @@
 import contextlib
 import enum
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, TypeVar
 
 import jax
@@ -45,7 +45,7 @@ class Log:
 
 
 # JAX traces a jitted function anew under each value, so its caches cannot mix the paths up.
-_mode, _log, _on_trial = (jax.make_user_context(None) for _ in range(3))
+_mode, _reason, _log, _on_trial = (jax.make_user_context(None) for _ in range(4))
 
 
 def xla_only() -> contextlib.AbstractContextManager[None]:
@@ -53,9 +53,15 @@ def xla_only() -> contextlib.AbstractContextManager[None]:
     return _mode(Mode.XLA_ONLY)
 
 
-def without_kernels() -> contextlib.AbstractContextManager[None]:
-    """Traces a program that will run, and that calls no kernel."""
-    return _mode(Mode.WITHOUT_KERNELS)
+@contextlib.contextmanager
+def without_kernels(reason: str | None = None) -> Iterator[None]:
+    """Traces a program that will run and call no kernel. `explain_kernels` shows any `reason`."""
+    with _mode(Mode.WITHOUT_KERNELS), _reason(reason):
+        yield
+
+
+def reason_for_no_kernels() -> str | None:
+    return _reason.value
 
 
 def emulating_cuda() -> contextlib.AbstractContextManager[None]:
