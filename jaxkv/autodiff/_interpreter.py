@@ -18,7 +18,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxkv import kernels, sparse
-from jaxkv.core import PyTree
+from jaxkv.core import PyTree, is_float
 from jaxkv.core.tracing import (
     Environment,
     Equation,
@@ -102,14 +102,14 @@ def _run(plan: LookupPlan, inputs: Sequence[Any], taps: BySite, around: Consumer
                 results = [_gated(as_converted(operands[2]), spread, *flags)]
             case Skip():
                 results = [None]
-            case ReadRows() as step:
+            case ReadRows(site):
                 operands[1:] = consumer.arrays(operands[1:])
-                results, found = yield from _run_lookup(equation, step, operands, taps)
+                results, found = yield from _run_lookup(equation, site, operands, taps)
             case Pool(site):
                 weights = site.pooling and site.pooling.factors
                 factors = None if weights is None else consumer.array(*values.read([weights]))
                 results, found = yield from _run_pool(
-                    equation, site, operands, listings[site.key], factors, taps
+                    equation, site, operands, listings.pop(site.key), factors, taps
                 )
             case Nested(bodies):
                 results, found = yield from _run_nested(equation, bodies, operands, taps, consumer)
@@ -137,36 +137,39 @@ def _gated(table: ConvertedView, spread: Equation, flags: jax.Array) -> Converte
     return table.replace(trained=trained & taken.astype(bool))
 
 
-def _run_lookup(
-    equation: Equation, step: ReadRows, operands: list[Any], taps: BySite
-) -> Task[Results]:
-    table, read, site = as_converted(operands[0]), step.read, step.site
+def _run_lookup(equation: Equation, site: Site, operands: list[Any], taps: BySite) -> Task[Results]:
+    table, read = as_converted(operands[0]), site.read
     fetched = None
     if read.is_stacked and not table.is_plain:
         table = table.replace(source=sparse.flattened(table.source), is_flattened=True)
     if isinstance(table.source, TableView) and table.source.is_remote:
         [fetched] = yield [Request(table.source, read.clamped_ids(operands[1:]))]
-    is_pooled = site is not None and site.pooling is not None
-    lookup = None
-    if table.is_plain and equation.primitive.name == "gather":
+    is_pooled, lookup = site.pooling is not None, None
+    if equation.primitive.name == "gather" and (table.is_plain or is_pooled):
         name = kernels.POOLING if is_pooled else kernels.LOOKING_UP
-        if kernels.may_apply([table.source, operands[1:]], name):
+        if _kernels_read(table) and kernels.may_apply(operands[1:], name):
             lookup = _lookups.lookup_for(equation, read, table.source, operands[1:])
     if lookup and not is_pooled and _may_share_call(table):
         [fetched] = yield [lookup]
     # JAX 0.10 makes a lookup with an `out_sharding` on a twin of the mesh that has `Auto` axes.
     with equation.ctx.manager:
         rows, ids, trained_ids = _read_rows(equation, read, table, operands[1:], fetched)
-        if site and not is_pooled:
+        if site.is_trained and not is_pooled:
             rows = rows + sparse.moved_to(sparse.mesh_of(rows), taps[site.key])
         if table.casts or not table.is_plain:
             rows = read.restore_fill(table.cast(rows), ids)
-    if site is None:
+    if not site.is_trained and not is_pooled:
         return [rows], {}
     listed = jaxprs.as_varying(sparse.moved_to(table.mesh, trained_ids))
     if not is_pooled:
         return [rows], {site.key: Listing(listed)}
     return [rows], {site.key: _Unpooled(listed, lookup)}
+
+
+def _kernels_read(table: ConvertedView) -> bool:
+    """Whether a kernel can take the table as it is stored."""
+    source = table.source
+    return table.is_plain or (isinstance(source, TableView) and source.pools)
 
 
 def _may_share_call(table: ConvertedView) -> bool:
@@ -194,9 +197,12 @@ def _run_pool(
     if bags.lookup is None:
         [sums] = jaxprs.bind(equation, operands)
     else:
+        table = bags.lookup.table
         lookup = dataclasses.replace(bags.lookup, pools=True, factors=factors, offsets=offsets)
-        [sums] = yield [lookup]
+        [sums] = [table.pooled(lookup)] if isinstance(table, TableView) else (yield [lookup])
         sums = sums if start is None else start + sums
+    if not site.is_trained:
+        return [sums], {}
     sums = sums + sparse.moved_to(sparse.mesh_of(sums), taps[site.key])
     factors = None if factors is None else jaxprs.as_varying(sparse.unsplit(factors))
     return [sums], {site.key: Listing(bags.ids, factors, segments)}
@@ -382,15 +388,24 @@ def _is_uncopied_view(value: object) -> bool:
     return is_view(value) and as_converted(value).trained is None
 
 
+def _is_float_array(value: object) -> bool:
+    """Whether a value is an array whose lookups may have a kernel."""
+    source = value.source if isinstance(value, ConvertedView) and value.is_plain else value
+    return isinstance(source, jax.Array) and is_float(source) and source.size > 1
+
+
 def _plan_without_gradient(program: Program, first_inputs: Sequence[Any]) -> LookupPlan:
     jaxpr, _ = jaxprs.open_program(program)
-    tables = [_is_uncopied_view(value) for value in first_inputs]
+    tables = [_is_uncopied_view(x) or _is_float_array(x) for x in first_inputs]
     tables += [False] * (len(jaxpr.invars) - len(tables))
     return make_plan(program, tables, [False] * len(jaxpr.outvars))[0]
 
 
 def call_on_views(fun: Callable[..., Any], params: PyTree, *args: Any, **kwargs: Any) -> PyTree:
-    """`fun(params, ...)`, in which a lookup of a `TableView` reads only its rows."""
+    """`fun(params, ...)`, in which a lookup of a `TableView` reads only its rows.
+
+    Lookups and bags of plain arrays get kernels, so `fun` must not write to those arrays.
+    """
     trace = trace_call(lambda *a, **k: (None, fun(*a, **k)), 0, True, (params, *args), kwargs)
     plan = _plan_without_gradient(for_reading(trace.program, trace.inputs), trace.inputs)
     outputs, _ = run(plan, trace.inputs, {})

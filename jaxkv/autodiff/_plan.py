@@ -36,12 +36,13 @@ class Origin(NamedTuple):
 
 @dataclasses.dataclass
 class Site:
-    """A lookup that a gradient flows through.
+    """A lookup.
 
     Attributes:
         key: Tells sites apart. One equation is several sites if its function is called twice.
         leaf: The leaf that is looked up.
         read: The operation.
+        is_trained: Whether a gradient flows through it.
         stack: The lengths of the scans between it and the plan that lists it.
         pooling: How its rows are summed in bags, if that is all that becomes of them.
     """
@@ -49,6 +50,7 @@ class Site:
     key: int
     leaf: int
     read: RowRead
+    is_trained: bool
     stack: tuple[int, ...] = ()
     pooling: Pooling | None = None
 
@@ -97,10 +99,9 @@ class Skip(NamedTuple):
 
 
 class ReadRows(NamedTuple):
-    """A step that reads rows. `site` is None if no gradient flows through it."""
+    """A step that reads rows."""
 
-    read: RowRead
-    site: Site | None
+    site: Site
 
 
 class Pool(NamedTuple):
@@ -186,9 +187,9 @@ class _LookupPlanner:
                 return [result]
             if first and (read := match_row_read(equation, first.row_axis)):
                 site = self._site(equation, read, first, live)
-                plan.steps[equation] = ReadRows(read, site)
-                plan.sites += [site] if site else []
-                if site and read.is_simple and not first.casts:
+                plan.steps[equation] = ReadRows(site)
+                plan.sites += [site] * site.is_trained
+                if read.is_simple and not first.casts:
                     looked_up[equation.outvars[0]] = site
             elif jaxprs.bodies_of(equation):
                 taken = operands[len(operands) - len(jaxprs.body_operands(equation)) :]
@@ -219,20 +220,18 @@ class _LookupPlanner:
         elif origin:
             self.usage[origin.leaf].read_without_gradient = True
 
-    def _site(
-        self, equation: Equation, read: RowRead, origin: Origin, live: set[Var]
-    ) -> Site | None:
+    def _site(self, equation: Equation, read: RowRead, origin: Origin, live: set[Var]) -> Site:
         usage = self.usage[origin.leaf]
         if origin.stopped or not tracing.passes_gradient(equation, live):
             usage.looked_up_without_gradient = True
-            return None
+            return Site(next(self._keys), origin.leaf, read, is_trained=False)
         if usage.reads and usage.reads[0].is_stacked != read.is_stacked:  # A gradient has one form.
             usage.dense_uses.append(
                 usage.lookups[0] if read.is_stacked else self._describe(equation)
             )
         usage.lookups.append(self._describe(equation))
         usage.reads.append(read)
-        return Site(next(self._keys), origin.leaf, read)
+        return Site(next(self._keys), origin.leaf, read, is_trained=True)
 
     def _plan_bodies(
         self, equation: Equation, inputs: list[Origin | None], live: set[Var]

@@ -16,22 +16,24 @@ sees no such equation.
 
 - `_eligibility`, `_platforms`: Which programs may use kernels, and from which backend.
 - `_replicas`: A backend on several devices, for the tables of which each has a copy.
+- `_packed`: Runs an operation on tables whose rows lie in lines.
 - `_trial`: Compares a GPU's kernels with XLA before they are trusted.
 - `_identity`: Tells whether two processes have the same kernels.
 - `_in_memory`: Checks that a table is a whole array already, so that a kernel costs only its rows.
 - `core`, `reference`, `cpu`, `cuda`: What the platforms share, and the three implementations.
 """
 
-from jaxkv.kernels.core import Bags, Lookup, emulating_cuda, without_kernels, xla_only
+from jaxkv.kernels.core import Bags, Lines, Lookup, emulating_cuda, without_kernels, xla_only
 
 from ._blocks import KernelStep, RowBlock, StepResult, step_unfused
 from ._directories import blanks, commit_keys, find_keys, plan_keys
 from ._eligibility import may_apply
 from ._identity import kernels_identity
-from ._lookups import LOOKING_UP, POOLING, look_up, take_rows
+from ._lookups import LOOKING_UP, POOLING, look_up, look_up_unordered, take_rows
 from ._merging import Entries, Merge, merge, merge_and_sum
+from ._packed import run_on_packed
 from ._platforms import backend_for
-from ._primitive import lower_with
+from ._primitive import is_operation, lower_with
 from ._report import explain_kernels
 from ._rows import add_entries, add_rows, put_rows, replace_rows
 from ._stepping import JointFunction, step, step_jointly

@@ -15,6 +15,8 @@ from typing import Any
 
 from jax.extend.mlir import ir
 
+from jaxkv.core import LARGE_TABLE
+
 # XLA always writes the results of these to memory, and never fuses them into their readers.
 _MAKE_ARRAYS = {
     f"stablehlo.{name}"
@@ -91,6 +93,12 @@ def _made_from_arguments(body: ir.Block, least_size: int) -> set[ir.Value]:
         if not found.isdisjoint(operation.operands):
             found |= {x for x in operation.results if size_of(x.type) >= least_size}
     return found
+
+
+def may_be_written(table: ir.Value, module: ir.Module) -> bool:
+    """Whether a table is large, and the program returns an array that may be its next value."""
+    size = size_of(table.type)
+    return size >= LARGE_TABLE and size in map(size_of, entry_point(module).type.results)
 
 
 def entry_point(module: ir.Module) -> Any:

@@ -16,10 +16,7 @@ from ._primitive import Operation
 LOOKING_UP, POOLING = "looking up rows", "pooling bags"
 
 
-def _natively(
-    backend: Backend, lookups: Sequence[Lookup], _: Sequence[bool]
-) -> list[jax.Array | Declined]:
-    lookups = list(map(_with_own_gather, lookups))
+def _natively(backend: Backend, lookups: Sequence[Lookup]) -> list[jax.Array | Declined]:
     return [
         rows if isinstance(rows, Declined) else rows.reshape(lookup.type.shape)
         for lookup, rows in zip(lookups, backend.look_up(lookups), strict=True)
@@ -43,10 +40,14 @@ look_up: Operation[Lookup, jax.Array] = Operation(
     name=lambda lookup: POOLING if lookup.pools else LOOKING_UP,
     types=lambda lookup: lookup.type,
     reference=lambda lookups: list(map(reference.look_up, lookups)),
-    native=_natively,
+    native=lambda backend, lookups, _: _natively(backend, list(map(_with_own_gather, lookups))),
     table=lambda lookup: lookup.table,
     only_reads=True,
 )
+look_up_unordered = dataclasses.replace(
+    look_up, native=lambda backend, lookups, _: _natively(backend, lookups), is_unordered=True
+)
+"""`look_up` for rows on which no later write to their table need depend."""
 
 
 def take_rows(

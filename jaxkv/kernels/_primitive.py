@@ -19,12 +19,13 @@ from jax.interpreters import ad, batching, mlir, partial_eval
 
 from jaxkv.core import PyTree, Shaped, flatten, is_float
 from jaxkv.core.tracing import NO_TAGS, ClosedProgram, Equation, propagate
-from jaxkv.kernels.core import Backend, Declined, attempt, note, without_kernels
+from jaxkv.kernels.core import Backend, Declined, Lines, attempt, note, without_kernels
 
 from ._eligibility import may_apply
-from ._in_memory import ArraysInMemory
+from ._in_memory import ArraysInMemory, may_be_written
 
 _COMPUTED = "the table, or one like it in a caller, is computed; XLA computes only the rows read"
+_WRITTEN = "it is outside `jaxkv.grad`, in a program that returns an array of the table's size"
 _Task = TypeVar("_Task")
 _Result = TypeVar("_Result")
 _Item = TypeVar("_Item")
@@ -47,6 +48,8 @@ class Operation(Generic[_Task, _Result]):
         table: Picks the array of a task that a kernel needs whole in memory. If that array is
             computed, the task goes to the reference, where XLA computes only the rows it reads.
         only_reads: Whether no kernel writes to that array.
+        is_unordered: Whether nothing makes a write to that array wait for the task. XLA may then
+            copy the array, so the task is left to XLA in a program that may write it.
         unpruned: Takes the place of `native` if JAX has not removed the program's dead code, so
             that every result seems wanted. That is so under `keep_unused`, and in JAX 0.10's
             `while`.
@@ -59,6 +62,7 @@ class Operation(Generic[_Task, _Result]):
     native: Callable[[Backend, Sequence[_Task], Sequence[PyTree]], Sequence[_Result | Declined]]
     table: Callable[[_Task], jax.Array | None] = lambda _: None
     only_reads: bool = False
+    is_unordered: bool = False
     unpruned: (
         Callable[[Backend, Sequence[_Task], Sequence[PyTree]], Sequence[_Result | Declined]] | None
     ) = None
@@ -66,10 +70,12 @@ class Operation(Generic[_Task, _Result]):
 
     def __call__(self, tasks: Sequence[_Task]) -> list[_Result]:
         """The result of each task."""
+        if any(isinstance(leaf, Lines) for leaf in jax.tree.leaves(tasks)):
+            raise Declined("the table is packed, and the work takes several passes over its rows")
         if not tasks or not may_apply(tasks, *map(self.name, tasks)):
             return list(self.reference(tasks))
         members = tuple(_Member.of(self, task) for task in tasks)
-        flat = _primitive.bind(*map(jnp.asarray, jax.tree.leaves(tasks)), work=_Work(self, members))
+        flat = _primitive.bind(*map(jnp.asarray, jax.tree.leaves(tasks)), work=Work(self, members))
         results = _cut(flat, (len(member.types) for member in members))
         return [x.result.unflatten(own) for x, own in zip(members, results, strict=True)]
 
@@ -100,13 +106,18 @@ class _Member(NamedTuple):
         types, result = flatten(operation.types(task))
         return cls(operation.name(task), structure, position, result, types, (True,) * len(types))
 
+    def narrowed(self, used: Iterable[bool]) -> "_Member":
+        """The same task, given which of the results that were wanted still are."""
+        rest = iter(used)
+        return self._replace(wanted=tuple(was_wanted and next(rest) for was_wanted in self.wanted))
+
     def chosen(self, result: PyTree) -> list[jax.Array]:
         """The wanted arrays of a result."""
         return _chosen(self.result.flatten_up_to(result), self.wanted)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class _Work:
+class Work:
     """The parameter of an equation: its operation, its tasks, and whether JAX has pruned it."""
 
     operation: Operation
@@ -116,8 +127,8 @@ class _Work:
     def __repr__(self) -> str:
         return repr([member.name for member in self.members])
 
-    def of(self, members: Iterable[_Member]) -> "_Work":
-        return _Work(self.operation, tuple(members), self.is_pruned)
+    def of(self, members: Iterable[_Member]) -> "Work":
+        return Work(self.operation, tuple(members), self.is_pruned)
 
     def by_operands(self, flat: Iterable[_Item]) -> list[list[_Item]]:
         """Splits a list that has an item for each operand into one list for each member."""
@@ -133,6 +144,21 @@ class _Work:
     def flat(self, results: Sequence[PyTree]) -> list[jax.Array]:
         return _joined(map(_Member.chosen, self.members, results))
 
+    def wanted(self) -> list[PyTree]:
+        return [member.result.unflatten(member.wanted) for member in self.members]
+
+    def reference(self, operands: Sequence[jax.Array]) -> list[jax.Array]:
+        return self.flat(self.operation.reference(self.tasks(operands)))
+
+    @property
+    def native(self) -> Callable[[Backend, Sequence[Any], Sequence[PyTree]], Sequence[Any]]:
+        return (not self.is_pruned and self.operation.unpruned) or self.operation.native
+
+
+def is_operation(equation: Equation) -> bool:
+    """Whether an equation is that of an `Operation`."""
+    return equation.primitive is _primitive
+
 
 def _cut(flat: Iterable[_Item], counts: Iterable[int]) -> list[list[_Item]]:
     rest = iter(flat)
@@ -147,16 +173,16 @@ def _chosen(items: Iterable[_Item], flags: Iterable[bool]) -> list[_Item]:
     return [item for item, flag in zip(items, flags, strict=True) if flag]
 
 
-def _plain(*operands: jax.Array, work: _Work) -> list[jax.Array]:
+def _plain(*operands: jax.Array, work: Work) -> list[jax.Array]:
     with without_kernels():
-        return work.flat(work.operation.reference(work.tasks(operands)))
+        return work.reference(operands)
 
 
-def _traced(operands: Sequence[Any], work: _Work) -> ClosedProgram:
+def _traced(operands: Sequence[Any], work: Work) -> ClosedProgram:
     return jax.make_jaxpr(lambda *given: _plain(*given, work=work))(*operands)
 
 
-def _result_types(*operands: jax.core.ShapedArray, work: _Work) -> list[jax.core.ShapedArray]:
+def _result_types(*operands: jax.core.ShapedArray, work: Work) -> list[jax.core.ShapedArray]:
     meshes = [x.sharding.mesh for x in operands if not x.sharding.mesh.empty]
     if any(mesh.manual_axes or mesh.explicit_axes for mesh in meshes):  # Shardings must be traced.
         return _traced(operands, work).out_avals
@@ -168,14 +194,14 @@ def _result_types(*operands: jax.core.ShapedArray, work: _Work) -> list[jax.core
     ]
 
 
-def _reached(types: Sequence[Any], marked: Sequence[bool], work: _Work) -> list[bool]:
+def _reached(types: Sequence[Any], marked: Sequence[bool], work: Work) -> list[bool]:
     """Which results depend on the marked operands."""
     tags = [frozenset([0]) if flag else NO_TAGS for flag in marked]
     return list(map(bool, propagate(_traced(types, work), tags, opaque=("cond", "while"))))
 
 
 def _of_some(
-    operands: Sequence[Any], marked: Sequence[bool], work: _Work
+    operands: Sequence[Any], marked: Sequence[bool], work: Work
 ) -> Callable[..., list[jax.Array]]:
     """The reference as a function of the marked operands alone."""
 
@@ -188,7 +214,7 @@ def _of_some(
 
 
 def _transformed(
-    work: _Work,
+    work: Work,
     operands: Sequence[jax.Array],
     marks: Sequence[Any],
     rule: Callable[..., tuple[list[jax.Array], list[Any]]],
@@ -217,11 +243,11 @@ def _transformed(
 
 
 def _jvp(
-    primals: Sequence[jax.Array], tangents: Sequence[jax.Array | ad.Zero], work: _Work
+    primals: Sequence[jax.Array], tangents: Sequence[jax.Array | ad.Zero], work: Work
 ) -> tuple[list[jax.Array], list[jax.Array | ad.Zero]]:
     """Zero tangents stay symbolic, or each would be a table of zeros."""
 
-    def rule(work: _Work, primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
+    def rule(work: Work, primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
         given = [tangent is not None for tangent in tangents]
         function = _of_some(primals, given, work)
         values, changes = jax.jvp(function, _chosen(primals, given), _chosen(tangents, given))
@@ -236,7 +262,7 @@ def _jvp(
     ]
 
 
-def _transpose(cotangents: Sequence[Any], *operands: Any, work: _Work) -> list[Any]:
+def _transpose(cotangents: Sequence[Any], *operands: Any, work: Work) -> list[Any]:
     is_linear = [ad.is_undefined_primal(x) for x in operands]
     zeros = [ad.zeros_like_aval(x.aval) for x in _chosen(operands, is_linear)]
     _, pull_back = jax.vjp(_of_some(operands, is_linear, work), *zeros)
@@ -245,11 +271,11 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, work: _Work) -> list[A
 
 
 def _batch(
-    axis: Any, operands: Sequence[jax.Array], dims: Sequence[int | None], work: _Work
+    axis: Any, operands: Sequence[jax.Array], dims: Sequence[int | None], work: Work
 ) -> tuple[list[jax.Array], list[int | None]]:
     """A result that depends on no batched operand stays unbatched, as a shared table must."""
 
-    def rule(work: _Work, operands: Sequence[Any], dims: Sequence[Any]) -> Any:
+    def rule(work: Work, operands: Sequence[Any], dims: Sequence[Any]) -> Any:
         given = [dim is not None for dim in dims]
         types = [
             jax.typeof(x) if dim is None else core.mapped_aval(axis.size, dim, jax.typeof(x))
@@ -267,33 +293,35 @@ def _prune(used: Sequence[bool], *others: Any) -> tuple[list[bool], Equation | N
     equation = others[-1]  # JAX 0.12 passes one more argument before it.
     work, members, is_read = equation.params["work"], [], []
     for member, own in zip(work.members, work.by_results(used), strict=True):
-        rest = iter(own)
-        wanted = tuple(was_wanted and next(rest) for was_wanted in member.wanted)
-        members += [member._replace(wanted=wanted)] * any(own)
+        members += [member.narrowed(own)] * any(own)
         is_read += [any(own)] * member.task.num_leaves
     if not members:
         return is_read, None
     invars, outvars = _chosen(equation.invars, is_read), _chosen(equation.outvars, used)
-    params = {"work": _Work(work.operation, tuple(members), is_pruned=True)}
+    params = {"work": Work(work.operation, tuple(members), is_pruned=True)}
     return is_read, equation.replace(invars=invars, outvars=outvars, params=params)
 
 
 def _obstacles(
-    work: _Work, operands: Sequence[ir.Value], module: ir.Module
+    work: Work, operands: Sequence[ir.Value], module: ir.Module
 ) -> list[Declined | None]:
-    """For each task, `Declined` if a kernel would make XLA compute its whole table, or None."""
+    """For each task, `Declined` if a kernel would cost its whole table, or None."""
     whole = ArraysInMemory(module, work.operation.only_reads)
-    return [
-        None if x.table is None or own[x.table] in whole else Declined(_COMPUTED)
-        for x, own in zip(work.members, work.by_operands(operands), strict=True)
-    ]
+
+    def obstacle(table: ir.Value) -> Declined | None:
+        if work.operation.is_unordered and may_be_written(table, module):
+            return Declined(_WRITTEN)
+        return None if table in whole else Declined(_COMPUTED)
+
+    pairs = zip(work.members, work.by_operands(operands), strict=True)
+    return [None if x.table is None else obstacle(own[x.table]) for x, own in pairs]
 
 
 def _lower(
     backend_for: Callable[[mlir.LoweringRuleContext, str], Backend],
     context: mlir.LoweringRuleContext,
     *operands: ir.Value,
-    work: _Work,
+    work: Work,
 ) -> Any:
     backend, operation = attempt(backend_for, context, work.operation.trial), work.operation
     if isinstance(backend, Declined):
@@ -301,11 +329,9 @@ def _lower(
             note(member.name, str(backend))
         return mlir.lower_fun(_plain, multiple_results=True)(context, *operands, work=work)
     obstacles = _obstacles(work, operands, context.module_context.module)
-    native = operation.native if work.is_pruned else operation.unpruned or operation.native
 
     def lowered(*operands: jax.Array) -> list[jax.Array]:
         tasks, results = work.tasks(operands), list[Any](obstacles)
-        wanted = [member.result.unflatten(member.wanted) for member in work.members]
 
         def fill_in(is_chosen: Sequence[bool], make: Any, *lists: Any) -> None:
             if positions := _chosen(range(len(tasks)), is_chosen):
@@ -313,7 +339,7 @@ def _lower(
                 for position, result in zip(positions, made, strict=True):
                     results[position] = result
 
-        fill_in([x is None for x in obstacles], lambda *x: native(backend, *x), wanted)
+        fill_in([x is None for x in obstacles], lambda *x: work.native(backend, *x), work.wanted())
         for member, result in zip(work.members, results, strict=True):
             is_declined = isinstance(result, Declined)
             note(member.name, *([str(result)] if is_declined else [None, backend.name]))

@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxkv.core import AnyArray, widen
+from jaxkv.core import AnyArray, sum_dtype, widen
 from jaxkv.core.tracing import checked_zeros, is_traced
 from jaxkv.kernels.reference import per_row, scatter_add, segments_of
 
 from ._ids import MAX_ROWS, as_ids
-from ._lookup import rows_or_zeros
+from ._lookup import RowsOrZeros
 
 Combiner = Literal["sum", "mean", "sqrtn", "max"]
 _DISORDERED = "offsets must not decrease, and must be from 0 to the number of ids, which is {}."
@@ -65,19 +65,19 @@ def embedding_bag(
     bags: _EvenBags | _RaggedBags = _EvenBags(ids.ndim - 1)
     if offsets is not None:
         bags, ids = _ragged(ids, as_ids(offsets, "offsets"))
-    narrow_rows, past_the_end = rows_or_zeros(table, ids, None)
-    rows, listed = widen(narrow_rows), jnp.asarray(ids >= 0)
+    read, listed = RowsOrZeros.of(table, ids, None), jnp.asarray(ids >= 0)
     if combiner == "max":
+        rows = widen(read.rows())
         largest = bags.max(jnp.where(per_row(listed, rows), rows, -jnp.inf))
         pooled = jnp.where(per_row(bags.any(listed), largest), largest, 0)
     else:
-        pooled = _summed(bags, rows, listed, weights, combiner)
-    if past_the_end is not None:  # After the sum, so that no bag's rows need be written out.
-        is_wrong = bags.any(past_the_end)
+        pooled = _summed(bags, read, listed, weights, combiner)
+    if read.past_the_end is not None:  # After the sum, so that no bag's rows need be written out.
+        is_wrong = bags.any(read.past_the_end)
         pooled += per_row(jnp.where(is_wrong, jnp.nan, 0).astype(pooled.dtype), pooled)
     if isinstance(bags, _RaggedBags) and is_traced(bags.are_in_order):
         pooled = jnp.where(bags.are_in_order, pooled, jnp.nan)
-    return pooled.astype(narrow_rows.dtype)
+    return pooled.astype(read.table.dtype)
 
 
 class _EvenBags(NamedTuple):
@@ -141,18 +141,24 @@ def _ragged(ids: AnyArray, offsets: AnyArray) -> tuple[_RaggedBags, Any]:
 
 
 def _summed(
-    bags: "_EvenBags | _RaggedBags", rows: jax.Array, listed: jax.Array, weights: Any, combiner: str
+    bags: _EvenBags | _RaggedBags,
+    read: RowsOrZeros,
+    listed: jax.Array,
+    weights: Any,
+    combiner: str,
 ) -> jax.Array:
     if weights is not None:
-        weights = jnp.asarray(weights).astype(rows.dtype)
+        weights = jnp.asarray(weights).astype(sum_dtype(read.table.dtype))
         if weights.shape != listed.shape:
             raise ValueError(
                 f"weights have shape {weights.shape}, but ids have {listed.shape}. "
                 "Give one weight for each id."
             )
         weights = jnp.where(listed, weights, 0)
-        rows = rows * per_row(weights, rows)
-    pooled = bags.sum(rows)
+    pooled = read.sums(weights, bags.offsets if isinstance(bags, _RaggedBags) else None)
+    if pooled is None:
+        rows = widen(read.rows())
+        pooled = bags.sum(rows if weights is None else rows * per_row(weights, rows))
     if combiner == "sum":
         return pooled
     if weights is None:  # Integers are quicker to sum in a fixed order.

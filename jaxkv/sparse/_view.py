@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from jaxkv.core import AnyArray, Shape
 from jaxkv.core.tracing import jaxprs
-from jaxkv.kernels import take_rows
+from jaxkv.kernels import Lookup, take_rows
 
 from ._stacks import flat_table, rows_of_fields
 
@@ -43,9 +43,10 @@ class TableView(abc.ABC):
 
     Attributes:
         is_remote: Whether its rows must be fetched from elsewhere.
+        pools: Whether it has `pooled`.
     """
 
-    is_remote = False
+    is_remote = pools = False
 
     @property
     @abc.abstractmethod
@@ -59,6 +60,10 @@ class TableView(abc.ABC):
     @abc.abstractmethod
     def whole(self) -> jax.Array:
         """Reads the table, for any use but a lookup."""
+
+    def pooled(self, lookup: Lookup) -> jax.Array:
+        """The sums of a lookup's bags of this table, made without writing their rows out."""
+        raise NotImplementedError
 
     def unordered(self) -> Unordered | None:
         """The rows for work that treats each by itself, if that is cheaper than `whole`."""

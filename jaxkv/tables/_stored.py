@@ -1,18 +1,21 @@
 """Running an optimizer on arrays that are stored in another form, while it sees plain ones.
 
 The function is traced for the plain shapes, and each operation that reads or writes rows is then
-left to the form. Any other makes its operands plain, which only a pass over the whole table does.
+left to the form, or to a kernel that takes it. Any other makes its operands plain, which only a
+pass over the whole table does.
 """
 
 import abc
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxkv import kernels
 from jaxkv.core import PyTree, Shape, flatten, holds, rowwise
 from jaxkv.core.tracing import (
     NO_TAGS,
@@ -25,11 +28,11 @@ from jaxkv.core.tracing import (
     jaxprs,
     propagate,
 )
-from jaxkv.kernels import without_kernels
 from jaxkv.kernels.reference import SCATTER_ADD
-from jaxkv.sparse import TableView, as_array
+from jaxkv.sparse import TableView, as_array, per_row
 
 _Forms = Sequence["WritableView | None"]
+_READING_MODES = [lax.GatherScatterMode.CLIP, lax.GatherScatterMode.FILL_OR_DROP]
 
 
 class WritableView(TableView):
@@ -57,6 +60,10 @@ class WritableView(TableView):
     def add(self, ids: jax.Array, rows: jax.Array) -> Self:
         """Adds to rows, as `add_rows` does."""
 
+    def in_lines(self) -> kernels.Lines | None:
+        """The table as kernels take it, if they can. Its array must be this pytree's one leaf."""
+        return None
+
     def mapped(self, equation: Equation, operands: Sequence[Any]) -> list[Any] | None:
         """The results of elementwise work on arrays of this shape, if the form can do that."""
         return None
@@ -75,9 +82,11 @@ def call_on_stored(function: Callable[[Any], Any], tree: PyTree) -> PyTree:
         return function(tree)
     leaves, structure = flatten(tree, _is_writable)
     types = jax.eval_shape(lambda: list(map(as_array, leaves)))
-    with without_kernels():
+    have_kernels = all(x.in_lines() is not None for x in leaves if _is_writable(x))
+    with contextlib.nullcontext() if have_kernels else kernels.without_kernels():
         trace = jax.make_jaxpr(lambda x: function(structure.unflatten(x)), return_shape=True)
         program, like = trace(types)
+    program = jaxprs.without_dead_code(program)  # A kernel must know which results are wanted.
     return jax.tree.unflatten(jax.tree.structure(like), _run(program, leaves))
 
 
@@ -94,6 +103,8 @@ def _in_form(equation: Equation, operands: list[Any]) -> list[Any] | None:
     name, params, first = equation.primitive.name, equation.params, operands[0]
     if (body := jaxprs.body_of_call(equation)) is not None:
         return _run(body, operands)
+    if kernels.is_operation(equation):
+        return kernels.run_on_packed(equation, operands, call_on_stored)
     if name == "while":
         return _run_while(equation, operands)
     if name == "cond" and params.get("branches_platforms") is None:
@@ -109,9 +120,17 @@ def _in_form(equation: Equation, operands: list[Any]) -> list[Any] | None:
         return None
     ids = as_array(operands[1]).reshape(-1)
     if name == "gather":
-        return [first.rows(ids).reshape(jaxprs.shape_of(equation.outvars[0]))]
+        return [_gathered(first, ids, params).reshape(jaxprs.shape_of(equation.outvars[0]))]
     rows = jnp.reshape(as_array(operands[2]), (len(ids), *first.shape[1:]))
     return [first.put(ids, rows) if name == "scatter" else first.add(ids, rows)]
+
+
+def _gathered(table: WritableView, ids: jax.Array, params: Mapping[str, Any]) -> jax.Array:
+    rows = table.rows(ids)
+    if params["mode"] != lax.GatherScatterMode.FILL_OR_DROP:
+        return rows
+    is_row = per_row((ids >= 0) & (ids < table.shape[0]), rows)
+    return jnp.where(is_row, rows, jnp.asarray(params["fill_value"], rows.dtype))
 
 
 def _is_by_whole_rows(equation: Equation) -> bool:
@@ -122,15 +141,15 @@ def _is_by_whole_rows(equation: Equation) -> bool:
     numbers, (table, ids) = params["dimension_numbers"], map(jaxprs.shape_of, equation.invars[:2])
     rows: Any
     if name == "gather":
-        rows, mode = equation.outvars[0], lax.GatherScatterMode.CLIP
+        rows, modes = equation.outvars[0], _READING_MODES
         within, *picked = numbers.offset_dims, numbers.collapsed_slice_dims, numbers.start_index_map
     else:
-        rows, mode = equation.invars[2], lax.GatherScatterMode.FILL_OR_DROP
+        rows, modes = equation.invars[2], [lax.GatherScatterMode.FILL_OR_DROP]
         within = numbers.update_window_dims
         picked = [numbers.inserted_window_dims, numbers.scatter_dims_to_operand_dims]
     shape = ids[:-1] + table[1:]
     return (
-        params["mode"] == mode
+        params["mode"] in modes
         and all(tuple(axes) == (0,) for axes in picked)
         and not numbers.operand_batching_dims
         and jaxprs.shape_of(rows) == shape

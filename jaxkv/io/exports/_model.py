@@ -1,10 +1,11 @@
 """Scoring with an export, of which only the rows that are looked up are read."""
 
+import dataclasses
 import functools
 import math
 import os
 import threading
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -18,6 +19,7 @@ from jaxkv.core import (
     AnyArray,
     PathLike,
     PyTree,
+    Shaped,
     by_name,
     is_table_like,
     map_with_name,
@@ -27,6 +29,8 @@ from jaxkv.core import (
 from jaxkv.core.tracing import ProgramCache, fresh_jit, is_tracing
 from jaxkv.distributed import chunk_bounds
 from jaxkv.io.storage import exists
+from jaxkv.kernels import Lookup, look_up, take_rows
+from jaxkv.kernels.core import is_stored
 from jaxkv.keys import Vocabularies, check_limits, checked_function, rows_of
 from jaxkv.sparse import TableView, flat_shape
 
@@ -113,20 +117,7 @@ class ExportedModel:
         own = self._vocabularies
         batch = own.with_keys(batch, needs_all=False)
         rows = {name: own[name].find(keys) for name, keys in own.columns_in(batch).items()}
-        batch, fn = own.with_columns(batch, rows), jax.tree_util.Partial(fn)
-        leaves, structure = jax.tree.flatten((fn, batch))
-        kind: Any = structure, *(getattr(leaf, "dtype", type(leaf)) for leaf in leaves)
-        make = functools.partial(self._program, fn, batch)
-        with self._lock, explaining_gaps(batch):
-            shapes = tuple(map(np.shape, leaves))
-            jitted, wholes, uses = self._programs.get(kind, shapes, make, "Batches")
-            if uses.float_ids:
-                uses.float_ids.check(batch)
-        check_limits(own, uses.limits, rows)
-        result = jax.block_until_ready(jitted(wholes, fn, batch))
-        if self._damage is not None:
-            raise self._damage
-        return result
+        return self._applied(jax.tree_util.Partial(fn), own.with_columns(batch, rows), rows)
 
     def params(self) -> PyTree:
         """All parameters, as NumPy arrays of the types that they were exported from."""
@@ -138,8 +129,33 @@ class ExportedModel:
         self._file.look_for_changes()
         self._file.verify()
 
+    @functools.cached_property
+    def _mapped(self) -> dict[str, jax.Array]:
+        """The large tables that a kernel can read where they lie in the file."""
+        arrays = {name: x.mapped() for name, x in self._params.arrays.items() if not x.is_small}
+        return {name: array for name, array in arrays.items() if array is not None}
+
+    def _applied(self, fn: Callable[..., Any], batch: PyTree, rows: Mapping[Any, Any]) -> PyTree:
+        """`apply` for a batch that has its vocabularies' `rows` in place of raw ids."""
+        leaves, structure = jax.tree.flatten((fn, batch))
+        mapped = {} if self._file.may_change or not _runs_on_first_cpu(leaves) else self._mapped
+        kind: Any = structure, bool(mapped), *(getattr(x, "dtype", type(x)) for x in leaves)
+        make = functools.partial(self._program, mapped, fn, batch)
+        with self._lock, explaining_gaps(batch):
+            shapes = tuple(map(np.shape, leaves))
+            jitted, wholes, uses = self._programs.get(kind, shapes, make, "Batches")
+            if uses.float_ids:
+                uses.float_ids.check(batch)
+        check_limits(self._vocabularies, uses.limits, rows)
+        result = jax.block_until_ready(jitted(wholes, mapped, fn, batch))
+        if self._damage is not None:
+            raise self._damage
+        self._file.look_for_changes()
+        # A change may have come between the verifying of mapped rows and their reading.
+        return self._applied(fn, batch, rows) if mapped and self._file.may_change else result
+
     def _program(
-        self, fn: Callable[..., Any], batch: PyTree
+        self, mapped: dict[str, jax.Array], fn: Callable[..., Any], batch: PyTree
     ) -> tuple[Any, dict[str, jax.Array], Any]:
         """Returns the compiled function, the arrays that it reads whole, and its uses of rows.
 
@@ -148,18 +164,20 @@ class ExportedModel:
         arrays, uses = self._params.arrays, self._uses(fn, batch)
         needed = {name for name, x in arrays.items() if x.is_small} | self._on_device.keys()
 
-        def call(wholes: dict[str, jax.Array], fn: Callable[..., Any], batch: PyTree) -> PyTree:
+        def call(
+            wholes: dict[str, jax.Array], mapped: dict[str, jax.Array], fn: Any, batch: PyTree
+        ) -> PyTree:
             lazy = arrays.keys() - wholes.keys()
             views = {
-                name: _ExportedView(self, arrays[name], functools.partial(needed.add, name))
-                for name in lazy
+                x: _ExportedView(self, arrays[x], functools.partial(needed.add, x), mapped.get(x))
+                for x in lazy
             }
             return call_on_views(lambda views: fn(self._fill(wholes | views), batch), views)
 
         jitted, wholes = fresh_jit(call), None
         while wholes is None or wholes.keys() != needed:
             wholes = {name: self._whole(name) for name in sorted(needed)}
-            jitted.trace(wholes, fn, batch)
+            jitted.trace(wholes, mapped, fn, batch)
         return jitted, wholes, uses
 
     def _uses(self, fn: Callable[..., Any], batch: PyTree) -> Any:
@@ -206,6 +224,14 @@ class ExportedModel:
         return self._on_device[name]
 
 
+def _runs_on_first_cpu(arguments: Sequence[Any]) -> bool:
+    """Whether a program runs where mapped tables lie. Anywhere else, it would be sent copies."""
+    first = jax.local_devices()[0]
+    is_default = jax.config.jax_default_device is None and jax.sharding.get_abstract_mesh().empty  # type: ignore[attr-defined]
+    are_there = all(x.devices() == {first} for x in arguments if isinstance(x, jax.Array))
+    return first.platform == "cpu" and is_default and are_there
+
+
 class _ExportedArray:
     """One array of a file, as it was before it was quantized."""
 
@@ -227,6 +253,16 @@ class _ExportedArray:
             self._file.rows(x, ids, shape) for x, shape in zip(self._tensors, shapes, strict=True)
         ]
         return _quantize.decoded(self.kind, parts, self.type)
+
+    def mapped(self) -> jax.Array | None:
+        """The stored array without a copy, if kernels read its type and a cast loses nothing."""
+        stored = self._file.unverified(self.label).dtype
+        is_read = is_stored(stored) and self.type.dtype in (stored, np.float32)
+        return self._file.on_device(self.label) if is_read else None
+
+    def verify(self, ids: np.ndarray, shape: tuple[int, ...]) -> None:
+        """Verifies some rows of the `mapped` array, taken to have `shape`."""
+        self._file.verify_rows(self.label, ids, shape)
 
     def whole(self) -> AnyArray:
         array: Any = np.empty(self.type.shape or (1,), self.type.dtype)
@@ -282,38 +318,70 @@ class _ExportedTree:
         return lambda arrays: map_with_name(arrays.get, rest)
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
 class _ExportedView(TableView):
-    """An exported table inside a program. Its rows come from the host, by a callback."""
+    """An exported table inside a program.
 
-    def __init__(
-        self,
-        model: ExportedModel,
-        array: _ExportedArray,
-        need: Callable[[], None],
-        is_flat: bool = False,
-    ) -> None:
-        self._model, self._array, self._need, self._is_flat = model, array, need, is_flat
+    A callback verifies the rows that are read. It also reads them, unless the table is `mapped`.
+
+    Attributes:
+        need: Called if the program reads the whole table.
+    """
+
+    model: ExportedModel
+    array: _ExportedArray
+    need: Callable[[], None]
+    mapped: jax.Array | None = None
+    is_flat: bool = False
 
     @property
     def type(self) -> jax.ShapeDtypeStruct:
-        shape, dtype = self._array.type.shape, jax.dtypes.canonicalize_dtype(self._array.type.dtype)
-        return jax.ShapeDtypeStruct(flat_shape(shape) if self._is_flat else shape, dtype)
+        shape, dtype = self.array.type.shape, jax.dtypes.canonicalize_dtype(self.array.type.dtype)
+        return jax.ShapeDtypeStruct(flat_shape(shape) if self.is_flat else shape, dtype)
+
+    @property
+    def pools(self) -> bool:  # type: ignore[override]
+        return self.mapped is not None
 
     def rows(self, ids: jax.Array) -> jax.Array:
         like = self.type.update(shape=(len(ids), *self.type.shape[1:]))
-        return jax.pure_callback(self._read, like, ids, vmap_method="expand_dims")
+        if self.mapped is None:
+            return self._from_host(self._read, like, ids)
+        table = self.mapped.reshape(self.type.shape)
+        return take_rows(table, self._from_host(self._verified, ids, ids)).astype(like.dtype)
+
+    def pooled(self, lookup: Lookup) -> jax.Array:
+        assert self.mapped is not None
+        ids = self._from_host(self._verified, lookup.ids, lookup.ids)
+        own = {"table": self.mapped.reshape(self.type.shape), "ids": ids, "as_written": None}
+        return look_up([dataclasses.replace(lookup, **own)])[0]
 
     def whole(self) -> jax.Array:
-        self._need()
+        self.need()
         return jnp.zeros_like(self.type)
 
     def flattened(self) -> "_ExportedView":
-        return _ExportedView(self._model, self._array, self._need, is_flat=True)
+        return dataclasses.replace(self, is_flat=True)
 
-    def _read(self, ids: Any) -> np.ndarray:
-        ids, like = np.asarray(ids), self.type
-        try:
-            return self._array.rows(ids, self._is_flat).astype(like.dtype, copy=False)
-        except ValueError as error:  # A program cannot pass it on.
-            self._model._damage = error
-            return np.zeros(ids.shape + like.shape[1:], like.dtype)
+    def _from_host(
+        self, function: Callable[[np.ndarray], np.ndarray], like: Shaped, ids: jax.Array
+    ) -> jax.Array:
+        """`function(ids)`, which has the type `like`. Damage is noted for `apply` to raise."""
+        row_shape, dtype = like.shape[ids.ndim :], like.dtype
+
+        def callback(ids: Any) -> np.ndarray:
+            try:
+                return function(np.asarray(ids)).astype(dtype, copy=False)
+            except ValueError as error:  # A program cannot pass it on.
+                self.model._damage = error
+                return np.zeros(ids.shape + row_shape, dtype)
+
+        return jax.pure_callback(callback, types_of(like), ids, vmap_method="expand_dims")
+
+    def _read(self, ids: np.ndarray) -> np.ndarray:
+        return self.array.rows(ids, self.is_flat)
+
+    def _verified(self, ids: np.ndarray) -> np.ndarray:
+        shape = self.type.shape
+        self.array.verify(ids.clip(0, shape[0] - 1), shape)
+        return ids

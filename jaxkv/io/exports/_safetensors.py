@@ -14,6 +14,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
@@ -26,6 +27,7 @@ VERSION = 1
 CHECKSUMS = "jaxkv:crc32"
 _BLOCK = 1024  # Small, since a row is verified with all of its blocks.
 _CRC_DIGITS = 10
+_ALIGNMENT = 64  # XLA takes an array on a CPU without a copy only at a multiple of this.
 _VERIFIED_AT_ONCE = 8 * 2**20
 _NAMES = "BOOL U8 I8 U16 I16 U32 I32 U64 I64 F16 F32 F64 C64".split()  # noqa: SIM905
 DTYPES = dict(zip(_NAMES, map(np.dtype, "?BbHhIiQqefdF"), strict=True)) | {
@@ -48,18 +50,19 @@ def write(
     """Replaces `path` atomically. `parts` has each tensor's elements in order, under its name."""
     sizes = {name: math.prod(x.shape) * x.dtype.itemsize for name, x in tensors.items()}
     count = -(-sum(sizes.values()) // _BLOCK)
-    count += count % 2  # So that the tensors after the checksums are aligned.
+    count += -count % (_ALIGNMENT // 4)  # So that the tensors after the checksums are aligned.
     header: dict[str, Any] = {
         "__metadata__": {"jaxkv_version": str(VERSION), "jaxkv": json.dumps(description)},
         CHECKSUMS: {"dtype": "U32", "shape": [count], "data_offsets": [0, 4 * count]},
     }
     places, end = {}, 4 * count
-    for name in sorted(tensors, key=lambda name: -tensors[name].dtype.itemsize):  # All are aligned.
+    # The format allows no gaps. In this order each tensor is aligned at least for its type.
+    for name in sorted(tensors, key=lambda x: (-math.gcd(sizes[x], _ALIGNMENT), -sizes[x])):
         like, places[name], end = tensors[name], end, end + sizes[name]
         types = {"dtype": dtype_name(like.dtype), "shape": list(like.shape)}
         header[name] = types | {"data_offsets": [places[name], end]}
     room = len(_encoded(header, _digest(b""))) + _CRC_DIGITS
-    start = 8 + room + -room % 8
+    start = 8 + room + -(8 + room) % _ALIGNMENT
     make_folders(path.parent)
     with replacing_file(path, start + end) as file:
         for name, part in parts:
@@ -94,11 +97,18 @@ def _write_checksums(file: BinaryIO, start: int, count: int) -> str:
     return digest.hexdigest()
 
 
+def _aligned_copy(pages: mmap.mmap) -> memoryview:
+    copy = mmap.mmap(-1, len(pages))
+    copy[:] = pages
+    return memoryview(copy).toreadonly()
+
+
 class MappedFile:
     """An open export. A block is verified when first read, so opening a large file is cheap.
 
     Attributes:
         description: What `write` was given.
+        may_change: Whether `look_for_changes` has seen other times than those at the start.
     """
 
     def __init__(self, path: Path) -> None:
@@ -118,7 +128,7 @@ class MappedFile:
             fault = "is cut short" if size > len(self._pages) else "is too long"
             raise self.damaged(f"it {fault}, with {len(self._pages):,} bytes for {size:,}")
         # A small file is copied, since it can be rewritten within one tick of the files' clock.
-        content = self._pages[:] if size <= _VERIFIED_AT_ONCE else self._pages
+        content = _aligned_copy(self._pages) if size <= _VERIFIED_AT_ONCE else self._pages
         self._tensors = {
             name: np.ndarray(
                 x["shape"], DTYPES[x["dtype"]], content, self._start + x["data_offsets"][0]
@@ -128,7 +138,7 @@ class MappedFile:
         self._checksums = self._tensors[CHECKSUMS]
         self._digest = metadata.get("sha256") or _digest(self._checksums)
         self._data_start = self._start + self._checksums.nbytes
-        self._data, self._may_change = memoryview(content)[self._data_start :], False
+        self._data, self.may_change = memoryview(content)[self._data_start :], False
         self._is_verified = np.zeros(len(self._checksums), bool)
         if size <= _VERIFIED_AT_ONCE:
             self.verify()
@@ -150,13 +160,13 @@ class MappedFile:
         if now.st_size != then.st_size:
             raise self._overwritten()
         times = ((x.st_mtime_ns, x.st_ctime_ns) for x in (now, then))
-        if self._may_change or len(set(times)) == 1:
+        if self.may_change or len(set(times)) == 1:
             return
         checksums = np.frombuffer(self._pages[self._start : self._data_start], np.uint32)
         if _digest(checksums) != self._digest:
             raise self._overwritten()
         self._checksums = checksums
-        self._may_change = True
+        self.may_change = True
 
     def verify(self) -> None:
         step = -(-chunk_bytes() // _BLOCK)
@@ -166,20 +176,34 @@ class MappedFile:
     def unverified(self, name: str) -> np.ndarray:
         return self._tensors[name]
 
+    def on_device(self, name: str) -> jax.Array | None:
+        """A tensor as an unverified JAX array on the file's pages, or None if JAX would copy it."""
+        tensor = self._tensors[name]
+        probe = jax.device_put(tensor.reshape(-1)[:_ALIGNMENT], may_alias=True)
+        if probe.unsafe_buffer_pointer() != tensor.ctypes.data:
+            return None
+        return jax.device_put(tensor, may_alias=True)
+
     def rows(self, name: str, ids: np.ndarray | slice, shape: tuple[int, ...]) -> np.ndarray:
         """Some rows, all in range, of a tensor that is taken to have `shape`."""
         tensor = self._tensors[name].reshape(shape)
-        size, first = tensor[:1].nbytes, self._places[name][0] - self._checksums.nbytes
+        rows = tensor[ids].copy() if isinstance(ids, slice) else tensor.take(ids, axis=0)
+        self.verify_rows(name, ids, shape)  # After the read, which a change may have overtaken.
+        return rows
+
+    def verify_rows(self, name: str, ids: np.ndarray | slice, shape: tuple[int, ...]) -> None:
+        """Raises `ValueError` if a block of those `rows` is damaged."""
+        size = math.prod(shape[1:]) * self._tensors[name].itemsize
+        first = self._places[name][0] - self._checksums.nbytes
         if isinstance(ids, slice):
             stop = -(-(first + ids.stop * size) // _BLOCK)
-            rows, blocks = tensor[ids].copy(), np.arange((first + ids.start * size) // _BLOCK, stop)
+            blocks = np.arange((first + ids.start * size) // _BLOCK, stop)
         else:
             starts = first + ids.reshape(-1, 1).astype(np.int64) * size
             steps = np.append(np.arange(0, size, _BLOCK), size - 1)
-            rows, blocks = tensor.take(ids, axis=0), (starts + steps).reshape(-1) // _BLOCK
-        self.look_for_changes()  # After the read, which a change may have overtaken.
+            blocks = (starts + steps).reshape(-1) // _BLOCK
+        self.look_for_changes()
         self._verify(blocks)
-        return rows
 
     def _overwritten(self) -> ValueError:
         return ValueError(
@@ -188,14 +212,14 @@ class MappedFile:
         )
 
     def _verify(self, blocks: np.ndarray) -> None:
-        if not len(blocks := blocks if self._may_change else blocks[~self._is_verified[blocks]]):
+        if not len(blocks := blocks if self.may_change else blocks[~self._is_verified[blocks]]):
             return
         blocks, data = np.unique(blocks), self._data
         found = [zlib.crc32(data[at : at + _BLOCK]) for at in (blocks * _BLOCK).tolist()]
         if len(wrong := blocks[self._checksums[blocks] != found]):
             at = self._checksums.nbytes + int(wrong[0]) * _BLOCK
             names = [x for x, (a, b) in self._places.items() if a < at + _BLOCK and b > at]
-            since = ", and it may have been overwritten since `load`" if self._may_change else ""
+            since = ", and it may have been overwritten since `load`" if self.may_change else ""
             where = ", ".join(names) or CHECKSUMS
             raise self.damaged(f"a block of {where} fails its checksum{since}")
         self._is_verified[blocks] = True

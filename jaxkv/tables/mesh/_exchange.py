@@ -14,7 +14,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxkv.core import PyTree, Shape, flatten, sum_dtype, widen
-from jaxkv.sparse import OWNERS, LookupEntries, RowSparse, add_rows, from_merged, per_row, take_rows
+from jaxkv.kernels import Lookup, reference
+from jaxkv.sparse import OWNERS, LookupEntries, RowSparse, add_rows, from_merged, per_row
 from jaxkv.tables import RowLayout
 
 from ._routes import capacity, route
@@ -39,7 +40,8 @@ def pull(ids: ByName, layouts: RowLayouts, read: Callable[[ByName], ByName]) -> 
         asked, rounds = _swapped((buckets, _to_all(needed)))
         found = read({name: rows.reshape(-1) for name, rows in asked.items()})
         found = _swapped({k: x.reshape(*asked[k].shape, *x.shape[1:]) for k, x in found.items()})
-        rows = {name: take_rows(lax.collapse(found[name], 0, 2), places[name]) for name in ids}
+        # XLA unpacks only the rows that it reads, where a kernel would need whole buckets.
+        rows = {k: reference.look_up(Lookup(lax.collapse(found[k], 0, 2), places[k])) for k in ids}
         return jnp.max(rounds), rows, {name: places[name] < asked[name].size for name in ids}
 
     def go_on(carry: tuple[jax.Array, jax.Array, ByName]) -> tuple[jax.Array, jax.Array, ByName]:

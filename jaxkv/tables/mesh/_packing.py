@@ -15,6 +15,7 @@ import numpy as np
 from jax import lax
 
 from jaxkv.core.tracing import Equation, jaxprs
+from jaxkv.kernels import Lines
 from jaxkv.kernels.reference import scatter_add
 from jaxkv.sparse import as_array, merge, put_rows, take_rows
 from jaxkv.tables import RowLayout, WritableView
@@ -82,6 +83,11 @@ class Packed(WritableView):
 
     def like(self, value: Any) -> Any:
         return in_form(self.packing, value)
+
+    def in_lines(self) -> Lines | None:
+        """None for several shards, each of which starts on a new line."""
+        is_one_shard = self.shape == self.packing.shard_shape
+        return Lines(self.lines, self.shape, self.packing.slot_width) if is_one_shard else None
 
     def mapped(self, equation: Equation, operands: Sequence[Any]) -> list[Any]:
         lines = [

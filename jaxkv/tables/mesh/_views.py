@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
+from jaxkv import kernels
 from jaxkv.core import Deal, PyTree, by_name, is_table_like, warn
 from jaxkv.core.tracing import if_computed
 from jaxkv.distributed import on_each_device, split
@@ -63,6 +64,10 @@ class ShardsView(TableView):
         return self.shards.is_split
 
     @property
+    def pools(self) -> bool:  # type: ignore[override]
+        return not (self.is_remote or self.is_flat or lags(self.arrays[1]))
+
+    @property
     def source(self) -> LookupTarget:
         return LookupTarget(self.shards.table, self.is_flat)
 
@@ -74,6 +79,12 @@ class ShardsView(TableView):
         if self.is_remote:
             return self.rows_of_each([Request(self, ids)])[0]
         return _read(self.arrays, {self.source: ids})[self.source]
+
+    def pooled(self, lookup: kernels.Lookup) -> jax.Array:
+        def pool(table: jax.Array) -> jax.Array:
+            return kernels.look_up([dataclasses.replace(lookup, table=table, as_written=None)])[0]
+
+        return call_on_stored(pool, self.shards.opened())
 
     def whole(self) -> jax.Array:
         return self.shards.layout.from_stored(as_array(self.by_place)).reshape(self.type.shape)

@@ -1,0 +1,97 @@
+"""Running an operation that was traced for plain tables on packed ones.
+
+A packed table is a pytree whose one leaf holds the rows, and whose `in_lines` describes them. Its
+owner gives a function that runs plain JAX on it, which is how the reference is run.
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import jax
+
+from jaxkv.core import PyTree
+from jaxkv.core.tracing import Equation
+from jaxkv.kernels.core import Backend, Declined, Lines, Lookup, Visit, attempt, without_kernels
+
+from ._primitive import Work
+
+CallOnPacked: TypeAlias = Callable[[Callable[[Any], Any], PyTree], PyTree]
+"""Calls a function on a tree, in which it sees a plain array for each packed table."""
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Task:
+    """One task of the traced equation, as its `work`, with some of its `operands` packed."""
+
+    operands: list[Any]
+    work: Work = dataclasses.field(metadata={"static": True})
+    call: CallOnPacked = dataclasses.field(metadata={"static": True})
+
+    def reference(self) -> list[Any]:
+        return self.call(self.work.reference, self.operands)
+
+    def types(self) -> list[Any]:
+        with without_kernels():
+            return jax.eval_shape(self.reference)
+
+    def table(self) -> jax.Array | None:
+        position = self.work.members[0].table
+        return None if position is None else jax.tree.leaves(self.operands[position])[0]
+
+
+def run_on_packed(equation: Equation, operands: Sequence[Any], call: CallOnPacked) -> list[Any]:
+    """The results of an operation's equation. Those that replace a packed table are packed."""
+    work: Work = equation.params["work"]
+    pairs = zip(work.members, work.by_operands(operands), strict=True)
+    operation = dataclasses.replace(
+        work.operation,
+        name=lambda task: task.work.members[0].name,
+        types=_Task.types,
+        reference=lambda tasks: [task.reference() for task in tasks],
+        native=_natively,
+        table=_Task.table,
+        unpruned=None,
+    )
+    results = operation([_Task(own, work.of([member]), call) for member, own in pairs])
+    return [result for own in results for result in own]
+
+
+def _natively(backend: Backend, tasks: Sequence[_Task], wanted: Sequence[PyTree]) -> list[Any]:
+    pairs = zip(tasks, map(jax.tree.leaves, wanted), strict=True)
+    work = tasks[0].work.of(task.work.members[0].narrowed(flags) for task, flags in pairs)
+    operands = [x if isinstance(x, jax.Array) else x.in_lines() for y in tasks for x in y.operands]
+    results = attempt(work.native, _ForTables(backend), work.tasks(operands), work.wanted())
+    if isinstance(results, Declined):
+        return [results] * len(tasks)
+
+    def packed(member: Any, result: Any, wanted: PyTree) -> Any:
+        made = iter(member.chosen(result))
+        return jax.tree.map(lambda is_wanted: next(made) if is_wanted else None, wanted)
+
+    parts = zip(work.members, results, wanted, strict=True)
+    return [x if isinstance(x, Declined) else packed(member, x, own) for member, x, own in parts]
+
+
+class _ForTables(Backend):
+    """Another backend, which declines packed arrays that are used as anything but tables."""
+
+    def __init__(self, inner: Backend) -> None:
+        self._inner, self.name, self.reads_late = inner, inner.name, inner.reads_late
+
+    def look_up(self, lookups: Sequence[Lookup]) -> list[jax.Array | Declined]:
+        _refuse_lines([lookup.factors for lookup in lookups])
+        return self._inner.look_up(lookups)
+
+    def merge(self, lists: Sequence[tuple[jax.Array, int]]) -> list[list[jax.Array] | Declined]:
+        return self._inner.merge(lists)
+
+    def visit(self, visits: Sequence[Visit]) -> list[list[jax.Array] | Declined]:
+        _refuse_lines([(visit.entries, visit.constants) for visit in visits])
+        return self._inner.visit(visits)
+
+
+def _refuse_lines(tree: PyTree) -> None:
+    if any(isinstance(leaf, Lines) for leaf in jax.tree.leaves(tree)):
+        raise Declined("it reads the whole of a packed table")
