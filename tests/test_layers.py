@@ -19,7 +19,7 @@ PACKAGES = {
     "optim": ["step", "catch_up", "analysis", "state", "core", "rules", "wrappers", ""],
     "cost": [""],
     "distributed": ["", "streams", "reducers"],
-    "tables": ["", "mesh", "offload"],
+    "tables": ["", "mesh", "cache", "offload"],
     "keys": ["uses", ""],
     "store": ["servers", ""],
     "io": ["", "storage", "checkpoint", "exports"],

@@ -7,6 +7,7 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -20,11 +21,11 @@ from benchmarks.raw_ids.streams import KNOWN, RawStream
 from benchmarks.rounds import Rounds, Samples
 from benchmarks.workers import Worker
 from benchmarks.workloads import Workload
-from jaxkv.tables._pulled_rows import PulledTable
-from jaxkv.train.step import CachedProgram
+from jaxkv.tables.cache import _rows as cached_rows
 
 TARGETS = {KNOWN: 1.3, "evicting": 1.6}
 TORCHREC_TARGET, GROWTH_TARGET, OFFLOAD_TARGET = 3, 1.3, 2
+CACHED_SHARE = 0.2
 
 
 def _loss(table: jax.Array, batch: dict[str, jax.Array]) -> Any:
@@ -35,7 +36,7 @@ class RawLoop:
     """The object that a worker serves: a Trainer, with the host's work on each batch."""
 
     def load(self, workload: dict[str, Any], stream: str, rule: str, kind: str) -> None:
-        """`kind` is "hashed", "raw", "memory" or "files". The last two offload hashed ids."""
+        """`kind` is "hashed", "raw", or for offloaded hashed ids "memory", "files" or "cached"."""
         own = Workload(**workload)
         (rows,), self._stream = own.rows, RawStream(own.rows[0], own.ids_per_table, stream)
         self._folder, self._target = (
@@ -43,7 +44,8 @@ class RawLoop:
             jnp.ones((own.ids_per_table, own.width)),
         )
         options: dict[str, Any] = {
-            "offload": {"memory": True, "files": self._folder.name}.get(kind, False)
+            "offload": self._folder.name if kind == "files" else kind in ("memory", "cached"),
+            "cache": CACHED_SHARE if kind == "cached" else None,
         }
         self._ids = functools.partial(jaxkv.hash_ids, num_rows=rows)
         if kind == "raw":
@@ -69,18 +71,34 @@ class RawLoop:
         """How many the last step admitted."""
         return int(self._metrics["ids/admitted"])
 
-    def bytes_to_device(self) -> list[int]:
-        """Those of one step, and those of its distinct rows."""
-        sent, call, ids = [], CachedProgram.__call__, self._ids(self._stream.take(1)[0])
 
-        def counting(program: CachedProgram, table: Any, *rest: Any) -> Any:
-            sent.extend(x.nbytes for x in jax.tree.leaves(table) if isinstance(table, PulledTable))
-            return call(program, table, *rest)
+class FitLoop(RawLoop):
+    """The same in `fit`, which reads a batch ahead, on ids that have been hashed beforehand."""
 
-        CachedProgram.__call__ = counting  # type: ignore[method-assign]
-        self._state, _ = self._trainer.step(self._state, {"ids": ids, "target": self._target})
-        CachedProgram.__call__ = call  # type: ignore[method-assign]
-        return [sum(sent), len(np.unique(ids)) * self._target[0].nbytes]
+    def load(self, workload: dict[str, Any], stream: str, rule: str, kind: str) -> None:
+        super().load(workload, stream, rule, kind)
+        if kind == "cached":  # A cache that is not full yet evicts nothing.
+            self.run(4 * workload["rows"][0] // len(self._target))
+
+    def run(self, steps: int) -> float:
+        return self._fit(self._stream.take(steps))
+
+    def traffic(self) -> list[float]:
+        """The hit rate, the bytes of rows that a step moves, and those of its distinct weights."""
+        batches = self._stream.take(steps := 16)
+        with mock.patch.object(cached_rows, "_swap", wraps=cached_rows._swap) as swap:
+            self._fit(batches)
+        entered = sum(x.nbytes for call in swap.call_args_list for x in call.args[2])
+        distinct = np.mean([len(np.unique(self._ids(ids))) for ids in batches])
+        hit_rate = float(self._metrics["cache/hit_rate"].mean())
+        return [hit_rate, 2 * entered / steps, float(distinct) * self._target[0].nbytes]
+
+    def _fit(self, raw: Any) -> float:
+        batches = [{"ids": self._ids(ids), "target": self._target} for ids in raw]
+        start = time.perf_counter()
+        self._state, self._metrics = self._trainer.fit(self._state, batches, progress=False)
+        self._state.step.block_until_ready()
+        return time.perf_counter() - start
 
 
 _assign = jax.jit(lambda vocabulary, keys: vocabulary.assign(keys)[0], donate_argnums=0)
@@ -91,6 +109,7 @@ def _time(
     loops: Mapping[str, dict[str, Any]],
     ask: tuple[str, str] | None = None,
     torch: str = "",
+    loop: str = "RawLoop",
 ) -> tuple[dict[str, Samples], Any]:
     """Each loop's times, and what one of them answers to a further call."""
     with contextlib.ExitStack() as stack:
@@ -100,7 +119,7 @@ def _time(
             target = (
                 ("benchmarks.contenders.with_torchrec:ManagedLoop", torch)
                 if peer
-                else (f"{__name__}:RawLoop",)
+                else (f"{__name__}:{loop}",)
             )
             workers[name] = stack.enter_context(Worker(*target, env={"JAX_PLATFORMS": "cpu"}))
             workers[name].call("load", **given | {"workload": vars(given["workload"])})
@@ -168,33 +187,31 @@ def run_raw_ids(
 
 
 def run_offload(rounds: Rounds, workload: Workload, rules: Sequence[str]) -> None:
-    """Prints an offloaded step beside a plain one."""
+    """Prints an offloaded `fit` beside a plain one, with a cache and without."""
     rows = []
     for rule in rules:
         report.progress(f"Offloading, {rule}")
         given = {"workload": workload, "stream": KNOWN, "rule": rule}
-        loops = {kind: given | {"kind": kind} for kind in ("hashed", "memory", "files")}
-        times, sizes = _time(rounds, loops, ("memory", "bytes_to_device"))
-        ratio = report.ratio(times["memory"] / times["hashed"], at_most=OFFLOAD_TARGET)
+        loops = {kind: given | {"kind": kind} for kind in ("hashed", "memory", "cached", "files")}
+        times, (hit_rate, *sizes) = _time(rounds, loops, ("cached", "traffic"), loop="FitLoop")
+        ratios = [times[kind] / times["hashed"] for kind in ("memory", "cached")]
         rows.append(
             [
                 RULES[rule],
                 *map(report.milliseconds, times.values()),
-                ratio,
+                *(report.ratio(ratio, at_most=OFFLOAD_TARGET) for ratio in ratios),
+                f"{hit_rate:.2f}",
                 *(f"{x / 1e3:.0f} kB" for x in sizes),
             ]
         )
     report.print_table(
         "Offloading",
-        f"Milliseconds for `Trainer.step` on {workload}. The CPU is both the host and the device.",
+        f"Milliseconds for a step of `Trainer.fit` on {workload}. The cache has {CACHED_SHARE:.0%} "
+        "of the rows. The CPU is both the host and the device.",
         [
-            "Rule",
-            "Plain",
-            "In memory",
-            "In files",
-            "Memory over plain",
-            "To the device",
-            "Distinct rows",
+            *("Rule", "Plain", "In memory", "Cached", "In files"),
+            *("Memory over plain", "Cached over plain", "Hit rate"),
+            *("Moved by the cache", "Distinct rows"),
         ],
         rows,
     )

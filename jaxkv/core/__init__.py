@@ -16,6 +16,7 @@ from ._dtypes import as_typed_array, is_float, is_key, is_narrow, plain_data, su
 from ._errors import LARGE_TABLE, KVStoreError, WorkerError, is_table_like, warn
 from ._extras import FLAX, RAY, TENSORSTORE
 from ._forks import unless_forked
+from ._interrupts import Handler, HeldInterrupt
 from ._private import checkify_rules, job_runtime, plain_signals
 from ._signals import keeping_sigterm
 from ._trees import (

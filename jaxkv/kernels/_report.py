@@ -57,7 +57,8 @@ def explain_kernels(
     log = Log()
     with logging_to(log):
         traceable: Any = fun if hasattr(fun, "lower") else jax.jit(fun or _trial)
-        traceable.lower(*args, **kwargs)
+        # A trainer's step may be several programs.
+        getattr(traceable, "_lower_each", traceable.lower)(*args, **kwargs)
     return KernelReport(tuple(dict.fromkeys(log.entries)), log.platform)
 
 

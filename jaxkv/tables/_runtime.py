@@ -22,11 +22,13 @@ class Runtime:
     Attributes:
         policy: The trainer's optimizer.
         mesh: The devices that its steps run on.
+        cache: The number or the share of an offloaded table's rows to keep there, or None.
         programs: The programs that tables compile for their own work.
         per_thread: What a table keeps between steps. Each thread may train another state.
     """
 
     policy: Policy
     mesh: Mesh
+    cache: float | None = None
     programs: ProgramCache = dataclasses.field(default_factory=ProgramCache)
     per_thread: threading.local = dataclasses.field(default_factory=threading.local)

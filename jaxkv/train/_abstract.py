@@ -10,7 +10,12 @@ from jaxkv.core import PyTree
 
 def abstract(tree: PyTree) -> PyTree:
     """A tree of arrays without their values."""
-    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), tree)
+
+    def like(array: Any) -> jax.ShapeDtypeStruct:
+        sharding = getattr(array, "sharding", None)  # An array in a file has none.
+        return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)
+
+    return jax.tree.map(like, tree)
 
 
 def as_maker(params: PyTree) -> Any:

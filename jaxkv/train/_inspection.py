@@ -155,7 +155,8 @@ def _signature(
     if own := state.vocabularies:
         kind += (jax.tree.structure(state.model_state), *own.records)
         kind += tuple([(x.num_rows, x.tables) for x in own.members])
-        leaves += jax.tree.leaves(state.table.arrays()[0])
+        table = state.table  # Asked for its arrays, an offloaded one would empty its cache.
+        leaves += jax.tree.leaves(table.types if table.is_offloaded else table.arrays()[0])
     return kind, tuple([(leaf.shape, leaf.dtype) for leaf in leaves])
 
 

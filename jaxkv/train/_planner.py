@@ -46,6 +46,7 @@ class Planner:
     workers: Workers
     reducer: StepReducer
     offload: bool | Path = False
+    cache: float | None = None
 
     def __post_init__(self) -> None:
         store, choice = self.store, self.update_on_kvstore
@@ -55,7 +56,7 @@ class Planner:
         self.updates_on_store = isinstance(store, KVStore) if choice is None else bool(choice)
         # A custom store that updates answers with new weights, which replace the old ones.
         self._policy = Policy() if self._is_custom and choice else Policy(self.optimizer)
-        self.runtime = Runtime(self._policy, self._mesh)
+        self.runtime = Runtime(self._policy, self._mesh, self.cache)
         self._store_settings = settings_of(store) if type(store) is KVStore else None
         self._gradients: dict[Hashable, dict[str, Any]] = {}
         self._folder: Any = lambda: None  # Only states keep it, and with it the folder's lock.

@@ -4,10 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 
 from jaxkv.batches import Keys, explaining_gaps
 from jaxkv.core import PyTree
-from jaxkv.distributed import meshes, replicated
+from jaxkv.distributed import meshes
 from jaxkv.distributed.reducers import Parts
 from jaxkv.optim.step import Stacks
 from jaxkv.tables import Table, Transfer
@@ -69,10 +70,10 @@ class StepRunner:
 
         def placed(batch: PyTree) -> PyTree:
             # A table that fetches rows ahead recognises their batch as the same object. So the
-            # batch is copied to the device now, and `on_batch` then leaves it as it is.
+            # batch is placed now, and `on_batch` then leaves it as it is.
             given, own = state.with_keys(batch), state.vocabularies
             batch = place_batch(given, mesh)
-            batch = jax.device_put(batch, replicated(mesh)) if mesh.size == 1 else batch
+            batch = jax.tree.map(_own_copy, batch) if mesh.size == 1 else batch
             if not own:
                 return batch
             pairs = zip(own.columns_in(batch).items(), own.columns_in(given).values(), strict=True)
@@ -151,3 +152,8 @@ class StepRunner:
         old.succession.pass_to(state)
         old.step.delete()
         return state
+
+
+def _own_copy(array: Any) -> Any:
+    """Copies a NumPy array, which its source may fill with the batch that is read ahead."""
+    return array.copy() if isinstance(array, np.ndarray) else array

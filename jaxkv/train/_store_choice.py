@@ -1,5 +1,6 @@
 """Which store, workers and reducer a trainer's arguments call for."""
 
+import numbers
 import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -88,6 +89,24 @@ def checked_offload(
             'shard and pack. To keep them on the hosts of a cluster, use kvstore="dist_async".'
         )
     return offload if isinstance(offload, bool) else Path(offload).expanduser().absolute()
+
+
+def checked_cache(cache: Any, offload: bool | Path) -> float | None:
+    """Returns `cache` as an `int` for a number of rows, or as a `float` for a share of them."""
+    if cache is None:
+        return None
+    expected = "cache must be a share of the rows such as 0.1, or a whole number of 1 or more"
+    if isinstance(cache, bool) or not isinstance(cache, numbers.Real):
+        raise TypeError(f"{expected}, but got {cache!r}.")
+    size = int(cache) if isinstance(cache, numbers.Integral) else float(cache)
+    if not (size >= 1 if isinstance(size, int) else 0 < size <= 1):
+        raise ValueError(f"{expected}, but got {cache!r}. For no cache, leave it out.")
+    if not offload:
+        raise KVStoreError(
+            "`cache` keeps some rows of offloaded tables on the device, and without `offload` all "
+            "rows are there. Pass offload=True or a folder, or leave `cache` out."
+        )
+    return size
 
 
 def choose_workers(store: KVStoreBase | None, devices: Sequence[jax.Device] | None) -> Workers:

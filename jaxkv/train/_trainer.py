@@ -14,6 +14,7 @@ from jaxkv.core import (
     NON_NEGATIVE,
     POSITIVE,
     AnyArray,
+    HeldInterrupt,
     KVStoreError,
     PathLike,
     PyTree,
@@ -37,8 +38,15 @@ from ._given_gradients import check_gradients, gradient_trees
 from ._inspection import Inspector
 from ._planner import Planner
 from ._runner import StepRunner
-from ._store_choice import checked_offload, choose_reducer, choose_store, choose_workers, is_custom
-from .state import HeldInterrupt, Lineage, Skeleton, TrainState, knowing_stacks
+from ._store_choice import (
+    checked_cache,
+    checked_offload,
+    choose_reducer,
+    choose_store,
+    choose_workers,
+    is_custom,
+)
+from .state import Lineage, Skeleton, TrainState, knowing_stacks
 from .step import Objective, TrainingStep
 
 
@@ -75,6 +83,9 @@ class Trainer:
         offload: True keeps each table that has a sparse gradient, and its optimizer state, in the
             host's memory. A folder keeps them in files there, as scratch space. Only a batch's
             rows go to the devices.
+        cache: With `offload`, the share of each large table's rows to keep on the devices, with
+            their optimizer state. An integer is a number of rows. Only rows that enter or leave
+            it are moved, and the metrics gain `"cache/hit_rate"`.
 
     Examples:
         >>> import jaxkv
@@ -99,6 +110,7 @@ class Trainer:
         pack: PyTree = None,
         vocabularies: Mapping[Any, Vocabulary] | None = None,
         offload: bool | PathLike = False,
+        cache: float | None = None,
     ) -> None:
         if not (loss_fn is None or callable(loss_fn)):
             raise TypeError(f"loss_fn must be a function of (params, batch), but got {loss_fn!r}.")
@@ -112,7 +124,7 @@ class Trainer:
             optimizer, self._declared_stacks = without_declaration(optimizer)
         is_sharded = any(jax.tree.leaves(shard))
         offload = checked_offload(offload, kvstore, update_on_kvstore, is_sharded, pack)
-        kvstore = None if offload else kvstore
+        kvstore, cache = None if offload else kvstore, checked_cache(cache, offload)
         store = choose_store(kvstore, update_on_kvstore, devices, optimizer, is_sharded)
         self._vocabularies = _checked_vocabularies(vocabularies, store)
         self._workers = workers = choose_workers(store, devices)
@@ -120,7 +132,7 @@ class Trainer:
         self._reducer = reducer = choose_reducer(store, bool(update_on_kvstore), self._mesh)
         layouts = Layouts(self._mesh, shard, _checked_pack(pack, store))
         self._planner = Planner(
-            optimizer, store, update_on_kvstore, layouts, workers, reducer, offload
+            optimizer, store, update_on_kvstore, layouts, workers, reducer, offload, cache
         )
         part = workers.group.rank if self._planner.has_servers and workers.group.size > 1 else None
         objective = Objective(loss_fn, has_aux, sparse, self._mesh, part)
@@ -198,6 +210,22 @@ class Trainer:
             return self._workers.trace(*self._step.usual(state.table, state.progress, batch))[1]
 
         return knowing_stacks(lowered, state, lambda own, new: own.with_stacks(new, Transfer.NONE))
+
+    @meshes.outside_explicit_mesh()
+    def _lower_each(self, state: TrainState, batch: PyTree) -> None:
+        """Lowers all the programs of a step, for `explain_kernels`."""
+        state = self._runner.checked(state, may_be_abstract=True)
+        if not state.table.is_offloaded:
+            self.lower(state, batch)
+            return
+        batch = self._workers.abstract(state.with_keys(batch))
+        state = self._inspector.as_after_start(abstract(state), batch)
+
+        def lower(state: TrainState) -> None:
+            state = self._planner.planned(state, self._step.gradient_types, batch)
+            self._step.lower_offloaded(state.table, state.progress, batch)
+
+        knowing_stacks(lower, state, lambda own, new: own.with_stacks(new, Transfer.NONE))
 
     @meshes.outside_explicit_mesh()
     def step(self, state: TrainState, batch: PyTree) -> tuple[TrainState, dict[str, PyTree]]:

@@ -19,6 +19,7 @@ from jaxkv.core import Shaped, is_table_like, warn
 from jaxkv.core.tracing import if_computed
 from jaxkv.distributed.streams import ArrayStream, Box, RowStream
 from jaxkv.tables import WritableView
+from jaxkv.tables.cache import RowsInPlace
 
 from ._folder import File, Folder
 
@@ -27,7 +28,7 @@ _numbers = itertools.count()
 _in_use: weakref.WeakValueDictionary[int, "_Version"] = weakref.WeakValueDictionary()
 
 
-class FileArray(ArrayStream):
+class FileArray(ArrayStream, RowsInPlace):
     """A table, or a part of its optimizer state. That of a template has no `file`."""
 
     def __init__(self, folder: Folder, like: Shaped, file: File | None = None) -> None:
@@ -51,6 +52,15 @@ class FileArray(ArrayStream):
                 yield np.asarray(self)[source.shape[0] :]
 
         return type(self)(self.folder, self, self.folder.mapped(self, all_rows()))
+
+    def take(self, ids: np.ndarray) -> np.ndarray:
+        self.folder.refuse_if_forked()
+        return np.asarray(self).take(ids, 0, mode="clip")
+
+    def put(self, ids: np.ndarray, rows: np.ndarray) -> None:
+        self.folder.refuse_if_forked()
+        is_listed = ids < self.shape[0]
+        np.asarray(self)[ids[is_listed]] = rows[is_listed]
 
     def delete(self) -> None:
         """Gives the file up, though a state that is used up may still refer to this array."""

@@ -19,17 +19,7 @@ from jaxkv.tables import Policy
 
 from ._files import FileArray
 from ._folder import Folder
-from ._programs import PrunedProgram, traced
-
-
-def host_mesh() -> Mesh:
-    """JAX's CPU device, whose arrays are in the host's memory."""
-    try:
-        return meshes.mesh_over(jax.local_devices(backend="cpu")[:1])
-    except RuntimeError as error:
-        raise RuntimeError(
-            "`offload` needs JAX's CPU backend. Add cpu to JAX_PLATFORMS."
-        ) from error
+from ._programs import PrunedProgram, host_mesh, traced
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,10 +30,12 @@ class Host:
 
     Attributes:
         resident: The numbers of the arrays, of the parameters and then the state, on the device.
+        tables: The names of the parameters that are read by rows, once a gradient has shown them.
     """
 
     folder: Folder | None
     resident: tuple[int, ...] = ()
+    tables: tuple[str, ...] = ()
 
     def template(self, types: PyTree, policy: Policy) -> tuple[PyTree, PyTree]:
         """The abstract parameters and optimizer state."""
@@ -115,6 +107,12 @@ def arrays_by_row(types: PyTree, policy: Policy, names: Collection[str]) -> dict
         if role in (Role.ROWS, Role.IDS) and like.shape[0] == params[owner].shape[0]:
             found[index] = owner
     return found
+
+
+def owners_in(types: PyTree, policy: Policy, tables: Collection[str]) -> dict[int, str]:
+    """`arrays_by_row`, with the tables that are not trained too."""
+    own = {index: name for index, name in enumerate(by_name(types)) if name in tables}
+    return own | arrays_by_row(types, policy, tables)
 
 
 def filled(like: Shaped, array: Any) -> FileArray | jax.Array:

@@ -6,7 +6,7 @@ import threading
 import time
 from typing import Any, Protocol
 
-from jaxkv.train.state import Handler
+from jaxkv.core import Handler
 
 from ._requests import Requests
 

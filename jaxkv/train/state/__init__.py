@@ -1,6 +1,5 @@
 """The `TrainState`, and what makes states one run: their lineage, successors and settings."""
 
-from ._interrupts import Handler, HeldInterrupt
 from ._lineage import Lineage, Place, SavedLineage, new_token
 from ._settings import InjectedSettings
 from ._skeleton import Skeleton

@@ -15,7 +15,7 @@ def place_batch(batch: PyTree, mesh: Mesh) -> PyTree:
     """Sends each device its part."""
     here, leaves = set(mesh.devices.flat), jax.tree.leaves(batch)
     if mesh.size == 1 and all(
-        isinstance(x, jax.Array) and x.sharding.device_set == here for x in leaves
+        not isinstance(x, jax.Array) or x.sharding.device_set == here for x in leaves
     ):
         return batch
     if not is_traced(leaves) and all(

@@ -17,12 +17,14 @@ from jaxkv.distributed import constrained, replicated
 from jaxkv.distributed.reducers import Parts, StepReducer
 from jaxkv.sparse import is_row_sparse
 from jaxkv.tables import Listen, LocalTable, Run, Table
+from jaxkv.tables.offload import Job
 from jaxkv.train.state import Progress
 from jaxkv.train.vocabularies import (
     admit_on_host,
     admitted,
     committed,
     found_on_host,
+    lower_on_host,
     new_state_on_host,
     settle_on_host,
     take_back_on_host,
@@ -57,6 +59,7 @@ class TrainingStep:
         self._learning = whole(self._learn, GRADIENTS, consumes=True)
         self._differentiating = stage(self._differentiate, BATCHES)
         self._applying = stage(self._apply, None, consumes=True)
+        self._jobs: ProgramCache[Any] = ProgramCache()
         self.sparse: set[str] = set()  # The parameters that have had a sparse gradient.
         self._room = RoomFinder(self._gradients, run)
 
@@ -64,11 +67,27 @@ class TrainingStep:
         if progress.vocabularies and table.is_offloaded:
             return self._admitting_on_host(table, progress, batch)
         table, listen = self._room.prepared(table, progress, batch), self._listener(None, progress)
-        return table.run(lambda x: self._stepping(x, progress, batch), batch, progress.step, listen)
+        return self._foreseen(table, self._step, (progress,), batch, BATCHES) or self._unforeseen(
+            table, lambda x: self._stepping(x, progress, batch), batch, progress, listen
+        )
 
     def on_gradients(self, table: Table, progress: Progress, parts: Parts) -> Stepped:
         table = self._room.prepared(table, progress, parts)
-        return table.run(lambda x: self._learning(x, progress, None, parts), parts, progress.step)
+        return self._foreseen(
+            table, self._learn, (progress, None), parts, GRADIENTS
+        ) or self._unforeseen(
+            table, lambda x: self._learning(x, progress, None, parts), parts, progress
+        )
+
+    def lower_offloaded(self, table: Any, progress: Progress, batch: PyTree) -> None:
+        """Lowers the programs of a step on an offloaded table, for `explain_kernels`."""
+        if progress.vocabularies:
+            batch = lower_on_host(progress.vocabularies, batch)
+            progress = progress._replace(vocabularies=None)
+        grads = jax.eval_shape(
+            progress.skeleton.for_table, self.gradient_types(table, progress, batch)
+        )
+        table.lower(Job(self._step, (progress,), batch, True, self._jobs, None), grads)
 
     def usual(self, table: Table, progress: Progress, batch: PyTree) -> tuple[Any, ...]:
         """The jitted step for a usual batch of these shapes, followed by its arguments."""
@@ -87,6 +106,10 @@ class TrainingStep:
         if progress.vocabularies and table.is_offloaded:
             batch = found_on_host(progress.vocabularies, batch)
             progress = progress._replace(vocabularies=None)
+        if table.is_offloaded:
+            job = Job(self._read, (progress, fn), batch, False, self._jobs, BATCHES)
+            if done := table.foresee(job):  # type: ignore[attr-defined]
+                return done[0]
         reads = batch, progress.step, self._listener(fn, progress)
         return table.run(lambda x: (x, self._calling(x, progress, fn, batch)), *reads)[1]
 
@@ -96,6 +119,29 @@ class TrainingStep:
             plain = LocalTable(table.types, None, table.policy)
             given = jax.eval_shape(self._parts, plain, types_of(progress.bare()), given)
         return jax.eval_shape(Parts.firsts, given)
+
+    def _foreseen(
+        self,
+        table: Any,
+        step: Callable[..., Stepped],
+        fixed: tuple[Any, ...],
+        given: PyTree,
+        what: str,
+    ) -> Stepped | None:
+        """The step, if the table is offloaded and can list its ids beforehand."""
+        done = table.is_offloaded and table.foresee(Job(step, fixed, given, True, self._jobs, what))
+        return _with_own_metrics(table, *done[0]) if done else None
+
+    def _unforeseen(
+        self,
+        table: Table,
+        program: Callable[[Any], Stepped],
+        given: PyTree,
+        progress: Progress,
+        listen: Listen | None = None,
+    ) -> Stepped:
+        table, result = table.run(program, given, progress.step, listen)
+        return _with_own_metrics(table, *result) if table.is_offloaded else (table, result)
 
     def _admitting_on_host(self, table: Any, progress: Progress, batch: PyTree) -> Stepped:
         """`_step` for an offloaded table, whose keys are given their rows on the host."""
@@ -114,10 +160,12 @@ class TrainingStep:
 
         program = lambda x: self._stepping(x, rest, rows)  # noqa: E731
         try:
-            table, (rest, metrics) = table.run(program, batch, progress.step, listen)
+            table, (rest, metrics) = self._foreseen(
+                table, self._step, (rest,), rows, BATCHES
+            ) or self._unforeseen(table, program, batch, progress, listen)
         except BaseException:
             if table.num_changes == changes_admitted:  # The push has not begun.
-                take_back_on_host(table, admission)
+                take_back_on_host(table, vocabularies, admission)
                 table.num_changes = changes_before
             raise
         is_taken = not metrics["skipped"]
@@ -203,6 +251,11 @@ class TrainingStep:
         views = progress.skeleton.flat.as_stacks(table.views())
         return self._readable_everywhere(call_on_views(lambda x: fn(fill(x), batch), views))
 
+    def _read(
+        self, table: Any, progress: Progress, fn: Callable[..., Any], batch: PyTree
+    ) -> tuple[Any, PyTree]:
+        return table, self._call(table, progress, fn, batch)
+
     def _listener(self, fn: Callable[..., Any] | None, progress: Progress) -> Listen:
         return lambda x, batch, n: self._listening(x, progress.bare(), fn, np.int32(n), batch)
 
@@ -224,6 +277,10 @@ class TrainingStep:
     def _readable_everywhere(self, tree: PyTree) -> PyTree:
         """Replicates results, since a worker can read only what its own devices hold."""
         return constrained(tree, replicated(self._mesh)) if self._mesh.is_multi_process else tree
+
+
+def _with_own_metrics(table: Any, progress: Progress, metrics: dict[str, PyTree]) -> Stepped:
+    return table, (progress, metrics | table.metrics())
 
 
 def _uncompiled(

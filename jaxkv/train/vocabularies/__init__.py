@@ -12,6 +12,7 @@ from ._measuring import blanked
 from ._on_host import (
     admit_on_host,
     found_on_host,
+    lower_on_host,
     new_state_on_host,
     settle_on_host,
     take_back_on_host,

@@ -92,14 +92,31 @@ def test_rows_that_the_weights_choose_are_fetched_when_they_are_read(offload):
     )
 
 
-def test_only_a_batchs_distinct_rows_reach_the_device_and_the_next_are_fetched_early(monkeypatch):
-    sent, order, call, pull = [], [], CachedProgram.__call__, OffloadedTable.start_pull
+def test_only_a_batchs_distinct_rows_reach_the_device(monkeypatch):
+    batches = [runs.batch_of(np.arange(4000) % 50 + start) for start in (0, 10, 20)]
+    trainer = make_trainer(clipped(ADAM), True)
+    state = fitted(trainer, make_params(["table"], width=64), batches)
+    sent, put = [], jax.device_put
+
+    def noting(tree, place):
+        if DEVICE in place.device_set:
+            sent.extend(x.nbytes for x in jax.tree.leaves(tree) if x.dtype == np.float32)
+        return put(tree, place)
+
+    monkeypatch.setattr(jax, "device_put", noting)
+    state, _ = trainer.fit(state, batches, progress=False)
+
+    assert 3 * 50 * 64 * 4 <= sum(sent) < 3 * 70 * 65 * 4
+    params, opt_state = state.table.arrays()
+    homes = jax.tree.map(lambda x: x.devices(), (params, opt_state[1].slots["mu"]))
+    assert homes == ({"dense": {DEVICE}, "table": {jax.devices()[0]}},) * 2
+
+
+def test_the_next_rows_in_files_are_fetched_early(tmp_path, monkeypatch):
+    order, call, pull = [], CachedProgram.__call__, OffloadedTable.start_pull
 
     def noting(program, table, *rest):
         if isinstance(table, PulledTable) and not table.is_listening:
-            sent.append(
-                sum(x.nbytes for x in jax.tree.leaves(table) if not isinstance(x, jax.Array))
-            )
             order.append("step")
         return call(program, table, *rest)
 
@@ -109,12 +126,19 @@ def test_only_a_batchs_distinct_rows_reach_the_device_and_the_next_are_fetched_e
     )
     batches = [runs.batch_of(np.arange(4000) % 50 + start) for start in (0, 10, 20)]
 
-    state = fitted(make_trainer(clipped(ADAM), True), make_params(["table"], width=64), batches)
+    fitted(make_trainer(ADAM, tmp_path), make_params(["table"]), batches)
 
-    assert max(sent) < 70 * 65 * 4 and order == [1, "step", 2, 3, "step", 3, "step"]
-    params, opt_state = state.table.arrays()
-    homes = jax.tree.map(lambda x: x.devices(), (params, opt_state[1].slots["mu"]))
-    assert homes == ({"dense": {DEVICE}, "table": {jax.devices()[0]}},) * 2
+    assert order == [1, "step", 2, 3, "step", 3, "step"]
+
+
+@pytest.mark.parametrize("cache", [None, 300])
+def test_kernels_step_the_rows(offload, cache, monkeypatch):
+    monkeypatch.setenv("JAXKV_KERNELS", "1")
+    trainer = make_trainer(ADAM, offload, cache=cache)
+
+    report = jaxkv.explain_kernels(trainer, trainer.init(LARGE), runs.batch_of([1, 2]))
+
+    assert report.native and "stepping rows" in dict(report.paths)
 
 
 def test_a_function_makes_the_same_weights_and_state_in_chunks(offload, monkeypatch):

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, Self
 
-from jaxkv.core import plain_signals
+from ._private import plain_signals
 
 _signals = plain_signals()  # Every `step` swaps a handler.
 
