@@ -12,7 +12,7 @@ from benchmarks.rounds import Rounds, Samples
 from benchmarks.workloads import Problem, Workload
 
 PEERS = ("torch", "fbgemm", "mxnet")
-CELL_TARGET, MEAN_TARGET = 1.5, 3  # Times faster than the fastest peer.
+TARGET = 3  # Times faster than the fastest peer.
 FLOOR_TARGET, FLOOR_IDS = 1.5, 4096  # With fewer ids, a step's time is mostly that of calling it.
 
 
@@ -125,7 +125,7 @@ def _print_targets(results: Results, workloads: Mapping[str, Workload]) -> None:
         own, cells = race["jaxkv"].seconds, [key, RULES[rule], report.ABSENT, report.ABSENT]
         if peers := [race[name].seconds for name in PEERS if name in race]:
             speedups.append(min(peers, key=lambda seconds: seconds.median) / own)
-            cells[2] = report.ratio(speedups[-1], at_least=CELL_TARGET)
+            cells[2] = report.ratio(speedups[-1], at_least=TARGET)
         if "floor" in race:
             is_judged = workloads[key].ids_per_table * len(workloads[key].rows) >= FLOOR_IDS
             target = FLOOR_TARGET if is_judged else None
@@ -133,7 +133,7 @@ def _print_targets(results: Results, workloads: Mapping[str, Workload]) -> None:
         rows.append(cells)
     if speedups:
         mean = statistics.geometric_mean(speedup.median for speedup in speedups)
-        judged = report.judged(f"{mean:.2f}", mean, at_least=MEAN_TARGET)
+        judged = report.judged(f"{mean:.2f}", mean, at_least=TARGET)
         rows.append(["All", "Geometric mean", judged, report.ABSENT])
     report.print_table(
         "Beside the fastest peer and the floor",

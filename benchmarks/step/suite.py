@@ -8,12 +8,21 @@ from benchmarks.contenders.lineup import LIBRARIES, RULES, Lineup
 from benchmarks.options import Options, rounds_of
 from benchmarks.raw_ids import containers, vocabularies
 from benchmarks.rounds import Rounds
-from benchmarks.step import compiling, dense_rules, peers, plot, rewriting, trainer, variants
+from benchmarks.step import (
+    compiling,
+    dense_rules,
+    features,
+    peers,
+    plot,
+    rewriting,
+    trainer,
+    variants,
+)
 from benchmarks.workers import ALLOCATOR
 from benchmarks.workloads import WORKLOADS, Workload, drawn_workloads
 
 SECTIONS = ("peers", "drawn", "scaling", "widths", "precision", "compiling", "dense", "trainer")
-SECTIONS += ("rewriting", "raw", "containers", "offload")
+SECTIONS += ("features", "rewriting", "raw", "containers", "offload")
 
 
 def add_options(options: Options) -> None:
@@ -22,8 +31,10 @@ def add_options(options: Options) -> None:
     options.add_selection("--contenders", LIBRARIES, "for peers and drawn")
     options.add_selection("--rules", RULES, "for all but dense; some tables use only the first")
     options.add_selection("--dense-rules", dense_rules.NAMESAKES, "for dense")
+    options.add_selection("--features", features.FEATURES, "for features")
     options.add_count("--seed", 0, "of the drawn shapes", least=0)
     options.add_count("--draws", 16, "how many shapes to draw")
+    options.add_count("--feature-draws", 6, "how many of them for features", least=0)
     options.add_rounds()
     options.add_tiny()
     options.add_plot("the peers' times")
@@ -84,6 +95,9 @@ def run(args: argparse.Namespace) -> None:
     if "trainer" in args.sections:
         trainer.run_overhead(rounds, sized(WORKLOADS["a"]), args.rules)
         trainer.run_scaling(rounds, sized(variants.SCALING_WORKLOAD), args.rules[0])
+    if "features" in args.sections:
+        workloads = {"b": WORKLOADS["b"]} | drawn_workloads(args.seed, args.feature_draws)
+        features.run(rounds, {key: sized(x) for key, x in workloads.items()}, args.features)
     if "rewriting" in args.sections:
         rewriting.run(rounds, sized(WORKLOADS["a"]))
     rules = [rule for rule in ("adam", "rowwise_adagrad") if rule in args.rules] or args.rules
