@@ -35,7 +35,7 @@ from ._packed import run_on_packed
 from ._platforms import backend_for
 from ._primitive import is_operation, lower_with
 from ._report import explain_kernels
-from ._rows import add_entries, add_rows, put_rows, replace_rows
+from ._rows import add_entries, add_rows, put_each, put_rows, replace_rows
 from ._stepping import JointFunction, step, step_jointly
 from ._texts import digest_texts
 

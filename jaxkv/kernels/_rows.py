@@ -28,10 +28,24 @@ def put_rows(
     table: jax.Array | np.ndarray, ids: jax.Array | np.ndarray, rows: jax.Array
 ) -> jax.Array:
     """Overwrites rows, each listed at most once. Padding writes nothing."""
-    table, ids = jnp.asarray(table), jnp.asarray(ids)
-    if not is_stored(table.dtype) or rows.shape != (ids.size, *table.shape[1:]):
-        return reference.put_rows(table, ids, rows)
-    return _put([_Write(table, Entries(len(table), ids, rows, is_distinct=True))])[0]
+    return put_each([jnp.asarray(table)], jnp.asarray(ids), [rows])[0]
+
+
+def put_each(
+    tables: Sequence[jax.Array], ids: jax.Array, rows: Sequence[jax.Array]
+) -> list[jax.Array]:
+    """`put_rows` for the same ids of several tables. Like ones share one call of a kernel."""
+    writes = [
+        _Write(table, Entries(len(table), ids, own, is_distinct=True))
+        if is_stored(table.dtype) and own.shape == (ids.size, *table.shape[1:])
+        else None
+        for table, own in zip(tables, rows, strict=True)
+    ]
+    together = iter(_put([write for write in writes if write]))
+    return [
+        next(together) if write else reference.put_rows(table, ids, own)
+        for write, table, own in zip(writes, tables, rows, strict=True)
+    ]
 
 
 def replace_rows(table: jax.Array, ids: jax.Array, old: jax.Array, new: jax.Array) -> jax.Array:

@@ -4,6 +4,7 @@ The program is traced once. The part that computes the ids then runs first, and 
 given the answers. So it reads the very rows that were fetched, however another device would round.
 """
 
+import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -12,14 +13,21 @@ import jax.numpy as jnp
 from jax.extend import core
 
 from jaxkv.core.tracing import ClosedProgram, Equation, Program, Var, evaluate, jaxprs
-from jaxkv.sparse import TableView
+from jaxkv.kernels import Lookup, look_up
+from jaxkv.sparse import TableView, pad_out_of_range
 
 _request = core.Primitive("jaxkv_request")
-_request.def_abstract_eval(lambda ids, *, name, like: jax.core.ShapedArray(like.shape, like.dtype))
+_request.def_abstract_eval(
+    lambda *_, name, like, pooling: jax.core.ShapedArray(like.shape, like.dtype)
+)
 
 
 class Unforeseeable(Exception):
     """The rows that a function needs cannot be listed beforehand, for the reason given."""
+
+
+Pooling = Callable[..., jax.Array]
+"""Sums bags. It takes an array of rows, the place of each id there, and further operands."""
 
 
 class Site(NamedTuple):
@@ -27,11 +35,12 @@ class Site(NamedTuple):
 
     name: str
     places: slice
+    pooling: Pooling | None
 
 
 def request(name: str, ids: jax.Array, like: jax.ShapeDtypeStruct) -> jax.Array:
     """Stands for an answer of the type `like` about a vector of ids, until a `Split` gives it."""
-    return _request.bind(ids, name=name, like=like)
+    return _request.bind(ids, name=name, like=like, pooling=None)
 
 
 def requested(program: Program) -> Iterator[str]:
@@ -59,7 +68,9 @@ class Split:
             if equation.primitive is _request:
                 start = sizes.get(name := equation.params["name"], 0)
                 sizes[name] = start + jaxprs.shape_of(equation.invars[0])[0]
-                self._sites[equation] = Site(name, slice(start, sizes[name]))
+                self._sites[equation] = Site(
+                    name, slice(start, sizes[name]), equation.params["pooling"]
+                )
             for inner in jaxprs.inner_programs(equation):
                 for name in requested(inner):
                     raise Unforeseeable(
@@ -89,12 +100,14 @@ class Split:
         evaluate(self.program, list(map(given.get, range(len(self.program.in_avals)))), apply)
         return {name: jnp.concatenate(ids) for name, ids in found.items()}
 
-    def answered(self, inputs: Sequence[Any], answer: Callable[[Site], jax.Array]) -> list[Any]:
-        """The program's results."""
+    def answered(
+        self, inputs: Sequence[Any], answer: Callable[[Site, list[Any]], jax.Array]
+    ) -> list[Any]:
+        """The program's results. `answer` is also given the further operands of a `pooling`."""
 
         def apply(equation: Equation, operands: list[Any]) -> list[Any]:
             if equation in self._sites:
-                return [answer(self._sites[equation])]
+                return [answer(self._sites[equation], operands[1:])]
             return jaxprs.bind(equation, operands)
 
         return evaluate(self.program, inputs, apply)
@@ -116,8 +129,9 @@ class Split:
                         "effect. Pass them in the batch."
                     )
                 needed.add(equation)
+            used = equation.invars if equation in needed else equation.invars[:1]
             if equation in needed or equation in self._sites:
-                variables.update(x for x in equation.invars if isinstance(x, Var))
+                variables.update(x for x in used if isinstance(x, Var))
         return needed, variables
 
 
@@ -125,6 +139,7 @@ class RequestingView(TableView):
     """A table whose lookups are requests. Nothing else can read it."""
 
     is_remote = True  # A gradient's ids then wait for no weight.
+    pools = True
 
     def __init__(self, name: str, like: jax.ShapeDtypeStruct) -> None:
         self.name, self._like = name, like
@@ -136,6 +151,25 @@ class RequestingView(TableView):
     def rows(self, ids: jax.Array) -> jax.Array:
         like = jax.ShapeDtypeStruct((len(ids), *self._like.shape[1:]), self._like.dtype)
         return request(self.name, ids, like)
+
+    def pooled(self, lookup: Lookup) -> jax.Array:
+        ids, pooling, operands = self._taken_apart(lookup)
+        like = dataclasses.replace(lookup, table=self._like, row_axes=1).type
+        return _request.bind(ids, *operands, name=self.name, like=like, pooling=pooling)
+
+    def _taken_apart(self, lookup: Lookup) -> tuple[jax.Array, Pooling, list[jax.Array]]:
+        """A vector of a lookup's ids, with padding for those that read `fill`, and the rest."""
+        num_rows, shape, fill = self._like.shape[0], lookup.ids.shape, lookup.fill
+        ids = pad_out_of_range(lookup.ids, num_rows)
+        if fill is None:
+            ids = jnp.where(lookup.ids < 0, 0, jnp.minimum(ids, num_rows - 1))
+        operands, structure = jax.tree.flatten((lookup.factors, lookup.offsets))
+
+        def pooling(rows: jax.Array, places: jax.Array, *operands: jax.Array) -> jax.Array:
+            own = Lookup(rows, places.reshape(shape), *structure.unflatten(operands), pools=True)
+            return look_up([dataclasses.replace(own, fill=fill, is_vectorized=True)])[0]
+
+        return ids.reshape(-1), pooling, operands
 
     def whole(self) -> jax.Array:
         raise Unforeseeable(

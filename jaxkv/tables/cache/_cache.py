@@ -14,7 +14,7 @@ from jaxkv.core import LARGE_TABLE, HeldInterrupt, Shaped
 from jaxkv.kernels.reference import MOST_ROWS
 from jaxkv.optim.step import Pending
 
-from ._plans import Directory
+from ._plans import Directory, Report
 from ._rows import CachedRows, PendingList, Places
 
 _GROWTH = 1.5  # So that batches which keep growing compile few programs.
@@ -83,10 +83,8 @@ class Cache:
         """The directories to make a plan on. The last plan must have been followed."""
         return [self._tables[name].directory for name in names]
 
-    def take_plan(
-        self, names: list[str], directories: list[Directory], reports: list[jax.Array]
-    ) -> None:
-        for name, directory, report in zip(names, directories, reports, strict=True):
+    def take_plan(self, names: list[str], plans: list[tuple[Directory, Report]]) -> None:
+        for name, (directory, report) in zip(names, plans, strict=True):
             self._tables[name].directory, self._tables[name].report = directory, report
 
     def move(self, leaves: list[Any], may_grow: bool = False) -> bool:
@@ -99,12 +97,12 @@ class Cache:
             if rows.report is None:
                 continue
             moves = rows.move()
-            if moves is None or (moves.refused and may_grow):
+            if moves is None or (moves.needed and may_grow):
                 rows.write_back()
-                needed = math.ceil(_GROWTH * (moves.distinct if moves else rows.capacity))
+                needed = math.ceil(_GROWTH * (moves.needed if moves else rows.capacity))
                 rows.held.clear()  # The device need not have room for both.
                 self._tables[name] = self._filled(rows.homes, rows.lists, leaves, needed)
-            if moves is None or moves.refused:
+            if moves is None or moves.needed:
                 is_done = False
             else:
                 lookups, misses = lookups + moves.lookups, misses + moves.misses

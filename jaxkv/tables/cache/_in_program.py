@@ -67,10 +67,14 @@ class CacheInProgram:
 class _CachedView(RequestingView):
     def __init__(self, name: str, like: jax.ShapeDtypeStruct, held: jax.Array | TableView) -> None:
         super().__init__(name, like)
-        self._held = held
+        self._held, self.pools = held, not isinstance(held, TableView)
 
     def rows(self, ids: jax.Array) -> jax.Array:
         return sparse.rows_of(self._held, _slots_of(self.name, ids))
+
+    def pooled(self, lookup: kernels.Lookup) -> jax.Array:
+        ids, pooling, operands = self._taken_apart(lookup)
+        return pooling(self._held, _slots_of(self.name, ids), *operands)
 
     @classmethod
     def rows_of_each(cls, requests: Sequence[Request]) -> list[jax.Array]:

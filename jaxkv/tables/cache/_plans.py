@@ -34,49 +34,61 @@ class Moves(NamedTuple):
     Attributes:
         admitted: How many rows enter.
         evicted: How many of those take the slot of another.
-        refused: How many have found no slot. Unless it is 0, the plan has changed nothing.
-        distinct: How many rows the batch needs.
+        needed: If they do not all fit, how many rows the batch has, and otherwise 0. Such a plan
+            has changed nothing.
         lookups: How many of its ids count for the hit rate.
         misses: How many of those were not in the cache.
-        ids: The rows that enter, followed by padding.
+        ids: The rows that enter.
         slots: Where they go.
     """
 
     admitted: int
     evicted: int
-    refused: int
-    distinct: int
+    needed: int
     lookups: int
     misses: int
     ids: np.ndarray
     slots: np.ndarray
 
-    @classmethod
-    def read(cls, report: jax.Array) -> "Moves":
-        """Waits for a report of `planned`. That is one array, since each costs Python its time."""
-        numbers, count = np.asarray(report), len(cls._fields) - 2
-        return cls(*numbers[:count].tolist(), *numbers[count:].reshape(2, -1))
+
+class Report(NamedTuple):
+    """A plan as its program gives it. NumPy picks out the few misses sooner than XLA could.
+
+    Attributes:
+        ids: The batch's ids.
+        slots: The slot of each. That of padding is -1.
+        is_new: Whether each of the last ids, which count for the hit rate, was missing.
+        fresh: As in a `Plan`, like `tally`.
+    """
+
+    ids: jax.Array
+    slots: jax.Array
+    is_new: jax.Array
+    fresh: jax.Array
+    tally: jax.Array
+
+    def read(self) -> Moves:
+        """Waits for the plan."""
+        ids, slots, is_new, fresh, tally = map(np.asarray, self)
+        admitted, evicted, refused = tally.tolist()
+        needed = refused + len(np.unique(slots[slots >= 0])) if refused else 0
+        lookups = np.count_nonzero(slots[len(slots) - len(is_new) :] >= 0)
+        counts, fresh = (needed, lookups, np.count_nonzero(is_new)), fresh[:admitted]
+        return Moves(admitted, evicted, *counts, ids.take(fresh), slots.take(fresh))
 
 
 def planned(
-    directory: Directory, ids: jax.Array, counted: slice, num_rows: int, capacity: int
-) -> tuple[Directory, jax.Array, jax.Array]:
-    """The next directory, each id's slot, and a report for `Moves.read`.
-
-    The slot of padding is `capacity`. The ids at the places `counted` make up the hit rate.
-    """
-    layout, is_id = Slots(capacity), (ids >= 0) & (ids < num_rows)
-    keys = _keys(ids, is_id)
+    directory: Directory, ids: jax.Array, uncounted: int, num_rows: int, capacity: int
+) -> tuple[Directory, Report]:
+    """The directory once `ids` have slots. The first `uncounted` are left out of the hit rate."""
+    layout, keys = Slots(capacity), _keys(ids, (ids >= 0) & (ids < num_rows))
     plan = kernels.plan_keys(layout, "lru", keys, *directory, jnp.ones(len(ids), bool))
     fits = plan.tally[2] == 0
     words = kernels.commit_keys(layout, keys, *directory, plan, fits)
     gains = jnp.where(fits, jnp.stack([plan.tally[0] - plan.tally[1], jnp.int32(1)]), 0)
     totals = directory.totals + jnp.minimum(gains, MOST - directory.totals)
-    flags = plan.counts > 0, is_id[counted], plan.is_new[counted]
-    sums = jnp.stack([jnp.sum(own, dtype=jnp.int32) for own in flags])
-    fresh = [x.at[plan.fresh].get(mode="fill", fill_value=MAX_ROWS) for x in (ids, plan.rows)]
-    slots = jnp.where(plan.rows < 0, capacity, plan.rows)
-    return Directory(words, totals), slots, jnp.concatenate([plan.tally, sums, *fresh])
+    report = Report(ids, plan.rows, plan.is_new[uncounted:], plan.fresh, plan.tally)
+    return Directory(words, totals), report
 
 
 def found(directory: Directory, ids: jax.Array, capacity: int) -> jax.Array:

@@ -10,11 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Sharding
 
+from jaxkv import kernels
 from jaxkv.core import ordering
 from jaxkv.distributed import capacity_for, chunk_bounds
-from jaxkv.sparse import MAX_ROWS, put_rows, take_rows
+from jaxkv.kernels.core import is_stored
+from jaxkv.sparse import MAX_ROWS, take_rows
 
-from ._plans import Directory, Moves, found, planned
+from ._plans import Directory, Moves, Report, found, planned
+
+_MOST_PADDING = 1.5  # A move keeps its length until it is this many times the rows moved.
 
 
 class RowsInPlace(abc.ABC):
@@ -71,7 +75,7 @@ class CachedRows:
         self.ids, held = _maker(_empty_slots, places.device)(types)
         self.held = dict(zip(homes, held, strict=True))
         self.directory = _maker(Directory.empty, places.host)(capacity)
-        self.report: jax.Array | None = None
+        self.report: Report | None = None
         self.is_dirty, self._size = False, 0
         self._clean_before = 0  # Slots that were last seen before this time are as their homes.
         self._leaving: list[jax.Array] = []  # The ids and rows that were evicted last.
@@ -80,17 +84,18 @@ class CachedRows:
                 self._bring_list(own, ids)
 
     def move(self) -> Moves | None:
-        """Brings in the rows that the last plan has admitted, unless it has refused any.
+        """Brings in the rows that the last plan has admitted, unless they do not fit.
 
         It returns None if that would evict a row that `accumulate` has gathered a gradient for.
         The directory is then ahead of the slots, so only `write_back` may follow.
         """
         assert self.report is not None
-        moves, self.report = Moves.read(self.report), None
-        if moves.refused or not moves.admitted:
+        moves, self.report = self.report.read(), None
+        if moves.needed or not moves.admitted:
             return moves
-        self._size = capacity_for(moves.admitted, self._size, sizes_per_doubling=2)
-        ids, slots = moves.ids[: self._size], moves.slots[: self._size]
+        if not moves.admitted <= self._size <= _MOST_PADDING * moves.admitted:
+            self._size = capacity_for(moves.admitted + moves.admitted // 8)
+        ids, slots = _padded(moves.ids, self._size), _padded(moves.slots, self._size)
         counts = [self.held[own.listings] for own in self.lists]
         if moves.evicted and counts and _holds_any(counts, slots):
             return None
@@ -137,7 +142,8 @@ class CachedRows:
 
     def _bring_list(self, own: PendingList, ids: np.ndarray) -> None:
         given = self.directory, _padded(ids), self.num_rows, self.capacity
-        self.directory, slots, self.report = _planned(*given)
+        self.directory, self.report = _planned(*given)
+        slots = self.report.slots
         self.move()
         listed = np.pad(np.asarray(slots)[: len(ids)], (0, self.capacity - len(ids)))
         self.held[own.touched] = jax.device_put(listed, self._places.device)
@@ -182,9 +188,9 @@ class CachedRows:
         return arrays if is_there else jax.device_put(arrays, self._places.host)
 
 
-def _padded(numbers: np.ndarray) -> np.ndarray:
+def _padded(numbers: np.ndarray, size: int = 0) -> np.ndarray:
     """Pads ids or slots to one of a few lengths, since each is compiled."""
-    padded = np.full(capacity_for(len(numbers), sizes_per_doubling=1), MAX_ROWS, np.int32)
+    padded = np.full(size or capacity_for(len(numbers), sizes_per_doubling=1), MAX_ROWS, np.int32)
     padded[: len(numbers)] = numbers
     return padded
 
@@ -198,10 +204,16 @@ def _empty_slots(types: Sequence[tuple[Any, Any]]) -> tuple[jax.Array, list[jax.
     return jnp.full(types[0][0][0], MAX_ROWS, jnp.int32), [jnp.zeros(*like) for like in types]
 
 
+def _rows_of(arrays: Sequence[jax.Array], ids: jax.Array) -> list[jax.Array]:
+    """The same rows of each array. Like ones share one call of a kernel."""
+    read = iter(kernels.look_up([kernels.Lookup(x, ids) for x in arrays if is_stored(x.dtype)]))
+    return [next(read) if is_stored(x.dtype) else take_rows(x, ids) for x in arrays]
+
+
 @jax.jit
 def _read(arrays: list[jax.Array], slots: jax.Array) -> list[jax.Array]:
     """The ids and the rows in some slots. The first array has the ids."""
-    ids, *rows = (take_rows(array, slots) for array in arrays)
+    ids, *rows = _rows_of(arrays, slots)
     return [jnp.where(slots < len(arrays[0]), ids, MAX_ROWS), *rows]
 
 
@@ -209,20 +221,21 @@ def _read(arrays: list[jax.Array], slots: jax.Array) -> list[jax.Array]:
 def _swap(arrays: list[jax.Array], slots: jax.Array, rows: list[jax.Array]) -> Any:
     old = _read(arrays, slots)
     later = ordering.after(slots, *old)
-    return [put_rows(array, later, own) for array, own in zip(arrays, rows, strict=True)], old
+    return kernels.put_each(arrays, later, rows), old
 
 
 @jax.jit
 def _take(homes: dict[int, jax.Array], ids: jax.Array) -> dict[int, jax.Array]:
-    return {index: take_rows(home, ids) for index, home in homes.items()}
+    return dict(zip(homes, _rows_of([*homes.values()], ids), strict=True))
 
 
 @functools.partial(jax.jit, donate_argnums=0)
 def _put_and_take(
     homes: dict[int, jax.Array], ids: jax.Array, rows: dict[int, jax.Array], wanted: Any
 ) -> Any:
-    homes = {index: put_rows(home, ids, rows[index]) for index, home in homes.items()}
-    return homes, {} if wanted is None else {i: take_rows(x, wanted) for i, x in homes.items()}
+    written = kernels.put_each([*homes.values()], ids, [rows[index] for index in homes])
+    read = {} if wanted is None else dict(zip(homes, _rows_of(written, wanted), strict=True))
+    return dict(zip(homes, written, strict=True)), read
 
 
 @jax.jit
@@ -244,7 +257,7 @@ def _with_start(array: jax.Array, start: jax.Array) -> jax.Array:
 
 @functools.partial(jax.jit, static_argnums=(2, 3), donate_argnums=0)
 def _planned(directory: Directory, ids: jax.Array, num_rows: int, capacity: int) -> Any:
-    return planned(directory, ids, slice(0), num_rows, capacity)
+    return planned(directory, ids, 0, num_rows, capacity)
 
 
 _found = jax.jit(found, static_argnums=2)

@@ -59,7 +59,7 @@ class CachedStep:
 
         def answered(inputs: list[Any], slots: list[jax.Array]) -> list[Any]:
             named = dict(zip(self._names, slots, strict=True))
-            return split.answered(inputs, lambda site: named[site.name][site.places])
+            return split.answered(inputs, lambda site, _: named[site.name][site.places])
 
         slots = [jax.ShapeDtypeStruct((x.stop,), "int32") for x in self._last.values()]
         program, _ = traced(answered, [self.foresight.types, slots])
@@ -68,9 +68,9 @@ class CachedStep:
 
     def plan(self, cache: Cache, inputs: list[Any]) -> list[jax.Array]:
         """Starts a plan for the cache to follow, and returns each table's slots."""
-        directories, slots, reports = self.foresight.start(cache.directories(self._names), inputs)
-        cache.take_plan(self._names, directories, reports)
-        return slots
+        plans = self.foresight.start(cache.directories(self._names), inputs)
+        cache.take_plan(self._names, plans)
+        return [report.slots for _, report in plans]
 
     def run(
         self, inputs: list[Any], slots: list[jax.Array], count: int
@@ -87,8 +87,9 @@ class CachedStep:
         self._program.lower()
 
     def _planned(self, directories: list[Directory], ids: Mapping[str, jax.Array]) -> Any:
-        plans = [
-            planned(own, ids[name], self._last[name], self._rows[name], self._capacities[name])
+        return [
+            planned(
+                own, ids[name], self._last[name].start, self._rows[name], self._capacities[name]
+            )
             for name, own in zip(self._names, directories, strict=True)
         ]
-        return [[plan[part] for plan in plans] for part in range(3)]

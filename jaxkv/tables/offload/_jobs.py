@@ -1,8 +1,9 @@
 """A function of an offloaded table, and the traced form in which its ids are known beforehand."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 from jax.sharding import Mesh
@@ -52,7 +53,8 @@ def _shapes(arrays: list[Any]) -> tuple[Hashable, ...]:
     return tuple([(array.shape, array.dtype) for array in arrays])
 
 
-class Model(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Model:
     """All of an offloaded table but its values.
 
     Attributes:
@@ -68,6 +70,9 @@ class Model(NamedTuple):
     resident: tuple[int, ...]
     policy: Policy
     mesh: Mesh
+
+    def __hash__(self) -> int:  # Every step asks, and hashing the types is slow.
+        return hash((self.structure, self.tables))
 
     @property
     def types(self) -> tuple[PyTree, PyTree]:

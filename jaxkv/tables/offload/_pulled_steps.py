@@ -138,10 +138,18 @@ class PulledStep:
 
     def _listed(self, _: None, ids: Mapping[str, jax.Array]) -> Any:
         """For each table: how long its list of distinct ids is, that list, and each id's place."""
+        listed = [
+            jnp.where(ids[name] < self.foresight.types[index].shape[0], ids[name], sparse.MAX_ROWS)
+            for name, index in self._tables.items()
+        ]
         # With its own number of rows, a short table would get a place for each.
-        plans = [sparse.merge(ids[name], sparse.MAX_ROWS) for name in self._tables]
-        counts = jnp.array([jnp.max(x.segments, initial=-1) + 1 for x in plans], jnp.int32)
-        return counts, [plan.ids for plan in plans], [plan.segments for plan in plans]
+        plans = [sparse.merge(own, sparse.MAX_ROWS) for own in listed]
+        places = [
+            jnp.where(own == sparse.MAX_ROWS, -1, plan.segments)
+            for own, plan in zip(listed, plans, strict=True)
+        ]
+        counts = jnp.array([jnp.max(own, initial=0) + 1 for own in places], jnp.int32)
+        return counts, [plan.ids for plan in plans], places
 
     def _compiled(self) -> Any:
         split = self.foresight.split
@@ -149,8 +157,10 @@ class PulledStep:
         def step(given: list[Any], rows: list[jax.Array], places: list[jax.Array]) -> list[Any]:
             pulled = dict(zip(self._tables, zip(rows, places, strict=True), strict=True))
 
-            def answer(site: Site) -> jax.Array:
+            def answer(site: Site, operands: list[jax.Array]) -> jax.Array:
                 rows, places = pulled[site.name]
+                if site.pooling:
+                    return site.pooling(rows, places[site.places], *operands)
                 return sparse.take_rows(rows, places[site.places], vectorized=True)
 
             known = dict(zip(self._reads, given, strict=True))

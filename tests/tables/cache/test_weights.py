@@ -35,7 +35,7 @@ def killed_at(number, batches):
 
 
 def cases():
-    quick, longer = [("accumulating", 0)], [("catching up", 1), ("rounded at random", 2)]
+    quick, longer = [("rounded at random", 0)], [("catching up accumulated", 1)]
     for name in OPTIMIZERS:
         for seed in range(4):
             marks = [] if (name, seed) in quick else [slow]

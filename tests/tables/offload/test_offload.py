@@ -281,3 +281,24 @@ def test_accumulating_reads_no_whole_file(tmp_path):
     state, _ = trainer.fit(trainer.init(np.zeros((2**17, 8))), np.int32([[0], [1]]), progress=False)
 
     assert trainer.params(state)[:3, 0].tolist() == [-0.5, -0.5, 0]
+
+
+@pytest.mark.parametrize("cache", [None, 8])
+def test_bags_are_pooled_as_in_a_plain_run(cache):
+    def loss(table, batch):
+        ids, weights = batch["ids"], batch["weights"]
+        ragged = jaxkv.embedding_bag(table, ids.ravel(), weights.ravel(), offsets=batch["offsets"])
+        clipped = table.at[ids].get(mode="clip", wrap_negative_indices=False).sum(axis=1)
+        return jnp.sum((ragged - clipped + 1) ** 2)
+
+    rng, table = np.random.default_rng(0), make_params(["table"])["table"]
+    ids = rng.integers(-2, 30, size=(4, 3, 5), dtype=np.int32)
+    rest = {"weights": rng.random((3, 5), np.float32), "offsets": np.int32([0, 2, 2, 13])}
+    batches, trainer = (
+        [{"ids": own, **rest} for own in ids],
+        make_trainer(ADAM, True, loss, cache=cache),
+    )
+
+    state = fitted(trainer, table, batches)
+
+    assert_close(trainer.params(state), runs.on_one_device(ADAM, table, batches, loss))
