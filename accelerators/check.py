@@ -1,6 +1,7 @@
 """Compiles the steps for one platform, audits them, and fails if one costs a whole table.
 
-For a GPU it also fails if one adds floats with atomics, or lacks the kernels that it should have.
+For a GPU it also fails if one adds floats with atomics, or lacks the kernels that it should have,
+and if a step on raw ids has a loop.
 """
 
 import contextlib
@@ -11,6 +12,7 @@ from pathlib import Path
 from jax.experimental import topologies
 
 import jaxkv
+from jaxkv.kernels import without_kernels
 
 from . import launches, steps
 
@@ -46,6 +48,22 @@ def shown(name, chips, width, report, passed):
     return passed
 
 
+def without_loops(devices):
+    def has_loop(program):
+        return " while(" in program.as_text()
+
+    for name, chips, lower in steps.WITHOUT_LOOPS:
+        program = lower(devices[:chips], 64).compile()
+        report = quiet_audit(program)
+        passed = report.ok and report.scratch_bytes < MOST_SCRATCH and not has_loop(program)
+        passed &= {"write_plan", "link_keys"} <= launches.kernels_in(program.as_text())
+        yield shown(name, chips, 64, report, passed)
+    with without_kernels():
+        is_found = has_loop(steps.raw_ids_step(devices[:1], 64).compile())
+    print(f"{'ok' if is_found else 'FAILED':6} control: loops", flush=True)
+    yield is_found
+
+
 def results(platform):
     devices = four_chips(platform)
     for name, chips, lower in steps.IN_PLACE:
@@ -66,6 +84,7 @@ def results(platform):
         is_found = launches.atomic_sums(steps.dense_gradient(devices[:1], 64).compile().as_text())
         print(f"{'ok' if is_found else 'FAILED':6} control: atomic sums", flush=True)
         yield bool(is_found)
+        yield from without_loops(devices)
         yield from launches.results(devices[0])
 
 

@@ -83,6 +83,20 @@ def trainer_step(devices, width, optimizer=OPTIMIZER, **options):
     return trainer.lower(trainer.template(lambda: make_params(width)), BATCH)
 
 
+def raw_ids_step(devices, width, initializer=None, **options):
+    """One vocabulary evicts the least recent keys, and one waits until a key has come twice."""
+    vocabularies = {
+        "user": jaxkv.Vocabulary(USERS, initializer=initializer),
+        "item": jaxkv.Vocabulary(ITEMS, min_count=2, evict="lfu"),
+    }
+    return trainer_step(devices, width, vocabularies=vocabularies, **options)
+
+
+def bounded(key, shape, dtype):
+    """An initializer that no kernel can draw."""
+    return jnp.tanh(jax.random.normal(key, shape, dtype))
+
+
 # The name, the number of chips, and the step.
 IN_PLACE = [
     ("jaxkv.jit", 1, own_loop),
@@ -96,6 +110,12 @@ IN_PLACE = [
     ("Trainer, sharded, packed", 4, functools.partial(trainer_step, shard=True, pack=True)),
     ("Trainer, wrapped", 1, functools.partial(trainer_step, optimizer=WRAPPED)),
     ("Trainer, wrapped", 4, functools.partial(trainer_step, optimizer=WRAPPED, shard=True)),
+]
+# On a GPU, which waits for the host at each turn of a loop, these must have none.
+WITHOUT_LOOPS = [
+    ("raw ids", 1, raw_ids_step),
+    ("raw ids, any initializer", 1, functools.partial(raw_ids_step, initializer=bounded)),
+    ("raw ids, replicated", 4, raw_ids_step),
 ]
 # An audit that could not read a compiler's programs would pass them all, so these must fail.
 COSTLY = {

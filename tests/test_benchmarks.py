@@ -184,9 +184,10 @@ def test_tiny_run_reports_every_section():
 @pytest.mark.slow
 def test_a_tiny_run_of_the_gpu_benchmark_reports_every_section():
     result = run_benchmarks("gpu --tiny --models dlrm --drawn 1 --rules adam --peers xla")
+    titles = "Steps", "fit", "The tables' own", "Raw ids"
 
     assert result.returncode == 0, result.stderr
-    assert all(f"## {title}" in result.stdout for title in ("Steps", "fit", "The tables' own"))
+    assert all(f"## {title}" in result.stdout for title in titles)
     assert "| dlrm | " in result.stdout and "| 0.0 | " in result.stdout
 
 

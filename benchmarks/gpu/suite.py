@@ -21,6 +21,7 @@ from benchmarks.rounds import Rounds, Samples
 
 from .loops import Batches, Fit, Jaxkv, Loop, Torch, Xla
 from .models import MODELS, Model, drawn_models
+from .raw_ids import raw_over_row_numbers
 
 PEERS = {"torch": Torch, "xla": Xla}
 BATCHES, CHECKED_STEPS, PROFILED_STEPS = 8, 3, 16
@@ -127,7 +128,7 @@ def add_options(options: Options) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    """Prints the three tables."""
+    """Prints the four tables."""
     if jax.default_backend() != "gpu" and not args.tiny:
         raise SystemExit("JAX finds no GPU. Only `--tiny` runs without one.")
 
@@ -138,4 +139,5 @@ def run(args: argparse.Namespace) -> None:
     models = {name: MODELS[name] for name in args.models} | drawn_models(args.seed, args.drawn)
     profile(sized(MODELS["sequence"]), args.rules)
     fit_over_bare_loop(sized(MODELS["zipf"]), rounds)
+    raw_over_row_numbers({name: sized(MODELS[name]) for name in ("zipf", "sequence")}, rounds)
     race({name: sized(model) for name, model in models.items()}, args.rules, args.peers, rounds)

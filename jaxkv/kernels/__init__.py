@@ -7,6 +7,7 @@
 | `_rows` | Writing and adding rows |
 | `_stepping` | Merging, a rule and writing back, in one pass. `_blocks` does them in turn. |
 | `_directories` | Finding the rows of a vocabulary's keys, and giving rows to new keys |
+| `_starting` | Starting the rows of new keys afresh, and putting back what they held |
 | `_texts` | The digests of strings, on the host and outside any program |
 
 An operation takes the tasks of many tables, and puts them in one equation of `_primitive`. Its
@@ -36,6 +37,7 @@ from ._platforms import backend_for
 from ._primitive import is_operation, lower_with
 from ._report import explain_kernels
 from ._rows import add_entries, add_rows, put_each, put_rows, replace_rows
+from ._starting import NewRows, Start, Started, Undo, put_back, start_rows
 from ._stepping import JointFunction, step, step_jointly
 from ._texts import digest_texts
 

@@ -24,8 +24,7 @@ def find_keys(slots: Slots, keys: jax.Array, words: jax.Array, totals: jax.Array
     """The row of each key, or -1."""
 
     def natively(backend: Backend, *operands: jax.Array) -> jax.Array:
-        none = jnp.zeros(len(keys), bool)
-        return backend.plan_keys(slots.numbers, None, 0, *operands, none)[0]
+        return backend.find_keys(slots.numbers, *operands)
 
     def plainly(keys: jax.Array, words: jax.Array, _: jax.Array) -> jax.Array:
         return directory.located(slots, keys, words)

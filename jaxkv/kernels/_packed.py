@@ -79,6 +79,7 @@ class _ForTables(Backend):
 
     def __init__(self, inner: Backend) -> None:
         self._inner, self.name, self.reads_late = inner, inner.name, inner.reads_late
+        self.waits_for_loops = inner.waits_for_loops
 
     def look_up(self, lookups: Sequence[Lookup]) -> list[jax.Array | Declined]:
         _refuse_lines([lookup.factors for lookup in lookups])

@@ -100,6 +100,7 @@ class OnReplicas(Backend):
     def __init__(self, inner: Backend, mesh: AbstractMesh, shardings: Shardings) -> None:
         self._inner, self._mesh, self._shardings = inner, mesh, shardings
         self.name, self.reads_late = inner.name, inner.reads_late
+        self.waits_for_loops = inner.waits_for_loops
 
     def look_up(self, lookups: Sequence[Lookup]) -> list[jax.Array | Declined]:
         return self._if_replicated(self._shared_out, lookups, lambda lookup: [lookup.table])
@@ -109,9 +110,8 @@ class OnReplicas(Backend):
 
     def visit(self, visits: Sequence[Visit]) -> list[list[jax.Array] | Declined]:
         def gathered(own: Visit) -> Visit:
-            return own._replace(
-                ids=self._everywhere(own.ids), entries=self._everywhere(own.entries)
-            )
+            ids, entries, listed = self._everywhere((own.ids, own.entries, own.listed))
+            return own._replace(ids=ids, entries=entries, listed=listed)
 
         def visit(visits: Sequence[Visit]) -> list[Any]:
             results = self._inner.visit(list(map(gathered, visits)))

@@ -53,24 +53,18 @@ class Likeness(NamedTuple):
         return cls(wide.mean(0).astype(sample.dtype), wide.std(0).astype(sample.dtype), zeros)
 
 
-def first_rows(
-    maker: Initializer | Likeness, keys: jax.Array, name: str, like: Shaped
-) -> jax.Array:
-    """A row of the table `like` for each key."""
+def first_row(maker: Initializer | Likeness, name: str, like: Shaped, key: jax.Array) -> jax.Array:
+    """A key's row of the table `like`."""
     if isinstance(maker, Likeness) and maker.mean is None:
         maker = small_normal
-
-    def row_of(key: jax.Array) -> jax.Array:
-        seed = _fold_in(key, np.uint32(zlib.crc32(name.encode())))
-        key = jax.random.wrap_key_data(seed, impl=_GENERATOR)
-        if not isinstance(maker, Likeness):
-            return jnp.asarray(_drawn(maker, key, name, like), like.dtype)[0]
-        if not is_float(like):
-            return jnp.asarray(maker.mean, like.dtype)
-        noise = jax.random.normal(key, like.shape[1:], like.dtype)
-        return jnp.asarray(maker.mean + noise * maker.spread, like.dtype)
-
-    return jax.vmap(row_of)(keys)
+    seed = _fold_in(key, np.uint32(zlib.crc32(name.encode())))
+    key = jax.random.wrap_key_data(seed, impl=_GENERATOR)
+    if not isinstance(maker, Likeness):
+        return lax.squeeze(jnp.asarray(_drawn(maker, key, name, like), like.dtype), [0])
+    if not is_float(like):
+        return jnp.asarray(maker.mean, like.dtype)
+    noise = jax.random.normal(key, like.shape[1:], like.dtype)
+    return jnp.asarray(maker.mean + noise * maker.spread, like.dtype)
 
 
 def _drawn(initializer: Initializer, key: jax.Array, name: str, like: Shaped) -> jax.Array:

@@ -353,5 +353,6 @@ def _reset(
     if not rows.size:
         return table
     (fresh,) = jnp.nonzero(is_new.reshape(-1), size=rows.size, fill_value=rows.size)
-    new = NewRows(keys.reshape(-1, 2), rows.reshape(-1), fresh, jnp.sum(is_new, dtype=jnp.int32))
+    number = jnp.sum(is_new, dtype=jnp.int32)
+    new = NewRows.of(keys.reshape(-1, 2), rows.reshape(-1), fresh, number)
     return with_new_rows(table, dict(makers), new)[0]

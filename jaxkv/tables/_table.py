@@ -4,7 +4,7 @@ import abc
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, ClassVar, Protocol, Self
 
 import jax
@@ -14,14 +14,18 @@ from jax.typing import ArrayLike
 
 from jaxkv.core import AnyArray, PyTree, Shape, by_name, map_with_name, types_of
 from jaxkv.distributed.reducers import as_gradient
+from jaxkv.kernels import NewRows
 from jaxkv.optim.catch_up import current, settle
 from jaxkv.optim.state import (
+    Backup,
+    Draw,
     Unapplied,
+    put_old_rows_back,
     reset_rows,
+    start_new_rows,
     stored_rows,
     unapplied,
     with_learning_rate,
-    with_stored_rows,
 )
 from jaxkv.optim.step import Stacks
 from jaxkv.sparse import as_array, rows_of
@@ -201,8 +205,14 @@ class DeviceTable(Table):
         """Some rows as they are stored, and then those of each array of their optimizer state."""
 
     @abc.abstractmethod
-    def with_stored_rows(self, name: str, ids: AnyArray, rows: Sequence[jax.Array]) -> Self:
-        """Puts back what `stored_rows` gave. Padding changes nothing."""
+    def with_new_rows(
+        self, new: Mapping[str, NewRows], draws: Mapping[str, Draw]
+    ) -> tuple[Self, Backup]:
+        """`reset` for the rows of new keys in the tables named, and what those rows held."""
+
+    @abc.abstractmethod
+    def with_old_rows(self, new: Mapping[str, NewRows], backup: Backup) -> Self:
+        """Undoes `with_new_rows`."""
 
     def push_if_room(
         self, grads: Gradients, finite: bool | jax.Array = True
@@ -252,8 +262,14 @@ class LocalTable(DeviceTable):
     def stored_rows(self, name: str, ids: Any) -> list[jax.Array]:
         return stored_rows(self.policy.optimizer, *self.arrays(), name, ids)
 
-    def with_stored_rows(self, name: str, ids: Any, rows: Sequence[jax.Array]) -> Self:
-        arrays = with_stored_rows(self.policy.optimizer, *self.arrays(), name, ids, rows)
+    def with_new_rows(
+        self, new: Mapping[str, NewRows], draws: Mapping[str, Draw]
+    ) -> tuple[Self, Backup]:
+        arrays, backup = start_new_rows(self.policy.optimizer, *self.arrays(), new, draws)
+        return self.with_arrays(*arrays), backup
+
+    def with_old_rows(self, new: Mapping[str, NewRows], backup: Backup) -> Self:
+        arrays = put_old_rows_back(self.policy.optimizer, *self.arrays(), new, backup)
         return self.with_arrays(*arrays)
 
     def arrays(self) -> tuple[PyTree, PyTree]:

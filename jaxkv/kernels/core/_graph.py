@@ -64,7 +64,8 @@ def row_graph(visit: Visit) -> RowGraph:
     types = [jax.ShapeDtypeStruct((visit.size,), jnp.int32)]
     types += [jax.ShapeDtypeStruct((visit.size, *values.shape[1:]), jnp.float32)]
     if visit.program is not None:
-        outputs = translator.results(visit.program, [*visit.constants, ids, sums, *rows])
+        listed = [translator.node(x, x) for x in visit.listed]
+        outputs = translator.results(visit.program, [*visit.constants, *listed, ids, sums, *rows])
         types = visit.program.out_avals
 
     stores = []

@@ -14,6 +14,7 @@ import numpy as np
 from jax import lax
 
 from jaxkv.core import Shape, ordering
+from jaxkv.core.rowwise import BY_POSITION
 from jaxkv.core.tracing import IDENTITIES, Equation, Program, evaluate, jaxprs
 
 from ._calls import NARROW
@@ -64,8 +65,8 @@ class Translator:
             is_known = not isinstance(value, jax.Array)
             own = (np if is_known else jnp).asarray(value).astype(wide).reshape(())
             return Node("number" if is_known else "scalar", dtype, "never", source=own)
-        if aval.shape == (1, *self.row_shape) and aval.dtype.itemsize == 4:
-            return Node("columns", dtype, "by column", source=jnp.asarray(value))
+        if self._are_columns(aval):
+            return Node("columns", dtype, "by column", source=_flat(value))
         if aval.shape[0] != self.size:
             raise Declined(f"the rule reads an array of shape {aval.shape} beside its rows")
         place = Node("place", "int32", "by row")
@@ -84,10 +85,18 @@ class Translator:
             return [np.zeros((), x.aval.dtype) for x in equation.outvars]  # type: ignore[attr-defined]
         if (body := jaxprs.body_of_call(equation)) is not None:
             return self.results(body, values)
+        if self._repeats_columns(equation, values):
+            return [Node("columns", checked_dtype(values[0]), "by column", source=_flat(values[0]))]
         if not any(map(_is_translated, values)) and not self._fills_rows(equation):
             return jaxprs.bind(equation, values)
         if name in IDENTITIES or name == "optimization_barrier":
             return values
+        if name in ("random_wrap", "random_unwrap"):  # A key is the record of its words.
+            return values
+        if name == "random_bits":
+            return self._drawn(equation, values[0])
+        if name in ("concatenate", "stack"):
+            return [self._joined(equation, self._nodes(values, equation.invars))]
         if name == "while":
             return self._looped(equation, values)
         if name == "cond":
@@ -123,6 +132,22 @@ class Translator:
         elif node.varies == "by row" and shape[:1] != (self.size,):
             raise Declined(_ACROSS)
 
+    def _are_columns(self, aval: Any) -> bool:
+        """Whether an array is one row of 32-bit numbers."""
+        is_row = aval.shape[:1] == (1,) and math.prod(aval.shape) == math.prod(self.row_shape)
+        return is_row and aval.dtype.itemsize == 4
+
+    def _repeats_columns(self, equation: Equation, values: list[Any]) -> bool:
+        """Whether the equation broadcasts one row of floats, in order, to all rows."""
+        if equation.primitive.name != "broadcast_in_dim" or _is_translated(values[0]):
+            return False
+        (before, after), width = _shapes(equation), math.prod(self.row_shape)
+        axes = [
+            x for x, n in zip(equation.params["broadcast_dimensions"], before, strict=True) if n > 1
+        ]
+        is_row = 1 < width == math.prod(before) == math.prod(after[1:]) and after[0] == self.size
+        return is_row and 0 not in axes and axes == sorted(axes) and values[0].dtype == np.float32
+
     def _fills_rows(self, equation: Equation) -> bool:
         """Whether the equation broadcasts one number to all rows, which a kernel need not store."""
         if equation.primitive.name != "broadcast_in_dim":
@@ -138,7 +163,7 @@ class Translator:
         self._check_fits(operand, after)
         keeps_rows = params.get("broadcast_dimensions", [0])[0] == 0
         keeps_order = equation.primitive.name != "reshape" or params["dimensions"] is None
-        if not keeps_rows or not keeps_order or before[:1] != after[:1]:
+        if not keeps_order or not (self.size == 1 or (keeps_rows and before[:1] == after[:1])):
             raise Declined("the rule moves numbers between rows or columns")
         return operand
 
@@ -171,6 +196,29 @@ class Translator:
             return _taken(array, row, "by row")
         fields = (_taken(array, _integer("add", start, i), "by row") for i in range(count))
         return _Record(tuple(fields))
+
+    def _joined(self, equation: Equation, operands: tuple[Node, ...]) -> _Record:
+        """The record of some arrays that have one number for each row."""
+        before, after = _shapes(equation)
+        if before not in ((self.size,), (self.size, 1)) or after != (self.size, len(operands)):
+            raise Declined(_ACROSS)
+        if any(jaxprs.shape_of(atom) != before for atom in equation.invars):
+            raise Declined(_ACROSS)
+        return _Record(operands)
+
+    def _drawn(self, equation: Equation, key: Any) -> list[Any]:
+        """The random bits of a key for each row, if its generator hashes each position."""
+        (keys, _), params = _shapes(equation), equation.params
+        bits_at = BY_POSITION.get(str(equation.invars[0].aval.dtype))  # type: ignore[attr-defined]
+        if bits_at is None or not isinstance(key, _Record) or keys != (self.size,):
+            raise Declined("the rule uses `random_bits` of JAX's own generators")
+
+        def bits(words: jax.Array) -> jax.Array:
+            positions = np.arange(math.prod(params["shape"]), dtype=np.uint32)
+            return bits_at(words, params["bit_width"], positions.reshape(params["shape"]))
+
+        words = jax.ShapeDtypeStruct((self.size, len(key.fields)), np.uint32)
+        return self.results(jax.make_jaxpr(jax.vmap(bits))(words), [key])
 
     def _of_records(self, equation: Equation, values: list[Any]) -> Node | _Record:
         """Picks a field of a record, or does elementwise work field by field."""
@@ -216,6 +264,10 @@ class Translator:
         following = self._nodes(self.results(body, [*for_body, *carried]), atoms)
         loop = Loop(carried, first, goes_on.flag, following)
         return [Node("looped", x.dtype, x.varies, source=(loop, x)) for x in carried]
+
+
+def _flat(columns: Any) -> jax.Array:
+    return jnp.reshape(columns, (1, -1))
 
 
 def _shapes(equation: Equation) -> tuple[Shape, Shape]:

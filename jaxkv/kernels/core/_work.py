@@ -137,6 +137,10 @@ class Visit(NamedTuple):
         constants: The program's first arguments.
         is_distinct: Whether each entry is visited by itself, and keeps its place in the results.
             A row that is written must then be listed only once.
+        number: If `is_distinct`, None or an int32 that says how many of the entries to visit. The
+            others cost nothing, and their places in the results are left uninitialized.
+        listed: Vectors with a number for each place in the results, which the program takes after
+            `constants`. The kernel does the work that depends on them, and only where it visits.
     """
 
     num_rows: int
@@ -147,6 +151,8 @@ class Visit(NamedTuple):
     program: ClosedProgram | None = None
     constants: Sequence[jax.Array] = ()
     is_distinct: bool = False
+    number: jax.Array | None = None
+    listed: Sequence[jax.Array] = ()
 
     @property
     def size(self) -> int:
@@ -171,11 +177,13 @@ class Backend(abc.ABC):
 
     Attributes:
         name: What `explain_kernels` calls it.
+        waits_for_loops: Whether the device waits for the host at each turn of XLA's loops.
         reads_late: Whether XLA may fuse a program's own lookup into work on a step's update. It
             would copy the table for that if the step had already written it.
     """
 
     name: str
+    waits_for_loops = False
     reads_late = False
 
     @abc.abstractmethod
@@ -192,6 +200,10 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def visit(self, visits: Sequence[Visit]) -> list[list[jax.Array] | Declined]:
         """The results of each visit."""
+
+    def find_keys(self, numbers: Sequence[int], *operands: jax.Array) -> jax.Array:
+        """The row of each key, or -1, given the keys, a directory's words and its totals."""
+        raise self._lacking()
 
     def plan_keys(
         self, numbers: Sequence[int], evict: str | None, samples: int, *operands: jax.Array

@@ -42,6 +42,7 @@ class Cpu(Backend):
     def visit(self, visits: Sequence[Visit]) -> list[list[jax.Array] | Declined]:
         return call_together(call_to_visit, visits)
 
+    find_keys = staticmethod(_directories.find_keys)
     plan_keys = staticmethod(_directories.plan_keys)
     commit_keys = staticmethod(_directories.commit_keys)
     blanks = staticmethod(_directories.blanks)

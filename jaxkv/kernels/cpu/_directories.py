@@ -14,6 +14,10 @@ _EVICTIONS = {None: "kNever", "lru": "kLeastRecent", "lfu": "kLeastFrequent"}
 _DIRECTORY = [WORDS, ("uint32", 2), IDS, IDS]  # After the numbers: keys, words and totals.
 
 
+def find_keys(numbers: Sequence[int], *operands: jax.Array) -> jax.Array:
+    return plan_keys(numbers, None, 0, *operands, jnp.zeros(len(operands[0]), bool))[0]
+
+
 def plan_keys(
     numbers: Sequence[int], evict: str | None, samples: int, *operands: jax.Array
 ) -> list[jax.Array]:

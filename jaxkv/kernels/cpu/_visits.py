@@ -29,17 +29,20 @@ def call_to_visit(visit: Visit) -> Call:
 
     options = as_flags(sources is not None, factors is not None)
     types = [store.type for store in graph.stores]
+    own, entries = visitor.operands, "kAsListed" if visit.is_distinct else "kMerged"
+    if visit.number is not None:
+        own, entries = [*own, visit.number], "kCounted"
     kernel = CpuKernel(
         header="visit.h",
         function=f"visit<{values.dtype.name}, {options}, Visitor>",
-        operands=declared + [(x.dtype.name, x.ndim) for x in visitor.operands],
+        operands=declared + [(x.dtype.name, x.ndim) for x in own],
         results=[(x.dtype.name, x.ndim) for x in types],
         width=graph.width,
         bytes_per_id=MERGE_BYTES + graph.width * values.dtype.itemsize + visitor.bytes_per_row,
-        entries="kAsListed" if visit.is_distinct else "kMerged",
+        entries=entries,
         lists=graph.lists,
         body=body,
     )
-    operands = [as_numbers(visit.num_rows, *visitor.numbers), *first, *visitor.operands]
+    operands = [as_numbers(visit.num_rows, *visitor.numbers), *first, *own]
     tables = [] if is_listed_by_id(visit.ids, visit.num_rows) else visitor.table_positions
     return Call(kernel, operands, types, aliases, tables)

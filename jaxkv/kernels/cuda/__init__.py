@@ -27,6 +27,7 @@ from ._targets import Emulator, Gpus, Target, warn_once
 @dataclasses.dataclass(frozen=True)
 class Cuda(Backend):
     target: Target
+    waits_for_loops = True
     reads_late = True
 
     @property

@@ -16,7 +16,7 @@ class CudaPrinter(Printer):
     Attributes:
         source: The C++ class.
         operands: The table's operands. The first holds the values of its entries.
-        scalars: The numbers that XLA works out, as uint32.
+        scalars: The numbers that XLA works out, as uint32. A visit's `number` is the first.
         tables: The positions among the operands of the arrays that are read or written by row.
         aliases: For each of those that is written, its result.
         has_places: Whether it needs a row's place in the merged list.
@@ -25,9 +25,11 @@ class CudaPrinter(Printer):
     columns = "[[maybe_unused]] int chunk, [[maybe_unused]] int i"
     held_column = ".at[chunk].of[i]"
 
-    def __init__(self, graph: RowGraph, values: jax.Array) -> None:
+    def __init__(self, graph: RowGraph, values: jax.Array, number: jax.Array | None) -> None:
         super().__init__()
-        self.operands, self.scalars = [values], list[jax.Array]()
+        self.operands = [values]
+        self.scalars = [] if number is None else [number.astype("uint32")]
+        self._is_counted = number is not None
         self.tables: list[int] = []
         self.has_places = graph.lists
         self._fetches: list[str] = []
@@ -117,6 +119,7 @@ class CudaPrinter(Printer):
                 *(f"static constexpr int {name} = {len(own)};" for name, own in counts.items()),
                 f"static constexpr bool kLists = {as_flags(graph.lists)};",
                 f"static constexpr bool kHasPlaces = {as_flags(self.has_places)};",
+                f"static constexpr bool kIsCounted = {as_flags(self._is_counted)};",
                 "Arguments own;",
                 "const uint32_t* scalars;",
                 "JAXKV_INLINE void vacate([[maybe_unused]] int64_t place, "

@@ -47,7 +47,8 @@ class _Job(NamedTuple):
     def of(cls, visit: Visit) -> "_Job":
         graph = row_graph(visit)
         types = [store.type for store in graph.stores]
-        return cls(visit, CudaPrinter(graph, visit.entries.values), graph.width, types)
+        visitor = CudaPrinter(graph, visit.entries.values, visit.number)
+        return cls(visit, visitor, graph.width, types)
 
     @property
     def kind(self) -> tuple[Any, ...]:

@@ -1,6 +1,7 @@
 """Keeping an optimizer's state right when rows start afresh, or join it from elsewhere."""
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -9,15 +10,35 @@ import numpy as np
 import optax
 from jax import lax
 
-from jaxkv.core import PyTree, Shaped, by_name, flatten, holds, map_nodes, map_with_name, types_of
+from jaxkv import kernels
+from jaxkv.core import (
+    PyTree,
+    Shaped,
+    by_name,
+    flatten,
+    holds,
+    is_float,
+    is_narrow,
+    map_nodes,
+    map_with_name,
+    types_of,
+    widen,
+)
 from jaxkv.core.rowwise import in_pieces
+from jaxkv.kernels import NewRows, Start, Started, Undo
 from jaxkv.optim.catch_up import Backlog, Lag, lags
-from jaxkv.optim.step import LISTED_WITHOUT_ENTRIES, Pending
+from jaxkv.optim.step import LISTED_WITHOUT_ENTRIES, Pending, round_to_nearest
 from jaxkv.sparse import put_rows, take_rows
 
 from ._spec import Role, StateSpec
 
 _NEW_ROW = np.uint32(2**32 - 1)
+
+Draw = Callable[[jax.Array], jax.Array]
+"""Gives the first weights of one key's row."""
+
+Backup = dict[str, list[jax.Array]]
+"""For each table, what its new rows held before: the weights, and then their optimizer state."""
 
 
 def with_backlogs_of(new: PyTree, settled: PyTree) -> PyTree:
@@ -97,25 +118,7 @@ def stored_rows(
     ids: jax.Array,
 ) -> list[jax.Array]:
     """Some rows of one table as they are stored, and then those of each array of their state."""
-    leaves = jax.tree.leaves(state)
-    own = [leaves[index] for index in _by_row(optimizer, params, state, name)]
-    return [take_rows(array, ids) for array in (by_name(params)[name], *own)]
-
-
-def with_stored_rows(
-    optimizer: optax.GradientTransformation,
-    params: PyTree,
-    state: PyTree,
-    name: str,
-    ids: jax.Array,
-    rows: Sequence[jax.Array],
-) -> tuple[PyTree, PyTree]:
-    """The inverse of `stored_rows`, for distinct ids. Padding changes nothing."""
-    leaves, structure = flatten(state)
-    for index, own in zip(_by_row(optimizer, params, state, name), rows[1:], strict=True):
-        leaves[index] = put_rows(leaves[index], ids, own)
-    params = map_with_name(lambda own, x: put_rows(x, ids, rows[0]) if own == name else x, params)
-    return params, structure.unflatten(leaves)
+    return [take_rows(x, ids) for x in _Stored(optimizer, params, state, [name]).arrays(name)]
 
 
 def reset_rows(
@@ -130,18 +133,44 @@ def reset_rows(
 
     They count as up to date, and a gradient that is pending for one becomes zero.
     """
-    indices, (leaves, structure) = _by_row(optimizer, params, state, name), flatten(state)
-    fresh: Any = first_state_of_rows(optimizer, types_of(params), name, indices, ids, rows)
-    numbered = structure.unflatten(range(len(leaves)))
-    for node in jax.tree.leaves(numbered, lambda node: isinstance(node, Pending | Backlog)):
-        if isinstance(node, Pending) and node.listings in fresh:
-            is_listed = take_rows(leaves[node.listings], ids) != 0
-            fresh[node.listings] = jnp.where(is_listed, LISTED_WITHOUT_ENTRIES, 0)
-        elif isinstance(node, Backlog):
-            lags = jax.tree.leaves(node.lags, lambda node: isinstance(node, Lag))
-            for index in fresh.keys() & {lag.last_step for lag in lags}:
-                fresh[index] = jnp.full_like(fresh[index], leaves[node.history.now])
-    return with_stored_rows(optimizer, params, state, name, ids, [rows, *fresh.values()])
+    stored = _Stored(optimizer, params, state, [name])
+    arrays = stored.arrays(name)
+    rows, old = jnp.asarray(rows, arrays[0].dtype), [take_rows(x, ids) for x in arrays]
+    new = jax.jit(jax.vmap(functools.partial(stored.restarted, name)))(ids, rows, old)
+    return stored.holding([[put_rows(x, ids, own) for x, own in zip(arrays, new, strict=True)]])
+
+
+def start_new_rows(
+    optimizer: optax.GradientTransformation,
+    params: PyTree,
+    state: PyTree,
+    new: Mapping[str, NewRows],
+    draws: Mapping[str, Draw],
+) -> tuple[tuple[PyTree, PyTree], Backup]:
+    """`reset_rows` for the rows of new keys, in each table that `new` names. It adds a backup."""
+
+    def restarted(name: str, id: jax.Array, key: jax.Array, old: list[jax.Array]) -> list[Any]:
+        return stored.restarted(name, id, draws[name](key), old)
+
+    stored = _Stored(optimizer, params, state, new)
+    started = kernels.start_rows(
+        [Start(own, stored.arrays(x), functools.partial(restarted, x)) for x, own in new.items()]
+    )
+    backup = {name: own.backup for name, own in zip(new, started, strict=True)}
+    return stored.holding([own.arrays for own in started]), backup
+
+
+def put_old_rows_back(
+    optimizer: optax.GradientTransformation,
+    params: PyTree,
+    state: PyTree,
+    new: Mapping[str, NewRows],
+    backup: Backup,
+) -> tuple[PyTree, PyTree]:
+    """Undoes `start_new_rows`."""
+    stored = _Stored(optimizer, params, state, new)
+    undos = [Undo(x.ids, x.number, Started(stored.arrays(k), backup[k])) for k, x in new.items()]
+    return stored.holding(kernels.put_back(undos))
 
 
 def first_state_of_rows(
@@ -152,27 +181,80 @@ def first_state_of_rows(
     ids: jax.Array,
     rows: jax.Array,
 ) -> dict[int, jax.Array]:
-    """The rows `ids` of some arrays of a new state, by their numbers, if the weights are `rows`.
+    """The rows `ids` of some arrays of a new state, by their numbers, if the weights are `rows`."""
+    state_of = functools.partial(_first_state_of_row, optimizer, types, name, indices)
+    return jax.jit(jax.vmap(state_of))(ids, jnp.asarray(rows, by_name(types)[name].dtype))
 
-    `init` sees the real shapes, by which its masks may go, but no whole array is ever made.
-    """
 
-    def state_of(id: jax.Array, row: jax.Array) -> list[jax.Array]:
-        def weights(own: str, like: Shaped) -> jax.Array:
-            return lax.broadcast(row, like.shape[:1]) if own == name else jnp.zeros_like(like)
+def _first_state_of_row(
+    optimizer: optax.GradientTransformation,
+    types: PyTree,
+    name: str,
+    indices: Sequence[int],
+    id: jax.Array,
+    row: jax.Array,
+) -> dict[int, jax.Array]:
+    """`init` sees the real shapes, by which its masks may go, but no whole array is ever made."""
 
-        pieces = in_pieces(lambda: optimizer.init(map_with_name(weights, types)))
-        if obstacle := next(filter(None, (pieces[index].obstacle for index in indices)), None):
-            raise ValueError(
-                f"The optimizer's first state for a row of params{name} cannot be made by itself, "
-                f"because of {obstacle}. Use an optimizer that treats each row alike."
-            )
-        return [pieces[index].rows(id[None])[0] for index in indices]
+    def weights(own: str, like: Shaped) -> jax.Array:
+        return lax.broadcast(row, like.shape[:1]) if own == name else jnp.zeros_like(like)
 
-    rows = jnp.asarray(rows, by_name(types)[name].dtype)
-    return (
-        dict(zip(indices, jax.jit(jax.vmap(state_of))(ids, rows), strict=True)) if indices else {}
-    )
+    if not indices:
+        return {}
+    pieces = in_pieces(lambda: optimizer.init(map_with_name(weights, types)))
+    if obstacle := next(filter(None, (pieces[index].obstacle for index in indices)), None):
+        raise ValueError(
+            f"The optimizer's first state for a row of params{name} cannot be made by itself, "
+            f"because of {obstacle}. Use an optimizer that treats each row alike."
+        )
+    return {index: lax.squeeze(pieces[index].rows(id[None]), [0]) for index in indices}
+
+
+class _Stored:
+    """Some tables of a model, each with the arrays of the optimizer's state that go by its rows."""
+
+    def __init__(
+        self,
+        optimizer: optax.GradientTransformation,
+        params: PyTree,
+        state: PyTree,
+        names: Iterable[str],
+    ) -> None:
+        self._optimizer, self._params = optimizer, params
+        self._leaves, self._structure = flatten(state)
+        self._indices = {name: _by_row(optimizer, params, state, name) for name in names}
+
+    def arrays(self, name: str) -> list[jax.Array]:
+        """A table's weights, and then its state."""
+        return [by_name(self._params)[name], *(self._leaves[i] for i in self._indices[name])]
+
+    def holding(self, arrays: Sequence[Sequence[jax.Array]]) -> tuple[PyTree, PyTree]:
+        """The parameters and the state, with other `arrays` for each of the tables."""
+        weights, leaves = {}, list(self._leaves)
+        for name, own in zip(self._indices, arrays, strict=True):
+            weights[name] = own[0]
+            for index, array in zip(self._indices[name], own[1:], strict=True):
+                leaves[index] = array
+        return map_with_name(weights.get, self._params), self._structure.unflatten(leaves)
+
+    def restarted(
+        self, name: str, id: jax.Array, row: jax.Array, old: Sequence[jax.Array]
+    ) -> list[jax.Array]:
+        """What each of a table's arrays holds for an id that gets the weights `row`."""
+        indices, types = self._indices[name], types_of(self._params)
+        if is_float(row) and is_narrow(row.dtype):  # Or a master could keep what a cast drops.
+            row = round_to_nearest(widen(row), row.dtype).astype(row.dtype)
+        fresh: Any = _first_state_of_row(self._optimizer, types, name, indices, id, row)
+        numbered = self._structure.unflatten(range(len(self._leaves)))
+        for node in jax.tree.leaves(numbered, lambda node: isinstance(node, Pending | Backlog)):
+            if isinstance(node, Pending) and node.listings in fresh:
+                is_listed = old[1 + indices.index(node.listings)] != 0
+                fresh[node.listings] = jnp.where(is_listed, LISTED_WITHOUT_ENTRIES, 0)
+            elif isinstance(node, Backlog):
+                lags = jax.tree.leaves(node.lags, lambda node: isinstance(node, Lag))
+                for index in fresh.keys() & {lag.last_step for lag in lags}:
+                    fresh[index] = jnp.full_like(fresh[index], self._leaves[node.history.now])
+        return [row, *fresh.values()]
 
 
 def _by_row(

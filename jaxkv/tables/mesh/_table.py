@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import jax
@@ -13,7 +13,9 @@ from jaxkv.core import LARGE_TABLE, AnyArray, PyTree, Shape, flatten, warn
 from jaxkv.core.tracing import ProgramCache, fresh_jit
 from jaxkv.distributed import constrained, meshes, replicated, split
 from jaxkv.distributed.reducers import as_gradient
+from jaxkv.kernels import NewRows
 from jaxkv.optim.catch_up import lags, settle
+from jaxkv.optim.state import Backup, Draw
 from jaxkv.optim.step import Stacks
 from jaxkv.sparse import (
     Gradient,
@@ -155,11 +157,21 @@ class MeshTable(DeviceTable):
         rows = call_on_stored(lambda x: self._local(x).stored_rows(name, places), arrays)
         return constrained(rows, replicated(self.mesh))
 
-    def with_stored_rows(self, name: str, ids: AnyArray, rows: Sequence[jax.Array]) -> Self:
-        places = self._places(name, ids)
-        return self._changed(
-            lambda *x: self._local(x).with_stored_rows(name, places, rows).arrays()
-        )
+    def with_new_rows(
+        self, new: Mapping[str, NewRows], draws: Mapping[str, Draw]
+    ) -> tuple[Self, Backup]:
+        def started(arrays: PyTree) -> PyTree:
+            table, backup = self._local(arrays).with_new_rows(placed, draws)
+            return table.arrays(), backup
+
+        placed = self._at_places(new)
+        arrays, backup = call_on_stored(started, opened(self.arrays()))
+        backup = constrained(backup, replicated(self.mesh))
+        return self._in_place(closed(self.arrays(), arrays)), backup
+
+    def with_old_rows(self, new: Mapping[str, NewRows], backup: Backup) -> Self:
+        placed = self._at_places(new)
+        return self._changed(lambda *x: self._local(x).with_old_rows(placed, backup).arrays())
 
     def arrays(self) -> tuple[PyTree, PyTree]:
         return self.params, self.opt_state
@@ -203,6 +215,9 @@ class MeshTable(DeviceTable):
     def _places(self, name: str, ids: AnyArray) -> Any:
         layout = layouts_of(self.params).get(name)
         return layout.places_or_padding(pad_out_of_range(ids, layout.num_rows)) if layout else ids
+
+    def _at_places(self, new: Mapping[str, NewRows]) -> dict[str, NewRows]:
+        return {name: own._replace(ids=self._places(name, own.ids)) for name, own in new.items()}
 
     def _stepped(
         self,

@@ -99,7 +99,7 @@ def _makers(vocabulary: Vocabulary, root: str, tree: PyTree) -> dict[str, Any]:
 
 
 def _new_rows(plan: Assignment) -> NewRows:
-    return NewRows(plan.keys, plan.rows.rows, plan.rows.fresh, plan.rows.tally[0])
+    return NewRows.of(plan.keys, plan.rows.rows, plan.rows.fresh, plan.rows.tally[0])
 
 
 def _all_keys(vocabularies: Vocabularies, batch: PyTree, mesh: Mesh) -> list[jax.Array]:

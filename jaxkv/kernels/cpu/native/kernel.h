@@ -48,8 +48,9 @@ struct Share {
   uint32_t num_rows() const { return operands[kNumbers].as<uint32_t>()[0]; }
 };
 
-// With `kMerged`, one thread has all the entries of a row. With `kAsListed`, each is by itself.
-enum Entries { kNoEntries, kAsListed, kMerged };
+// With `kMerged`, one thread has all the entries of a row. With `kAsListed`, each is by itself. So it
+// is with `kCounted`, but the last operand is an int32 that says how many of the ids to take.
+enum Entries { kNoEntries, kAsListed, kCounted, kMerged };
 
 struct Kernel {
   const char *operand_types, *result_types;  // As `ffi.h` reads them.

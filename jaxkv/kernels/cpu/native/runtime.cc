@@ -36,7 +36,7 @@ bool run(const Job& job, const Task& task) {
   static thread_local Merger merger;
   if (kernel.entries == kMerged) {
     if (!merger.merge(share, task.part, task.parts, kernel.lists)) return false;
-  } else if (kernel.entries == kAsListed) {
+  } else if (kernel.entries != kNoEntries) {
     if (!merger.list(share, task.part, task.parts, kernel.lists)) return false;
   } else {
     share.begin = share.results[0].length * task.part / task.parts;
@@ -102,10 +102,15 @@ void prepare_result(const XLA_FFI_Buffer& buffer, const Array* operands, int64_t
 bool execute(const XLA_FFI_CallFrame& frame, const Kernel& kernel) {
   const int64_t num_tables = frame.args.size / kernel.num_operands;
   const auto ids_of = [&](int64_t table) {
-    return unpack(frame.args.args[table * kernel.num_operands + kIds]).length;
+    void* const* own = frame.args.args + table * kernel.num_operands;
+    const int64_t length = unpack(own[kIds]).length;
+    if (kernel.entries != kCounted) return length;
+    const int64_t number = *unpack(own[kernel.num_operands - 1]).as<int32_t>();
+    return number < 0 ? 0 : number < length ? number : length;
   };
   int64_t num_ids = 0;
   for (int64_t table = 0; table < num_tables; ++table) num_ids += ids_of(table);
+  if (!num_ids && kernel.entries == kCounted) return true;
   const int64_t threads = threads_for(frame, num_ids * kernel.bytes_per_id);
   const int64_t wanted = threads == 1 ? 1 : threads * kTasksPerThread;
 
@@ -125,6 +130,7 @@ bool execute(const XLA_FFI_CallFrame& frame, const Kernel& kernel) {
     prepare_result(*static_cast<XLA_FFI_Buffer*>(frame.rets.rets[i]), own, kernel.num_operands);
   }
   for (int64_t table = 0; table < num_tables && num_ids; ++table) {
+    job->operands[table * kernel.num_operands + kIds].length = ids_of(table);
     uint32_t parts = static_cast<uint32_t>((ids_of(table) * wanted + num_ids - 1) / num_ids);
     // Each part of a merge reads all the ids, so there are no more of those than threads.
     if (kernel.entries == kMerged && parts > threads) parts = static_cast<uint32_t>(threads);

@@ -118,7 +118,8 @@ inline JAXKV_INLINE void visit(const Arguments& arguments) {
   const Visitor visitor{{arguments.operands + kSharedOperands + runs.table * Visitor::kOperands,
                          arguments.results + runs.table * Visitor::kResults, runs.own + kOwn},
                         arguments.operand<uint32_t>(kScalars) + runs.table * Visitor::kScalars};
-  const int turns = arguments.numbers[kOption], stop = lesser((runs.group + 1) * turns, runs.count);
+  const int count = Visitor::kIsCounted ? lesser(runs.count, visitor.scalars[0]) : runs.count;
+  const int turns = arguments.numbers[kOption], stop = lesser((runs.group + 1) * turns, count);
   JAXKV_NO_UNROLL for (int entry = runs.group * turns; entry < stop; ++entry) {
     const bool starts = !runs.is_padding(entry) & (!Read::kIsSorted || runs.starts_run(entry));
     const bool ends = !Read::kIsSorted || runs.ends_run(entry);
