@@ -6,12 +6,12 @@ import jax
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh
 
-from jaxkv.kernels.core import Backend, Declined, Mode, backend_on_trial, mode
+from jaxkv.kernels.core import Backend, Declined, Mode, mode
 from jaxkv.kernels.cpu import Cpu
 from jaxkv.kernels.cuda import Cuda, Emulator, Gpus
 
 from ._replicas import OnReplicas, Shardings
-from ._trial import objection_to
+from ._trial import backend_on_trial, objection_to
 
 
 def backend_for(context: Any, trial: str) -> Backend:

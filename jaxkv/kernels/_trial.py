@@ -1,5 +1,6 @@
 """Comparing a device's CUDA kernels with XLA on a small input, before a process trusts them."""
 
+import contextlib
 import threading
 from collections.abc import Callable
 
@@ -10,12 +11,12 @@ from jax import lax
 
 from jaxkv.core import PyTree
 from jaxkv.kernels.core import (
+    Backend,
     Bags,
     Log,
     Lookup,
     failed_builds,
     logging_to,
-    on_trial,
     without_kernels,
 )
 from jaxkv.kernels.cuda import Cuda, warn_once
@@ -32,8 +33,18 @@ _ROWS = 7, 2000  # Fewer than the ids, and more.
 # Several blocks race for each hot key. The first batches fill the rows, and the others evict.
 _SLOTS, _BATCHES, _KEYS = Slots(1500), 4, 1100
 
+_on_trial = jax.make_user_context(None)
 _lock = threading.Lock()
 _verdicts: dict[tuple[Cuda, str], str | None] = {}
+
+
+def on_trial(backend: Backend) -> contextlib.AbstractContextManager[None]:
+    """Makes lowerings use this backend's kernels, so that they can be compared with XLA."""
+    return _on_trial(backend)
+
+
+def backend_on_trial() -> Backend | None:
+    return _on_trial.value
 
 
 def objection_to(backend: Cuda, device: jax.Device, trial: str = "rows") -> str | None:

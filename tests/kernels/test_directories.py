@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from jaxkv import kernels
-from jaxkv.kernels.core import on_trial
+from jaxkv.kernels._trial import on_trial
 from jaxkv.kernels.cpu import Cpu
 from jaxkv.kernels.reference import COUNT, FIELDS, FORGET, MOST, PADDING_KEY, SEEN, Slots
 from jaxkv.kernels.reference._slots import NEXT

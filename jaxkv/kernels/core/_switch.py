@@ -4,12 +4,9 @@ import contextlib
 import enum
 import os
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 import jax
-
-if TYPE_CHECKING:
-    from ._work import Backend
 
 SWITCH = "JAXKV_KERNELS"
 _Result = TypeVar("_Result")
@@ -45,7 +42,7 @@ class Log:
 
 
 # JAX traces a jitted function anew under each value, so its caches cannot mix the paths up.
-_mode, _reason, _log, _on_trial = (jax.make_user_context(None) for _ in range(4))
+_mode, _reason, _log = (jax.make_user_context(None) for _ in range(3))
 
 
 def xla_only() -> contextlib.AbstractContextManager[None]:
@@ -67,15 +64,6 @@ def reason_for_no_kernels() -> str | None:
 def emulating_cuda() -> contextlib.AbstractContextManager[None]:
     """Makes a CPU run the source of the CUDA kernels in place of its own."""
     return _mode(Mode.EMULATED)
-
-
-def on_trial(backend: "Backend") -> contextlib.AbstractContextManager[None]:
-    """Makes lowerings use this backend's kernels, so that they can be compared with XLA."""
-    return _on_trial(backend)
-
-
-def backend_on_trial() -> "Backend | None":
-    return _on_trial.value
 
 
 def mode() -> Mode:
