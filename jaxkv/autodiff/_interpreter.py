@@ -145,9 +145,9 @@ def _run_lookup(equation: Equation, site: Site, operands: list[Any], taps: BySit
     if isinstance(table.source, TableView) and table.source.is_remote:
         [fetched] = yield [Request(table.source, read.clamped_ids(operands[1:]))]
     is_pooled, lookup = site.pooling is not None, None
-    if equation.primitive.name == "gather" and (table.is_plain or is_pooled):
+    if equation.primitive.name == "gather" and _kernels_read(table, is_pooled):
         name = kernels.POOLING if is_pooled else kernels.LOOKING_UP
-        if _kernels_read(table) and kernels.may_apply(operands[1:], name):
+        if kernels.may_apply(operands[1:], name):
             lookup = _lookups.lookup_for(equation, read, table.source, operands[1:])
     if lookup and not is_pooled and _may_share_call(table):
         [fetched] = yield [lookup]
@@ -166,10 +166,13 @@ def _run_lookup(equation: Equation, site: Site, operands: list[Any], taps: BySit
     return [rows], {site.key: _Unpooled(listed, lookup)}
 
 
-def _kernels_read(table: ConvertedView) -> bool:
-    """Whether a kernel can take the table as it is stored."""
-    source = table.source
-    return table.is_plain or (isinstance(source, TableView) and source.pools)
+def _kernels_read(table: ConvertedView, is_pooled: bool) -> bool:
+    """Whether a kernel can take the table as it is stored, and on the mesh that it came on."""
+    if table.trained is not None or (is_pooled and table.casts):
+        return False
+    if isinstance(table.source, TableView):
+        return is_pooled and table.source.pools
+    return table.is_plain and sparse.mesh_of(table.source) == table.mesh
 
 
 def _may_share_call(table: ConvertedView) -> bool:

@@ -1,13 +1,14 @@
 """Saying whether native kernels are in use, and why."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jaxkv.kernels.core import Log, logging_to
+from jaxkv.kernels.core import Log, is_called_to_explain, logging_to
 
 from ._merging import Merge, merge
 
@@ -46,7 +47,8 @@ def explain_kernels(
 
     Args:
         fun: A function to trace as `jax.jit` would, without running it. By default a small trial
-            on JAX's default device, which shows whether kernels can be used at all.
+            on JAX's default device, which shows whether kernels can be used at all. The
+            `apply` of a trainer or of a loaded model is called.
         *args: The function's arguments.
         **kwargs: Its keyword arguments.
 
@@ -56,9 +58,13 @@ def explain_kernels(
     """
     log = Log()
     with logging_to(log):
-        traceable: Any = fun if hasattr(fun, "lower") else jax.jit(fun or _trial)
-        # A trainer's step may be several programs.
-        getattr(traceable, "_lower_each", traceable.lower)(*args, **kwargs)
+        if fun is not None and is_called_to_explain(fun):
+            # A new function is lowered anew, even by workers that keep compiled programs.
+            fun(*map(functools.partial, args[:1]), *args[1:], **kwargs)
+        else:
+            traceable: Any = fun if hasattr(fun, "lower") else jax.jit(fun or _trial)
+            # A trainer's step may be several programs.
+            getattr(traceable, "_lower_each", traceable.lower)(*args, **kwargs)
     return KernelReport(tuple(dict.fromkeys(log.entries)), log.platform)
 
 

@@ -23,6 +23,7 @@ from jaxkv.core import (
 )
 from jaxkv.distributed import meshes
 from jaxkv.io.exports import Model, export_together
+from jaxkv.kernels.core import called_to_explain
 from jaxkv.keys import Vocabularies, Vocabulary
 from jaxkv.optim.step import NO_STACKS, Stacks, stacks_in
 from jaxkv.optim.wrappers import DynamicLossScale, without_declaration
@@ -344,6 +345,7 @@ class Trainer:
         with HeldInterrupt(lambda: state.is_untouched):
             return self._runner.on_gradients(state, parts, stacks_in(trees[0]))
 
+    @called_to_explain
     @meshes.outside_explicit_mesh()
     def apply(
         self, fn: Callable[[PyTree, PyTree], PyTree], state: TrainState, batch: PyTree

@@ -30,7 +30,7 @@ from jaxkv.core.tracing import ProgramCache, fresh_jit, is_tracing
 from jaxkv.distributed import chunk_bounds
 from jaxkv.io.storage import exists
 from jaxkv.kernels import Lookup, look_up, take_rows
-from jaxkv.kernels.core import is_stored
+from jaxkv.kernels.core import called_to_explain, is_stored
 from jaxkv.keys import Vocabularies, check_limits, checked_function, rows_of
 from jaxkv.sparse import TableView, flat_shape
 
@@ -101,6 +101,7 @@ class ExportedModel:
         tree = _ExportedTree(self._file, "model_state", "model_state_like")
         return tree.filler(self._model_state_like)({k: x.whole() for k, x in tree.arrays.items()})
 
+    @called_to_explain
     def apply(self, fn: Callable[[PyTree, PyTree], PyTree], batch: PyTree) -> PyTree:
         """Returns `fn(params, batch)`, compiled, reading only the rows that it looks up.
 
@@ -172,7 +173,7 @@ class ExportedModel:
                 x: _ExportedView(self, arrays[x], functools.partial(needed.add, x), mapped.get(x))
                 for x in lazy
             }
-            return call_on_views(lambda views: fn(self._fill(wholes | views), batch), views)
+            return call_on_views(lambda own: fn(self._fill(own), batch), wholes | views)
 
         jitted, wholes = fresh_jit(call), None
         while wholes is None or wholes.keys() != needed:

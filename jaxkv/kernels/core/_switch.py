@@ -10,6 +10,8 @@ import jax
 
 SWITCH = "JAXKV_KERNELS"
 _Result = TypeVar("_Result")
+_Method = TypeVar("_Method")
+_called_to_explain: set[object] = set()
 
 
 class Declined(Exception):
@@ -93,3 +95,13 @@ def note(operation: str, obstacle: str | None, platform: str | None = None) -> N
     if _log.value is not None:
         _log.value.entries.append((operation, obstacle))
         _log.value.platform = platform or _log.value.platform
+
+
+def called_to_explain(method: _Method) -> _Method:
+    """Marks a method that compiles and runs its first argument, for `explain_kernels` to call."""
+    _called_to_explain.add(method)
+    return method
+
+
+def is_called_to_explain(function: object) -> bool:
+    return getattr(function, "__func__", None) in _called_to_explain
