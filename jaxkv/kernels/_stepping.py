@@ -32,7 +32,7 @@ from ._merging import Entries
 from ._primitive import Operation
 from ._rows import add_entries
 
-_NAME = "stepping rows"
+STEPPING = "stepping rows"
 _Use: TypeAlias = Merged | Put | Add
 _Item = TypeVar("_Item")
 
@@ -71,7 +71,7 @@ class _Traced:
         return [next(new) if flag else x for x, flag in zip(state, self.is_written, strict=True)]
 
 
-def step(steps: Sequence[KernelStep], name: str = _NAME) -> list[StepResult]:
+def step(steps: Sequence[KernelStep], name: str = STEPPING) -> list[StepResult]:
     """Takes the steps in one equation, which a kernel may run in one pass.
 
     `name` is what `explain_kernels` calls the work.
@@ -95,7 +95,7 @@ def step_jointly(
 
     They go through `step` if the function's program falls apart into one for each table.
     """
-    may_fuse = steps and may_apply([own[:3] for own in steps], _NAME)
+    may_fuse = steps and may_apply([own[:3] for own in steps], STEPPING)
     if may_fuse and (parts := _taken_apart(function, steps)):
         *each, others = parts
         return step([x._replace(function=f) for x, f in zip(steps, each, strict=True)]), others()
@@ -203,7 +203,7 @@ def _natively(
             else jax.tree.structure(uses, _is_use).unflatten(made)
         )
 
-    adds_later = [backend.reads_late and bool(x.update[0] and x.added) for x in wanted]
+    adds_later = [backend.reads_late and bool(x.added and x.update[0]) for x in wanted]
     wanted = [
         x._replace(ids=True, added=False) if f else x
         for x, f in zip(wanted, adds_later, strict=True)

@@ -74,11 +74,11 @@ from ._stacks import (
 )
 from ._stepping import (
     RowStep,
-    compute_rows,
     merged_counts,
     step_jointly,
     step_rows,
     step_unfused,
+    visit_ids,
     visit_rows,
     with_zero_rows,
 )

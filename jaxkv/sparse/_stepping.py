@@ -20,6 +20,8 @@ from ._row_sparse import (
     with_derivation,
 )
 
+_Function = Callable[[jax.Array, jax.Array, Any, PyTree], tuple[PyTree, PyTree]]
+
 
 class RowStep(NamedTuple):
     """One table's step. It is a `kernels.KernelStep` with a RowSparse as `grad`."""
@@ -27,7 +29,7 @@ class RowStep(NamedTuple):
     grad: RowSparse
     weight: jax.Array | None
     state: PyTree
-    function: Callable[[jax.Array, jax.Array, Any, PyTree], tuple[PyTree, PyTree]] | None = None
+    function: _Function | Any = None
 
 
 def step_rows(steps: Sequence[RowStep]) -> list[tuple[Any, PyTree]]:
@@ -60,13 +62,16 @@ def visit_rows(steps: Sequence[RowStep], name: str) -> list[tuple[jax.Array, PyT
     return [(x.update, x.state) for x in kernels.step(list(map(_for_kernels, steps)), name)]
 
 
-def compute_rows(
-    function: Callable[[PyTree], jax.Array], tables: PyTree, ids: jax.Array, shape: Shape, name: str
-) -> jax.Array:
-    """Rows of an array of `shape` that `function` makes, row by row, of those of some tables."""
+def visit_ids(
+    ids: jax.Array, shape: Shape, tables: PyTree, function: _Function, name: str = kernels.STEPPING
+) -> tuple[PyTree, PyTree]:
+    """`visit_rows` with no gradient and no weight, for tables whose widest has this shape.
+
+    Each id is visited by itself, so one may repeat only if `function` changes no table.
+    """
     grad = kernels.Entries.of_zeros(ids.astype(jnp.int32), shape)
-    step = kernels.KernelStep(grad, None, tables, lambda *block: (function(block[-1]), block[-1]))
-    return kernels.step([step], name)[0].update
+    [visited] = kernels.step([kernels.KernelStep(grad, None, tables, function)], name)
+    return visited.update, visited.state
 
 
 def merged_counts(rows: RowSparse) -> jax.Array:

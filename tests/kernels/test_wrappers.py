@@ -87,22 +87,21 @@ def test_a_run_has_the_weights_and_the_state_of_xla(seed):
             assert np.mean(~np.isclose(np.float32(found), np.float32(expected), 1e-5, 1e-6)) < 0.01
 
 
-@pytest.mark.parametrize("name", WRAPPED)
-def test_like_tables_share_each_kernel_of_a_wrapper(name):
+@pytest.mark.parametrize(
+    ("name", "visits"), [("clipping", 2), ("lazy", 1), ("ema", 2), ("catching up", 1)]
+)
+def test_like_tables_share_each_kernel_of_a_wrapper(name, visits):
     optimizer = WRAPPED[name]()
 
-    def launches(count):
-        def step(params, state, ids):
-            grads = [RowSparse(ids + i, x[:40], x.shape) for i, x in enumerate(params)]
-            updates, state = optimizer.update(grads, state, params)
-            return optax.apply_updates(params, updates), state
+    def step(params, state, ids):
+        grads = [RowSparse(ids + i, x[:40], x.shape) for i, x in enumerate(params)]
+        updates, state = optimizer.update(grads, state, params)
+        return optax.apply_updates(params, updates), state
 
-        params = [jax.ShapeDtypeStruct((1000, 8), "float32")] * count
-        given = params, jax.eval_shape(optimizer.init, params), np.arange(40)
-        return launches_in(lowered_for_gpu(step, *given)).count("visit")
+    params = [jax.ShapeDtypeStruct((1000, 8), "float32")] * 3
+    given = params, jax.eval_shape(optimizer.init, params), np.arange(40)
 
-    assert 0 < launches(1) <= 3
-    assert launches(3) == launches(1) or name == "accumulate"
+    assert launches_in(lowered_for_gpu(step, *given)).count("visit") == visits
 
 
 def test_a_transformation_with_an_effect_has_it_once():

@@ -1,5 +1,6 @@
 """One leaf whose absent rows lag: reading it, settling it and stepping it."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -81,11 +82,12 @@ def checked_lag(lag: Lag) -> Lag:
 def current_rows(leaf: Block, lag: Lag, history: History, ids: jax.Array) -> jax.Array:
     """Some rows of the weight, up to date."""
 
-    def caught_up(rows: _RowState) -> jax.Array:
-        return _caught_up(rows[0], lag._replace(last_step=rows[1]), history)[1].weight
+    def caught_up(*block: Any) -> tuple[jax.Array, _RowState]:
+        rows, last_step = block[-1]
+        return _caught_up(rows, lag._replace(last_step=last_step), history)[1].weight, block[-1]
 
     tables = leaf, lag.last_step
-    return sparse.compute_rows(caught_up, tables, ids, leaf.weight.shape, "catching rows up")
+    return sparse.visit_ids(ids, leaf.weight.shape, tables, caught_up, "catching rows up")[0]
 
 
 @jax.jit
@@ -145,13 +147,10 @@ def _step_whole(context: Context, grad: Any, leaf: Block, lag: Lag, history: His
 
 
 def _step_in_rounds(own: LaggingLeaf, history: History) -> tuple[Any, _RowState]:
-    def step(rows: RowSparse, carry: tuple[_RowState, jax.Array]) -> tuple[RowSparse, Any]:
-        [((update, read), state)] = sparse.step_rows([_row_step(own, history, rows, carry[0])])
-        return update, (state, ordering.after(carry[1], read))
-
     grad: PendingRows = own.grad
-    grad, start = grad.including(_sweep(own.lag, history)), (_row_state(own), jnp.uint32(0))
-    update, (state, read) = rounds.map_rows(step, grad, start)
+    step_for = functools.partial(_row_step, own, history)
+    grad = grad.including(_sweep(own.lag, history))
+    update, state, read = rounds.step_in_rounds(step_for, grad, _row_state(own))
     return (update, read), state
 
 

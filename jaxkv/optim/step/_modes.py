@@ -14,7 +14,7 @@ from jaxkv.core import ordering, sum_dtype, widen
 from jaxkv.optim.settings import Options
 from jaxkv.sparse import Gradient, RowSparse
 
-from ._rounds import PendingRows, first_round, fold_rows, map_rows
+from ._rounds import PendingRows, first_round, fold_rows, step_in_rounds
 from ._rule import Context
 from ._shared_step import Block, BlockGradient, shared_step
 from ._undeclared_stacks import Job, flattened, restacked
@@ -77,11 +77,7 @@ def _step_alone(context: Context, grad: Any, leaf: Block) -> tuple[Gradient | No
     grad, context = _with_whole_norms(
         lambda rows, own: sparse.step_unfused(_row_step(own, rows, leaf, state)), grad, context
     )
-
-    def step(rows: RowSparse, state: Block) -> tuple[RowSparse, Block]:
-        return sparse.step_rows([_row_step(context, rows, leaf, state)])[0]
-
-    return map_rows(step, grad, state)
+    return step_in_rounds(lambda rows, own: _row_step(context, rows, leaf, own), grad, state)[:2]
 
 
 def _with_whole_norms(

@@ -97,12 +97,19 @@ def listed_rows(
     ids, shape = listed_ids(pending, start, size), pending.sums.shape
     counts, sums = take_rows(pending.listings, ids), take_rows(pending.sums, ids)
     ids = jnp.where(counts == LISTED_WITHOUT_ENTRIES, shape[0], ids)
-    sums = jnp.where(sparse.per_row(ids < shape[0], sums), sums * factor, 0)
+    sums = scaled_sums(ids, sums, factor, shape[0])
     rows = sparse.from_merged(ids, sums, jnp.maximum(counts, 1), shape)
     factored = None
     if sums.dtype == jnp.float32:  # A kernel reads the sums where they are.
         factored = Bags(pending.sums, ids, jnp.full(size, factor, sums.dtype))
     return sparse.with_derivation(rows, Derivation(ids, factored=factored, is_distinct=True))
+
+
+def scaled_sums(
+    ids: jax.Array, sums: jax.Array, factor: jax.Array | float, num_rows: int
+) -> jax.Array:
+    """Rows of the sums times a factor, with zeros for padding."""
+    return jnp.where(sparse.per_row(ids < num_rows, sums), sums * factor, 0)
 
 
 def _listed(counts: jax.Array, sums: jax.Array) -> jax.Array:

@@ -19,7 +19,7 @@ from jaxkv.core import LARGE_TABLE, PyTree, flatten, ordering, warn
 from jaxkv.core.tracing import NO_TAGS, is_traced, jaxprs, propagate, trusted
 from jaxkv.sparse import Derivation, Provenance, RowSparse, RowSparseType, is_row_sparse
 
-from ._pending import Pending, listed_rows, with_rows
+from ._pending import Pending, listed_rows, scaled_sums, with_rows
 
 _Carry = TypeVar("_Carry")
 
@@ -183,17 +183,56 @@ def map_rows(
     """As `fold_rows`, for a `step` that also gives new values for the rows that it gets."""
     if not isinstance(rows, PendingRows):
         return step(rows, carry)
+
+    def rewrite(part: RowSparse, sums: jax.Array, carry: _Carry) -> tuple[jax.Array, _Carry]:
+        new, carry = step(part, carry)
+        return sparse.put_rows(sums, new.indices, new.values), carry
+
+    return _rewritten_in_rounds(rewrite, rows, carry)
+
+
+def step_in_rounds(
+    step_for: Callable[[RowSparse, PyTree], sparse.RowStep], rows: PendingRows, state: PyTree
+) -> tuple[PendingRows, PyTree, jax.Array]:
+    """`map_rows` for the step of each round, whose kernel writes the update over the sums.
+
+    Returns:
+        The update, the new state, and a zero that depends on the other lists that the steps give.
+    """
+
+    def rewrite(part: RowSparse, sums: jax.Array, carry: Any) -> tuple[jax.Array, Any]:
+        own = step_for(part, carry[0])
+
+        def function(ids: jax.Array, _: jax.Array, __: None, old: Any) -> tuple[PyTree, Any]:
+            grad = scaled_sums(ids, old[0], rows._factor, len(sums))
+            updates, new = own.function(ids, grad, *old[1:])
+            update, *others = jax.tree.leaves(updates)
+            return others, (update.astype(sums.dtype), old[1], new)
+
+        tables = sums, own.weight, own.state
+        others, (sums, _, new) = sparse.visit_ids(part.indices, rows.shape, tables, function)
+        return sums, (new, ordering.after(carry[1], *others))
+
+    update, (state, zero) = _rewritten_in_rounds(rewrite, rows, (state, jnp.uint32(0)))
+    return update, state, zero
+
+
+def _rewritten_in_rounds(
+    rewrite: Callable[[RowSparse, jax.Array, _Carry], tuple[jax.Array, _Carry]],
+    rows: PendingRows,
+    carry: _Carry,
+) -> tuple[PendingRows, _Carry]:
+    """Folds `rewrite(part, sums, carry)`, which gives the sums new rows, over the rounds."""
     if rows.is_in_state:
         _warn_of_cost("comes after")
     pending = rows.after(rows._factor).pending  # The factor may come from a norm of these rows.
 
-    def rewrite(start: jax.Array, both: tuple[jax.Array, _Carry]) -> tuple[jax.Array, _Carry]:
-        sums, carry = both
-        current = rows.over(pending._replace(sums=sums))
-        new, carry = step(current.part(start, rows.round_size), carry)
-        return sparse.put_rows(sums, new.indices, new.values), carry
+    def one_round(start: jax.Array, both: tuple[jax.Array, _Carry]) -> tuple[jax.Array, _Carry]:
+        return rewrite(
+            rows.over(pending._replace(sums=both[0])).part(start, rows.round_size), *both
+        )
 
-    sums, carry = in_rounds(rewrite, rows, (pending.sums, carry))
+    sums, carry = in_rounds(one_round, rows, (pending.sums, carry))
     return PendingRows(pending._replace(sums=sums), rows.round_size), carry
 
 

@@ -223,5 +223,10 @@ def _emptied(pending: Pending, mean: Any, update: Any) -> tuple[Gradient | None,
 def _cleared(pending: Pending, start: jax.Array | int, size: int) -> jax.Array:
     """The counts, with zeros for the rows at `size` places of the list."""
     ids = pending_rows.listed_ids(pending, start, size)
-    old = sparse.take_rows(pending.listings, ids)
-    return sparse.replace_rows(pending.listings, ids, old, jnp.zeros_like(old))
+    return sparse.visit_ids(ids, pending.listings.shape, pending.listings, _zeroed, "writing rows")[
+        1
+    ]
+
+
+def _zeroed(*block: jax.Array) -> tuple[None, jax.Array]:
+    return None, jnp.zeros_like(block[-1])
