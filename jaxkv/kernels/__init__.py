@@ -38,7 +38,6 @@ from ._primitive import is_operation, lower_with
 from ._report import explain_kernels
 from ._rows import add_entries, add_rows, put_each, put_rows, replace_rows
 from ._starting import NewRows, Start, Started, Undo, put_back, start_rows
-from ._rows import add_entries, add_rows, put_rows, replace_rows
 from ._stepping import STEPPING, JointFunction, step, step_jointly
 from ._texts import digest_texts
 
