@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,12 +21,20 @@ from benchmarks.stores import hosts_inputs as inputs
 from benchmarks.workers import ALLOCATOR, Worker
 from jaxkv.store.servers import private_environment
 
+
+class Case(NamedTuple):
+    """The table's rows, each worker's ids, and how many times MXNet's speed "dist_sync" aims at."""
+
+    table_rows: int
+    num_ids: int | None
+    target: float | None = None
+
+
 STORES = ("dist_sync", "dist_async")
-# By name: the table's rows, and each worker's ids. The dense case is first, as it has no optimizer.
-CASES = {
-    "Dense, 16 MB": (65_536, None),
-    "16 rows": (1_000_000, 16),
-    "4096 rows": (1_000_000, 4096),
+CASES = {  # The dense case is first, as it has no optimizer.
+    "Dense, 16 MB": Case(65_536, None, 1),
+    "16 rows": Case(1_000_000, 16, 0.8),
+    "4096 rows": Case(1_000_000, 4096, 1.5),
 }
 _WORKERS = 2
 _CHECKED_STEPS = 3
@@ -35,8 +43,16 @@ _ISOLATED = "JAXKV_BENCHMARK_IS_ISOLATED"
 
 def add_options(options: Options) -> None:
     options.add_selection("--stores", STORES, "the kinds of store")
+    options.add_count("--drawn", 2, "how many more cases to draw", least=0)
+    options.add_count("--seed", 0, "of the drawn cases", least=0)
     options.add_rounds(turn_seconds=0.5)
     options.add_interpreters(["mxnet"])
+
+
+def _drawn_cases(seed: int, count: int) -> dict[str, Case]:
+    powers = np.random.default_rng(seed).uniform([16, 2], [20, 14], (count, 2))
+    cases = [Case(*map(int, 2**own)) for own in powers]
+    return {f"{case.num_ids} rows of {case.table_rows:,}": case for case in cases}
 
 
 def _isolate(mxnet_python: str) -> None:
@@ -110,25 +126,34 @@ def _check_agreement(jobs: dict[str, list[Worker]], table_rows: int, num_ids: in
         raise DisagreementError("The two stores do not hold the same values after the same pushes.")
 
 
-def _race(jobs: dict[str, list[Worker]], rounds: Rounds) -> list[str]:
-    def timer(workers: list[Worker], steps: int) -> float:
-        return max(_call_all(workers, "run", steps=steps))
+def _seconds(workers: list[Worker], steps: int, method: str = "run", **arguments: Any) -> float:
+    return max(_call_all(workers, method, steps=steps, **arguments))
 
+
+def _race(jobs: dict[str, list[Worker]], rounds: Rounds, target: float | None) -> list[str]:
     def kilobytes(workers: list[Worker], steps: int = 32) -> str:
         before = _loopback_bytes()
-        timer(workers, steps)
+        _seconds(workers, steps)
         return f"{(_loopback_bytes() - before) / steps / _WORKERS / 1e3:,.0f}"
 
-    seconds = rounds.run({name: functools.partial(timer, own) for name, own in jobs.items()})
-    speedup = report.ratio(seconds["mxnet"] / seconds["jaxkv"], at_least=1)
+    seconds = rounds.run({name: functools.partial(_seconds, own) for name, own in jobs.items()})
+    speedup = report.ratio(seconds["mxnet"] / seconds["jaxkv"], at_least=target)
     return [*map(report.milliseconds, seconds.values()), speedup, *map(kilobytes, jobs.values())]
+
+
+def _time_trainers(workers: list[Worker], rounds: Rounds, case: Case) -> list[str]:
+    _call_all(workers, "make_trainers", table_rows=case.table_rows, num_ids=case.num_ids)
+    timer = functools.partial(_seconds, workers, method="train")
+    seconds = rounds.run({x: functools.partial(timer, shard=x) for x in (False, True)})
+    return list(map(report.milliseconds, seconds.values()))
 
 
 def run(args: argparse.Namespace) -> None:
     """Runs every case on the stores that the command line selects."""
     mxnet_python = args.mxnet_python or environments.prepare("mxnet")
     _isolate(mxnet_python)
-    rounds, lines = rounds_of(args), []
+    rounds, lines, trainers = rounds_of(args), [], []
+    cases = CASES | _drawn_cases(args.seed, args.drawn)
     for store in args.stores:
         with contextlib.ExitStack() as stack:
             jobs = {
@@ -138,14 +163,18 @@ def run(args: argparse.Namespace) -> None:
             versions = "; ".join(_call_all(own, "versions")[0] for own in jobs.values())
             # MXNet's asynchronous server refuses a push until it has an optimizer.
             first_with_optimizer = 1 if store == "dist_sync" else 0
-            for key, (case, (table_rows, num_ids)) in enumerate(CASES.items()):
-                report.progress(f"{store}, {case}")
+            for key, (name, case) in enumerate(cases.items()):
+                report.progress(f"{store}, {name}")
+                table_rows, num_ids, target = case
                 for workers in jobs.values():
                     if key == first_with_optimizer:
                         _call_all(workers, "use_optimizer")
                     _call_all(workers, "load", key=key, table_rows=table_rows, num_ids=num_ids)
                 _check_agreement(jobs, table_rows, num_ids)
-                lines.append([f"`{store}`", case, *_race(jobs, rounds)])
+                is_sync = store == "dist_sync"
+                lines.append([f"`{store}`", name, *_race(jobs, rounds, target if is_sync else 1)])
+                if is_sync and num_ids:
+                    trainers.append([name, *_time_trainers(jobs["jaxkv"], rounds, case)])
     report.print_table(
         "Pull and push between processes",
         f"Milliseconds for each of {_WORKERS} workers to pull and push, and the kilobytes that "
@@ -154,3 +183,10 @@ def run(args: argparse.Namespace) -> None:
         ["Store", "Case", "jaxkv", "MXNet", "Times faster", "jaxkv, kB", "MXNet, kB"],
         lines,
     )
+    if trainers:
+        report.print_table(
+            "A synchronous Trainer",
+            f"Milliseconds for a step of SGD on {_WORKERS} workers, which each read those rows.",
+            ["Case", "Replicated", "Sharded"],
+            trainers,
+        )

@@ -46,6 +46,25 @@ class Jaxkv:
         self._store, self._count = store.barrier(), self._count + steps
         return time.perf_counter() - start
 
+    def make_trainers(self, table_rows: int, num_ids: int) -> None:
+        def loss_fn(table: jax.Array, ids: jax.Array) -> jax.Array:
+            return jnp.mean((table[ids] - 1) ** 2)
+
+        self._batches = inputs.batches(self._store.rank, table_rows, num_ids)
+        self._runs = {}
+        for shard in False, True:
+            optimizer = jaxkv.sgd(inputs.LEARNING_RATE)
+            trainer = jaxkv.Trainer(loss_fn, optimizer, "dist_sync", shard=shard)
+            self._runs[shard] = trainer, trainer.init(lambda: jnp.zeros((table_rows, inputs.WIDTH)))
+
+    def train(self, steps: int, shard: bool) -> float:
+        self._store.barrier()
+        (trainer, state), start = self._runs[shard], time.perf_counter()
+        for count in range(steps):
+            state, _ = trainer.step(state, self._batches[count % inputs.NUM_BATCHES])
+        self._runs[shard] = trainer, jax.block_until_ready(state)
+        return time.perf_counter() - start
+
     def read(self, rows: list[int]) -> list[list[float]]:
         return self._store.row_sparse_pull(self._key, rows).values.tolist()
 

@@ -37,7 +37,7 @@ def job_of(directory, *names, **options):
 
 @pytest.fixture(scope="module")
 def pair(tmp_path_factory):
-    names = "steady", "a_build_fails_in_a_push", "into_a_program"
+    names = "steady", "a_handler_calls", "a_build_fails_in_a_push", "into_a_program"
     return job_of(tmp_path_factory.mktemp("pair"), *names)
 
 
@@ -72,6 +72,13 @@ def test_the_refused_calls_change_nothing(pair):
         assert_equal_replicas(replicas, with_optax(40, rounds.STEPS + 1))
 
 
+def test_a_signal_handler_cannot_come_between_the_halves_of_a_round(pair):
+    replicas, ([refusal], _) = zip(*pair.results("a_handler_calls"), strict=True)
+
+    assert "A signal handler has called a barrier in the middle of step" in refusal
+    assert_equal_replicas(replicas, with_optax(40, rounds.STEPS + 1))
+
+
 @pytest.mark.parametrize("user", ["kernels", "the store's kernels"])
 def test_like_workers_use_kernels(pair, user):
     for found in pair.results("steady"):
@@ -88,13 +95,27 @@ def test_a_kernel_that_one_worker_cannot_build_is_left_out_of_all_pushes(pair):
     assert_all_give_kernels_up(pair.results("a_build_fails_in_a_push"))
 
 
-@pytest.mark.slow
-def test_and_out_of_all_steps(tmp_path):
-    name = "a_build_fails_in_a_step"
-    assert_all_give_kernels_up(job_of(tmp_path, name).results(name))
+@pytest.fixture(scope="module")
+def second_pair(tmp_path_factory):
+    return job_of(tmp_path_factory.mktemp("second"), "a_build_fails_in_a_step", "a_handler_raises")
 
 
 @pytest.mark.slow
+def test_or_out_of_all_steps(second_pair):
+    assert_all_give_kernels_up(second_pair.results("a_build_fails_in_a_step"))
+
+
+@pytest.mark.slow
+def test_a_round_that_is_left_halfway_ends_the_job(second_pair):
+    (first, _), _ = results = second_pair.results("a_handler_raises")
+
+    assert first.startswith("ZeroDivisionError")
+    for _, later in results:
+        assert re.match(r"WorkerError: .*rank 0 was interrupted at step \d+ \(a push\)", later)
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_compiled_push_without_that_kernel_is_refused(tmp_path):
     name = "a_build_fails_in_a_program"
     for message in job_of(tmp_path, name).results(name):

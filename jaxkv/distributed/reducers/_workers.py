@@ -28,11 +28,12 @@ class WorkerReducer(Reducer):
     signature: Signature  # What all must agree on, besides the kinds of their messages.
 
     def reduce(self, values: Values, state: Any) -> tuple[Messages, Any]:
-        if not is_tracing((values, state)):
+        is_eager = not is_tracing((values, state))
+        if is_eager:
             values = {key: outgoing(own, state.get(key)) for key, own in values.items()}
         messages, residuals = self._own_messages(values, state)
         own = [message.leaving() for message in messages.values()]
-        is_compiled = is_tracing(own)
+        is_compiled = not is_eager and is_tracing(own)
         signature = dict(self.signature)
         for key, message in zip(messages, own, strict=True):
             signature[f"the push to {key!r}"] = _describe(message, is_compiled)

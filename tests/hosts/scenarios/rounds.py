@@ -1,6 +1,8 @@
 """What a round of `"dist_sync"` workers costs, and which kernels they use in it."""
 
 import functools
+import signal
+import time
 import warnings
 from unittest import mock
 
@@ -98,6 +100,38 @@ def steady(rank, directory):
         "kernels": jaxkv.explain_kernels(trainer, state, batch).paths,
         "the store's kernels": jaxkv.explain_kernels(in_jit, kv, rows).paths,
     }
+
+
+def _signalled_in_a_push(rank, mark, handle):
+    """Rank 0 gets a signal while it waits, and only then does rank 1 come."""
+    kv, rows = pushed(rank, 40), gradient(rank, STEPS, 40)
+    usual = _links.Swap._wait
+
+    def wait(*arguments):
+        if rank == 0 and not mark.exists():
+            try:
+                signal.raise_signal(signal.SIGUSR1)
+            finally:
+                mark.touch()
+        return usual(*arguments)
+
+    signal.signal(signal.SIGUSR1, lambda *_: handle(kv))
+    while rank and not mark.exists():
+        time.sleep(0.01)
+    with mock.patch.object(_links.Swap, "_wait", wait):
+        return kv.push("w", rows)
+
+
+def a_handler_calls(rank, directory):
+    refusals = []
+    handle = lambda kv: refusals.append(failure_of(kv.barrier))  # noqa: E731
+    return _signalled_in_a_push(rank, directory / "called", handle).pull("w"), refusals
+
+
+def a_handler_raises(rank, directory):
+    """Runs last."""
+    failure = failure_of(_signalled_in_a_push, rank, directory / "raised", lambda _: 1 / 0)
+    return failure, failure_of(jaxkv.create("dist_sync").barrier)
 
 
 def into_a_program(rank, directory):
