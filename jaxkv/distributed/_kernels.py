@@ -34,7 +34,7 @@ class KernelChoice:
                     "XLA does the workers' work on rows, which is slower, because their kernels "
                     f"differ: rank 0 has {first.decode()}, and rank {rank} has {other.decode()}. "
                     "Give all the same compiler, and on unlike processors the same target, as with "
-                    '`CXX="c++ -march=x86-64-v3"`. JAXKV_KERNELS=0 on all stops this warning.'
+                    '`CXX="c++ -march=x86-64-v2"`. JAXKV_KERNELS=0 on all stops this warning.'
                 )
                 return
 

@@ -4,6 +4,7 @@ import functools
 from pathlib import Path
 
 import jax
+from jax.extend.backend import backends
 
 from jaxkv.kernels.core import (
     Declined,
@@ -30,31 +31,36 @@ def kernels_identity() -> str:
         made_by = _maker(mode() is Mode.EMULATED)
     except Declined as reason:
         return f"none ({reason})"
-    failures = sorted(failed_builds)
-    lacking = f", less {len(failures)} that failed to build ({_short(failures)})" * bool(failures)
-    return f"{made_by}{lacking}"
+    if not failed_builds:
+        return made_by
+    which = digest(" ".join(sorted(failed_builds)).encode())[:16]
+    return f"{made_by}, less {len(failed_builds)} that failed to build ({which})"
 
 
 def _maker(is_emulated: bool) -> str:
     """Names all that goes into a kernel but its program: sources, compiler and processor."""
     device = jax.local_devices()[0]
-    if device.platform not in ("cpu", "gpu"):
-        raise Declined(f"the devices are {device.platform}")
-    if (compiler := toolchain()) is None:
+    if device.platform != "cpu" and device.client is not backends().get("cuda"):
+        raise Declined("the devices are neither CPUs nor NVIDIA's GPUs")
+    if (compiled := toolchain(_sources())) is None:
         raise Declined("there is no C++ compiler")
     if device.platform == "cpu" and not is_emulated:
-        return f"CPU kernels {_sources()} of the compiler and processor {compiler}"
+        return f"CPU kernels {compiled}"
     target = Emulator() if device.platform == "cpu" else Gpus.of(device.client)
     if objection := objection_to(Cuda(target), device):
         raise Declined(objection)
-    return f"{target.name} kernels {_sources()} of {target.toolchain()}"
+    if isinstance(target, Gpus):  # The host's compiler only builds what launches them.
+        compiled = f"{_sources_digest()} by {target.toolchain()}"
+    return f"{target.name} kernels {compiled}"
 
 
 @functools.cache
 def _sources() -> str:
-    files = sorted(x for x in Path(__file__).parent.rglob("*") if x.suffix in (".py", ".h", ".cc"))
-    return _short([path.read_bytes() for path in files])
+    """All the code that kernels are made from."""
+    files = sorted(Path(__file__).parent.rglob("*"))
+    return "".join(x.read_text("utf-8") for x in files if x.suffix in (".py", ".h", ".cc"))
 
 
-def _short(parts: object) -> str:
-    return digest(repr(parts).encode())[:16]
+@functools.cache
+def _sources_digest() -> str:
+    return digest(_sources().encode())[:16]

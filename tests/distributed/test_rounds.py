@@ -1,5 +1,7 @@
 """A synchronous round is one exchange, and all workers take it with the same kernels or none."""
 
+import os
+import platform
 import re
 
 import numpy as np
@@ -9,6 +11,10 @@ import pytest
 from tests.hosts import jobs
 from tests.hosts.jobs import Job
 from tests.hosts.scenarios import rounds
+
+CXX = os.environ.get("CXX") or "c++"
+in_a_namespace = pytest.mark.skipif(not jobs.unshare(), reason="needs a network of its own")
+on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 processors")
 
 
 def with_optax(width, steps=rounds.STEPS):
@@ -82,7 +88,7 @@ def test_a_signal_handler_cannot_come_between_the_halves_of_a_round(pair):
 @pytest.mark.parametrize("user", ["kernels", "the store's kernels"])
 def test_like_workers_use_kernels(pair, user):
     for found in pair.results("steady"):
-        assert any("step" in work and reason is None for work, reason in found[user]), found[user]
+        assert ("stepping rows", None) in found[user]
 
 
 def assert_all_give_kernels_up(results):
@@ -122,25 +128,46 @@ def test_a_compiled_push_without_that_kernel_is_refused(tmp_path):
         assert re.search("the set of kernels, .* failed to build .* on rank 1", message), message
 
 
+def on_unlike_workers(directory, *own_variables):
+    """Each worker's weights from a store and from a trainer, its paths, and its warnings."""
+
+    def variables(rank):
+        place = {"JAXKV_RANK": rank, "JAXKV_NUM_WORKERS": 2, "JAXKV_COORDINATOR": "127.0.0.1:7000"}
+        return place | own_variables[rank]
+
+    job = job_of(directory, "on_unlike_workers", start=jobs.scheduler(variables))
+    results, warnings = zip(*job.results("on_unlike_workers"), strict=True)
+    return *zip(*results, strict=True), warnings
+
+
 @pytest.mark.slow
-@pytest.mark.skipif(not jobs.unshare(), reason="needs a network of its own")
+@pytest.mark.exhaustive
+@in_a_namespace
+@on_x86
+def test_processors_that_differ_in_nothing_that_kernels_ask_for_keep_them(tmp_path):
+    targets = [{"CXX": f"{CXX} -march={name}"} for name in ("x86-64", "x86-64-v2")]
+    *weights, paths, warnings = on_unlike_workers(tmp_path, *targets)
+
+    for replicas in weights:
+        assert_equal_replicas(replicas, with_optax(21))
+    assert all(("stepping rows", None) in own for own in paths) and warnings == ([], [])
+
+
+@pytest.mark.slow
+@in_a_namespace
 @pytest.mark.parametrize(
     ("unlike", "has"),
     [
         ({"CXX": "no-such-compiler"}, r"none \(there is no C\+\+ compiler\)"),
-        pytest.param({"CXX": "c++ -march=x86-64"}, "CPU kernels", marks=pytest.mark.exhaustive),
+        pytest.param(
+            {"CXX": f"{CXX} -march=x86-64"}, "CPU", marks=[pytest.mark.exhaustive, on_x86]
+        ),
         pytest.param({"JAXKV_KERNELS": "0"}, r"none \(they are sw", marks=pytest.mark.exhaustive),
         pytest.param({"JAXKV_KERNELS": "emulate"}, "emulated", marks=pytest.mark.exhaustive),
     ],
 )
 def test_unlike_workers_keep_equal_copies(tmp_path, unlike, has):
-    def variables(rank):
-        place = {"JAXKV_RANK": rank, "JAXKV_NUM_WORKERS": 2, "JAXKV_COORDINATOR": "127.0.0.1:7000"}
-        return place | (unlike if rank else {})
-
-    job = job_of(tmp_path, "on_unlike_workers", start=jobs.scheduler(variables))
-    results, warnings = zip(*job.results("on_unlike_workers"), strict=True)
-    *weights, paths = zip(*results, strict=True)
+    *weights, paths, warnings = on_unlike_workers(tmp_path, {}, unlike)
 
     for replicas in weights:
         assert_equal_replicas(replicas, with_optax(21))

@@ -7,6 +7,7 @@ starting, and one that is built here can know the processor, the row's width and
 import ctypes
 import functools
 import os
+import re
 import shlex
 import signal
 import subprocess
@@ -27,6 +28,7 @@ _SHARED_HEADERS = Path(__file__).with_name("native")
 # Without fused multiply-adds, a number does not depend on which kernel has worked it out.
 _FLAGS = "-std=c++17 -O2 -ftree-vectorize -ffp-contract=off -fno-math-errno"
 _FLAGS += " -fno-trapping-math -fwrapv -fno-exceptions -fPIC -pipe"
+_TARGET_FLAGS = "-march=", "-mcpu="
 _ERROR_LINES = 5
 _FAILURES = (OSError, ImportError, ValueError, RuntimeError, subprocess.SubprocessError)
 _Built = TypeVar("_Built")
@@ -106,12 +108,19 @@ def xla_library(name: str, headers: Path) -> ctypes.CDLL:
 
 
 @functools.cache
-def toolchain() -> str | None:
-    """A digest of the C++ compiler, its flags and this processor. None if there is no compiler."""
+def toolchain(source: str) -> str | None:
+    """A digest of all that decides the numbers of some C++. None if there is no compiler.
+
+    The flags allow no rounding but the source's. So the processor counts only through the macros
+    that the source reads, such as the one that sets the width of vectors.
+    """
     try:
-        return digest(repr([_cpp(), _predefined()]).encode())[:16]
+        command = [word for word in _cpp() if not word.startswith(_TARGET_FLAGS)]
+        read = {"__VERSION__", *re.findall(r"__\w+", source)}
+        macros = [line for line in _predefined() if read.intersection(line.split()[1:2])]
     except _FAILURES:
         return None
+    return digest(repr([source, command, os.uname().machine, macros]).encode())[:16]
 
 
 def run_compiler(command: Sequence[str], source: str) -> str:
@@ -155,6 +164,6 @@ def _cpp(*arguments: str) -> list[str]:
         raise OSError("they need Linux or macOS")
     compiler = shlex.split(os.environ.get("CXX") or "c++")
     # A later flag would override the user's, and ours cannot go first: CXX may name a wrapper.
-    if not any(word.startswith(("-march=", "-mcpu=")) for word in compiler):
+    if not any(word.startswith(_TARGET_FLAGS) for word in compiler):
         compiler.append("-march=native")
     return [*compiler, *_FLAGS.split(), *arguments, "-x", "c++", "-"]

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from jaxkv.kernels.core import Builds, Declined, built, compiled_cpp, toolchain
+from jaxkv.kernels.core import Builds, Declined, built, compiled_cpp
 
 NATIVE = Path(__file__).with_name("native")
 # Without fused multiply-adds, a rule gives the numbers that it does on a CPU.
@@ -46,10 +46,6 @@ class Target(abc.ABC):
         was built, but there is no device to load it on.
         """
 
-    @abc.abstractmethod
-    def toolchain(self) -> str:
-        """Names what compiles a module, and what for."""
-
 
 @dataclasses.dataclass(frozen=True)
 class Emulator(Target):
@@ -61,9 +57,6 @@ class Emulator(Target):
         library = compiled_cpp(f'#include "on_host.h"\n{source}', NATIVE, *_HOST_FLAGS)
         handles = [_address(getattr(library, f"{kernel}_on_host")) for kernel in kernels]
         return _address(library.jaxkv_launch_on_host), handles
-
-    def toolchain(self) -> str:
-        return f"the compiler and processor {toolchain()}"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,6 +81,7 @@ class Gpus(Target):
         return cls(capability, tuple(device.local_hardware_id for device in local))
 
     def toolchain(self) -> str:
+        """Names what compiles a module, and what for."""
         return f"NVRTC {'.'.join(map(str, _nvrtc_version()))} for sm_{self.capability}"
 
     def command(self, output: Path) -> list[str]:
