@@ -64,6 +64,16 @@ def without_loops(devices):
     yield is_found
 
 
+def lookups(devices):
+    """Outside a step, each device must read its own ids' rows with a kernel, and send nothing."""
+    for chips in 1, 4:
+        program = steps.scoring(devices[:chips], 64).compile()
+        report = quiet_audit(program)
+        passed = report.ok and report.scratch_bytes < MOST_SCRATCH and not report.collectives
+        passed &= launches.kernels_in(program.as_text()) == {"look_up"}
+        yield shown("lookups", chips, 64, report, passed)
+
+
 def results(platform):
     devices = four_chips(platform)
     for name, chips, lower in steps.IN_PLACE:
@@ -72,9 +82,10 @@ def results(platform):
             report = quiet_audit(program)
             passed = report.ok and bool(report.tables) and report.scratch_bytes < MOST_SCRATCH
             if platform == "gpu":
-                text, has_kernels = program.as_text(), chips == 1 or name.startswith("Trainer, sh")
+                # A user's own sharded table is left to XLA.
+                text, has_kernels = program.as_text(), name != "jaxkv.jit, sharded"
                 passed &= not launches.atomic_sums(text)
-                passed &= bool(launches.kernels_in(text)) or not has_kernels
+                passed &= {"look_up", "visit"} <= launches.kernels_in(text) or not has_kernels
             yield shown(name, chips, width, report, passed)
     for cause, lower in steps.COSTLY.items():
         report = quiet_audit(lower(devices[:1], 128))
@@ -85,6 +96,7 @@ def results(platform):
         print(f"{'ok' if is_found else 'FAILED':6} control: atomic sums", flush=True)
         yield bool(is_found)
         yield from without_loops(devices)
+        yield from lookups(devices)
         yield from launches.results(devices[0])
 
 

@@ -63,6 +63,17 @@ def with_a_metric(devices, _):
     return jaxkv.jit(step, donate_argnums=(0, 1)).lower(*given)
 
 
+def scoring(devices, width):
+    """Rows and bags in a plain `jit`, for a batch that is split over the devices."""
+
+    def read(params, ids):
+        return jaxkv.lookup(params["users"], ids), jaxkv.embedding_bag(params["items"], ids)
+
+    params = placed(jax.eval_shape(lambda: make_params(width)), devices)
+    ids = placed(jax.ShapeDtypeStruct((EXAMPLES, 4), jnp.int32), devices, shard=True)
+    return jax.jit(read).lower(params, ids)
+
+
 def dense_gradient(devices, width):
     """JAX's own, which sums repeats with a scatter."""
     given = jax.eval_shape(lambda: make_params(width)), BATCH
@@ -102,9 +113,11 @@ IN_PLACE = [
     ("jaxkv.jit", 1, own_loop),
     ("jaxkv.jit, scan", 1, functools.partial(own_loop, turns=3)),
     ("jaxkv.jit, with a metric", 1, with_a_metric),
+    ("jaxkv.jit, replicated", 4, own_loop),
     ("jaxkv.jit, sharded", 4, functools.partial(own_loop, shard=True)),
     ("Trainer", 1, trainer_step),
     ("Trainer, replicated", 4, trainer_step),
+    ("Trainer, packed", 1, functools.partial(trainer_step, pack=True)),
     ("Trainer, sharded", 1, functools.partial(trainer_step, shard=True)),
     ("Trainer, sharded", 4, functools.partial(trainer_step, shard=True)),
     ("Trainer, sharded, packed", 4, functools.partial(trainer_step, shard=True, pack=True)),

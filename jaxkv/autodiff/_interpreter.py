@@ -147,7 +147,7 @@ def _run_lookup(equation: Equation, site: Site, operands: list[Any], taps: BySit
     is_pooled, lookup = site.pooling is not None, None
     if equation.primitive.name == "gather" and _kernels_read(table, is_pooled):
         name = kernels.POOLING if is_pooled else kernels.LOOKING_UP
-        if kernels.may_apply(operands[1:], name):
+        if kernels.may_apply(name):
             lookup = _lookups.lookup_for(equation, read, table.source, operands[1:])
     if lookup and not is_pooled and _may_share_call(table):
         [fetched] = yield [lookup]

@@ -82,9 +82,7 @@ def gather(
     equation: Equation, read: RowRead, table: jax.Array, indices: Sequence[jax.Array]
 ) -> jax.Array:
     """The result of a lookup's equation, in a call of its own."""
-    if equation.primitive.name == "gather" and kernels.may_apply(
-        [table, indices], kernels.LOOKING_UP
-    ):
+    if equation.primitive.name == "gather" and kernels.may_apply(kernels.LOOKING_UP):
         return read.from_entries(kernels.look_up([lookup_for(equation, read, table, indices)])[0])
     if equation.primitive.name != "gather" and _may_be_copied(table):
         # XLA would read a slice again for each of its users, some of them after the table's write.
@@ -111,7 +109,7 @@ def gradient_of(site: Site, listing: Listing, cotangent: jax.Array, dtype: DType
     if not is_traced(values):
         return rows
     parts = (_part(ids, values, len(site.stack)),)
-    if not kernels.may_apply([ids, values]):
+    if not kernels.may_apply():
         return sparse.with_derivation(rows, Derivation(lookups=parts))
     # A narrow type rounds each entry after its factor.
     if site.pooling is not None and (factors is None or dtype == jnp.float32):

@@ -1,14 +1,13 @@
 """Which programs may have kernels, as far as that is known while they are traced."""
 
-from jaxkv.core import PyTree
 from jaxkv.core.tracing import is_tracing
 from jaxkv.kernels.core import SWITCH, Mode, is_switched_off, mode, note, reason_for_no_kernels
 
 _SWITCHED_OFF = f"{SWITCH} is 0"
 
 
-def may_apply(operands: PyTree, *names: str) -> bool:
-    """Whether work on a tree of arrays may yet go to a kernel. Outside `jit`, none does.
+def may_apply(*names: str) -> bool:
+    """Whether work on rows may yet go to a kernel. Outside `jit`, none does.
 
     If it may not, the reason is recorded under each of `names` for `explain_kernels`.
     """

@@ -88,7 +88,7 @@ def merge_and_sum(lists: Sequence[Entries]) -> list[tuple[Merge, jax.Array]]:
 
 
 def _may_sum(entries: Entries) -> bool:
-    return is_stored(entries.values.dtype) and may_apply(entries, _SUMMING)
+    return is_stored(entries.values.dtype) and may_apply(_SUMMING)
 
 
 def _types(entries: Entries) -> tuple[Merge, jax.ShapeDtypeStruct | None]:

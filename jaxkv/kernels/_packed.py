@@ -89,7 +89,7 @@ class _ForTables(Backend):
         return self._inner.merge(lists)
 
     def visit(self, visits: Sequence[Visit]) -> list[list[jax.Array] | Declined]:
-        _refuse_lines([(visit.entries, visit.constants) for visit in visits])
+        _refuse_lines([(visit.entries, visit.constants, visit.listed) for visit in visits])
         return self._inner.visit(visits)
 
 

@@ -6,11 +6,10 @@ import jax
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh
 
-from jaxkv.kernels.core import Backend, Declined, Mode, mode
+from jaxkv.kernels.core import Backend, Declined, Mode, OnReplicas, Shardings, mode
 from jaxkv.kernels.cpu import Cpu
 from jaxkv.kernels.cuda import Cuda, Emulator, Gpus
 
-from ._replicas import OnReplicas, Shardings
 from ._trial import backend_on_trial, objection_to
 
 

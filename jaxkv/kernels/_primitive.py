@@ -19,10 +19,18 @@ from jax.interpreters import ad, batching, mlir, partial_eval
 
 from jaxkv.core import PyTree, Shaped, flatten, is_float
 from jaxkv.core.tracing import NO_TAGS, ClosedProgram, Equation, propagate
-from jaxkv.kernels.core import Backend, Declined, Lines, attempt, note, without_kernels
+from jaxkv.kernels.core import (
+    ArraysInMemory,
+    Backend,
+    Declined,
+    Lines,
+    attempt,
+    may_be_written,
+    note,
+    without_kernels,
+)
 
 from ._eligibility import may_apply
-from ._in_memory import ArraysInMemory, may_be_written
 
 _COMPUTED = "the table, or one like it in a caller, is computed; XLA computes only the rows read"
 _WRITTEN = "it is outside `jaxkv.grad`, in a program that returns an array of the table's size"
@@ -72,7 +80,7 @@ class Operation(Generic[_Task, _Result]):
         """The result of each task."""
         if any(isinstance(leaf, Lines) for leaf in jax.tree.leaves(tasks)):
             raise Declined("the table is packed, and the work takes several passes over its rows")
-        if not tasks or not may_apply(tasks, *map(self.name, tasks)):
+        if not tasks or not may_apply(*map(self.name, tasks)):
             return list(self.reference(tasks))
         members = tuple(_Member.of(self, task) for task in tasks)
         flat = _primitive.bind(*map(jnp.asarray, jax.tree.leaves(tasks)), work=Work(self, members))

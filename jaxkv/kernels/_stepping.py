@@ -76,7 +76,7 @@ def step(steps: Sequence[KernelStep], name: str = STEPPING) -> list[StepResult]:
 
     `name` is what `explain_kernels` calls the work.
     """
-    if not steps or not may_apply([own[:3] for own in steps], name):
+    if not steps or not may_apply(name):
         return step_unfused(steps)
     traced = [_trace(own, name) for own in steps]
     if any(own.program.effects for own in traced):  # A kernel cannot print or call back.
@@ -95,7 +95,7 @@ def step_jointly(
 
     They go through `step` if the function's program falls apart into one for each table.
     """
-    may_fuse = steps and may_apply([own[:3] for own in steps], STEPPING)
+    may_fuse = steps and may_apply(STEPPING)
     if may_fuse and (parts := _taken_apart(function, steps)):
         *each, others = parts
         return step([x._replace(function=f) for x, f in zip(steps, each, strict=True)]), others()

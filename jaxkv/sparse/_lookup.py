@@ -91,7 +91,7 @@ class RowsOrZeros(NamedTuple):
     def _by_kernel(self, name: str, **bags: Any) -> jax.Array | None:
         table, ids = self.table, self.ids
         sizes = [size for x in jax.tree.leaves([table, ids, bags]) for size in jnp.shape(x)]
-        if any(map(jax.export.is_symbolic_dim, sizes)) or not kernels.may_apply(self, name):
+        if any(map(jax.export.is_symbolic_dim, sizes)) or not kernels.may_apply(name):
             return None
         lookup = kernels.Lookup(
             table, ids, indices=[ids], fill=0, as_written=_gather, is_of_batch=True, **bags

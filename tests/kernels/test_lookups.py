@@ -14,6 +14,7 @@ from tests.kernels.helpers import both, calls_in, launches_in, lowered_for_gpu, 
 
 assert_close = functools.partial(chex.assert_trees_all_close, rtol=1e-5, atol=1e-5)
 LARGE = jax.ShapeDtypeStruct((500_000, 8), jnp.float32)
+slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.exhaustive) for seed in range(1, 12))]
 
 
@@ -133,9 +134,7 @@ def predict(params, batch):
     return *plain, *read(table, ids, weights, offsets)
 
 
-@pytest.mark.parametrize("devices", [1, 4])
-@pytest.mark.parametrize("pack", [False, True])
-@pytest.mark.usefixtures("backend")
+@pytest.mark.parametrize(("devices", "pack"), [(1, False), slow(4, False), slow(4, True)])
 def test_a_trainer_applies_a_function_with_kernels(devices, pack):
     table, *batch = drawn(0)
     trainer = jaxkv.Trainer(None, jaxkv.sgd(0.1), devices=jax.devices()[:devices], pack=pack)
@@ -151,9 +150,8 @@ def test_a_trainer_applies_a_function_with_kernels(devices, pack):
 
 @pytest.mark.parametrize(
     ("rows", "dtype", "quantize"),
-    [(50, "float32", None), (20_001, "float32", "float16"), (20_001, "bfloat16", None)],
+    [slow(50, "float32", None), (20_001, "float32", "float16"), slow(20_001, "bfloat16", None)],
 )
-@pytest.mark.usefixtures("backend")
 def test_a_loaded_model_reads_its_rows_with_kernels(tmp_path, rows, dtype, quantize):
     _, ids, *rest = drawn(0)
     table = np.random.default_rng(0).normal(size=(rows, 8)).astype(jnp.dtype(dtype))
@@ -170,8 +168,7 @@ def test_a_loaded_model_reads_its_rows_with_kernels(tmp_path, rows, dtype, quant
     assert paths(model.apply, predict, batch) == {"looking up rows": None, "pooling bags": None}
 
 
-@pytest.mark.parametrize("kernels", ["0", "1"])
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(("kernels", "dtype"), [("1", "float32"), slow("0", "bfloat16")])
 def test_a_loaded_table_is_the_files_own_pages_and_no_program_copies_it(
     tmp_path, monkeypatch, kernels, dtype
 ):

@@ -19,8 +19,12 @@ OPTIMIZERS = [
     optax.chain(jaxkv.clip_by_global_norm(0.1), jaxkv.adagrad(0.1)),
 ]
 # The shape of a row, the type, the number of devices, and whether they split the table.
-CASES = [((3,), "float32", 1, False), ((20,), "float32", 4, True), ((2, 5), "float32", 4, False)]
+CASES = [
+    ((3,), "float32", 1, False),
+    pytest.param((20,), "float32", 4, True, marks=pytest.mark.slow),
+]
 MORE = [((1,), "float32", 1, False), ((8,), "bfloat16", 1, False), ((200,), "float32", 1, False)]
+MORE += [((2, 5), "float32", 4, False)]
 MORE += [((100,), "float16", 4, True), ((64,), "float32", 4, False), ((33,), "float32", 2, True)]
 CASES += [pytest.param(*case, marks=pytest.mark.exhaustive) for case in MORE]
 
@@ -88,8 +92,7 @@ def test_a_packed_table_may_be_the_rows_that_are_added():
     np.testing.assert_array_equal(jax.jit(stepped)(packing.pack(table)), table + table[::-1])
 
 
-@pytest.mark.parametrize("devices", [1, 4])
-@pytest.mark.usefixtures("backend")
+@pytest.mark.parametrize("devices", [1, pytest.param(4, marks=pytest.mark.slow)])
 def test_a_packed_table_that_is_not_split_stays_in_place(devices):
     def in_bags(params, batch):
         return jnp.sum(jnp.sin(jaxkv.embedding_bag(params["t0"], batch["t0"].reshape(-1, 8))))

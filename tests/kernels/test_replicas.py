@@ -13,6 +13,7 @@ from jax.sharding import AxisType, NamedSharding
 import jaxkv
 from jaxkv.kernels import xla_only
 from tests.kernels.helpers import make_step, paths
+from tests.tables.mesh.audited import WIDTH, audited, received
 
 assert_close = functools.partial(chex.assert_trees_all_close, rtol=1e-5, atol=1e-5)
 ADAM = jaxkv.adam(0.1)
@@ -68,7 +69,7 @@ def assert_copies_are_equal(tree):
 MORE_SEEDS = [pytest.param(seed, marks=pytest.mark.exhaustive) for seed in range(1, 7)]
 
 
-@pytest.mark.parametrize("seed", [0, *MORE_SEEDS])
+@pytest.mark.parametrize("seed", [pytest.param(0, marks=pytest.mark.slow), *MORE_SEEDS])
 @pytest.mark.usefixtures("backend")
 def test_a_trainer_with_replicated_tables_agrees_with_xla(seed):
     (params, batches), shard = drawn(seed), {"single": seed % 3 == 2, "bags": False, "dense": False}
@@ -129,7 +130,7 @@ def test_a_users_own_step_copies_no_replicated_table_and_sends_only_the_batchs_r
 
     assert jaxkv.explain_kernels(step, *given, ids).native
     assert report.ok
-    assert sum(x.bytes for x in report.collectives) < 1.5 * 1024 * 8 * 4
+    assert received(report) < 1.5 * 1024 * 8 * 4
 
 
 @pytest.mark.parametrize("how", ["table", "state", "result", "constraint", "nested"])
@@ -149,7 +150,6 @@ def test_a_table_that_xla_splits_is_not_gathered_for_a_kernel(how):
     assert "several devices" in found["stepping rows"]
 
 
-@pytest.mark.usefixtures("backend")
 def test_a_store_pushes_and_pulls_a_replicated_key_with_kernels():
     mesh, rng = jax.make_mesh((4,), ("x",), (AxisType.Auto,)), np.random.default_rng(0)
     table, ids = rng.normal(size=(100, 8)).astype("float32"), rng.integers(20, size=30)
@@ -168,3 +168,23 @@ def test_a_store_pushes_and_pulls_a_replicated_key_with_kernels():
     assert_copies_are_equal(found[0])
     with xla_only():
         assert_close(jax.device_get(found), jax.device_get(round_trip(store(table), grad)))
+
+
+def in_bags(params, batch):
+    return jnp.sum(jnp.sin(jaxkv.embedding_bag(params["t0"], batch["t0"].reshape(-1, 8))))
+
+
+def beside_single_rows(params, batch):
+    return in_bags(params, batch) + jnp.sum(jnp.sin(params["t0"][batch["t0"][::8]]))
+
+
+@pytest.mark.parametrize(
+    ("loss", "rows"),
+    [(in_bags, 512), pytest.param(beside_single_rows, 1024, marks=pytest.mark.slow)],
+)
+def test_a_replica_gets_one_row_for_each_bag(loss, rows, capfd):
+    report = audited(ADAM, loss=loss)
+
+    assert report.ok
+    assert received(report) <= 2 * rows * WIDTH * 4
+    assert capfd.readouterr().err == ""

@@ -6,6 +6,8 @@
 - `_printer`, `native/arithmetic.h`: Prints that graph as C++. Platforms add the reads and stores.
 - `_calls`, `native/ffi.h`: Calling a kernel from XLA, which checks the types that it is given.
 - `_building`, `_cache`: Compiling, within a time limit, and keeping what was compiled.
+- `_in_memory`: Checks that a table is a whole array already, so that a kernel costs only its rows.
+- `_replicas`: A backend on several devices, for the tables of which each has a copy.
 - `_switch`: Whether kernels are wanted.
 """
 
@@ -24,8 +26,10 @@ from ._calls import (
     is_stored,
 )
 from ._graph import Node, RowGraph, Store, row_graph
+from ._in_memory import ArraysInMemory, may_be_written
 from ._lines import KernelTable, Lines, array_of, pitch_of
 from ._printer import Printer
+from ._replicas import OnReplicas, Shardings
 from ._switch import (
     SWITCH,
     Declined,

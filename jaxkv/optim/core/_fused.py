@@ -46,7 +46,7 @@ def fused_apply(
         return apply_updates(params, updates), state
 
     # Accumulated rows are added in a loop, for which XLA would copy the weights inside a `cond`.
-    if not may_apply(params) or holds(state, Pending):
+    if not may_apply() or holds(state, Pending):
         updates, state = update_if(condition, functools.partial(updated, params), state)
         return apply_updates(params, updates), state
     # JAX does not remove dead code from every program, and the kernel must know that the update is.

@@ -17,15 +17,7 @@ from jaxkv.kernels import NewRows
 from jaxkv.optim.catch_up import lags, settle
 from jaxkv.optim.state import Backup, Draw
 from jaxkv.optim.step import Stacks
-from jaxkv.sparse import (
-    Gradient,
-    RowSparse,
-    concatenate,
-    from_merged,
-    is_row_sparse,
-    pad_out_of_range,
-    parts_of,
-)
+from jaxkv.sparse import Gradient, is_row_sparse, pad_out_of_range
 from jaxkv.tables import (
     Change,
     DeviceTable,
@@ -40,7 +32,7 @@ from jaxkv.tables import (
 )
 
 from . import _owners
-from ._dealing import to_all
+from ._dealing import replicated_rows
 from ._lists import has_lists, relisted_since
 from ._placement import moved, place_params
 from ._plan import kept_alike
@@ -259,15 +251,7 @@ class MeshTable(DeviceTable):
         """
         if self.mesh.size == 1 or not is_row_sparse(grad):
             return constrained(grad, replicated(self.mesh))
-
-        def as_rows(ids: jax.Array, values: jax.Array, counts: jax.Array | None) -> RowSparse:
-            rows = RowSparse(ids, values, grad.shape)
-            return rows if counts is None else from_merged(ids, values, counts, grad.shape)
-
-        # Joined first, the parts would each be split anew.
-        parts = [to_all(part, self.mesh) for part in parts_of(grad)]
-        rows = concatenate([as_rows(*part) for part in parts])
-        return constrained(rows, replicated(self.mesh))
+        return replicated_rows(grad, self.mesh)
 
     def _changed(self, change: Callable[[PyTree, PyTree], PyTree]) -> Self:
         """Applies a function of the weights and their state, with rows at their places."""

@@ -18,9 +18,11 @@ from jax.extend.mlir.dialects import sdy
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from jaxkv.core import Deal, PyTree
-from jaxkv.kernels.core import Backend, Declined, KernelTable, Lines, Lookup, Visit, array_of
 
 from ._in_memory import entry_point, size_of
+from ._lines import KernelTable, Lines, array_of
+from ._switch import Declined
+from ._work import Backend, Lookup, Visit
 
 _MAY_BE_SPLIT = "the table, or an array of its size, may be split over several devices"
 _Work = TypeVar("_Work")
