@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
+from jaxkv.core import flatten
 from jaxkv.core.tracing import ClosedProgram, Equation, Program, Var, evaluate, jaxprs
 from jaxkv.kernels import Lookup, look_up
 from jaxkv.sparse import TableView, pad_out_of_range
@@ -114,7 +115,8 @@ class Split:
 
     def _sources(self, equations: Sequence[Equation]) -> tuple[set[Equation], set[Var]]:
         """The equations and the variables on which the ids depend."""
-        needed, variables = set(), set()
+        needed: set[Equation] = set()
+        variables: set[Var] = set()
         for equation in reversed(equations):
             if not variables.isdisjoint(equation.outvars):
                 if equation in self._sites:
@@ -154,7 +156,7 @@ class RequestingView(TableView):
 
     def pooled(self, lookup: Lookup) -> jax.Array:
         ids, pooling, operands = self._taken_apart(lookup)
-        like = dataclasses.replace(lookup, table=self._like, row_axes=1).type
+        like = dataclasses.replace(lookup, table=self._like, row_axes=1).type  # type: ignore[arg-type]
         return _request.bind(ids, *operands, name=self.name, like=like, pooling=pooling)
 
     def _taken_apart(self, lookup: Lookup) -> tuple[jax.Array, Pooling, list[jax.Array]]:
@@ -163,11 +165,12 @@ class RequestingView(TableView):
         ids = pad_out_of_range(lookup.ids, num_rows)
         if fill is None:
             ids = jnp.where(lookup.ids < 0, 0, jnp.minimum(ids, num_rows - 1))
-        operands, structure = jax.tree.flatten((lookup.factors, lookup.offsets))
+        operands, structure = flatten((lookup.factors, lookup.offsets))
 
         def pooling(rows: jax.Array, places: jax.Array, *operands: jax.Array) -> jax.Array:
-            own = Lookup(rows, places.reshape(shape), *structure.unflatten(operands), pools=True)
-            return look_up([dataclasses.replace(own, fill=fill, is_vectorized=True)])[0]
+            factors, offsets = structure.unflatten(operands)
+            bags = places.reshape(shape), factors, offsets
+            return look_up([Lookup(rows, *bags, pools=True, fill=fill, is_vectorized=True)])[0]
 
         return ids.reshape(-1), pooling, operands
 

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -62,7 +62,7 @@ class Cache:
         self.hit_rate, self.steps_to_sweep = 1.0, 0
         numbered = structure.unflatten(range(len(leaves)))
         nodes = jax.tree.leaves(numbered, lambda node: isinstance(node, Pending))
-        lists = [PendingList(*node[1:]) for node in nodes if isinstance(node, Pending)]
+        lists = [PendingList._make(node[1:]) for node in nodes if isinstance(node, Pending)]
         self._tables: dict[str, CachedRows] = {}
         for name, capacity in capacities.items():
             homes = {index: leaves[index] for index, owner in owners.items() if owner == name}
@@ -150,7 +150,7 @@ class Cache:
             tables[name].reload(ids, slots)
 
     def _filled(
-        self, homes: dict[int, Any], lists: list[PendingList], leaves: list[Any], capacity: int
+        self, homes: dict[int, Any], lists: Sequence[PendingList], leaves: list[Any], capacity: int
     ) -> CachedRows:
         """New slots, with the rows that `accumulate` has gathered, since a step may need them."""
         pending = [np.asarray(homes[x.touched])[: int(leaves[x.num_touched])].copy() for x in lists]

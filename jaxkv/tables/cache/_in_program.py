@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from jaxkv import kernels, sparse
-from jaxkv.core import PyTree, by_name, is_trainable, map_with_name
+from jaxkv.core import PyTree, by_name, map_with_name
 from jaxkv.distributed import constrained, replicated
 from jaxkv.distributed.reducers import as_gradient
 from jaxkv.optim.catch_up import lags
@@ -52,7 +52,7 @@ class CacheInProgram:
         for name in self.ids:
             if sparse.is_row_sparse(grads.get(name)):
                 grads[name] = _at_slots(name, grads[name], len(held[name]))
-            elif name in grads or (lags(self.slots.opt_state) and is_trainable(held[name])):
+            elif name in grads or lags(self.slots.opt_state):
                 raise Unforeseeable(
                     f"params{name} has no sparse gradient, so all its rows are stepped. Give it a "
                     "RowSparse."
@@ -89,6 +89,8 @@ class _CachedView(RequestingView):
 
 
 def _slots_of(name: str, ids: jax.Array) -> jax.Array:
+    if not ids.size:
+        return ids
     like = jax.ShapeDtypeStruct((ids.size,), jnp.int32)
     return request(name, ids.reshape(-1), like).reshape(ids.shape)
 

@@ -67,7 +67,7 @@ def overdue_rows(
             )
 
 
-def _clocks(structure: Any) -> dict[int, int]:
+def _clocks(structure: Any) -> dict[int, Any]:
     """By the number of each leaf that has rows' last steps, that of the present step."""
     numbered = structure.unflatten(range(structure.num_leaves))
     return {

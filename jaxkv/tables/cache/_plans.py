@@ -72,8 +72,8 @@ class Report(NamedTuple):
         ids, slots, is_new, fresh, tally = map(np.asarray, self)
         admitted, evicted, refused = tally.tolist()
         needed = refused + len(np.unique(slots[slots >= 0])) if refused else 0
-        lookups = np.count_nonzero(slots[len(slots) - len(is_new) :] >= 0)
-        counts, fresh = (needed, lookups, np.count_nonzero(is_new)), fresh[:admitted]
+        lookups = int(np.count_nonzero(slots[len(slots) - len(is_new) :] >= 0))
+        counts, fresh = (needed, lookups, int(np.count_nonzero(is_new))), fresh[:admitted]
         return Moves(admitted, evicted, *counts, ids.take(fresh), slots.take(fresh))
 
 

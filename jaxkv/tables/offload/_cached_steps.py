@@ -11,7 +11,7 @@ from jaxkv.tables import LocalTable
 from jaxkv.tables.cache import Cache, CacheInProgram, Directory, check_optimizer, planned
 
 from ._jobs import Foresight, Job, Model
-from ._placement import owners_in
+from ._placement import arrays_by_row
 from ._programs import SidedProgram, host_mesh, traced
 
 
@@ -30,7 +30,7 @@ class CachedStep:
     def __init__(
         self, job: Job, model: Model, capacities: Mapping[str, int], is_on_host: bool
     ) -> None:
-        owners, count = owners_in(model.types[0], model.policy, model.tables), len(model.leaves)
+        owners, count = arrays_by_row(model.types[0], model.policy, capacities), len(model.leaves)
         arrays = [
             like.update(shape=(capacities[owners[i]], *like.shape[1:])) if i in owners else like
             for i, like in enumerate(model.leaves)

@@ -109,12 +109,6 @@ def arrays_by_row(types: PyTree, policy: Policy, names: Collection[str]) -> dict
     return found
 
 
-def owners_in(types: PyTree, policy: Policy, tables: Collection[str]) -> dict[int, str]:
-    """`arrays_by_row`, with the tables that are not trained too."""
-    own = {index: name for index, name in enumerate(by_name(types)) if name in tables}
-    return own | arrays_by_row(types, policy, tables)
-
-
 def filled(like: Shaped, array: Any) -> FileArray | jax.Array:
     """A copy of an array in the place of `like`."""
     if not like.shape:

@@ -41,7 +41,9 @@ class PrunedProgram:
         writes: Collection[int],
         arrays: Sequence[Any],
         place: Sharding,
+        kept: Collection[int] = (),
     ) -> None:
+        """It reuses the memory of the arrays that it replaces, but for those that are `kept`."""
         jaxpr, num_arrays = jaxprs.open_program(program)[0], len(arrays)
         is_same = lambda i: i < num_arrays and jaxpr.outvars[i] is jaxpr.invars[i]  # noqa: E731
         self.writes, self._place = [i for i in sorted(writes) if not is_same(i)], place
@@ -50,7 +52,7 @@ class PrunedProgram:
         replaced = {
             i for i in self.writes if i < num_arrays and not isinstance(arrays[i], FileArray)
         }
-        donated = [position for position, i in enumerate(self.reads) if i in replaced]
+        donated = [position for position, i in enumerate(self.reads) if i in replaced - {*kept}]
 
         def run(*inputs: Any) -> list[Any]:
             return call_on_stored(lambda own: jaxprs.call(pruned, *own), inputs)
@@ -89,9 +91,13 @@ class SidedProgram:
         self, program: ClosedProgram, arrays: Sequence[Any], on_device: Collection[int], mesh: Mesh
     ) -> None:
         rest = set(range(len(program.out_avals))) - {*on_device}
-        sides = (on_device, mesh), (rest, host_mesh())
-        parts = [PrunedProgram(program, own, arrays, replicated(place)) for own, place in sides]
-        self._parts = [part for part in parts if part.writes]
+        last = PrunedProgram(program, rest, arrays, replicated(host_mesh()))
+        # If the device is the host's CPU, both sides are handed the very same arrays.
+        kept = (
+            last.reads if last.writes and mesh.devices.flat[0] in host_mesh().devices.flat else ()
+        )
+        first = PrunedProgram(program, on_device, arrays, replicated(mesh), kept)
+        self._parts = [part for part in (first, last) if part.writes]
         self.changes_arrays = any(part.writes[0] < len(arrays) for part in self._parts)
 
     def run(self, inputs: Sequence[Any]) -> dict[int, Any]:

@@ -9,7 +9,16 @@ from typing import Any, NamedTuple, Self
 import jax
 import numpy as np
 
-from jaxkv.core import AnyArray, PyTree, by_name, flatten, is_table_like, map_with_name, warn
+from jaxkv.core import (
+    AnyArray,
+    PyTree,
+    by_name,
+    flatten,
+    is_table_like,
+    is_trainable,
+    map_with_name,
+    warn,
+)
 from jaxkv.distributed import aligned, capacity_for, chunk_bounds, replicated
 from jaxkv.distributed.reducers import Message
 from jaxkv.kernels.core import note
@@ -37,7 +46,7 @@ from jaxkv.tables.cache import SWEEP_INTERVAL, Cache, capacities_for, overdue_ro
 
 from ._cached_steps import CachedStep
 from ._jobs import Job, Model
-from ._placement import Host, arrays_by_row, filled, kept_alike, owners_in, types_in
+from ._placement import Host, arrays_by_row, filled, kept_alike, types_in
 from ._programs import PrunedProgram, SidedProgram, host_mesh, moved, traced
 from ._pulled_steps import PulledStep
 
@@ -193,16 +202,18 @@ class OffloadedTable(ExternalTable):
         For any other it returns None, and `run` is the way.
         """
         self._hit_rate = 0.0
-        if size := self._runtime.cache:
+        size = self._runtime.cache
+        if size and self.host.tables and (done := self._through_cache(job, self._capacities(size))):
             self.forget_prefetch()
-            return self._through_cache(job, self._capacities(size)) if self.host.tables else None
+            return done
         step = self._pulled_step(job)
         return None if step is None else (self._on_pulled_rows(step, job),)
 
     def lower(self, job: Job, grads: Mapping[str, Any]) -> None:
         """Lowers the programs of a step with gradients of these types, for `explain_kernels`."""
         size = self._runtime.cache
-        step = self._cached_step(job, self._capacities(size)) if size else self._pulled_step(job)
+        cached = self._cached_step(job, self._capacities(size)) if size else None
+        step = cached or self._pulled_step(job)
         if step is None and self.host.folder and not size:
             step = self._cached_step(*self._pushing_job(grads))
         if step is not None:
@@ -305,7 +316,9 @@ class OffloadedTable(ExternalTable):
     ) -> tuple[PyTree, list[Any]] | None:
         """In a loop, the batch after the job's and its arrays, if a plan can be made for it now."""
         stream = self.feeding.stream
-        if not (stream and stream.batch is job.batch and step.foresight.is_from_batch):
+        if not (stream and stream.batch is job.batch):
+            return None
+        if not (job.is_step and step.foresight.is_from_batch):
             return None
         given = None if (batch := stream.peek()) is None else job.arrays_of(batch)
         return None if given is None else (batch, given)
@@ -323,7 +336,10 @@ class OffloadedTable(ExternalTable):
         return job.programs.get((job.kind, self._model), job.shapes, make, job.what)[0]
 
     def _on_pulled_rows(self, step: PulledStep, job: Job) -> PyTree:
-        self._close_cache()
+        if job.is_step:
+            self._close_cache()
+        else:
+            self._write_back()
         following, inputs = self._next_batch(job, step), [*self._leaves, *job.fixed]
         ahead = self._ahead
         if ahead and ahead.batch is job.batch and ahead.step is step:
@@ -344,7 +360,9 @@ class OffloadedTable(ExternalTable):
         if self._cache is not None and self._cache.size == self._runtime.cache:
             return self._cache.capacities
         named = by_name(self.types)
-        return capacities_for({name: named[name] for name in self.host.tables}, size)
+        # `jaxkv.grad` reads an array of integers whole, so slots could not serve it.
+        tables = {name: named[name] for name in self.host.tables if is_trainable(named[name])}
+        return capacities_for(tables, size)
 
     def _pushing_job(self, messages: Mapping[str, Any]) -> tuple[Job, dict[str, int]]:
         """A push as a job, and the capacities of a cache that has room for just its rows."""
@@ -403,7 +421,7 @@ class OffloadedTable(ExternalTable):
 
     def _open_cache(self, capacities: dict[str, int]) -> Cache:
         self._close_cache()
-        owners, size = owners_in(self.types, self.policy, self.host.tables), self._runtime.cache
+        owners, size = arrays_by_row(self.types, self.policy, capacities), self._runtime.cache
         places = replicated(host_mesh()), replicated(self._runtime.mesh if size else host_mesh())
         if size:
             self._keep(

@@ -74,7 +74,7 @@ def settle_on_host(
 
 def _new_rows(table: OffloadedTable, vocabularies: Vocabularies, plans: Any) -> dict[str, Any]:
     """By the name of each table that has any, the rows that new keys get."""
-    found = {}
+    found: dict[str, Any] = {}
     for record, plan in zip(vocabularies.records, plans, strict=True):
         if plan and (count := np.asarray(plan.rows.tally)[0]):
             new = np.sort(np.asarray(plan.rows.rows)[np.asarray(plan.rows.fresh)[:count]])

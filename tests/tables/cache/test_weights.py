@@ -160,6 +160,17 @@ def test_a_batch_may_have_more_distinct_rows_than_the_cache():
 
 
 @slow
+def test_a_table_may_be_unused_frozen_or_of_integers():
+    params = {"a": TABLE, "unused": TABLE, "frozen": TABLE, "codes": np.ones((60_000, 2), np.int8)}
+
+    def loss(params, ids):
+        frozen = jax.lax.stop_gradient(params["frozen"])[ids + 1] * params["codes"][ids]
+        return jnp.sum((params["a"][ids] - frozen) ** 2)
+
+    assert_like_plain(ADAM, loss, params, IDS % 99)
+
+
+@slow
 def test_ids_may_be_drawn_in_the_loss_on_several_devices():
     def loss(table, ids, key):
         return (

@@ -112,6 +112,7 @@ def test_only_a_batchs_distinct_rows_reach_the_device(monkeypatch):
     assert homes == ({"dense": {DEVICE}, "table": {jax.devices()[0]}},) * 2
 
 
+@slow
 def test_the_next_rows_in_files_are_fetched_early(tmp_path, monkeypatch):
     order, call, pull = [], CachedProgram.__call__, OffloadedTable.start_pull
 
@@ -139,6 +140,16 @@ def test_kernels_step_the_rows(offload, cache, monkeypatch):
     report = jaxkv.explain_kernels(trainer, trainer.init(LARGE), runs.batch_of([1, 2]))
 
     assert report.native and "stepping rows" in dict(report.paths)
+
+
+def test_tables_in_files_are_stepped_in_memory(tmp_path, monkeypatch):
+    trainer, params = make_trainer(clipped(ADAM), tmp_path), LARGE
+    state, batches = trainer.init(params), hard_batches()[:2]
+    monkeypatch.delattr(jaxkv.tables.offload._files, "_call")
+
+    state, _ = trainer.fit(state, batches, progress=False)
+
+    assert_close(trainer.params(state), runs.on_one_device(clipped(ADAM), params, batches))
 
 
 def test_a_function_makes_the_same_weights_and_state_in_chunks(offload, monkeypatch):
@@ -283,6 +294,7 @@ def test_accumulating_reads_no_whole_file(tmp_path):
     assert trainer.params(state)[:3, 0].tolist() == [-0.5, -0.5, 0]
 
 
+@slow
 @pytest.mark.parametrize("cache", [None, 8])
 def test_bags_are_pooled_as_in_a_plain_run(cache):
     def loss(table, batch):
