@@ -27,7 +27,15 @@ sees no such equation.
 from jaxkv.kernels.core import Bags, Lines, Lookup, emulating_cuda, without_kernels, xla_only
 
 from ._blocks import KernelStep, RowBlock, StepResult, step_unfused
-from ._directories import blanks, commit_keys, find_keys, plan_keys
+from ._directories import (
+    KeyBatch,
+    commit_each,
+    commit_keys,
+    find_each,
+    find_keys,
+    plan_each,
+    plan_keys,
+)
 from ._eligibility import may_apply
 from ._identity import kernels_identity
 from ._lookups import LOOKING_UP, POOLING, look_up, look_up_unordered, take_rows

@@ -129,7 +129,7 @@ def _trace(start: Start) -> _Traced:
     return _Traced(start.new, arrays, constants, jaxprs.without_dead_code(program))
 
 
-def _types(arrays: Sequence[jax.Array], count: int | None = None) -> list[jax.ShapeDtypeStruct]:
+def _types(arrays: Sequence[jax.Array], count: int | None = None) -> list[Any]:
     """The types of the arrays, or of `count` rows of each."""
     return [jax.ShapeDtypeStruct((count or len(x), *x.shape[1:]), x.dtype) for x in arrays]
 

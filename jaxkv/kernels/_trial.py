@@ -26,6 +26,7 @@ from ._directories import commit_keys, find_keys, plan_keys
 from ._lookups import look_up
 from ._merging import Entries, merge
 from ._rows import add_rows
+from ._starting import NewRows, Start, Undo, put_back, start_rows
 from ._stepping import KernelStep, step
 
 _WIDTH, _BAGS, _LENGTH = 20, 300, 4  # Some lanes are idle, and a hot id has two levels of tiles.
@@ -155,10 +156,11 @@ def _batches_of_keys() -> tuple[PyTree, ...]:
     pool = rng.integers(2**32, size=(4 * _SLOTS.capacity, 2), dtype=np.uint32)
     pool[0] = PADDING_KEY
     picks = rng.integers(len(pool), size=(_BATCHES, _KEYS))
-    return pool, pool[np.where(rng.random(picks.shape) < 0.3, picks % 5, picks)]
+    batches = pool[np.where(rng.random(picks.shape) < 0.3, picks % 5, picks)]
+    return pool, batches, rng.random((_SLOTS.capacity, _WIDTH), np.float32)
 
 
-def _work_on_keys(pool: jax.Array, batches: jax.Array) -> PyTree:
+def _work_on_keys(pool: jax.Array, batches: jax.Array, table: jax.Array) -> PyTree:
     """The order of a chain is not compared, but that each key is found in the end."""
 
     def admit(carry: tuple[jax.Array, ...], keys: jax.Array) -> PyTree:
@@ -169,7 +171,14 @@ def _work_on_keys(pool: jax.Array, batches: jax.Array) -> PyTree:
 
     empty = jnp.zeros(_SLOTS.num_words, jnp.int32), jnp.array([0, 1], jnp.int32)
     (words, totals), plans = lax.scan(admit, empty, batches)
-    return plans, find_keys(_SLOTS, pool, words, totals)
+    new = NewRows.of(batches[-1], plans.rows[-1], plans.fresh[-1], plans.tally[-1, 0])
+    [started] = start_rows([Start(new, [table], _first_row)])
+    undone = put_back([Undo(new.ids, new.number // 2, started)])
+    return plans, find_keys(_SLOTS, pool, words, totals), undone
+
+
+def _first_row(_: jax.Array, key: jax.Array, old: list[jax.Array]) -> list[jax.Array]:
+    return [lax.erf_inv((key[0] >> 24).astype(jnp.float32) / 512 + old[0] / 4)]
 
 
 _TRIALS: dict[str, tuple[Callable[[], PyTree], Callable[..., PyTree]]] = {

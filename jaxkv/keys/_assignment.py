@@ -1,6 +1,7 @@
 """The two halves of `Vocabulary.assign`, with the counts of the keys that wait."""
 
 import copy
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import jax
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from jaxkv import kernels
 from jaxkv.core import warn
 from jaxkv.kernels.reference import FORGET, PADDING_KEY, Plan
 
@@ -26,16 +28,38 @@ class Assignment(NamedTuple):
     waiting: Plan | None = None
 
 
-def planned(vocabulary: "Vocabulary", keys: jax.Array) -> Assignment:
-    """The first half of `assign`, for a vector of keys. It changes nothing."""
-    rows, waiting, every = vocabulary._rows, vocabulary._waiting, jnp.ones(len(keys), bool)
+def planned(vocabularies: Sequence["Vocabulary"], keys: Sequence[jax.Array]) -> list[Assignment]:
+    """The first half of `assign`, for a vector of keys for each vocabulary. It changes nothing.
+
+    The vocabularies go through each operation together, since on a GPU they share its launches.
+    """
+    batches = [x._rows.given(_padded(x, own)) for x, own in zip(vocabularies, keys, strict=True)]
+    are_wanted = [jnp.ones(len(own), bool) for own in keys]
+    waiting = {i: x._waiting for i, x in enumerate(vocabularies) if x._waiting is not None}
+    missing = {
+        i: waiting[i].given(jnp.where((rows < 0)[:, None], batches[i].keys, PADDING_KEY[None]))
+        for i, rows in zip(waiting, kernels.find_each([batches[i] for i in waiting]), strict=True)
+    }
+    plans = kernels.plan_each(list(missing.values()), [are_wanted[i] for i in waiting])
+    seen = dict(zip(waiting, plans, strict=True))
+    for i, plan in seen.items():
+        are_wanted[i] = plan.counts >= vocabularies[i].min_count
+    return [
+        _having_waited(batches[i].keys, plan, missing[i].keys, seen[i])
+        if i in waiting
+        else Assignment(batches[i].keys, plan)
+        for i, plan in enumerate(kernels.plan_each(batches, are_wanted))
+    ]
+
+
+def _padded(vocabulary: "Vocabulary", keys: jax.Array) -> jax.Array:
     for key in np.array(vocabulary._record.padding.keys, "<u8")[:, None].view("<u4"):
         keys = jnp.where(jnp.all(keys == key[None], 1)[:, None], PADDING_KEY[None], keys)
-    if waiting is None:
-        return Assignment(keys, rows.plan(keys, every))
-    missing = jnp.where((rows.find(keys) < 0)[:, None], keys, PADDING_KEY[None])
-    seen = waiting.plan(missing, every)
-    plan = rows.plan(keys, seen.counts >= vocabulary.min_count)
+    return keys
+
+
+def _having_waited(keys: jax.Array, plan: Plan, missing: jax.Array, seen: Plan) -> Assignment:
+    """An admitted key takes its count with it, and stops waiting."""
     is_admitted = (plan.is_new > 0) & (seen.counts > 0)
     return Assignment(
         keys,
@@ -46,15 +70,21 @@ def planned(vocabulary: "Vocabulary", keys: jax.Array) -> Assignment:
 
 
 def committed(
-    vocabulary: "Vocabulary", assignment: Assignment, is_taken: ArrayLike
-) -> "Vocabulary":
-    """The second half of `assign`: the vocabulary after an assignment, if `is_taken`."""
-    new, is_taken = copy.copy(vocabulary), jnp.asarray(is_taken)
-    new._rows = new._rows.committed(assignment.keys, assignment.rows, is_taken)
-    if new._waiting is not None:
-        assert assignment.waiting_keys is not None and assignment.waiting is not None
-        new._waiting = new._waiting.committed(assignment.waiting_keys, assignment.waiting, is_taken)
-    return new
+    vocabularies: Sequence["Vocabulary"], assignments: Sequence[Assignment], is_taken: ArrayLike
+) -> list["Vocabulary"]:
+    """The second half of `assign`: each vocabulary after its assignment, if `is_taken`."""
+    results, is_taken = list(map(copy.copy, vocabularies)), jnp.asarray(is_taken)
+    changes = [
+        (vocabulary, name, keys, plan)
+        for vocabulary, own in zip(results, assignments, strict=True)
+        for name, keys, plan in [("_rows", *own[:2]), ("_waiting", *own[2:])]
+        if plan is not None
+    ]
+    batches = [getattr(vocabulary, name).given(keys) for vocabulary, name, keys, _ in changes]
+    made = kernels.commit_each(batches, [plan for *_, plan in changes], is_taken)
+    for (vocabulary, name, _, plan), words in zip(changes, made, strict=True):
+        setattr(vocabulary, name, getattr(vocabulary, name).after(plan, words, is_taken))
+    return results
 
 
 def may_refuse(vocabulary: "Vocabulary", num_keys: int, size: int | None = None) -> bool:

@@ -1,7 +1,7 @@
 """A bounded map from keys to rows, with a count and a time for each key.
 
-A change has two halves. `plan` only reads, and `committed` only writes, so a step that is skipped
-in between needs no copy to go back to.
+A change has two halves. A plan only reads, and a commit only writes, so a step that is skipped in
+between needs no copy to go back to.
 """
 
 import dataclasses
@@ -54,18 +54,16 @@ class Directory:
         totals = jnp.array([0, 1, 0, 0, 0], jnp.int32)
         return cls(jnp.zeros(slots.num_words, jnp.int32), totals, slots, evict)
 
+    def given(self, keys: jax.Array) -> kernels.KeyBatch:
+        """What the operations of `kernels` take, to work on these keys."""
+        self._check()
+        return kernels.KeyBatch(self.slots, self.evict, keys, self.words, self.totals)
+
     def find(self, keys: jax.Array) -> jax.Array:
-        self._check()
-        return kernels.find_keys(self.slots, keys, self.words, self.totals)
+        return kernels.find_each([self.given(keys)])[0]
 
-    def plan(self, keys: jax.Array, is_wanted: jax.Array) -> Plan:
-        """Finds a row for each key that has none, if it `is_wanted` at its first listing."""
-        self._check()
-        return kernels.plan_keys(self.slots, self.evict, keys, self.words, self.totals, is_wanted)
-
-    def committed(self, keys: jax.Array, plan: Plan, is_taken: jax.Array) -> Self:
-        """The directory after a plan that was made for it, or unchanged unless `is_taken`."""
-        words = kernels.commit_keys(self.slots, keys, self.words, self.totals, plan, is_taken)
+    def after(self, plan: Plan, words: jax.Array, is_taken: jax.Array) -> Self:
+        """The directory with the words that committing a plan gave, and its totals to match."""
         gains = jnp.append(jnp.stack([plan.tally[0] - plan.tally[1], jnp.int32(1)]), plan.tally)
         totals = self.totals + jnp.minimum(jnp.where(is_taken, gains, 0), MOST - self.totals)
         return dataclasses.replace(self, words=words, totals=totals)

@@ -12,6 +12,7 @@ import numpy as np
 import optax
 from jax import lax
 
+from jaxkv import kernels
 from jaxkv.batches import Keys
 from jaxkv.core import AnyArray, PyTree, by_name, check_choice, check_count, labels_of, picked
 from jaxkv.core.tracing import is_traced
@@ -334,13 +335,15 @@ def _has_minus_one(vocabulary: Vocabulary) -> bool:
 
 @functools.partial(jax.jit, donate_argnums=0)
 def _admit(rows: Directory, keys: jax.Array) -> Directory:
-    return rows.committed(keys, rows.plan(keys, jnp.ones(len(keys), bool)), jnp.asarray(True))
+    batches, is_taken = [rows.given(keys)], jnp.asarray(True)
+    [plan] = kernels.plan_each(batches, [jnp.ones(len(keys), bool)])
+    return rows.after(plan, kernels.commit_each(batches, [plan], is_taken)[0], is_taken)
 
 
 @jax.jit
 def _assign(vocabulary: Vocabulary, keys: jax.Array) -> tuple[Vocabulary, Plan]:
-    assignment = planned(vocabulary, keys)
-    return committed(vocabulary, assignment, True), assignment.rows
+    [assignment] = planned([vocabulary], [keys])
+    return committed([vocabulary], [assignment], True)[0], assignment.rows
 
 
 _find = jax.jit(Directory.find)
@@ -355,4 +358,4 @@ def _reset(
     (fresh,) = jnp.nonzero(is_new.reshape(-1), size=rows.size, fill_value=rows.size)
     number = jnp.sum(is_new, dtype=jnp.int32)
     new = NewRows.of(keys.reshape(-1, 2), rows.reshape(-1), fresh, number)
-    return with_new_rows(table, dict(makers), new)[0]
+    return with_new_rows(table, dict(makers), {name: new for name, _ in makers})[0]

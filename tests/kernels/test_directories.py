@@ -90,6 +90,26 @@ def test_threads_that_take_several_keys_give_the_same(seed):
     check_stream(seed, 400_000, 2**18 + 77, steps=2)
 
 
+@pytest.mark.usefixtures("backend")
+def test_directories_that_share_a_call_do_as_each_does_alone():
+    rng, batches = np.random.default_rng(0), []
+    for evict, (capacity, count) in zip([*EVICTIONS, "lru", "lfu"], SIZES, strict=False):
+        pool = draw_pool(rng, slots := Slots(capacity), 2 * (capacity + count))
+        words, size = nearly_full(rng, slots, pool, count)
+        given = rng.choice(pool, count), words, np.int32([size, 9])
+        batches.append(kernels.KeyBatch(slots, evict, *given))
+
+    def function(batches):
+        plans = kernels.plan_each(batches, [np.ones(len(x.keys), bool) for x in batches])
+        return [kernels.find_each(batches), plans, kernels.commit_each(batches, plans, np.True_)]
+
+    together = jax.device_get(jax.jit(function)(batches))
+
+    with on_trial(CPU):
+        for i, batch in enumerate(batches):
+            assert_same([own[i : i + 1] for own in together], on_cpu(function, [batch]))
+
+
 def test_damaged_words_give_rows_in_range(cuda):
     rng, slots = np.random.default_rng(0), Slots(40)
     function, wanted = jax.jit(functools.partial(changed, slots, "lru")), np.ones(16, bool)

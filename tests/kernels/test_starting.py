@@ -66,7 +66,8 @@ def check_starting(rng, maker, optimizer, row_shape, dtype="float32"):
     new = NewRows(ids.astype(np.int32), fresh.astype(np.int32), given, np.int32(0))
 
     def function(table, new):
-        started, backup = keys.with_new_rows(table, {"['a']": maker, "['b']": maker}, new)
+        makers, new = (dict.fromkeys(["['a']", "['b']"], own) for own in (maker, new))
+        started, backup = keys.with_new_rows(table, makers, new)
         return started, [keys.with_old_rows(started, backup, new, x) for x in (True, False)]
 
     for number in min(count, num_rows), 0, rng.integers(min(count, num_rows) + 1):

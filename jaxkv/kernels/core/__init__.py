@@ -47,4 +47,4 @@ from ._switch import (
     without_kernels,
     xla_only,
 )
-from ._work import Add, Backend, Bags, Lookup, Merged, Put, Visit, is_listed_by_id
+from ._work import Add, Backend, Bags, KeyWork, Lookup, Merged, Put, Visit, is_listed_by_id

@@ -20,6 +20,7 @@ from ._lines import KernelTable, array_of
 from ._switch import Declined
 
 _STATIC = {"static": True}
+_MOST_KEYS = 2**26
 
 
 @jax.tree_util.register_dataclass
@@ -169,6 +170,29 @@ def is_listed_by_id(ids: jax.Array, num_rows: int) -> bool:
     return num_rows <= ids.size
 
 
+class KeyWork(NamedTuple):
+    """A request for work on a batch of keys in one directory.
+
+    Attributes:
+        numbers: The directory's `Slots.numbers`.
+        evict: Which keys it evicts.
+        samples: The most rows that eviction may sample.
+        operands: The keys, the directory's words and its totals, and those of the operation.
+    """
+
+    numbers: Sequence[int]
+    evict: str | None
+    samples: int
+    operands: Sequence[jax.Array]
+
+    @property
+    def num_keys(self) -> int:
+        """How many keys there are. Raises `Declined` if a kernel cannot take so many."""
+        if not 0 < (count := len(self.operands[0])) <= _MOST_KEYS:
+            raise Declined("there are no keys, or too many for 32-bit positions")
+        return count
+
+
 class Backend(abc.ABC):
     """One platform's kernels.
 
@@ -201,21 +225,19 @@ class Backend(abc.ABC):
     def visit(self, visits: Sequence[Visit]) -> list[list[jax.Array] | Declined]:
         """The results of each visit."""
 
-    def find_keys(self, numbers: Sequence[int], *operands: jax.Array) -> jax.Array:
-        """The row of each key, or -1, given the keys, a directory's words and its totals."""
+    def find_keys(self, work: Sequence[KeyWork]) -> list[list[jax.Array] | Declined]:
+        """For each directory, a list of one vector: the row of each key, or -1."""
         raise self._lacking()
 
-    def plan_keys(
-        self, numbers: Sequence[int], evict: str | None, samples: int, *operands: jax.Array
-    ) -> list[jax.Array]:
-        """The fields of a directory's `Plan`, given the keys, words, totals and `is_wanted`.
+    def plan_keys(self, work: Sequence[KeyWork]) -> list[list[jax.Array] | Declined]:
+        """The fields of each directory's `Plan`. The further operand is `is_wanted`."""
+        raise self._lacking()
 
-        `numbers` is `Slots.numbers`, and `samples` is the most rows that eviction may sample.
+    def commit_keys(self, work: Sequence[KeyWork]) -> list[list[jax.Array] | Declined]:
+        """For each directory, a list of its words, changed in place.
+
+        The further operands are a plan's rows, counts and fresh positions, and `is_taken`.
         """
-        raise self._lacking()
-
-    def commit_keys(self, numbers: Sequence[int], *operands: jax.Array) -> jax.Array:
-        """Applies a plan to a directory's words in place. The first operands are keys and words."""
         raise self._lacking()
 
     def blanks(self, types: Sequence[jax.ShapeDtypeStruct], ids: jax.Array) -> list[jax.Array]:

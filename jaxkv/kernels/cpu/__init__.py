@@ -16,7 +16,7 @@ from collections.abc import Sequence
 
 import jax
 
-from jaxkv.kernels.core import Backend, Declined, Lookup, Visit
+from jaxkv.kernels.core import Backend, Declined, KeyWork, Lookup, Visit, attempt
 
 from . import _directories
 from ._calls import call_together
@@ -42,7 +42,13 @@ class Cpu(Backend):
     def visit(self, visits: Sequence[Visit]) -> list[list[jax.Array] | Declined]:
         return call_together(call_to_visit, visits)
 
-    find_keys = staticmethod(_directories.find_keys)
-    plan_keys = staticmethod(_directories.plan_keys)
-    commit_keys = staticmethod(_directories.commit_keys)
+    def find_keys(self, work: Sequence[KeyWork]) -> list[list[jax.Array] | Declined]:
+        return [attempt(_directories.find_keys, own) for own in work]
+
+    def plan_keys(self, work: Sequence[KeyWork]) -> list[list[jax.Array] | Declined]:
+        return [attempt(_directories.plan_keys, own) for own in work]
+
+    def commit_keys(self, work: Sequence[KeyWork]) -> list[list[jax.Array] | Declined]:
+        return [attempt(_directories.commit_keys, own) for own in work]
+
     blanks = staticmethod(_directories.blanks)

@@ -7,7 +7,7 @@ vocabulary's kernels use atomics, on integers and where their order changes no r
 gives the same bits. Shapes are passed at the launch, so a new one builds nothing.
 
 - `_lookups`, `_visits`, `_runs`: Put the source, the operands and the numbers of a launch together.
-- `_directories`: The launches that give a vocabulary's keys their rows.
+- `_directories`: The launches that give keys their rows, each for all vocabularies.
 - `_visitor`: Prints a rule's graph.
 - `_launches`: A module's source, and the call of `native/launcher.cc` that launches a kernel of it.
 - `_targets`, `_nvrtc`: Build and load a module, for a GPU or for `native/on_host.h`.
@@ -18,7 +18,7 @@ from collections.abc import Sequence
 
 import jax
 
-from jaxkv.kernels.core import Backend, Declined, Lookup, Visit
+from jaxkv.kernels.core import Backend, Declined, KeyWork, Lookup, Visit
 
 from . import _directories, _lookups, _runs, _visits
 from ._targets import Emulator, Gpus, Target, warn_once
@@ -43,13 +43,11 @@ class Cuda(Backend):
     def visit(self, visits: Sequence[Visit]) -> list[list[jax.Array] | Declined]:
         return _visits.visit(self.target, visits)
 
-    def find_keys(self, numbers: Sequence[int], *operands: jax.Array) -> jax.Array:
-        return _directories.find_keys(self.target, numbers, *operands)
+    def find_keys(self, work: Sequence[KeyWork]) -> list[list[jax.Array] | Declined]:
+        return _directories.find_keys(self.target, work)
 
-    def plan_keys(
-        self, numbers: Sequence[int], evict: str | None, samples: int, *operands: jax.Array
-    ) -> list[jax.Array]:
-        return _directories.plan_keys(self.target, numbers, evict, samples, *operands)
+    def plan_keys(self, work: Sequence[KeyWork]) -> list[list[jax.Array] | Declined]:
+        return _directories.plan_keys(self.target, work)
 
-    def commit_keys(self, numbers: Sequence[int], *operands: jax.Array) -> jax.Array:
-        return _directories.commit_keys(self.target, numbers, *operands)
+    def commit_keys(self, work: Sequence[KeyWork]) -> list[list[jax.Array] | Declined]:
+        return _directories.commit_keys(self.target, work)

@@ -245,10 +245,11 @@ class _Stored:
         if is_float(row) and is_narrow(row.dtype):  # Or a master could keep what a cast drops.
             row = round_to_nearest(widen(row), row.dtype).astype(row.dtype)
         fresh: Any = _first_state_of_row(self._optimizer, types, name, indices, id, row)
+        stored: Any = dict(zip(indices, old[1:], strict=True))
         numbered = self._structure.unflatten(range(len(self._leaves)))
         for node in jax.tree.leaves(numbered, lambda node: isinstance(node, Pending | Backlog)):
             if isinstance(node, Pending) and node.listings in fresh:
-                is_listed = old[1 + indices.index(node.listings)] != 0
+                is_listed = stored[node.listings] != 0
                 fresh[node.listings] = jnp.where(is_listed, LISTED_WITHOUT_ENTRIES, 0)
             elif isinstance(node, Backlog):
                 lags = jax.tree.leaves(node.lags, lambda node: isinstance(node, Lag))

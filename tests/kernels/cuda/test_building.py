@@ -12,8 +12,9 @@ import pytest
 
 import jaxkv
 from jaxkv import kernels
+from jaxkv.kernels._trial import on_trial
 from jaxkv.kernels.core._building import _SHARED_HEADERS
-from jaxkv.kernels.cuda import Gpus, _launches, _targets
+from jaxkv.kernels.cuda import Cuda, Emulator, Gpus, _launches, _targets
 from tests.kernels import test_agreement, test_arithmetic
 from tests.kernels.helpers import launches_in, lowered_for_gpu, make_step
 from tests.train.plain_loop import step_program
@@ -101,6 +102,22 @@ def test_all_directories_share_kernels_that_build_and_need_no_loop(sources, tmp_
     assert "stablehlo.while" not in lowered.as_text() and len(set(sources)) == 1
     for capability in 80, 90:
         assert set(build(sources[0], capability, tmp_path)) == {0}
+
+
+@pytest.mark.usefixtures("sources")
+def test_the_vocabularies_of_a_step_share_their_launches():
+    def loss(tables, batch):
+        return sum(jnp.sum(table[batch[name]] ** 2) for name, table in tables.items())
+
+    def launches(names):
+        vocabularies = {name: jaxkv.Vocabulary(999) for name in names}
+        options = {"vocabularies": vocabularies, "devices": jax.devices()[:1]}
+        trainer, batch = jaxkv.Trainer(loss, jaxkv.adam(0.1), **options), dict.fromkeys(names, IDS)
+        state = trainer.template(lambda: dict.fromkeys(names, jnp.ones((999, 8))))
+        with on_trial(Cuda(Emulator())):
+            return launches_in(trainer.lower(state, batch))
+
+    assert launches("abc") == launches("a") != []
 
 
 def test_lowering_for_a_gpu_builds_its_kernels_where_there_is_none(home):

@@ -1,9 +1,9 @@
 // Finding and changing the rows of keys, with the results and the words that the CPU's kernels give.
 //
-// Each function below is a launch, with a thread for each key or each sampled row. What one thread
-// writes, another reads only in a later launch, but in the two places that say why it is safe. So
-// nothing depends on the order of blocks, or on which of them run together. How many keys are new
-// is never told to the host: a launch that has nothing to do ends at once.
+// Each function below is one launch for all directories, with a thread for each key or each sampled
+// row. What one thread writes, another reads only in a later launch, except in the two places that
+// say why that is safe. So nothing depends on the order of blocks, or on which of them run together.
+// The host is never told how many keys are new: a launch that has nothing to do ends at once.
 #pragma once
 
 #include "warp.h"
@@ -13,30 +13,50 @@
 namespace jaxkv {
 
 enum Operand { kKeys, kWords, kTotals, kOwnOperands };
-// The numbers that follow those of the slots. The including file defines `Part`, which names the
-// parts of the scratch. The start of each comes last.
-enum Setting { kNumKeys = kSlotsNumbers, kNumSamples, kTableBits, kEviction, kStarts };
+// A directory's numbers that follow those of its slots. The including file defines `Part`, which
+// names the parts of a plan's scratch. The start of each comes last, and then their end.
+enum Setting { kNumThreads = kSlotsNumbers, kNumKeys, kNumSamples, kTableBits, kEviction, kStarts };
 
-// What all launches have. The launch's option is how many threads it has.
-template <class Word>
-struct Directory : Slots<Word> {
-  const Key* keys;
-  int count, threads;
+// The arguments of this thread's directory, and which of its threads this is. The launch's option
+// has a byte for how many operands each directory has, and one for how many results.
+struct Own : Arguments {
+  int thread;
 
-  JAXKV_INLINE Directory(const Arguments& arguments, Word* words)
-      : Slots<Word>(arguments.numbers + kSharedNumbers + 1, words,
-                    arguments.operand<int32_t>(kTotals)),
-        keys(arguments.operand<Key>(kKeys)),
-        count(this->numbers[kNumKeys]),
-        threads(arguments.numbers[kOption]) {}
-
-  template <class Use>
-  JAXKV_INLINE void for_each_key(Use use) const {
-    for_each_item(count, threads, use);
+  JAXKV_INLINE explicit Own(const Arguments& all) {
+    const Place place(all, 1 + kStarts + int{kParts} + 1);
+    operands = all.operands + place.table * (all.numbers[kOption] >> 8);
+    results = all.results + place.table * (all.numbers[kOption] & 0xFF);
+    numbers = place.own + 1, thread = place.group;
   }
 };
 
-inline JAXKV_INLINE void find(const Arguments& arguments) {
+template <class Word>
+struct Directory : Slots<Word> {
+  Own arguments;
+  const Key* keys;
+  int count;
+
+  JAXKV_INLINE Directory(const Own& own, Word* words)
+      : Slots<Word>(own.numbers, words, own.operand<int32_t>(kTotals)),
+        arguments(own),
+        keys(own.operand<Key>(kKeys)),
+        count(own.numbers[kNumKeys]) {}
+
+  JAXKV_INLINE bool is_first_thread() const { return arguments.thread == 0; }
+
+  template <class Use>
+  JAXKV_INLINE void for_each(int items, Use use) const {
+    for_each_item(items, arguments.thread, arguments.numbers[kNumThreads], use);
+  }
+
+  template <class Use>
+  JAXKV_INLINE void for_each_key(Use use) const {
+    for_each(count, use);
+  }
+};
+
+inline JAXKV_INLINE void find(const Arguments& all) {
+  const Own arguments(all);
   const Directory<const int32_t> own(arguments, arguments.operand<int32_t>(kWords));
   own.for_each_key([&](int i) JAXKV_INLINE {
     if (i >= own.count) return;
@@ -98,18 +118,13 @@ struct Summary {
 
 static_assert(sizeof(Summary) <= 4 * kSummaryRoom && kDigits * Histogram::kRoom <= kHistogramsRoom);
 
-// The launches of a plan. Their first two results are the scratch that starts as zeros, and the rest.
+// The launches of a plan. Their first result is the scratch.
 struct Planner : Directory<const int32_t> {
-  int32_t *zeroed, *scratch;
-
-  JAXKV_INLINE explicit Planner(const Arguments& arguments)
-      : Directory(arguments, arguments.operand<int32_t>(kWords)),
-        zeroed(arguments.result<int32_t>(0)),
-        scratch(arguments.result<int32_t>(1)) {}
+  JAXKV_INLINE explicit Planner(const Own& own) : Directory(own, own.operand<int32_t>(kWords)) {}
 
   template <class T = int32_t>
   JAXKV_INLINE T* part(Part name) const {
-    return reinterpret_cast<T*>((name < kScores ? zeroed : scratch) + numbers[kStarts + int{name}]);
+    return reinterpret_cast<T*>(arguments.result<int32_t>(0) + numbers[kStarts + int{name}]);
   }
 
   JAXKV_INLINE Summary& summary() const { return *part<Summary>(kSummary); }
@@ -136,9 +151,17 @@ struct Planner : Directory<const int32_t> {
   }
 };
 
+inline JAXKV_INLINE void clear_scratch(const Arguments& arguments) {
+  const Planner own{Own(arguments)};
+  const int count = own.part(kParts) - own.part(kTable);
+  own.for_each(count, [&](int i) JAXKV_INLINE {
+    if (i < count) own.part(kTable)[i] = 0;
+  });
+}
+
 // Enters the keys in the batch's table, and notes their slots. A warp enters a hot key only once.
 inline JAXKV_INLINE void group_keys(const Arguments& arguments) {
-  const Planner own(arguments);
+  const Planner own{Own(arguments)};
   own.for_each_key([&](int i) JAXKV_INLINE {
     // The lanes past the end repeat the last key, and are left out of its peers.
     const Key key = own.keys[lesser(i, own.count - 1)];
@@ -155,7 +178,7 @@ inline JAXKV_INLINE void group_keys(const Arguments& arguments) {
 
 // Turns each slot into the key's first position, at which the key is then looked for.
 inline JAXKV_INLINE void find_distinct(const Arguments& arguments) {
-  const Planner own(arguments);
+  const Planner own{Own(arguments)};
   own.for_each_key([&](int i) JAXKV_INLINE {
     bool is_first = false, is_missing = false;
     if (i < own.count) {
@@ -163,7 +186,7 @@ inline JAXKV_INLINE void find_distinct(const Arguments& arguments) {
       const Batch::Slot listed = slot < 0 ? Batch::Slot{i + 1, 0} : own.batch().slots[slot];
       is_first = slot >= 0 && listed.first == i + 1;
       const int32_t entry = is_first ? own.find(own.keys[i]) : 0;
-      is_missing = is_first && !entry && arguments.operand<bool>(kOwnOperands)[i];
+      is_missing = is_first && !entry && own.arguments.operand<bool>(kOwnOperands)[i];
       own.part(kFirsts)[i] = listed.first - 1;
       own.part(kRows)[i] = entry ? own.row_of(entry) : -1;
       own.part(kCounts)[i] = entry ? own.count_with(entry, listed.times) : is_first * listed.times;
@@ -175,7 +198,7 @@ inline JAXKV_INLINE void find_distinct(const Arguments& arguments) {
 
 // Ranks the missing keys. If some must evict, it scores a sample and counts the first digits.
 inline JAXKV_INLINE void rank_missing(const Arguments& arguments) {
-  const Planner own(arguments);
+  const Planner own{Own(arguments)};
   const Eviction eviction = Eviction(own.numbers[kEviction]);
   const int missing = own.of_keys(kMissing).total();
   if (!missing) return;
@@ -186,13 +209,13 @@ inline JAXKV_INLINE void rank_missing(const Arguments& arguments) {
   const int unused = lesser(missing, own.capacity() - own.size);
   const bool evicts = eviction != kNever && missing > unused;
   const int samples = evicts ? own.samples_for(missing - unused, own.of_keys(kDistinct).total()) : 0;
-  if (is_first_thread()) {
+  if (own.is_first_thread()) {
     own.summary().missing = missing, own.summary().unused = unused;
     own.summary().samples = samples;
   }
   if (!samples) return;
   const Sample sample(own, samples);
-  for_each_item(samples, own.threads, [&](int i) JAXKV_INLINE {
+  own.for_each(samples, [&](int i) JAXKV_INLINE {
     const int32_t entry = own.entry_of(sample.row(lesser(i, samples - 1)));
     const bool is_absent = i < samples && !own.batch().has(own.key_at(entry));
     const uint64_t score = own.score_at(entry, eviction);
@@ -205,16 +228,16 @@ inline JAXKV_INLINE void rank_missing(const Arguments& arguments) {
 // Counts a further digit of the scores that start as the last victim's does.
 template <int kDigit>
 inline JAXKV_INLINE void count_digit(const Arguments& arguments) {
-  const Planner own(arguments);
+  const Planner own{Own(arguments)};
   Summary& summary = own.summary();
   if (!summary.samples) return;
   const int evicted = lesser(summary.missing - summary.unused, own.of_samples(kAbsent).total());
   if (!evicted) return;
   Cut cut = {0, 0, evicted - 1};
   if constexpr (kDigit > 1) cut = summary.cuts[kDigit - 2];
-  if (kDigit == 1 && is_first_thread()) summary.evicted = evicted;
+  if (kDigit == 1 && own.is_first_thread()) summary.evicted = evicted;
   cut = own.extended(cut, kDigit - 1);
-  for_each_item(summary.samples, own.threads, [&](int i) JAXKV_INLINE {
+  own.for_each(summary.samples, [&](int i) JAXKV_INLINE {
     int digit = -1;
     if (own.is_candidate(i)) {
       const int rest = (kDigits - 1 - kDigit) * Histogram::kBits;
@@ -227,10 +250,10 @@ inline JAXKV_INLINE void count_digit(const Arguments& arguments) {
 
 // Flags the scores below the last victim's, and those equal to it.
 inline JAXKV_INLINE void compare_scores(const Arguments& arguments) {
-  const Planner own(arguments);
+  const Planner own{Own(arguments)};
   if (!own.summary().evicted) return;
   const uint64_t limit = own.extended(own.summary().cuts[kDigits - 2], kDigits - 1).digits();
-  for_each_item(own.summary().samples, own.threads, [&](int i) JAXKV_INLINE {
+  own.for_each(own.summary().samples, [&](int i) JAXKV_INLINE {
     const bool is_candidate = own.is_candidate(i);
     const uint64_t score = is_candidate ? own.part<uint64_t>(kScores)[i] : 0;
     own.of_samples(kBelow).set(i, is_candidate && score < limit);
@@ -240,12 +263,12 @@ inline JAXKV_INLINE void compare_scores(const Arguments& arguments) {
 
 // Lists the victims in the order of their rows. Of those that tie, the first are taken.
 inline JAXKV_INLINE void list_victims(const Arguments& arguments) {
-  const Planner own(arguments);
+  const Planner own{Own(arguments)};
   if (!own.summary().evicted) return;
   const int samples = own.summary().samples, ties = own.summary().cuts[kDigits - 1].rank + 1;
   const Flags below = own.of_samples(kBelow), tied = own.of_samples(kTied);
   const Sample sample(own, samples);
-  for_each_item(samples, own.threads, [&](int i) JAXKV_INLINE {
+  own.for_each(samples, [&](int i) JAXKV_INLINE {
     const int below_before = below.before(i), tied_before = tied.before(i);
     if (below.has(i) || (tied.has(i) && tied_before < ties))
       own.part(kVictims)[below_before + lesser(tied_before, ties)] = sample.row(i);
@@ -254,12 +277,12 @@ inline JAXKV_INLINE void list_victims(const Arguments& arguments) {
 
 // The further results are the fields of a `Plan`.
 inline JAXKV_INLINE void write_plan(const Arguments& arguments) {
-  const Planner own(arguments);
-  int32_t *rows = arguments.result<int32_t>(2), *is_new = arguments.result<int32_t>(3);
-  int32_t *counts = arguments.result<int32_t>(4), *fresh = arguments.result<int32_t>(5);
-  int32_t* tally = arguments.result<int32_t>(6);
+  const Planner own{Own(arguments)};
+  const auto field = [&](int index) { return own.arguments.result<int32_t>(1 + index); };
+  int32_t *rows = field(0), *is_new = field(1), *counts = field(2), *fresh = field(3);
+  int32_t* tally = field(4);
   const int unused = own.summary().unused, admitted = unused + own.summary().evicted;
-  if (is_first_thread())
+  if (own.is_first_thread())
     tally[0] = admitted, tally[1] = admitted - unused, tally[2] = own.summary().missing - admitted;
   own.for_each_key([&](int i) JAXKV_INLINE {
     if (i >= own.count) return;
@@ -284,7 +307,7 @@ struct Committer : Directory<Word> {
   int num_lists;
   int32_t *lists, *others;  // The first key of each list, and the next one of each key; or -1.
 
-  JAXKV_INLINE explicit Committer(const Arguments& arguments)
+  JAXKV_INLINE explicit Committer(const Own& arguments)
       : Directory<Word>(arguments, arguments.result<int32_t>(0)),
         rows(arguments.operand<int32_t>(kOwnOperands)),
         counts(arguments.operand<int32_t>(kOwnOperands + 1)),
@@ -302,9 +325,9 @@ struct Committer : Directory<Word> {
 };
 
 inline JAXKV_INLINE void mark_victims(const Arguments& arguments) {
-  const Committer<int32_t> own(arguments);
+  const Committer<int32_t> own{Own(arguments)};
   if (!own.is_taken || !own.is_new(0)) return;
-  for_each_item(own.num_lists, own.threads, [&](int k) JAXKV_INLINE {
+  own.for_each(own.num_lists, [&](int k) JAXKV_INLINE {
     if (k < own.num_lists) own.lists[k] = -1;
     if (own.is_new(k) && own.evicts(k)) own.words[own.entry(k) + kCount] = own.kLeaving;
   });
@@ -315,7 +338,7 @@ inline JAXKV_INLINE void mark_victims(const Arguments& arguments) {
 // Of a run of victims in a chain, the first one's thread makes the link before it skip them all. No
 // other thread writes that link. One that reads it, old or new, still comes to each entry that stays.
 inline JAXKV_INLINE void unlink_victims(const Arguments& arguments) {
-  const Committer<volatile int32_t> own(arguments);
+  const Committer<volatile int32_t> own{Own(arguments)};
   if (!own.is_taken) return;
   const auto stays = [&](int32_t entry) { return own.words[entry + kCount] != own.kLeaving; };
   own.for_each_key([&](int k) JAXKV_INLINE {
@@ -330,7 +353,7 @@ inline JAXKV_INLINE void unlink_victims(const Arguments& arguments) {
 
 // Puts the new keys of each bucket at the front of its chain, the latest first, and counts all keys.
 inline JAXKV_INLINE void link_keys(const Arguments& arguments) {
-  const Committer<int32_t> own(arguments);
+  const Committer<int32_t> own{Own(arguments)};
   if (!own.is_taken) return;
   own.for_each_key([&](int k) JAXKV_INLINE {
     if (k < own.count) own.set_count(own.rows[k], own.counts[k]);

@@ -15,14 +15,12 @@ constexpr uint32_t kWholeWarp = 0xFFFFFFFFu;
 inline JAXKV_INLINE int warp_lane() { return threadIdx.x % kWarp; }
 inline JAXKV_INLINE int first_lane(uint32_t lanes) { return __ffs(lanes) - 1; }
 
-// Calls `use(i)` for each of `count` items, and for as many more as fill the last warp.
+// Calls `use(i)` for each of `count` items, and for as many more as fill the last warp. This is one
+// `thread` of some whole warps.
 template <class Use>
-inline JAXKV_INLINE void for_each_item(int count, int threads, Use use) {
-  const int first = blockIdx.x * kThreads + threadIdx.x;
-  JAXKV_NO_UNROLL for (int i = first; i - warp_lane() < count; i += threads) use(i);
+inline JAXKV_INLINE void for_each_item(int count, int thread, int threads, Use use) {
+  JAXKV_NO_UNROLL for (int i = thread; i - warp_lane() < count; i += threads) use(i);
 }
-
-inline JAXKV_INLINE bool is_first_thread() { return blockIdx.x == 0 && threadIdx.x == 0; }
 
 // The sum of the lanes' numbers, and that of the lanes before this one.
 struct WarpSum {
