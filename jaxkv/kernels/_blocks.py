@@ -10,7 +10,7 @@ from jaxkv.core import PyTree, Shaped, sum_dtype, widen
 from jaxkv.kernels.reference import as_table, per_row
 
 from ._lookups import take_rows
-from ._merging import Entries, merge_and_sum
+from ._merging import Entries, Merge, merge_and_sum
 from ._rows import replace_rows
 
 
@@ -39,13 +39,14 @@ class RowBlock(NamedTuple):
 
     Attributes:
         ids: The merged ids.
-        sums: The sums of their entries, in float32 or wider. Padding has zeros.
+        sums: The sums of their entries, in float32 or wider. Padding has zeros. For entries that
+            are counted, this is the pair of the sums and each row's number of entries.
         weight: Those rows of the weight.
         state: Those rows of the state.
     """
 
     ids: jax.Array
-    sums: jax.Array
+    sums: Any
     weight: Any
     state: PyTree
 
@@ -77,10 +78,10 @@ def read_blocks(steps: Sequence[KernelStep]) -> list[RowBlock]:
     merged = iter(merge_and_sum([own.grad for own in steps if not own.grad.is_distinct]))
 
     def block_of(own: KernelStep) -> RowBlock:
-        if own.grad.is_distinct:
-            ids, sums = _as_listed(own.grad)
-        else:
-            (ids, _), sums = next(merged)
+        plan, sums = _as_listed(own.grad) if own.grad.is_distinct else next(merged)
+        ids = plan.ids
+        if own.grad.is_counted:
+            sums = sums, plan.sum(jnp.ones_like(own.grad.ids))
 
         def read(table: jax.Array) -> jax.Array:
             return take_rows(as_table(table, own.grad.num_rows), ids, vectorized=True)
@@ -115,10 +116,12 @@ def block_types(own: KernelStep) -> RowBlock:
 
     sums = jax.ShapeDtypeStruct(grad.values.shape, sum_dtype(grad.values.dtype))
     rows = jax.tree.map(lambda x: block(x, 1 if len(x) == grad.num_rows else 2), tables)
-    return RowBlock(block(grad.ids), block(sums), *rows)
+    ids = block(grad.ids)
+    return RowBlock(ids, (block(sums), ids) if grad.is_counted else block(sums), *rows)
 
 
-def _as_listed(grad: Entries) -> tuple[jax.Array, jax.Array]:
+def _as_listed(grad: Entries) -> tuple[Merge, jax.Array]:
     is_listed, values = (grad.ids >= 0) & (grad.ids < grad.num_rows), widen(grad.values)
     sums = jnp.where(per_row(is_listed, values), values, jnp.zeros((), values.dtype))
-    return jnp.where(is_listed, grad.ids, grad.num_rows), sums
+    places = jnp.where(is_listed, jnp.arange(len(grad.ids), dtype=jnp.int32), len(grad.ids))
+    return Merge(jnp.where(is_listed, grad.ids, grad.num_rows), places), sums

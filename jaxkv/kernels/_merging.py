@@ -29,6 +29,7 @@ class Entries:
         values: A row for each entry, or None if only the ids matter.
         bags: The same values in the form that a kernel reads most cheaply.
         is_distinct: Whether it names no row twice, or is only read, so that it needs no merging.
+        is_counted: Whether a step is also told how many entries each row has.
     """
 
     num_rows: int = dataclasses.field(metadata={"static": True})
@@ -36,6 +37,7 @@ class Entries:
     values: Any = None
     bags: Bags | None = None
     is_distinct: bool = dataclasses.field(default=False, metadata={"static": True})
+    is_counted: bool = dataclasses.field(default=False, metadata={"static": True})
 
     @property
     def shortest(self) -> Bags:

@@ -137,7 +137,7 @@ def _trace(own: KernelStep, name: str) -> _Traced:
     found: list[Any] = []
 
     def flat(
-        ids: jax.Array, sums: jax.Array, weight: jax.Array | None, state: list[jax.Array]
+        ids: jax.Array, sums: PyTree, weight: jax.Array | None, state: list[jax.Array]
     ) -> list[jax.Array]:
         update, new = own.function(ids, sums, weight, structure.unflatten(state))
         new = structure.flatten_up_to(new)
@@ -249,7 +249,9 @@ def _visit(own: _Traced, uses: StepResult) -> Visit:
     grad, tables = own.grad, jax.tree.leaves([own.weight, own.state])
     used = jax.tree.leaves(uses, _is_use)
     given = grad.num_rows, grad.ids, grad.shortest, tables, used
-    return Visit(*given, own.program, own.constants, grad.is_distinct)
+    return Visit(
+        *given, own.program, own.constants, grad.is_distinct, counts_entries=grad.is_counted
+    )
 
 
 _step: Operation[_Traced, StepResult] = Operation(

@@ -1,5 +1,6 @@
 """Stepping the rows that gradients list."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -20,16 +21,20 @@ from ._row_sparse import (
     with_derivation,
 )
 
-_Function = Callable[[jax.Array, jax.Array, Any, PyTree], tuple[PyTree, PyTree]]
+_Function = Callable[[jax.Array, Any, Any, PyTree], tuple[PyTree, PyTree]]
 
 
 class RowStep(NamedTuple):
-    """One table's step. It is a `kernels.KernelStep` with a RowSparse as `grad`."""
+    """One table's step. It is a `kernels.KernelStep` with a RowSparse as `grad`.
+
+    If it `counts_entries`, its function gets the pair of the sums and the `merged_counts`.
+    """
 
     grad: RowSparse
     weight: jax.Array | None
     state: PyTree
     function: _Function | Any = None
+    counts_entries: bool = False
 
 
 def step_rows(steps: Sequence[RowStep]) -> list[tuple[Any, PyTree]]:
@@ -100,7 +105,14 @@ def with_zero_rows(rows: RowSparse, ids: jax.Array) -> RowSparse:
 
 
 def _for_kernels(step: RowStep) -> kernels.KernelStep:
-    return kernels.KernelStep(kernel_entries(step.grad), *step[1:])
+    grad, function = kernel_entries(step.grad), step.function
+    lookups = derivation_of(step.grad).lookups
+    if step.counts_entries and lookups and all(own.counts is None for own in lookups):
+        grad = dataclasses.replace(grad, is_counted=True)  # Each entry counts once.
+    elif step.counts_entries:
+        counts = merged_counts(step.grad)
+        function = lambda ids, sums, *rows: step.function(ids, (sums, counts), *rows)  # noqa: E731
+    return kernels.KernelStep(grad, step.weight, step.state, function)
 
 
 def _as_update(

@@ -104,6 +104,26 @@ def test_like_tables_share_each_kernel_of_a_wrapper(name, visits):
     assert launches_in(lowered_for_gpu(step, *given)).count("visit") == visits
 
 
+@pytest.mark.usefixtures("backend")
+def test_accumulating_counts_the_lookups_of_each_row_and_lists_it_once():
+    ids = np.random.default_rng(0).zipf(1.3, (2, 333)).astype("int32") % 500
+    optimizer, table = jaxkv.accumulate(jaxkv.sgd(RATE), 3), jnp.ones((500, 3))
+
+    def gather(state, ids):
+        grad = jaxkv.grad(lambda table: jnp.sum(table[ids]))(table)
+        return optimizer.update(grad, state, table)[1]
+
+    state = optimizer.init(table)
+    for own in ids:
+        state, reference = both(gather, state, own)
+        jax.tree.map(assert_array_equal, state, reference)
+
+    pending, (rows, firsts) = state.pending, np.unique(ids, return_index=True)
+    assert "finding repeated ids" not in paths(gather, state, ids[0])
+    assert_array_equal(pending.listings, np.bincount(ids.ravel(), minlength=500))
+    assert_array_equal(pending.touched[: pending.num_touched], rows[np.argsort(firsts)])
+
+
 def test_a_transformation_with_an_effect_has_it_once():
     calls = []
 

@@ -65,7 +65,9 @@ def row_graph(visit: Visit) -> RowGraph:
     types += [jax.ShapeDtypeStruct((visit.size, *values.shape[1:]), jnp.float32)]
     if visit.program is not None:
         listed = [translator.node(x, x) for x in visit.listed]
-        outputs = translator.results(visit.program, [*visit.constants, *listed, ids, sums, *rows])
+        counts = [Node("count", "int32", "by row")] * visit.counts_entries
+        inputs = [*visit.constants, *listed, ids, sums, *counts, *rows]
+        outputs = translator.results(visit.program, inputs)
         types = visit.program.out_avals
 
     stores = []

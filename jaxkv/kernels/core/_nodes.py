@@ -37,9 +37,9 @@ class Node:
         operation: One of `_OPERATIONS`, or `select`, `convert`, `bitcast`, `round`,
             `nearest_bfloat16` or `row_sum`. A `take` reads its source from the element that its
             operand names. A `carried` value is one of a `Loop`, and `looped` is its last. Any other
-            leaf is the row's `id`, its `place` in the merged list, the `sums` of its entries, its
-            row of a `table`, a `number` that is known now, a `scalar` that XLA works out, or
-            `columns` that are the same for all rows.
+            leaf is the row's `id`, its `place` in the merged list, the `sums` of its entries and
+            their `count`, its row of a `table`, a `number` that is known now, a `scalar` that XLA
+            works out, or `columns` that are the same for all rows.
         dtype: The name of the array's type.
         varies: `"by column"` if a row holds many numbers, `"by row"` if one, or `"never"`.
         operands: What it is made from.

@@ -82,7 +82,8 @@ class Translator:
     def _apply(self, equation: Equation, values: list[Any]) -> list[Any]:
         name = equation.primitive.name
         if jaxprs.is_in_scope(equation, ordering.ONLY_ORDERS):  # A kernel reads before it writes.
-            return [np.zeros((), x.aval.dtype) for x in equation.outvars]  # type: ignore[attr-defined]
+            result: Any = equation.outvars[0].aval
+            return [jaxprs.varying_as(np.zeros((), result.dtype), result)]
         if (body := jaxprs.body_of_call(equation)) is not None:
             return self.results(body, values)
         if self._repeats_columns(equation, values):

@@ -142,6 +142,7 @@ class Visit(NamedTuple):
             others cost nothing, and their places in the results are left uninitialized.
         listed: Vectors with a number for each place in the results, which the program takes after
             `constants`. The kernel does the work that depends on them, and only where it visits.
+        counts_entries: Whether the program takes each row's number of entries, after the sums.
     """
 
     num_rows: int
@@ -154,6 +155,7 @@ class Visit(NamedTuple):
     is_distinct: bool = False
     number: jax.Array | None = None
     listed: Sequence[jax.Array] = ()
+    counts_entries: bool = False
 
     @property
     def size(self) -> int:

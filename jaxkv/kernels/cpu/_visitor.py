@@ -59,7 +59,7 @@ class CpuPrinter(Printer):
                 *_method("vacate([[maybe_unused]] int64_t place)", padding),
                 *_method(
                     "visit([[maybe_unused]] int64_t id, [[maybe_unused]] int64_t place, "
-                    "[[maybe_unused]] const F32* sums)",
+                    "[[maybe_unused]] const F32* sums, [[maybe_unused]] int32_t count)",
                     self.lines,
                 ),
                 "};",
@@ -88,7 +88,7 @@ class CpuPrinter(Printer):
     def leaf(self, node: Node) -> str:
         is_wide = node.varies == "by column"
         match node.operation:
-            case "id" | "place":
+            case "id" | "place" | "count":
                 return f"splat_bits(uint32_t({node.operation}))"
             case "sums":
                 return "sums[chunk]" if is_wide else "sums[0]"

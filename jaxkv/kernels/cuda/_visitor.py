@@ -61,6 +61,8 @@ class CudaPrinter(Printer):
             case "place":
                 self.has_places = True
                 return "I32(place)"
+            case "count":
+                return self._fetched("I32(count())")
             case "sums":
                 return "sums.at[chunk].of[i]" if is_wide else "sums.at[0].of[0]"
             case "scalar":
@@ -126,9 +128,9 @@ class CudaPrinter(Printer):
                 "[[maybe_unused]] int32_t num_rows) const {",
                 *padding,
                 "}",
-                "template <class Sum>",
+                "template <class Sum, class Count>",
                 "JAXKV_INLINE void visit([[maybe_unused]] int64_t id, "
-                "[[maybe_unused]] int64_t place, Sum sum) const {",
+                "[[maybe_unused]] int64_t place, Sum sum, [[maybe_unused]] Count count) const {",
                 *self._fetches,
                 "[[maybe_unused]] const Row sums = sum();",
                 *self.lines,

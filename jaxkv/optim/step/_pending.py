@@ -5,13 +5,14 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
-from jaxkv import sparse
+from jaxkv import kernels, sparse
 from jaxkv.core import AnyArray, PyTree, ordering, sum_dtype
 from jaxkv.core.tracing import jaxprs
-from jaxkv.kernels import Bags
-from jaxkv.sparse import Derivation, RowSparse, put_rows, take_rows
+from jaxkv.sparse import Derivation, RowSparse, take_rows
 
+_WORD = 32
 LISTED_WITHOUT_ENTRIES = -1
 """The count of a row that was reset, and must not be put on the list a second time."""
 
@@ -58,29 +59,49 @@ def with_rows(pending: Pending, grad: RowSparse) -> Pending:
 def with_rows_of_each(pairs: Sequence[tuple[Pending, RowSparse]]) -> list[Pending]:
     """Adds a sparse gradient to each of some leaves. Like tables share one call of a kernel."""
 
-    def listed(pending: Pending, new_ids: jax.Array, rows: Sequence[jax.Array]) -> Pending:
-        is_new, count = new_ids < len(pending.touched), pending.num_touched
-        places = jnp.where(is_new, count + jnp.cumsum(is_new, dtype=jnp.int32) - 1, -1)
-        touched = put_rows(pending.touched, places, new_ids)
-        return Pending(rows[0], rows[1], touched, count + jnp.sum(is_new, dtype=jnp.int32))
-
     visited = sparse.visit_rows([_adding(*pair) for pair in pairs], "accumulating rows")
-    return [listed(pending, *own) for (pending, _), own in zip(pairs, visited, strict=True)]
+    steps, counts = [], []
+    for (pending, _), (new_ids, _) in zip(pairs, visited, strict=True):
+        is_new = new_ids < len(pending.touched)
+        ranks, count = _ranks(is_new)
+        places = jnp.where(is_new, pending.num_touched + ranks, -1)
+        steps.append(_putting(pending.touched, places, new_ids))
+        counts.append(pending.num_touched + count)
+    lists = zip(visited, kernels.step(steps, "listing rows"), counts, strict=True)
+    return [Pending(rows[0], rows[1], own.state, count) for (_, rows), own, count in lists]
+
+
+def _putting(vector: jax.Array, places: jax.Array, integers: jax.Array) -> kernels.KernelStep:
+    grad = kernels.Entries.of_zeros(places, vector.shape)
+    return kernels.KernelStep(grad, None, vector, lambda *_: (None, integers))
+
+
+def _ranks(flags: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """For each flag, how many before it are set, and how many are in all.
+
+    The flags are counted as the bits of words, since a long `cumsum` is slow on a CPU.
+    """
+    bits = jnp.uint32(1) << jnp.arange(_WORD, dtype=jnp.uint32)[None]
+    by_word = jnp.pad(flags, (0, -len(flags) % _WORD)).reshape(-1, _WORD)
+    words = jnp.sum(jnp.where(by_word, bits, 0), axis=1, dtype=jnp.uint32, keepdims=True)
+    counts = lax.population_count(words).astype(jnp.int32)
+    within = lax.population_count(words & (bits - 1)).astype(jnp.int32)
+    ranks = jnp.cumsum(counts, axis=0, dtype=jnp.int32) - counts + within
+    return ranks.reshape(-1)[: len(flags)], jnp.sum(counts, dtype=jnp.int32)
 
 
 def _adding(pending: Pending, grad: RowSparse) -> sparse.RowStep:
     """The step that adds to the sums and the counts, and gives the ids that were not yet listed."""
-    counts, num_rows = sparse.merged_counts(grad), grad.shape[0]
 
     def add(
-        ids: jax.Array, sums: jax.Array, _: None, old: list[jax.Array]
+        ids: jax.Array, summed: Sequence[jax.Array], _: None, old: list[jax.Array]
     ) -> tuple[jax.Array, list[jax.Array]]:
-        before = ordering.read_once(old[1])
+        (sums, counts), before = summed, ordering.read_once(old[1])
         sums = _listed(before, old[0]) + sums.astype(pending.sums.dtype)
         after = jnp.maximum(jnp.maximum(before, 0) + counts, 1)
-        return jnp.where(before == 0, ids, num_rows), [sums, after]
+        return jnp.where(before == 0, ids, grad.shape[0]), [sums, after]
 
-    return sparse.RowStep(grad, None, [pending.sums, pending.listings], add)
+    return sparse.RowStep(grad, None, [pending.sums, pending.listings], add, counts_entries=True)
 
 
 def listed_ids(pending: Pending, start: jax.Array | int, size: int) -> jax.Array:
@@ -101,7 +122,7 @@ def listed_rows(
     rows = sparse.from_merged(ids, sums, jnp.maximum(counts, 1), shape)
     factored = None
     if sums.dtype == jnp.float32:  # A kernel reads the sums where they are.
-        factored = Bags(pending.sums, ids, jnp.full(size, factor, sums.dtype))
+        factored = kernels.Bags(pending.sums, ids, jnp.full(size, factor, sums.dtype))
     return sparse.with_derivation(rows, Derivation(ids, factored=factored, is_distinct=True))
 
 

@@ -45,8 +45,9 @@ void visit(const Share& share) {
     };
     const Entry& first = entries[firsts[i]];
     take(first, true);
-    for (int32_t e = first.next; e; e = entries[e].next) take(entries[e], false);
-    visitor.visit(first.id, share.place(first), sums);
+    int32_t count = 1;
+    for (int32_t e = first.next; e; e = entries[e].next, ++count) take(entries[e], false);
+    visitor.visit(first.id, share.place(first), sums, count);
   }
 }
 

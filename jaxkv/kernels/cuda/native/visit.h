@@ -132,9 +132,11 @@ inline JAXKV_INLINE void visit(const Arguments& arguments) {
         visitor.vacate(is_by_id ? entry : place, runs.num_rows());
     }
     if (!starts) continue;
-    visitor.visit(runs.id(entry), place, [&]() JAXKV_INLINE {
+    const auto sum = [&]() JAXKV_INLINE {
       return sum_of_run<Read>(arguments, runs, Visitor::kOperands, entry, ends);
-    });
+    };
+    const auto length = [&]() JAXKV_INLINE { return ends ? 1 : runs.end_of_run(entry) - entry; };
+    visitor.visit(runs.id(entry), place, sum, length);
   }
 }
 
