@@ -94,7 +94,9 @@ def _hashed(key: jax.Array, counts: jax.Array, stream: int) -> jax.Array:
 def _fold_in(key: jax.Array, data: ArrayLike) -> jax.Array:
     """Two rounds of a Feistel network, so that different keys stay different."""
     low = key[0] ^ mix32(key[1] + mix32(jnp.asarray(data, jnp.uint32) + np.uint32(1)))
-    return jnp.stack([low, key[1] ^ mix32(mix32(low) + np.uint32(1))], axis=-1)
+    high = key[1] ^ mix32(mix32(low) + np.uint32(1))
+    # Under `vmap`, JAX 0.10's `stack` would put the keys second, which no kernel can follow.
+    return jnp.concatenate([low[..., None], high[..., None]], axis=-1)
 
 
 def _counts(shape: tuple[int, ...]) -> jax.Array:

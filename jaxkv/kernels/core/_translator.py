@@ -96,7 +96,7 @@ class Translator:
             return values
         if name == "random_bits":
             return self._drawn(equation, values[0])
-        if name in ("concatenate", "stack"):
+        if name == "concatenate":
             return [self._joined(equation, self._nodes(values, equation.invars))]
         if name == "while":
             return self._looped(equation, values)
@@ -200,10 +200,8 @@ class Translator:
 
     def _joined(self, equation: Equation, operands: tuple[Node, ...]) -> _Record:
         """The record of some arrays that have one number for each row."""
-        before, after = _shapes(equation)
-        if before not in ((self.size,), (self.size, 1)) or after != (self.size, len(operands)):
-            raise Declined(_ACROSS)
-        if any(jaxprs.shape_of(atom) != before for atom in equation.invars):
+        shapes, after = set(map(jaxprs.shape_of, equation.invars)), _shapes(equation)[1]
+        if shapes != {(self.size, 1)} or after != (self.size, len(operands)):
             raise Declined(_ACROSS)
         return _Record(operands)
 
