@@ -9,10 +9,20 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import jax
+import jax.numpy as jnp
 
 from jaxkv.core import PyTree
 from jaxkv.core.tracing import Equation
-from jaxkv.kernels.core import Backend, Declined, Lines, Lookup, Visit, attempt, without_kernels
+from jaxkv.kernels.core import (
+    Backend,
+    Bags,
+    Declined,
+    Lines,
+    Lookup,
+    Visit,
+    attempt,
+    without_kernels,
+)
 
 from ._primitive import Work
 
@@ -75,7 +85,7 @@ def _natively(backend: Backend, tasks: Sequence[_Task], wanted: Sequence[PyTree]
 
 
 class _ForTables(Backend):
-    """Another backend, which declines packed arrays that are used as anything but tables."""
+    """Another backend, which is given packed arrays only as tables."""
 
     def __init__(self, inner: Backend) -> None:
         self._inner, self.name, self.reads_late = inner, inner.name, inner.reads_late
@@ -89,8 +99,19 @@ class _ForTables(Backend):
         return self._inner.merge(lists)
 
     def visit(self, visits: Sequence[Visit]) -> list[list[jax.Array] | Declined]:
-        _refuse_lines([(visit.entries, visit.constants, visit.listed) for visit in visits])
-        return self._inner.visit(visits)
+        _refuse_lines([(visit.constants, visit.listed) for visit in visits])
+        return self._inner.visit(list(map(self._with_plain_entries, visits)))
+
+    def _with_plain_entries(self, visit: Visit) -> Visit:
+        """Looks up the entries that are rows of a packed array, as `accumulate`'s sums are."""
+        values, sources, factors = visit.entries
+        if not isinstance(values, Lines):
+            return visit
+        sources = jnp.arange(visit.ids.size, dtype=jnp.int32) if sources is None else sources
+        [rows] = self._inner.look_up([Lookup(values, sources, fill=0)])
+        if isinstance(rows, Declined):
+            raise rows
+        return visit._replace(entries=Bags(rows, None, factors))
 
 
 def _refuse_lines(tree: PyTree) -> None:

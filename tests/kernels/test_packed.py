@@ -35,6 +35,15 @@ def loss_fn(table, batch):
     return jnp.mean(jnp.sin(rows.astype(jnp.float32)))
 
 
+def trained(optimizer, table, batches, devices, **options):
+    trainer = jaxkv.Trainer(loss_fn, optimizer, devices=jax.devices()[:devices], **options)
+    state = trainer.init(table)
+    for batch in batches:
+        state, _ = trainer.step(state, batch)
+    report = jaxkv.explain_kernels(trainer, state, batches[0])
+    return np.asarray(trainer.params(state), np.float32), report
+
+
 @pytest.mark.parametrize(("row", "dtype", "devices", "shard"), CASES)
 @pytest.mark.usefixtures("backend")
 def test_a_packed_trainer_agrees_with_plain_xla(row, dtype, devices, shard):
@@ -44,17 +53,9 @@ def test_a_packed_trainer_agrees_with_plain_xla(row, dtype, devices, shard):
     batches = [(own, rng.random(own.shape, np.float32)) for own in ids]
     optimizer = OPTIMIZERS[sum(row) % len(OPTIMIZERS)]
 
-    def trained(devices, **options):
-        trainer = jaxkv.Trainer(loss_fn, optimizer, devices=jax.devices()[:devices], **options)
-        state = trainer.init(table)
-        for batch in batches:
-            state, _ = trainer.step(state, batch)
-        report = jaxkv.explain_kernels(trainer, state, batches[0])
-        return np.asarray(trainer.params(state), np.float32), report
-
-    found, report = trained(devices, shard=shard, pack=True)
+    found, report = trained(optimizer, table, batches, devices, shard=shard, pack=True)
     with xla_only():
-        expected, _ = trained(1)
+        expected, _ = trained(optimizer, table, batches, 1)
 
     assert report.native, report
     assert {"stepping rows", "looking up rows"} <= dict(report.paths).keys()
@@ -102,3 +103,28 @@ def test_a_packed_table_that_is_not_split_stays_in_place(devices):
     assert report.ok
     assert report.tables
     assert report.scratch_bytes < 4e6
+
+
+WRAPPED = {
+    "accumulate": jaxkv.accumulate(OPTIMIZERS[0], 2),
+    "catch_up": jaxkv.adam(0.1, sparse_mode="catch_up"),
+    "ema": jaxkv.ema(OPTIMIZERS[0], 0.9),
+    "lazy": jaxkv.lazy(optax.adam(0.1)),
+}
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", WRAPPED)
+@pytest.mark.parametrize(("devices", "pack"), [(1, True), (4, False)])
+def test_wrappers_have_kernels_on_packed_and_on_replicated_tables(name, devices, pack):
+    rng = np.random.default_rng(0)
+    table, ids = rng.normal(size=(300, 6)).astype("f"), rng.integers(300, size=(5, 8, 3))
+    batches = [(own, rng.random(own.shape, np.float32)) for own in ids]
+
+    found, report = trained(WRAPPED[name], table, batches, devices, pack=pack)
+
+    assert report.native, report
+    assert audited(WRAPPED[name], devices, width=6, pack=pack).ok
+    with xla_only():
+        expected, _ = trained(WRAPPED[name], table, batches, 1)
+    chex.assert_trees_all_close(found, expected, rtol=1e-4, atol=1e-5)
