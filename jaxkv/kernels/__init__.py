@@ -16,11 +16,9 @@ devices and an export known. Code that reads a traced program traces it under `x
 sees no such equation.
 
 - `_eligibility`, `_platforms`: Which programs may use kernels, and from which backend.
-- `_replicas`: A backend on several devices, for the tables of which each has a copy.
 - `_packed`: Runs an operation on tables whose rows lie in lines.
 - `_trial`: Compares a GPU's kernels with XLA before they are trusted.
 - `_identity`: Tells whether two processes have the same kernels.
-- `_in_memory`: Checks that a table is a whole array already, so that a kernel costs only its rows.
 - `core`, `reference`, `cpu`, `cuda`: What the platforms share, and the three implementations.
 """
 
