@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 import jax
@@ -26,14 +26,14 @@ class CacheInProgram:
         slots: The table whose rows are the slots.
         ids: For each cached table, the id in each slot.
         types: The shapes and dtypes of the parameters themselves.
-        pushed: The cached tables that have been given a gradient.
+        check: Refuses an optimizer that cannot step the slots of the tables named.
     """
 
     slots: LocalTable
     ids: Mapping[str, jax.Array]
     types: PyTree
     mesh: Mesh
-    pushed: frozenset[str] = frozenset()
+    check: Callable[[Collection[str]], None]
     in_program: ClassVar[bool] = True
 
     def views(self) -> PyTree:
@@ -57,11 +57,12 @@ class CacheInProgram:
                     f"params{name} has no sparse gradient, so all its rows are stepped. Give it a "
                     "RowSparse."
                 )
+        if pushed := [name for name in self.ids if name in grads]:
+            self.check(pushed)
         if self.mesh.size > 1:
             grads = constrained(grads, replicated(self.mesh))
         row_ids = {name: functools.partial(_ids_at, ids) for name, ids in self.ids.items()}
-        slots, pushed = self.slots.push(grads, finite, row_ids), frozenset(grads.keys() & self.ids)
-        return dataclasses.replace(self, slots=slots, pushed=pushed), finite
+        return dataclasses.replace(self, slots=self.slots.push(grads, finite, row_ids)), finite
 
 
 class _CachedView(RequestingView):

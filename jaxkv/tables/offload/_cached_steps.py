@@ -36,23 +36,21 @@ class CachedStep:
             for i, like in enumerate(model.leaves)
         ]
         arrays += [jax.ShapeDtypeStruct((size,), "int32") for size in capacities.values()]
-        mesh, pushed = host_mesh() if is_on_host else model.mesh, []
+        mesh = host_mesh() if is_on_host else model.mesh
+        check = functools.partial(check_optimizer, model.policy, model.types, owners, capacities)
 
         def on_slots(arrays: list[Any], *arguments: PyTree) -> PyTree:
             slots = LocalTable(*model.structure.unflatten(arrays[:count]), model.policy)  # type: ignore[call-arg]
             ids = dict(zip(capacities, arrays[count:], strict=True))
             table, result = job.function(
-                CacheInProgram(slots, ids, model.types[0], mesh), *arguments
+                CacheInProgram(slots, ids, model.types[0], mesh, check), *arguments
             )
-            pushed.extend(table.pushed)
             return jax.tree.leaves(table.slots.arrays()), result
 
         self._rows = {name: model.leaves[index].shape[0] for index, name in owners.items()}
         self._capacities = dict(capacities)
         self.foresight = Foresight(job, on_slots, arrays, mesh, self._planned)
         split = self.foresight.split
-        if pushed:
-            check_optimizer(model.policy, model.types, owners, capacities, pushed)
         # The last request is for the gradient's ids, among which padding does not count.
         self._last = {site.name: site.places for site in split.sites}
         self._names, self._result = list(self._last), flatten(self.foresight.result[1])[1]

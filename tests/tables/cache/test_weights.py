@@ -194,6 +194,9 @@ def in_a_loop(table, ids):
 
 
 BY_SIZE = jaxkv.adamw(0.1, weight_decay=0.5, mask=lambda table: len(table) > 100)
+LABELLED = jaxkv.partition(
+    {"long": ADAM, "short": jaxkv.sgd(0.1)}, lambda table: "long" if len(table) > 100 else "short"
+)
 
 
 @pytest.mark.parametrize(
@@ -201,6 +204,7 @@ BY_SIZE = jaxkv.adamw(0.1, weight_decay=0.5, mask=lambda table: len(table) > 100
     [
         (jaxkv.adam(0.1, sparse_mode="dense"), squares, "moves all rows of params"),
         pytest.param(BY_SIZE, squares, "goes by the number of", marks=slow),
+        pytest.param(LABELLED, squares, "goes by the number of", marks=slow),
         pytest.param(ADAM, chosen, "choose which ids are looked up", marks=slow),
         pytest.param(ADAM, in_a_loop, "is looked up inside `scan`", marks=slow),
     ],

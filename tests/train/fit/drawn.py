@@ -24,6 +24,7 @@ PLACEMENTS = {
     "sharded": lambda _: {"devices": jax.devices()[:2], "shard": True},
     "in a store": lambda _: {"devices": jax.devices()[:2], "update_on_kvstore": True},
     "offloaded": lambda _: {"devices": jax.devices()[:1], "offload": True},
+    "cached": lambda _: {"devices": jax.devices()[:1], "offload": True, "cache": 4},
     "in files": lambda folder: {"devices": jax.devices()[:1], "offload": folder / "rows"},
     "dist_sync": lambda _: {"kvstore": jaxkv.create("dist_sync", timeout=60), "shard": True},
     "dist_async": lambda _: {"kvstore": jaxkv.create("dist_async", num_servers=1, timeout=60)},

@@ -22,6 +22,7 @@ OPTIONS = {
     "plain": {},
     "sharded": {"devices": 2, "shard": True},
     "offloaded": {"offload": True},
+    "cached": {"offload": True, "cache": 8},
     "raw ids": {"vocabularies": {"id": jaxkv.Vocabulary(ROWS)}},
     "offloaded raw ids": {"vocabularies": {"id": jaxkv.Vocabulary(ROWS)}, "offload": True},
 }
