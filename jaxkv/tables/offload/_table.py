@@ -219,10 +219,7 @@ class OffloadedTable(ExternalTable):
         if step is not None:
             step.lower()
         elif self.host.folder:
-            for name in self.host.tables:
-                note(
-                    f"stepping params{name}", "the optimizer needs all of a table that is in a file"
-                )
+            note("stepping rows", "the optimizer cannot step some rows of a file by themselves")
         else:
             self._compiled(_push, (grads,))[0].lower()
 
@@ -412,9 +409,13 @@ class OffloadedTable(ExternalTable):
             inputs, self._hit_rate = cache.in_slots(self._leaves) + job.fixed, cache.hit_rate
             if following:
                 cache.ahead = _Ahead(following[0], step, step.plan(cache, inputs + following[1]))
-            self.num_changes += job.is_step
-            changed, result = step.run(inputs + job.given, slots, len(self._leaves))
+            try:
+                changed, result = step.run(inputs + job.given, slots, len(self._leaves))
+            except BaseException:  # A step that cannot be compiled has used nothing up.
+                self.num_changes += any(isinstance(x, jax.Array) and x.is_deleted() for x in inputs)
+                raise
             if job.is_step:
+                self.num_changes += 1
                 cache.take_step(changed)
                 self._keep(changed)
         return (result,)

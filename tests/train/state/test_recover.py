@@ -15,6 +15,8 @@ import optax
 import pytest
 
 import jaxkv
+from jaxkv.tables.offload._cached_steps import CachedStep
+from jaxkv.tables.offload._pulled_steps import PulledStep
 from jaxkv.train.step import CachedProgram
 
 ROWS, IDS = 40, np.array([1, 2, 2, 3])
@@ -131,15 +133,23 @@ def test_a_copy_of_a_state_goes_its_own_way_with_any_trainer(name):
         assert other.recover(own) is following
 
 
-@pytest.mark.parametrize("offload", [False, True])
-def test_recover_gives_the_state_whose_first_step_failed(offload, tmp_path):
-    options = {"vocabularies": {"id": jaxkv.Vocabulary(ROWS)}, "offload": offload}
+@pytest.mark.parametrize(
+    ("placement", "program"),
+    [
+        ({}, (CachedProgram, "__call__")),
+        ({"offload": True}, (PulledStep, "run")),
+        pytest.param({"offload": True, "cache": 8}, (CachedStep, "run"), marks=pytest.mark.slow),
+    ],
+    ids=["plain", "offloaded", "cached"],
+)
+def test_recover_gives_the_state_whose_first_step_failed(placement, program, tmp_path):
+    options = {"vocabularies": {"id": jaxkv.Vocabulary(ROWS)}, **placement}
     trainer, first = trainer_for(**options), np.arange(ROWS, dtype=np.float32)
     stepped, _ = trainer.step(trainer.init(first), {"id": IDS})
     jaxkv.save(tmp_path, stepped)
     expected, restored = trainer.params(stepped), jaxkv.restore(tmp_path, trainer.template(first))
     state = trainer.init(first)
-    with mock.patch.object(CachedProgram, "__call__", side_effect=MemoryError):
+    with mock.patch.object(*program, side_effect=MemoryError):
         with pytest.raises(MemoryError):
             trainer.step(state, {"id": IDS})
         with pytest.raises(MemoryError):
