@@ -28,7 +28,7 @@ VERSION_TESTS += tests/train/vocabularies/test_raw_ids.py::test_only_the_tables_
 # leaves the work to XLA wherever there are several devices.
 ROW_TESTS := $(patsubst %,tests/sparse/test_%.py,bags lookup row_sparse) tests/kernels/reference
 ROW_TESTS += tests/optim/step/test_precision.py
-SANITIZED_TESTS := $(patsubst %,tests/kernels/test_%.py,agreement arithmetic directories)
+SANITIZED_TESTS := $(patsubst %,tests/kernels/test_%.py,agreement arithmetic directories starting)
 SANITIZED_TESTS += tests/kernels/cuda/test_runs.py tests/keys
 SANITIZED_TESTS += tests/batches/test_containers.py::test_slices_of_drawn_texts_have_the_twins_rows
 SANITIZED_TESTS += tests/kernels/cpu/test_library.py::test_results_do_not_depend_on_the_number_of_threads

@@ -60,6 +60,17 @@ def test_new_rows_are_like_the_models_and_the_others_are_blank(placement, tmp_pa
     np.testing.assert_array_equal(found["random"][-1], params["random"][-1])
 
 
+def test_a_keys_first_weights_never_change():
+    own = [initializers.normal(1.0), initializers.glorot_normal(), initializers.uniform(1.0)]
+    vocabulary = Vocabulary(3001, initializer=dict(zip("abc", own, strict=True)))
+    keys, params = jaxkv.to_keys([2**40, 5]), {k: np.zeros((3001, 64), "f") for k in "abc"}
+
+    found, _ = vocabulary.reset(None, params, None, keys, *vocabulary.assign(keys)[1:])
+
+    expected = [[-0.3517469, 1.731134], [-0.04310367, -0.01355305], [0.2781157, 0.06369054]]
+    np.testing.assert_allclose([found[k][0, :2] for k in "abc"], expected, rtol=1e-5)
+
+
 def test_one_row_that_differs_is_not_missed():
     table = np.zeros((100_000, 4), "f")
     table[77_777] = 9
