@@ -5,7 +5,7 @@ twice: to the dense arrays for the device, and to the rest for the host's CPU. X
 mapped file in place, so `_files` turns a program's reads and writes of rows into callbacks, and
 changes the files once the program has ended.
 
-A step is a `Job`, which takes the first of these ways that can serve it:
+A step is a `Job`, which `_routes` sends the first of these ways that can serve it:
 
 - `_cached_steps`: With a cache, it runs on the slots. Tables in files that have none are stepped in
   a small one on the host, where kernels can reach their rows.

@@ -1,31 +1,21 @@
 """The table whose rows, and whose optimizer's work on them, are on the host."""
 
-import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import jax
 import numpy as np
 
-from jaxkv.core import (
-    AnyArray,
-    PyTree,
-    by_name,
-    flatten,
-    is_table_like,
-    is_trainable,
-    map_with_name,
-    warn,
-)
+from jaxkv.core import AnyArray, PyTree, by_name, flatten, is_table_like, map_with_name, warn
 from jaxkv.distributed import aligned, capacity_for, chunk_bounds, replicated
 from jaxkv.distributed.reducers import Message
 from jaxkv.kernels.core import note
 from jaxkv.optim.catch_up import lags, settle
 from jaxkv.optim.state import Unapplied, unapplied
 from jaxkv.optim.step import Stacks
-from jaxkv.sparse import MAX_ROWS, is_row_sparse
+from jaxkv.sparse import is_row_sparse
 from jaxkv.tables import (
     WHOLE,
     Change,
@@ -38,25 +28,15 @@ from jaxkv.tables import (
     Run,
     Runtime,
     Transfer,
-    Unforeseeable,
     Wanted,
     flat_arrays,
 )
-from jaxkv.tables.cache import SWEEP_INTERVAL, Cache, capacities_for, overdue_rows
+from jaxkv.tables.cache import Cache
 
-from ._cached_steps import CachedStep
 from ._jobs import Job, Model
 from ._placement import Host, arrays_by_row, filled, kept_alike, types_in
-from ._programs import PrunedProgram, SidedProgram, host_mesh, moved, traced
-from ._pulled_steps import PulledStep
-
-
-class _Ahead(NamedTuple):
-    """The plan that has been started for the next batch."""
-
-    batch: PyTree
-    step: CachedStep | PulledStep
-    plan: Any
+from ._programs import PrunedProgram, SidedProgram, host_mesh, traced
+from ._routes import Ahead, Routes, push
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -71,16 +51,21 @@ class OffloadedTable(ExternalTable):
 
     While it has a cache, the tables among its leaves are out of date. Whatever reads them first has
     the cache write back, and whatever changes them on the host closes it, or borrows the rows.
+
+    Attributes:
+        leaves: The arrays of the parameters, and then those of the optimizer's state.
+        ahead: In a loop without a cache, the plan for the next batch.
+        hit_rate: That of the last job.
     """
 
     is_offloaded = True
 
     def __init__(self, params: PyTree, opt_state: PyTree, host: Host, runtime: Runtime) -> None:
-        self._leaves, self._structure = flatten((params, opt_state))
-        self.host, self._runtime, self.policy = host, runtime, runtime.policy
-        self._cache: Cache | None = None
-        self._ahead: _Ahead | None = None
-        self._hit_rate = 0.0
+        self.leaves, self._structure = flatten((params, opt_state))
+        self.host, self.runtime, self.policy = host, runtime, runtime.policy
+        self.cache: Cache | None = None
+        self.ahead: Ahead | None = None
+        self.hit_rate = 0.0
 
     @classmethod
     def unbound(cls, params: PyTree, opt_state: PyTree, host: Host) -> Self:
@@ -92,7 +77,7 @@ class OffloadedTable(ExternalTable):
 
     def tree_flatten_with_keys(self) -> tuple[Any, tuple[Host, Runtime]]:
         names = map(jax.tree_util.GetAttrKey, ("params", "opt_state"))
-        return [*zip(names, self.arrays(), strict=True)], (self.host, self._runtime)
+        return [*zip(names, self.arrays(), strict=True)], (self.host, self.runtime)
 
     @classmethod
     def tree_unflatten(cls, static: tuple[Host, Runtime], arrays: tuple[PyTree, PyTree]) -> Self:
@@ -104,7 +89,7 @@ class OffloadedTable(ExternalTable):
 
     @property
     def feeding(self) -> Feeding:
-        own = self._runtime.per_thread
+        own = self.runtime.per_thread
         if not hasattr(own, "feeding"):
             own.feeding = Feeding()
         return own.feeding
@@ -112,7 +97,7 @@ class OffloadedTable(ExternalTable):
     def bound(self, runtime: Runtime) -> Self:
         other = type(self)(*self._tree(), self.host, runtime)
         # Both are handles of one table, and see its changes.
-        other._leaves, other._cache = self._leaves, self._cache
+        other.leaves, other.cache = self.leaves, self.cache
         return other
 
     def stored_weights(self) -> PyTree | None:
@@ -120,17 +105,17 @@ class OffloadedTable(ExternalTable):
         return None if lags(opt_state) else params
 
     def arrays(self) -> tuple[PyTree, PyTree]:
-        self._write_back()
+        self.write_back()
         return self._tree()
 
     def with_arrays(self, params: PyTree, opt_state: PyTree) -> Self:
         self.forget_prefetch()
-        return type(self)(params, opt_state, self.host, self._runtime)
+        return type(self)(params, opt_state, self.host, self.runtime)
 
     def with_opt_state(self, change: Callable[[PyTree], PyTree]) -> Self:
         params, opt_state = self._tree()
         other = self.with_arrays(params, change(opt_state))
-        other._cache = self._cache  # No number that goes by row is changed.
+        other.cache = self.cache  # No number that goes by row is changed.
         return other
 
     def unapplied(self) -> Unapplied:
@@ -138,9 +123,7 @@ class OffloadedTable(ExternalTable):
 
     def metrics(self) -> dict[str, np.ndarray]:
         """What the last step adds to a trainer's metrics."""
-        return (
-            {"cache/hit_rate": np.array(self._hit_rate, np.float32)} if self._runtime.cache else {}
-        )
+        return {"cache/hit_rate": np.array(self.hit_rate, np.float32)} if self.runtime.cache else {}
 
     def planned(self, grads: Mapping[str, Any], replan: Replan, run: Run) -> Self:
         """Moves the dense arrays to the device. It raises what a step with `grads` would."""
@@ -151,19 +134,17 @@ class OffloadedTable(ExternalTable):
         ]
         dense = [name for name, x in named.items() if name not in tables and x.shape]
         resident = {*arrays_by_row(self.types, self.policy, dense), *map([*named].index, dense)}
-        program, _ = traced(self._flat(_push), [self._leaves, grads])
-        needed = PrunedProgram(
-            program, resident, self._leaves, replicated(self._runtime.mesh)
-        ).reads
+        program, _ = traced(self._flat(push), [self.leaves, grads])
+        needed = PrunedProgram(program, resident, self.leaves, replicated(self.runtime.mesh)).reads
         # Rows that lag are read through a history, which only the host has.
         is_apart = not lags(opt_state) and arrays_by_row(
             self.types, self.policy, tables
         ).keys().isdisjoint(needed)
         host = Host(self.host.folder, tuple(sorted(resident)) if is_apart else (), tuple(tables))
         arrays = params, opt_state
-        if not any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in self._leaves):
-            arrays = host.corrected(arrays, self.policy, tables, self._runtime.mesh)
-        return type(self)(*arrays, host, self._runtime)  # type: ignore[call-arg]
+        if not any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in self.leaves):
+            arrays = host.corrected(arrays, self.policy, tables, self.runtime.mesh)
+        return type(self)(*arrays, host, self.runtime)  # type: ignore[call-arg]
 
     def with_stacks(self, stacks: Stacks, transfer: Transfer) -> Self:
         self.forget_prefetch()
@@ -171,7 +152,7 @@ class OffloadedTable(ExternalTable):
         return self.with_arrays(*arrays)
 
     def computed(self, function: Change, argument: PyTree, run: Run) -> PyTree:
-        self._write_back()
+        self.write_back()
         return self._call(function, argument)
 
     def changed(self, function: Change, argument: PyTree, run: Run) -> Self:
@@ -190,10 +171,10 @@ class OffloadedTable(ExternalTable):
         Equal functions share their compiled programs. `rows` declares the distinct ids of all the
         rows of tables that it reads or changes. Without that, a cache is closed.
         """
-        if rows is None or self._cache is None:
-            self._close_cache()
+        if rows is None or self.cache is None:
+            self.close_cache()
             return self._call(change, *arguments)
-        with self._cache.lending(self._leaves, rows):
+        with self.cache.lending(self.leaves, rows):
             return self._call(change, *arguments)
 
     def foresee(self, job: Job) -> tuple[PyTree] | None:
@@ -201,27 +182,16 @@ class OffloadedTable(ExternalTable):
 
         For any other it returns None, and `run` is the way.
         """
-        self._hit_rate = 0.0
-        size = self._runtime.cache
-        if size and self.host.tables and (done := self._through_cache(job, self._capacities(size))):
-            self.forget_prefetch()
-            return done
-        step = self._pulled_step(job)
-        return None if step is None else (self._on_pulled_rows(step, job),)
+        return Routes(self).foresee(job)
 
     def lower(self, job: Job, grads: Mapping[str, Any]) -> None:
         """Lowers the programs of a step with gradients of these types, for `explain_kernels`."""
-        size = self._runtime.cache
-        cached = self._cached_step(job, self._capacities(size)) if size else None
-        step = cached or self._pulled_step(job)
-        if step is None and self.host.folder and not size:
-            step = self._cached_step(*self._pushing_job(grads))
-        if step is not None:
-            step.lower()
-        elif self.host.folder:
+        if Routes(self).lower(job, grads):
+            return
+        if self.host.folder:
             note("stepping rows", "the optimizer cannot step some rows of a file by themselves")
         else:
-            self._compiled(_push, (grads,))[0].lower()
+            self._compiled(push, (grads,))[0].lower()
 
     def start_pull(
         self, wanted: Wanted, step: int | None = None
@@ -235,8 +205,10 @@ class OffloadedTable(ExternalTable):
         return messages
 
     def send(self, messages: Mapping[str, Message], step: int | None = None) -> None:
-        if not (self.host.folder and not self._runtime.cache and self._push_in_slots(messages)):
-            self.call(_push, messages)
+        if not (
+            self.host.folder and not self.runtime.cache and Routes(self).push_in_slots(messages)
+        ):
+            self.call(push, messages)
 
     def reset(self, name: str, ids: AnyArray, rows: AnyArray) -> Self:
         self.forget_prefetch()
@@ -252,7 +224,7 @@ class OffloadedTable(ExternalTable):
                 whole[start:stop] = self._pulled(name, np.arange(start, stop, dtype=np.int32))
             return whole
 
-        self._write_back()
+        self.write_back()
         return map_with_name(copy, self.types)
 
     def with_weights(self, weights: PyTree) -> Self:
@@ -263,184 +235,53 @@ class OffloadedTable(ExternalTable):
         return self.with_arrays(params, self.arrays()[1])
 
     @functools.cached_property
-    def _model(self) -> Model:
-        leaves, host = tuple(types_in(self._leaves)), self.host
-        placed = host.tables, host.resident, self.policy, self._runtime.mesh
+    def model(self) -> Model:
+        leaves, host = tuple(types_in(self.leaves)), self.host
+        placed = host.tables, host.resident, self.policy, self.runtime.mesh
         return Model(self._structure, leaves, *placed)
 
     @functools.cached_property
-    def _lags(self) -> bool:
+    def has_lags(self) -> bool:
         return lags(self._tree()[1])
 
     def _tree(self) -> tuple[PyTree, PyTree]:
-        return self._structure.unflatten(self._leaves)
+        return self._structure.unflatten(self.leaves)
 
-    def _write_back(self) -> None:
-        if self._cache is not None:
-            with self._cache.undisturbed():
-                self._cache.write_back(self._leaves)
+    def write_back(self) -> None:
+        if self.cache is not None:
+            with self.cache.undisturbed():
+                self.cache.write_back(self.leaves)
 
-    def _close_cache(self) -> None:
-        self._write_back()
-        self._cache = None
+    def close_cache(self) -> None:
+        self.write_back()
+        self.cache = None
 
-    def _keep(self, changed: Mapping[int, Any]) -> None:
+    def keep(self, changed: Mapping[int, Any]) -> None:
         for index, array in changed.items():
-            self._leaves[index] = array
+            self.leaves[index] = array
 
     def _compiled(self, change: Callable[..., Any], arguments: PyTree) -> tuple[SidedProgram, Any]:
         """The program of `call`, and the structure of its result."""
         given, structure = flatten(arguments)
-        types = tuple([(type(x), x.shape, x.dtype) for x in (*self._leaves, *given)])
+        types = tuple([(type(x), x.shape, x.dtype) for x in (*self.leaves, *given)])
 
         def make() -> tuple[SidedProgram, Any]:
-            program, (_, result) = traced(self._flat(change), [self._leaves, *arguments])
-            sided = SidedProgram(program, self._leaves, self.host.resident, self._runtime.mesh)
+            program, (_, result) = traced(self._flat(change), [self.leaves, *arguments])
+            sided = SidedProgram(program, self.leaves, self.host.resident, self.runtime.mesh)
             return sided, flatten(result)[1]
 
         kind = change, structure, self._structure, self.host.resident
-        return self._runtime.programs.get(kind, types, make, None)
+        return self.runtime.programs.get(kind, types, make, None)
 
     def _call(self, change: Callable[..., tuple[LocalTable, Any]], *arguments: PyTree) -> Any:
         program, result = self._compiled(change, arguments)
         self.num_changes += program.changes_arrays
-        results = program.run([*self._leaves, *jax.tree.leaves(arguments)])
-        self._keep({i: results.pop(i) for i in list(results) if i < len(self._leaves)})
+        results = program.run([*self.leaves, *jax.tree.leaves(arguments)])
+        self.keep({i: results.pop(i) for i in list(results) if i < len(self.leaves)})
         return result.unflatten(results.values())
 
-    def _next_batch(
-        self, job: Job, step: CachedStep | PulledStep
-    ) -> tuple[PyTree, list[Any]] | None:
-        """In a loop, the batch after the job's and its arrays, if a plan can be made for it now."""
-        stream = self.feeding.stream
-        if not (stream and stream.batch is job.batch):
-            return None
-        if not (job.is_step and step.foresight.is_from_batch):
-            return None
-        given = None if (batch := stream.peek()) is None else job.arrays_of(batch)
-        return None if given is None else (batch, given)
-
-    def _pulled_step(self, job: Job) -> PulledStep | None:
-        # Rows in files are read ahead by Python, and rows that lag need the optimizer's state.
-        if self.host.folder or self._lags or not self.host.tables or self._runtime.mesh.size > 1:
-            return None
-
-        def make() -> list[PulledStep | None]:
-            with contextlib.suppress(Unforeseeable):
-                return [PulledStep(job, self._model)]
-            return [None]
-
-        return job.programs.get((job.kind, self._model), job.shapes, make, job.what)[0]
-
-    def _on_pulled_rows(self, step: PulledStep, job: Job) -> PyTree:
-        if job.is_step:
-            self._close_cache()
-        else:
-            self._write_back()
-        following, inputs = self._next_batch(job, step), [*self._leaves, *job.fixed]
-        ahead = self._ahead
-        if ahead and ahead.batch is job.batch and ahead.step is step:
-            plan, self._ahead = ahead.plan, None
-        else:
-            plan = step.plan(inputs + job.given)
-        if following:
-            self._ahead = _Ahead(following[0], step, step.plan(inputs + following[1]))
-        sent, result = step.run(inputs + job.given, plan, self.feeding.capacities)
-        if job.is_step:
-            self.forget_prefetch()
-            self.num_changes += 1
-            self._keep(step.push(self._leaves, sent))
-        return result
-
-    def _capacities(self, size: float) -> dict[str, int]:
-        """The capacities of the cache, as it is or as it would be opened."""
-        if self._cache is not None and self._cache.size == self._runtime.cache:
-            return self._cache.capacities
-        named = by_name(self.types)
-        # `jaxkv.grad` reads an array of integers whole, so slots could not serve it.
-        tables = {name: named[name] for name in self.host.tables if is_trainable(named[name])}
-        return capacities_for(tables, size)
-
-    def _pushing_job(self, messages: Mapping[str, Any]) -> tuple[Job, dict[str, int]]:
-        """A push as a job, and the capacities of a cache that has room for just its rows."""
-        job = Job(_push, (), messages, True, self._runtime.programs, None)
-        rows = [getattr(message, "rows", message) for message in messages.values()]
-        entries = [own.values.shape[0] for own in rows if hasattr(own, "values")]
-        return job, self._capacities(capacity_for(max(entries, default=0)))
-
-    def _push_in_slots(self, messages: Mapping[str, Message]) -> bool:
-        return bool(self.host.tables and self._through_cache(*self._pushing_job(messages)))
-
-    def _cached_step(self, job: Job, capacities: dict[str, int]) -> CachedStep | None:
-        def make() -> list[CachedStep | None]:
-            try:
-                return [CachedStep(job, self._model, capacities, not self._runtime.cache)]
-            except Unforeseeable as reason:
-                if self._runtime.cache and job.is_step:
-                    warn(f"These steps pass the cache by, and cost as much as with none: {reason}")
-                return [None]
-
-        kind = job.kind, self._model, *capacities.values()
-        return job.programs.get(kind, job.shapes, make, job.what)[0]
-
-    def _through_cache(self, job: Job, capacities: dict[str, int]) -> tuple[PyTree] | None:
-        is_open = self._cache is not None and self._cache.size == self._runtime.cache
-        if not (job.is_step or is_open) or not (step := self._cached_step(job, capacities)):
-            return None
-        # Before any row moves, since the batches' source may itself read this table.
-        following = self._next_batch(job, step)
-        cache = self._cache if is_open and self._cache else self._open_cache(capacities)
-        with cache.undisturbed():
-            if job.is_step and cache.steps_to_sweep <= 0:
-                self._sweep(cache)
-            while True:
-                ahead = cache.ahead
-                if ahead and ahead.batch is job.batch and ahead.step is step:
-                    slots = ahead.plan
-                else:
-                    cache.move(self._leaves)
-                    if (step := self._cached_step(job, cache.capacities)) is None:
-                        return None
-                    slots = step.plan(cache, cache.in_slots(self._leaves) + job.fixed + job.given)
-                if cache.move(self._leaves, may_grow=job.is_step):
-                    break
-                if not job.is_step:
-                    return None
-            inputs, self._hit_rate = cache.in_slots(self._leaves) + job.fixed, cache.hit_rate
-            if following:
-                cache.ahead = _Ahead(following[0], step, step.plan(cache, inputs + following[1]))
-            try:
-                changed, result = step.run(inputs + job.given, slots, len(self._leaves))
-            except BaseException:  # A step that cannot be compiled has used nothing up.
-                self.num_changes += any(isinstance(x, jax.Array) and x.is_deleted() for x in inputs)
-                raise
-            if job.is_step:
-                self.num_changes += 1
-                cache.take_step(changed)
-                self._keep(changed)
-        return (result,)
-
-    def _open_cache(self, capacities: dict[str, int]) -> Cache:
-        self._close_cache()
-        owners, size = arrays_by_row(self.types, self.policy, capacities), self._runtime.cache
-        places = replicated(host_mesh()), replicated(self._runtime.mesh if size else host_mesh())
-        if size:
-            self._keep(
-                {i: moved(x, places[1]) for i, x in enumerate(self._leaves) if i not in owners}
-            )
-        self._cache = Cache(self._leaves, self._structure, owners, capacities, size, places)
-        return self._cache
-
-    def _sweep(self, cache: Cache) -> None:
-        """Has the rows catch up that would otherwise outlive the history. No weight changes."""
-        cache.show_homes(self._leaves)
-        num_changes = self.num_changes
-        for catch_up, ids in overdue_rows(self._leaves, self._structure, cache.owners):
-            self.call(catch_up, ids, rows={catch_up.name: ids[ids < MAX_ROWS]})
-        cache.steps_to_sweep, self.num_changes = SWEEP_INTERVAL, num_changes
-
     def _by_name(self) -> dict[str, Any]:
-        return dict(zip(by_name(self.types), self._leaves, strict=False))
+        return dict(zip(by_name(self.types), self.leaves, strict=False))
 
     def _flat(self, change: Callable[..., tuple[LocalTable, Any]]) -> Callable[..., Any]:
         def flat(leaves: list[Any], *arguments: Any) -> Any:
@@ -452,9 +293,9 @@ class OffloadedTable(ExternalTable):
 
     def _pulled(self, source: Any, ids: Any) -> Any:
         source = source if isinstance(source, LookupTarget) else LookupTarget(source, False)
-        self._write_back()
+        self.write_back()
         index = [*self._by_name()].index(source.name)
-        array, is_lagging = self._leaves[index], self._lags
+        array, is_lagging = self.leaves[index], self.has_lags
         if ids is WHOLE and index in self.host.resident:
             return array
         if ids is WHOLE:
@@ -469,10 +310,6 @@ class OffloadedTable(ExternalTable):
             return np.asarray(self._call(_Pull(source), padded.astype(np.int32)))[: len(ids)]
         rows = np.asarray(array).reshape(source.shape(array))
         return rows.take(ids, 0, aligned((len(ids), *rows.shape[1:]), rows.dtype), "clip")
-
-
-def _push(table: Any, grads: Any) -> tuple[Any, None]:
-    return table.push_if_room(grads, True)[0], None
 
 
 def _settle(table: LocalTable) -> tuple[LocalTable, None]:

@@ -68,7 +68,7 @@ def test_a_look_at_the_state_brings_home_only_the_rows_that_changed(trainer, sta
 
 
 def test_the_device_has_nothing_as_long_as_the_table(state):
-    arrays = state.table._cache.in_slots(state.table._leaves)
+    arrays = state.table.cache.in_slots(state.table.leaves)
 
     assert {len(x) for x in arrays if x.ndim and x.devices() == {DEVICE}} == {ROWS // 10}
 

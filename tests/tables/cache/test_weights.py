@@ -11,7 +11,7 @@ import pytest
 
 import jaxkv
 from jaxkv.tables.cache import _lagging
-from jaxkv.tables.offload import _table
+from jaxkv.tables.offload import _routes
 from tests.tables.cache import runs
 from tests.tables.cache.runs import OPTIMIZERS, make_batches, make_params, make_trainer, stepped
 from tests.train import twins
@@ -260,7 +260,7 @@ def test_a_stack_is_cached_as_one_table():
 @slow
 def test_rows_at_home_catch_up_before_they_outlive_the_history(monkeypatch):
     monkeypatch.setattr(_lagging, "SWEEP_STEPS", 8)
-    for module in (_lagging, _table):
+    for module in (_lagging, _routes):
         monkeypatch.setattr(module, "SWEEP_INTERVAL", 2)
     optimizer, batches = OPTIMIZERS["catching up"][0], [*IDS, *IDS % 9]
     plain, cached = (
