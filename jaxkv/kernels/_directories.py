@@ -96,7 +96,7 @@ def blanks(types: PyTree, ids: jax.Array) -> PyTree:
         reference=lambda _: [[lax.empty(x.shape, x.dtype) for x in leaves]],
         native=lambda backend, tasks, _: [attempt(backend.blanks, leaves, *tasks)],
     )
-    return structure.unflatten(operation([ids])[0])
+    return jax.tree.unflatten(structure, operation([ids])[0])
 
 
 def _operation(

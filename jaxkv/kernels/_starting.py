@@ -188,7 +188,8 @@ def _visit(
     sums = jax.ShapeDtypeStruct(rows[0].shape, np.float32)
     with xla_only():
         program, constants = jaxprs.program_without_constants(block, list(listed), ids, sums, rows)
-    uses = [*(Put(i, i) for i in range(len(arrays))), *(Merged(len(arrays) + i) for i in lists)]
+    uses: list[Put | Merged] = [Put(i, i) for i in range(len(arrays))]
+    uses += [Merged(len(arrays) + i) for i in lists]
     given = len(arrays[0]), ids, Bags(jnp.asarray(no_values)), arrays, uses, program, constants
     return Visit(*given, is_distinct=True, listed=listed, number=number)
 

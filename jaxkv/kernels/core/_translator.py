@@ -213,7 +213,7 @@ class Translator:
             raise Declined("the rule uses `random_bits` of JAX's own generators")
 
         def bits(words: jax.Array) -> jax.Array:
-            positions = np.arange(math.prod(params["shape"]), dtype=np.uint32)
+            positions: Any = np.arange(math.prod(params["shape"]), dtype=np.uint32)
             return bits_at(words, params["bit_width"], positions.reshape(params["shape"]))
 
         words = jax.ShapeDtypeStruct((self.size, len(key.fields)), np.uint32)

@@ -118,9 +118,9 @@ inline JAXKV_INLINE F32 erf_inv(F32 x) {
                  0.00021858087f, -4.39150654e-6f, -3.5233877e-6f, 3.43273939e-7f, 2.81022636e-8f);
   const Mask is_central = (w < 5) & (rest > 0);
   if (all(is_central)) return x * central;  // As are 997 of 1000 uniform numbers.
-  const F32 tail =
-      polynomial(sqrt(w) - 3, 2.83297682f, 1.00167406f, 0.00943887047f, -0.0076224613f,
-                 0.00573950773f, -0.00367342844f, 0.00134934322f, 0.000100950558f, -0.000200214257f);
+  const F32 tail = polynomial(sqrt(w) - 3, 2.83297682f, 1.00167406f, 0.00943887047f, -0.0076224613f,
+                              0.00573950773f, -0.00367342844f, 0.00134934322f, 0.000100950558f,
+                              -0.000200214257f);
   const F32 special = bit_cast<F32>(rest == 0 ? splat_bits(kInfinity) : splat_bits(kNan));
   return x * (is_central ? central : rest > 0 ? tail : special);
 }

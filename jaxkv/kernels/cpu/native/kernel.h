@@ -48,8 +48,8 @@ struct Share {
   uint32_t num_rows() const { return operands[kNumbers].as<uint32_t>()[0]; }
 };
 
-// With `kMerged`, one thread has all the entries of a row. With `kAsListed`, each is by itself. So it
-// is with `kCounted`, but the last operand is an int32 that says how many of the ids to take.
+// With `kMerged`, one thread has all the entries of a row. With `kAsListed`, each is by itself. So
+// it is with `kCounted`, but the last operand is an int32 that says how many of the ids to take.
 enum Entries { kNoEntries, kAsListed, kCounted, kMerged };
 
 struct Kernel {

@@ -1,9 +1,11 @@
-// Finding and changing the rows of keys, with the results and the words that the CPU's kernels give.
+// Finding and changing the rows of keys, with the results and the words that the CPU's kernels
+// give.
 //
 // Each function below is one launch for all directories, with a thread for each key or each sampled
 // row. What one thread writes, another reads only in a later launch, except in the two places that
-// say why that is safe. So nothing depends on the order of blocks, or on which of them run together.
-// The host is never told how many keys are new: a launch that has nothing to do ends at once.
+// say why that is safe. So nothing depends on the order of blocks, or on which of them run
+// together. The host is never told how many keys are new: a launch that has nothing to do ends at
+// once.
 #pragma once
 
 #include "warp.h"
@@ -79,8 +81,8 @@ struct Batch {
   JAXKV_INLINE uint32_t home_of(Key key) const { return hash_of(key) >> (32 - bits); }
   JAXKV_INLINE uint32_t after(uint32_t slot) const { return (slot + 1) & ((1u << bits) - 1); }
 
-  // Threads race here. But a slot that is taken always names a listing of the same key, and the keys
-  // do not change, so a stale read does no harm.
+  // Threads race here. But a slot that is taken always names a listing of the same key, and the
+  // keys do not change, so a stale read does no harm.
   JAXKV_INLINE int add(int position, int times) const {
     for (uint32_t slot = home_of(keys[position]);; slot = after(slot)) {
       int32_t first = static_cast<volatile int32_t&>(slots[slot].first);
@@ -207,8 +209,8 @@ inline JAXKV_INLINE void rank_missing(const Arguments& arguments) {
     if (i < own.count) own.part(kRanks)[i] = rank;
   });
   const int unused = lesser(missing, own.capacity() - own.size);
-  const bool evicts = eviction != kNever && missing > unused;
-  const int samples = evicts ? own.samples_for(missing - unused, own.of_keys(kDistinct).total()) : 0;
+  const int needed = eviction == kNever ? 0 : missing - unused;
+  const int samples = needed ? own.samples_for(needed, own.of_keys(kDistinct).total()) : 0;
   if (own.is_first_thread()) {
     own.summary().missing = missing, own.summary().unused = unused;
     own.summary().samples = samples;
@@ -336,7 +338,8 @@ inline JAXKV_INLINE void mark_victims(const Arguments& arguments) {
 // Takes the victims out of their chains, and puts each new key on its list, in any order.
 //
 // Of a run of victims in a chain, the first one's thread makes the link before it skip them all. No
-// other thread writes that link. One that reads it, old or new, still comes to each entry that stays.
+// other thread writes that link. One that reads it, old or new, still comes to each entry that
+// stays.
 inline JAXKV_INLINE void unlink_victims(const Arguments& arguments) {
   const Committer<volatile int32_t> own{Own(arguments)};
   if (!own.is_taken) return;
@@ -351,7 +354,8 @@ inline JAXKV_INLINE void unlink_victims(const Arguments& arguments) {
   });
 }
 
-// Puts the new keys of each bucket at the front of its chain, the latest first, and counts all keys.
+// Puts the new keys of each bucket at the front of its chain, the latest first, and counts all
+// keys.
 inline JAXKV_INLINE void link_keys(const Arguments& arguments) {
   const Committer<int32_t> own{Own(arguments)};
   if (!own.is_taken) return;
@@ -369,7 +373,9 @@ inline JAXKV_INLINE void link_keys(const Arguments& arguments) {
     own.words[entry + kLow] = key.low, own.words[entry + kHigh] = key.high;
     if (previous >= 0) own.words[entry + kNext] = own.entry(previous);
     // One thread both reads and writes a head.
-    if (k == latest) own.words[own.entry(earliest) + kNext] = own.words[head], own.words[head] = entry;
+    if (k != latest) return;
+    own.words[own.entry(earliest) + kNext] = own.words[head];
+    own.words[head] = entry;
   });
 }
 

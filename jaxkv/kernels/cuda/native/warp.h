@@ -1,8 +1,8 @@
 // Counting, ranking and selecting over a whole launch, with one thread for each item.
 //
-// One launch adds its items to a tree of counters, and a later one reads the tree. The additions are
-// of integers, so their order changes nothing, and no block ever waits for another. Counters start
-// at zero. All 32 lanes of a warp must call these functions together.
+// One launch adds its items to a tree of counters, and a later one reads the tree. The additions
+// are of integers, so their order changes nothing, and no block ever waits for another. Counters
+// start at zero. All 32 lanes of a warp must call these functions together.
 #pragma once
 
 #include "device.h"
@@ -55,7 +55,9 @@ struct Flags {
   }
 
   // A single lane may call this one.
-  JAXKV_INLINE bool has(int item) const { return uint32_t(words[item / kWarp]) >> item % kWarp & 1; }
+  JAXKV_INLINE bool has(int item) const {
+    return uint32_t(words[item / kWarp]) >> item % kWarp & 1;
+  }
 
   // How many of the earlier items are flagged.
   JAXKV_INLINE int before(int item) const {
@@ -80,7 +82,8 @@ struct Flags {
   }
 };
 
-// How many items have each 16-bit digit: a counter for each upper byte, and then one for each digit.
+// How many items have each 16-bit digit: a counter for each upper byte, and then one for each
+// digit.
 struct Histogram {
   static constexpr int kBits = 16, kBytes = 256, kPerLane = kBytes / kWarp;
   static constexpr int kRoom = kBytes + kBytes * kBytes;
