@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxkv.core import LARGE_TABLE
 from jaxkv.kernels import reference
-from jaxkv.kernels.core import Backend, Declined, Lookup, is_stored
+from jaxkv.kernels.core import Backend, Declined, Lookup, array_of, is_stored
 
 from ._primitive import Operation
 
@@ -41,7 +41,7 @@ look_up: Operation[Lookup, jax.Array] = Operation(
     types=lambda lookup: lookup.type,
     reference=lambda lookups: list(map(reference.look_up, lookups)),
     native=lambda backend, lookups, _: _natively(backend, list(map(_with_own_gather, lookups))),
-    table=lambda lookup: lookup.table,
+    table=lambda lookup: array_of(lookup.table),
     only_reads=True,
 )
 look_up_unordered = dataclasses.replace(

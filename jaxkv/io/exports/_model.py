@@ -354,8 +354,8 @@ class _ExportedView(TableView):
     def pooled(self, lookup: Lookup) -> jax.Array:
         assert self.mapped is not None
         ids = self._from_host(self._verified, lookup.ids, lookup.ids)
-        own = {"table": self.mapped.reshape(self.type.shape), "ids": ids, "as_written": None}
-        return look_up([dataclasses.replace(lookup, **own)])[0]
+        table = self.mapped.reshape(self.type.shape)
+        return look_up([dataclasses.replace(lookup, table=table, ids=ids, as_written=None)])[0]
 
     def whole(self) -> jax.Array:
         self.need()

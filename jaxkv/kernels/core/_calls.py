@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxkv.core import Shape
 
+from ._lines import KernelTable
 from ._switch import Declined
 
 NARROW = ("float16", "bfloat16")  # Held as float32, and only ever cast.
@@ -42,7 +43,7 @@ def is_stored(dtype: np.dtype | str) -> bool:
 
 
 def checked_width(
-    row_shape: Shape, num_rows: int, ids: jax.Array, *arrays: jax.Array | jax.ShapeDtypeStruct
+    row_shape: Shape, num_rows: int, ids: jax.Array, *arrays: KernelTable | jax.ShapeDtypeStruct
 ) -> int:
     """How many numbers a row has. Raises `Declined` if kernels cannot handle these arrays."""
     width = math.prod(row_shape)

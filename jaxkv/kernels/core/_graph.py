@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxkv.core import Shaped
+
 from ._calls import checked_width, is_stored
 from ._lines import KernelTable, array_of, pitch_of
 from ._nodes import Node
@@ -72,7 +74,8 @@ def row_graph(visit: Visit) -> RowGraph:
 
     stores = []
     for use in visit.uses:
-        like, table = types[use.output], None
+        like: Shaped = types[use.output]
+        table = None
         value = translator.node(outputs[use.output], like)
         if isinstance(use, Merged):
             varies = translator.varies(like.shape)

@@ -103,7 +103,8 @@ def may_be_written(table: ir.Value, module: ir.Module) -> bool:
 
 def entry_point(module: ir.Module) -> Any:
     """The function of the whole program. Its signature is complete before its body is lowered."""
-    return next(function for function in module.body if function.name.value == "main")
+    functions: list[Any] = list(module.body)
+    return next(function for function in functions if function.name.value == "main")
 
 
 def size_of(kind: ir.Type) -> int:

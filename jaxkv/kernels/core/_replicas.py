@@ -31,7 +31,7 @@ _Work = TypeVar("_Work")
 class _Placed(NamedTuple):
     """The type of an array, and the mesh axes over which a program splits it."""
 
-    type: ir.Type
+    type: Any
     axes: frozenset[str]
 
 
@@ -160,7 +160,7 @@ class OnReplicas(Backend):
         specs = [share.specs for share in shares]
         operands = list(map(list, (map(self._placed, x.operands(), x.specs) for x in shares)))
         with jax.sharding.use_abstract_mesh(self._mesh):
-            results = jax.shard_map(
+            results: list[Any] = jax.shard_map(
                 on_each_device,
                 in_specs=(specs,),
                 out_specs=[share.spec for share in shares],

@@ -26,7 +26,7 @@ def look_up(lookup: Lookup) -> jax.Array:
     if lookup.as_written is not None:
         rows = lookup.as_written(lookup.table, *lookup.indices)
     else:
-        table = lookup.table.reshape(lookup.num_rows, *lookup.row_shape)
+        table = jnp.asarray(lookup.table).reshape(lookup.num_rows, *lookup.row_shape)
         rows = take_rows(table, lookup.ids, lookup.fill)
     rows = vectorized_gather(rows, lookup.row_shape) if lookup.is_vectorized else rows
     if not lookup.pools:
