@@ -56,6 +56,10 @@ inline JAXKV_INLINE bool all(Flags flags) {
   } else if constexpr (sizeof flags == 32) {
     return __builtin_ia32_movmskps256(bit_cast<decltype(to_float(flags))>(flags)) == 0xFF;
 #endif
+#ifdef __AVX512DQ__
+  } else if constexpr (sizeof flags == 64) {
+    return __builtin_ia32_cvtd2mask512(flags) == 0xFFFF;
+#endif
   } else {
     int32_t joined = -1;
     for (uint32_t i = 0; i < sizeof flags / 4; ++i) joined &= flags[i];

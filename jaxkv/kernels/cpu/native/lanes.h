@@ -9,11 +9,17 @@
 namespace jaxkv {
 
 #ifdef __AVX2__
-constexpr int kMostLanes = 8;  // Rows wait for memory, and wider vectors suit fewer widths.
+constexpr int kMostLanes = 8;
 #else
 constexpr int kMostLanes = 4;
 #endif
-constexpr int kLanes = kWidth >= kMostLanes ? kMostLanes : kWidth >= 4 ? 4 : kWidth >= 2 ? 2 : 1;
+// Sums over a row keep to these lanes, so that AVX-512 changes no bit.
+constexpr int kSumLanes = kWidth >= kMostLanes ? kMostLanes : kWidth >= 4 ? 4 : kWidth >= 2 ? 2 : 1;
+#ifdef __AVX512BW__
+constexpr int kLanes = kWidth >= 32 && kWidth % 16 == 0 ? 16 : kSumLanes;
+#else
+constexpr int kLanes = kSumLanes;
+#endif
 constexpr int kChunks = (kWidth + kLanes - 1) / kLanes;
 constexpr int kOverlap = kChunks * kLanes - kWidth;
 constexpr int kCacheLine = 64;
@@ -61,20 +67,21 @@ inline JAXKV_INLINE U16 encode(F32 x, T type) {
 }
 
 #if defined(__AVX2__) && defined(__F16C__)  // The header of the intrinsics is slow to compile.
-typedef uint16_t EightHalves __attribute__((vector_size(16)));
-typedef float EightFloats __attribute__((vector_size(32)));
+constexpr int kConverted = kLanes > 8 ? kLanes : 8;
+typedef uint16_t Halves __attribute__((vector_size(2 * kConverted)));
+typedef float Floats __attribute__((vector_size(4 * kConverted)));
 
 inline JAXKV_INLINE F32 decode(U16 bits, float16) {
-  EightHalves halves = {};
-  EightFloats floats;
+  Halves halves = {};
+  Floats floats;
   __builtin_memcpy(&halves, &bits, sizeof bits);
   __asm__("vcvtph2ps %1, %0" : "=x"(floats) : "x"(halves));
   return read<F32>(&floats);
 }
 
 inline JAXKV_INLINE U16 encode(F32 x, float16) {
-  EightHalves halves;
-  EightFloats floats = {};
+  Halves halves;
+  Floats floats = {};
   __builtin_memcpy(&floats, &x, sizeof x);
   __asm__("vcvtps2ph $0, %1, %0" : "=x"(halves) : "x"(floats));
   return read<U16>(&halves);
@@ -152,18 +159,26 @@ inline JAXKV_INLINE void map_chunks(Make make, Use use) {
 // The sum over a row of what `make` gives for each chunk, in every lane.
 template <class Make>
 inline JAXKV_INLINE F32 sum_columns(Make make) {
-  I32 lane = {};
-  for (int i = 0; i < kLanes; ++i) lane[i] = i;
-  F32 sums = lane >= kOverlap ? make(kChunks - 1) : F32{};
-  for (int chunk = 0; chunk < kChunks - 1; ++chunk) sums += make(chunk);
+  typedef float Sums __attribute__((vector_size(4 * kSumLanes)));
+  typedef int32_t Places __attribute__((vector_size(4 * kSumLanes)));
+  constexpr int kParts = (kWidth + kSumLanes - 1) / kSumLanes;
+  const auto part = [&](int index) JAXKV_INLINE {
+    const F32 chunk = make(index * kSumLanes / kLanes);
+    return read<Sums>(reinterpret_cast<const float*>(&chunk) + index * kSumLanes % kLanes);
+  };
+  Places lane = {};
+  for (int i = 0; i < kSumLanes; ++i) lane[i] = i;
+  Sums sums = lane >= kOverlap ? part(kParts - 1) : Sums{};
+#pragma GCC unroll 16
+  for (int index = 0; index < kParts - 1; ++index) sums += part(index);
 #pragma GCC unroll 3
-  for (int distance = kLanes / 2; distance; distance /= 2) {
-    F32 others = {};
+  for (int distance = kSumLanes / 2; distance; distance /= 2) {
+    Sums others = {};
 #pragma GCC unroll 8
-    for (int i = 0; i < kLanes; ++i) others[i] = sums[i ^ distance];
+    for (int i = 0; i < kSumLanes; ++i) others[i] = sums[i ^ distance];
     sums += others;
   }
-  return sums;
+  return splat(sums[0]);
 }
 
 // Asks for a row long before it is used, so that many cache misses overlap.
@@ -179,18 +194,18 @@ inline JAXKV_INLINE void prefetch(const T* row) {
 
 // How many rows ahead to prefetch, if each takes this much memory.
 constexpr int rows_ahead(int64_t bytes) {
-  const int64_t rows = 4096 / (bytes + kCacheLine);
+  const int64_t rows = 8192 / (bytes + kCacheLine);
   return rows < 3 ? 3 : static_cast<int>(rows);
 }
 
 namespace lax {
 
 // The compiler makes one vector instruction of each, where there is one.
-#define JAXKV_BY_LANE(name, function)                                                    \
-  inline JAXKV_INLINE F32 name(F32 x) {                                                  \
-    F32 result = {};                                                                     \
-    _Pragma("GCC unroll 8") for (int i = 0; i < kLanes; ++i) result[i] = function(x[i]); \
-    return result;                                                                       \
+#define JAXKV_BY_LANE(name, function)                                                     \
+  inline JAXKV_INLINE F32 name(F32 x) {                                                   \
+    F32 result = {};                                                                      \
+    _Pragma("GCC unroll 16") for (int i = 0; i < kLanes; ++i) result[i] = function(x[i]); \
+    return result;                                                                        \
   }
 JAXKV_BY_LANE(sqrt, __builtin_sqrtf)
 JAXKV_BY_LANE(floor, __builtin_floorf)
