@@ -29,8 +29,15 @@ struct Batch {
 
   int32_t& slot_of(Key key, uint32_t hash) const {
     uint32_t slot = hash >> shift;
-    while (slots[slot] && !(keys[slots[slot] - 1] == key)) slot = (slot + 1) & (~0u >> shift);
+    while (has_another(slots[slot], key)) slot = (slot + 1) & (~0u >> shift);
     return slots[slot];
+  }
+
+  // One test for "taken, and by another key", which is rarely true. Two would mispredict.
+  bool has_another(int32_t held, Key key) const {
+    const int32_t is_taken = -held >> 31;
+    const Key other = keys[held + is_taken];
+    return (is_taken & ((other.low ^ key.low) | (other.high ^ key.high))) != 0;
   }
 };
 
@@ -50,6 +57,16 @@ inline uint64_t select(uint64_t* values, int64_t count, int64_t rank) {
   }
 }
 
+// A score that probably somewhat more than `needed` of the `scores` do not exceed.
+inline uint64_t likely_bound(const uint64_t* scores, int32_t count, int32_t needed) {
+  constexpr int32_t kProbes = 64, kSpare = 4;
+  const int64_t rank = int64_t{needed} * kProbes * 3 / 2 / count + kSpare;
+  if (count < kProbes || rank >= kProbes) return ~uint64_t{0};
+  uint64_t probes[kProbes];
+  for (int32_t i = 0; i < kProbes; ++i) probes[i] = scores[int64_t{i} * count / kProbes];
+  return select(probes, kProbes, rank);
+}
+
 // Lists the rows of up to `needed` of a sample's least used keys, and returns how many.
 template <Eviction kEviction>
 int32_t choose_victims(const Directory& own, const Batch& batch, int32_t needed, int32_t distinct,
@@ -58,22 +75,38 @@ int32_t choose_victims(const Directory& own, const Batch& batch, int32_t needed,
   if (!count) return 0;
   const Sample sample(own, count);
   for (int32_t i = 0; i < count; ++i) victims[i] = sample.row(i);
-  constexpr int32_t kAhead = 32;
-  int32_t absent = 0, chosen = 0;
+  constexpr int32_t kAhead = 48;
+  uint64_t* sampled = scores + count;
   for (int32_t i = 0; i < count; ++i) {
     if (i + kAhead < count) own.fetch_entry(own.entry_of(victims[i + kAhead]));
-    const int32_t row = victims[i], entry = own.entry_of(row);
-    const Key key = own.key_at(entry);
-    victims[absent] = row;
-    scores[count + absent] = scores[absent] = own.score_at(entry, kEviction);
-    absent += !batch.slot_of(key, hash_of(key));
+    sampled[i] = own.score_at(own.entry_of(victims[i]), kEviction);
+  }
+  // Only the rows under a bound are looked for in the batch, unless too few of those are absent.
+  int32_t absent = 0, chosen = 0;
+  uint64_t bound = likely_bound(sampled, count, needed);
+  for (int64_t most_ties = 2 * int64_t{needed} + 16;; bound = ~uint64_t{0}, most_ties = count) {
+    int32_t low = absent = 0;
+    for (int32_t i = 0; i < count; ++i) {
+      const bool is_tied = (sampled[i] == bound) & (most_ties > 0);
+      victims[low] = victims[i], scores[low] = sampled[i];
+      low += (sampled[i] < bound) | is_tied, most_ties -= is_tied;
+    }
+    for (int32_t i = 0; i < low; ++i) {
+      const Key key = own.key_at(own.entry_of(victims[i]));
+      victims[absent] = victims[i], scores[absent] = scores[i];
+      absent += !batch.slot_of(key, hash_of(key));
+    }
+    if (absent >= needed || low == count) break;
+    for (int32_t i = 0; i < count; ++i) victims[i] = sample.row(i);
   }
   if (absent <= needed) return absent;
-  const uint64_t limit = select(scores + count, absent, needed - 1);
+  for (int32_t i = 0; i < absent; ++i) sampled[i] = scores[i];
+  const uint64_t limit = select(sampled, absent, needed - 1);
   int32_t ties = needed;
   for (int32_t i = 0; i < absent; ++i) ties -= scores[i] < limit;
   for (int32_t i = 0; i < absent; ++i) {
-    if (scores[i] < limit || (scores[i] == limit && ties-- > 0)) victims[chosen++] = victims[i];
+    const bool is_tied = (scores[i] == limit) & (ties > 0);
+    victims[chosen] = victims[i], chosen += (scores[i] < limit) | is_tied, ties -= is_tied;
   }
   return chosen;
 }
@@ -92,15 +125,17 @@ void plan(const Share& share) {
 
   for (int64_t slot = 0; slot < num_slots; ++slot) batch.slots[slot] = 0;
   for (int32_t i = 0; i < own.count; ++i) rows[i] = -1, is_new[i] = counts[i] = 0;
+  for (int32_t i = 0; i < own.count; ++i) fresh[i] = hash_of(own.keys[i]);  // As vectors.
   int32_t distinct = 0;
   for (int32_t i = 0; i < own.count; ++i) {
     firsts[i] = i;
     if (own.is_padding(own.keys[i])) continue;
-    const uint32_t hash = hash_of(own.keys[i]);
+    const uint32_t hash = fresh[i];
     int32_t& slot = batch.slot_of(own.keys[i], hash);
     searching[distinct] = i, links[distinct] = own.head_of(hash);
     own.fetch(links[distinct]);
-    distinct += !slot, slot = slot ? slot : i + 1;
+    const int32_t is_first = !slot;
+    distinct += is_first, slot |= -is_first & (i + 1);
     ++counts[firsts[i] = slot - 1];
   }
   const auto found = [&](int32_t i, int32_t entry) {
@@ -128,7 +163,7 @@ void plan(const Share& share) {
 
   int32_t missing = 0, evicted = 0, *victims = share.results[7].as<int32_t>();
   for (int32_t i = 0; i < own.count; ++i) {
-    fresh[missing] = i, missing += counts[i] && rows[i] < 0 && is_wanted[i];
+    fresh[missing] = i, missing += (counts[i] != 0) & (rows[i] < 0) & is_wanted[i];
   }
   const int32_t room = own.capacity() - own.size, unused = missing < room ? missing : room;
   if (kEviction != kNever && missing > unused) {
@@ -170,7 +205,15 @@ inline void commit(const Share& share) {
     words[entry + kLow] = key.low, words[entry + kHigh] = key.high;
     words[entry + kNext] = words[head], words[head] = entry;
   }
-  for (int32_t i = 0; i < own.count; ++i) own.set_count(rows[i], counts[i]);
+  // Which keys have a count cannot be predicted, so those of a block are listed first.
+  constexpr int32_t kBlock = 256;
+  for (int32_t start = 0; start < own.count; start += kBlock) {
+    int32_t listed[kBlock], number = 0;
+    for (int32_t i = start; i < own.count && i < start + kBlock; ++i) {
+      listed[number] = i, number += counts[i] != 0;
+    }
+    for (int32_t k = 0; k < number; ++k) own.set_count(rows[listed[k]], counts[listed[k]]);
+  }
 }
 
 }  // namespace jaxkv
