@@ -85,16 +85,19 @@ def last_knee(history: History) -> jax.Array:
 
 
 def spans_of(history: History, lags: jax.Array) -> tuple[Span, jax.Array | None]:
-    """For a vector of lags, the span of the last `lags` steps, and how many of them are cut off."""
+    """For a vector of lags, the span of the last `lags` steps, and how many of them are cut off.
+
+    The span of a lag of 0 means nothing.
+    """
     places = _places(history, lags)
     head = jax.tree.map(lambda x: take_rows(x, places), history.head)
     rest = history.middle.then(history.tail)
-    spans, left = head.then(jax.tree.map(lambda x: take_rows(x, places >> _BLOCK_BITS), rest)), None
+    rest, left = jax.tree.map(lambda x: take_rows(x, places >> _BLOCK_BITS), rest), None
     if history.cuts is not None:
         cuts = take_rows(history.cuts, places).astype(lags.dtype)
-        spans = select(cuts > 0, head, spans)
+        rest = select(cuts > 0, rest.emptied(), rest)
         left = jnp.where((cuts > 0) & (lags > cuts), lags - cuts, 0)
-    spans = select(lags == 0, spans.emptied(), spans)
+    spans = head.then(rest)
     return spans._replace(shrink=jnp.where(lags > LONGEST_LAG, jnp.nan, spans.shrink)), left
 
 

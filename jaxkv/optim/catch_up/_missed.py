@@ -29,7 +29,11 @@ def take_missed(
         change, slots, lags = progress
         (spans, left), moved = spans_of(history, lags), weight + change
         more = per_row(spans.shrink, moved) * moved + spans.drifted(moved, slots)
-        return change + more.astype(change.dtype), spans.new_slots(moved, slots), left
+        new = change + more.astype(change.dtype), spans.new_slots(moved, slots)
+        change, slots = jax.tree.map(
+            lambda x, old: jnp.where(per_row(lags > 0, x), x, old), new, (change, slots)
+        )
+        return change, slots, left
 
     start = jnp.zeros_like(weight), jax.tree.map(widen, slots), lags
     if history.cuts is None:

@@ -35,8 +35,18 @@ def evaluate(terms: jax.Array, knee: jax.Array, second_moment: jax.Array) -> jax
     """The distance for each second moment. Each row has its own terms and knee."""
     root = jnp.sqrt(second_moment)
     twice_x = 4 / (1 + jnp.sqrt(root * per_row(1 / knee, root))) - 2
-    ahead, further = per_row(terms[:, -1], root), jnp.zeros((), terms.dtype)
-    for i in range(TERMS - 2, 0, -1):  # Clenshaw's recurrence.
-        ahead, further = per_row(terms[:, i], root) - further + twice_x * ahead, ahead
-    value = per_row(terms[:, 0], root) - further + twice_x / 2 * ahead
+    # The even and the odd terms each follow Chebyshev's recurrence in `2 x^2 - 1`. Two short chains
+    # of operations take half as long as a long one.
+    factor = twice_x * twice_x - 2
+    columns = [per_row(terms[:, i], root) for i in range(TERMS)]
+    (even, next_even), (odd, next_odd) = (_clenshaw(columns[i::2], factor) for i in (0, 1))
+    value = even - factor / 2 * next_even + twice_x / 2 * (odd - next_odd)
     return value / (root + per_row(knee, root))
+
+
+def _clenshaw(terms: list[jax.Array], factor: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The last two values of Clenshaw's recurrence, the last one first."""
+    ahead, further = terms[-2] + factor * terms[-1], terms[-1]
+    for term in reversed(terms[:-2]):
+        ahead, further = term - further + factor * ahead, ahead
+    return ahead, further
