@@ -80,13 +80,12 @@ def read_blocks(steps: Sequence[KernelStep]) -> list[RowBlock]:
     def block_of(own: KernelStep) -> RowBlock:
         plan, sums = _as_listed(own.grad) if own.grad.is_distinct else next(merged)
         ids = plan.ids
-        if own.grad.is_counted:
-            sums = sums, plan.sum(jnp.ones_like(own.grad.ids))
+        summed = (sums, plan.sum(jnp.ones_like(own.grad.ids))) if own.grad.is_counted else sums
 
         def read(table: jax.Array) -> jax.Array:
             return take_rows(as_table(table, own.grad.num_rows), ids, vectorized=True)
 
-        return RowBlock(ids, sums, *jax.tree.map(read, (own.weight, own.state)))
+        return RowBlock(ids, summed, *jax.tree.map(read, (own.weight, own.state)))
 
     return list(map(block_of, steps))
 

@@ -83,7 +83,7 @@ def step(steps: Sequence[KernelStep], name: str = STEPPING) -> list[StepResult]:
         return step_unfused(steps)
     stepped = []
     for given, own, result in zip(steps, traced, _step(traced), strict=True):
-        state = jax.tree.structure(given.state).unflatten(own.filled(own.state, result.state))
+        state = flatten(given.state)[1].unflatten(own.filled(own.state, result.state))
         stepped.append(result._replace(update=own.updates.unflatten(result.update), state=state))
     return stepped
 
@@ -115,7 +115,7 @@ def _taken_apart(function: JointFunction, steps: Sequence[KernelStep]) -> list[A
 
     def call(part: ClosedProgram, inputs: list[int], like: PyTree, *block: PyTree) -> PyTree:
         leaves = jax.tree.leaves(block)
-        return jax.tree.structure(like).unflatten(jaxprs.call(part, *(leaves[i] for i in inputs)))
+        return flatten(like)[1].unflatten(jaxprs.call(part, *(leaves[i] for i in inputs)))
 
     parts, results = [], [*stepped, others]
     for given, made, like in zip(_ranges([*blocks, ()]), _ranges(results), results, strict=True):
@@ -194,14 +194,10 @@ def _with_sums(
 
 
 def _natively(
-    backend: Backend, traced: Sequence[_Traced], wanted: Sequence[StepResult]
+    backend: Backend, traced: Sequence[_Traced], wanted: Sequence[PyTree]
 ) -> list[StepResult | Declined]:
     def result(uses: StepResult, made: list[jax.Array] | Declined) -> StepResult | Declined:
-        return (
-            made
-            if isinstance(made, Declined)
-            else jax.tree.structure(uses, _is_use).unflatten(made)
-        )
+        return made if isinstance(made, Declined) else flatten(uses, _is_use)[1].unflatten(made)
 
     adds_later = [backend.reads_late and bool(x.added and x.update[0]) for x in wanted]
     wanted = [

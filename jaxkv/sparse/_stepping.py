@@ -47,7 +47,7 @@ def step_rows(steps: Sequence[RowStep]) -> list[tuple[Any, PyTree]]:
 
 def step_unfused(step: RowStep) -> tuple[RowSparse, PyTree]:
     """Takes one step by separate reads and writes, and calls its function in the present trace."""
-    return _as_update(step, *kernels.step_unfused([_for_kernels(step)]))
+    return _as_update(step, kernels.step_unfused([_for_kernels(step)])[0])
 
 
 def step_jointly(

@@ -233,5 +233,5 @@ def _followed(
     for update, _, gap in plain:
         if sparse.is_stacked(update) and gap.steps.ndim < 2:  # Its rows are single numbers.
             sparse.refuse_undeclared(update, "`ema`")
-    stepped = iter(sparse.step_rows([step(sparse.as_flat(x), *rest) for x, *rest in plain]))
+    stepped = iter(sparse.step_rows([step(sparse.as_flat(x), w, gap) for x, w, gap in plain]))
     return [one(*leaf) for leaf in leaves]

@@ -209,7 +209,9 @@ def _step(
         return [(updates.pop(k), [new[i] for i in own[k]]) for k in own], (updates, shared)
 
     steps = [
-        sparse.RowStep(grads[k], weights and jnp.asarray(weights[k]), [tables[i] for i in own[k]])
+        sparse.RowStep(
+            grads[k], jnp.asarray(weights[k]) if weights else None, [tables[i] for i in own[k]]
+        )
         for k in own
     ]
     stepped, (updates, shared) = sparse.step_jointly(steps, step)

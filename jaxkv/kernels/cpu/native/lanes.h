@@ -16,7 +16,7 @@ constexpr int kMostLanes = 4;
 // Sums over a row keep to these lanes, so that AVX-512 changes no bit.
 constexpr int kSumLanes = kWidth >= kMostLanes ? kMostLanes : kWidth >= 4 ? 4 : kWidth >= 2 ? 2 : 1;
 #ifdef __AVX512BW__
-constexpr int kLanes = kWidth >= 32 && kWidth % 16 == 0 ? 16 : kSumLanes;
+constexpr int kLanes = kWidth >= 32 ? 16 : kSumLanes;  // Shorter rows gain nothing.
 #else
 constexpr int kLanes = kSumLanes;
 #endif
@@ -162,15 +162,16 @@ inline JAXKV_INLINE F32 sum_columns(Make make) {
   typedef float Sums __attribute__((vector_size(4 * kSumLanes)));
   typedef int32_t Places __attribute__((vector_size(4 * kSumLanes)));
   constexpr int kParts = (kWidth + kSumLanes - 1) / kSumLanes;
-  const auto part = [&](int index) JAXKV_INLINE {
-    const F32 chunk = make(index * kSumLanes / kLanes);
-    return read<Sums>(reinterpret_cast<const float*>(&chunk) + index * kSumLanes % kLanes);
+  const auto part_from = [&](int column) JAXKV_INLINE {
+    const int chunk = column + kSumLanes == kWidth ? kChunks - 1 : column / kLanes;
+    const F32 whole = make(chunk);
+    return read<Sums>(reinterpret_cast<const float*>(&whole) + column - start_of(chunk));
   };
   Places lane = {};
   for (int i = 0; i < kSumLanes; ++i) lane[i] = i;
-  Sums sums = lane >= kOverlap ? part(kParts - 1) : Sums{};
-#pragma GCC unroll 16
-  for (int index = 0; index < kParts - 1; ++index) sums += part(index);
+  Sums sums = lane >= kParts * kSumLanes - kWidth ? part_from(kWidth - kSumLanes) : Sums{};
+#pragma GCC unroll 32
+  for (int index = 0; index < kParts - 1; ++index) sums += part_from(index * kSumLanes);
 #pragma GCC unroll 3
   for (int distance = kSumLanes / 2; distance; distance /= 2) {
     Sums others = {};

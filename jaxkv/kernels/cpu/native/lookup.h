@@ -49,16 +49,16 @@ void look_up(const Share& share) {
       for (int64_t position = start_of_bag(bag); position < stop; ++position) {
         const Stored* row = next_row(position);
         const F32 factor = splat(kWeighs ? factors[position] : 1);
-#pragma GCC unroll 8
+#pragma GCC unroll 16
         for (int chunk = 0; chunk < kChunks; ++chunk) {
           sums[chunk] += kWeighs ? load(row, chunk) * factor : load(row, chunk);
         }
       }
-#pragma GCC unroll 8
+#pragma GCC unroll 16
       for (int chunk = 0; chunk < kChunks; ++chunk) store(result, chunk, sums[chunk]);
     } else {
       const Stored* row = next_row(bag);
-#pragma GCC unroll 8
+#pragma GCC unroll 16
       for (int chunk = 0; chunk < kChunks; ++chunk) {
         __builtin_memcpy(result + start_of(chunk), row + start_of(chunk), kLanes * sizeof(Stored));
       }

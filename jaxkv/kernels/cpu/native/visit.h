@@ -37,7 +37,7 @@ void visit(const Share& share) {
     const auto take = [&](const Entry& entry, bool starts) JAXKV_INLINE {
       const Value* value = value_of(entry);
       const F32 factor = splat(kWeighs ? factors[entry.position] : 1);
-#pragma GCC unroll 8
+#pragma GCC unroll 16
       for (int chunk = 0; chunk < kChunks; ++chunk) {
         const F32 part = kWeighs ? load(value, chunk) * factor : load(value, chunk);
         sums[chunk] = starts ? part : sums[chunk] + part;
