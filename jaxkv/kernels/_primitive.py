@@ -33,7 +33,7 @@ from jaxkv.kernels.core import (
 from ._eligibility import may_apply
 
 _COMPUTED = "the table, or one like it in a caller, is computed; XLA computes only the rows read"
-_WRITTEN = "it is outside `jaxkv.grad`, in a program that returns an array of the table's size"
+_WRITTEN = "it is outside `jaxkv.grad`, in an inner function or a program that may step the table"
 _Task = TypeVar("_Task")
 _Result = TypeVar("_Result")
 _Item = TypeVar("_Item")

@@ -197,3 +197,19 @@ def test_bags_of_a_table_that_is_cast_before_a_loop_are_sums_of_the_cast_rows():
     found = trainer.apply(in_a_loop, trainer.init(table), ids)
 
     assert_close(found, table.astype(jnp.bfloat16).astype("float32")[ids].sum(1))
+
+
+def test_a_loop_that_keeps_its_table_to_itself_does_not_copy_it_at_each_turn():
+    def losses(table, batches):
+        def turn(table, ids):
+            def loss_fn(table):
+                return jnp.sum(jaxkv.lookup(table, ids) ** 2)
+
+            return table + jaxkv.grad(loss_fn)(table) * -0.1, loss_fn(table)
+
+        return jax.lax.scan(turn, table, batches)[1]
+
+    given = jax.ShapeDtypeStruct((100_000, 16), "float32"), np.zeros((5, 64), "int32")
+    lines = jax.jit(losses).lower(*given).compile().as_text().splitlines()
+
+    assert sum("f32[100000,16]" in x and " copy(" in x for x in lines) == 1  # Of the argument.

@@ -96,9 +96,17 @@ def _made_from_arguments(body: ir.Block, least_size: int) -> set[ir.Value]:
 
 
 def may_be_written(table: ir.Value, module: ir.Module) -> bool:
-    """Whether a table is large, and the program returns an array that may be its next value."""
-    size = size_of(table.type)
-    return size >= LARGE_TABLE and size in map(size_of, entry_point(module).type.results)
+    """Whether a table is large, and the program may have a next value for it.
+
+    It may if it returns an array of that size. A loop may carry one that is never returned, and
+    any inner function may be called from a loop.
+    """
+    size, main = size_of(table.type), entry_point(module)
+    around = ir.InsertionPoint.current.block.owner.operation
+    while around.name == "sdy.manual_computation" and around.parent is not None:
+        around = around.parent
+    is_inside = around != main.operation
+    return size >= LARGE_TABLE and (is_inside or size in map(size_of, main.type.results))
 
 
 def entry_point(module: ir.Module) -> Any:
