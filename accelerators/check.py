@@ -5,8 +5,10 @@ and if a step on raw ids has a loop.
 """
 
 import contextlib
+import functools
 import io
 import sys
+import types
 from pathlib import Path
 
 from jax.experimental import topologies
@@ -64,6 +66,23 @@ def without_loops(devices):
     yield is_found
 
 
+def fused(devices):
+    """`explain_kernels` must report a CUDA kernel for each feature's work, which needs one sort."""
+    lowerings = {
+        name: functools.partial(steps.trainer_step, devices[:1], 64, optimizer)
+        for name, optimizer in steps.FUSED.items()
+    }
+    lowerings["evicting"] = functools.partial(steps.raw_ids_step, devices[:1], 64)
+    for name, lower in lowerings.items():
+        paths = jaxkv.explain_kernels(types.SimpleNamespace(lower=lower))
+        program = lower().compile()
+        report, sorts = quiet_audit(program), launches.sorts_in(program.as_text())
+        passed = paths.native and paths.platform == "CUDA" and report.ok and sorts == 1
+        if not passed:
+            print(f"{paths}\n{sorts} sorts", flush=True)
+        yield shown(name, 1, 64, report, passed)
+
+
 def lookups(devices):
     """Outside a step, each device must read its own ids' rows with a kernel, and send nothing."""
     for chips in 1, 4:
@@ -96,6 +115,7 @@ def results(platform):
         print(f"{'ok' if is_found else 'FAILED':6} control: atomic sums", flush=True)
         yield bool(is_found)
         yield from without_loops(devices)
+        yield from fused(devices)
         yield from lookups(devices)
         yield from launches.results(devices[0])
 

@@ -28,6 +28,11 @@ def kernels_in(text):
     return set(re.findall(r'kernel = "(\w+)_\w+"', text))
 
 
+def sorts_in(text):
+    """XLA's own, and those that it leaves to NVIDIA's library."""
+    return len(re.findall(r'[)}\]] sort\(|custom_call_target="[^"]*(?:RadixSort|cub_sort)', text))
+
+
 def most_scratch(model):
     """The bags' sums and their gradient, the sort's lists, and the tiles. No bag's rows."""
     row = 4 * model.width

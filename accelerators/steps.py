@@ -124,6 +124,14 @@ IN_PLACE = [
     ("Trainer, wrapped", 1, functools.partial(trainer_step, optimizer=WRAPPED)),
     ("Trainer, wrapped", 4, functools.partial(trainer_step, optimizer=WRAPPED, shard=True)),
 ]
+# Kernels must do all their work on rows.
+FUSED = {
+    "clipping": optax.chain(jaxkv.clip_by_global_norm(1.0), OPTIMIZER),
+    "lazy": jaxkv.lazy(optax.adam(1e-2)),
+    "ema": jaxkv.ema(OPTIMIZER, 0.99),
+    "accumulate": jaxkv.accumulate(OPTIMIZER, 4),
+    "catching up": jaxkv.adamw(1e-2, sparse_mode="catch_up"),
+}
 # On a GPU, which waits for the host at each turn of a loop, these must have none.
 WITHOUT_LOOPS = [
     ("raw ids", 1, raw_ids_step),

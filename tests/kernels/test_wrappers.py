@@ -124,6 +124,28 @@ def test_accumulating_counts_the_lookups_of_each_row_and_lists_it_once():
     assert_array_equal(pending.touched[: pending.num_touched], rows[np.argsort(firsts)])
 
 
+@pytest.mark.usefixtures("backend")
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        *((name, {}) for name in WRAPPED),
+        ("lazy", {"vocabularies": {"ids": jaxkv.Vocabulary(5000)}}),
+        ("clipping", {"offload": True}),
+        ("catching up", {"offload": True, "cache": 100}),
+    ],
+)
+def test_kernels_do_all_of_a_trainers_work_on_rows(name, options):
+    def loss_fn(table, batch):
+        return jnp.sum(table[batch["ids"]] ** 2)
+
+    trainer = jaxkv.Trainer(loss_fn, WRAPPED[name](), devices=jax.devices()[:1], **options)
+    state = trainer.init(jnp.ones((5000, 32)))
+
+    report = jaxkv.explain_kernels(trainer, state, {"ids": np.arange(40)})
+
+    assert report.native and "stepping rows" in dict(report.paths), report
+
+
 def test_a_transformation_with_an_effect_has_it_once():
     calls = []
 
