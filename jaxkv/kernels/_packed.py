@@ -5,6 +5,7 @@ owner gives a function that runs plain JAX on it, which is how the reference is 
 """
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -76,12 +77,18 @@ def _natively(backend: Backend, tasks: Sequence[_Task], wanted: Sequence[PyTree]
     if isinstance(results, Declined):
         return [results] * len(tasks)
 
-    def packed(member: Any, result: Any, wanted: PyTree) -> Any:
+    def packed(task: _Task, member: Any, result: Any, wanted: PyTree) -> Any:
+        if isinstance(result, Declined):
+            return result
         made = iter(member.chosen(result))
-        return jax.tree.map(lambda is_wanted: next(made) if is_wanted else None, wanted)
+        arrays = jax.tree.map(lambda is_wanted: next(made) if is_wanted else None, wanted)
+        types = itertools.compress(jax.tree.leaves(task.types()), jax.tree.leaves(wanted))
+        # The reference keeps a list packed if it was given the entries of all rows packed.
+        if [x.shape for x in types] != [x.shape for x in jax.tree.leaves(arrays)]:
+            return Declined("its entries are the whole of a packed table")
+        return arrays
 
-    parts = zip(work.members, results, wanted, strict=True)
-    return [x if isinstance(x, Declined) else packed(member, x, own) for member, x, own in parts]
+    return list(map(packed, tasks, work.members, results, wanted))
 
 
 class _ForTables(Backend):

@@ -156,6 +156,9 @@ class RequestingView(TableView):
 
     def pooled(self, lookup: Lookup) -> jax.Array:
         ids, pooling, operands = self._taken_apart(lookup)
+        if lookup.factors is not None:  # They may be trained, and a request has no derivative.
+            places = jnp.where(ids < self._like.shape[0], jnp.arange(len(ids), dtype=ids.dtype), -1)
+            return pooling(self.rows(ids), places, *operands)
         like = dataclasses.replace(lookup, table=self._like, row_axes=1).type  # type: ignore[arg-type]
         return _request.bind(ids, *operands, name=self.name, like=like, pooling=pooling)
 

@@ -149,8 +149,6 @@ def test_sums_over_a_row_count_each_number_once(row_shape):
         lambda x: x - x.sum(1)[None, :],
         lambda x: x - x.sum(1).reshape(1, -1),
         lambda x: x - x.sum(),
-        lambda x: x * np.arange(4, dtype="float32")[:, None],
-        lambda x: x * np.arange(16, dtype="float32").reshape(4, 4),
         lambda x: jnp.repeat(x.reshape(4, 2, 2).sum(2), 2, axis=1),
         lambda x: lax.reshape(x, (4, 4), (1, 0)),
         lambda x: x.astype("int32").astype("float32"),

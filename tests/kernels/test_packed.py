@@ -128,3 +128,14 @@ def test_wrappers_have_kernels_on_packed_and_on_replicated_tables(name, devices,
     with xla_only():
         expected, _ = trained(WRAPPED[name], table, batches, 1)
     chex.assert_trees_all_close(found, expected, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.slow
+def test_the_update_of_a_short_packed_table_may_be_averaged():
+    optimizer, rng = jaxkv.ema(WRAPPED["accumulate"], 0.9), np.random.default_rng(0)
+    table, ids = rng.normal(size=(300, 4)).astype("f"), rng.integers(300, size=(4, 8, 3))
+    batches = [(own, rng.random(own.shape, np.float32)) for own in ids]
+
+    found, _ = trained(optimizer, table, batches, 1, pack=True)
+
+    chex.assert_trees_all_close(found, trained(optimizer, table, batches, 1)[0], atol=1e-5)

@@ -146,6 +146,16 @@ def test_kernels_do_all_of_a_trainers_work_on_rows(name, options):
     assert report.native and "stepping rows" in dict(report.paths), report
 
 
+def test_an_average_of_accumulated_steps_copies_no_table():
+    optimizer = jaxkv.accumulate(WRAPPED["ema"](), 2)
+    trainer = jaxkv.Trainer(
+        lambda x, ids: jnp.sum(x[ids] ** 2), optimizer, devices=jax.devices()[:1]
+    )
+    state = trainer.template(lambda: jnp.ones((200_000, 16)))
+
+    assert jaxkv.audit(trainer.lower(state, np.arange(24))).ok
+
+
 def test_a_transformation_with_an_effect_has_it_once():
     calls = []
 

@@ -225,6 +225,9 @@ def _followed(
             return sparse.with_provenance(merged, sparse.provenance_of(update)), new
         if not is_row_sparse(update):
             return update, moved(jnp.asarray(update), weight, gap)
+        if not update.is_in_state:  # Written back, the update comes after these reads of its rows.
+            new, gap, _ = rounds.step_in_rounds(lambda x, own: step(x, weight, own), update, gap)
+            return sparse.with_provenance(new, sparse.provenance_of(update)), gap
         return update, rounds.fold_rows(
             lambda rows, own: sparse.step_rows([step(rows, weight, own)])[0][1], update, gap
         )

@@ -97,12 +97,15 @@ class Cache:
             if rows.report is None:
                 continue
             moves = rows.move()
-            if moves is None or (moves.needed and may_grow):
+            if rows.is_spoilt or (moves.needed and may_grow):
                 rows.write_back()
-                needed = math.ceil(_GROWTH * (moves.needed if moves else rows.capacity))
+                gathered = sum(int(leaves[own.num_touched]) for own in rows.lists)
+                # Gathered rows must stay well clear of the least recent, which are evicted.
+                needed = math.ceil((_GROWTH + bool(gathered)) * (moves.needed + gathered))
+                capacity = max(rows.capacity, needed * may_grow)
                 rows.held.clear()  # The device need not have room for both.
-                self._tables[name] = self._filled(rows.homes, rows.lists, leaves, needed)
-            if moves is None or moves.needed:
+                self._tables[name] = self._filled(rows.homes, rows.lists, leaves, capacity)
+            if moves.needed:
                 is_done = False
             else:
                 lookups, misses = lookups + moves.lookups, misses + moves.misses

@@ -67,11 +67,16 @@ class Report(NamedTuple):
     fresh: jax.Array
     tally: jax.Array
 
+    def count_slots(self) -> int:
+        """How many distinct slots the batch has been given."""
+        slots = np.asarray(self.slots)
+        return len(np.unique(slots[slots >= 0]))
+
     def read(self) -> Moves:
         """Waits for the plan."""
         ids, slots, is_new, fresh, tally = map(np.asarray, self)
         admitted, evicted, refused = tally.tolist()
-        needed = refused + len(np.unique(slots[slots >= 0])) if refused else 0
+        needed = refused + self.count_slots() if refused else 0
         lookups = int(np.count_nonzero(slots[len(slots) - len(is_new) :] >= 0))
         counts, fresh = (needed, lookups, int(np.count_nonzero(is_new))), fresh[:admitted]
         return Moves(admitted, evicted, *counts, ids.take(fresh), slots.take(fresh))

@@ -76,21 +76,22 @@ class CachedRows:
         self.held = dict(zip(homes, held, strict=True))
         self.directory = _maker(Directory.empty, places.host)(capacity)
         self.report: Report | None = None
-        self.is_dirty, self._size = False, 0
+        self.is_dirty, self.is_spoilt, self._size = False, False, 0
         self._clean_before = 0  # Slots that were last seen before this time are as their homes.
         self._leaving: list[jax.Array] = []  # The ids and rows that were evicted last.
         for own, ids in zip(lists, pending, strict=True):
             if len(ids):
                 self._bring_list(own, ids)
 
-    def move(self) -> Moves | None:
+    def move(self) -> Moves:
         """Brings in the rows that the last plan has admitted, unless they do not fit.
 
-        It returns None if that would evict a row that `accumulate` has gathered a gradient for.
-        The directory is then ahead of the slots, so only `write_back` may follow.
+        Nor do they fit if that would evict a row that `accumulate` has gathered a gradient for. The
+        directory is then ahead of the slots, which are `is_spoilt`: only `write_back` may follow.
         """
         assert self.report is not None
-        moves, self.report = self.report.read(), None
+        report, self.report = self.report, None
+        moves = report.read()
         if moves.needed or not moves.admitted:
             return moves
         if not moves.admitted <= self._size <= _MOST_PADDING * moves.admitted:
@@ -98,7 +99,8 @@ class CachedRows:
         ids, slots = _padded(moves.ids, self._size), _padded(moves.slots, self._size)
         counts = [self.held[own.listings] for own in self.lists]
         if moves.evicted and counts and _holds_any(counts, slots):
-            return None
+            self.is_spoilt = True
+            return moves._replace(needed=report.count_slots())
         evicted = self._replace(ids, slots)
         self._leaving = evicted if moves.evicted and self.is_dirty else []
         return moves

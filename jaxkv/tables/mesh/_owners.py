@@ -101,6 +101,11 @@ def _dealt(
     grads: Mapping[str, Any], layouts: Mapping[str, RowLayout], mesh: Mesh
 ) -> dict[str, list[LookupEntries]]:
     def dealt(part: LookupEntries) -> LookupEntries:
+        if not part.ids.size:  # XLA can refuse a `shard_map` whose operands are all empty.
+            shape = mesh.size, *part.values.shape[part.ids.ndim :]
+            part = LookupEntries(
+                jnp.full(mesh.size, -1, jnp.int32), jnp.zeros(shape, part.values.dtype)
+            )
         deal = Deal.of(part.ids.shape, mesh.size)
         counts = None if part.counts is None else deal.dealt(part.counts, 0)
         return LookupEntries(deal.dealt(part.ids, -1), deal.dealt(part.values, 0), counts)

@@ -159,6 +159,36 @@ def test_a_batch_may_have_more_distinct_rows_than_the_cache():
     assert_like_plain(ADAM, squares, TABLE, many)
 
 
+@pytest.mark.parametrize("cache", [None, pytest.param(16, marks=slow)])
+def test_the_weights_of_a_bag_may_be_trained(cache):
+    def loss(params, ids):
+        return jnp.sum(jaxkv.embedding_bag(params["table"], ids, params["weights"]) ** 2)
+
+    params, found = {"table": TABLE, "weights": TABLE[:2].repeat(2, 1)}, []
+    for options in {}, {"offload": True, "cache": cache}:
+        trainer = make_trainer(ADAM, loss, **options)
+        batches = np.where(IDS % 5, IDS, -1).reshape(-1, 2, 4)[:3]
+        found.append(trainer.params(stepped(trainer, trainer.init(params), batches)))
+
+    assert_close(*found)
+
+
+@slow
+def test_evaluating_in_the_middle_of_an_accumulation_does_not_grow_the_cache():
+    optimizer, found = jaxkv.accumulate(jaxkv.sgd(0.1), 3), []
+    for options in {}, {"offload": True, "cache": 64}:
+        trainer = make_trainer(optimizer, squares, **options)
+        state = trainer.init(TABLE)
+        for batches in IDS.reshape(6, 2, 8):
+            state = stepped(trainer, state, batches)
+            for ids in np.arange(160, dtype=np.int32).reshape(-1, 8):
+                trainer.apply(squares, state, ids)
+        found.append(trainer.params(state))
+
+    assert list(state.table.cache.capacities.values()) == [64]
+    assert_close(*found)
+
+
 @slow
 def test_a_table_may_be_unused_frozen_or_of_integers():
     params = {"a": TABLE, "unused": TABLE, "frozen": TABLE, "codes": np.ones((60_000, 2), np.int8)}

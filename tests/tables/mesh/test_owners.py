@@ -86,6 +86,23 @@ def test_empty_and_tiny_batches_count_as_steps(options):
     assert_close(found, runs.on_one_device(optimizer, params, batches))
 
 
+@pytest.mark.slow
+def test_all_sharded_tables_may_be_frozen_or_unused():
+    table = np.arange(600, dtype="float32").reshape(300, 2)
+    params = {"table": table, "unused": table[:, 0], "weights": np.ones((2, 4), "float32")}
+
+    def loss_fn(params, ids):
+        frozen = jax.lax.stop_gradient(params["table"])
+        return jnp.sum(jaxkv.embedding_bag(frozen, ids, params["weights"]))
+
+    trainer = jaxkv.Trainer(loss_fn, jaxkv.sgd(1.0), devices=jax.devices()[:2], shard=True)
+    ids = np.arange(8).reshape(2, 4)
+
+    state, _ = trainer.step(trainer.init(params), ids)
+
+    assert_close(trainer.params(state), params | {"weights": 1 - table[ids].sum(-1)})
+
+
 def spy_on_room(monkeypatch):
     rooms, prepared = [], RoomFinder.prepared
 
