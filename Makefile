@@ -34,7 +34,7 @@ SANITIZED_TESTS += tests/batches/test_containers.py::test_slices_of_drawn_texts_
 SANITIZED_TESTS += tests/kernels/cpu/test_library.py::test_results_do_not_depend_on_the_number_of_threads
 
 .PHONY: example test test-slow test-version test-newest test-xla test-sanitized lint docs
-.PHONY: test-emulated test-gpu benchmark-gpu check-install check-accelerators
+.PHONY: test-emulated test-gpu benchmark-gpu check-install check-accelerators venv
 .PHONY: benchmark benchmark-store benchmark-hosts benchmark-catch-up benchmark-checkpoints
 
 example: $(VENV)/installed-examples
@@ -100,6 +100,8 @@ lint: $(VENV)/installed-lint
 
 docs: $(VENV)/installed-docs
 	$(BIN)/python -m mkdocs build --strict $(ARGS)
+
+venv: $(BIN)/uv
 
 check-install: | $(BIN)/uv
 	.ci/check-install $(BIN)/python "$$(.ci/find-python 3.11)"

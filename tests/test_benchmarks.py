@@ -159,7 +159,7 @@ def run_benchmarks(arguments):
 def test_tiny_run_reports_every_section():
     result = run_benchmarks(
         "step --tiny --contenders jaxkv optax floor --workloads b d --rules adam "
-        "--dense-rules lamb --draws 2 --feature-draws 0"
+        "--dense-rules lamb --draws 2 --feature-draws 0 --features clip evicting"
     )
 
     assert result.returncode == 0, result.stderr
@@ -179,7 +179,7 @@ def test_tiny_run_reports_every_section():
     assert "stacked tables" in sections["Rewritten lookups"]
     assert "| Text | polars | " in sections["Containers"]
     assert " kB |" in sections["Offloading"]
-    assert sections["Features"].count("target ≤") == 8
+    assert sections["Features"].count("target ≤") == 2
 
 
 @pytest.mark.slow

@@ -239,8 +239,9 @@ def test_tables_stepped_together_keep_their_own_rows_and_settings(seed):
     tables = [eighths(rng, (rng.integers(1, 3000), pick(rng, [8, 13]))) for _ in range(5)]
     ids = [draw_ids(rng, (rng.integers(1, 900), 4), len(table)) for table in tables]
     mask = [bool(i % 2) for i in range(len(tables))]
+    # Where entries cancel, Adam divides the rounding error of their sum by `eps`.
     optimizer = optax.chain(
-        jaxkv.clip_by_global_norm(9.0), jaxkv.adamw(0.1, weight_decay=0.5, mask=mask)
+        jaxkv.clip_by_global_norm(9.0), jaxkv.adamw(0.1, eps=1e-3, weight_decay=0.5, mask=mask)
     )
 
     def loss_fn(tables, ids):

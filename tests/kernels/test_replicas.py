@@ -188,3 +188,16 @@ def test_a_replica_gets_one_row_for_each_bag(loss, rows, capfd):
     assert report.ok
     assert received(report) <= 2 * rows * WIDTH * 4
     assert capfd.readouterr().err == ""
+
+
+def test_a_replicated_table_may_be_looked_up_in_a_scan():
+    table, ids = np.arange(44, dtype="float32").reshape(11, 4), np.arange(24).reshape(8, 3) % 11
+
+    def loss_fn(table, ids):
+        return jax.lax.scan(lambda total, own: (total + table[own].sum(), None), 0.0, ids.T)[0]
+
+    trainer = jaxkv.Trainer(loss_fn, jaxkv.sgd(1.0), devices=jax.devices()[:2])
+
+    state, _ = trainer.step(trainer.init(table), ids)
+
+    np.testing.assert_array_equal(trainer.params(state), table - np.bincount(ids.ravel())[:, None])

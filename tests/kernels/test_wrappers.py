@@ -46,10 +46,9 @@ NESTED = {
     "late": lambda: jaxkv.accumulate(catching_up("adamw", weight_decay=0.25), 2),
 }
 # Each kind in float32, and then again with some in bfloat16.
-_KINDS, _LONGER = len(WRAPPED) + len(NESTED), [pytest.mark.slow, pytest.mark.exhaustive]
-SEEDS = [*range(len(WRAPPED))]
-SEEDS += [
-    pytest.param(x, marks=_LONGER[: 1 + x // _KINDS]) for x in range(len(WRAPPED), 2 * _KINDS)
+SEEDS = [
+    pytest.param(x, marks=[] if x < 5 else pytest.mark.slow if x < 7 else pytest.mark.exhaustive)
+    for x in range(2 * len(WRAPPED | NESTED))
 ]
 
 

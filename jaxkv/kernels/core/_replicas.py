@@ -4,6 +4,7 @@ XLA cannot split a kernel's call, and gathers its operands on every device. For 
 split, that would cost the whole table. One that every device has already costs nothing.
 """
 
+import contextlib
 import dataclasses
 import functools
 import math
@@ -68,8 +69,9 @@ class Shardings:
             return ir.WalkResult.ADVANCE
 
         outermost = self._block.owner.operation
-        while outermost.parent is not None:
-            outermost = outermost.parent
+        with contextlib.suppress(ValueError):  # Raised for a function that is in no module yet.
+            while outermost.parent is not None:
+                outermost = outermost.parent
         for root in {self._module.operation, outermost}:  # A loop's body is not in the module yet.
             root.walk(add_results)
         return [placed for placed in found if placed.axes]
