@@ -42,7 +42,7 @@ rows for a table of a million. This is the only work that grows with the table.
 
 In `optim/catch_up`, `_exactness` refuses what has no exact form, and `_zero_gradient` measures what
 the rule does to an absent row. `_history` and `_series` keep that for each recent step. `_missed`
-looks it up, and `_lagging` applies it to the rows that are read or stepped.
+applies it to some rows, and `_lagging` to those that are read or stepped.
 
 Error. For all rules but the Adams, it is only rounding. For Adam, a float32 weight is within 5e-6
 of the distance that it has moved, or 5e-5 where `b1` equals `b2`. That is against the sum term by

@@ -125,12 +125,8 @@ def step_lagging(leaves: Sequence[LaggingLeaf], history: History) -> list[_Stepp
             return _step_whole(*own, history)
         (update, read), (state, last_step) = stepped.get(i) or _step_in_rounds(own, history)
         lag = Lag(last_step, jnp.minimum(own.lag.at_most, LONGEST_LAG) + 1)
-        return (
-            update,
-            state._replace(weight=own.leaf.weight),
-            lag,
-            ordering.after(jnp.uint32(0), read),
-        )
+        zero = ordering.after(jnp.uint32(0), read)
+        return update, state._replace(weight=own.leaf.weight), lag, zero
 
     return [result(*pair) for pair in enumerate(leaves)]
 

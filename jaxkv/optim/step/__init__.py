@@ -7,7 +7,7 @@ options and mixed precision around it, and `_modes` feeds it a whole leaf or the
 `accumulate` cannot know while tracing how many rows a step holds. So it hands on `PendingRows`, a
 `RowSparse` whose rows stay in the state's table-sized arrays. Code that consumes a gradient goes
 through `fold_rows` and `map_rows` in `optim/step/_rounds`, which loop over such a value and call
-once on any other.
+once on any other. `step_in_rounds` does so with one kernel for each round.
 """
 
 from . import _pending as pending_rows

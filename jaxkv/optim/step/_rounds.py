@@ -228,9 +228,8 @@ def _rewritten_in_rounds(
     pending = rows.after(rows._factor).pending  # The factor may come from a norm of these rows.
 
     def one_round(start: jax.Array, both: tuple[jax.Array, _Carry]) -> tuple[jax.Array, _Carry]:
-        return rewrite(
-            rows.over(pending._replace(sums=both[0])).part(start, rows.round_size), *both
-        )
+        current = rows.over(pending._replace(sums=both[0]))
+        return rewrite(current.part(start, rows.round_size), *both)
 
     sums, carry = in_rounds(one_round, rows, (pending.sums, carry))
     return PendingRows(pending._replace(sums=sums), rows.round_size), carry

@@ -114,9 +114,8 @@ def accumulate(
             elif isinstance(gathered[i], Pending):
                 is_lost = is_due & (gathered[i].num_touched > 0)
                 is_due &= required(sparse.over_owners(~is_lost), _LEFT_OUT.format(name))
-        for i, own in zip(
-            by_rows, pending_rows.with_rows_of_each([*by_rows.values()]), strict=True
-        ):
+        added = pending_rows.with_rows_of_each([*by_rows.values()])
+        for i, own in zip(by_rows, added, strict=True):
             gathered[i] = own
 
         @trusted
@@ -223,9 +222,8 @@ def _emptied(pending: Pending, mean: Any, update: Any) -> tuple[Gradient | None,
 def _cleared(pending: Pending, start: jax.Array | int, size: int) -> jax.Array:
     """The counts, with zeros for the rows at `size` places of the list."""
     ids = pending_rows.listed_ids(pending, start, size)
-    return sparse.visit_ids(ids, pending.listings.shape, pending.listings, _zeroed, "writing rows")[
-        1
-    ]
+    counts = pending.listings
+    return sparse.visit_ids(ids, counts.shape, counts, _zeroed, "writing rows")[1]
 
 
 def _zeroed(*block: jax.Array) -> tuple[None, jax.Array]:
