@@ -79,7 +79,7 @@ class _Fit:
             ids = [batch[name] for name in tables]
             return squared_error([*tables.values()], ids, [target] * len(ids))
 
-        options = dict(feature.options)
+        options, self._has_cache = dict(feature.options), "cache" in feature.options
         if self._is_raw:
             options["vocabularies"] = {name: self._full(name) for name in self._rows}
         self._trainer = jaxkv.Trainer(loss, feature.optimizer(), **options)
@@ -101,8 +101,9 @@ class _Fit:
             columns = {k: np.asarray(jaxkv.hash_ids(x, self._rows[k])) for k, x in columns.items()}
         batches = [{name: ids[i] for name, ids in columns.items()} for i in range(count)]
         start = time.perf_counter()
-        self._state, _ = self._trainer.fit(self._state, batches, progress=False)
-        jax.block_until_ready(self._state)
+        self._state, history = self._trainer.fit(self._state, batches, progress=False)
+        # Waiting for the whole state would also bring a cache's rows home, which no step does.
+        jax.block_until_ready(history["loss"] if self._has_cache else self._state)
         return (time.perf_counter() - start) * steps / count
 
 

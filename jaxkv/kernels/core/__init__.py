@@ -2,7 +2,7 @@
 
 - `_work`: What a platform is asked to do, and the `Backend` that does it.
 - `_lines`: A packed table, as a kernel takes it.
-- `_graph`: A rule's jaxpr as a graph of operations on one row.
+- `_nodes`, `_translator`, `_graph`: A rule's jaxpr as a graph of operations on one row.
 - `_printer`, `native/arithmetic.h`: Prints that graph as C++. Platforms add the reads and stores.
 - `_calls`, `native/ffi.h`: Calling a kernel from XLA, which checks the types that it is given.
 - `_building`, `_cache`: Compiling, within a time limit, and keeping what was compiled.
