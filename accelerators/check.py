@@ -83,6 +83,19 @@ def fused(devices):
         yield shown(name, 1, 64, report, passed)
 
 
+def cached(devices):
+    """A cache's directory and its step are several programs, which must all have CUDA kernels."""
+    trainer = jaxkv.Trainer(
+        steps.loss_fn, steps.OPTIMIZER, devices=devices[:1], offload=True, cache=0.2
+    )
+    state = trainer.template(lambda: steps.make_params(64))
+    report = jaxkv.explain_kernels(trainer, state, steps.BATCH)
+    passed = report.native and report.platform == "CUDA"
+    passed &= {"giving rows to keys", "stepping rows"} <= dict(report.paths).keys()
+    print("ok     cached" if passed else f"FAILED cached\n{report}", flush=True)
+    yield passed
+
+
 def lookups(devices):
     """Outside a step, each device must read its own ids' rows with a kernel, and send nothing."""
     for chips in 1, 4:
@@ -116,6 +129,7 @@ def results(platform):
         yield bool(is_found)
         yield from without_loops(devices)
         yield from fused(devices)
+        yield from cached(devices)
         yield from lookups(devices)
         yield from launches.results(devices[0])
 
