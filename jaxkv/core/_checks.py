@@ -59,4 +59,4 @@ def is_off(value: object) -> bool:
 
 def is_url(path: str) -> bool:
     """Whether a path is a URL. One slash is enough, since pathlib turns "gs://b" into "gs:/b"."""
-    return bool(re.match(r"[a-z][a-z0-9+]+:/", path))
+    return bool(re.match(r"[a-z][a-z0-9+]+:/", path, re.IGNORECASE))

@@ -9,4 +9,5 @@ uses them for its index, which names a directory of data.
 from ._access import PRIVATE_FOLDER, Access, access_of
 from ._disk import NO_ROOM, make_folders, sync
 from ._drafts import Destination, Draft, DraftDeletedError, LeftoversDeletedError, overtaking
+from ._private import private_folder, temporary_folder
 from ._single_file import replacing_file
