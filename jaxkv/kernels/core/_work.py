@@ -36,6 +36,7 @@ class Lookup:
             Without them, the bags are along the last axis of the ids.
         indices: The further operands of `as_written`.
         after: None, or an array of which a CPU's kernel waits for the first number.
+        appendix: None, or further rows of the table, whose ids go on from its last.
         pools: Whether it sums bags.
         fill: What an id out of range reads, or None if it reads the nearest row.
         row_axes: How many of the table's axes run over rows: two for stacked tables.
@@ -52,6 +53,7 @@ class Lookup:
     offsets: jax.Array | None = None
     indices: Sequence[jax.Array] = ()
     after: jax.Array | None = None
+    appendix: jax.Array | None = None
     pools: bool = dataclasses.field(default=False, metadata=_STATIC)
     fill: float | None = dataclasses.field(default=None, metadata=_STATIC)
     row_axes: int = dataclasses.field(default=1, metadata=_STATIC)
@@ -61,7 +63,8 @@ class Lookup:
 
     @property
     def num_rows(self) -> int:
-        return math.prod(self.table.shape[: self.row_axes])
+        further = 0 if self.appendix is None else len(self.appendix)
+        return math.prod(self.table.shape[: self.row_axes]) + further
 
     @property
     def row_shape(self) -> Shape:

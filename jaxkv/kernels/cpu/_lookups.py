@@ -34,13 +34,17 @@ def call_to_look_up(lookup: Lookup) -> Call:
     if lookup.offsets is not None:
         operands.append(flat_ids(lookup.offsets, ids.size))
         declared.append(IDS)
+    if lookup.appendix is not None:
+        operands.append(lookup.appendix)
+        declared.append((table.dtype.name, lookup.appendix.ndim))
     # An operand of its own: XLA would wake threads to join it to the numbers.
     operands.append(as_numbers(0) if lookup.after is None else ordering.word_after(lookup.after))
     declared.append(WORDS)
     rows = jax.ShapeDtypeStruct(
         (math.prod(lookup.bags_shape), *lookup.row_shape), lookup.type.dtype
     )
-    options = as_flags(lookup.fill is not None, lookup.pools, weighs, is_ragged)
+    fills, has_appendix = lookup.fill is not None, lookup.appendix is not None
+    options = as_flags(fills, lookup.pools, weighs, is_ragged, has_appendix)
     function = f"look_up<{table.dtype.name}, {rows.dtype.name}, {pitch_of(table)}, {options}>"
     cost = max(width * table.dtype.itemsize, 64) * (1 if lookup.pools else 2)
     kernel = CpuKernel("lookup.h", function, declared, [(rows.dtype.name, rows.ndim)], width, cost)

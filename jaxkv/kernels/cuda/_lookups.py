@@ -46,6 +46,8 @@ def look_up(target: Target, lookups: Sequence[Lookup]) -> list[jax.Array | Decli
 
 def _checked(lookup: Lookup) -> Lookup:
     checked_width(lookup.row_shape, lookup.num_rows, lookup.ids, lookup.table, lookup.type)
+    if lookup.appendix is not None:
+        raise Declined("the table is in two arrays")
     if (bags := _count_bags(lookup)) < _FEW_BAGS and lookup.ids.size > bags * _LONG_BAG:
         raise Declined("the bags are few and long")
     return lookup

@@ -25,6 +25,11 @@ def as_table(array: jax.Array, num_rows: int) -> jax.Array:
 def look_up(lookup: Lookup) -> jax.Array:
     if lookup.as_written is not None:
         rows = lookup.as_written(lookup.table, *lookup.indices)
+    elif lookup.appendix is not None:
+        table, ids = jnp.asarray(lookup.table), lookup.ids
+        further = take_rows(lookup.appendix, ids - len(table), lookup.fill)
+        is_own = per_row(ids < len(table), further)
+        rows = jnp.where(is_own, take_rows(table, ids, lookup.fill), further)
     else:
         table = jnp.asarray(lookup.table).reshape(lookup.num_rows, *lookup.row_shape)
         rows = take_rows(table, lookup.ids, lookup.fill)

@@ -6,11 +6,11 @@
 namespace jaxkv {
 
 // Operands: numbers (rows, the bits of the fill value), ids, the table, perhaps a factor for each
-// id, perhaps offsets, and a word that is ignored. The result has a row for each bag, which is a
-// run of ids: from one offset to the next, or of a common length. The table's rows start `kPitch`
-// numbers apart.
+// id, perhaps offsets, perhaps further rows, and a word that is ignored. The result has a row for
+// each bag, which is a run of ids: from one offset to the next, or of a common length. The table's
+// rows start `kPitch` numbers apart.
 template <class Stored, class Result, int kPitch, bool kFills, bool kPools, bool kWeighs,
-          bool kIsRagged>
+          bool kIsRagged, bool kHasAppendix>
 void look_up(const Share& share) {
   constexpr int64_t kAhead = rows_ahead(kWidth * sizeof(Stored));
   const int32_t* ids = share.operands[kIds].as<int32_t>();
@@ -19,6 +19,8 @@ void look_up(const Share& share) {
   Result* results = share.results[0].as<Result>();
   const int32_t last = static_cast<int32_t>(share.num_rows() - 1);
   const int32_t* offsets = kIsRagged ? share.operands[3 + kWeighs].as<int32_t>() : nullptr;
+  const Stored* appendix = share.operands[3 + kWeighs + kIsRagged].as<Stored>();
+  const int64_t own_rows = share.operands[2].length;
   const int64_t count = share.operands[kIds].length;
   const int64_t length = kPools ? count / share.results[0].length : 1;
   const auto start_of_bag = [&](int64_t bag) JAXKV_INLINE -> int64_t {
@@ -33,7 +35,11 @@ void look_up(const Share& share) {
 
   const auto row_at = [&](int64_t position) JAXKV_INLINE -> const Stored* {
     const int32_t id = ids[position], nearest = id < 0 ? 0 : id > last ? last : id;
-    return kFills && id != nearest ? filling : table + int64_t{nearest} * kPitch;
+    // Arithmetic picks the array, since a branch could not be predicted.
+    const Stored* const starts[] = {table, appendix};
+    const bool is_further = kHasAppendix && nearest >= own_rows;
+    const Stored* row = starts[is_further] + (nearest - is_further * own_rows) * kPitch;
+    return kFills && id != nearest ? filling : row;
   };
   const auto next_row = [&](int64_t position) JAXKV_INLINE {
     if (position + kAhead < end) prefetch(row_at(position + kAhead));
