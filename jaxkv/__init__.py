@@ -8,7 +8,8 @@ from jaxkv.core import KVStoreError, WorkerError
 from jaxkv.cost import audit, jit
 from jaxkv.distributed.reducers import allreduce
 from jaxkv.io.checkpoint import restore, save
-from jaxkv.io.exports import ExportedModel, export, load
+from jaxkv.io.exports import export
+from jaxkv.io.serving import ExportedModel, load
 from jaxkv.kernels import explain_kernels
 from jaxkv.keys import Vocabulary, hash_ids, to_keys
 from jaxkv.optim.catch_up import current, settle

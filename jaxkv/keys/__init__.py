@@ -15,7 +15,7 @@ from ._assignment import TALLY, Assignment, committed, may_refuse, planned, warn
 from ._columns import Vocabularies, column_keys
 from ._first_rows import Likeness, small_normal
 from ._functions import Checked, check_limits, checked_function, labelled, rows_of
-from ._hashing import hash_ids, to_keys
+from ._hashing import hash_ids, key_numbers, to_keys
 from ._new_rows import Backup, NewRows, with_new_rows, with_new_state, with_old_rows
 from ._record import Record
 from ._vocabulary import (

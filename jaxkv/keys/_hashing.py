@@ -126,6 +126,11 @@ def keys_of_column(values: Any, padding: Any, length: int | None = None) -> Keys
     return Keys(halves, frozenset(kinds))
 
 
+def key_numbers(halves: np.ndarray) -> np.ndarray:
+    """The array of some `Keys` as one `uint64` for each."""
+    return np.ascontiguousarray(halves).view(np.uint64)[..., 0]
+
+
 def checked_padding(padding: Any) -> Padding:
     """The `Padding` for the value, or the several values, that a user gives as `padding`."""
     if isinstance(padding, Padding):

@@ -1,6 +1,5 @@
 """The same training program on one device, many devices or many hosts."""
 
-import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -8,6 +7,7 @@ import jax
 import numpy as np
 import optax
 
+from jaxkv import retrieval
 from jaxkv.autodiff import SparseOption
 from jaxkv.batches import explaining_gaps
 from jaxkv.core import (
@@ -22,22 +22,22 @@ from jaxkv.core import (
     shapes_by_name,
 )
 from jaxkv.distributed import meshes
-from jaxkv.io.exports import Model, export_together
+from jaxkv.io.exports import Model, Since, export_together
 from jaxkv.kernels.core import called_to_explain
 from jaxkv.keys import Vocabularies, Vocabulary
 from jaxkv.optim.step import NO_STACKS, Stacks, stacks_in
 from jaxkv.optim.wrappers import DynamicLossScale, without_declaration
 from jaxkv.store import KVStore, KVStoreBase
-from jaxkv.tables import Table, Transfer, streamed_as_stacks
+from jaxkv.tables import Table, Transfer
 from jaxkv.tables.mesh import Layouts
 
 from . import fit as fitting
 from ._abstract import abstract, as_maker, refuse_abstract
 from ._adoption import Adopter
-from ._exporting import streamed_weights
 from ._given_gradients import check_gradients, gradient_trees
 from ._inspection import Inspector
 from ._planner import Planner
+from ._reading import Reader
 from ._runner import StepRunner
 from ._store_choice import (
     checked_cache,
@@ -373,6 +373,7 @@ class Trainer:
         state: TrainState,
         quantize: str | None = None,
         *,
+        since: Since = None,
         tables: PyTree = None,
     ) -> None:
         """Writes the up-to-date weights, the vocabularies and the model state, for `jaxkv.load`.
@@ -380,18 +381,27 @@ class Trainer:
         No table is gathered in one place, and `state` stays valid. The arguments are those of
         `jaxkv.export`. What has had a sparse gradient in this trainer's steps is a table too.
         """
-        table, progress = self._runner.checked(state).table, state.progress
-
-        def apply(fn: Any, batch: PyTree) -> Any:
-            batch = self._workers.place(batch, "export", state.step)
-            as_held = dataclasses.replace(state.skeleton, flat=NO_STACKS)
-            own = progress._replace(vocabularies=None, skeleton=as_held)
-            return self._step.call(fn, table, own, batch)
-
-        weights = streamed_as_stacks(streamed_weights(table, apply), state.skeleton.flat)
-        params = state.skeleton.fill(weights)
+        params = Reader(self._runner.checked(state), self._step, self._workers, "export").params()
         model = Model(params, state.vocabularies, state.model_state, self._step.sparse, state.keyed)
-        export_together(path, self._workers.lockstep, model, quantize, tables)
+        export_together(path, self._workers.lockstep, model, quantize, tables, since)
+
+    @meshes.outside_explicit_mesh()
+    def top_k(
+        self,
+        state: TrainState,
+        queries: Any,
+        table: str,
+        k: int = 10,
+        candidates: Any = None,
+        exclude: Any = None,
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """As `ExportedModel.top_k`, on the up-to-date weights. No table is gathered in one place.
+
+        `"dist_sync"` workers all make this call, and each gets the answers to its own queries.
+        """
+        reader = Reader(self._runner.checked(state), self._step, self._workers, "top_k")
+        request = queries, k, candidates, exclude
+        return retrieval.top_k(*reader.searched(table), *request, self._workers.lockstep)
 
     def set_params(self, state: TrainState, params: PyTree) -> TrainState:
         """Returns `state` with a copy of other parameters, and its optimizer state as it was.

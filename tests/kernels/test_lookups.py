@@ -175,13 +175,13 @@ def test_a_loaded_table_is_the_files_own_pages_and_no_program_copies_it(
     monkeypatch.setenv("JAXKV_KERNELS", kernels)
     jaxkv.export(tmp_path, {"table": np.ones((50_000, 8), jnp.dtype(dtype))})
     model, batch = jaxkv.load(tmp_path), list(drawn(0)[1:])
-    fn, [mapped] = jax.tree_util.Partial(predict), model._mapped.values()
+    fn, scorer = jax.tree_util.Partial(predict), model._scorer
 
-    jitted, wholes, _ = model._program(model._mapped, fn, batch)
+    jitted, *_ = scorer._program(scorer._mapped, fn, batch)
 
-    [array] = model._params.arrays.values()
-    assert mapped.unsafe_buffer_pointer() == model._file.unverified(array.label).ctypes.data
-    memory = jitted.lower(wholes, model._mapped, fn, batch).compile().memory_analysis()
+    [(mapped, _)] = scorer._mapped.values()
+    assert mapped.unsafe_buffer_pointer() == scorer.snapshot.file.unverified("table").ctypes.data
+    memory = jitted.lower(scorer._number, {}, scorer._mapped, fn, batch).compile().memory_analysis()
     assert memory.temp_size_in_bytes < mapped.nbytes / 10
 
 

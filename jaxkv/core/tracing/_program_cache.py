@@ -68,6 +68,11 @@ class ProgramCache(Generic[Compiled]):
         """Frees the program of this key, if it is kept."""
         self._programs.pop((kind, shapes), None)
 
+    def copy(self) -> "ProgramCache[Compiled]":
+        new: ProgramCache[Compiled] = ProgramCache()
+        new._programs.update(list(self._programs.items()))
+        return new
+
     def clear(self) -> None:
         self._programs.clear()
 

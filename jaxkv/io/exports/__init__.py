@@ -1,4 +1,4 @@
-"""Writing a trained model to one file, and scoring with that file in another process."""
+"""Writing a trained model to one file: whole, or as a *delta* from an earlier one."""
 
-from ._export import Model, export, export_together
-from ._model import ExportedModel, load
+from ._export import Since, export, export_together
+from ._sources import Model

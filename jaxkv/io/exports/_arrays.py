@@ -1,20 +1,19 @@
-"""The kinds of array that an export takes, and reading each a few rows at a time."""
+"""Reading the arrays that are exported, a few rows at a time."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkv.core import Shape
-from jaxkv.distributed.streams import ArrayStream, RowStream, boxes, stream_of, to_host
+from jaxkv.core import Shape, as_bytes
+from jaxkv.distributed.streams import ArrayStream, Box, RowStream, boxes, stream_of, to_host
+from jaxkv.io.model_file import Layout
 from jaxkv.sparse import TableView
 
-
-def is_array(leaf: object) -> bool:
-    kinds = jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct
-    return isinstance(leaf, kinds | ArrayStream | TableView)
+Chunk = tuple[range, np.ndarray]
+"""Some consecutive rows, and their values."""
 
 
 def type_of(leaf: Any) -> tuple[Shape, np.dtype]:
@@ -23,15 +22,53 @@ def type_of(leaf: Any) -> tuple[Shape, np.dtype]:
     return tuple(like.shape), dtype
 
 
-def chunks_of(leaf: Any) -> Iterator[np.ndarray]:
-    """Yields an array's elements in order. A table's last axis is quantized as one, so is uncut."""
-    stream = _rows_of(leaf) if isinstance(leaf, TableView) else stream_of(leaf)
-    shape = stream.shape
-    if len(shape) < 2:
-        return stream.read(stream.pieces())
-    piece = boxes.piece_shape(shape[:-1], stream.dtype.itemsize * shape[-1])
-    return stream.read(boxes.pieces(shape, (*piece, max(shape[-1], 1))))
+def pieces_of(layout: Layout) -> list[tuple[range, Box]]:
+    """Cuts an array into runs of whole rows. The cuts follow its shape alone, to reuse programs."""
+    shape, row_shape, start, found = layout.shape, layout.row_shape, 0, []
+    if 0 in shape:
+        return []
+    piece = boxes.piece_shape(
+        shape[: layout.row_axes], layout.dtype.itemsize * math.prod(row_shape)
+    )
+    for box in boxes.pieces(shape, (*piece, *row_shape)):
+        count = math.prod(boxes.shape_of(box[: layout.row_axes]))
+        found.append((range(start, start := start + count), box))
+    return found
 
 
-def _rows_of(view: TableView) -> ArrayStream:
-    return RowStream(view.type, lambda rows: to_host(view.rows(jnp.arange(rows.start, rows.stop))))
+def stored_chunks(leaf: Any, layout: Layout) -> Iterator[Chunk]:
+    """Yields the rows that the layout stores, in order."""
+    pieces = [piece for piece in pieces_of(layout) if layout.stored_among(piece[0])]
+    chunks = _stream_of(leaf).read([box for _, box in pieces])
+    for (rows, _), values in zip(pieces, chunks, strict=True):
+        values = np.reshape(values, (len(rows), *layout.row_shape))
+        for run in layout.stored_among(rows):
+            yield run, values[run.start - rows.start : run.stop - rows.start]
+
+
+def rows_to_keep(leaf: Any, layout: Layout, size: int) -> int:
+    """From which row on, `size` or later, a table has copies of its last row but one."""
+    stream, stop, blank = _stream_of(leaf), layout.num_rows - 1, None
+    for rows, box in reversed(pieces_of(layout)):
+        if own := range(max(rows.start, size), min(rows.stop, stop)):
+            [values] = stream.read([box])
+            values = values[own.start - rows.start : own.stop - rows.start]
+            blank = values[-1:].copy() if blank is None else blank
+            if len(others := differing(values, blank)):
+                return own.start + int(others[-1]) + 1
+    return size
+
+
+def differing(rows: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """The numbers of the rows that differ in any bit. There may be one other for all."""
+    word = f"u{math.gcd(rows[:1].nbytes, 8)}"
+    ours, theirs = (as_bytes(x).view(word).reshape(len(x), -1) for x in (rows, others))
+    is_different = np.zeros(len(rows), bool)
+    is_different[np.flatnonzero(ours != theirs) // ours.shape[1]] = True  # `any` is far slower.
+    return np.flatnonzero(is_different)
+
+
+def _stream_of(leaf: Any) -> ArrayStream:
+    if not isinstance(leaf, TableView):
+        return stream_of(leaf)
+    return RowStream(leaf.type, lambda rows: to_host(leaf.rows(jnp.arange(rows.start, rows.stop))))

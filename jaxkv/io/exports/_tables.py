@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 
 from jaxkv.core import PyTree, by_name, picked, warn
+from jaxkv.io.model_file import is_array, is_smaller
 
-from ._arrays import is_array, type_of
-from ._quantize import is_smaller
+from ._arrays import type_of
 
 _LEAST_ROWS = 1000
 

@@ -17,7 +17,7 @@ import safetensors.numpy
 import jaxkv
 from jaxkv import export, load
 from jaxkv.distributed import _chunks
-from jaxkv.io.exports import _safetensors
+from jaxkv.io.model_file import _safetensors
 
 Model = collections.namedtuple("Model", "table activation")
 RNG = np.random.default_rng(0)
@@ -139,7 +139,7 @@ def test_apply_reads_only_the_rows_that_it_looks_up(path, monkeypatch, kind, sha
 
     found = model.apply(read, ids)
 
-    assert shape[-1] > 7 or model._file._is_verified.sum() <= 8
+    assert shape[-1] > 7 or model._snapshot.file._is_verified.sum() <= 8
     np.testing.assert_allclose(found, read(jnp.asarray(model.params()), ids), rtol=1e-6)
 
 
@@ -347,7 +347,7 @@ def test_other_files_are_told_apart(path):
     safetensors.numpy.save_file({"w": np.ones(2)}, path)
     with pytest.raises(ValueError, match="not written by"):
         load(path)
-    safetensors.numpy.save_file({"w": np.ones(2)}, path, {"jaxkv_version": "2"})
+    safetensors.numpy.save_file({"w": np.ones(2)}, path, {"jaxkv_version": "3"})
     with pytest.raises(ValueError, match="Upgrade jaxkv"):
         load(path)
 

@@ -10,11 +10,10 @@ import mmap
 import os
 import weakref
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
@@ -23,8 +22,8 @@ from jaxkv.core import Shaped, as_bytes, json_checksum
 from jaxkv.core.files import make_folders, replacing_file
 from jaxkv.distributed import chunk_bytes
 
-VERSION = 1
-CHECKSUMS = "jaxkv:crc32"
+VERSION = 2
+_CHECKSUMS, _PADDING = "jaxkv:crc32", "jaxkv:padding"
 _BLOCK = 1024  # Small, since a row is verified with all of its blocks.
 _CRC_DIGITS = 10
 _ALIGNMENT = 64  # XLA takes an array on a CPU without a copy only at a multiple of this.
@@ -41,40 +40,65 @@ def dtype_name(dtype: DTypeLike) -> str | None:
     return next((name for name, own in DTYPES.items() if own == dtype), None)
 
 
-def write(
+def is_reserved(name: str) -> bool:
+    return name in ("__metadata__", _CHECKSUMS) or name.startswith(_PADDING)
+
+
+def write_file(
     path: Path,
     tensors: Mapping[str, Shaped],
-    description: Any,
+    describe: Callable[[], Any],
     parts: Iterable[tuple[str, np.ndarray]],
 ) -> None:
-    """Replaces `path` atomically. `parts` has each tensor's elements in order, under its name."""
-    sizes = {name: math.prod(x.shape) * x.dtype.itemsize for name, x in tensors.items()}
-    count = -(-sum(sizes.values()) // _BLOCK)
+    """Replaces `path` atomically.
+
+    Args:
+        describe: Is called before and after the parts are read. Its JSON must keep its length.
+        parts: Each tensor's elements in order, under its name.
+    """
+    tensors = _in_order(tensors)
+    count = -(-sum(map(_size_of, tensors.values())) // _BLOCK)
     count += -count % (_ALIGNMENT // 4)  # So that the tensors after the checksums are aligned.
     header: dict[str, Any] = {
-        "__metadata__": {"jaxkv_version": str(VERSION), "jaxkv": json.dumps(description)},
-        CHECKSUMS: {"dtype": "U32", "shape": [count], "data_offsets": [0, 4 * count]},
+        _CHECKSUMS: {"dtype": "U32", "shape": [count], "data_offsets": [0, 4 * count]}
     }
     places, end = {}, 4 * count
-    # The format allows no gaps. In this order each tensor is aligned at least for its type.
-    for name in sorted(tensors, key=lambda x: (-math.gcd(sizes[x], _ALIGNMENT), -sizes[x])):
-        like, places[name], end = tensors[name], end, end + sizes[name]
+    for name, like in tensors.items():
+        places[name], end = end, end + _size_of(like)
         types = {"dtype": dtype_name(like.dtype), "shape": list(like.shape)}
         header[name] = types | {"data_offsets": [places[name], end]}
-    room = len(_encoded(header, _digest(b""))) + _CRC_DIGITS
+    room = len(_encoded(header, describe(), _digest(b""))) + _CRC_DIGITS
     start = 8 + room + -(8 + room) % _ALIGNMENT
     make_folders(path.parent)
     with replacing_file(path, start + end) as file:
+        file.truncate(start + end)
         for name, part in parts:
             file.seek(start + places[name])
             places[name] += file.write(as_bytes(part, tensors[name].dtype).data)
-        text = _encoded(header, _write_checksums(file, start, count))
+        text = _encoded(header, describe(), _write_checksums(file, start, count))
         file.seek(0)
         file.write((start - 8).to_bytes(8, "little") + text.ljust(start - 8))
 
 
-def _encoded(header: Mapping[str, Any], digest: str) -> bytes:
-    whole = {**header, "__metadata__": header["__metadata__"] | {"sha256": digest}}
+def _size_of(like: Shaped) -> int:
+    return math.prod(like.shape) * like.dtype.itemsize
+
+
+def _in_order(tensors: Mapping[str, Shaped]) -> dict[str, Shaped]:
+    """Aligns tensors for XLA. Small ones may come last instead, aligned for their types."""
+    ordered: dict[str, Shaped] = {}
+    for name, like in tensors.items():
+        if not (gap := -_size_of(like) % _ALIGNMENT) or _size_of(like) > 4 * _BLOCK:
+            ordered[name] = like
+            if gap:  # The format allows none.
+                ordered[f"{_PADDING}.{len(ordered)}"] = np.zeros(gap, np.uint8)
+    rest = sorted(tensors.keys() - ordered.keys(), key=lambda x: (-tensors[x].dtype.itemsize, x))
+    return ordered | {name: tensors[name] for name in rest}
+
+
+def _encoded(header: Mapping[str, Any], description: Any, digest: str) -> bytes:
+    metadata = {"jaxkv_version": str(VERSION), "jaxkv": json.dumps(description), "sha256": digest}
+    whole = {"__metadata__": metadata, **header}
     whole["__metadata__"]["crc32"] = str(json_checksum(whole))
     return json.dumps(whole).encode()
 
@@ -107,12 +131,14 @@ class MappedFile:
     """An open export. A block is verified when first read, so opening a large file is cheap.
 
     Attributes:
-        description: What `write` was given.
+        name: What messages call it.
+        description: What `write_file` was given.
+        fingerprint: A digest of the whole file.
         may_change: Whether `look_for_changes` has seen other times than those at the start.
     """
 
-    def __init__(self, path: Path) -> None:
-        self.path, self._descriptor = path, os.open(path, os.O_RDONLY)
+    def __init__(self, path: Path, name: str) -> None:
+        self.name, self.is_delta, self._descriptor = name, False, os.open(path, os.O_RDONLY)
         weakref.finalize(self, os.close, self._descriptor)
         self._status = os.fstat(self._descriptor)
         if self._status.st_size < 8:
@@ -122,6 +148,7 @@ class MappedFile:
         header = self._checked_header()
         metadata = header.pop("__metadata__")
         self.description = json.loads(metadata["jaxkv"])
+        self.is_delta = "delta" in self.description
         self._places = {name: item["data_offsets"] for name, item in header.items()}
         size = self._start + max(end for _, end in self._places.values())
         if size != len(self._pages):
@@ -135,8 +162,9 @@ class MappedFile:
             )
             for name, x in header.items()
         }
-        self._checksums = self._tensors[CHECKSUMS]
+        self._checksums = self._tensors[_CHECKSUMS]
         self._digest = metadata.get("sha256") or _digest(self._checksums)
+        self.fingerprint = _digest((self._digest + metadata["jaxkv"]).encode())[:32]
         self._data_start = self._start + self._checksums.nbytes
         self._data, self.may_change = memoryview(content)[self._data_start :], False
         self._is_verified = np.zeros(len(self._checksums), bool)
@@ -145,8 +173,8 @@ class MappedFile:
 
     def damaged(self, reason: str) -> ValueError:
         return ValueError(
-            f"The export at {self.path} is damaged: {reason}. Copy it again, or export the model "
-            "again."
+            f"The {'delta' if self.is_delta else 'export'} at {self.name} is damaged: {reason}. "
+            "Copy it again, or export the model again."
         )
 
     def look_for_changes(self) -> None:
@@ -176,13 +204,9 @@ class MappedFile:
     def unverified(self, name: str) -> np.ndarray:
         return self._tensors[name]
 
-    def on_device(self, name: str) -> jax.Array | None:
-        """A tensor as an unverified JAX array on the file's pages, or None if JAX would copy it."""
-        tensor = self._tensors[name]
-        probe = jax.device_put(tensor.reshape(-1)[:_ALIGNMENT], may_alias=True)
-        if probe.unsafe_buffer_pointer() != tensor.ctypes.data:
-            return None
-        return jax.device_put(tensor, may_alias=True)
+    def whole(self, name: str) -> np.ndarray:
+        shape = self._tensors[name].shape
+        return self.rows(name, slice(0, shape[0]), shape)
 
     def rows(self, name: str, ids: np.ndarray | slice, shape: tuple[int, ...]) -> np.ndarray:
         """Some rows, all in range, of a tensor that is taken to have `shape`."""
@@ -207,7 +231,7 @@ class MappedFile:
 
     def _overwritten(self) -> ValueError:
         return ValueError(
-            f"The export at {self.path} has been overwritten or damaged since `load`. Load it "
+            f"The export at {self.name} has been overwritten or damaged since `load`. Load it "
             "again. To replace a file that is in use, rename the new one over it."
         )
 
@@ -220,7 +244,7 @@ class MappedFile:
             at = self._checksums.nbytes + int(wrong[0]) * _BLOCK
             names = [x for x, (a, b) in self._places.items() if a < at + _BLOCK and b > at]
             since = ", and it may have been overwritten since `load`" if self.may_change else ""
-            where = ", ".join(names) or CHECKSUMS
+            where = ", ".join(names) or _CHECKSUMS
             raise self.damaged(f"a block of {where} fails its checksum{since}")
         self._is_verified[blocks] = True
 
@@ -237,12 +261,12 @@ class MappedFile:
         recorded = metadata.pop("crc32", None)
         if not version:
             raise ValueError(
-                f"{self.path} is damaged, or was not written by `jaxkv.export`. Read other "
+                f"{self.name} is damaged, or was not written by `jaxkv.export`. Read other "
                 "safetensors files with the safetensors package."
             )
         if version > VERSION:
             raise ValueError(
-                f"The export at {self.path} is damaged, or has format version {version}, while "
+                f"The export at {self.name} is damaged, or has format version {version}, while "
                 f"this jaxkv knows versions up to {VERSION}. Upgrade jaxkv."
             )
         if recorded != str(json_checksum(header | {"__metadata__": metadata})):

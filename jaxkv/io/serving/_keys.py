@@ -1,0 +1,109 @@
+"""A loaded model's vocabulary: an export's sorted keys, and those that deltas have changed."""
+
+import copy
+import functools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxkv.batches import Keys, named_error
+from jaxkv.distributed import chunk_bytes
+from jaxkv.io.model_file import MappedFile
+from jaxkv.keys import Record, column_keys, key_numbers
+
+from ._sorted_map import SortedMap
+
+
+class ExportedVocabulary:
+    """A loaded model's vocabulary. It finds the rows of its keys, and admits no new ones.
+
+    Attributes:
+        num_rows: The rows of its tables.
+        tables: As the `Vocabulary` was given them.
+        size: The number of rows in use.
+        is_read: Whether a user has been given its rows, who may have put them in a program.
+    """
+
+    def __init__(self, file: MappedFile, described: Mapping[str, Any]) -> None:
+        self._file, (self._keys, self._rows) = file, described["tensors"]
+        self._shape = file.unverified(self._keys).shape
+        # The keys that deltas have brought, and those of the file that they have taken away.
+        self._came = self._gone = SortedMap(np.zeros(0, np.uint64), np.zeros(0, np.int32))
+        self._describe({"size": self._shape[0], **described})
+
+    def _describe(self, described: Mapping[str, Any]) -> None:
+        self.described = {name: x for name, x in described.items() if name != "tensors"}
+        self.num_rows, self.tables = described["num_rows"], described.get("tables")
+        self.size, self.is_read = described["size"], False
+
+    def updated(self, delta: MappedFile, described: Mapping[str, Any]) -> "ExportedVocabulary":
+        keys, rows, gone = map(delta.whole, described["tensors"])
+        new = copy.copy(self)
+        new._describe(described)
+        if new.described == self.described and not len(keys):
+            return self
+        vars(new).pop("_record", None)
+        of_file = gone[self._came.get(gone) < 0]
+        new._gone = self._gone.with_entries(of_file, np.zeros(len(of_file), np.int32))
+        new._came = self._came.without(gone).with_entries(keys, rows)
+        return new
+
+    @functools.cached_property
+    def _record(self) -> Record:
+        if "record" in self.described:
+            return Record.from_described(self.described["record"])
+        # 81e6be5 wrote this. What it could not record, such as pinned rows, is taken on trust.
+        has_minus_one = self.rows_of(np.array([2**64 - 1], np.uint64))[0] >= 0
+        return Record(is_pinned=True).migrated(has_minus_one)
+
+    def find(self, ids: Any) -> np.ndarray:
+        """The int32 row of each raw id or key, or -1."""
+        self._file.look_for_changes()
+        self.is_read = True
+        try:
+            keys = column_keys(ids, self._record)
+        except (TypeError, ValueError) as error:
+            raise named_error(error, "In the ids to find") from None
+        return self.rows_of(key_numbers(keys.array))
+
+    def items(self) -> tuple[Keys, np.ndarray]:
+        """As `Vocabulary.items`."""
+        self._file.look_for_changes()
+        self.is_read = True
+        keys = self.keys_by_row().view(np.uint32).reshape(-1, 2)
+        return Keys(keys, self._record.kinds), np.arange(self.size, dtype=np.int32)
+
+    def rows_of(self, keys: np.ndarray) -> np.ndarray:
+        """`find` for `uint64` keys."""
+        if not len(self._came) and not len(self._gone):
+            return self._rows_in_file(keys)
+        rows = self._came.get(flat := keys.reshape(-1))
+        rest = np.flatnonzero(rows < 0)
+        rest = rest[self._gone.get(flat[rest]) < 0]
+        rows[rest] = self._rows_in_file(flat[rest])
+        return rows.reshape(keys.shape)
+
+    def entries(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Yields keys with their rows. A row's key is the last one given for it."""
+        for start in range(0, self._shape[0], step := chunk_bytes() // 8):
+            own = slice(start, min(start + step, self._shape[0]))
+            keys, rows = (self._file.rows(x, own, self._shape) for x in (self._keys, self._rows))
+            is_in_use = slice(None) if self.size >= self._shape[0] else rows < self.size
+            yield keys[is_in_use], rows[is_in_use]
+        yield self._came.keys, self._came.values
+
+    def keys_by_row(self) -> np.ndarray:
+        by_row = np.empty(self.size, np.uint64)
+        for keys, rows in self.entries():
+            by_row[rows] = keys
+        return by_row
+
+    def _rows_in_file(self, wanted: np.ndarray) -> np.ndarray:
+        if not self._shape[0]:
+            return np.full(wanted.shape, -1, np.int32)
+        # A search may pass through damaged keys. It is right if the two that it ends between are.
+        after = self._file.unverified(self._keys).searchsorted(wanted)
+        places = np.clip([after - 1, after], 0, self._shape[0] - 1)
+        is_found = self._file.rows(self._keys, places, self._shape)[1] == wanted
+        return np.where(is_found, self._file.rows(self._rows, places[1:], self._shape)[0], -1)

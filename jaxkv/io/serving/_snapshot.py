@@ -1,0 +1,117 @@
+"""What an export holds, with any deltas that follow it."""
+
+import copy
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from jaxkv.io.model_file import ROOTS, MappedFile, Place, opened, resolved
+
+from ._keys import ExportedVocabulary
+from ._stored import StoredArray
+
+
+class Snapshot:
+    """A model's arrays and vocabularies at one time. It never changes: a delta gives another.
+
+    Attributes:
+        file: The whole export that it starts from.
+        description: That of the last file.
+        trees: For each of `ROOTS`, the arrays by name.
+        id: A digest of the contents. It is the same whether they came by deltas or whole.
+        origin: The `id` of the export that began its line of deltas.
+        places: Where its files were.
+        ids: The `id` after each of them.
+        is_state_read: Whether a user has been given its model state, or that of one before it.
+    """
+
+    def __init__(self, place: Place) -> None:
+        self.file = file = opened(place)
+        self.description = described = file.description
+        if file.is_delta:
+            raise ValueError(
+                f"{place} is a delta, which holds only changes. Load the export that it follows, "
+                "and pass the deltas to that model's `updated`."
+            )
+        self.trees = {
+            root: {name: StoredArray(file, x) for name, x in described[root]["arrays"].items()}
+            for root in ROOTS
+        }
+        self.vocabularies = [ExportedVocabulary(file, x) for x in described["vocabularies"]]
+        self.id = described.get("id", file.fingerprint)
+        self.origin = described.get("origin", self.id)
+        self.places: tuple[Place, ...] = (place,)
+        self.ids, self.is_state_read = frozenset([self.id]), False
+        self._tokens: frozenset[str] = frozenset()
+
+    def kinds(self) -> dict[str, str]:
+        """How each quantized parameter is stored."""
+        return {name: x.layout.kind for name, x in self.trees["params"].items() if x.layout.kind}
+
+    def members(self) -> Iterator[StoredArray | ExportedVocabulary]:
+        for arrays in self.trees.values():
+            yield from arrays.values()
+        yield from self.vocabularies
+
+    def updated(self, places: Sequence[Place]) -> "Snapshot":
+        """The snapshot after these deltas, in turn."""
+        for place in places:
+            self = self._after(place, opened(place))
+        return self
+
+    def _after(self, place: Place, delta: MappedFile) -> "Snapshot":
+        self._check_follows(place, described := delta.description)
+        delta.verify()
+        new = copy.copy(self)
+        new.trees = {
+            root: {k: x.updated(delta, described[root]["arrays"][k]) for k, x in arrays.items()}
+            for root, arrays in self.trees.items()
+        }
+        pairs = zip(self.vocabularies, described["vocabularies"], strict=True)
+        new.vocabularies = [own.updated(delta, fields) for own, fields in pairs]
+        new.description, new.id, new.origin = described, described["id"], described["origin"]
+        new.places, new.ids = (*self.places, place), self.ids | {new.id}
+        new._tokens = self._tokens | {described["delta"]["token"]}
+        return new
+
+    def _check_follows(self, place: Place, described: dict[str, Any]) -> None:
+        if (delta := described.get("delta")) is None:
+            raise ValueError(f"{place} is a whole export, not a delta. Open it with `jaxkv.load`.")
+        is_next, last = delta["follows"] == self.id, self.places[-1]
+        if delta["token"] in self._tokens or (described["id"] in self.ids and not is_next):
+            raise ValueError(
+                f"The delta at {place} is repeated: the model of {last} has had it already. Pass "
+                "each delta once."
+            )
+        if is_next:
+            return
+        base = f" It was written after {resolved(place, delta['base'])}." if delta["base"] else ""
+        if described["origin"] == self.origin:
+            raise ValueError(
+                f"The delta at {place} is out of order: it does not follow {last}.{base} Pass "
+                "every delta in the order of writing, or load a newer whole export."
+            )
+        raise ValueError(
+            f"The delta at {place} is for another model, or another export, than {last}.{base} "
+            "Load the export that it follows, with the deltas between."
+        )
+
+
+def traced_back(places: Sequence[Place]) -> Snapshot:
+    """The snapshot of these files. If the first is a delta, what it follows is found by name."""
+    if not (file := opened(places[0])).is_delta:
+        return Snapshot(places[0]).updated(places[1:])
+    line = [places[0]]
+    try:
+        while file.is_delta:
+            name = file.description["delta"]["base"]
+            if name is None or (place := resolved(line[-1], name)) in line:
+                raise ValueError(f"{line[-1]} does not lead back to an export.")
+            line.append(place)
+            file = opened(place)
+        first = Snapshot(line.pop()).updated(line[::-1])
+    except (FileNotFoundError, ValueError) as error:
+        raise type(error)(
+            f"Could not read the files that {places[0]} follows. {error} If they have moved, give "
+            "`since` a list: the export, and then each of its deltas."
+        ) from error
+    return first.updated(places[1:])
