@@ -19,6 +19,8 @@ BENCHMARKS = {
     "ratings": ("catch_up.ratings", "the error on MovieLens in each sparse mode"),
     "retrieval": ("catch_up.retrieval", "the recall of lazy Adam and of catching up"),
     "checkpoints": ("checkpoints", "checkpoints and exports, and what they cost `fit`"),
+    "object-stores": ("object_stores", "saving to an S3 server, beside TensorStore alone"),
+    "serving": ("serving", "deltas, and top-k search beside faiss"),
 }
 
 

@@ -75,7 +75,7 @@ class Fresh:
             lambda: trainer.export(f"{path}.safetensors", state, quantize="int8"),
             lambda: jaxkv.restore(path, like),
         ]
-        return list(map(_further_memory, calls))
+        return list(map(further_memory, calls))
 
     def first_scores(self, path: str, rows: int) -> float:
         batch = batch_of(rows)
@@ -83,7 +83,7 @@ class Fresh:
         return seconds_of(lambda: jaxkv.load(path).apply(loss_fn, batch))
 
 
-def _further_memory(call: Callable[[], Any]) -> int:
+def further_memory(call: Callable[[], Any]) -> int:
     def status(name: str) -> int:
         return 1024 * int(re.findall(rf"{name}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 

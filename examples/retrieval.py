@@ -6,7 +6,7 @@ ranks the next movie above some sampled at random. Prints Recall@20 beside that 
 
 import argparse
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -39,12 +39,9 @@ class Log:
         history = np.resize(self.items[places], len(users) * LONGEST_HISTORY)
         return {"user": users, "history": history, "offsets": offsets}
 
-    def marks(self, users: np.ndarray, num_items: int) -> np.ndarray:
-        """For each of a run of users, which items they have."""
-        own = slice(self.bounds[users[0]], self.bounds[users[-1] + 1])
-        marks = np.zeros((len(users), num_items), bool)
-        marks[self.users[own] - users[0], self.items[own]] = True
-        return marks
+    def lists(self, users: np.ndarray) -> list[np.ndarray]:
+        """Each user's items."""
+        return [self.items[self.bounds[user] : self.bounds[user + 1]] for user in users]
 
 
 class Dataset(NamedTuple):
@@ -99,10 +96,6 @@ def loss_fn(params: Arrays, batch: Batch) -> jax.Array:
     return jnp.mean(jax.nn.softplus(jax.nn.logsumexp(negatives, axis=-1) - positive))
 
 
-def score_all(params: Arrays, batch: Batch) -> jax.Array:
-    return user_tower(params, batch) @ item_tower(params).T
-
-
 def batches(data: Dataset, epochs: int, seed: int = 0) -> Iterator[Batch]:
     rng, log = np.random.default_rng(seed), data.train
     for _ in range(epochs):
@@ -112,16 +105,31 @@ def batches(data: Dataset, epochs: int, seed: int = 0) -> Iterator[Batch]:
             yield log.context(log.users[places], places) | drawn
 
 
-def recall(scores_of: Callable[[Batch], np.ndarray], data: Dataset) -> float:
-    """The mean share of a user's held-out items among the best that they do not have yet."""
+def recall(recommend: Callable[[Batch, list[np.ndarray]], Any], data: Dataset) -> float:
+    """The mean share of a user's held-out items among the best that they have not seen yet."""
     shares = []
     for users in np.array_split(np.arange(data.num_users), -(-data.num_users // BATCH_SIZE)):
-        known, wanted = (log.marks(users, data.num_items) for log in (data.train, data.held_out))
-        scores = scores_of(data.train.context(users, data.train.bounds[users + 1]))
-        best = np.argpartition(np.where(known, np.inf, -np.asarray(scores)), TOP)[:, :TOP]
-        hits, counts = np.take_along_axis(wanted, best, axis=1).sum(axis=1), wanted.sum(axis=1)
-        shares += [*hits[counts > 0] / counts[counts > 0]]
+        batch = data.train.context(users, data.train.bounds[users + 1])
+        pairs = zip(
+            data.held_out.lists(users), recommend(batch, data.train.lists(users)), strict=True
+        )
+        shares += [np.isin(wanted, best).mean() for wanted, best in pairs if len(wanted)]
     return float(np.mean(shares))
+
+
+def recall_of_state(
+    trainer: jaxkv.Trainer, state: jaxkv.TrainState, tower: Callable[..., jax.Array], data: Dataset
+) -> float:
+    def recommend(batch: Batch, seen: list[np.ndarray]) -> np.ndarray:
+        queries = trainer.apply(tower, state, batch)
+        return trainer.top_k(state, queries, "items", TOP, exclude=seen)[0]
+
+    return recall(recommend, data)
+
+
+def recall_of_popularity(data: Dataset) -> float:
+    ranked = np.argsort(-np.bincount(data.train.items, minlength=data.num_items), kind="stable")
+    return recall(lambda _, seen: [ranked[~np.isin(ranked, own)][:TOP] for own in seen], data)
 
 
 def recall_of_towers(
@@ -130,8 +138,10 @@ def recall_of_towers(
     trainer = jaxkv.Trainer(loss_fn, optimizer, devices=jax.devices()[:1])
     state, steps = trainer.init(init_params(data, seed)), len(data.train.users) // BATCH_SIZE
     state, _ = trainer.fit(state, batches(data, epochs, seed), steps=epochs * steps)
-    params, score = trainer.params(state), jax.jit(score_all)
-    return recall(lambda batch: score(params, batch), data)
+    # `top_k` ranks by dot product, so the table takes the place of the item tower.
+    params = trainer.params(state)
+    state = trainer.set_params(state, params | {"items": item_tower(params)})
+    return recall_of_state(trainer, state, user_tower, data)
 
 
 def main() -> None:
@@ -140,8 +150,7 @@ def main() -> None:
     if (epochs := parser.parse_args().epochs) < 1:
         parser.error(f"--epochs must be at least 1, but got {epochs}")
     data = dataset_of(*load_pairs())
-    counts = np.bincount(data.train.items, minlength=data.num_items)
-    print(f"Popularity: Recall@{TOP} {recall(lambda _: counts[None], data):.3f}")
+    print(f"Popularity: Recall@{TOP} {recall_of_popularity(data):.3f}")
     print(f"Two towers: Recall@{TOP} {recall_of_towers(data, jaxkv.adam(RATE), epochs):.3f}")
 
 

@@ -200,6 +200,14 @@ def test_a_tiny_run_of_checkpoints_reports_every_section():
     assert result.stdout.count("target ≤") == 2 + 4 + 5 + 2 + 6
 
 
+@pytest.mark.exhaustive
+def test_a_tiny_run_of_serving_reports_every_section():
+    result = run_benchmarks("serving --rows=5000 --rounds=2")
+
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.count("target ≤") == 4 * (3 + 3 + 2)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", BENCHMARKS)
 def test_every_benchmark_lists_its_options(name):

@@ -86,6 +86,16 @@ def test_a_job_is_killed_resumed_stopped_early_and_served(run):
     assert re.search(r"(?s)killed by SIGTERM.*Went on from step [1-9].*stopped early", out)
 
 
+@pytest.mark.slow
+def test_a_server_that_takes_each_days_delta_beats_the_first_days_model(run):
+    out, _ = run("daily.py", "--days=3")
+
+    days = re.findall(r"shipped (\d+) kB for a model of (\d+) kB.* is (\S+), and (\S+) ", out)
+    (_, _, served, stale), _, last = ([*map(float, day)] for day in days)
+    assert served == stale > 0.01
+    assert last[0] < last[1] and last[2] > 1.2 * last[3]
+
+
 @pytest.mark.parametrize(
     "name, arguments, cause",
     [

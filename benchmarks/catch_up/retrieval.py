@@ -28,6 +28,10 @@ def _ranking_loss(params: Arrays, batch: Batch) -> jax.Array:
     return jnp.mean(jax.nn.softplus(-margin) + PENALTY * size)
 
 
+def _user_factors(params: Arrays, batch: Batch) -> jax.Array:
+    return params["users"][batch["user"]]
+
+
 def _triples(data: Dataset, epochs: int, seed: int) -> Iterator[Batch]:
     rng, log = np.random.default_rng(seed), data.train
     for _ in range(epochs * len(log.users) // PAIRS_PER_STEP):
@@ -42,8 +46,7 @@ def recall_of_factors(
     trainer, params = jaxkv.Trainer(_ranking_loss, optimizer), retrieval.init_params(data, seed)
     del params["watched"]
     state, _ = trainer.fit(trainer.init(params), _triples(data, epochs, seed), progress=False)
-    params = trainer.params(state)
-    return retrieval.recall(lambda batch: params["users"][batch["user"]] @ params["items"].T, data)
+    return retrieval.recall_of_state(trainer, state, _user_factors, data)
 
 
 MODELS = {
