@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Collection, Mapping
-from pathlib import Path
 from typing import Any, TypeVar
 
 from jaxkv.core import PathLike, PyTree
@@ -31,28 +30,29 @@ def save(path: PathLike, tree: PyTree) -> None:
 
     A checkpoint already at `path` is replaced atomically: if the process dies or the disk fills
     up, `path` holds the old checkpoint or the new one, whole. If saves overlap, on any hosts, it
-    holds one of them. It keeps its permissions. Other leaves, such as functions and strings, are
-    not saved, and so must hold no arrays. Needs the extra `checkpoint`.
+    holds one of them. On a disk it keeps its permissions. Other leaves, such as functions and
+    strings, are not saved, and so must hold no arrays. Needs the extra `checkpoint`.
 
-    What `"dist_sync"` workers hold, they save and restore together, through a shared directory.
+    What `"dist_sync"` workers hold, they save and restore together, at one path or URL.
     What servers hold, any worker can save, and all restore together.
 
     Args:
-        path: A local directory that is missing, is empty or holds a checkpoint.
+        path: A directory, or a URL `s3://bucket/path` or `gs://bucket/path`, that is missing, is
+            empty or holds a checkpoint.
         tree: Any pytree. It stays valid, and may be donated as soon as this returns.
 
     Raises:
         FileExistsError: Something other than a checkpoint is at `path`.
-        OSError: Writing failed, for example on a full disk.
+        OSError: Writing failed, for example on a full disk or for want of credentials.
         TypeError: A leaf holds data that cannot be saved.
-        ValueError: The checkpoint there has a newer format, or TensorStore would misread `path`.
+        ValueError: The checkpoint there has a newer format, or `path` cannot be used.
     """
     save_noted(path, tree, dict)
 
 
-def save_noted(path: PathLike, tree: PyTree, notes: Callable[[], Notes]) -> None:
+def save_noted(path: PathLike | storage.Location, tree: PyTree, notes: Callable[[], Notes]) -> None:
     """`save`, with notes in the index. `notes` is called once the arrays have been read."""
-    path, group = storage.local_path(path), group_of(tree, restores=False)
+    path, group = storage.locate(path), group_of(tree, restores=False)
     try:
         write(path, leaves_to_save(tree), group, notes)
     except LeftoversDeletedError:
@@ -65,7 +65,7 @@ def restore(path: PathLike, like: Tree, *, grow: Grow = False, partial: bool = F
     """Returns the pytree saved at `path`, laid out like a template.
 
     Args:
-        path: The directory given to `save`.
+        path: The directory or URL given to `save`.
         like: A pytree with the saved names, shapes and dtypes; `jax.ShapeDtypeStruct`s may stand
             for arrays. It supplies the structure, each array's sharding and the leaves that are
             not saved. It stays valid, and no restored array shares memory with it or another.
@@ -114,14 +114,14 @@ def restore(path: PathLike, like: Tree, *, grow: Grow = False, partial: bool = F
 
 
 def restore_noted(
-    path: PathLike,
+    path: PathLike | storage.Location,
     like: PyTree,
     see: Callable[[Notes], None],
     grow: Grow = False,
     partial: bool = False,
 ) -> PyTree:
     """`restore`, which calls `see` with the notes after checking the template, before reading."""
-    read = functools.partial(_restore, storage.local_path(path), see, grow, partial)
+    read = functools.partial(_restore, storage.locate(path), see, grow, partial)
     tree = with_new_rows_up_to_date(read, like) if _may_append(grow) else read(like)
     return relisted(tree, to_host, placed_like)
 
@@ -131,7 +131,7 @@ def _may_append(grow: Grow) -> bool:
 
 
 def _restore(
-    path: Path, see: Callable[[Notes], None], grow: Grow, partial: bool, like: PyTree
+    path: storage.Location, see: Callable[[Notes], None], grow: Grow, partial: bool, like: PyTree
 ) -> PyTree:
     def read(reader: storage.CheckpointReader) -> Callable[[], PyTree]:
         tree, rebuild = named_leaves(like, reader.index.arrays, _may_append(grow))
@@ -169,8 +169,8 @@ def _unsaved_settings(saved: Collection[str], leaves: Mapping[str, SavedLeaf]) -
     return {name: leaves[name].value for name in unsaved if is_number(leaves[name])}  # type: ignore[attr-defined]
 
 
-def checked_path(path: PathLike) -> Path:
+def checked_location(path: PathLike) -> storage.Location:
     """Raises now if `save` would refuse `path`, and not after hours of training."""
-    if (path := storage.local_path(path)).exists():
-        storage.check_replaceable(path)
-    return path
+    location = storage.locate(path)
+    location.check_replaceable()
+    return location

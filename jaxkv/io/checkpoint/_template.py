@@ -2,10 +2,9 @@
 
 import re
 from collections.abc import Collection, Mapping
-from pathlib import Path
 
 from jaxkv.distributed.streams import SavedLeaf
-from jaxkv.io.storage import ArrayEntry, CheckpointReader
+from jaxkv.io.storage import ArrayEntry, CheckpointReader, Location
 
 from ._growth import WHICH_TO_USE, Growth
 from ._leaves import dtype_difference
@@ -21,7 +20,7 @@ _SOME_LEAVES = (
 
 
 def check_template(
-    path: Path,
+    path: Location,
     entries: Mapping[str, ArrayEntry],
     leaves: Mapping[str, SavedLeaf],
     growths: Mapping[str, Growth],
@@ -79,7 +78,7 @@ def _difference(entry: ArrayEntry, leaf: SavedLeaf, growth: Growth | None) -> st
 
 
 def refuse_tables_without_keys(
-    path: Path, reader: CheckpointReader, leaves: Mapping[str, SavedLeaf]
+    path: Location, reader: CheckpointReader, leaves: Mapping[str, SavedLeaf]
 ) -> None:
     """Refuses a table without its vocabulary, since its rows would then belong to no id."""
     entries = reader.index.arrays
@@ -96,7 +95,7 @@ def refuse_tables_without_keys(
 
 
 def refuse_lagging_weights(
-    path: Path, reader: CheckpointReader, leaves: Mapping[str, SavedLeaf]
+    path: Location, reader: CheckpointReader, leaves: Mapping[str, SavedLeaf]
 ) -> None:
     """Refuses weights that have yet to catch up, without the optimizer's state that says so."""
     entries = reader.index.arrays

@@ -2,23 +2,22 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from jaxkv.distributed import ProcessGroup
 from jaxkv.distributed.streams import Box, SavedLeaf, boxes
-from jaxkv.io.storage import ArrayEntry, CheckpointIndex, Writer, write_together
+from jaxkv.io.storage import ArrayEntry, CheckpointIndex, Location, Writer, write_together
 
 from ._leaves import entry_of
 from ._trees import Leaves
 
 
 def write(
-    path: Path, tree: Leaves, group: ProcessGroup, notes: Callable[[], Mapping[str, Any]]
+    location: Location, tree: Leaves, group: ProcessGroup, notes: Callable[[], Mapping[str, Any]]
 ) -> None:
-    """Replaces the checkpoint at `path`."""
+    """Replaces the checkpoint at `location`."""
     index = CheckpointIndex("", {}, {})
 
     def write_all(writer: Writer) -> None:
@@ -33,7 +32,7 @@ def write(
     needed = (leaf for leaf in tree.saved.values() if not leaf.optional)
     size = sum(math.prod(leaf.shape) * np.dtype(leaf.dtype).itemsize for leaf in needed)
     signature = {name: f"{leaf.dtype}{list(leaf.shape)}" for name, leaf in tree.saved.items()}
-    write_together(path, group, signature, size, index, write_all)
+    write_together(location, group, signature, size, index, write_all)
 
 
 def _cut(

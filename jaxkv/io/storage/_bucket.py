@@ -4,7 +4,7 @@ import contextlib
 import functools
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from jaxkv.core import TENSORSTORE
@@ -14,6 +14,7 @@ from ._urls import Url
 
 _TIMEOUT = "JAXKV_BUCKET_TIMEOUT"
 _TICKS = 10  # In one timeout.
+_PROOFS = 5
 _NO_BYTES = slice(0, 0)
 
 
@@ -46,6 +47,16 @@ class Bucket:
         found = self.wait(self.store.read(key, byte_range=_NO_BYTES))
         return found.stamp.generation if found.state == "value" else None
 
+    def read(self, key: str) -> tuple[bytes | None, bytes]:
+        """An object's content or None, and the generation that a write would be `replacing`."""
+        found = self.wait(self.store.read(key))
+        return found.value if found.state == "value" else None, found.stamp.generation
+
+    def create(self, key: str) -> bool:
+        """Writes an empty object, unless there is one."""
+        content, absence = self.read(key)
+        return content is None and self.write(key, b"", absence) is not None
+
     def write(self, key: str, value: bytes, replacing: bytes | None = None) -> bytes | None:
         """Returns the new generation, or None if the object's was not `replacing`.
 
@@ -53,16 +64,61 @@ class Bucket:
         """
         return self.wait(self.store.write(key, value, if_equal=replacing)).generation or None
 
-    def keys(self, prefix: str, only: bool = False) -> list[str]:
-        """The keys that start with `prefix`, or `only` that key. Raises for a missing bucket."""
+    def keys(self, prefix: str) -> list[str]:
+        """The keys that start with `prefix`."""
         start = prefix.encode()
-        end = start + b"\x01" if only else start and start[:-1] + bytes([start[-1] + 1])
+        end = start and start[:-1] + bytes([start[-1] + 1])
         found = self.wait(self.store.list(TENSORSTORE.load().KvStore.KeyRange(start, end)))
         return [key.decode(errors="replace") for key in found]
 
     def delete(self, keys: list[str]) -> None:
         for future in [self.store.write(key, None) for key in keys]:
             self.wait(future)
+
+    def doubt_of_existence(self, key: str) -> str:
+        """Raises if the bucket is missing, which reading `key` does not tell.
+
+        Returns:
+            A clause for the message that `key` is missing, if the bucket may yet be.
+        """
+        with contextlib.suppress(PermissionError):  # One may be allowed to read but not to list.
+            if self.service.reports_failed_listings:
+                self.keys(f"{key}/-")
+                return ""
+        return ", or there is no such bucket"
+
+    def check_writable(self, key: str) -> None:
+        """Proves on a spare key that objects can be written on a condition, listed and deleted."""
+        _, absence = self.read(key)
+        for _ in range(_PROOFS):  # A save elsewhere may delete the object, as a leftover.
+            stale = self.write(key, b"old")
+            self.write(key, b"new")
+            is_listed = key in self.keys(key)
+            is_heeded = not (self.write(key, b"", stale) or self.write(key, b"", absence))
+            self.delete([key])
+            if is_listed and is_heeded:
+                return
+        if not is_heeded:
+            raise self.without_conditions("ignores")
+        raise PermissionError(
+            f"Could not save to {self.url}: {self.service.server} does not list what is written "
+            f"there. {self.service.credentials}"
+        )
+
+    def without_conditions(self, verb: str) -> OSError:
+        return OSError(
+            f"Could not save to {self.url}: {self.service.server} {verb} conditional writes, "
+            "without which saves that overlap could destroy a checkpoint. Upgrade the server, or "
+            "save to a directory and copy that."
+        )
+
+    @contextlib.contextmanager
+    def if_possible(self) -> Iterator[None]:
+        """Goes around tidying, whose failure must not keep later requests from being tried."""
+        given_up = self._given_up
+        with contextlib.suppress(OSError):
+            yield
+        self._given_up = given_up
 
     def wait(self, future: Any) -> Any:
         """The result of a request. Errors are raised anew, so that none of its own is chained."""

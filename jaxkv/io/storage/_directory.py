@@ -1,102 +1,180 @@
-"""Replacing a checkpoint atomically, and reading one that a save may replace."""
+"""A checkpoint in a directory: replacing it atomically, and reading one that a save may replace."""
 
 import contextlib
+import itertools
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
-from jaxkv.core.files import NO_ROOM, DraftDeletedError, LeftoversDeletedError, overtaking, sync
+from jaxkv.core import TENSORSTORE
+from jaxkv.core.files import (
+    NO_ROOM,
+    DraftDeletedError,
+    LeftoversDeletedError,
+    make_folders,
+    overtaking,
+    sync,
+)
 
 from . import _drafts as drafts
-from ._index import (
-    DATA_NAME,
-    INDEX_NAME,
-    CheckpointIndex,
-    DamagedCheckpointError,
-    exists,
-    read_index,
-)
+from ._index import INDEX_NAME, CheckpointIndex, DamagedCheckpointError, exists, read_index
+from ._location import Location
 from ._locks import locked
 
-
-@contextlib.contextmanager
-def opened(path: Path, timeout: float | None) -> Iterator[CheckpointIndex | None]:
-    """Yields the index, or None if a save replaced it meanwhile. This host's saves wait."""
-    if not exists(path):
-        reason = f"it holds no {INDEX_NAME}" if path.exists() else "the path does not exist"
-        raise FileNotFoundError(
-            f"There is no jaxkv checkpoint at {path}: {reason}. Pass the directory that was "
-            "given to jaxkv.save."
-        )
-    with locked(path, False, timeout):
-        index = None
-        try:
-            index = read_index(path)
-        except (DamagedCheckpointError, OSError):
-            if not is_replaced(path, None):
-                raise
-        yield index
+# Legal in a name, and yet they would send the data elsewhere or keep it from being read.
+_MISREAD = {
+    r"\\": "holds a backslash, which TensorStore takes for a separator",
+    r"\.__lock\Z": "ends in '.__lock', which TensorStore keeps for its locks",
+    r"[\ud800-\udfff]": "is not valid UTF-8, which TensorStore needs",
+}
 
 
-def is_replaced(path: Path, data: str | None) -> bool:
-    """Whether a save has completed at `path` since its index named `data`."""
-    return drafts.last_commit(path) not in (None, data)
+class Directory(Location):
+    """A directory on any file system. Refuses a path that TensorStore would misread."""
 
+    pieces_in_flight = 4
 
-@contextlib.contextmanager
-def replacing(
-    path: Path, index: CheckpointIndex, size: int, timeout: float | None
-) -> Iterator[Path]:
-    """Yields a directory to fill with about `size` bytes, then makes that the checkpoint."""
-    is_first = not path.exists()
-    with (
-        _explained(path),
-        contextlib.nullcontext() if is_first else _turn(path, timeout),
-        overtaking(drafts.CheckpointDirectory(path), size),
-    ):
-        drafts.delete_leftovers(path)
+    def __init__(self, path: Path) -> None:
+        self.address = path = path.expanduser().resolve()
+        for name, (pattern, fault) in itertools.product(path.parts[1:], _MISREAD.items()):
+            if re.search(pattern, name):
+                raise ValueError(
+                    f"A checkpoint cannot be kept at {str(path)!r}: the name {name!r} {fault}. Use "
+                    "another name, and move the checkpoint if there is one. A link to it is not "
+                    "enough."
+                )
+
+    def __str__(self) -> str:
+        return str(self.address)
+
+    def check_replaceable(self) -> None:
+        if self.address.exists():
+            if not self.address.is_dir():
+                raise self._occupied()
+            self._check_contents()
+
+    def order_saves(self) -> None:
+        make_folders(self.address)  # Saves take turns only at a path that exists.
+
+    @contextlib.contextmanager
+    def opened(self, timeout: float | None) -> Iterator[CheckpointIndex | None]:
+        """This host's saves wait meanwhile."""
+        if not self._has_index():
+            is_there = self.address.exists()
+            raise self._absent(
+                f"it holds no {INDEX_NAME}" if is_there else "the path does not exist"
+            )
+        with locked(self.address, False, timeout):
+            index = None
+            try:
+                index = self._read_index()
+            except (DamagedCheckpointError, OSError):
+                if not self.is_replaced(None):
+                    raise
+            yield index
+
+    @contextlib.contextmanager
+    def replacing(self, index: CheckpointIndex, size: int, timeout: float | None) -> Iterator[str]:
+        path = self.address
+        is_first = not path.exists()
         with (
-            drafts.staged(path) if is_first else contextlib.nullcontext(path) as root,
-            drafts.drafted(root) as data,
+            _explained(path),
+            contextlib.nullcontext() if is_first else self._turn(timeout),
+            overtaking(drafts.CheckpointDirectory(path), size),
         ):
-            yield data
-            drafts.commit(data, index)
-            if is_first:
-                _publish(data, path, index, timeout)
+            drafts.delete_leftovers(path)
+            with (
+                drafts.staged(path) if is_first else contextlib.nullcontext(path) as root,
+                drafts.drafted(root) as data,
+            ):
+                yield os.path.relpath(data, path)
+                drafts.commit(data, index)
+                if is_first:
+                    self._publish(data, index, timeout)
 
+    def check_shared(self, data: str) -> None:
+        folder = self._at(data)
+        with contextlib.suppress(OSError):  # Listing makes a network file system look again.
+            os.listdir(folder.parent.parent)
+            os.listdir(folder.parent)
+        if not folder.is_dir():
+            raise FileNotFoundError(
+                f"{self} is not the directory that rank 0 saves to. All workers write a checkpoint "
+                "together, so give them one path on a file system that they share."
+            )
 
-def _publish(data: Path, path: Path, index: CheckpointIndex, timeout: float | None) -> None:
-    """Moves a first checkpoint from its staging directory to `path`, even if that now exists."""
-    staging = data.parent
-    try:
-        os.rename(staging, path)
-    except FileNotFoundError as error:
-        raise DraftDeletedError from error
-    except OSError:
-        if not path.exists():
-            raise
-    else:
-        sync(path.parent)
-        return
-    with _turn(path, timeout), drafts.drafted(path) as moved:
+    def withdraw(self, data: str) -> bool:
+        return drafts.draft_of(self._at(data)).withdraw()
+
+    def make_folder(self, folder: str) -> None:
+        self._at(folder).mkdir(exist_ok=True)
+
+    def kvstore(self, folder: str) -> Any:
+        locking = {"mode": "none"}  # Lustre may have no locks, and each file has one writer.
+        spec = {"driver": "file", "path": f"{self._at(folder)}/", "file_io_locking": locking}
+        return TENSORSTORE.load().KvStore.Spec(spec)
+
+    def start_reading_end(self, file: str, size: int, count: int) -> Callable[[], bytes]:
+        path = self._at(file)
+        if path.stat().st_size != size:  # TensorStore would first read it all.
+            raise ValueError(f"{path} does not have the {size:,} bytes that were written.")
+
+        def end() -> bytes:
+            with path.open("rb", buffering=0) as opened:
+                opened.seek(size - count)
+                return opened.read(count)
+
+        return end
+
+    def wait(self, future: Any) -> Any:
+        return future.result()
+
+    def _publish(self, data: Path, index: CheckpointIndex, timeout: float | None) -> None:
+        """Moves a first checkpoint from its staging directory to the path, even if that exists."""
+        staging, path = data.parent, self.address
         try:
-            moved.rmdir()
-            # Whoever revokes a staging directory renames it too, and only one of the two can win.
-            os.rename(staging, moved)
-            for piece in list((moved / data.name).iterdir()):
-                piece.rename(moved / piece.name)
-            (moved / data.name).rmdir()
-            (moved / INDEX_NAME).unlink()
+            os.rename(staging, path)
         except FileNotFoundError as error:
             raise DraftDeletedError from error
-        drafts.commit(moved, index)
+        except OSError:
+            if not path.exists():
+                raise
+        else:
+            sync(path.parent)
+            return
+        with self._turn(timeout), drafts.drafted(path) as moved:
+            try:
+                moved.rmdir()
+                # Whoever revokes a staging directory renames it too, and only one of them can win.
+                os.rename(staging, moved)
+                for piece in list((moved / data.name).iterdir()):
+                    piece.rename(moved / piece.name)
+                (moved / data.name).rmdir()
+                (moved / INDEX_NAME).unlink()
+            except FileNotFoundError as error:
+                raise DraftDeletedError from error
+            drafts.commit(moved, index)
 
+    @contextlib.contextmanager
+    def _turn(self, timeout: float | None) -> Iterator[None]:
+        with locked(self.address, True, timeout):
+            self.check_replaceable()
+            yield
 
-@contextlib.contextmanager
-def _turn(path: Path, timeout: float | None) -> Iterator[None]:
-    with locked(path, True, timeout):
-        check_replaceable(path)
-        yield
+    def _has_index(self) -> bool:
+        return exists(self.address)
+
+    def _read_index(self) -> CheckpointIndex:
+        return read_index(self.address)
+
+    def _names(self) -> set[str]:
+        return set(os.listdir(self.address) if self.address.is_dir() else ())
+
+    def _at(self, name: str) -> Path:
+        """A first save's data is beside the directory, which does not exist yet."""
+        return Path(os.path.normpath(self.address / name))
 
 
 @contextlib.contextmanager
@@ -123,46 +201,3 @@ def _explained(path: Path) -> Iterator[None]:
             error.errno,
             f"Could not save to {path}: {error.strerror}. No checkpoint was lost.{remedy}",
         ) from error
-
-
-def has_checkpoint(path: Path) -> bool:
-    """Whether there is a checkpoint at `path`. Raises if its data is there without its index."""
-    if exists(path):
-        return True
-    names = os.listdir(path) if path.is_dir() else []
-    is_orphaned = any(DATA_NAME.fullmatch(x) and f"{x}.draft" not in names for x in names)
-    if is_orphaned and not exists(path):
-        raise DamagedCheckpointError.at(path, f"{INDEX_NAME} is missing")
-    return False
-
-
-def check_shared(path: Path, data: Path) -> None:
-    """Refuses to write where this worker does not see the directory that rank 0 has just made."""
-    with contextlib.suppress(OSError):  # Listing makes a network file system look again.
-        os.listdir(data.parent.parent)
-        os.listdir(data.parent)
-    if not data.is_dir():
-        raise FileNotFoundError(
-            f"{path} is not the directory that rank 0 saves to. All workers write a checkpoint "
-            "together, so give them one path on a file system that they share."
-        )
-
-
-def check_replaceable(root: Path) -> None:
-    """Refuses a path that holds anything but a checkpoint, or what saves have left of one."""
-    if root.is_dir():
-        names = [name for name in os.listdir(root) if not drafts.DRAFT_NAME.fullmatch(name)]
-        is_data = [bool(DATA_NAME.fullmatch(name)) for name in names]
-        if all(is_data):
-            return
-        if INDEX_NAME in names:
-            try:
-                read_index(root)
-                return
-            except DamagedCheckpointError:
-                if any(is_data):
-                    return
-    raise FileExistsError(
-        f"{root} exists and is not a jaxkv checkpoint, so it was left alone. Save to a new "
-        "path or an empty directory."
-    )

@@ -31,6 +31,8 @@ from jaxkv.core.files import (
 from ._index import (
     DATA_NAME,
     DATA_PREFIX,
+    DRAFT_NAME,
+    DRAFT_SUFFIX,
     INDEX_NAME,
     CheckpointIndex,
     encode_index,
@@ -38,8 +40,6 @@ from ._index import (
     read_index,
 )
 
-_SUFFIX = ".draft"
-DRAFT_NAME = re.compile(DATA_NAME.pattern + re.escape(_SUFFIX))
 _LONGEST_STEM = 200  # Bytes. With the rest of a staging directory's name, it must fit in 255.
 
 
@@ -73,7 +73,7 @@ def staged(path: Path) -> Iterator[Path]:
 
 def draft_of(data: Path) -> Draft:
     """The draft of the index that is to name a data directory."""
-    return Draft(data.with_name(data.name + _SUFFIX), data.with_name(INDEX_NAME))
+    return Draft(data.with_name(data.name + DRAFT_SUFFIX), data.with_name(INDEX_NAME))
 
 
 def commit(data: Path, index: CheckpointIndex) -> None:

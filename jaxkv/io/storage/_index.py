@@ -17,6 +17,8 @@ VERSION = 2
 INDEX_NAME = "jaxkv-checkpoint.json"
 DATA_PREFIX = "jaxkv-data-"
 DATA_NAME = re.compile(DATA_PREFIX + "[0-9a-f]{16}")
+DRAFT_SUFFIX = ".draft"
+DRAFT_NAME = re.compile(DATA_NAME.pattern + re.escape(DRAFT_SUFFIX))
 _MOST_BYTES = 2**26  # It takes about 2 MB to list a terabyte.
 
 
@@ -24,7 +26,7 @@ class DamagedCheckpointError(ValueError):
     """A checkpoint's files are not the ones that were written."""
 
     @classmethod
-    def at(cls, path: Path, reason: str) -> DamagedCheckpointError:
+    def at(cls, path: object, reason: str) -> DamagedCheckpointError:
         return cls(
             f"The checkpoint at {path} is damaged: {reason}. A file was truncated, changed or "
             "lost after saving. Copy the whole directory again, or restore another checkpoint."
@@ -82,9 +84,13 @@ def encode_index(index: CheckpointIndex) -> bytes:
 def read_index(path: Path) -> CheckpointIndex:
     """Returns the verified index of the checkpoint at `path`."""
     with (path / INDEX_NAME).open("rb") as file:
-        if os.fstat(file.fileno()).st_size > _MOST_BYTES:
-            raise DamagedCheckpointError.at(path, f"{INDEX_NAME} is larger than any index")
-        text = file.read()
+        _check_size(os.fstat(file.fileno()).st_size, path)
+        return decode_index(file.read(), path)
+
+
+def decode_index(text: bytes, path: object) -> CheckpointIndex:
+    """Verifies an index. Errors name the `path`."""
+    _check_size(len(text), path)
     try:
         fields = json.loads(text)
         version = fields["version"]
@@ -102,6 +108,11 @@ def read_index(path: Path) -> CheckpointIndex:
         raise DamagedCheckpointError.at(path, f"{INDEX_NAME} fails its checksum")
     arrays = {item["name"]: _entry(item, version) for item in fields["arrays"]}
     return CheckpointIndex(fields["data"], arrays, fields.get("notes", {}), version)
+
+
+def _check_size(size: int, path: object) -> None:
+    if size > _MOST_BYTES:
+        raise DamagedCheckpointError.at(path, f"{INDEX_NAME} is larger than any index")
 
 
 def _entry(item: dict[str, Any], version: int) -> ArrayEntry:

@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 import numpy as np
 
@@ -11,6 +10,7 @@ from jaxkv.distributed.streams import ArrayStream, Box, boxes
 
 from . import _format_1, _zarr
 from ._index import CheckpointIndex, DamagedCheckpointError
+from ._location import Location
 
 
 class CheckpointReader:
@@ -23,11 +23,13 @@ class CheckpointReader:
         failure: The first error that was deferred.
     """
 
-    def __init__(self, path: Path, index: CheckpointIndex, defers_errors: bool) -> None:
+    def __init__(self, location: Location, index: CheckpointIndex, defers_errors: bool) -> None:
         self.index, self._defers_errors = index, defers_errors
         self.failure: Exception | None = None
-        self._arrays = (_format_1.Format1Arrays if index.version == 1 else _zarr.Arrays)(
-            path, index
+        self._arrays = (
+            _format_1.Format1Arrays(location.address, index)
+            if index.version == 1
+            else _zarr.Arrays(location, index)
         )
 
     def stream(self, name: str) -> ArrayStream:

@@ -10,7 +10,7 @@ from jaxkv.core import TENSORSTORE
 
 from ._urls import Url
 
-# Earlier releases send an S3 key unescaped, and take some failed listings for empty ones.
+# Some earlier releases send an S3 key unescaped, so that a "#" or "?" cuts it short.
 _OLDEST_TENSORSTORE = 0, 1, 87
 _CURL_FAULTS = {
     "5": "the proxy's name is unknown",
@@ -57,7 +57,7 @@ class Fault:
     def __str__(self) -> str:
         if self.curl:
             return _CURL_FAULTS.get(self.curl, f"libcurl's error {self.curl}")
-        codes = self.name or self.status, self.http and f"HTTP {self.http}"
+        codes = self.name or self.status, f"HTTP {self.http}" if self.http else ""
         return ", ".join(filter(None, codes))
 
 
@@ -70,6 +70,7 @@ class Service:
         credentials: The remedy if they are refused.
         setting: The variable that names another server.
         most_bytes: The size of the largest object that one request can write.
+        reports_failed_listings: If not, the driver takes a refusal for an empty list.
     """
 
     spec: dict[str, Any]
@@ -77,6 +78,7 @@ class Service:
     credentials: str
     setting: str
     most_bytes: int
+    reports_failed_listings: bool
 
     def explained(self, fault: Fault, url: Url) -> OSError:
         """The error for the user. It is never `FileNotFoundError`, which means "not saved yet"."""
@@ -128,7 +130,9 @@ def _s3(bucket: str) -> Service:
         "role. Reading needs s3:GetObject and s3:ListBucket, and saving also needs s3:PutObject "
         "and s3:DeleteObject."
     )
-    return Service(spec, endpoint or "Amazon S3", credentials, setting, 5 * 2**30)
+    return Service(
+        spec, endpoint or "Amazon S3", credentials, setting, 5 * 2**30, reports_failed_listings=True
+    )
 
 
 def _gcs(bucket: str) -> Service:
@@ -139,7 +143,8 @@ def _gcs(bucket: str) -> Service:
         "needs Storage Object User."
     )
     server = _endpoint(setting) or "Google Cloud Storage"
-    return Service({"driver": "gcs", "bucket": bucket}, server, credentials, setting, 5 * 2**40)
+    spec = {"driver": "gcs", "bucket": bucket}
+    return Service(spec, server, credentials, setting, 5 * 2**40, reports_failed_listings=False)
 
 
 def _endpoint(variable: str) -> str:

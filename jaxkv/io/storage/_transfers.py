@@ -37,7 +37,8 @@ def uploading(url: PathLike) -> Iterator[Path]:
         ValueError: The URL is refused, or the file is larger than one request can write.
     """
     bucket = _bucket_of(url)
-    _generation(bucket)
+    if bucket.generation(bucket.url.key) is None:
+        bucket.doubt_of_existence(bucket.url.key)
     with tempfile.TemporaryDirectory(prefix="jaxkv-", ignore_cleanup_errors=True) as folder:
         path = Path(folder, "upload")
         yield path
@@ -69,8 +70,9 @@ def fetched(url: PathLike) -> Path:
     folder = private_folder(_cache() / _digest(identity.encode()))
     for _ in range(_MOST_DOWNLOADS):
         earlier = list(folder.iterdir())  # What comes later may be of a later generation.
-        if (generation := _generation(bucket)) is None:
-            raise FileNotFoundError(f"There is no object at {bucket.url}.")
+        if (generation := bucket.generation(bucket.url.key)) is None:
+            doubt = bucket.doubt_of_existence(bucket.url.key)
+            raise FileNotFoundError(f"There is no object at {bucket.url}{doubt}.")
         path = folder / _digest(generation)
         with contextlib.suppress(_ReplacedError, DraftDeletedError):
             if not path.exists():
@@ -92,13 +94,6 @@ def _bucket_of(url: PathLike) -> Bucket:
     if not parsed.key or text.endswith("/"):
         raise ValueError(f"{parsed}/ names a folder. Add the name of a file.")
     return Bucket(parsed)
-
-
-def _generation(bucket: Bucket) -> bytes | None:
-    if (generation := bucket.generation(bucket.url.key)) is None:
-        with contextlib.suppress(PermissionError):  # One may be allowed to read but not to list.
-            bucket.keys(bucket.url.key, only=True)  # Reading does not tell of a missing bucket.
-    return generation
 
 
 def _upload(bucket: Bucket, content: np.ndarray) -> None:

@@ -2,16 +2,13 @@
 
 import contextlib
 import functools
-import os
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, TypeVar
 
 from jaxkv.distributed import ProcessGroup, Signature
 
-from . import _directory as directory
-from . import _drafts as drafts
 from ._index import CheckpointIndex, DamagedCheckpointError
+from ._location import Location
 from ._reader import CheckpointReader
 from ._zarr import Writer
 
@@ -21,7 +18,7 @@ Result = TypeVar("Result")
 
 
 def write_together(
-    path: Path,
+    location: Location,
     group: ProcessGroup,
     signature: Signature,
     size: int,
@@ -32,26 +29,28 @@ def write_together(
     with contextlib.ExitStack() as commit:
 
         def begin() -> str:
-            replacing = directory.replacing(path, index, size, group.timeout)
-            return os.path.relpath(commit.enter_context(replacing), path.parent)
+            return commit.enter_context(location.replacing(index, size, group.timeout))
 
         def fill() -> Any:
-            with Writer(data, defers_errors=group.size > 1) as writer:
+            with Writer(location, data, defers_errors=group.size > 1) as writer:
                 write(writer)
             return writer.checksums
 
-        data = path.parent / group.together("save", str if group.rank else begin, signature)[0]
-        is_shared = functools.partial(directory.check_shared, path, data)
-        if group.size == 1 or _unless_revoked(group, data, is_shared):
+        data = group.together("save", str if group.rank else begin, signature)[0]
+        is_shared = functools.partial(location.check_shared, data)
+        unless_revoked = functools.partial(_unless_revoked, location, group, data)
+        if group.size == 1 or unless_revoked(is_shared):
             entries = index.arrays.values()
-            written = [piece for own in _unless_revoked(group, data, fill) for piece in own]
+            written = [piece for own in unless_revoked(fill) for piece in own]
             checksums = [entry.checksums for entry in entries]
             for number, _, checksum in sorted(written):
                 checksums[number].append(checksum)
         group.together("save", commit.close)
 
 
-def _unless_revoked(group: ProcessGroup, data: Path, task: Callable[[], Any]) -> list[Any]:
+def _unless_revoked(
+    location: Location, group: ProcessGroup, data: str, task: Callable[[], Any]
+) -> list[Any]:
     """Returns each worker's result, or none if one failed because another save deleted `data`."""
     failures: list[OSError] = []
 
@@ -63,7 +62,7 @@ def _unless_revoked(group: ProcessGroup, data: Path, task: Callable[[], Any]) ->
             return []
 
     def withdraw() -> str:  # Rank 0 alone decides, so that all end alike.
-        return "own fault" if group.rank == 0 and drafts.draft_of(data).withdraw() else ""
+        return "own fault" if group.rank == 0 and location.withdraw(data) else ""
 
     def fail() -> None:
         if failures:
@@ -78,7 +77,7 @@ def _unless_revoked(group: ProcessGroup, data: Path, task: Callable[[], Any]) ->
 
 
 def read_together(
-    path: Path, group: ProcessGroup, read: Callable[[CheckpointReader], Result]
+    location: Location, group: ProcessGroup, read: Callable[[CheckpointReader], Result]
 ) -> Result:
     """Calls `read` until every worker has read the same checkpoint to its end."""
     results: list[Result] = []
@@ -89,16 +88,16 @@ def read_together(
 
     for _ in range(_MOST_READS):
         with contextlib.ExitStack() as lock:
-            if _read_once(path, group, keep, lock):
+            if _read_once(location, group, keep, lock):
                 return results[0]
     raise OSError(
-        f"Could not read {path}: saves replaced it during each of {_MOST_READS} tries. Save less "
-        "often, or give each save a path of its own."
+        f"Could not read {location}: saves replaced it during each of {_MOST_READS} tries. Save "
+        "less often, or give each save a path of its own."
     )
 
 
 def _read_once(
-    path: Path,
+    location: Location,
     group: ProcessGroup,
     read: Callable[[CheckpointReader], None],
     lock: contextlib.ExitStack,
@@ -106,9 +105,9 @@ def _read_once(
     readers: list[CheckpointReader] = []
 
     def begin() -> str | None:
-        if (index := lock.enter_context(directory.opened(path, group.timeout))) is None:
+        if (index := lock.enter_context(location.opened(group.timeout))) is None:
             return None
-        readers.append(CheckpointReader(path, index, defers_errors=group.size > 1))
+        readers.append(CheckpointReader(location, index, defers_errors=group.size > 1))
         return index.data
 
     def attempt() -> list[str] | None:
@@ -121,7 +120,7 @@ def _read_once(
 
     def is_replaced() -> bool:
         data = found[group.rank]
-        return any(group.together("restore", lambda: directory.is_replaced(path, data)).values())
+        return any(group.together("restore", lambda: location.is_replaced(data)).values())
 
     found = group.together("restore", begin)
     if None in found.values():
@@ -129,7 +128,7 @@ def _read_once(
     if len(set(found.values())) > 1:
         if is_replaced():
             return False
-        raise ValueError(f"The workers found different checkpoints at {path}. Give them one.")
+        raise ValueError(f"The workers found different checkpoints at {location}. Give them one.")
     failures = list(filter(None, group.together("restore", attempt).values()))
     if not failures or is_replaced():
         return not failures

@@ -5,15 +5,13 @@ import dataclasses
 import logging
 import math
 from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 
-from jaxkv.core.files import make_folders
 from jaxkv.distributed import ProcessGroup
-from jaxkv.io.checkpoint import restore, restore_noted, save_noted
-from jaxkv.io.storage import has_checkpoint
+from jaxkv.io.checkpoint import restore_noted, save_noted
+from jaxkv.io.storage import Location
 from jaxkv.store import KVStoreBase
 from jaxkv.train.state import Lineage, Place, TrainState
 
@@ -54,7 +52,7 @@ class Checkpoints:
         holds_run: Whether the path has a checkpoint of this run.
     """
 
-    path: Path
+    path: Location
     overwrites: bool
     job: ProcessGroup
     savers: ProcessGroup
@@ -76,7 +74,7 @@ class Checkpoints:
         saved, own = Saved.at(self.path, self.job), Lineage.of(state.run)
         self.holds_run = is_ancestor = self._precedes(saved, state)
         self._records = self._records_in(saved.notes) if saved else []
-        place, calls = own.place_at(self.path), self._calls
+        place, calls = own.place_at(self.path.address), self._calls
         if place and place.batches is not None and (is_ancestor or saved is None):
             return [self._cut_short(state, place)], False
         if is_ancestor and calls and place is None:
@@ -103,9 +101,8 @@ class Checkpoints:
         if not state.vocabularies:
             return state
         with _noting_the_template():
-            return state.replace(
-                **restore(self.path, {"vocabularies": state.vocabularies}, partial=True)
-            )
+            like = {"vocabularies": state.vocabularies}
+            return state.replace(**restore_noted(self.path, like, lambda _: None, partial=True))
 
     def restored(self, state: TrainState) -> TrainState:
         def see(_: Any) -> None:
@@ -118,7 +115,7 @@ class Checkpoints:
             _free_tables(state)
 
         with _noting_the_template():
-            has_checkpoint(self.path)  # It tells of an index that is lost.
+            self.path.has_checkpoint()  # It tells of an index that is lost.
             restored = restore_noted(self.path, state, see)
         if self.job.rank == 0 and not self.holds_run:
             count, batches = len(self._calls), self._calls[-1].position.batches
@@ -130,7 +127,7 @@ class Checkpoints:
     def follow_last(self, state: TrainState) -> None:
         """Makes this the call after those that are recorded."""
         self.number = len(calls := self._calls)
-        self.is_opening = Lineage.of(state.run).place_at(self.path) is None
+        self.is_opening = Lineage.of(state.run).place_at(self.path.address) is None
         if calls and not (
             self._saves_for_all or calls[-1].position.batches or calls[-1].is_finished
         ):
@@ -165,8 +162,7 @@ class Checkpoints:
             return {"fit": [x._asdict() for x in self.records(own, bookmarks())]}
 
         if not self._saves_for_all:
-            # Saves take turns only at a path that exists. Otherwise the older weights could stay.
-            make_folders(self.path)
+            self.path.order_saves()  # Otherwise the older weights could stay.
         save_noted(self.path, state, notes)
         self.holds_run = True
 

@@ -3,13 +3,13 @@
 import math
 import os
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxkv.core import NON_NEGATIVE, PyTree, check_choice, check_count, check_number
-from jaxkv.io.checkpoint import checked_path, group_of, save_noted
+from jaxkv.io.checkpoint import checked_location, group_of, save_noted
+from jaxkv.io.storage import Location
 from jaxkv.train.state import Lineage, TrainState
 
 from ._callbacks import Callback
@@ -24,7 +24,7 @@ class FitContext(NamedTuple):
     """
 
     evaluates: bool = True
-    checkpoint: Path | None = None
+    checkpoint: Location | None = None
     overwrites: bool = False
     record_run: Callable[[], None] | None = None
 
@@ -39,8 +39,8 @@ class EarlyStopping(Callback):
         metric: An entry of what `evaluate` returns, or `"value"` if that is a number.
         patience: How many evaluations may fail to improve. NaN and infinity never improve.
         mode: `"min"` if lower is better, and `"max"` if higher is.
-        best: A path at which to `save` the state at each new best. What is there is replaced only
-            by a better state of the same run, unless `fit` has `overwrite=True`.
+        best: A path or URL at which to `save` the state at each new best. What is there is replaced
+            only by a better state of the same run, unless `fit` has `overwrite=True`.
         min_delta: By how much a new best must beat the last.
 
     Attributes:
@@ -64,6 +64,7 @@ class EarlyStopping(Callback):
             raise TypeError(f"best must be a path for the best checkpoint, but got {best!r}.")
         self._goal, self._patience, self._min_delta = [metric, mode], patience, min_delta
         self._best = best
+        self._location: Location | None = None  # Of `best`, during a `fit`.
         self.best_value: float | None = None
         self.best_step: int | None = None
         self._waited = self._trained = 0
@@ -120,25 +121,20 @@ class EarlyStopping(Callback):
 
     def _leave_fit(self) -> None:
         """Called however the `fit` ends."""
-        self._context = FitContext()
+        self._context, self._location = FitContext(), None
 
     def _check_fit(self, context: FitContext) -> None:
         """Refuses a `fit` that it cannot serve."""
         if not context.evaluates:
             raise ValueError("EarlyStopping watches evaluations. Pass `evaluate` to `fit`.")
-        best, checkpoint = (
-            None if self._best is None else checked_path(self._best),
-            context.checkpoint,
-        )
-        if (
-            best
-            and checkpoint
-            and (best.is_relative_to(checkpoint) or checkpoint.is_relative_to(best))
-        ):
+        self._location = None
+        best, checkpoint = self._best_location(), context.checkpoint
+        if best and checkpoint and best.overlaps(checkpoint):
             raise ValueError(
                 f"`best` is {best} and `checkpoint` is {checkpoint}, so one would replace or hold "
                 "the other. Give each a directory of its own, as in run/best and run/latest."
             )
+        self._location = best
 
     def _gain(self, value: float, best: float | None) -> float:
         return (
@@ -147,17 +143,21 @@ class EarlyStopping(Callback):
 
     def _keep(self, state: TrainState, value: float) -> None:
         """Saves the state if it beats the saved one, which a resumed run may not have reached."""
-        if self._best is None:
+        if (best := self._best_location()) is None:
             return
         if self._gain(value, self._value_of(self._saved(state), state)) > 0:
             if self._context.record_run:
                 self._context.record_run()
-            save_noted(self._best, state, lambda: {"best": {"goal": self._goal, "value": value}})
+            save_noted(best, state, lambda: {"best": {"goal": self._goal, "value": value}})
 
     def _saved(self, state: TrainState) -> Saved | None:
-        if self._best is None:
-            return None
-        return Saved.at(checked_path(self._best), group_of(state, restores=False))
+        best = self._best_location()
+        return Saved.at(best, group_of(state, restores=False)) if best else None
+
+    def _best_location(self) -> Location | None:
+        if self._location or self._best is None:
+            return self._location
+        return checked_location(self._best)
 
     def _value_of(self, saved: Saved | None, state: TrainState) -> float | None:
         """The saved best value, or None if any state may replace it. Refuses another run's."""
@@ -175,6 +175,6 @@ class EarlyStopping(Callback):
             else saved.whose(state)
         )
         raise ValueError(
-            f"The checkpoint at {self._best} {whose}, so EarlyStopping would lose it. To keep it, "
-            "give `best` another path; to replace it, pass overwrite=True to `fit`."
+            f"The checkpoint at {self._best_location()} {whose}, so EarlyStopping would lose it. "
+            "To keep it, give `best` another path; to replace it, pass overwrite=True to `fit`."
         )

@@ -1,12 +1,11 @@
 """Finding out which run a checkpoint belongs to, so that `fit` overwrites no other run's."""
 
 import functools
-from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from jaxkv.distributed import ProcessGroup
 from jaxkv.io.checkpoint import restore_noted
-from jaxkv.io.storage import has_checkpoint
+from jaxkv.io.storage import Location
 from jaxkv.train.state import Lineage, SavedLineage, TrainState
 
 
@@ -22,7 +21,7 @@ class Saved(NamedTuple):
     notes: dict[str, Any]
 
     @classmethod
-    def at(cls, path: Path, group: ProcessGroup) -> Self | None:
+    def at(cls, path: Location, group: ProcessGroup) -> Self | None:
         """The checkpoint at a path, or None. One worker looks, so that all decide alike."""
         call = "a look at a checkpoint"
         while True:  # The reader may be lost, where the others go on without it.
@@ -47,10 +46,10 @@ class Saved(NamedTuple):
         return f"is of another run, at step {self.step}"
 
 
-def _read(path: Path) -> list[Any] | None:
+def _read(path: Location) -> list[Any] | None:
     notes: dict[str, Any] = {}
     try:
-        if not has_checkpoint(path):
+        if not path.has_checkpoint():
             return None
         found = restore_noted(path, {"run": SavedLineage(), "step": 0}, notes.update, partial=True)
     except ValueError:

@@ -1,8 +1,7 @@
 """Passing over the batches that an earlier run has trained on, and over no others."""
 
-from pathlib import Path
-
 from jaxkv.distributed import ProcessGroup
+from jaxkv.io.storage import Location
 
 from ._checkpoints import Resumption
 from ._feed import Feed
@@ -16,7 +15,7 @@ _REMEDY = (
 
 
 def pass_over(
-    feed: Feed, resumptions: list[Resumption], may_be_new: bool, path: Path, job: ProcessGroup
+    feed: Feed, resumptions: list[Resumption], may_be_new: bool, path: Location, job: ProcessGroup
 ) -> Resumption | None:
     """Finds the recorded call that had these batches, and skips those that it has trained on.
 

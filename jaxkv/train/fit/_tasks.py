@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxkv.core import PyTree
 from jaxkv.distributed import ProcessGroup
-from jaxkv.io.checkpoint import checked_path, leaves_to_save
+from jaxkv.io.checkpoint import checked_location, leaves_to_save
 from jaxkv.train.state import Lineage, TrainState
 
 from ._callbacks import Callbacks
@@ -53,7 +53,7 @@ class Tasks:
     def __init__(self, stepper: Stepper, state: TrainState, options: FitOptions) -> None:
         self._stepper, self._requests = stepper, stepper.requests
         self.state, self._options = state, options
-        path = None if options.checkpoint is None else checked_path(options.checkpoint)
+        path = None if options.checkpoint is None else checked_location(options.checkpoint)
         context = FitContext(
             options.evaluate is not None, path, options.overwrite, self._record_run
         )
@@ -92,8 +92,8 @@ class Tasks:
             callbacks.states()  # What cannot be saved must fail now.
             leaves_to_save(given)
             self._find_call(checkpoints)
-            if self._options.resume or own.place_at(checkpoints.path):
-                own = own.placed(checkpoints.path, self._following - 1)
+            if self._options.resume or own.place_at(checkpoints.path.address):
+                own = own.placed(checkpoints.path.address, self._following - 1)
         for stopping in self._early_stoppers:
             stopping._join_fit(self._context, self.state)
         requests.share("the start of `fit`")
@@ -143,9 +143,9 @@ class Tasks:
         self.state.succession.unfinished = None
         if checkpoints and is_cut_short:
             self.state.succession.unfinished = checkpoints.records(self._record())
-            self._set_run(own.placed(checkpoints.path, checkpoints.number, self.done))
-        elif checkpoints and own.place_at(checkpoints.path):
-            self._set_run(own.placed(checkpoints.path, self._following))
+            self._set_run(own.placed(checkpoints.path.address, checkpoints.number, self.done))
+        elif checkpoints and own.place_at(checkpoints.path.address):
+            self._set_run(own.placed(checkpoints.path.address, self._following))
 
     def close(self) -> None:
         """Drops all references, since the callbacks would otherwise keep the last state alive."""

@@ -166,7 +166,7 @@ def overlaps(rank, directory):
     def overtake():
         jaxkv.save(path, outsider)
 
-    for module, name in (_directory, "check_shared"), (_zarr.Writer, "write"):
+    for module, name in (_directory.Directory, "check_shared"), (_zarr.Writer, "write"):
         path = directory / name
         for start in "first", "again":
             with interfering(module, name, rank == 1, overtake):

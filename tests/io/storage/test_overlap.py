@@ -33,7 +33,7 @@ def plain_pieces(monkeypatch):
 
     def write(writer, number, entry, box, values):
         with writer._attempt():
-            (piece := writer._data / str(number)).mkdir()
+            (piece := writer._location._at(writer._data) / str(number)).mkdir()
             with contextlib.suppress(FileExistsError):
                 piece.mkdir(parents=True)  # Like TensorStore, this brings deleted directories back.
             (piece / "bytes").write_bytes(values.tobytes())
@@ -41,9 +41,9 @@ def plain_pieces(monkeypatch):
     def read(arrays, name, pieces):
         array = arrays._arrays[name]
         try:
-            content = (array._folder / "bytes").read_bytes()
+            content = (arrays._location._at(array._folder) / "bytes").read_bytes()
         except FileNotFoundError as error:
-            raise DamagedCheckpointError.at(arrays._path, name) from error
+            raise DamagedCheckpointError.at(arrays._location, name) from error
         yield np.ndarray(array._entry.shape, array._entry.dtype, content)
 
     monkeypatch.setattr(Writer, "write", write)

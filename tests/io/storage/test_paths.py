@@ -5,7 +5,7 @@ import os
 import pytest
 
 from jaxkv import restore, save
-from jaxkv.io.checkpoint import checked_path
+from jaxkv.io.checkpoint import checked_location
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs POSIX names")
 
@@ -21,7 +21,7 @@ pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs POSIX names")
     ids=ascii,
 )
 def test_a_name_that_would_be_misread_is_refused(tmp_path, name, fault):
-    for call in [save, restore, lambda path, _: checked_path(path)]:
+    for call in [save, restore, lambda path, _: checked_location(path)]:
         with pytest.raises(ValueError, match=f"{fault}.*Use another name"):
             call(tmp_path / name, 1)
     assert not list(tmp_path.iterdir())

@@ -321,13 +321,13 @@ def test_any_local_path_works_and_a_checkpoint_can_move(tmp_path, monkeypatch, n
 @pytest.mark.parametrize(
     ("bad", "error", "message"),
     [
-        ("nowhere://bucket/run", ValueError, "local files"),
-        (Path("nowhere://bucket/run"), ValueError, "local files"),
+        ("nowhere://bucket/run", ValueError, "cannot reach nowhere://"),
+        (Path("nowhere://bucket/run"), ValueError, "cannot reach nowhere://"),
         ("", ValueError, "path is empty"),
         ({"w": 1}, TypeError, "first argument"),
     ],
 )
-def test_what_is_not_a_local_path_is_refused(tmp_path, monkeypatch, bad, error, message):
+def test_what_is_no_path_or_bucket_is_refused(tmp_path, monkeypatch, bad, error, message):
     monkeypatch.chdir(tmp_path)
     for call in [save, restore]:
         with pytest.raises(error, match=message):

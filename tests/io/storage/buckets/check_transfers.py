@@ -8,15 +8,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from jaxkv.distributed import _chunks
 from jaxkv.io.storage import _bucket, fetched, uploading
 
-RANGE = 1000
-
-
-@pytest.fixture(autouse=True)
-def small_ranges(monkeypatch):
-    monkeypatch.setattr(_chunks, "_CHUNK_BYTES", RANGE)
+from .trees import PIECE_BYTES as RANGE
 
 
 def upload(url, content):

@@ -4,6 +4,10 @@ import socket
 
 import pytest
 
+from jaxkv.distributed import _chunks
+
+from .trees import PIECE_BYTES
+
 
 @pytest.fixture(scope="session")
 def running():
@@ -27,6 +31,7 @@ def server(running, monkeypatch, tmp_path_factory):
     variables = {"HOME": str(home), "AWS_EC2_METADATA_DISABLED": "true", **running.variables()}
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
+    monkeypatch.setattr(_chunks, "_CHUNK_BYTES", PIECE_BYTES)
     return running
 
 

@@ -1,11 +1,13 @@
 """Moto's S3 server, behind a gate at which a check can watch, change or hold up each request."""
 
 import contextlib
+import functools
 import io
 import logging
 import threading
 from urllib.parse import quote
 
+from moto.s3.models import s3_backends
 from moto.server import create_backend_app
 from werkzeug import Request, Response
 from werkzeug.serving import make_server
@@ -15,18 +17,14 @@ KEY, SECRET = "AKIAMADEUP0123456789", "made-up-secret-0123456789"
 
 
 class Server:
-    """Serves one bucket.
-
-    Attributes:
-        gate: Gets each request, and a function that serves it. It returns the response.
-    """
+    """Serves one bucket."""
 
     scheme, bucket = "s3", "bucket"
 
     def __init__(self):
         logging.getLogger("werkzeug").setLevel(logging.ERROR)
         self.app, self._lock = create_backend_app("s3"), threading.Lock()
-        self.gate = lambda request, serve: serve()
+        self._gates = []
         self.http = make_server("127.0.0.1", 0, Request.application(self._answer), threaded=True)
         threading.Thread(target=self.http.serve_forever, daemon=True).start()
         self.endpoint = f"http://127.0.0.1:{self.http.port}"
@@ -44,8 +42,6 @@ class Server:
 
     def keys(self, prefix):
         """The keys below a prefix, without it. Like the next three, it avoids TensorStore."""
-        from moto.s3.models import s3_backends
-
         (backend,) = (x["aws"] for x in s3_backends.values())
         keys = list(backend.get_bucket(self.bucket).keys)
         return sorted(x.removeprefix(f"{prefix}/") for x in keys if x.startswith(f"{prefix}/"))
@@ -65,21 +61,22 @@ class Server:
 
     @contextlib.contextmanager
     def gated(self, gate):
-        usual, self.gate = self.gate, gate
+        """Gives each request to `gate`, with a function that serves it, for its response."""
+        self._gates.append(gate)
         try:
             yield
         finally:
-            self.gate = usual
+            self._gates.remove(gate)
 
     @contextlib.contextmanager
     def holding(self, matches, count=1):
         """Holds up the first requests that match, until the end. Yields a wait for the first."""
         arrived, released, left = threading.Event(), threading.Event(), iter(range(count))
-        served, usual = [], self.gate
+        served = []
 
         def gate(request, serve):
             if not matches(request) or next(left, None) is None:
-                return usual(request, serve)
+                return serve()
             served.append(done := threading.Event())
             arrived.set()
             released.wait()
@@ -101,7 +98,10 @@ class Server:
 
     def _answer(self, request):
         request.environ["wsgi.input"] = io.BytesIO(request.get_data())
-        return self.gate(request, lambda: self._serve(request))
+        serve = functools.partial(self._serve, request)
+        for gate in list(self._gates):
+            serve = functools.partial(gate, request, serve)
+        return serve()
 
     def _serve(self, request):
         with self._lock:  # Moto checks a condition, and then writes.
