@@ -100,8 +100,6 @@ def after_deltas(folder: Path, rows: int, rounds: int) -> None:
             drift.change(rows // 100)
             model = model.updated(drift.export(f"delta-{day}", model))
         models, cells = (jaxkv.load(drift.export("whole")), model), []
-        for own in models:
-            own.verify()
         for fn, shape in (single_rows, [256]), (single_rows, [IDS]), (bags, [1024, 20]):
             drawn = rng.integers(rows - 1, size=(64, *shape), dtype=np.int32)
             batches = [{"id": ids} for ids in (drift.ids[drawn] if has_keys else drawn)]

@@ -131,7 +131,8 @@ def _rounded_up(count: int, least: int) -> int:
 @functools.partial(jax.jit, static_argnums=0)
 def _scored(decode: Any, block: Sequence[jax.Array], queries: jax.Array) -> tuple[Any, Any]:
     rows = decode(block).astype(jnp.float32)
-    scores = jnp.matmul(queries, rows.T, precision="highest").reshape(len(queries), -1, _GROUP)
+    # The other way round, XLA takes several times as long for a single query on a CPU.
+    scores = jnp.matmul(rows, queries.T, precision="highest").T.reshape(len(queries), -1, _GROUP)
     return scores, scores.max(axis=2)
 
 

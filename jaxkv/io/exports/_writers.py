@@ -63,6 +63,7 @@ def write_delta(
     contents = _Contents(sources)
     changed: dict[ArraySource, list[np.ndarray]] = {x: [np.zeros(0, int)] for x in sources.arrays}
     waiting: list[tuple[ArraySource, int, int]] = []
+    base.file.verify()
     make_folders(path.parent)
     with tempfile.TemporaryFile(dir=path.parent) as spool:
         for source, rows, parts in contents.encoded(reads):

@@ -12,15 +12,16 @@ import weakref
 import zlib
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
+import xxhash
 from jax.typing import DTypeLike
 
 from jaxkv.core import Shaped, as_bytes, json_checksum
 from jaxkv.core.files import make_folders, replacing_file
-from jaxkv.distributed import chunk_bytes
+from jaxkv.distributed import aligned, chunk_bytes
 
 VERSION = 2
 _CHECKSUMS, _PADDING = "jaxkv:crc32", "jaxkv:padding"
@@ -28,6 +29,7 @@ _BLOCK = 1024  # Small, since a row is verified with all of its blocks.
 _CRC_DIGITS = 10
 _ALIGNMENT = 64  # XLA takes an array on a CPU without a copy only at a multiple of this.
 _VERIFIED_AT_ONCE = 8 * 2**20
+_Result = TypeVar("_Result")
 _NAMES = "BOOL U8 I8 U16 I16 U32 I32 U64 I64 F16 F32 F64 C64".split()  # noqa: SIM905
 DTYPES = dict(zip(_NAMES, map(np.dtype, "?BbHhIiQqefdF"), strict=True)) | {
     "BF16": np.dtype(jnp.bfloat16),
@@ -67,7 +69,7 @@ def write_file(
         places[name], end = end, end + _size_of(like)
         types = {"dtype": dtype_name(like.dtype), "shape": list(like.shape)}
         header[name] = types | {"data_offsets": [places[name], end]}
-    room = len(_encoded(header, describe(), _digest(b""))) + _CRC_DIGITS
+    room = len(_encoded(header, describe(), {"sha256": 64 * "0", "xxh3": 32 * "0"})) + _CRC_DIGITS
     start = 8 + room + -(8 + room) % _ALIGNMENT
     make_folders(path.parent)
     with replacing_file(path, start + end) as file:
@@ -96,8 +98,8 @@ def _in_order(tensors: Mapping[str, Shaped]) -> dict[str, Shaped]:
     return ordered | {name: tensors[name] for name in rest}
 
 
-def _encoded(header: Mapping[str, Any], description: Any, digest: str) -> bytes:
-    metadata = {"jaxkv_version": str(VERSION), "jaxkv": json.dumps(description), "sha256": digest}
+def _encoded(header: Mapping[str, Any], description: Any, digests: Mapping[str, str]) -> bytes:
+    metadata = {"jaxkv_version": str(VERSION), "jaxkv": json.dumps(description), **digests}
     whole = {"__metadata__": metadata, **header}
     whole["__metadata__"]["crc32"] = str(json_checksum(whole))
     return json.dumps(whole).encode()
@@ -107,18 +109,18 @@ def _digest(checksums: Any) -> str:
     return hashlib.sha256(checksums).hexdigest()
 
 
-def _write_checksums(file: BinaryIO, start: int, count: int) -> str:
-    """Fills in the checksums of the data that has been written, and returns their digest."""
-    step, digest = -(-chunk_bytes() // _BLOCK), hashlib.sha256()
+def _write_checksums(file: BinaryIO, start: int, count: int) -> dict[str, str]:
+    """Fills in the checksums of the data that has been written. Returns the digests of both."""
+    step, digest, quick = -(-chunk_bytes() // _BLOCK), hashlib.sha256(), xxhash.xxh3_128()
     for first in range(0, count, step):
         file.seek(start + 4 * count + first * _BLOCK)
-        data = memoryview(file.read(step * _BLOCK))
+        quick.update(data := memoryview(file.read(step * _BLOCK)))
         places = range(0, min(step, count - first) * _BLOCK, _BLOCK)
         checksums = np.array([zlib.crc32(data[at : at + _BLOCK]) for at in places], np.uint32)
         file.seek(start + 4 * first)
         file.write(checksums.data)
         digest.update(checksums.data)
-    return digest.hexdigest()
+    return {"sha256": digest.hexdigest(), "xxh3": quick.hexdigest()}
 
 
 def _aligned_copy(pages: mmap.mmap) -> memoryview:
@@ -167,6 +169,7 @@ class MappedFile:
         self.fingerprint = _digest((self._digest + metadata["jaxkv"]).encode())[:32]
         self._data_start = self._start + self._checksums.nbytes
         self._data, self.may_change = memoryview(content)[self._data_start :], False
+        self._quick_digest = metadata.get("xxh3")
         self._is_verified = np.zeros(len(self._checksums), bool)
         if size <= _VERIFIED_AT_ONCE:
             self.verify()
@@ -196,7 +199,21 @@ class MappedFile:
         self._checksums = checksums
         self.may_change = True
 
+    def unchanged_during(self, read: Callable[[], _Result]) -> _Result:
+        """Calls `read` again if a change may have come between verifying pages and using them."""
+        self.look_for_changes()
+        could_change, result = self.may_change, read()
+        self.look_for_changes()
+        return read() if self.may_change != could_change else result
+
     def verify(self) -> None:
+        # One digest of all is ten times as quick as the checksums, which can tell where damage is.
+        is_whole = self._quick_digest and self._quick_digest == xxhash.xxh3_128_hexdigest(
+            self._data
+        )
+        if is_whole and self._digest == _digest(self._checksums):
+            self._is_verified[:] = True
+            return
         step = -(-chunk_bytes() // _BLOCK)
         for first in range(0, len(self._checksums), step):
             self._verify(np.arange(first, min(first + step, len(self._checksums))))
@@ -208,10 +225,18 @@ class MappedFile:
         shape = self._tensors[name].shape
         return self.rows(name, slice(0, shape[0]), shape)
 
-    def rows(self, name: str, ids: np.ndarray | slice, shape: tuple[int, ...]) -> np.ndarray:
-        """Some rows, all in range, of a tensor that is taken to have `shape`."""
+    def rows(
+        self, name: str, ids: np.ndarray | slice, shape: tuple[int, ...], may_alias: bool = False
+    ) -> np.ndarray:
+        """Some rows, all in range, of a tensor that is taken to have `shape`.
+
+        With `may_alias` they may be the file's own pages, for use within `unchanged_during`.
+        """
         tensor = self._tensors[name].reshape(shape)
-        rows = tensor[ids].copy() if isinstance(ids, slice) else tensor.take(ids, axis=0)
+        rows = tensor[ids] if isinstance(ids, slice) else tensor.take(ids, axis=0)
+        if isinstance(ids, slice) and (self.may_change or not may_alias):
+            np.copyto(copy := aligned(rows.shape, rows.dtype), rows)
+            rows = copy
         self.verify_rows(name, ids, shape)  # After the read, which a change may have overtaken.
         return rows
 

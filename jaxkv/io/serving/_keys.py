@@ -28,8 +28,8 @@ class ExportedVocabulary:
     def __init__(self, file: MappedFile, described: Mapping[str, Any]) -> None:
         self._file, (self._keys, self._rows) = file, described["tensors"]
         self._shape = file.unverified(self._keys).shape
-        # The keys that deltas have brought, and those of the file that they have taken away.
-        self._came = self._gone = SortedMap(np.zeros(0, np.uint64), np.zeros(0, np.int32))
+        # For a key that deltas have changed: 2 * (its row + 1), and 1 more if the file has it too.
+        self._changed = SortedMap(np.zeros(0, np.uint64), np.zeros(0, np.int64))
         self._describe({"size": self._shape[0], **described})
 
     def _describe(self, described: Mapping[str, Any]) -> None:
@@ -44,9 +44,13 @@ class ExportedVocabulary:
         if new.described == self.described and not len(keys):
             return self
         vars(new).pop("_record", None)
-        of_file = gone[self._came.get(gone) < 0]
-        new._gone = self._gone.with_entries(of_file, np.zeros(len(of_file), np.int32))
-        new._came = self._came.without(gone).with_entries(keys, rows)
+        # One that the file lacks is forgotten when it goes, or they would pile up.
+        is_in_file = self._changed.get(gone) % 2 == 1
+        changed = self._changed.without(gone[~is_in_file])
+        changed = changed.with_entries(gone[is_in_file], np.ones(is_in_file.sum(), np.int64))
+        new._changed = changed.with_entries(
+            keys, 2 * (rows + np.int64(1)) + (changed.get(keys) == 1)
+        )
         return new
 
     @functools.cached_property
@@ -76,13 +80,11 @@ class ExportedVocabulary:
 
     def rows_of(self, keys: np.ndarray) -> np.ndarray:
         """`find` for `uint64` keys."""
-        if not len(self._came) and not len(self._gone):
-            return self._rows_in_file(keys)
-        rows = self._came.get(flat := keys.reshape(-1))
-        rest = np.flatnonzero(rows < 0)
-        rest = rest[self._gone.get(flat[rest]) < 0]
-        rows[rest] = self._rows_in_file(flat[rest])
-        return rows.reshape(keys.shape)
+        rows = self._rows_in_file(keys)
+        if len(self._changed):
+            which, found = self._changed.found(keys)
+            rows.put(which, (found >> 1) - 1)
+        return rows
 
     def entries(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Yields keys with their rows. A row's key is the last one given for it."""
@@ -91,7 +93,8 @@ class ExportedVocabulary:
             keys, rows = (self._file.rows(x, own, self._shape) for x in (self._keys, self._rows))
             is_in_use = slice(None) if self.size >= self._shape[0] else rows < self.size
             yield keys[is_in_use], rows[is_in_use]
-        yield self._came.keys, self._came.values
+        rows = (self._changed.values >> 1) - 1
+        yield self._changed.keys[rows >= 0], rows[rows >= 0]
 
     def keys_by_row(self) -> np.ndarray:
         by_row = np.empty(self.size, np.uint64)

@@ -138,13 +138,13 @@ class ExportedModel:
             (array([[2, 1]]), array([[3., 1.]], dtype=float32))
         """
         own, vocabularies = self._snapshot, self._scorer.vocabularies
-        own.file.look_for_changes()
         arrays = {array.label: (name, array) for name, array in own.trees["params"].items()}
         name, array = arrays[retrieval.checked_name(table, arrays)]
         rows = retrieval.Rows(table, array.type, array.table_parts, array.decode)
         owner = retrieval.owner_of(rows, vocabularies, name in own.description["keyed"])
         ids = owner and retrieval.Ids(owner._record, owner.size, owner.rows_of, owner.entries)
-        return retrieval.top_k(rows, ids, queries, k, candidates, exclude)
+        search = functools.partial(retrieval.top_k, rows, ids, queries, k, candidates, exclude)
+        return own.file.unchanged_during(search)
 
     def params(self) -> PyTree:
         """All parameters, as NumPy arrays of the types that they were exported from."""

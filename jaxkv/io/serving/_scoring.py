@@ -60,14 +60,16 @@ class Scorer:
         self._versions.scorers[int(self._number)] = self
 
     def apply(self, fn: Callable[..., Any], batch: PyTree) -> PyTree:
-        self.snapshot.file.look_for_changes()
+        return self.snapshot.file.unchanged_during(functools.partial(self._applied, fn, batch))
+
+    def _applied(self, fn: Callable[..., Any], batch: PyTree) -> PyTree:
         own = self.vocabularies
         batch = own.with_keys(batch, needs_all=False)
         rows = {
             name: own[name].rows_of(key_numbers(keys.array))  # type: ignore[attr-defined]
             for name, keys in own.columns_in(batch).items()
         }
-        return self._applied(jax.tree_util.Partial(fn), own.with_columns(batch, rows), rows)
+        return self._on_rows(jax.tree_util.Partial(fn), own.with_columns(batch, rows), rows)
 
     @functools.cached_property
     def _mapped(self) -> dict[str, Mapped]:
@@ -79,7 +81,7 @@ class Scorer:
     def _capacities(self) -> tuple[Any, ...]:
         return tuple((name, len(appendix)) for name, (_, appendix) in self._mapped.items())
 
-    def _applied(self, fn: Callable[..., Any], batch: PyTree, rows: Mapping[Any, Any]) -> PyTree:
+    def _on_rows(self, fn: Callable[..., Any], batch: PyTree, rows: Mapping[Any, Any]) -> PyTree:
         """`apply` for a batch that has its vocabularies' `rows` in place of raw ids."""
         (leaves, structure), file = jax.tree.flatten((fn, batch)), self.snapshot.file
         mapped = {} if file.may_change or not _runs_on_first_cpu(leaves) else self._mapped
@@ -96,9 +98,7 @@ class Scorer:
         result = jax.block_until_ready(jitted(self._number, wholes, mapped, fn, batch))
         if self.damage is not None:
             raise self.damage
-        file.look_for_changes()
-        # A change may have come between the verifying of mapped rows and their reading.
-        return self._applied(fn, batch, rows) if mapped and file.may_change else result
+        return result
 
     def _program(
         self, mapped: dict[str, Mapped], fn: Callable[..., Any], batch: PyTree

@@ -2,14 +2,17 @@
 
 import numpy as np
 
+from jaxkv.kernels.reference import GOLDEN_RATIO
+
 _MOST_SPARSE = 16  # A plain vector serves keys that are at most this far apart on average.
+_MORE_MARK_BITS = 3
 
 
 class SortedMap:
     """Maps sorted, distinct keys to values. Neither is negative.
 
-    Its size follows the number of keys. A search starts from a directory of their high bits, so it
-    takes a few steps where `searchsorted` would take twenty.
+    Its size follows the number of keys. A mark for each one's hash rules out most other keys. The
+    search for the rest starts from their high bits, and so takes a few steps instead of twenty.
     """
 
     def __init__(self, keys: np.ndarray, values: np.ndarray) -> None:
@@ -19,10 +22,11 @@ class SortedMap:
             self._direct = np.full(span + 1, -1, values.dtype)
             self._direct[keys] = values
             return
-        self._shift = span.bit_length() - len(keys).bit_length()
-        self._shift = min(self._shift, 8 * keys.itemsize - 1)
+        self._shift = min(span.bit_length() - len(keys).bit_length(), 8 * keys.itemsize - 1)
         counts = np.bincount((keys >> self._shift).astype(np.intp))
         self._starts, self._steps = counts.cumsum() - counts, int(counts.max() - 1).bit_length()
+        self._marks = np.zeros(2 ** (len(keys).bit_length() + _MORE_MARK_BITS), bool)
+        self._marks[self._marks_of(keys)] = True
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -33,11 +37,27 @@ class SortedMap:
             is_wide = wanted.dtype == np.uint64  # As an index, a large one would be negative.
             places = np.minimum(wanted, len(self._direct)).view(np.int64) if is_wide else wanted
             return self._direct.take(places, mode="clip")
+        values, (which, found) = np.full(wanted.size, -1, self.values.dtype), self.found(wanted)
+        values[which] = found
+        return values.reshape(wanted.shape)
+
+    def found(self, wanted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Which of the wanted keys it has, counted through all axes, and their values."""
+        wanted = wanted.reshape(-1)
+        if self._direct is not None:
+            which = np.flatnonzero((values := self.get(wanted)) >= 0)
+            return which, values[which]
+        wanted = wanted[which := np.flatnonzero(self._marks.take(self._marks_of(wanted)))]
         places = self._starts.take((wanted >> self._shift).astype(np.intp), mode="clip")
         for step in reversed(range(self._steps)):
-            places += (self.keys.take(places + (2**step - 1), mode="clip") < wanted) << step
+            places += (self.keys[2**step - 1 :].take(places, mode="clip") < wanted) << step
         is_found = self.keys.take(places, mode="clip") == wanted
-        return np.where(is_found, self.values.take(places, mode="clip"), -1)
+        return which[is_found], self.values.take(places[is_found])
+
+    def _marks_of(self, keys: np.ndarray) -> np.ndarray:
+        hashes = keys.astype(np.uint64, copy=False) * GOLDEN_RATIO
+        hashes >>= 65 - len(self._marks).bit_length()
+        return hashes.view(np.int64)
 
     def with_entries(self, keys: np.ndarray, values: np.ndarray) -> "SortedMap":
         """The map with some more sorted keys, whose values replace any that they had."""

@@ -115,28 +115,26 @@ class StoredArray:
         if not len(self._changed) and self.layout is self._in_file:
             return self.layout.places(rows)
         rows = self.layout.originals(rows)
-        found = self._changed.get(rows)
-        return np.where(found < 0, self._in_file.places(rows), found)
+        return np.maximum(self._changed.get(rows), self._in_file.places(rows))  # Newer is later.
 
-    def parts(self, rows: np.ndarray | range) -> list[np.ndarray]:
-        """Some rows of each tensor. An array of rows may have any shape."""
+    def parts(self, rows: np.ndarray | range, may_alias: bool = False) -> list[np.ndarray]:
+        """Some rows, in any shape, of each tensor. `may_alias` is as for `MappedFile.rows`."""
         if not isinstance(rows, range):
             return self._parts_at(self.places(rows))
         if rows.stop > min(self.layout.num_leading, self._in_file.num_leading):
             return self.parts(np.arange(rows.start, rows.stop, dtype=self._changed.keys.dtype))
-        parts, changed = self._from_file(slice(rows.start, rows.stop)), self._changed
-        own = slice(
-            *changed.keys.searchsorted(np.array([rows.start, rows.stop], changed.keys.dtype))
-        )
-        if own.start < own.stop:
-            for part, new in zip(parts, self._parts_at(changed.values[own]), strict=True):
-                part[changed.keys[own] - rows.start] = new
+        keys, places = self._changed.keys, self._changed.values
+        start, stop = keys.searchsorted(np.array([rows.start, rows.stop], keys.dtype))
+        parts = self._from_file(slice(rows.start, rows.stop), may_alias and start == stop)
+        if start < stop:
+            for part, new in zip(parts, self._parts_at(places[start:stop]), strict=True):
+                _put_rows(part, keys[start:stop] - rows.start, new)
         return parts
 
     def table_parts(self, rows: np.ndarray | range) -> list[np.ndarray]:
-        """`parts` for the rows of a matrix, also if it is so wide that it is stored by elements."""
+        """`parts` of a matrix, which may alias. It may be so wide that it is stored by elements."""
         if self.layout.row_axes == 1:
-            return self.parts(rows)
+            return self.parts(rows, may_alias=True)
         return self.parts(_runs_from(np.asarray(rows), self.type.shape[1]))
 
     def rows(self, ids: np.ndarray, shape: Shape) -> np.ndarray:
@@ -175,7 +173,7 @@ class StoredArray:
     def verified_places(self, rows: np.ndarray) -> np.ndarray:
         """Where rows are in the `mapped` arrays. Those in the file are verified."""
         places = self.places(rows)
-        own = places[places < self._in_file.num_stored] if len(self._changed) else places
+        own = np.minimum(places, self._in_file.num_stored - 1) if len(self._changed) else places
         self._file.verify_rows(self.label, own, self._shapes[0])
         return places
 
@@ -183,17 +181,26 @@ class StoredArray:
         return self.decode(self.parts(rows))
 
     def _parts_at(self, places: np.ndarray) -> list[np.ndarray]:
+        if not len(self._changed):
+            return self._from_file(places)
         slots = places - self._in_file.num_stored
-        if not len(self._changed) or (is_in_file := slots < 0).all():
+        if len(in_file := np.flatnonzero(slots < 0)) == places.size:
             return self._from_file(places)
         parts = [part.take(slots, axis=0, mode="clip") for part in self._appendix.parts]
-        for part, own in zip(parts, self._from_file(places[is_in_file]), strict=True):
-            part[is_in_file] = own
+        for part, own in zip(parts, self._from_file(places.take(in_file)), strict=True):
+            _put_rows(part, in_file, own)
         return parts
 
-    def _from_file(self, places: np.ndarray | slice) -> list[np.ndarray]:
+    def _from_file(self, places: np.ndarray | slice, may_alias: bool = False) -> list[np.ndarray]:
         tensors = zip(self._tensors, self._shapes, strict=True)
-        return [self._file.rows(name, places, shape) for name, shape in tensors]
+        return [self._file.rows(name, places, shape, may_alias) for name, shape in tensors]
+
+
+def _put_rows(array: np.ndarray, places: np.ndarray, rows: np.ndarray) -> None:
+    """NumPy moves each row quicker as one element."""
+    if rows.size:
+        whole = f"V{rows.nbytes // len(rows)}"
+        array.reshape(-1).view(whole)[places] = rows.reshape(-1).view(whole)
 
 
 def _runs_from(ids: np.ndarray, length: int) -> np.ndarray:
