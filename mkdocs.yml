@@ -12,7 +12,7 @@ nav:
   - Home: index.md
   - Begin: [getting-started.md, choosing.md, frameworks.md]
   - Write a step: [sparse-gradients.md, optimizers.md, composition.md, catch-up.md, precision.md]
-  - Run a job: [trainer.md, raw-ids.md, resuming.md, checkpoints.md, serving.md]
+  - Run a job: [trainer.md, raw-ids.md, resuming.md, checkpoints.md, serving.md, daily.md]
   - Scale up: [sharding.md, offload.md, hosts.md, kvstore.md]
   - Go faster: [cost.md, kernels.md, accelerators.md, performance.md]
   - Look up: [api.md, migration.md, formats.md, architecture.md]
