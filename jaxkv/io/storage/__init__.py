@@ -5,5 +5,6 @@ from ._locate import locate
 from ._location import Location
 from ._reader import CheckpointReader
 from ._transfers import fetched, uploading
+from ._urls import Url
 from ._workers import read_together, write_together
 from ._zarr import Writer

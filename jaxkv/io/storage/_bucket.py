@@ -152,7 +152,7 @@ class Bucket:
                     reason = str(fault)
                 else:
                     silent = 0
-            if silent < _TICKS - 2:
+            if silent < _TICKS - 2:  # The last answer may have been noticed a tick late.
                 probes.append(self._prober.read(self.url.prefix + "probe", byte_range=_NO_BYTES))
             else:
                 self._given_up = functools.partial(self._timed_out, reason)
@@ -161,7 +161,7 @@ class Bucket:
     def _timed_out(self, reason: str) -> OSError:
         return TimeoutError(
             f"Could not reach {self.url} at {self.service.server}: {reason}. Check the network and "
-            f"{self.service.setting}, or set {_TIMEOUT} to wait for more than {self._timeout:g} s."
+            f"{self.service.setting}, or raise {_TIMEOUT}, which is {self._timeout:g} s."
         )
 
     @functools.cached_property

@@ -33,8 +33,7 @@ class Writer:
     def __init__(self, location: Location, data: str, defers_errors: bool) -> None:
         self._location, self._data, self._defers_errors = location, data, defers_errors
         self._failure: OSError | None = None
-        self._in_flight: collections.deque[tuple[Any, int, Any]] = collections.deque()
-        self._unread: list[tuple[int, int, Callable[[], int]]] = []
+        self._in_flight: collections.deque[tuple[Any, int]] = collections.deque()
         self.checksums: list[tuple[int, int, int]] = []
 
     def __enter__(self) -> "Writer":
@@ -44,9 +43,6 @@ class Writer:
         self._defers_errors = True  # No write may outlast the deletion of a failed save's files.
         while self._in_flight:
             self._finish_oldest()
-        with self._attempt():
-            if self._failure is None and kind is None:
-                self.checksums = [(array, piece, read()) for array, piece, read in self._unread]
         failure, self._failure = self._failure, None
         if failure is not None and kind is None:
             raise failure
@@ -56,24 +52,22 @@ class Writer:
         array = _ZarrArray(self._location, f"{self._data}/{number}", entry)
         with self._attempt():
             if self._failure is None:
+                values = np.ascontiguousarray(values, entry.stored_dtype)
                 for future in array.start_write(box, values):
-                    self._in_flight.append((future, values.nbytes, None))
-                self._in_flight[-1] = future, values.nbytes, (number, array, box)
+                    self._in_flight.append((future, values.nbytes))
+                self.checksums.append((number, array.number_of(box), array.checksum(box, values)))
         most_bytes = self._location.pieces_in_flight * chunk_bytes()
-        while sum(size for _, size, _ in self._in_flight) > most_bytes:
+        while sum(size for _, size in self._in_flight) > most_bytes:
             self._finish_oldest()
 
     def _finish_oldest(self) -> None:
-        future, _, piece = self._in_flight[0]
+        future, _ = self._in_flight[0]
         with self._attempt():
             try:
                 self._location.wait(future)
             finally:
                 if future.done():  # After Ctrl-C, the write must still be known.
                     self._in_flight.popleft()
-            if piece:
-                number, array, box = piece
-                self._unread.append((number, array.number_of(box), array.start_checksum(box)))
 
     @contextlib.contextmanager
     def _attempt(self) -> Iterator[None]:
@@ -129,34 +123,39 @@ class _ZarrArray:
 
     def start_write(self, box: Box, values: np.ndarray) -> Iterator[Any]:
         self._location.make_folder(self._folder)
+        kvstore = self._location.kvstore(self._folder)
         if self.number_of(box) == 0:  # Only other programs read this description.
-            yield self._open(create=True)
-        values = np.ascontiguousarray(values, self._entry.stored_dtype).view(self._dtype)
-        values = values.reshape(boxes.shape_of(box) + self._bytes)
-        yield self._at(box).write(values, can_reference_source_data_indefinitely=True).commit
+            yield TENSORSTORE.load().open(self._spec(), kvstore=kvstore, create=True)
+        yield self._start_encoding(kvstore, box, values)
 
-    def start_read(self, box: Box) -> tuple[list[Callable[[], int]], Any]:
+    def checksum(self, box: Box, values: np.ndarray) -> int:
+        """The CRC-32C with which Zarr ends a piece's file. Reading it back would take a request."""
+        memory = TENSORSTORE.load().KvStore.open("memory://").result()
+        self._start_encoding(memory, box, values).result()
+        end = memory.read(self._file(box), byte_range=slice(-_CHECKSUM_BYTES, None)).result()
+        return int.from_bytes(end.value, "little")
+
+    def start_read(self, box: Box) -> tuple[list[Callable[[], bytes]], Any]:
         """Starts reading the checksum of each piece that `box` reaches into, and its values."""
-        return [self.start_checksum(x) for x in self._pieces_in(box)], self._at(box).read()
+        size = math.prod(self._entry.piece) * self._entry.stored_dtype.itemsize + _CHECKSUM_BYTES
+        files = (f"{self._folder}/{self._file(piece)}" for piece in self._pieces_in(box))
+        checksums = [self._location.start_reading_end(x, size, _CHECKSUM_BYTES) for x in files]
+        return checksums, self._at(self._location.kvstore(self._folder), box).read()
 
     def verified(
-        self, box: Box, checksums: list[Callable[[], int]], values: np.ndarray
+        self, box: Box, checksums: list[Callable[[], bytes]], values: np.ndarray
     ) -> np.ndarray:
         """Checks the files against the index. TensorStore only shows that each is intact."""
         for piece, checksum in zip(self._pieces_in(box), checksums, strict=True):
-            if checksum() != self._entry.checksums[self.number_of(piece)]:
-                raise ValueError(f"{self._file(piece)} is not the file that was written.")
+            if int.from_bytes(checksum(), "little") != self._entry.checksums[self.number_of(piece)]:
+                raise ValueError(
+                    f"{self._folder}/{self._file(piece)} is not the file that was written."
+                )
         return values.reshape(-1).view(self._entry.stored_dtype).reshape(boxes.shape_of(box))
 
     def number_of(self, box: Box) -> int:
         grid = [math.ceil(a / b) for a, b in zip(self._entry.shape, self._entry.piece, strict=True)]
         return int(np.ravel_multi_index(self._place(box), grid)) if box else 0
-
-    def start_checksum(self, box: Box) -> Callable[[], int]:
-        """Starts reading the CRC-32C with which Zarr ends a chunk's file."""
-        size = math.prod(self._entry.piece) * self._entry.stored_dtype.itemsize + _CHECKSUM_BYTES
-        end = self._location.start_reading_end(self._file(box), size, _CHECKSUM_BYTES)
-        return lambda: int.from_bytes(end(), "little")
 
     def _pieces_in(self, box: Box) -> Iterator[Box]:
         """The first element of each piece that `box` reaches into."""
@@ -168,15 +167,19 @@ class _ZarrArray:
         return [axis.start // step for axis, step in zip(box, self._entry.piece, strict=True)]
 
     def _file(self, box: Box) -> str:
-        return ".".join(map(str, [f"{self._folder}/c", *self._place(box), *[0] * len(self._bytes)]))
+        return ".".join(map(str, ["c", *self._place(box), *[0] * len(self._bytes)]))
 
-    def _at(self, box: Box) -> Any:
-        array = self._location.wait(self._open(open=True, assume_metadata=True))
-        return array[boxes.index_of(box)]
+    def _start_encoding(self, kvstore: Any, box: Box, values: np.ndarray) -> Any:
+        values = values.view(self._dtype).reshape(boxes.shape_of(box) + self._bytes)
+        return (
+            self._at(kvstore, box).write(values, can_reference_source_data_indefinitely=True).commit
+        )
 
-    def _open(self, **mode: bool) -> Any:
-        kvstore = self._location.kvstore(self._folder)
-        return TENSORSTORE.load().open(self._spec(), kvstore=kvstore, **mode)
+    def _at(self, kvstore: Any, box: Box) -> Any:
+        opening = TENSORSTORE.load().open(
+            self._spec(), kvstore=kvstore, open=True, assume_metadata=True
+        )
+        return self._location.wait(opening)[boxes.index_of(box)]
 
     def _spec(self) -> dict[str, Any]:
         chunks = {"chunk_shape": self._entry.piece + self._bytes}

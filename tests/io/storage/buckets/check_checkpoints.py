@@ -37,6 +37,15 @@ def test_arrays_of_any_kind_come_back(url):
         np.testing.assert_array_equal(found, saved, strict=True)
 
 
+def test_an_export_is_one_object_that_loads(server, key, url, tmp_path):
+    table = tree_at(1)["table"]
+    jaxkv.export(f"{url}/", {"table": table})
+    assert server.keys(key) == ["model.safetensors"]
+    (tmp_path / "copy").write_bytes(server.get(f"{key}/model.safetensors"))
+    for path in f"{url}/", tmp_path / "copy":
+        np.testing.assert_array_equal(jaxkv.load(path).params()["table"], table)
+
+
 def test_a_copy_between_a_disk_and_a_bucket_opens_and_is_replaced(server, key, url, tmp_path):
     jaxkv.save(tmp_path / "up", tree_at(1))
     for file in filter(Path.is_file, (tmp_path / "up").rglob("*")):
