@@ -36,7 +36,7 @@ SANITIZED_TESTS += tests/kernels/cpu/test_library.py::test_results_do_not_depend
 .PHONY: example test test-slow test-version test-newest test-xla test-sanitized lint docs
 .PHONY: test-emulated test-gpu benchmark-gpu check-install check-accelerators venv
 .PHONY: benchmark benchmark-store benchmark-hosts benchmark-catch-up benchmark-checkpoints
-.PHONY: benchmark-object-stores
+.PHONY: benchmark-serving benchmark-object-stores
 
 example: $(VENV)/installed-examples
 	$(BIN)/python examples/movielens.py $(ARGS)
@@ -126,6 +126,9 @@ benchmark-catch-up: $(VENV)/installed-examples
 
 benchmark-checkpoints: $(VENV)/installed-test
 	$(BIN)/python -m benchmarks checkpoints $(ARGS)
+
+benchmark-serving: $(VENV)/installed-benchmarks
+	$(BIN)/python -m benchmarks serving $(ARGS)
 
 benchmark-object-stores: $(VENV)/installed-benchmarks
 	$(BIN)/python -m benchmarks object-stores $(ARGS)

@@ -7,7 +7,7 @@ import os
 import re
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -238,17 +238,22 @@ def batch_checks(folder: Path, rows: int, rounds: int) -> None:
 SECTIONS = {x.__name__: x for x in (beside_orbax, memory, serving, callbacks, batch_checks)}
 
 
-def add_options(options: Options) -> None:
-    options.add_selection("--sections", SECTIONS, "parts of the report")
-    options.add_count("--rows", 2_604_167, "of the table; the default takes 2 GB under Adam")
-    options.add_rounds(5, turn_seconds=None)
+def add_sections(options: Options, sections: Iterable[str], rounds: int) -> None:
+    """The options of a benchmark whose sections each take a folder, the rows and the rounds."""
+    options.add_selection("--sections", sections, "parts of the report")
+    options.add_rounds(rounds, turn_seconds=None)
     options.add_argument("--folder", help="on the disk to measure (the temporary one)")
 
 
-def run(args: argparse.Namespace) -> None:
+def add_options(options: Options) -> None:
+    add_sections(options, SECTIONS, rounds=5)
+    options.add_count("--rows", 2_604_167, "of the table; the default takes 2 GB under Adam")
+
+
+def run(args: argparse.Namespace, sections: Mapping[str, Any] = SECTIONS) -> None:
     """Runs the sections that the command line selects."""
     print(f"{hardware()}; JAX {jax.__version__}\n")
     for name in args.sections:
         progress(name)
         with tempfile.TemporaryDirectory(dir=args.folder) as folder:
-            SECTIONS[name](Path(folder).resolve(), args.rows, args.rounds)
+            sections[name](Path(folder).resolve(), args.rows, args.rounds)

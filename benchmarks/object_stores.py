@@ -19,28 +19,19 @@ from benchmarks.checkpoints import WIDTH, seconds_of
 from benchmarks.options import Options
 from benchmarks.report import hardware, megabytes, milliseconds, print_table, progress, ratio
 from benchmarks.rounds import Rounds, Timer
+from benchmarks.workers import isolate
 from jaxkv.distributed import chunk_bytes
 
 HOST, PORT, BUCKET, REGION = "127.0.0.1", 9000, "benchmark", "us-east-1"
 ENDPOINT, USER, PASSWORD = f"http://{HOST}:{PORT}", "made-up-user", "made-up-password"
-ISOLATED = "JAXKV_BENCHMARK_HAS_OWN_BUCKET"
 NAMES, FIRST, RESTORE = ("jaxkv", "TensorStore"), "Save to a new path", "Restore"
 TARGETS = {FIRST: 1.2, "Save again": 1.2, RESTORE: None}
-
-
-def isolate() -> None:
-    """Starts again in a network of its own, since clients look for a cloud's metadata server."""
-    if ISOLATED not in os.environ:
-        script = 'ip link set lo up && exec "$@"'
-        command = ["unshare", "-rn", "sh", "-c", script, "sh", sys.executable, *sys.orig_argv[1:]]
-        os.execvpe("unshare", command, environment())
 
 
 def environment() -> dict[str, str]:
     """This process's, without real credentials and proxies."""
     unwanted = lambda name: name.startswith("AWS_") or name.lower().endswith("_proxy")  # noqa: E731
     return {name: value for name, value in os.environ.items() if not unwanted(name)} | {
-        ISOLATED: "1",
         "AWS_ENDPOINT_URL": ENDPOINT,
         "AWS_REGION": REGION,
         "AWS_ACCESS_KEY_ID": USER,
@@ -120,7 +111,7 @@ def add_options(options: Options) -> None:
 
 def run(args: argparse.Namespace) -> None:
     """Checks that both contenders write the table, and times each call in rounds."""
-    isolate()
+    isolate(environment())  # Clients look for a cloud's metadata server.
     print(f"{hardware()}\n")
     rows = args.megabytes * 10**6 // (4 * WIDTH)
     table = np.random.default_rng(0).standard_normal((rows, WIDTH), np.float32)

@@ -11,10 +11,11 @@ import jax
 import numpy as np
 
 import jaxkv
+from benchmarks import checkpoints
 from benchmarks.checkpoints import further_memory, seconds_of
 from benchmarks.contenders.agreement import DisagreementError
 from benchmarks.options import Options
-from benchmarks.report import hardware, judged, milliseconds, print_table, progress, ratio
+from benchmarks.report import judged, milliseconds, print_table, ratio
 from benchmarks.rounds import Rounds, Samples
 from benchmarks.workers import Worker
 
@@ -171,16 +172,9 @@ SECTIONS = {x.__name__: x for x in (deltas, after_deltas, top_k)}
 
 
 def add_options(options: Options) -> None:
-    options.add_selection("--sections", SECTIONS, "parts of the report")
+    checkpoints.add_sections(options, SECTIONS, rounds=7)
     options.add_count("--rows", 1_000_000, "of the table")
-    options.add_rounds(7, turn_seconds=None)
-    options.add_argument("--folder", help="on the disk to measure (the temporary one)")
 
 
 def run(args: argparse.Namespace) -> None:
-    """Runs the sections that the command line selects."""
-    print(f"{hardware()}; JAX {jax.__version__}\n")
-    for name in args.sections:
-        progress(name)
-        with tempfile.TemporaryDirectory(dir=args.folder) as folder:
-            SECTIONS[name](Path(folder).resolve(), args.rows, args.rounds)
+    checkpoints.run(args, SECTIONS)

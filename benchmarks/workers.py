@@ -27,6 +27,15 @@ ALLOCATOR = (
 )
 
 
+def isolate(environment: Mapping[str, str], *arguments: str) -> None:
+    """Starts this benchmark again in a network of its own, with these variables and options."""
+    if (mark := "JAXKV_BENCHMARK_IS_ISOLATED") not in os.environ:
+        again = [sys.executable, "-m", "benchmarks", *sys.argv[1:], *arguments]
+        script = 'ip link set lo up && exec "$@"'
+        command = ["unshare", "-rn", "sh", "-c", script, "sh", *again]
+        os.execvpe("unshare", command, {**environment, mark: "1"})
+
+
 class WorkerError(RuntimeError):
     """A worker raised an exception, or died."""
 

@@ -18,7 +18,7 @@ from benchmarks.contenders.agreement import DisagreementError
 from benchmarks.options import Options, rounds_of
 from benchmarks.rounds import Rounds
 from benchmarks.stores import hosts_inputs as inputs
-from benchmarks.workers import ALLOCATOR, Worker
+from benchmarks.workers import ALLOCATOR, Worker, isolate
 from jaxkv.store.servers import private_environment
 
 
@@ -38,7 +38,6 @@ CASES = {  # The dense case is first, as it has no optimizer.
 }
 _WORKERS = 2
 _CHECKED_STEPS = 3
-_ISOLATED = "JAXKV_BENCHMARK_IS_ISOLATED"
 
 
 def add_options(options: Options) -> None:
@@ -53,16 +52,6 @@ def _drawn_cases(seed: int, count: int) -> dict[str, Case]:
     powers = np.random.default_rng(seed).uniform([16, 2], [20, 14], (count, 2))
     cases = [Case(*map(int, 2**own)) for own in powers]
     return {f"{case.num_ids} rows of {case.table_rows:,}": case for case in cases}
-
-
-def _isolate(mxnet_python: str) -> None:
-    """Starts again in a network of its own: MXNet listens on every address it can find."""
-    if _ISOLATED not in os.environ:
-        again = [sys.executable, "-m", "benchmarks", *sys.argv[1:]]
-        script = 'ip link set lo up && exec "$@"'
-        command = ["unshare", "-rn", "sh", "-c", script, "sh", *again]
-        environment = os.environ | {_ISOLATED: "1"}
-        os.execvpe("unshare", [*command, "--mxnet-python", mxnet_python], environment)
 
 
 def _call_all(workers: Sequence[Worker], method: str, **arguments: Any) -> list[Any]:
@@ -151,7 +140,8 @@ def _time_trainers(workers: list[Worker], rounds: Rounds, case: Case) -> list[st
 def run(args: argparse.Namespace) -> None:
     """Runs every case on the stores that the command line selects."""
     mxnet_python = args.mxnet_python or environments.prepare("mxnet")
-    _isolate(mxnet_python)
+    # MXNet listens on every address that it can find.
+    isolate(os.environ, "--mxnet-python", mxnet_python)
     rounds, lines, trainers = rounds_of(args), [], []
     cases = CASES | _drawn_cases(args.seed, args.drawn)
     for store in args.stores:

@@ -297,9 +297,9 @@ class Trainer:
             progress: Whether to show a progress bar.
             evaluate: A function from a state to a number or a dict of them, called at the end.
             evaluate_every: Also evaluate at this interval.
-            checkpoint: A path at which to `save` the state at the end. SIGTERM then saves after
-                the present step, and goes on to do what it would have done. A checkpoint that is
-                there already is refused, unless `state` came of it.
+            checkpoint: A path or URL at which to `save` the state at the end. SIGTERM then saves
+                after the present step, and goes on to do what it would have done. A checkpoint
+                that is there already is refused, unless `state` came of it.
             checkpoint_every: Also save at this interval, over the previous checkpoint.
             resume: Go on from the checkpoint, if there is one, past the batches that had been
                 consumed. Pass all the batches again. An iterator with `get_state` and `set_state`

@@ -1,6 +1,7 @@
 """Where an export is: a local file, or an object at a URL."""
 
 import contextlib
+import dataclasses
 import os
 import posixpath
 from collections.abc import Iterator, Sequence
@@ -9,13 +10,14 @@ from typing import Any
 
 from jaxkv.core import PathLike, is_url
 from jaxkv.io import storage
+from jaxkv.io.storage import Url
 
 from ._safetensors import MappedFile
 
 FILE_NAME = "model.safetensors"
 
-Place = Path | str
-"""An absolute path, or a URL."""
+Place = Path | Url
+"""An absolute path, or a URL. Its `str` is fit for messages."""
 
 
 def place_of(path: PathLike, subject: str = "The first argument") -> Place:
@@ -25,7 +27,9 @@ def place_of(path: PathLike, subject: str = "The first argument") -> Place:
     if not (text := os.fspath(path)):
         raise ValueError("An export's path is empty. Name a file.")
     if is_url(text):
-        return text + FILE_NAME * text.endswith("/")
+        url = Url.parse(text)
+        is_folder = text.endswith("/") or not url.key
+        return dataclasses.replace(url, key=url.prefix + FILE_NAME) if is_folder else url
     local = Path(path).expanduser().resolve()
     return local / FILE_NAME if local.is_dir() or text.endswith("/") else local
 
@@ -36,8 +40,11 @@ def places_of(paths: PathLike | Sequence[PathLike], subject: str) -> list[Place]
 
 
 def opened(place: Place) -> MappedFile:
-    if isinstance(place, str):
-        return MappedFile(storage.fetched(place), place)
+    if isinstance(place, Url):
+        while True:
+            path = storage.fetched(place)
+            with contextlib.suppress(FileNotFoundError):  # Another process has just deleted it.
+                return MappedFile(path, str(place))
     if not place.is_file():
         advice = "Pass the path that was given to `export`."
         if place.name == FILE_NAME and storage.exists(place.parent):
@@ -46,10 +53,17 @@ def opened(place: Place) -> MappedFile:
     return MappedFile(place, str(place))
 
 
+def discard(place: Place, file: MappedFile) -> None:
+    """Deletes the local copy of an object that is not needed again."""
+    if isinstance(place, Url):
+        with contextlib.suppress(OSError):
+            file.path.unlink()
+
+
 @contextlib.contextmanager
 def written(place: Place) -> Iterator[Path]:
     """Yields the local path at which to write the file for a place."""
-    if isinstance(place, str):
+    if isinstance(place, Url):
         with storage.uploading(place) as path:
             yield path
         return
@@ -67,19 +81,15 @@ def relative(base: Place, place: Place) -> str | None:
         return Path(os.path.relpath(base, place.parent)).as_posix() if is_near else None
     if isinstance(base, Path) or isinstance(place, Path):
         return None
-    (bucket, key), (own_bucket, own_key) = _split(base), _split(place)
-    return posixpath.relpath(key, posixpath.dirname(own_key)) if bucket == own_bucket else None
+    is_near = (base.scheme, base.bucket) == (place.scheme, place.bucket)
+    return (
+        posixpath.relpath(f"/{base.key}", posixpath.dirname(f"/{place.key}")) if is_near else None
+    )
 
 
 def resolved(place: Place, name: str) -> Place:
     """The inverse of `relative`."""
     if isinstance(place, Path):
         return (place.parent / name).resolve()
-    bucket, key = _split(place)
-    return bucket + posixpath.normpath(posixpath.join(posixpath.dirname(key), name))
-
-
-def _split(url: str) -> tuple[str, str]:
-    """A URL up to its bucket, and the rest from the slash on."""
-    bucket = "/".join(url.split("/")[:3])
-    return bucket, url[len(bucket) :] or "/"
+    key = posixpath.normpath(posixpath.join(posixpath.dirname(f"/{place.key}"), name))
+    return Url.parse(f"{place.scheme}://{place.bucket}{key}")

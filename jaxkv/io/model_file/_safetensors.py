@@ -140,7 +140,8 @@ class MappedFile:
     """
 
     def __init__(self, path: Path, name: str) -> None:
-        self.name, self.is_delta, self._descriptor = name, False, os.open(path, os.O_RDONLY)
+        self.path, self.name, self.is_delta = path, name, False
+        self._descriptor = os.open(path, os.O_RDONLY)
         weakref.finalize(self, os.close, self._descriptor)
         self._status = os.fstat(self._descriptor)
         if self._status.st_size < 8:

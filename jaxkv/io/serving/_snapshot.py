@@ -4,7 +4,7 @@ import copy
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from jaxkv.io.model_file import ROOTS, MappedFile, Place, opened, resolved
+from jaxkv.io.model_file import ROOTS, MappedFile, Place, discard, opened, resolved
 
 from ._keys import ExportedVocabulary
 from ._stored import StoredArray
@@ -52,10 +52,15 @@ class Snapshot:
             yield from arrays.values()
         yield from self.vocabularies
 
-    def updated(self, places: Sequence[Place]) -> "Snapshot":
-        """The snapshot after these deltas, in turn."""
+    def updated(self, places: Sequence[Place], keeps_copies: bool = False) -> "Snapshot":
+        """The snapshot after these deltas, in turn.
+
+        A server reads each once, and so keeps no copy of a download. A trainer reads them daily.
+        """
         for place in places:
-            self = self._after(place, opened(place))
+            self = self._after(place, delta := opened(place))
+            if not keeps_copies:
+                discard(place, delta)
         return self
 
     def _after(self, place: Place, delta: MappedFile) -> "Snapshot":
@@ -99,7 +104,7 @@ class Snapshot:
 def traced_back(places: Sequence[Place]) -> Snapshot:
     """The snapshot of these files. If the first is a delta, what it follows is found by name."""
     if not (file := opened(places[0])).is_delta:
-        return Snapshot(places[0]).updated(places[1:])
+        return Snapshot(places[0]).updated(places[1:], keeps_copies=True)
     line = [places[0]]
     try:
         while file.is_delta:
@@ -108,10 +113,10 @@ def traced_back(places: Sequence[Place]) -> Snapshot:
                 raise ValueError(f"{line[-1]} does not lead back to an export.")
             line.append(place)
             file = opened(place)
-        first = Snapshot(line.pop()).updated(line[::-1])
+        first = Snapshot(line.pop()).updated(line[::-1], keeps_copies=True)
     except (FileNotFoundError, ValueError) as error:
         raise type(error)(
             f"Could not read the files that {places[0]} follows. {error} If they have moved, give "
             "`since` a list: the export, and then each of its deltas."
         ) from error
-    return first.updated(places[1:])
+    return first.updated(places[1:], keeps_copies=True)

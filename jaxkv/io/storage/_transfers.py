@@ -13,7 +13,7 @@ from typing import BinaryIO
 import numpy as np
 import platformdirs
 
-from jaxkv.core import TENSORSTORE, PathLike
+from jaxkv.core import TENSORSTORE
 from jaxkv.core.files import DraftDeletedError, private_folder, replacing_file, temporary_folder
 from jaxkv.distributed import chunk_bytes
 
@@ -29,32 +29,32 @@ class _ReplacedError(Exception):
 
 
 @contextlib.contextmanager
-def uploading(url: PathLike) -> Iterator[Path]:
+def uploading(url: Url) -> Iterator[Path]:
     """Yields a temporary path. If the block succeeds, the file there replaces the object at `url`.
 
     Raises:
         OSError: The bucket cannot be written. If it cannot even be read, the block does not run.
-        ValueError: The URL is refused, or the file is larger than one request can write.
+        ValueError: The file is larger than one request can write.
     """
-    bucket = _bucket_of(url)
-    if bucket.generation(bucket.url.key) is None:
-        bucket.doubt_of_existence(bucket.url.key)
+    bucket = Bucket(url)
+    if bucket.generation(url.key) is None:
+        bucket.doubt_of_existence(url.key)
     with tempfile.TemporaryDirectory(prefix="jaxkv-", ignore_cleanup_errors=True) as folder:
         path = Path(folder, "upload")
         yield path
         if (size := path.stat().st_size) > bucket.service.most_bytes:
             raise ValueError(
-                f"{bucket.url} would take {size:,} bytes, and TensorStore can write "
+                f"{url} would take {size:,} bytes, and TensorStore can write "
                 f"{bucket.service.most_bytes:,} there as one object. Write a local file, and copy "
                 "it with the store's own tool, which sends it in parts."
             )
         if size:
             _upload(bucket, np.memmap(path, np.uint8, "r"))
         else:  # An empty file cannot be mapped.
-            bucket.write(bucket.url.key, b"")
+            bucket.write(url.key, b"")
 
 
-def fetched(url: PathLike) -> Path:
+def fetched(url: Url) -> Path:
     """The path of a whole copy of the object at `url`, which is downloaded if it has changed.
 
     The file never changes. It is deleted when any process fetches a later generation, so open it
@@ -63,16 +63,15 @@ def fetched(url: PathLike) -> Path:
     Raises:
         FileNotFoundError: The bucket has no such object.
         OSError: The bucket cannot be read.
-        ValueError: The URL is refused.
     """
-    bucket = _bucket_of(url)
-    identity = repr([bucket.service.server, bucket.url.bucket, bucket.url.key])
+    bucket = Bucket(url)
+    identity = repr([bucket.service.server, url.bucket, url.key])
     folder = private_folder(_cache() / _digest(identity.encode()))
     for _ in range(_MOST_DOWNLOADS):
         earlier = list(folder.iterdir())  # What comes later may be of a later generation.
-        if (generation := bucket.generation(bucket.url.key)) is None:
-            doubt = bucket.doubt_of_existence(bucket.url.key)
-            raise FileNotFoundError(f"There is no object at {bucket.url}{doubt}.")
+        if (generation := bucket.generation(url.key)) is None:
+            doubt = bucket.doubt_of_existence(url.key)
+            raise FileNotFoundError(f"There is no object at {url}{doubt}.")
         path = folder / _digest(generation)
         with contextlib.suppress(_ReplacedError, DraftDeletedError):
             if not path.exists():
@@ -83,17 +82,9 @@ def fetched(url: PathLike) -> Path:
                     stale.unlink()
             return path
     raise OSError(
-        f"Could not read {bucket.url}: it was replaced during each of {_MOST_DOWNLOADS} "
+        f"Could not read {url}: it was replaced during each of {_MOST_DOWNLOADS} "
         "downloads. Give each version a name of its own."
     )
-
-
-def _bucket_of(url: PathLike) -> Bucket:
-    text = os.fspath(url)
-    parsed = Url.parse(text)
-    if not parsed.key or text.endswith("/"):
-        raise ValueError(f"{parsed}/ names a folder. Add the name of a file.")
-    return Bucket(parsed)
 
 
 def _upload(bucket: Bucket, content: np.ndarray) -> None:

@@ -1,8 +1,6 @@
 """The folder of compiled code. Whatever is in it will be run, so it must be the user's own."""
 
-import atexit
 import contextlib
-import functools
 import hashlib
 import os
 import shutil
@@ -12,8 +10,7 @@ from pathlib import Path
 
 import platformdirs
 
-from jaxkv.core import unless_forked
-from jaxkv.core.files import replacing_file
+from jaxkv.core.files import private_folder, replacing_file, temporary_folder
 
 MOST_BYTES = 64 * 2**20  # A few thousand kernels.
 
@@ -21,8 +18,8 @@ MOST_BYTES = 64 * 2**20  # A few thousand kernels.
 def cached(key: str, build: Callable[[Path], None]) -> Path:
     """The path of the binary for `key`. If no intact one is cached, `build(path)` writes it."""
     with contextlib.suppress(OSError):  # A home may be read-only, full, or someone else's.
-        return _cached_in(_private(platformdirs.user_cache_path("jaxkv")), key, build)
-    return _cached_in(_temporary(), key, build)
+        return _cached_in(_loadable(platformdirs.user_cache_path("jaxkv")), key, build)
+    return _cached_in(temporary_folder("kernels"), key, build)
 
 
 def digest(data: bytes) -> str:
@@ -64,18 +61,7 @@ def _trim(root: Path, room: int) -> None:
             shutil.rmtree(path, ignore_errors=True)
 
 
-def _private(folder: Path) -> Path:
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    status = folder.stat()
-    if status.st_uid != os.getuid() or status.st_mode & 0o022:
-        raise PermissionError(f"Others can write to {folder}.")
-    if os.statvfs(folder).f_flag & getattr(os, "ST_NOEXEC", 0):
+def _loadable(folder: Path) -> Path:
+    if os.statvfs(private_folder(folder)).f_flag & getattr(os, "ST_NOEXEC", 0):
         raise PermissionError(f"No library can be loaded from {folder}.")
     return folder
-
-
-@functools.cache
-def _temporary() -> Path:
-    folder = tempfile.mkdtemp(prefix="jaxkv-")
-    atexit.register(unless_forked(lambda: shutil.rmtree(folder, ignore_errors=True)))
-    return Path(folder)

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from jaxkv.io.model_file import relative, resolved
+from jaxkv.io.model_file import place_of, relative, resolved
 
 
 @pytest.mark.parametrize(
@@ -17,5 +17,11 @@ from jaxkv.io.model_file import relative, resolved
     ],
 )
 def test_a_delta_names_its_base_only_by_the_way_there(base, place, name):
+    base, place = place_of(base), place_of(place)
     assert relative(base, place) == name
     assert name is None or resolved(place, name) == base
+
+
+@pytest.mark.parametrize("folder", ["s3://bucket", "s3://bucket/", "gs://bucket/runs/"])
+def test_a_folder_stands_for_the_file_in_it(folder):
+    assert str(place_of(folder)) == f"{folder.rstrip('/')}/model.safetensors"

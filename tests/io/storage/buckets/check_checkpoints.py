@@ -46,6 +46,22 @@ def test_an_export_is_one_object_that_loads(server, key, url, tmp_path):
         np.testing.assert_array_equal(jaxkv.load(path).params()["table"], table)
 
 
+def test_deltas_find_their_bases_in_the_bucket_and_a_server_keeps_no_copy(
+    url, monkeypatch, tmp_path
+):
+    paths = [f"{url}/day 0", f"{url}/deltas/1?signature=secret", f"{url}/deltas/2"]
+    for day, path in enumerate(paths):
+        jaxkv.export(path, tree_at(day)["table"], since=paths[day - 1] if day else None)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    model = jaxkv.load(paths[0]).updated(paths[1:])
+
+    np.testing.assert_array_equal(model.params(), tree_at(2)["table"])
+    assert len([*tmp_path.glob("jaxkv-downloads/*/*")]) == 1
+    with pytest.raises(ValueError, match=r"deltas/1\?\.\.\. is repeated") as caught:
+        model.updated(paths[1])
+    assert "secret" not in str(caught.value)
+
+
 def test_a_copy_between_a_disk_and_a_bucket_opens_and_is_replaced(server, key, url, tmp_path):
     jaxkv.save(tmp_path / "up", tree_at(1))
     for file in filter(Path.is_file, (tmp_path / "up").rglob("*")):

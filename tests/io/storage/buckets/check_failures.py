@@ -16,7 +16,7 @@ from moto.iam.models import iam_backends
 from werkzeug import Response
 
 from jaxkv import save
-from jaxkv.io.storage import fetched, uploading
+from jaxkv.io.storage import Url, fetched, uploading
 from tests.hosts import jobs
 
 from . import trees
@@ -27,12 +27,16 @@ TIMEOUT = 1.0
 SLACK = 5.0  # For a busy machine. The default timeout is far beyond it.
 
 
+def fetch(url):
+    return fetched(Url.parse(url))
+
+
 def upload(url):
-    with uploading(url) as path:
+    with uploading(Url.parse(url)) as path:
         path.write_bytes(b"content")
 
 
-CALLS = [lambda url: save(url, tree_at(1)), saved_step, upload, fetched]
+CALLS = [lambda url: save(url, tree_at(1)), saved_step, upload, fetch]
 
 
 @pytest.fixture
@@ -91,7 +95,7 @@ def test_credentials_are_found_checked_and_never_repeated(server, url, fails, mo
             f"[work]\naws_access_key_id = {secrets[2]}\naws_secret_access_key = {secrets[3]}\n"
         )
         monkeypatch.setenv("AWS_PROFILE", "work")
-        assert fetched(f"{url}-file").read_bytes() == b"content"
+        assert fetch(f"{url}-file").read_bytes() == b"content"
 
 
 def test_what_a_server_says_is_not_repeated(server, url, fails):

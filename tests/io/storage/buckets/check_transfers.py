@@ -8,13 +8,17 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from jaxkv.io.storage import _bucket, fetched, uploading
+from jaxkv.io.storage import Url, _bucket, fetched, uploading
 
 from .trees import PIECE_BYTES as RANGE
 
 
+def fetch(url):
+    return fetched(Url.parse(url))
+
+
 def upload(url, content):
-    with uploading(url) as path:
+    with uploading(Url.parse(url)) as path:
         path.write_bytes(content)
     assert not path.parent.exists()
 
@@ -31,7 +35,7 @@ def test_the_object_is_the_file_and_comes_back_in_ranges(server, key, url, size)
         return response
 
     with server.gated(measure):
-        assert fetched(url).read_bytes() == content
+        assert fetch(url).read_bytes() == content
     assert max(sizes, default=0) <= RANGE <= RANGE * len(sizes) + max(RANGE - size, 0)
 
 
@@ -42,7 +46,7 @@ def test_zeros_are_sent_too(server, key, url):
 
 def test_a_failed_or_oversized_upload_changes_nothing(server, key, url, monkeypatch):
     upload(url, b"old")
-    with pytest.raises(KeyError), uploading(url) as path:
+    with pytest.raises(KeyError), uploading(Url.parse(url)) as path:
         path.write_bytes(b"half")
         raise KeyError
     assert not path.parent.exists()
@@ -55,21 +59,21 @@ def test_a_failed_or_oversized_upload_changes_nothing(server, key, url, monkeypa
 
 def test_a_copy_is_reused_until_the_object_changes_and_is_never_rewritten(server, key, url):
     server.put(key, b"first")
-    first = fetched(url)
+    first = fetch(url)
     before = first.stat().st_ino, first.stat().st_mtime_ns
-    assert fetched(url) == first and (first.stat().st_ino, first.stat().st_mtime_ns) == before
+    assert fetch(url) == first and (first.stat().st_ino, first.stat().st_mtime_ns) == before
     assert first.parents[1] == Path.home() / ".cache" / "jaxkv-downloads"
     assert stat.S_IMODE(first.parents[1].stat().st_mode) == 0o700
 
     mapped = np.memmap(first, np.uint8, "r")
     server.put(key, b"later")
-    second = fetched(url)
+    second = fetch(url)
     assert (mapped.tobytes(), second.read_bytes()) == (b"first", b"later")
     assert list(second.parent.iterdir()) == [second]
 
     server.delete(key)
     with pytest.raises(FileNotFoundError, match=re.escape(f"no object at {url}")):
-        fetched(url)
+        fetch(url)
 
 
 def test_a_cache_that_others_can_write_is_not_used(server, key, url):
@@ -77,7 +81,7 @@ def test_a_cache_that_others_can_write_is_not_used(server, key, url):
     shared.mkdir(parents=True)
     shared.chmod(0o777)
     server.put(key, b"content")
-    assert fetched(url).read_bytes() == b"content"
+    assert fetch(url).read_bytes() == b"content"
     assert not list(shared.iterdir())
 
 
@@ -93,11 +97,5 @@ def test_a_download_that_an_upload_overlaps_is_of_one_generation(server, key, ur
         return response
 
     with server.gated(replace):
-        assert (path := fetched(url)).read_bytes() == b"b" * size
+        assert (path := fetch(url)).read_bytes() == b"b" * size
     assert list(path.parent.iterdir()) == [path]
-
-
-def test_a_folder_is_no_file(server):
-    for url in server.url(""), server.url("runs/"):
-        with pytest.raises(ValueError, match="Add the name of a file"):
-            fetched(url)
