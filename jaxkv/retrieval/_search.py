@@ -4,6 +4,7 @@ The device scores a block, and gives the peak of each group of a few rows. Only 
 beats a query's k-th best so far comes to the host, and after the first blocks few do.
 """
 
+import collections
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,6 +17,7 @@ from jaxkv.core import AnyArray
 
 _GROUP = 32
 _MOST_QUERIES = 256
+_ON_HOST = {"cpu"}  # The platforms whose arrays NumPy reads without a copy.
 _MOST_NUMBERS = 2**21  # In a block, and in its scores.
 
 
@@ -38,6 +40,10 @@ class Search:
         self._decode, self._has_nan, (numbers, positions) = decode, False, excluded
         self._positions = np.full((len(queries), k), -1, np.int64)
         self._scores = np.full((len(queries), k), -np.inf, np.float32)
+        self._started: collections.deque[Any] = collections.deque()
+        self._spare: list[
+            jax.Array
+        ] = []  # Fresh memory for each block would take half as long again.
         self._tiles, size = [], _tile_size(len(queries))
         for start in range(0, len(queries), size):
             tile, own = (
@@ -52,12 +58,23 @@ class Search:
         """Takes the rows at some `positions`, followed by any number of copies of the last."""
         block = jax.device_put(block) if len(self._tiles) > 1 else block
         for tile in self._tiles if positions else ():
-            scores, peaks = _scored(self._decode, block, tile.queries)
+            shape = len(tile.queries), len(block[0]) // _GROUP, _GROUP
+            spare = self._spare.pop() if self._spare else jnp.zeros(shape, jnp.float32)
+            self._started.append(
+                (tile, positions, *_scored(self._decode, block, tile.queries, spare))
+            )
+            self._finish(leaving=1)  # The device scores a block while the host picks from the last.
+
+    def _finish(self, leaving: int) -> None:
+        while len(self._started) > leaving:
+            tile, positions, scores, peaks = self._started.popleft()
             peaks = np.asarray(peaks)[: len(tile.scores), : -(-len(positions) // _GROUP)]
             self._has_nan |= bool(np.isnan(peaks).any())
             tile.add(scores, peaks, positions)
+            self._spare.append(scores)
 
     def result(self, label: str) -> tuple[np.ndarray, np.ndarray]:
+        self._finish(leaving=0)
         if self._has_nan:
             raise ValueError(f"A score is NaN, since {label!r} has a number that is not finite.")
         return self._positions, self._scores
@@ -128,16 +145,20 @@ def _rounded_up(count: int, least: int) -> int:
     return least
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _scored(decode: Any, block: Sequence[jax.Array], queries: jax.Array) -> tuple[Any, Any]:
+@functools.partial(jax.jit, static_argnums=0, donate_argnums=3, keep_unused=True)
+def _scored(
+    decode: Any, block: Sequence[jax.Array], queries: jax.Array, spare: jax.Array
+) -> tuple[Any, Any]:
     rows = decode(block).astype(jnp.float32)
     # The other way round, XLA takes several times as long for a single query on a CPU.
-    scores = jnp.matmul(rows, queries.T, precision="highest").T.reshape(len(queries), -1, _GROUP)
+    scores = jnp.matmul(rows, queries.T, precision="highest").T.reshape(spare.shape)
     return scores, scores.max(axis=2)
 
 
 def _fetched(scores: jax.Array, groups: np.ndarray) -> np.ndarray:
     """The scores of some groups, which are counted through all queries."""
+    if next(iter(scores.devices())).platform in _ON_HOST:
+        return np.asarray(scores).reshape(-1, _GROUP).take(groups, axis=0)
     padded = np.zeros(_rounded_up(len(groups), 1024), np.int32)
     padded[: len(groups)] = groups
     return np.asarray(_taken(scores, padded))[: len(groups)]

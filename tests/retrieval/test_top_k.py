@@ -62,7 +62,11 @@ def assert_searches(top_k, ids, table, strangers, seed=0):
 
 
 @pytest.mark.parametrize("order", ["drawn", "rising"])
-def test_without_a_vocabulary_the_ids_are_row_numbers(tmp_path, small_blocks, order):
+@pytest.mark.parametrize("on_host", [{"cpu"}, set()], ids=["as on a CPU", "as on an accelerator"])
+def test_without_a_vocabulary_the_ids_are_row_numbers(
+    tmp_path, monkeypatch, small_blocks, order, on_host
+):
+    monkeypatch.setattr(_search, "_ON_HOST", on_host)
     table = whole_numbers(np.random.default_rng(0), 1500, WIDTH)
     table += (order == "rising") * np.arange(1500)[:, None]
     jaxkv.export(tmp_path, {"items": table})
@@ -103,6 +107,7 @@ PLACEMENTS = {
     "one device": lambda folder: {"devices": jax.devices()[:1]},
     "replicated": lambda folder: {"devices": jax.devices()[:2]},
     "sharded": lambda folder: {"devices": jax.devices()[:3], "shard": True, "pack": True},
+    "another device": lambda folder: {"devices": jax.devices()[2:3]},
     "offloaded": lambda folder: {"offload": True},
     "in files": lambda folder: {"offload": folder},
     "cached": lambda folder: {"offload": True, "cache": 0.5, "devices": jax.devices()[:1]},
