@@ -66,6 +66,8 @@ def shipped(folder: Path, day: int) -> Path:
 
 def train(folder: Path, day: int) -> None:
     """One day's job. If it is killed, the same command goes on from where it was."""
+    if shipped(folder, day).exists():  # Later days follow that file, so it must stay as it is.
+        return
     vocabularies = {("movie", "history"): jaxkv.Vocabulary(ROWS)}
     trainer = jaxkv.Trainer(loss_fn, jaxkv.adam(0.02), vocabularies=vocabularies)
     checkpoint, file = folder / "latest", pq.ParquetFile(folder / f"day-{day}.parquet")

@@ -63,6 +63,11 @@ class Vocabularies(Mapping[Columns, Vocabulary]):
     def records(self) -> list[Record]:
         return [member._record for member in self.members]
 
+    def owners_of(self, label: str) -> list[int]:
+        """The positions of the vocabularies that declare an array as a table, or have found it."""
+        pairs = enumerate(zip(self.members, self.records, strict=True))
+        return [i for i, (own, record) in pairs if label in (*(own.tables or ()), *record.tables)]
+
     def with_keys(self, batch: PyTree, needs_all: bool) -> PyTree:
         """On the host, reads a batch and turns its raw ids into keys."""
         numbers, records, found = self.numbers, self.records, set()

@@ -1,19 +1,23 @@
 """From a user's ids to positions among the rows that are searched, and back."""
 
-from collections.abc import Mapping, Set
+from collections.abc import Iterable, KeysView, Mapping, Set, Sized
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkv.batches import INTEGERS, Keys, named_error
+from jaxkv.batches import INTEGERS, Column, Keys, named_error, read_column
 from jaxkv.core import check_count
 from jaxkv.core.tracing import is_tracing
 from jaxkv.distributed import Alone, ProcessGroup
+from jaxkv.kernels.reference import PADDING_KEY
 from jaxkv.keys import Record, column_keys, key_numbers
 
 from ._search import Search, block_size
 from ._tables import Ids, Rows
+
+_PADDING = key_numbers(PADDING_KEY)
+_LISTS_AT_ONCE = 64
 
 
 def top_k(
@@ -109,26 +113,35 @@ class _Request:
         if (keys.kinds or self._record.kinds) - {INTEGERS}:
             self._values = _ending_in(np.asarray(candidates, object)[firsts[order]], None)
         else:
-            values = _ending_in(numbers[firsts[order]].view(np.int64), -1)
-            is_unsigned = getattr(candidates, "dtype", None) == np.uint64
-            self._values = values.view(np.uint64) if is_unsigned else values
+            self._values = _as_given(numbers[firsts[order]], read_column(candidates))
 
     def _pairs(self, exclude: Any) -> tuple[np.ndarray, np.ndarray]:
-        lists = [_listed(x) for x in exclude] if isinstance(exclude, list | tuple) else exclude
-        shape = (keys := self._keys(lists, "exclude")).shape[:-1]
-        if (len(shape) != 2 and shape != (0,)) or shape[0] != len(self.queries):
-            raise ValueError(
-                f"`exclude` takes a list of ids for each of the {len(self.queries)} queries, but "
-                f"has the shape {shape}. To leave the same out of all, pass `[ids] * len(queries)`."
-            )
-        numbers = key_numbers(keys.array).reshape(-1)
-        places = np.flatnonzero(numbers != _PADDING)
-        found = self._rows_of(numbers[places])
+        queries, numbers = [np.zeros(0, int)], [np.zeros(0, np.uint64)]
+        exclude = _listed(exclude)
+        is_sequence = isinstance(exclude, Sized) and not isinstance(exclude, Mapping)
+        if not is_sequence or len(exclude) != len(self.queries):
+            raise self._not_lists()
+        # Lists are padded to the longest as they are read, so only a few are read at once.
+        for start in range(0, len(exclude), _LISTS_AT_ONCE):
+            lists = exclude[start : start + _LISTS_AT_ONCE]
+            if isinstance(lists, list | tuple) or getattr(lists, "dtype", None) == np.object_:
+                lists = [_listed(own) for own in lists]
+            if (own := key_numbers(self._keys(lists, "exclude").array)).ndim != 2:
+                raise self._not_lists()
+            queries.append(start + np.nonzero(own != _PADDING)[0])
+            numbers.append(own[own != _PADDING])
+        found = self._rows_of(np.concatenate(numbers))
         if self._rows is not None:
             at = self._sorted_rows.searchsorted(found)
             is_candidate = _ending_in(self._sorted_rows, -1)[at] == found
             found = np.where(is_candidate, _ending_in(self._positions, -1)[at], -1)
-        return places[found >= 0] // max(shape[-1], 1), found[found >= 0].astype(np.int64)
+        return np.concatenate(queries)[found >= 0], found[found >= 0].astype(np.int64)
+
+    def _not_lists(self) -> ValueError:
+        return ValueError(
+            f"`exclude` takes a list of ids for each of the {len(self.queries)} queries. To leave "
+            "the same ones out of all, pass `[ids] * len(queries)`."
+        )
 
     @property
     def _record(self) -> Record:
@@ -151,16 +164,23 @@ class _Request:
         return np.where((rows >= 0) & (rows < self._table.type.shape[0]), rows, -1)
 
 
-_PADDING = key_numbers(column_keys([None], Record()).array)[0]
-
-
 def _ending_in(values: np.ndarray, last: object) -> np.ndarray:
     return np.concatenate([values, np.array([last], values.dtype)])
 
 
+def _as_given(keys: np.ndarray, given: Column) -> np.ndarray:
+    """Integer ids from their keys, followed by -1. Only the given ones tell -2 from 2**64 - 2."""
+    if (dtype := getattr(given.values, "dtype", None)) == np.object_:
+        by_key = {int(value) % 2**64: value for value in given.values.tolist()}  # type: ignore[union-attr]
+        return np.array([*map(by_key.get, keys.tolist()), -1], object)
+    return _ending_in(keys.view(np.int64), -1).view(np.uint64 if dtype == np.uint64 else np.int64)
+
+
 def _listed(ids: Any) -> Any:
-    """A set has no order that lasts, so its ties go by the order of the ids."""
-    return sorted(ids) if isinstance(ids, Set) else ids
+    """A list of what cannot be indexed. A set has no order that lasts, so it is given one."""
+    if isinstance(ids, Set) and not isinstance(ids, KeysView):
+        return sorted(ids, key=repr)
+    return list(ids) if isinstance(ids, Iterable) and not hasattr(ids, "__getitem__") else ids
 
 
 def _checked_queries(queries: Any, table: Rows) -> np.ndarray:

@@ -41,9 +41,8 @@ class Search:
         self._positions = np.full((len(queries), k), -1, np.int64)
         self._scores = np.full((len(queries), k), -np.inf, np.float32)
         self._started: collections.deque[Any] = collections.deque()
-        self._spare: list[
-            jax.Array
-        ] = []  # Fresh memory for each block would take half as long again.
+        # Fresh memory for each block's scores would take half as long again.
+        self._spare: list[jax.Array] = []
         self._tiles, size = [], _tile_size(len(queries))
         for start in range(0, len(queries), size):
             tile, own = (

@@ -58,30 +58,39 @@ def checked_name(label: object, labels: Collection[str]) -> str:
     return label
 
 
-def owner_of(table: Rows, vocabularies: Vocabularies, is_keyed: bool) -> Any:
-    """The vocabulary of a table, or None if it has none. It raises if that is not on record.
+def owner_of(
+    table: Rows, vocabularies: Vocabularies, is_keyed: bool, is_traced: bool
+) -> int | None:
+    """The position of a table's vocabulary, or None if it has none. It raises if that is unknown.
 
     Args:
         is_keyed: Whether it is known to have some vocabulary, which is all that 81e6be5 recorded.
+        is_traced: Whether a trainer's steps have shown which arrays are keyed.
     """
-    shape, undecided = table.type.shape, {}
+    shape = table.type.shape
     if len(shape) != 2 or not jnp.issubdtype(table.type.dtype, jnp.floating):
         raise ValueError(
             f"top_k searches a matrix of floats, but {table.label!r} is {table.type.dtype}"
             f"{list(shape)}. Score other arrays with `apply`."
         )
-    parts = zip(vocabularies.names, vocabularies.members, vocabularies.records, strict=True)
-    for name, member, record in parts:
-        if table.label in (*(member.tables or ()), *record.tables):
-            return member
-        if member.tables is None and not record.tables and shape[0] >= member.num_rows - 1:
-            undecided[name] = member
-    if is_keyed and len(undecided) == 1:
-        return next(iter(undecided.values()))
-    if undecided:
+    if len(possible := vocabularies.owners_of(table.label)) == 1:
+        return possible[0]
+    if not possible and (is_keyed or not is_traced):
+        pairs = enumerate(zip(vocabularies.members, vocabularies.records, strict=True))
+        possible = [i for i, pair in pairs if _may_own(*pair, shape[0])]
+        if is_keyed and len(possible) == 1:
+            return possible[0]
+    if possible:
         raise ValueError(
-            f"top_k cannot tell whether the rows of {table.label!r} are those of a vocabulary, "
-            f"since none of {list(undecided)} has a record of its tables. Name them with "
-            "`Vocabulary(..., tables=)`, or take a step first, and export again."
+            f"top_k cannot tell whether the rows of {table.label!r} are those of a vocabulary in "
+            f"{[vocabularies.names[i] for i in possible]}. Name each one's own tables with "
+            "`Vocabulary(..., tables=)`, or export from a trainer that has taken a step. An array "
+            "that is made from a table may take that table's name."
         )
     return None
+
+
+def _may_own(vocabulary: Any, record: Record, num_rows: int) -> bool:
+    """An array that was made from a recorded table has as many rows, and no record of its own."""
+    fits = num_rows == vocabulary.num_rows if record.tables else num_rows >= vocabulary.num_rows - 1
+    return vocabulary.tables is None and fits

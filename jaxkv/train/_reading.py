@@ -56,8 +56,8 @@ class Reader:
         read = lambda rows: [self._on_one_device(name, rows)]  # noqa: E731
         rows = retrieval.Rows(label, by_name(state.types)[name], read, _FIRST)
         own = state.vocabularies or keys.Vocabularies([], [])
-        owner = retrieval.owner_of(rows, own, name in state.keyed)
-        return rows, None if owner is None else _ids_of(owner)
+        owner = retrieval.owner_of(rows, own, name in state.keyed, bool(state.keyed))
+        return rows, None if owner is None else _ids_of(own.members[owner])
 
     def _on_one_device(self, name: str, rows: range | np.ndarray) -> Any:
         found, group = self.workers.local(self._rows(name, rows)), self.workers.lockstep

@@ -127,7 +127,7 @@ class StepRunner:
         self._workers.pace(metrics["skipped"])
         if not table.in_program:  # Its rows have moved on, so `state` is used up too.
             state.step.delete()
-        state = state.stepped(table, progress, self._adopter.succession())
+        state = state.stepped(table, progress, self._adopter.succession(), self._step.sparse)
         old.succession.pass_to(state)
         return state, self._workers.local(metrics)
 

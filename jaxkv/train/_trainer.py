@@ -379,10 +379,11 @@ class Trainer:
         """Writes the up-to-date weights, the vocabularies and the model state, for `jaxkv.load`.
 
         No table is gathered in one place, and `state` stays valid. The arguments are those of
-        `jaxkv.export`. What has had a sparse gradient in this trainer's steps is a table too.
+        `jaxkv.export`. What has had a sparse gradient in this run is a table too.
         """
         params = Reader(self._runner.checked(state), self._step, self._workers, "export").params()
-        model = Model(params, state.vocabularies, state.model_state, self._step.sparse, state.keyed)
+        known = state.sparse | self._step.sparse, state.keyed
+        model = Model(params, state.vocabularies, state.model_state, *known, is_trainers=True)
         export_together(path, self._workers.lockstep, model, quantize, tables, since)
 
     @meshes.outside_explicit_mesh()

@@ -154,7 +154,7 @@ def words(tmp_path):
     return jaxkv.load(tmp_path)
 
 
-@pytest.mark.parametrize("container", [list, set, np.array, pd.Series, pa.array])
+@pytest.mark.parametrize("container", [list, set, iter, np.array, pd.Series, pa.array])
 def test_texts_come_back_from_the_candidates(words, container):
     candidates, exclude = container(["c", "new", "é", "a"]), [container(["c", "old"]), []]
 
@@ -208,3 +208,48 @@ def test_its_memory_does_not_follow_the_table(tmp_path, monkeypatch):
         assert tracemalloc.get_traced_memory()[1] < table.nbytes / 40
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize(
+    "container",
+    [list, lambda x: pa.array(x, pa.uint64()), lambda x: pd.Series(x, dtype="UInt64")],
+)
+def test_unsigned_candidates_come_back_as_they_were_given(tmp_path, container):
+    ids = [3, 2**63 + 5, 2**64 - 2]
+    vocabularies = {"id": jaxkv.Vocabulary.from_keys(ids, tables=["items"])}
+    jaxkv.export(tmp_path, {"items": np.arange(4.0)[:, None]}, vocabularies=vocabularies)
+    exclude = pd.Series([{3}, {ids[2]}], [7, 0])
+
+    found, _ = jaxkv.load(tmp_path).top_k([[1], [1]], "items", 2, container(ids), exclude)
+
+    assert found.tolist() == [[ids[2], ids[1]], [ids[1], 3]]
+
+
+def test_one_long_list_to_exclude_does_not_pad_all_the_others(tmp_path):
+    jaxkv.export(tmp_path, {"items": np.arange(9.0)[:, None]})
+    model, exclude = jaxkv.load(tmp_path), [[8]] * 2999 + [list(range(3, 10_000))]
+    tracemalloc.start()
+    try:
+        ids, _ = model.top_k(np.ones((3000, 1)), "items", 1, exclude=exclude)
+        assert tracemalloc.get_traced_memory()[1] < 3000 * 10_000
+    finally:
+        tracemalloc.stop()
+    assert ids[:, 0].tolist() == [7] * 2999 + [2]
+
+
+def test_an_array_that_may_be_made_from_a_vocabularys_table_is_not_taken_for_a_plain_one(tmp_path):
+    def loss_fn(params, batch):
+        return params["items"][batch["id"]].sum() + params["hashed"][batch["code"]].sum()
+
+    vocabularies = {"id": jaxkv.Vocabulary.from_keys([100, 200, 300])}
+    trainer = jaxkv.Trainer(loss_fn, jaxkv.sgd(0.1), None, vocabularies=vocabularies)
+    state = trainer.init(dict.fromkeys(["items", "hashed"], np.arange(4.0)[:, None]))
+    state, _ = trainer.step(state, {"id": [100], "code": np.array([0])})
+    trainer.export(tmp_path / "trainer", state)
+    derived = dict.fromkeys(["items", "doubled"], 2 * trainer.params(state)["items"])
+    jaxkv.export(tmp_path / "own", derived, vocabularies=dict(state.vocabularies))
+
+    assert jaxkv.load(tmp_path / "trainer").top_k([[1]], "hashed", 1)[0] == 3
+    assert jaxkv.load(tmp_path / "own").top_k([[1]], "items", 1)[0] == 300
+    with pytest.raises(ValueError, match="cannot tell"):
+        jaxkv.load(tmp_path / "own").top_k([[1]], "doubled")

@@ -39,24 +39,11 @@ def pieces_of(layout: Layout) -> list[tuple[range, Box]]:
 def stored_chunks(leaf: Any, layout: Layout) -> Iterator[Chunk]:
     """Yields the rows that the layout stores, in order."""
     pieces = [piece for piece in pieces_of(layout) if layout.stored_among(piece[0])]
-    chunks = _stream_of(leaf).read([box for _, box in pieces])
+    chunks = stream_for(leaf).read([box for _, box in pieces])
     for (rows, _), values in zip(pieces, chunks, strict=True):
         values = np.reshape(values, (len(rows), *layout.row_shape))
         for run in layout.stored_among(rows):
             yield run, values[run.start - rows.start : run.stop - rows.start]
-
-
-def rows_to_keep(leaf: Any, layout: Layout, size: int) -> int:
-    """From which row on, `size` or later, a table has copies of its last row but one."""
-    stream, stop, blank = _stream_of(leaf), layout.num_rows - 1, None
-    for rows, box in reversed(pieces_of(layout)):
-        if own := range(max(rows.start, size), min(rows.stop, stop)):
-            [values] = stream.read([box])
-            values = values[own.start - rows.start : own.stop - rows.start]
-            blank = values[-1:].copy() if blank is None else blank
-            if len(others := differing(values, blank)):
-                return own.start + int(others[-1]) + 1
-    return size
 
 
 def differing(rows: np.ndarray, others: np.ndarray) -> np.ndarray:
@@ -68,7 +55,7 @@ def differing(rows: np.ndarray, others: np.ndarray) -> np.ndarray:
     return np.flatnonzero(is_different)
 
 
-def _stream_of(leaf: Any) -> ArrayStream:
+def stream_for(leaf: Any) -> ArrayStream:
     if not isinstance(leaf, TableView):
         return stream_of(leaf)
     return RowStream(leaf.type, lambda rows: to_host(leaf.rows(jnp.arange(rows.start, rows.stop))))

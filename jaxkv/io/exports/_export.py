@@ -52,7 +52,8 @@ def export(
             and at least 1,000 rows, or 10,000 if other tables are known. A delta has the tables of
             what it follows.
         vocabularies: A `Vocabulary` for each column of raw ids, as a `Trainer` takes them. In the
-            tables that it names, the rows that no id owns are left out, and read as zeros.
+            tables that it names, the rows that no id owns are left out. If they differ from each
+            other, they read as zeros.
         opt_state: Needed with `sparse_mode="catch_up"`, to bring all rows up to date. It is not
             written.
         model_state: Further arrays, such as running statistics, which are never quantized.
@@ -102,7 +103,7 @@ def export_together(
         base = _base_of(since, place)
         earlier = base.kinds() if base else {}
         if quantize in earlier.values() and tables is None:
-            return dict(earlier)  # A trainer that has been restored may not have seen them all.
+            return dict(earlier)  # Later steps may have shown more.
         chosen = tables_to_quantize(model.params, quantize, tables, known, sizes)
         return dict.fromkeys(chosen, quantize)
 

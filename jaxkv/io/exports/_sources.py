@@ -24,8 +24,9 @@ from jaxkv.keys import (
 )
 from jaxkv.sparse import refuse_masked
 
-from ._arrays import Chunk, pieces_of, rows_to_keep, stored_chunks, type_of
+from ._arrays import Chunk, pieces_of, stored_chunks, type_of
 from ._keys import KeysByRow
+from ._unused_rows import trimmed, zeroed
 
 
 class Model(NamedTuple):
@@ -34,6 +35,7 @@ class Model(NamedTuple):
     Attributes:
         sparse: The parameters that are known to be looked up.
         keyed: Those that are known to be looked up with a vocabulary's rows.
+        is_trainers: Whether it comes from a trainer, and not from a loop of the user's own.
     """
 
     params: PyTree
@@ -41,6 +43,7 @@ class Model(NamedTuple):
     model_state: PyTree
     sparse: Collection[str] = ()
     keyed: Collection[str] = ()
+    is_trainers: bool = False
 
     def keyed_names(self) -> set[str]:
         """`keyed`, with the parameters that the vocabularies declare."""
@@ -100,12 +103,13 @@ def live_sources(model: Model, layouts: Mapping[str, Mapping[str, Layout]]) -> S
     own = model.vocabularies or Vocabularies([], [])
     listed = list(map(_described, own.columns, own.members))
     description: dict[str, Any] = {"vocabularies": listed, "keyed": sorted(model.keyed_names())}
+    description["is_traced"] = model.is_trainers and bool(model.keyed)
     arrays: list[ArraySource] = []
     for root in ROOTS:
         tree = getattr(model, root)
         leaves, labels = by_name(tree, is_array), labels_of(root, tree, is_array)
         found = [
-            _live_source(root, name, labels[name], layout, leaves[name], listed)
+            _live_source(model, root, name, labels[name], layout, leaves[name])
             for name, layout in layouts[root].items()
         ]
         description[root] = {
@@ -124,7 +128,7 @@ def loaded_sources(snapshot: Snapshot) -> Sources:
         for rows, _ in pieces_of(array.layout):
             yield from ((run, array.parts(run)) for run in array.layout.stored_among(rows))
 
-    description = {"id": snapshot.id, "origin": snapshot.origin}
+    description = {"id": snapshot.id, "origin": snapshot.origin, "is_traced": snapshot.is_traced}
     description["keyed"] = snapshot.description["keyed"]
     description["vocabularies"] = [vocabulary.described for vocabulary in snapshot.vocabularies]
     arrays = []
@@ -165,30 +169,15 @@ def _keys_by_row(vocabulary: Vocabulary) -> Iterator[np.ndarray]:
 
 
 def _live_source(
-    root: str, name: str, label: str, layout: Layout, leaf: Any, listed: list[dict[str, Any]]
+    model: Model, root: str, name: str, label: str, layout: Layout, leaf: Any
 ) -> ArraySource:
-    """Leaves out the rows of a vocabulary's table that are not in use.
-
-    A trainer starts them blank, so one that differs has been trained, as by drawn negatives, and is
-    kept. In a loop of one's own they hold first weights that `reset` replaces, and become zeros.
-    """
-    leaf, is_zeroed = plain_data(leaf) if layout.key else leaf, False
-    owners = [x for x in listed if label in (*(x["tables"] or ()), *x["record"]["tables"])]
-    if len(owners) == 1 and layout.row_axes == 1 and 0 not in layout.shape:
-        [owner] = owners
-        kept = rows_to_keep(leaf, layout, size := owner["size"])
-        is_own_loop = not owner["record"]["tables"] and layout.num_rows == owner["num_rows"]
-        if is_zeroed := is_own_loop and root == "params" and 0 < size < kept:
-            kept = size
-        if kept < layout.num_rows - 2:
-            layout = dataclasses.replace(layout, kept=kept)
+    leaf, own = plain_data(leaf) if layout.key else leaf, model.vocabularies
+    owners = [own.members[number] for number in own.owners_of(label)] if own else []
+    layout, is_zeroed = trimmed(leaf, layout, owners, root == "params" and not model.is_trainers)
 
     def read() -> Iterator[Chunk]:
-        for rows, values in stored_chunks(leaf, layout):
-            if is_zeroed and (blank := layout.num_rows - 2) in rows:
-                values = values.copy()
-                values[blank - rows.start] = 0
-            yield rows, values
+        chunks = stored_chunks(leaf, layout)
+        return zeroed(chunks, layout) if is_zeroed else chunks
 
     encode = functools.partial(encoded, layout.kind, name=root + name)
     return ArraySource(root, name, label, layout, read, encode)

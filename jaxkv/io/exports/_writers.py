@@ -116,6 +116,7 @@ class _Contents:
 
     def add_array(self, source: ArraySource, types: Iterable[tuple[str, Shaped]]) -> list[str]:
         described = self._description[source.root]["arrays"][source.name]
+        described["label"] = source.label
         described["tensors"] = [self._add(source.label + end, like) for end, like in types]
         return described["tensors"]
 

@@ -176,9 +176,11 @@ class MappedFile:
             self.verify()
 
     def damaged(self, reason: str) -> ValueError:
+        is_own = self.name == str(self.path)
+        remedy = "Copy it again" if is_own else f"Delete its download, {self.path}"
         return ValueError(
             f"The {'delta' if self.is_delta else 'export'} at {self.name} is damaged: {reason}. "
-            "Copy it again, or export the model again."
+            f"{remedy}, or export the model again."
         )
 
     def look_for_changes(self) -> None:

@@ -4,7 +4,6 @@ A `Snapshot` is an export with its deltas. The export stays mapped, and the rows
 deltas bring go to memory beside it. A delta gives a new snapshot, so no request sees half of one.
 """
 
-from ._keys import ExportedVocabulary
 from ._model import ExportedModel, load, snapshot_of
 from ._snapshot import Snapshot, traced_back
 from ._stored import StoredArray

@@ -7,22 +7,20 @@ from typing import Any
 
 import numpy as np
 
-from jaxkv.batches import Keys, named_error
 from jaxkv.distributed import chunk_bytes
 from jaxkv.io.model_file import MappedFile
-from jaxkv.keys import Record, column_keys, key_numbers
+from jaxkv.keys import Record
 
 from ._sorted_map import SortedMap
 
 
-class ExportedVocabulary:
-    """A loaded model's vocabulary. It finds the rows of its keys, and admits no new ones.
+class StoredVocabulary:
+    """One vocabulary of a loaded model. It never changes: a delta gives another.
 
     Attributes:
         num_rows: The rows of its tables.
         tables: As the `Vocabulary` was given them.
         size: The number of rows in use.
-        is_read: Whether a user has been given its rows, who may have put them in a program.
     """
 
     def __init__(self, file: MappedFile, described: Mapping[str, Any]) -> None:
@@ -35,9 +33,9 @@ class ExportedVocabulary:
     def _describe(self, described: Mapping[str, Any]) -> None:
         self.described = {name: x for name, x in described.items() if name != "tensors"}
         self.num_rows, self.tables = described["num_rows"], described.get("tables")
-        self.size, self.is_read = described["size"], False
+        self.size = described["size"]
 
-    def updated(self, delta: MappedFile, described: Mapping[str, Any]) -> "ExportedVocabulary":
+    def updated(self, delta: MappedFile, described: Mapping[str, Any]) -> "StoredVocabulary":
         keys, rows, gone = map(delta.whole, described["tensors"])
         new = copy.copy(self)
         new._describe(described)
@@ -61,25 +59,8 @@ class ExportedVocabulary:
         has_minus_one = self.rows_of(np.array([2**64 - 1], np.uint64))[0] >= 0
         return Record(is_pinned=True).migrated(has_minus_one)
 
-    def find(self, ids: Any) -> np.ndarray:
-        """The int32 row of each raw id or key, or -1."""
-        self._file.look_for_changes()
-        self.is_read = True
-        try:
-            keys = column_keys(ids, self._record)
-        except (TypeError, ValueError) as error:
-            raise named_error(error, "In the ids to find") from None
-        return self.rows_of(key_numbers(keys.array))
-
-    def items(self) -> tuple[Keys, np.ndarray]:
-        """As `Vocabulary.items`."""
-        self._file.look_for_changes()
-        self.is_read = True
-        keys = self.keys_by_row().view(np.uint32).reshape(-1, 2)
-        return Keys(keys, self._record.kinds), np.arange(self.size, dtype=np.int32)
-
     def rows_of(self, keys: np.ndarray) -> np.ndarray:
-        """`find` for `uint64` keys."""
+        """The int32 row of each `uint64` key, or -1."""
         rows = self._rows_in_file(keys)
         if len(self._changed):
             which, found = self._changed.found(keys)

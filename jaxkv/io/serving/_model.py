@@ -7,11 +7,14 @@ from typing import Any
 import numpy as np
 
 from jaxkv import retrieval
+from jaxkv.batches import Keys, named_error
 from jaxkv.core import PathLike, PyTree
 from jaxkv.core.tracing import is_tracing
-from jaxkv.io.model_file import filler, opened, place_of, places_of
+from jaxkv.io.model_file import MappedFile, filler, opened, place_of, places_of
 from jaxkv.kernels.core import called_to_explain
+from jaxkv.keys import Record, column_keys, key_numbers
 
+from ._keys import StoredVocabulary
 from ._scoring import Scorer
 from ._snapshot import Snapshot
 
@@ -62,14 +65,24 @@ class ExportedModel:
         self._snapshot, self._likes = snapshot, (like, model_state_like)
         self._fill = filler(snapshot.description["params"], "params", like, snapshot.file.name)
         self._scorer = Scorer(snapshot, self._fill, earlier)
-        self.vocabularies: Mapping[Any, Any] = self._scorer.vocabularies
-        self.quantized = snapshot.kinds()
+        note, stored = (
+            functools.partial(self._scorer.reads.note, snapshot),
+            self._scorer.vocabularies,
+        )
+        pairs = zip(stored.members, stored.records, strict=True)
+        members = [ExportedVocabulary(*pair, snapshot.file, note) for pair in pairs]
+        self.vocabularies: Mapping[Any, Any] = stored.holding(members)
+        self.quantized, self._note = snapshot.kinds(), note
 
-    @functools.cached_property
+    @property
     def model_state(self) -> PyTree:
         """What the trainer's state had under this name, as NumPy arrays."""
+        self._note("model_state")
+        return self._model_state
+
+    @functools.cached_property
+    def _model_state(self) -> PyTree:
         own, root = self._snapshot, "model_state"
-        own.is_state_read = True
         return filler(own.description[root], root, self._likes[1], own.file.name)(self._read(root))
 
     @called_to_explain
@@ -141,13 +154,16 @@ class ExportedModel:
         arrays = {array.label: (name, array) for name, array in own.trees["params"].items()}
         name, array = arrays[retrieval.checked_name(table, arrays)]
         rows = retrieval.Rows(table, array.type, array.table_parts, array.decode)
-        owner = retrieval.owner_of(rows, vocabularies, name in own.description["keyed"])
-        ids = owner and retrieval.Ids(owner._record, owner.size, owner.rows_of, owner.entries)
+        is_keyed, ids = name in own.description["keyed"], None
+        if (number := retrieval.owner_of(rows, vocabularies, is_keyed, own.is_traced)) is not None:
+            owner, record = own.vocabularies[number], vocabularies.records[number]
+            ids = retrieval.Ids(record, owner.size, owner.rows_of, owner.entries)
         search = functools.partial(retrieval.top_k, rows, ids, queries, k, candidates, exclude)
         return own.file.unchanged_during(search)
 
     def params(self) -> PyTree:
         """All parameters, as NumPy arrays of the types that they were exported from."""
+        self._note("params")
         return self._fill(self._read("params"))
 
     def verify(self) -> None:
@@ -157,9 +173,44 @@ class ExportedModel:
 
     def _read(self, root: str) -> dict[str, Any]:
         self._snapshot.file.look_for_changes()
-        for array in (arrays := self._snapshot.trees[root]).values():
-            array.is_read = True
-        return {name: array.whole() for name, array in arrays.items()}
+        return {name: array.whole() for name, array in self._snapshot.trees[root].items()}
+
+
+class ExportedVocabulary:
+    """A loaded model's vocabulary. It finds the rows of its keys, and admits no new ones.
+
+    Attributes:
+        num_rows: The rows of its tables.
+        tables: As the `Vocabulary` was given them.
+    """
+
+    def __init__(
+        self,
+        stored: StoredVocabulary,
+        record: Record,
+        file: MappedFile,
+        note: Callable[[str], None],
+    ) -> None:
+        self._stored, self._record, self._file, self._note = stored, record, file, note
+        self.num_rows, self.tables = stored.num_rows, stored.tables
+
+    def find(self, ids: Any) -> np.ndarray:
+        """The int32 row of each raw id or key, or -1."""
+        try:
+            keys = column_keys(ids, self._record)
+        except (TypeError, ValueError) as error:
+            raise named_error(error, "In the ids to find") from None
+        return self._read().rows_of(key_numbers(keys.array))
+
+    def items(self) -> tuple[Keys, np.ndarray]:
+        """As `Vocabulary.items`."""
+        keys = self._read().keys_by_row().view(np.uint32).reshape(-1, 2)
+        return Keys(keys, self._record.kinds), np.arange(len(keys), dtype=np.int32)
+
+    def _read(self) -> StoredVocabulary:
+        self._note("vocabularies")
+        self._file.look_for_changes()
+        return self._stored
 
 
 def snapshot_of(model: ExportedModel) -> Snapshot:

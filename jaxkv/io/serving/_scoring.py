@@ -20,6 +20,7 @@ from jaxkv.kernels import Lookup, look_up
 from jaxkv.keys import Vocabularies, check_limits, checked_function, key_numbers, rows_of
 from jaxkv.sparse import TableView, flat_shape
 
+from ._closures import Reads
 from ._snapshot import Snapshot
 
 Fill = Callable[[Mapping[str, Any]], PyTree]
@@ -53,9 +54,12 @@ class Scorer:
         self._lock, self._versions = threading.Lock(), _Versions()
         self._programs: ProgramCache[Any] = ProgramCache()
         self._wholes = {name for name, array in self._arrays.items() if array.is_small}
-        if earlier is not None and _are_programs_right(earlier.snapshot, snapshot):
-            self._versions, self._programs = earlier._versions, earlier._programs.copy()
-            self._wholes |= earlier._wholes.copy()
+        self.reads: Reads = earlier.reads if earlier else Reads()
+        if earlier is not None:
+            programs = earlier._programs.copy()  # First, so that all their reads are on record.
+            if self.reads.let_programs_pass(earlier.snapshot, snapshot):
+                self._versions, self._programs = earlier._versions, programs
+                self._wholes |= earlier._wholes.copy()
         self._number = np.int32(next(self._versions.numbers))
         self._versions.scorers[int(self._number)] = self
 
@@ -87,7 +91,11 @@ class Scorer:
         mapped = {} if file.may_change or not _runs_on_first_cpu(leaves) else self._mapped
         kind: Any = structure, self._capacities if mapped else ()
         kind += tuple(getattr(x, "dtype", type(x)) for x in leaves)
-        make = functools.partial(self._program, mapped, fn, batch)
+
+        def make() -> Any:
+            with self.reads.tracing(self.snapshot):
+                return self._program(mapped, fn, batch)
+
         with self._lock, explaining_gaps(batch):
             shapes = tuple(map(np.shape, leaves))
             jitted, names, uses = self._programs.get(kind, shapes, make, "Batches")
@@ -164,19 +172,6 @@ class Scorer:
             )
         self._wholes.add(name)
         return self._arrays[name].on_device()
-
-
-def _are_programs_right(old: Snapshot, new: Snapshot) -> bool:
-    """Whether all that tracing may have seen of a model is the same after its deltas."""
-
-    def facts(snapshot: Snapshot) -> list[Any]:
-        params, state = (snapshot.description[root] for root in snapshot.trees)
-        found = [snapshot.description["keyed"], repr([params["structure"], params["numbers"]])]
-        found += [repr([state["structure"], state["numbers"]])] * old.is_state_read
-        return found + [x.described | {"size": x.size > 0} for x in snapshot.vocabularies]
-
-    pairs = zip(old.members(), new.members(), strict=True)
-    return facts(old) == facts(new) and not any(a.is_read and a is not b for a, b in pairs)
 
 
 def _runs_on_first_cpu(arguments: Sequence[Any]) -> bool:

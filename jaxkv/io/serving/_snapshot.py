@@ -1,12 +1,12 @@
 """What an export holds, with any deltas that follow it."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from jaxkv.io.model_file import ROOTS, MappedFile, Place, discard, opened, resolved
 
-from ._keys import ExportedVocabulary
+from ._keys import StoredVocabulary
 from ._stored import StoredArray
 
 
@@ -21,7 +21,6 @@ class Snapshot:
         origin: The `id` of the export that began its line of deltas.
         places: Where its files were.
         ids: The `id` after each of them.
-        is_state_read: Whether a user has been given its model state, or that of one before it.
     """
 
     def __init__(self, place: Place) -> None:
@@ -36,21 +35,23 @@ class Snapshot:
             root: {name: StoredArray(file, x) for name, x in described[root]["arrays"].items()}
             for root in ROOTS
         }
-        self.vocabularies = [ExportedVocabulary(file, x) for x in described["vocabularies"]]
+        self.vocabularies = [StoredVocabulary(file, x) for x in described["vocabularies"]]
         self.id = described.get("id", file.fingerprint)
         self.origin = described.get("origin", self.id)
         self.places: tuple[Place, ...] = (place,)
-        self.ids, self.is_state_read = frozenset([self.id]), False
+        self.ids = frozenset([self.id])
         self._tokens: frozenset[str] = frozenset()
 
     def kinds(self) -> dict[str, str]:
         """How each quantized parameter is stored."""
         return {name: x.layout.kind for name, x in self.trees["params"].items() if x.layout.kind}
 
-    def members(self) -> Iterator[StoredArray | ExportedVocabulary]:
-        for arrays in self.trees.values():
-            yield from arrays.values()
-        yield from self.vocabularies
+    @property
+    def is_traced(self) -> bool:
+        """Whether a trainer's steps have shown which parameters are `keyed`."""
+        described = self.description
+        is_oldest = all("record" not in x for x in described["vocabularies"])  # From 81e6be5.
+        return bool(described.get("is_traced", is_oldest and described["keyed"]))
 
     def updated(self, places: Sequence[Place], keeps_copies: bool = False) -> "Snapshot":
         """The snapshot after these deltas, in turn.
@@ -58,9 +59,12 @@ class Snapshot:
         A server reads each once, and so keeps no copy of a download. A trainer reads them daily.
         """
         for place in places:
-            self = self._after(place, delta := opened(place))
-            if not keeps_copies:
-                discard(place, delta)
+            delta = opened(place)
+            try:
+                self = self._after(place, delta)
+            finally:
+                if delta.is_delta and not keeps_copies:
+                    discard(place, delta)
         return self
 
     def _after(self, place: Place, delta: MappedFile) -> "Snapshot":
@@ -82,6 +86,12 @@ class Snapshot:
         if (delta := described.get("delta")) is None:
             raise ValueError(f"{place} is a whole export, not a delta. Open it with `jaxkv.load`.")
         is_next, last = delta["follows"] == self.id, self.places[-1]
+        named = delta["base"] and resolved(place, delta["base"])
+        if named == last and not is_next and delta["token"] not in self._tokens:
+            raise ValueError(
+                f"The delta at {place} is for another model than {last}: it follows another file "
+                "of that name. One of them has been replaced. Load or write a whole export."
+            )
         if delta["token"] in self._tokens or (described["id"] in self.ids and not is_next):
             raise ValueError(
                 f"The delta at {place} is repeated: the model of {last} has had it already. Pass "
@@ -89,7 +99,7 @@ class Snapshot:
             )
         if is_next:
             return
-        base = f" It was written after {resolved(place, delta['base'])}." if delta["base"] else ""
+        base = f" It was written after {named}." if named else ""
         if described["origin"] == self.origin:
             raise ValueError(
                 f"The delta at {place} is out of order: it does not follow {last}.{base} Pass "
@@ -105,15 +115,19 @@ def traced_back(places: Sequence[Place]) -> Snapshot:
     """The snapshot of these files. If the first is a delta, what it follows is found by name."""
     if not (file := opened(places[0])).is_delta:
         return Snapshot(places[0]).updated(places[1:], keeps_copies=True)
-    line = [places[0]]
+    line, ids = [places[0]], []
     try:
         while file.is_delta:
-            name = file.description["delta"]["base"]
+            name, follows = (file.description["delta"][x] for x in ("base", "follows"))
             if name is None or (place := resolved(line[-1], name)) in line:
                 raise ValueError(f"{line[-1]} does not lead back to an export.")
             line.append(place)
+            ids.append(file.description["id"])
             file = opened(place)
-        first = Snapshot(line.pop()).updated(line[::-1], keeps_copies=True)
+        first = Snapshot(line.pop())
+        if first.id in ids and first.id != follows:  # Some deltas have been folded into it.
+            line = line[: ids.index(first.id)]
+        first = first.updated(line[::-1], keeps_copies=True)
     except (FileNotFoundError, ValueError) as error:
         raise type(error)(
             f"Could not read the files that {places[0]} follows. {error} If they have moved, give "

@@ -57,14 +57,11 @@ class StoredArray:
     """One array of a loaded model. It never changes: a delta gives another.
 
     A row's *place* counts through the export's stored rows, and on through the appendix.
-
-    Attributes:
-        is_read: Whether a user has been given its values, who may have put them in a program.
     """
 
     def __init__(self, file: MappedFile, described: Mapping[str, Any]) -> None:
         self._file, self._tensors = file, described["tensors"]
-        self.label, self.is_read = self._tensors[0], False
+        self.label = described.get("label", self._tensors[0])
         self.layout = self._in_file = layout = Layout.from_described(described)
         self.type = jax.ShapeDtypeStruct(layout.shape, layout.dtype)
         self.decode = Decoder(layout.kind, self.type)
@@ -83,7 +80,7 @@ class StoredArray:
         if layout == old and not len(gaps):
             return self
         new, index = copy.copy(self), self._changed.keys.dtype
-        new.layout, new.is_read, new._on_device = layout, False, None
+        new.layout, new._on_device = layout, None
         rows = gaps.cumsum(dtype=index)
         # A row that is stored from now on, and that the delta lacks, is the copy that it was.
         copies = np.arange(old.num_leading, min(layout.num_leading, old.num_rows - 2), dtype=index)
@@ -163,7 +160,7 @@ class StoredArray:
 
     def mapped(self) -> tuple[jax.Array, jax.Array] | None:
         """The stored rows and the appendix without a copy, if kernels can read them so."""
-        table = self._file.unverified(self.label).reshape(self._shapes[0])
+        table = self._file.unverified(self._tensors[0]).reshape(self._shapes[0])
         is_read = is_stored(table.dtype) and self.type.dtype in (table.dtype, np.float32)
         if not is_read or len(table) + self._appendix.capacity >= 2**31:
             return None
@@ -174,7 +171,7 @@ class StoredArray:
         """Where rows are in the `mapped` arrays. Those in the file are verified."""
         places = self.places(rows)
         own = np.minimum(places, self._in_file.num_stored - 1) if len(self._changed) else places
-        self._file.verify_rows(self.label, own, self._shapes[0])
+        self._file.verify_rows(self._tensors[0], own, self._shapes[0])
         return places
 
     def _decoded(self, rows: np.ndarray | range) -> np.ndarray:

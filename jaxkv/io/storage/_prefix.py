@@ -51,7 +51,8 @@ class Prefix(Location):
         self._check_contents()
         if not self._is_writable:
             with contextlib.suppress(PermissionError):  # One may be allowed only what is below.
-                if self._url.key and self._bucket.generation(self._url.key):
+                is_object = self._url.key and self._bucket.generation(self._url.key)
+                if is_object and not self._has_index():
                     raise self._occupied()
             self._bucket.check_writable(self._key(_name(secrets.randbelow(_SPARE)) + DRAFT_SUFFIX))
             self._is_writable = True

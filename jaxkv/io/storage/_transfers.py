@@ -66,13 +66,13 @@ def fetched(url: Url) -> Path:
     """
     bucket = Bucket(url)
     identity = repr([bucket.service.server, url.bucket, url.key])
-    folder = private_folder(_cache() / _digest(identity.encode()))
+    folder = _cache() / _digest(identity.encode())
     for _ in range(_MOST_DOWNLOADS):
-        earlier = list(folder.iterdir())  # What comes later may be of a later generation.
+        earlier = list(folder.glob("*"))  # What comes later may be of a later generation.
         if (generation := bucket.generation(url.key)) is None:
             doubt = bucket.doubt_of_existence(url.key)
             raise FileNotFoundError(f"There is no object at {url}{doubt}.")
-        path = folder / _digest(generation)
+        path = private_folder(folder) / _digest(generation)
         with contextlib.suppress(_ReplacedError, DraftDeletedError):
             if not path.exists():
                 with replacing_file(path, size=0) as file:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Set
 from typing import Any, NamedTuple, Self, TypeVar
 
 import jax
@@ -23,6 +23,7 @@ from jaxkv.tables import LocalTable, Table, Transfer, streamed_as_stacks
 from jaxkv.train.vocabularies import after_growth
 
 from ._lineage import Lineage, SavedLineage
+from ._names import SavedNames
 from ._settings import SavedSettings
 from ._skeleton import NewStacks, Skeleton
 from ._succession import Succession
@@ -51,7 +52,7 @@ class Progress(NamedTuple):
     jax.tree_util.register_dataclass,
     data_fields=[*_SAVED_AS_THEY_ARE, "table", "reducer_state", "run", "settings"],
     meta_fields=["skeleton", "store_settings", "awaits_gradient", "keyed"],
-    drop_fields=["succession"],
+    drop_fields=["sparse", "succession"],
 )
 @dataclasses.dataclass(frozen=True, repr=False)
 class TrainState(Portable):
@@ -86,6 +87,9 @@ class TrainState(Portable):
     # The names of the parameters that this state's steps have treated as a vocabulary's tables. A
     # vocabulary's own record may name others, if it was trained with another model.
     keyed: frozenset[str] = frozenset()
+    # The names of those that have had a sparse gradient, which an export quantizes. No program
+    # depends on them, so they are no part of the tree's structure.
+    sparse: frozenset[str] = dataclasses.field(default=frozenset(), compare=False)
     # Shared by the states that have the same `step` array, which a step uses up together.
     succession: Succession = dataclasses.field(default_factory=Succession, compare=False)
 
@@ -139,10 +143,12 @@ class TrainState(Portable):
             changes.setdefault("succession", Succession())
         return dataclasses.replace(self, **changes)
 
-    def stepped(self, table: Table, progress: Progress, succession: Succession) -> Self:
-        """The state after a step."""
+    def stepped(
+        self, table: Table, progress: Progress, succession: Succession, sparse: Set[str]
+    ) -> Self:
+        """The state after a step, whose trainer has seen gradients of the `sparse` parameters."""
         kept = self.run, self.settings, self.store_settings, self.awaits_gradient, self.keyed
-        return type(self)(table, *progress, *kept, succession)
+        return type(self)(table, *progress, *kept, self.sparse.union(sparse), succession)
 
     def newest(self) -> Self:
         """The last state that came of this one if it is used up, and otherwise itself."""
@@ -200,6 +206,7 @@ class TrainState(Portable):
         saved["residuals"] = self._saved_residuals()
         saved["keyed"] = self._marks("params", self.table.types, self.keyed)
         saved["keyed_state"] = self._marks("model_state", self.model_state, None)
+        saved["sparse"] = SavedNames(self.sparse)
         saved["code"] = self.skeleton.code()  # `save` looks for arrays in it.
         saved["run"] = None if self.run is None else SavedLineage(self.run)
         saved["settings"] = None if self.settings is None else SavedSettings(self.settings)
@@ -217,7 +224,7 @@ class TrainState(Portable):
         if token := table.restore_token():  # No first step is the same for all its workers.
             run = Lineage.of(run).branched(token, int(tree["step"])).array(tree["step"])
         residuals = {name: value for name, value in tree["residuals"].items() if value is not None}
-        fields = {name: tree[name] for name in (*_SAVED_AS_THEY_ARE, "settings")}
+        fields = {name: tree[name] for name in (*_SAVED_AS_THEY_ARE, "settings", "sparse")}
         keyed = frozenset(name for name, is_keyed in tree["keyed"].items() if is_keyed)
         if keyed and (own := fields["vocabularies"]):
             table, fields["vocabularies"] = after_growth(

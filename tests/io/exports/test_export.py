@@ -358,3 +358,16 @@ def test_version_1_stays_readable():
     found = model.apply(lambda params, x: params["table"][x["id"]], {"id": np.array(["b", "c"])})
     assert found.tolist() == [[15, 17, 45], [0, 0, 0]]
     assert model.quantized == {"['table']": "int4"}
+
+
+def test_version_2_and_its_deltas_stay_readable():
+    # Users have such files: if this fails, mend the reader and never the files.
+    first = load(Path(__file__).with_name("version_2.safetensors"))
+    second = first.updated(Path(__file__).with_name("version_2_delta.safetensors"))
+    for model, rows, starts in [
+        (first, [0, 1, -1, -1], [[0, 15, 0], [15, 0, 7], [0, 0, 0]]),
+        (second, [0, -1, 1, 2], [[0, 15, 0], [15, 0, 9], [30, 0, 0]]),
+    ]:
+        assert model.vocabularies["id"].find([5, 6, 7, 8]).tolist() == rows
+        assert model.params()["table"][:, :3].tolist() == [*starts, *[[0, 0, 0]] * 5, [2, 2, 2]]
+    assert np.flatnonzero(second.params()["stack"]).tolist() == [10, 11]

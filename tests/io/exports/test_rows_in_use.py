@@ -61,3 +61,12 @@ def test_a_loop_of_ones_own_loses_only_rows_that_are_declared_unused(
 
     np.testing.assert_array_equal(jaxkv.load(path).params()["table"], table)
     assert path.stat().st_size < 1.01 * 16 * table.any(1).sum() + 12 * size + 2000
+
+
+def test_a_trainer_that_has_not_stepped_loses_no_number(tmp_path):
+    table = np.random.default_rng(0).normal(size=(200, 4)).astype("f")
+    vocabularies = {"id": jaxkv.Vocabulary.from_keys(IDS, 200, tables=["table"])}
+    trainer = jaxkv.Trainer(None, jaxkv.sgd(0.1), vocabularies=vocabularies)
+    trainer.export(tmp_path, trainer.init({"table": table}))
+
+    np.testing.assert_array_equal(jaxkv.load(tmp_path).params()["table"], table)

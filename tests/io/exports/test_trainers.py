@@ -64,3 +64,16 @@ def test_raw_ids_score_as_in_the_trainer(tmp_path):
     request = {"user": ["a", "b"], "position": [0, 1], "candidate": [1, 2]}
     with pytest.raises(ValueError, match=r"vocabulary 'item'.*batch\['candidate'\], which no"):
         jaxkv.load(tmp_path / "model").apply(by_other_columns, request)
+
+
+def test_a_restored_state_is_quantized_as_it_was_before(tmp_path):
+    def exported(name, trainer, state):
+        trainer.export(tmp_path / name, state, "int8")
+        assert jaxkv.load(tmp_path / name).quantized == {"['table']": "int8"}
+        return (tmp_path / name).read_bytes()
+
+    first, second = (jaxkv.Trainer(loss_fn, jaxkv.sgd(0.1), None) for _ in range(2))
+    state, _ = first.fit(first.init(PARAMS), [np.arange(4)], checkpoint=tmp_path / "run")
+    restored = jaxkv.restore(tmp_path / "run", second.template(PARAMS))
+
+    assert exported("second", second, restored) == exported("first", first, state)

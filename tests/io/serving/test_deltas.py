@@ -262,6 +262,17 @@ def test_what_no_delta_can_hold_is_refused(tmp_path, days, name, rows, options, 
     np.testing.assert_array_equal(load(tmp_path / "0").params()["table"], days[0])
 
 
+def test_a_base_that_was_replaced_is_named_unless_the_deltas_were_folded_into_it(tmp_path, days):
+    server = load([tmp_path / str(day) for day in range(3)])
+    export(tmp_path / "0", load([tmp_path / "0", tmp_path / "1"]))
+    export(tmp_path / "3", {"table": days[0]}, since=tmp_path / "2")
+    np.testing.assert_array_equal(server.updated(tmp_path / "3").params()["table"], days[0])
+
+    export(tmp_path / "0", {"table": -days[0]})
+    with pytest.raises(ValueError, match=r"1 is for another model.*has been replaced"):
+        export(tmp_path / "4", {"table": days[0]}, since=tmp_path / "3")
+
+
 def test_a_delta_follows_an_export_of_format_1(tmp_path):
     shutil.copy(Path(__file__).parents[1] / "exports/version_1.safetensors", old := tmp_path / "1")
     params = {"table": load(old).params()["table"] + 1}
@@ -352,6 +363,9 @@ def test_a_function_that_reads_its_model_sees_the_new_one(tmp_path, source):
     for day in range(3):
         model = model.updated(tmp_path / str(day)) if day else load(tmp_path / "0")  # noqa: F821
         assert model.apply(closing_over, np.int32(0)) == day // 2
+    model = load(tmp_path / "0")
+    with pytest.raises(ValueError, match="would mix the two"):
+        model.updated([tmp_path / "1", tmp_path / "2"]).apply(closing_over, np.int32(0))
 
 
 def test_rows_that_change_every_day_do_not_pile_up(tmp_path, monkeypatch, days):

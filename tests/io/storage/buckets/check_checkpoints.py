@@ -46,6 +46,13 @@ def test_an_export_is_one_object_that_loads(server, key, url, tmp_path):
         np.testing.assert_array_equal(jaxkv.load(path).params()["table"], table)
 
 
+def test_an_export_at_a_checkpoints_url_leaves_it_replaceable(url):
+    jaxkv.save(url, tree_at(1))
+    jaxkv.export(url, np.ones(2))
+    jaxkv.save(url, tree_at(2))
+    assert saved_step(url) == 2
+
+
 def test_deltas_find_their_bases_in_the_bucket_and_a_server_keeps_no_copy(
     url, monkeypatch, tmp_path
 ):
