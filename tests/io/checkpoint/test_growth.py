@@ -72,7 +72,8 @@ def test_a_sharded_table_streams(tmp_path, monkeypatch, chunk_bytes):
     np.testing.assert_array_equal(grown["a"], np.tile(table, (4, 1)))
     np.testing.assert_array_equal(grown["b"], np.tile(-table, (4, 1)))
     assert max(sizes) <= chunk_bytes
-    assert sum(sizes) <= 2 * 4 * table.nbytes + 8 + 4 * like.run.size  # 8 count the steps.
+    small = 8 + 4 * like.run.size + len("[]")  # Two counts of steps, the run, and no sparse names.
+    assert sum(sizes) <= 2 * 4 * table.nbytes + small
 
 
 def test_what_a_store_has_yet_to_send_repeats(tmp_path):

@@ -62,7 +62,7 @@ import os, sys, threading, time
 from pathlib import Path
 import numpy as np, jaxkv
 from jaxkv.distributed.streams import ArrayStream
-from jaxkv.kernels.core import _cache
+from jaxkv.core.files import temporary_folder
 from jaxkv.tables.offload import Folder
 
 class Slow(ArrayStream):
@@ -73,7 +73,7 @@ class Slow(ArrayStream):
 
 root, rows = Path(sys.argv[1]), np.arange(4.0)
 started, go = threading.Semaphore(0), threading.Event()
-file, kernels = Folder(root / "rows").mapped(rows, [rows]), _cache._temporary()
+file, kernels = Folder(root / "rows").mapped(rows, [rows]), temporary_folder("kernels")
 calls = [(jaxkv.save, "run"), (jaxkv.export, "model")]
 threads = [threading.Thread(target=call, args=(root / x, Slow())) for call, x in calls]
 for thread in threads:
