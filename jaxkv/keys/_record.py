@@ -1,7 +1,6 @@
 """What a vocabulary has learnt or been told, and keeps in checkpoints and exports."""
 
 import dataclasses
-import json
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
@@ -9,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxkv.batches import INTEGERS, TEXT
-from jaxkv.distributed.streams import HostLeaf, to_host
+from jaxkv.distributed.streams import JsonLeaf, to_host
 
 from ._first_rows import Likeness
 from ._padding import NO_ID, Padding
@@ -94,32 +93,27 @@ class Record:
         return cls(**{**fields, "padding": padding, **lists})
 
 
-class SavedRecord(HostLeaf):
-    """A record and the likenesses of the tables, as the bytes of JSON. A template knows neither."""
-
-    any_shape, optional, dtype = True, True, np.dtype(np.uint8)
-    shape = (0,)
+class SavedRecord(JsonLeaf):
+    """A record and the likenesses of the tables."""
 
     def __init__(self, record: Record, likenesses: Mapping[str, Likeness]) -> None:
         self._record, self._likenesses = record, likenesses
 
-    def to_host(self) -> np.ndarray:
+    def to_json(self) -> Any:
         likenesses = {
             label: {"dtype": str(own.blank.dtype), "rows": jax.tree.map(_listed, own)}
             for label, own in self._likenesses.items()
         }
-        text = json.dumps({"record": self._record.described(), "likenesses": likenesses})
-        return np.frombuffer(text.encode(), np.uint8)
+        return {"record": self._record.described(), "likenesses": likenesses}
 
-    def from_host(self, saved: np.ndarray) -> tuple[Record, dict[str, Likeness]]:
-        fields = json.loads(saved.tobytes())
+    def from_json(self, saved: Any) -> tuple[Record, dict[str, Likeness]]:
         likenesses = {
             label: Likeness(
                 *(row if row is None else np.array(row, own["dtype"]) for row in own["rows"])
             )
-            for label, own in fields["likenesses"].items()
+            for label, own in saved["likenesses"].items()
         }
-        return Record.from_described(fields["record"]), likenesses
+        return Record.from_described(saved["record"]), likenesses
 
 
 def _listed(array: Any) -> Any:

@@ -382,7 +382,7 @@ class Trainer:
         `jaxkv.export`. What has had a sparse gradient in this run is a table too.
         """
         params = Reader(self._runner.checked(state), self._step, self._workers, "export").params()
-        known = state.sparse | self._step.sparse, state.keyed
+        known = state.sparse.names | self._step.sparse, state.keyed
         model = Model(params, state.vocabularies, state.model_state, *known, is_trainers=True)
         export_together(path, self._workers.lockstep, model, quantize, tables, since)
 

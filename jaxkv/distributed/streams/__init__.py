@@ -10,5 +10,5 @@ from . import _boxes as boxes
 from ._boxes import Box
 from ._devices import Buffer, DeviceStream, Holding, stream_of, to_host
 from ._reshaped import Reshaped
-from ._saving import HostLeaf, Portable, SavedLeaf
+from ._saving import HostLeaf, JsonLeaf, Portable, SavedLeaf
 from ._stream import ArrayStream, HostStream, RowStream

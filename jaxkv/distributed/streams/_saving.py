@@ -1,6 +1,7 @@
 """How a value tells a checkpoint which arrays stand for it, whatever its layout in memory."""
 
 import abc
+import json
 from collections.abc import Callable, Collection
 from typing import Any, ClassVar, Self
 
@@ -107,3 +108,27 @@ class HostLeaf(SavedLeaf):
         if not self.any_shape and array.shape != tuple(self.shape):
             array = np.concatenate([array, self.to_host()[len(array) :]])
         return self.from_host(array)
+
+
+class JsonLeaf(HostLeaf):
+    """A value that is saved as the bytes of JSON. A template need not know it."""
+
+    __slots__ = ()
+
+    any_shape, optional, dtype = True, True, np.dtype(np.uint8)
+    shape = (0,)
+
+    @abc.abstractmethod
+    def to_json(self) -> Any:
+        """Returns the value to save."""
+
+    @abc.abstractmethod
+    def from_json(self, saved: Any) -> Any:
+        """Returns what replaces this leaf of a template."""
+
+    def to_host(self) -> np.ndarray:
+        return np.frombuffer(json.dumps(self.to_json()).encode(), np.uint8)
+
+    def from_host(self, saved: np.ndarray) -> Any:
+        # A worker that has found damage reads on, and gets zeros, until all can raise it together.
+        return self.from_json(json.loads(saved.tobytes())) if saved.all() else None

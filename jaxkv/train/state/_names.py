@@ -1,26 +1,29 @@
-"""A set of names in a checkpoint."""
+"""The names of the parameters that a run has looked up."""
 
-import json
+import dataclasses
+from collections.abc import Set
+from typing import Any
 
-import numpy as np
-
-from jaxkv.distributed.streams import HostLeaf
+from jaxkv.distributed.streams import JsonLeaf
 
 
-class SavedNames(HostLeaf):
-    """The bytes of a JSON list. A template does not know it, and an older checkpoint has none."""
+@dataclasses.dataclass(frozen=True)
+class SparseNames(JsonLeaf):
+    """The parameters that have had a sparse gradient, which an export quantizes.
 
-    any_shape, optional, dtype = True, True, np.dtype(np.uint8)
-    shape = (0,)
+    No program depends on them. So all instances are equal, and a state keeps its tree's structure.
+    """
 
-    def __init__(self, names: frozenset[str]) -> None:
-        self._names = names
+    names: frozenset[str] = dataclasses.field(default=frozenset(), compare=False)
 
-    def to_host(self) -> np.ndarray:
-        return np.frombuffer(json.dumps(sorted(self._names)).encode(), np.uint8)
+    def including(self, names: Set[str]) -> "SparseNames":
+        return self if names <= self.names else SparseNames(self.names.union(names))
 
-    def from_host(self, saved: np.ndarray) -> frozenset[str]:
-        return frozenset(json.loads(saved.tobytes()))
+    def to_json(self) -> Any:
+        return sorted(self.names)
 
-    def missing(self, checkpoint_id: str) -> frozenset[str]:
-        return frozenset()
+    def from_json(self, saved: Any) -> "SparseNames":
+        return SparseNames(frozenset(saved))
+
+    def missing(self, checkpoint_id: str) -> "SparseNames":
+        return SparseNames()

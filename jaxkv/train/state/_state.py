@@ -23,7 +23,7 @@ from jaxkv.tables import LocalTable, Table, Transfer, streamed_as_stacks
 from jaxkv.train.vocabularies import after_growth
 
 from ._lineage import Lineage, SavedLineage
-from ._names import SavedNames
+from ._names import SparseNames
 from ._settings import SavedSettings
 from ._skeleton import NewStacks, Skeleton
 from ._succession import Succession
@@ -51,8 +51,8 @@ class Progress(NamedTuple):
 @functools.partial(
     jax.tree_util.register_dataclass,
     data_fields=[*_SAVED_AS_THEY_ARE, "table", "reducer_state", "run", "settings"],
-    meta_fields=["skeleton", "store_settings", "awaits_gradient", "keyed"],
-    drop_fields=["sparse", "succession"],
+    meta_fields=["skeleton", "store_settings", "awaits_gradient", "keyed", "sparse"],
+    drop_fields=["succession"],
 )
 @dataclasses.dataclass(frozen=True, repr=False)
 class TrainState(Portable):
@@ -87,9 +87,7 @@ class TrainState(Portable):
     # The names of the parameters that this state's steps have treated as a vocabulary's tables. A
     # vocabulary's own record may name others, if it was trained with another model.
     keyed: frozenset[str] = frozenset()
-    # The names of those that have had a sparse gradient, which an export quantizes. No program
-    # depends on them, so they are no part of the tree's structure.
-    sparse: frozenset[str] = dataclasses.field(default=frozenset(), compare=False)
+    sparse: SparseNames = dataclasses.field(default=SparseNames())
     # Shared by the states that have the same `step` array, which a step uses up together.
     succession: Succession = dataclasses.field(default_factory=Succession, compare=False)
 
@@ -148,7 +146,7 @@ class TrainState(Portable):
     ) -> Self:
         """The state after a step, whose trainer has seen gradients of the `sparse` parameters."""
         kept = self.run, self.settings, self.store_settings, self.awaits_gradient, self.keyed
-        return type(self)(table, *progress, *kept, self.sparse.union(sparse), succession)
+        return type(self)(table, *progress, *kept, self.sparse.including(sparse), succession)
 
     def newest(self) -> Self:
         """The last state that came of this one if it is used up, and otherwise itself."""
@@ -206,7 +204,7 @@ class TrainState(Portable):
         saved["residuals"] = self._saved_residuals()
         saved["keyed"] = self._marks("params", self.table.types, self.keyed)
         saved["keyed_state"] = self._marks("model_state", self.model_state, None)
-        saved["sparse"] = SavedNames(self.sparse)
+        saved["sparse"] = self.sparse
         saved["code"] = self.skeleton.code()  # `save` looks for arrays in it.
         saved["run"] = None if self.run is None else SavedLineage(self.run)
         saved["settings"] = None if self.settings is None else SavedSettings(self.settings)

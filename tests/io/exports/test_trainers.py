@@ -74,6 +74,9 @@ def test_a_restored_state_is_quantized_as_it_was_before(tmp_path):
 
     first, second = (jaxkv.Trainer(loss_fn, jaxkv.sgd(0.1), None) for _ in range(2))
     state, _ = first.fit(first.init(PARAMS), [np.arange(4)], checkpoint=tmp_path / "run")
-    restored = jaxkv.restore(tmp_path / "run", second.template(PARAMS))
+    restored = jax.tree.map(
+        jax.numpy.copy, jaxkv.restore(tmp_path / "run", second.template(PARAMS))
+    )
 
+    assert jax.tree.structure(restored) == jax.tree.structure(second.template(PARAMS))
     assert exported("second", second, restored) == exported("first", first, state)
