@@ -43,11 +43,15 @@ def top_k(
     sizes = (group or Alone()).together("top_k", prepare, asked).values()
     [request], (most_rows, most_queries) = made, map(max, zip(*sizes, strict=True))
     size = block_size(most_rows, most_queries, table.type.shape[1])
-    search = Search(request.queries, min(k, request.count), request.excluded, table.decode)
-    for start in range(0, most_rows, size):
-        block = table.read(request.rows_at(start, size))
-        search.add(block, range(start, min(start + size, request.count)))
-    positions, scores = search.result(table.label)
+
+    def scan() -> tuple[np.ndarray, np.ndarray]:
+        search = Search(request.queries, min(k, request.count), request.excluded, table.decode)
+        for start in range(0, most_rows, size):
+            block = table.read(request.rows_at(start, size))
+            search.add(block, range(start, min(start + size, request.count)))
+        return search.result(table.label)
+
+    positions, scores = table.guard(scan)  # Only this may repeat: a user's iterator is read once.
     padding = (0, 0), (0, k - scores.shape[1])
     positions = np.pad(positions, padding, constant_values=-1)
     return request.ids_at(positions), np.pad(scores, padding, constant_values=-np.inf)

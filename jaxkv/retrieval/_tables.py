@@ -1,5 +1,6 @@
 """A table to search, and the vocabulary that says which id each of its rows is for."""
 
+import operator
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -17,12 +18,14 @@ class Rows(NamedTuple):
     Attributes:
         read: Gives a range or a vector of rows as they are stored, in one or more arrays.
         decode: Makes rows of those inside `jit`. Equal ones share a program.
+        guard: Runs a pass over the rows, and runs it again if they may have changed under it.
     """
 
     label: str
     type: jax.ShapeDtypeStruct
     read: Callable[[range | np.ndarray], Sequence[AnyArray]]
     decode: Callable[[Sequence[jax.Array]], jax.Array]
+    guard: Callable[[Callable[[], Any]], Any] = operator.call
 
 
 class Ids(NamedTuple):

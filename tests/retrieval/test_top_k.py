@@ -1,6 +1,8 @@
 """`top_k` gives what a plain NumPy search does. Small integers give exact scores, and ties."""
 
+import os
 import tracemalloc
+from contextlib import nullcontext
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +12,7 @@ import pyarrow as pa
 import pytest
 
 import jaxkv
+from jaxkv.io.model_file import _safetensors
 from jaxkv.retrieval import _search
 
 WIDTH = 6
@@ -253,3 +256,39 @@ def test_an_array_that_may_be_made_from_a_vocabularys_table_is_not_taken_for_a_p
     assert jaxkv.load(tmp_path / "own").top_k([[1]], "items", 1)[0] == 300
     with pytest.raises(ValueError, match="cannot tell"):
         jaxkv.load(tmp_path / "own").top_k([[1]], "doubled")
+
+
+@pytest.mark.parametrize("kind", ["candidates", "exclude", "each list to exclude"])
+def test_iterators_are_read_once_though_the_file_is_touched_during_the_call(tmp_path, kind):
+    jaxkv.export(path := tmp_path / "model", {"items": np.arange(4.0)[:, None]})
+
+    def touching(items):
+        os.utime(path, (0, 0))
+        yield from items
+
+    options = {
+        "candidates": {"candidates": touching([0, 2])},
+        "exclude": {"exclude": touching([[1, 3]])},
+        "each list to exclude": {"exclude": [touching([1, 3])]},
+    }
+    assert jaxkv.load(path).top_k([[1.0]], "items", 2, **options[kind])[0].tolist() == [[2, 0]]
+
+
+@pytest.mark.parametrize("is_rewritten", [False, True])
+def test_rows_that_change_after_they_were_verified_are_not_ranked(
+    tmp_path, monkeypatch, is_rewritten
+):
+    monkeypatch.setattr(_safetensors, "_VERIFIED_AT_ONCE", 0)
+    jaxkv.export(path := tmp_path / "model", {"items": np.arange(512, dtype="f")[:, None]})
+    model, add, old = jaxkv.load(path), _search.Search.add, path.read_bytes()
+    new = old.replace(np.float32(300).tobytes(), np.float32(999).tobytes())
+
+    def changing(*arguments):
+        with path.open("r+b") as file:
+            file.write(new if is_rewritten else old)
+        os.utime(path, (0, 0))
+        add(*arguments)
+
+    monkeypatch.setattr(_search.Search, "add", changing)
+    with pytest.raises(ValueError, match="overwritten") if is_rewritten else nullcontext():
+        assert model.top_k([[1.0]], "items", 1, exclude=[iter([511])])[0].tolist() == [[510]]

@@ -203,7 +203,10 @@ class MappedFile:
         self.may_change = True
 
     def unchanged_during(self, read: Callable[[], _Result]) -> _Result:
-        """Calls `read` again if a change may have come between verifying pages and using them."""
+        """Calls `read` again if a change may have come between verifying pages and using them.
+
+        So read what a user has passed before this, since an iterator or a stream gets used up.
+        """
         self.look_for_changes()
         could_change, result = self.may_change, read()
         self.look_for_changes()

@@ -153,13 +153,14 @@ class ExportedModel:
         own, vocabularies = self._snapshot, self._scorer.vocabularies
         arrays = {array.label: (name, array) for name, array in own.trees["params"].items()}
         name, array = arrays[retrieval.checked_name(table, arrays)]
-        rows = retrieval.Rows(table, array.type, array.table_parts, array.decode)
+        guard = own.file.unchanged_during
+        rows = retrieval.Rows(table, array.type, array.table_parts, array.decode, guard)
         is_keyed, ids = name in own.description["keyed"], None
         if (number := retrieval.owner_of(rows, vocabularies, is_keyed, own.is_traced)) is not None:
             owner, record = own.vocabularies[number], vocabularies.records[number]
             ids = retrieval.Ids(record, owner.size, owner.rows_of, owner.entries)
-        search = functools.partial(retrieval.top_k, rows, ids, queries, k, candidates, exclude)
-        return own.file.unchanged_during(search)
+        own.file.look_for_changes()  # Looking ids up in a file that was cut would crash.
+        return retrieval.top_k(rows, ids, queries, k, candidates, exclude)
 
     def params(self) -> PyTree:
         """All parameters, as NumPy arrays of the types that they were exported from."""

@@ -64,11 +64,11 @@ class Scorer:
         self._versions.scorers[int(self._number)] = self
 
     def apply(self, fn: Callable[..., Any], batch: PyTree) -> PyTree:
+        batch = self.vocabularies.with_keys(batch, needs_all=False)  # A stream is read only once.
         return self.snapshot.file.unchanged_during(functools.partial(self._applied, fn, batch))
 
     def _applied(self, fn: Callable[..., Any], batch: PyTree) -> PyTree:
         own = self.vocabularies
-        batch = own.with_keys(batch, needs_all=False)
         rows = {
             name: own[name].rows_of(key_numbers(keys.array))  # type: ignore[attr-defined]
             for name, keys in own.columns_in(batch).items()

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 import safetensors
 import safetensors.numpy
@@ -322,6 +323,16 @@ def test_a_file_that_is_rewritten_in_place_gives_no_other_numbers(path, any_size
         assert "overwritten" in str(error)
     else:
         assert found.tolist() == [7]
+
+
+def test_a_stream_is_read_once_though_the_file_is_touched_during_the_call(path):
+    export(path, {"table": np.arange(9.0)})
+
+    def touching(params, batch):
+        os.utime(path, (0, 0))
+        return look_up(params, batch["id"])
+
+    assert load(path).apply(touching, pa.table({"id": [7, 2]}).to_reader()).tolist() == [7, 2]
 
 
 @pytest.mark.parametrize("length", [2**26, 2**27])
