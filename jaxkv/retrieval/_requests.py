@@ -1,6 +1,7 @@
 """From a user's ids to positions among the rows that are searched, and back."""
 
-from collections.abc import Iterable, KeysView, Mapping, Set, Sized
+import contextlib
+from collections.abc import Iterable, Iterator, KeysView, Mapping, Set, Sized
 from typing import Any
 
 import jax.numpy as jnp
@@ -100,7 +101,9 @@ class _Request:
     def _choose_among(self, candidates: Any) -> None:
         if isinstance(candidates, Keys):
             raise TypeError("`candidates` takes the raw ids that top_k is to give, not their keys.")
-        keys = self._keys(candidates := _listed(candidates), "candidates")
+        with _naming("candidates"):
+            given = read_column(candidates := _listed(candidates))
+        keys = self._keys(given, "candidates")
         if keys.ndim != 2:
             raise ValueError(
                 f"`candidates` is one vector of ids for all queries, but has the shape "
@@ -109,15 +112,12 @@ class _Request:
         rows, firsts = np.unique(self._rows_of(numbers := key_numbers(keys.array)), True)
         self._sorted_rows, firsts = rows[rows >= 0], firsts[rows >= 0]
         order = np.argsort(firsts)
-        self._rows, self._positions, self.count = (
-            self._sorted_rows[order],
-            order.argsort(),
-            len(order),
-        )
+        self._rows, self._positions = self._sorted_rows[order], order.argsort()
+        self.count = len(order)
         if (keys.kinds or self._record.kinds) - {INTEGERS}:
             self._values = _ending_in(np.asarray(candidates, object)[firsts[order]], None)
         else:
-            self._values = _as_given(numbers[firsts[order]], read_column(candidates))
+            self._values = _as_given(numbers[firsts[order]], given)
 
     def _pairs(self, exclude: Any) -> tuple[np.ndarray, np.ndarray]:
         queries, numbers = [np.zeros(0, int)], [np.zeros(0, np.uint64)]
@@ -152,10 +152,8 @@ class _Request:
         return self._ids.record if self._ids else Record()
 
     def _keys(self, values: Any, name: str) -> Keys:
-        try:
+        with _naming(name):
             keys = column_keys(values, self._record)
-        except (TypeError, ValueError) as error:
-            raise named_error(error, f"In `{name}`") from None
         if self._ids is None and keys.kinds - {INTEGERS}:
             raise TypeError(
                 f"`{name}` holds text, but {self._table.label!r} has no vocabulary, so its ids are "
@@ -166,6 +164,14 @@ class _Request:
     def _rows_of(self, keys: np.ndarray) -> np.ndarray:
         rows = self._ids.rows_of(keys) if self._ids else keys.view(np.int64)
         return np.where((rows >= 0) & (rows < self._table.type.shape[0]), rows, -1)
+
+
+@contextlib.contextmanager
+def _naming(argument: str) -> Iterator[None]:
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        raise named_error(error, f"In `{argument}`") from None
 
 
 def _ending_in(values: np.ndarray, last: object) -> np.ndarray:

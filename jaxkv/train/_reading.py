@@ -57,7 +57,7 @@ class Reader:
         rows = retrieval.Rows(label, by_name(state.types)[name], read, _FIRST)
         own = state.vocabularies or keys.Vocabularies([], [])
         owner = retrieval.owner_of(rows, own, name in state.keyed, bool(state.keyed))
-        return rows, None if owner is None else _ids_of(own.members[owner])
+        return rows, None if owner is None else _ids_of(self.workers.local(own.members[owner]))
 
     def _on_one_device(self, name: str, rows: range | np.ndarray) -> Any:
         found, group = self.workers.local(self._rows(name, rows)), self.workers.lockstep
@@ -104,13 +104,9 @@ class _Rows:
 
 
 def _ids_of(vocabulary: keys.Vocabulary) -> retrieval.Ids:
-    local = jax.tree.map(
-        lambda x: x.addressable_data(0) if isinstance(x, jax.Array) else x, vocabulary
-    )
-
     def rows_of(numbers: np.ndarray) -> np.ndarray:
         padded = np.pad(numbers, (0, -len(numbers) % _KEYS_AT_ONCE)).view(np.uint32)
-        found = [local.find(Keys(own)) for own in padded.reshape(-1, _KEYS_AT_ONCE, 2)]
+        found = [vocabulary.find(Keys(own)) for own in padded.reshape(-1, _KEYS_AT_ONCE, 2)]
         return np.concatenate([np.zeros(0, np.int32), *jax.device_get(found)])[: len(numbers)]
 
     def entries() -> Iterator[tuple[np.ndarray, np.ndarray]]:

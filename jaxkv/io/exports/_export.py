@@ -94,8 +94,8 @@ def export_together(
     """Writes an export or a delta. All workers of `group` call this, and rank 0 writes."""
     if quantize is not None:
         check_choice("quantize", quantize, KINDS)
-    place, base = place_of(path), None
-    known = {*model.sparse, *model.keyed_names()}
+    place, base, keyed = place_of(path), None, model.keyed_names()
+    known = {*model.sparse, *keyed}
     sizes = [vocabulary.num_rows for vocabulary in (model.vocabularies or {}).values()]
 
     def choose_tables() -> dict[str, str | None]:
@@ -111,7 +111,7 @@ def export_together(
     layouts = live_layouts(model, _on_rank_0(group, choose_tables, asked))
     types = {root + name: x for root, own in layouts.items() for name, x in own.items()}
     group.rendezvous("export", {name: f"{x.dtype}{list(x.shape)}" for name, x in types.items()})
-    _write(place, group, live_sources(model, layouts), base)
+    _write(place, group, live_sources(model, layouts, keyed), base)
 
 
 def _on_rank_0(group: ProcessGroup, task: Callable[[], Any], asked: Mapping[str, str]) -> Any:
@@ -139,12 +139,13 @@ def _write(place: Place, group: ProcessGroup, sources: Sources, base: Snapshot |
 
     def write() -> None:
         try:
-            if group.rank == 0 and base is None:
-                with written(place) as path:
+            if group.rank:
+                return
+            with written(place) as path:
+                if base is None:
                     write_whole(path, sources, reads)
-            elif group.rank == 0 and base is not None:
-                _check_alike(sources, base)
-                with written(place) as path:
+                else:
+                    _check_alike(sources, base)
                     write_delta(path, sources, reads, base, relative(base.places[-1], place))
         finally:
             if group.size > 1:  # Every worker's rows are needed, and are given, to the end.

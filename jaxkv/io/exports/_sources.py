@@ -98,11 +98,13 @@ def live_layouts(model: Model, kinds: Mapping[str, str | None]) -> dict[str, dic
     return layouts
 
 
-def live_sources(model: Model, layouts: Mapping[str, Mapping[str, Layout]]) -> Sources:
+def live_sources(
+    model: Model, layouts: Mapping[str, Mapping[str, Layout]], keyed: Collection[str]
+) -> Sources:
     """Reads the rows that no id owns, so all workers call this together."""
     own = model.vocabularies or Vocabularies([], [])
     listed = list(map(_described, own.columns, own.members))
-    description: dict[str, Any] = {"vocabularies": listed, "keyed": sorted(model.keyed_names())}
+    description: dict[str, Any] = {"vocabularies": listed, "keyed": sorted(keyed)}
     description["is_traced"] = model.is_trainers and bool(model.keyed)
     arrays: list[ArraySource] = []
     for root in ROOTS:

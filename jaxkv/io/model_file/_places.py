@@ -44,18 +44,18 @@ def opened(place: Place) -> MappedFile:
         while True:
             path = storage.fetched(place)
             with contextlib.suppress(FileNotFoundError):  # Another process has just deleted it.
-                return MappedFile(path, str(place))
+                return MappedFile(path, place)
     if not place.is_file():
         advice = "Pass the path that was given to `export`."
         if place.name == FILE_NAME and storage.exists(place.parent):
             advice = "That is a checkpoint, which `jaxkv.restore` reads."
         raise FileNotFoundError(f"There is no export at {place}. {advice}")
-    return MappedFile(place, str(place))
+    return MappedFile(place, place)
 
 
-def discard(place: Place, file: MappedFile) -> None:
+def discard(file: MappedFile) -> None:
     """Deletes the local copy of an object that is not needed again."""
-    if isinstance(place, Url):
+    if isinstance(file.place, Url):
         with contextlib.suppress(OSError):
             file.path.unlink()
 

@@ -22,6 +22,7 @@ from jax.typing import DTypeLike
 from jaxkv.core import Shaped, as_bytes, json_checksum
 from jaxkv.core.files import make_folders, replacing_file
 from jaxkv.distributed import aligned, chunk_bytes
+from jaxkv.io.storage import Url
 
 VERSION = 2
 _CHECKSUMS, _PADDING = "jaxkv:crc32", "jaxkv:padding"
@@ -133,14 +134,15 @@ class MappedFile:
     """An open export. A block is verified when first read, so opening a large file is cheap.
 
     Attributes:
+        place: Where it was opened from. For a URL, `path` is the download.
         name: What messages call it.
         description: What `write_file` was given.
         fingerprint: A digest of the whole file.
         may_change: Whether `look_for_changes` has seen other times than those at the start.
     """
 
-    def __init__(self, path: Path, name: str) -> None:
-        self.path, self.name, self.is_delta = path, name, False
+    def __init__(self, path: Path, place: Path | Url) -> None:
+        self.path, self.place, self.name, self.is_delta = path, place, str(place), False
         self._descriptor = os.open(path, os.O_RDONLY)
         weakref.finalize(self, os.close, self._descriptor)
         self._status = os.fstat(self._descriptor)
@@ -176,7 +178,7 @@ class MappedFile:
             self.verify()
 
     def damaged(self, reason: str) -> ValueError:
-        is_own = self.name == str(self.path)
+        is_own = self.place == self.path
         remedy = "Copy it again" if is_own else f"Delete its download, {self.path}"
         return ValueError(
             f"The {'delta' if self.is_delta else 'export'} at {self.name} is damaged: {reason}. "

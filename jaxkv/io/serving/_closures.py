@@ -10,7 +10,7 @@ from ._snapshot import Snapshot
 _traced: contextvars.ContextVar[Any] = contextvars.ContextVar("traced", default=(None, None))
 
 
-class Reads:
+class PartsRead:
     """Which parts users have read of a model, or of any that came of the same `load`.
 
     A part is `"params"`, `"model_state"` or `"vocabularies"`.

@@ -1,6 +1,7 @@
 """A loaded model: scoring with it, searching it, and giving it deltas."""
 
 import functools
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -44,7 +45,8 @@ def load(
         Array([3., 1.], dtype=float32)
     """
     first, *deltas = places_of(path, "The first argument") or [place_of("")]
-    return ExportedModel(Snapshot(first).updated(deltas), like, model_state_like)
+    snapshot = Snapshot(opened(first)).updated(map(opened, deltas))
+    return ExportedModel(snapshot, like, model_state_like)
 
 
 class ExportedModel:
@@ -66,7 +68,7 @@ class ExportedModel:
         self._fill = filler(snapshot.description["params"], "params", like, snapshot.file.name)
         self._scorer = Scorer(snapshot, self._fill, earlier)
         note, stored = (
-            functools.partial(self._scorer.reads.note, snapshot),
+            functools.partial(self._scorer.parts_read.note, snapshot),
             self._scorer.vocabularies,
         )
         pairs = zip(stored.members, stored.records, strict=True)
@@ -112,15 +114,16 @@ class ExportedModel:
         Raises:
             ValueError: A delta is damaged, repeated, out of order or for another model.
         """
-        own, places = self._snapshot, places_of(deltas, "A delta")
-        if isinstance(deltas, list | tuple) and places and not opened(places[0]).is_delta:
-            if (first := Snapshot(places[0])).id not in own.ids:
+        own, files = self._snapshot, map(opened, places_of(deltas, "A delta"))
+        head = [*itertools.islice(files, 1)]
+        if isinstance(deltas, list | tuple) and head and not head[0].is_delta:
+            if (first := Snapshot(head[0])).id not in own.ids:
                 raise ValueError(
-                    f"{places[0]} is an export of another model than {own.places[0]}. Pass that "
-                    "list to `jaxkv.load`."
+                    f"{first.places[0]} is an export of another model than {own.places[0]}. Pass "
+                    "that list to `jaxkv.load`."
                 )
-            return ExportedModel(first.updated(places[1:]), *self._likes)
-        return ExportedModel(own.updated(places), *self._likes, self._scorer)
+            return ExportedModel(first.updated(files), *self._likes)
+        return ExportedModel(own.updated(itertools.chain(head, files)), *self._likes, self._scorer)
 
     def top_k(
         self, queries: Any, table: str, k: int = 10, candidates: Any = None, exclude: Any = None

@@ -20,7 +20,7 @@ from jaxkv.kernels import Lookup, look_up
 from jaxkv.keys import Vocabularies, check_limits, checked_function, key_numbers, rows_of
 from jaxkv.sparse import TableView, flat_shape
 
-from ._closures import Reads
+from ._closures import PartsRead
 from ._snapshot import Snapshot
 
 Fill = Callable[[Mapping[str, Any]], PyTree]
@@ -54,10 +54,10 @@ class Scorer:
         self._lock, self._versions = threading.Lock(), _Versions()
         self._programs: ProgramCache[Any] = ProgramCache()
         self._wholes = {name for name, array in self._arrays.items() if array.is_small}
-        self.reads: Reads = earlier.reads if earlier else Reads()
+        self.parts_read: PartsRead = earlier.parts_read if earlier else PartsRead()
         if earlier is not None:
             programs = earlier._programs.copy()  # First, so that all their reads are on record.
-            if self.reads.let_programs_pass(earlier.snapshot, snapshot):
+            if self.parts_read.let_programs_pass(earlier.snapshot, snapshot):
                 self._versions, self._programs = earlier._versions, programs
                 self._wholes |= earlier._wholes.copy()
         self._number = np.int32(next(self._versions.numbers))
@@ -93,7 +93,7 @@ class Scorer:
         kind += tuple(getattr(x, "dtype", type(x)) for x in leaves)
 
         def make() -> Any:
-            with self.reads.tracing(self.snapshot):
+            with self.parts_read.tracing(self.snapshot):
                 return self._program(mapped, fn, batch)
 
         with self._lock, explaining_gaps(batch):
@@ -196,7 +196,7 @@ class _ExportedView(TableView):
     Attributes:
         number: That of the scorer whose rows to read.
         stored: The array's type in the export.
-        num_stored: The rows of its layout, which are those of `mapped`.
+        num_rows: As its layout counts them. `mapped` serves only a view that counts alike.
         need: Is given the name if the program reads the whole table.
     """
 
@@ -204,7 +204,7 @@ class _ExportedView(TableView):
     number: jax.Array
     name: str
     stored: jax.ShapeDtypeStruct
-    num_stored: int
+    num_rows: int
     need: Callable[[str], None]
     mapped: Mapped | None
     is_flat: bool = False
@@ -241,7 +241,7 @@ class _ExportedView(TableView):
 
     @property
     def _is_mapped(self) -> bool:
-        return self.mapped is not None and self.type.shape[0] == self.num_stored
+        return self.mapped is not None and self.type.shape[0] == self.num_rows
 
     def _in_place(self, lookup: Lookup) -> jax.Array:
         assert self.mapped is not None

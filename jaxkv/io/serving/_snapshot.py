@@ -1,7 +1,7 @@
 """What an export holds, with any deltas that follow it."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from jaxkv.io.model_file import ROOTS, MappedFile, Place, discard, opened, resolved
@@ -23,8 +23,8 @@ class Snapshot:
         ids: The `id` after each of them.
     """
 
-    def __init__(self, place: Place) -> None:
-        self.file = file = opened(place)
+    def __init__(self, file: MappedFile) -> None:
+        self.file, place = file, file.place
         self.description = described = file.description
         if file.is_delta:
             raise ValueError(
@@ -53,22 +53,21 @@ class Snapshot:
         is_oldest = all("record" not in x for x in described["vocabularies"])  # From 81e6be5.
         return bool(described.get("is_traced", is_oldest and described["keyed"]))
 
-    def updated(self, places: Sequence[Place], keeps_copies: bool = False) -> "Snapshot":
+    def updated(self, deltas: Iterable[MappedFile], keeps_copies: bool = False) -> "Snapshot":
         """The snapshot after these deltas, in turn.
 
         A server reads each once, and so keeps no copy of a download. A trainer reads them daily.
         """
-        for place in places:
-            delta = opened(place)
+        for delta in deltas:
             try:
-                self = self._after(place, delta)
+                self = self._after(delta)
             finally:
                 if delta.is_delta and not keeps_copies:
-                    discard(place, delta)
+                    discard(delta)
         return self
 
-    def _after(self, place: Place, delta: MappedFile) -> "Snapshot":
-        self._check_follows(place, described := delta.description)
+    def _after(self, delta: MappedFile) -> "Snapshot":
+        self._check_follows(delta.place, described := delta.description)
         delta.verify()
         new = copy.copy(self)
         new.trees = {
@@ -78,7 +77,7 @@ class Snapshot:
         pairs = zip(self.vocabularies, described["vocabularies"], strict=True)
         new.vocabularies = [own.updated(delta, fields) for own, fields in pairs]
         new.description, new.id, new.origin = described, described["id"], described["origin"]
-        new.places, new.ids = (*self.places, place), self.ids | {new.id}
+        new.places, new.ids = (*self.places, delta.place), self.ids | {new.id}
         new._tokens = self._tokens | {described["delta"]["token"]}
         return new
 
@@ -113,24 +112,25 @@ class Snapshot:
 
 def traced_back(places: Sequence[Place]) -> Snapshot:
     """The snapshot of these files. If the first is a delta, what it follows is found by name."""
-    if not (file := opened(places[0])).is_delta:
-        return Snapshot(places[0]).updated(places[1:], keeps_copies=True)
-    line, ids = [places[0]], []
+    file, later = opened(places[0]), map(opened, places[1:])
+    if not file.is_delta:
+        return Snapshot(file).updated(later, keeps_copies=True)
+    line, ids = [], []  # Not the open files, since a long line would use up the descriptors.
     try:
         while file.is_delta:
+            line.append(file.place)
             name, follows = (file.description["delta"][x] for x in ("base", "follows"))
             if name is None or (place := resolved(line[-1], name)) in line:
                 raise ValueError(f"{line[-1]} does not lead back to an export.")
-            line.append(place)
             ids.append(file.description["id"])
             file = opened(place)
-        first = Snapshot(line.pop())
+        first = Snapshot(file)
         if first.id in ids and first.id != follows:  # Some deltas have been folded into it.
             line = line[: ids.index(first.id)]
-        first = first.updated(line[::-1], keeps_copies=True)
+        first = first.updated(map(opened, line[::-1]), keeps_copies=True)
     except (FileNotFoundError, ValueError) as error:
         raise type(error)(
             f"Could not read the files that {places[0]} follows. {error} If they have moved, give "
             "`since` a list: the export, and then each of its deltas."
         ) from error
-    return first.updated(places[1:], keeps_copies=True)
+    return first.updated(later, keeps_copies=True)
