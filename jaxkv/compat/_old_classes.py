@@ -18,7 +18,7 @@ from jaxkv import keys, sparse, store
 from jaxkv.core import KVStoreError, PyTree, Shape, WorkerError
 from jaxkv.distributed import meshes, replicated
 from jaxkv.distributed.reducers import Compression
-from jaxkv.optim import catch_up, wrappers
+from jaxkv.optim import catch_up, rules, wrappers
 from jaxkv.optim.core import OptimizerState
 from jaxkv.optim.state import relisted
 from jaxkv.optim.step import AccumulateState, Pending
@@ -203,6 +203,31 @@ def _train_state(
     )
 
 
+def _rowwise_adagrad(*arguments: Any, **settings: Any) -> optax.GradientTransformation:
+    """Its sum started at 0.1, and a pickle holds only the settings that were given."""
+    if len(arguments) < 2:
+        settings.setdefault("initial_accumulator_value", 0.1)
+    return rules.rowwise_adagrad(*arguments, **settings)
+
+
+def _with_default(function: Callable[..., Any], name: str, default: Any) -> inspect.Signature:
+    parameters = inspect.signature(function).parameters.values()
+    return inspect.Signature(
+        [own.replace(default=default) if own.name == name else own for own in parameters]
+    )
+
+
+# `optax.inject_hyperparams` reads the defaults from here.
+_rowwise_adagrad.__signature__ = _with_default(  # type: ignore[attr-defined]
+    rules.rowwise_adagrad, "initial_accumulator_value", 0.1
+)
+
+# The public functions whose defaults have changed, by their old modules and names.
+OLD_FUNCTIONS = {
+    ("jaxkv.optim._adagrad", "rowwise_adagrad"): _rowwise_adagrad,
+    ("jaxkv.optim.rules._adagrad", "rowwise_adagrad"): _rowwise_adagrad,
+}
+
 CONVERSIONS: dict[str, Callable[..., Any]] = {
     "RowSparse": _row_sparse,
     "RowSparse.tree_unflatten": _rows_of_leaves,
@@ -240,7 +265,7 @@ CONVERSIONS: dict[str, Callable[..., Any]] = {
     "Host": _host,
 }
 
-# These need no conversion, and nor do the public functions.
+# These need no conversion, and nor do the other public functions.
 UNCHANGED: dict[str, Any] = {
     "DynamicLossScale": wrappers.DynamicLossScale,
     "Transformation": optax.GradientTransformationExtraArgs,

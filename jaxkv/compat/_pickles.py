@@ -21,7 +21,7 @@ import numpy as np
 
 from jaxkv.core import PathLike
 
-from ._old_classes import CONVERSIONS, UNCHANGED
+from ._old_classes import CONVERSIONS, OLD_FUNCTIONS, UNCHANGED
 
 _NOT_COPIED = jax.Array | np.ndarray | type | types.FunctionType | types.ModuleType
 
@@ -33,7 +33,8 @@ def load_pickle(file: PathLike | BinaryIO) -> Any:
     and then keep the state with `jaxkv.save`.
 
     It converts a `TrainState`, a `KVStore`, optimizers and their states, a `Vocabulary`, a
-    `RowSparse` and a `DynamicLossScale`, inside any containers of your own.
+    `RowSparse` and a `DynamicLossScale`, inside any containers of your own. An optimizer keeps the
+    defaults of the release that pickled it.
 
     A pickle keeps no placement, so a `TrainState` comes back whole on the first device, or on the
     host if it was offloaded. For a trainer on other devices, or one that shards or packs, `save`
@@ -152,7 +153,8 @@ class _OldUnpickler(pickle.Unpickler):
 
     def find_class(self, module: str, name: str) -> Any:
         if _is_old(module):
-            found = UNCHANGED.get(name) or _public_function(name)
+            found = OLD_FUNCTIONS.get((module, name)) or UNCHANGED.get(name)
+            found = found or _public_function(name)
             return found or _OldClass(name, (OldObject,), {"unpickler": self})
         found = super().find_class(module, name)
         if name == "subimport" and "cloudpickle" in module:  # How it stores a closure's modules.

@@ -150,7 +150,7 @@ RULES = {
     "nadam": functools.partial(adam, nesterov=True),
     "proximal_adagrad": proximal_adagrad,
     "rmsprop": rmsprop,
-    "rowwise_adagrad": functools.partial(adagrad, rowwise=True),
+    "rowwise_adagrad": functools.partial(adagrad, initial_accumulator_value=0.0, rowwise=True),
     "rowwise_adam": functools.partial(adam, rowwise=True),
     "sgd": sgd,
     "sgd_momentum": functools.partial(sgd, momentum=0.9),

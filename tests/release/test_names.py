@@ -17,7 +17,10 @@ HASHES = json.loads((FIXTURES / "hash_ids.json").read_text())
 
 
 def test_every_name_that_the_manual_showed_takes_the_calls_that_it_took():
-    assert names.breaches(PINNED) == {}
+    # The changelog covers this default. The other optimizers keep theirs of the same name.
+    rowwise = PINNED["jaxkv.rowwise_adagrad"].replace("_value=0.1", "_value=0.0")
+
+    assert names.breaches(PINNED | {"jaxkv.rowwise_adagrad": rowwise}) == {}
     assert jaxkv.lazy_adam is jaxkv.adam
     assert issubclass(jaxkv.KVStore, jaxkv.KVStoreBase)
 

@@ -7,6 +7,7 @@ import pickle
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import jaxkv
@@ -53,6 +54,49 @@ def call(module, name, *arguments):
 
 def opened(instructions):
     return load_pickle(io.BytesIO(instructions + pickle.STOP))
+
+
+def first_sum(optimizer):
+    return optimizer.init(jnp.ones((1, 2))).slots["sum_of_squares"].item()
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_row_wise_adagrad_keeps_the_start_of_its_release(stored, release):
+    path = stored / release / "rowwise_adagrad" / "optimizer.pickle"
+
+    optimizer = load_pickle(path)
+
+    assert optimizer == jaxkv.rowwise_adagrad(cases.RATE, 0.1)
+    assert pickle.loads(pickle.dumps(optimizer)) == optimizer
+    with pytest.raises((AttributeError, ModuleNotFoundError)):  # It would start at 0, silently.
+        pickle.loads(path.read_bytes())
+
+
+def test_the_pickled_function_keeps_its_default_and_todays_pickles_keep_theirs():
+    old = opened(pickle.GLOBAL + b"jaxkv.optim.rules._adagrad\nrowwise_adagrad\n")
+    injected = optax.inject_hyperparams(old)(1.0).init(jnp.ones((1, 2))).hyperparams
+
+    assert first_sum(old(1.0)) == injected["initial_accumulator_value"] == np.float32(0.1)
+    assert first_sum(old(1.0, 0.5)) == first_sum(old(1.0, initial_accumulator_value=0.5)) == 0.5
+    assert first_sum(load_pickle(io.BytesIO(pickle.dumps(jaxkv.rowwise_adagrad(1.0))))) == 0
+
+
+@pytest.mark.parametrize("is_pickled", [False, True])
+def test_saved_sums_stay_and_new_rows_start_as_the_optimizer_says(stored, is_pickled):
+    case, folder = RELEASES["81e6be5"]["rowwise_adagrad"], stored / "81e6be5" / "rowwise_adagrad"
+    optimizer = load_pickle(folder / "optimizer.pickle") if is_pickled else case.optimizer
+    start = np.float32(0.1 if is_pickled else 0)
+    params = case.params() | {"table": jnp.zeros((case.rows + 2, 3))}
+    larger = {"params": params, "opt_state": optimizer.init(params)}
+
+    grown = jaxkv.restore(folder / "checkpoint", larger, grow="append")
+    sums = np.array(grown["opt_state"].slots["sum_of_squares"]["table"])
+    keys, vocabulary = jaxkv.to_keys(["new"]), jaxkv.Vocabulary(case.rows + 2, tables=["table"])
+    vocabulary, rows, is_new = vocabulary.assign(keys)
+    _, reset = vocabulary.reset(optimizer, grown["params"], grown["opt_state"], keys, rows, is_new)
+
+    assert sums[: case.rows].min() == np.float32(0.1) and (sums[case.rows :] == start).all()
+    assert reset.slots["sum_of_squares"]["table"][rows[0]] == start
 
 
 def test_objects_are_found_in_a_container_that_is_no_pytree_and_stay_shared():

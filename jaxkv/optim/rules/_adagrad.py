@@ -62,24 +62,6 @@ def adagrad(
 
 
 @optimizer
-def rowwise_adagrad(
-    learning_rate: NumberOrSchedule,
-    initial_accumulator_value: Number = 0.1,
-    eps: Number = 1e-7,
-    **options: Unpack[AllOptions],
-) -> optax.GradientTransformation:
-    """Adagrad with one number of state a row. Epsilon is inside the root.
-
-        h += mean of g^2 over the row
-        w -= learning_rate * g / sqrt(h + eps)
-
-    Lerer et al., "PyTorch-BigGraph: a large-scale graph embedding system", 2019.
-    """
-    rule = adagrad_rule(initial_accumulator_value, eps, rowwise=True)
-    return build(rule, learning_rate, Options(**options))
-
-
-@optimizer
 def proximal_adagrad(
     learning_rate: NumberOrSchedule,
     l1: Number = 0.0,

@@ -256,6 +256,25 @@ def test_an_empty_accumulator_and_a_zero_gradient_change_nothing(name):
     assert_array_equal(list(state.slots.values()), 0)
 
 
+@pytest.mark.parametrize("mode", ["lazy", "dense", "catch_up"])
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.float16, jnp.bfloat16])
+@pytest.mark.parametrize("eps", [1e-7, 0.0])
+def test_row_wise_adagrad_starts_at_zero_and_leaves_rows_without_a_gradient(mode, dtype, eps):
+    optimizer = jaxkv.rowwise_adagrad(0.25, eps=eps, sparse_mode=mode)
+    table, slopes = jnp.ones((4, 8), dtype), jnp.array([[0.0], [2.0], [1e-30]])
+
+    @jax.jit(donate_argnums=(0, 1))
+    def stepped(table, state):
+        grad = jaxkv.grad(lambda t: (t[jnp.arange(3)].astype(jnp.float32) * slopes).sum())
+        updates, state = optimizer.update(grad(jaxkv.current(table, state)), state, table)
+        return jaxkv.settle(optax.apply_updates(table, updates), state)
+
+    table, state = stepped(table, optimizer.init(table))
+
+    assert_allclose(np.float32(table), np.repeat([[1], [0.75], [1], [1]], 8, axis=1), rtol=1e-6)
+    assert_array_equal(state.slots["sum_of_squares"], [0, 4, 0, 0])
+
+
 def test_sgld_draws_independent_standard_normal_noise():
     draws = np.concatenate([sgld_noise(leaf, (200, 100), 2) for leaf in "ab"])
     samples = draws.reshape(4, -1)
