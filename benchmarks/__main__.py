@@ -18,6 +18,7 @@ BENCHMARKS = {
     "catch-up": ("catch_up.speed", "the time and memory of catching up"),
     "ratings": ("catch_up.ratings", "the error on MovieLens in each sparse mode"),
     "retrieval": ("catch_up.retrieval", "the recall of lazy Adam and of catching up"),
+    "adagrad-start": ("adagrad_start", "the examples' scores by where row-wise Adagrad starts"),
     "checkpoints": ("checkpoints", "checkpoints and exports, and what they cost `fit`"),
     "object-stores": ("object_stores", "saving to an S3 server, beside TensorStore alone"),
     "serving": ("serving", "deltas, and top-k search beside faiss"),

@@ -92,8 +92,8 @@ def select(examples: Examples, positions: Any) -> Examples:
     return {name: column[positions] for name, column in examples.items()}
 
 
-def init_params(rows: dict[str, int], num_numbers: int) -> Params:
-    keys, normal = iter(jax.random.split(jax.random.key(0), 99)), jax.nn.initializers.he_normal()
+def init_params(rows: dict[str, int], num_numbers: int, seed: int = 0) -> Params:
+    keys, normal = iter(jax.random.split(jax.random.key(seed), 99)), jax.nn.initializers.he_normal()
 
     def network(*sizes: int) -> list[tuple[jax.Array, jax.Array]]:
         return [(normal(next(keys), x), jnp.zeros(x[1])) for x in itertools.pairwise(sizes)]
@@ -127,6 +127,13 @@ def loss_fn(params: Params, batch: Examples) -> jax.Array:
     return optax.sigmoid_binary_cross_entropy(log_odds(params, batch), batch["label"]).mean()
 
 
+def optimizer_with(for_tables: optax.GradientTransformation) -> optax.GradientTransformation:
+    return jaxkv.partition(
+        {"sparse": for_tables, "dense": jaxkv.adam(2e-3)},
+        {"tables": "sparse", "bottom": "dense", "top": "dense"},
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--epochs", type=int, default=EPOCHS, help="default: %(default)s")
@@ -145,10 +152,7 @@ def main() -> None:
         f"{len(rows)} tables of {sum(rows.values()):,} rows in all; on {device.device_kind}"
     )
 
-    optimizer = jaxkv.partition(
-        {"sparse": jaxkv.rowwise_adagrad(0.02, 0.0, eps=1e-8), "dense": jaxkv.adam(2e-3)},
-        {"tables": "sparse", "bottom": "dense", "top": "dense"},
-    )
+    optimizer = optimizer_with(jaxkv.rowwise_adagrad(0.02, eps=1e-8))
     trainer = jaxkv.Trainer(loss_fn, optimizer, devices=[device])
     state = trainer.init(lambda: init_params(rows, training["numbers"].shape[1]))
     print(jaxkv.explain_kernels(trainer, state, first))

@@ -6,6 +6,7 @@ that of a forecast. The data is the Bureau of Transportation Statistics', from `
 """
 
 import argparse
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -82,8 +83,8 @@ def init_wide() -> Params:
     return {"wide": jnp.zeros(ROWS), "bias": jnp.zeros(())}
 
 
-def init_wide_and_deep() -> Params:
-    keys, normal = jax.random.split(jax.random.key(0), 3), jax.nn.initializers.he_normal()
+def init_wide_and_deep(seed: int = 0) -> Params:
+    keys, normal = jax.random.split(jax.random.key(seed), 3), jax.nn.initializers.he_normal()
     return init_wide() | {
         "embeddings": 0.05 * jax.random.normal(keys[0], (ROWS, WIDTH)),
         "hidden": normal(keys[1], (len(EMBEDDED) * WIDTH, HIDDEN)),
@@ -91,15 +92,29 @@ def init_wide_and_deep() -> Params:
     }
 
 
-def train(model: Callable, init: Callable, optimizer: Any, flights: Flights, epochs: int) -> Params:
-    def loss_fn(params: Params, batch: Flights) -> jax.Array:
-        # A sum and not a mean, so that FTRL's `l1` is weighed against single flights.
-        return optax.sigmoid_binary_cross_entropy(model(params, batch), batch["late"]).sum()
+def loss_fn(model: Callable, params: Params, batch: Flights) -> jax.Array:
+    # A sum and not a mean, so that FTRL's `l1` is weighed against single flights.
+    return optax.sigmoid_binary_cross_entropy(model(params, batch), batch["late"]).sum()
 
+
+def optimizer_with(for_table: optax.GradientTransformation) -> optax.GradientTransformation:
+    return jaxkv.partition(
+        {"linear": FTRL, "table": for_table, "network": optax.adam(3e-3)},
+        {
+            "wide": "linear",
+            "bias": "linear",
+            "embeddings": "table",
+            "hidden": "network",
+            "output": "network",
+        },
+    )
+
+
+def train(model: Callable, init: Callable, optimizer: Any, flights: Flights, epochs: int) -> Params:
     rng, count = np.random.default_rng(0), len(flights["late"])
     order = np.concatenate([rng.permutation(count) for _ in range(epochs)])
     whole_batches = order[len(order) % BATCH_SIZE :].reshape(-1, BATCH_SIZE)
-    trainer = jaxkv.Trainer(loss_fn, optimizer)
+    trainer = jaxkv.Trainer(functools.partial(loss_fn, model), optimizer)
     state, _ = trainer.fit(trainer.init(init), [select(flights, batch) for batch in whole_batches])
     return trainer.params(state)
 
@@ -139,16 +154,7 @@ def main() -> None:
     peer.fit(one_hot(training)[:, used], training["late"])
     report("scikit-learn", peer.decision_function(one_hot(held_out)[:, used]), peer.coef_[0])
 
-    optimizer = jaxkv.partition(
-        {"linear": FTRL, "table": jaxkv.rowwise_adagrad(0.2), "network": optax.adam(3e-3)},
-        {
-            "wide": "linear",
-            "bias": "linear",
-            "embeddings": "table",
-            "hidden": "network",
-            "output": "network",
-        },
-    )
+    optimizer = optimizer_with(jaxkv.rowwise_adagrad(0.125))
     params = train(wide_and_deep, init_wide_and_deep, optimizer, training, args.epochs)
     report("Wide and deep", wide_and_deep(params, held_out), params["wide"][used])
 

@@ -208,6 +208,24 @@ def test_a_tiny_run_of_serving_reports_every_section():
     assert result.stdout.count("target ≤") == 4 * (3 + 3 + 2)
 
 
+@pytest.mark.exhaustive
+def test_a_tiny_run_of_the_adagrad_starts_reports_every_example():
+    result = run_benchmarks("adagrad-start --tiny --seeds=2")
+
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.count("±") == 5 * 3 and "nan" not in result.stdout
+
+
+@pytest.mark.slow
+def test_the_search_for_a_rate_passes_its_first_grid_and_runs_that_diverge():
+    from benchmarks.adagrad_start import best_power  # It imports the examples' packages.
+
+    for best in -8, 0, 14:
+        assert best_power(lambda x, best=best: np.nan if x > best + 1 else -abs(x - best)) == best
+    with pytest.raises(ValueError, match="still improves"):
+        best_power(float)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", BENCHMARKS)
 def test_every_benchmark_lists_its_options(name):
