@@ -51,6 +51,10 @@ def arithmetic(x, y):
     return [x + y, x - y, x * y, x / y, -x, x**2, jnp.square(x), jnp.sqrt(x), moved, *bounded]
 
 
+def powers(x, y):
+    return [x**0.5, x**2.0, x**1.0]
+
+
 def rounding(x, y):
     functions = [jnp.abs, jnp.sign, jnp.floor, jnp.ceil, jnp.round, lax.stop_gradient]
     functions.append(lambda x: lax.reduce_precision(x, exponent_bits=8, mantissa_bits=7))
@@ -72,7 +76,7 @@ def stepped(function, dtype="float32"):
 
 
 @pytest.mark.parametrize(
-    "function", [comparisons, arithmetic, rounding, integers("int32"), integers("uint32")]
+    "function", [comparisons, arithmetic, powers, rounding, integers("int32"), integers("uint32")]
 )
 def test_special_values_give_the_bits_that_xla_gives(function, backend):
     native, _ = both(stepped(function), X, Y)

@@ -115,8 +115,13 @@ def elementwise(
         return None
     if name == "rsqrt":
         return node("div", number(1, given), node("sqrt", first))
-    if name == "integer_pow" and 0 < params["y"] <= _MOST_FACTORS:
-        return functools.reduce(functools.partial(node, "mul"), [first] * params["y"])
+    is_known = name == "pow" and operands[1].operation == "number"
+    power = float(operands[1].source) if is_known else params["y"] if name == "integer_pow" else 0
+    if power in range(1, _MOST_FACTORS + 1):
+        return functools.reduce(functools.partial(node, "mul"), [first] * int(power))
+    if power == 0.5:  # It differs from the root at -0 and at minus infinity.
+        is_lowest = operation("eq", "bool", first, number(-np.inf, given))
+        return node("abs", node("select", is_lowest, node("sqrt", first), first))
     if name == "round" and params["rounding_method"] == lax.RoundingMethod.TO_NEAREST_EVEN:
         return node("round", first)
     if name == "reduce_precision" and (params["exponent_bits"], params["mantissa_bits"]) == (8, 7):
