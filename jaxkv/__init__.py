@@ -1,5 +1,8 @@
 """Sparse gradients and optimizers for large embedding tables in JAX."""
 
+import importlib
+from types import ModuleType
+
 from jaxkv import compat, extend
 from jaxkv import nnx as nnx  # Not in `__all__`, where `import *` would hide Flax's `nnx`.
 from jaxkv.autodiff import explain, grad, value_and_grad
@@ -121,3 +124,9 @@ __all__ = [
     "to_keys",
     "value_and_grad",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name != "keras":  # Importing Keras takes long, and fixes its backend.
+        raise AttributeError(f"module 'jaxkv' has no attribute {name!r}")
+    return importlib.import_module("jaxkv.keras")

@@ -25,6 +25,7 @@ OLDER_GENERATOR = "--xla_cpu_use_fusion_emitters=false"
 FLAGS = ["--xla_cpu_parallel_codegen_split_count=1"]
 FLAGS += [OLDER_GENERATOR] if jax.__version_info__[:2] == (0, 10) else []
 os.environ.setdefault("XLA_FLAGS", " ".join(FLAGS))
+os.environ["KERAS_BACKEND"] = "jax"
 # Tracing makes millions of objects, and looking for cycles so often takes 5% of the time.
 gc.set_threshold(50_000)
 

@@ -16,7 +16,7 @@ PACKAGES = {
     "sparse": [""],
     "batches": [""],
     "autodiff": ["views", ""],
-    "optim": ["step", "catch_up", "analysis", "state", "core", "rules", "wrappers", ""],
+    "optim": ["step", "catch_up", "analysis", "state", "core", "rules", "wrappers", "on_rows", ""],
     "cost": [""],
     "distributed": ["", "streams", "reducers"],
     "tables": ["", "mesh", "cache", "offload"],
@@ -26,6 +26,7 @@ PACKAGES = {
     "io": ["", "storage", "checkpoint", "model_file", "serving", "exports"],
     "train": ["vocabularies", "state", "step", "fit", ""],
     "compat": ["", "mxnet"],
+    "keras": [""],
     "launch": [""],
     "": [""],
 }

@@ -14,7 +14,7 @@ from ._checks import (
 from ._dealing import Deal
 from ._dtypes import as_typed_array, is_float, is_key, is_narrow, plain_data, sum_dtype, widen
 from ._errors import LARGE_TABLE, KVStoreError, WorkerError, is_table_like, warn
-from ._extras import FLAX, RAY, TENSORSTORE
+from ._extras import FLAX, KERAS, RAY, TENSORSTORE
 from ._forks import unless_forked
 from ._interrupts import Handler, HeldInterrupt
 from ._private import checkify_rules, job_runtime, plain_signals

@@ -14,7 +14,7 @@ class WorkerError(RuntimeError):
 
 
 LARGE_TABLE = 100_000  # Elements. Below this a dense step costs about as much as a sparse one.
-_LIBRARIES = ("jaxkv", "jax", "optax", "flax", "equinox", "contextlib")
+_LIBRARIES = ("jaxkv", "jax", "optax", "flax", "equinox", "keras", "contextlib")
 
 
 def warn(message: str) -> None:

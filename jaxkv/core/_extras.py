@@ -50,6 +50,7 @@ def _version(distribution: str) -> str | None:
 
 
 FLAX = Extra("flax", "flax.nnx", "flax", "jaxkv.nnx needs Flax")
+KERAS = Extra("keras", "keras", "keras", "jaxkv.keras needs Keras (with KERAS_BACKEND=jax)")
 TENSORSTORE = Extra(
     "checkpoint", "tensorstore", "tensorstore", "jaxkv.save and jaxkv.restore need TensorStore"
 )

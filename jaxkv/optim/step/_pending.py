@@ -1,7 +1,7 @@
 """The gradients that `accumulate` has gathered."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,16 @@ from jaxkv.sparse import Derivation, RowSparse, take_rows
 _WORD = 32
 LISTED_WITHOUT_ENTRIES = -1
 """The count of a row that was reset, and must not be put on the list a second time."""
+
+
+class IdList(Protocol):
+    """The ids of some rows, in the first `num_touched` of as many places as the table has rows."""
+
+    @property
+    def touched(self) -> jax.Array: ...
+
+    @property
+    def num_touched(self) -> jax.Array: ...
 
 
 class Pending(NamedTuple):
@@ -58,17 +68,23 @@ def with_rows(pending: Pending, grad: RowSparse) -> Pending:
 
 def with_rows_of_each(pairs: Sequence[tuple[Pending, RowSparse]]) -> list[Pending]:
     """Adds a sparse gradient to each of some leaves. Like tables share one call of a kernel."""
-
     visited = sparse.visit_rows([_adding(*pair) for pair in pairs], "accumulating rows")
+    lists = appended([(own, new) for (own, _), (new, _) in zip(pairs, visited, strict=True)])
+    return [Pending(rows[0], rows[1], *own) for (_, rows), own in zip(visited, lists, strict=True)]
+
+
+def appended(pairs: Sequence[tuple[IdList, jax.Array]]) -> list[tuple[jax.Array, jax.Array]]:
+    """Each list's `touched` and `num_touched` with some more ids, among which is padding."""
     steps, counts = [], []
-    for (pending, _), (new_ids, _) in zip(pairs, visited, strict=True):
-        is_new = new_ids < len(pending.touched)
+    for listed, new_ids in pairs:
+        is_new = new_ids < len(listed.touched)
         ranks, count = _ranks(is_new)
-        places = jnp.where(is_new, pending.num_touched + ranks, -1)
-        steps.append(_putting(pending.touched, places, new_ids))
-        counts.append(pending.num_touched + count)
-    lists = zip(visited, kernels.step(steps, "listing rows"), counts, strict=True)
-    return [Pending(rows[0], rows[1], own.state, count) for (_, rows), own, count in lists]
+        places = jnp.where(is_new, listed.num_touched + ranks, -1)
+        steps.append(_putting(listed.touched, places, new_ids))
+        counts.append(listed.num_touched + count)
+    return list(
+        zip((own.state for own in kernels.step(steps, "listing rows")), counts, strict=True)
+    )
 
 
 def _putting(vector: jax.Array, places: jax.Array, integers: jax.Array) -> kernels.KernelStep:
@@ -104,11 +120,11 @@ def _adding(pending: Pending, grad: RowSparse) -> sparse.RowStep:
     return sparse.RowStep(grad, None, [pending.sums, pending.listings], add, counts_entries=True)
 
 
-def listed_ids(pending: Pending, start: jax.Array | int, size: int) -> jax.Array:
+def listed_ids(listed: IdList, start: jax.Array | int, size: int) -> jax.Array:
     """The ids at `size` places of the list, with padding after its end."""
     places = start + jnp.arange(size, dtype=jnp.int32)
-    ids = take_rows(pending.touched, places)
-    return jnp.where(places < pending.num_touched, ids, len(pending.touched))
+    ids = take_rows(listed.touched, places)
+    return jnp.where(places < listed.num_touched, ids, len(listed.touched))
 
 
 def listed_rows(

@@ -85,11 +85,11 @@ class PendingRows(RowSparse):
         rows = sparse.from_merged(ids, zeros, jnp.zeros_like(ids), self.shape)
         pending = with_rows(self.pending, rows)
         # XLA copies a list that is written just once between two loops that read it.
-        return self.over(pending._replace(touched=_rewritten(pending.touched, self._factor)))
+        return self.over(pending._replace(touched=rewritten(pending.touched, self._factor)))
 
     def after(self, result: jax.Array) -> "PendingRows":
         """These rows, for a loop that writes them after another has read them for `result`."""
-        return self.over(self.pending._replace(sums=_rewritten(self.pending.sums, result)))
+        return self.over(self.pending._replace(sums=rewritten(self.pending.sums, result)))
 
     @property
     def _sealed_ids(self) -> jax.Array:  # type: ignore[override]
@@ -304,7 +304,7 @@ def update_in_place(
     return structure.unflatten(results), state, structure.unflatten(given)
 
 
-def _rewritten(array: jax.Array, result: jax.Array) -> jax.Array:
+def rewritten(array: jax.Array, result: jax.Array) -> jax.Array:
     """Returns `array` unchanged, by way of an empty write that XLA must run after `result`."""
     # XLA may not scatter a single row in place.
     padding = ordering.after(jnp.full(2, len(array), jnp.int32), result)
