@@ -36,7 +36,7 @@ SANITIZED_TESTS += tests/kernels/cpu/test_library.py::test_results_do_not_depend
 .PHONY: example test test-slow test-version test-newest test-xla test-sanitized lint docs
 .PHONY: test-emulated test-gpu benchmark-gpu check-install check-accelerators venv
 .PHONY: benchmark benchmark-store benchmark-hosts benchmark-catch-up benchmark-checkpoints
-.PHONY: benchmark-serving benchmark-object-stores benchmark-adagrad-start
+.PHONY: benchmark-serving benchmark-object-stores benchmark-adagrad-start benchmark-keras
 
 example: $(VENV)/installed-examples
 	$(BIN)/python examples/movielens.py $(ARGS)
@@ -123,6 +123,9 @@ benchmark-catch-up: $(VENV)/installed-examples
 	$(BIN)/python -m benchmarks catch-up $(ARGS)
 	$(BIN)/python -m benchmarks ratings
 	$(BIN)/python -m benchmarks retrieval
+
+benchmark-keras: $(VENV)/installed-benchmarks
+	$(BIN)/python -m benchmarks keras $(ARGS)
 
 benchmark-adagrad-start: $(VENV)/installed-examples
 	$(BIN)/python -m benchmarks adagrad-start $(ARGS)

@@ -10,7 +10,7 @@ exclude_docs: |
 
 nav:
   - Home: index.md
-  - Begin: [getting-started.md, choosing.md, frameworks.md]
+  - Begin: [getting-started.md, choosing.md, frameworks.md, keras.md]
   - Write a step: [sparse-gradients.md, optimizers.md, composition.md, catch-up.md, precision.md]
   - Run a job: [trainer.md, raw-ids.md, resuming.md, checkpoints.md, serving.md, daily.md]
   - Scale up: [sharding.md, offload.md, hosts.md, kvstore.md]

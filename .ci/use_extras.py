@@ -36,6 +36,18 @@ def flax():
     np.testing.assert_array_equal(model.embedding[:, 0], [0, -1, 0, -2, 0])
 
 
+def keras():
+    os.environ["KERAS_BACKEND"] = "jax"
+    sparse = jaxkv.keras.sparse  # It explains a failed import.
+    from keras import Sequential, layers, optimizers
+
+    model = sparse(Sequential([layers.Embedding(5, 1, "zeros")]))
+    optimizer = optimizers.SGD(1.0, gradient_accumulation_steps=3, use_ema=True)
+    model.compile(optimizer, loss=lambda _, scores: 3 * scores)
+    model.fit(IDS, IDS, batch_size=1, verbose=0)
+    np.testing.assert_array_equal(model.get_weights()[0][:, 0], [0, -1, 0, -2, 0])
+
+
 def ray():
     if "MAY_START_RAY" not in os.environ:
         for name in "flatbuffers", "ray":
@@ -80,6 +92,6 @@ if __name__ == "__main__":
     if "--floors" in sys.argv:
         for name, floor in floors(extras):  # A resolver passes over a floor that cannot be had.
             assert re.fullmatch(rf"{re.escape(floor)}(\.0)*", versions[name]), (name, floor)
-    for use in checkpoint, examples, flax, ray:
+    for use in checkpoint, examples, flax, keras, ray:
         if use.__name__ in extras:
             use()

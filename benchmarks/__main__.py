@@ -19,6 +19,7 @@ BENCHMARKS = {
     "ratings": ("catch_up.ratings", "the error on MovieLens in each sparse mode"),
     "retrieval": ("catch_up.retrieval", "the recall of lazy Adam and of catching up"),
     "adagrad-start": ("adagrad_start", "the examples' scores by where row-wise Adagrad starts"),
+    "keras": ("keras_fit", "a sparse `fit`, beside stock Keras"),
     "checkpoints": ("checkpoints", "checkpoints and exports, and what they cost `fit`"),
     "object-stores": ("object_stores", "saving to an S3 server, beside TensorStore alone"),
     "serving": ("serving", "deltas, and top-k search beside faiss"),

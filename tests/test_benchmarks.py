@@ -208,6 +208,14 @@ def test_a_tiny_run_of_serving_reports_every_section():
     assert result.stdout.count("target ≤") == 4 * (3 + 3 + 2)
 
 
+@pytest.mark.slow
+def test_a_tiny_run_of_keras_reports_every_section():
+    result = run_benchmarks("keras --tiny")
+
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.count("target") == 2 and "| `use_ema` | " in result.stdout
+
+
 @pytest.mark.exhaustive
 def test_a_tiny_run_of_the_adagrad_starts_reports_every_example():
     result = run_benchmarks("adagrad-start --tiny --seeds=2")

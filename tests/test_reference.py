@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 import jaxkv
+import jaxkv.keras
 import jaxkv.nnx
 
 REFERENCE = Path(__file__).resolve().parent.parent / "docs" / "api.md"
@@ -19,7 +20,7 @@ def public_objects(module):
     return found
 
 
-PUBLIC = public_objects(jaxkv) | public_objects(jaxkv.nnx)
+PUBLIC = public_objects(jaxkv) | public_objects(jaxkv.keras) | public_objects(jaxkv.nnx)
 
 
 def test_the_reference_lists_each_public_name_once():

@@ -68,7 +68,9 @@ class Carrier:
         is_loaded = self._synced and any(map(operator.is_not, self._synced, self._sources(values)))
         if self._backlog is None or is_loaded:
             make = functools.partial(new_backlog, self._owners)
-            self._backlog = jax.jit(make, out_shardings=values[0].sharding)(values)
+            # Placed in any other way than Keras's scalars, it would compile the step twice.
+            placed = values[0].sharding if values[0].committed else None
+            self._backlog = jax.jit(make, out_shardings=placed)(values)
             self._synced = self._sources(values)
         return packed((weights, others, values, metrics), self._backlog)
 
