@@ -21,7 +21,7 @@ PYTEST_OPTIONS := -n logical --maxprocesses 8 --dist loadfile --no-loadscope-reo
 # compiled programs, and a trainer that uses them all. None of it needs Flax.
 VERSION_TESTS := tests/core/tracing tests/core/rowwise tests/cost tests/kernels/test_paths.py tests/tables/mesh/test_costs.py
 VERSION_TESTS += $(patsubst %,tests/autodiff/test_%.py,batched_branches explicit_axes finding_lookups grad)
-VERSION_TESTS += tests/optim/analysis tests/store/test_transformations.py
+VERSION_TESTS += tests/optim/analysis tests/optim/on_rows tests/store/test_transformations.py
 VERSION_TESTS += tests/train/test_trainer.py tests/keys/uses
 VERSION_TESTS += tests/train/vocabularies/test_raw_ids.py::test_only_the_tables_that_are_read_by_the_rows_start_afresh
 # Each kind of work that has a kernel. `make test` already compares the kernels with XLA, and

@@ -16,9 +16,9 @@ or waiting to catch up serve an unchanged loss. `autodiff/views` does any other 
 table where its rows are stored.
 """
 
-from ._decisions import SparseOption
+from ._decisions import Decision, SparseOption
 from ._explain import explain
-from ._grad import grad, value_and_grad, without_value
+from ._grad import grad, value_and_grad, without_value, worded_value_and_grad
 from ._interpreter import call_on_views
 from ._lost_changes import refusing_lost_changes
 from ._trace import checked_positions, differentiable, loss_and_aux

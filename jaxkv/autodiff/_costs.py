@@ -1,9 +1,8 @@
 """Telling the user of a large table that is looked up, and has a gradient as large as itself."""
 
 import math
-import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 from jax.typing import ArrayLike
 
@@ -22,11 +21,21 @@ _REAL = "Look up the real and imaginary parts in two float tables"
 _FEWER = "Look up only the rows that the batch needs"
 
 
-def report_costs(trace: Trace, decisions: Sequence[Decision]) -> set[int]:
+class Wording(Protocol):
+    """The words of a front end whose users name leaves, and choose `sparse`, in another way."""
+
+    def reworded(self, leaf: int, decision: Decision) -> Decision: ...
+
+    def accepting(self, leaves: Sequence[int]) -> str:
+        """What to pass to accept the cost of these leaves."""
+
+
+def report_costs(trace: Trace, decisions: Sequence[Decision], wording: Wording | None) -> set[int]:
     """Raises for dense leaves that had to be sparse, and warns once of costly gradients.
 
     Returns the leaves that it has warned of.
     """
+    decisions = [wording.reworded(*x) for x in enumerate(decisions)] if wording else decisions
     if refused := [x for x in decisions if not x.sparse and x.wanted]:
         raise ValueError(
             f"sparse=True cannot be met. {' '.join(map(_is_dense, refused))} Read only whole rows "
@@ -55,10 +64,10 @@ def report_costs(trace: Trace, decisions: Sequence[Decision]) -> set[int]:
 
     if faults:
         advice = ". ".join(dict.fromkeys(map(remedy, faults)))
-        warnings.warn(
+        choice = wording.accepting([*faults]) if wording else "sparse=False for this leaf"
+        warn(
             f"Each step will cost the whole table. {' '.join(faults.values())} {advice}, or pass "
-            "sparse=False for this leaf to accept the cost.",
-            stacklevel=3,
+            f"{choice} to accept the cost."
         )
     return set(faults)
 

@@ -22,7 +22,7 @@ from jaxkv.sparse import (
 )
 
 from . import _interpreter
-from ._costs import read_whole, report_costs
+from ._costs import Wording, read_whole, report_costs
 from ._decisions import Decision, SparseOption, decide, plan_for
 from ._interpreter import BySite
 from ._lookups import gradient_of, tap_for
@@ -61,6 +61,19 @@ def value_and_grad(
     Returns:
         A function with `fun`'s arguments that returns its result and the gradient.
     """
+    return worded_value_and_grad(fun, argnums, has_aux, allow_int=allow_int, sparse=sparse)
+
+
+def worded_value_and_grad(
+    fun: Callable[..., Any],
+    argnums: int | Sequence[int] = 0,
+    has_aux: bool = False,
+    *,
+    allow_int: bool = False,
+    sparse: SparseOption,
+    wording: Wording | None = None,
+) -> Callable[..., tuple[PyTree, PyTree]]:
+    """`value_and_grad`, whose messages about costs may be in other words."""
     if not callable(fun):
         raise TypeError(f"Expected a function to differentiate, but got {type(fun).__name__}.")
 
@@ -68,7 +81,7 @@ def value_and_grad(
     def value_and_grad_fun(*args: Any, **kwargs: Any) -> tuple[PyTree, PyTree]:
         trace = trace_call(refusing_lost_changes(fun, argnums), argnums, has_aux, args, kwargs)
         trace, decisions = decide(trace, sparse)
-        reported = report_costs(trace, decisions)
+        reported = report_costs(trace, decisions, wording)
         result, gradients = _differentiate(trace, decisions, reported, allow_int)
         return result if has_aux else result[0], gradients
 

@@ -4,7 +4,7 @@ from jaxkv.core import KERAS
 
 KERAS.load()  # Says what to do if the imports below would fail.
 
-from ._model import sparse, training_step  # noqa: E402
+from ._model import sparse, step_of  # noqa: E402
 from ._optimizer import Optimizer  # noqa: E402
 
-__all__ = ["Optimizer", "sparse", "training_step"]
+__all__ = ["Optimizer", "sparse", "step_of"]

@@ -6,7 +6,7 @@ Keras's variables are brought up to date before anyone reads them, and it is mad
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -16,67 +16,68 @@ from jaxkv.optim.on_rows import Window
 from jaxkv.optim.wrappers import Gap
 from jaxkv.sparse import per_row
 
-from ._private import Owner
+from ._private import Arrays, Owner
 
-Arrays = list[jax.Array]
+
+class Lag(NamedTuple):
+    """How far the rows of a weight's average are behind.
+
+    Attributes:
+        steps: The optimizer's count when each row was last right, as in `Gap`.
+        momentum: The optimizer's `ema_momentum`.
+        start: The count of its first step, until which Keras sets the average to the weight.
+    """
+
+    steps: jax.Array
+    momentum: jax.Array
+    start: jax.Array
+
+    def caught_up(self, weight: jax.Array, average: jax.Array, count: jax.Array) -> jax.Array:
+        """The average as if no row had missed a batch."""
+        gap = Gap(widen(average) - widen(weight), self.steps).at(count, self.momentum)
+        gap = jnp.where(per_row(self.steps < self.start, gap), 0, gap)
+        new = (widen(weight) + gap).astype(average.dtype)
+        return jnp.where(per_row(self.steps == count, gap), average, new)
+
+    def right_at(self, count: jax.Array) -> Self:
+        return self._replace(steps=jnp.maximum(self.steps, count))
 
 
 class Backlog(NamedTuple):
-    """For each weight, or None if it has no need of one.
+    """The lags and the windows of the weights that need them, by the weight's number."""
 
-    Attributes:
-        averaged_at: The optimizer's count when each row's average was last right, as in `Gap`.
-        windows: The rows that hold gradients.
-    """
-
-    averaged_at: list[jax.Array | None]
-    windows: list[Window | None]
+    lags: dict[int, Lag]
+    windows: dict[int, Window]
 
 
-def new_backlog(owners: Sequence[Owner], values: Arrays) -> Backlog:
+def new_backlog(owners: Sequence[Owner], opt_state: Arrays) -> Backlog:
     """The backlog of an optimizer whose variables are up to date, and have these values."""
-
-    def with_rows(place: int | None) -> jax.Array | None:
-        return values[place] if place is not None and values[place].ndim else None
-
-    backlog = Backlog([], [])
-    for owner in owners:
-        average, sums = with_rows(owner.average), with_rows(owner.accumulator)
-        rows = () if average is None else average.shape[: max(average.ndim - 1, 1)]
-        backlog.averaged_at.append(jnp.full(rows, values[owner.iterations]) if rows else None)
-        backlog.windows.append(None if sums is None else Window.of(sums))
+    backlog = Backlog({}, {})
+    for leaf, owner in enumerate(owners):
+        if owner.average is not None and (shape := opt_state[owner.average].shape):
+            steps = jnp.full(shape[: max(len(shape) - 1, 1)], opt_state[owner.iterations])
+            momentum = jnp.asarray(owner.optimizer.ema_momentum, float)
+            backlog.lags[leaf] = Lag(steps, momentum, jnp.int32(batches_per_step(owner)))
+        if owner.accumulator is not None and (sums := opt_state[owner.accumulator]).ndim:
+            backlog.windows[leaf] = Window.of(sums)
     return backlog
 
 
-def caught_up(
-    owner: Owner, weight: jax.Array, average: jax.Array, steps: jax.Array, count: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    """A weight's average as if no row had missed a batch, and its new `averaged_at`."""
-    exact, decay = widen(weight), jnp.asarray(owner.optimizer.ema_momentum)
-    gap = Gap(widen(average) - exact, steps).at(count, decay)
-    # Until its first step, Keras sets the average to the weight.
-    gap = jnp.where(per_row(steps < batches_per_step(owner), gap), 0, gap)
-    new = jnp.where(per_row(steps == count, gap), average, (exact + gap).astype(average.dtype))
-    return new, jnp.maximum(steps, count)
-
-
-def all_caught_up(
-    owners: Sequence[Owner], weights: Arrays, values: Arrays, averaged_at: list[jax.Array | None]
+def with_averages_caught_up(
+    owners: Sequence[Owner], weights: Arrays, opt_state: Arrays, lags: dict[int, Lag]
 ) -> Arrays:
-    """The optimizer's values, with every average `caught_up`."""
-    values = list(values)
-    for owner, weight, steps in zip(owners, weights, averaged_at, strict=True):
-        if steps is not None and (place := owner.average) is not None:
-            values[place], _ = caught_up(
-                owner, weight, values[place], steps, values[owner.iterations]
-            )
-    return values
+    opt_state = list(opt_state)
+    for leaf, lag in lags.items():
+        place, count = owners[leaf].average, opt_state[owners[leaf].iterations]
+        assert place is not None
+        opt_state[place] = lag.caught_up(weights[leaf], opt_state[place], count)
+    return opt_state
 
 
 def batches_per_step(owner: Owner) -> int:
     return owner.optimizer.gradient_accumulation_steps or 1
 
 
-def ends_window(owner: Owner, count: jax.Array) -> jax.Array:
-    """Whether the optimizer steps on the batch that follows `count` others."""
-    return (count + 1) % batches_per_step(owner) == 0
+def ends_window(owner: Owner, opt_state: Arrays) -> jax.Array:
+    """Whether the optimizer is to step on its next batch."""
+    return (opt_state[owner.iterations] + 1) % batches_per_step(owner) == 0

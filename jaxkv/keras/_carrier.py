@@ -2,109 +2,104 @@
 
 import functools
 import operator
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
 import jax
 import keras
 
 from jaxkv.core import is_table_like, warn
 
-from ._backlog import Arrays, Backlog, caught_up, new_backlog
-from ._private import Owner, owners_of
-
-_caught_up_in_place = jax.jit(caught_up, static_argnums=0, donate_argnums=2)
-
-
-class _WithBacklog(NamedTuple):
-    """Stands for an optimizer's first variable, a scalar, since Keras's state has no spare place.
-
-    Keras gives each variable one sharding, and JAX applies that to all of a tree in its place.
-    """
-
-    value: jax.Array
-    backlog: Backlog
-
-
-def packed(state: Any, backlog: Backlog) -> Any:
-    """Keras's state of a step, with a backlog in it."""
-    weights, others, (first, *values), metrics = state
-    return weights, others, [_WithBacklog(first, backlog), *values], metrics
-
-
-def unpacked(state: Any) -> tuple[Any, Backlog | None]:
-    """The inverse of `packed`. Keras's own state has no backlog."""
-    weights, others, (first, *values), metrics = state
-    if not isinstance(first, _WithBacklog):
-        return state, None
-    return (weights, others, [first.value, *values], metrics), first.backlog
+from ._backlog import Backlog, Lag, new_backlog
+from ._private import Arrays, Owner, State, TrainFunction, owners_of, packed, unpacked, variables_of
 
 
 class Carrier:
     """A model's `train_function`, around the one that Keras made."""
 
-    def __init__(self, model: keras.Model, function: Callable[..., Any]) -> None:
+    def __init__(self, model: keras.Model, function: TrainFunction) -> None:
         self._model, self._function = model, function
         self._backlog: Backlog | None = None
-        self._synced: Arrays | None = None  # What the backlog is right for, between two steps.
-        self._calls = self._calls_before = 0  # Since the last sync, and up to it.
+        # While Keras's variables hold the state: those of their values that the backlog is for.
+        self._synced: Arrays | None = None
+        self._calls_since_sync = 0
+        self._was_synced_early = False  # Whether the last sync came after a single call.
 
-    def __call__(self, state: Any, batches: Iterator[Any]) -> Any:
-        logs, state = self._function(self.with_backlog(state), batches)
-        state, self._backlog = unpacked(state)
-        self._synced, self._calls = None, self._calls + 1
-        return logs, state
+    def __call__(self, given: Any, batches: Iterator[Any]) -> Any:
+        state, _ = unpacked(given)
+        try:
+            logs, new = self._function(self.with_backlog(state), batches)
+        except StopIteration:
+            raise
+        except BaseException:
+            self._put_back(state)
+            raise
+        state, self._backlog = unpacked(new)
+        self._synced = None
+        self._calls_since_sync += 1
+        return logs, tuple(state)
 
-    def with_backlog(self, state: Any) -> Any:
+    def with_backlog(self, state: State) -> Any:
         """Adds the backlog to Keras's state. It is made anew if the optimizer has been loaded."""
         if not self._owners:
-            return state
-        weights, others, values, metrics = state
-        values = list(values)
-        for owner, weight in zip(self._owners, weights, strict=True):
+            return packed(state, None)
+        opt_state = list(state.optimizer)
+        for owner, weight in zip(self._owners, state.weights, strict=True):
             # `fit` ends by assigning the average to the weight. One array cannot be donated twice.
-            if owner.average is not None and values[owner.average] is weight:
-                values[owner.average] = weight.copy()
-        is_loaded = self._synced and any(map(operator.is_not, self._synced, self._sources(values)))
-        if self._backlog is None or is_loaded:
-            make = functools.partial(new_backlog, self._owners)
+            if owner.average is not None and opt_state[owner.average] is weight:
+                opt_state[owner.average] = weight.copy()
+        sources = self._sources(opt_state)
+        if self._backlog is None or any(map(operator.is_not, self._synced or sources, sources)):
             # Placed in any other way than Keras's scalars, it would compile the step twice.
-            placed = values[0].sharding if values[0].committed else None
-            self._backlog = jax.jit(make, out_shardings=placed)(values)
-            self._synced = self._sources(values)
-        return packed((weights, others, values, metrics), self._backlog)
+            placed = opt_state[0].sharding if opt_state[0].committed else None
+            make = jax.jit(functools.partial(new_backlog, self._owners), out_shardings=placed)
+            self._backlog, self._synced = make(opt_state), sources
+        return packed(state._replace(optimizer=opt_state), self._backlog)
 
     def settle(self) -> None:
         """Brings the averages in Keras's variables up to date, at the cost of the whole tables."""
-        if self._backlog is None or not self._calls:
+        if self._backlog is None or not self._calls_since_sync:
             return
-        variables, averaged_at = self._model.optimizer.variables, self._backlog.averaged_at
-        weights = self._model.trainable_variables
-        lagging = [leaf for leaf, steps in enumerate(averaged_at) if steps is not None]
-        for leaf in lagging:
+        weights, _, variables, _ = variables_of(self._model)
+        lags = self._backlog.lags
+        for leaf in lags:
             owner = self._owners[leaf]
-            average, count = variables[owner.average], variables[owner.iterations].value
-            given = weights[leaf].value, average.value, averaged_at[leaf], count
-            new, averaged_at[leaf] = _caught_up_in_place(owner, *given)
+            average, count = variables[owner.average], variables[owner.iterations].value  # type: ignore[index]
+            new, lags[leaf] = _settled(lags[leaf], weights[leaf].value, average.value, count)
             average.assign(new)
-        is_often = self._calls == self._calls_before == 1
         self._synced = self._sources([variable.value for variable in variables])
-        self._calls, self._calls_before = 0, self._calls
-        if is_often and any(is_table_like(weights[leaf].shape) for leaf in lagging):
+        is_early, self._calls_since_sync = self._calls_since_sync == 1, 0
+        is_habit, self._was_synced_early = is_early and self._was_synced_early, is_early
+        if is_habit and any(is_table_like(weights[leaf].shape) for leaf in lags):
             warn(
                 "With use_ema, each step costs the whole table if Keras's variables are read after "
                 "it, as by train_on_batch or a callback that uses `self.model` at every batch."
             )
 
+    def _put_back(self, state: State) -> None:
+        """Saves a model whose step was refused. `fit` has emptied its variables by then."""
+        if any(array.is_deleted() for array in jax.tree.leaves(state)):
+            return
+        for variables, values in zip(variables_of(self._model), state, strict=True):
+            for variable, value in zip(variables, values, strict=True):
+                variable.assign(value)
+        for owner, weight in zip(vars(self).get("_owners", []), state.weights, strict=False):
+            # `fit` goes on to assign the average to the weight, though it starts as zeros.
+            if owner.average is not None and not state.optimizer[owner.iterations]:
+                self._model.optimizer.variables[owner.average].assign(weight)
+
     @functools.cached_property
     def _owners(self) -> list[Owner]:
         """Empty if no option needs a backlog."""
         owners = owners_of(self._model.optimizer)
-        is_needed = any(x.average is not None or x.accumulator is not None for x in owners)
-        return owners if is_needed else []
+        return owners if any(owner.has_backlog for owner in owners) else []
 
-    def _sources(self, values: Arrays) -> Arrays:
+    def _sources(self, opt_state: Arrays) -> Arrays:
         """Those of the optimizer's values that a backlog is made from."""
-        return [
-            values[i] for x in self._owners for i in (x.iterations, x.accumulator) if i is not None
-        ]
+        places = (i for owner in self._owners for i in (owner.iterations, owner.accumulator))
+        return [opt_state[i] for i in places if i is not None]
+
+
+@jax.jit(donate_argnums=2)
+def _settled(lag: Lag, weight: jax.Array, average: jax.Array, count: jax.Array) -> Any:
+    return lag.caught_up(weight, average, count), lag.right_at(count)

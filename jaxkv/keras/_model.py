@@ -1,7 +1,7 @@
 """Making a Keras model train sparsely, and leaving all else about it as it is."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import jax
@@ -10,62 +10,76 @@ import keras
 from jaxkv.core import is_table_like, warn
 
 from ._carrier import Carrier
-from ._private import after_each_sync, build_for
+from ._costs import Choice
+from ._private import (
+    State,
+    TrainFunction,
+    after_each_sync,
+    build_for,
+    variables_of,
+    wrap_train_functions,
+)
 from ._step import train_step
 
 _Model = TypeVar("_Model", bound=keras.Model)
 
 
-def sparse(model: _Model, sparse: Mapping[str, bool] | None = None) -> _Model:
+def sparse(model: _Model, sparse: Mapping[str, Choice] | None = None) -> _Model:
     """Makes each step of a Keras model's `fit` cost only the rows of its tables that it touches.
 
     The model is changed in place, before or after `compile`, and returned. Its class and what it
     saves stay Keras's, so call this again on a model that was loaded or cloned.
 
     Args:
-        model: A sequential, functional or subclassed model, on Keras's JAX backend.
+        model: The model that you will `fit`: sequential, functional or subclassed.
         sparse: By the `path` of a weight, True to raise an error if its step would cost the whole
-            table, or False to give it Keras's dense step without a warning.
+            table, or False to give it Keras's dense step without a warning. The default is
+            `"auto"`, which warns.
     """
     _check_model(model)
-    if not isinstance(sparse, Mapping | None) or not all(
-        isinstance(x, bool) for x in (sparse or {}).values()
-    ):
-        raise TypeError(
-            "sparse must map the paths of weights to True or False, as in "
-            f"{{'items/embeddings': False}}, but got {sparse!r}."
-        )
-    if not isinstance(vars(model).get("train_step"), _Training):
-        model.train_step = _Training(model)
-    if sparse is not None:
-        model.train_step.choices = dict(sparse)
+    choices = _checked_choices({} if sparse is None else sparse)
+    if not _is_sparse(model):
+        wrap_train_functions(model, functools.partial(_carrying, model))
+        after_each_sync(model, functools.partial(_settle, model))
+    model.train_step = functools.partial(train_step, model, choices)
     model.train_function = None  # The next `fit` makes it anew.
     return model
 
 
-def training_step(
+def step_of(
     model: keras.Model, x: Any, y: Any = None, sample_weight: Any = None
 ) -> tuple[Any, Any, Any]:
     """A compiled model's step on one batch, for `jaxkv.audit` and `jaxkv.explain_kernels`.
 
     Returns:
-        The function as `fit` compiles it, and the types of its two arguments.
+        The function as `fit` compiles it, the types of its state, and the batch.
     """
-    data = jax.tree.map(_placed, (x, y, sample_weight))
+    data = jax.tree.map(_placed, keras.utils.pack_x_y_sample_weight(x, y, sample_weight))
     build_for(model, data)
-    lists = (
-        model.trainable_variables,
-        model.non_trainable_variables,
-        model.optimizer.variables,
-        model.metrics_variables,
-    )
-    state = tuple([variable.value for variable in own] for own in lists)
-    if isinstance(model.train_step, _Training):
-        state = Carrier(model, model.train_step).with_backlog(state)
-    types = jax.tree.map(
-        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), state
-    )
-    return jax.jit(lambda state, data: model.train_step(state, data), donate_argnums=0), types, data
+    state = tuple([variable.value for variable in own] for own in variables_of(model))
+    if _is_sparse(model):
+        state = Carrier(model, model.train_step).with_backlog(State(*state))
+    step = jax.jit(lambda state, data: model.train_step(state, data), donate_argnums=0)
+    return step, jax.tree.map(_type_of, state), data
+
+
+def _is_sparse(model: keras.Model) -> bool:
+    return getattr(model.train_step, "func", None) is train_step
+
+
+def _carrying(model: keras.Model, function: TrainFunction) -> Carrier:
+    if not model.jit_compile and any(is_table_like(x.shape) for x in model.trainable_variables):
+        warn("Without jit_compile, or with run_eagerly, each step copies every table.")
+    return Carrier(model, function)
+
+
+def _settle(model: keras.Model) -> None:
+    if isinstance(model.train_function, Carrier):
+        model.train_function.settle()
+
+
+def _type_of(array: jax.Array) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=array.sharding)
 
 
 def _placed(column: Any) -> jax.Array:
@@ -74,6 +88,16 @@ def _placed(column: Any) -> jax.Array:
     if distribution is None:
         return array
     return keras.distribution.distribute_tensor(array, distribution.get_data_layout(array.shape))
+
+
+def _checked_choices(choices: Any) -> dict[str, Choice]:
+    values = choices.values() if isinstance(choices, Mapping) else [None]
+    if not all(isinstance(value, bool) or value == "auto" for value in values):
+        raise TypeError(
+            "sparse must map the paths of weights to True, False or 'auto', as in "
+            f"{{'items/embeddings': False}}, but got {choices!r}."
+        )
+    return dict(choices)
 
 
 def _check_model(model: keras.Model) -> None:
@@ -89,42 +113,10 @@ def _check_model(model: keras.Model) -> None:
             "jaxkv.keras does not work in Keras's NNX mode. Leave KERAS_NNX_ENABLED unset, or "
             "train the model in a loop of your own with jaxkv.nnx.grad."
         )
-    step = model.train_step
-    if getattr(step, "__func__", None) is not keras.Model.train_step and not isinstance(
-        step, _Training
-    ):
+    is_stock = getattr(model.train_step, "__func__", None) is keras.Model.train_step
+    if not is_stock and not _is_sparse(model):
         raise ValueError(
             f"{type(model).__name__} has its own train_step, which jaxkv.keras.sparse would "
-            "replace. Move its work into `call` and `compute_loss`. Or keep it, with "
-            "jaxkv.value_and_grad in place of JAX's and a jaxkv.keras.Optimizer."
+            "replace. Move its work into `call` and `compute_loss`. Or drop this call, and give "
+            "the step jaxkv.value_and_grad in place of JAX's and a jaxkv.keras.Optimizer."
         )
-
-
-class _Training:
-    """A sparse model's `train_step`. It also has `fit`'s function carry the backlog."""
-
-    def __init__(self, model: keras.Model) -> None:
-        self.choices: Mapping[str, bool] = {}
-        self._model = model
-        make = functools.partial(self._make_function, model.make_train_function)
-        model.make_train_function = make
-        after_each_sync(model, self._settle)
-
-    def __call__(self, state: Any, data: Any) -> Any:
-        paths = [variable.path for variable in self._model.weights]
-        if unknown := [path for path in self.choices if path not in paths]:
-            raise ValueError(f"sparse names {unknown}, but the model's weights are {paths}.")
-        return train_step(self._model, self.choices, state, data)
-
-    def _make_function(self, make: Callable[..., None], force: bool = False) -> None:
-        model = self._model
-        if model.train_function is not None and not force:
-            return
-        make(force=True)
-        model.train_function = Carrier(model, model.train_function)
-        if not model.jit_compile and any(is_table_like(x.shape) for x in model.trainable_variables):
-            warn("Without jit_compile, or with run_eagerly, each step copies every table.")
-
-    def _settle(self) -> None:
-        if isinstance(self._model.train_function, Carrier):
-            self._model.train_function.settle()

@@ -3,14 +3,16 @@
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import jax
 import jax.numpy as jnp
 import keras
+import numpy as np
 import optax
 
 from jaxkv.core import flatten_with_path, is_table_like, warn
+from jaxkv.cost import explaining_stock_optax
 from jaxkv.optim import rules
 from jaxkv.optim.catch_up import lags
 from jaxkv.optim.core import OptimizerState, fused_apply
@@ -18,14 +20,10 @@ from jaxkv.sparse import is_row_sparse
 
 from ._private import JointOptimizer
 
+_Schedule = keras.optimizers.schedules.LearningRateSchedule
 # Keras does the work of these options on a dense gradient, before or after the rule.
-_DENSE_OPTIONS = (
-    "clipnorm",
-    "clipvalue",
-    "global_clipnorm",
-    "use_ema",
-    "gradient_accumulation_steps",
-)
+_DENSE_OPTIONS = ["clipnorm", "clipvalue", "global_clipnorm"]
+_DENSE_OPTIONS += ["use_ema", "gradient_accumulation_steps"]
 # Weight decay is left to the rule, which knows whether it belongs in the gradient.
 _KERAS_OPTIONS = set(inspect.signature(keras.Optimizer).parameters) - {"weight_decay", "kwargs"}
 
@@ -47,13 +45,17 @@ class Optimizer(JointOptimizer):
         self, rule: Callable[..., optax.GradientTransformation], learning_rate: Any, **settings: Any
     ) -> None:
         options = {name: settings.pop(name) for name in _KERAS_OPTIONS & settings.keys()}
-        super().__init__(_checked_rate(learning_rate), **options)
+        rate = _storable("learning_rate", learning_rate)
+        super().__init__(rate if isinstance(rate, _Schedule) else float(rate), **options)
         if not callable(rule):
             raise TypeError(
                 "jaxkv.keras.Optimizer takes the function that makes an optimizer, as in "
                 f"`Optimizer(jaxkv.adam, learning_rate=1e-3)`, but got {rule!r}."
             )
-        self._made_with = functools.partial(rule, **settings)
+        settings = getattr(rule, "keywords", {}) | settings  # A `partial` has some.
+        self._made_with = functools.partial(
+            rule, **{k: _storable(k, x) for k, x in settings.items()}
+        )
         self._is_in_sparse_model = False
         if lags(jax.eval_shape(self._made_with(1.0).init, [jnp.zeros(())])):
             raise ValueError(
@@ -73,10 +75,8 @@ class Optimizer(JointOptimizer):
 
     def _added(self, path: Any, value: jax.Array, weights: Sequence[keras.Variable]) -> Any:
         """A variable for an array of the state. One that is like its weight is placed like it."""
-        name, initializer = (
-            jax.tree_util.keystr(path, simple=True, separator="_"),
-            lambda *_, **__: value,
-        )
+        name = jax.tree_util.keystr(path, simple=True, separator="_")
+        initializer = lambda shape, dtype=None: value  # noqa: E731
         index = getattr(path[-1], "idx", len(weights))
         for weight in weights[index : index + 1]:
             if (tuple(weight.shape), weight.dtype) == (value.shape, value.dtype.name):
@@ -84,22 +84,27 @@ class Optimizer(JointOptimizer):
         return self.add_variable(value.shape, initializer, value.dtype.name, name=name)
 
     def update_all(self, grads: list[Any], weights: list[keras.Variable], rate: Any) -> None:
+        if self.weight_decay is not None:  # Keras would apply it too, and would not save it.
+            raise ValueError("Pass weight_decay to jaxkv.keras.Optimizer, and do not set it later.")
         is_dense = not self._is_in_sparse_model and not any(map(is_row_sparse, grads))
         if is_dense and (tables := [x.path for x in weights if is_table_like(x.shape)]):
             warn(
                 f"Each step will cost the whole of {tables}, since the gradients are dense. Call "
                 "jaxkv.keras.sparse on the model, also after loading it."
             )
-        new, state = fused_apply(
-            self._made_with(keras.ops.convert_to_tensor(rate)),
-            [weight.value for weight in weights],
-            self._structure.unflatten(variable.value for variable in self._state),
-            grads,
-        )
-        for variable, value in zip(
-            [*weights, *self._state], jax.tree.leaves((new, state)), strict=True
-        ):
+        optimizer = self._made_with(keras.ops.convert_to_tensor(rate))
+        state = self._structure.unflatten(variable.value for variable in self._state)
+        with explaining_stock_optax(grads):
+            new = fused_apply(optimizer, [weight.value for weight in weights], state, grads)
+        for variable, value in zip([*weights, *self._state], jax.tree.leaves(new), strict=True):
             variable.assign(value)
+
+    def exclude_from_weight_decay(self, var_list: Any = None, var_names: Any = None) -> NoReturn:
+        """Is refused, since the decay is the rule's."""
+        raise ValueError(
+            "jaxkv.keras.Optimizer has no exclude_from_weight_decay, since the decay is its "
+            "rule's. Give those weights another optimizer, with keras.optimizers.MultiOptimizer."
+        )
 
     def get_config(self) -> dict[str, Any]:
         options = {k: x for k, x in super().get_config().items() if k in _KERAS_OPTIONS}
@@ -118,20 +123,21 @@ def mark_sparse(optimizer: keras.Optimizer) -> None:
         optimizer._is_in_sparse_model = True
 
 
-def takes_rows(optimizer: keras.Optimizer) -> bool:
-    """Whether sparse gradients reach a rule of jaxkv's without Keras working on them."""
-    is_ours = isinstance(optimizer, Optimizer)
-    return is_ours and not any(getattr(optimizer, name) for name in _DENSE_OPTIONS)
+def what_needs_arrays(optimizer: keras.Optimizer) -> str | None:
+    """Names what keeps a RowSparse from reaching a rule of jaxkv's as it is, if anything does."""
+    if not isinstance(optimizer, Optimizer):
+        return f"a {type(optimizer).__name__} around it"
+    return next((name for name in _DENSE_OPTIONS if getattr(optimizer, name)), None)
 
 
-def refuse_if_it_needs_rows(optimizer: keras.Optimizer) -> None:
-    """Refuses a rule that does more with a sparse gradient than with the same rows as an array."""
+def refuse_if_it_needs_entries(optimizer: keras.Optimizer, obstacle: str) -> None:
+    """Refuses a rule that does more with a RowSparse than with the same rows as an array."""
     if not isinstance(optimizer, Optimizer):
         return
     made = optimizer._made_with(1.0)
     settings = getattr(made, "settings", {})
     if not isinstance(jax.eval_shape(made.init, []), OptimizerState):
-        found = "a chain or a wrapper"
+        found = "a rule that is a chain, a wrapper or optax's"
     elif settings.get("decay_per") == "entry":
         found = 'decay_per="entry"'
     elif settings.get("sparse_mode") == "dense":
@@ -139,21 +145,23 @@ def refuse_if_it_needs_rows(optimizer: keras.Optimizer) -> None:
     else:
         return
     raise ValueError(
-        f"A jaxkv.keras.Optimizer with {found} cannot have Keras's {', '.join(_DENSE_OPTIONS)}, "
-        "or be inside a LossScaleOptimizer or a MultiOptimizer. Make its rule of jaxkv's own "
-        "wrappers instead, such as jaxkv.clip_by_global_norm, jaxkv.accumulate or jaxkv.partition."
+        f"A jaxkv.keras.Optimizer with {found} cannot have {obstacle}. Do that work in its rule, "
+        "with a wrapper such as jaxkv.clip_by_global_norm, jaxkv.accumulate or jaxkv.partition. "
+        "Under mixed_float16, pass auto_scale_loss=False to `compile`, and set loss_scale_factor."
     )
 
 
-def _checked_rate(rate: Any) -> Any:
-    if isinstance(rate, keras.optimizers.schedules.LearningRateSchedule):
-        return rate
-    if callable(rate):
+def _storable(name: str, value: Any) -> Any:
+    """A setting in a form that Keras can save and load."""
+    if isinstance(value, np.dtype | type):
+        return np.dtype(value).name
+    is_foreign = callable(value) and not isinstance(value, _Schedule)
+    if is_foreign and name in ("learning_rate", "weight_decay", "update_scale"):
         raise TypeError(
-            "The learning_rate of jaxkv.keras.Optimizer must be a number or one of "
+            f"The {name} of jaxkv.keras.Optimizer must be a number or one of "
             "keras.optimizers.schedules, which Keras can save. Rewrite optax's schedule as one."
         )
-    return float(rate)
+    return value
 
 
 for _rule in vars(rules).values():

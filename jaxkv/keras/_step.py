@@ -1,49 +1,38 @@
 """The training step of a sparse model, in place of Keras's own."""
 
-import collections
+import functools
 from collections.abc import Mapping
 from typing import Any
 
-import jax
 import keras
 
-from jaxkv.autodiff import value_and_grad
+from jaxkv.autodiff import worded_value_and_grad
 
 from ._applying import apply_gradients
-from ._backlog import all_caught_up, new_backlog
-from ._carrier import packed, unpacked
-from ._private import loss_function, metrics_function, owners_of
+from ._backlog import new_backlog, with_averages_caught_up
+from ._costs import Choice, Costs
+from ._private import State, loss_function, metrics_function, owners_of, packed, unpacked
 
 
-def train_step(model: keras.Model, choices: Mapping[str, bool], state: Any, data: Any) -> Any:
-    """As `keras.Model.train_step`. `choices` is the argument `sparse`."""
-    (weights, others, values, metrics), given = unpacked(state)
+def train_step(model: keras.Model, choices: Mapping[str, Choice], given: Any, data: Any) -> Any:
+    """As `keras.Model.train_step`. A state without a backlog gets one for this step alone."""
+    (state, carried), costs = unpacked(given), Costs(model, choices)
     x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
-    variables = _by_name(model.trainable_variables)
-
-    def loss_fn(weights: dict[str, jax.Array], *others: Any) -> Any:
-        ordered = [weights[name] for name in variables]
-        return loss_function(model)(ordered, *others, training=True, optimizer_variables=values)
-
-    wanted = {name: choices.get(variable.path, "auto") for name, variable in variables.items()}
-    differentiate = value_and_grad(loss_fn, has_aux=True, sparse=wanted)
-    (_, (loss, y_pred, others, metrics)), grads = differentiate(
-        dict(zip(variables, weights, strict=True)), others, metrics, x, y, sample_weight
+    loss_fn = functools.partial(
+        loss_function(model), training=True, optimizer_variables=state.optimizer
     )
-    owners, grads = owners_of(model.optimizer), [grads[name] for name in variables]
-    weights, values, backlog = apply_gradients(
-        model, choices, grads, list(weights), list(values), given or new_backlog(owners, values)
+    differentiate = worded_value_and_grad(
+        loss_fn, has_aux=True, sparse=costs.choices, wording=costs
     )
+    (_, (loss, y_pred, non_trainable, metrics)), grads = differentiate(
+        state.weights, state.non_trainable, state.metrics, x, y, sample_weight
+    )
+
+    owners = owners_of(model.optimizer)
+    backlog = new_backlog(owners, state.optimizer) if carried is None else carried
+    weights, opt_state, backlog = apply_gradients(model, costs, grads, state, backlog)
+    if carried is None:
+        opt_state = with_averages_caught_up(owners, weights, opt_state, backlog.lags)
     logs, metrics = metrics_function(model)(metrics, loss, x, y, y_pred, sample_weight)
-    if given:
-        return logs, packed((weights, others, values, metrics), backlog)
-    values = all_caught_up(owners, weights, values, backlog.averaged_at)
-    return logs, (weights, others, values, metrics)
-
-
-def _by_name(variables: list[keras.Variable]) -> dict[str, keras.Variable]:
-    """The variables in order, by what messages call them. Layers of one name share a path."""
-    counts = collections.Counter(own.path for own in variables)
-    return {
-        x.path if counts[x.path] == 1 else f"{x.path} ({i})": x for i, x in enumerate(variables)
-    }
+    new = State(weights, non_trainable, opt_state, metrics)
+    return logs, packed(new, None if carried is None else backlog)

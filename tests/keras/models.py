@@ -64,7 +64,7 @@ def assert_trains_alike(pair, data, **options):
 
 
 def assert_costs_only_rows(model, *batch):
-    step = jaxkv.keras.training_step(model, *batch)
+    step = jaxkv.keras.step_of(model, *batch)
     report = jaxkv.audit(*step)
 
     assert report.ok and report.tables

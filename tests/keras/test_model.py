@@ -114,6 +114,15 @@ def test_a_model_may_be_made_sparse_after_compiling_and_training_and_twice():
     assert type(model) is type(models.functional())
 
 
+def test_compiling_again_takes_effect_though_every_shape_is_the_same():
+    pair = twins(lambda: SGD(0.1))
+    for model in pair:
+        fit(model, examples(8))
+        model.compile(SGD(0.1, clipvalue=0.05), "mae")
+
+    assert_trains_alike(pair, examples(8))
+
+
 @pytest.mark.slow
 def test_layers_may_be_frozen_and_the_model_compiled_again():
     pair = twins(lambda: Adagrad(0.1, use_ema=True))
@@ -179,7 +188,7 @@ def test_train_step_takes_keras_own_state():
     options = {"gradient_accumulation_steps": 2, "use_ema": True, "ema_momentum": 0.5}
     (x, y), results = examples(20), []
     for model in twins(lambda: SGD(0.1, **options)):
-        jaxkv.keras.training_step(model, x, y)
+        jaxkv.keras.step_of(model, x, y)
         lists = model.trainable_variables, [], model.optimizer.variables, model.metrics_variables
         state, step = tuple([v.value for v in own] for own in lists), jax.jit(model.train_step)
         for batch in zip(np.split(x, 5), np.split(y, 5), strict=True):
@@ -210,6 +219,44 @@ def test_wrong_arguments_are_refused():
     model = jaxkv.keras.sparse(models.compiled(SGD()), {"items": False})
     with pytest.raises(ValueError, match=r"names \['items'\], but .* \['items/embeddings'"):
         fit(model, examples())
+
+
+@pytest.mark.parametrize("use_ema", [False, True])
+@pytest.mark.parametrize("choices", [{"items": False}, {"head/kernel": True}])
+def test_a_refused_step_leaves_the_weights_as_they_were(choices, use_ema):
+    model = jaxkv.keras.sparse(models.compiled(SGD(use_ema=use_ema)), choices)
+    before = model.get_weights()
+
+    with pytest.raises(ValueError, match="sparse"):
+        fit(model, examples())
+
+    np.testing.assert_equal(model.get_weights(), before)
+    assert np.isfinite(fit(jaxkv.keras.sparse(model), examples(4), epochs=1)["loss"])
+
+
+@pytest.mark.slow
+def test_a_train_step_of_ones_own_can_be_sparse_with_our_optimizer():
+    class Own(keras.Sequential):
+        def train_step(self, state, data):
+            (weights, others, opt_state, metrics), (x, y) = state, data
+
+            def loss_fn(weights):
+                return ops.mean((self.stateless_call(weights, others, x)[0] - y) ** 2)
+
+            loss, grads = jaxkv.value_and_grad(loss_fn)(weights)
+            weights, opt_state = self.optimizer.stateless_apply(opt_state, grads, weights)
+            return {"loss": loss}, (weights, others, opt_state, metrics)
+
+    def made(kind, is_sparse):
+        make = lambda: kind([keras.Input((2,), dtype="int32"), models.functional(LARGE)])  # noqa: E731
+        return models.compiled(jaxkv.keras.Optimizer(jaxkv.adam, 0.1), make, is_sparse)
+
+    pair = made(Own, False), made(keras.Sequential, True)
+    for model in pair:
+        fit(model, examples())
+
+    assert_same(*pair)
+    models.assert_costs_only_rows(pair[0], *examples(4))
 
 
 @pytest.mark.slow

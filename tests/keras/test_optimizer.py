@@ -116,7 +116,7 @@ def test_a_step_costs_only_its_rows_and_uses_the_kernels(options):
 def test_it_warns_in_a_model_that_is_not_sparse():
     optimizer = Optimizer(jaxkv.adam, 0.1)
     model = models.compiled(optimizer, lambda: models.functional(LARGE), is_sparse=False)
-    step, *arguments = jaxkv.keras.training_step(model, *examples(4))
+    step, *arguments = jaxkv.keras.step_of(model, *examples(4))
     with pytest.warns(UserWarning, match=r"items/embeddings.* Call jaxkv\.keras\.sparse"):
         step.trace(*arguments)
 
@@ -126,12 +126,12 @@ def test_it_warns_in_a_model_that_is_not_sparse():
     [
         (jaxkv.sgd, {"decay_per": "entry"}, "decay_per"),
         (jaxkv.adam, {"sparse_mode": "dense"}, "sparse_mode"),
-        (lambda rate: jaxkv.accumulate(jaxkv.sgd(rate), 2), {}, "a chain or a wrapper"),
+        (lambda rate: jaxkv.accumulate(jaxkv.sgd(rate), 2), {}, "a rule that is a chain"),
     ],
 )
 def test_a_rule_that_needs_the_sparse_gradient_is_refused_with_keras_options(rule, settings, name):
     model = models.compiled(Optimizer(rule, 0.1, clipnorm=1.0, **settings))
-    with pytest.raises(ValueError, match=f"with {name}.* cannot have Keras's clipnorm"):
+    with pytest.raises(ValueError, match=f"with {name}.* cannot have clipnorm"):
         fit(model, examples())
 
 
@@ -140,6 +140,12 @@ def test_a_rule_that_needs_the_sparse_gradient_is_refused_with_keras_options(rul
     [
         ((jaxkv.adam(0.1), 0.1), {}, TypeError, "takes the function that makes an optimizer"),
         ((jaxkv.adam, optax.constant_schedule(1)), {}, TypeError, "keras.optimizers.schedules"),
+        (
+            (jaxkv.adam, 0.1),
+            {"weight_decay": optax.constant_schedule(1)},
+            TypeError,
+            "weight_decay",
+        ),
         ((jaxkv.adam, 0.1), {"beta_1": 0.5}, TypeError, "beta_1"),
         ((jaxkv.adam, 0.1), {"sparse_mode": "catch_up"}, ValueError, "cannot take sparse_mode"),
     ],
@@ -147,3 +153,18 @@ def test_a_rule_that_needs_the_sparse_gradient_is_refused_with_keras_options(rul
 def test_wrong_arguments_are_refused(arguments, settings, error, message):
     with pytest.raises(error, match=message):
         Optimizer(*arguments, **settings)
+
+
+def test_keras_own_weight_decay_is_refused():
+    model = models.compiled(Optimizer(jaxkv.adamw, 0.1))
+    with pytest.raises(ValueError, match="has no exclude_from_weight_decay"):
+        model.optimizer.exclude_from_weight_decay(var_names=["bias"])
+    model.optimizer.weight_decay = 0.1
+    with pytest.raises(ValueError, match="Pass weight_decay to"):
+        fit(model, examples())
+
+
+@pytest.mark.parametrize("rule", [optax.adam, optax.sgd])
+def test_a_rule_of_optax_is_refused_with_the_remedy(rule):
+    with pytest.raises((TypeError, ValueError), match=r"jaxkv\.lazy"):
+        fit(models.compiled(Optimizer(rule, 0.1)), examples())

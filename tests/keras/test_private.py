@@ -65,10 +65,35 @@ def test_a_callback_that_reads_the_model_causes_a_sync():
     assert sorted(set(events) - {0}) == [2, 4]
 
 
+def test_fit_hands_on_an_extra_that_is_packed_into_its_state():
+    model, seen = models.compiled(SGD(), is_sparse=False, steps_per_execution=2), []
+    stock = model.train_step
+
+    def train_step(given, data):
+        state, count = _private.unpacked(given)
+        logs, state = stock(tuple(state), data)
+        return logs, _private.packed(_private.State(*state), count + 1)
+
+    def wrap(function):
+        def train_function(given, batches):
+            logs, new = function(_private.packed(_private.State(*given), np.int32(0)), batches)
+            state, count = _private.unpacked(new)
+            seen.append(int(count))
+            return logs, tuple(state)
+
+        return train_function
+
+    model.train_step = train_step
+    _private.wrap_train_functions(model, wrap)
+    models.fit(model, models.examples(20), epochs=1)
+
+    assert seen == [2, 2, 1]
+
+
 def test_no_other_module_uses_a_private_name_of_keras():
     ours = "".join(inspect.getsource(x) for x in [jaxkv.keras.Optimizer])
     for path in set(Path(_private.__file__).parent.glob("*.py")) - {Path(_private.__file__)}:
         source = path.read_text()
-        names = re.findall(r"(?<!self)(?<!from )\.(_[a-z]\w*)", source)
+        names = re.findall(r"(?<!self)(?<!from )\.(?!_replace)(_[a-z]\w*)", source)
         assert "keras.src" not in source
         assert [name for name in names if f"self.{name} =" not in ours] == []

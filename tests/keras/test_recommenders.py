@@ -82,7 +82,7 @@ def test_a_distribution_gives_the_weights_of_one_device(make, name):
     alone = trained()
     with make().scope():
         model = trained()
-        report = jaxkv.audit(*jaxkv.keras.training_step(model, x[:4], y[:4]))
+        report = jaxkv.audit(*jaxkv.keras.step_of(model, x[:4], y[:4]))
 
     assert len(model.weights[0].value.sharding.device_set) == 4
     assert_same(model, alone)

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 
+import jax.numpy as jnp
 import keras
 import numpy as np
 import pytest
@@ -22,8 +23,9 @@ OPTIMIZERS = [
 SCHEDULE = keras.optimizers.schedules.CosineDecay(0.05, 30)
 MORE = [
     lambda: keras.optimizers.LossScaleOptimizer(OPTIMIZERS[0]()),
+    lambda: keras.optimizers.Lamb(0.05, clipnorm=0.1, **OPTIONS),
     lambda: Optimizer(jaxkv.dcasgd, SCHEDULE, **OPTIONS),
-    lambda: Optimizer(jaxkv.adam, 0.05, mu_dtype="bfloat16"),
+    lambda: Optimizer(jaxkv.adam, 0.05, mu_dtype=jnp.bfloat16, weight_decay=SCHEDULE),
 ]
 
 
@@ -34,11 +36,12 @@ def slow(values):
 @pytest.mark.parametrize("optimizer", [*OPTIMIZERS, *slow(MORE)])
 def test_a_checkpoint_in_the_middle_of_an_epoch_goes_on_alike(optimizer, tmp_path):
     model, (x, y) = models.compiled(optimizer()), examples()
+    weights = np.float32(np.arange(44) // 4 != 6)  # A batch whose rows hold no gradient.
     saving = ModelCheckpoint(tmp_path / "model.keras", save_freq=7)
-    fit(model, (x, y), epochs=1, callbacks=[saving])
+    fit(model, (x, y), epochs=1, sample_weight=weights, callbacks=[saving])
 
     loaded = jaxkv.keras.sparse(keras.models.load_model(tmp_path / "model.keras"))
-    fit(loaded, (x[28:], y[28:]), epochs=1)
+    fit(loaded, (x[28:], y[28:]), epochs=1, sample_weight=weights[28:])
 
     assert_same(loaded, model)
 

@@ -1,6 +1,8 @@
 """Keras's optimizers on the touched rows, against the same optimizers in stock Keras."""
 
 import functools
+import gc
+import weakref
 
 import keras
 import numpy as np
@@ -132,6 +134,57 @@ def test_each_optimizer_of_several_keeps_its_own_window():
     assert_trains_alike(twins(optimizer), models.examples())
 
 
+class Wrapper(keras.Optimizer):
+    def __init__(self, inner, **options):
+        super().__init__(0.0, **options)
+        self.parts = {"inner": [inner]}
+
+    def build(self, weights):
+        super().build(weights)
+        self.parts["inner"][0].build(weights)
+
+    @property
+    def variables(self):
+        return super().variables + self.parts["inner"][0].variables
+
+    def apply(self, grads, weights=None):
+        self.parts["inner"][0].apply(grads, weights)
+
+
+@pytest.mark.slow
+def test_the_options_of_an_optimizer_inside_ones_own_are_found():
+    assert_trains_alike(twins(lambda: Wrapper(adagrad("all"))), models.examples())
+    model = models.compiled(Wrapper(stock.SGD(), gradient_accumulation_steps=2))
+    with pytest.raises(ValueError, match="Set those on the SGD inside it"):
+        fit(model, models.examples())
+
+
+@pytest.mark.slow
+def test_a_new_ema_momentum_counts_once_it_is_compiled():
+    pair = twins(lambda: adagrad("use_ema"))
+    for model in pair:
+        for momentum, is_compiled in (0.8, False), (0.3, True), (0.99, False):
+            model.optimizer.ema_momentum = momentum
+            if is_compiled:
+                model.make_train_function(force=True)
+            for batch in zip(*(np.split(x, 5) for x in models.examples(20)), strict=True):
+                model.train_on_batch(*batch)
+
+    assert_same(*pair)
+
+
+@pytest.mark.slow
+def test_a_model_that_is_dropped_frees_its_optimizer():
+    model = models.compiled(adagrad("all"))
+    fit(model, models.examples())
+    optimizer = weakref.ref(model.optimizer)
+
+    del model
+    gc.collect()
+
+    assert optimizer() is None
+
+
 def test_callbacks_see_the_averages_that_stock_has():
     pair = twins(lambda: adagrad("all"))
     histories = [
@@ -163,13 +216,13 @@ def test_a_step_costs_only_its_rows_and_uses_the_kernels(name):
 def test_xla_alone_copies_no_table_either(name):
     model = models.compiled(COSTS[name](), large)
     with xla_only():
-        step = jaxkv.keras.training_step(model, *models.examples(4))
+        step = jaxkv.keras.step_of(model, *models.examples(4))
         assert not jaxkv.explain_kernels(*step).native
         assert jaxkv.audit(*step).ok
 
 
 WHOLE = {
-    "dense gradient": (stock.Adam, {"embeddings_regularizer": keras.regularizers.L2(0.1)}),
+    "regularizer": (stock.Adam, {"embeddings_regularizer": keras.regularizers.L2(0.1)}),
     "constraint": (stock.Adam, {"embeddings_constraint": keras.constraints.MaxNorm(0.05, axis=1)}),
     "Adafactor needs": (stock.Adafactor, {}),
     "Muon needs": (lambda: stock.Muon(exclude_embeddings=False), {}),
@@ -177,7 +230,7 @@ WHOLE = {
 }
 
 
-@pytest.mark.parametrize("cause", sampled(WHOLE, "dense gradient", "constraint"))
+@pytest.mark.parametrize("cause", sampled(WHOLE, "regularizer", "constraint"))
 def test_work_on_a_whole_table_is_stock_and_warns_of_its_cost(cause):
     optimizer, table = WHOLE[cause]
     pair = twins(optimizer, lambda: large(**table))
@@ -185,14 +238,17 @@ def test_work_on_a_whole_table_is_stock_and_warns_of_its_cost(cause):
     with pytest.warns(UserWarning, match=cause) as told:
         assert_trains_alike(pair, models.examples(20))
 
-    assert all("items/embeddings" in str(warning.message) for warning in told)
+    assert all(
+        "pass {'items/embeddings': False} to jaxkv.keras.sparse" in str(warning.message)
+        for warning in told
+    )
 
 
-@pytest.mark.parametrize("cause", ["dense gradient", "constraint", "Adafactor needs"])
+@pytest.mark.parametrize("cause", ["regularizer", "constraint", "Adafactor needs"])
 def test_that_cost_can_be_refused_or_accepted(cause):
     optimizer, table = WHOLE[cause]
     model = models.compiled(optimizer(), lambda: large(**table))
-    step, *arguments = jaxkv.keras.training_step(model, *models.examples(4))
+    step, *arguments = jaxkv.keras.step_of(model, *models.examples(4))
 
     jaxkv.keras.sparse(model, {"items/embeddings": True})
     with pytest.raises(ValueError, match=f"cannot be met.*{cause}"):

@@ -1,4 +1,7 @@
-"""Proving which arrays of a traced step have the rows of a table, and that it keeps them apart."""
+"""Proving which arrays of a traced step have the rows of a table, and that it keeps them apart.
+
+That the other rows may be left as they are is not proved. It is what a lazy step means.
+"""
 
 import dataclasses
 from collections.abc import Collection, Mapping
@@ -41,6 +44,7 @@ class RowPlan:
     Attributes:
         row_axes: How many leading axes number the rows: 1, or 2 for a stack.
         gradient: The input that is the table's gradient.
+        accumulator: The input that sums earlier gradients, if any. It is zero in absent rows.
         kept: For the table and each array of state with its rows, the input and the output.
         makers: For each array that is made row by row, its equation and which operands have rows.
         on_rows: The arrays that depend on the inputs above row by row. None is ever made whole.
@@ -49,6 +53,7 @@ class RowPlan:
 
     row_axes: int
     gradient: Var
+    accumulator: Var | None
     kept: Mapping[Var, Atom]
     makers: Mapping[Var, tuple[Equation, list[bool]]]
     on_rows: Collection[Var]
@@ -61,7 +66,7 @@ def plan_rows(
     gradient: Var,
     weight: Var,
     state: Collection[Var],
-    zeros: Collection[Var],
+    accumulator: Var | None,
     has_partial_totals: bool,
 ) -> RowPlan:
     """Follows a table through a program whose outputs are the new values of its last inputs.
@@ -72,7 +77,7 @@ def plan_rows(
         gradient: The table's gradient.
         weight: The table.
         state: The inputs that may turn out to have its rows.
-        zeros: Those of them that are zero in absent rows, as the gradient is.
+        accumulator: As in `RowPlan`.
         has_partial_totals: Whether a total of other arrays is meant to leave out absent rows.
     """
     results = dict(zip(jaxpr.invars[::-1], jaxpr.outvars[::-1], strict=False))
@@ -104,13 +109,13 @@ def plan_rows(
 
     def total(equation: Equation) -> Total:
         reads = sources_of(equation.invars[0]) - {gradient}
-        is_known = reads <= set(zeros)
+        is_known = reads <= {accumulator}
         if not is_known and not has_partial_totals:
             raise _mixing(equation)
         axes = [axis - row_axes + 1 for axis in equation.params["axes"] if axis >= row_axes]
         return Total(equation, axes, reads, is_known)
 
-    return RowPlan(row_axes, gradient, kept, makers, on_rows, list(map(total, totals)))
+    return RowPlan(row_axes, gradient, accumulator, kept, makers, on_rows, list(map(total, totals)))
 
 
 def _followed(jaxpr: Jaxpr, inputs: set[Var], row_axes: int) -> tuple[set[Var], list[Equation]]:

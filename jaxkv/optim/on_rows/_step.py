@@ -1,7 +1,7 @@
 """Running a traced step, with the work on each table done only for the touched rows."""
 
 import collections
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -37,17 +37,17 @@ class TracedStep:
         self._jaxpr, _ = jaxprs.open_program(self._program)
 
     def plan(
-        self, leaf: int, grad: RowSparse, zeros: Collection[int], has_partial_totals: bool
+        self, leaf: int, grad: RowSparse, accumulator: int | None, has_partial_totals: bool
     ) -> RowPlan:
         """How to step one parameter on its rows. Raises `MixesRowsError` if there is no way.
 
-        `zeros` numbers leaves of the state. It and `has_partial_totals` are as in `plan_rows`.
+        `accumulator` numbers a leaf of the state. The last two arguments are as in `plan_rows`.
         """
         inputs, row_axes = self._jaxpr.invars, 1 + sparse.is_stacked(grad)
         gradient, weight = inputs[leaf], inputs[self._count + leaf]
         state = inputs[2 * self._count :]
-        empty = [state[i] for i in zeros]
-        return plan_rows(self._jaxpr, row_axes, gradient, weight, state, empty, has_partial_totals)
+        sums = None if accumulator is None else state[accumulator]
+        return plan_rows(self._jaxpr, row_axes, gradient, weight, state, sums, has_partial_totals)
 
     def run(
         self, grads: Sequence[Any], plans: Mapping[int, RowPlan], earlier: Mapping[int, Rounds]
@@ -69,7 +69,7 @@ class TracedStep:
             for (table, total), (parts, _) in zip(totals, visits, strict=True):
                 values.write(total.equation, [table.summed(total, *parts)])
             for table in tables:
-                table.wait_for([total for own, total in totals if own is table])
+                table.order_writes_after([total for own, total in totals if own is table])
 
         new: dict[Var, jax.Array] = {}
         stepped = sparse.visit_rows([table.step() for table in tables], STEPPING)

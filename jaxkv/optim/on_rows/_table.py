@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxkv import sparse
-from jaxkv.core import PyTree, ordering
+from jaxkv.core import PyTree, ordering, widen
 from jaxkv.core.rowwise import bind_rows
 from jaxkv.core.tracing import Atom, Environment, Var, jaxprs
 from jaxkv.optim.step import rounds
@@ -46,8 +46,12 @@ class TableRun:
     def finished(self, arrays: _Arrays) -> dict[Var, jax.Array]:
         """The new value of each input that has its rows, from what `step` gave."""
 
+        def stepped(ids: jax.Array, sums: jax.Array, _: None, old: _Arrays) -> PyTree:
+            holds, (_, new) = self._holds_gradient(old), self._stepped(ids, sums, None, old)
+            return None, [ordering.replacing(*pair, holds) for pair in zip(old, new, strict=True)]
+
         def step(ids: jax.Array, arrays: _Arrays) -> _Arrays:
-            return sparse.visit_ids(ids, self._grad.shape, arrays, self._stepped)[1]
+            return sparse.visit_ids(ids, self._grad.shape, arrays, stepped)[1]
 
         arrays = self._earlier.fold(step, arrays) if self._earlier else arrays
         return dict(zip(self.plan.kept, arrays, strict=True))
@@ -72,8 +76,11 @@ class TableRun:
             listed = jnp.where(sparse.per_row(is_row, parts), parts, 0).sum(0)
             return sums[0] + listed, sums[1] - jnp.sum(is_row, dtype=jnp.int32)
 
+        def of_earlier(ids: jax.Array, sums: jax.Array, _: None, old: _Arrays) -> PyTree:
+            return parts_of(jnp.where(self._holds_gradient(old), ids, shape[0]), sums, None, old)
+
         def add_earlier(ids: jax.Array, sums: PyTree) -> PyTree:
-            return add(sums, *sparse.visit_ids(ids, shape, self._arrays, parts_of, MEASURING)[0])
+            return add(sums, *sparse.visit_ids(ids, shape, self._arrays, of_earlier, MEASURING)[0])
 
         result, absent = add((0, shape[0]), ids, parts)
         if self._earlier and total.reads:  # By their gradient alone, they are like absent rows.
@@ -84,17 +91,20 @@ class TableRun:
             result += jnp.where(absent > 0, absent.astype(jnp.float32) * one[0], 0)
         return result == 0 if total.is_test else result.astype(parts.dtype)
 
-    def wait_for(self, totals: Sequence[Total]) -> None:
-        """Has later work follow the loops of some totals. XLA would copy what they read."""
-        if not self._earlier:
+    def order_writes_after(self, totals: Sequence[Total]) -> None:
+        """Keeps XLA from copying what these totals read in loops, as `core/ordering` explains."""
+        if not self._earlier or not any(total.reads for total in totals):
             return
         results = self._values.read([total.equation.outvars[0] for total in totals])
-        done, read = (
-            ordering.after(jnp.int32(0), *results),
-            {x for own in totals for x in own.reads},
-        )
+        done = ordering.after(jnp.int32(0), *results)
+        read = {self.plan.accumulator}.union(*(total.reads for total in totals))
         pairs = zip(self.plan.kept, self._arrays, strict=True)
         self._arrays = [rounds.rewritten(x, done) if var in read else x for var, x in pairs]
+
+    def _holds_gradient(self, old: _Arrays) -> jax.Array:
+        """Which earlier rows count. A `Window` that is made from the sums has no others."""
+        sums = old[list(self.plan.kept).index(self.plan.accumulator)]  # type: ignore[arg-type]
+        return jnp.sum(jnp.abs(widen(sums)), range(1, sums.ndim)) != 0
 
     def _zero_row(self, var: Var) -> jax.Array:
         return jnp.zeros((1, *jaxprs.shape_of(var)[self.plan.row_axes :]))

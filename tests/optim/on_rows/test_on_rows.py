@@ -26,7 +26,7 @@ def as_step(rule):
 
 def on_rows(rule, has_partial_totals=False):
     step = TracedStep(as_step(rule), [TABLE, OTHER], [SLOT, jnp.int32(0)])
-    return step.run([GRAD, OTHER], {0: step.plan(0, GRAD, [], has_partial_totals)}, {})
+    return step.run([GRAD, OTHER], {0: step.plan(0, GRAD, None, has_partial_totals)}, {})
 
 
 @pytest.mark.parametrize(
@@ -91,7 +91,7 @@ def test_a_step_that_needs_other_rows_is_refused(rule, cause):
 def test_a_table_may_not_be_written_into_another_parameter():
     step = TracedStep(lambda g, p, s: ([p[0] - g[0], p[0]], s), [TABLE, OTHER], [])
     with pytest.raises(MixesRowsError, match="another array"):
-        step.plan(0, GRAD, [], False)
+        step.plan(0, GRAD, None, False)
 
 
 def test_a_window_lists_each_earlier_row_once():
