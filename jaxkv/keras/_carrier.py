@@ -83,6 +83,7 @@ class Carrier:
         for variables, values in zip(variables_of(self._model), state, strict=True):
             for variable, value in zip(variables, values, strict=True):
                 variable.assign(value)
+        # Not `self._owners`, since finding them may be what failed.
         for owner, weight in zip(vars(self).get("_owners", []), state.weights, strict=False):
             # `fit` goes on to assign the average to the weight, though it starts as zeros.
             if owner.average is not None and not state.optimizer[owner.iterations]:

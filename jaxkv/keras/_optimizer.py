@@ -53,9 +53,8 @@ class Optimizer(JointOptimizer):
                 f"`Optimizer(jaxkv.adam, learning_rate=1e-3)`, but got {rule!r}."
             )
         settings = getattr(rule, "keywords", {}) | settings  # A `partial` has some.
-        self._made_with = functools.partial(
-            rule, **{k: _storable(k, x) for k, x in settings.items()}
-        )
+        settings = {name: _storable(name, value) for name, value in settings.items()}
+        self._made_with = functools.partial(rule, **settings)
         self._is_in_sparse_model = False
         if lags(jax.eval_shape(self._made_with(1.0).init, [jnp.zeros(())])):
             raise ValueError(
