@@ -43,18 +43,13 @@ class Carrier:
         """Adds the backlog to Keras's state. It is made anew if the optimizer has been loaded."""
         if not self._owners:
             return packed(state, None)
-        opt_state = list(state.optimizer)
-        for owner, weight in zip(self._owners, state.weights, strict=True):
-            # `fit` ends by assigning the average to the weight. One array cannot be donated twice.
-            if owner.average is not None and opt_state[owner.average] is weight:
-                opt_state[owner.average] = weight.copy()
-        sources = self._sources(opt_state)
+        opt_state, sources = state.optimizer, self._sources(state.optimizer)
         if self._backlog is None or any(map(operator.is_not, self._synced or sources, sources)):
             # Placed in any other way than Keras's scalars, it would compile the step twice.
             placed = opt_state[0].sharding if opt_state[0].committed else None
             make = jax.jit(functools.partial(new_backlog, self._owners), out_shardings=placed)
             self._backlog, self._synced = make(opt_state), sources
-        return packed(state._replace(optimizer=opt_state), self._backlog)
+        return packed(state, self._backlog)
 
     def settle(self) -> None:
         """Brings the averages in Keras's variables up to date, at the cost of the whole tables."""
@@ -87,7 +82,7 @@ class Carrier:
         for owner, weight in zip(vars(self).get("_owners", []), state.weights, strict=False):
             # `fit` goes on to assign the average to the weight, though it starts as zeros.
             if owner.average is not None and not state.optimizer[owner.iterations]:
-                self._model.optimizer.variables[owner.average].assign(weight)
+                self._model.optimizer.variables[owner.average].assign(weight.copy())
 
     @functools.cached_property
     def _owners(self) -> list[Owner]:

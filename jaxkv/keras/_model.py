@@ -16,6 +16,7 @@ from ._private import (
     TrainFunction,
     after_each_sync,
     build_for,
+    owners_of,
     variables_of,
     wrap_train_functions,
 )
@@ -70,7 +71,20 @@ def _is_sparse(model: keras.Model) -> bool:
 def _carrying(model: keras.Model, function: TrainFunction) -> Carrier:
     if not model.jit_compile and any(is_table_like(x.shape) for x in model.trainable_variables):
         warn("Without jit_compile, or with run_eagerly, each step copies every table.")
+    if (optimizer := model.optimizer) is not None:
+        optimizer.finalize_variable_values = functools.partial(_finalize, optimizer)
     return Carrier(model, function)
+
+
+def _finalize(optimizer: keras.Optimizer, var_list: list[keras.Variable]) -> None:
+    """Ends `fit` as Keras does, but gives a weight that became its average memory of its own.
+
+    Otherwise the next `predict`, `evaluate` or `fit` donates the average too, and so deletes it.
+    """
+    type(optimizer).finalize_variable_values(optimizer, var_list)
+    for weight, owner in zip(var_list, owners_of(optimizer), strict=False):
+        if owner.average is not None:
+            weight.assign(weight.value.copy())
 
 
 def _settle(model: keras.Model) -> None:

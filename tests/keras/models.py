@@ -46,7 +46,7 @@ def fit(model, data, **options):
 
 
 def arrays(model):
-    return [np.asarray(x.value) for x in [*model.weights, *model.optimizer.variables]]
+    return [np.array(x.value.copy()) for x in [*model.weights, *model.optimizer.variables]]
 
 
 def assert_same(model, twin, tolerance=1e-5):

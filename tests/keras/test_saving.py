@@ -3,6 +3,7 @@
 import subprocess
 import sys
 
+import jax
 import jax.numpy as jnp
 import keras
 import numpy as np
@@ -78,6 +79,20 @@ def test_loading_weights_into_a_model_that_has_trained_on_starts_from_them(tmp_p
         fit(own, examples(seed=2), epochs=1)
 
     assert_same(model, twin)
+
+
+@pytest.mark.parametrize("devices", [1, pytest.param(4, marks=pytest.mark.slow)])
+def test_the_averages_outlive_a_prediction(devices, tmp_path):
+    with keras.distribution.DataParallel(devices=jax.devices()[:devices]).scope():
+        model = models.compiled(keras.optimizers.SGD(use_ema=True))
+        fit(model, examples(4))
+        before = models.arrays(model)
+
+        model.predict(examples(4)[0], verbose=0)
+        model.save(tmp_path / "model.keras")
+
+        np.testing.assert_equal(models.arrays(model), before)
+        assert np.isfinite(fit(model, examples(4))["loss"]).all()
 
 
 @pytest.mark.slow
