@@ -301,6 +301,7 @@ def uneven_fits(rank, directory):
     state, _ = trainer.fit(state, [ids] * (1 if rank else 9), progress=False)
     if rank == 0:
         state, _ = trainer.step(state, ids)
+        trainer.params(state)  # Waits for the push. Until it lands, this worker seems to rest.
         (directory / "ahead").touch()
     _wait_for(directory / "ahead")
     if rank == 1:
