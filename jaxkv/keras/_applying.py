@@ -14,7 +14,7 @@ from jaxkv.sparse import is_row_sparse, is_stacked
 from ._backlog import Backlog, Lag, batches_per_step, ends_window, with_averages_caught_up
 from ._costs import Costs
 from ._optimizer import Optimizer, mark_sparse, refuse_if_it_needs_entries, what_needs_arrays
-from ._private import Arrays, Owner, State, owners_of
+from ._private import Arrays, Owner, State
 
 # Why a step needs a whole table, each with its remedy.
 _CONSTRAINT = "Keras applies its constraint to every row. Bound the rows after the lookup instead"
@@ -24,10 +24,15 @@ _OVERWRITE = "ema_overwrite_frequency overwrites every row. Leave that option ou
 
 
 def apply_gradients(
-    model: keras.Model, costs: Costs, grads: Sequence[Any], state: State, backlog: Backlog
+    model: keras.Model,
+    owners: Sequence[Owner],
+    costs: Costs,
+    grads: Sequence[Any],
+    state: State,
+    backlog: Backlog,
 ) -> tuple[Arrays, Arrays, Backlog]:
     """Returns the next weights, state of the optimizer, and backlog."""
-    optimizer, owners, grads = model.optimizer, owners_of(model.optimizer), list(grads)
+    optimizer, grads = model.optimizer, list(grads)
 
     def make_dense(leaf: int, cause: str) -> None:
         costs.report(leaf, cause)

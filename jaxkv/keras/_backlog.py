@@ -55,7 +55,7 @@ def new_backlog(owners: Sequence[Owner], opt_state: Arrays) -> Backlog:
     backlog = Backlog({}, {})
     for leaf, owner in enumerate(owners):
         if owner.average is not None and (shape := opt_state[owner.average].shape):
-            steps = jnp.full(shape[: max(len(shape) - 1, 1)], opt_state[owner.iterations])
+            steps = jnp.full(Gap.shape_of_steps(shape), opt_state[owner.iterations])
             momentum = jnp.asarray(owner.optimizer.ema_momentum, float)
             backlog.lags[leaf] = Lag(steps, momentum, jnp.int32(batches_per_step(owner)))
         if owner.accumulator is not None and (sums := opt_state[owner.accumulator]).ndim:

@@ -19,6 +19,7 @@ class Carrier:
 
     def __init__(self, model: keras.Model, function: TrainFunction) -> None:
         self._model, self._function = model, function
+        self._owners: list[Owner] = []  # Found at the first call, when the optimizer is built.
         self._backlog: Backlog | None = None
         # While Keras's variables hold the state: those of their values that the backlog is for.
         self._synced: Arrays | None = None
@@ -41,14 +42,15 @@ class Carrier:
 
     def with_backlog(self, state: State) -> Any:
         """Adds the backlog to Keras's state. It is made anew if the optimizer has been loaded."""
-        if not self._owners:
+        self._owners = self._owners or owners_of(self._model.optimizer)
+        if not any(owner.has_backlog for owner in self._owners):
             return packed(state, None)
-        opt_state, sources = state.optimizer, self._sources(state.optimizer)
-        if self._backlog is None or any(map(operator.is_not, self._synced or sources, sources)):
+        opt_state = state.optimizer
+        if self._backlog is None or self._was_loaded(opt_state):
             # Placed in any other way than Keras's scalars, it would compile the step twice.
             placed = opt_state[0].sharding if opt_state[0].committed else None
             make = jax.jit(functools.partial(new_backlog, self._owners), out_shardings=placed)
-            self._backlog, self._synced = make(opt_state), sources
+            self._backlog, self._synced = make(opt_state), self._sources(opt_state)
         return packed(state, self._backlog)
 
     def settle(self) -> None:
@@ -78,17 +80,16 @@ class Carrier:
         for variables, values in zip(variables_of(self._model), state, strict=True):
             for variable, value in zip(variables, values, strict=True):
                 variable.assign(value)
-        # Not `self._owners`, since finding them may be what failed.
-        for owner, weight in zip(vars(self).get("_owners", []), state.weights, strict=False):
+        for owner, weight in zip(self._owners, state.weights, strict=False):
             # `fit` goes on to assign the average to the weight, though it starts as zeros.
             if owner.average is not None and not state.optimizer[owner.iterations]:
                 self._model.optimizer.variables[owner.average].assign(weight.copy())
 
-    @functools.cached_property
-    def _owners(self) -> list[Owner]:
-        """Empty if no option needs a backlog."""
-        owners = owners_of(self._model.optimizer)
-        return owners if any(owner.has_backlog for owner in owners) else []
+    def _was_loaded(self, opt_state: Arrays) -> bool:
+        """Whether someone has given the optimizer other values since the last sync."""
+        if self._synced is None:
+            return False
+        return any(map(operator.is_not, self._synced, self._sources(opt_state)))
 
     def _sources(self, opt_state: Arrays) -> Arrays:
         """Those of the optimizer's values that a backlog is made from."""

@@ -30,7 +30,7 @@ def train_step(model: keras.Model, choices: Mapping[str, Choice], given: Any, da
 
     owners = owners_of(model.optimizer)
     backlog = new_backlog(owners, state.optimizer) if carried is None else carried
-    weights, opt_state, backlog = apply_gradients(model, costs, grads, state, backlog)
+    weights, opt_state, backlog = apply_gradients(model, owners, costs, grads, state, backlog)
     if carried is None:
         opt_state = with_averages_caught_up(owners, weights, opt_state, backlog.lags)
     logs, metrics = metrics_function(model)(metrics, loss, x, y, y_pred, sample_weight)

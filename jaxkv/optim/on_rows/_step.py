@@ -12,10 +12,11 @@ from jaxkv import sparse
 from jaxkv.core import PyTree, flatten
 from jaxkv.core.tracing import Environment, Equation, EquationPath, Var, evaluate_inlined, jaxprs
 from jaxkv.kernels import STEPPING
+from jaxkv.optim.wrappers import MEASURING
 from jaxkv.sparse import RowSparse
 
 from ._plan import RowPlan, Total, plan_rows
-from ._table import MEASURING, TableRun
+from ._table import TableRun
 from ._window import Rounds
 
 

@@ -12,12 +12,11 @@ from jaxkv.core import PyTree, ordering, widen
 from jaxkv.core.rowwise import bind_rows
 from jaxkv.core.tracing import Atom, Environment, Var, jaxprs
 from jaxkv.optim.step import rounds
+from jaxkv.optim.wrappers import MEASURING
 from jaxkv.sparse import RowSparse, RowStep
 
 from ._plan import RowPlan, Total
 from ._window import Rounds
-
-MEASURING = "measuring rows"
 
 _Arrays = list[jax.Array]
 

@@ -14,7 +14,7 @@ import optax
 from jax.tree_util import KeyPath
 
 from jaxkv import sparse
-from jaxkv.core import PyTree, flatten_with_path, is_trainable, ordering, sum_dtype, widen
+from jaxkv.core import PyTree, Shape, flatten_with_path, is_trainable, ordering, sum_dtype, widen
 from jaxkv.core.tracing import trusted
 from jaxkv.optim.analysis import AVERAGED, as_final, checked_update, counting_finals
 from jaxkv.optim.catch_up import lags
@@ -35,6 +35,11 @@ class Gap(NamedTuple):
 
     values: jax.Array
     steps: jax.Array
+
+    @staticmethod
+    def shape_of_steps(shape: Shape) -> Shape:
+        """The shape of `steps` for a leaf of this shape."""
+        return shape[: max(len(shape) - 1, 1)]
 
     def at(self, count: jax.Array, decay: jax.Array) -> jax.Array:
         """The gap after step `count`, if the weights have not moved since."""
@@ -193,7 +198,7 @@ def _mismatch(path: KeyPath, gap: Gap) -> ValueError:
 
 def _no_gap(weight: jax.Array) -> Gap:
     values = jnp.zeros_like(weight, sum_dtype(jnp.result_type(weight)))
-    return Gap(values, jnp.zeros(values.shape[: max(values.ndim - 1, 1)], jnp.uint32))
+    return Gap(values, jnp.zeros(Gap.shape_of_steps(values.shape), jnp.uint32))
 
 
 def _followed(

@@ -25,6 +25,9 @@ from jaxkv.sparse import (
     visit_rows,
 )
 
+MEASURING = "measuring rows"
+"""What `explain_kernels` calls a pass that only sums over rows."""
+
 
 @trusted
 def global_norm(updates: PyTree) -> jax.Array:
@@ -56,7 +59,7 @@ def _squares_by_row(lists: Iterable[RowSparse]) -> list[jax.Array]:
         return jnp.sum(_squares(sums), axis=tuple(range(1, sums.ndim))), None
 
     steps = [RowStep(rows, None, None, squares) for rows in lists]
-    return [own for own, _ in visit_rows(steps, "measuring rows")]
+    return [own for own, _ in visit_rows(steps, MEASURING)]
 
 
 def _squares(values: jax.Array) -> jax.Array:
